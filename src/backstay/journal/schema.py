@@ -77,4 +77,15 @@ CREATE VIRTUAL TABLE memory_terms USING fts5 (
 )
 """
 
-MIGRATIONS = (_JOURNAL,)
+_RECORDS = """
+CREATE TABLE records (
+    key INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT NOT NULL, tenant TEXT NOT NULL, id TEXT NOT NULL,
+    parent TEXT NOT NULL, state TEXT NOT NULL, due REAL, thread TEXT, value BLOB NOT NULL, UNIQUE (kind, id, tenant)
+) STRICT;
+CREATE INDEX records_of_parent ON records (kind, tenant, parent);
+CREATE INDEX records_by_state ON records (kind, state);
+CREATE INDEX records_due ON records (kind, due) WHERE due IS NOT NULL;
+CREATE INDEX records_of_thread ON records (thread) WHERE thread IS NOT NULL
+"""
+
+MIGRATIONS = (_JOURNAL, _RECORDS)

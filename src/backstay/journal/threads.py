@@ -175,7 +175,7 @@ def delete(db: Connection, thread: ThreadRecord) -> None:
         db.execute(f"DELETE FROM {table} WHERE thread = ?", (thread.key,))
     for table in ("approvals", "targets"):
         db.execute(f"DELETE FROM {table} WHERE run IN (SELECT id FROM runs WHERE thread = ?)", (thread.id,))
-    for table in ("previews", "notices", "runs"):
+    for table in ("previews", "notices", "records", "runs"):
         db.execute(f"DELETE FROM {table} WHERE thread = ?", (thread.id,))
     db.execute("DELETE FROM threads WHERE key = ?", (thread.key,))
 

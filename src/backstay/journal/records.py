@@ -1,0 +1,78 @@
+"""Typed values that are kept beside the threads, such as users, schedules and versions of skills.
+
+They share one table, so a new kind needs no migration, in any store. A value is stored format, as an entry is: add
+fields with defaults, and change none.
+"""
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+from backstay.journal.store import Connection, matching
+
+V = TypeVar("V")
+
+
+class Records(Generic[V]):
+    """The values of one kind, each under an id within its tenant. The tenant "" is the host's own."""
+
+    def __init__(self, kind: str, type: type[V]) -> None:
+        self.kind = kind
+        self._decode = msgspec.json.Decoder(type).decode
+
+    def put(
+        self,
+        db: Connection,
+        tenant: str,
+        id: str,
+        value: V,
+        *,
+        parent: str = "",
+        state: str = "",
+        due: float | None = None,
+        thread: str | None = None,
+    ) -> None:
+        """Add or replace; a replaced value keeps its place in the order. It is deleted with its `thread`, if given.
+
+        `parent`, `state` and `due` are indexed, and mean what the kind wants them to.
+        """
+        db.execute(
+            """INSERT INTO records (kind, tenant, id, parent, state, due, thread, value) VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+               ON CONFLICT (kind, id, tenant) DO UPDATE SET parent = excluded.parent, state = excluded.state,
+               due = excluded.due, thread = excluded.thread, value = excluded.value""",
+            (self.kind, tenant, id, parent, state, due, thread, msgspec.json.encode(value)),
+        )
+
+    def get(self, db: Connection, tenant: str, id: str) -> V | None:
+        query = "SELECT value FROM records WHERE kind = ? AND id = ? AND tenant = ?"
+        row = db.execute(query, (self.kind, id, tenant)).fetchone()
+        return self._decode(row[0]) if row else None
+
+    def remove(self, db: Connection, tenant: str, id: str) -> bool:
+        query = "DELETE FROM records WHERE kind = ? AND id = ? AND tenant = ? RETURNING key"
+        return bool(list(db.execute(query, (self.kind, id, tenant))))
+
+    def newest(
+        self,
+        db: Connection,
+        tenant: str | None = None,
+        *,
+        parent: str | None = None,
+        state: str | None = None,
+        before: str | None = None,
+        limit: int = 2**31,
+    ) -> list[V]:
+        """Newest first, of every tenant if none is given. `before` is the id that the last page ended with."""
+        where, values = matching({"kind = ?": self.kind, "tenant = ?": tenant, "parent = ?": parent})
+        if before is not None:
+            where += f" AND key < (SELECT max(key) FROM records WHERE {where} AND id = ?)"
+            values += [*values, before]
+        if state is not None:
+            where, values = f"{where} AND state = ?", [*values, state]
+        rows = db.execute(f"SELECT value FROM records WHERE {where} ORDER BY key DESC LIMIT ?", (*values, limit))
+        return [self._decode(value) for (value,) in rows]
+
+    def due(self, db: Connection, now: float, limit: int = 1000) -> list[V]:
+        """Those whose time has come, longest due first."""
+        query = "SELECT value FROM records WHERE kind = ? AND due <= ? ORDER BY due LIMIT ?"
+        return [self._decode(value) for (value,) in db.execute(query, (self.kind, now, limit))]
