@@ -1,5 +1,6 @@
 """An agent: a model, its instructions, its tools and its limits. It holds no state, so it can be shared."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Literal, TypeAlias, overload
 
@@ -15,6 +16,7 @@ from backstay.core.names import check_name
 from backstay.core.output import SUBMIT, Output
 from backstay.core.signature import Shape, name_of, read_of_run
 from backstay.core.tool import Tool
+from backstay.core.toolset import Toolset
 
 T = TypeVar("T", default=Any, covariant=True)
 Mode: TypeAlias = Literal["declared", "writes", "always", "read-only"]
@@ -39,6 +41,7 @@ class Agent(Generic[T]):
         compaction: How its prompt is kept within the model's window.
         memory: A `Memory`, to let it remember across threads.
         mentions: Resolvers for the `@names` in its callers' messages.
+        scorer: A function that gives each finished run a score from 0 to 1, for learning and evaluation.
     """
 
     @overload
@@ -59,6 +62,7 @@ class Agent(Generic[T]):
         compaction: Compaction | None = None,
         memory: Iterable[Tool] | None = None,
         mentions: Sequence[Callable[..., Any]] = (),
+        scorer: Callable[..., Any] | None = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -78,6 +82,7 @@ class Agent(Generic[T]):
         compaction: Compaction | None = None,
         memory: Iterable[Tool] | None = None,
         mentions: Sequence[Callable[..., Any]] = (),
+        scorer: Callable[..., Any] | None = None,
     ) -> None: ...
     def __init__(
         self,
@@ -96,6 +101,7 @@ class Agent(Generic[T]):
         compaction: Compaction | None = None,
         memory: Iterable[Tool] | None = None,
         mentions: Sequence[Callable[..., Any]] = (),
+        scorer: Callable[..., Any] | None = None,
     ) -> None:
         check_name("an agent", name)
         label = f"Agent {name!r}"
@@ -113,13 +119,21 @@ class Agent(Generic[T]):
             raise DefinitionError(f"{label}: budget must be a Budget, as in Budget(usd=0.50), not {budget!r}.")
         if not isinstance(hooks, Sequence) or not all(isinstance(hook, Hook) for hook in hooks):
             raise DefinitionError(f"{label}: hooks must be a list of Hook, as in [Hook('output', check)].")
+        if not (scorer is None or callable(scorer)):
+            raise DefinitionError(f"{label}: scorer must be a function of the finished run, not {scorer!r:.40}.")
         self.name = name
         self.model = model
         self.instructions = storable(instructions) if isinstance(instructions, str) else instructions
         self.compaction = compaction or Compaction()
         self.memory = memory
         self.mentions = tuple(mentions)
-        self.tools = tuple(_flatten([tools, memory or ()], label))
+        self.scorer = scorer
+        self._toolsets: list[Toolset] = []
+        self.tools = tuple(_flatten([tools, memory or ()], label, self._toolsets))
+        if kept := [name for each in self._toolsets for name in each._kept]:
+            self.compaction = dataclasses.replace(self.compaction, keep_results=[*self.compaction.keep_results, *kept])
+        # Set for a stored agent: the id of its version.
+        self._definition: str | None = None
         self.output = output
         self.context = context
         self.budget = budget or Budget()
@@ -151,7 +165,8 @@ class Agent(Generic[T]):
 
         delegate.__annotations__ = {"task": input}
         default = f"Hand a task to the {self.name} agent. It sees nothing of this conversation, so say all it needs."
-        reads = self.approval == "read-only" or all(each.effect == "read" for each in self.tools)
+        are_known = all(any(each) for each in self._toolsets)  # one with no fixed tools may bring any
+        reads = self.approval == "read-only" or (are_known and all(each.effect == "read" for each in self.tools))
         made = Tool(
             delegate,
             name=name or self.name,
@@ -179,14 +194,16 @@ class Agent(Generic[T]):
                 yield from each._agent._family()
 
 
-def _flatten(tools: object, label: str) -> Iterator[Tool]:
+def _flatten(tools: object, label: str, toolsets: list[Toolset]) -> Iterator[Tool]:
+    if isinstance(tools, Toolset):
+        toolsets.append(tools)
     if isinstance(tools, Tool):
         yield tools
     elif isinstance(tools, Agent):
         yield tools.as_tool()
     elif isinstance(tools, Iterable) and not isinstance(tools, str | bytes):
         for each in tools:
-            yield from _flatten(each, label)
+            yield from _flatten(each, label, toolsets)
     elif callable(tools):
         yield Tool(tools)
     else:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import get_args
 
 import msgspec
 import pydantic_core
@@ -15,7 +15,7 @@ from backstay.core.log import log
 from backstay.core.messages import storable, text_of
 from backstay.core.names import new_id
 from backstay.core.redact import redact
-from backstay.core.signature import Function, is_async
+from backstay.core.signature import is_async
 from backstay.core.tool import Tool, content_of
 from backstay.guard import grants
 from backstay.guard.policy import CallRequest, Policy, Verdict
@@ -24,7 +24,7 @@ from backstay.journal import entries as e
 from backstay.journal.store import Store
 from backstay.loop.invocation import Invocation, describe
 from backstay.loop.resources import Resources
-from backstay.loop.seams import Allowed, Denied, context_for
+from backstay.loop.seams import Allowed, Denied, companion
 from backstay.loop.state import CallState, State
 
 
@@ -99,7 +99,7 @@ class Gate:
         preview = ""
         if tool._preview:
             try:
-                preview = text_of(content_of(await self._companion(tool._preview, call, tool)))
+                preview = text_of(content_of(await companion(tool._preview, tool, call, self._run, self._resources)))
             except Exception as error:
                 preview = f"(No preview: {redact(describe(error))})"
         timeouts = [agent.approval_timeout for agent in self._lineage if agent.approval_timeout]
@@ -136,7 +136,7 @@ class Gate:
         if isinstance(tool._approval, bool):
             return tool._approval
         try:
-            return bool(await self._companion(tool._approval, call, tool))
+            return bool(await companion(tool._approval, tool, call, self._run, self._resources))
         except Exception as error:
             log.error("The approval function of %s failed, so it asks: %s", tool.name, describe(error))
             return True
@@ -148,10 +148,6 @@ class Gate:
             and may_decide(self._policy, grant.by, requests) is not False
             for grant in given
         )
-
-    async def _companion(self, function: Function, call: CallState, tool: Tool) -> Any:
-        arguments = tool._arguments.parse(call.arguments)
-        return await self._resources.call(function, arguments, context_for(self._run, call))
 
 
 async def consult(policy: Policy, request: CallRequest) -> tuple[Verdict, str]:

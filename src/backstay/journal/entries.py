@@ -67,7 +67,10 @@ class Imported(Body, frozen=True, tag="imported"):
 
 
 class Submitted(Body, frozen=True, tag="submitted"):
-    """A run joins the queue. Its prompt follows as `Sent`. A subagent inherits what is `uncertain` to its parent."""
+    """A run joins the queue. Its prompt follows as `Sent`. A subagent inherits what is `uncertain` to its parent.
+
+    `definition` is the version of a stored agent. `trace` is the tracing context that the run was started in.
+    """
 
     agent: str
     caller: Caller = NOBODY
@@ -79,6 +82,9 @@ class Submitted(Body, frozen=True, tag="submitted"):
     root_agent: str | None = None
     uncertain: tuple[Interruption, ...] = ()
     notify: tuple[Notify, ...] = ()
+    skill: str | None = None
+    definition: str | None = None
+    trace: str | None = None
 
 
 class Sent(Body, frozen=True, tag="sent"):
@@ -196,12 +202,13 @@ class CompactionFailed(Body, frozen=True, tag="compaction_failed"):
 
 
 class Started(Body, frozen=True, tag="started"):
-    """The run leaves the queue. Only the first of a run's has its instructions, and a wrapper's `memo`."""
+    """The run leaves the queue. Only the first of a run's has instructions, a wrapper's `memo` and `notes`."""
 
     instructions: str = ""
     memo: Any = None
     notify: tuple[Notify, ...] = ()
     templates: tuple[str, ...] = ()
+    notes: dict[str, str] | None = None
 
 
 class Heard(Body, frozen=True, tag="heard"):

@@ -31,6 +31,7 @@ class RunRecord(Value, frozen=True):
     last: int
     group: str | None = None
     interrupted: tuple[Interruption, ...] = ()
+    definition: str | None = None
 
     @property
     def parent(self) -> str | None:

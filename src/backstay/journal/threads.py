@@ -14,6 +14,8 @@ from backstay.journal.entries import Entry
 from backstay.journal.store import Connection, matching
 
 ANY_AGENT = ""
+# Stands for the agent of a run whose definition is in the store, which any runtime with a catalog can drive.
+STORED_AGENT = "@"
 
 
 class ThreadRecord(NamedTuple):

@@ -33,9 +33,17 @@ class Asking:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._output = setup.agent._output
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[int, tuple[object, Request]] = {}
         self._offer: tuple[object, str, int] = (None, "", 0)
         self.closing = False
+
+    async def open_tools(self) -> Move:
+        try:
+            await self._setup.tools.open()
+        except Exception as error:
+            message = f"A toolset could not be opened: {describe(error)} Mend it, then resume the run."
+            return Move([e.Halted("failed", "toolset", redact(storable(message)))])
+        return Move()
 
     async def begin(self, run: RunState) -> Move:
         setup = self._setup
@@ -49,7 +57,9 @@ class Asking:
             message = f"The instructions could not be made: {describe(error)}. Mend them, then resume the run."
             return Move([e.Halted("failed", "instructions", redact(storable(message)))])
         memo = await setup.wrapper.begin(setup.run, setup.agent.tools, setup.resources.get)
-        return Move([e.Started(storable(instructions.text), memo, setup.notify, instructions.templates)])
+        text = "\n\n".join(filter(None, (instructions.text, *(kit.instructions for kit in setup.tools.kits))))
+        notes = {name: note for kit in setup.tools.kits for name, note in kit.notes.items()}
+        return Move([e.Started(storable(text), memo, setup.notify, instructions.templates, notes or None)])
 
     async def hear(self, run: RunState) -> Move:
         text = text_of(run.inbox[0])
@@ -63,7 +73,7 @@ class Asking:
 
     async def ask(self, state: State, run: RunState) -> Move:
         index = min(run.fallbacks, len(self._setup.endpoints) - 1)
-        endpoint, blank = self._setup.endpoints[index], self._blank(index, run)
+        endpoint, blank = self._setup.endpoints[index], self._blank(index, state, run)
         whole = _with(blank, [*state.messages, *state.unsent(run)], None)
         match await self._setup.stage.shape(state, run, endpoint, whole):
             case Move() as move:
@@ -79,7 +89,7 @@ class Asking:
 
     def submits(self) -> bool:
         """Whether the model gives its answer through a tool."""
-        return any(each.name == SUBMIT for request in self._requests.values() for each in request.tools)
+        return any(each.name == SUBMIT for _, request in self._requests.values() for each in request.tools)
 
     async def _metered(
         self, state: State | None, run: RunState, endpoint: Endpoint, request: Request, errand: Errand | None
@@ -116,17 +126,18 @@ class Asking:
             return [failed, *errand.then(error)]
         return [e.ErrandDone(reply.tokens), *errand.then(reply), *self._setup.meter.audit(permit, reply.tokens)]
 
-    def _blank(self, index: int, run: RunState) -> Request:
-        """Made once for each model, so that the start of its requests stays the same."""
-        if index not in self._requests:
-            tools = tuple(each._spec for each in self._setup.agent.tools if self._setup.gate.offers(each))
+    def _blank(self, index: int, state: State, run: RunState) -> Request:
+        """Made once for each model and offer of tools, so that the start of its requests stays the same."""
+        tools = offered = self._setup.tools.offered(state.notes)
+        if index not in self._requests or self._requests[index][0] is not offered:
             schema = None
             if self._output and self._setup.endpoints[index].takes_schema(self._output.submit.schema, tools):
                 schema = self._output.submit.schema
             elif self._output:
                 tools += (self._output.submit,)
-            self._requests[index] = Request(run.instructions or "", (), tools, schema, thread=self._setup.run.thread)
-        return self._requests[index]
+            blank = Request(run.instructions or "", (), tools, schema, thread=self._setup.run.thread)
+            self._requests[index] = (offered, blank)
+        return self._requests[index][1]
 
     async def _attempt(
         self, run: RunState, endpoint: Endpoint, request: Request, permit: Permit, made: int, preview: Preview

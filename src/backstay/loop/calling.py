@@ -5,7 +5,6 @@ import collections
 import contextlib
 import functools
 import secrets
-from typing import Any
 
 import msgspec
 
@@ -21,7 +20,7 @@ from backstay.loop.decide import ended, unfinished_call
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
 from backstay.loop.performing import Performing
-from backstay.loop.seams import Allowed, Bodies, Denied, Finding, Move, Setup, context_for
+from backstay.loop.seams import Allowed, Bodies, Denied, Finding, Move, Setup, companion
 from backstay.loop.state import CallState, RunState, State
 
 MAX_DEPTH = 5
@@ -51,7 +50,7 @@ class Calling:
             whole = "was cut off by the output limit" if run.reply.stop == "length" else "was not completed"
             return Move([unfinished_call(call, f"your reply {whole}, so none of its calls ran")])
         if tool is None:
-            known = [each.name for each in self._setup.agent.tools if self._setup.gate.offers(each)]
+            known = [each.name for each in self._setup.tools.offered(state.notes)]
             text = f"Not started: there is no tool named {call.call.name[:100]!r}.{nearest(call.call.name, known)}"
             return Move([ended(call, "not_started", f"{text} The tools are: {', '.join(known) or 'none'}.")])
         if call.decided and call.decided[0].kind == "question":
@@ -96,7 +95,7 @@ class Calling:
             tool._arguments.parse(call.arguments)
         except ValueError as error:
             return Move([unfinished_call(call, storable(f"the arguments are invalid ({error})"))])
-        verdict = await setup.gate.check(state, call, tool)
+        verdict = await self._check(state, call, tool)
         if isinstance(verdict, Denied):
             refusal = f"Denied: {verdict.reason} It did not run."
             lost = unfinished_call(call, f"it was cut off, and may not run again ({verdict.reason})")
@@ -113,7 +112,8 @@ class Calling:
         try:
             async with asyncio.timeout(tool.timeout) if tool._function.needs else contextlib.nullcontext():
                 provided = await setup.resources.provide(tool._function)
-            usd = await self._companion(tool._cost, call, tool) if isinstance(tool._cost, Function) else tool._cost
+            if isinstance(usd := tool._cost, Function):
+                usd = await companion(usd, tool, call, setup.run, setup.resources)
             check_amount("Its cost", "nothing" if usd is None else usd)
         except Exception as error:
             log.warning("Run %s could not prepare %s: %s", run.id, tool.name, problem := redact(describe(error)))
@@ -145,13 +145,13 @@ class Calling:
             ):
                 with contextlib.suppress(ValueError):
                     tool._arguments.parse(call.arguments)
-                    if isinstance(verdict := await self._setup.gate.check(state, call, tool), e.Asked):
+                    if isinstance(verdict := await self._check(state, call, tool), e.Asked):
                         questions.append(verdict)
         return questions
 
-    async def _companion(self, function: Function, call: CallState, tool: Tool) -> Any:
-        arguments = tool._arguments.parse(call.arguments)
-        return await self._setup.resources.call(function, arguments, context_for(self._setup.run, call))
+    async def _check(self, state: State, call: CallState, tool: Tool) -> Allowed | Denied | e.Asked:
+        reason = self._setup.tools.refusal(tool, call.arguments, state.notes)
+        return Denied(reason) if reason else await self._setup.gate.check(state, call, tool)
 
     def _delegate(self, state: State, call: CallState, tool: Tool, started: e.CallStarted) -> Move:
         async def delegate(_: Preview) -> Bodies:

@@ -64,7 +64,7 @@ Step: TypeAlias = Record | Begin | Hear | Ask | Judge | Start | Recall | Idle | 
 class Facts(msgspec.Struct, frozen=True):
     """What the journal does not say: which tools only read, how long the run may take, how its answer is typed."""
 
-    reads: frozenset[str]
+    reads: Collection[str]
     seconds: float | None
     structured: bool
 

@@ -146,7 +146,8 @@ class Draft:
         run = next(iter(self.state.runs.values()), None)
         if run is None:
             return None, None, None
-        agent = threads.ANY_AGENT if run.halt else run.submitted.agent
+        needed = threads.STORED_AGENT if run.submitted.definition else run.submitted.agent
+        agent = threads.ANY_AGENT if run.halt else needed
         if thread.root:
             return run.id, agent, None
         now = time.time()

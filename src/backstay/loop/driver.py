@@ -38,8 +38,7 @@ class Driver:
         self._asking, self._judging = Asking(setup), Judging(setup)
         self._performing = Performing(setup, self._append)
         self._calling = Calling(setup, self._performing)
-        reads = frozenset(each.name for each in setup.tools.values() if each.effect == "read")
-        self._facts = d.Facts(reads, setup.seconds, setup.agent._output is not None)
+        self._facts = d.Facts(setup.tools.reads, setup.seconds, setup.agent._output is not None)
         self._phase: d.Phase = "open"
         self._wake = asyncio.Event()
         self._draft = Draft(state)
@@ -129,6 +128,8 @@ class Driver:
     def _is_quick(self, step: d.Step) -> bool:
         """Whether its plan waits for nothing and nobody, and so needs no task of its own."""
         setup = self._setup
+        if not setup.tools.is_open:
+            return False
         if isinstance(step, d.Start) and (tool := setup.tools.get(step.call.call.name)):
             plain = not (
                 step.call.started or step.call.decided or setup.stragglers or tool._function.needs or tool._cost
@@ -139,6 +140,8 @@ class Driver:
     async def _make_plan(self, step: d.Step, run: RunState) -> Move:
         state, setup = self._draft.state, self._setup
         match step:
+            case d.Begin() | d.Ask() | d.Start() if not setup.tools.is_open:
+                return await self._asking.open_tools()
             case d.Begin():
                 return await self._asking.begin(run)
             case d.Hear():

@@ -13,6 +13,7 @@ from backstay.core.endpoint import Endpoint, Reply, Request, Tokens
 from backstay.core.errors import ModelError
 from backstay.core.hooks import Point, Ruling
 from backstay.core.messages import Content
+from backstay.core.signature import Function
 from backstay.core.tool import Happened, Tool
 from backstay.journal import entries as e
 from backstay.journal.ledger import Cap
@@ -22,6 +23,7 @@ from backstay.loop.feed import Feed, Preview
 from backstay.loop.invocation import Invocation
 from backstay.loop.resources import Resources
 from backstay.loop.state import CallState, RunState, State
+from backstay.loop.toolbox import Toolbox
 
 Bodies: TypeAlias = Sequence[e.Body]
 
@@ -220,7 +222,7 @@ class Setup:
     gate: Gate
     meter: Meter
     screen: Screen
-    tools: Mapping[str, Tool]
+    tools: Toolbox
     instructions: Callable[[], Awaitable[Instructions]]
     sources: Sequence[Source]
     stage: Stage
@@ -234,3 +236,8 @@ class Setup:
 def context_for(run: RunInfo, call: CallState, **private: Any) -> ToolContext:
     key = call.started.key if call.started else ""
     return ToolContext(run.id, run.thread, run.caller, run.context, call.call.id, key, _since=call.since, **private)
+
+
+async def companion(function: Function, tool: Tool, call: CallState, run: RunInfo, resources: Resources) -> Any:
+    """Ask one of a tool's other functions about a call. It gets arguments of its own, which it may change."""
+    return await resources.call(function, tool._arguments.parse(call.arguments), context_for(run, call))

@@ -95,7 +95,8 @@ class RunState(msgspec.Struct):
     def record(self, thread: str, last: e.Entry) -> RunRecord:
         who = (self.id, thread, self.submitted.agent, self.submitted.caller)
         when = (self.created, last.at, self.first, last.position)
-        return RunRecord(*who, self.status, self.title or "", *when, self.submitted.group, self.interrupted)
+        rest = (self.submitted.group, self.interrupted, self.submitted.definition)
+        return RunRecord(*who, self.status, self.title or "", *when, *rest)
 
 
 class State(msgspec.Struct):
@@ -174,6 +175,8 @@ class State(msgspec.Struct):
             case e.Recorded() if body.changes:
                 targets = (*self.changed, *(change.target for change in body.changes[-MAX_CHANGED:]))
                 self.changed = tuple(dict.fromkeys(reversed(targets)))[:MAX_CHANGED][::-1]
+            case e.Started() if body.notes:
+                self.notes = {**self.notes, **body.notes}
             case e.Told():
                 self.news += (body.text,)
             case e.Rewound():

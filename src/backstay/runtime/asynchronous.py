@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from datetime import date, tzinfo
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import pydantic_core
 from typing_extensions import TypeVar
@@ -52,6 +52,14 @@ from backstay.undo.files import Undo
 from backstay.undo.planning import Places
 from backstay.undo.report import Action, UndoReport
 
+if TYPE_CHECKING:
+    from backstay.learning import Learning
+    from backstay.runtime.agents import AsyncAgents
+    from backstay.runtime.catalog import Catalog
+    from backstay.runtime.learning import AsyncLearner
+    from backstay.runtime.schedules import AsyncSchedules
+    from backstay.runtime.skills import AsyncSkillStore
+
 T = TypeVar("T", default=Any)
 Who: TypeAlias = Caller | str | None
 
@@ -71,6 +79,9 @@ class AsyncRuntime:
         on_end: Called with the run, at least once, when a run ends.
         undo: What is kept so that changes to files can be undone.
         search: How memory is searched, beyond matching words.
+        learning: Switches on learning from runs.
+        catalog: The models, tools and skills that stored agents may be made of.
+        capture_content: Whether traces hold prompts, replies, arguments and results, redacted.
     """
 
     def __init__(
@@ -87,6 +98,9 @@ class AsyncRuntime:
         on_end: Callback | None = None,
         undo: Undo | None = None,
         search: Search | None = None,
+        learning: "Learning | None" = None,
+        catalog: "Catalog | None" = None,
+        capture_content: bool = False,
     ) -> None:
         given: dict[e.Notify, Callback | None] = {"wait": on_wait, "end": on_end}
         callbacks = {kind: callback for kind, callback in given.items() if callback is not None}
@@ -106,6 +120,9 @@ class AsyncRuntime:
                 callbacks,
                 undo or Undo(),
                 search or Search(),
+                learning,
+                catalog,
+                capture_content,
             )
         )
         self._viewer: Caller | None = None
@@ -138,6 +155,34 @@ class AsyncRuntime:
         """Add, search, list and forget what is remembered."""
         return AsyncMemories(self._opening, self._viewer)
 
+    @property
+    def learning(self) -> "AsyncLearner":
+        """Propose, review and roll back changes to skills."""
+        from backstay.runtime.learning import AsyncLearner
+
+        return AsyncLearner(self._opening, self._viewer)
+
+    @property
+    def skills(self) -> "AsyncSkillStore":
+        """List skills, and write those that are kept in the store."""
+        from backstay.runtime.skills import AsyncSkillStore
+
+        return AsyncSkillStore(self._opening, self._viewer)
+
+    @property
+    def agents(self) -> "AsyncAgents":
+        """List agents, and make and edit those that are kept in the store."""
+        from backstay.runtime.agents import AsyncAgents
+
+        return AsyncAgents(self._opening, self._viewer)
+
+    @property
+    def schedules(self) -> "AsyncSchedules":
+        """Start agents at set times."""
+        from backstay.runtime.schedules import AsyncSchedules
+
+        return AsyncSchedules(self._opening, self._viewer)
+
     # Running
 
     async def run(
@@ -150,6 +195,7 @@ class AsyncRuntime:
         caller: Who = None,
         context: Any = None,
         attachments: Iterable[Attachable] = (),
+        skill: str | None = None,
         model: Models | None = None,
         budget: Budget | None = None,
         approval: Mode | None = None,
@@ -165,6 +211,7 @@ class AsyncRuntime:
             caller=caller,
             context=context,
             attachments=attachments,
+            skill=skill,
             model=model,
             budget=budget,
             approval=approval,
@@ -183,6 +230,7 @@ class AsyncRuntime:
         caller: Who = None,
         context: Any = None,
         attachments: Iterable[Attachable] = (),
+        skill: str | None = None,
         model: Models | None = None,
         budget: Budget | None = None,
         approval: Mode | None = None,
@@ -192,7 +240,7 @@ class AsyncRuntime:
         """Put a run on disk and return. A known `run_id` gives that run.
 
         `thread` continues a conversation, or names a new one. `model` and `budget` override the agent's for this run.
-        `approval` is a mode that applies as well as the agent's own.
+        `approval` is a mode that applies as well as the agent's own. `skill` is loaded from the start.
         """
         engine = await self._opening.engine()
         settings, endpoints, who = engine.hub.settings, engine.hub.endpoints, self._who(caller)
@@ -202,11 +250,24 @@ class AsyncRuntime:
         budget, group = inputs.budget(budget), None if group is None else check_label("A group", group)
         settings.check_prices(agent, model, budget, group, endpoints)
         parts, stored = inputs.prompt(prompt, await inputs.attached(attachments)), inputs.context(agent, context)
+        if skill is not None:
+            from backstay.skills.toolset import require
+
+            await require(agent, skill, who.tenant, engine.store)
         own = (budget, operations.described(engine, model), approval)
         new = Submission(
             scoped("A run id", new_id("run") if run_id is None else run_id, who.tenant),
             scoped("A thread id", new_id("thread") if thread is None else thread, who.tenant),
-            e.Submitted(agent.name, who, stored, *own, group, notify=tuple(settings.callbacks)),
+            e.Submitted(
+                agent.name,
+                who,
+                stored,
+                *own,
+                group,
+                notify=tuple(settings.callbacks),
+                skill=skill,
+                definition=agent._definition,
+            ),
             parts,
             inputs.fingerprint(agent.name, parts, stored, who),
             if_busy,
@@ -338,6 +399,12 @@ class AsyncRuntime:
         """End a grant. Later calls ask again."""
         engine, who = await self._opening.engine(), self._decider(by)
         await engine.hub.change(None, lambda change: self._desk().revoke(change, _id(id), who))
+
+    async def feedback(
+        self, id: str | Run[Any], *, score: float | None = None, correction: str | None = None, by: Who = None
+    ) -> None:
+        """Say how a run went: a score from 0 to 1, what it should have done, or both."""
+        await self.learning._feedback(_id(id), score, correction, self._filter(by))
 
     # Undoing
 

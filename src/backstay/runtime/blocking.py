@@ -9,13 +9,19 @@ import functools
 import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from backstay.core.caller import Caller
 from backstay.core.errors import RuntimeUnavailable
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.engine import inherited
 from backstay.runtime.memory import Memories
+
+if TYPE_CHECKING:
+    from backstay.runtime.agents import Agents
+    from backstay.runtime.learning import Learner
+    from backstay.runtime.schedules import Schedules
+    from backstay.runtime.skills import SkillStore
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -145,6 +151,34 @@ class Runtime:
         """Add, search, list and forget what is remembered."""
         return Memories(self._async.memory, self._background.call)
 
+    @property
+    def learning(self) -> "Learner":
+        """Propose, review and roll back changes to skills."""
+        from backstay.runtime.learning import Learner
+
+        return Learner(self._async.learning, self._background.call)
+
+    @property
+    def skills(self) -> "SkillStore":
+        """List skills, and write those that are kept in the store."""
+        from backstay.runtime.skills import SkillStore
+
+        return SkillStore(self._async.skills, self._background.call)
+
+    @property
+    def agents(self) -> "Agents":
+        """List agents, and make and edit those that are kept in the store."""
+        from backstay.runtime.agents import Agents
+
+        return Agents(self._async.agents, self._background.call)
+
+    @property
+    def schedules(self) -> "Schedules":
+        """Start agents at set times."""
+        from backstay.runtime.schedules import Schedules
+
+        return Schedules(self._async.schedules, self._background.call)
+
     open = _blocking(AsyncRuntime.open)
     run = _blocking(AsyncRuntime.run)
     start = _blocking(AsyncRuntime.start)
@@ -161,6 +195,7 @@ class Runtime:
     answer = _blocking(AsyncRuntime.answer)
     grants = _blocking(AsyncRuntime.grants)
     revoke = _blocking(AsyncRuntime.revoke)
+    feedback = _blocking(AsyncRuntime.feedback)
     actions = _blocking(AsyncRuntime.actions)
     undo = _blocking(AsyncRuntime.undo)
     redo = _blocking(AsyncRuntime.redo)

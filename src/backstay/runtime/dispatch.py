@@ -62,13 +62,22 @@ class Dispatcher:
     def has_room(self) -> bool:
         return self._phase == "open" and len(self._roots) < self._settings.max_concurrent_runs
 
-    def agent_of(self, run: str, name: str) -> Agent | None:
-        assignment = self.assigned.get(run) or self._ended.get(run)
-        return (assignment and assignment.agent) or self.agents.get(name)
+    @property
+    def names(self) -> list[str]:
+        """The agents that it has, as the threads that need them name them."""
+        return [*self.agents, *([threads.STORED_AGENT] if self._settings.catalog else [])]
+
+    def agent_of(self, run: str, asked: RunRecord | e.Submitted, db: Connection | None = None) -> Agent | None:
+        """Given `db`, a stored agent that was not known yet is loaded."""
+        if (assignment := self.assigned.get(run) or self._ended.get(run)) and assignment.agent:
+            return assignment.agent
+        if asked.definition is None:
+            return self.agents.get(asked.agent)
+        return self._settings.catalog._agent(asked.definition, db) if self._settings.catalog else None
 
     def assign(self, record: RunRecord, agent: Agent | None = None, model: Models | None = None) -> None:
         """Take a run on, if this runtime drives at all, and start on it now if there is room."""
-        agent = agent or self.agent_of(record.id, record.agent)
+        agent = agent or self.agent_of(record.id, record)
         if agent and self._settings.drive != "none" and record.status in runs.UNFINISHED and not record.parent:
             old = self.assigned.get(record.id) or self._ended.pop(record.id, None)
             self.assigned[record.id] = Assignment(agent, old.model if old and model is None else model)
@@ -102,7 +111,7 @@ class Dispatcher:
     async def scan(self) -> None:
         """Adopt what is ready: queued, decided, past its deadline, or left by a dead owner."""
         if self.has_room and (self.assigned or self._settings.drive == "all"):
-            room, agents = self._settings.max_concurrent_runs - len(self._roots), list(self.agents)
+            room, agents = self._settings.max_concurrent_runs - len(self._roots), self.names
             for thread, run in await self._store.read(lambda db: self._ready(db, agents, room)):
                 if self.has_room:
                     self.launch(thread, run)
@@ -124,7 +133,8 @@ class Dispatcher:
     def will_drive(self, run: str, agent: str) -> bool:
         if agent == threads.ANY_AGENT:
             return self._settings.drive == "all" or run in self.assigned
-        listed = self._settings.drive == "all" and agent in self._settings.agents
+        is_stored = agent == threads.STORED_AGENT and self._settings.catalog is not None
+        listed = self._settings.drive == "all" and (is_stored or agent in self._settings.agents)
         return run not in self.unfit and (listed or run in self.assigned)
 
     def _is_free(self, owner: str | None) -> bool:
@@ -184,7 +194,7 @@ class Dispatcher:
         if record.run != run_id or not self._is_free(record.owner) or (self._phase != "open" and not place):
             return state, False
         run = state.runs.get(run_id)
-        if run and not (place or run.halt or self.can_drive(run)):
+        if run and not (place or run.halt or self.can_drive(run, change.db)):
             self.unfit.add(run_id)
             return state, False
         orphaned = record.owner not in (None, self._store.owner)
@@ -204,8 +214,8 @@ class Dispatcher:
         self._suspect = thread
         return True
 
-    def can_drive(self, run: RunState) -> bool:
-        return self.agent_of(run.id, run.submitted.agent) is not None and (
+    def can_drive(self, run: RunState, db: Connection) -> bool:
+        return self.agent_of(run.id, run.submitted, db) is not None and (
             run.model is None or self._model(run) is not None
         )
 
@@ -217,7 +227,7 @@ class Dispatcher:
         return revive(run.model) if run.model else None
 
     def _place(self, thread: str, run: RunState) -> Place:
-        return Place(None if run.halt else self.agent_of(run.id, run.submitted.agent), thread, model=self._model(run))
+        return Place(None if run.halt else self.agent_of(run.id, run.submitted), thread, model=self._model(run))
 
     def _stragglers_of(self, thread: str) -> Stragglers:
         if thread not in self._stragglers:
@@ -253,7 +263,9 @@ class Dispatcher:
             self.assigned[run] = Assignment(old.agent, old.model, _NO_CONTEXT)
 
     def _is_special(self, old: Assignment) -> bool:
-        return bool(old.agent and (old.model is not None or old.agent is not self._settings.agents.get(old.agent.name)))
+        agent = old.agent
+        is_known = agent and (agent._definition or agent is self._settings.agents.get(agent.name))
+        return bool(agent and (old.model is not None or not is_known))
 
     def _forget(self, run: str, status: str) -> None:
         """The latest runs keep an agent or a model that only their starter had, for a resume or an undo."""

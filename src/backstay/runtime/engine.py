@@ -18,6 +18,7 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.feed import News
 from backstay.models import Endpoints
+from backstay.runtime import background
 from backstay.runtime.dispatch import Dispatcher
 from backstay.runtime.hub import Hub
 from backstay.runtime.notifier import Notifier
@@ -47,7 +48,7 @@ class Engine:
         self.life = asyncio.create_task(self._live(), context=contextvars.Context())
 
     def view(self, db: Connection, record: RunRecord, shape: Output | None = None, *, as_it_was: bool = False) -> Run:
-        agent = self.dispatcher.agent_of(record.id, record.agent)
+        agent = self.dispatcher.agent_of(record.id, record, db)
         run = run_view(db, record, shape or (agent._output if agent else None), as_it_was=as_it_was)
         if (
             record.status not in ("queued", "running")
@@ -74,7 +75,7 @@ class Engine:
     def missing_agents(self, db: Connection) -> dict[str, int]:
         missing: dict[str, int] = {}
         for agent, owner, count in threads.backlog(db, time.time()):
-            if agent and agent not in self.dispatcher.agents and not (owner and self.store.is_alive(owner)):
+            if agent and agent not in self.dispatcher.names and not (owner and self.store.is_alive(owner)):
                 missing[agent] = missing.get(agent, 0) + count
         return missing
 
@@ -104,13 +105,14 @@ class Engine:
     async def _beat(self) -> None:
         """Until it is closing, and either nothing is left to do or the grace period is over."""
         hub, forgotten, closing_since, failing = self.hub, time.monotonic(), None, False
+        scans = (hub.share_previews, hub.listen, self.dispatcher.scan, self._notifier.scan, *background.scans(self))
         while True:
             hub.nudge.clear()
             hub.forget_stale()
             began, idle = time.monotonic(), not hub.tasks
             try:
-                for chore in (hub.share_previews, hub.listen, self.dispatcher.scan, self._notifier.scan):
-                    await chore()
+                for scan in scans:
+                    await scan()
                 if began - forgotten > _FORGET_EVERY:
                     forgotten = began
                     await self.dispatcher.forget_ended()
@@ -145,6 +147,7 @@ class Engine:
                 task.cancel()
             if tasks:
                 await asyncio.wait(tasks, timeout=_LAST_WORDS)
+            await asyncio.gather(*(each.close() for each in self.hub.kept.values()), return_exceptions=True)
             await self.hub.endpoints.close()
         finally:
             self.abandon()

@@ -6,7 +6,7 @@ import contextvars
 import functools
 import time
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,18 +37,28 @@ class Hub:
         self.settings, self.store, self.endpoints = settings, store, endpoints
         self.files = FileHistory(location.contents_folder(Path(store.name)), settings.undo)
         self.memory = Library(store, endpoints, settings.search)
-        built_in = {Transcript: functools.partial(Transcript.of, store), Reader: self.memory.reader}
+        built_in = {Transcript: functools.partial(Transcript.of, store), Reader: self.memory.reader, Store: self._store}
         self.providers: dict[Any, Any] = {**built_in, **settings.resources}
         self.turns: Turns = weakref.WeakValueDictionary()
         self.tasks: set[asyncio.Task[Any]] = set()
         self.writing: set[concurrent.futures.Future[Any]] = set()
         self._recent: dict[str, tuple[State, float]] = {}
         self.nudge = asyncio.Event()
+        self.kept: dict[Hashable, Any] = {}
         # A feed lives only while someone drives, awaits or follows its thread, so a waiting run costs nothing.
         self.feeds: weakref.WeakValueDictionary[str, Feed] = weakref.WeakValueDictionary()
 
+    async def _store(self, _: object) -> Store:
+        return self.store
+
     def feed(self, thread: str) -> Feed:
         return self.feeds.setdefault(thread, Feed(thread))
+
+    def keep(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """A value that lasts as long as this opening, whose end awaits its `close()`."""
+        if key not in self.kept:
+            self.kept[key] = make()
+        return self.kept[key]
 
     def remember(self, state: State) -> None:
         """Keep a thread's state for a moment, so that what comes next on it need not fold it all again."""

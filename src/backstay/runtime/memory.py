@@ -1,10 +1,9 @@
 """`rt.memory`: the host's way to what is remembered. The blocking methods are derived from the async ones."""
 
 import builtins
-import functools
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Iterable
 from datetime import UTC, date, datetime
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import TypeAlias
 
 import msgspec
 
@@ -18,20 +17,15 @@ from backstay.memory import dates, ranking
 from backstay.memory.tools import kinds_of
 from backstay.runtime import inputs
 from backstay.runtime.access import full_id
-from backstay.runtime.engine import Opening
+from backstay.runtime.facets import Blocking, Facet, blocking
 
-P = ParamSpec("P")
-R = TypeVar("R")
 Whose: TypeAlias = Scope | Caller | str
 MAX_ITEM = 100_000
 MAX_HITS = 1000
 
 
-class AsyncMemories:
+class AsyncMemories(Facet):
     """A `scope` is a `Scope`, or a caller, which is short for that caller's scope with no agent."""
-
-    def __init__(self, opening: Opening, viewer: Caller | None) -> None:
-        self._opening, self._viewer = opening, viewer
 
     async def add(
         self,
@@ -97,24 +91,10 @@ class AsyncMemories:
         return item
 
 
-def _blocking(
-    method: Callable[Concatenate[AsyncMemories, P], Coroutine[Any, Any, R]],
-) -> Callable[Concatenate["Memories", P], R]:
-    @functools.wraps(method)
-    def call(self: "Memories", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = self._call(lambda: method(self._async, *args, **kwargs))
-        return result
-
-    return call
-
-
-class Memories:
+class Memories(Blocking):
     """`AsyncMemories` without `await`."""
 
-    def __init__(self, asynchronous: AsyncMemories, call: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
-        self._async, self._call = asynchronous, call
-
-    add = _blocking(AsyncMemories.add)
-    search = _blocking(AsyncMemories.search)
-    list = _blocking(AsyncMemories.list)
-    forget = _blocking(AsyncMemories.forget)
+    add = blocking(AsyncMemories.add)
+    search = blocking(AsyncMemories.search)
+    list = blocking(AsyncMemories.list)
+    forget = blocking(AsyncMemories.forget)

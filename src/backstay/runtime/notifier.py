@@ -39,7 +39,8 @@ class Notifier:
         busy = set(self._delivering.copy().values())
 
         def is_ours(notice: Notice) -> bool:
-            wanted = notice.kind in self._callbacks and (notice.run.agent in self._agents or not self._agents)
+            known = self._hub.settings.catalog if notice.run.definition else notice.run.agent in self._agents
+            wanted = notice.kind in self._callbacks and bool(known or not self._agents)
             free = notice.owner in (None, self._store.owner) or not self._store.is_alive(notice.owner or "")
             first = wanted and notice.run.id not in busy
             busy.update([notice.run.id] if wanted else [])

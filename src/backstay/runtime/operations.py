@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,7 +32,8 @@ _CANCEL_PATIENCE = 5
 
 async def start(engine: Engine, agent: Agent, model: Models | None, new: Submission, *, new_thread: bool) -> Run:
     hub, dispatcher = engine.hub, engine.dispatcher
-    dispatcher.agents[agent.name] = hub.settings.agents.get(agent.name, agent)
+    if agent._definition is None:
+        dispatcher.agents[agent.name] = hub.settings.agents.get(agent.name, agent)
     ours = hub.settings.drive != "none" and dispatcher.has_room
 
     def submit(change: Amendment) -> tuple[RunRecord, Run, list[RunRecord]]:
@@ -99,7 +101,8 @@ async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Cal
 
 async def resume(engine: Engine, record: RunRecord, budget: Budget | None, model: Models | None) -> None:
     dispatcher, drives = engine.dispatcher, engine.hub.settings.drive != "none"
-    agent, how = dispatcher.agent_of(record.id, record.agent), e.Resumed(budget, described(engine, model))
+    agent = await engine.store.read(lambda db: dispatcher.agent_of(record.id, record, db))
+    how = e.Resumed(budget, described(engine, model))
 
     def reopen(change: Amendment) -> RunRecord:
         owner = change.thread(record.thread).owner
@@ -107,7 +110,11 @@ async def resume(engine: Engine, record: RunRecord, budget: Budget | None, model
         changes.resume(change, find_run(change.db, record.id, None), how, is_driven=is_driven)
         if drives and agent is None:
             raise DefinitionError(f"Run {record.id} needs agent {record.agent!r}. Give it to the runtime, in agents=.")
-        if drives and model is None and not dispatcher.can_drive(change.state(record.thread).runs[record.id]):
+        if (
+            drives
+            and model is None
+            and not dispatcher.can_drive(change.state(record.thread).runs[record.id], change.db)
+        ):
             raise DefinitionError(f"Run {record.id} has a model with its own key or headers. Give it again, as model=.")
         return find_run(change.db, record.id, None)
 
@@ -120,12 +127,13 @@ async def resume(engine: Engine, record: RunRecord, budget: Budget | None, model
 async def decide(engine: Engine, desk: Desk, approval: str, decision: Decision) -> Approval:
     record = await engine.store.read(lambda db: desk.find(db, approval))
 
-    def tool_of(agents: list[str], name: str) -> Tool | None:
-        top = engine.dispatcher.agent_of(root_of(record.run), agents[0])
+    def tool_of(db: Connection, agents: list[str], name: str) -> Tool | None:
+        root = find_run(db, root_of(record.run), None)
+        top = engine.dispatcher.agent_of(root.id, root, db)
         return next((each._tools.get(name) for each in top._family() if each.name == agents[-1]), None) if top else None
 
     def write(change: Amendment) -> tuple[Approval, RunRecord]:
-        decided = desk.decide(change, approval, decision, tool_of)
+        decided = desk.decide(change, approval, decision, functools.partial(tool_of, change.db))
         return decided, find_run(change.db, decided.run, None)
 
     async def accept() -> Approval:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from backstay.context.transcript import Transcript
 from backstay.core.agent import Agent
@@ -25,10 +25,14 @@ from backstay.models import Endpoints
 from backstay.runtime.views import Run
 from backstay.undo.files import Undo
 
+if TYPE_CHECKING:
+    from backstay.learning import Learning
+    from backstay.runtime.catalog import Catalog
+
 Drive: TypeAlias = Literal["all", "own", "none"]
 Callback: TypeAlias = Callable[[Run], object]
 # The resources of the built-in tools, which need no provider from the host.
-BUILT_IN = (Transcript, Reader)
+BUILT_IN = (Transcript, Reader, Store)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ class Settings:
     callbacks: Mapping[Notify, Callback]
     undo: Undo = field(default_factory=Undo)
     search: Search = field(default_factory=Search)
+    learning: "Learning | None" = None
+    catalog: "Catalog | None" = None
+    capture_content: bool = False
 
     def __post_init__(self) -> None:
         check_choice("drive", self.drive, Drive)

@@ -261,7 +261,8 @@ async def _commit(engine: Engine, wish: Wish, scope: _Scope, planned: Plan) -> s
         if record.head != scope.head:
             return None
         asked = UndoAsked(undo, ran, planned.slots, wish.by, wish.redo, planned.forced, scope.rewind_to, scope.news)
-        change.add(thread, "", [asked, e.ChoreSet(undo, scope.tops[0].agent if needs_agent else threads.ANY_AGENT)])
+        agent = threads.STORED_AGENT if scope.tops[0].definition else scope.tops[0].agent
+        change.add(thread, "", [asked, e.ChoreSet(undo, agent if needs_agent else threads.ANY_AGENT)])
         threads.set_owner(change.db, record.key, engine.store.owner)
         return undo
 

@@ -14,6 +14,7 @@ from backstay.core.errors import StoreError
 from backstay.core.messages import Outcome, Text
 from backstay.core.model import Models
 from backstay.core.names import ancestors
+from backstay.core.toolset import Stretch
 from backstay.guard.gate import Gate
 from backstay.guard.meter import Meter
 from backstay.guard.screen import Screen
@@ -23,6 +24,7 @@ from backstay.loop.draft import payer_of
 from backstay.loop.resources import Resources
 from backstay.loop.seams import Bodies, Setup, Stragglers
 from backstay.loop.state import RunState, State
+from backstay.loop.toolbox import Toolbox
 from backstay.runtime import changes, inputs
 from backstay.runtime.changes import Amendment, Submission
 from backstay.runtime.hub import Hub
@@ -71,7 +73,7 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
         gate=gate,
         meter=Meter(payer_of(run), below.budgets, settings.limits, hub.store, hub.turns),
         screen=Screen(info, agent.hooks),
-        tools={**{each.name: each for each in window.tools}, **agent._tools},
+        tools=Toolbox(agent, window.tools, Stretch(info, resources.get, hub.keep, asked.skill), gate.offers),
         instructions=composer.instructions,
         sources=[composer.mentions, *hub.memory.sources(agent, info)],
         stage=window,

@@ -25,12 +25,12 @@ from backstay.undo.entries import UndoAsked
 from backstay.undo.performing import perform
 from backstay.undo.reverser import Origin, Reverser
 
-AgentOf = Callable[[str, str], Agent | None]
+AgentOf = Callable[[str, RunRecord, Connection], Agent | None]
 
 
 class Workshop:
-    def __init__(self, hub: Hub, tops: Sequence[RunRecord], agent_of: AgentOf) -> None:
-        self._hub, self._tops, self._agent_of = hub, {top.id: top for top in tops}, agent_of
+    def __init__(self, hub: Hub, tops: Sequence[RunRecord], agents: dict[str, Agent | None]) -> None:
+        self._hub, self._tops, self._agents = hub, {top.id: top for top in tops}, agents
         self._origins: dict[str, Origin] = {}
         self._reversers: dict[str, Reverser] = {
             "file": hub.files,
@@ -51,7 +51,7 @@ class Workshop:
     def origin(self, deed: Deed) -> Origin:
         if deed.id not in self._origins:
             run, top = deed.run, self._tops[root_of(deed.run.id)]
-            head = self._agent_of(top.id, top.agent)
+            head = self._agents[top.id]
             agent = next((each for each in head._family() if each.name == run.agent), None) if head else None
             context = inputs.read_context(agent or Agent(run.agent, model=()), deed.submitted.context)
             info = RunInfo(run.id, run.thread, run.agent, run.caller, context, top.thread, run.parent)
@@ -70,7 +70,7 @@ class Workshop:
 
 @contextlib.asynccontextmanager
 async def workshop(hub: Hub, tops: Sequence[RunRecord], agent_of: AgentOf) -> AsyncIterator[Workshop]:
-    shop = Workshop(hub, tops, agent_of)
+    shop = Workshop(hub, tops, await hub.store.read(lambda db: {top.id: agent_of(top.id, top, db) for top in tops}))
     try:
         yield shop
     finally:
