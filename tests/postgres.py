@@ -1,10 +1,11 @@
 """A real, throw-away PostgreSQL server that listens only on a socket in its own temporary folder.
 
-Import the fixtures `postgres_server` and `postgres` into a conftest, or use `server()` outside pytest.
+Import the fixtures `postgres_server`, `postgres` and `postgres_store` into a conftest, or use `server()` outside pytest.
 """
 
 import contextlib
 import glob
+import importlib.util
 import os
 import pwd
 import secrets
@@ -19,7 +20,7 @@ import pytest
 
 from tests.components import missing
 
-SETTINGS = ("listen_addresses=", "fsync=off", "shared_buffers=16MB", "dynamic_shared_memory_type=mmap")
+SETTINGS = ("listen_addresses=", "max_connections=200", "shared_buffers=16MB", "dynamic_shared_memory_type=mmap")
 
 
 def programs():
@@ -29,8 +30,44 @@ def programs():
 
 
 class Server:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, command, account):
+        self.folder, self._command, self._account = folder, command, account
+
+    def start(self):
+        import psycopg
+
+        log, deadline = Path(self.folder, "log"), time.monotonic() + 60
+        with log.open("a") as output:
+            self.process = subprocess.Popen(
+                self._command, stdout=output, stderr=output, cwd=self.folder, **self._account
+            )
+        while True:
+            with contextlib.suppress(psycopg.OperationalError):
+                return self.execute("SELECT 1")
+            assert self.process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.02)
+
+    def stop(self):
+        """As in a crash: the next start recovers from the log."""
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def cut(self):
+        others = "backend_type = 'client backend' AND pid != pg_backend_pid()"
+        self.execute(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
+
+    @contextlib.contextmanager
+    def store(self):
+        """The URL of a store in a new schema."""
+        name = f"test_{secrets.token_hex(6)}"
+        try:
+            yield f"{self.url()}&schema={name}"
+        finally:
+            self.execute(f"DROP SCHEMA IF EXISTS {name}, {name}_dbos CASCADE")
 
     def url(self, database="postgres", user="postgres"):
         """Both libpq and SQLAlchemy read it."""
@@ -40,7 +77,8 @@ class Server:
         import psycopg
 
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(sql)
+            cursor = connection.execute(sql)
+            return cursor.fetchall() if cursor.description else None
 
     @contextlib.contextmanager
     def database(self):
@@ -53,35 +91,25 @@ class Server:
 
 
 @contextlib.contextmanager
-def server():
-    try:
-        import psycopg
-    except ImportError:
+def server(*, durable=False, binaries=None):
+    if not importlib.util.find_spec("psycopg"):
         missing("psycopg is not installed")
-    binaries, account = programs(), {}
+    binaries, account = binaries or programs(), {}
     with tempfile.TemporaryDirectory(prefix="pg-", dir="/tmp") as folder:  # a socket's path must be short
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
             nobody = pwd.getpwnam("nobody")
             account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-        data, log = f"{folder}/data", Path(folder, "log")
+        data = f"{folder}/data"
         initdb = [binaries / "initdb", "-D", data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"]
         subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, cwd=folder, **account)
         command = [binaries / "postgres", "-D", data, "-k", folder, *(f"--{setting}" for setting in SETTINGS)]
-        with log.open("w") as output:
-            process = subprocess.Popen(command, stdout=output, stderr=output, cwd=folder, **account)
+        started = Server(folder, command if durable else [*command, "--fsync=off"], account)
         try:
-            started, deadline = Server(folder), time.monotonic() + 60
-            while True:
-                with contextlib.suppress(psycopg.OperationalError):
-                    started.execute("SELECT 1")
-                    break
-                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.02)
+            started.start()
             yield started
         finally:
-            process.send_signal(signal.SIGQUIT)
-            process.wait()
+            started.stop()
 
 
 @pytest.fixture(scope="session")
@@ -95,3 +123,15 @@ def postgres(postgres_server):
     """The URL of a new, empty database."""
     with postgres_server.database() as url:
         yield url
+
+
+@pytest.fixture
+def postgres_store(postgres_server):
+    with postgres_server.store() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    """Import it, with `postgres_server` and `postgres_store`, to run the tests of a folder on both kinds of store."""
+    return tmp_path / "agents.db" if request.param == "sqlite" else request.getfixturevalue("postgres_store")

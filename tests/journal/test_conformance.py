@@ -1,4 +1,4 @@
-"""What every `Store` must do. A new kind of store adds itself to `KINDS`."""
+"""What every `Store` must do."""
 
 import asyncio
 import threading
@@ -9,26 +9,27 @@ from backstay import Caller, RuntimeUnavailable, StoreDamaged
 from backstay.core.messages import Text
 from backstay.journal import entries as e
 from backstay.journal import threads
-from backstay.journal.sqlite import SqliteStore
-from tests.runtime.stage import PICTURE
+from backstay.journal.opening import store_at
+from tests.postgres import store
+from tests.runtime.stage import PICTURE, until
 
-KINDS = {"sqlite": lambda folder: SqliteStore(folder / "agents.db")}
+__all__ = ["store"]
 
 
-@pytest.fixture(params=KINDS)
-async def connect(request, tmp_path):
+@pytest.fixture
+async def connect(store):
     """Each call is a new opening of the same store."""
     made = []
 
     async def connect():
-        made.append(store := KINDS[request.param](tmp_path))
-        await store.open()
-        return store
+        made.append(opening := store_at(store))
+        await opening.open()
+        return opening
 
     yield connect
-    for store in made:
-        store.close()
-        store.resign()
+    for opening in made:
+        opening.close()
+        opening.resign()
 
 
 def appending(*bodies, thread="t"):
@@ -137,4 +138,5 @@ async def test_a_store_is_alone_only_while_nobody_else_has_it_open(connect):
     assert [one.is_alone(), one.is_alone()][-1]
     await asyncio.sleep(0.02)  # a folder's time of change is no finer than the kernel's tick
     await connect()
+    await asyncio.to_thread(until, lambda: not one.is_alone())
     assert not one.is_alone() and not one.is_alone()

@@ -42,7 +42,7 @@ def withdraw(db: Connection, approval: str) -> None:
 
 
 def revoke(db: Connection, approval: str) -> None:
-    db.execute("UPDATE approvals SET granted = 0 WHERE id = ?", (approval,))
+    db.execute("UPDATE approvals SET granted = FALSE WHERE id = ?", (approval,))
 
 
 def find(db: Connection, approval: str) -> ApprovalRecord | None:

@@ -97,7 +97,7 @@ _SUMS = ", ".join(f"coalesce(sum({name}), 0)" for name in Tally._fields)
 _POST = f"""
     INSERT INTO ledger (slot, model, tool, {", ".join(Payer._fields + Tally._fields)}) VALUES ({", ".join("?" * 19)})
     ON CONFLICT (run, slot, model, tool)
-    DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in Tally._fields)}"""
+    DO UPDATE SET {", ".join(f"{name} = ledger.{name} + excluded.{name}" for name in Tally._fields)}"""
 _ACCOUNT = """
     UPDATE accounts SET tokens = tokens + ?, nano = nano + ?, held_tokens = held_tokens + ?, held_nano = held_nano + ?
     WHERE scope IN (?, ?, ?, ?, ?) AND until > ? AND since <= ?"""
@@ -153,8 +153,8 @@ def abandoned(db: Connection, cap: Cap, is_alive: Callable[[str], bool]) -> int:
     query = f"""
         SELECT owner, sum({"held_nano" if cap.measure == "usd" else "held_tokens"})
         FROM (SELECT owner, run AS owned FROM threads WHERE ready_at IS NOT NULL AND owner IS NOT NULL) AS driven
-        CROSS JOIN ledger ON run >= owned AND run < owned || '~~~' AND (run = owned OR run > owned || '~~')
-        WHERE {where} GROUP BY owner"""
+        CROSS JOIN ledger WHERE run >= owned AND run < owned || '~~~' AND (run = owned OR run > owned || '~~')
+        AND {where} GROUP BY owner"""
     return sum(held for owner, held in db.execute(query, values) if not is_alive(owner))
 
 

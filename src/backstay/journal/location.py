@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 
 _MARKERS = ("backstay.toml", "pyproject.toml", ".git")
@@ -28,6 +29,21 @@ def default_store() -> str:
     return str(data_folder() / "stores" / f"{project.name[:40]}-{digest}.db")
 
 
+def is_url(where: object) -> bool:
+    return isinstance(where, str) and bool(re.match(r"\s*[A-Za-z][\w+]+://", where))
+
+
+def shown(where: object) -> str:
+    """A store's path, or its URL with no password and only the settings that say where it is."""
+    if not is_url(where):
+        return str(where)
+    scheme, _, rest = str(where).strip().partition("://")
+    rest = re.sub(r"(?s)([?&]\w*password=)[^&]*", r"\1", rest)
+    base, _, query = re.sub(r"(?s)^([^:/@?]*):.*@", r"\1@", rest).partition("?")
+    kept = [pair for pair in query.split("&") if pair.startswith(("host=", "port=", "dbname=", "user=", "schema="))]
+    return f"{scheme}://{base}?{'&'.join(kept)}".rstrip("?")
+
+
 def owners_folder(store: Path) -> Path:
     return store.with_name(store.name + "-owners")
 
@@ -37,11 +53,10 @@ def contents_folder(store: Path) -> Path:
     return store.with_name(store.name + "-files")
 
 
-def note_opened(store: Path) -> None:
-    _opened.add(store)
+def note_opened(*paths: Path) -> None:
+    _opened.update(paths)
 
 
 def store_paths() -> list[Path]:
-    """The files and folders of every SQLite store that this process has opened."""
-    suffixes = ("", "-wal", "-shm", "-journal", "-owners", "-files")
-    return [store.with_name(store.name + suffix) for store in sorted(_opened) for suffix in suffixes]
+    """The files and folders of every store that this process has opened."""
+    return sorted(_opened)

@@ -7,6 +7,7 @@ ever seen by another's search, and what FTS5 keeps of a deleted row until its ne
 
 import hashlib
 import json
+import sqlite3
 from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -93,7 +94,8 @@ def put(db: Connection, item: Item, terms: Sequence[str], weight: float, key: in
            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
         (key, item.id, scope, item.kind, *about, item.text, hashes),
     )
-    db.execute("INSERT INTO memory_terms (rowid, terms) VALUES (?, ?)", (key, hashes))
+    if isinstance(db, sqlite3.Connection):  # PostgreSQL keeps its own index up to date
+        db.execute("INSERT INTO memory_terms (rowid, terms) VALUES (?, ?)", (key, hashes))
 
 
 def remove(db: Connection, id: str) -> int | None:
@@ -144,15 +146,20 @@ def newest(
 
 
 def count(db: Connection, shelf: Shelf, most: int) -> int:
-    query = f"SELECT count(*) FROM (SELECT 1 FROM memories WHERE {_ON_SHELF} LIMIT ?)"
+    query = f"SELECT count(*) FROM (SELECT 1 FROM memories WHERE {_ON_SHELF} LIMIT ?) AS few"
     return int(db.execute(query, (*_shelf(shelf), most)).fetchone()[0])
 
 
 def having(db: Connection, shelf: Shelf, term: str, most: int | None = None) -> list[int]:
     """The keys of the items with a term, in order. With `most`, only the last so many."""
-    scope, last = _name(shelf.scope), f"ORDER BY rowid DESC LIMIT {most:d}" if most else ""
+    hashes = [_hash(_name(shelf.scope), kind, term) for kind in shelf.kinds]
+    if not isinstance(db, sqlite3.Connection):
+        # `+ 0` keeps the planner from walking every key in order.
+        query = "SELECT key FROM memories WHERE lexemes(terms) @@ ?::tsquery ORDER BY key + 0 DESC LIMIT ?"
+        return sorted(key for (key,) in db.execute(query, (" | ".join(hashes), most or None)))
+    last = f"ORDER BY rowid DESC LIMIT {most:d}" if most else ""
     query = f"SELECT group_concat(key) FROM (SELECT rowid AS key FROM memory_terms WHERE memory_terms MATCH ? {last})"
-    (keys,) = db.execute(query, (" OR ".join(_hash(scope, kind, term) for kind in shelf.kinds),)).fetchone()
+    (keys,) = db.execute(query, (" OR ".join(hashes),)).fetchone()
     return sorted(msgspec.json.decode(f"[{keys or ''}]"))
 
 
@@ -190,7 +197,8 @@ def vectors(db: Connection, shelf: Shelf, embedder: str) -> dict[int, bytes]:
 
 def _remove(db: Connection, where: str, values: Sequence[object]) -> list[int]:
     rows = list(db.execute(f"DELETE FROM memories WHERE {where} RETURNING key, terms", values))
-    db.executemany("INSERT INTO memory_terms (memory_terms, rowid, terms) VALUES ('delete', ?, ?)", rows)
+    if isinstance(db, sqlite3.Connection):
+        db.executemany("INSERT INTO memory_terms (memory_terms, rowid, terms) VALUES ('delete', ?, ?)", rows)
     return [key for key, _ in rows]
 
 

@@ -26,6 +26,4 @@ def read(db: Connection, thread: str, seen: Mapping[int, int]) -> dict[int, list
 
 
 def withdraw(db: Connection, thread: str, keep: Sequence[int] = ()) -> None:
-    db.execute(
-        f"DELETE FROM previews WHERE thread = ? AND source NOT IN ({','.join('?' * len(keep))})", (thread, *keep)
-    )
+    db.execute(f"DELETE FROM previews WHERE thread = ?{' AND source != ?' * len(keep)}", (thread, *keep))

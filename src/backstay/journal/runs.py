@@ -14,6 +14,8 @@ from backstay.journal.store import Connection, matching, subtree
 
 Stage: TypeAlias = Literal["queued", "running", "waiting"] | Ending
 UNFINISHED = ("queued", "running", "waiting")
+# A target is indexed by this many characters: PostgreSQL's indexes take only so much.
+INDEXED = 400
 
 
 class RunRecord(Value, frozen=True):
@@ -131,14 +133,15 @@ def first_title(db: Connection, thread: str) -> str:
 
 
 def note_targets(db: Connection, run: str, targets: Iterable[str]) -> None:
-    db.executemany("INSERT INTO targets VALUES (?, ?) ON CONFLICT DO NOTHING", [(run, target) for target in targets])
+    rows = [(run, target[:INDEXED]) for target in targets]
+    db.executemany("INSERT INTO targets VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
 
 
 def acting(db: Connection, target: str | None, caller: Caller | None, limit: int) -> list[RunRecord]:
     """The newest runs that may have changed a target: one of that name, matching that glob, or under that folder."""
     where, values = matching({"tenant = ?": caller and (caller.tenant or ""), "caller = ?": caller and caller.id})
     if target is not None:
-        literal = re.split(r"[*?[]", target.rstrip("/"))[0]
+        literal = re.split(r"[*?[]", target.rstrip("/"))[0][:INDEXED]
         where += " AND id IN (SELECT run FROM targets WHERE target >= ? AND target < ?)"
         values += [literal, literal + "\U0010ffff"]
     rows = db.execute(f"SELECT record FROM runs WHERE {where} ORDER BY key DESC LIMIT ?", (*values, limit))

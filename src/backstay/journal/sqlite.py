@@ -11,14 +11,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
-
-import msgspec
+from typing import TypeVar
 
 from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreFull, StoreTooNew
 from backstay.journal import location, runs, threads
+from backstay.journal.jobs import CLOSED, Job, deliver
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import APPLICATION_ID, MIGRATIONS
 from backstay.journal.store import Connection
@@ -35,7 +33,7 @@ class SqliteStore:
         self._lock = OwnerLock(location.owners_folder(self._path))
         self._writer = _Worker(self._path, "BEGIN IMMEDIATE", _BATCH)
         self._reader = _Worker(self._path, "BEGIN", 1)
-        self.name = str(self._path)
+        self.name, self.files = str(self._path), location.contents_folder(self._path)
         self.owner = self._lock.id
         self.is_alive, self.is_alone = self._lock.is_alive, self._lock.is_alone
         self.resign = self._lock.release
@@ -44,13 +42,20 @@ class SqliteStore:
         await self._writer.submit(self._prepare, bare=True)
         await self.write(self._migrate)
         await self._writer.submit(lambda _: self._lock.acquire(), bare=True)
-        location.note_opened(self._path)
+        beside = ("", "-wal", "-shm", "-journal", "-owners", "-files")
+        location.note_opened(*(self._path.with_name(self._path.name + suffix) for suffix in beside))
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._reader.submit(work)
 
-    async def write(self, work: Callable[[Connection], T], *, durable: bool = True) -> T:
+    async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
         return await self._writer.submit(work, durable=durable)
+
+    def is_dead(self, owner: str) -> bool:
+        return not self.is_alive(owner)
+
+    def watch(self, changed: Callable[[], object]) -> None:
+        """SQLite has no way to tell."""
 
     async def shrink(self) -> None:
         def shrink(db: sqlite3.Connection) -> None:
@@ -105,22 +110,12 @@ class SqliteStore:
             db.execute(f"PRAGMA user_version={len(MIGRATIONS)}")
 
 
-@dataclass(slots=True)
-class _Job:
-    work: Callable[[Any], Any]
-    future: asyncio.Future[Any]
-    durable: bool
-    bare: bool
-    result: Any = None
-    error: Exception | None = None
-
-
 class _Worker:
-    """A thread with a connection. A `bare` job runs outside any transaction."""
+    """A thread with a connection."""
 
     def __init__(self, path: Path, begin: str, batch: int) -> None:
         self._path, self._begin, self._batch = path, begin, batch
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._db: sqlite3.Connection | None = None
         self._durable = True
         self._stopped = False
@@ -134,9 +129,9 @@ class _Worker:
         self, work: Callable[[sqlite3.Connection], T], *, durable: bool = True, bare: bool = False
     ) -> asyncio.Future[T]:
         if self._stopped:
-            raise RuntimeUnavailable("This runtime is closed. Make a new one; unfinished runs go on there.")
+            raise RuntimeUnavailable(CLOSED)
         future = asyncio.get_running_loop().create_future()
-        self._jobs.put(_Job(work, future, durable, bare))
+        self._jobs.put(Job(work, future, durable, bare))
         return future
 
     def stop(self) -> None:
@@ -164,7 +159,7 @@ class _Worker:
                     self._perform([job])
             del waiting, shared  # an idle thread should not keep the last results alive
 
-    def _perform(self, jobs: list[_Job]) -> None:
+    def _perform(self, jobs: list[Job]) -> None:
         with self.busy:
             try:
                 db = self._db or self._connect()
@@ -176,10 +171,9 @@ class _Worker:
                 self.disconnect()  # which rolls back, whatever state the failure left
                 for job in jobs:
                     job.error = _explain(error, self._path)
-        with contextlib.suppress(RuntimeError):  # the loop has ended, and nobody waits
-            jobs[0].future.get_loop().call_soon_threadsafe(_deliver, jobs)
+        deliver(jobs)
 
-    def _transact(self, db: sqlite3.Connection, jobs: list[_Job]) -> None:
+    def _transact(self, db: sqlite3.Connection, jobs: list[Job]) -> None:
         if (durable := any(job.durable for job in jobs)) != self._durable:
             db.execute(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
             self._durable = durable
@@ -190,14 +184,14 @@ class _Worker:
             return _patiently(lambda: self._alone(db, jobs[0]))
         for job in jobs:
             db.execute("SAVEPOINT job")
-            if not _attempt(db, job):
+            if not job.attempt(db, sqlite3.Error):
                 db.execute("ROLLBACK TO job")
             db.execute("RELEASE job")
         return db.commit()
 
-    def _alone(self, db: sqlite3.Connection, job: _Job) -> None:
+    def _alone(self, db: sqlite3.Connection, job: Job) -> None:
         """A reader takes its lock at its first statement, so that is where it may have to wait."""
-        return db.commit() if _attempt(db, job) else db.rollback()
+        return db.commit() if job.attempt(db, sqlite3.Error) else db.rollback()
 
     def _connect(self) -> sqlite3.Connection:
         if sqlite3.sqlite_version_info < (3, 38):
@@ -231,28 +225,6 @@ class _Worker:
             if self._file == (found.st_dev, found.st_ino):
                 return
         raise StoreError(f"The store {self._path} was removed or replaced while it was open. Open a new runtime.")
-
-
-def _attempt(db: sqlite3.Connection, job: _Job) -> bool:
-    try:
-        job.result = job.work(db)
-    except sqlite3.Error:
-        raise  # SQLite may have ended the transaction, so it is everyone's failure
-    except msgspec.DecodeError as error:
-        job.error = StoreDamaged(f"The store is damaged: a record cannot be read ({error}). Restore a backup.")
-    except Exception as error:
-        job.error = error
-    return job.error is None
-
-
-def _deliver(jobs: list[_Job]) -> None:
-    for job in jobs:
-        if job.future.cancelled():
-            continue
-        if job.error is None:
-            job.future.set_result(job.result)
-        else:
-            job.future.set_exception(job.error)
 
 
 def _patiently(step: Callable[[], T]) -> T:

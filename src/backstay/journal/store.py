@@ -5,6 +5,7 @@ take a `Connection`. So one transaction may span any of them, and a new kind of 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from backstay.core.names import CHILD
@@ -23,7 +24,11 @@ class Connection(Protocol):
 
 
 class Store(Protocol):
-    """Work is done off the event loop. It raises `StoreError`, or whatever `work` raised, having changed nothing."""
+    """Work is done off the event loop. It raises `StoreError`, or whatever `work` raised.
+
+    A write that fails changes nothing, unless the store was lost while it committed: then all of it may be there.
+    `work` is run again if its transaction was lost, so what it does outside the store must bear repeating.
+    """
 
     @property
     def name(self) -> str:
@@ -33,16 +38,30 @@ class Store(Protocol):
     def owner(self) -> str:
         """This opening's id. It is never used again, so it also serves as the epoch of the threads that it owns."""
 
+    @property
+    def files(self) -> Path:
+        """Where undo keeps the contents of files."""
+
     async def open(self) -> None: ...
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         """`work` sees one consistent state, with every write that has returned."""
 
-    async def write(self, work: Callable[[Connection], T], *, durable: bool = True) -> T:
-        """`work` runs alone and atomically. If `durable`, it is on disk when this returns."""
+    async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
+        """`work` runs alone and atomically. If `durable`, it is on disk when this returns.
+
+        `owned` lets other processes write meanwhile. It promises that `work` begins by checking that this opening
+        owns a thread, and that it depends on nothing but that thread and its subagents'.
+        """
 
     def is_alive(self, owner: str) -> bool:
-        """False only when that owner can certainly do nothing more. Call it from `work`."""
+        """False once its threads may be taken over, though it may only be frozen or cut off. Call it from `work`."""
+
+    def is_dead(self, owner: str) -> bool:
+        """True only when that owner can certainly do nothing more. Call it from `work`."""
+
+    def watch(self, changed: Callable[[], object]) -> None:
+        """Have `changed` called on this event loop soon after another opening writes. A call may be missed."""
 
     def is_alone(self) -> bool:
         """A cheap hint that nobody else has had the store open lately, so that looking for news can wait a little."""

@@ -87,7 +87,8 @@ def detach(db: Connection, fork: ThreadRecord, first: Entry) -> None:
 
 def heads(db: Connection, threads: Collection[str]) -> dict[str, int]:
     query = f"SELECT json_group_object(id, {_HEAD}) FROM threads WHERE id IN (SELECT value FROM json_each(?))"
-    return msgspec.json.decode(db.execute(query, (json.dumps(list(threads)),)).fetchone()[0], type=dict[str, int])
+    (found,) = db.execute(query, (json.dumps(list(threads)),)).fetchone()
+    return msgspec.json.decode(found or "{}", type=dict[str, int])
 
 
 def ready(db: Connection, agents: Collection[str], now: float) -> Iterator[tuple[str, str, str, str | None]]:
@@ -117,7 +118,7 @@ def append(db: Connection, key: int, entries: Sequence[Entry]) -> None:
         rows.append((key, entry.position, entry.at, entry.run, body, references, zlib.crc32(body)))
         for digest, data in contents.items():
             if not db.execute("SELECT 1 FROM blobs WHERE hash = ?", (digest,)).fetchone():
-                db.execute("INSERT INTO blobs VALUES (?, ?)", (digest, codec.compress(data)))
+                db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, codec.compress(data)))
             db.execute("INSERT INTO blob_uses VALUES (?, ?) ON CONFLICT DO NOTHING", (key, digest))
     db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 

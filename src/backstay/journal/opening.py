@@ -1,0 +1,25 @@
+"""Which kind of store a path or a URL names."""
+
+import os
+import re
+
+from backstay.core.errors import DefinitionError
+from backstay.journal import location
+from backstay.journal.sqlite import SqliteStore
+from backstay.journal.store import Store
+
+
+def store_at(where: object) -> Store:
+    """It is not open yet."""
+    if not isinstance(where, str | os.PathLike) or str(where).strip() in ("", ":memory:") or "\0" in str(where):
+        given = location.shown(where) if isinstance(where, str) else where
+        raise DefinitionError(f"{given!r:.80} cannot be a store. Give the path of a file; in tests, a temporary one.")
+    if isinstance(where, os.PathLike) and re.match(r"postgres(ql)?(\+\w+)?:/", str(where)):
+        raise DefinitionError("A store's URL must be given as a string, not as a Path.")
+    if not location.is_url(where):
+        return SqliteStore(where)
+    if not re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme := str(where).partition(":")[0].strip(), re.IGNORECASE):
+        raise DefinitionError(f"A store is a path or a postgresql:// URL, not a {scheme}:// URL. Give one of those.")
+    from backstay.journal.postgres import PostgresStore
+
+    return PostgresStore(str(where))

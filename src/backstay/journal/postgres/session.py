@@ -1,0 +1,183 @@
+"""One connection, which takes the SQL that SQLite does.
+
+It is in libpq's pipeline mode. A statement that returns no rows is only queued, and travels with the next one that
+does, so its error is raised there. psycopg's cursors would cost several times the CPU, and could wait for ever.
+"""
+
+import functools
+import itertools
+import json
+import re
+import select
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import pq
+
+from backstay.journal.postgres.address import Address
+
+# How long the server may say nothing before the connection counts as cut.
+SILENCE = 60.0
+_AMONG = "IN (SELECT value FROM json_each(?))"
+_SPELLINGS = {"json_group_object(": "json_object_agg(", " +scope": " scope", " +kind": " kind"}
+_TYPES = {float: 701, bytes: 17}  # the server infers the others
+_MOST_QUEUED = 1000
+
+
+class Found(list[Any]):
+    def fetchone(self) -> Any:
+        return self[0] if self else None
+
+
+class Session:
+    """`changed` and `appended` say whether any table, and whether `entries`, was written since they were cleared."""
+
+    def __init__(self, address: Address) -> None:
+        usual = {"connect_timeout": "5", "application_name": "backstay"}
+        settings: dict[str, Any] = {**usual, **address.parts, "client_encoding": "UTF8"}
+        self._connection = psycopg.connect(autocommit=True, **settings)
+        self._pq = self._connection.pgconn
+        self._pq.enter_pipeline_mode()
+        self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
+        self._queued = 0
+        self.socket, self.silence = self._pq.socket, SILENCE
+        self.changed = self.appended = self.has_pgvector = False
+        for name, value in {
+            "search_path": f'"{address.schema}"',
+            # A frozen process must let go of the store's lock before its runs are due to be taken over.
+            "idle_in_transaction_session_timeout": int(address.failure_timeout * 500),
+            "default_transaction_isolation": "read committed",
+            "synchronous_commit": self.execute(_SYNCHRONOUS).fetchone()[0],
+            "bytea_output": "hex",
+            "extra_float_digits": 3,
+            # Every query has an index, and its plan outlives the days when its table was small.
+            "plan_cache_mode": "force_generic_plan",
+            "enable_seqscan": "off",
+            "jit": "off",
+        }.items():
+            self.queue("SELECT set_config(?, ?, FALSE)", (name, value))
+        self.flush()
+
+    def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Found:
+        return self.flush() if self.queue(sql, parameters) else Found()
+
+    def executemany(self, sql: str, parameters: Iterable[Sequence[Any]], /) -> Found:
+        for each in parameters:
+            self.queue(sql, each)
+        return Found()
+
+    def queue(self, sql: str, parameters: Sequence[Any] = ()) -> bool:
+        """Returns whether the statement gives rows."""
+        if self._queued >= _MOST_QUEUED:
+            self.flush()
+        statement, types = _translated(sql), tuple([_TYPES.get(type(each), 0) for each in parameters])
+        if (name := self._prepared.get((sql, types))) is None:
+            name = self._prepared[sql, types] = b"s%d" % len(self._prepared)
+            self._pq.send_prepare(name, statement.text, types)
+        values = [_dumped(each) for each in parameters]
+        for at in statement.lists:
+            items = (re.sub(r'["\\]', r"\\\g<0>", _escaped(str(item))) for item in json.loads(parameters[at]))
+            values[at] = ("{" + ",".join(f'"{item}"' for item in items) + "}").encode()
+        self._pq.send_query_prepared(name, values, [each == 17 for each in types] if 17 in types else None)
+        self._queued += 1
+        self.changed |= statement.changes
+        self.appended |= statement.appends
+        return statement.answers
+
+    def flush(self) -> Found:
+        """Run what is queued, and give the rows of the last statement. After an error, close the session."""
+        connection, last = self._pq, None
+        self._queued = 0
+        connection.pipeline_sync()
+        while connection.flush():
+            self._wait(writing=True)
+        while True:
+            while connection.is_busy():
+                self._wait()
+            if (result := connection.get_result()) is None:
+                if connection.status != pq.ConnStatus.OK:
+                    raise psycopg.OperationalError("the connection was lost")
+            elif (status := result.status) == pq.ExecStatus.PIPELINE_SYNC:
+                return Found(_rows(last) if last else ())
+            elif status == pq.ExecStatus.FATAL_ERROR:
+                raise psycopg.errors.error_from_result(result)
+            else:
+                last = result
+
+    def heard(self) -> set[bytes]:
+        """The payloads of the notifications that have come."""
+        self._pq.consume_input()
+        return {each.extra for each in iter(self._pq.notifies, None)}
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _wait(self, *, writing: bool = False) -> None:
+        if not ready([self.socket], self.silence, writing=writing):
+            raise psycopg.OperationalError(f"the server has not answered for {self.silence:g} s")
+        self._pq.consume_input()
+
+
+_SYNCHRONOUS = "SELECT replace(current_setting('synchronous_commit'), 'off', 'on')"
+
+
+def ready(sockets: list[int], timeout: float, *, writing: bool = False) -> list[int]:
+    if not hasattr(select, "poll"):  # Windows, where `select` has no limit on a socket's number
+        return [each for found in select.select(sockets, sockets if writing else [], [], timeout) for each in found]
+    poll = select.poll()
+    for each in sockets:
+        poll.register(each, select.POLLIN | (select.POLLOUT if writing else 0))
+    return [each for each, _ in poll.poll(timeout * 1000)]
+
+
+class _Statement(NamedTuple):
+    text: bytes
+    lists: list[int]
+    answers: bool
+    changes: bool
+    appends: bool
+
+
+@functools.lru_cache(2048)
+def _translated(sql: str) -> _Statement:
+    lists = [sql.count("?", 0, found.start()) for found in re.finditer(re.escape(_AMONG), sql)]
+    sql, numbers = sql.strip().replace(_AMONG, "= ANY(?)"), itertools.count(1)
+    for theirs, ours in _SPELLINGS.items():
+        sql = sql.replace(theirs, ours)
+    text = re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode()
+    answers = sql.startswith(("SELECT", "WITH")) or "RETURNING" in sql
+    changes = bool(re.search(r"\b(INSERT|UPDATE|DELETE)\b", sql))
+    return _Statement(text, lists, answers, changes, sql.startswith("INSERT INTO entries"))
+
+
+def _escaped(text: str) -> str:
+    """PostgreSQL's text cannot hold a zero. This keeps the order of texts."""
+    return text.replace("\1", "\1\2").replace("\0", "\1\1")
+
+
+def _dumped(value: Any) -> bytes | None:
+    if isinstance(value, str):
+        return _escaped(value).encode()
+    if value is None or isinstance(value, bytes):
+        return value
+    return b"%d" % value if isinstance(value, int) else repr(float(value)).encode()
+
+
+def _text(data: bytes) -> str:
+    return data.replace(b"\1\1", b"\0").replace(b"\1\2", b"\1").decode()
+
+
+_LOADERS: dict[int, Callable[[bytes], Any]] = {
+    16: b"t".__eq__,
+    17: lambda data: bytes.fromhex(data[2:].decode()),
+    **dict.fromkeys((20, 21, 23), int),
+    **dict.fromkeys((700, 701), float),
+    1700: lambda data: float(data) if b"." in data else int(data),
+}
+
+
+def _rows(result: pq.abc.PGresult) -> Iterator[tuple[Any, ...]]:
+    loaders = [(column, _LOADERS.get(result.ftype(column), _text)) for column in range(result.nfields)]
+    for row in range(result.ntuples):
+        yield tuple([None if (data := result.get_value(row, at)) is None else load(data) for at, load in loaders])

@@ -1,0 +1,232 @@
+"""Transactions on PostgreSQL: one thread writes, a pool reads, and work that is ready together shares a commit.
+
+A write holds the store's lock, so it runs alone. Owned writes share the lock: each process's are made in turn by its
+one writer, no two processes own the same thread, and a thread changes hands only in a write that runs alone.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import psycopg
+
+from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreFull
+from backstay.journal import location, runs, threads
+from backstay.journal.jobs import CLOSED, Job, deliver
+from backstay.journal.postgres import tables
+from backstay.journal.postgres.address import Address
+from backstay.journal.postgres.presence import Presence
+from backstay.journal.postgres.session import Session
+from backstay.journal.store import Connection
+
+T = TypeVar("T")
+# How long work waits for a server that has gone away.
+PATIENCE = 30.0
+_READERS = 2
+_BATCH = 48  # each may take a savepoint, and more than 64 of those slow the whole server down
+_ALONE = "SELECT pg_advisory_xact_lock(?)"
+# Accounts are shared between threads, so a store that has spend limits takes all its writes in turn.
+_BESIDE_OTHERS = """SELECT CASE WHEN EXISTS (SELECT 1 FROM accounts) THEN pg_advisory_xact_lock(?)
+                    ELSE pg_advisory_xact_lock_shared(?) END"""
+_STAMP = "INSERT INTO commits VALUES (?, ?) ON CONFLICT (owner) DO UPDATE SET number = excluded.number"
+# The connection was lost, the server is stopping or has become a standby, or it ended the transaction.
+_PASSING = ("08", "57P", "25P03", "25006", "40")
+
+
+class PostgresStore:
+    def __init__(self, url: str) -> None:
+        self.address = Address(url)
+        self._presence = presence = Presence(self.address)
+        self.name, self.files, self.owner = self.address.name, self.address.files, presence.id
+        self.is_alone, self.resign, self.owners = presence.is_alone, presence.resign, presence.owners
+        self._writes: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._reads: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._threads: dict[threading.Thread, queue.SimpleQueue[Job | None]] = {}
+        self._here = threading.local()
+        self._numbers = itertools.count(1)
+        self._opened = self._closed = False
+        self._failing_since = math.inf
+
+    async def open(self) -> None:
+        def prepare(db: Any) -> None:
+            db.execute("SET LOCAL idle_in_transaction_session_timeout = '60s'")  # a process that is starting is busy
+            tables.migrate(db, self.address)
+            self._presence.enter(db)
+
+        for jobs in (self._writes, *[self._reads] * _READERS):
+            thread = threading.Thread(target=self._serve, args=(jobs,), name="backstay-journal", daemon=True)
+            self._threads[thread] = jobs
+            thread.start()
+        await self.write(prepare)
+        self._opened = True
+        self._presence.start()
+        location.note_opened(self.files)
+
+    async def read(self, work: Callable[[Connection], T]) -> T:
+        return await self._submit(self._reads, work)
+
+    async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
+        return await self._submit(self._writes, work, durable, owned)
+
+    def is_alive(self, owner: str) -> bool:
+        return self._presence.is_alive(self._here.db, owner)
+
+    def is_dead(self, owner: str) -> bool:
+        return self._presence.is_dead(self._here.db, owner)
+
+    def watch(self, changed: Callable[[], object]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def tell() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                loop.call_soon_threadsafe(changed)
+
+        self._presence.on_change = tell
+
+    async def shrink(self) -> None:
+        """The server's autovacuum does it."""
+
+    async def check(self) -> None:
+        def check(db: Connection) -> None:
+            db.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+            threads.verify(db)
+            runs.verify(db)
+
+        await self.read(check)
+
+    def close(self) -> None:
+        self._closed = True
+        for jobs in self._threads.values():
+            jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _submit(
+        self, jobs: "queue.SimpleQueue[Job | None]", work: Callable[[Any], T], durable: bool = True, owned: bool = False
+    ) -> asyncio.Future[T]:
+        if self._closed:
+            raise RuntimeUnavailable(CLOSED)
+        future = asyncio.get_running_loop().create_future()
+        jobs.put(Job(work, future, durable, False, owned))
+        return future
+
+    def _serve(self, jobs: "queue.SimpleQueue[Job | None]") -> None:
+        self._here.db, writing = None, jobs is self._writes
+        while True:
+            waiting = [jobs.get()]
+            while writing and len(waiting) < _BATCH and not jobs.empty():
+                waiting.append(jobs.get())
+            for owned in (False, True):
+                if batch := [job for job in waiting if job and job.owned == owned]:
+                    self._perform(batch, self._write if writing else self._read)
+                    deliver(batch)
+            if None in waiting:
+                return self._disconnect()
+            del waiting, batch  # an idle thread should not keep the last results alive
+
+    def _perform(self, jobs: list[Job], transact: Callable[[Session, list[Job]], None]) -> None:
+        """Through cuts and restarts. Work runs again only when it is known that none of it was committed."""
+        self._here.sent, began = None, time.monotonic()
+        for tries in itertools.count():
+            try:
+                db = self._here.db or self._connect()
+                if not self._was_committed(db):
+                    transact(db, jobs)
+                self._failing_since = math.inf
+                return
+            except Exception as error:
+                self._disconnect()  # which rolls back, whatever state the failure left
+                state = (error.sqlstate or "08") if isinstance(error, psycopg.OperationalError) else _state(error)
+                if state.startswith(_PASSING):
+                    self._failing_since = began = min(self._failing_since, began if tries else time.monotonic())
+                    if self._opened and (not tries or (not self._closed and time.monotonic() - began < PATIENCE)):
+                        time.sleep(min(0.02 * tries, 0.2))
+                        continue
+                elif len(jobs) > 1 and not self._here.sent:  # find whose fault it is
+                    for job in jobs:
+                        self._perform([job], transact)
+                    return
+                for job in jobs:
+                    job.error = self._explain(error)
+                return
+
+    def _read(self, db: Session, jobs: list[Job]) -> None:
+        db.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        db.queue("SET LOCAL idle_in_transaction_session_timeout = '60s'")  # it holds up no write
+        jobs[0].attempt(db, psycopg.Error)
+        db.queue("ROLLBACK")
+        db.flush()
+
+    def _write(self, db: Session, jobs: list[Job]) -> None:
+        lock, changed = self.address.lock, False
+        db.appended = False
+        db.queue("BEGIN")
+        db.queue(*((_BESIDE_OTHERS, (lock, lock)) if jobs[0].owned else (_ALONE, (lock,))))
+        if not jobs[0].owned:  # an owned write begins by asking whether it is the owner, which waits for the lock too
+            db.flush()
+        for job in jobs:
+            db.changed = False
+            if changed:
+                db.queue("SAVEPOINT job")
+            if job.attempt(db, psycopg.Error):
+                changed |= db.changed
+            elif changed:
+                db.queue("ROLLBACK TO job")
+            elif db.changed:  # there is nothing to keep, so the others can simply begin again
+                db.queue("ROLLBACK")
+                db.flush()
+                return self._write(db, rest) if (rest := jobs[jobs.index(job) + 1 :]) else None
+        if changed:
+            # An entry is always synced: other processes fold it at once, and it must not vanish under them.
+            if not (db.appended or any(job.durable for job in jobs)):
+                db.queue("SET LOCAL synchronous_commit = off")
+            db.queue(_STAMP, (self.owner, number := next(self._numbers)))
+            self._here.sent = number
+        db.queue("COMMIT")
+        db.flush()
+        if changed:
+            self._presence.announce()
+        return None
+
+    def _was_committed(self, db: Session) -> bool:
+        """Whether a commit that got no answer took place. To have the lock shows that it is over, either way."""
+        if self._here.sent is None:
+            return False
+        db.execute(_ALONE, (self.address.lock,))
+        found = db.execute("SELECT 1 FROM commits WHERE owner = ? AND number = ?", (self.owner, self._here.sent))
+        self._here.sent = None
+        self._presence.announce()
+        return bool(found)
+
+    def _connect(self) -> Session:
+        db = self._here.db = Session(self.address)
+        db.has_pgvector = tables.has_pgvector(db)
+        return db
+
+    def _disconnect(self) -> None:
+        db, self._here.db = self._here.db, None
+        if db:
+            db.close()
+
+    def _explain(self, error: Exception) -> Exception:
+        if not isinstance(error, psycopg.Error):
+            return error
+        cause = " ".join((error.diag.message_primary or str(error)).split())
+        if _state(error) == "53100":
+            return StoreFull(f"The disk of {self.name} is full. Free some space; runs go on from their last entry.")
+        if _state(error) in ("XX001", "XX002"):
+            return StoreDamaged(f"The store {self.name} is damaged ({cause}). Restore a backup.")
+        return StoreError(
+            f"The store {self.name} cannot be used: {cause}. Check that PostgreSQL 14 or later is running there, and "
+            f"that this user may connect, and create or use the schema {self.address.schema}."
+        )
+
+
+def _state(error: Exception) -> str:
+    return getattr(error, "sqlstate", None) or ""
