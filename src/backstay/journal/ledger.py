@@ -172,13 +172,14 @@ def rows(
     caller: Caller | None,
     agent: str | None,
     group: str | None,
+    everyone: bool = False,
 ) -> Iterator[tuple[Payer, Charge]]:
     where, values = matching(
         {
             "slot >= ?": since and slot_of(since),
             "slot < ?": until,
             "tenant = ?": caller and (caller.tenant or ""),
-            "caller = ?": caller and caller.id,
+            "caller = ?": None if everyone else caller and caller.id,
             "? IN (agent, root_agent)": agent,
             "label = ?": group,
         }

@@ -73,6 +73,7 @@ def newest(
     caller: Caller | None = None,
     group: str | None = None,
     parent: str | None = None,
+    everyone: bool = False,
 ) -> list[RunRecord]:
     """Subagents' runs are listed only under their `parent` or their own thread."""
     where, values = matching(
@@ -82,7 +83,7 @@ def newest(
             "agent = ?": agent,
             "status = ?": status,
             "tenant = ?": caller and (caller.tenant or ""),
-            "caller = ?": caller and caller.id,
+            "caller = ?": None if everyone else caller and caller.id,
             "label = ?": group,
             "parent = ?": parent,
         }

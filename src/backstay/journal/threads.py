@@ -62,9 +62,15 @@ def ends_at(db: Connection, key: int, head: int, owner: str | None) -> bool:
     return db.execute(query, (key, head, owner is None, owner)).fetchone() is not None
 
 
-def newest(db: Connection, caller: Caller | None, limit: int, before: int | None) -> list[ThreadRecord]:
+def newest(
+    db: Connection, caller: Caller | None, limit: int, before: int | None, everyone: bool = False
+) -> list[ThreadRecord]:
     where, values = matching(
-        {"tenant = ?": caller and (caller.tenant or ""), "caller = ?": caller and caller.id, "key < ?": before}
+        {
+            "tenant = ?": caller and (caller.tenant or ""),
+            "caller = ?": None if everyone else caller and caller.id,
+            "key < ?": before,
+        }
     )
     rows = db.execute(f"{_SELECT} WHERE root IS NULL AND {where} ORDER BY key DESC LIMIT ?", (*values, limit))
     return [ThreadRecord(*row) for row in rows]

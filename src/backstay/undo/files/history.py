@@ -73,6 +73,10 @@ class FileHistory:
 
         return await diffs(self._vault, changes)
 
+    async def contents(self, digest: str) -> bytes:
+        """A file's bytes by their hash. Raises `Missing` if they are no longer kept."""
+        return await self._vault.use(lambda contents: contents.get(digest))
+
     async def checkout(self, memo: Any, folder: Path) -> list[str]:
         """Write the snapshot that `begin` took into a new or empty folder. Returns what is left out, with why."""
         from backstay.undo.files.recording import checkout
