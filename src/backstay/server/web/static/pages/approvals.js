@@ -1,0 +1,22 @@
+// The inbox: what waits for a person, oldest first. It keeps itself up to date.
+import { gather, pause } from "../api.js";
+import { approvalCards } from "../approval.js";
+import { words } from "../format.js";
+import { empty, notice, page, toast } from "../ui.js";
+
+export default async function approvals({ signal }) {
+  const cards = approvalCards((decided) => toast(`${words(decided.status)}: ${decided.tool}`));
+  const none = empty("approvals", "Nothing waits for you", "When an agent wants to do something that needs a person, it appears here.");
+  const more = notice("plain", "These are the oldest 200. More appear as you decide them.");
+  async function look() {
+    const { items, next } = await gather("/approvals", {}, 1);
+    [none.hidden, more.hidden] = [items.length > 0, !next];
+    await cards.show(items);
+  }
+  async function keepLooking() {
+    for (await pause(3000); !signal.aborted; await pause(3000)) if (!document.hidden) await look().catch(() => {});
+  }
+  await look();
+  keepLooking();
+  return page("Approvals", "Each is bound to the exact call shown. Its run waits for as long as it takes.", [], none, cards, more);
+}
