@@ -1,0 +1,98 @@
+"""A run as learning reads it: what people said, and what was called, with its subagents' calls in their place."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from backstay.core.messages import Outcome, text_of
+from backstay.core.redact import clip, excerpt
+from backstay.journal import entries as e
+from backstay.journal import runs, threads
+from backstay.journal.runs import RunRecord
+from backstay.journal.store import Connection
+from backstay.skills.toolset import loaded
+
+MAX_STORY = 12_000
+_MESSAGE, _RESULT = 2000, 800
+_EXIT = re.compile(r"\[exit code -?[1-9]\d*\]\Z")
+
+
+@dataclass(frozen=True)
+class Step:
+    tool: str
+    arguments: str
+    outcome: Outcome
+    result: str
+
+
+@dataclass
+class Story:
+    """Texts are redacted and clipped. `overruled` has a sentence for each call that a person denied or edited."""
+
+    said: list[str] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    overruled: list[str] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    skills: dict[str, str] = field(default_factory=dict)
+    ended: e.Ended | None = None
+
+    @property
+    def text(self) -> str:
+        return clip("\n".join(self.lines), MAX_STORY)
+
+    def _tell(self, who: str, text: str) -> None:
+        """Later lines are indented, so that no output can pass for a person's words."""
+        self.lines.append(f"{who}: " + "\n    ".join(text.splitlines()))
+
+
+def entries_of(db: Connection, run: RunRecord) -> Iterator[e.Entry]:
+    thread = threads.find(db, run.thread)
+    return threads.read(db, thread, run.first - 1, run.last - run.first + 1, of_run=run.id) if thread else iter(())
+
+
+def story_of(db: Connection, run: RunRecord, story: Story | None = None) -> Story:
+    story, sent, arguments = story or Story(), list[str](), dict[str, str]()
+    asked, children = dict[str, e.Asked](), dict[str, str | None]()
+    story.skills |= loaded(entries := list(entries_of(db, run)))
+    for entry in entries:
+        match body := entry.body:
+            case e.Sent():
+                sent.append(text_of(body.parts[:1]))
+            case e.Heard() if not run.parent:
+                own = sent.pop(0)
+                story.said.append(excerpt(own if body.text is None else body.text, _MESSAGE))
+                story._tell("User", story.said[-1])
+            case e.Replied():
+                arguments |= {call.id: call.arguments for call in body.message.calls}
+                if body.message.text.strip():
+                    story._tell(f"Agent {run.agent}", excerpt(body.message.text, _MESSAGE))
+            case e.Asked():
+                asked[body.approval] = body
+            case e.Decided() if body.by and (question := asked.get(body.approval)):
+                _decided(story, question, body)
+            case e.CallStarted():
+                arguments[body.call], children[body.call] = body.arguments, body.child
+            case e.CallEnded():
+                if child := runs.find(db, children.pop(body.call, None) or ""):
+                    story_of(db, child, story)
+                result = excerpt(text_of(body.parts), _RESULT)
+                outcome = "failed" if body.outcome == "ok" and _EXIT.search(result) else body.outcome
+                step = Step(body.tool, excerpt(arguments.get(body.call, ""), _RESULT), outcome, result)
+                story.steps.append(step)
+                story._tell("Call", f"{step.tool}({step.arguments})")
+                story._tell(f"Result ({outcome})", result)
+            case e.Ended() if not run.parent:
+                story.ended = body
+                story._tell(f"Ended ({body.status})", excerpt(body.message, _RESULT))
+    return story
+
+
+def _decided(story: Story, asked: e.Asked, decided: e.Decided) -> None:
+    call = f"{asked.tool}({excerpt(asked.arguments, _RESULT)})"
+    if decided.verdict == "denied" and asked.kind == "call":
+        story.overruled.append(f"A person denied {call}. {excerpt(decided.reason, _MESSAGE)}".strip())
+    elif decided.arguments and asked.shown(decided.arguments) != asked.shown():
+        story.overruled.append(f"A person changed the arguments of {call} to {excerpt(decided.arguments, _RESULT)}.")
+    elif decided.verdict == "answered":
+        story._tell("User's answer", excerpt(json.dumps(decided.answer, ensure_ascii=False), _MESSAGE))

@@ -1,0 +1,146 @@
+"""Scores the runs that have ended, and queues the evidence in them. No model is asked, unless a scorer asks one."""
+
+import asyncio
+import contextlib
+import functools
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from backstay.core.agent import Agent
+from backstay.core.errors import InvalidInput
+from backstay.core.log import log
+from backstay.core.redact import redact
+from backstay.journal import entries as e
+from backstay.journal import runs
+from backstay.journal.runs import RunRecord
+from backstay.journal.store import Connection
+from backstay.learning import comparison, evidence, outcomes, proposals
+from backstay.learning.outcomes import NOTES, Note
+from backstay.learning.replay import calls_of
+from backstay.learning.story import entries_of
+from backstay.learning.versions import Home
+from backstay.loop.invocation import describe
+from backstay.runtime.engine import Engine
+from backstay.skills import Skill, Skills
+from backstay.undo.files.nodes import unescaped
+
+_BATCH = 1000
+
+
+def agent_of(engine: Engine, db: Connection, name: str, definition: str | None) -> Agent | None:
+    return engine.dispatcher.agent_of("", e.Submitted(name, definition=definition), db)
+
+
+def sets_of(agent: Agent) -> list[Skills]:
+    return [each for member in agent._family() for each in member._toolsets if isinstance(each, Skills)]
+
+
+async def skills_of(engine: Engine, agent: Agent, tenant: str) -> dict[str, Skill]:
+    found = [await each._all(engine.store, tenant) for each in reversed(sets_of(agent))]
+    return {name: skill for each in found for name, skill in each.items()}
+
+
+def pending(engine: Engine, db: Connection) -> list[tuple[Note, Agent]]:
+    """What this process can examine, oldest first. With learning off it only scores; if it drives nothing, never."""
+    settings, store = engine.hub.settings, engine.store
+    notes = NOTES.newest(db, state="unscored", limit=_BATCH) if settings.drive != "none" else []
+    notes += NOTES.newest(db, state="pending", limit=_BATCH) if settings.learning else []
+    return [
+        (note, agent)
+        for note in reversed(notes)
+        if (agent := agent_of(engine, db, note.agent, note.definition))
+        and (note.examiner in ("", store.owner) or not store.is_alive(note.examiner))
+        and runs.status(db, note.run) not in runs.UNFINISHED
+    ]
+
+
+async def settle(engine: Engine) -> None:
+    """Bring outcomes and evidence up to date."""
+    async with engine.hub.keep(Turn, Turn):
+        while due := await engine.store.read(functools.partial(pending, engine)):
+            for note, agent in due:
+                await _examine(engine, note, agent)
+
+
+class Turn(asyncio.Lock):
+    async def close(self) -> None:
+        """It holds nothing."""
+
+
+async def _examine(engine: Engine, note: Note, agent: Agent) -> None:
+    store, scorer = engine.store, agent.scorer if note.unscored else None
+
+    def claim(db: Connection) -> RunRecord | None:
+        if NOTES.get(db, note.tenant, note.run) != note:
+            return None
+        outcomes.keep(db, replace(note, examiner=store.owner))
+        return runs.find(db, note.run)
+
+    record = await store.write(claim, durable=False) if scorer else None
+    if scorer and not record:
+        return
+    score = await _score(engine, scorer, record) if scorer and record else None
+
+    def write(db: Connection) -> None:
+        now, run = NOTES.get(db, note.tenant, note.run), runs.find(db, note.run)
+        if now is None or run is None or run.status in runs.UNFINISHED or (now.unscored and not note.unscored):
+            return
+        now, story = evidence.described(db, run, replace(now, examiner=""))
+        if now.unscored and run == (record or run):  # or it has been resumed, and has ended again
+            earned = 0.0 if scorer and run.status != "completed" and not now.excused else score
+            now = replace(now, unscored=False, score=now.score if now.rated else earned)
+        if engine.hub.settings.learning and not now.unscored:
+            evidence.examine(db, run, now := replace(now, pending=False), story)
+        outcomes.keep(db, now)
+
+    await store.write(write, durable=False)
+
+
+async def _score(engine: Engine, scorer: comparison.Scorer, record: RunRecord) -> float | None:
+    """As in the gate, a run that did not complete is not shown to the scorer."""
+    if record.status != "completed":
+        return None
+    run, calls, files = await engine.store.read(
+        lambda db: (engine.view(db, record), calls_of(db, record.id), _folder(db, record))
+    )
+    try:
+        return await comparison.score(scorer, run, files=files, calls=calls)
+    except Exception as error:
+        log.warning("Run %s has no score, since its scorer failed: %s", record.id, redact(describe(error)))
+        return None
+
+
+def _folder(db: Connection, run: RunRecord) -> Path | None:
+    """The one that the starting snapshot is of."""
+    memo = next((each.body.memo for each in entries_of(db, run) if isinstance(each.body, e.Started)), None)
+    return Path(unescaped(memo["trees"][0]["place"]["root"])) if memo and memo.get("trees") else None
+
+
+async def scan(engine: Engine, tenant: str | None) -> None:
+    """Compare the scored runs of each agent within each tenant, or within the one given."""
+    await settle(engine)
+    learning = engine.hub.settings.learning
+    assert learning
+    groups: dict[tuple[str, str], list[Note]] = {}
+    for note in await engine.store.read(lambda db: outcomes.scored(db, tenant)):
+        groups.setdefault((note.agent, note.tenant), []).append(note)
+    for (name, whose), notes in groups.items():
+        await _scan(engine, name, whose, notes[: outcomes.WINDOW], learning.repeats)
+
+
+async def _scan(engine: Engine, name: str, tenant: str, notes: list[Note], repeats: int) -> None:
+    agent = await engine.store.read(lambda db: agent_of(engine, db, name, notes[0].definition))
+    if agent is None or not sets_of(agent):
+        return
+    found = await asyncio.to_thread(lambda: list(evidence.scanned(notes, repeats)))
+    used, skills = {each for note in notes for each in note.skills}, await skills_of(engine, agent, tenant)
+
+    def write(db: Connection) -> None:
+        for each in found:
+            evidence.queue_scanned(db, each)
+        for skill in used & skills.keys():
+            with contextlib.suppress(InvalidInput):
+                proposals.notice(db, Home.of(skills[skill], tenant))
+
+    await engine.store.write(write)

@@ -1,0 +1,155 @@
+"""`rt.skills`: the skills in the agents' folders, which it shows, and those in the store, which it also writes."""
+
+import asyncio
+import builtins
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeAlias
+
+from backstay.core.agent import Agent
+from backstay.core.caller import Caller, caller_of
+from backstay.core.errors import InvalidInput, NotAllowed, NotFound, RunConflict
+from backstay.core.names import SEPARATOR, check_label, nearest
+from backstay.journal.store import Connection
+from backstay.learning import proposals, versions
+from backstay.learning.versions import VERSIONS, Home
+from backstay.learning.views import SkillInfo, Version
+from backstay.runtime import inputs
+from backstay.runtime.access import full_id, holds, require
+from backstay.runtime.engine import Engine
+from backstay.runtime.examining import sets_of
+from backstay.runtime.facets import Blocking, Facet, blocking
+from backstay.runtime.settings import Settings
+from backstay.skills import Skill, finding, format
+from backstay.skills.toolset import STORED
+
+Who: TypeAlias = Caller | str | None
+
+
+class AsyncSkills(Facet):
+    """`tenant` is for the host. Through `as_caller` it is the caller's, and writing takes the role "admin"."""
+
+    async def list(self, *, tenant: str | None = None) -> builtins.list[SkillInfo]:
+        """Those in folders and the tenant's own, by name."""
+        found = await _all(await self._opening.engine(), tenant_of(self._viewer, tenant))
+        return [self._info(skill) for _, skill in sorted(found.items())]
+
+    async def get(self, name: str, *, tenant: str | None = None) -> SkillInfo:
+        found = await _all(await self._opening.engine(), tenant_of(self._viewer, tenant))
+        if (name := full_id(name, None)) not in found:
+            raise _missing(name, found)
+        return self._info(found[name])
+
+    async def save(
+        self, name: str, text: str, *, replaces: str | None = None, by: Who = None, tenant: str | None = None
+    ) -> SkillInfo:
+        """Keep a whole SKILL.md in the store, as a new version. With `replaces`, only over the text of that digest."""
+        require(self._viewer, "admin", "edit skills")
+        home, who = Home(full_id(name, None), tenant_of(self._viewer, tenant)), author(self._viewer, by)
+        engine, skill = await self._opening.engine(), _checked(home, inputs.text("A skill", text))
+        if home.name in await _in_folders(engine):
+            raise NotAllowed(f"The skill {home.name!r} is in a folder. Edit its file, or choose another name.")
+
+        def write(db: Connection) -> Skill:
+            old, new = proposals.notice(db, home), skill.content
+            if replaces is not None and replaces != (home.parse(old).digest if old else ""):
+                raise RunConflict(f"The skill {home.name!r} was edited meanwhile. Load it again, and redo your change.")
+            if old is None and len(STORED.newest(db, home.tenant)) >= finding.MAX_SKILLS:
+                raise InvalidInput(f"There are {finding.MAX_SKILLS:,} skills, which is the limit. Remove one first.")
+            if old is None or new != old:
+                new = versions.numbered(db, home, new)
+                versions.write(db, home, old, new, Version(home.name, "saved", by=who))
+            return home.parse(new)
+
+        return self._info(await engine.store.write(write))
+
+    async def remove(self, name: str, *, by: Who = None, tenant: str | None = None) -> None:
+        """Take a stored skill out of use. Its versions stay, so a rollback brings it back."""
+        require(self._viewer, "admin", "edit skills")
+        home, who = Home(full_id(name, None), tenant_of(self._viewer, tenant)), author(self._viewer, by)
+        engine = await self._opening.engine()
+        in_folders = await _in_folders(engine)
+
+        def write(db: Connection) -> None:
+            if (old := proposals.notice(db, home)) is None and home.name in in_folders:
+                raise NotAllowed(f"The skill {home.name!r} is in a folder. To remove it, delete that.")
+            if old is None:
+                raise _missing(home.name, {})
+            versions.write(db, home, old, None, Version(home.name, "removed", by=who))
+            proposals.notice(db, home)
+
+        await engine.store.write(write)
+
+    def _info(self, skill: Skill) -> SkillInfo:
+        path = skill.path and (f"{skill.path.parent.name}/{skill.path.name}" if self._viewer else str(skill.path))
+        facts = (skill.name, skill.description, skill.version, skill.digest, skill.allowed_tools or None)
+        return SkillInfo(*facts, versions.text_of(skill.content), path, not path and holds(self._viewer, "admin"))
+
+
+class SkillShelf(Blocking):
+    """`AsyncSkills` without `await`."""
+
+    list = blocking(AsyncSkills.list)
+    get = blocking(AsyncSkills.get)
+    save = blocking(AsyncSkills.save)
+    remove = blocking(AsyncSkills.remove)
+
+
+def tenant_of(viewer: Caller | None, given: str | None) -> str:
+    if viewer and given not in (None, viewer.tenant):
+        raise NotAllowed(f"This view acts as {viewer.id}, and stays within their tenant. Leave the tenant out.")
+    return (viewer.tenant or "") if viewer else "" if given is None else check_label("A tenant", given, SEPARATOR)
+
+
+def author(viewer: Caller | None, by: Who) -> str:
+    given = None if by is None else caller_of(by)
+    if viewer and given and given.id != viewer.id:
+        raise NotAllowed(f"This view acts as {viewer.id}, and cannot act as {given.id}. Leave by= out.")
+    return who.id if (who := viewer or given) else ""
+
+
+async def home_of(engine: Engine, name: str, tenant: str, *, writer: Caller | None = None) -> Home:
+    """Also of a skill that has been removed, or that this runtime's agents lack, if it has a history."""
+    name, found = full_id(name, None), await _all(engine, tenant)
+    kept = await engine.store.read(lambda db: VERSIONS.newest(db, tenant, parent=name, limit=1))
+    if name not in found and not kept:
+        raise _missing(name, found)
+    home = Home.of(found[name], tenant) if name in found else kept[0].home
+    if writer and writer.tenant and home.path:
+        raise NotAllowed(f"Every tenant loads the skill {name!r}, so only the host may change it.")
+    return home
+
+
+def folders_of(settings: Settings, agents: Iterable[Agent]) -> list[tuple[Path, ...]]:
+    sets = [each for agent in agents for each in sets_of(agent)]
+    sets += [settings.catalog.skills] if settings.catalog and settings.catalog.skills else []
+    return list(dict.fromkeys(each.folders for each in sets))
+
+
+async def _in_folders(engine: Engine) -> dict[str, Skill]:
+    groups = folders_of(engine.hub.settings, engine.dispatcher.agents.values())[::-1]
+    return await asyncio.to_thread(lambda: {k: v for folders in groups for k, v in finding.find(folders)[0].items()})
+
+
+async def _all(engine: Engine, tenant: str) -> dict[str, Skill]:
+    stored = await engine.store.read(lambda db: STORED.newest(db, tenant))
+    own = await asyncio.to_thread(lambda: {each.name: format.parse(each.content, each.name) for each in stored})
+    return own | await _in_folders(engine)
+
+
+def _checked(home: Home, text: str) -> Skill:
+    if not format.is_standard_name(home.name):
+        raise InvalidInput(f"{home.name!r:.80} cannot name a skill. Use up to 64 of a-z, 0-9 and single hyphens.")
+    try:
+        skill = home.parse(text.removeprefix("\ufeff").encode())
+    except InvalidInput as error:
+        raise InvalidInput(f"The skill {home.name!r} cannot be saved. {error}") from None
+    if not skill.fields:  # instructions alone get the frontmatter that other readers need
+        return home.parse(format.render(home.name, skill.description, skill.body))
+    if skill.name != home.name:
+        raise InvalidInput(f"The skill {home.name!r} calls itself {skill.name!r}. Make the two names the same.")
+    return skill
+
+
+def _missing(name: str, known: dict[str, Skill]) -> NotFound:
+    return NotFound(f"There is no skill {name!r:.80}.{nearest(name, known)} `backstay skills list` shows them.")
