@@ -1,10 +1,12 @@
 """Which runs this process drives: taking a thread, starting its driver, and giving the thread back."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import itertools
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from backstay.core.agent import Agent
@@ -12,8 +14,8 @@ from backstay.core.errors import BackstayError, RuntimeUnavailable, StoreError
 from backstay.core.log import log
 from backstay.core.model import Models
 from backstay.core.redact import redact
+from backstay.journal import clock, runs, threads
 from backstay.journal import entries as e
-from backstay.journal import runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.decide import Phase
@@ -22,6 +24,7 @@ from backstay.loop.invocation import describe
 from backstay.loop.state import RunState, State
 from backstay.models import revive
 from backstay.runtime.changes import Amendment
+from backstay.runtime.cluster import jobs
 from backstay.runtime.hub import Hub
 from backstay.runtime.stragglers import Stragglers
 from backstay.runtime.wiring import Place, setup_for
@@ -29,6 +32,7 @@ from backstay.runtime.workshop import drive_chore
 
 _REMEMBERED = 1000
 _SUSPECT = 3
+_UNQUEUED_EVERY = 0.25
 _NO_CONTEXT = contextvars.Context()
 # Set for the code that a run calls: the thread at the top of its tree, and the task that drives it.
 _inside: contextvars.ContextVar[tuple[str, object]] = contextvars.ContextVar("backstay_run", default=("", None))
@@ -57,10 +61,36 @@ class Dispatcher:
         self._suspect = ""
         self._stragglers: dict[str, Stragglers] = {}
         self._phase: Phase = "open"
+        self._reserved, self._looked = 0, 0.0
+        # Whether jobs wait in the shared queue. A run that is started here must then not go ahead of them.
+        self.backlog = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._phase == "open"
+
+    @property
+    def room(self) -> int:
+        return max(0, self._settings.max_concurrent_runs - len(self._roots) - self._reserved) if self.is_open else 0
 
     @property
     def has_room(self) -> bool:
-        return self._phase == "open" and len(self._roots) < self._settings.max_concurrent_runs
+        return self.room > 0 and not self.backlog
+
+    @contextlib.contextmanager
+    def reserving(self, slots: int) -> Iterator[None]:
+        """Keep room for threads that are being taken in the store."""
+        self._reserved += slots
+        try:
+            yield
+        finally:
+            self._reserved -= slots
+
+    @functools.cached_property
+    def listed(self) -> list[str]:
+        """The agents whose runs it adopts, whoever started them."""
+        stored = [threads.STORED_AGENT] if self._settings.catalog else []
+        return [*self._settings.agents, *stored] if self._settings.drive == "all" else []
 
     @property
     def names(self) -> list[str]:
@@ -110,20 +140,34 @@ class Dispatcher:
 
     async def scan(self) -> None:
         """Adopt what is ready: queued, decided, past its deadline, or left by a dead owner."""
-        if self.has_room and (self.assigned or self._settings.drive == "all"):
-            room, agents = self._settings.max_concurrent_runs - len(self._roots), self.names
-            for thread, run in await self._store.read(lambda db: self._ready(db, agents, room)):
-                if self.has_room:
+        if (room := self.room) and (self.assigned or self._settings.drive == "all"):
+            for thread, run in await self._ready(room):
+                if self.room:
                     self.launch(thread, run)
 
-    def _ready(self, db: Connection, agents: list[str], room: int) -> list[tuple[str, str]]:
+    async def _ready(self, room: int) -> list[tuple[str, str]]:
+        """On a shared store, only what its queue will not bring."""
+        agents, listed = self.names, self.listed
+        if not self._hub.shared:
+            return await self._store.read(lambda db: self._ours(threads.ready(db, agents, clock.now()), room))
+
+        def read(db: Connection) -> list[tuple[str, str]]:
+            found = [*(jobs.unqueued(db, self._store.owner) if looks else ()), *jobs.assigned(db, own)]
+            return self._ours((each for each in found if each[2] in (*agents, threads.ANY_AGENT)), room)
+
+        own = [run for run, each in self.assigned.items() if not (listed and each.agent) or self._is_special(each)]
+        if looks := time.monotonic() - self._looked >= _UNQUEUED_EVERY:
+            self._looked = time.monotonic()
+        return await self._store.read(read) if own or looks else []
+
+    def _ours(self, ready: Iterable[jobs.Ready], room: int) -> list[tuple[str, str]]:
         def is_in_the_way(thread: str, run: str) -> bool:
             return thread in mine and run not in self.unfit
 
-        is_free, mine = functools.cache(self._is_free), set(self._behind_others.copy().values())
+        is_free, mine = functools.cache(self._hub.is_free), set(self._behind_others.copy().values())
         found = (
             (thread, run)
-            for thread, run, agent, owner in threads.ready(db, agents, time.time())
+            for thread, run, agent, owner in ready
             if thread not in self.driving
             and (self.will_drive(run, agent) or is_in_the_way(thread, run))
             and is_free(owner)
@@ -133,12 +177,7 @@ class Dispatcher:
     def will_drive(self, run: str, agent: str) -> bool:
         if agent == threads.ANY_AGENT:
             return self._settings.drive == "all" or run in self.assigned
-        is_stored = agent == threads.STORED_AGENT and self._settings.catalog is not None
-        listed = self._settings.drive == "all" and (is_stored or agent in self._settings.agents)
-        return run not in self.unfit and (listed or run in self.assigned)
-
-    def _is_free(self, owner: str | None) -> bool:
-        return owner in (None, self._store.owner) or not self._store.is_alive(owner or "")
+        return run not in self.unfit and (run in self.assigned or agent in self.listed)
 
     async def _drive(self, thread: str, run_id: str, place: Place | None) -> State | None:
         feed, state, assignment = self._hub.feed(thread), None, self.assigned.get(run_id)
@@ -191,17 +230,23 @@ class Dispatcher:
         self._behind_others.pop(run_id, None)
         if record.run != run_id and run_id in state.runs and run_id in self.assigned:
             self._behind_others[run_id] = thread  # so what is ahead of it must be driven too
-        if record.run != run_id or not self._is_free(record.owner) or (self._phase != "open" and not place):
+        if record.run != run_id or not self._hub.is_free(record.owner) or (self._phase != "open" and not place):
             return state, False
         run = state.runs.get(run_id)
         if run and not (place or run.halt or self.can_drive(run, change.db)):
             self.unfit.add(run_id)
             return state, False
+        needs_none = run.halt if run else record.owner == self._store.owner  # an undo that was planned here
+        if not (place or needs_none) and self._hub.lacks(change.db, thread):
+            self.unfit.add(run_id)
+            if record.owner == self._store.owner:
+                threads.set_owner(change.db, record.key, None)
+            return state, False
         orphaned = record.owner not in (None, self._store.owner)
         if run and not (place or run.halt) and run.crashes + orphaned >= _SUSPECT and not self._is_cleared(thread):
             return state, False
         if run and orphaned and run.status != "waiting":
-            change.add(thread, run_id, [e.Crashed()], wake=False)
+            change.add(thread, run_id, [e.Crashed(overtaken=not self._store.is_dead(record.owner or ""))], wake=False)
         threads.set_owner(change.db, record.key, self._store.owner)
         return change.states[thread], True
 
@@ -270,6 +315,7 @@ class Dispatcher:
     def _forget(self, run: str, status: str) -> None:
         """The latest runs keep an agent or a model that only their starter had, for a resume or an undo."""
         self._behind_others.pop(run, None)
+        self.unfit.discard(run)
         if (old := self.assigned.pop(run, None)) and self._is_special(old) and status != "deleted":
             self._ended[run] = Assignment(old.agent, old.model, _NO_CONTEXT)
             if len(self._ended) > _REMEMBERED:

@@ -13,12 +13,13 @@ import time
 from backstay.core.errors import RuntimeUnavailable, StoreError
 from backstay.core.log import log
 from backstay.core.output import Output
-from backstay.journal import threads
+from backstay.journal import clock, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.feed import News
 from backstay.models import Endpoints
 from backstay.runtime import background
+from backstay.runtime.cluster.queue import Queue
 from backstay.runtime.dispatch import Dispatcher
 from backstay.runtime.hub import Hub
 from backstay.runtime.notifier import Notifier
@@ -45,6 +46,8 @@ class Engine:
         self.opened: asyncio.Future[None] = self.loop.create_future()
         self.opened.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._grace: float | None = None
+        self._scans = [self.hub.share_previews, self.hub.listen, self.dispatcher.scan, self._notifier.scan]
+        self._began, self._heard = 0.0, False
         self.life = asyncio.create_task(self._live(), context=contextvars.Context())
 
     def view(self, db: Connection, record: RunRecord, shape: Output | None = None, *, as_it_was: bool = False) -> Run:
@@ -60,6 +63,8 @@ class Engine:
             reason, message = "thread_busy", f"It is queued behind run {thread.run}."
         elif thread.owner and self.store.is_alive(thread.owner):
             return run
+        elif elsewhere := self.hub.lacks(db, thread.id):
+            reason, message = "files_elsewhere", f"{elsewhere} It goes on when a worker that has them takes it."
         elif agent is None:
             reason = "agent_missing"
             message = f"Nothing is driving it, and this runtime has no agent {record.agent!r}. Open one that has."
@@ -74,21 +79,31 @@ class Engine:
 
     def missing_agents(self, db: Connection) -> dict[str, int]:
         missing: dict[str, int] = {}
-        for agent, owner, count in threads.backlog(db, time.time()):
+        for agent, owner, count in threads.backlog(db, clock.now()):
             if agent and agent not in self.dispatcher.names and not (owner and self.store.is_alive(owner)):
                 missing[agent] = missing.get(agent, 0) + count
         return missing
 
-    async def close(self, grace: float) -> None:
+    def stop(self, grace: float) -> None:
+        """Start nothing new. `life` ends once running tools have finished, or have had this many seconds."""
         self._grace = grace if self._grace is None else min(grace, self._grace)
         self.dispatcher.close("closing")
         self.hub.nudge.set()
+
+    async def close(self, grace: float) -> None:
+        self.stop(grace)
         await asyncio.wait([self.life])
 
     async def _live(self) -> None:
         """It also ends in order if the event loop does, when nobody closed the runtime."""
         try:
             await self.store.open()
+            self.store.watch(self._hear)
+            self._scans += background.scans(self)
+            if self.hub.shared and self.dispatcher.listed:
+                queue = self.hub.kept[Queue] = Queue(self.hub, self.dispatcher, self.hub.shared.address, self._fire)
+                await queue.open()
+                self._scans.append(queue.scan)
             if self.hub.settings.drive == "all" and self.hub.settings.agents:
                 for agent, count in (await self.store.read(self.missing_agents)).items():
                     log.warning("%d unfinished runs stay as they are: this runtime has no agent %r.", count, agent)
@@ -102,16 +117,27 @@ class Engine:
             self.opened.cancel()
             await self._end()
 
+    async def _fire(self) -> None:
+        from backstay.runtime.schedules import fire
+
+        await fire(self)
+
+    def _hear(self) -> None:
+        """Another process has changed something. Under load that is always so, and the next tick is soon enough."""
+        self._heard = True
+        if time.monotonic() - self._began >= TICK:
+            self.hub.nudge.set()
+
     async def _beat(self) -> None:
         """Until it is closing, and either nothing is left to do or the grace period is over."""
         hub, forgotten, closing_since, failing = self.hub, time.monotonic(), None, False
-        scans = (hub.share_previews, hub.listen, self.dispatcher.scan, self._notifier.scan, *background.scans(self))
         while True:
             hub.nudge.clear()
             hub.forget_stale()
             began, idle = time.monotonic(), not hub.tasks
+            self._began, self._heard = began, False
             try:
-                for scan in scans:
+                for scan in self._scans:
                     await scan()
                 if began - forgotten > _FORGET_EVERY:
                     forgotten = began
@@ -135,7 +161,9 @@ class Engine:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(TICK if self._grace is None else 0.01):
                     await nudge.wait()
-            if nudge.is_set() or self._grace is not None or not self.store.is_alone():
+            # A shared store says when it has changed, so only our own previews call for every tick there.
+            others = not (self.hub.shared and not self.dispatcher.driving) and not self.store.is_alone()
+            if nudge.is_set() or self._grace is not None or self._heard or others:
                 return
 
     async def _end(self) -> None:
@@ -156,7 +184,6 @@ class Engine:
     def abandon(self) -> None:
         """While a write is still running here we must not look dead, or someone could find it undone and repeat it."""
         self.store.close()
-        self.hub.files.close()
         writing = self.hub.writing.copy()
 
         def later() -> None:

@@ -6,9 +6,8 @@ import contextvars
 import functools
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Hashable
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from backstay.context.transcript import Transcript
 from backstay.core.errors import RuntimeUnavailable
@@ -24,8 +23,12 @@ from backstay.memory.library import Library
 from backstay.memory.tools import Reader
 from backstay.models import Endpoints
 from backstay.runtime.changes import Amendment
+from backstay.runtime.cluster.homes import Homes
 from backstay.runtime.settings import Settings
 from backstay.undo.files import FileHistory
+
+if TYPE_CHECKING:
+    from backstay.journal.postgres import PostgresStore
 
 T = TypeVar("T")
 _RECENT_THREADS = 256
@@ -35,7 +38,10 @@ _RECENT_SECONDS = 2
 class Hub:
     def __init__(self, settings: Settings, store: Store, endpoints: Endpoints) -> None:
         self.settings, self.store, self.endpoints = settings, store, endpoints
-        self.files = FileHistory(location.contents_folder(Path(store.name)), settings.undo)
+        self.files = FileHistory(store.files, settings.undo)
+        # The same store, if it is one that many machines share.
+        self.shared = cast("PostgresStore", store) if location.is_url(store.name) else None
+        self.homes = Homes(self.shared) if self.shared else None
         self.memory = Library(store, endpoints, settings.search)
         built_in = {Transcript: functools.partial(Transcript.of, store), Reader: self.memory.reader, Store: self._store}
         self.providers: dict[Any, Any] = {**built_in, **settings.resources}
@@ -50,6 +56,17 @@ class Hub:
 
     async def _store(self, _: object) -> Store:
         return self.store
+
+    def admitting(self, thread: str) -> Callable[[object], Awaitable[None]] | None:
+        return self.homes.admitting(thread) if self.homes else None
+
+    def lacks(self, db: Connection, thread: str) -> str | None:
+        """Why this machine cannot go on with the thread, if its files are elsewhere."""
+        return self.homes.lacks(db, thread) if self.homes else None
+
+    def is_free(self, owner: str | None) -> bool:
+        """Whether what that owner holds may be taken here. Call it from the store's work."""
+        return owner is None or owner == self.store.owner or not self.store.is_alive(owner)
 
     def feed(self, thread: str) -> Feed:
         return self.feeds.setdefault(thread, Feed(thread))

@@ -3,12 +3,11 @@
 import contextvars
 import functools
 import itertools
-import time
 from collections.abc import Callable
 
 from backstay.core.log import log
 from backstay.core.signature import is_async
-from backstay.journal import notices
+from backstay.journal import clock, notices
 from backstay.journal.notices import Notice
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
@@ -41,12 +40,11 @@ class Notifier:
         def is_ours(notice: Notice) -> bool:
             known = self._hub.settings.catalog if notice.run.definition else notice.run.agent in self._agents
             wanted = notice.kind in self._callbacks and bool(known or not self._agents)
-            free = notice.owner in (None, self._store.owner) or not self._store.is_alive(notice.owner or "")
             first = wanted and notice.run.id not in busy
             busy.update([notice.run.id] if wanted else [])
-            return first and free
+            return first and self._hub.is_free(notice.owner)
 
-        return list(itertools.islice(filter(is_ours, notices.due(db, time.time())), max(0, _AT_ONCE - len(busy))))
+        return list(itertools.islice(filter(is_ours, notices.due(db, clock.now())), max(0, _AT_ONCE - len(busy))))
 
     def _take(self, db: Connection) -> list[tuple[Notice, Run]]:
         due = self._due(db)
@@ -69,7 +67,7 @@ class Notifier:
                     delay,
                     describe(error),
                 )
-                settle = functools.partial(notices.postpone, key=notice.key, until=time.time() + delay)
+                settle = functools.partial(notices.postpone, key=notice.key, until=clock.now() + delay)
             await self._store.write(settle, durable=False)
         finally:
             del self._delivering[notice.key]

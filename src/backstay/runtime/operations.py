@@ -34,19 +34,22 @@ async def start(engine: Engine, agent: Agent, model: Models | None, new: Submiss
     hub, dispatcher = engine.hub, engine.dispatcher
     if agent._definition is None:
         dispatcher.agents[agent.name] = hub.settings.agents.get(agent.name, agent)
-    ours = hub.settings.drive != "none" and dispatcher.has_room
+    has_room = ours = False
 
     def submit(change: Amendment) -> tuple[RunRecord, Run, list[RunRecord]]:
         nonlocal ours
         record, found = changes.submit(change, new), threads.find(change.db, new.thread)
-        ours = bool(ours and change.touched and found and found.run == new.run and not found.owner)
+        ours = bool(has_room and change.touched and found and found.run == new.run and not found.owner)
         if ours and found:
             threads.set_owner(change.db, found.key, hub.store.owner)  # before a sibling can take it
         shape = agent._output if record.agent == agent.name else None
         return record, engine.view(change.db, record, shape), change.halted
 
     async def accept() -> Run:
-        record, run, halted = await hub.change(None if new_thread else new.thread, submit)
+        nonlocal has_room
+        has_room = hub.settings.drive != "none" and dispatcher.has_room
+        with dispatcher.reserving(has_room):
+            record, run, halted = await hub.change(None if new_thread else new.thread, submit)
         for each in halted:
             dispatcher.take_on(each.thread, each.id)
         dispatcher.assign(record, *((agent, model) if record.id == new.run else ()))

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NoReturn
 
 from backstay.core.agent import Agent
 from backstay.core.caller import RunInfo, ToolContext
-from backstay.core.errors import DefinitionError
+from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.journal import entries as e
 from backstay.journal import memories, runs, threads
 from backstay.journal.runs import RunRecord
@@ -22,6 +23,7 @@ from backstay.undo import deeds
 from backstay.undo.compensation import Compensator
 from backstay.undo.deeds import COMPENSATED, Deed, Log
 from backstay.undo.entries import UndoAsked
+from backstay.undo.files.history import _is_sandbox
 from backstay.undo.performing import perform
 from backstay.undo.reverser import Origin, Reverser
 
@@ -29,8 +31,12 @@ AgentOf = Callable[[str, RunRecord, Connection], Agent | None]
 
 
 class Workshop:
-    def __init__(self, hub: Hub, tops: Sequence[RunRecord], agents: dict[str, Agent | None]) -> None:
-        self._hub, self._tops, self._agents = hub, {top.id: top for top in tops}, agents
+    def __init__(self, hub: Hub, tops: Sequence[RunRecord], agents: dict[str, Agent | None], away: str | None) -> None:
+        """`away` says where the thread's files are, if they are not here."""
+        self._hub, self._tops, self._agents, self._away = hub, {top.id: top for top in tops}, agents, away
+        self._providers = {
+            key: self._refuse if away and _is_sandbox(key) else provider for key, provider in hub.providers.items()
+        }
         self._origins: dict[str, Origin] = {}
         self._reversers: dict[str, Reverser] = {
             "file": hub.files,
@@ -39,7 +45,12 @@ class Workshop:
         }
         self.resources: dict[str, Resources] = {}
 
+    def _refuse(self, _: object = None) -> NoReturn:
+        raise InvalidInput(f"{self._away} Undo it from that machine.")
+
     def reverser(self, kind: str) -> Reverser:
+        if kind == "file" and self._away:
+            self._refuse()
         if kind == "row" and kind not in self._reversers:
             from backstay.sql.reversing import RowReverser
 
@@ -55,7 +66,7 @@ class Workshop:
             agent = next((each for each in head._family() if each.name == run.agent), None) if head else None
             context = inputs.read_context(agent or Agent(run.agent, model=()), deed.submitted.context)
             info = RunInfo(run.id, run.thread, run.agent, run.caller, context, top.thread, run.parent)
-            resources = self.resources.setdefault(run.id, Resources(self._hub.providers, info, self._hub.spawn))
+            resources = self.resources.setdefault(run.id, Resources(self._providers, info, self._hub.spawn))
             self._origins[deed.id] = Origin(
                 deed.id,
                 agent._tools.get(deed.started.tool) if agent else None,
@@ -70,7 +81,11 @@ class Workshop:
 
 @contextlib.asynccontextmanager
 async def workshop(hub: Hub, tops: Sequence[RunRecord], agent_of: AgentOf) -> AsyncIterator[Workshop]:
-    shop = Workshop(hub, tops, await hub.store.read(lambda db: {top.id: agent_of(top.id, top, db) for top in tops}))
+    def read(db: Connection) -> tuple[dict[str, Agent | None], str | None]:
+        away = next(filter(None, (hub.lacks(db, thread) for thread in {top.thread for top in tops})), None)
+        return {top.id: agent_of(top.id, top, db) for top in tops}, away
+
+    shop = Workshop(hub, tops, *await hub.store.read(read))
     try:
         yield shop
     finally:
