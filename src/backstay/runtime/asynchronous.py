@@ -6,7 +6,6 @@ import copy
 import functools
 import math
 import os
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from datetime import date, tzinfo
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -26,17 +25,17 @@ from backstay.events import Event
 from backstay.guard import grants
 from backstay.guard.grants import Grant
 from backstay.guard.policy import Policy
+from backstay.journal import clock, ledger, runs, threads
 from backstay.journal import entries as e
-from backstay.journal import ledger, runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.draft import load_whole
 from backstay.loop.invocation import Invocation
 from backstay.loop.resources import Providers
 from backstay.memory import Search
-from backstay.runtime import changes, decisions, inputs, operations, undoing, usage
+from backstay.runtime import changes, decisions, inputs, operations, titles, undoing, usage
 from backstay.runtime import history as conversations
-from backstay.runtime.access import find_run, find_thread, full_id
+from backstay.runtime.access import find_run, find_thread, full_id, owner_of, require, require_own
 from backstay.runtime.changes import Amendment, IfBusy, Submission
 from backstay.runtime.decisions import Decision, Desk
 from backstay.runtime.engine import Engine, Opening
@@ -47,18 +46,20 @@ from backstay.runtime.prompts import Prompt, prompt_at
 from backstay.runtime.settings import Callback, Drive, Settings, by_name
 from backstay.runtime.undoing import Wish
 from backstay.runtime.usage import Usage
+from backstay.runtime.users import AsyncUsers
 from backstay.runtime.views import Approval, Run, RuntimeStatus, Status, Thread, thread_view
 from backstay.undo.files import Undo
 from backstay.undo.planning import Places
 from backstay.undo.report import Action, UndoReport
 
 if TYPE_CHECKING:
-    from backstay.learning import Learning
+    from backstay.learning.settings import Learning
+    from backstay.learning.views import Outcome
     from backstay.runtime.agents import AsyncAgents
     from backstay.runtime.catalog import Catalog
-    from backstay.runtime.learning import AsyncLearner
+    from backstay.runtime.learning import AsyncLessons
     from backstay.runtime.schedules import AsyncSchedules
-    from backstay.runtime.skills import AsyncSkillStore
+    from backstay.runtime.skills import AsyncSkills
 
 T = TypeVar("T", default=Any)
 Who: TypeAlias = Caller | str | None
@@ -156,18 +157,18 @@ class AsyncRuntime:
         return AsyncMemories(self._opening, self._viewer)
 
     @property
-    def learning(self) -> "AsyncLearner":
+    def learning(self) -> "AsyncLessons":
         """Propose, review and roll back changes to skills."""
-        from backstay.runtime.learning import AsyncLearner
+        from backstay.runtime.learning import AsyncLessons
 
-        return AsyncLearner(self._opening, self._viewer)
+        return AsyncLessons(self._opening, self._viewer)
 
     @property
-    def skills(self) -> "AsyncSkillStore":
+    def skills(self) -> "AsyncSkills":
         """List skills, and write those that are kept in the store."""
-        from backstay.runtime.skills import AsyncSkillStore
+        from backstay.runtime.skills import AsyncSkills
 
-        return AsyncSkillStore(self._opening, self._viewer)
+        return AsyncSkills(self._opening, self._viewer)
 
     @property
     def agents(self) -> "AsyncAgents":
@@ -182,6 +183,11 @@ class AsyncRuntime:
         from backstay.runtime.schedules import AsyncSchedules
 
         return AsyncSchedules(self._opening, self._viewer)
+
+    @property
+    def users(self) -> AsyncUsers:
+        """Add and revoke the people who may use the server."""
+        return AsyncUsers(self._opening, self._viewer)
 
     # Running
 
@@ -242,7 +248,7 @@ class AsyncRuntime:
         `thread` continues a conversation, or names a new one. `model` and `budget` override the agent's for this run.
         `approval` is a mode that applies as well as the agent's own. `skill` is loaded from the start.
         """
-        engine = await self._opening.engine()
+        engine = await self._acting("start a run")
         settings, endpoints, who = engine.hub.settings, engine.hub.endpoints, self._who(caller)
         settings.check(agent, endpoints)
         check_choice("if_busy", if_busy, IfBusy, InvalidInput)
@@ -251,9 +257,9 @@ class AsyncRuntime:
         settings.check_prices(agent, model, budget, group, endpoints)
         parts, stored = inputs.prompt(prompt, await inputs.attached(attachments)), inputs.context(agent, context)
         if skill is not None:
-            from backstay.skills.toolset import require
+            from backstay.skills.toolset import require as require_skill
 
-            await require(agent, skill, who.tenant, engine.store)
+            await require_skill(agent, skill, who.tenant, engine.store)
         own = (budget, operations.described(engine, model), approval)
         new = Submission(
             scoped("A run id", new_id("run") if run_id is None else run_id, who.tenant),
@@ -339,13 +345,14 @@ class AsyncRuntime:
 
     async def send(self, id: str | Run[Any], text: str) -> None:
         """Give a run a message, which the model reads at its next step. Raises `RunAlreadyEnded` if it is too late."""
-        engine, parts = await self._opening.engine(), inputs.prompt(text)
+        engine, parts = await self._acting("steer a run"), inputs.prompt(text)
         record = await self._find(engine, id)
+        require_own(self._viewer, record.caller, "steer a run")
         await engine.hub.change(record.thread, lambda change: changes.steer(change, record, parts))
 
     async def cancel(self, id: str | Run[T]) -> Run[T]:
         """End a run and its subagents, from any process. No call starts after this returns."""
-        engine = await self._opening.engine()
+        engine = await self._acting("cancel a run")
         await operations.cancel(engine, await self._find(engine, id), self._viewer, self._view(engine, id))
         return await self.get(id)
 
@@ -354,7 +361,7 @@ class AsyncRuntime:
 
         `budget` overrides the fields that it gives, and counts what the run has used so far.
         """
-        engine = await self._opening.engine()
+        engine = await self._acting("resume a run")
         await operations.resume(engine, await self._find(engine, id), inputs.budget(budget), model)
         return await (self.get(id) if engine.hub.settings.drive == "none" else self.wait(id))
 
@@ -397,14 +404,16 @@ class AsyncRuntime:
 
     async def revoke(self, id: str | Grant, *, by: Who = None) -> None:
         """End a grant. Later calls ask again."""
-        engine, who = await self._opening.engine(), self._decider(by)
+        engine, who = await self._acting("revoke a grant"), self._decider(by)
         await engine.hub.change(None, lambda change: self._desk().revoke(change, _id(id), who))
 
     async def feedback(
         self, id: str | Run[Any], *, score: float | None = None, correction: str | None = None, by: Who = None
-    ) -> None:
+    ) -> "Outcome":
         """Say how a run went: a score from 0 to 1, what it should have done, or both."""
-        await self.learning._feedback(_id(id), score, correction, self._filter(by))
+        from backstay.runtime.learning import feedback
+
+        return await feedback(self._opening, self._viewer, _id(id), score, correction, self._filter(by))
 
     # Undoing
 
@@ -460,9 +469,9 @@ class AsyncRuntime:
 
     async def fork(self, id: str | Run[Any], *, thread: str | None = None) -> str:
         """Make a thread that has the conversation up to just before this run, and return its id."""
-        engine = await self._opening.engine()
-        tenant = (await self._find(engine, id)).caller.tenant
-        new = scoped("A thread id", new_id("thread") if thread is None else thread, tenant)
+        engine = await self._acting("fork a thread")
+        require_own(self._viewer, owner := (await self._find(engine, id)).caller, "fork a thread")
+        new = scoped("A thread id", new_id("thread") if thread is None else thread, owner.tenant)
         await engine.hub.change(None, lambda change: undoing.fork(change, _id(id), self._viewer, new))
         return new
 
@@ -491,8 +500,12 @@ class AsyncRuntime:
         parent: str | None = None,
         limit: int = 1000,
         before: str | None = None,
+        everyone: bool = False,
     ) -> list[Run]:
-        """Runs, newest first; a subagent's only under `parent`. For the next page, give the last id as `before`."""
+        """Runs, newest first; a subagent's only under `parent`. For the next page, give the last id as `before`.
+
+        With `everyone`, here and in `threads` and `usage`, an admin's view covers their whole tenant.
+        """
         engine, limit = await self._opening.engine(), whole_number("limit", limit, 1)
         if status is not None and status not in list(Status):
             raise InvalidInput(f"{status!r:.40} is no status. Use one of {', '.join(Status)}.")
@@ -504,20 +517,35 @@ class AsyncRuntime:
             if value is not None
         }
 
+        # An admin who names a thread or a parent means it, whoever it belongs to.
+        where["everyone"] = self._widened(everyone) or bool((thread or parent) and self._is_admin())
+
         def read(db: Connection) -> list[Run]:
-            return [
-                engine.view(db, each) for each in runs.newest(db, limit=limit, caller=self._filter(caller), **where)
-            ]
+            found = runs.newest(db, limit=limit, caller=self._filter(caller), **where)
+            return [engine.view(db, each) for each in found]
 
         return await engine.store.read(read)
 
-    async def threads(self, *, caller: Who = None, limit: int = 1000, before: str | None = None) -> list[Thread]:
-        """Threads, newest first."""
+    async def threads(
+        self,
+        *,
+        caller: Who = None,
+        search: str = "",
+        limit: int = 1000,
+        before: str | None = None,
+        everyone: bool = False,
+    ) -> list[Thread]:
+        """Threads, newest first. `search` keeps those with all its words in their title or at the start of a prompt."""
+        who, everyone, search = self._filter(caller), self._widened(everyone), inputs.text("search", search)
         engine, limit = await self._opening.engine(), whole_number("limit", limit, 1)
 
         def read(db: Connection) -> list[Thread]:
-            key = None if before is None else find_thread(db, before, self._viewer).key
-            return [thread_view(db, each) for each in threads.newest(db, self._filter(caller), limit, key)]
+            last = None if before is None else find_thread(db, before, self._viewer)
+            if search.strip():
+                found = titles.search(db, search, who, everyone, limit, last.id if last else None)
+            else:
+                found = threads.newest(db, who, limit, last.key if last else None, everyone)
+            return [thread_view(db, each) for each in found]
 
         return await engine.store.read(read)
 
@@ -540,12 +568,14 @@ class AsyncRuntime:
         agent: str | None = None,
         group: str | None = None,
         tz: str | tzinfo = "UTC",
+        everyone: bool = False,
     ) -> Usage:
         """What was spent from `since` up to `until`, to the quarter hour, deleted threads included."""
         engine, where, who = await self._opening.engine(), zone(tz), self._filter(caller)
         agent, group = (None if name is None else full_id(name, None) for name in (agent, group))
         span = (inputs.timestamp(since, where), inputs.timestamp(until, where))
-        return await engine.store.read(lambda db: usage.report(ledger.rows(db, *span, who, agent, group), where))
+        wide = self._widened(everyone)
+        return await engine.store.read(lambda db: usage.report(ledger.rows(db, *span, who, agent, group, wide), where))
 
     async def status(self) -> RuntimeStatus:
         engine = await self._opening.engine()
@@ -564,23 +594,30 @@ class AsyncRuntime:
         self, *, history: Iterable[Message | Mapping[str, Any]] = (), id: str | None = None, caller: Who = None
     ) -> str:
         """Make a thread and return its id. `history` takes our messages, or Chat Completions dicts."""
-        engine, who, messages = await self._opening.engine(), self._who(caller), conversations.imported(history)
+        engine = await self._acting("make a thread")
+        who, messages = self._who(caller), conversations.imported(history)
         thread = scoped("A thread id", new_id("thread") if id is None else id, who.tenant)
 
         def create(change: Amendment) -> None:
             if threads.find(change.db, thread):
                 raise InvalidInput(f"The id {thread!r} is taken. Choose another, or leave it out.")
-            threads.create(change.db, thread, who, time.time())
+            threads.create(change.db, thread, who, clock.now())
             if messages:
                 change.add(thread, "", [e.Imported(messages)])
 
         await engine.hub.change(None, create)
         return thread
 
+    async def rename(self, thread: str, title: str) -> None:
+        """Give a thread a title, in place of the start of its first prompt."""
+        engine = await self._acting("rename a thread")
+        await engine.store.write(lambda db: titles.rename(db, find_thread(db, thread, self._viewer), title))
+
     async def compact(self, thread: str, focus: str = "") -> None:
         """Have the thread's older turns summarised before its next request. `focus` says what matters most."""
-        engine, wanted = await self._opening.engine(), e.CompactionWanted(inputs.text("focus", focus))
+        engine, wanted = await self._acting("compact a thread"), e.CompactionWanted(inputs.text("focus", focus))
         found = await engine.store.read(lambda db: find_thread(db, thread, self._viewer))
+        require_own(self._viewer, owner_of(found), "compact a thread")
         await engine.hub.change(found.id, lambda change: change.add(found.id, "", [wanted]))
 
     async def export(self, thread: str, to: str | os.PathLike[str] | None = None, *, exact: bool = False) -> str:
@@ -599,7 +636,7 @@ class AsyncRuntime:
 
     async def delete(self, thread: str) -> None:
         """Remove a thread for good, and free its space. Its spend stays counted, and its run ids stay used."""
-        engine = await self._opening.engine()
+        engine = await self._acting("delete a thread")
         gone = await engine.store.write(
             lambda db: changes.delete(db, find_thread(db, thread, self._viewer), engine.store)
         )
@@ -620,6 +657,18 @@ class AsyncRuntime:
             )
         return self._viewer or given or NOBODY
 
+    async def _acting(self, what: str) -> Engine:
+        require(self._viewer, "member", what)
+        return await self._opening.engine()
+
+    def _is_admin(self) -> bool:
+        return self._viewer is not None and "admin" in self._viewer.roles
+
+    def _widened(self, everyone: bool) -> bool:
+        if everyone:
+            require(self._viewer, "admin", "see everyone's runs")
+        return everyone and self._viewer is not None
+
     def _host_only(self, what: str) -> None:
         if self._viewer:
             raise NotAllowed(
@@ -631,7 +680,7 @@ class AsyncRuntime:
     ) -> UndoReport:
         chosen = (undoing.places("skip", skip), undoing.places("force", force))
         wish = Wish(_id(id), self._viewer, self._filter(by), dry_run, *chosen, **how)
-        return await undoing.undo(await self._opening.engine(), wish)
+        return await undoing.undo(await self._acting("undo or redo"), wish)
 
     def _filter(self, caller: Who) -> Caller | None:
         return who if (who := self._who(caller)).id else None
@@ -652,7 +701,7 @@ class AsyncRuntime:
         return lambda db: engine.view(db, find_run(db, _id(id), self._viewer), shape)
 
     async def _decide(self, id: str | Approval, decision: Decision) -> Approval:
-        return await operations.decide(await self._opening.engine(), self._desk(), _id(id), decision)
+        return await operations.decide(await self._acting("decide approvals"), self._desk(), _id(id), decision)
 
 
 def _id(given: str | Run[Any] | Approval | Grant | Action) -> str:

@@ -16,12 +16,13 @@ from backstay.core.errors import RuntimeUnavailable
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.engine import inherited
 from backstay.runtime.memory import Memories
+from backstay.runtime.users import Users
 
 if TYPE_CHECKING:
     from backstay.runtime.agents import Agents
-    from backstay.runtime.learning import Learner
+    from backstay.runtime.learning import Lessons
     from backstay.runtime.schedules import Schedules
-    from backstay.runtime.skills import SkillStore
+    from backstay.runtime.skills import SkillShelf
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,7 +41,7 @@ class _Background:
     def started(self) -> bool:
         return self._running is not None and self._running[0] == os.getpid()
 
-    def call(self, work: Callable[[], Awaitable[R]]) -> R:
+    def submit(self, work: Callable[[], Awaitable[R]]) -> concurrent.futures.Future[R]:
         """Context variables cross over, since the loop's callback and its task each copy the caller's."""
 
         async def run() -> R:
@@ -55,7 +56,10 @@ class _Background:
                     "A Runtime was called from its own event loop, where it would wait for itself. "
                     "Make this tool or callback a plain function, or use AsyncRuntime."
                 )
-            future = asyncio.run_coroutine_threadsafe(run(), loop)
+            return asyncio.run_coroutine_threadsafe(run(), loop)
+
+    def call(self, work: Callable[[], Awaitable[R]]) -> R:
+        future = self.submit(work)
         try:
             return future.result()
         except concurrent.futures.CancelledError:
@@ -152,18 +156,18 @@ class Runtime:
         return Memories(self._async.memory, self._background.call)
 
     @property
-    def learning(self) -> "Learner":
+    def learning(self) -> "Lessons":
         """Propose, review and roll back changes to skills."""
-        from backstay.runtime.learning import Learner
+        from backstay.runtime.learning import Lessons
 
-        return Learner(self._async.learning, self._background.call)
+        return Lessons(self._async.learning, self._background.call)
 
     @property
-    def skills(self) -> "SkillStore":
+    def skills(self) -> "SkillShelf":
         """List skills, and write those that are kept in the store."""
-        from backstay.runtime.skills import SkillStore
+        from backstay.runtime.skills import SkillShelf
 
-        return SkillStore(self._async.skills, self._background.call)
+        return SkillShelf(self._async.skills, self._background.call)
 
     @property
     def agents(self) -> "Agents":
@@ -178,6 +182,11 @@ class Runtime:
         from backstay.runtime.schedules import Schedules
 
         return Schedules(self._async.schedules, self._background.call)
+
+    @property
+    def users(self) -> Users:
+        """Add and revoke the people who may use the server."""
+        return Users(self._async.users, self._background.call)
 
     open = _blocking(AsyncRuntime.open)
     run = _blocking(AsyncRuntime.run)
@@ -210,6 +219,7 @@ class Runtime:
     usage = _blocking(AsyncRuntime.usage)
     status = _blocking(AsyncRuntime.status)
     create_thread = _blocking(AsyncRuntime.create_thread)
+    rename = _blocking(AsyncRuntime.rename)
     compact = _blocking(AsyncRuntime.compact)
     export = _blocking(AsyncRuntime.export)
     delete = _blocking(AsyncRuntime.delete)

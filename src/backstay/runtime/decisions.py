@@ -1,7 +1,6 @@
 """Deciding approvals. The store decides: everything is checked within the write that records the decision."""
 
 import itertools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,11 +15,11 @@ from backstay.core.tool import Tool
 from backstay.guard import grants
 from backstay.guard.gate import may_decide
 from backstay.guard.policy import CallRequest, Policy
-from backstay.journal import approvals, runs, threads
+from backstay.journal import approvals, clock, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.store import Connection
-from backstay.runtime.access import find_run, full_id
+from backstay.runtime.access import find_run, full_id, holds, may_see, role_of
 from backstay.runtime.changes import Amendment
 from backstay.runtime.views import Approval, approval_view
 
@@ -37,14 +36,14 @@ class Decision:
 
 @dataclass(frozen=True)
 class Desk:
-    """Approvals as one viewer sees them: their own, and those of their tenant that the policy lets them decide."""
+    """Approvals as one viewer sees them: their own, and those of their tenant that they may decide."""
 
     policy: Policy | None
     viewer: Caller | None
 
     def pending(self, db: Connection, limit: int, after: str | None) -> list[Approval]:
         tenant = None if self.viewer is None else self.viewer.tenant or ""
-        visible = (each for each in approvals.pending(db, time.time(), tenant, after) if self._sees(db, each))
+        visible = (each for each in approvals.pending(db, clock.now(), tenant, after) if self._sees(db, each))
         return [approval_view(db, each) for each in itertools.islice(visible, limit)]
 
     def history(self, db: Connection, run: str) -> list[Approval]:
@@ -75,6 +74,8 @@ class Desk:
                     raise InvalidInput(
                         f"Those arguments are invalid ({error}). The approval is still pending."
                     ) from None
+        if decision.verdict != "denied" and not self.may_approve(db, record, decision.arguments or ""):
+            raise NotAllowed(f"{decision.by.id} may deny this call, but not approve it. Ask an approver.")
         if decision.grant:
             grants.check_prefix(decision.grant, json_arguments(decision.arguments or asked.arguments))
         change.add(record.thread, record.run, [e.Decided(record.id, asked.call, **vars(decision))])
@@ -88,13 +89,22 @@ class Desk:
             for thread in (each for each in tree if each.run or each.id == record.thread):
                 change.add(thread.id, "", [e.Revoked(record.id, by)])
 
+    def may_approve(self, db: Connection, record: ApprovalRecord, arguments: str = "") -> bool:
+        """For one that the viewer sees. Approvers that the policy names come before the viewer's role."""
+        viewer, owner = self.viewer, find_run(db, record.run, None).caller
+        if viewer is None or not holds(viewer, "member"):
+            return viewer is None
+        if viewer.is_same(owner) and approvals.question(db, record)[0].kind == "question":
+            return True
+        named = self._may_decide(db, record, viewer, arguments)
+        by_role = holds(viewer, "approver") or (role_of(viewer) is None and viewer.is_same(owner))
+        return by_role if named is None else named
+
     def _sees(self, db: Connection, record: ApprovalRecord) -> bool:
         if self.viewer is None:
             return True
         owner = find_run(db, record.run, None).caller
-        return self.viewer.is_same(owner) or (
-            self.viewer.tenant == owner.tenant and self._may_decide(db, record, self.viewer) is True
-        )
+        return may_see(self.viewer, owner) or (self.viewer.tenant == owner.tenant and self.may_approve(db, record))
 
     def _check_decider(self, db: Connection, record: ApprovalRecord, by: Caller, arguments: str) -> None:
         owner = find_run(db, record.run, None).caller

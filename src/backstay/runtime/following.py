@@ -1,15 +1,14 @@
 """Turns a run's entries and previews into events, from any position and from any process."""
 
 import itertools
-import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from backstay import events as ev
 from backstay.core.messages import text_of
 from backstay.core.redact import StreamRedactor, clip, excerpt, redact
+from backstay.journal import clock, previews, threads
 from backstay.journal import entries as e
-from backstay.journal import previews, threads
 from backstay.journal.previews import Chunk
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
@@ -56,14 +55,14 @@ class _Source:
             yield from self._delta(kind, self._redactors[kind].feed(rest) + self._redactors[kind].flush())
 
     def _reset(self) -> ev.Event:
-        return ev.Reset(self.position, run=self.run, at=moment(time.time()))
+        return ev.Reset(self.position, run=self.run, at=moment(clock.now()))
 
     def _delta(self, kind: str, text: str) -> Iterator[ev.Event]:
         if text and self.call:
-            yield ev.Progress(self.call, clip(text), run=self.run, at=moment(time.time()))
+            yield ev.Progress(self.call, clip(text), run=self.run, at=moment(clock.now()))
         elif text:
             kinds = ev.TextDelta if kind == "text" else ev.ReasoningDelta
-            yield kinds(self.position, text, run=self.run, at=moment(time.time()))
+            yield kinds(self.position, text, run=self.run, at=moment(clock.now()))
 
 
 async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> AsyncIterator[ev.Event]:

@@ -16,7 +16,7 @@ from backstay.journal.store import Connection
 from backstay.memory import dates, ranking
 from backstay.memory.tools import kinds_of
 from backstay.runtime import inputs
-from backstay.runtime.access import full_id
+from backstay.runtime.access import full_id, require
 from backstay.runtime.facets import Blocking, Facet, blocking
 
 Whose: TypeAlias = Scope | Caller | str
@@ -37,6 +37,7 @@ class AsyncMemories(Facet):
         at: date | float | str | None = None,
     ) -> str:
         """Keep a fact, and return its id. Items of one `source` are neighbours, in the order of their adding."""
+        require(self._viewer, "member", "add to memory")
         if not (text := inputs.text("A memory", text)).strip() or len(text) > MAX_ITEM:
             raise InvalidInput(f"A memory has 1 to {MAX_ITEM:,} characters. Add a long text in parts, with one source.")
         source = None if source is None else check_label("A source", str(source) if type(source) is int else source)
@@ -67,6 +68,7 @@ class AsyncMemories(Facet):
 
     async def forget(self, id: str | Item) -> None:
         """Remove an item from memory and its indexes. The journal of the run that it came from stays as it is."""
+        require(self._viewer, "member", "change memory")
         store = (await self._opening.engine()).store
         await store.write(lambda db: memories.remove(db, self._find(db, id).id))
         await store.shrink()

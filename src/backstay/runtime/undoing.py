@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -18,14 +17,14 @@ from backstay.core.names import CHILD, new_id
 from backstay.core.signature import json_arguments
 from backstay.guard.gate import consult, may_decide
 from backstay.guard.policy import CallRequest
+from backstay.journal import clock, runs, threads
 from backstay.journal import entries as e
-from backstay.journal import runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.draft import load
 from backstay.loop.feed import News, pause
 from backstay.runtime import inputs
-from backstay.runtime.access import find_run, find_thread, full_id
+from backstay.runtime.access import find_run, find_thread, full_id, may_see
 from backstay.runtime.changes import Amendment
 from backstay.runtime.engine import Engine
 from backstay.runtime.workshop import Workshop, workshop
@@ -79,10 +78,10 @@ def actions(db: Connection, id: str | None, target: str | None, viewer: Caller |
         reach *= 4
 
 
-async def diff(engine: Engine, id: str) -> list[UndoItem]:
+async def diff(engine: Engine, id: str, viewer: Caller | None = None) -> list[UndoItem]:
     """What a run or an action did, from the journal alone. Changes that follow on at one place are shown as one."""
     joined, last = list[tuple[Deed, Change]](), dict[str, int]()
-    found = (await engine.store.read(lambda db: _named(db, id, None)))[2]
+    found = (await engine.store.read(lambda db: _named(db, id, viewer)))[2]
     for deed, change in [(each, slot.original) for each in found for slot in each.slots]:
         place = repr(change.where)
         if change.kind == "file" and place in last and (earlier := joined[last[place]][1]).after == change.before:
@@ -180,7 +179,7 @@ def _scope(db: Connection, wish: Wish) -> _Scope:
         tops = [run for run in reversed(later) if run.first >= top.first]
         if top.id in log.rewound:
             return _Scope([top], [], thread.head, None)
-        if wish.viewer and not all(wish.viewer.is_same(run.caller) for run in tops):
+        if not all(may_see(wish.viewer, run.caller) for run in tops):
             raise NotAllowed("Others have used this thread since. Undo your own runs one by one instead.")
         found = list(deeds.read(db, tops).deeds.values())
         rewind_to = _before(db, top)[0]
@@ -339,10 +338,10 @@ def fork(change: Amendment, id: str, viewer: Caller | None, thread: str) -> None
     if threads.find(change.db, thread):
         raise InvalidInput(f"The id {thread!r} is taken. Choose another, or leave it out.")
     threads.create(
-        change.db, thread, Caller(source.caller, tenant=source.tenant or None), time.time(), source=source.id
+        change.db, thread, Caller(source.caller, tenant=source.tenant or None), clock.now(), source=source.id
     )
     pointer = e.Forked(source.id, _before(change.db, run)[0])
-    threads.append(change.db, change.thread(thread).key, [e.Entry(1, time.time(), "", pointer)])
+    threads.append(change.db, change.thread(thread).key, [e.Entry(1, clock.now(), "", pointer)])
 
 
 def snapshot(db: Connection, id: str, viewer: Caller | None) -> Any:

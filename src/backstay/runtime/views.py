@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -18,12 +17,14 @@ from backstay.core.names import ancestors
 from backstay.core.output import Output
 from backstay.core.redact import redact
 from backstay.core.signature import json_arguments
-from backstay.journal import approvals, ledger, runs, threads
+from backstay.journal import approvals, clock, ledger, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.runtime import usage
+from backstay.runtime.access import owner_of
+from backstay.runtime.titles import title_of
 from backstay.runtime.usage import Usage
 
 T = TypeVar("T", default=Any, covariant=True)
@@ -196,7 +197,7 @@ def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
     (asked, at), run = approvals.question(db, record), runs.find(db, record.run)
     decided, decided_at = approvals.decision(db, record) or (None, None)
     assert run
-    overdue = record.status == "pending" and asked.deadline is not None and asked.deadline <= time.time()
+    overdue = record.status == "pending" and asked.deadline is not None and asked.deadline <= clock.now()
     return Approval(
         id=record.id,
         run=root_of(record.run),
@@ -217,6 +218,5 @@ def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
 
 
 def thread_view(db: Connection, record: threads.ThreadRecord) -> Thread:
-    title = redact(runs.first_title(db, record.id))
-    caller = Caller(record.caller, tenant=record.tenant or None)
-    return Thread(record.id, caller, title, moment(record.created), busy=record.run is not None)
+    title = redact(title_of(db, record))
+    return Thread(record.id, owner_of(record), title, moment(record.created), busy=record.run is not None)

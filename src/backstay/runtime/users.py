@@ -1,0 +1,153 @@
+"""`rt.users`: the people who may use the server, and their secrets. Only a secret's hash is stored."""
+
+import builtins
+import hashlib
+import secrets
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+from backstay.core.caller import Caller, caller_of
+from backstay.core.errors import InvalidInput, NotAllowed, NotFound
+from backstay.core.messages import Value, storable
+from backstay.core.names import SEPARATOR, nearest
+from backstay.journal import clock
+from backstay.journal.records import Records
+from backstay.journal.store import Connection, Store
+from backstay.runtime.access import ROLES, role_of
+from backstay.runtime.facets import Blocking, Facet, blocking
+
+Kind: TypeAlias = Literal["token", "link", "session"]
+LIFETIME: dict[Kind, int] = {"link": 86400, "session": 30 * 86400}
+MAX_SECRETS = 100
+
+
+class Secret(Value, frozen=True):
+    digest: str
+    name: str
+    tenant: str
+    kind: Kind
+    expires: float | None
+
+
+_USERS, _SECRETS = Records("user", Caller), Records("secret", Secret)
+
+
+class AsyncUsers(Facet):
+    """A user is a `Caller`, known by name and tenant. These methods are the host's alone."""
+
+    async def add(self, name: str, *, tenant: str | None = None, roles: Iterable[str] | None = None) -> str:
+        """Return a new token, which cannot be read again. A new user is a member unless `roles` says otherwise.
+
+        A user who exists keeps their other tokens, and their roles unless new ones are given.
+        """
+        user = _user(name, tenant, ["member"] if roles is None else roles)
+
+        def write(db: Connection) -> str:
+            if roles is not None or not _USERS.get(db, tenant or "", name):
+                _USERS.put(db, tenant or "", name, user)
+            return _issue(db, user, "token")
+
+        return await (await self._store()).write(write)
+
+    async def link(self, name: str, *, tenant: str | None = None) -> str:
+        """A code that signs one browser in at `/v1/sign-in?code=`, once and within a day."""
+        return await (await self._store()).write(lambda db: _issue(db, _find(db, name, tenant), "link"))
+
+    async def list(self) -> builtins.list[Caller]:
+        """The users of every tenant, oldest first."""
+        return (await (await self._store()).read(_USERS.newest))[::-1]
+
+    async def revoke(self, name: str, *, tenant: str | None = None) -> None:
+        """Remove a user, with all their tokens, links and browser sessions. Their threads stay."""
+
+        def write(db: Connection) -> None:
+            for secret in _SECRETS.newest(db, "", parent=_key(_find(db, name, tenant))):
+                _SECRETS.remove(db, "", secret.digest)
+            _USERS.remove(db, tenant or "", name)
+
+        await (await self._store()).write(write)
+
+    async def _ensure(self, user: Caller) -> None:
+        def write(db: Connection) -> None:
+            if not _USERS.get(db, user.tenant or "", user.id):
+                _USERS.put(db, user.tenant or "", user.id, user)
+
+        await (await self._store()).write(write)
+
+    async def _holder(self, secret: str, kind: Kind) -> Caller | None:
+        return await (await self._store()).read(lambda db: _holder(db, secret, kind))
+
+    async def _sign_in(self, given: str, *kinds: Kind) -> tuple[Caller, str] | None:
+        """Trade a token or a link's code for a session."""
+
+        def write(db: Connection) -> tuple[Caller, str] | None:
+            for kind in kinds:
+                if user := _holder(db, given, kind):
+                    if kind == "link":
+                        _SECRETS.remove(db, "", _digest(given))
+                    return user, _issue(db, user, "session")
+            return None
+
+        return await (await self._store()).write(write)
+
+    async def _sign_out(self, session: str) -> None:
+        await (await self._store()).write(lambda db: _SECRETS.remove(db, "", _digest(session)))
+
+    async def _store(self) -> Store:
+        if self._viewer:
+            raise NotAllowed("Users are managed by the host alone. Use the runtime itself, or `backstay users`.")
+        return (await self._opening.engine()).store
+
+
+class Users(Blocking):
+    """`AsyncUsers` without `await`."""
+
+    add = blocking(AsyncUsers.add)
+    link = blocking(AsyncUsers.link)
+    list = blocking(AsyncUsers.list)
+    revoke = blocking(AsyncUsers.revoke)
+
+
+def _user(name: str, tenant: str | None, roles: Iterable[str]) -> Caller:
+    user = Caller(caller_of(name).id, [roles] if isinstance(roles, str) else [*roles], tenant)
+    if role_of(user) is None:  # or a misspelt "viewer" would be let act
+        hint = "".join(nearest(role.lower(), ROLES) for role in user.roles)
+        raise InvalidInput(f"A user needs one of the roles {', '.join(ROLES)}, beside any of your own.{hint}")
+    return user
+
+
+def _find(db: Connection, name: str, tenant: str | None) -> Caller:
+    if user := _USERS.get(db, Caller("", tenant=tenant).tenant or "", caller_of(name).id):
+        return user
+    where = f"in tenant {tenant!r}" if tenant else "without a tenant"
+    raise NotFound(f"There is no user {name!r} {where}. `backstay users list` shows them.")
+
+
+def _issue(db: Connection, user: Caller, kind: Kind) -> str:
+    secret, now = f"bst_{secrets.token_hex(24)}", clock.now()
+    alike = _SECRETS.newest(db, "", parent=_key(user), state=kind)
+    if kind == "token" and len(alike) >= MAX_SECRETS:
+        raise InvalidInput(
+            f"{user.id} has {MAX_SECRETS} tokens, which is the limit. Revoke the user, and add them again."
+        )
+    for old in (*alike[MAX_SECRETS - 1 :], *_SECRETS.due(db, now)):
+        _SECRETS.remove(db, "", old.digest)
+    new = Secret(_digest(secret), user.id, user.tenant or "", kind, now + LIFETIME[kind] if kind in LIFETIME else None)
+    _SECRETS.put(db, "", new.digest, new, parent=_key(user), state=kind, due=new.expires)
+    return secret
+
+
+def _holder(db: Connection, secret: str, kind: Kind) -> Caller | None:
+    found = _SECRETS.get(db, "", _digest(secret))
+    if found is None or found.kind != kind or (found.expires and found.expires <= clock.now()):
+        return None
+    return _USERS.get(db, found.tenant, found.name)
+
+
+def _digest(secret: str) -> str:
+    """A secret has 192 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(storable(secret.strip()).encode()).hexdigest()
+
+
+def _key(user: Caller) -> str:
+    return f"{user.tenant or ''}{SEPARATOR}{user.id}"

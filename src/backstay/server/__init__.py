@@ -1,0 +1,14 @@
+"""The HTTP API and the web app, as one ASGI app. A thin layer: every rule is the runtime's, behind `as_caller`."""
+
+try:
+    import fastapi as _  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "backstay.server needs FastAPI. Run `pip install '.[server]'` in a clone of Backstay, "
+        "or `pip install 'backstay[server] @ git+URL'` with the URL of its repository."
+    ) from error
+
+from backstay.server.app import create_app
+from backstay.server.site import Limits
+
+__all__ = ["Limits", "create_app"]

@@ -1,0 +1,138 @@
+"""Routes about the caller: signing in and out, who they are, what they have spent, and what is remembered of them."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Annotated
+from urllib.parse import quote
+
+from fastapi import Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from backstay.core.caller import Caller
+from backstay.journal.memories import Item, Scope
+from backstay.runtime.access import holds
+from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.runtime.browsing import Browsing, Standing
+from backstay.runtime.memory import MAX_HITS
+from backstay.runtime.usage import Usage
+from backstay.runtime.users import LIFETIME
+from backstay.server.errors import not_signed_in
+from backstay.server.front import Id, Site, View, cookie_name
+from backstay.server.shapes import Body, Page, Paging, Routes, json_response
+from backstay.server.site import Limits
+
+route = Routes("account")
+
+
+@dataclass(frozen=True)
+class Me:
+    """`can` has `run`, `approve` and `administer`. With `session`, the caller can sign out."""
+
+    id: str
+    tenant: str | None
+    roles: list[str]
+    can: dict[str, bool]
+    session: bool
+    limits: Limits
+
+
+class SignIn(Body):
+    token: str
+
+
+class NewMemory(Body):
+    text: str
+    agent: str = ""
+
+
+def browsing(rt: AsyncRuntime) -> Browsing:
+    return Browsing(rt._opening, rt._viewer)
+
+
+@route("GET /health")
+async def health(site: Site) -> dict[str, str]:
+    """Whether the store answers."""
+    await (await site.runtime._opening.engine()).store.read(lambda db: db.execute("SELECT 1").fetchone())
+    return {"status": "ok"}
+
+
+@route("GET /sign-in", 303)
+async def follow_link(request: Request, site: Site, code: str) -> Response:
+    """Spend a link's code on a browser session, and go to the web app."""
+    if site.authenticate is None and (found := await site.runtime.users._sign_in(code, "link")):
+        return _with_cookie(request, RedirectResponse("../", 303), found[1])
+    return RedirectResponse("../" if request.state.caller else "../?link=spent", 303)
+
+
+@route("POST /session")
+async def sign_in(request: Request, site: Site, body: SignIn) -> Response:
+    """Trade a token for a browser session. It answers as `/me` does."""
+    if site.authenticate is None and (found := await site.runtime.users._sign_in(body.token, "token", "link")):
+        return _with_cookie(request, json_response(_me(found[0], True, site.limits)), found[1])
+    raise not_signed_in("That token is not known, or was revoked. `backstay users add` makes a new one.")
+
+
+@route("DELETE /session", 204)
+async def sign_out(request: Request, site: Site) -> Response:
+    await site.runtime.users._sign_out(request.cookies.get(cookie_name(request), ""))
+    return _with_cookie(request, Response(None, 204), "")
+
+
+@route("GET /me")
+async def who_am_i(request: Request, site: Site) -> Me:
+    return _me(request.state.caller, site.authenticate is None and cookie_name(request) in request.cookies, site.limits)
+
+
+@route("GET /usage")
+async def get_usage(
+    rt: View,
+    since: Annotated[date | None, Query(ge=date(1970, 1, 2), le=date(9000, 1, 1))] = None,
+    until: Annotated[date | None, Query(ge=date(1970, 1, 2), le=date(9000, 1, 1))] = None,
+    tz: str = "UTC",
+    agent: str | None = None,
+    everyone: bool = False,
+) -> Usage:
+    """What was spent from the start of `since` to the start of `until`."""
+    return await rt.usage(since=since, until=until, tz=tz, agent=agent, everyone=everyone)
+
+
+@route("GET /limits")
+async def list_limits(rt: View, page: Paging) -> Page[Standing]:
+    """The spend limits that bind the caller, with what is used of each."""
+    return page.within(await browsing(rt).limits())
+
+
+@route("GET /memory")
+async def list_memory(request: Request, rt: View, page: Paging, q: str = "", agent: str | None = None) -> Page[Item]:
+    """The caller's items, newest first. With `q`, the best hits. `agent` keeps those of one agent's scope."""
+    scope = Scope(caller=request.state.caller.id, agent=agent or "")
+    if q.strip():
+        scopes = {scope, *(each.scope for each in await rt.memory.list())} if agent is None else {scope}
+        wanted = min((page.number or 0) + page.limit + 1, MAX_HITS)
+        hits = {hit.id: hit for each in scopes for hit in await rt.memory.search(q, scope=each, k=wanted)}
+        return page.within(sorted(hits.values(), key=lambda hit: (-hit.score, hit.id)))
+    return page.of(
+        await rt.memory.list(scope=None if agent is None else scope, limit=page.limit + 1, before=page.cursor)
+    )
+
+
+@route("POST /memory", 201)
+async def add_memory(request: Request, rt: View, body: NewMemory) -> dict[str, str]:
+    return {"id": await rt.memory.add(body.text, scope=Scope(caller=request.state.caller.id, agent=body.agent))}
+
+
+@route("DELETE /memory/{item}")
+async def forget(rt: View, item: Id) -> None:
+    await rt.memory.forget(item)
+
+
+def _me(caller: Caller, session: bool, limits: Limits) -> Me:
+    can = {"run": holds(caller, "member"), "approve": holds(caller, "approver"), "administer": holds(caller, "admin")}
+    return Me(caller.id, caller.tenant, [*caller.roles], can, session, limits)
+
+
+def _with_cookie(request: Request, response: Response, session: str) -> Response:
+    path, age = quote(request.scope.get("root_path", "")) or "/", LIFETIME["session"] if session else 0
+    secure = request.scope["scheme"] == "https" or request.headers.get("X-Forwarded-Proto") == "https"
+    response.set_cookie(cookie_name(request), session, age, path=path, secure=secure, httponly=True, samesite="lax")
+    return response

@@ -1,0 +1,128 @@
+"""Routes by which a person decides what may happen, and takes back what did."""
+
+import dataclasses
+from typing import Any
+
+from pydantic import StrictBool
+
+from backstay.core.redact import redact, redact_value
+from backstay.runtime import undoing
+from backstay.runtime.browsing import Offered
+from backstay.runtime.views import Approval
+from backstay.server.account import browsing
+from backstay.server.front import Id, View
+from backstay.server.shapes import Body, Name, Page, Paging, Routes
+from backstay.undo.report import Action, UndoItem, UndoReport
+
+route = Routes("approvals and undo")
+
+
+class Consent(Body):
+    """`args` replaces all the call's arguments. `grant` also allows the tool, or a command prefix, for the thread."""
+
+    args: dict[str, Any] | None = None
+    grant: StrictBool | str = False
+
+
+class Denial(Body):
+    reason: str = ""
+
+
+class Answer(Body):
+    value: Any
+
+
+class Reversal(Body):
+    """`skip` and `force` name places to leave or to overwrite. True means all those that are in conflict."""
+
+    dry_run: bool = False
+    skip: StrictBool | tuple[Name, ...] = ()
+    force: StrictBool | tuple[Name, ...] = ()
+
+
+@route("GET /approvals")
+async def list_approvals(rt: View, page: Paging) -> Page[Offered]:
+    """The pending ones, oldest first. Their arguments are whole and exact."""
+    found = await rt.approvals(limit=page.limit + 1, after=page.cursor)
+    return page.of(await browsing(rt).approvals([each.id for each in found]))
+
+
+@route("GET /approvals/{approval}")
+async def get_approval(rt: View, approval: Id) -> Offered:
+    return (await browsing(rt).approvals([approval]))[0]
+
+
+@route("GET /runs/{run}/approvals")
+async def list_approvals_of_run(rt: View, run: Id, page: Paging) -> Page[Offered]:
+    """All that the run and its subagents have asked, with the decisions."""
+    return page.within(await browsing(rt).approvals([each.id for each in await rt.approvals(run)]))
+
+
+@route("POST /approvals/{approval}/approve")
+async def approve(rt: View, approval: Id, body: Consent | None = None) -> Approval:
+    return await rt.approve(approval, **dict(body or Consent()))
+
+
+@route("POST /approvals/{approval}/deny")
+async def deny(rt: View, approval: Id, body: Denial | None = None) -> Approval:
+    return await rt.deny(approval, reason=body.reason if body else "")
+
+
+@route("POST /approvals/{approval}/answer")
+async def answer(rt: View, approval: Id, body: Answer) -> Approval:
+    """Answer a question, or say with true or false whether an interrupted call happened."""
+    return await rt.answer(approval, body.value)
+
+
+@route("DELETE /grants/{approval}")
+async def revoke_grant(rt: View, approval: Id) -> None:
+    await rt.revoke(approval)
+
+
+@route("GET /runs/{run}/actions")
+async def list_actions(rt: View, run: Id, page: Paging) -> Page[Action]:
+    """The calls that were not reads, with those of its subagents, oldest first."""
+    found = page.within(await rt.actions(run))
+    return Page([dataclasses.replace(a, arguments=redact_value(a.arguments)) for a in found.items], found.next)
+
+
+@route("GET /runs/{run}/diff")
+async def get_diff(rt: View, run: Id, page: Paging) -> Page[UndoItem]:
+    """What the run changed, place by place."""
+    found = page.within(await undoing.diff(await rt._opening.engine(), run, rt._viewer))
+    return Page([dataclasses.replace(each, diff=redact(each.diff)) for each in found.items], found.next)
+
+
+@route("POST /runs/{run}/undo")
+async def undo_run(rt: View, run: Id, body: Reversal | None = None) -> UndoReport:
+    """Take back all of a run's actions. A dry run shows the diffs and conflicts; otherwise a conflict is a 409."""
+    return _shown(await rt.undo(run, **dict(body or Reversal())))
+
+
+@route("POST /runs/{run}/redo")
+async def redo_run(rt: View, run: Id, body: Reversal | None = None) -> UndoReport:
+    return _shown(await rt.redo(run, **dict(body or Reversal())))
+
+
+@route("POST /runs/{run}/rewind")
+async def rewind(rt: View, run: Id, body: Reversal | None = None) -> UndoReport:
+    """Undo a run and the later ones of its thread, and take them out of the model's context."""
+    return _shown(await rt.rewind(run, **dict(body or Reversal())))
+
+
+@route("POST /actions/{action}/undo")
+async def undo_action(rt: View, action: Id, body: Reversal | None = None) -> UndoReport:
+    return await undo_run(rt, action, body)
+
+
+@route("POST /actions/{action}/redo")
+async def redo_action(rt: View, action: Id, body: Reversal | None = None) -> UndoReport:
+    return await redo_run(rt, action, body)
+
+
+def _shown(report: UndoReport) -> UndoReport:
+    lists = (report.reverted, report.irreversible, report.skipped, report.conflicts)
+    reverted, irreversible, skipped, conflicts = (
+        tuple(dataclasses.replace(each, diff=redact(each.diff)) for each in items) for items in lists
+    )
+    return UndoReport(reverted, irreversible, skipped, conflicts, report.partial)

@@ -1,0 +1,71 @@
+"""What a client is told when a request is refused: one shape, whoever refuses it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from fastapi import Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from backstay.core import errors
+from backstay.core.log import log
+from backstay.core.messages import storable
+from backstay.core.redact import redact
+from backstay.loop.invocation import describe
+from backstay.server.shapes import json_response
+from backstay.undo.report import UndoItem
+
+_STATUS: dict[type, int] = {
+    errors.NotAllowed: 403,
+    errors.NotFound: 404,
+    errors.InvalidInput: 422,
+    errors.DefinitionError: 422,
+    errors.RuntimeUnavailable: 503,
+    errors.StoreError: 503,
+    errors.ModelError: 503,
+    errors.BackstayError: 409,
+}
+
+
+@dataclass(frozen=True)
+class Error:
+    """`error` names the kind, and `message` the cause and the remedy. Only an `UndoConflict` has `conflicts`."""
+
+    error: str
+    message: str
+    conflicts: tuple[UndoItem, ...] = ()
+
+
+class Refusal(errors.BackstayError):
+    """A refusal that is the server's own, and not the runtime's."""
+
+    def __init__(self, status: int, name: str, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.name, self.headers = status, name, headers
+
+
+def not_signed_in(message: str) -> Refusal:
+    return Refusal(401, "NotSignedIn", message, {"WWW-Authenticate": "Bearer"})
+
+
+def refusal(error: Exception) -> Response:
+    name, message, headers = type(error).__name__, str(error), getattr(error, "headers", None)
+    match error:
+        case Refusal():
+            status, name = error.status, error.name
+        case HTTPException():
+            status, message = error.status_code, f"{error.detail}. The routes are listed at /v1/openapi.json."
+            name = HTTPStatus(status).phrase.replace(" ", "")
+        case RequestValidationError():
+            faults = (f"{'.'.join(map(str, each['loc'])):.100}: {each['msg']}" for each in error.errors()[:5])
+            status, name, message = 422, "InvalidInput", f"The request does not fit. {'; '.join(faults)}."
+        case errors.StoreError():  # its message names the host's files
+            log.error("%s", error)
+            status, message = 503, "The store cannot be used at the moment. The server's log says why."
+        case errors.BackstayError():
+            status = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
+        case _:
+            log.error("A request failed: %s", describe(error), exc_info=error)
+            status, name, message = 500, "InternalError", "The request failed. The server's log says why."
+    return json_response(Error(name, redact(storable(message)), getattr(error, "conflicts", ())), status, headers)

@@ -1,0 +1,98 @@
+"""Routes for agents, for what they may be made of, and for their schedules."""
+
+from typing import Any
+
+from fastapi import Request
+
+from backstay.core.agent import Mode
+from backstay.runtime.access import require
+from backstay.runtime.agents import AgentInfo, Choices
+from backstay.runtime.schedules import Schedule
+from backstay.runtime.ticks import Missed
+from backstay.server.front import Id, Site, View
+from backstay.server.shapes import Body, Name, NewBudget, Page, Paging, Routes
+
+route = Routes("agents")
+
+
+class NewAgent(Body):
+    """`model`, `tools` and `skills` are names out of the catalog."""
+
+    instructions: str = ""
+    model: Name | None = None
+    tools: tuple[Name, ...] = ()
+    skills: tuple[Name, ...] = ()
+    approval: Mode = "declared"
+    budget: NewBudget | None = None
+    description: str = ""
+
+
+class NewSchedule(Body):
+    """Give either `cron` or `at`. A known `id` replaces that schedule."""
+
+    agent: Name
+    prompt: str
+    cron: Name | None = None
+    at: Name | None = None
+    tz: Name = "UTC"
+    id: Name | None = None
+    missed: Missed = "once"
+    context: Any = None
+
+
+@route("GET /agents")
+async def list_agents(rt: View, page: Paging) -> Page[AgentInfo]:
+    return page.within(await rt.agents.list())
+
+
+@route("GET /agents/{agent}")
+async def get_agent(rt: View, agent: Id) -> AgentInfo:
+    return await rt.agents.get(agent)
+
+
+@route("PUT /agents/{agent}")
+async def save_agent(rt: View, agent: Id, body: NewAgent) -> AgentInfo:
+    """Make an agent, or its next version. A run keeps the version that it started with."""
+    return await rt.agents.save(agent, **dict(body, budget=body.budget and body.budget.budget()))
+
+
+@route("DELETE /agents/{agent}")
+async def remove_agent(rt: View, agent: Id) -> None:
+    await rt.agents.remove(agent)
+
+
+@route("GET /catalog")
+async def get_catalog(rt: View) -> Choices:
+    return await rt.agents.choices()
+
+
+@route("GET /schedules")
+async def list_schedules(rt: View, page: Paging) -> Page[Schedule]:
+    return page.of(await rt.schedules.list(limit=page.limit + 1, before=page.cursor))
+
+
+@route("POST /schedules", 201)
+async def add_schedule(request: Request, rt: View, site: Site, body: NewSchedule) -> Schedule:
+    require(request.state.caller, "member", "make schedules")  # before the host's function is asked
+    context = await site.context_for(request.state.caller, body.agent, body.context)
+    return await rt.schedules.add(**dict(body, context=context))
+
+
+@route("GET /schedules/{schedule}")
+async def get_schedule(rt: View, schedule: Id) -> Schedule:
+    return await rt.schedules.get(schedule)
+
+
+@route("DELETE /schedules/{schedule}")
+async def remove_schedule(rt: View, schedule: Id) -> None:
+    await rt.schedules.remove(schedule)
+
+
+@route("POST /schedules/{schedule}/pause")
+async def pause_schedule(rt: View, schedule: Id) -> Schedule:
+    return await rt.schedules.pause(schedule)
+
+
+@route("POST /schedules/{schedule}/resume")
+async def resume_schedule(rt: View, schedule: Id) -> Schedule:
+    return await rt.schedules.resume(schedule)

@@ -1,0 +1,219 @@
+"""Routes that start, follow, steer and inspect runs."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+import pydantic_core
+from fastapi import Header, Query, Request, Response
+from pydantic import Field
+
+from backstay.core.agent import Mode
+from backstay.core.caller import Caller
+from backstay.core.errors import InvalidInput
+from backstay.core.names import nearest
+from backstay.core.redact import redact, redact_value
+from backstay.runtime import views
+from backstay.runtime.access import require
+from backstay.runtime.browsing import Said, said
+from backstay.runtime.changes import IfBusy
+from backstay.runtime.inputs import MAX_ATTACHMENTS
+from backstay.runtime.timeline import Step
+from backstay.runtime.uploads import Uploads
+from backstay.runtime.usage import Usage
+from backstay.runtime.views import Approval, InterruptedCall, Status, Thread
+from backstay.server.account import browsing
+from backstay.server.front import Id, Site, View
+from backstay.server.shapes import Body, Name, NewBudget, Page, Paging, Routes
+from backstay.server.streaming import stream
+
+route = Routes("runs")
+_EVENTS: dict[int, Any] = {200: {"content": {"text/event-stream": {}}}}
+
+
+@dataclass(frozen=True)
+class Run:
+    """`output` is null unless it completed. `approvals` are those that are pending."""
+
+    id: str
+    thread: str
+    agent: str
+    status: Status
+    reason: str | None
+    message: str
+    output: Any
+    approvals: tuple[Approval, ...]
+    interrupted: tuple[InterruptedCall, ...]
+    usage: Usage
+    title: str
+    caller: Caller
+    group: str | None
+    parent: str | None
+    root: str
+    created_at: datetime
+    updated_at: datetime
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What the model saw at one step, but for secrets. `estimate` has the tokens of each kind of content."""
+
+    run: str
+    step: int
+    steps: int
+    model: str
+    instructions: str
+    tools: list[dict[str, Any]]
+    output_schema: dict[str, Any] | None
+    messages: list[Said]
+    estimate: Mapping[str, int]
+    input_tokens: int | None
+    templates: tuple[str, ...]
+
+
+class NewRun(Body):
+    """A known `run_id` gives that run. `model` is a profile of the catalog, and `approval` can only ask for more."""
+
+    agent: Name
+    prompt: str
+    run_id: Name | None = None
+    thread: Name | None = None
+    uploads: Annotated[tuple[Name, ...], Field(max_length=MAX_ATTACHMENTS)] = ()
+    model: Name | None = None
+    skill: Name | None = None
+    approval: Mode | None = None
+    if_busy: IfBusy = "queue"
+    context: Any = None
+
+
+class Steering(Body):
+    text: str
+
+
+class Resumption(Body):
+    budget: NewBudget | None = None
+
+
+class NewFork(Body):
+    thread: Name | None = None
+
+
+@route("POST /runs", 201)
+async def start_run(request: Request, rt: View, site: Site, body: NewRun) -> Run:
+    """Put a run on disk and answer at once. Without a `thread` it gets a new one."""
+    require(request.state.caller, "member", "start a run")
+    catalog = rt._opening.settings.catalog
+    profiles = catalog.models if catalog else {}
+    if body.model is not None and body.model not in profiles:
+        raise InvalidInput(f"There is no model profile {body.model!r}.{nearest(body.model, profiles)} See /v1/catalog.")
+    run = await rt.start(
+        await rt.agents.load(body.agent),
+        **body.model_dump(include={"prompt", "run_id", "thread", "skill", "approval", "if_busy"}),
+        context=await site.context_for(request.state.caller, body.agent, body.context),
+        attachments=await Uploads(rt._opening, rt._viewer).get(body.uploads),
+        model=None if body.model is None else profiles[body.model],
+    )
+    return _shown(run)
+
+
+@route("GET /runs")
+async def list_runs(
+    rt: View,
+    page: Paging,
+    thread: str | None = None,
+    agent: str | None = None,
+    status: Status | None = None,
+    parent: str | None = None,
+    everyone: bool = False,
+) -> Page[Run]:
+    """Newest first. A subagent's runs are listed under their `parent`."""
+    where: dict[str, Any] = {"thread": thread, "agent": agent, "status": status, "parent": parent}
+    found = await rt.runs(**where, everyone=everyone, limit=page.limit + 1, before=page.cursor)
+    return page.of([_shown(each) for each in found])
+
+
+@route("GET /runs/{run}")
+async def get_run(rt: View, site: Site, run: Id, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Run:
+    """With `wait`, it answers once the run has ended or waits for a person, or else after that many seconds."""
+    if wait:  # however that ends, the look below says how things stand
+        await asyncio.gather(site.until_stopped(rt.wait(run, wait)), return_exceptions=True)
+    return _shown(await rt.get(run))
+
+
+@route("GET /runs/{run}/events", responses=_EVENTS, response_class=Response)
+async def follow_run(
+    request: Request,
+    rt: View,
+    run: Id,
+    after: Annotated[int, Query(ge=0, le=10**15)] = 0,
+    last_event_id: Annotated[str, Header(pattern="^[0-9]{0,15}$")] = "",
+) -> Response:
+    """The events after that id, live. Once the run has ended or waits, the last frame is an `end` event."""
+
+    async def frames() -> AsyncIterator[bytes]:
+        yield b"retry: 1000\n\n"
+        async for event in rt.events(run, int(last_event_id or after)):
+            yield b"%sdata: %s\n\n" % (b"id: %d\n" % event.id if event.id else b"", msgspec.json.encode(event))
+        yield b'event: end\ndata: {"type":"end"}\n\n'
+
+    await rt._find(await rt._opening.engine(), run)
+    return stream(request, frames())
+
+
+@route("POST /runs/{run}/messages")
+async def steer_run(rt: View, run: Id, body: Steering) -> None:
+    """Give a run a message, which its model reads at the next step."""
+    await rt.send(run, body.text)
+
+
+@route("POST /runs/{run}/cancel")
+async def cancel_run(rt: View, run: Id) -> Run:
+    return _shown(await rt.cancel(run))
+
+
+@route("POST /runs/{run}/resume")
+async def resume_run(rt: View, run: Id, body: Resumption | None = None) -> Run:
+    """Continue a run that stopped or failed, and answer at once. Only an admin may give a `budget`."""
+    await browsing(rt).take_up(run, body.budget.budget() if body and body.budget else None)
+    return _shown(await rt.get(run))
+
+
+@route("POST /runs/{run}/fork", 201)
+async def fork_run(rt: View, run: Id, body: NewFork | None = None) -> Thread:
+    """Make a thread that has the conversation up to just before this run."""
+    return await browsing(rt).thread(await rt.fork(run, thread=body.thread if body else None))
+
+
+@route("GET /runs/{run}/timeline")
+async def get_timeline(rt: View, run: Id, page: Paging) -> Page[Step]:
+    return page.within(await browsing(rt).timeline(run))
+
+
+@route("GET /runs/{run}/prompt")
+async def get_prompt(rt: View, run: Id, step: int | None = None) -> Prompt:
+    """What the model saw at a step, by default the last."""
+    seen = await rt.prompt(run, step)
+    shown: dict[str, Any] = {
+        "instructions": redact(seen.instructions),
+        "tools": [
+            {"name": each.name, "description": each.description, "parameters": each.schema} for each in seen.tools
+        ],
+        "messages": [said(index, message) for index, message in enumerate(seen.messages)],
+    }
+    return Prompt(**{field.name: getattr(seen, field.name) for field in dataclasses.fields(Prompt)} | shown)
+
+
+def _shown(run: views.Run) -> Run:
+    """A structured answer is given as it was stored, whatever type the agent has now."""
+    output = run._ended and run._ended.output
+    shown = {
+        "output": redact_value(
+            pydantic_core.from_json(output) if output and run._ended and run._ended.structured else output
+        ),
+        "interrupted": tuple(dataclasses.replace(c, arguments=redact_value(c.arguments)) for c in run.interrupted),
+    }
+    return Run(**{name: value for name, value in vars(run).items() if not name.startswith("_")} | shown)

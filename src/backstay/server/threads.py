@@ -1,0 +1,119 @@
+"""Routes for threads: their messages, and the files that go in and come out."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from fastapi import Path, Query, Request, Response
+
+from backstay.guard.grants import Grant
+from backstay.runtime.browsing import Attachment, File, Said, described
+from backstay.runtime.titles import cleaned
+from backstay.runtime.uploads import Uploads
+from backstay.runtime.views import Thread
+from backstay.server.account import browsing
+from backstay.server.front import Id, View
+from backstay.server.shapes import Body, Name, Page, Paging, Routes
+
+route = Routes("threads")
+Place = Annotated[int, Path(ge=0, le=10**9)]
+_BYTES: dict[str, Any] = {"content": {"*/*": {}}}
+
+
+class NewThread(Body):
+    """`history` holds messages in the Chat Completions form."""
+
+    id: Name | None = None
+    title: Name | None = None
+    history: tuple[dict[str, Any], ...] = ()
+
+
+class NewTitle(Body):
+    title: Name
+
+
+@dataclass(frozen=True)
+class Uploaded(Attachment):
+    id: str
+
+
+@route("GET /threads")
+async def list_threads(
+    rt: View, page: Paging, q: Annotated[str, Query(max_length=200)] = "", everyone: bool = False
+) -> Page[Thread]:
+    """Newest first. `q` keeps those with all its words in their title or at the start of a prompt."""
+    return page.of(await rt.threads(search=q, limit=page.limit + 1, before=page.cursor, everyone=everyone))
+
+
+@route("POST /threads", 201)
+async def create_thread(rt: View, body: NewThread | None = None) -> Thread:
+    body = body or NewThread()
+    title = body.title and cleaned(body.title)
+    thread = await rt.create_thread(id=body.id, history=body.history)
+    if title:
+        await rt.rename(thread, title)
+    return await browsing(rt).thread(thread)
+
+
+@route("GET /threads/{thread}")
+async def get_thread(rt: View, thread: Id) -> Thread:
+    return await browsing(rt).thread(thread)
+
+
+@route("PATCH /threads/{thread}")
+async def rename_thread(rt: View, thread: Id, body: NewTitle) -> Thread:
+    await rt.rename(thread, body.title)
+    return await browsing(rt).thread(thread)
+
+
+@route("DELETE /threads/{thread}")
+async def delete_thread(rt: View, thread: Id) -> None:
+    await rt.delete(thread)
+
+
+@route("GET /threads/{thread}/messages")
+async def list_messages(rt: View, thread: Id, page: Paging) -> Page[Said]:
+    """Newest first, without those of rewound runs."""
+    return page.of(await browsing(rt).messages(thread, page.limit + 1, page.number), lambda each: each.index)
+
+
+@route("GET /threads/{thread}/messages/{index}/attachments/{number}", responses={200: _BYTES}, response_class=Response)
+async def get_attachment(rt: View, thread: Id, index: Place, number: Place) -> Response:
+    about, data = await browsing(rt).attachment(thread, index, number)
+    is_picture = about.media_type in ("image/png", "image/jpeg", "image/gif", "image/webp")
+    return Response(data, media_type=about.media_type) if is_picture else _download(about.name, data)
+
+
+@route("GET /threads/{thread}/files")
+async def list_files(rt: View, thread: Id, page: Paging) -> Page[File]:
+    """The files that the thread's runs wrote, unless that was undone."""
+    return page.within(await browsing(rt).files(thread))
+
+
+@route("GET /threads/{thread}/file", responses={200: _BYTES}, response_class=Response)
+async def get_file(rt: View, thread: Id, path: str) -> Response:
+    return _download(path, await browsing(rt).file(thread, path))
+
+
+@route("GET /threads/{thread}/export", responses={200: _BYTES}, response_class=Response)
+async def export_thread(rt: View, thread: Id) -> Response:
+    """The thread's entries as JSON Lines."""
+    return _download(f"{thread}.jsonl", (await rt.export(thread)).encode())
+
+
+@route("GET /threads/{thread}/grants")
+async def list_grants(rt: View, thread: Id, page: Paging) -> Page[Grant]:
+    return page.within(await rt.grants(thread))
+
+
+@route("POST /uploads", 201, openapi_extra={"requestBody": {"content": {"application/octet-stream": {}}}})
+async def upload(request: Request, rt: View, name: Name) -> Uploaded:
+    """Keep a text file, a picture or a PDF for a day, for a run to name in `uploads`. The body is the file's bytes."""
+    id, part = await Uploads(rt._opening, rt._viewer).add(name, await request.body())
+    return Uploaded(**vars(described(part)), id=id)
+
+
+def _download(path: str, data: bytes) -> Response:
+    """Never shown as a page: a model may have written it."""
+    disposition = f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}"
+    return Response(data, headers={"Content-Disposition": disposition}, media_type="application/octet-stream")
