@@ -1,0 +1,80 @@
+"""Try an agent on cases, or compare two, without any effect on the world.
+
+Each trial has its own copy of the files. An outside tool gives its recorded result or a simulator's, and is not called.
+"""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar, Unpack, overload
+
+from backstay.core.agent import Agent
+from backstay.core.errors import InvalidInput, NotAllowed
+from backstay.learning.cases import Case, Cases, ToolCall, read_cases
+from backstay.learning.comparison import Comparison, Evaluation, Pair, Trial, contains, exact
+from backstay.runtime import evaluation
+from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.runtime.blocking import Runtime
+from backstay.runtime.engine import Engine
+from backstay.runtime.evaluation import Options
+
+__all__ = [
+    "Case",
+    "Comparison",
+    "Evaluation",
+    "Pair",
+    "ToolCall",
+    "Trial",
+    "compare",
+    "contains",
+    "evaluate",
+    "exact",
+    "read_cases",
+]
+R = TypeVar("R")
+
+
+@overload
+def evaluate(rt: Runtime, agent: Agent, cases: Cases, **options: Unpack[Options]) -> Evaluation: ...
+@overload
+def evaluate(
+    rt: AsyncRuntime, agent: Agent, cases: Cases, **options: Unpack[Options]
+) -> Coroutine[Any, Any, Evaluation]: ...
+def evaluate(rt: Runtime | AsyncRuntime, agent: Agent, cases: Cases, **options: Unpack[Options]) -> Any:
+    """Run an agent afresh on each case, and score it. With an `AsyncRuntime`, await the result.
+
+    Args:
+        cases: A file's path, or a list of cases.
+        scorers: Functions of the finished run. By default the agent's scorer, else `contains`.
+        repeats: How often each case is tried.
+        simulators: By tool name, a function of the tool's arguments that stands in for it.
+        budget: Its `usd` and `tokens` bound the whole evaluation.
+        concurrency: How many runs go at once; 4 unless set.
+        id: Given again, what was scored under it is read back, not run. It is also the runs' `group`.
+        skill: Applied from the start, in cases that are not past runs.
+        sandbox: Makes a trial's sandbox from its folder, if the agent's own will not do.
+        on_trial: Called with each trial as it ends. It must be quick.
+    """
+    return _on(rt, lambda engine: evaluation.evaluate(engine, agent, cases, **options))
+
+
+@overload
+def compare(rt: Runtime, old: Agent, new: Agent, cases: Cases, **options: Unpack[Options]) -> Comparison: ...
+@overload
+def compare(
+    rt: AsyncRuntime, old: Agent, new: Agent, cases: Cases, **options: Unpack[Options]
+) -> Coroutine[Any, Any, Comparison]: ...
+def compare(rt: Runtime | AsyncRuntime, old: Agent, new: Agent, cases: Cases, **options: Unpack[Options]) -> Any:
+    """Run both agents on each case, and judge the pairs. It takes the options of `evaluate`."""
+    return _on(rt, lambda engine: evaluation.compare(engine, old, new, cases, **options))
+
+
+def _on(rt: Runtime | AsyncRuntime, work: Callable[[Engine], Awaitable[R]]) -> R | Awaitable[R]:
+    if not isinstance(rt, Runtime | AsyncRuntime):
+        raise InvalidInput(f"An evaluation takes a Runtime first, not {rt!r:.40}.")
+    inner = rt._async if isinstance(rt, Runtime) else rt
+
+    async def run() -> R:
+        if inner._viewer:
+            raise NotAllowed("An evaluation acts for any caller, so no caller may ask for one. Use the runtime itself.")
+        return await work(await inner._opening.engine())
+
+    return rt._background.call(run) if isinstance(rt, Runtime) else run()

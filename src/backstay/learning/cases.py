@@ -1,0 +1,215 @@
+"""What an agent is tried on, and how that is read from a file."""
+
+import csv
+import dataclasses
+import functools
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeAlias
+
+from backstay.core.caller import Caller, caller_of
+from backstay.core.errors import InvalidInput
+from backstay.core.messages import Content, Message, storable, stored_json
+from backstay.core.names import check_label, nearest
+
+MAX_CASES = 10_000
+MAX_BYTES = 32 * 2**20
+_OTHER_NAMES = {
+    **dict.fromkeys(("input", "question", "task"), "prompt"),
+    **dict.fromkeys(("answer", "expected_answer", "expected_output", "target", "ideal"), "expected"),
+    "name": "id",
+    "run_id": "run",
+}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call and what came of it. In a case, one with no `arguments` answers any call of its tool."""
+
+    tool: str
+    arguments: Mapping[str, Any] | None = None
+    result: Any = ""
+    failed: bool = False
+    # Of a recorded call: its result with any images, and whether it changed files, which no result can stand for.
+    _parts: tuple[Content, ...] | None = field(default=None, repr=False, compare=False)
+    _changed_files: bool = field(default=False, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One task to try an agent on.
+
+    Args:
+        prompt: What the agent is asked.
+        expected: Whatever the scorers compare its answer with.
+        id: Its name in reports. By default its number, or its `run`.
+        files: A folder, or texts by path, that the sandbox starts with. By default the sandbox's own files.
+        context: The run's context.
+        caller: Who the run acts for.
+        history: The conversation before the prompt, as for `create_thread`.
+        calls: The results that outside tools give.
+        run: A past run to do again. It brings its own prompt, files, context, caller, history and calls.
+    """
+
+    prompt: str = ""
+    expected: Any = None
+    _: KW_ONLY
+    id: str = ""
+    files: str | os.PathLike[str] | Mapping[str, str] | None = None
+    context: Any = None
+    caller: Caller | str | None = None
+    history: Sequence[Message | Mapping[str, Any]] = ()
+    calls: Sequence[ToolCall] = ()
+    run: str | None = None
+
+
+Cases: TypeAlias = str | os.PathLike[str] | Iterable[Case | Mapping[str, Any] | str]
+_FIELDS = [each.name for each in dataclasses.fields(Case)]
+
+
+def as_cases(given: Cases, home: Path = Path()) -> list[Case]:
+    """Checked, and each with an id of its own. Folders are found from `home`."""
+    if isinstance(given, str | os.PathLike):
+        return read_cases(given)
+    cases: dict[str, Case] = {}
+    many = isinstance(given, Iterable) and not isinstance(given, Mapping)
+    for number, item in enumerate(given if many else [given], 1):
+        if number > MAX_CASES:
+            raise InvalidInput(f"There are over {MAX_CASES:,} cases, which is the limit. Split them.")
+        try:
+            case = _checked(item if isinstance(item, Case) else _from_data(item), number, home)
+        except (InvalidInput, TypeError, ValueError, RecursionError) as error:
+            raise InvalidInput(f"Case {number} cannot be used. {error}") from None
+        if cases.setdefault(case.id, case) is not case:
+            raise InvalidInput(f"Two cases have the id {case.id!r}. Give each its own.")
+    return list(cases.values())
+
+
+def read_cases(path: str | os.PathLike[str]) -> list[Case]:
+    """From JSON Lines, JSON, YAML, CSV or TSV, in any of the usual encodings."""
+    from backstay.sandbox.text import format_of
+
+    file = Path(path).expanduser()
+    parse = _PARSERS.get(file.suffix.lower())
+    try:
+        with file.open("rb") as opened:
+            data = opened.read(MAX_BYTES + 1)
+        if parse is None:
+            raise ValueError(f"Its name must end in one of {', '.join(_PARSERS)}.")
+        if len(data) > MAX_BYTES or (form := format_of(data)) is None:
+            raise ValueError("It must be text, of at most 32 MiB.")
+        items = parse(storable(form.with_lf(form.decode(data)[0])))
+        if not (cases := as_cases(items, file.parent)):
+            raise ValueError("It has none. A case is a prompt, and perhaps what is expected.")
+    except OSError as error:
+        raise InvalidInput(f"The cases in {file} cannot be read: {error.strerror}. Check the path.") from None
+    except (InvalidInput, ValueError, csv.Error, RecursionError) as error:
+        raise InvalidInput(f"The cases in {file} cannot be read. {error}") from None
+    return cases
+
+
+def _from_data(item: object) -> Case:
+    if isinstance(item, str):
+        return Case(item)
+    if not isinstance(item, Mapping):
+        raise ValueError(f"Give a prompt, or a mapping with prompt and expected, not {item!r:.40}.")
+    given = {_word(name): value for name, value in item.items() if value not in (None, "")}
+    for name in given.keys() - {*_FIELDS, *_OTHER_NAMES}:  # others are people's own notes
+        if name[:4] in {each[:4] for each in _FIELDS} and (hint := nearest(name, {*_FIELDS} - given.keys())):
+            raise ValueError(f"{name!r} is no part of a case.{hint}")
+    values = {_OTHER_NAMES[name]: given[name] for name in reversed(_OTHER_NAMES) if name in given}
+    values |= {name: given[name] for name in _FIELDS if name in given}
+    if isinstance(who := values.get("caller"), Mapping):
+        values["caller"] = Caller(**who)
+    return Case(**values | {name: str(values[name]) for name in ("id", "prompt") if type(values.get(name)) is int})
+
+
+def _word(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def _checked(case: Case, number: int, home: Path) -> Case:
+    own = (case.prompt, case.files, case.context, case.caller, case.history)
+    if case.run is not None and (any(own) or not isinstance(case.run, str)):
+        raise ValueError("A past run is given by its id, with no prompt, files, context, caller or history.")
+    if case.run is None and not (isinstance(case.prompt, str) and case.prompt.strip()):
+        raise ValueError("It needs a prompt, as text, or a past run's id as run.")
+    files = case.files
+    if isinstance(files, Mapping):
+        for name, text in files.items():
+            if not (parts := PurePosixPath(name).parts) or name[0] == "/" or ".." in parts or not isinstance(text, str):
+                raise ValueError(f"files takes texts, by paths that stay inside the folder, but has {name!r:.80}.")
+    elif files is not None and not (files := (home / Path(files).expanduser()).absolute()).is_dir():
+        raise ValueError(f"Its files, {files}, are no folder. Check the path.")
+    calls = [ToolCall(**each) if isinstance(each, Mapping) else each for each in case.calls]
+    if not all(isinstance(each, ToolCall) and isinstance(each.arguments, Mapping | None) for each in calls):
+        raise ValueError("calls takes a list of mappings, each with a tool, its arguments and its result.")
+    stored_json("The expected answer", case.expected)
+    name = check_label("Its id", case.id or case.run or str(number))
+    caller = None if case.caller is None else caller_of(case.caller)
+    return dataclasses.replace(case, id=name, files=files, calls=tuple(calls), caller=caller)
+
+
+def _listed(document: Any) -> list[Any]:
+    if isinstance(document, dict):
+        document = next((value for name, value in document.items() if _word(name) == "cases"), document)
+    return document if isinstance(document, list) else [document] if document else []
+
+
+def _json(text: str) -> Iterator[Any]:
+    """One value or many, whatever the file's name says, and however they are spread over lines."""
+    decoder, space, at = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*"), 0
+    while (gap := space.match(text, at)) and gap.end() < len(text):
+        document, at = decoder.raw_decode(text, gap.end())
+        yield from _listed(document)
+
+
+def _yaml(text: str) -> Iterator[Any]:
+    import yaml
+
+    @functools.cache
+    def size(node: yaml.Node) -> int:
+        if isinstance(node, yaml.ScalarNode):
+            return len(node.value) + 1
+        pairs = node.value if isinstance(node, yaml.MappingNode) else ([each] for each in node.value)
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            # YAML would read an answer such as no, 007 or 1:30 as something else.
+            is_text = _OTHER_NAMES.get(name := _word(key.value), name) in ("prompt", "expected", "id", "run")
+            if is_text and node in tops and isinstance(value, yaml.ScalarNode) and not value.tag.endswith(":null"):
+                value.tag = "tag:yaml.org,2002:str"
+        return 1 + sum(size(each) for pair in pairs for each in pair)
+
+    try:
+        for top in yaml.compose_all(text, yaml.SafeLoader):
+            lists = [value for _, value in top.value] if isinstance(top, yaml.MappingNode) else [top]
+            tops = {top, *(each for found in lists if isinstance(found, yaml.SequenceNode) for each in found.value)}
+            if size(top) > MAX_BYTES:
+                raise ValueError("With its aliases written out, it is over 32 MiB.")
+            yield from _listed(yaml.SafeLoader("").construct_document(top))
+    except yaml.YAMLError as error:
+        raise ValueError(str(error)) from None
+
+
+def _table(text: str) -> Iterator[Any]:
+    text = re.sub(r"(?i)\Asep=.\n", "", text.lstrip())  # as Excel writes
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    names = [_word(name) for name in next(rows, [])]
+    for row in filter(lambda row: "".join(row).strip(), rows):
+        if "".join(row[len(names) :]).strip():
+            raise ValueError(f"Line {rows.line_num} has more cells than the first. Put a cell with commas in quotes.")
+        cells = {name: cell.strip() for name, cell in zip(names, row, strict=False)}
+        nested = [name for name in ("context", "files", "history", "calls") if cells.get(name, "")[:1] in ("[", "{")]
+        yield cells | {name: json.loads(cells[name]) for name in nested}
+
+
+_PARSERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
+    **dict.fromkeys((".yaml", ".yml"), _yaml),
+    **dict.fromkeys((".csv", ".tsv"), _table),
+}

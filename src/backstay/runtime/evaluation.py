@@ -1,0 +1,308 @@
+"""Trying agents on cases: once each, in pairs, or as the gate that a change of a skill must pass.
+
+Each scored trial is stored under its evaluation's id, so doing an evaluation again pays only for what it lacks.
+"""
+
+import asyncio
+import copy
+import functools
+import hashlib
+import itertools
+import shutil
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
+
+import msgspec
+import pydantic_core
+
+from backstay.core.agent import Agent
+from backstay.core.budget import Budget, SpendLimit
+from backstay.core.caller import Caller
+from backstay.core.errors import DefinitionError, InvalidInput, NotFound
+from backstay.core.messages import storable, text_of
+from backstay.core.names import TRIAL, check_label, nearest, new_id
+from backstay.core.redact import redact
+from backstay.core.signature import name_of
+from backstay.core.tool import content_of
+from backstay.journal import ledger, runs
+from backstay.journal.records import Records
+from backstay.journal.store import Connection
+from backstay.learning.cases import Case, Cases, as_cases
+from backstay.learning.comparison import (
+    Comparison,
+    Evaluation,
+    Pair,
+    Scorer,
+    Trial,
+    check_scorer,
+    contains,
+    judged,
+    mean,
+    score,
+)
+from backstay.learning.replay import Simulators, calls_of, check_simulators
+from backstay.learning.sequential import MAX_PAIRS
+from backstay.loop.invocation import describe
+from backstay.runtime import inputs, operations, usage
+from backstay.runtime.engine import Engine
+from backstay.runtime.views import Run
+
+if TYPE_CHECKING:
+    from backstay.runtime.evaluation_trial import Start
+    from backstay.sandbox import Sandbox
+
+R = TypeVar("R")
+TRIALS = Records("trial", Trial)
+GATE_REPEATS, MAX_REPEATS, MAX_CONCURRENCY = 3, 100, 256
+_SHOWN = 500
+# Ways to end that are the agent's own doing, and score 0. The rest, such as a provider's error, say nothing about it.
+_OWN_FAULTS = (
+    *("steps", "tool_calls", "tokens", "usd", "seconds", "guardrail", "context_overflow"),
+    *("truncated", "refusal", "malformed_call", "empty_answer", "invalid_output"),
+)
+
+
+class Options(TypedDict, total=False):
+    """See `backstay.evaluation.evaluate`."""
+
+    scorers: Scorer | Iterable[Scorer]
+    repeats: int
+    simulators: Simulators | None
+    budget: Budget | None
+    concurrency: int
+    id: str | None
+    skill: str | None
+    sandbox: "Callable[[Path], Sandbox] | None"
+    on_trial: Callable[[Trial], object] | None
+
+
+async def evaluate(engine: Engine, agent: Agent, cases: Cases, **options: Unpack[Options]) -> Evaluation:
+    series = Series(engine, [agent], await asyncio.to_thread(as_cases, cases), options)
+    await series.check()
+    trials = await series.each(functools.partial(series.trial, "only", agent))
+    return Evaluation(series.id, tuple(trials), series.stopped)
+
+
+async def compare(engine: Engine, old: Agent, new: Agent, cases: Cases, **options: Unpack[Options]) -> Comparison:
+    series = Series(engine, [old, new], await asyncio.to_thread(as_cases, cases), options)
+    await series.check()
+    pairs = await series.each(series.pair)
+    return judged(series.id, pairs, series.stopped)
+
+
+async def gate(
+    engine: Engine,
+    id: str,
+    old: Agent,
+    new: Agent,
+    cases: Sequence[Case],
+    *,
+    simulators: Simulators | None = None,
+    budget: Budget | None = None,
+    skill: str | None = None,
+    caller: Caller | None = None,
+) -> Comparison:
+    """One pair after another, until the test decides, or the pairs or the budget run out."""
+    usable = [case for case in cases if old.scorer or case.expected is not None]
+    if not usable:
+        why = "The agent has no scorer, and no case has an expected answer." if cases else "There are no cases."
+        return Comparison(id, "unproven", f"It was not tried. {why}")
+    options = Options(id=id, simulators=simulators, budget=budget, skill=skill, repeats=GATE_REPEATS)
+    series, result = Series(engine, [old, new], as_cases(usable), options, caller), judged(id, ())
+    for case, repeat in series.turns():
+        # What was inconclusive once will hardly be otherwise again.
+        if not any(pair.case == case.id and pair.winner == "inconclusive" for pair in result.pairs):
+            result = judged(id, [*result.pairs, await series.pair(case, repeat)], series.stopped)
+        if result.verdict != "unproven" or series.stopped or len(result.pairs) == MAX_PAIRS:
+            break
+    return result
+
+
+class Series:
+    """The trials of one evaluation. The first agent's scorer serves all, so that both sides are judged alike."""
+
+    def __init__(
+        self, engine: Engine, agents: list[Agent], cases: list[Case], options: Options, caller: Caller | None = None
+    ) -> None:
+        for name in options.keys() - Options.__annotations__.keys():
+            raise InvalidInput(f"An evaluation has no option {name!r}.{nearest(name, Options.__annotations__)}")
+        if (settings := engine.hub.settings).drive == "none":
+            raise DefinitionError(
+                "An evaluation runs in this process, so it needs a runtime whose drive is not 'none'."
+            )
+        self.id, self.stopped = check_label("An id", options.get("id") or new_id("eval")), ""
+        self._budget = inputs.budget(options.get("budget")) or Budget()
+        for agent in agents:
+            settings.check(agent, engine.hub.endpoints)
+            settings.check_prices(agent, None, self._budget, self.id, engine.hub.endpoints)
+        self._engine, self._agents, self._cases, self._options, self._caller = engine, agents, cases, options, caller
+        self._repeats = inputs.whole_number("repeats", options.get("repeats", 1), 1, MAX_REPEATS)
+        self._width = inputs.whole_number("concurrency", options.get("concurrency", 4), 1, MAX_CONCURRENCY)
+        self._simulators = check_simulators(options.get("simulators"))
+        self._scorers: dict[str, Scorer] = {}
+        for each in inputs.listed(options.get("scorers")) or [agents[0].scorer or contains]:
+            check_scorer(each)
+            name = name_of(each)
+            self._scorers[f"{name} {len(self._scorers) + 1}" if name in self._scorers else name] = each
+        self._tenants: set[str] = set()
+
+    async def check(self) -> None:
+        """Refuse what is amiss before anything is paid for."""
+        if not self._cases:
+            raise InvalidInput("There are no cases. Give at least one.")
+        if [*self._scorers.values()] == [contains] and all(case.expected is None for case in self._cases):
+            raise InvalidInput("Nothing can score these cases. Give them an expected answer, or give a scorer.")
+        for case, agent in itertools.product(self._cases, self._agents):
+            try:
+                await self._start(case, agent)
+            except (InvalidInput, NotFound) as error:
+                if case.run is None or isinstance(error, NotFound):
+                    raise type(error)(f"Case {case.id} cannot be used. {error}") from None
+        if len(self._tenants) > 1 and (self._budget.usd, self._budget.tokens) != (None, None):
+            self._width = 1  # a limit on a group holds within one tenant
+
+    def turns(self) -> Iterable[tuple[Case, int]]:
+        return ((case, repeat) for repeat in range(1, self._repeats + 1) for case in self._cases)
+
+    async def each(self, work: Callable[[Case, int], Awaitable[R]]) -> list[R]:
+        turns, results = enumerate(self.turns()), dict[int, R]()
+
+        async def serve() -> None:
+            for place, (case, repeat) in turns:
+                results[place] = await work(case, repeat)
+
+        await _together([serve() for _ in range(self._width)])
+        return [results[place] for place in sorted(results)]
+
+    async def pair(self, case: Case, repeat: int) -> Pair:
+        old = await self.trial("old", self._agents[0], case, repeat)
+        return Pair(case.id, repeat, old, await self.trial("new", self._agents[1], case, repeat))
+
+    async def trial(self, side: str, agent: Agent, case: Case, repeat: int) -> Trial:
+        key = _digest(self.id, side, repeat, vars(case), list(self._scorers))
+        if (trial := await self._engine.store.read(lambda db: TRIALS.get(db, "", key))) is None:
+            trial = Trial(case.id, repeat, note=self.stopped)
+            try:
+                trial = trial if self.stopped else await self._attempt(key, agent, case, trial)
+            except (InvalidInput, NotFound) as error:
+                trial = msgspec.structs.replace(trial, note=str(error))
+        if on_trial := self._options.get("on_trial"):
+            on_trial(trial)
+        return trial
+
+    async def _start(self, case: Case, agent: Agent) -> "Start":
+        from backstay.runtime.evaluation_trial import start_of
+
+        skill = self._options.get("skill")
+        start = await self._engine.store.read(lambda db: start_of(db, case, agent, skill, self._caller))
+        self._tenants.add(start.asked.caller.tenant or "")
+        return start
+
+    async def _attempt(self, key: str, agent: Agent, case: Case, blank: Trial) -> Trial:
+        from backstay.runtime.evaluation_trial import Attempt, scratch
+
+        engine, start = self._engine, await self._start(case, agent)
+        prefix, ids = f"backstay-{_digest(engine.store.name, key)}-", await self._ids(key)
+        for left in Path(tempfile.gettempdir()).glob(f"{prefix}*") if len(ids) > 1 else ():
+            await asyncio.to_thread(shutil.rmtree, left, ignore_errors=True)
+        limits = await engine.store.read(lambda db: self._limits(db, start.asked.caller.tenant or ""))
+        async with scratch(engine.hub, prefix, ids[-1]) as folder:
+            rest = (self.id, limits, self._simulators, self._options.get("sandbox"), folder)
+            attempt = Attempt(engine, ids[-1], agent, start, *rest)
+            has_files = await attempt.fill(case)
+            run = await attempt.run()
+            scores, note = await self._scores(run, case, folder if has_files else None)
+        if run.reason in ("spend_limit", "overbilled"):
+            self.stopped = note = "The budget, or a spend limit, ran out." if run.reason == "spend_limit" else note
+        spent = await engine.store.read(lambda db: usage.of_run(row for id in ids for row in ledger.of_run(db, id)))
+        output = text_of(content_of(run.output)) if run.status == "completed" else ""
+        shown = (redact(storable(note)), redact(output)[:_SHOWN], spent.usd, spent.input_tokens + spent.output_tokens)
+        trial = Trial(case.id, blank.repeat, run.id, mean(scores.values()), scores, *shown)
+        if trial.score is not None:  # the others may go better next time
+            await engine.store.write(lambda db: TRIALS.put(db, "", key, trial, parent=self.id, thread=run.thread))
+        return trial
+
+    async def _ids(self, key: str) -> list[str]:
+        """Of the earlier attempts at a trial, which are ended if a crash cut them off, and then of the next."""
+        engine, ids = self._engine, list[str]()
+        while True:
+            ids.append(f"{TRIAL}_{key}_{len(ids) + 1}")
+            known, old = await engine.store.read(lambda db: (runs.requested(db, ids[-1]), runs.find(db, ids[-1])))
+            if not known:
+                return ids
+            if old and old.status in runs.UNFINISHED:
+                await operations.cancel(engine, old, None, functools.partial(engine.view, record=old))
+
+    def _limits(self, db: Connection, tenant: str) -> list[SpendLimit]:
+        usd, tokens = self._budget.usd, self._budget.tokens
+        if usd is None and tokens is None:
+            return []
+        rows = ledger.rows(db, None, None, None, None, self.id) if len(self._tenants) > 1 else ()
+        others = usage.of_run(("", "", charge.amount) for payer, charge in rows if payer.tenant != tenant)
+        usd = usd and max(0, usd - (others.usd or 0))
+        tokens = tokens and max(0, tokens - others.input_tokens - others.output_tokens)
+        return [SpendLimit(usd=usd, tokens=tokens, per="group", window="total")]
+
+    async def _scores(self, run: Run, case: Case, files: Path | None) -> tuple[dict[str, float], str]:
+        if run.status != "completed":
+            return dict.fromkeys(self._scorers if run.reason in _OWN_FAULTS else (), 0.0), run.message
+        calls, scores = await self._engine.store.read(lambda db: calls_of(db, run.id)), {}
+        for name, scorer in self._scorers.items():
+            try:
+                value = await score(scorer, run, files=files, expected=case.expected, calls=calls)
+            except Exception as error:
+                return {}, f"The scorer {name} failed: {describe(error)}"
+            scores |= {} if value is None else {name: value}
+        return scores, "" if scores else "No scorer could tell."
+
+
+async def _together(work: Iterable[Awaitable[None]]) -> None:
+    """Like a task group, but an error comes out as itself."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.wait(tasks)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(pydantic_core.to_json(values, fallback=repr, bytes_mode="base64")).hexdigest()[:20]
+
+
+def variant(agent: Agent, **changes: Any) -> Agent:
+    """A copy of an agent with other arguments, such as `model=`, `instructions=` or `tools=`."""
+    names = ("model", "instructions", "output", "context", "budget", "approval", "approval_timeout", "hooks")
+    own = {name: getattr(agent, name) for name in (*names, "description", "compaction", "memory", "mentions", "scorer")}
+    return Agent(agent.name, **{**own, "tools": _given(agent), **changes})
+
+
+def with_skills(agent: Agent, change: Callable[[Any], Any], otherwise: Any = ()) -> Agent:
+    """A copy in which each `Skills`, its subagents' too, is replaced by what `change` makes of it.
+
+    An agent that has none is given `otherwise`.
+    """
+    from backstay.skills import Skills
+
+    def changed(item: Any) -> Any:
+        if isinstance(item, Skills):
+            return change(item)
+        if getattr(item, "_agent", None):
+            item = copy.copy(item)
+            item._agent = with_skills(item._agent, change)
+        return item
+
+    has_some = any(isinstance(each, Skills) for each in agent._toolsets)
+    return variant(agent, tools=[*map(changed, _given(agent)), () if has_some else otherwise])
+
+
+def _given(agent: Agent) -> list[Any]:
+    """Its tools as they were given, and in that order: a toolset in the place of its own tools."""
+    owners = {each.name: toolset for toolset in agent._toolsets for each in toolset}
+    remembering = {each.name for each in agent.memory or ()}
+    items = [*(owners.get(each.name, each) for each in agent.tools if each.name not in remembering), *agent._toolsets]
+    return list({id(each): each for each in items}.values())

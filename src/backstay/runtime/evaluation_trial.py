@@ -1,0 +1,213 @@
+"""One trial: a run of an agent on a case, in a copy of the files, that touches nothing else."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import functools
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from backstay.context.transcript import Transcript
+from backstay.core.agent import Agent
+from backstay.core.budget import SpendLimit
+from backstay.core.caller import NOBODY, Caller, RunInfo, caller_of
+from backstay.core.errors import InvalidInput, NotFound, RuntimeUnavailable
+from backstay.core.messages import Content, storable
+from backstay.core.names import TRIAL
+from backstay.core.signature import Function
+from backstay.core.tool import Tool
+from backstay.journal import entries as e
+from backstay.journal import runs, threads
+from backstay.journal.store import Connection
+from backstay.learning.cases import Case, ToolCall
+from backstay.learning.replay import Replay, TrialGate, calls_of, entries_of
+from backstay.learning.replay_files import moved
+from backstay.loop.resources import Resources
+from backstay.loop.seams import Setup, companion
+from backstay.loop.state import CallState
+from backstay.memory.tools import Reader
+from backstay.runtime import changes, history, inputs, undoing
+from backstay.runtime.access import find_run
+from backstay.runtime.changes import Amendment, Submission
+from backstay.runtime.engine import Engine
+from backstay.runtime.hub import Hub
+from backstay.runtime.views import Run
+from backstay.runtime.wiring import Place
+from backstay.sandbox import Sandbox, file_tools, local, probe_bubblewrap
+
+
+@dataclass(frozen=True)
+class Start:
+    """How a case begins. `first` is the thread's first entry. A past run has what was `added` to its prompt."""
+
+    asked: e.Submitted
+    prompt: tuple[Content, ...]
+    first: e.Forked | e.Imported
+    calls: Sequence[ToolCall]
+    snapshot: Any = None
+    added: tuple[Content, ...] | None = None
+
+
+def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller: Caller | None) -> Start:
+    """Raises `InvalidInput` or `NotFound` if the case does not fit the agent or the store."""
+    if case.run is None:
+        who = caller_of(case.caller) if case.caller else caller or NOBODY
+        asked = e.Submitted(agent.name, who, inputs.context(agent, case.context), skill=skill)
+        return Start(asked, inputs.prompt(case.prompt), e.Imported(history.imported(case.history)), case.calls)
+    record = find_run(db, case.run, None)
+    if record.parent or record.status in runs.UNFINISHED:
+        raise InvalidInput(f"Run {record.id} is a subagent's, or has not ended. Use a whole run that has.")
+    bodies = entries_of(db, record.id)
+    asked, *_ = (each for each in bodies if isinstance(each, e.Submitted))
+    sent, *later = (each for each in bodies if isinstance(each, e.Sent))
+    if later:
+        raise InvalidInput(f"Run {record.id} was sent more messages on its way, so its prompt is not its whole task.")
+    position, snapshot = undoing._before(db, record)
+    added = next((each.added for each in bodies if isinstance(each, e.Heard)), ())
+    calls = [*calls_of(db, record.id), *case.calls]
+    return Start(asked, sent.parts, e.Forked(record.thread, position), calls, snapshot, added)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The `Rehearsal` of one run. It is stored as nobody's, so it uses up no caller's limit and shows to none."""
+
+    engine: Engine
+    id: str
+    agent: Agent
+    start: Start
+    group: str
+    limits: Sequence[SpendLimit]
+    simulators: Mapping[str, Function]
+    sandbox: Callable[[Path], Sandbox] | None
+    folder: Path
+
+    async def fill(self, case: Case) -> bool:
+        """Put the case's files in the folder, if it has any. Raises `NotFound` if they cannot be had."""
+        hub, files, snapshot = self.engine.hub, case.files, self.start.snapshot
+        if isinstance(files, Mapping):
+            await asyncio.to_thread(_write, self.folder, files)
+            return True
+        if not (files or snapshot or any(key is Sandbox for each in self.agent._family() for _, key in each._needs())):
+            return False
+        if case.run is None:
+            context = inputs.read_context(self.agent, self.start.asked.context)
+            info = RunInfo(self.id, self.id, self.agent.name, self.start.asked.caller, context, self.id)
+            own = Resources({Sandbox: lambda _: local(files)} if files else hub.providers, info, hub.spawn)
+            try:
+                snapshot = await self._files(files=True, snapshots=True).begin(info, file_tools, own.get)
+            finally:
+                await own.close()
+        await hub.files.checkout(snapshot, self.folder)
+        return True
+
+    async def run(self) -> Run:
+        engine, start = self.engine, self.start
+        nobody = Caller("", tenant=start.asked.caller.tenant)
+        own: dict[str, Any] = {name: getattr(start.asked, name) for name in ("context", "budget", "approval", "skill")}
+        asked = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
+
+        def submit(change: Amendment) -> None:
+            source = change.thread(start.first.thread).id if isinstance(start.first, e.Forked) else None
+            thread = threads.create(change.db, self.id, nobody, time.time(), source=source)
+            threads.append(change.db, thread.key, [e.Entry(1, time.time(), "", start.first)])
+            changes.submit(change, Submission(self.id, self.id, asked, start.prompt, ""))
+
+        await engine.hub.change(None, submit)
+        driving = engine.dispatcher.launch(self.id, self.id, Place(self.agent, self.id, trial=self))
+        try:
+            await asyncio.shield(driving)
+        except asyncio.CancelledError:
+            with contextlib.suppress(RuntimeUnavailable):  # its tools must be done before the folder goes
+                await self._halt("Its evaluation was stopped.")
+                await asyncio.wait([driving])
+            raise
+        run = await engine.store.read(lambda db: engine.view(db, find_run(db, self.id, None), self.agent._output))
+        if run.status in runs.UNFINISHED:
+            raise RuntimeUnavailable("The evaluation was cut off. Run it again with the same id to go on.")
+        return dataclasses.replace(run, agent=self.agent.name, caller=start.asked.caller)
+
+    def enter(self, run: RunInfo) -> tuple[RunInfo, Hub]:
+        hub = copy.copy(real := self.engine.hub)
+        hub.settings = dataclasses.replace(real.settings, limits=[*real.settings.limits, *self.limits], callbacks={})
+        hub.providers, hub.homes = {**real.providers, Sandbox: self._provide}, None
+        hub.files = self._files(files=False, snapshots=False)
+        agent = run.agent if run.parent else self.agent.name
+        return dataclasses.replace(run, agent=agent, caller=self.start.asked.caller), hub
+
+    def adapt(self, setup: Setup) -> Setup:
+        async def as_it_was(text: str, *, first: bool) -> Sequence[Content]:
+            """Memory would now recall the very run that is being done again."""
+            return () if setup.run.parent else self.start.added or ()
+
+        gate = TrialGate(setup.gate, self._replay, functools.partial(self._is_inside, setup), self._halt)
+        sources = setup.sources if self.start.added is None else [as_it_was]
+        return dataclasses.replace(setup, gate=gate, sources=sources, at_end=None)
+
+    @functools.cached_property
+    def _replay(self) -> Replay:
+        return Replay(self.start.calls, self.simulators)
+
+    async def _is_inside(self, setup: Setup, tool: Tool, call: CallState) -> bool:
+        """A tool of the user's own may do anything beside using its sandbox, unless it says that it only reads."""
+        needs, module = set(tool._function.needs.values()), getattr(tool._function.call, "__module__", None) or ""
+        if tool._agent or needs == {Transcript}:
+            return True
+        if needs == {Reader}:
+            return tool.effect == "read" and self.start.added is None
+        if not module.startswith("backstay.skills.") and needs != {Sandbox}:
+            return False
+        if tool.effect == "read" or tool._function.call in [each._function.call for each in file_tools]:
+            return True
+        if not module.startswith("backstay.") or not (self.sandbox or probe_bubblewrap()):
+            return False
+        if hasattr(tool, "_reach") and isinstance(tool._approval, Function):  # it asks when it would widen its wall
+            return not await companion(tool._approval, tool, call, setup.run, setup.resources)
+        return True
+
+    async def _provide(self, run: RunInfo) -> AsyncIterator[Sandbox]:
+        own = Resources(self.engine.hub.providers, run, self.engine.hub.spawn)
+        try:
+            make = self.sandbox or functools.partial(moved, await own.get(Sandbox))
+            yield await asyncio.to_thread(make, self.folder)
+        finally:
+            await own.close()
+
+    def _files(self, **changed: Any) -> Any:
+        files = copy.copy(self.engine.hub.files)
+        files._settings = dataclasses.replace(files._settings, **changed)
+        return files
+
+    async def _halt(self, why: str) -> None:
+        def halt(change: Amendment) -> None:
+            changes.halt(
+                change, find_run(change.db, self.id, None), e.Halted("cancelled", "inconclusive", storable(why))
+            )
+
+        await self.engine.hub.surely(self.engine.hub.change(self.id, halt))
+
+
+@contextlib.asynccontextmanager
+async def scratch(hub: Hub, prefix: str, thread: str) -> AsyncIterator[Path]:
+    """A folder that is deleted afterwards, with whatever the agent's provider made for the thread."""
+    made = tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
+    try:
+        yield Path(made.name).resolve()
+    finally:
+        await asyncio.to_thread(made.cleanup)
+        if delete := getattr(hub.providers.get(Sandbox), "delete_thread", None):
+            await asyncio.to_thread(delete, thread)
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> None:
+    try:
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(storable(text).encode())
+    except (OSError, ValueError) as error:
+        raise NotFound(f"The case's files cannot be written: {error}.") from None
