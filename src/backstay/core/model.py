@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 from urllib.parse import urlsplit
 
 from backstay.core.endpoint import Endpoint
@@ -36,6 +36,17 @@ class Price:
                 raise DefinitionError(f"Price({name}={rate!r}): give dollars per million tokens, a number from 0 up.")
 
 
+@runtime_checkable
+class PydanticModel(Protocol):
+    """A model object of Pydantic AI, known by its shape so that nothing has to import that package."""
+
+    @property
+    def system(self) -> str: ...
+    @property
+    def model_name(self) -> str: ...
+    def request_stream(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
 @dataclass(frozen=True)
 class Model:
     """A model, as `provider:name`, with its settings.
@@ -58,6 +69,7 @@ class Model:
         output_mode: How structured output is asked for: by a submit `"tool"`, in the provider's `"native"` JSON-schema
             mode, or, with `"auto"`, natively where that is known to work.
         options: Merged into the request body as they are. A value of None removes a field.
+        via: A Pydantic AI model, which makes the requests. `name` is then only a label, and `options` are its settings.
     """
 
     name: str
@@ -77,8 +89,11 @@ class Model:
     tools: Literal["native", "text"] = "native"
     output_mode: Literal["auto", "tool", "native"] = "auto"
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    via: PydanticModel | None = field(default=None, repr=False, hash=False)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str) and isinstance(self.name, PydanticModel):
+            raise DefinitionError("Give a Pydantic AI model its settings as Model('provider:name', via=model, ...).")
         if not (isinstance(self.name, str) and self.name.strip().isprintable() and 0 < len(self.name.strip()) <= 256):
             raise DefinitionError("A model's name is 1 to 256 characters of text, as in 'anthropic:claude-sonnet-4-5'.")
         for name, choices in _CHOICES.items():
@@ -96,6 +111,14 @@ class Model:
         self._require("options", _is_json_object(self.options), "a dict of JSON values")
         reserved = ", ".join(sorted(_RESERVED_OPTIONS & self.options.keys()))
         self._require("options", not reserved, f"free of {reserved}, which Backstay decides")
+        if self.via is not None:
+            self._require("via", isinstance(self.via, PydanticModel), "a Pydantic AI model")
+            for name in ("base_url", "api_key", "headers"):
+                self._require(name, not getattr(self, name), "given to the Pydantic AI model's provider instead")
+
+    @property
+    def _via_settings(self) -> Mapping[str, Any]:
+        return getattr(self.via, "settings", None) or {}
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"  # Even `base_url` may hold a password.
@@ -105,7 +128,7 @@ class Model:
             raise DefinitionError(f"Model({self.name!r}): {setting}= must be {wanted}.")
 
 
-Models: TypeAlias = str | Model | Endpoint | Sequence[str | Model | Endpoint]
+Models: TypeAlias = str | Model | Endpoint | PydanticModel | Sequence[str | Model | Endpoint | PydanticModel]
 
 
 def is_url(url: object) -> bool:

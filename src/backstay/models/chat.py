@@ -190,7 +190,9 @@ class _Delta(Shape):
     extra_content: Json | None = None
 
 
-class _Cached(Shape):
+class Cached(Shape):
+    """As both of OpenAI's protocols report it."""
+
     cached_tokens: Count = None
     cache_write_tokens: Count = None
 
@@ -200,7 +202,7 @@ class _Usage(Shape):
     completion_tokens: Count = None
     total_tokens: Count = None
     prompt_cache_hit_tokens: Count = None
-    prompt_tokens_details: _Cached | None = None
+    prompt_tokens_details: Cached | None = None
 
 
 class _Choice(Shape):
@@ -361,7 +363,7 @@ def _starts_another(call: _OpenCall, call_id: str, function: _Function) -> bool:
 
 
 def _tokens(usage: _Usage) -> Tokens | None:
-    cached, prompt = usage.prompt_tokens_details or _Cached(), count(usage.prompt_tokens)
+    cached, prompt = usage.prompt_tokens_details or Cached(), count(usage.prompt_tokens)
     # Google and xAI leave thinking out of `completion_tokens`, but bill it and count it in the total.
     output = max(count(usage.completion_tokens), count(usage.total_tokens) - prompt)
     read = count(cached.cached_tokens or usage.prompt_cache_hit_tokens)

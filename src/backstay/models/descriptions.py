@@ -24,7 +24,7 @@ def _describe(model: Model | Endpoint) -> dict[str, Any]:
     if not isinstance(model, Model):
         return {"name": model.name, "withheld": ["endpoint"]}
     settings = {name: value for name, value in vars(model).items() if value != _DEFAULTS[name]}
-    withheld = [name for name in ("api_key", "headers") if settings.pop(name, None) is not None]
+    withheld = [name for name in ("api_key", "headers", "via") if settings.pop(name, None) is not None]
     if model.price:
         settings["price"] = {name: rate for name, rate in vars(model.price).items() if rate is not None}
     if model.options:

@@ -1,11 +1,12 @@
 """Turns what a user writes as `model=` into endpoints that share one runtime's connections and pace."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
 from backstay.core.endpoint import Endpoint
 from backstay.core.errors import DefinitionError
-from backstay.core.model import Model, Models
+from backstay.core.model import Model, Models, PydanticModel
 from backstay.models.providers import PROVIDERS, locate
 from backstay.models.remote import Remote
 from backstay.models.transport import Gate, Transport
@@ -27,12 +28,15 @@ class Endpoints:
         return tuple(self._remote(link) if isinstance(link, str | Model) else link for link in chain(models))
 
     def _remote(self, model: str | Model) -> Remote:
-        key = (str, model) if isinstance(model, str) else (Model, repr(vars(model)))
+        key = (str, model) if isinstance(model, str) else (Model, repr(vars(model) | {"via": id(model.via)}))
         if (remote := self._known.get(key)) is None:
             target = locate(Model(model) if isinstance(model, str) else model)
             if len(self._known) >= _MAX_REMEMBERED:
                 self._known.clear()
-            remote = self._known[key] = Remote(target, self._transport, self._gates[target.url, target.name])
+            kind = Remote
+            if target.model.via:
+                from backstay.models.bridge import Bridge as kind
+            remote = self._known[key] = kind(target, self._transport, self._gates[target.url, target.name])
         return remote
 
     async def close(self) -> None:
@@ -40,10 +44,19 @@ class Endpoints:
 
 
 def chain(models: Models) -> list[str | Model | Endpoint]:
-    links = list(models) if isinstance(models, Sequence) and not isinstance(models, str) else [models]
-    if not links or not all(isinstance(link, (str, Model, Endpoint)) for link in links):
+    given = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
+    return [link for each in given or [None] for link in _links(each)]
+
+
+def _links(given: object) -> list[str | Model | Endpoint]:
+    if isinstance(given, (str, Model, Endpoint)):
+        return [given]
+    if not isinstance(given, PydanticModel):
         raise DefinitionError(
-            "model= takes 'provider:name', a Model, or a list of at least one of them to fall back through. "
-            f"The providers are {', '.join(PROVIDERS)}."
+            "model= takes 'provider:name', a Model, a Pydantic AI model, or a list of at least one of them to fall "
+            f"back through. The providers are {', '.join(PROVIDERS)}."
         )
-    return links
+    # Taken apart, so that each attempt is journalled, and is charged at its own model's price.
+    if (fallback := sys.modules.get("pydantic_ai.models.fallback")) and isinstance(given, fallback.FallbackModel):
+        return chain(given.models)
+    return [Model(f"{given.system}:{given.model_name}"[:256], via=given)]

@@ -2,12 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urlsplit
 
 from backstay.core.errors import DefinitionError
-from backstay.core.model import Model, is_url
-from backstay.models import anthropic, chat, gemini, responses
+from backstay.core.model import Model, PydanticModel, is_url
+from backstay.models import anthropic, chat, foreign, gemini, responses
 from backstay.models.wire import Provider, Target
 
 _OPENAI_SCHEMAS = (
@@ -164,20 +165,43 @@ def setting(*variables: str) -> str:
 
 
 def locate(model: Model) -> Target:
+    if model.via is not None:
+        return _bridged(model, model.via)
     prefix, _, name = (part.strip() for part in model.name.partition(":"))
     prefix = prefix.lower()
     if prefix not in PROVIDERS or not name:
         raise DefinitionError(
             f"{model.name!r} is not a model that Backstay can reach. Write provider:name, where the provider is one of "
-            f"{', '.join(PROVIDERS)}. For any other compatible server, use Model('openai-chat:NAME', base_url=...)."
+            f"{', '.join(PROVIDERS)}. For any other compatible server, use Model('openai-chat:NAME', base_url=...). "
+            "For the rest, pip install 'backstay[pydantic-ai]' and use Model('provider:name', via=pydantic_ai_model)."
         )
     provider = PROVIDERS[prefix]
-    url = _base_url(model, provider)
+    return _target(model, provider, name, f"{prefix}:{name}", _base_url(model, provider))
+
+
+def _bridged(model: Model, via: PydanticModel) -> Target:
+    """Its replies have an origin of their own, since what they carry for the provider is in Pydantic AI's form."""
+    known = PROVIDERS.get(via.system) or Provider(foreign, "", (), prices=via.system, call_ids=r"[\w-]{1,64}")
+    provider = replace(
+        known, wire=foreign, overhead=1000, needs_call_ids=True, schema_models="(?!)", schema_models_with_tools="(?!)"
+    )
+    url = ""
+    with suppress(Exception):  # Some have no address, and each says so in its own way.
+        url = str(getattr(via, "base_url", None) or "").rstrip("/")
+    model = replace(
+        model,
+        context_tokens=model.context_tokens or getattr(via, "context_window", None),
+        max_output_tokens=model.max_output_tokens or model._via_settings.get("max_tokens"),
+    )
+    return _target(model, provider, via.model_name, f"{via.system}:{via.model_name} via Pydantic AI", url)
+
+
+def _target(model: Model, provider: Provider, name: str, origin: str, url: str) -> Target:
     official = not provider.url or urlsplit(url).hostname == urlsplit(provider.url).hostname
     usual = provider.max_output if official or re.match(provider.family, name) else _UNKNOWN_SERVER_OUTPUT
     usual = next((size for pattern, size in _SMALL_OUTPUTS.items() if re.match(pattern, name)), usual)
     max_output = model.max_output_tokens or min(usual, (model.context_tokens or 2 * usual) // 2 or 1)
-    return Target(model, provider, name, f"{prefix}:{name}", url, official, max_output)
+    return Target(model, provider, name, origin, url, official, max_output)
 
 
 def _base_url(model: Model, provider: Provider) -> str:

@@ -40,9 +40,7 @@ class Reading:
 
     def feed(self, data: bytes) -> bool:
         """Take more of the body, and say whether it showed life. Pings, comments and padding do not."""
-        self._size += len(data)
-        if self._size > MAX_RESPONSE_BYTES:
-            raise TooLarge
+        self._grow(len(data))
         if self._is_stream is None:
             self.start = data = (self.start + data).removeprefix(_BOM).lstrip()
             if _BOM.startswith(data):
@@ -60,6 +58,18 @@ class Reading:
         lines = b"".join(self._pending).splitlines()  # For bytes, that is at CR and LF only.
         self._pending = [] if data.endswith((b"\n", b"\r")) else [lines.pop()]
         return self._lines(lines)
+
+    def piece(self, kind: Kind | None, text: str) -> None:
+        """In place of `feed`, take a piece of a stream that someone else decodes. One of no kind is not shown."""
+        self._grow(len(text))
+        self._is_stream = True
+        if kind:
+            self.decoder.deltas.append((kind, text))
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        if self._size > MAX_RESPONSE_BYTES:
+            raise TooLarge
 
     def _lines(self, lines: list[bytes]) -> bool:
         alive = False

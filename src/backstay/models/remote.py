@@ -39,7 +39,7 @@ class _Unreadable(Exception):
     """The response is not in the provider's protocol."""
 
 
-class _Rejected(Exception):
+class Rejected(Exception):
     def __init__(self, fault: Fault, headers: Mapping[str, str]) -> None:
         self.fault, self.headers = fault, headers
 
@@ -48,7 +48,7 @@ class Remote:
     """The `Endpoint` of a `Model`."""
 
     def __init__(self, target: Target, transport: Transport, gate: Gate) -> None:
-        self.name, self.retries = target.origin, target.model.retries
+        self.name, self.retries = target.model.name if target.model.via else target.origin, target.model.retries
         self._target, self._model, self._provider = target, target.model, target.provider
         self._transport, self._gate = transport, gate
         limit = self._model.max_concurrent_requests
@@ -81,7 +81,7 @@ class Remote:
         key = self._key()
         async with self._slots:
             outcome = await self._attempt(request, on_delta, key)
-            if isinstance(outcome, _Rejected) and outcome.fault.is_stale_reasoning:
+            if isinstance(outcome, Rejected) and outcome.fault.is_stale_reasoning:
                 # Refused outright, so it was free. Later requests of the run leave out the same reasoning.
                 request.cache[self] = History(self._target, request.tools, {id(m): m for m in request.messages})
                 outcome = await self._attempt(request, on_delta, key)
@@ -101,8 +101,8 @@ class Remote:
             try:
                 await self._exchange(session, body, key, reading, on_delta)
                 _parse(reading.end)
-            except (Reported, _Rejected) as error:
-                rejected = _Rejected(_parse(Fault.read, error.error), {}) if isinstance(error, Reported) else error
+            except (Reported, Rejected) as error:
+                rejected = Rejected(_parse(Fault.read, error.error), {}) if isinstance(error, Reported) else error
                 if not (detail := rejected.fault.malformed_call):
                     return rejected
                 reading.decoder.stop, reading.decoder.detail = "malformed", detail
@@ -138,7 +138,7 @@ class Remote:
                     with suppress(aiohttp.ClientError):
                         while len(start) < MAX_ERROR_BYTES and (data := await response.content.readany()):
                             start += data
-                    raise _Rejected(_parse(Fault.read, start, response.status), response.headers)
+                    raise Rejected(_parse(Fault.read, start, response.status), response.headers)
                 while not reading.decoder.closed and (data := await response.content.readany()):
                     if _parse(reading.feed, data):
                         silence.reschedule(now() + patience)
@@ -216,7 +216,7 @@ class Remote:
         import aiohttp
 
         wording, name = self._wording(key), self.name
-        if isinstance(cause, _Rejected):
+        if isinstance(cause, Rejected):
             error = wording.error(cause.fault, cause.headers)
             if cause.fault.code == 429 and error.retryable:
                 self._gate.hold(_DEFAULT_HOLD_SECONDS if error.retry_after is None else error.retry_after)

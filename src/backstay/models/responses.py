@@ -128,15 +128,10 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
         body["max_output_tokens"] = min(limit, body.get("max_output_tokens", limit))
 
 
-class _Cached(Shape):
-    cached_tokens: Count = None
-    cache_write_tokens: Count = None
-
-
 class _Usage(Shape):
     input_tokens: Count = None
     output_tokens: Count = None
-    input_tokens_details: _Cached | None = None
+    input_tokens_details: chat.Cached | None = None
 
 
 class _Incomplete(Shape):
@@ -216,7 +211,7 @@ class ResponsesDecoder(Decoder):
             reason = response.incomplete_details and response.incomplete_details.reason
             self.stop, self.detail = ("refusal", "content_filter") if reason == "content_filter" else ("length", "")
         if (usage := response.usage) and count(usage.input_tokens, usage.output_tokens):
-            cached = usage.input_tokens_details or _Cached()
+            cached = usage.input_tokens_details or chat.Cached()
             counts = usage.input_tokens, usage.output_tokens, cached.cached_tokens, cached.cache_write_tokens
             self.tokens = Tokens(*map(count, counts))
         self._output = response.output or []

@@ -1,0 +1,131 @@
+"""A Pydantic AI model as an endpoint. It takes the transport's place; everything else is as for any other model."""
+
+import asyncio
+import dataclasses
+import re
+from contextlib import suppress
+from typing import Any, cast
+
+import msgspec
+from pydantic import TypeAdapter
+from pydantic_ai import direct, exceptions, messages, models
+
+from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request
+from backstay.core.errors import ModelError
+from backstay.models import foreign
+from backstay.models.failures import Fault, Wording
+from backstay.models.reading import Reading, TooLarge, Unfinished
+from backstay.models.remote import Rejected, Remote
+from backstay.models.wire import Kind, Reported
+
+_PARAMETERS = TypeAdapter(models.ModelRequestParameters)
+_RESPONSE = TypeAdapter(messages.ModelResponse)
+# Pydantic AI knows each provider's errors. These are the words by which `failures` knows the same kinds.
+_KINDS = {
+    exceptions.ModelContextWindowExceededError: "context_length_exceeded",
+    exceptions.ModelAuthenticationError: "authentication_error",
+    exceptions.ModelNotFoundError: "model_not_found",
+    exceptions.ModelQuotaExceededError: "insufficient_quota",
+    exceptions.ModelRateLimitError: "rate_limit",
+    exceptions.ModelRequestRejectedError: "invalid_request",
+}
+
+
+class Bridge(Remote):
+    @property
+    def _via(self) -> models.Model:
+        return cast(models.Model, self._model.via)
+
+    def ceiling(self, input_tokens: int) -> Ceiling:
+        """A budget must leave room for the thinking that the model's own settings ask for."""
+        ceiling = super().ceiling(input_tokens)
+        own = str({**self._model._via_settings, **self._model.options})
+        if not re.search("thinking|reasoning", own):
+            return ceiling
+        least = max([2048, *(int(tokens) + 256 for tokens in re.findall(r"budget(?:_tokens)?': (\d+)", own))])
+        most = max(ceiling.max_output_tokens, 0 if self._model.max_output_tokens else least)
+        return dataclasses.replace(ceiling, min_output_tokens=min(least, most), max_output_tokens=most)
+
+    async def _attempt(self, request: Request, on_delta: OnDelta, key: str) -> Reply | Exception:
+        body = self._body(request)
+        reading = Reading(foreign.decoder(), bool(request.tools) and self._model.tools == "text")
+        await self._gate.wait()
+        try:
+            response = await self._respond(body, reading, on_delta)
+            reading.decoder.whole(_RESPONSE.dump_json(response))
+            reply = reading.reply(self._target.origin)
+        except Reported as error:
+            return Rejected(Fault.read(error.error), {})
+        except Exception as error:  # Each vendor's client has errors of its own.
+            return _rejected(error) or error
+        for kind, text in reading.deltas():
+            on_delta(kind, text)
+        return reply
+
+    async def _respond(self, body: bytes, reading: Reading, on_delta: OnDelta) -> messages.ModelResponse:
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        history = messages.ModelMessagesTypeAdapter.validate_json(bytes(fields.pop(foreign.HISTORY)))
+        how: dict[str, Any] = {
+            "model_request_parameters": _PARAMETERS.validate_json(bytes(fields.pop("parameters"))),
+            "model_settings": {name: msgspec.json.decode(value) for name, value in fields.items()},
+            "instrument": False,  # The run has a span for this request already.
+        }
+        now, patience = asyncio.get_running_loop().time, self._model.timeout
+        async with asyncio.timeout(patience) as silence:
+            if self._model.stream and getattr(self._via, "stream_function", True):
+                with suppress(NotImplementedError):  # Some models answer only in one piece.
+                    async with direct.model_request_stream(self._via, history, **how) as stream:
+                        async for event in stream:
+                            silence.reschedule(now() + patience)
+                            reading.piece(*_piece(event))
+                            for kind, text in reading.deltas():
+                                on_delta(kind, text)
+                        return stream.get()
+            return await direct.model_request(self._via, history, **how)
+
+    def _key(self) -> str:
+        """Only so that it can be kept out of errors."""
+        key = getattr(getattr(self._via, "client", None), "api_key", None)
+        return key if isinstance(key, str) else ""
+
+    def _wording(self, key: str) -> Wording:
+        secrets = [*super()._wording(key).secrets, *self._model._via_settings.get("extra_headers", {}).values()]
+        return Wording(self.name, self._place, "the credentials of its Pydantic AI provider", secrets)
+
+    def _error(self, cause: Exception, key: str) -> ModelError:
+        if isinstance(cause, Rejected | TimeoutError | TooLarge | Unfinished):
+            return super()._error(cause, key)
+        why = self._wording(key).quote(f"{type(cause).__name__}: {cause}")
+        if isinstance(cause, exceptions.ModelAPIError | OSError):
+            unsent = getattr(cause, "phase", None) in ("pool", "connect")
+            remedy = "Check the network and the provider's address, or add a fallback model."
+            return ModelError(f"{self.name} gave no usable reply ({why}). {remedy}", retryable=True, refused=unsent)
+        remedy = "Check the Pydantic AI model, its settings and its credentials."
+        return ModelError(f"{self.name} failed ({why}). {remedy}", refused=isinstance(cause, exceptions.UserError))
+
+
+def _piece(event: messages.ModelResponseStreamEvent) -> tuple[Kind | None, str]:
+    """What an event adds: its kind, or None if it is not shown, and its text."""
+    part = getattr(event, "delta", None) or (event.part if isinstance(event, messages.PartStartEvent) else None)
+    match part:
+        case messages.TextPart(content=text) | messages.TextPartDelta(content_delta=text):
+            return "text", text
+        case messages.ThinkingPart(content=thought) | messages.ThinkingPartDelta(content_delta=thought):
+            return "reasoning", thought or ""
+    return None, str(getattr(part, "args_delta", ""))
+
+
+def _rejected(error: Exception) -> Rejected | None:
+    """The provider's own answer, if it gave one."""
+    if not isinstance(error, exceptions.ModelAPIError):
+        return None
+    kind = next((words for each, words in _KINDS.items() if isinstance(error, each)), "")
+    status = None if error.in_stream else getattr(error, "status_code", None)
+    if not (kind or status or error.body):
+        return None
+    fault = Fault.read(error.body or error.message, status)
+    fault = dataclasses.replace(fault, fields={**fault.fields, "status": kind or fault.fields.get("status")})
+    headers = dict(getattr(error, "headers", None) or {})
+    if error.retry_after is not None:
+        headers["retry-after-ms"] = f"{error.retry_after * 1000:.0f}"
+    return Rejected(fault, headers)

@@ -1,0 +1,143 @@
+"""Pydantic AI's messages, in their JSON form, as one more protocol. No I/O, and no import of Pydantic AI."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from backstay.core.endpoint import Request, Stop, Tokens, ToolSpec
+from backstay.core.messages import Call, Content, Opaque, Part, Reasoning, Text, ToolResult
+from backstay.models import chat, schemas
+from backstay.models.wire import Decoder, Json, Reported, Target, count, json_text, reader
+
+HISTORY = "messages"
+_OUTCOMES = {"ok": "success", "denied": "denied", "interrupted": "interrupted"}
+_STOPS: dict[str, Stop] = {"length": "length", "content_filter": "refusal"}
+_read = reader(dict)
+
+
+def path(target: Target) -> str:
+    return ""
+
+
+def headers(key: str) -> dict[str, str]:
+    return {}
+
+
+def tool(spec: ToolSpec) -> Json:
+    return {"name": spec.name, "description": spec.description, "parameters_json_schema": spec.schema}
+
+
+def system(instructions: str) -> list[Json]:
+    return []
+
+
+def user(target: Target, results: Sequence[ToolResult], parts: Sequence[Content]) -> list[Json]:
+    sent: list[Json] = [
+        {
+            "part_kind": "tool-return",
+            "tool_name": result.tool,
+            "tool_call_id": result.call,
+            "content": _content(result.parts),
+            "outcome": _OUTCOMES.get(result.outcome, "failed"),
+        }
+        for result in results
+    ]
+    sent += [{"part_kind": "user-prompt", "content": _content(parts)}] if parts else []
+    return [{"kind": "request", "parts": sent}]
+
+
+def _content(parts: Sequence[Content]) -> object:
+    if all(isinstance(part, Text) for part in parts):
+        return "\n\n".join(part.text for part in parts if isinstance(part, Text))
+    return [
+        part.text
+        if isinstance(part, Text)
+        else dict(zip(("media_type", "data"), chat.encoded(part), strict=True), kind="binary")
+        for part in parts
+    ]
+
+
+def assistant(target: Target, parts: Sequence[Part]) -> list[Json]:
+    via = target.model.via
+    assert via
+    return [{"kind": "response", "provider_name": via.system, "model_name": via.model_name, "parts": _sent(parts)}]
+
+
+def _sent(parts: Sequence[Part]) -> list[Json]:
+    sent: list[Json] = []
+    for part in parts:
+        fields: Json = {}
+        if isinstance(part, Call):
+            fields = {"part_kind": "tool-call", "tool_name": part.name, "args": part.arguments, "tool_call_id": part.id}
+        elif not isinstance(part, Opaque):
+            fields = {"part_kind": "text" if isinstance(part, Text) else "thinking", "content": part.text}
+        sent.append((part.extra or {}) | fields)
+    return sent
+
+
+def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json:
+    """Pydantic AI's `ModelSettings`, and the `parameters` of the request. The model's own settings lie beneath."""
+    model, own = target.model, target.model._via_settings
+    parameters: Json = {"function_tools": tools}
+    if request.instructions:
+        parameters["instruction_parts"] = [{"content": request.instructions}]
+    if request.output_schema:
+        named = schemas.named(request.output_schema)
+        output = {"name": named["name"], "json_schema": named["schema"], "strict": named["strict"]}
+        parameters |= {"output_mode": "native", "output_object": output}
+    # A retry inside the vendor's client would be neither journalled nor charged.
+    defaults = {"max_retries": 0, "cache": True}
+    chosen = {"temperature": model.temperature, "thinking": False if model.reasoning == "off" else model.reasoning}
+    unsupported = getattr(model.via, "unsupported_settings", ())
+    return {
+        **{name: value for name, value in defaults.items() if name not in own and name not in unsupported},
+        **{name: value for name, value in chosen.items() if value is not None},
+        "parameters": parameters,
+    }
+
+
+def bound(target: Target, body: Json, limit: int | None) -> None:
+    if limit is not None:
+        body["max_tokens"] = min(limit, body.get("max_tokens", limit))
+
+
+class ResponseDecoder(Decoder):
+    """Pydantic AI puts a stream together itself, so a `ModelResponse` always comes whole."""
+
+    def event(self, data: bytes) -> bool:
+        self.whole(data)
+        return True
+
+    def whole(self, data: bytes) -> None:
+        response = _read(data)
+        self._parts: list[Json] = response["parts"]
+        usage, details = response["usage"], response.get("provider_details") or {}
+        counts = [count(usage.get(f"{name}_tokens")) for name in ("input", "output", "cache_read", "cache_write")]
+        if any(counts):
+            usd = float(usage["cost"]) if usage.get("cost") is not None else None
+            self.tokens = Tokens(counts[0], counts[1], counts[2], counts[3], usd)
+        reason, said = response.get("finish_reason"), str(details.get("refusal") or details.get("finish_reason") or "")
+        if response.get("state") == "suspended":
+            raise Reported({"type": "invalid_request", "message": "The reply was left running in the background."})
+        if reason == "error" and "malformed" not in said.lower():
+            raise Reported(f"The reply ended with an error. {said}")
+        self.stop = "malformed" if reason == "error" else _STOPS.get(reason or "", "end")
+        self.detail = said if self.stop in ("malformed", "refusal") else ""
+        self.finished = self.closed = True
+
+    def parts(self) -> list[Part]:
+        return [_received(part) for part in self._parts]
+
+
+def _received(part: Json) -> Part:
+    kind = part["part_kind"]
+    if kind not in ("text", "thinking", "tool-call"):
+        return Opaque(part)
+    ours = ("part_kind", "content", "tool_name", "args", "tool_call_id")
+    extra = {name: value for name, value in part.items() if name not in ours and value is not None} or None
+    if kind == "tool-call":
+        return Call(part["tool_name"], json_text(part["args"]), provider_id=part["tool_call_id"], extra=extra)
+    return (Text if kind == "text" else Reasoning)(part["content"], extra)
+
+
+decoder = ResponseDecoder
