@@ -12,7 +12,7 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 def _isolated(tmp_path_factory, monkeypatch):
     """No test may see the developer's keys, proxies, settings or stores."""
     for name in list(os.environ):
-        chosen = name.startswith("BACKSTAY_") and not name.startswith("BACKSTAY_TEST_")
+        chosen = name.startswith(("BACKSTAY_", "OTEL_")) and not name.startswith("BACKSTAY_TEST_")
         if chosen or name.upper().endswith(("_API_KEY", "_BASE_URL", "_PROXY")):
             monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("user")

@@ -1,4 +1,4 @@
-"""Pydantic AI, made durable by DBOS on SQLite, with the tool as a DBOS step."""
+"""Pydantic AI, made durable by DBOS on SQLite or PostgreSQL, with the tool as a DBOS step."""
 
 from contextlib import asynccontextmanager
 
@@ -17,7 +17,7 @@ async def drain(context, events):
         pass
 
 
-database = f"sqlite:///{workload.STORE}"
+database = workload.STORE if "://" in workload.STORE else f"sqlite:///{workload.STORE}"
 DBOS(config={"name": "bench", "system_database_url": database, "enable_otlp": False, "log_level": "ERROR"})
 agent = Agent(
     OpenAIChatModel("scripted", provider=OpenAIProvider(base_url=workload.BASE_URL)),

@@ -8,13 +8,14 @@ return the answer. The process prints one JSON line, and fails if an answer or t
 
 import asyncio
 import json
+import os
 import random
 import sys
 import time
 from pathlib import Path
 
 MODE, SIZE, BASE_URL, FOLDER = sys.argv[1], int(sys.argv[2]), sys.argv[3], Path(sys.argv[4])
-STORE = str(FOLDER / "store" / "state.db")
+STORE = os.environ.get("BENCHMARK_POSTGRES") or str(FOLDER / "store" / "state.db")
 RESULT_BYTES = 1024
 # Random letters and spaces: zlib takes them to about 0.63 of their size, so they compress less well than prose.
 LETTERS = (b"abcdefghijklmnopqrstuvwxyz     " * 9)[:256]

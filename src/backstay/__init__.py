@@ -2,9 +2,10 @@
 
 Imports point down this list, never up:
 
-    cli  testing       ways in
+    cli  server  testing  integrations  evaluation      ways in and out
     runtime            the facade; wires everything below
-    sql  memory        the host's tables; what an agent remembers
+    learning           feedback, evidence, proposals and the gate
+    skills  sql  memory     what an agent knows; the host's tables; what it remembers
     undo               actions, and taking them back
     context            the prompt
     sandbox  guard     files and shell; permission, approval, budget
@@ -12,6 +13,8 @@ Imports point down this list, never up:
     models  journal    provider protocols; entries and the store
     core               Agent, tool, messages, errors: no I/O
 """
+
+from typing import TYPE_CHECKING
 
 from backstay.context.attachments import attachment
 from backstay.context.mentions import mention_files
@@ -56,11 +59,24 @@ from backstay.guard.rules import Rule, Rules
 from backstay.memory import Memory, Scope, Search
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.blocking import Runtime
+from backstay.runtime.catalog import Catalog
 from backstay.runtime.prompts import Prompt
 from backstay.runtime.usage import Usage
 from backstay.runtime.views import Approval, InterruptedCall, Run, RuntimeStatus, Status, Thread
 from backstay.undo.files import Undo
 from backstay.undo.report import Action, UndoItem, UndoReport
+
+if TYPE_CHECKING:
+    from backstay.learning.settings import Learning
+else:
+
+    def __getattr__(name):
+        if name != "Learning":  # which is loaded late, as most programs do without it
+            raise AttributeError(f"module 'backstay' has no attribute {name!r}")
+        from backstay.learning.settings import Learning
+
+        return Learning
+
 
 __all__ = [
     "Action",
@@ -73,6 +89,7 @@ __all__ = [
     "Budget",
     "CallRequest",
     "Caller",
+    "Catalog",
     "Compaction",
     "ContextOverflow",
     "DefinitionError",
@@ -84,6 +101,7 @@ __all__ = [
     "Image",
     "InterruptedCall",
     "InvalidInput",
+    "Learning",
     "Memory",
     "Message",
     "Model",

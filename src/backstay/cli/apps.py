@@ -18,6 +18,7 @@ from backstay.cli.options import Common
 from backstay.core.errors import DefinitionError, NotFound
 from backstay.core.model import Models
 from backstay.core.names import nearest
+from backstay.integrations import otel
 from backstay.journal.location import default_store
 from backstay.runtime.engine import Opening
 from backstay.runtime.settings import Drive, Settings
@@ -36,6 +37,7 @@ class App:
 def load(common: Common) -> Settings:
     """The app's settings, or else empty ones, with the store that the command is to use."""
     found = _find(common.app) if common.app is not None else []
+    otel.export()  # after the app, which may have set up an SDK of its own
     if isinstance(found, Agent) or (isinstance(found, list | tuple) and all(isinstance(a, Agent) for a in found)):
         found = AsyncRuntime(agents=[found] if isinstance(found, Agent) else found)
     if not isinstance(found, Runtime | AsyncRuntime):

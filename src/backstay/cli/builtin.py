@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from backstay import Agent, ask_user, mention_files
+from backstay import Agent, Catalog, ask_user, mention_files
 from backstay.cli import settings, workplace
 from backstay.cli.agents import BUILT_IN
 from backstay.cli.apps import App
@@ -15,8 +15,10 @@ from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.memory import Memory
 from backstay.runtime.settings import Settings
 from backstay.sandbox import Sandbox, file_tools
+from backstay.skills import Skills
 
 MAX_GUIDE = 64 * 1024
+_SKILLS = (".agents/skills", ".claude/skills")
 _TOOLS = {each.name: each for each in (*file_tools, workplace.execute, ask_user)}
 _INSTRUCTIONS = """\
 You are a careful engineer, working for the user in the folder {folder}, on {system}.
@@ -35,11 +37,13 @@ def app(base: Settings, folder: Path, name: str | None, model: str | None) -> Ap
     if warning:
         note(warning, "yellow")
     instructions = [_INSTRUCTIONS.format(folder=folder, system=sys.platform), *own["instructions"], *_guides(folder)]
+    tools, learning = [_TOOLS[each] for each in dict.fromkeys(own.get("tools", _TOOLS))], found.learning
+    known = skills(folder, drafts=learning is not None)
     agent = Agent(
         BUILT_IN if name is None else f"{BUILT_IN}-{name}",
         model=chosen,
         instructions="\n\n".join(instructions),
-        tools=[_TOOLS[each] for each in dict.fromkeys(own.get("tools", _TOOLS))],
+        tools=[tools, known],
         budget=own["budget"],
         approval=own.get("approval", "declared"),
         memory=Memory(per=["caller"]) if own.get("memory") else None,
@@ -54,14 +58,33 @@ def app(base: Settings, folder: Path, name: str | None, model: str | None) -> Ap
         policy=found.policy,
         callbacks={},
         undo=found.undo,
+        learning=learning,
+        catalog=Catalog(models={"default": chosen, **found.profiles}, tools=tools, skills=known),
     )
     return App(runtime, agent, {"folder": str(folder)}, found.profiles)
 
 
+def skills(folder: Path, *, drafts: bool = False) -> Skills:
+    """The project's, nearest first, and then the user's own. With `drafts`, the folder for new ones is made."""
+    places = _up_to_the_top(folder)
+    if drafts and not any((place / name).is_dir() for place in places for name in _SKILLS):
+        (places[-1] / _SKILLS[0]).mkdir(parents=True, exist_ok=True)
+    # As for AGENTS.md, a link that the agent could have planted must not lead out of the project.
+    named = (place / name for place in places for name in _SKILLS)
+    ours = (each for each in named if each.resolve().is_relative_to(places[-1].resolve()))
+    usual = dict.fromkeys([*ours, *(Path.home() / name for name in _SKILLS)])
+    return Skills(*filter(Path.is_dir, usual), stored=True)
+
+
+def _up_to_the_top(folder: Path) -> list[Path]:
+    """The folder and those above it, as far as the top of its repository."""
+    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+    return [each for each in (folder, *folder.parents) if each.is_relative_to(top)]
+
+
 def _guides(folder: Path) -> Iterator[str]:
     """Each AGENTS.md from the top of the repository down to the folder."""
-    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
-    for place in reversed([each for each in (folder, *folder.parents) if each.is_relative_to(top)]):
+    for place in reversed(_up_to_the_top(folder)):
         for path in sorted(place.glob("[Aa][Gg][Ee][Nn][Tt][Ss].[Mm][Dd]"))[:1]:
             try:
                 # The agent could plant a link, to have a file from beyond its wall read to it.

@@ -12,7 +12,25 @@ from typing import Annotated, Any
 
 import typer
 
-from backstay.cli import chat, deciding, demo, doctor, looking, remembering, running, trust, undoing
+from backstay.cli import (
+    chat,
+    deciding,
+    demo,
+    doctor,
+    learning,
+    looking,
+    mcp,
+    moving,
+    remembering,
+    running,
+    scheduling,
+    serving,
+    skills,
+    trust,
+    undoing,
+    users,
+    worker,
+)
 from backstay.cli.options import Common
 from backstay.cli.printing import note, say, say_json
 from backstay.core import errors
@@ -24,8 +42,19 @@ COMMANDS: tuple[Callable[..., int | None], ...] = (
     *(deciding.approvals, deciding.approve, deciding.deny, deciding.answer, deciding.revoke),
     *(looking.runs, looking.show, looking.export, looking.usage),
     *(undoing.diff, undoing.undo, undoing.redo, undoing.rewind, undoing.fork, undoing.gc, undoing.delete),
+    *(learning.feedback, learning.learn),
+    *(serving.serve, worker.worker, mcp.mcp, moving.backup, moving.migrate),
     *(trust.trust, doctor.doctor, demo.demo),
 )
+GROUPS: dict[str, tuple[str, tuple[Callable[..., int | None], ...]]] = {
+    "memory": (
+        "Add, search, list and forget what agents remember.",
+        (remembering.add, remembering.search, remembering.list_, remembering.forget),
+    ),
+    "skills": ("Look at skills and their history, and review changes to them.", skills.COMMANDS),
+    "schedule": ("Start agents at set times.", scheduling.COMMANDS),
+    "users": ("Add, list and revoke the users of the server.", (users.add, users.link, users.list_, users.revoke)),
+}
 
 
 def main() -> None:
@@ -41,11 +70,11 @@ def program() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_spread(_top))
     for command in COMMANDS:
-        app.command()(_spread(command))
-    memory = typer.Typer(no_args_is_help=True, help="Add, search, list and forget what agents remember.")
-    for command in (remembering.add, remembering.search, remembering.list_, remembering.forget):
-        memory.command(command.__name__.rstrip("_"))(_spread(command))
-    app.add_typer(memory, name="memory")
+        app.command(command.__name__.rstrip("_"))(_spread(command))
+    for name, (about, commands) in GROUPS.items():
+        app.add_typer(group := typer.Typer(no_args_is_help=True, help=about), name=name)
+        for command in commands:
+            group.command(command.__name__.rstrip("_"))(_spread(command))
     return app
 
 

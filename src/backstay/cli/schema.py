@@ -32,7 +32,7 @@ _MODEL = {
     "options": dict,
 }
 _TOOL = Literal["ls", "read_file", "write_file", "edit_file", "glob", "grep", "execute", "ask_user"]
-TOOLS = (*get_args(_TOOL), "recall", "remember", "search_memory", "forget")
+TOOLS = (*get_args(_TOOL), "recall", "remember", "search_memory", "forget", "load_skill", "read_skill_file")
 _AGENT = {"model": [str], "instructions": str, "tools": [_TOOL], "approval": Mode, "budget": _BUDGET, "memory": bool}
 SCHEMA: Data = {
     **_AGENT,
@@ -50,6 +50,12 @@ SCHEMA: Data = {
         **dict.fromkeys(("max_file_bytes", "max_files", "max_tree_bytes"), int),
         "keep_days": float,
         "bulky": [str],
+    },
+    "learning": {
+        **dict.fromkeys(("model", "cases"), str),
+        **dict.fromkeys(("per_day", "repeats"), int),
+        "unreviewed": [Literal["handwritten", "tool-output", "scripts", "allowed-tools"]],
+        "budget": {"usd": float, "tokens": int},
     },
     "limits": [{"usd": float, "tokens": int, "per": Per, "window": Window, "tz": str}],
     "rules": [{"verdict": Verdict, "tool": [str], "effect": [str], "args": dict, "reason": str}],
@@ -72,6 +78,8 @@ def read(path: Path) -> Data:
     for key in ("read", "write"):
         if paths := found.get("sandbox", {}).get(key):
             found["sandbox"][key] = [os.path.normpath(path.parent / os.path.expanduser(each)) for each in paths]
+    if cases := found.get("learning", {}).get("cases"):
+        found["learning"]["cases"] = os.path.normpath(path.parent / os.path.expanduser(cases))
     return found
 
 

@@ -5,6 +5,7 @@ import math
 import operator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from backstay import Budget, Model, Price, Rule, Rules, SpendLimit, Undo
 from backstay.cli import models, trust
@@ -15,6 +16,9 @@ from backstay.core.model import Models
 from backstay.core.names import check_name, nearest
 from backstay.models import Endpoints, default_model
 from backstay.models.providers import setting
+
+if TYPE_CHECKING:
+    from backstay import Learning
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,19 @@ class Preferences:
     @property
     def undo(self) -> Undo:
         found: Undo = built("backstay.toml: undo", _undo, self._table("undo"))
+        return found
+
+    @property
+    def learning(self) -> "Learning | None":
+        """The table switches it on, even if it is empty."""
+        if not any("learning" in layer for layer in self.layers):
+            return None
+        from backstay import Learning
+
+        given = self._table("learning")
+        given["budget"] = built("backstay.toml: learning.budget", Budget, **given.get("budget", {}))
+        given["model"] = models.named(given["model"], self.profiles) if "model" in given else None
+        found: Learning = built("backstay.toml: learning", Learning, **given)
         return found
 
     @property

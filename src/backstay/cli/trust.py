@@ -42,6 +42,8 @@ def risky(project: Data, user: Data) -> dict[tuple[str, ...], Any]:
         if value not in (False, [], "bubblewrap") or key in ("processes", "image"):
             found["sandbox", key] = value
     found |= {("undo", key): value for key, value in project.get("undo", {}).items() if value is not True}
+    if "learning" in project:  # it spends money, and changes what the agent is told
+        found["learning",] = project["learning"]
     for name, profile in project.get("models", {}).items():
         if _REDIRECTING & profile.keys() or name in user.get("models", {}):
             found["models", name] = profile

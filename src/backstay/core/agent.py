@@ -129,7 +129,7 @@ class Agent(Generic[T]):
         self.mentions = tuple(mentions)
         self.scorer = scorer
         self._toolsets: list[Toolset] = []
-        self.tools = tuple(_flatten([tools, memory or ()], label, self._toolsets))
+        self.tools = tuple(flatten([tools, memory or ()], label, self._toolsets))
         if kept := [name for each in self._toolsets for name in each._kept]:
             self.compaction = dataclasses.replace(self.compaction, keep_results=[*self.compaction.keep_results, *kept])
         # Set for a stored agent: the id of its version.
@@ -194,7 +194,7 @@ class Agent(Generic[T]):
                 yield from each._agent._family()
 
 
-def _flatten(tools: object, label: str, toolsets: list[Toolset]) -> Iterator[Tool]:
+def flatten(tools: object, label: str, toolsets: list[Toolset]) -> Iterator[Tool]:
     if isinstance(tools, Toolset):
         toolsets.append(tools)
     if isinstance(tools, Tool):
@@ -203,7 +203,7 @@ def _flatten(tools: object, label: str, toolsets: list[Toolset]) -> Iterator[Too
         yield tools.as_tool()
     elif isinstance(tools, Iterable) and not isinstance(tools, str | bytes):
         for each in tools:
-            yield from _flatten(each, label, toolsets)
+            yield from flatten(each, label, toolsets)
     elif callable(tools):
         yield Tool(tools)
     else:

@@ -11,6 +11,8 @@ MAX_ID = 200
 # No name that a user chooses holds the separator, so `tenant~id` and `parent~~call` cannot collide with another id.
 SEPARATOR = "~"
 CHILD = SEPARATOR * 2
+# Starts the ids of an evaluation's runs and threads, and names their agent, so that no runtime adopts one.
+TRIAL = SEPARATOR + "trial"
 _PORTABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
@@ -39,6 +41,11 @@ def scoped(kind: str, chosen: str, tenant: str | None) -> str:
 
 def new_id(kind: str) -> str:
     return f"{kind}_{secrets.token_hex(8)}"
+
+
+def is_trial(id: str) -> bool:
+    """Whether a run or a thread belongs to an evaluation."""
+    return id.startswith(TRIAL)
 
 
 def ancestors(run: str) -> list[str]:

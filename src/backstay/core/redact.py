@@ -24,12 +24,13 @@ _regex: Callable[[str], re.Pattern[str]] = cache(re.compile)
 
 _NAME_CUES = ("pass", "pwd", "secret", "token", "key", "credential", "auth", "cookie", "sig")
 _SHAPE_CUES = (
+    "bst_",
     *("sk-", "sk_", "rk_", "whsec_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "xox", "xapp-"),
     *("akia", "asia", "aiza", "ya29.", "hf_", "gsk_", "xai-", "pplx-", "npm_", "pypi-", "sg.", "eyj", "hooks.slack"),
 )
 _CUES = (*_NAME_CUES, *_SHAPE_CUES, "bearer ", "basic ", "://", ":\\/\\/", "-----begin ")
 _SHAPE = r"""(?ax)
-    (?: sk- | xai- | pplx- | glpat- | xox[a-z]- | xapp- | ya29\. | github_pat_ ) (?=[\w-]*[0-9A-Z]) [\w-]{16}
+    (?: sk- | xai- | pplx- | glpat- | xox[a-z]- | xapp- | ya29\. | github_pat_ | bst_ ) (?=[\w-]*[0-9A-Z]) [\w-]{16}
   | (?: [sr]k_(?:live_|test_)? | whsec_ | gh[pousr]_ | hf_ | gsk_ | npm_ ) [A-Za-z0-9]{20}
   | A[KS]IA[A-Z0-9]{16}\b | AIza[\w-]{30} | pypi-AgE[\w-]{20} | SG\.[\w-]{20,}\.[\w-]{20}
   | eyJ[\w-]{8,}\.[\w-]{8} | hooks\.slack\.com/(?:services|workflows|triggers)/T\w+/\w

@@ -33,6 +33,7 @@ class Kit:
     """
 
     tools: Sequence[Tool] = ()
+    hidden: Sequence[str] = ()  # fixed tools that are of no use in this stretch
     instructions: str = ""
     notes: Notes = MappingProxyType({})
 

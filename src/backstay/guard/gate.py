@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Sequence
 from typing import get_args
 
@@ -20,6 +19,7 @@ from backstay.core.tool import Tool, content_of
 from backstay.guard import grants
 from backstay.guard.policy import CallRequest, Policy, Verdict
 from backstay.guard.rules import Rules
+from backstay.journal import clock
 from backstay.journal import entries as e
 from backstay.journal.store import Store
 from backstay.loop.invocation import Invocation, describe
@@ -103,7 +103,7 @@ class Gate:
             except Exception as error:
                 preview = f"(No preview: {redact(describe(error))})"
         timeouts = [agent.approval_timeout for agent in self._lineage if agent.approval_timeout]
-        deadline = time.time() + min(timeouts) if timeouts else None
+        deadline = clock.now() + min(timeouts) if timeouts else None
         defaults = {name: spec["default"] for name, spec in tool.schema["properties"].items() if "default" in spec}
         about = (tool.name, tool.effect, call.arguments, storable(f"{note}\n{preview}").strip("\n"))
         return e.Asked(

@@ -8,7 +8,6 @@ and when it says go, the store has the last word.
 import asyncio
 import functools
 import math
-import time
 import weakref
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -18,8 +17,8 @@ from backstay.core.budget import Budget, SpendLimit, zone
 from backstay.core.endpoint import Ceiling, Endpoint, Request, Tokens
 from backstay.core.errors import DefinitionError
 from backstay.guard.estimate import bound, bound_preamble
+from backstay.journal import clock, ledger
 from backstay.journal import entries as e
-from backstay.journal import ledger
 from backstay.journal.ledger import FOREVER, NANO, Cap, Measure, Payer, Standing
 from backstay.journal.store import Connection, Store
 from backstay.loop.draft import Overdrawn
@@ -127,7 +126,7 @@ class Meter:
         return [e.Halted("stopped", "overbilled", message, limit_of="")]
 
     def _caps(self, *measures: Measure) -> list[Cap]:
-        if self._limits and (slot := ledger.slot_of(time.time())) != self._slot:
+        if self._limits and (slot := ledger.slot_of(clock.now())) != self._slot:
             shared = (_caps(self._payer.scope(limit.per), limit, *window(limit, slot)) for limit in self._limits)
             self._slot, self._current = slot, [*self._own, *(cap for caps in shared for cap in caps)]
         return [cap for cap in self._current if cap.measure in measures]

@@ -135,7 +135,9 @@ class Woken(Body, frozen=True, tag="woken"):
 
 
 class Crashed(Body, frozen=True, tag="crashed"):
-    """The run was taken from an owner that had died."""
+    """The run was taken from an owner that had died or, if `overtaken`, that may only be frozen or cut off."""
+
+    overtaken: bool = False
 
 
 class LateOutcome(Body, frozen=True, tag="late_outcome"):
@@ -202,13 +204,17 @@ class CompactionFailed(Body, frozen=True, tag="compaction_failed"):
 
 
 class Started(Body, frozen=True, tag="started"):
-    """The run leaves the queue. Only the first of a run's has instructions, a wrapper's `memo` and `notes`."""
+    """The run leaves the queue. Only the first of a run's has instructions, a wrapper's `memo` and `notes`.
+
+    `trace` stands in for that of `Submitted`, if it had none.
+    """
 
     instructions: str = ""
     memo: Any = None
     notify: tuple[Notify, ...] = ()
     templates: tuple[str, ...] = ()
     notes: dict[str, str] | None = None
+    trace: str | None = None
 
 
 class Heard(Body, frozen=True, tag="heard"):

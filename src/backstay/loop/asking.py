@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import random
-import time
 import zlib
 from collections.abc import Sequence
 
@@ -16,6 +15,7 @@ from backstay.core.log import log
 from backstay.core.messages import Call, Message, storable, text_of
 from backstay.core.output import SUBMIT
 from backstay.core.redact import redact
+from backstay.journal import clock
 from backstay.journal import entries as e
 from backstay.loop.decide import MODEL
 from backstay.loop.feed import Preview
@@ -102,10 +102,12 @@ class Asking:
         if state is None:
             assert errand
             attempted = e.Attempted(endpoint.name, permit.hold, errand=errand.purpose)
-            return Move([attempted], permit.caps, MODEL, lambda _: self._run_errand(errand, request, permit, run))
+            return Move(
+                [attempted], permit.caps, MODEL, lambda _: self._run_errand(errand, request, permit, run), request
+            )
         attempted = e.Attempted(endpoint.name, permit.hold, permit.clamp, offer=self._new_offer(state, request))
         attempt = functools.partial(self._attempt, run, endpoint, request, permit, state.calls_made)
-        return Move([attempted], permit.caps, MODEL, attempt)
+        return Move([attempted], permit.caps, MODEL, attempt, request)
 
     def _new_offer(self, state: State, request: Request) -> str | None:
         if self._offer[0] is not request.tools:
@@ -119,7 +121,7 @@ class Asking:
         except asyncio.CancelledError:
             return [e.AttemptFailed("cut_off", "The attempt was stopped.")]
         except ModelError as error:
-            retry_at = time.time() + min(_delay(error, run.failed_compactions), MAX_RETRY_DELAY)
+            retry_at = clock.now() + min(_delay(error, run.failed_compactions), MAX_RETRY_DELAY)
             failed = e.AttemptFailed(
                 error.reason, redact(storable(str(error))), error.refused, retry_at if error.retryable else None
             )
@@ -158,7 +160,7 @@ class Asking:
             return [failed]  # the stage will shrink the prompt, or say that it cannot
         delay = _delay(error, run.failures)
         if error.retryable and run.failures < endpoint.retries and delay <= MAX_RETRY_DELAY:
-            return [msgspec.structs.replace(failed, retry_at=time.time() + delay)]
+            return [msgspec.structs.replace(failed, retry_at=clock.now() + delay)]
         return self._give_up(failed, run, endpoint, attempted=True)
 
     def _give_up(self, failed: e.AttemptFailed, run: RunState, endpoint: Endpoint, *, attempted: bool) -> Bodies:

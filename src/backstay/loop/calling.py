@@ -76,6 +76,8 @@ class Calling:
             found = Finding(call.decided[1].answer if call.decided[0].kind == "interrupted" else False)
         else:
             found = await self._performing.investigate(call, tool, notes, attached)
+            if found.happened is False and call.overtaken and "write" in (call.started.effect, tool.effect):
+                found = Finding(None, "It has not happened so far, but the worker that began it may still do it.")
             if found.happened is None and tool._on_interrupt == "ask":
                 return Move([*attached, await self._setup.gate.ask("interrupted", call, tool, found.note)])
         if found.happened is None:
@@ -102,6 +104,7 @@ class Calling:
             return Move([lost if call.started else ended(call, "denied", refusal)])
         if isinstance(verdict, e.Asked):
             return Move([verdict, *await self._other_questions(state, run, call)])
+        tool = verdict.stand_in or tool
         if tool.effect != "read" and setup.stragglers:
             await setup.stragglers.wait()
             return Move()

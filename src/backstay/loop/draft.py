@@ -1,12 +1,10 @@
 """Entries that are folded but not yet committed, and the one way in which they reach the store."""
 
-import time
-
 import msgspec
 
 from backstay.core.errors import StoreDamaged
 from backstay.core.names import ancestors
-from backstay.journal import approvals, ledger, notices, runs, threads
+from backstay.journal import approvals, clock, ledger, notices, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.ledger import Cap, Charge, Payer, Standing, Tally
 from backstay.journal.store import Connection
@@ -80,7 +78,7 @@ class Draft:
 
     def add(self, run_id: str, *bodies: e.Body) -> None:
         for body in bodies:
-            entry = e.Entry(self.state.head + 1, time.time(), run_id, body)
+            entry = e.Entry(self.state.head + 1, clock.now(), run_id, body)
             old = self.state.run(run_id)
             run, charge = self.state.apply(entry)
             self.entries.append(entry)
@@ -142,7 +140,7 @@ class Draft:
     def _upcoming(self, thread: ThreadRecord) -> tuple[str | None, str | None, float | None]:
         """The chore or run to drive next, whose agent that takes, and from when. A subagent is driven by its parent."""
         if chore := self.state.chore:
-            return chore.chore, chore.agent, thread.ready_at if thread.run == chore.chore else time.time()
+            return chore.chore, chore.agent, thread.ready_at if thread.run == chore.chore else clock.now()
         run = next(iter(self.state.runs.values()), None)
         if run is None:
             return None, None, None
@@ -150,7 +148,7 @@ class Draft:
         agent = threads.ANY_AGENT if run.halt else needed
         if thread.root:
             return run.id, agent, None
-        now = time.time()
+        now = clock.now()
         return run.id, agent, run.due if run.status == "waiting" else min(thread.ready_at or now, now)
 
 

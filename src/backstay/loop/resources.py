@@ -8,7 +8,7 @@ import asyncio
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 from backstay.core.caller import RunInfo, ToolContext
@@ -65,8 +65,16 @@ class _Holding:
 
 
 class Resources:
-    def __init__(self, providers: Providers, run: RunInfo, spawn: Callable[[Any], asyncio.Task[None]]) -> None:
-        self._providers, self._run, self._spawn = providers, run, spawn
+    """`admit` sees a value each time before it is handed out, and may refuse it by raising."""
+
+    def __init__(
+        self,
+        providers: Providers,
+        run: RunInfo,
+        spawn: Callable[[Any], asyncio.Task[None]],
+        admit: Callable[[Any], Awaitable[None]] | None = None,
+    ) -> None:
+        self._providers, self._run, self._spawn, self._admit = providers, run, spawn, admit
         self._held: dict[Hashable, _Holding] = {}
         self._lane: Lane | None = None
         self._users: set[asyncio.Task[None]] = set()
@@ -85,6 +93,8 @@ class Resources:
         if holding.error:
             self._held.pop(key, None)
             raise holding.error
+        if self._admit:
+            await self._admit(holding.value)
         return holding.value
 
     async def provide(self, function: Function) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """How features reach the loop, and everything that driving one run takes."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -38,13 +38,15 @@ class Move(msgspec.Struct, frozen=True):
     caps: Sequence[Cap] = ()
     key: str = ""
     effect: Callable[[Preview], Coroutine[Any, Any, Bodies]] | None = None
+    request: Request | None = None  # what the effect sends, if it is an attempt
 
 
 class Allowed(msgspec.Struct, frozen=True):
-    """`key` is set if the call must carry an earlier call's idempotency key."""
+    """`key` is set if the call must carry an earlier call's idempotency key. A `stand_in` runs in the tool's place."""
 
     key: str | None = None
     repeats: tuple[str, ...] = ()
+    stand_in: Tool | None = None
 
 
 class Denied(msgspec.Struct, frozen=True):
@@ -207,6 +209,17 @@ class Stragglers(Protocol):
     async def wait(self) -> None: ...
 
 
+class Watcher(Protocol):
+    """Sees one stretch of a run go by. It must not raise."""
+
+    def stretch(self, run: RunState) -> AbstractContextManager[object]: ...
+
+    def planned(self, run: RunState, move: Move) -> Move:
+        """The same move, perhaps with its effect wrapped. It may yet be dropped."""
+
+    def committed(self, entries: Sequence[e.Entry]) -> None: ...
+
+
 @dataclass(frozen=True)
 class Setup:
     """`unusable` is set if the stored run cannot go on under today's definition of its agent."""
@@ -231,6 +244,7 @@ class Setup:
     wrapper: Wrapper
     runner: Runner
     stragglers: Stragglers
+    watcher: Watcher | None
 
 
 def context_for(run: RunInfo, call: CallState, **private: Any) -> ToolContext:

@@ -36,6 +36,7 @@ class CallState(msgspec.Struct, frozen=True):
     memo: Any = None
     resumable: bool = False
     since: float = 0
+    overtaken: bool = False  # its attempt may yet be made, by an owner that is not provably dead
 
 
 class RunState(msgspec.Struct):
@@ -353,6 +354,8 @@ def _fold_course(run: RunState, entry: e.Entry) -> None:
         case e.Started():
             run.status, run.since, run.seen = "running", entry.at, entry.at
             run.notify = tuple({*run.notify, *body.notify})
+            if body.trace:
+                run.submitted = msgspec.structs.replace(run.submitted, trace=body.trace)
             run.instructions = body.instructions if run.instructions is None else run.instructions
         case e.Halted():
             run.halt = body if run.halt is None or body.status == "cancelled" else run.halt
@@ -363,6 +366,11 @@ def _fold_course(run: RunState, entry: e.Entry) -> None:
             _leave(run, "queued", entry.at)
         case e.Crashed():
             _leave(run, "queued", run.seen)
+            if body.overtaken:
+                run.calls = tuple(
+                    msgspec.structs.replace(each, overtaken=True) if each.started and not each.result else each
+                    for each in run.calls
+                )
             # A subagent keeps its own count, and may well be making progress.
             run.crashes += not any(each.started and each.started.child and not each.result for each in run.calls)
         case e.Ended():

@@ -43,7 +43,8 @@ class Toolbox:
         """The same object for as long as the answer is the same."""
         if self._offered is None or (self.kits and self._offered[0] is not notes):
             shown = (*self._agent.tools, *(each for kit in self.kits for each in kit.tools if kit.shows(each, notes)))
-            specs = tuple(each._spec for each in shown if self._allows(each))
+            hidden = {name for kit in self.kits for name in kit.hidden}
+            specs = tuple(each._spec for each in shown if each.name not in hidden and self._allows(each))
             self._offered = (notes, self._offered[1] if self._offered and self._offered[1] == specs else specs)
         return self._offered[1]
 

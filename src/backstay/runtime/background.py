@@ -1,13 +1,32 @@
 """The features that have work to look for at each heartbeat. Each is loaded only if the runtime uses it."""
 
+import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from backstay.runtime.engine import Engine
 
+_SCHEDULES_EVERY = 0.5
+
 
 def scans(engine: "Engine") -> list[Callable[[], Awaitable[None]]]:
     """A scan returns quickly, and gives anything long to `hub.spawn`. It may raise `StoreError`."""
-    found: list[Callable[[], Awaitable[None]]] = []
-    return found
+    drive, fired = engine.hub.settings.drive, 0.0
+
+    async def fire() -> None:
+        nonlocal fired
+        if time.monotonic() - fired >= _SCHEDULES_EVERY:
+            from backstay.runtime import schedules
+
+            fired = time.monotonic()
+            await schedules.fire(engine)
+
+    async def learn() -> None:
+        if engine.hub.settings.learning or any(agent.scorer for agent in engine.dispatcher.agents.values()):
+            from backstay.runtime.learning import beat
+
+            await beat(engine)
+
+    has_timer = engine.hub.shared is not None  # on many machines, the queue's timer fires the schedules
+    return [*[fire] * (drive == "all" and not has_timer), *[learn] * (drive != "none")]

@@ -1,15 +1,14 @@
 """What any process may do to a run: submit, steer, halt, resume, delete. Each function runs within one write."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded, RunConflict, ThreadBusy
 from backstay.core.messages import Content
-from backstay.core.names import CHILD
+from backstay.core.names import CHILD, is_trial
+from backstay.journal import clock, memories, runs, threads
 from backstay.journal import entries as e
-from backstay.journal import memories, runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
@@ -79,7 +78,7 @@ def submit(change: Amendment, new: Submission) -> RunRecord:
                 f"Run {new.run!r} was already done, and its thread deleted. To do it again use a new run_id."
             )
         return record
-    thread = threads.find(db, new.thread) or threads.create(db, new.thread, new.body.caller, time.time(), new.root)
+    thread = threads.find(db, new.thread) or threads.create(db, new.thread, new.body.caller, clock.now(), new.root)
     if not (thread.belongs_to(new.body.caller) or (new.trusted and not thread.caller)):
         raise no_thread(thread.id)
     ahead = list(change.state(thread.id).runs.values())
@@ -149,6 +148,8 @@ def delete(db: Connection, thread: ThreadRecord, store: Store) -> list[str]:
         raise ThreadBusy(f"A tool that timed out is still running in thread {thread.id!r}. Wait for it to end.")
     for fork in threads.forks(db, thread.id):
         threads.detach(db, fork, inherited(db, threads.entry_at(db, fork.id, 1)))
+        if is_trial(fork.id) and not (fork.owner and store.is_alive(fork.owner)):  # a copy that no list shows
+            delete(db, fork._replace(run=None), store)
     memories.forget_runs(db, [run.id for run in runs.newest(db, limit=2**31, thread=thread.id)])
     doomed = [*threads.below(db, thread.id), thread]
     for each in doomed:

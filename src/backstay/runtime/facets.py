@@ -4,13 +4,12 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from backstay.core.caller import Caller
+from backstay.core.caller import NOBODY, Caller, caller_of
 from backstay.core.errors import NotAllowed
 from backstay.runtime.engine import Opening
 
 P = ParamSpec("P")
 R = TypeVar("R")
-ADMIN = "admin"
 
 
 class Facet:
@@ -19,9 +18,11 @@ class Facet:
     def __init__(self, opening: Opening, viewer: Caller | None) -> None:
         self._opening, self._viewer = opening, viewer
 
-    def _admin_only(self, what: str) -> None:
-        if self._viewer and ADMIN not in self._viewer.roles:
-            raise NotAllowed(f"{what} takes the role {ADMIN!r}, which {self._viewer.id} lacks. Ask an admin.")
+    def _tenant(self, given: str | None) -> str:
+        """The host may name any tenant, and a caller only their own."""
+        if self._viewer and given not in (None, self._viewer.tenant):
+            raise NotAllowed(f"{self._viewer.id} cannot act in another tenant. Leave tenant= out.")
+        return Caller("", tenant=self._viewer.tenant if self._viewer else given).tenant or ""
 
 
 class Blocking:
@@ -36,3 +37,11 @@ def blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]) -> C
         return result
 
     return call
+
+
+def acting(viewer: Caller | None, caller: Caller | str | None) -> Caller:
+    """Through `as_caller` nobody can act as another, or with other roles."""
+    given = None if caller is None else caller_of(caller)
+    if viewer and given and given != viewer and caller != viewer.id:
+        raise NotAllowed(f"This view acts as {viewer.id}, and cannot act as {given.id}. Leave the caller out.")
+    return viewer or given or NOBODY

@@ -2,9 +2,8 @@
 
 import inspect
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from backstay.context.transcript import Transcript
@@ -16,18 +15,18 @@ from backstay.guard.meter import no_price
 from backstay.guard.policy import Policy
 from backstay.journal import location
 from backstay.journal.entries import Notify
-from backstay.journal.sqlite import SqliteStore
+from backstay.journal.opening import store_at
 from backstay.journal.store import Store
 from backstay.loop.resources import Providers
 from backstay.memory import Search
 from backstay.memory.tools import Reader
 from backstay.models import Endpoints
+from backstay.runtime.catalog import Catalog
 from backstay.runtime.views import Run
 from backstay.undo.files import Undo
 
 if TYPE_CHECKING:
-    from backstay.learning import Learning
-    from backstay.runtime.catalog import Catalog
+    from backstay.learning.settings import Learning
 
 Drive: TypeAlias = Literal["all", "own", "none"]
 Callback: TypeAlias = Callable[[Run], object]
@@ -37,7 +36,7 @@ BUILT_IN = (Transcript, Reader, Store)
 
 @dataclass(frozen=True)
 class Settings:
-    store: str | os.PathLike[str] | None
+    store: str | os.PathLike[str] | None = field(repr=False)  # a URL may hold a password
     agents: Mapping[str, Agent]
     resources: Providers
     limits: Sequence[SpendLimit]
@@ -48,7 +47,7 @@ class Settings:
     undo: Undo = field(default_factory=Undo)
     search: Search = field(default_factory=Search)
     learning: "Learning | None" = None
-    catalog: "Catalog | None" = None
+    catalog: Catalog | None = None
     capture_content: bool = False
 
     def __post_init__(self) -> None:
@@ -58,6 +57,16 @@ class Settings:
             raise DefinitionError("limits must be a list of SpendLimit, as in [SpendLimit(usd=10)].")
         if not isinstance(self.undo, Undo):
             raise DefinitionError(f"undo must be an Undo, as in Undo(snapshots=True), not {self.undo!r:.40}.")
+        if self.learning is not None:
+            from backstay.learning import Learning
+
+            if not isinstance(self.learning, Learning):
+                raise DefinitionError(f"learning must be a Learning, as in Learning(), not {self.learning!r:.40}.")
+            object.__setattr__(self, "undo", replace(self.undo, snapshots=self.undo.files))
+        if not isinstance(self.catalog, Catalog | None):
+            raise DefinitionError(
+                f"catalog must be a Catalog, as in Catalog(models={{...}}), not {self.catalog!r:.40}."
+            )
         if not isinstance(self.search, Search):
             raise DefinitionError(f"search must be a Search, not {self.search!r:.40}.")
         for name, function in (("policy", self.policy), *((f"on_{k}", v) for k, v in self.callbacks.items())):
@@ -70,18 +79,15 @@ class Settings:
                 )
 
     def open_store(self) -> Store:
-        where = location.default_store() if self.store is None else self.store
-        if not isinstance(where, str | os.PathLike) or str(where).strip() in ("", ":memory:") or "\0" in str(where):
-            raise DefinitionError(
-                f"{where!r:.80} cannot be a store. Give the path of a file; in tests, a temporary one."
-            )
-        if scheme := re.match(r"[A-Za-z][\w+]+://", str(where)):
-            raise DefinitionError(f"A store is the path of a SQLite file, not a {scheme[0]} URL. Give a path.")
-        return SqliteStore(where)
+        return store_at(location.default_store() if self.store is None else self.store)
 
     def check(self, agent: object, endpoints: Endpoints) -> None:
         if not isinstance(agent, Agent):
             raise DefinitionError(f"{agent!r:.80} is not an Agent. Make one with Agent(name, model=...).")
+        if agent.scorer:
+            from backstay.learning.comparison import check_scorer
+
+            check_scorer(agent.scorer)
         for member in agent._family():
             for models in member._models(member.model):
                 endpoints.resolve(models)

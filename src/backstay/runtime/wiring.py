@@ -1,6 +1,7 @@
 """Puts together what the loop needs for one run, and runs subagents for it."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,21 +14,30 @@ from backstay.core.endpoint import Endpoint
 from backstay.core.errors import StoreError
 from backstay.core.messages import Outcome, Text
 from backstay.core.model import Models
-from backstay.core.names import ancestors
+from backstay.core.names import SEPARATOR, ancestors, is_trial
 from backstay.core.toolset import Stretch
 from backstay.guard.gate import Gate
 from backstay.guard.meter import Meter
 from backstay.guard.screen import Screen
 from backstay.journal import entries as e
 from backstay.journal import runs, threads
+from backstay.journal.store import Connection
 from backstay.loop.draft import payer_of
 from backstay.loop.resources import Resources
 from backstay.loop.seams import Bodies, Setup, Stragglers
 from backstay.loop.state import RunState, State
 from backstay.loop.toolbox import Toolbox
-from backstay.runtime import changes, inputs
+from backstay.runtime import changes, inputs, tracing
 from backstay.runtime.changes import Amendment, Submission
 from backstay.runtime.hub import Hub
+
+
+class Rehearsal(Protocol):
+    """Keeps the runs of an evaluation away from the world."""
+
+    def enter(self, run: RunInfo) -> tuple[RunInfo, Hub]: ...
+
+    def adapt(self, setup: Setup) -> Setup: ...
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Place:
     above: tuple[Agent, ...] = ()
     budgets: tuple[tuple[str, Budget], ...] = ()
     model: Models | None = None
+    trial: Rehearsal | None = None
 
 
 class Launcher(Protocol):
@@ -46,8 +57,8 @@ class Launcher(Protocol):
 
 
 def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: Place, stragglers: Stragglers) -> Setup:
-    asked, settings, parent = run.submitted, hub.settings, next(iter(ancestors(run.id)), None)
-    agent: Agent = place.agent or Agent(asked.agent, model=())
+    asked, parent = run.submitted, next(iter(ancestors(run.id)), None)
+    agent: Agent = place.agent or Agent(asked.agent.lstrip(SEPARATOR), model=())
     endpoints: tuple[Endpoint, ...] = ()
     context = unusable = None
     try:
@@ -56,18 +67,20 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
     except ValueError as error:
         unusable = e.Halted("failed", "definition", f"The run does not fit agent {agent.name!r} as it is now: {error}")
     info = RunInfo(run.id, thread, asked.agent, asked.caller, context, place.root_thread, parent)
+    info, hub = place.trial.enter(info) if place.trial else (info, hub)
+    settings = hub.settings
     budget = Budget(steps=None if parent else DEFAULT_STEPS) | agent.budget | run.budget
-    below = Place(None, place.root_thread, (*place.above, agent), (*place.budgets, (run.id, budget)))
-    resources = Resources(hub.providers, info, hub.spawn)
+    below = Place(None, place.root_thread, (*place.above, agent), (*place.budgets, (run.id, budget)), trial=place.trial)
+    resources = Resources(hub.providers, info, hub.spawn, hub.admitting(place.root_thread))
     gate = Gate(info, below.above, asked.approval, settings.policy, resources, hub.store)
     composer, window = Composer(agent, info, resources, gate), Window(agent, hub.endpoints.resolve, gate.offers)
-    return Setup(
+    setup = Setup(
         run=info,
         agent=agent,
         endpoints=endpoints,
         unusable=unusable,
         seconds=budget.seconds,
-        notify=() if parent else tuple(settings.callbacks),
+        notify=() if parent or is_trial(run.id) else tuple(settings.callbacks),
         feed=hub.feed(thread),
         resources=resources,
         gate=gate,
@@ -77,11 +90,27 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
         instructions=composer.instructions,
         sources=[composer.mentions, *hub.memory.sources(agent, info)],
         stage=window,
-        at_end=hub.memory.at_end(agent, info),
+        at_end=_at_end(hub, agent, info),
         wrapper=hub.files,
         runner=Subagents(hub, launcher, asked, below),
         stragglers=stragglers,
+        watcher=tracing.watcher_for(info, endpoints, content=settings.capture_content),
     )
+    return place.trial.adapt(setup) if place.trial else setup
+
+
+def _at_end(hub: Hub, agent: Agent, info: RunInfo) -> Callable[[Connection, RunState], None] | None:
+    remember = hub.memory.at_end(agent, info)
+    if info.parent or is_trial(info.id) or not (hub.settings.learning or agent.scorer):
+        return remember
+    from backstay.learning.outcomes import note_end
+
+    def both(db: Connection, run: RunState) -> None:
+        if remember:
+            remember(db, run)
+        note_end(db, run.id)
+
+    return both
 
 
 class Subagents:
@@ -129,7 +158,7 @@ class Subagents:
 
     async def _follow(self, started: e.CallStarted, agent: Agent | None) -> Bodies:
         child, below = started.child or "", self._below
-        place = Place(agent, below.root_thread, below.above, below.budgets)
+        place = Place(agent, below.root_thread, below.above, below.budgets, trial=below.trial)
         state = await asyncio.shield(self._launcher.launch(child, child, place))
         run = state and state.run(child)
         if state and run and run.ended:

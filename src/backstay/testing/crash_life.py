@@ -190,14 +190,15 @@ class _Store:
         self._inner, self._life, self._commits = inner, life, 0
         self.name, self.owner, self.is_alive = inner.name, inner.owner, inner.is_alive
         self.shrink, self.check, self.close, self.resign = inner.shrink, inner.check, inner.close, inner.resign
-        self.open, self.is_alone = inner.open, inner.is_alone
+        self.open, self.is_alone, self.is_dead = inner.open, inner.is_alone, inner.is_dead
+        self.files, self.watch = inner.files, inner.watch
         life._stores.append(inner)
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         self._life._pass()
         return await self._inner.read(work)
 
-    async def write(self, work: Callable[[Connection], T], *, durable: bool = True) -> T:
+    async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
         number = self._commits = self._commits + durable
         self._life._pass(Point("before", number) if durable else None)
         # This kind of cut cannot lose what the OS has been given, so waiting for the disk would only slow tests down.

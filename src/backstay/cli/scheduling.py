@@ -1,0 +1,93 @@
+"""The commands under `backstay schedule`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument
+
+from backstay.cli import apps
+from backstay.cli.options import BudgetOptions, Common, option, parsed
+from backstay.cli.piped import prompt_from
+from backstay.cli.printing import brief, note, say, say_json, table
+
+if TYPE_CHECKING:
+    from backstay.runtime.schedules import Schedule
+
+Id = Annotated[str, Argument(help="A schedule's id.", show_default=False)]
+
+
+def add(
+    common: Common,
+    budget: BudgetOptions,
+    prompt: Annotated[list[str] | None, Argument(help="Piped input joins it.")] = None,
+    cron: Annotated[str | None, option("EXPRESSION", "Minute, hour, day, month and weekday.")] = None,
+    at: Annotated[str | None, option("TIME", "Once, as in '2030-01-31 09:00'.")] = None,
+    tz: Annotated[str, option("ZONE", "As in Europe/Paris; UTC unless set.")] = "UTC",
+    missed: Annotated[str, option("RULE", "For missed ticks: once (the default), skip or all.")] = "once",
+    id: Annotated[str | None, option("ID", "Its name. A known one is replaced.")] = None,
+    agent: Annotated[str | None, option("NAME", "Which agent of the app.")] = None,
+    caller: Annotated[str | None, option("ID", "Who its runs act for.")] = None,
+    context: Annotated[str | None, option("JSON", "Its runs' context.")] = None,
+) -> None:
+    """Start an agent on a cron expression, or once. A running worker or server fires it."""
+    settings = apps.load(common)
+    given: dict[str, Any] = {"cron": cron, "at": at, "tz": tz, "missed": missed, "id": id, "caller": caller}
+    if common.app is None:
+        from backstay.cli import builtin
+
+        app = builtin.app(settings, Path.cwd(), agent, None)
+        settings, chosen, given["context"] = app.settings, app.agent.name, app.context
+    else:
+        chosen = agent if agent and settings.catalog else apps.choose(settings, agent).name
+        given["context"] = None if context is None else parsed("--context", context)
+    with apps.opened(dataclasses.replace(settings, callbacks={}), "none") as rt:
+        _tell(common, rt.schedules.add(chosen, prompt_from(prompt), budget=budget.budget(), **given))
+    note(f"It fires while `{common.command('worker' if common.app else 'serve')}` is running.")
+
+
+def list_(common: Common) -> None:
+    """List the schedules, newest first."""
+    with apps.looking(apps.load(common)) as rt:
+        found = rt.schedules.list()
+    if common.json:
+        say_json(found)
+    elif found:
+        rows = (
+            (s.id, s.agent, f"{s.cron or 'once'} ({s.tz})", _next(s), s.last_run or "-", brief(s.prompt)) for s in found
+        )
+        table(("SCHEDULE", "AGENT", "WHEN", "NEXT", "LAST RUN", "PROMPT"), rows)
+    else:
+        note(f"There are no schedules. Make one with `{common.command('schedule', 'add')}`.")
+
+
+def pause(common: Common, schedule: Id) -> None:
+    """Start no more runs until it is resumed."""
+    with apps.looking(apps.load(common)) as rt:
+        _tell(common, rt.schedules.pause(schedule))
+
+
+def resume(common: Common, schedule: Id) -> None:
+    """Go on from the next tick."""
+    with apps.looking(apps.load(common)) as rt:
+        _tell(common, rt.schedules.resume(schedule))
+
+
+def remove(common: Common, schedule: Id) -> None:
+    """Remove a schedule. The runs that it has started go on."""
+    with apps.looking(apps.load(common)) as rt:
+        rt.schedules.remove(schedule)
+    say_json({"removed": schedule}) if common.json else say(f"Removed {schedule}.")
+
+
+COMMANDS = (add, list_, pause, resume, remove)
+
+
+def _next(schedule: "Schedule") -> str:
+    if schedule.next_at:
+        return f"{schedule.next_at:%Y-%m-%d %H:%M %Z}"
+    return f"paused {schedule.message}".strip() if schedule.paused else "done"
+
+
+def _tell(common: Common, schedule: "Schedule") -> None:
+    say_json(schedule) if common.json else say(f"{schedule.id}: {'next at ' * bool(schedule.next_at)}{_next(schedule)}")

@@ -1,0 +1,257 @@
+"""`rt.schedules`: runs that start at set times.
+
+One transaction submits a tick's run and moves the schedule on, so each tick makes one run however many fire it.
+"""
+
+import builtins
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from backstay.core.agent import Agent
+from backstay.core.budget import Budget, check_choice, zone
+from backstay.core.caller import Caller
+from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed, NotFound, RunConflict
+from backstay.core.messages import Text, Value, text_of
+from backstay.core.names import SEPARATOR, check_label, new_id, scoped
+from backstay.journal import clock
+from backstay.journal import entries as e
+from backstay.journal.records import Records
+from backstay.journal.store import Connection
+from backstay.runtime import changes, inputs, ticks
+from backstay.runtime.access import full_id, may_see, require
+from backstay.runtime.agents import AsyncAgents
+from backstay.runtime.catalog import CURRENT
+from backstay.runtime.changes import Amendment, Submission
+from backstay.runtime.engine import Engine
+from backstay.runtime.facets import Blocking, Facet, acting, blocking
+from backstay.runtime.ticks import Missed
+
+MAX_EACH = 100
+MAX_PROMPT = 100_000
+_AT_ONCE = 50
+
+
+class Plan(Value, frozen=True):
+    """`asked` is how each run is submitted, but that a stored agent's is of its version at the time."""
+
+    id: str
+    asked: e.Submitted
+    prompt: str
+    cron: str | None
+    at: float | None
+    tz: str
+    missed: Missed
+    due: float | None = None
+    paused: bool = False
+    last_run: str | None = None
+    message: str = ""
+
+
+PLANS = Records("schedule", Plan)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`next_at` is None once it is done, or while it is paused. `runs(group=schedule.group)` lists its runs."""
+
+    id: str
+    agent: str
+    prompt: str
+    caller: Caller
+    cron: str | None
+    at: datetime | None
+    tz: str
+    missed: Missed
+    paused: bool
+    next_at: datetime | None
+    last_run: str | None
+    group: str
+    message: str
+
+
+class AsyncSchedules(Facet):
+    async def add(
+        self,
+        agent: Agent | str,
+        prompt: str,
+        *,
+        cron: str | None = None,
+        at: datetime | str | None = None,
+        tz: str = "UTC",
+        id: str | None = None,
+        caller: Caller | str | None = None,
+        context: Any = None,
+        budget: Budget | None = None,
+        missed: Missed = "once",
+    ) -> Schedule:
+        """Start the agent on a cron expression, or once `at` a time. A known `id` replaces that schedule.
+
+        Given again unchanged, a schedule keeps its state, so this may be called each time a program starts.
+        """
+        require(self._viewer, "member", "make schedules")
+        engine, who = await self._opening.engine(), acting(self._viewer, caller)
+        if not isinstance(agent, Agent):
+            agent = await AsyncAgents(self._opening, self._viewer).load(agent, tenant=who.tenant)
+        if self._viewer and budget is not None:
+            raise NotAllowed("Only the host may give a schedule a budget of its own. Leave it out.")
+        if len(words := text_of(inputs.prompt(prompt))) > MAX_PROMPT:
+            raise InvalidInput(f"A schedule's prompt has at most {MAX_PROMPT:,} characters. Shorten it.")
+        check_choice("missed", missed, Missed, InvalidInput)
+        name = scoped("A schedule's id", new_id("schedule") if id is None else id, who.tenant)
+        group = check_label("A schedule's id", f"schedule:{name}")
+        engine.hub.settings.check_prices(agent, None, budget := inputs.budget(budget), group, engine.hub.endpoints)
+        asked = e.Submitted(agent.name, who, inputs.context(agent, context), budget, group=group)
+        asked = msgspec.structs.replace(asked, definition=agent._definition and "current")
+        wanted = Plan(name, asked, words, *_timing(cron, at, tz, seconds=self._viewer is None), tz, missed)
+
+        def write(db: Connection) -> Plan:
+            old, tenant, now = _get(db, name), who.tenant or "", clock.now()
+            if old and self._viewer and not old.asked.caller.is_same(who):
+                raise RunConflict(f"The id {name!r} is taken. Choose another, or leave it out.")
+            if old and msgspec.structs.replace(old, due=None, paused=False, last_run=None, message="") == wanted:
+                return old
+            if self._viewer and not old and len(PLANS.newest(db, tenant, parent=who.id)) >= MAX_EACH:
+                raise InvalidInput(f"A caller has at most {MAX_EACH} schedules. Remove one.")
+            if wanted.at is not None and wanted.at < now - ticks.LATE:
+                raise InvalidInput(f"{_moment(wanted.at, tz)} has passed. Check the time and its zone.")
+            return _put(db, wanted, due=_next(wanted, now) if wanted.cron else wanted.at)
+
+        return _view(await engine.store.write(write))
+
+    async def list(self, *, limit: int = 1000, before: str | None = None) -> builtins.list[Schedule]:
+        """Newest first. A caller sees their own, and an admin the tenant's."""
+        viewer, limit = self._viewer, inputs.whole_number("limit", limit, 1)
+        tenant = (viewer.tenant or "") if viewer else None
+        whose = viewer.id if viewer and not may_see(viewer, Caller("", tenant=viewer.tenant)) else None
+        last, store = None if before is None else full_id(before, viewer), (await self._opening.engine()).store
+        return [
+            *map(_view, await store.read(lambda db: PLANS.newest(db, tenant, parent=whose, before=last, limit=limit)))
+        ]
+
+    async def get(self, id: str | Schedule) -> Schedule:
+        return _view(await (await self._opening.engine()).store.read(lambda db: self._find(db, id)))
+
+    async def pause(self, id: str | Schedule) -> Schedule:
+        require(self._viewer, "member", "change schedules")
+        store = (await self._opening.engine()).store
+        return _view(await store.write(lambda db: _put(db, self._find(db, id), paused=True)))
+
+    async def resume(self, id: str | Schedule) -> Schedule:
+        """A cron expression's ticks that fell in the pause are not made up."""
+        require(self._viewer, "member", "change schedules")
+
+        def write(db: Connection) -> Plan:
+            plan = self._find(db, id)
+            due = _next(plan, clock.now()) if plan.paused and plan.cron else plan.due
+            return _put(db, plan, paused=False, due=due, message="")
+
+        return _view(await (await self._opening.engine()).store.write(write))
+
+    async def remove(self, id: str | Schedule) -> None:
+        """The runs that it has started go on."""
+        require(self._viewer, "member", "change schedules")
+
+        def write(db: Connection) -> None:
+            plan = self._find(db, id)
+            PLANS.remove(db, plan.asked.caller.tenant or "", plan.id)
+
+        await (await self._opening.engine()).store.write(write)
+
+    def _find(self, db: Connection, id: str | Schedule) -> Plan:
+        plan = _get(db, name := full_id(id.id if isinstance(id, Schedule) else id, self._viewer))
+        if plan is None or not may_see(self._viewer, plan.asked.caller):
+            raise NotFound(f"There is no schedule {name!r:.80}. `backstay schedule list` shows them.")
+        return plan
+
+
+async def fire(engine: Engine) -> None:
+    """Submit the runs that are due. Whichever runtime has their agent drives them."""
+
+    def write(change: Amendment) -> None:
+        now = clock.now()
+        for plan in PLANS.due(change.db, now, _AT_ONCE):
+            _tick(change, plan, now, tuple(engine.hub.settings.callbacks))
+
+    while await engine.store.read(lambda db: PLANS.due(db, clock.now(), 1)):
+        await engine.hub.change(None, write)
+        engine.hub.nudge.set()
+
+
+def pause_all(db: Connection, caller: Caller, why: str) -> None:
+    for plan in PLANS.newest(db, caller.tenant or "", parent=caller.id):
+        _put(db, plan, paused=True, message=why)
+
+
+def _tick(change: Amendment, plan: Plan, now: float, notify: tuple[e.Notify, ...]) -> None:
+    db, asked, last, tenant = change.db, plan.asked, plan.last_run, plan.asked.caller.tenant
+    current = CURRENT.get(db, tenant or "", asked.agent) if asked.definition else None
+    try:
+        if asked.definition and current is None:
+            raise DefinitionError(f"Its agent {asked.agent!r} was removed.")
+        owed, due = ticks.runs_owed(plan.cron, zone(plan.tz), plan.due or now, now, plan.missed), _next(plan, now)
+    except DefinitionError as error:  # also if this machine does not know the zone
+        _put(db, plan, paused=True, message=str(error))
+        return
+    asked = msgspec.structs.replace(asked, notify=notify, definition=current.key if current else None)
+    for _ in range(owed):
+        last, thread = (scoped("An id", new_id(kind), tenant) for kind in ("run", "thread"))
+        changes.submit(change, Submission(last, thread, asked, (Text(plan.prompt),), ""))
+    _put(db, plan, due=due, last_run=last, message="" if owed else "The last tick was missed, and skipped.")
+
+
+def _timing(cron: object, at: object, tz: str, *, seconds: bool) -> tuple[str | None, float | None]:
+    if (cron is None) == (at is None):
+        raise InvalidInput("Give either a cron expression, as in '0 9 * * MON', or one time, as in '2030-01-31 09:00'.")
+    try:
+        where = zone(inputs.text("tz", tz))
+    except DefinitionError as error:
+        raise InvalidInput(str(error)) from None
+    if cron is not None:
+        return ticks.checked(inputs.text("cron", cron), where, clock.now(), seconds=seconds), None
+    try:
+        moment = at if isinstance(at, datetime) else datetime.fromisoformat(inputs.text("at", at).strip())
+        stamp = moment.replace(tzinfo=moment.tzinfo or where).timestamp()
+        datetime.fromtimestamp(stamp, where).astimezone(UTC)
+    except (ValueError, OverflowError, OSError):
+        raise InvalidInput(f"{at!r:.80} is no time. Write it as in '2030-01-31 09:00'.") from None
+    return None, stamp
+
+
+def _next(plan: Plan, now: float) -> float | None:
+    return next(ticks.after(plan.cron, zone(plan.tz), now), None) if plan.cron else None
+
+
+def _get(db: Connection, id: str) -> Plan | None:
+    return PLANS.get(db, id.rpartition(SEPARATOR)[0], id)
+
+
+def _put(db: Connection, old: Plan, **changed: Any) -> Plan:
+    plan, who = msgspec.structs.replace(old, **changed), old.asked.caller
+    PLANS.put(db, who.tenant or "", plan.id, plan, parent=who.id, due=None if plan.paused else plan.due)
+    return plan
+
+
+def _moment(stamp: float | None, tz: str) -> datetime | None:
+    return None if stamp is None else datetime.fromtimestamp(stamp, zone(tz))
+
+
+def _view(plan: Plan) -> Schedule:
+    asked, at, due = plan.asked, _moment(plan.at, plan.tz), _moment(None if plan.paused else plan.due, plan.tz)
+    when = (plan.cron, at, plan.tz, plan.missed, plan.paused, due)
+    return Schedule(
+        plan.id, asked.agent, plan.prompt, asked.caller, *when, plan.last_run, asked.group or "", plan.message
+    )
+
+
+class Schedules(Blocking):
+    """`AsyncSchedules` without `await`."""
+
+    add = blocking(AsyncSchedules.add)
+    list = blocking(AsyncSchedules.list)
+    get = blocking(AsyncSchedules.get)
+    pause = blocking(AsyncSchedules.pause)
+    resume = blocking(AsyncSchedules.resume)
+    remove = blocking(AsyncSchedules.remove)

@@ -1,0 +1,61 @@
+"""When a schedule is due. Pure."""
+
+import functools
+from collections.abc import Iterator
+from datetime import datetime, tzinfo
+from typing import Literal, TypeAlias
+
+from backstay.core.errors import InvalidInput
+
+Missed: TypeAlias = Literal["once", "skip", "all"]
+# A tick that is fired later than this many seconds has been missed.
+LATE = 60
+MAX_MADE_UP = 100
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
+
+def checked(cron: str, tz: tzinfo, now: float, *, seconds: bool) -> str:
+    """The expression in its plain form. With `seconds` it may have a sixth field, in front."""
+    from cronsim import CronSimError
+
+    cron = " ".join(_NICKNAMES.get(cron.strip().lower(), cron).split())
+    try:
+        if len(cron) > 200 or cron.count(" ") not in (4, 4 + seconds):
+            raise CronSimError("it needs five fields")
+        next(after(cron, tz, now))
+    except (CronSimError, StopIteration, ValueError) as error:
+        raise InvalidInput(
+            f"{cron!r:.80} is no cron expression: {str(error).lower() or 'it never comes due'}. "
+            "Give minute, hour, day, month and weekday, as in '0 9 * * MON-FRI'."
+        ) from None
+    return cron
+
+
+def after(cron: str, tz: tzinfo, moment: float) -> Iterator[float]:
+    from cronsim import CronSim
+
+    times = (each.timestamp() for each in CronSim(cron, datetime.fromtimestamp(moment, tz)))
+    return filter(functools.partial(float.__lt__, float(moment)), times)  # a repeated hour is walked from its start
+
+
+def runs_owed(cron: str | None, tz: tzinfo, due: float, now: float, missed: Missed) -> int:
+    """How many runs to start for the ticks from `due` to `now`."""
+    on_time = _count(cron, tz, due, max(due, now - LATE), now)
+    if missed == "all":
+        return max(on_time, _count(cron, tz, due, due, now))
+    return on_time or int(missed == "once")
+
+
+def _count(cron: str | None, tz: tzinfo, due: float, start: float, end: float) -> int:
+    count = int(due >= start)
+    for tick in after(cron, tz, start) if cron else ():
+        if tick > end or count == MAX_MADE_UP:
+            break
+        count += 1
+    return count

@@ -1,0 +1,218 @@
+"""`SKILL.md`: read as people really write it, and written to the letter of the specification. No I/O."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from backstay.core.errors import InvalidInput
+from backstay.core.messages import storable
+from backstay.sandbox.text import Format, format_of
+
+MAX_SKILL = 256 * 1024
+MAX_FRONTMATTER = 16 * 1024
+MAX_NAME = 64
+MAX_DESCRIPTION = 1024
+_MAX_DEPTH = 16
+_STANDARD = ("name", "description", "license", "allowed-tools", "metadata", "compatibility")
+_OPENING = re.compile(r"\s*---[ \t]*(?:\r\n|\r|\n)")
+_CLOSING = re.compile(r"(?<=[\r\n])(?:---|\.\.\.)[ \t]*(?:\r\n|\r|\n|\Z)")
+_KEY = re.compile(r"^([A-Za-z][\w-]*)[ \t]*:", re.MULTILINE)
+_VERSION = r"""["']?version["']?[ \t]*:[ \t]*(?P<old>[^\r\n,}#]*[^\s,}#]|)"""
+
+
+@dataclass(frozen=True)
+class Skill:
+    """`fields` is the whole frontmatter, with every scalar as text. `path` is None for a skill kept in the store.
+
+    With no `allowed_tools`, it narrows nothing. `warnings` say where the file departs from the specification.
+    """
+
+    name: str
+    description: str
+    allowed_tools: tuple[str, ...]
+    body: str = field(repr=False)
+    fields: Mapping[str, Any] = field(repr=False)
+    content: bytes = field(repr=False)
+    path: Path | None = None
+    warnings: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return found if isinstance(found := self.fields.get("metadata"), dict) else {}
+
+    @property
+    def version(self) -> str:
+        stated = self.metadata.get("version") or self.fields.get("version")
+        return stated if stated and isinstance(stated, str) else "1.0"
+
+    @property
+    def digest(self) -> str:
+        """Tells versions apart, whatever they call themselves."""
+        return hashlib.sha256(self.content).hexdigest()[:16]
+
+
+def parse(content: bytes, folder: str, path: Path | None = None) -> Skill:
+    """`folder` is the name of the skill's folder, which stands in for a missing name."""
+    form, text = decode(content)
+    start, end, after = _frontmatter(text)
+    warnings = [f"It is saved as {form.describe()}, not plain UTF-8."] if form.bom or form.encoding != "utf-8" else []
+    fields = _fields(storable(form.with_lf(text[start:end])), warnings)
+    body = storable(form.with_lf(text[after:])).strip()
+    name, description = (_as_text(fields.get(key)) for key in ("name", "description"))
+    if not (body or description):
+        raise InvalidInput("It is empty. Give it a description and instructions.")
+    warnings += _departures(fields, name, description, folder) if after else ["It has no frontmatter."]
+    name = name or folder
+    if len(name) > 2 * MAX_NAME or not name.isprintable() or re.search(r"[/\\]|^\.*$", name):
+        raise InvalidInput(f"{name!r:.80} cannot name a skill. Use lower-case letters, digits and hyphens.")
+    description = description or body.partition("\n")[0].lstrip("# ")[:MAX_DESCRIPTION]
+    return Skill(name, description, _tools(fields.get("allowed-tools")), body, fields, content, path, tuple(warnings))
+
+
+def decode(content: bytes) -> tuple[Format, str]:
+    """The text with its line ends as they are. `Format.encode` gives the same bytes back."""
+    if len(content) > MAX_SKILL:
+        raise InvalidInput(f"It is over {MAX_SKILL // 1024} KiB. Move the details into files beside it.")
+    if (form := format_of(content)) is None:
+        raise InvalidInput("It is not text. Save it as UTF-8.")
+    return form, form.decode(content)[0]
+
+
+def is_standard_name(name: str) -> bool:
+    plain = name == unicodedata.normalize("NFKC", name).lower()
+    return plain and len(name) <= MAX_NAME and all(word.isalnum() for word in name.split("-"))
+
+
+def render(name: str, description: str, body: str, metadata: Mapping[str, str] | None = None) -> bytes:
+    """A new skill, at version 1.0 unless `metadata` says otherwise."""
+    if not is_standard_name(name):
+        raise InvalidInput(f"{name!r:.80} cannot name a skill. Use up to {MAX_NAME} of a-z, 0-9 and single hyphens.")
+    if not 0 < len(description := " ".join(description.split())) <= MAX_DESCRIPTION:
+        raise InvalidInput(f"A skill's description has 1 to {MAX_DESCRIPTION:,} characters. Say when to use it.")
+    more = [f"  {key}: {_quoted(value)}" for key, value in {"version": "1.0", **(metadata or {})}.items()]
+    lines = ["---", f"name: {_quoted(name)}", f"description: {_quoted(description)}", "metadata:", *more, "---", ""]
+    return storable("\n".join([*lines, body.strip(), ""])).encode()
+
+
+def next_version(version: str) -> str:
+    """1.3 becomes 1.4, and 2.1.1 becomes 2.2.0."""
+    if not (found := re.match(r"(v?[0-9]{1,9})(?:\.([0-9]{1,9}))?(\.[0-9]+)?", version)):
+        return "1.1"
+    return f"{found[1]}.{int(found[2] or 0) + 1}{'.0' if found[3] else ''}"
+
+
+def with_version(content: bytes, version: str) -> bytes:
+    """The same bytes, but for the version: changed where the file states it, and else added under `metadata`."""
+    form, text = decode(content)
+    (start, end, after), nl, value = _frontmatter(text), form.newline, _quoted(version)
+    if not after:
+        return form.encode(f"---{nl}metadata:{nl}  version: {value}{nl}---{nl}{text}")
+
+    def find(pattern: str, at: int = start, stop: int = end) -> re.Match[str] | None:
+        return re.compile(pattern, re.IGNORECASE).search(text, at, stop)
+
+    def put(at: int, stop: int, new: str) -> bytes:
+        return form.encode(text[:at] + new + text[stop:])
+
+    block = find(r"(?<=[\r\n])metadata[ \t]*:[ \t]*(?:(?P<flow>\{)|(?:#[^\r\n]*)?(?:\r\n|\r|\n))")
+    following = block and find(r"(?<=[\r\n])[^\s#]", block.end())
+    stop = following.start() if following else end
+    first = block and find(r"(?<=[\r\n])[ \t]+(?=[^\s#])", block.end(), stop)
+    indent = first[0] if first else "  "
+    inner = block and find((r"(?<![\w-])" if block["flow"] else rf"(?<=[\r\n]){indent}") + _VERSION, block.end(), stop)
+    if stated := inner or find(r"(?<=[\r\n])" + _VERSION):
+        return put(*stated.span("old"), value if text[stated.start("old") - 1] in " \t" else f" {value}")
+    if block:
+        return put(
+            block.end(), block.end(), f"version: {value}, " if block["flow"] else f"{indent}version: {value}{nl}"
+        )
+    return put(end, end, f"metadata:{nl}  version: {value}{nl}")
+
+
+def body_start(text: str) -> int:
+    """Where the frontmatter of a decoded skill has ended."""
+    return _frontmatter(text)[2]
+
+
+def _frontmatter(text: str) -> tuple[int, int, int]:
+    """Where its fields start and end, and where the body starts. All are 0 if there is none."""
+    if not (opening := _OPENING.match(text)):
+        return 0, 0, 0
+    closing = _CLOSING.search(text, opening.end())
+    if closing is None or closing.start() > MAX_FRONTMATTER:
+        raise InvalidInput(f"Its frontmatter is not closed within {MAX_FRONTMATTER // 1024} KiB. End it with ---.")
+    return opening.end(), closing.start(), closing.end()
+
+
+def _fields(text: str, warnings: list[str]) -> dict[str, Any]:
+    """If the whole is not YAML, each field is tried alone, and one that fails is taken as it stands."""
+    found = _yaml(text)
+    if found is None or any(not isinstance(found.get(key, ""), str) for key in ("name", "description")):
+        found, pieces = {}, _KEY.split(text)
+        for key, raw in zip(pieces[1::2], pieces[2::2], strict=True):
+            value = (_yaml(f"{key}: {raw}") or {}).get(key)
+            if value is None or (key in ("name", "description") and not isinstance(value, str)):
+                warnings.append(f"The field {key!r} is not valid YAML. Put its value in quotes.")
+                value = " ".join(raw.split())
+            found[key] = value
+    plain = {key: re.sub(r"^allowed[ _]?tools$", "allowed-tools", key.strip().lower()) for key in found}
+    return {key if plain[key] in found else plain[key]: value for key, value in found.items()}
+
+
+def _yaml(text: str) -> dict[str, Any] | None:
+    import yaml
+
+    depth = 0
+    try:
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MAX_DEPTH or isinstance(event, yaml.AliasEvent):  # aliases can multiply without end
+                return None
+        found = yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, OverflowError):
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def _tools(given: Any) -> tuple[str, ...]:
+    """A list, or a string in which commas part the tools, or else spaces do. Neither counts inside brackets."""
+    if isinstance(given, list):
+        return tuple(filter(None, map(_as_text, given)))
+    text = re.sub(r"^\[(.*)\]$|^- ", r"\1", _as_text(given)).replace(" - ", " ")
+    pieces = re.findall(r"(?:[^,(]|\([^)]*\)?)+", text)
+    pattern = r"[^\s(]+(?: ?\([^)]*\)?)?"
+    words = (word for piece in pieces for word in ([piece] if _is_one(piece) else re.findall(pattern, piece)))
+    return tuple(filter(None, (word.strip(" '\"\n") for word in words)))
+
+
+def _is_one(piece: str) -> bool:
+    """`Server Name/tool` has a space of its own."""
+    return piece.count("/") == 1 and "(" not in piece
+
+
+def _as_text(value: Any) -> str:
+    return storable(value if isinstance(value, str) else json.dumps(value) if value else "").strip()
+
+
+def _departures(fields: Mapping[str, Any], name: str, description: str, folder: str) -> Iterator[str]:
+    if not name:
+        yield "It has no name, so its folder's is used."
+    elif not is_standard_name(name):
+        yield f"Its name should be up to {MAX_NAME} lower-case letters, digits and single hyphens."
+    elif name != folder:
+        yield f"Its name differs from its folder's, {folder!r}."
+    if not 0 < len(description) <= MAX_DESCRIPTION:
+        yield f"Its description should have 1 to {MAX_DESCRIPTION:,} characters."
+    if others := [key for key in fields if key not in _STANDARD]:
+        yield f"These fields are outside the specification: {', '.join(others)}."
+
+
+def _quoted(text: str) -> str:
+    """JSON's strings are YAML's too. Other readers take `---` for the end of the frontmatter wherever it stands."""
+    printable = "".join(each if each.isprintable() else " " for each in text)
+    return json.dumps(printable, ensure_ascii=False).replace("---", "-\\u002d-").replace("---", "-\\u002d-")
