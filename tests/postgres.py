@@ -131,6 +131,9 @@ def postgres_store(postgres_server):
         yield url
 
 
+sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request, tmp_path):
     """Import it, with `postgres_server` and `postgres_store`, to run the tests of a folder on both kinds of store."""

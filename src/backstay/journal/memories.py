@@ -195,6 +195,21 @@ def vectors(db: Connection, shelf: Shelf, embedder: str) -> dict[int, bytes]:
     return dict(iter(db.execute(query, (*_shelf(shelf), embedder))))
 
 
+def likeness(
+    db: Connection, shelf: Shelf, embedder: str, query: bytes, hidden: Collection[int], most: int
+) -> list[tuple[int, float | None]]:
+    """With pgvector: the closest items, and by how much each is closer than the average. None for another size."""
+    compared = f"""SELECT key, likeness(embedding, (SELECT unpacked(?))) AS cosine FROM memories
+                   WHERE {_ON_SHELF} AND embedder = ? AND NOT key {_AMONG}"""
+    ranked = f"SELECT key, cosine - avg(cosine) OVER () FROM ({compared}) AS compared ORDER BY 2 DESC LIMIT ?"
+    return list(db.execute(ranked, (query, *_shelf(shelf), embedder, json.dumps(list(hidden)), most)))
+
+
+def has_vectors(db: Connection, shelf: Shelf, embedder: str) -> bool:
+    query = f"SELECT 1 FROM memories WHERE {_ON_SHELF} AND embedder = ? LIMIT 1"
+    return db.execute(query, (*_shelf(shelf), embedder)).fetchone() is not None
+
+
 def _remove(db: Connection, where: str, values: Sequence[object]) -> list[int]:
     rows = list(db.execute(f"DELETE FROM memories WHERE {where} RETURNING key, terms", values))
     if isinstance(db, sqlite3.Connection):

@@ -1,7 +1,9 @@
 """Which kind of store a path or a URL names."""
 
+import contextlib
 import os
 import re
+from collections.abc import AsyncIterator
 
 from backstay.core.errors import DefinitionError
 from backstay.journal import location
@@ -9,8 +11,8 @@ from backstay.journal.sqlite import SqliteStore
 from backstay.journal.store import Store
 
 
-def store_at(where: object) -> Store:
-    """It is not open yet."""
+def store_at(where: object, *, create: bool = True) -> Store:
+    """It is not open yet. Without `create`, a URL must name a store that exists."""
     if not isinstance(where, str | os.PathLike) or str(where).strip() in ("", ":memory:") or "\0" in str(where):
         given = location.shown(where) if isinstance(where, str) else where
         raise DefinitionError(f"{given!r:.80} cannot be a store. Give the path of a file; in tests, a temporary one.")
@@ -22,4 +24,15 @@ def store_at(where: object) -> Store:
         raise DefinitionError(f"A store is a path or a postgresql:// URL, not a {scheme}:// URL. Give one of those.")
     from backstay.journal.postgres import PostgresStore
 
-    return PostgresStore(str(where))
+    return PostgresStore(str(where), create=create)
+
+
+@contextlib.asynccontextmanager
+async def opened(where: object, *, create: bool = True) -> AsyncIterator[Store]:
+    store = store_at(where, create=create)
+    try:
+        await store.open()
+        yield store
+    finally:
+        store.close()
+        store.resign()

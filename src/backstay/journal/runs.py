@@ -10,7 +10,7 @@ from backstay.core.caller import Caller
 from backstay.core.messages import Value
 from backstay.core.names import ancestors
 from backstay.journal.entries import Ending, Interruption
-from backstay.journal.store import Connection, matching, subtree
+from backstay.journal.store import LISTED, Connection, matching, subtree
 
 Stage: TypeAlias = Literal["queued", "running", "waiting"] | Ending
 UNFINISHED = ("queued", "running", "waiting")
@@ -92,7 +92,7 @@ def newest(
         tree, ids = subtree("id", parent)
         where, values = f"{where} AND {tree}", [*values, *ids]
     elif thread is None:
-        where += " AND parent IS NULL"
+        where += " AND parent IS NULL" if group else f" AND parent IS NULL AND {LISTED}"
     rows = db.execute(f"SELECT record FROM runs WHERE {where} ORDER BY key DESC LIMIT ?", (*values, limit))
     return [decode(row) for (row,) in rows]
 
@@ -111,9 +111,8 @@ def verify(db: Connection) -> None:
 
 def counts(db: Connection, caller: Caller | None) -> dict[str, int]:
     where, values = matching({"tenant = ?": caller and (caller.tenant or ""), "caller = ?": caller and caller.id})
-    return dict(
-        iter(db.execute(f"SELECT status, count(*) FROM runs WHERE parent IS NULL AND {where} GROUP BY 1", values))
-    )
+    query = f"SELECT status, count(*) FROM runs WHERE parent IS NULL AND {LISTED} AND {where} GROUP BY 1"
+    return dict(iter(db.execute(query, values)))
 
 
 def requested(db: Connection, request: str) -> tuple[str, str] | None:
@@ -145,5 +144,5 @@ def acting(db: Connection, target: str | None, caller: Caller | None, limit: int
         literal = re.split(r"[*?[]", target.rstrip("/"))[0][:INDEXED]
         where += " AND id IN (SELECT run FROM targets WHERE target >= ? AND target < ?)"
         values += [literal, literal + "\U0010ffff"]
-    rows = db.execute(f"SELECT record FROM runs WHERE {where} ORDER BY key DESC LIMIT ?", (*values, limit))
+    rows = db.execute(f"SELECT record FROM runs WHERE {LISTED} AND {where} ORDER BY key DESC LIMIT ?", (*values, limit))
     return [decode(row) for (row,) in rows]

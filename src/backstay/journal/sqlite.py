@@ -82,32 +82,32 @@ class SqliteStore:
 
     def _prepare(self, db: sqlite3.Connection) -> None:
         """Look before writing anything: the file may be someone else's."""
-        if _patiently(lambda: self._version(db)) == 0:
+        if _patiently(lambda: format_of(db, self._path)) == 0:
             # Each commit writes a page of several tables, and each table takes a page even when it is empty.
             db.execute("PRAGMA page_size=2048")
             _patiently(lambda: db.execute("PRAGMA auto_vacuum=INCREMENTAL"))
         if _patiently(lambda: db.execute("PRAGMA journal_mode=WAL").fetchone()[0]) != "wal":
             raise StoreError(f"The disk that holds {self._path} cannot do write-ahead logging. Use a local disk.")
 
-    def _version(self, db: Connection) -> int:
-        application, version, tables = db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if application != APPLICATION_ID and (application or version or tables):
-            raise _foreign(self._path)
-        if version > len(MIGRATIONS):
-            raise StoreTooNew(
-                f"The store {self._path} has format {version}, and this Backstay reads up to {len(MIGRATIONS)}. "
-                "Upgrade Backstay."
-            )
-        return int(version)
-
     def _migrate(self, db: Connection) -> None:
-        if missing := MIGRATIONS[self._version(db) :]:
+        if missing := MIGRATIONS[format_of(db, self._path) :]:
             for statement in ";".join(missing).split(";"):
                 db.execute(statement)
             db.execute(f"PRAGMA application_id={APPLICATION_ID}")
             db.execute(f"PRAGMA user_version={len(MIGRATIONS)}")
+
+
+def format_of(db: Connection, path: Path) -> int:
+    application, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != APPLICATION_ID and (application or version or tables):
+        raise _foreign(path)
+    if version > len(MIGRATIONS):
+        raise StoreTooNew(
+            f"The store {path} has format {version}, and this Backstay reads up to {len(MIGRATIONS)}. Upgrade Backstay."
+        )
+    return int(version)
 
 
 class _Worker:

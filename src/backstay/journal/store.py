@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from backstay.core.names import CHILD
+from backstay.core.names import CHILD, TRIAL
 
 T = TypeVar("T")
+# The runs and threads of an evaluation are in no list.
+LISTED = f"substr(id, 1, 1) != '{TRIAL}'"
 
 
 class Rows(Protocol):

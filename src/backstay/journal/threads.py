@@ -11,7 +11,7 @@ from backstay.core.caller import Caller
 from backstay.core.errors import StoreDamaged
 from backstay.journal import codec
 from backstay.journal.entries import Entry
-from backstay.journal.store import Connection, matching
+from backstay.journal.store import LISTED, Connection, matching
 
 ANY_AGENT = ""
 # Stands for the agent of a run whose definition is in the store, which any runtime with a catalog can drive.
@@ -72,8 +72,8 @@ def newest(
             "key < ?": before,
         }
     )
-    rows = db.execute(f"{_SELECT} WHERE root IS NULL AND {where} ORDER BY key DESC LIMIT ?", (*values, limit))
-    return [ThreadRecord(*row) for row in rows]
+    query = f"{_SELECT} WHERE root IS NULL AND {LISTED} AND {where} ORDER BY key DESC LIMIT ?"
+    return [ThreadRecord(*row) for row in db.execute(query, (*values, limit))]
 
 
 def below(db: Connection, root: str) -> list[ThreadRecord]:
@@ -106,7 +106,8 @@ def ready(db: Connection, agents: Collection[str], now: float) -> Iterator[tuple
 
 def backlog(db: Connection, now: float) -> list[tuple[str, str | None, int]]:
     """How many threads are ready, by agent and owner."""
-    return list(db.execute("SELECT agent, owner, count(*) FROM threads WHERE ready_at <= ? GROUP BY 1, 2", (now,)))
+    query = f"SELECT agent, owner, count(*) FROM threads WHERE ready_at <= ? AND {LISTED} GROUP BY 1, 2"
+    return list(db.execute(query, (now,)))
 
 
 def schedule(db: Connection, key: int, run: str | None, agent: str | None, ready_at: float | None) -> None:

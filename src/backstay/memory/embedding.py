@@ -20,7 +20,7 @@ except ImportError:
     raise DefinitionError("Search(embeddings=...) needs more packages: pip install 'backstay[embeddings]'.") from None
 
 _MAX_TOKENS = 256
-_NEAREST = 1000
+NEAREST = 1000
 
 
 class LocalEmbedder:
@@ -88,13 +88,19 @@ async def packed(embedder: Embedder, texts: Sequence[str]) -> list[bytes]:
 
 
 def nearest(query: bytes, vectors: Mapping[int, bytes]) -> dict[int, float]:
-    """By how much the closest items are closer than the average one: 1 for the best."""
-    keys = [key for key, vector in vectors.items() if len(vector) == len(query)]
-    if len(keys) < len(vectors):
-        raise ModelError("The embedding model now gives vectors of another size. Give it a new name, or new options.")
-    if len(keys) < 2:
-        return dict.fromkeys(keys, 1.0)
+    keys = list(vectors)
+    if not keys or any(len(vector) != len(query) for vector in vectors.values()):
+        return scaled([(key, None) for key in keys])
     matrix = np.frombuffer(b"".join(vectors.values()), "<f2").reshape(len(keys), -1)
     cosines = np.einsum("ij,j->i", matrix, np.frombuffer(query, "<f2"), dtype=np.float32)
-    above = cosines - cosines.mean() + 1e-6
-    return {keys[at]: float(above[at] / above.max()) for at in np.argsort(-above)[:_NEAREST] if above[at] > 0}
+    above = cosines - cosines.mean()
+    return scaled([(keys[at], float(above[at])) for at in np.argsort(-above)[:NEAREST]])
+
+
+def scaled(closest: Sequence[tuple[int, float | None]]) -> dict[int, float]:
+    """By how much the closest items are closer than the average one: 1 for the best. None could not be compared."""
+    leads = {key: above + 1e-6 for key, above in closest if above is not None}
+    if len(leads) < len(closest):
+        raise ModelError("The embedding model now gives vectors of another size. Give it a new name, or new options.")
+    best = max(leads.values(), default=0)
+    return {key: lead / best for key, lead in leads.items() if lead > 0}

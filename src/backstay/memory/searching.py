@@ -92,17 +92,22 @@ class Searcher:
                 put = functools.partial(memories.put_vectors, embedder=name, items=items, vectors=made)
                 await store.write(put, durable=False)
 
-        def read(db: Connection) -> tuple[set[str], dict[int, bytes]]:
-            hidden, stored = _hidden(db, outside), memories.vectors(db, shelf, name)
-            return set(ranking.speakers(db, shelf, query)), {key: stored[key] for key in stored.keys() - hidden}
-
-        named, vectors = await store.read(read)
-        if not vectors:
+        if not await store.read(lambda db: memories.has_vectors(db, shelf, name)):
             return {}
+        named = await store.read(lambda db: set(ranking.speakers(db, shelf, query)))
         # A speaker's name would draw the query to every greeting, and the ranking attends to speakers itself.
         topic = " ".join(word for word in query.split() if not named.intersection(words.asked(word)))
         (wanted,) = await embedding.packed(self._embedder, [topic or query])
-        return await asyncio.to_thread(embedding.nearest, wanted, vectors)
+
+        def read(db: Connection) -> Callable[[], dict[int, float]]:
+            hidden = _hidden(db, outside)
+            if getattr(db, "has_pgvector", False):  # then the vectors stay in the database
+                closest = memories.likeness(db, shelf, name, wanted, hidden, embedding.NEAREST)
+                return functools.partial(embedding.scaled, closest)
+            stored = memories.vectors(db, shelf, name)
+            return functools.partial(embedding.nearest, wanted, {key: stored[key] for key in stored.keys() - hidden})
+
+        return await asyncio.to_thread(await store.read(read))
 
     async def _reranked(self, query: str, hits: list[Item]) -> list[Item]:
         """The two scores count equally: the reranker sees neither neighbours nor dates."""

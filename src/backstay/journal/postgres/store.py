@@ -40,8 +40,8 @@ _PASSING = ("08", "57P", "25P03", "25006", "40")
 
 
 class PostgresStore:
-    def __init__(self, url: str) -> None:
-        self.address = Address(url)
+    def __init__(self, url: str, *, create: bool = True) -> None:
+        self.address, self._create = Address(url), create
         self._presence = presence = Presence(self.address)
         self.name, self.files, self.owner = self.address.name, self.address.files, presence.id
         self.is_alone, self.resign, self.owners = presence.is_alone, presence.resign, presence.owners
@@ -56,7 +56,8 @@ class PostgresStore:
     async def open(self) -> None:
         def prepare(db: Any) -> None:
             db.execute("SET LOCAL idle_in_transaction_session_timeout = '60s'")  # a process that is starting is busy
-            tables.migrate(db, self.address)
+            tables.migrate(db, self.address, create=self._create)
+            db.has_pgvector = tables.has_pgvector(db)
             self._presence.enter(db)
 
         for jobs in (self._writes, *[self._reads] * _READERS):

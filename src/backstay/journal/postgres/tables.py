@@ -2,7 +2,7 @@
 
 import re
 
-from backstay.core.errors import StoreDamaged, StoreError, StoreTooNew
+from backstay.core.errors import NotFound, StoreDamaged, StoreError, StoreTooNew
 from backstay.journal.postgres.address import Address
 from backstay.journal.postgres.session import Session
 from backstay.journal.schema import MIGRATIONS
@@ -48,11 +48,13 @@ ALTER TABLE memories ADD embedding {0}.vector GENERATED ALWAYS AS (unpacked(vect
 _RELATIONS = "SELECT relname FROM pg_class JOIN pg_namespace ON relnamespace = pg_namespace.oid WHERE nspname = ?"
 
 
-def migrate(db: Session, address: Address) -> None:
+def migrate(db: Session, address: Address, *, create: bool) -> None:
     """Call it under the store's lock: whoever comes first does it all, and the others find it done."""
     if db.execute("SELECT current_setting('server_encoding')").fetchone()[0] != "UTF8":
         raise StoreError(f"The database of {address.name} is not in UTF-8. Create one with ENCODING 'UTF8'.")
     if not (found := db.execute(_RELATIONS, (address.schema,))):
+        if not create:
+            raise NotFound(f"There is no store at {address.name}. Check the URL; only a new run makes a store.")
         # Someone who may not create a schema can be given one.
         if not db.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", (address.schema,)):
             db.execute(f'CREATE SCHEMA "{address.schema}"')

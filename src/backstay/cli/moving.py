@@ -1,0 +1,47 @@
+"""The commands that copy a whole store."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from backstay.cli import apps
+from backstay.cli.options import Common
+from backstay.cli.printing import note, say, say_json
+from backstay.core.errors import InvalidInput
+from backstay.journal import location, moving
+
+
+def backup(common: Common, to: Annotated[str, Argument(help="A new file.", show_default=False)]) -> None:
+    """Copy the store, even while it is in use, to a SQLite file."""
+    if location.is_url(to):
+        raise InvalidInput("A backup is a file. To copy a store to PostgreSQL, use `backstay migrate`.")
+    _report(common, to, asyncio.run(moving.backup(_source(common), Path(to).expanduser())))
+
+
+def migrate(common: Common, to: Annotated[str, Argument(help="A postgresql:// URL.", show_default=False)]) -> None:
+    """Copy a SQLite store that is not in use to PostgreSQL, and verify the copy."""
+    from backstay.runtime.cluster.homes import Homes
+
+    if location.is_url(source := _source(common)) or not location.is_url(to):
+        raise InvalidInput(
+            "It goes from a file to a URL, as in `backstay migrate --store agents.db postgresql://host/database`. "
+            "`backstay backup` makes a file of any store."
+        )
+    runs = asyncio.run(moving.migrate(Path(source), to, lambda store: Homes(store).move_in()))
+    _report(common, location.shown(to), runs)
+    note(f"Use only the new store from now on. {source} is as it was, and its unfinished runs would act again.")
+
+
+def _source(common: Common) -> str:
+    given = apps.load(common).store
+    return location.default_store() if given is None else str(given)
+
+
+def _report(common: Common, to: str, runs: dict[str, int]) -> None:
+    if common.json:
+        say_json({"store": to, "runs": runs})
+    else:
+        counts = ", ".join(f"{count:,} {status}" for status, count in sorted(runs.items()))
+        say(f"Copied to {to}, and verified. Runs: {counts or 'none'}.")
