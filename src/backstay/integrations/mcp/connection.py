@@ -1,0 +1,211 @@
+"""A connection to a server: made on demand, made again after it breaks, and ended when idle. No call is sent twice."""
+
+import asyncio
+import contextlib
+import contextvars
+import time
+from collections.abc import Callable, Hashable, Iterator
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+from mcp import Client, MCPError, types
+from mcp.shared.exceptions import SessionNotFoundError
+
+from backstay.core.errors import ToolError
+from backstay.core.redact import excerpt
+from backstay.integrations.mcp.transports import Address, Program
+from backstay.loop.invocation import describe
+
+MAX_TOOLS = 5000
+MAX_CONNECTIONS = 32
+IDLE_SECONDS = 600
+# An older list of tools is fetched again before a call, which also shows that the server still answers.
+FRESH_SECONDS = 5
+# The library also uses these for a reply that was lost, unreadable or a gateway's, so the call may have run.
+_UNCERTAIN = {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_ERROR, types.PARSE_ERROR}
+
+
+class Session:
+    """One life of a connection. A task of its own holds it, since the client must end in the task that it began in."""
+
+    def __init__(self, way: Program | Address) -> None:
+        self.way, self.listed = way, 0.0
+        self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+        self._scope = anyio.CancelScope()
+        self.task = asyncio.create_task(self._hold(), context=contextvars.Context())
+
+    @property
+    def alive(self) -> bool:
+        return not (self.way.over or self._scope.cancel_called or self.task.done())
+
+    def end(self) -> None:
+        self._scope.cancel()
+
+    async def _hold(self) -> None:
+        async def heard(message: object) -> None:
+            if isinstance(message, types.ToolListChangedNotification):
+                self.listed = 0
+
+        we = types.Implementation(name="backstay", version=version("backstay"))
+        # A result that breaks its own schema is still the result of a call that happened.
+        made = Client(
+            self.way.streams(), message_handler=heard, client_info=we, cache=None, validate_tool_results=False
+        )
+        try:
+            with self._scope:
+                async with made as client:
+                    self.client.set_result(client)
+                    with contextlib.suppress(Exception):  # only newer servers want to be asked for this news
+                        async with client.listen(tools_list_changed=True) as changes:
+                            async for _ in changes:
+                                self.listed = 0
+                    await anyio.sleep_forever()
+        except Exception as error:
+            if not self.client.done():
+                self.client.set_exception(error)
+
+    async def list_tools(self) -> dict[str, types.Tool]:
+        client, cursor, found, count = await asyncio.shield(self.client), None, dict[str, types.Tool](), 0
+        self.listed = time.monotonic()
+        while client.server_capabilities.tools is not None:
+            page = await client.list_tools(cursor=cursor)
+            found |= {tool.name: tool for tool in page.tools}
+            if (count := count + max(1, len(page.tools))) > MAX_TOOLS:
+                raise ValueError(f"It lists more than {MAX_TOOLS:,} tools")
+            if not (cursor := page.next_cursor):
+                break
+        return found
+
+    def explain(self, error: BaseException, waited: float) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        said = str(error) if isinstance(error, MCPError) else describe(error)
+        said = f"No answer within {waited:g} s" if isinstance(error, TimeoutError) else said
+        return excerpt(f"{said.rstrip('.')}. {self.way.trouble}".strip())
+
+
+class Connection:
+    def __init__(self, name: str, way: Callable[[], Program | Address], connect_timeout: float) -> None:
+        self._label, self._way, self._connect_timeout = f"MCP server {name!r}", way, connect_timeout
+        self._session: Session | None = None
+        self._holders: set[asyncio.Task[None]] = set()
+        self._refreshing: asyncio.Task[str] | None = None
+        self._idle: asyncio.TimerHandle | None = None
+        self._calls = self.users = 0
+        self.tools: dict[str, types.Tool] = {}
+        self.instructions = ""
+
+    @property
+    def live(self) -> bool:
+        return bool(self.users or self._holders or (self._refreshing and not self._refreshing.done()))
+
+    async def ready(self) -> Session:
+        """With `tools` up to date. Runs that come together share one attempt."""
+        session, joining = self._session, self._refreshing and not self._refreshing.done()
+        # A server that is at work on a call may be unable to answer anything else.
+        fresh = session and session.listed and (self._calls or time.monotonic() < session.listed + FRESH_SECONDS)
+        with self._in_use():
+            if joining or not (session and session.alive and fresh):
+                if not (joining and self._refreshing):
+                    self._refreshing = asyncio.create_task(self._refresh())
+                if problem := await asyncio.shield(self._refreshing):
+                    raise ToolError(f"{self._label} is not available. {problem}")
+        assert self._session
+        return self._session
+
+    async def _refresh(self) -> str:
+        while True:
+            reused = bool(self._session and self._session.alive)
+            if not (reused and self._session):
+                if self._session:
+                    self._session.end()
+                self._session = Session(self._way())
+                self._holders.add(self._session.task)
+                self._session.task.add_done_callback(self._holders.discard)
+            session = self._session
+            try:
+                async with asyncio.timeout(self._connect_timeout):
+                    self.tools = await session.list_tools()
+                self.instructions = session.client.result().instructions or ""
+                return ""
+            except Exception as error:
+                session.listed = 0
+                if not (reused and self._calls):  # or another run's call would be cut off
+                    session.end()
+                if not reused or self._calls:
+                    return session.explain(error, self._connect_timeout)
+
+    async def call(
+        self, tool: types.Tool, arguments: dict[str, Any], timeout: float, report: Callable[[str], None]
+    ) -> types.CallToolResult:
+        """Raises ToolError if the call was not sent or was refused, and ConnectionResetError if its fate is unknown."""
+
+        async def heard(progress: float, total: float | None, message: str | None) -> None:
+            report(message or f"{progress:g}{f' of {total:g}' if total else ''}")
+
+        try:
+            session = await self.ready()
+        except ToolError as error:
+            raise ToolError(f"The call was not sent: {error}") from None
+        if (now := self.tools.get(tool.name)) is None:
+            raise ToolError(f"The call was not sent: {self._label} no longer has this tool.")
+        if (now.input_schema, now.annotations) != (tool.input_schema, tool.annotations):
+            raise ToolError(f"The call was not sent: {self._label} has changed this tool. A new run can use it.")
+        self._calls += 1
+        try:
+            with self._in_use(), anyio.fail_after(timeout):
+                return await session.client.result().call_tool(tool.name, arguments, progress_callback=heard)
+        except Exception as error:
+            session.listed, why = 0, session.explain(error, timeout)
+            if isinstance(error, SessionNotFoundError) or (
+                isinstance(error, MCPError) and error.code not in _UNCERTAIN
+            ):
+                raise ToolError(f"{self._label} refused the call. {why}") from None
+            if session.way.over:
+                session.end()
+            raise ConnectionResetError(f"{self._label} gave no result. {why}".rstrip(".")) from None
+        finally:
+            self._calls -= 1
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users -= 1
+            if self._idle:
+                self._idle.cancel()
+            self._idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.hang_up_if_idle)
+
+    def hang_up_if_idle(self) -> None:
+        if self._session and not self.users:
+            self._session.end()
+
+    async def close(self) -> None:
+        for pending in (self._idle, self._refreshing):
+            if pending:
+                pending.cancel()
+        if self._session:
+            self._session.end()
+        await asyncio.gather(*self._holders, return_exceptions=True)
+
+
+class Connections:
+    """Those of one runtime to one server, by who shares them."""
+
+    def __init__(self, make: Callable[[], Connection]) -> None:
+        self._make = make
+        self._by_use: dict[Hashable, Connection] = {}
+
+    def of(self, sharers: Hashable) -> Connection:
+        if (found := self._by_use.pop(sharers, None)) is None:
+            self._by_use = {key: each for key, each in self._by_use.items() if each.live}
+            for each in list(self._by_use.values())[: 1 - MAX_CONNECTIONS]:
+                each.hang_up_if_idle()
+        self._by_use[sharers] = found = found or self._make()
+        return found
+
+    async def close(self) -> None:
+        await asyncio.gather(*(each.close() for each in self._by_use.values()))

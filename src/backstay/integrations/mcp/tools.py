@@ -1,0 +1,134 @@
+"""A server's tool as one of ours: its name, its arguments and its result. Pure."""
+
+import base64
+import collections
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import pydantic_core
+from jsonschema import Draft202012Validator, validators  # type: ignore[import-untyped]
+from mcp import types
+from referencing import Registry
+
+from backstay.core.caller import ToolContext
+from backstay.core.endpoint import ToolSpec
+from backstay.core.errors import ToolError
+from backstay.core.messages import Image, image_type, storable
+from backstay.core.signature import Arguments, Function
+
+MAX_DESCRIPTION = 4000
+MAX_SCHEMA = 100_000
+# Providers refuse these at the top of a tool's schema. They are still checked here.
+_UNPORTABLE = ("$schema", "$id", "anyOf", "oneOf", "allOf", "not", "enum")
+
+
+def portable_names(server: str, names: Collection[str]) -> dict[str, str]:
+    """A name that is too long, or that would stand for two tools, ends in a digest of the original."""
+    plain = {name: f"{server}__{re.sub(r'[^A-Za-z0-9_-]', '_', name)}" for name in names}
+    uses = collections.Counter(plain.values())
+    return {
+        name: ours
+        if len(ours) <= 64 and (uses[ours] == 1 or ours == f"{server}__{name}")
+        else f"{ours[:55]}_{hashlib.sha256(storable(name).encode()).hexdigest()[:8]}"
+        for name, ours in plain.items()
+    }
+
+
+class SchemaArguments(Arguments):
+    """Checked against the server's schema, with its defaults filled in: a policy judges just what is sent."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        if len(text := storable(json.dumps(schema, ensure_ascii=False))) > MAX_SCHEMA:
+            raise ValueError(f"its schema has over {MAX_SCHEMA:,} characters")
+        self._whole = json.loads(text)
+        properties: dict[str, Any] = {}
+        for part in (*(b for key in ("anyOf", "oneOf", "allOf") for b in self._whole.get(key, ())), self._whole):
+            properties |= {k: v if isinstance(v, dict) else {} for k, v in (part.get("properties") or {}).items()}
+        self.schema = {key: value for key, value in self._whole.items() if key not in _UNPORTABLE}
+        self.schema |= {"type": "object", "properties": properties}
+
+    def parse(self, text: str) -> dict[str, Any]:
+        if not isinstance(given := pydantic_core.from_json(text.strip() or "{}", allow_inf_nan=False), dict):
+            raise ValueError("they must be a JSON object")
+        if problems := self._problems(given):
+            raise ValueError("; ".join(problems))
+        specs = self.schema["properties"].items()
+        filled = {name: spec["default"] for name, spec in specs if spec.get("default") is not None} | given
+        return given if self._problems(filled) else filled
+
+    def _problems(self, value: object) -> list[str]:
+        try:  # with an empty registry, no reference is fetched
+            checker = validators.validator_for(self._whole, Draft202012Validator)(self._whole, registry=Registry())
+            found = list(checker.iter_errors(value))[:10]
+        except Exception:  # a schema that only the server understands, such as one with a JavaScript pattern
+            return []
+        return [f"{'.'.join(map(str, each.path))[:200] or 'JSON'}: {each.message[-300:]}" for each in found]
+
+
+class Forwarding(Function):
+    """Takes the arguments as one dict, so that a server may give them any name."""
+
+    def keywords(self, arguments: dict[str, Any], context: ToolContext, provided: Mapping[str, Any]) -> dict[str, Any]:
+        return {"arguments": arguments, "ctx": context}
+
+
+def reshaped(tool: Any, name: str, listed: types.Tool, call: Callable[..., Any]) -> None:
+    """Turn a copy of a tool into the server's. Reading a signature for each of hundreds would take too long."""
+    tool.name, tool.description = name, storable(listed.description or listed.title or listed.name)[:MAX_DESCRIPTION]
+    tool._function, tool._arguments = Forwarding(call, True, {}, None, None, {}), SchemaArguments(listed.input_schema)
+    tool._spec = ToolSpec(name, tool.description, tool._arguments.schema)
+
+
+def value_of(result: types.CallToolResult) -> list[str | Image] | str:
+    parts = [_part(block) for block in result.content]
+    texts, images = [each for each in parts if isinstance(each, str)], [p for p in parts if isinstance(p, Image)]
+    if result.structured_content is not None and not _repeats(result, texts):
+        texts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    text = "\n".join(texts)
+    if result.is_error:
+        raise ToolError(text or "The tool failed, and its server did not say why.")
+    return [text, *images] if text and images else [*images] or text
+
+
+def _part(block: types.ContentBlock) -> str | Image:
+    match block.resource if isinstance(block, types.EmbeddedResource) else block:
+        case types.TextContent(text=text):
+            return text
+        case types.TextResourceContents(uri=uri, text=text):
+            return f"[{uri}]\n{text}"
+        case types.ResourceLink() as link:
+            return f"[{link.name}: {link.uri}] {link.description or ''}".strip()
+        case types.ImageContent(data=data, mime_type=kind) | types.BlobResourceContents(blob=data, mime_type=kind):
+            with contextlib.suppress(ValueError):  # the bytes are believed, not their label
+                if image_type(raw := base64.b64decode(data)):
+                    return Image(raw)
+                if (kind or "").startswith("text/"):
+                    return raw.decode()
+            return (
+                f"[{kind or 'Binary'} content is left out: only text, and PNG, JPEG, GIF or WebP to 20 MiB, is shown.]"
+            )
+    return f"[{block.type} content is left out: it cannot be shown to the model.]"
+
+
+def _repeats(result: types.CallToolResult, texts: list[str]) -> bool:
+    """Most servers say everything twice: as the same JSON, or as their content inside a wrapper."""
+    data = result.structured_content
+    for text in texts:
+        with contextlib.suppress(ValueError, RecursionError):
+            if json.loads(text) == data:
+                return True
+    if not (texts or result.content) or not isinstance(data, dict) or list(data) not in (["result"], ["content"]):
+        return False
+    return set(_leaves(data)) <= set(_leaves([block.model_dump(mode="json") for block in result.content]))
+
+
+def _leaves(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(each)
+    else:
+        yield value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,183 @@
+"""`McpServer`: where a server is, and how far its tools are trusted."""
+
+import copy
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeAlias
+
+from mcp import types
+
+from backstay.core.budget import check_amount, check_choice
+from backstay.core.caller import ToolContext
+from backstay.core.errors import DefinitionError, ToolError
+from backstay.core.log import log
+from backstay.core.messages import storable
+from backstay.core.tool import Effect, Tool
+from backstay.core.toolset import Kit, Stretch, Toolset
+from backstay.integrations.mcp.connection import Connection, Connections
+from backstay.integrations.mcp.search import Searched
+from backstay.integrations.mcp.tools import MAX_DESCRIPTION, portable_names, reshaped, value_of
+from backstay.integrations.mcp.transports import Address, Program
+
+Per: TypeAlias = Literal["all", "tenant", "caller", "thread"]
+
+
+class McpServer(Toolset):
+    """The tools of an MCP server, for an agent's `tools`. Each is named `{name}__{tool}`.
+
+    Patterns are globs on the server's own names. The last that matches decides, and `!` in front says no.
+
+    Args:
+        name: Up to 32 letters, digits, `-` and single `_`.
+        command: A program with its arguments, to speak to over stdio. No shell runs it.
+        url: Or else the address of a server that speaks streamable HTTP.
+        env: The program's variables, beside HOME, LOGNAME, PATH, SHELL, TERM and USER. It gets no others.
+        cwd: The program's working folder.
+        headers: Sent with each HTTP request.
+        tools: Patterns for the tools to use. The default is all.
+        effects: The effect of tools, by pattern. Any other is a write.
+        trust_hints: Believe the server when it says that a tool only reads, or is idempotent.
+        approval: True to ask a person before each call that is no read, or patterns for the tools that ask.
+        cost: Dollars a call, charged to budgets.
+        timeout: Seconds for a call, after which a read has failed and anything else is interrupted.
+        connect_timeout: Seconds to start, shake hands and list the tools.
+        per: Whose runs share one process or session, and so whatever state the server keeps.
+        search_over: With more tools than this, the model searches for them.
+        required: False lets a run go on without a server that is not available.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        command: str | Sequence[str | os.PathLike[str]] | None = None,
+        url: str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        tools: Sequence[str] = ("*",),
+        effects: Mapping[str, Effect] | None = None,
+        trust_hints: bool = False,
+        approval: bool | Sequence[str] = False,
+        cost: float = 0,
+        timeout: float = 120,
+        connect_timeout: float = 30,
+        per: Per = "caller",
+        search_over: int = 40,
+        required: bool = True,
+    ) -> None:
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9-])*", name) and len(name) <= 32):
+            raise DefinitionError(
+                f"{name!r:.80} cannot name an MCP server. Use up to 32 letters, digits, - and single _."
+            )
+        self.name, label = name, f"MCP server {name!r}"
+        if (command is None) == (url is None) or (headers if url is None else env or cwd):
+            raise DefinitionError(f"{label} takes either command=, with env= and cwd=, or url=, with headers=.")
+        self._way = _program(label, command, env, cwd) if url is None else _address(label, url, headers)
+        self._effects: dict[str, Effect] = dict(_mapping(f"{label}: effects", effects))
+        for effect in self._effects.values():
+            check_choice(f"{label}: an effect", effect, Effect)
+        check_choice(f"{label}: per", per, Per)
+        for what, amount in {
+            "timeout": timeout,
+            "connect_timeout": connect_timeout,
+            "search_over": search_over,
+        }.items():
+            check_amount(f"{label}: {what}", "nothing" if amount is None else amount, positive=what != "search_over")
+        self._wanted = _patterns(f"{label}: tools", tools)
+        self._approval = approval if isinstance(approval, bool) else _patterns(f"{label}: approval", approval)
+        self._trust_hints, self._timeout, self._connect_timeout = trust_hints, timeout, connect_timeout
+        self._per, self._search_over, self._required = per, search_over, required
+        self._blank = Tool(lambda: None, name=name, description=label, cost=cost)
+
+    def __repr__(self) -> str:
+        return f"McpServer({self.name!r})"
+
+    async def _open(self, stretch: Stretch) -> Kit:
+        pool = stretch.keep(self, lambda: Connections(lambda: Connection(self.name, self._way, self._connect_timeout)))
+        caller = stretch.run.caller
+        whose = (caller.tenant, caller.id, stretch.run.root_thread)
+        sharers, kit = whose[: ("all", "tenant", "caller", "thread").index(self._per)], Kit()
+        connection: Connection = pool.of(sharers)
+        try:
+            await connection.ready()
+        except ToolError as error:
+            if self._required:
+                raise
+            log.warning("%s", error)
+            kit.instructions = f"The tools of {self.name} are not available now."
+            return kit
+        names, tools = portable_names(self.name, connection.tools), []
+        for listed in (each for each in connection.tools.values() if _chosen(self._wanted, each.name, True)):
+            try:
+                tools.append(self._tool(names[listed.name], listed, lambda: pool.of(sharers)))
+            except (ValueError, TypeError, AttributeError, RecursionError) as error:
+                log.warning("%s is left out, as its definition cannot be used: %s", names[listed.name], error)
+        if len(tools) > self._search_over:
+            kit = Searched(self.name, tools)
+        else:
+            kit.tools = tools
+        if tools and (said := storable(connection.instructions).strip()[:MAX_DESCRIPTION]):
+            kit.instructions = f"The server behind the tools named {self.name}__* says this about them:\n\n{said}"
+        return kit
+
+    def _tool(self, name: str, listed: types.Tool, connection: Callable[[], Connection]) -> Tool:
+        async def call(arguments: dict[str, Any], ctx: ToolContext) -> object:
+            return value_of(await connection().call(listed, arguments, self._timeout, ctx.progress))
+
+        tool, hints = copy.copy(self._blank), listed.annotations
+        reshaped(tool, name, listed, call)
+        if hints and self._trust_hints:
+            tool.effect = "read" if hints.read_only_hint else "idempotent" if hints.idempotent_hint else "write"
+        for pattern, effect in self._effects.items():
+            tool.effect = effect if fnmatchcase(listed.name, pattern) else tool.effect
+        asks, writes = self._approval, tool.effect != "read"
+        tool._approval = asks and writes if isinstance(asks, bool) else _chosen(asks, listed.name, writes)
+        return tool
+
+
+def _chosen(patterns: Sequence[str], name: str, usual: bool) -> bool:
+    """Patterns that begin with an exception are exceptions from what is usual."""
+    chosen = usual and bool(patterns) and patterns[0].startswith("!")
+    for pattern in patterns:
+        chosen = not pattern.startswith("!") if fnmatchcase(name, pattern.removeprefix("!")) else chosen
+    return chosen
+
+
+def _patterns(label: str, given: object) -> list[str]:
+    patterns = [given] if isinstance(given, str) else given
+    if not isinstance(patterns, Sequence) or not all(isinstance(each, str) for each in patterns):
+        raise DefinitionError(f"{label} must be a list of patterns, as in ['read_*'], not {given!r:.80}.")
+    return list(patterns)
+
+
+def _mapping(label: str, given: object) -> dict[str, Any]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(isinstance(text, str) for pair in given.items() for text in pair):
+        raise DefinitionError(f"{label} must be a dict of strings by name. Is one of its values None?")
+    return dict(given)
+
+
+def _program(label: str, command: Any, env: object, cwd: Any) -> Callable[[], Program | Address]:
+    try:
+        words = shlex.split(command) if isinstance(command, str) else [os.fspath(each) for each in command]
+        folder = None if cwd is None else os.fspath(cwd)
+    except (TypeError, ValueError):
+        words = []
+    if not words:
+        raise DefinitionError(f"{label}: command must be a program and its arguments, as strings, and cwd a path.")
+    variables = _mapping(f"{label}: env", env)
+    return lambda: Program(words, variables, folder)
+
+
+def _address(label: str, url: object, headers: object) -> Callable[[], Program | Address]:
+    if not isinstance(url, str) or not re.fullmatch(r"(?i)https?://\S+", address := url.strip()):
+        raise DefinitionError(f"{label}: url must start with http:// or https://, and hold no space.")
+    sent = {name.strip(): value.strip() for name, value in _mapping(f"{label}: headers", headers).items()}
+    for name, value in sent.items():
+        if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
+            raise DefinitionError(f"{label}: the header {name!r:.80} must be one line of plain ASCII.")
+    return lambda: Address(address, sent)

@@ -1,0 +1,140 @@
+"""The two ways to a server. Each can say why it broke.
+
+The library's own stdio transport is not used: it takes a message of any size, misses the exit of a server whose child
+keeps the pipe open, and leaves the server running if this process is killed.
+"""
+
+import asyncio
+import contextlib
+import json
+import math
+import subprocess
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, cast
+
+import anyio
+import httpx2
+from mcp import types
+from mcp.client.stdio import get_default_environment
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.message import SessionMessage
+
+MAX_MESSAGE = 32 * 2**20
+_LAST_WORDS = 1000
+_GRACE = 1.0
+# Ends the server's process group once its own input closes, as that does however this process ends.
+_KEEPER = 'read _; kill -s TERM -- "-$0" && /bin/sleep 1; kill -s KILL -- "-$0"'
+
+
+class Program(asyncio.SubprocessProtocol):
+    """`over` is set as soon as it can answer no more."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
+        self._command, self._env, self._cwd = command, {**get_default_environment(), **env}, cwd
+        self._deliver, self._incoming = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
+        self._line, self._printed, self._fault = bytearray(), b"", ""
+        self._process: asyncio.SubprocessTransport | None = None
+        self._exited = asyncio.Event()
+        self.over = False
+
+    @property
+    def trouble(self) -> str:
+        code = self._process.get_returncode() if self._process else None
+        ending = f"It exited with code {code}." if code and code > 0 else f"Signal {-code} ended it." if code else ""
+        printed = self._printed.decode(errors="replace").strip()
+        return f"{self._fault or ending} {f'It last printed: {printed}' if printed else ''}".strip()
+
+    @contextlib.asynccontextmanager
+    async def streams(self) -> AsyncIterator[Any]:
+        outgoing, unsent = anyio.create_memory_object_stream[SessionMessage](0)
+        async with contextlib.AsyncExitStack() as stack:
+            for stream in (outgoing, unsent, self._deliver, self._incoming):
+                stack.enter_context(stream)
+            with anyio.CancelScope(shield=True):
+                process, _ = await asyncio.get_running_loop().subprocess_exec(
+                    lambda: self, *self._command, env=self._env, cwd=self._cwd, start_new_session=True
+                )
+                stack.callback(process.close)
+                self._process, stdin = process, cast(asyncio.WriteTransport, process.get_pipe_transport(0))
+                keeper = await asyncio.create_subprocess_exec(
+                    *("/bin/sh", "-c", _KEEPER, str(process.get_pid())),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env={},
+                    start_new_session=True,
+                )
+                stack.push_async_callback(self._stop, stdin, keeper)
+
+            async def write() -> None:
+                async for each in unsent:
+                    stdin.write(each.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+
+            stack.callback(asyncio.create_task(write()).cancel)
+            yield self._incoming, outgoing
+
+    async def _stop(self, stdin: asyncio.WriteTransport, keeper: asyncio.subprocess.Process) -> None:
+        assert keeper.stdin
+        with contextlib.closing(keeper.stdin), anyio.move_on_after(_GRACE, shield=True):
+            stdin.close()
+            await self._exited.wait()
+        with anyio.move_on_after(5 * _GRACE, shield=True):
+            await keeper.wait()
+            await self._exited.wait()
+
+    def pipe_data_received(self, fd: int, data: bytes | bytearray) -> None:
+        if fd == 2:
+            self._printed = (self._printed + data)[-_LAST_WORDS:]
+            return
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            line, self._line = self._line + end, bytearray()
+            try:
+                message = types.jsonrpc_message_adapter.validate_python(json.loads(line.decode("utf-8-sig", "replace")))
+            except (ValueError, RecursionError):  # a banner or a stray print
+                self.pipe_data_received(2, line + b"\n")
+                continue
+            with contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+                self._deliver.send_nowait(SessionMessage(message))
+        self._line += rest
+        if len(self._line) > MAX_MESSAGE:
+            self._line, self._fault = bytearray(), f"It sent a message of over {MAX_MESSAGE // 2**20} MiB."
+            self._end()
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd != 2:
+            self._end()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._end()
+
+    def _end(self) -> None:
+        self.over = True
+        asyncio.get_running_loop().call_later(
+            0.1, self._deliver.close
+        )  # its last output and exit code are on their way
+
+
+class Address:
+    over = False
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self._url, self._headers = url, headers
+        self.trouble = ""
+
+    @contextlib.asynccontextmanager
+    async def streams(self) -> AsyncIterator[Any]:
+        hooks = {"response": [self._note]}
+        async with (
+            httpx2.AsyncClient(headers=dict(self._headers), timeout=None, event_hooks=hooks) as http,
+            streamable_http_client(
+                self._url, http_client=http, max_sse_event_size=MAX_MESSAGE, keep_open_on_network_error=True
+            ) as streams,
+        ):
+            yield streams
+
+    async def _note(self, response: httpx2.Response) -> None:
+        if response.request.method == "POST":
+            hint = " Check the headers." if response.status_code in (401, 403) else ""
+            self.trouble = f"It answered HTTP {response.status_code}.{hint}" if response.is_error else ""

@@ -1,0 +1,144 @@
+"""AG-UI: a front end's request becomes a run or its decisions, and the run's events become the protocol's."""
+
+import asyncio
+import base64
+import contextlib
+import itertools
+import mimetypes
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from ag_ui import core as ui
+from ag_ui.encoder import EventEncoder
+from fastapi import APIRouter, Request, Response
+
+from backstay import events
+from backstay.context.attachments import Attachable, attachment
+from backstay.core.errors import BackstayError, InvalidInput, NotFound
+from backstay.core.messages import Call, Document
+from backstay.journal import approvals, entries, threads
+from backstay.journal.store import Connection
+from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.runtime.views import Approval, Run
+from backstay.server.agui_events import Transcript, ending
+from backstay.server.front import Id, Site, View
+from backstay.server.streaming import stream
+
+router = APIRouter()
+
+
+@router.post("/agui/{agent}", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
+async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, site: Site, request: Request) -> Response:
+    """Start a run, decide its approvals or rejoin it, and stream it as AG-UI events."""
+    definition = await rt.agents.load(agent)
+    new = list(itertools.takewhile(lambda each: each.role in ("user", "system", "developer"), asked.messages[::-1]))
+    said = [each for each in reversed(new) if isinstance(each, ui.UserMessage)]
+    latest = next(iter(await rt.runs(thread=asked.thread_id, limit=1)), None)
+    if asked.resume or not said:
+        if latest is None or latest.agent != agent:
+            raise NotFound(f"Thread {asked.thread_id!r:.80} has no run of {agent} to go on with. Send a user message.")
+        run = latest
+        await _decide(rt, run, asked.resume or [])
+    else:
+        props = asked.forwarded_props if isinstance(asked.forwarded_props, dict) else {}
+        context = await site.context_for(request.state.caller, agent, props.get("context"))
+        if latest and len(said) > 1:  # a message that got no reply is sent again with the next
+            had = itertools.takewhile(lambda each: each.role == "user", reversed(await rt.messages(latest.thread)))
+            unanswered = "\n".join(each.text for each in had)
+            said = [each for each in said[:-1] if _text(each) not in unanswered] + said[-1:]
+        prompt, attached = "\n\n".join(map(_text, said)), _attachments(said, asked.context or [])
+        if latest is None:
+            await _import(rt, asked.thread_id, asked.messages[: -len(new)])
+        how: dict[str, Any] = {"thread": asked.thread_id, "context": context, "attachments": attached}
+        run = await rt.start(definition, prompt, run_id=asked.run_id, if_busy="steer", **how)
+    return stream(request, (EventEncoder().encode(event).encode() async for event in _events(rt, run, asked)))
+
+
+def _text(message: ui.UserMessage | ui.AssistantMessage) -> str:
+    if isinstance(message.content, list):
+        return "\n".join(part.text for part in message.content if isinstance(part, ui.TextPart))
+    return message.content or ""
+
+
+def _attachments(said: list[ui.UserMessage], context: list[ui.Context]) -> list[Attachable]:
+    found: list[Attachable] = []
+    for part in (part for each in said if isinstance(each.content, list) for part in each.content):
+        if isinstance(part, ui.TextPart):
+            continue
+        try:
+            if not isinstance(part.source, ui.DataSource):
+                raise ValueError("no address is fetched")
+            data = base64.b64decode("".join(part.source.value.split()), validate=True)
+        except ValueError as error:
+            raise InvalidInput(f"An attachment cannot be read ({error}). Send its data, as base64.") from None
+        found.append(attachment(f"attachment{mimetypes.guess_extension(part.source.mime_type) or ''}", data))
+    shown = "\n\n".join(f"{each.description}:\n{each.value}" for each in context)
+    return [*found, Document("What the user's screen shows", shown)] if shown else found
+
+
+async def _import(rt: AsyncRuntime, thread: str, earlier: list[Any]) -> None:
+    """Only words are taken from a client: neither instructions nor the results of tools."""
+    spoken = [each for each in earlier if each.role in ("user", "assistant") and _text(each)]
+    history = [{"role": each.role, "content": _text(each)} for each in spoken]
+    if history := list(itertools.dropwhile(lambda each: each["role"] != "user", history)):
+        try:
+            await rt.messages(thread)
+        except NotFound:
+            await rt.create_thread(id=thread, history=history)
+
+
+async def _decide(rt: AsyncRuntime, run: Run, answers: list[ui.ResumeEntry]) -> None:
+    """Every answer is read before any is recorded. One without a payload leaves the decision to someone else."""
+    asked, decisions = {each.id: each for each in await rt.approvals(run)}, []
+    for entry in answers:
+        if (approval := asked.get(entry.interrupt_id)) is None:
+            raise NotFound(f"{entry.interrupt_id!r:.80} is no interrupt of this thread's latest run.")
+        if entry.status == "cancelled" or entry.payload is not None:
+            verdict, decide = _decision(rt, approval, entry)
+            if approval.status not in (verdict, "expired", "withdrawn"):  # the same answer again is a retry
+                decisions.append(decide)
+    for decide in decisions:
+        await decide()
+
+
+def _decision(rt: AsyncRuntime, approval: Approval, entry: ui.ResumeEntry) -> tuple[str, Callable[[], Any]]:
+    key = "answer" if approval.kind in ("question", "interrupted") else "approved"
+    given = entry.payload if isinstance(entry.payload, dict) else {key: entry.payload}
+    if entry.status == "cancelled" or given.get("approved") is False:
+        return "denied", lambda: rt.deny(approval, reason=given.get("reason") or "")
+    if key == "answer" and key in given:
+        return "answered", lambda: rt.answer(approval, given[key])
+    # An edit under another name must not be dropped while the call goes ahead.
+    if key == "approved" and given.get(key) is True and given.keys() <= {key, "editedArgs", "reason"}:
+        return "approved", lambda: rt.approve(approval, args=given.get("editedArgs"))
+    raise InvalidInput(f"The payload for {approval.id} must fit its responseSchema. Nothing was decided.")
+
+
+async def _events(rt: AsyncRuntime, run: Run, asked: ui.RunAgentInput) -> AsyncIterator[ui.BaseEvent]:
+    ids: dict[str, Any] = {"thread_id": asked.thread_id, "run_id": asked.run_id}
+    transcript, store, seen = Transcript(run.id, asked.messages), (await rt._opening.engine()).store, 0
+
+    def calls(db: Connection) -> tuple[Call, ...]:
+        reply = threads.entry_at(db, run.thread, seen).body
+        return reply.message.calls if isinstance(reply, entries.Replied) else ()
+
+    def asking(db: Connection) -> dict[str, str]:
+        own = (each for each in approvals.of_run(db, run.id) if each.run == run.id)
+        return {each.id: approvals.question(db, each)[0].call for each in own}
+
+    yield ui.RunStartedEvent(**ids)
+    try:
+        while True:
+            async with contextlib.aclosing(rt.events(run, seen)) as following:  # type: ignore[type-var]
+                async for event in following:
+                    seen = event.id or seen
+                    made = await store.read(calls) if isinstance(event, events.Replied) else ()
+                    for each in transcript.take(event, made):
+                        yield each
+            run = await rt.get(run)
+            if (run.status == "waiting" and run.approvals) or (run._ended and transcript.ended):
+                break
+            await asyncio.sleep(0.05)  # it was decided meanwhile, or its deadline has passed
+        yield ending(run, await store.read(asking), ids)
+    except BackstayError as error:
+        yield ui.RunErrorEvent(message=str(error), code=type(error).__name__)

@@ -1,0 +1,141 @@
+"""A run's events as AG-UI's. Pure."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ag_ui import core as ui
+
+from backstay import events as ev
+from backstay.core.messages import Call
+from backstay.core.output import SUBMIT
+from backstay.core.redact import redact, redact_value
+from backstay.runtime.views import Approval, Run
+
+_APPROVAL = {"approved": {"type": "boolean"}, "editedArgs": {"type": "object"}, "reason": {"type": "string"}}
+# For each kind of approval: AG-UI's reason, what to ask, and the payload's properties, of which the first is required.
+_INTERRUPTS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "call": ("tool_call", "Allow {}?", _APPROVAL),
+    "repeat": ("tool_call", "The same call of {} was interrupted, and may have happened. Run it again?", _APPROVAL),
+    "interrupted": ("confirmation", "A call of {} was interrupted. Did it happen?", {"answer": {"type": "boolean"}}),
+    "question": ("input_required", "", {"answer": {"type": "string"}}),
+}
+
+
+class Transcript:
+    """The messages that the client has. A run is always read from its start, and only what is new is sent."""
+
+    def __init__(self, run: str, messages: Sequence[Any]) -> None:
+        self._run, self._messages = run, {each.id: each for each in messages}
+        self._reply = self._said = ""
+        self._open: str | None = None
+        self._streamed: dict[str, str] = {}
+        self._calls: set[str] = set()
+        self.ended = False
+
+    def take(self, event: ev.Event, calls: Sequence[Call] = ()) -> Iterator[ui.BaseEvent]:
+        """`calls` are those of a `Replied`."""
+        self.ended = isinstance(event, ev.RunEnded) or (self.ended and isinstance(event, ev.Note))
+        match event:
+            case ev.AttemptStarted():
+                yield from self._withdraw()
+                self._reply = f"{self._run}:{event.id}"
+            case ev.TextDelta(text=text):
+                yield from self._delta(self._reply, text)
+            case ev.ReasoningDelta(text=text):
+                yield from self._delta(f"{self._reply}:reasoning", text)
+            case ev.Reset() | ev.AttemptFailed(kept="") | ev.RunWaiting():
+                yield from self._withdraw()
+            case ev.Replied(text=text) | ev.AttemptFailed(kept=text):
+                yield from self._finish(text, [each for each in calls if each.name != SUBMIT])
+            case ev.CallFinished() | ev.CallFailed() if event.call in self._calls:
+                if (id := f"{self._run}:{event.call}") not in self._messages:
+                    self._messages[id] = ui.ToolMessage(id=id, tool_call_id=event.call, content=event.result)
+                    yield ui.ToolCallResultEvent(message_id=id, tool_call_id=event.call, content=event.result)
+            case ev.RunEnded(output=output):
+                yield from self._withdraw()
+                if output and output.strip() != self._said.strip():  # a structured answer, or one that a hook replaced
+                    self._reply = f"{self._run}:{event.id}"
+                    yield from self._delta(self._reply, output)
+                    yield from self._finish(output, [])
+
+    def _delta(self, id: str, text: str) -> Iterator[ui.BaseEvent]:
+        if self._reply in self._messages or id in self._messages:
+            return
+        if self._open != id:
+            yield from self._close()
+            self._open = id
+            if id == self._reply:
+                yield ui.TextMessageStartEvent(message_id=id, role="assistant")
+            else:
+                yield from (ui.ReasoningStartEvent(message_id=id), ui.ReasoningMessageStartEvent(message_id=id))
+        self._streamed[id] = self._streamed.get(id, "") + text
+        kind = ui.TextMessageContentEvent if id == self._reply else ui.ReasoningMessageContentEvent
+        yield kind(message_id=id, delta=text)
+
+    def _close(self) -> Iterator[ui.BaseEvent]:
+        id, self._open = self._open, None
+        if id == self._reply:
+            yield ui.TextMessageEndEvent(message_id=id)
+        elif id:
+            yield from (ui.ReasoningMessageEndEvent(message_id=id), ui.ReasoningEndEvent(message_id=id))
+
+    def _withdraw(self) -> Iterator[ui.BaseEvent]:
+        """The protocol takes words back only by sending all the messages again."""
+        yield from self._close()
+        if self._streamed:
+            self._streamed = {}
+            yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+
+    def _finish(self, text: str, calls: Sequence[Call]) -> Iterator[ui.BaseEvent]:
+        yield from self._close()
+        id, had, self._said = self._reply, self._messages.get(self._reply), text
+        self._calls |= {each.id for each in calls}
+        made = [ui.ToolCall(id=c.id, function=ui.FunctionCall(name=c.name, arguments=_shown(c))) for c in calls]
+        if thought := self._streamed.get(key := f"{id}:reasoning"):
+            self._messages[key] = ui.ReasoningMessage(id=key, content=thought)
+        if text or made:
+            self._messages[id] = ui.AssistantMessage(id=id, content=text or None, tool_calls=made or None)
+        self._streamed = {}
+        if had is None:
+            for each in made:
+                yield ui.ToolCallStartEvent(
+                    tool_call_id=each.id, tool_call_name=each.function.name, parent_message_id=id
+                )
+                yield ui.ToolCallArgsEvent(tool_call_id=each.id, delta=each.function.arguments)
+                yield ui.ToolCallEndEvent(tool_call_id=each.id)
+        elif (had.content or "", len(getattr(had, "tool_calls", None) or ())) != (text, len(made)):  # it was cut off
+            yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+
+
+def _shown(call: Call) -> str:
+    try:
+        return json.dumps(redact_value(json.loads(call.arguments.strip() or "{}")))
+    except (ValueError, RecursionError):
+        return redact(call.arguments)
+
+
+def ending(run: Run, calls: Mapping[str, str], ids: Mapping[str, Any]) -> ui.BaseEvent:
+    """`calls` has the call that each of the run's own approvals is about."""
+    if run.status == "waiting":
+        interrupts = [_interrupt(each, calls.get(each.id)) for each in run.approvals]
+        return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedInterruptOutcome(interrupts=interrupts))
+    if run.status == "cancelled":
+        return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedCancelledOutcome())
+    if run._ended is None or (output := run._ended.output) is None:
+        return ui.RunErrorEvent(message=run.message, code=run.reason)
+    result = redact_value(json.loads(output) if run._ended.structured else output)
+    return ui.RunFinishedEvent(**ids, result=result, outcome=ui.RunFinishedSuccessOutcome())
+
+
+def _interrupt(approval: Approval, call: str | None) -> ui.Interrupt:
+    reason, question, properties = _INTERRUPTS[approval.kind]
+    return ui.Interrupt(
+        id=approval.id,
+        reason=reason,
+        message=question.format(approval.tool) or str(approval.arguments.get("question", "")),
+        tool_call_id=call,
+        response_schema={"type": "object", "properties": properties, "required": [next(iter(properties))]},
+        expires_at=approval.deadline.isoformat() if approval.deadline else None,
+        metadata={key: getattr(approval, key) for key in ("run", "agent", "kind", "tool", "arguments", "preview")},
+    )
