@@ -12,7 +12,7 @@ from backstay.core.names import CHILD, TRIAL
 
 T = TypeVar("T")
 # The runs and threads of an evaluation are in no list.
-LISTED = f"substr(id, 1, 1) != '{TRIAL}'"
+LISTED = f"substr(id, 1, {len(TRIAL)}) != '{TRIAL}'"
 
 
 class Rows(Protocol):
