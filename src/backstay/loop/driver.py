@@ -6,6 +6,7 @@
 """
 
 import asyncio
+import contextlib
 import time
 
 from backstay.core.errors import StoreError
@@ -13,8 +14,8 @@ from backstay.core.log import log
 from backstay.core.messages import storable
 from backstay.core.output import SUBMIT
 from backstay.core.redact import redact
+from backstay.journal import clock, previews, threads
 from backstay.journal import entries as e
-from backstay.journal import previews, threads
 from backstay.journal.store import Connection, Store
 from backstay.loop import decide as d
 from backstay.loop.asking import Asking
@@ -55,7 +56,9 @@ class Driver:
         self._wake.set()
 
     async def drive(self) -> None:
-        with self._feed.listening(News.STATUS) as self._wake:
+        watcher = self._setup.watcher
+        watched = watcher.stretch(self.state.runs[self._id]) if watcher else contextlib.nullcontext()
+        with watched, self._feed.listening(News.STATUS) as self._wake:
             try:
                 while not self._gone:
                     try:
@@ -84,7 +87,7 @@ class Driver:
                 self._in_hand.append((key, () if task.cancelled() else task.result(), preview))
                 self._take_in(*self._in_hand[-1][:2])
         run = self._draft.state.runs[self._id]
-        step = d.decide(run, self._facts, self._flying.keys() | self._staged.keys(), time.time(), self._phase)
+        step = d.decide(run, self._facts, self._flying.keys() | self._staged.keys(), clock.now(), self._phase)
         if self._plan and self._plan[0] != step:
             self._drop_plan()
         if isinstance(step, d.Idle):
@@ -92,6 +95,8 @@ class Driver:
         move = Move([step.body]) if isinstance(step, d.Record) else await self._planned(step, run)
         if move is None:
             return None
+        if self._setup.watcher:
+            move = self._setup.watcher.planned(run, move)
         self._draft.add(self._id, *move.bodies)
         self._draft.caps.update(move.caps)
         if move.effect:
@@ -103,7 +108,7 @@ class Driver:
             if key in step.abort and task not in self._aborted:
                 self._aborted.add(task)
                 asyncio.get_running_loop().call_soon(task.cancel)  # once it has begun, so that it can say how it ended
-        await pause(self._wake, step.until and step.until - time.time())
+        await pause(self._wake, step.until and step.until - clock.now())
 
     async def _planned(self, step: d.Step, run: RunState) -> Move | None:
         """The step's move, once it is known. Planning may run users' code, so meanwhile the run stays responsive."""
@@ -179,8 +184,9 @@ class Driver:
 
         for _, _, preview in self._in_hand:
             preview.open = False
+        shared = (leaving and self._setup.at_end) or any(cap.scope[0] != "run" for cap in draft.caps)
         try:
-            await self._store.write(commit)
+            await self._store.write(commit, owned=not shared)
         except Missed:
             self._stale = True
         except Overdrawn as refusal:
@@ -194,6 +200,8 @@ class Driver:
                 self._flying[key] = (task := asyncio.create_task(move.effect(preview)), preview)
                 task.add_done_callback(self._wake_up)
             self._staged.clear()
+            if self._setup.watcher:
+                self._setup.watcher.committed(draft.entries)
             self._feed.fail(None)
             self._feed.committed = not leaving
             self._feed.tell(News.STATUS if leaving else News.ENTRY, self.state.head)

@@ -1,0 +1,76 @@
+"""An OpenTelemetry SDK for the commands, set up from the standard `OTEL_*` variables."""
+
+import os
+import sys
+from typing import Any
+
+from backstay.core.errors import DefinitionError
+from backstay.core.log import log
+from backstay.core.redact import redact
+from backstay.models.providers import setting
+from backstay.runtime.tracing import has_sdk
+
+_PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+
+
+def export() -> None:
+    """Unless the app has its own SDK. The variables may be meant for other programs, so a fault only warns."""
+    wanted = {signal: _exporters(signal) for signal in ("traces", "metrics")}
+    if not any(wanted.values()) or setting("OTEL_SDK_DISABLED").lower() == "true" or has_sdk():
+        return
+    try:
+        _install(wanted["traces"], wanted["metrics"])
+    except ImportError:
+        log.warning("OTEL_* variables are set, but nothing is exported. For that, pip install 'backstay[otel]'.")
+    except Exception as error:
+        log.warning("Nothing is exported to OpenTelemetry: %s Check the OTEL_* variables.", redact(str(error)))
+
+
+def flush() -> None:
+    """For a process that is about to leave without running its exit handlers."""
+    if has_sdk():
+        from opentelemetry import metrics, trace
+
+        for provider in (trace.get_tracer_provider(), metrics.get_meter_provider()):
+            getattr(provider, "force_flush", bool)()
+
+
+def _exporters(signal: str) -> list[str]:
+    """The names of their entry points. With no endpoint or exporter named, nothing is sent anywhere."""
+    own = f"OTEL_EXPORTER_OTLP_{signal.upper()}"
+    default = "otlp" if setting(f"{own}_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT") else "none"
+    names = [name.strip() for name in (setting(f"OTEL_{signal.upper()}_EXPORTER") or default).lower().split(",")]
+    protocol = setting(f"{own}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL").lower() or "http/protobuf"
+    otlp = _PROTOCOLS.get(protocol, f"otlp over {protocol}")
+    return [otlp if name == "otlp" else name for name in names if name not in ("", "none")]
+
+
+def _install(for_traces: list[str], for_metrics: list[str]) -> None:
+    from opentelemetry import metrics, trace
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    spans = [_exporter("traces", name) for name in for_traces]
+    points = [_exporter("metrics", name) for name in for_metrics]
+    is_named = setting("OTEL_SERVICE_NAME") or "service.name" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+    resource = Resource.create({} if is_named else {"service.name": "backstay"})
+    if spans:
+        provider = TracerProvider(resource=resource)
+        for each in spans:
+            provider.add_span_processor(BatchSpanProcessor(each))
+        trace.set_tracer_provider(provider)
+    if points:
+        readers = [each if isinstance(each, MetricReader) else PeriodicExportingMetricReader(each) for each in points]
+        metrics.set_meter_provider(MeterProvider(readers, resource))
+
+
+def _exporter(signal: str, name: str) -> Any:
+    from importlib.metadata import entry_points
+
+    for point in entry_points(group=f"opentelemetry_{signal}_exporter", name=name):
+        return point.load()(**{"out": sys.stderr} if name == "console" else {})  # standard output is the command's
+    fix = "pip install opentelemetry-exporter-otlp-proto-grpc" if "grpc" in name else "use otlp, console or none"
+    raise DefinitionError(f"no exporter of {signal} named {name!r} is installed; {fix}.")
