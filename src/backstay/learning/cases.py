@@ -35,8 +35,9 @@ class ToolCall:
     arguments: Mapping[str, Any] | None = None
     result: Any = ""
     failed: bool = False
-    # Of a recorded call: its result with any images, and whether it changed files, which no result can stand for.
+    # Of a recorded call: its result with any images, if it only read, and if it changed files, as no result can.
     _parts: tuple[Content, ...] | None = field(default=None, repr=False, compare=False)
+    _only_read: bool = field(default=True, repr=False, compare=False)
     _changed_files: bool = field(default=False, repr=False, compare=False)
 
 

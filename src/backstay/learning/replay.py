@@ -29,19 +29,20 @@ def entries_of(db: Connection, run: str) -> list[e.Body]:
 
 def calls_of(db: Connection, run: str) -> list[ToolCall]:
     """Those whose result is known, in the order in which they ended. A subagent's come before the call that made it."""
-    calls, arguments, children, changed = list[ToolCall](), dict[str, str](), dict[str, str | None](), set[str]()
+    calls, arguments, started, changed = list[ToolCall](), dict[str, str](), dict[str, e.CallStarted](), set[str]()
     for body in entries_of(db, run):
         match body:
             case e.Replied(message):
                 arguments |= {each.id: each.arguments for each in message.calls}
             case e.CallStarted():
-                arguments[body.call], children[body.call] = body.arguments, body.child
+                arguments[body.call], started[body.call] = body.arguments, body
             case e.Recorded() if any(change.kind == "file" for change in body.changes):
                 changed.add(body.call)
             case e.CallEnded() if not body.resumable:
-                calls += calls_of(db, child) if (child := children.get(body.call)) else []
+                start = started.get(body.call)
+                calls += calls_of(db, start.child) if start and start.child else []
                 if body.outcome in ("ok", "failed", "denied") and (given := _object(arguments[body.call])) is not None:
-                    how = (body.outcome != "ok", body.parts, body.call in changed)
+                    how = (body.outcome != "ok", body.parts, not start or start.effect == "read", body.call in changed)
                     calls.append(ToolCall(body.tool, given, text_of(body.parts), *how))
     return calls
 
@@ -92,7 +93,7 @@ class Replay:
         return Function(replay, True, {}, None, None, {})
 
     def _place(self, tool: Tool, arguments: str) -> int | None:
-        """A read gets what was read after the last write. A write's result is given only as often as it was got."""
+        """A read gets what was read between the same two writes, if it can. A write's result is given only once."""
         mine = [(place, each.arguments) for place, each in enumerate(self._recorded) if each.tool == tool.name]
         same = [
             place
@@ -100,9 +101,12 @@ class Replay:
             if given is not None and tool._likeness(json.dumps(given, default=str), arguments) == "identical"
         ]
         unused = [place for place in same if place not in self._used]
-        later = [place for place in same if place > self._last_write]
-        fitting = [place for place in later if place in unused] + (later[-1:] if tool.effect == "read" else unused)
-        fitting += same[-1:] * (tool.effect != "write")
+        writes = (
+            place for place, each in enumerate(self._recorded) if place > self._last_write and not each._only_read
+        )
+        end = next(writes, len(self._recorded))
+        now = [place for place in same if self._last_write < place < end] if tool.effect == "read" else unused
+        fitting = [place for place in now if place in unused] + now[-1:] + same[-1:] * (tool.effect != "write")
         return next(iter(fitting + [place for place, given in mine if given is None]), None)
 
 

@@ -3,8 +3,10 @@
 import copy
 from pathlib import Path
 
-from backstay.sandbox import Bubblewrap, Mount, Sandbox, bubblewrap, local, probe_bubblewrap, view
+from backstay.sandbox import Bubblewrap, Mount, Sandbox, bubblewrap, probe_bubblewrap, view
+from backstay.sandbox.bwrap import _in_order
 from backstay.sandbox.folder import Folder
+from backstay.sandbox.host import Local
 from backstay.sandbox.limited import View
 from backstay.sandbox.paths import within
 
@@ -13,26 +15,30 @@ _LENT = (".venv", "venv", "node_modules")
 
 
 def moved(sandbox: Sandbox, folder: Path) -> Sandbox:
-    """The old root's path leads to the copy too, since instructions and earlier messages may name it."""
+    """The old root's path leads to the copy, since instructions, earlier messages and toolchains name it."""
     if isinstance(sandbox, View):
         limited = copy.copy(sandbox)
         limited._backend = moved(sandbox._backend, folder)
         limited.root, limited.mounts = limited._backend.root, limited._backend.mounts
         return limited
-    old = sandbox.root
-    new = (
-        copy.copy(sandbox) if isinstance(sandbox, Bubblewrap) else (bubblewrap if probe_bubblewrap() else local)(folder)
-    )
-    assert isinstance(new, Folder)
-    new.root, new._given = str(folder), old
-    if not isinstance(new, Bubblewrap):
-        return view(new, write=".")
-    seen = [each for each in new.mounts if each.path != str(folder)]
-    lent = [Path(old, name) for name in _LENT if isinstance(sandbox, Folder)]
-    inner = [path for path in lent if path.is_dir() and not path.is_symlink()]
-    inner += [each.host for each in seen if not each.writable and each.path != old and within(str(each.host), old)]
-    mounts = [Mount(each.host, each.path, False) for each in seen if not within(each.path, old)]
-    for root in (str(folder), old) if old != "/" else (str(folder),):
-        mounts += [Mount(folder, root), *(Mount(path, str(root / path.relative_to(old)), False) for path in inner)]
-    new.mounts, new._network = list({each.path: each for each in mounts}.values()), False
-    return new
+    if probe_bubblewrap():
+        return _Moved(sandbox, folder)
+    bare = Local(folder, None, write_git=False)
+    bare._given = sandbox.root
+    return view(bare, write=".")
+
+
+class _Moved(Bubblewrap):
+    def __init__(self, sandbox: Sandbox, folder: Path) -> None:
+        old, own = sandbox.root, sandbox if isinstance(sandbox, Bubblewrap) else bubblewrap(folder)
+        vars(self).update(vars(own), root=str(folder), _given=old, _network=False)
+        others = [each for each in own.mounts if not (each.writable and within(str(each.host), own.root))]
+        lent = [Path(old, name) for name in _LENT if isinstance(sandbox, Folder)]
+        others += [Mount(path, str(path)) for path in lent if path.is_dir() and not path.is_symlink()]
+        mounts = [*(Mount(each.host, each.path, False) for each in others), Mount(folder, self.root)]
+        alias = Mount(folder, old)
+        self._home = old if old != "/" and alias in _in_order([*mounts, alias]) else self.root
+        self.mounts = [*mounts, Mount(folder, self._home)]
+
+    def _arguments(self, held: list[int]) -> list[str]:
+        return [*super()._arguments(held)[:-1], self._home]  # the last is the folder that commands start in

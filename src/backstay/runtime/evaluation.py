@@ -1,6 +1,6 @@
 """Trying agents on cases: once each, in pairs, or as the gate that a change of a skill must pass.
 
-Each scored trial is stored under its evaluation's id, so doing an evaluation again pays only for what it lacks.
+Each finished trial is stored under its evaluation's id, so doing an evaluation again pays only for what it lacks.
 """
 
 import asyncio
@@ -146,7 +146,7 @@ class Series:
             check_scorer(each)
             name = name_of(each)
             self._scorers[f"{name} {len(self._scorers) + 1}" if name in self._scorers else name] = each
-        self._tenants: set[str] = set()
+        self._is_one_tenants = False
 
     async def check(self) -> None:
         """Refuse what is amiss before anything is paid for."""
@@ -154,13 +154,20 @@ class Series:
             raise InvalidInput("There are no cases. Give at least one.")
         if [*self._scorers.values()] == [contains] and all(case.expected is None for case in self._cases):
             raise InvalidInput("Nothing can score these cases. Give them an expected answer, or give a scorer.")
+        if skill := self._options.get("skill"):
+            from backstay.skills.toolset import require
+
+            who = self._cases[0].caller
+            await require(self._agents[-1], skill, who.tenant if isinstance(who, Caller) else None, self._engine.store)
+        tenants = set()
         for case, agent in itertools.product(self._cases, self._agents):
             try:
-                await self._start(case, agent)
+                tenants.add((await self._start(case, agent)).asked.caller.tenant)
             except (InvalidInput, NotFound) as error:
                 if case.run is None or isinstance(error, NotFound):
                     raise type(error)(f"Case {case.id} cannot be used. {error}") from None
-        if len(self._tenants) > 1 and (self._budget.usd, self._budget.tokens) != (None, None):
+        self._is_one_tenants = len(tenants) < 2
+        if not self._is_one_tenants and (self._budget.usd, self._budget.tokens) != (None, None):
             self._width = 1  # a limit on a group holds within one tenant
 
     def turns(self) -> Iterable[tuple[Case, int]]:
@@ -181,7 +188,7 @@ class Series:
         return Pair(case.id, repeat, old, await self.trial("new", self._agents[1], case, repeat))
 
     async def trial(self, side: str, agent: Agent, case: Case, repeat: int) -> Trial:
-        key = _digest(self.id, side, repeat, vars(case), list(self._scorers))
+        key = _digest(self.id, side, repeat, vars(case), list(self._scorers), sorted(self._simulators))
         if (trial := await self._engine.store.read(lambda db: TRIALS.get(db, "", key))) is None:
             trial = Trial(case.id, repeat, note=self.stopped)
             try:
@@ -196,9 +203,7 @@ class Series:
         from backstay.runtime.evaluation_trial import start_of
 
         skill = self._options.get("skill")
-        start = await self._engine.store.read(lambda db: start_of(db, case, agent, skill, self._caller))
-        self._tenants.add(start.asked.caller.tenant or "")
-        return start
+        return await self._engine.store.read(lambda db: start_of(db, case, agent, skill, self._caller))
 
     async def _attempt(self, key: str, agent: Agent, case: Case, blank: Trial) -> Trial:
         from backstay.runtime.evaluation_trial import Attempt, scratch
@@ -220,7 +225,7 @@ class Series:
         output = text_of(content_of(run.output)) if run.status == "completed" else ""
         shown = (redact(storable(note)), redact(output)[:_SHOWN], spent.usd, spent.input_tokens + spent.output_tokens)
         trial = Trial(case.id, blank.repeat, run.id, mean(scores.values()), scores, *shown)
-        if trial.score is not None:  # the others may go better next time
+        if scores or run.reason == "inconclusive":  # after an error or a limit, it may go better next time
             await engine.store.write(lambda db: TRIALS.put(db, "", key, trial, parent=self.id, thread=run.thread))
         return trial
 
@@ -239,7 +244,7 @@ class Series:
         usd, tokens = self._budget.usd, self._budget.tokens
         if usd is None and tokens is None:
             return []
-        rows = ledger.rows(db, None, None, None, None, self.id) if len(self._tenants) > 1 else ()
+        rows = () if self._is_one_tenants else ledger.rows(db, None, None, None, None, self.id)
         others = usage.of_run(("", "", charge.amount) for payer, charge in rows if payer.tenant != tenant)
         usd = usd and max(0, usd - (others.usd or 0))
         tokens = tokens and max(0, tokens - others.input_tokens - others.output_tokens)

@@ -1,0 +1,197 @@
+"""Verdicts, budgets and crashes."""
+
+import collections
+import json
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+
+from backstay import Agent, AsyncRuntime, Budget, Caller, Price, Runtime, SpendLimit, tool
+from backstay.core.errors import ModelError
+from backstay.evaluation import Case, Pair, Trial, compare, evaluate
+from backstay.learning.comparison import judged
+from backstay.learning.sequential import MAX_PAIRS, evidence
+from backstay.runtime.evaluation import gate, with_skills
+from backstay.skills import Skills
+from backstay.testing import ScriptedModel, call
+from tests.components import shared
+
+CASES = [Case(f"Task {n}", "right", id=str(n)) for n in range(30)]
+
+
+def saying(text, **model):
+    return Agent("a", model=ScriptedModel([text], **model))
+
+
+async def gated(store, old, new, cases=CASES, **options):
+    async with AsyncRuntime(store) as rt:
+        return await gate(await rt._opening.engine(), "p1", old, new, cases, **options)
+
+
+def test_the_evidence_is_the_product_of_the_bets():
+    assert evidence(7, 1) == pytest.approx(1.5**7 * 0.5)
+    assert evidence(5, 0) < 10 < evidence(6, 0) < evidence(10**6, 0)
+
+
+def accepted_share(gain, tests=1000):
+    """Each pair is two different real runs of one task. A true gain turns that share of all new runs into passes."""
+    tasks = collections.defaultdict(list)
+    for line in shared("trajectories/airline.jsonl").read_text("utf-8").splitlines():
+        tasks[(run := json.loads(line))["task_id"]].append(run["reward"])
+    rewards = [reward for each in tasks.values() for reward in each]
+    rescued, chance, accepted = gain / (1 - sum(rewards) / len(rewards)), random.Random(7), 0
+    for _ in range(tests):
+        order, result = chance.sample(sorted(tasks), len(tasks)) * 2, judged("", ())
+        for task in order[:MAX_PAIRS]:
+            old, new = chance.sample(tasks[task], 2)
+            new = max(new, chance.random() < rescued)
+            if old != new:  # a tie changes nothing, and leaving it out saves time
+                result = judged("", [*result.pairs, Pair(task, 1, Trial(task, score=old), Trial(task, score=new))])
+            if result.verdict != "unproven":
+                break
+        accepted += result.verdict == "accepted"
+    return accepted / tests
+
+
+def test_on_real_outcomes_few_edits_that_change_nothing_are_accepted():
+    assert accepted_share(0) <= 0.10
+
+
+def test_on_real_outcomes_most_gains_of_twenty_points_are_accepted():
+    assert accepted_share(0.2) >= 0.70
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict", "pairs"),
+    [("wrong", "right", "accepted", 6), ("right", "wrong", "rejected", 6), ("right", "right", "unproven", 60)],
+)
+async def test_the_gate_stops_as_soon_as_it_knows(store, old, new, verdict, pairs):
+    result = await gated(store, saying(old), saying(new))
+    assert (result.verdict, len(result.pairs), result.regression) == (verdict, pairs, verdict == "rejected")
+
+
+async def test_repeats_of_a_few_cases_prove_nothing(store):
+    result = await gated(store, saying("wrong"), saying("right"), CASES[:3])
+    assert (result.verdict, result.wins) == ("unproven", 9) and "different cases" in result.reason
+
+
+async def test_with_nothing_to_score_by_the_gate_costs_nothing(store):
+    result = await gated(store, saying("a"), saying("b"), [Case("Go")])
+    assert (result.verdict, result.pairs) == ("unproven", ()) and "no scorer" in result.reason
+
+
+async def test_a_deleted_run_is_an_inconclusive_pair(store):
+    result = await gated(store, saying("wrong"), saying("right"), [Case(run="gone", expected=1), *CASES])
+    assert (result.verdict, result.inconclusive) == ("accepted", 1)
+
+
+async def test_the_gate_judges_a_skill_by_what_its_text_makes_the_model_do(store, tmp_path):
+    for name in ("wrong", "right"):
+        (tmp_path / name / "tip").mkdir(parents=True)
+        (tmp_path / name / "tip/SKILL.md").write_text(f"---\nname: tip\ndescription: A tip.\n---\nSay {name}")
+    script = [call("load_skill", name="tip"), lambda request: request.messages[-1].parts[0].text.split()[-1]]
+    old = Agent("a", model=ScriptedModel(script), tools=[Skills(tmp_path / "wrong")])
+    assert (await gated(store, old, with_skills(old, lambda _: Skills(tmp_path / "right")))).verdict == "accepted"
+
+
+def test_many_small_wins_do_not_outweigh_a_large_loss():
+    scores = [(0.5, 0.51)] * 12 + [(1, 0)]
+    pairs = [Pair(str(n), 1, Trial("", score=old), Trial("", score=new)) for n, (old, new) in enumerate(scores)]
+    assert judged("", pairs).verdict == "unproven"
+
+
+def test_a_comparison_is_judged_on_all_its_pairs_and_not_on_the_first(store):
+    new = Agent("a", model=ScriptedModel(lambda request: "right" if int(request.messages[0].text[5:]) < 6 else "x"))
+    old = Agent("a", model=ScriptedModel(lambda request: "x" if int(request.messages[0].text[5:]) < 6 else "right"))
+    with Runtime(store) as rt:
+        result = compare(rt, old, new, CASES)
+    assert (result.verdict, result.wins, result.losses, result.old, result.new) == ("rejected", 6, 24, 0.8, 0.2)
+
+
+def test_a_providers_error_or_a_broken_scorer_is_inconclusive_and_is_tried_again(store):
+    with Runtime(store) as rt:
+        down = evaluate(rt, saying(ModelError("Overloaded", refused=True)), CASES[:1], id="e")
+        assert (down.score, down.trials[0].note) == (None, "Overloaded")
+        assert evaluate(rt, saying("right"), CASES[:1], id="e").score == 1
+        for scorer, said in ((lambda run: 7, "from 0 to 1"), (lambda run: 1 / 0, "ZeroDivision")):
+            assert said in evaluate(rt, saying("right"), CASES[:1], scorers=scorer).trials[0].note
+
+
+def test_an_inconclusive_trial_is_paid_for_again_only_with_a_new_simulator(store):
+    agent = Agent(
+        "a", model=ScriptedModel([call("pay"), "right"]), tools=[tool(lambda: 1, name="pay", description="Pay.")]
+    )
+    with Runtime(store) as rt:
+        assert [evaluate(rt, agent, CASES[:1], id="e").score for _ in range(2)] == [None, None]
+        assert len(agent.model.requests) == 1
+        assert evaluate(rt, agent, CASES[:1], id="e", simulators={"pay": lambda: ""}).score == 1
+
+
+def test_several_scorers_are_averaged_and_may_be_async(store):
+    async def brief(run, calls, files):
+        return 0.5 if (calls, files, run.agent) == ([], None, "a") else 0
+
+    with Runtime(store) as rt:
+        (trial,) = evaluate(rt, saying("right"), CASES[:1], scorers=[brief, lambda run: True, lambda run: None]).trials
+    assert (trial.score, trial.scores) == (0.75, {"brief": 0.5, "<lambda>": 1})
+
+
+@pytest.mark.parametrize("tenants", [1, 3])
+def test_the_budget_bounds_the_whole_evaluation_and_a_larger_one_goes_on(store, tenants):
+    agent = saying("right", price=Price(input=1000, output=1000), max_output_tokens=10)
+    cases = [Case("Go", "right", caller=Caller("ann", tenant=f"t{n % tenants}")) for n in range(30)]
+    with Runtime(store) as rt:
+        first = evaluate(rt, agent, cases, budget=Budget(usd=0.15), id="e")
+        assert first.stopped and 0 < first.usd <= 0.15 and 0 < first.inconclusive < 30
+        second = evaluate(rt, agent, cases, budget=Budget(usd=10), id="e")
+        assert (second.stopped, second.inconclusive, second.usd) == ("", 0, pytest.approx(rt.usage().usd))
+    assert len(agent.model.requests) == 30
+
+
+async def test_a_spend_limit_leaves_the_gate_unproven(store):
+    async with AsyncRuntime(store, limits=[SpendLimit(tokens=1, per="agent")]) as rt:
+        result = await gate(await rt._opening.engine(), "p1", saying("wrong"), saying("right"), CASES)
+    assert (result.verdict, result.tokens) == ("unproven", 0) and "spend limit" in result.reason
+
+
+PROGRAM = """
+import os, sys
+from backstay import Agent, Runtime, tool
+from backstay.evaluation import Case, compare
+from backstay.testing import ScriptedModel, call
+
+def first(request):
+    print(request.messages[0].text, flush=True)
+    return call("pay")
+
+def simulate():
+    simulated.append(1)
+    if len(simulated) == 5 and sys.argv[2] == "die":
+        os.kill(os.getpid(), 9)
+
+simulated, pay = [], tool(lambda: print("paid"), name="pay", description="Pay.")
+old, new = (Agent("a", model=ScriptedModel([first, text]), tools=[pay]) for text in ("wrong", "right"))
+with Runtime(sys.argv[1], agents=[old]) as rt:
+    cases = [Case(str(n), "right") for n in range(6)]
+    print(compare(rt, old, new, cases, id="e", concurrency=1, simulators={"pay": simulate}).verdict)
+"""
+
+
+def test_after_a_kill_no_worker_adopts_a_trial_and_no_finished_pair_is_paid_for_again(store, tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+
+    def life(fate):
+        env = {**os.environ, "TMPDIR": str(temporary)}
+        return subprocess.run([sys.executable, "-c", PROGRAM, store, fate], capture_output=True, text=True, env=env)
+
+    assert life("die").stdout.split() == ["0", "0", "1", "1", "2"]
+    agent = saying("Hi")
+    with Runtime(store, agents=[agent]) as rt:
+        rt.run(agent, "Go")
+        assert (rt.runs(group="e")[0].status, rt.status().missing_agents) == ("running", {})
+    assert len(agent.model.requests) == 1
+    assert life("live").stdout.split() == ["2", "2", "3", "3", "4", "4", "5", "5", "accepted"]
+    assert list(temporary.iterdir()) == []
