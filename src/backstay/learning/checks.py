@@ -56,7 +56,7 @@ def concerns(old: str, new: str, said: str, output: str, done: str) -> Iterator[
     added, known = _flat(_added(old, new)), _flat(f"{old}\n{said}")
     output, done = _flat(output), _flat(done)
     # An address that nobody gave counts too: the output may have spelt it in a way that only a model would read.
-    foreign = [each for each in _addresses(added) if each not in _addresses(known)]
+    foreign = sorted({*_addresses(added)} - {*_addresses(known)})
     commands = (found.strip(" .,;:") for groups in _COMMAND.findall(added) for found in groups if found)
     foreign += [each for each in commands if each not in known and (each in output or each not in done)]
     if foreign:

@@ -4,7 +4,7 @@ Each step is one transaction, and the record says which is next, so any process 
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Work(Value, frozen=True):
     """A proposal, and what it takes to carry on with it. Until a new skill is drafted, `home.path` is its folder.
 
     The gate forks the runs in `cases`, uses those of the host's cases whose ids are in `own_cases`, and has `budget`.
+    `callers` names those whose words the proposer reads, in the evidence or in a rejected edit.
     """
 
     proposal: Proposal
@@ -46,6 +47,7 @@ class Work(Value, frozen=True):
     cases: tuple[str, ...] = ()
     own_cases: tuple[str, ...] = ()
     budget: Budget | None = None
+    callers: tuple[str, ...] = ()
 
     def but(self, **changes: Any) -> "Work":
         return replace(self, proposal=dataclasses.replace(self.proposal, **changes))
@@ -65,8 +67,8 @@ def find(db: Connection, tenant: str | None, id: str) -> Work | None:
     return next((WORK.get(db, each, id) for (each,) in list(tenants) if tenant in (None, each)), None)
 
 
-def pieces_of(db: Connection, work: Work) -> list[Piece]:
-    return PIECES.newest(db, None, parent=work.proposal.id, state="used")[::-1]
+def pieces_of(db: Connection, work: Work, tenant: str | None = None) -> list[Piece]:
+    return PIECES.newest(db, tenant, parent=work.proposal.id, state="used")[::-1]
 
 
 def stories_of(db: Connection, evidence: Sequence[Evidence]) -> dict[str, Story]:
@@ -74,9 +76,9 @@ def stories_of(db: Connection, evidence: Sequence[Evidence]) -> dict[str, Story]
     return {id: story_of(db, record) for id in ids if (record := runs.find(db, id))}
 
 
-def view(db: Connection, work: Work, *, detailed: bool = True) -> Proposal:
-    """The runs are read from the journal each time, so a deleted thread leaves nothing here."""
-    evidence = [each.evidence for each in pieces_of(db, work)]
+def view(db: Connection, work: Work, tenant: str | None, *, detailed: bool = True) -> Proposal:
+    """The runs are read from the journal each time, so a deleted thread leaves no copy. A `tenant` sees its own."""
+    evidence = [each.evidence for each in pieces_of(db, work, tenant)]
     texts = {id: f"Run {id}\n{story.text}" for id, story in stories_of(db, evidence if detailed else ()).items()}
     told = (dataclasses.replace(x, detail="\n\n".join(texts[id] for id in x.runs if id in texts)) for x in evidence)
     return dataclasses.replace(work.proposal, evidence=tuple(told))
@@ -105,22 +107,19 @@ def drafted(db: Connection, work: Work, answer: Answer, learning: Learning) -> W
     if by_hand and mode_of(skill) != "auto":
         found["handwritten"] = "It changes a skill that a person wrote."
     concerns = [text for kind, text in found.items() if kind not in learning.unreviewed]
+    if work.callers:  # no filter can tell what is private, or know it in other words
+        whose = ", ".join(work.callers)
+        concerns.append(f"It draws on runs of {whose}, and others load this skill. Look for private data.")
     work = replace(work, home=home, new=content).but(
         skill=home.name,
         version=version,
         diff=versions.diff(home.name, old, versions.text_of(content)),
-        concerns=(*concerns, *work.proposal.concerns),
+        concerns=tuple(concerns),
         status="testing",
     )
     if found.get("tool-output") in concerns:  # in the gate, the agent would act on it
         return work.but(status="waiting", verdict="unproven", reason="It was not tried: a tool may have planted it.")
     return work
-
-
-def privacy(pieces: Sequence[Piece]) -> Iterator[str]:
-    """No filter can tell what is private, or see it in other words, so any caller's run needs a reader."""
-    if names := {each.id or f"tenant {each.tenant}" for x in pieces for each in x.callers if each.id or each.tenant}:
-        yield f"It draws on runs of {', '.join(sorted(names))}, and others load this skill. Look for private data."
 
 
 def mode_of(skill: format.Skill) -> str:

@@ -91,7 +91,9 @@ async def _examine(engine: Engine, note: Note, agent: Agent) -> None:
             earned = 0.0 if scorer and run.status != "completed" and not now.excused else score
             now = replace(now, unscored=False, score=now.score if now.rated else earned)
         if engine.hub.settings.learning and not now.unscored:
-            evidence.examine(db, run, now := replace(now, pending=False), story)
+            now = replace(now, pending=False)
+            if sets_of(agent):
+                evidence.examine(db, run, now, story)
         outcomes.keep(db, now)
 
     await store.write(write, durable=False)
@@ -138,7 +140,9 @@ async def _scan(engine: Engine, name: str, tenant: str, notes: list[Note], repea
 
     def write(db: Connection) -> None:
         for each in found:
-            evidence.queue_scanned(db, each)
+            skill = skills.get(each.evidence.skill)
+            if each.digest == (skill.digest if skill else ""):  # an earlier version's faults are past mending
+                evidence.queue_scanned(db, each)
         for skill in used & skills.keys():
             with contextlib.suppress(InvalidInput):
                 proposals.notice(db, Home.of(skills[skill], tenant))

@@ -6,6 +6,7 @@ import math
 import numbers
 import time
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 from msgspec.structs import replace
@@ -124,13 +125,14 @@ class AsyncLessons(Facet):
 
         def read(db: Connection) -> list[Proposal]:
             found = WORK.newest(db, self._scope, parent=name, state=status or None, before=last, limit=limit)
-            return [proposals.view(db, each, detailed=each.proposal.status == "waiting") for each in found]
+            return [proposals.view(db, each, self._scope, detailed=each.proposal.status == "waiting") for each in found]
 
         return await engine.store.read(read)
 
     async def proposal(self, id: str | Proposal) -> Proposal:
         """One proposal, with its diff, evidence and results."""
-        return await (await self._admin("see proposals")).store.read(lambda db: proposals.view(db, self._find(db, id)))
+        engine = await self._admin("see proposals")
+        return await engine.store.read(lambda db: proposals.view(db, self._find(db, id), self._scope))
 
     async def accept(self, id: str | Proposal, *, by: Who = None) -> Proposal:
         """Adopt a waiting proposal, unless its skill has been edited meanwhile."""
@@ -153,7 +155,7 @@ class AsyncLessons(Facet):
 
         def decide(db: Connection) -> Proposal:
             work = self._waiting(db, id).but(status="rejected", decided_by=who, reason=why)
-            return proposals.view(db, proposals.save(db, work))
+            return proposals.view(db, proposals.save(db, work), self._scope)
 
         return await engine.store.write(decide)
 
@@ -185,7 +187,7 @@ class AsyncLessons(Facet):
 
     @property
     def _scope(self) -> str | None:
-        return self._viewer and (self._viewer.tenant or "")
+        return (self._viewer.tenant or "") if self._viewer else None
 
     async def _admin(self, what: str) -> Engine:
         """It also finishes an adoption that is decided, so that nobody sees one half done."""
@@ -321,6 +323,7 @@ async def _rounds(engine: Engine, learning: Learning, every: float) -> None:
                 if number:
                     await examining.scan(engine, None)
                 await (turn.propose() if number else turn.resume())
+                await turn.report(keep=timedelta(days=7))
         except RuntimeUnavailable:
             return
         except Exception as error:

@@ -57,12 +57,12 @@ class Round:
         self._done: list[Proposal] = []
         self._skips: list[Skip] = []
 
-    async def report(self) -> Report:
-        """A piece that is to be skipped leaves the queue here, so its reason is given once."""
+    async def report(self, keep: timedelta = timedelta()) -> Report:
+        """A piece that is to be skipped leaves the queue here, so its reason is given once: now, or within `keep`."""
 
         def write(db: Connection) -> list[Piece]:
             queued = self._queued(db)
-            for each in (each for each in queued if each.skipped):
+            for each in (each for each in queued if each.skipped and each.evidence.at <= now() - keep):
                 evidence.move(db, each, "skipped")
             return queued
 
@@ -144,7 +144,9 @@ class Round:
         for each in pieces:
             evidence.move(db, each, "used", proposal.id)
         work = Work(proposal, home, pieces[-1].definition, old, owner=self._store.owner)
-        return proposals.save(db, work.but(runs=sources, concerns=tuple(proposals.privacy(pieces))))
+        names = {x.id or f"tenant {x.tenant}" for each in pieces for x in each.callers if x.id or x.tenant}
+        names |= {name for each in _rejected(db, work) for name in each.callers}
+        return proposals.save(db, replace(work, callers=tuple(sorted(names))).but(runs=sources))
 
     async def _carry(self, work: Work, agent: Agent) -> None:
         def hold(owner: str, db: Connection) -> Work | None:
@@ -171,7 +173,7 @@ class Round:
         def finish(db: Connection) -> Proposal | None:
             proposals.adopt(db)
             found = WORK.get(db, work.home.tenant, work.proposal.id)
-            return found and proposals.view(db, found)
+            return proposals.view(db, found, self._tenant) if found else None
 
         if done := await self._store.write(finish):
             self._done.append(done)
@@ -232,7 +234,7 @@ class Round:
         others = [f"{name}: {skill.description}" for name, skill in skills.items() if name != work.home.name]
 
         def brief(db: Connection) -> str:
-            told = proposals.view(db, work).evidence
+            told = proposals.view(db, work, None).evidence
             return proposer.brief(shown, others, told, [each.proposal for each in _rejected(db, work)])
 
         budget, who = Budget(steps=_STEPS) | self._learning.budget, Caller("", tenant=work.proposal.tenant)
@@ -288,7 +290,7 @@ def _new_home(agent: Agent, tenant: str) -> Home | None:
         folder: Path | None = next((each for each in skills.folders if not any(each.glob("[Ss][Kk]*.[Mm][Dd]"))), None)
         if skills.stored and (tenant or not folder):
             return Home("", tenant)
-        return folder and Home("", path=str(folder.resolve()))
+        return Home("", path=str(folder.resolve())) if folder else None
     return None
 
 

@@ -81,7 +81,7 @@ class AsyncSkills(Facet):
         await engine.store.write(write)
 
     def _info(self, skill: Skill) -> SkillInfo:
-        path = skill.path and (f"{skill.path.parent.name}/{skill.path.name}" if self._viewer else str(skill.path))
+        path = str(Path(*skill.path.parts[-2:]) if self._viewer else skill.path) if skill.path else None
         facts = (skill.name, skill.description, skill.version, skill.digest, skill.allowed_tools or None)
         return SkillInfo(*facts, versions.text_of(skill.content), path, not path and holds(self._viewer, "admin"))
 

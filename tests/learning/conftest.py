@@ -1,0 +1,14 @@
+import pytest
+
+from tests.learning.shop import Shop
+from tests.postgres import postgres_server, postgres_store  # noqa: F401
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return Shop(tmp_path)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def either_store(request, store):
+    return store if request.param == "sqlite" else request.getfixturevalue("postgres_store")
