@@ -8,6 +8,7 @@ import pytest
 
 from backstay import AsyncRuntime, Runtime, RuntimeUnavailable, ToolContext, Use
 from backstay.testing import call
+from tests.postgres import sqlite_only
 from tests.runtime.stage import parrot, results, scripted
 
 request_id = contextvars.ContextVar("request_id", default="none")
@@ -22,6 +23,7 @@ def test_both_runtimes_have_the_same_methods():
     assert methods(Runtime) == methods(AsyncRuntime)
 
 
+@sqlite_only
 def test_nothing_is_opened_before_first_use(store):
     Runtime(store), AsyncRuntime(store)
     assert list(store.parent.iterdir()) == []

@@ -5,6 +5,7 @@ import pytest
 
 from backstay import Caller, InvalidInput, NotFound, RunConflict, ThreadBusy
 from backstay.testing import call
+from tests.postgres import sqlite_only
 from tests.runtime.stage import PICTURE, Hold, outcomes, parrot, said, scripted
 
 REQUEST = {"prompt": "Go", "run_id": "ticket-1", "caller": "ann", "context": {"a": 1, "b": 2}}
@@ -170,6 +171,7 @@ def test_export_writes_one_json_line_for_each_entry(rt, tmp_path):
     assert "a1B2" * 12 in rt.export(run.thread, exact=True)
 
 
+@sqlite_only
 def test_export_never_overwrites_the_store(rt, store):
     run = rt.run(parrot(), "Go")
     with pytest.raises(InvalidInput, match="part of the store"):

@@ -89,6 +89,7 @@ def start(
             caller=options.caller,
             context=app.context,
             attachments=attachments,
+            skill=options.skill,
             model=model,
             budget=budget.budget(),
             approval=options.mode(),

@@ -1,5 +1,6 @@
 """Loads `--app`, and opens a runtime that drives no more than a command asks for."""
 
+import asyncio
 import contextlib
 import dataclasses
 import importlib
@@ -19,7 +20,8 @@ from backstay.core.errors import DefinitionError, NotFound
 from backstay.core.model import Models
 from backstay.core.names import nearest
 from backstay.integrations import otel
-from backstay.journal.location import default_store
+from backstay.journal import opening
+from backstay.journal.location import default_store, is_url
 from backstay.runtime.engine import Opening
 from backstay.runtime.settings import Drive, Settings
 
@@ -58,8 +60,10 @@ def choose(settings: Settings, name: str | None) -> Agent:
     raise DefinitionError(f"{wrong}Choose one with --agent: {', '.join(settings.agents)}.")
 
 
-def store_of(settings: Settings) -> Path:
-    return Path(default_store() if settings.store is None else settings.store).expanduser()
+def store_of(settings: Settings) -> Path | str:
+    """A string is a URL, which may hold a password."""
+    where = default_store() if settings.store is None else settings.store
+    return str(where) if is_url(where) else Path(where).expanduser()
 
 
 @contextlib.contextmanager
@@ -75,12 +79,19 @@ def looking(settings: Settings, *, agents: bool = False) -> Iterator[Runtime]:
     """It drives no run, takes no callback that is due, and makes no store. An undo needs the `agents`' tools."""
     settings = dataclasses.replace(settings, callbacks={}, agents=settings.agents if agents else {})
     with contextlib.ExitStack() as stack:
-        if not (path := store_of(settings)).exists():
+        if isinstance(path := store_of(settings), str):
+            asyncio.run(_require(path))
+        elif not path.exists():
             if settings.store is not None or os.environ.get("BACKSTAY_STORE", "").strip():
                 raise NotFound(f"There is no store at {path}. Check the path; only a new run makes a store.")
             empty = stack.enter_context(tempfile.TemporaryDirectory())  # this project has had no run yet
             settings = dataclasses.replace(settings, store=Path(empty, "empty.db"))
         yield stack.enter_context(opened(settings, "none"))
+
+
+async def _require(url: str) -> None:
+    async with opening.opened(url, create=False):
+        pass
 
 
 def _opening(runtime: Runtime | AsyncRuntime) -> Opening:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from backstay import Agent, Catalog, ask_user, mention_files
-from backstay.cli import settings, workplace
+from backstay.cli import mcp_servers, settings, workplace
 from backstay.cli.agents import BUILT_IN
 from backstay.cli.apps import App
 from backstay.cli.piped import decoded
@@ -37,7 +37,13 @@ def app(base: Settings, folder: Path, name: str | None, model: str | None) -> Ap
     if warning:
         note(warning, "yellow")
     instructions = [_INSTRUCTIONS.format(folder=folder, system=sys.platform), *own["instructions"], *_guides(folder)]
-    tools, learning = [_TOOLS[each] for each in dict.fromkeys(own.get("tools", _TOOLS))], found.learning
+    tools, learning = (
+        [
+            mcp_servers.toolsets(folder) if each == "mcp" else _TOOLS[each]
+            for each in dict.fromkeys(own.get("tools", [*_TOOLS, "mcp"]))
+        ],
+        found.learning,
+    )
     known = skills(folder, drafts=learning is not None)
     agent = Agent(
         BUILT_IN if name is None else f"{BUILT_IN}-{name}",

@@ -15,6 +15,7 @@ from backstay.core.endpoint import Request
 from backstay.core.errors import BackstayError, ModelError
 from backstay.core.messages import Text, UserMessage
 from backstay.core.model import Models
+from backstay.journal.location import shown
 from backstay.models import Endpoints, provider_keys
 from backstay.models.providers import setting
 from backstay.runtime.settings import Settings
@@ -55,8 +56,8 @@ def _findings(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
 
 
 def _store(app: Settings) -> Iterator[Finding]:
-    path = apps.store_of(app).absolute()
-    if not path.exists():
+    path = where if isinstance(where := apps.store_of(app), str) else where.absolute()
+    if isinstance(path, Path) and not path.exists():
         above = next(folder for folder in path.parents if folder.exists())
         if above.is_dir() and os.access(above, os.W_OK):
             yield "ok" if app.store is None else "warning", f"{path} does not exist yet. The first run makes it."
@@ -65,7 +66,7 @@ def _store(app: Settings) -> Iterator[Finding]:
         return
     with apps.looking(app) as rt:
         stored.check(rt)
-        yield "ok", f"{path} is sound, with {count(sum(rt.status().runs.values()), 'run')}."
+        yield "ok", f"{shown(path)} is sound, with {count(sum(rt.status().runs.values()), 'run')}."
 
 
 def _settings() -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from backstay.core.redact import redact
-from backstay.journal.location import data_folder
+from backstay.journal.location import data_folder, shown
 
 
 class _History(FileHistory):
@@ -22,11 +22,12 @@ class _History(FileHistory):
         super().store_string(redact(string))
 
 
-def reader(store: Path, commands: list[str]) -> Callable[[], str]:
+def reader(store: Path | str, commands: list[str]) -> Callable[[], str]:
     """Each store has a history of its own, in the data folder, where no sandbox shows it."""
     folder = data_folder() / "history"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    history = _History(folder / hashlib.sha256(os.fsencode(store.absolute())).hexdigest()[:16])
+    name = shown(store) if isinstance(store, str) else store.absolute()
+    history = _History(folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:16])
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session = PromptSession[str](

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 from typer import Option
@@ -13,6 +14,7 @@ from backstay.core.agent import Mode
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput
+from backstay.journal.location import is_url, shown
 
 _MODES = ("declared", "writes", "always", "read-only")
 
@@ -27,13 +29,18 @@ def flag(name: str, help: str) -> Any:
 
 @dataclass(frozen=True)
 class Common:
-    store: Annotated[str | None, option("PATH", "The store. By default BACKSTAY_STORE, else this project's.")] = None
+    store: Annotated[str | None, option("PATH", "A file or URL. By default BACKSTAY_STORE, else this project's.")] = (
+        None
+    )
     app: Annotated[str | None, option("MODULE:NAME", "Your Runtime, agent or list of agents.")] = None
     json: Annotated[bool, flag("--json", "Print the result as JSON, and ask nothing.")] = False
 
     def command(self, *words: str) -> str:
         """A command for the user to type next, on the same store and app."""
-        store = ["--store", os.path.abspath(os.path.expanduser(self.store))] if self.store else []
+        where = self.store and (
+            shown(self.store) if is_url(self.store) else os.path.abspath(Path(self.store).expanduser())
+        )
+        store = ["--store", where] if where else []
         return shlex.join(["backstay", *words, *store, *(["--app", self.app] if self.app else [])])
 
 
@@ -68,6 +75,7 @@ class StartOptions:
     agent: Annotated[str | None, option("NAME", "Which agent of the app, or of backstay.toml.")] = None
     thread: Annotated[str | None, option("ID", "Continue this conversation, or start one with this id.")] = None
     approval: Annotated[str | None, option("MODE", f"Applies beside the agent's own: {', '.join(_MODES)}.")] = None
+    skill: Annotated[str | None, option("NAME", "Apply this skill from the start.")] = None
     caller: Annotated[str | None, option("ID", "Who the run acts for.")] = None
     context: Annotated[str | None, option("JSON", "The run's context, for an agent of the app.")] = None
 

@@ -17,6 +17,7 @@ from backstay.cli import (
     deciding,
     demo,
     doctor,
+    evaluating,
     learning,
     looking,
     mcp,
@@ -42,7 +43,7 @@ COMMANDS: tuple[Callable[..., int | None], ...] = (
     *(deciding.approvals, deciding.approve, deciding.deny, deciding.answer, deciding.revoke),
     *(looking.runs, looking.show, looking.export, looking.usage),
     *(undoing.diff, undoing.undo, undoing.redo, undoing.rewind, undoing.fork, undoing.gc, undoing.delete),
-    *(learning.feedback, learning.learn),
+    *(learning.feedback, learning.learn, evaluating.eval),
     *(serving.serve, worker.worker, mcp.mcp, moving.backup, moving.migrate),
     *(trust.trust, doctor.doctor, demo.demo),
 )

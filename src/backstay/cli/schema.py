@@ -31,8 +31,16 @@ _MODEL = {
     "headers": {"*": str},
     "options": dict,
 }
-_TOOL = Literal["ls", "read_file", "write_file", "edit_file", "glob", "grep", "execute", "ask_user"]
-TOOLS = (*get_args(_TOOL), "recall", "remember", "search_memory", "forget", "load_skill", "read_skill_file")
+_TOOL = Literal["ls", "read_file", "write_file", "edit_file", "glob", "grep", "execute", "ask_user", "mcp"]
+TOOLS = (
+    *(name for name in get_args(_TOOL) if name != "mcp"),
+    "recall",
+    "remember",
+    "search_memory",
+    "forget",
+    "load_skill",
+    "read_skill_file",
+)
 _AGENT = {"model": [str], "instructions": str, "tools": [_TOOL], "approval": Mode, "budget": _BUDGET, "memory": bool}
 SCHEMA: Data = {
     **_AGENT,

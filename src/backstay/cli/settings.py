@@ -144,6 +144,7 @@ def _rule(values: Data) -> Rule:
     if "verdict" not in values:
         raise DefinitionError('it needs a verdict: "allow", "ask" or "deny".')
     for tool in values.get("tool", ()):
-        if tool not in TOOLS and not set(tool) & set("*?["):  # a misspelt rule would silently guard nothing
+        # A misspelt rule would silently guard nothing. The tools of an MCP server are not known yet.
+        if tool not in TOOLS and not (set(tool) & set("*?[") or "__" in tool or tool.endswith("_search_tools")):
             raise DefinitionError(f"there is no tool {tool!r}.{nearest(tool, TOOLS)}")
     return Rule(**values)

@@ -30,8 +30,8 @@ def user_file() -> Path:
     return platformdirs.user_config_path("backstay") / NAME
 
 
-def project_file(folder: Path) -> Path | None:
-    found = (each / NAME for each in (folder, *folder.parents) if os.path.lexists(each / NAME))
+def project_file(folder: Path, name: str = NAME) -> Path | None:
+    found = (each / name for each in (folder, *folder.parents) if os.path.lexists(each / name))
     return next((path for path in found if path != user_file()), None)
 
 
@@ -73,25 +73,35 @@ def is_trusted(path: Path, settings: dict[tuple[str, ...], Any]) -> bool:
 
 
 def trust(common: Common, forget: Annotated[bool, flag("--forget", "Take the trust back.")] = False) -> int:
-    """Let this project's backstay.toml widen the sandbox, weaken undo and redirect keys.
+    """Let this project's backstay.toml widen the sandbox, weaken undo and redirect keys, and its .mcp.json add servers.
 
     The trust ends when any of those settings changes.
     """
-    if (path := project_file(Path.cwd())) is None:
-        raise NotFound(f"There is no {NAME} in this folder or above it, so there is nothing to trust.")
-    found = {} if forget else risky(read(path), read(user_file()) if user_file().exists() else {})
-    shown = {".".join(key): value for key, value in found.items()}
+    from backstay.cli import mcp_servers
+
+    files: dict[Path, dict[tuple[str, ...], Any]] = {}
+    if path := project_file(Path.cwd()):
+        files[path] = {} if forget else risky(read(path), read(user_file()) if user_file().exists() else {})
+    if path := project_file(Path.cwd(), mcp_servers.PROJECT_NAME):
+        files[path] = {} if forget else mcp_servers.needing_trust(mcp_servers.read(path))
+    if not files:
+        raise NotFound(f"There is no {NAME} or .mcp.json in this folder or above it, so there is nothing to trust.")
+    shown = {".".join(key): value for found in files.values() for key, value in found.items()}
     for key, value in shown.items():
         note(f"  {key} = {json.dumps(value, default=str)}", exact=key.isascii() and key.isprintable())
-    if found and asking.can_ask() and not common.json and not asking.confirm("Trust these settings?"):
+    if shown and asking.can_ask() and not common.json and not asking.confirm("Trust these settings?"):
         return 1
-    if found:
-        _record(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _record(path).write_text(_digest(found))
-    else:
-        _record(path).unlink(missing_ok=True)
-    outcome = "is trusted" if found else "is no longer trusted" if forget else "holds nothing that needs trust"
-    say_json({"file": str(path), "trusted": shown}) if common.json else say(f"{path} {outcome}.")
+    for path, found in files.items():
+        if found:
+            _record(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _record(path).write_text(_digest(found))
+        else:
+            _record(path).unlink(missing_ok=True)
+        outcome = "is trusted" if found else "is no longer trusted" if forget else "holds nothing that needs trust"
+        if not common.json:
+            say(f"{path} {outcome}.")
+    if common.json:
+        say_json({"file": str(next(iter(files))), "trusted": shown})
     return 0
 
 

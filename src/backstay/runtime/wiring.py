@@ -132,7 +132,8 @@ class Subagents:
         )
 
         def submit(change: Amendment) -> bool:
-            if change.thread(state.thread).agent == threads.ANY_AGENT:  # the parent has just been halted
+            above = change.thread(state.thread)
+            if above.agent == threads.ANY_AGENT or above.owner != self._hub.store.owner:  # just halted, or taken over
                 return False
             changes.submit(change, Submission(child, child, body, (Text(prompt),), "", root=self._below.root_thread))
             if (run := change.state(child).run(child)) and run.ended and _outer_limit(run):
