@@ -248,6 +248,7 @@ class Dispatcher:
         if run and orphaned and run.status != "waiting":
             change.add(thread, run_id, [e.Crashed(overtaken=not self._store.is_dead(record.owner or ""))], wake=False)
         threads.set_owner(change.db, record.key, self._store.owner)
+        self.unfit.discard(run_id)
         return change.states[thread], True
 
     def _is_cleared(self, thread: str) -> bool:

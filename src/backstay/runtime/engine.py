@@ -9,6 +9,7 @@ import functools
 import os
 import threading
 import time
+from collections.abc import Awaitable, Callable
 
 from backstay.core.errors import RuntimeUnavailable, StoreError
 from backstay.core.log import log
@@ -46,7 +47,7 @@ class Engine:
         self.opened: asyncio.Future[None] = self.loop.create_future()
         self.opened.add_done_callback(lambda done: done.cancelled() or done.exception())
         self._grace: float | None = None
-        self._scans = [self.hub.share_previews, self.hub.listen, self.dispatcher.scan, self._notifier.scan]
+        self._scans: list[Callable[[], Awaitable[None]]] = [self.hub.share_previews, self.hub.listen]
         self._began, self._heard = 0.0, False
         self.life = asyncio.create_task(self._live(), context=contextvars.Context())
 
@@ -99,7 +100,7 @@ class Engine:
         try:
             await self.store.open()
             self.store.watch(self._hear)
-            self._scans += background.scans(self)
+            self._scans += [self.dispatcher.scan, self._notifier.scan, *background.scans(self)]
             if self.hub.shared and self.dispatcher.listed:
                 queue = self.hub.kept[Queue] = Queue(self.hub, self.dispatcher, self.hub.shared.address, self._fire)
                 await queue.open()

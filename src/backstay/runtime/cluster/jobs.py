@@ -73,7 +73,9 @@ BEGIN
         IF NOT EXISTS (SELECT FROM {jobs} WHERE workflow_uuid = job AND status <> 'PENDING') THEN
             PERFORM {queue}.offer(NEW, true);
         END IF;
-    ELSIF NOT EXISTS (SELECT FROM {jobs} WHERE workflow_uuid = job AND executor_id = NEW.owner) THEN
+    ELSIF NOT EXISTS (
+        SELECT FROM {jobs} WHERE workflow_uuid = job AND status = 'PENDING' AND executor_id = NEW.owner
+    ) THEN
         PERFORM {queue}.withdraw(job);
     END IF;
     RETURN NULL;
@@ -82,7 +84,8 @@ END $$;
 CREATE OR REPLACE FUNCTION {queue}.wind(not_before float8 DEFAULT 0) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE tick float8 := (SELECT min(due) FROM {store}.records WHERE kind = 'schedule');
 BEGIN
-    PERFORM {queue}.put('{timer}', '{timer}', ':', CASE WHEN tick IS NOT NULL THEN greatest(tick, not_before) END, true);
+    IF tick < not_before THEN tick := not_before; END IF;
+    PERFORM {queue}.put('{timer}', '{timer}', ':', tick, true);
 END $$;
 
 CREATE OR REPLACE FUNCTION {queue}.rewind() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
@@ -123,8 +126,8 @@ class Jobs:
 
     def firsts(self, db: Connection, queues: list[str]) -> dict[str, int]:
         """The first priority in each of these queues that has a job."""
-        query = f"""SELECT line, (SELECT min(priority) FROM {self._jobs} WHERE queue_name = line AND status = 'ENQUEUED')
-                    FROM json_array_elements_text(?) line"""
+        query = f"""SELECT q, (SELECT min(priority) FROM {self._jobs} WHERE queue_name = q AND status = 'ENQUEUED')
+                    FROM json_array_elements_text(?) q"""
         return {line: first for line, first in db.execute(query, (json.dumps(queues),)) if first is not None}
 
     def due(self, db: Connection, queues: list[str]) -> list[str]:
@@ -164,6 +167,11 @@ class Jobs:
                 WHERE {lost} AND t.ready_at IS NOT NULL AND t.agent <> '' AND (t.owner IS NULL OR t.owner IN {_LIST})
                 AND NOT t.id IN {_LIST} ORDER BY t.ready_at FOR UPDATE OF t""",
             (*values, json.dumps(dead), json.dumps(list(driving))),
+        )
+        db.execute(  # what they still hold is for threads that someone else drives
+            f"""SELECT {self._queue}.withdraw(workflow_uuid) FROM {self._jobs} j
+                WHERE {lost} AND status = 'PENDING' AND NOT substr(workflow_uuid, 8) IN {_LIST}""",
+            (values[-1], json.dumps(list(driving))),
         )
 
 

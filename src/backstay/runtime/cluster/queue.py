@@ -6,6 +6,7 @@ of runtimes open, each with one limit over all its agents.
 """
 
 import asyncio
+import contextlib
 import functools
 import random
 import time
@@ -29,7 +30,7 @@ T = TypeVar("T")
 _BATCH = 256
 _RECOVER_EVERY = 0.25
 _AUDIT_EVERY = 30
-_TURNED_DOWN_FOR = 0.5
+_TURNED_DOWN_FOR = (0.25, 0.75)
 # A silent server must not hold up this process's heartbeat for long.
 _IMPATIENT = {"connect_timeout": "5", "tcp_user_timeout": "5000", "keepalives_idle": "2", "keepalives_interval": "1"}
 
@@ -37,7 +38,9 @@ _IMPATIENT = {"connect_timeout": "5", "tcp_user_timeout": "5000", "keepalives_id
 class Queue:
     """`fire` starts the runs of the schedules that are due."""
 
-    def __init__(self, hub: Hub, dispatcher: Dispatcher, address: "Address", fire: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(
+        self, hub: Hub, dispatcher: Dispatcher, address: "Address", fire: Callable[[], Awaitable[Any]]
+    ) -> None:
         self._hub, self._store, self._dispatcher, self._fire = hub, hub.store, dispatcher, fire
         self._address, self._jobs, self._lane = address, Jobs(address.schema), Lane()
         self._client: DBOSClient | None = None
@@ -85,7 +88,8 @@ class Queue:
         if due:
             await self._call(functools.partial(self._wake, due))
             self._hub.nudge.set()
-        if firsts.pop(TIMER, None) is not None and await self._call(functools.partial(self._take, TIMER, 1)):
+        ticks = await self._call(functools.partial(self._take, TIMER, 1)) if firsts.pop(TIMER, None) == 0 else []
+        if ticks:
             await self._fire()
         # Queues share the room evenly. Urgent ones choose first, and chance orders the rest.
         order = sorted(firsts, key=lambda name: (firsts[name] > 0, random.random()))
@@ -109,7 +113,8 @@ class Queue:
             return [each for each in self._jobs.holders(db, me, driving) if self._hub.is_free(each)]
 
         def recover(db: Connection) -> None:
-            self._jobs.recover(db, [each for each in holders if each != me], me, driving, _TURNED_DOWN_FOR)
+            pause = random.uniform(*_TURNED_DOWN_FOR)  # a fixed one would always end at our own tick, and not another's
+            self._jobs.recover(db, [each for each in holders if each != me], me, driving, pause)
 
         me, driving, self._recovered = self._store.owner, list(self._dispatcher.driving), time.monotonic()
         if (holders := await self._store.read(absent)) or self._recovered - self._audited >= _AUDIT_EVERY:
@@ -128,13 +133,12 @@ class Queue:
 
     def _wake(self, jobs: list[str]) -> None:
         """DBOS would end a delay by this machine's clock, so we tell it when the database's has."""
-        from dbos.error import DBOSNonExistentWorkflowError
+        from dbos import error
 
         assert self._client
-        try:
+        # If one was withdrawn meanwhile, the rest are still due at the next scan.
+        with contextlib.suppress(error.DBOSNonExistentWorkflowError):
             self._client.resume_workflows(jobs)
-        except DBOSNonExistentWorkflowError:  # one was withdrawn meanwhile, and the rest are still due at the next scan
-            return
 
     async def _call(self, work: Callable[[], T]) -> T:
         try:
@@ -143,7 +147,8 @@ class Queue:
             raise
         except Exception as error:
             cause = redact(describe(getattr(error, "orig", error))).splitlines()[0]
-            raise StoreError(f"The queue in {self._store.name} failed ({cause}). Check the database.") from None
+            advice = f"Check the server, and that this user may create or use the schema {self._jobs.schema}."
+            raise StoreError(f"The queue in {self._store.name} failed ({cause}). {advice}") from None
         return value  # type: ignore[no-any-return]
 
     async def close(self) -> None:

@@ -1,0 +1,73 @@
+"""The app that the workers of these tests load. The environment names its model, its world and its spend limit."""
+
+import os
+import time
+
+from backstay import Agent, Runtime, SpendLimit, ToolContext, Use, tool
+from tests.durability.provider import model
+from tests.durability.workers import World
+
+PAUSE = 0.01
+
+
+@tool(effect="read")
+async def look(item: str) -> str:
+    """Read."""
+    return item
+
+
+@tool
+async def mail(item: str, world: Use[World]) -> None:
+    """A write that nothing can ask about."""
+    world.add("did", item, os.getpid())
+
+
+@tool
+def charge(item: str, world: Use[World]) -> None:
+    """A write that can be reconciled. While this process has a trap, it stops between its intent and its effect."""
+    while (trap := world.path.with_name(f"trap-{os.getpid()}")).exists():
+        trap.with_suffix(".sprung").touch()
+        time.sleep(PAUSE)
+    time.sleep(PAUSE)
+    world.add("did", item, os.getpid())
+    time.sleep(PAUSE)
+
+
+@charge.reconcile
+def was_charged(item: str, world: Use[World]) -> bool:
+    world.add("reconciled", happened := world.count("did", item) > 0)
+    return happened
+
+
+@tool(effect="idempotent")
+async def stamp(ctx: ToolContext, item: str, world: Use[World]) -> None:
+    """A write that may be repeated under its key."""
+    world.add("stamped", item, ctx.idempotency_key)
+
+
+@tool(approval=True)
+def refund(item: str, world: Use[World]) -> None:
+    """A write that needs approval."""
+    world.add("did", item, os.getpid())
+
+
+def script(messages):
+    """The prompt is a name and then tools, which are called in turn, whatever comes of them."""
+    name, *plan = next(message["content"] for message in messages if message["role"] == "user").split()
+    if left := plan[sum(message["role"] == "assistant" for message in messages) :]:
+        return "Next.", [(left[0], {"item": f"{name}/{left[0]}"})], 200
+    return f"Finished {name}.", [], 200
+
+
+def clerk(url):
+    return Agent("clerk", model=model(url), tools=[look, mail, charge, stamp, refund])
+
+
+if os.environ.get("CLUSTER_MODEL"):
+    _world, _usd = World(os.environ["CLUSTER_WORLD"]), os.environ.get("CLUSTER_LIMIT")
+    runtime = Runtime(
+        agents=[clerk(os.environ["CLUSTER_MODEL"])],
+        resources={World: lambda run: _world},
+        limits=[SpendLimit(usd=float(_usd), per="group", window="total")] if _usd else [],
+        drive="none",  # which a server keeps to, and a worker does not
+    )

@@ -1,0 +1,166 @@
+"""Workers on a real PostgreSQL that are killed, frozen and cut off, and an audit of what they did to the world.
+
+Each worker names a machine of its own, so the others learn of its death only by the failure timeout. A fault strikes
+its victim between a write's intent and its effect. Every fourth run shares a spend limit, which is too small for them.
+"""
+
+import contextlib
+import itertools
+import json
+import signal
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from backstay import Caller, Runtime
+from tests import postgres
+from tests.cluster import app
+from tests.cluster.crew import Crew, Link
+from tests.durability.provider import PRICE, Provider
+from tests.durability.workers import World, until
+
+PLAN = ("look", "mail", "charge", "stamp")
+FAULTS = ("freeze", "partition", "cut", "restart", "kill")
+WORKERS = 4
+# In millionths of a dollar: a run costs about 5,200.
+ALLOWANCE = 4_200
+
+
+@dataclass
+class Outcome:
+    """`takeovers` has, for each run that a fault took from its worker, the seconds until it went on elsewhere."""
+
+    limit: float
+    runs: int = 0
+    writes: int = 0
+    billed: float = 0
+    takeovers: dict[str, list[float]] = field(default_factory=dict)
+    repeated: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
+    overspent: list[str] = field(default_factory=list)
+    other: list[str] = field(default_factory=list)
+    seen: Counter = field(default_factory=Counter)
+
+
+def storm(runs, *, rounds, timeout, concurrency):
+    with contextlib.ExitStack() as stack:
+        return _Storm(stack, runs, rounds, timeout, concurrency).blow()
+
+
+class _Storm:
+    def __init__(self, stack, runs, rounds, timeout, concurrency):
+        self.outcome = Outcome(limit=runs // 4 * ALLOWANCE / 1e6)
+        self.rounds, self.timeout, self.flags = rounds, timeout, ("--concurrency", str(concurrency))
+        self.share, self.accepted, self.struck = -(-runs // (rounds * len(FAULTS))), [], []
+        self.world = World(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.server = stack.enter_context(postgres.server(durable=True))
+        self.link = stack.enter_context(Link(self.server.folder))
+        self.provider = stack.enter_context(Provider(self.script, pause=0))
+        settings = {"MODEL": self.provider.url, "WORLD": self.world.path.parent, "LIMIT": self.outcome.limit}
+        self.crew = stack.enter_context(
+            Crew("tests.cluster.app:runtime", **{f"CLUSTER_{name}": value for name, value in settings.items()})
+        )
+        self.agent, self.machines = app.clerk(self.provider.url), itertools.count()
+        self.front = stack.enter_context(Runtime(self.url(), drive="none"))
+
+    def url(self, *, linked=False):
+        url = f"{self.server.url()}&failure_timeout={self.timeout}&machine=m{next(self.machines)}"
+        return url.replace(self.server.folder, self.link.folder) if linked else url
+
+    def script(self, messages):
+        """The provider's own bill for the runs under the limit, whether or not their workers lived to read a reply."""
+        text, calls, written = app.script(messages)
+        if any(message["role"] == "user" and message["content"].startswith("limited") for message in messages):
+            read = sum(5 + len(message.get("content") or "") // 4 for message in messages)
+            self.outcome.billed += (read * PRICE.input + written * PRICE.output) / 1e6
+        return text, calls, written
+
+    def submit(self, count):
+        for number in range(len(self.accepted), len(self.accepted) + count):
+            group = None if number % 4 else "limited"
+            name, caller = f"{group or 'free'}-{number}", Caller("ann", tenant=f"t{number % 3 * bool(not group)}")
+            run = self.front.start(self.agent, " ".join([name, *PLAN]), caller=caller, group=group)
+            self.accepted.append((name, run))
+
+    def blow(self):
+        urls = [self.url(linked=True), *(self.url() for _ in range(WORKERS - 1))]
+        linked, *workers = self.crew.start(urls, *self.flags)
+        for number in range(self.rounds):
+            workers += self.crew.start([self.url()] if number else [], *self.flags)
+            for fault in FAULTS:
+                self.strike(fault, linked if fault == "partition" else workers[0 if fault == "kill" else 1])
+            del workers[0]
+        with contextlib.suppress(TimeoutError):
+            until(lambda: time.sleep(0.1) or not self.unfinished(), 60 + len(self.accepted) / 5)
+        for worker in (linked, *workers):
+            worker.terminate()
+        codes = [worker.wait(60) for worker in (linked, *workers)]
+        self.outcome.other += [f"a worker's exit code was {code}" for code in codes if code]
+        self.audit()
+        return self.outcome
+
+    def unfinished(self):
+        return self.server.execute("SELECT count(*) FROM backstay.runs WHERE status IN ('queued', 'running')")[0][0]
+
+    def strike(self, fault, victim):
+        until(lambda: time.sleep(0.05) or self.unfinished() <= self.share // 2, 60 + self.share)
+        (trap := self.world.path.with_name(f"trap-{victim.pid}")).touch()
+        sprung, left = trap.with_suffix(".sprung"), self.share
+        while left > 0 or not sprung.exists():  # at least this fault's share, and on until the victim has one of them
+            self.submit(1)
+            left -= 1
+            time.sleep(0 if left > 0 else 0.2)
+            assert left > -300, "The victim takes no runs."
+        began = time.time()
+        if fault in ("cut", "restart"):
+            getattr(self.server, fault)()
+        elif fault == "partition":
+            self.link.silent = True
+        else:
+            victim.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        if fault not in ("cut", "restart"):
+            self.struck += [(fault, began, run) for (run,) in self.held(victim)]
+            until(lambda: time.sleep(0.05) or not self.held(victim), 60 + self.timeout)
+            time.sleep(0.3)  # for the others to ask whether the trapped write happened, and hear that it did not
+        self.link.silent = False
+        trap.unlink()
+        victim.send_signal(signal.SIGCONT)
+        time.sleep(0.1)
+        sprung.unlink()
+        self.outcome.seen[f"faults: {fault}"] += 1
+
+    def held(self, worker):
+        return self.server.execute(f"SELECT run FROM backstay.threads WHERE owner = '{worker.owner}' AND run > ''")
+
+    def audit(self):
+        outcome, lines = self.outcome, self.world.lines()
+        done = Counter(words[1] for words in lines if words[0] == "did")
+        keys = Counter(item for item, _ in {tuple(words[1:]) for words in lines if words[0] == "stamped"})
+        outcome.runs, outcome.writes = len(self.accepted), done.total()
+        outcome.repeated += [f"{item} happened {count} times" for item, count in done.items() if count > 1]
+        outcome.repeated += [f"{item} had {count} idempotency keys" for item, count in keys.items() if count > 1]
+        outcome.seen.update(f"reconciled as {words[1]}" for words in lines if words[0] == "reconciled")
+        counted = 0
+        for name, started in self.accepted:
+            run = self.front.get(started)
+            counted += run.usage.usd if run.group else 0
+            outcome.seen[f"runs {run.status}"] += 1
+            outcome.seen["calls reported as interrupted"] += len(run.interrupted)
+            if run.status == "completed" and run.output == f"Finished {name}.":
+                known = {*done, *keys, *(each.arguments["item"] for each in run.interrupted)}
+                outcome.other += [f"{name}/{each} never happened" for each in PLAN[1:] if f"{name}/{each}" not in known]
+            elif not (run.status == "stopped" and run.group):
+                outcome.lost.append(f"{run.id}: {run.status}, {run.reason}, {run.message}")
+        spent = {"billed": outcome.billed, "counted": counted}
+        outcome.overspent += [f"${usd} was {how}" for how, usd in spent.items() if usd > outcome.limit]
+        outcome.other += [f"a call had not exactly one result: {each}" for each in self.provider.malformed]
+        if jobs := self.server.execute("SELECT workflow_uuid FROM backstay_dbos.workflow_status"):
+            outcome.other.append(f"jobs were left in the queue: {jobs}")
+        for fault, began, run in self.struck:
+            entries = map(json.loads, self.front.export(self.front.get(run).thread, exact=True).splitlines())
+            later = [(each["type"], datetime.fromisoformat(each["at"]).timestamp() - began) for each in entries]
+            # A run has no such entry if its last commit was already on its way.
+            if gaps := [gap for (kind, at), (_, gap) in itertools.pairwise(later) if kind == "crashed" and at > 0]:
+                outcome.takeovers.setdefault(fault, []).append(gaps[0])

@@ -1,0 +1,176 @@
+"""Several runtimes on one PostgreSQL store."""
+
+import time
+from datetime import UTC, datetime, timedelta
+
+import psycopg
+import pytest
+
+from backstay import Agent, Caller, Model, Runtime, StoreError, tool
+from backstay.testing import ScriptedModel, call
+from tests.cluster import app
+from tests.runtime.stage import Hold, parrot, scripted, until
+
+
+@pytest.fixture
+def schema(postgres_store):
+    return postgres_store.rpartition("=")[2]
+
+
+@pytest.fixture
+def jobs(postgres_server, schema):
+    return lambda: sorted(postgres_server.execute(f"SELECT queue_name, status FROM {schema}_dbos.workflow_status"))
+
+
+def heard(agent):
+    return [request.messages[0].text for request in agent.model.requests]
+
+
+def test_a_run_has_a_job_from_the_commit_that_accepts_it_to_the_one_that_ends_it(runtime, jobs):
+    hold = Hold()
+    agent = scripted(call("hold"), "Done", tools=[hold.tool])
+    runtime(agents=[parrot()]).close()
+    run = (front := runtime(drive="none")).start(agent, "Go")
+    assert jobs() == [(":agent", "ENQUEUED")]
+    runtime(agents=[agent])
+    hold.entered()
+    assert jobs() == [(":agent", "PENDING")]
+    hold.release()
+    assert (front.wait(run, timeout=15).output, jobs()) == ("Done", [])
+
+
+@pytest.mark.parametrize("loss", ["DROP SCHEMA {}_dbos CASCADE", "DELETE FROM {}_dbos.workflow_status"])
+def test_a_lost_queue_is_made_again_from_the_journal(runtime, postgres_server, schema, loss):
+    runtime(agents=[parrot()]).close()
+    front = runtime(drive="none")
+    runs = [front.start(parrot(), "a")]
+    postgres_server.execute(loss.format(schema))
+    runs += [front.start(parrot(), "b")]
+    runtime(agents=[parrot()])
+    assert [front.wait(run, timeout=15).output for run in runs] == ["a", "b"]
+
+
+def test_a_worker_takes_only_the_agents_that_it_has(runtime, jobs):
+    left, right, front = parrot("left"), parrot("right"), runtime(drive="none")
+    worker = runtime(agents=[left])
+    theirs, ours = front.start(right, "Theirs"), front.start(left, "Ours")
+    assert front.wait(ours, timeout=15).output == "Ours"
+    assert (jobs(), worker.status().missing_agents) == ([(":right", "ENQUEUED")], {"right": 1})
+    runtime("b", agents=[right])
+    assert front.wait(theirs, timeout=15).output == "Theirs"
+
+
+def test_one_limit_covers_all_of_a_workers_agents(runtime, jobs):
+    hold = Hold()
+    agents = [scripted(call("hold"), "Done", tools=[hold.tool], name=name) for name in "xy"]
+    front = runtime(drive="none")
+    runs = [front.start(agent, "Go") for agent in agents * 4]
+    runtime(agents=agents, max_concurrent_runs=3)
+    hold.entered(3)
+    time.sleep(0.3)
+    assert len(hold.keys) == 3
+    assert {name for name, status in jobs() if status == "PENDING"} == {":x", ":y"}
+    hold.release()
+    assert {front.wait(run, timeout=15).output for run in runs} == {"Done"}
+
+
+@pytest.mark.parametrize("through", ["another process", "the worker", "a worker that only has the agent given"])
+def test_one_tenants_flood_does_not_starve_another(runtime, through):
+    hold, agent = Hold(), parrot()
+    blocker = scripted(call("hold"), "Done", tools=[hold.tool])
+    worker = runtime(agents=[] if "only" in through else [agent], max_concurrent_runs=1)
+    front = runtime(drive="none") if through == "another process" else worker
+    worker.start(blocker, "Go")
+    hold.entered()
+    tenants = ["flood"] * 20 + ["quiet"] * 3
+    runs = [front.start(agent, tenant, caller=Caller("ann", tenant=tenant)) for tenant in tenants]
+    hold.release()
+    for run in runs:
+        front.wait(run, timeout=30)
+    assert "quiet" in heard(agent)[:20] if "only" in through else heard(agent)[:7].count("quiet") == 3
+
+
+def test_a_run_that_is_handed_over_goes_ahead_of_the_backlog(runtime):
+    hold = Hold(effect="read")
+    agent = scripted(call("hold"), "Done", tools=[hold.tool])
+    leaving, front = runtime(agents=[agent], max_concurrent_runs=1), runtime(drive="none")
+    front.start(agent, "Under way")
+    hold.entered()
+    last = [front.start(agent, "Queued") for _ in range(3)][-1]
+    leaving.close(grace=0)
+    hold.release()
+    runtime("b", agents=[agent], max_concurrent_runs=1)
+    front.wait(last, timeout=15)
+    assert heard(agent)[:3] == ["Under way", "Under way", "Queued"]
+
+
+def test_a_deadline_is_a_timer_that_goes_by_the_databases_clock(runtime, jobs, monkeypatch):
+    @tool(approval=True)
+    def refund() -> None:
+        """Refund."""
+
+    agent, true_time = scripted(call("refund"), "Not refunded", tools=[refund], approval_timeout=1.5), time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() - 3600)
+    first = runtime(agents=[agent])
+    runtime("b", agents=[agent])
+    run = first.run(agent, "Go")
+    assert (run.status, jobs()) == ("waiting", [(":agent", "DELAYED")])
+    first.close()
+    front = runtime(drive="none")
+    assert until(lambda: front.get(run).status == "completed" and front.get(run)).output == "Not refunded"
+
+
+def test_a_schedule_is_a_timer_that_one_of_the_workers_takes(runtime, jobs):
+    agent, front = parrot(), runtime(drive="none")
+    for machine in "abc":
+        runtime(machine, agents=[agent])
+    front.schedules.add(agent, "Tick", at=datetime.now(UTC) + timedelta(seconds=1.5))
+    assert jobs() == [("schedules", "DELAYED")]
+    until(lambda: front.runs(status="completed"))
+    assert (heard(agent), jobs()) == (["Tick"], [])
+
+
+def test_a_job_that_a_worker_turns_down_is_not_lost_with_it(runtime, provider):
+    keyed = Model("openai-chat:scripted", base_url=provider.url, api_key="only-mine")
+    agent, front = app.clerk(provider.url), runtime(drive="none")
+    plain = Agent("clerk", model=ScriptedModel(["Wrong model"]))
+    worker = runtime(agents=[plain])
+    run = front.start(agent, "seven", model=keyed)
+    until(lambda: worker.get(run.id).reason == "model_missing")
+    front.resume(run.id, model=Model("openai-chat:scripted", base_url=provider.url))
+    assert front.wait(run, timeout=15).output == "Finished seven."
+
+
+def test_a_host_that_uses_dbos_itself_keeps_it(runtime, postgres_server):
+    from dbos import DBOS
+
+    DBOS(config={"name": "host", "system_database_url": postgres_server.url(), "dbos_system_schema": "hosts_own"})
+    try:
+
+        @DBOS.workflow()
+        def ask(prompt):
+            return front.run(agent, prompt).output
+
+        DBOS.launch()
+        agent, front = parrot(), runtime(drive="none")
+        worker = runtime(agents=[agent])
+        assert ask("Go") == "Go"
+        worker.close()
+        runtime(agents=[agent])
+        assert ask("Again") == "Again"
+        assert [each.status for each in DBOS.list_workflows()] == ["SUCCESS"] * 2
+    finally:
+        DBOS.destroy(destroy_registry=True)
+        postgres_server.execute("DROP SCHEMA IF EXISTS hosts_own CASCADE")
+
+
+def test_a_user_who_may_not_make_the_queues_schema_is_told_so(postgres_server, postgres):
+    database = postgres.partition("@/")[2].partition("?")[0]
+    postgres_server.execute(f"CREATE ROLE {database} LOGIN")
+    with psycopg.connect(postgres, autocommit=True) as db:
+        db.execute(f"CREATE SCHEMA backstay AUTHORIZATION {database}")
+        with pytest.raises(StoreError, match="backstay_dbos"):
+            Runtime(postgres_server.url(database, database), agents=[parrot()]).open()
+        db.execute(f"CREATE SCHEMA backstay_dbos AUTHORIZATION {database}")
+    with Runtime(postgres_server.url(database, database), agents=[agent := parrot()]) as rt:
+        assert rt.run(agent, "Go").output == "Go"
