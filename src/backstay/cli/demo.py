@@ -1,23 +1,31 @@
 """The demo: a refund whose worker is killed half-way is paid once, and an undo keeps a person's later edit."""
 
+import asyncio
 import contextlib
 import signal
+import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Annotated
 
 from backstay import Run, Runtime
 from backstay.cli import agents, models
 from backstay.cli.display import summary
 from backstay.cli.following import Follower
-from backstay.cli.options import Common, ModelOptions
+from backstay.cli.options import Common, ModelOptions, flag, option
 from backstay.cli.printing import count, note, say, say_json
 from backstay.cli.stored import stored
 from backstay.core.errors import InvalidInput
 from backstay.core.model import Models
 
 
-def demo(common: Common, model: ModelOptions) -> int:
+def demo(
+    common: Common,
+    model: ModelOptions,
+    web: Annotated[bool, flag("--web", "Open the web app on a shop's data instead.")] = False,
+    port: Annotated[int | None, option("N", "The port for --web. By default a free one.")] = None,
+) -> int:
     """See a run survive kill -9 without repeating an action, and an undo keep your edit. It needs no key.
 
     It works in a temporary folder, with a scripted model unless --model names a real one.
@@ -26,8 +34,13 @@ def demo(common: Common, model: ModelOptions) -> int:
 
     if model.model is None and model != ModelOptions():
         raise InvalidInput("These options are for a real model. Name it with --model.")
+    if port is not None and not web:
+        raise InvalidInput("--port is for the web app. Add --web.")
     chosen = models.chosen(model, agents.profiles_for(model), ())
     label = f"The model is {model.model}." if chosen else "The model is scripted (--model uses a real one)."
+    if web:
+        note(f"{label} The tools and the store are real, and are deleted when you stop it.", "dim")
+        return _serve(common, chosen, port or 0)
     note(f"{label} The tools, the store and the kill are real.", "dim")
     _heading(f'A support agent is told: "{shop.PROMPT}"')
     with tempfile.TemporaryDirectory(prefix="backstay-demo-") as name:
@@ -51,6 +64,17 @@ def demo(common: Common, model: ModelOptions) -> int:
         ending = run.message or "The model never made the refund, so there was nothing to kill." * (not paid)
         say(f"\nThe demo did not work out: the run is {run.status}, with {count(len(paid), 'refund')}. {ending}")
     return 0 if proven else 1
+
+
+def _serve(common: Common, model: Models | None, port: int) -> int:
+    from backstay.cli import serving, showroom
+
+    with tempfile.TemporaryDirectory(prefix="backstay-demo-") as name:
+        asyncio.run(showroom.furnish(Path(name)))
+        settings = showroom.open_showroom(Path(name), model, delay=0.02)._opening.settings
+        browser = sys.stderr.isatty() and not common.json
+        serving.host(settings, common, address="127.0.0.1", port=port, caller=showroom.YOU, browser=browser)
+    return 0
 
 
 def _heading(text: str) -> None:

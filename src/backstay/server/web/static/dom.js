@@ -4,7 +4,7 @@
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag || "div");
-  node.classList.add(...classes);
+  if (classes.length) node.className = classes.join(" ");
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   fill(node, children);
   for (const [name, value] of Object.entries(attributes)) {

@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import { exactly, when } from "../format.js";
 import { badge, button, dialog, empty, facts, field, iconButton, page, paged, row, select } from "../ui.js";
 
-const MISSED = [["latest", "Run once, for the latest"], ["skip", "Skip them"]];
+const MISSED = [["once", "Run once for them all"], ["skip", "Skip them"], ["all", "Run each of them"]];
 
 export default async function schedules() {
   function line(schedule) {
@@ -21,7 +21,7 @@ export default async function schedules() {
       h("p.clamp", prompt),
       [
         facts(schedule.agent, cron ? [h("code", cron), ` in ${schedule.tz}`] : `once, ${exactly(schedule.at)}`, next && !paused && ["next ", when(next)], last && h("a", { href: path`#/runs/${last}` }, "Last run")),
-        schedule.problem && h("p.notice.bad", schedule.problem),
+        schedule.message && h("p.notice.warn", schedule.message),
       ],
       badge(paused ? "paused" : next ? "active" : "finished"),
       me.can.run && [(paused || next) && button(paused ? "Resume" : "Pause", toggle), iconButton(`Delete: ${prompt.slice(0, 60)}`, "trash", drop)],

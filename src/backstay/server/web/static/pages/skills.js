@@ -27,8 +27,8 @@ const ifAllowed = (request) => request.catch((error) => (error.status === 403 ? 
 export default async function skills(at) {
   if (at.id) return skill(at);
   const [found, waiting] = await Promise.all([all("/skills"), ifAllowed(all("/proposals", { status: "waiting" }))]);
-  const line = ({ name, description, version, stored }) =>
-    row(h("a", { href: path`#/skills/${name}` }, name), h("p.muted.clamp", description), version && badge("", `v${version}`), badge("", stored ? "Stored" : "In a folder"));
+  const line = ({ name, description, version, path: folder }) =>
+    row(h("a", { href: path`#/skills/${name}` }, name), h("p.muted.clamp", description), version && badge("", `v${version}`), badge("", folder ? "In a folder" : "Stored"));
   const none = () => h("p.muted", "None yet. With learning switched on, corrections and failures lead to proposals.");
   return page(
     "Skills",
@@ -64,7 +64,7 @@ async function skill({ id, reload }) {
     dialog(`Roll back to ${name(version).toLowerCase()}?`, [h("p.muted", "The skill becomes this text again, byte for byte."), code(version.text)], {
       confirm: "Roll back",
       wide: true,
-      submit: async () => (await post(`${route}/rollback`, { version: version.number }), toast("Rolled back."), reload()),
+      submit: async () => (await post(`${route}/rollback`, { to: version.number }), toast("Rolled back."), reload()),
     });
   const entry = (version) =>
     row(
@@ -77,25 +77,25 @@ async function skill({ id, reload }) {
       ],
       me.can.administer && !version.current && version.text && button("Roll back", () => rollBack(version), "quiet", "undo"),
     );
-  const body = found.content.replace(/^\uFEFF?\s*---\r?\n[^]*?\n---[^\n]*\n?/, "");
+  const body = found.text.replace(/^\uFEFF?\s*---\r?\n[^]*?\n---[^\n]*\n?/, "");
   return page(
     id,
     found.description,
-    me.can.administer && found.stored && [button("Edit", () => edit(found, reload), "plain", "edit"), button("Delete", drop, "plain", "trash")],
-    h(".card", facts(found.version && `Version ${found.version}`, found.stored ? "Stored" : "In a folder", found.allowed_tools && `May use ${found.allowed_tools.join(", ") || "no tool"}`), markdown(body), fold("Source", code(found.content))),
+    me.can.administer && found.editable && [button("Edit", () => edit(found, reload), "plain", "edit"), button("Delete", drop, "plain", "trash")],
+    h(".card", facts(found.version && `Version ${found.version}`, found.path ? "In a folder" : "Stored", found.allowed_tools && `May use ${found.allowed_tools.join(", ") || "no tool"}`), markdown(body), fold("Source", code(found.text))),
     versions?.length > 0 && section("History", h("ul.list.tall", versions.map(entry))),
   );
 }
 
 function edit(found, onSaved) {
-  const text = h("textarea.mono", { rows: 18, required: true, spellcheck: "false", value: found?.content ?? BLANK });
+  const text = h("textarea.mono", { rows: 18, required: true, spellcheck: "false", value: found?.text ?? BLANK });
   async function submit() {
     const name = found?.name ?? /^name:\s*["']?([^\s"']+)/m.exec(text.value)?.[1];
     if (!name) throw new Error("The skill has no name. Give it a line such as “name: refunds” between the two --- lines.");
     if (!found && (await all("/skills")).some((each) => each.name === name)) throw new Error(`There is a skill named ${name} already. Choose another name.`);
     // A textarea turns every line end into LF.
-    const content = found?.content.includes("\r\n") ? text.value.replaceAll("\n", "\r\n") : text.value;
-    await put(path`/skills/${name}`, { content, replaces: found?.digest });
+    const content = found?.text.includes("\r\n") ? text.value.replaceAll("\n", "\r\n") : text.value;
+    await put(path`/skills/${name}`, { text: content, replaces: found?.digest });
     if (found) onSaved();
     else location.hash = path`#/skills/${name}`;
   }

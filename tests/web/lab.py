@@ -1,0 +1,55 @@
+"""An app for the browser tests, served from the folder that it is started in. The prompt's first word picks the script."""
+
+import asyncio
+from pathlib import Path
+
+from backstay import Agent, AsyncRuntime, Document, Price, ask_user, mention_files, tool
+from backstay.core.errors import ModelError
+from backstay.sandbox import Sandbox, file_tools, local
+from backstay.testing import ScriptedModel, Turn, call
+
+FIRST, SECOND = "The first half is here, ", "and so is the second."
+
+
+@tool(approval=lambda cents: cents > 100)
+def pay(cents: int, memo: str = "") -> str:
+    """Pay someone."""
+    with Path("paid.txt").open("a") as file:
+        file.write(f"{cents}\n")
+    return f"Paid {cents}."
+
+
+def script(request):
+    last = request.messages[-1]
+    word, _, rest = next(each for each in reversed(request.messages) if each.role == "user").text.partition(" ")
+    if last.role == "tool":
+        return FIRST + SECOND if rest.endswith("slowly") else f"The tool said: {last.text}"
+    return {
+        "slow": lambda: FIRST + SECOND,
+        "think": lambda: Turn("Decided.", reasoning="Weighing it up."),
+        "pay": lambda: call(pay, cents=int(rest.split()[0]), memo=rest),
+        "ask": lambda: call(ask_user, question="Which size?", choices=["S", "M"]),
+        "write": lambda: call("write_file", path=rest.split()[0], content=rest.split()[1] + "\n"),
+        "read": lambda: " ".join(f"{p.name} holds {p.text}" for p in last.parts if isinstance(p, Document)),
+        "count": lambda: f"I have {len(request.messages)} messages.",
+        "fail": lambda: "Recovered." if Path("go").exists() else ModelError("The model is down.", refused=True),
+    }.get(word, lambda: rest)()
+
+
+class Halting(ScriptedModel):
+    """It stops in the middle of a slow answer until the file `go` exists, so that a test need not race it."""
+
+    async def ask(self, request, on_delta):
+        reply = await super().ask(request, lambda kind, text: None)
+        on_delta("reasoning", reply.message.reasoning)
+        if reply.message.text == FIRST + SECOND:
+            on_delta("text", FIRST)
+            while not Path("go").exists():
+                await asyncio.sleep(0.02)
+            on_delta("text", SECOND)
+        return reply
+
+
+model = Halting(script, price=Price(input=3, output=15), retries=0)
+agent = Agent("lab", model=model, tools=[pay, ask_user, *file_tools], mentions=[mention_files])
+rt = AsyncRuntime("store.db", agents=[agent], resources={Sandbox: lambda run: local("files")})

@@ -1,0 +1,286 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.web.conftest import confirm, lab_in, press, say, signed_in
+from tests.web.lab import FIRST, SECOND
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    with signed_in(browser, lab_in(tmp_path_factory.mktemp("lab"))) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def new_chat(server, page):
+    (server.folder / "go").unlink(missing_ok=True)
+    (server.folder / "paid.txt").write_text("")
+    page.visit("chat")
+
+
+def paid(server):
+    return (server.folder / "paid.txt").read_text().split()
+
+
+def answers(page):
+    return page.locator(".reply .prose")
+
+
+def test_a_conversation_goes_on_and_is_the_same_after_a_reload(page):
+    say(page, "think about it", turns=1)
+    say(page, "pay 5", turns=2)
+    say(page, "count", turns=3)
+    for _ in range(2):
+        expect(answers(page)).to_have_text(["Decided.", "The tool said: Paid 5.", "I have 7 messages."])
+        expect(page.get_by_text("Weighing it up.")).to_be_hidden()
+        page.get_by_text("Reasoning").first.click()
+        expect(page.get_by_text("Weighing it up.")).to_be_visible()
+        page.locator("summary", has_text="pay").click()
+        expect(page.locator("details[open] pre").first).to_contain_text('"cents": 5')
+        page.reload()
+
+
+def test_a_reload_in_mid_answer_picks_up_where_it_was_and_keeps_the_draft(server, page):
+    say(page, "slow")
+    expect(answers(page)).to_contain_text("The first half")
+    page.get_by_label("Message", exact=True).fill("half a thought")
+    page.reload()
+    expect(answers(page)).to_contain_text("The first half")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("half a thought")
+    (server.folder / "go").touch()
+    expect(answers(page)).to_have_text([FIRST + SECOND])
+    expect(page.locator(".said")).to_have_text(["slow"])
+
+
+def test_a_run_outlives_a_kill_of_the_server_and_pays_once(server, page):
+    page.expected.append("net::ERR_")
+    say(page, "pay 500 slowly")
+    press(page, "Approve")
+    expect(answers(page)).to_contain_text("The first half")
+    server.kill()
+    expect(page.get_by_text("The server cannot be reached")).to_be_visible()
+    (server.folder / "go").touch()
+    server.start()
+    expect(page.locator(".turn footer")).to_have_count(1)
+    expect(answers(page)).to_have_text([FIRST + SECOND])
+    expect(page.get_by_text("The server cannot be reached")).to_be_hidden()
+    assert paid(server) == ["500"]
+    page.get_by_role("link", name="Timeline").click()
+    expect(page.locator(".is-crash")).to_contain_text("The process died")
+    expect(page.locator(".is-call")).to_have_count(1)
+
+
+def test_stop_keeps_what_was_said_and_the_thread_goes_on(page):
+    say(page, "slow")
+    expect(answers(page)).to_contain_text("The first half")
+    press(page, "Stop")
+    expect(page.get_by_text("Cancelled.", exact=True)).to_be_visible()
+    say(page, "echo next", turns=2)
+    expect(answers(page)).to_have_text([FIRST, "next"])
+
+
+def test_a_message_during_a_run_steers_it(server, page):
+    say(page, "slow")
+    expect(answers(page)).to_contain_text("The first half")
+    say(page, "echo and this")
+    expect(page.locator(".said")).to_have_count(2)
+    (server.folder / "go").touch()
+    expect(answers(page)).to_have_text([FIRST + SECOND, "and this"])
+    expect(page.locator(".turn")).to_have_count(1)
+
+
+def test_a_failed_run_says_why_and_resumes(server, page):
+    say(page, "fail", turns=1)
+    expect(page.locator(".notice.bad").first).to_contain_text("The model is down.")
+    (server.folder / "go").touch()
+    press(page, "Resume")
+    expect(answers(page)).to_have_text(["Recovered."])
+
+
+def test_the_inbox_shows_exact_arguments_and_takes_an_edit(server, page):
+    page.expected.append("422")
+    big = 2**53 + 1
+    say(page, f"pay {big} to \u202eevil")
+    expect(page.get_by_role("link", name="Approvals")).to_contain_text("1")
+    page.get_by_role("link", name="Approvals").click()
+    expect(page.get_by_role("heading", name="Approvals")).to_be_visible()
+    expect(page.locator(".approval pre")).to_contain_text(f'"cents": {big}')
+    expect(page.locator(".approval pre")).to_contain_text("⟨U+202E⟩evil")
+    press(page, "Edit")
+    for wrong, why in (("{cents", "not valid JSON"), ('{"cents": "many"}', "cents")):
+        page.get_by_label("Arguments").fill(wrong)
+        press(page, "Approve with these")
+        expect(page.get_by_role("alert")).to_contain_text(why)
+    page.get_by_label("Arguments").fill(f'{{"cents": {big + 2}}}')
+    confirm(page, "Approve with these")
+    expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    page.go_back()
+    expect(answers(page)).to_contain_text(f"Paid {big + 2}.")
+    assert paid(server) == [str(big + 2)]
+
+
+def test_a_denial_and_an_answer_reach_the_model(server, page):
+    say(page, "pay 900")
+    press(page, "Deny")
+    page.get_by_label("Reason", exact=True).fill("Too dear.")
+    confirm(page, "Deny")
+    expect(answers(page)).to_contain_text("Too dear.")
+    expect(page.locator(".turn footer")).to_have_count(1)
+    say(page, "ask")
+    press(page, "M")
+    expect(answers(page).last).to_have_text(re.compile(r"said: .*\bM\b"))
+    assert paid(server) == []
+
+
+def test_an_attachment_is_read_and_goes_with_an_edited_turn(page):
+    say(page, "echo one", turns=1)
+    page.locator("input[type=file]").set_input_files({"name": "a.txt", "mimeType": "text/plain", "buffer": b"oolong"})
+    say(page, "read it", turns=2)
+    expect(answers(page).last).to_have_text("a.txt holds oolong")
+    first = page.url
+    page.get_by_role("button", name="Edit and retry").last.click()
+    page.get_by_role("dialog").get_by_label("Message").fill("read it again")
+    confirm(page, "Retry")
+    expect(page.locator(".said p")).to_have_text(["echo one", "read it again"])
+    expect(answers(page)).to_have_text(["one", "a.txt holds oolong"])
+    page.goto(first)
+    expect(page.locator(".said p")).to_have_text(["echo one", "read it"])
+
+
+def test_a_written_file_can_be_mentioned_and_downloaded(page):
+    say(page, "write menu.txt sencha", turns=1)
+    press(page, "1 file")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download menu.txt").click()
+    assert download.value.path().read_text() == "sencha\n"
+    page.keyboard.press("Escape")
+    page.get_by_label("Message", exact=True).fill("read @me")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("read @menu.txt ")
+    page.keyboard.press("Enter")
+    expect(answers(page).last).to_have_text(re.compile("@menu.txt holds.*sencha", re.DOTALL))
+
+
+def test_feedback_is_kept(page):
+    say(page, "echo wrong", turns=1)
+    press(page, "Bad answer")
+    page.get_by_label("Correction").fill("Say right.")
+    confirm(page, "Send feedback")
+    page.reload()
+    expect(page.get_by_role("button", name="Bad answer")).to_have_attribute("aria-pressed", "true")
+    press(page, "Bad answer")
+    expect(page.get_by_label("Correction")).to_have_value("Say right.")
+
+
+def test_threads_are_searched_renamed_and_deleted(page):
+    say(page, "echo a rare bergamot", turns=1)
+    threads = page.get_by_role("navigation", name="Threads").get_by_role("link")
+    page.get_by_label("Search threads").fill("bergamot")
+    expect(threads).to_have_text(["echo a rare bergamot"])
+    press(page, "Rename echo a rare bergamot")
+    page.get_by_label("Title").fill("Bergamot <b>notes</b>")
+    confirm(page, "Rename")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Bergamot <b>notes</b>")
+    press(page, "Delete Bergamot <b>notes</b>")
+    confirm(page, "Delete")
+    expect(page.get_by_text("No thread matches.")).to_be_visible()
+    expect(page.get_by_text("What needs doing?")).to_be_visible()
+
+
+def test_an_undo_shows_a_conflict_and_overwrites_only_when_told(server, page):
+    file = server.folder / "files" / "price.txt"
+    file.write_text("ten\n")
+    say(page, "write price.txt five", turns=1)
+    file.write_text("seven\n")
+    page.get_by_role("link", name="Timeline").click()
+    press(page, "Undo")
+    expect(page.get_by_role("region", name="Conflicts")).to_contain_text("price.txt")
+    press(page.get_by_role("dialog"), "Undo")
+    assert page.get_by_role("dialog").is_visible() and file.read_text() == "seven\n"
+    page.get_by_label("Overwrite it").check()
+    confirm(page, "Undo")
+    assert file.read_text() == "ten\n"
+
+
+def test_rewind_and_fork_keep_only_the_earlier_turns(page):
+    say(page, "echo one", turns=1)
+    say(page, "echo two", turns=2)
+    thread = page.url
+    page.get_by_role("link", name="Timeline").last.click()
+    press(page, "Fork")
+    expect(answers(page)).to_have_text(["one"])
+    assert page.url != thread
+    page.go_back()
+    press(page, "Rewind")
+    confirm(page, "Rewind")
+    page.get_by_role("link", name="Open the chat").click()
+    expect(answers(page)).to_have_text(["one"])
+    assert page.url == thread
+
+
+def test_hostile_markdown_stays_inert(server, page):
+    """The other origin is this test's own server under another name; the `page` fixture fails on any request to it."""
+    other = f"http://localhost:{server.port}"
+    hostile = [
+        "<script>window.hit = 1</script>",
+        f'<img src="{other}/a.png" onerror="window.hit = 1">',
+        f"![secret]({other}/b.png?key=1) ![local](v1/me) ![inline](data:image/svg+xml,x)",
+        "[a](javascript:window.hit=1) [b](JaVaScRiPt:window.hit=1) [c](data:text/html,x) [d](v1/sign-in)",
+        f'[e]({other}/"onmouseover="window.hit=1)',
+        f"<style>@import '{other}/c.css'</style><iframe src='{other}'></iframe><svg onload='window.hit = 1'>",
+        '```"><img src=x>\n</code></pre><img src=x>\n```',
+    ]
+    say(page, "echo " + "\n\n".join(hostile), turns=1)
+    expect(answers(page)).to_contain_text(hostile[0])
+    expect(answers(page).locator("img, script, style, iframe, [onmouseover], svg:not(button svg)")).to_have_count(0)
+    links = answers(page).locator("a").evaluate_all("links => links.map((a) => [a.protocol, a.rel])")
+    assert {tuple(each) for each in links} == {("http:", "noopener noreferrer nofollow")}
+    expect(page.get_by_role("link", name="Image: secret")).to_be_visible()
+    page.get_by_role("link", name="Timeline").click()
+    page.locator(".is-model summary").click()
+    press(page, "What the model saw")
+    expect(page.get_by_role("dialog")).to_contain_text(hostile[1])
+    assert page.evaluate("window.hit") is None
+
+
+def test_the_policy_stops_what_a_fault_in_the_app_would_let_through(server, page):
+    page.expected += ["TrustedHTML", "Content Security Policy", "localhost"]
+    assert (
+        page.evaluate("() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }")
+        == "TypeError"
+    )
+    blocked = """(url) => new Promise((done) => {
+        addEventListener("securitypolicyviolation", (event) => done(event.effectiveDirective));
+        Object.assign(new Image(), { onload: () => done("loaded"), src: url });
+    })"""
+    assert page.evaluate(blocked, f"http://localhost:{server.port}/static/icon.svg") == "img-src"
+
+
+RENDER = "async (text) => (await import('./static/markdown.js')).markdown(text)"
+MARKDOWN = {
+    "a **b *c*** `d*e*` ~~f~~ snake_case_name 2 * 3 * 4 \\*g\\*": "<p>a <strong>b <em>c</em></strong> <code>d*e*</code> "
+    "<s>f</s> snake_case_name 2 * 3 * 4 *g*</p>",
+    "# Title\r\none\r\ntwo\n\n---\n> quoted": "<h2>Title</h2><p>one<br>two</p><hr><blockquote><p>quoted</p></blockquote>",
+    "Steps:\n3. a\n   - b\n\n4. c\n- [x] d": '<p>Steps:</p><ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
+    "<li><p>c</p></li></ol><ul><li><p>☑ d</p></li></ul>",
+    "| a | b |\n|---|--:|\n| x \\| y | 1 |": '<td style="text-align: left;">x | y</td><td style="text-align: right;">1</td>',
+    "```python\nif x: f('# no', 1)  # yes": '<span class="t-keyword">if</span> x: <span class="t-name">f</span>('
+    '<span class="t-string">\'# no\'</span>, <span class="t-number">1</span>)  <span class="t-comment"># yes</span>',
+    "(see https://example.com/a_b_c).": 'nofollow">https://example.com/a_b_c</a>).',
+}
+
+
+def test_markdown_is_rendered(page):
+    for text, html in MARKDOWN.items():
+        assert html in page.evaluate(f"async (text) => (await ({RENDER})(text)).innerHTML", text)
+
+
+def test_deep_and_unclosed_markdown_keeps_its_text(page):
+    for mark in ("> ", "- ", "[", "**a ", "`", "_a ", "|", " "):
+        for times in (3_000, 50_000):
+            text = f"x\n\n{mark * times}x the end"
+            assert page.evaluate(f"async (text) => (await ({RENDER})(text)).textContent", text).endswith(
+                ("the end", "x") if mark == "`" else "the end"
+            )
