@@ -1,6 +1,6 @@
 """A real, throw-away PostgreSQL server that listens only on a socket in its own temporary folder.
 
-Import the fixtures `postgres_server`, `postgres` and `postgres_store` into a conftest, or use `server()` outside pytest.
+Import its fixtures into a conftest, or use `server()` outside pytest.
 """
 
 import contextlib

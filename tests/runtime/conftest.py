@@ -1,6 +1,9 @@
 import pytest
 
 from backstay import Runtime
+from tests.postgres import postgres_server, postgres_store, store
+
+__all__ = ["postgres_server", "postgres_store", "store"]
 
 
 @pytest.fixture

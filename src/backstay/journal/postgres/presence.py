@@ -29,6 +29,10 @@ _BEAT = f"""INSERT INTO owners VALUES (?, {_NOW}, ?, ?, ?) ON CONFLICT (id) DO U
 _SWEEP = f"""WITH gone AS (DELETE FROM owners WHERE seen < {_NOW} - 7 * 86400 RETURNING id)
              DELETE FROM commits WHERE owner IN (SELECT id FROM gone)"""
 
+_EVICT = f"""SELECT pg_terminate_backend(session.pid) FROM owners JOIN pg_stat_activity AS session
+             ON application_name = 'backstay ' || id AND usename = current_user AND xact_start IS NOT NULL
+             WHERE id != ? AND wait_event IN ('ClientRead', 'ClientWrite') AND state = 'active' AND NOT ({_FRESH})"""
+
 
 class Presence:
     def __init__(self, address: Address) -> None:
@@ -48,6 +52,11 @@ class Presence:
         self._woken, self._waker = socket.socketpair()
         self._thread = threading.Thread(target=self._live, name="backstay-heartbeat", daemon=True)
         self._thread.start()
+
+    def evict(self, db: Session) -> None:
+        """The server ends a transaction that is idle, but not one whose process froze in the middle of a message."""
+        if db.execute("SELECT to_regclass('backstay_format')").fetchone()[0]:
+            db.execute(_EVICT, (self.id,))
 
     def announce(self) -> None:
         if self._thread and not self._news:
@@ -98,7 +107,7 @@ class Presence:
         with self._woken:
             while True:
                 last = self._resigning
-                with contextlib.suppress(psycopg.Error), contextlib.closing(Session(self._address)) as db:
+                with contextlib.suppress(psycopg.Error), contextlib.closing(Session(self._address, self.id)) as db:
                     return self._attend(db)
                 if last:
                     return None
@@ -116,6 +125,7 @@ class Presence:
                 db.execute("UPDATE owners SET resigned = TRUE WHERE id = ?", (self.id,))
             elif time.monotonic() >= due:
                 self._beat(db)
+                self.evict(db)
                 due = time.monotonic() + min(1, timeout / 5)
             if self._news or leaving:
                 self._news = False

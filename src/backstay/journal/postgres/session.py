@@ -19,6 +19,8 @@ from backstay.journal.postgres.address import Address
 
 # How long the server may say nothing before the connection counts as cut.
 SILENCE = 60.0
+_USUAL = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 10_000}
+_SYNCHRONOUS = "SELECT CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END"
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _SPELLINGS = {"json_group_object(": "json_object_agg(", " +scope": " scope", " +kind": " kind"}
 _TYPES = {float: 701, bytes: 17}  # the server infers the others
@@ -33,9 +35,9 @@ class Found(list[Any]):
 class Session:
     """`changed` and `appended` say whether any table, and whether `entries`, was written since they were cleared."""
 
-    def __init__(self, address: Address) -> None:
-        usual = {"connect_timeout": "5", "application_name": "backstay"}
-        settings: dict[str, Any] = {**usual, **address.parts, "client_encoding": "UTF8"}
+    def __init__(self, address: Address, owner: str) -> None:
+        fixed = {"client_encoding": "UTF8", "application_name": f"backstay {owner}"}
+        settings: dict[str, Any] = {**_USUAL, **address.parts, **fixed}
         self._connection = psycopg.connect(autocommit=True, **settings)
         self._pq = self._connection.pgconn
         self._pq.enter_pipeline_mode()
@@ -117,9 +119,6 @@ class Session:
         if not ready([self.socket], self.silence, writing=writing):
             raise psycopg.OperationalError(f"the server has not answered for {self.silence:g} s")
         self._pq.consume_input()
-
-
-_SYNCHRONOUS = "SELECT replace(current_setting('synchronous_commit'), 'off', 'on')"
 
 
 def ready(sockets: list[int], timeout: float, *, writing: bool = False) -> list[int]:

@@ -206,7 +206,8 @@ class PostgresStore:
         return bool(found)
 
     def _connect(self) -> Session:
-        db = self._here.db = Session(self.address)
+        db = self._here.db = Session(self.address, self.owner)
+        self._presence.evict(db)
         db.has_pgvector = tables.has_pgvector(db)
         return db
 
