@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -232,3 +233,53 @@ def test_tenants_may_choose_the_same_ids(rt, shop):
     for n, view in enumerate(views):
         view.run(shop.agent(), f"Prompt {n}", run_id="r", thread="t")
     assert [(view.get("r").title, len(view.messages("t"))) for view in views] == [("Prompt 0", 2), ("Prompt 1", 2)]
+
+
+def of_acme(rt, name, *roles):
+    return rt.as_caller(Caller(name, roles, "acme"))
+
+
+@pytest.mark.parametrize(
+    ("policy", "roles", "own", "anothers"),
+    [
+        (None, [], "approves", "blind"),
+        (None, ["viewer"], "sees", "blind"),
+        (None, ["member"], "sees", "blind"),
+        (None, ["viewer", "approver"], "approves", "approves"),
+        (None, ["admin"], "approves", "approves"),
+        (FINANCE_DECIDES, ["viewer", "finance"], "sees", "blind"),
+        (FINANCE_DECIDES, ["member", "finance"], "approves", "approves"),
+        (FINANCE_DECIDES, ["approver"], "sees", "blind"),
+        (FINANCE_DECIDES, ["admin"], "sees", "sees"),
+    ],
+)
+def test_roles_say_who_approves_unless_a_rule_names_approvers(runtime, shop, policy, roles, own, anothers):
+    rt = runtime(policy=policy)
+    view, agent = of_acme(rt, "bea", *roles), shop.agent(REFUND)
+    for owner, expected in (("bea", own), ("ann", anothers)):
+        (approval,) = rt.run(agent, "Go", caller=Caller(owner, tenant="acme")).approvals
+        found = "sees" if approval in view.approvals() else "blind"
+        with contextlib.suppress(NotAllowed, NotFound):
+            found = view.approve(approval).status and "approves"
+        assert found == expected
+
+
+def test_an_admin_oversees_their_tenant_but_speaks_in_no_thread_of_another(rt, shop):
+    agent, admin = shop.agent(REFUND), of_acme(rt, "root", "admin")
+    run = rt.run(agent, "Go", caller=ANN)
+    rt.run(agent, "Go", caller=Caller("ann", tenant="other"))
+    assert admin.runs() == admin.threads() == []
+    assert admin.runs(everyone=True) == admin.runs(thread=run.thread) == [admin.get(run.id)]
+    assert [each.id for each in admin.threads(everyone=True, search="go")] == [run.thread]
+    for speak in (lambda: admin.send(run, "Refund more"), lambda: admin.fork(run), lambda: admin.compact(run.thread)):
+        with pytest.raises(NotAllowed):
+            speak()
+    with pytest.raises(NotFound):
+        admin.start(agent, "More", thread=run.thread)
+    with pytest.raises(NotFound):
+        of_acme(rt, "bea", "approver").get(run.id)
+    with pytest.raises(NotAllowed):
+        of_acme(rt, "bea", "approver").runs(everyone=True)
+    assert admin.cancel(run).status == "cancelled"
+    admin.delete(run.thread)
+    assert len(rt.threads()) == 1

@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
 import signal
 import socket
 import webbrowser
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any
 
 from backstay import AsyncRuntime, Caller
-from backstay.cli import apps
+from backstay.cli import apps, models
 from backstay.cli.options import Common, Decider, ModelOptions, option
 from backstay.cli.printing import note, say
 from backstay.core.errors import DefinitionError, InvalidInput
@@ -101,6 +103,9 @@ async def _run(app: "FastAPI", runtime: AsyncRuntime, listener: socket.socket, a
             return contextlib.nullcontext()
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            for each in list(self.server_state.connections):
+                if each.transport.get_write_buffer_size():  # a client that does not read would hold up the end
+                    each.transport.abort()
             app.state.site.stop()
             await super().shutdown(sockets)
             signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait for tools
@@ -112,7 +117,13 @@ async def _run(app: "FastAPI", runtime: AsyncRuntime, listener: socket.socket, a
 
 
 def _built_in(base: Settings, model: ModelOptions) -> tuple[Settings, Callable[[Caller, str, Any], Any] | None]:
-    from backstay.cli import builtin
+    from backstay.cli import builtin, settings, workplace
+    from backstay.sandbox import Sandbox
+
+    @functools.cache
+    def sandbox_in(folder: str) -> Sandbox:
+        """A run that a command began in another folder must go on there."""
+        return workplace.sandbox_for(Path(folder), settings.load(Path(folder), quiet=True).sandbox)[0]
 
     try:
         app = builtin.app(base, Path.cwd(), None, model.model)
@@ -121,9 +132,11 @@ def _built_in(base: Settings, model: ModelOptions) -> tuple[Settings, Callable[[
             raise
         note(f"There is no agent to chat with, but the store can be browsed. {error}", "yellow")
         return base, None
-    if chosen := models.chosen(model, app.profiles, app.agent.model):
-        app.agent.model = chosen
-    return app.settings, lambda caller, agent, given: app.context
+    catalog = app.settings.catalog
+    if catalog and (chosen := models.chosen(model, app.profiles, app.agent.model)):
+        app.agent.model, catalog.models = chosen, MappingProxyType({**catalog.models, "default": chosen})
+    resources = {**app.settings.resources, Sandbox: lambda run: sandbox_in((run.context or app.context)["folder"])}
+    return dataclasses.replace(app.settings, resources=resources), lambda caller, agent, given: app.context
 
 
 def _listening(address: str, port: int) -> socket.socket:

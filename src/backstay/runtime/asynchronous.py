@@ -16,7 +16,7 @@ from typing_extensions import TypeVar
 from backstay.context.attachments import Attachable
 from backstay.core.agent import Agent, Mode
 from backstay.core.budget import Budget, SpendLimit, check_amount, check_choice, zone
-from backstay.core.caller import NOBODY, Caller, caller_of
+from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed, NotFound, RunAlreadyEnded
 from backstay.core.messages import Message, stored_json
 from backstay.core.model import Models
@@ -33,12 +33,13 @@ from backstay.loop.draft import load_whole
 from backstay.loop.invocation import Invocation
 from backstay.loop.resources import Providers
 from backstay.memory import Search
-from backstay.runtime import changes, decisions, inputs, operations, titles, undoing, usage
+from backstay.runtime import changes, decisions, inputs, operations, titles, tracing, undoing, usage
 from backstay.runtime import history as conversations
 from backstay.runtime.access import find_run, find_thread, full_id, owner_of, require, require_own
 from backstay.runtime.changes import Amendment, IfBusy, Submission
 from backstay.runtime.decisions import Decision, Desk
 from backstay.runtime.engine import Engine, Opening
+from backstay.runtime.facets import acting
 from backstay.runtime.following import follow
 from backstay.runtime.inputs import whole_number
 from backstay.runtime.memory import AsyncMemories
@@ -273,6 +274,7 @@ class AsyncRuntime:
                 notify=tuple(settings.callbacks),
                 skill=skill,
                 definition=agent._definition,
+                trace=tracing.current(),
             ),
             parts,
             inputs.fingerprint(agent.name, parts, stored, who),
@@ -649,13 +651,7 @@ class AsyncRuntime:
         await engine.store.shrink()
 
     def _who(self, caller: Who) -> Caller:
-        """Through `as_caller` nobody can act as another, or with other roles."""
-        given = None if caller is None else caller_of(caller)
-        if self._viewer and given and given != self._viewer and caller != self._viewer.id:
-            raise NotAllowed(
-                f"This view acts as {self._viewer.id}, and cannot act as {given.id}. Leave the caller out."
-            )
-        return self._viewer or given or NOBODY
+        return acting(self._viewer, caller)
 
     async def _acting(self, what: str) -> Engine:
         require(self._viewer, "member", what)

@@ -45,7 +45,7 @@ class _Source:
         """Show the rest. `reasoning` is None for an attempt that failed, and `text` is then what it keeps."""
         shown = {kind: "".join(parts) for kind, parts in self._raw.items()}
         whole = {"reasoning": reasoning or "", "text": text}
-        if self.rejoined and (text or reasoning) and not self.call:
+        if self.rejoined and (text or reasoning != "") and not self.call:  # a failed one's words go too
             yield self._reset()
         elif not all(whole[kind].startswith(shown[kind]) for kind in whole):
             yield self._reset()

@@ -241,6 +241,8 @@ def _arguments(deed: Deed, shop: Workshop) -> Any:
 
 async def _commit(engine: Engine, wish: Wish, scope: _Scope, planned: Plan) -> str | None:
     """The undo's id, or None if the thread has changed since it was planned."""
+    from backstay.learning.outcomes import note_undo
+
     undo, thread = new_id("undo"), scope.tops[0].thread
     ran = tuple(top.id for top in scope.tops)
     by_id = {deed.id: deed for deed in scope.deeds}
@@ -263,6 +265,7 @@ async def _commit(engine: Engine, wish: Wish, scope: _Scope, planned: Plan) -> s
         agent = threads.STORED_AGENT if scope.tops[0].definition else scope.tops[0].agent
         change.add(thread, "", [asked, e.ChoreSet(undo, agent if needs_agent else threads.ANY_AGENT)])
         threads.set_owner(change.db, record.key, engine.store.owner)
+        note_undo(change.db, scope.tops, redo=wish.redo)
         return undo
 
     async def accept() -> str | None:

@@ -43,7 +43,10 @@ class AsyncUsers(Facet):
         user = _user(name, tenant, ["member"] if roles is None else roles)
 
         def write(db: Connection) -> str:
-            if roles is not None or not _USERS.get(db, tenant or "", name):
+            old = _USERS.get(db, tenant or "", name)
+            if old and roles is not None and set(old.roles) - set(user.roles):
+                _pause_schedules(db, user, "Its user has lost a role that it runs with. Make it again.")
+            if roles is not None or old is None:
                 _USERS.put(db, tenant or "", name, user)
             return _issue(db, user, "token")
 
@@ -58,10 +61,14 @@ class AsyncUsers(Facet):
         return (await (await self._store()).read(_USERS.newest))[::-1]
 
     async def revoke(self, name: str, *, tenant: str | None = None) -> None:
-        """Remove a user, with all their tokens, links and browser sessions. Their threads stay."""
+        """Remove a user, with all their tokens, links and browser sessions. Their threads stay.
+
+        Their schedules are paused.
+        """
 
         def write(db: Connection) -> None:
-            for secret in _SECRETS.newest(db, "", parent=_key(_find(db, name, tenant))):
+            _pause_schedules(db, user := _find(db, name, tenant), "Its user was revoked.")
+            for secret in _SECRETS.newest(db, "", parent=_key(user)):
                 _SECRETS.remove(db, "", secret.digest)
             _USERS.remove(db, tenant or "", name)
 
@@ -121,6 +128,12 @@ def _find(db: Connection, name: str, tenant: str | None) -> Caller:
         return user
     where = f"in tenant {tenant!r}" if tenant else "without a tenant"
     raise NotFound(f"There is no user {name!r} {where}. `backstay users list` shows them.")
+
+
+def _pause_schedules(db: Connection, user: Caller, why: str) -> None:
+    from backstay.runtime.schedules import pause_all
+
+    pause_all(db, user, why)
 
 
 def _issue(db: Connection, user: Caller, kind: Kind) -> str:

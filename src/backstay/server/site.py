@@ -56,7 +56,7 @@ class Site:
         self.authenticate, self._context, self.hosts, self.limits = authenticate, context, hosts, limits
         self.streams = collections.Counter[Hashable]()
         self._waiting: set[asyncio.Task[Any]] = set()
-        self.stopping = False
+        self._stopping = False
         self._paid_until: dict[Hashable, float] = {}
         self._swept = time.monotonic()
 
@@ -87,12 +87,12 @@ class Site:
         """A task that may wait for long, and that `stop` cancels."""
         self._waiting.add(task := asyncio.create_task(work))
         task.add_done_callback(self._waiting.discard)
-        if self.stopping:
+        if self._stopping:
             task.cancel()
         return task
 
     def stop(self) -> None:
-        self.stopping = True
+        self._stopping = True
         for task in self._waiting:
             task.cancel()
 

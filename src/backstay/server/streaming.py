@@ -62,6 +62,5 @@ class _Stream(Response):
                 del self._site.streams[self._who]
             for task in tasks:
                 task.cancel()
-        with contextlib.suppress(OSError):  # which a timeout is too
-            async with asyncio.timeout(1 if self._site.stopping else None):
-                await write(b"")
+        with contextlib.suppress(OSError):
+            await write(b"")
