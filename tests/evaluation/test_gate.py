@@ -1,5 +1,6 @@
 """Verdicts, budgets and crashes."""
 
+import asyncio
 import collections
 import json
 import os
@@ -18,6 +19,9 @@ from backstay.runtime.evaluation import gate, with_skills
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, call
 from tests.components import shared
+from tests.postgres import postgres_server, postgres_store
+
+__all__ = ["postgres_server", "postgres_store"]
 
 CASES = [Case(f"Task {n}", "right", id=str(n)) for n in range(30)]
 
@@ -155,6 +159,30 @@ async def test_a_spend_limit_leaves_the_gate_unproven(store):
     async with AsyncRuntime(store, limits=[SpendLimit(tokens=1, per="agent")]) as rt:
         result = await gate(await rt._opening.engine(), "p1", saying("wrong"), saying("right"), CASES)
     assert (result.verdict, result.tokens) == ("unproven", 0) and "spend limit" in result.reason
+
+
+def test_forks_budgets_and_lists_work_on_postgresql(postgres_store):
+    with Runtime(postgres_store) as rt:
+        run = rt.run(saying("wrong"), "Go")
+        cases, budget = [Case(run=run.id, expected="right")], Budget(usd=1)
+        first, again = (compare(rt, saying("wrong"), saying("right"), cases, id="e", budget=budget) for _ in range(2))
+        assert (first, first.wins, rt.usage().steps, len(rt.runs())) == (again, 1, 3, 1)
+
+
+async def test_cancelling_an_evaluation_ends_its_runs(store):
+    asked = asyncio.Event()
+
+    async def never(request):
+        asked.set()
+        await asyncio.Event().wait()
+
+    async with AsyncRuntime(store) as rt:
+        task = asyncio.create_task(evaluate(rt, saying(never), CASES, id="e"))
+        await asked.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        assert {run.status for run in await rt.runs(group="e")} == {"cancelled"}
+        assert (await evaluate(rt, saying("right"), CASES[:4], id="e")).score == 1
 
 
 PROGRAM = """

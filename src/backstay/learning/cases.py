@@ -127,7 +127,8 @@ def _from_data(item: object) -> Case:
     values |= {name: given[name] for name in _FIELDS if name in given}
     if isinstance(who := values.get("caller"), Mapping):
         values["caller"] = Caller(**who)
-    return Case(**values | {name: str(values[name]) for name in ("id", "prompt") if type(values.get(name)) is int})
+    values |= {name: str(values[name]) for name in ("id", "prompt") if type(values.get(name)) is int}
+    return Case(**values)
 
 
 def _word(name: object) -> str:

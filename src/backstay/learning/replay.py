@@ -86,9 +86,9 @@ class Replay:
             self._last_write = self._last_write if tool.effect == "read" else place
             if call.failed:
                 raise ToolError(str(call.result))
-            return (
-                [part.text if isinstance(part, Text) else part for part in call._parts] if _rich(call) else call.result
-            )
+            if not call._parts or all(isinstance(part, Text) for part in call._parts):
+                return call.result
+            return [part.text if isinstance(part, Text) else part for part in call._parts]
 
         return Function(replay, True, {}, None, None, {})
 
@@ -108,10 +108,6 @@ class Replay:
         now = [place for place in same if self._last_write < place < end] if tool.effect == "read" else unused
         fitting = [place for place in now if place in unused] + now[-1:] + same[-1:] * (tool.effect != "write")
         return next(iter(fitting + [place for place, given in mine if given is None]), None)
-
-
-def _rich(call: ToolCall) -> bool:
-    return not all(isinstance(part, Text) for part in call._parts or ())
 
 
 class TrialGate:

@@ -253,7 +253,7 @@ class Series:
     async def _scores(self, run: Run, case: Case, files: Path | None) -> tuple[dict[str, float], str]:
         if run.status != "completed":
             return dict.fromkeys(self._scorers if run.reason in _OWN_FAULTS else (), 0.0), run.message
-        calls, scores = await self._engine.store.read(lambda db: calls_of(db, run.id)), {}
+        calls, scores = await self._engine.store.read(lambda db: calls_of(db, run.id)), dict[str, float]()
         for name, scorer in self._scorers.items():
             try:
                 value = await score(scorer, run, files=files, expected=case.expected, calls=calls)

@@ -118,12 +118,16 @@ class Attempt:
             threads.append(change.db, thread.key, [e.Entry(1, time.time(), "", start.first)])
             changes.submit(change, Submission(self.id, self.id, asked, start.prompt, ""))
 
-        await engine.hub.change(None, submit)
-        driving = engine.dispatcher.launch(self.id, self.id, Place(self.agent, self.id, trial=self))
+        async def begin() -> asyncio.Task[Any]:
+            await engine.hub.change(None, submit)
+            return engine.dispatcher.launch(self.id, self.id, Place(self.agent, self.id, trial=self))
+
+        beginning = asyncio.create_task(begin())
         try:
-            await asyncio.shield(driving)
+            await asyncio.shield(await asyncio.shield(beginning))
         except asyncio.CancelledError:
             with contextlib.suppress(RuntimeUnavailable):  # its tools must be done before the folder goes
+                driving = await beginning
                 await self._halt("Its evaluation was stopped.")
                 await asyncio.wait([driving])
             raise
