@@ -16,7 +16,7 @@ from backstay.core.messages import storable
 from backstay.core.redact import clip
 from backstay.core.signature import Use
 from backstay.core.tool import Tool
-from backstay.journal import memories
+from backstay.journal import clock, memories
 from backstay.journal.memories import KINDS, Item, Kind, Scope, Shelf
 from backstay.journal.store import Store
 from backstay.memory import reversing
@@ -92,7 +92,8 @@ class Memory:
             id = f"mem_{hashlib.sha256(ctx.idempotency_key.encode()).hexdigest()[:16]}"
             old = await reader.store.read(lambda db: memories.find(db, id) or memories.fact_saying(db, scope, text))
         place = (old.source, old.speaker) if old else (None, None)
-        new = Item(old.id if old else id, text, scope, "fact", datetime.now(UTC), *place, ctx.run_id)
+        now = datetime.fromtimestamp(clock.now(), UTC)
+        new = Item(old.id if old else id, text, scope, "fact", now, *place, ctx.run_id)
         await _change(ctx, reader.store, old, old if old and (old.text == text or not replaces) else new)
         return f"Remembered as {new.id}."
 

@@ -7,7 +7,6 @@ or adds holds the folder's lock shared, and a sweep holds it alone, so nothing g
 import hashlib
 import os
 import sqlite3
-import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from backstay.core.errors import StoreError, StoreTooNew
+from backstay.journal import clock
 from backstay.sandbox.waiting import off_loop
 from backstay.undo.files.locks import locked
 from backstay.undo.files.nodes import Node, content_hash
@@ -91,7 +91,7 @@ class Contents:
 
     def settle(self, thread: str, call: str) -> None:
         """The retention of the call's pins starts now."""
-        self.later("UPDATE pins SET at = ? WHERE thread = ? AND call = ? AND at IS NULL", time.time(), thread, call)
+        self.later("UPDATE pins SET at = ? WHERE thread = ? AND call = ? AND at IS NULL", clock.now(), thread, call)
 
     def rows(self, query: str, *values: Any) -> list[Any]:
         return self._db.execute(query, values).fetchall()

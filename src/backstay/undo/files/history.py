@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import time
 import typing
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from backstay.core.caller import RunInfo
 from backstay.core.change import Change
 from backstay.core.tool import Tool
+from backstay.journal import clock
 from backstay.loop.seams import Finding, Scene
 from backstay.undo.files.settings import Undo
 from backstay.undo.reverser import Obstacle, Origin, Reversal, Wanted
@@ -91,7 +91,7 @@ class FileHistory:
     async def gc(self) -> int:
         """Delete the contents that nothing within the retention needs. Returns the bytes freed."""
         days = self._settings.keep_days
-        ends = [] if days is None else [time.time() - days * 86400]
+        ends = [] if days is None else [clock.now() - days * 86400]
         return await self._vault.release("at <= ?", ends, always_sweep=True) if self._folder.is_dir() else 0
 
     def close(self) -> None:
