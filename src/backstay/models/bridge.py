@@ -51,7 +51,9 @@ class Bridge(Remote):
         reading = Reading(foreign.decoder(), bool(request.tools) and self._model.tools == "text")
         await self._gate.wait()
         try:
-            response = await self._respond(body, reading, on_delta)
+            async with self._via:
+                await self._transport.keep(self._via)
+                response = await self._respond(body, reading, on_delta)
             reading.decoder.whole(_RESPONSE.dump_json(response))
             reply = reading.reply(self._target.origin)
         except Reported as error:
@@ -80,8 +82,15 @@ class Bridge(Remote):
                             reading.piece(*_piece(event))
                             for kind, text in reading.deltas():
                                 on_delta(kind, text)
-                        return stream.get()
+                        return self._whole(stream.get())
             return await direct.model_request(self._via, history, **how)
+
+    def _whole(self, response: messages.ModelResponse) -> messages.ModelResponse:
+        """Pydantic AI takes a stream that just stops for a whole reply, and at times makes up a reason for it."""
+        said = (response.provider_details or {}).keys() & {"finish_reason", "refusal"}
+        if self._via.provider and not (said or (response.finish_reason and response.usage.has_values())):
+            raise Unfinished
+        return response
 
     def _key(self) -> str:
         """Only so that it can be kept out of errors."""

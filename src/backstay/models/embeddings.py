@@ -15,7 +15,7 @@ from backstay.models.endpoints import Endpoints
 from backstay.models.failures import MAX_ERROR_BYTES, Fault
 from backstay.models.providers import locate
 from backstay.models.reading import MAX_RESPONSE_BYTES, TooLarge
-from backstay.models.remote import Remote, _parse, _Rejected, _Unreadable
+from backstay.models.remote import Remote, _parse, Rejected, _Unreadable
 
 
 class _Vector(msgspec.Struct):
@@ -47,7 +47,7 @@ class RemoteEmbedder(Remote):
             try:
                 async with self._slots, asyncio.timeout(self._model.timeout):
                     return await self._post(texts, key)
-            except (aiohttp.ClientError, OSError, _Rejected, _Unreadable, TooLarge) as cause:
+            except (aiohttp.ClientError, OSError, Rejected, _Unreadable, TooLarge) as cause:
                 error: ModelError = self._error(cause, key)
             if not error.retryable or (tries := tries + 1) > self.retries:
                 raise error  # outside the handler, so that it carries no other exception, which might hold the key
@@ -64,7 +64,7 @@ class RemoteEmbedder(Remote):
                 if len(received) > MAX_RESPONSE_BYTES:
                     raise TooLarge
         if response.status >= 300:
-            raise _Rejected(_parse(Fault.read, bytes(received[:MAX_ERROR_BYTES]), response.status), response.headers)
+            raise Rejected(_parse(Fault.read, bytes(received[:MAX_ERROR_BYTES]), response.status), response.headers)
         data = _parse(msgspec.json.Decoder(_Reply).decode, received).data
         if len(data) != len(texts) or len({len(each.embedding) for each in data}) != 1 or not data[0].embedding:
             raise _Unreadable("it does not have one vector of one size for each text")

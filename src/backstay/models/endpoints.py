@@ -44,8 +44,8 @@ class Endpoints:
 
 
 def chain(models: Models) -> list[str | Model | Endpoint]:
-    given = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
-    return [link for each in given or [None] for link in _links(each)]
+    given: Sequence[object] = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
+    return [link for each in given or (None,) for link in _links(each)]
 
 
 def _links(given: object) -> list[str | Model | Endpoint]:

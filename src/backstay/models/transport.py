@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import random
 import time
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     import aiohttp
 
 _CONNECT_SECONDS = 30
+_MAX_KEPT = 256
 
 
 class Transport:
@@ -20,6 +22,7 @@ class Transport:
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
         self._hang_up: set[str] = set()  # Hosts whose connections are not used twice.
         self._proxies: dict[str, str] | None = None
+        self._kept: dict[int, AbstractAsyncContextManager[object]] = {}
         self._closed = False
 
     def session(self, host: str) -> "aiohttp.ClientSession":
@@ -36,6 +39,14 @@ class Transport:
                 headers={"user-agent": "backstay"},
             )
         return self._sessions[hangs_up]
+
+    async def keep(self, client: AbstractAsyncContextManager[object]) -> None:
+        """Hold someone else's client open, and let go at the end: its connections work only on this event loop."""
+        if id(client) not in self._kept and not self._closed:
+            self._kept[id(client)] = client
+            await client.__aenter__()
+            if len(self._kept) > _MAX_KEPT:
+                await self._kept.pop(next(iter(self._kept))).__aexit__(None, None, None)
 
     def met(self, host: str, server: str) -> None:
         """llama.cpp hangs up just after a stream without saying so, which would fail the next request on the line."""
@@ -62,6 +73,8 @@ class Transport:
         self._closed = True
         for session in self._sessions.values():
             await session.close()
+        while self._kept:
+            await self._kept.popitem()[1].__aexit__(None, None, None)
 
 
 def _covers(rule: str, host: str, port: int) -> bool:
