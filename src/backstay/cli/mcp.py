@@ -13,6 +13,7 @@ from backstay.cli import apps
 from backstay.cli.options import BudgetOptions, Common, StartOptions, option, parsed
 from backstay.core.budget import check_amount
 from backstay.core.errors import DefinitionError, InvalidInput
+from backstay.integrations import otel
 from backstay.runtime import inputs
 
 
@@ -51,6 +52,7 @@ async def _serve(rt: AsyncRuntime, server: Any) -> None:
 
     async def stop() -> None:
         await rt.close()
+        otel.flush()
         os._exit(0)  # a thread is blocked on standard input, and nothing can wake it
 
     for each in (signal.SIGINT, signal.SIGTERM):

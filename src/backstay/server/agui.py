@@ -44,8 +44,8 @@ async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, site: Site, request
         context = await site.context_for(request.state.caller, agent, props.get("context"))
         if latest and len(said) > 1:  # a message that got no reply is sent again with the next
             had = itertools.takewhile(lambda each: each.role == "user", reversed(await rt.messages(latest.thread)))
-            unanswered = "\n".join(each.text for each in had)
-            said = [each for each in said[:-1] if _text(each) not in unanswered] + said[-1:]
+            unanswered = "".join(f"\n\n{each.text}\n\n" for each in had)
+            said = [each for each in said[:-1] if f"\n\n{_text(each)}\n\n" not in unanswered] + said[-1:]
         prompt, attached = "\n\n".join(map(_text, said)), _attachments(said, asked.context or [])
         if latest is None:
             await _import(rt, asked.thread_id, asked.messages[: -len(new)])
@@ -138,7 +138,7 @@ async def _events(rt: AsyncRuntime, run: Run, asked: ui.RunAgentInput) -> AsyncI
             run = await rt.get(run)
             if (run.status == "waiting" and run.approvals) or (run._ended and transcript.ended):
                 break
-            await asyncio.sleep(0.05)  # it was decided meanwhile, or its deadline has passed
+            await asyncio.sleep(0.2)  # it was decided meanwhile, or its deadline has passed
         yield ending(run, await store.read(asking), ids)
     except BackstayError as error:
         yield ui.RunErrorEvent(message=str(error), code=type(error).__name__)

@@ -35,7 +35,7 @@ class Transcript:
 
     def take(self, event: ev.Event, calls: Sequence[Call] = ()) -> Iterator[ui.BaseEvent]:
         """`calls` are those of a `Replied`."""
-        self.ended = isinstance(event, ev.RunEnded) or (self.ended and isinstance(event, ev.Note))
+        self.ended = isinstance(event, ev.RunEnded)
         match event:
             case ev.AttemptStarted():
                 yield from self._withdraw()

@@ -60,7 +60,7 @@ class SchemaArguments(Arguments):
         filled = {name: spec["default"] for name, spec in specs if spec.get("default") is not None} | given
         return given if self._problems(filled) else filled
 
-    def _problems(self, value: object) -> list[str]:
+    def _problems(self, value: Any) -> list[str]:
         try:  # with an empty registry, no reference is fetched
             checker = validators.validator_for(self._whole, Draft202012Validator)(self._whole, registry=Registry())
             found = list(checker.iter_errors(value))[:10]
