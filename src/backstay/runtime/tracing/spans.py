@@ -71,7 +71,7 @@ def _histograms(provider: metrics.MeterProvider) -> tuple[metrics.Histogram, met
 
 @contextlib.contextmanager
 def _harmless() -> Iterator[None]:
-    """A host's sampler or processor that raises must not cost a run its result."""
+    """A host's SDK that raises, in a sampler say, must not cost a run its result."""
     try:
         yield
     except Exception as error:

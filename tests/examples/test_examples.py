@@ -1,0 +1,131 @@
+"""Each example as a user runs it: with no key, and with `--model` at a server that speaks a provider's protocol."""
+
+import asyncio
+import csv
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import httpx
+import pytest
+
+from backstay import Runtime
+from backstay.core.output import SUBMIT
+from backstay.sandbox import probe_bubblewrap
+from tests.components import ROOT, missing
+from tests.models.server import Server, chat, chunk, sse
+
+
+def command(name, *arguments):
+    return [sys.executable, ROOT / "examples" / f"{name}.py", "--folder", "here", *arguments]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments, code=0):
+        done = subprocess.run(command(*arguments), cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == code and "Traceback" not in done.stderr, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+@pytest.fixture
+def run_over_http(run, monkeypatch):
+    async def over_http(answers, *arguments):
+        async with Server(*answers) as server:
+            monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+            return await asyncio.to_thread(run, *arguments, "--model", "openai-chat:m")
+
+    return over_http
+
+
+@pytest.fixture
+def walled():
+    if not (probe := probe_bubblewrap()):
+        missing(probe.reason)
+
+
+def calls(tool, **arguments):
+    function = {"name": tool, "arguments": json.dumps(arguments)}
+    usage = {"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 10}}
+    return sse(chunk("tool_calls", tool_calls=[{"index": 0, "id": "x", "function": function}]), usage, "[DONE]")
+
+
+def statuses(output):
+    return re.findall(r"(?m)^(?:Before|After|Undone): .*'status': '(\w+)'", output)
+
+
+def test_support_refunds_with_approval_and_undoes_it(run):
+    output = run("support")
+    assert statuses(output) == ["paid", "refunded", "paid"] and '+status: "refunded"' in output
+    assert "4242" not in output and "desk" not in output
+
+
+async def test_support_takes_a_model(run_over_http):
+    change = {"where": [{"column": "id", "value": 7}], "set": [{"column": "status", "value": "returned"}]}
+    output = await run_over_http([calls("db_update", table="orders", **change), chat("Sent back.")], "support")
+    assert statuses(output) == ["paid", "returned", "paid"] and "Agent: Sent back." in output
+
+
+def test_served_support_lets_only_staff_approve(tmp_path):
+    with subprocess.Popen(command("support", "--serve", "0"), cwd=tmp_path, stdout=subprocess.PIPE) as server:
+        try:
+            at = json.loads(server.stdout.readline())
+            ann, staff = ({"authorization": f"Bearer {token}"} for token in at["tokens"].values())
+            with httpx.Client(base_url=at["api"], headers={"x-backstay-csrf": "1"}, timeout=60) as api:
+                asking = {"agent": "support", "prompt": "Refund order 7", "run_id": "r"}
+                assert api.post("/runs", json=asking).status_code == 401
+                api.post("/runs", json=asking, headers=ann).raise_for_status()
+                (approval,) = api.get("/runs/r?wait=50", headers=ann).json()["approvals"]
+                path = f"/approvals/{approval['id']}/approve"
+                assert [api.post(path, json={}, headers=who).status_code for who in (ann, staff)] == [403, 200]
+            server.send_signal(signal.SIGINT)
+            assert server.wait(60) == 0
+        finally:
+            server.kill()
+
+
+def test_the_coder_mends_the_test_and_its_change_is_undone(run, walled, tmp_path):
+    output = run("coder")
+    assert output.index("FAIL") < output.index("PASS") and re.search(r"(?m)^-.*total \+ n", output)
+    assert subprocess.run(["sh", "test.sh"], cwd=tmp_path / "here/project").returncode == 1
+
+
+async def test_the_coder_takes_a_model_and_may_keep_its_change(run_over_http, walled, tmp_path):
+    await run_over_http([calls("execute", command="sed -i 's/ - / + /' total.sh"), chat("Mended.")], "coder", "--keep")
+    assert subprocess.run(["sh", "test.sh"], cwd=tmp_path / "here/project").returncode == 0
+
+
+def test_the_batch_survives_a_kill_and_keeps_to_its_limit(run, tmp_path):
+    def progress():
+        with Runtime(tmp_path / "here/agents.db", drive="none") as rt:
+            return rt.usage(group="reviews")
+
+    (tmp_path / "here").mkdir()
+    with subprocess.Popen(command("batch", "--usd", "0.08"), cwd=tmp_path) as first:
+        while progress().steps < 10 and first.poll() is None:
+            time.sleep(0.02)
+        first.kill()
+    assert first.returncode == -9
+    assert "left (spend_limit)" in run("batch", "--usd", "0.08", code=1)
+    assert 0.06 < progress().usd <= 0.08
+    assert "100 of 100 labelled" in run("batch", "--usd", "1")
+    assert 100 <= progress().steps <= 104  # only what was in flight at the kill is asked again
+    rows = list(csv.reader((tmp_path / "here/labels.csv").read_text().splitlines()))
+    assert len(rows) == 100 and all(("broken" in review) == (mood == "bad") for review, mood in rows)
+
+
+async def test_the_batch_takes_a_model_and_a_file_as_people_save_it(run_over_http, tmp_path):
+    (tmp_path / "in.txt").write_bytes("\ufeffTrès bien\r\n\r\nFine\r\n".encode())
+    output = await run_over_http([calls(SUBMIT, mood="good")], "batch", "--reviews", "in.txt", "--price", "1", "10")
+    assert "2 of 2 labelled, in 2 model calls, for $0.0004." in output
+    assert (tmp_path / "here/labels.csv").read_text("utf-8").splitlines() == ["Très bien,good", "Fine,good"]
+
+
+@pytest.mark.parametrize("name", ["support", "batch"])
+def test_a_missing_key_is_named(run, name):
+    assert "ANTHROPIC_API_KEY" in run(name, "--model", "anthropic:claude-sonnet-4-5", code=1)
