@@ -1,8 +1,10 @@
 """A store of the first format, backups, and the move to PostgreSQL."""
 
 import json
+import signal
 import sqlite3
 import threading
+import time
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -90,13 +92,16 @@ def test_migrate_refuses_a_source_in_use_and_a_target_that_is_not_empty(cli, old
     assert again.code == 2 and "not empty" in again.err
 
 
-@pytest.mark.parametrize("fault", ["differs", "in use"])
+@pytest.mark.parametrize("fault", ["differs", "in use", "Ctrl-C"])
 def test_a_migration_that_goes_wrong_leaves_nothing_and_can_be_made_again(cli, old, postgres_store, monkeypatch, fault):
     real = Session.executemany
 
     def executemany(db, sql, rows):
         if "INTO ledger" in sql and fault == "differs":
             rows = rows[1:]
+        elif "INTO ledger" in sql and fault == "Ctrl-C":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(1)
         elif "INTO ledger" in sql:
             with closing(sqlite3.connect(old)) as other, other:
                 other.execute("INSERT INTO requests VALUES ('late', '', '')")
@@ -105,7 +110,7 @@ def test_a_migration_that_goes_wrong_leaves_nothing_and_can_be_made_again(cli, o
     with monkeypatch.context() as patch:
         patch.setattr(Session, "executemany", executemany)
         done = cli("migrate", postgres_store, "--store", old)
-    assert done.code == 1 and fault in done.err
+    assert done.code == 130 if fault == "Ctrl-C" else (done.code == 1 and fault in done.err)
     assert cli("migrate", postgres_store, "--store", old).code == 0
 
 

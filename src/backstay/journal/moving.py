@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import shutil
 import sqlite3
 import tempfile
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -57,8 +59,8 @@ async def migrate(path: Path, url: str, then: Callable[[Any], Awaitable[None]]) 
             db.execute(f"UPDATE OR REPLACE targets SET target = {cut} WHERE target != {cut}")
         async with opened(draft) as source, opened(url) as target:
 
-            def move(theirs: Connection, ours: Connection) -> None:
-                _to_postgres(theirs, ours, target.name)
+            def move(theirs: Connection, ours: Connection) -> Iterator[None]:
+                yield from _to_postgres(theirs, ours, target.name)
                 check_unused()
 
             await source.check()
@@ -66,7 +68,7 @@ async def migrate(path: Path, url: str, then: Callable[[Any], Awaitable[None]]) 
             copied = _copy_contents(location.contents_folder(path), target.files)
             try:
                 await _between(source, target, move)
-            except Exception:
+            except BaseException:
                 if copied and not await target.read(lambda db: db.execute("SELECT 1 FROM threads LIMIT 1").fetchone()):
                     copied.unlink()
                 raise
@@ -74,26 +76,36 @@ async def migrate(path: Path, url: str, then: Callable[[Any], Awaitable[None]]) 
             return await target.read(lambda db: runs.counts(db, None))
 
 
-async def _between(source: Store, target: Store, work: Callable[[Connection, Connection], None]) -> None:
-    """Run `work` in one read of the source and one write of the target."""
-    loop = asyncio.get_running_loop()
+async def _between(source: Store, target: Store, work: Callable[[Connection, Connection], Iterator[None]]) -> None:
+    """Run `work` in one read of the source and one write of the target. Wherever it yields, it can be cancelled."""
+    loop, cancelled = asyncio.get_running_loop(), threading.Event()
+
+    def write(theirs: Connection, ours: Connection) -> None:
+        for _ in work(theirs, ours):
+            if cancelled.is_set():
+                raise InterruptedError
 
     def read(theirs: Connection) -> None:
-        asyncio.run_coroutine_threadsafe(target.write(lambda ours: work(theirs, ours)), loop).result()
+        asyncio.run_coroutine_threadsafe(target.write(functools.partial(write, theirs)), loop).result()
 
-    await source.read(read)
+    copying = asyncio.create_task(source.read(read))
+    try:
+        await asyncio.shield(copying)
+    finally:
+        cancelled.set()
+        await asyncio.gather(copying, return_exceptions=True)
 
 
-def _to_sqlite(theirs: Connection, ours: Connection) -> None:
+def _to_sqlite(theirs: Connection, ours: Connection) -> Iterator[None]:
     theirs.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-    _copy_rows(theirs, ours)
+    yield from _copy_rows(theirs, ours)
     ours.execute("INSERT INTO memory_terms (memory_terms) VALUES ('rebuild')")
 
 
-def _to_postgres(theirs: Connection, ours: Connection, name: str) -> None:
+def _to_postgres(theirs: Connection, ours: Connection, name: str) -> Iterator[None]:
     ours.execute("SET LOCAL idle_in_transaction_session_timeout = '60s'")
     _check_empty(ours, name)
-    _copy_rows(theirs, ours)
+    yield from _copy_rows(theirs, ours)
     for table, (columns, _) in _tables().items():
         if "key" in columns:
             ours.execute(f"SELECT setval(pg_get_serial_sequence('{table}', 'key'), max(key)) FROM {table}")
@@ -108,7 +120,7 @@ def _check_empty(db: Connection, name: str) -> None:
         raise InvalidInput(f"The store {name} is not empty. Migrate to a new schema, as in ?schema=agents.")
 
 
-def _copy_rows(theirs: Connection, ours: Connection) -> None:
+def _copy_rows(theirs: Connection, ours: Connection) -> Iterator[None]:
     """Every row is read back and compared."""
     for table, (columns, keys) in _tables().items():
         insert = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
@@ -120,6 +132,7 @@ def _copy_rows(theirs: Connection, ours: Connection) -> None:
             if list(ours.execute(query, after)) != rows:
                 raise StoreDamaged(f"The copy of the table {table} differs from the original, and was dropped.")
             after = [rows[-1][columns.index(key)] for key in keys]
+            yield
 
 
 def _tables() -> dict[str, tuple[list[str], list[str]]]:
