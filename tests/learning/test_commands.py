@@ -75,7 +75,7 @@ def test_the_built_in_agent_learns_once_the_settings_say_so(cli, model, project,
     assert cli("feedback", "--correction", "Use cents.").code == 0
     assert "Learning is off" in cli("learn").err
     Path("backstay.toml").write_text("[learning]\nper_day = 3\n")
-    cli("trust", "--yes")
+    assert cli("trust").code == 0
     model.script = [call("submit_answer", **pitfall())]
     learned = cli("learn", "--json")
     assert learned.code == 0, learned.err

@@ -1,6 +1,7 @@
 """Each trigger, from a run to a skill that makes the next run go better."""
 
 import pytest
+import skills_ref
 
 from backstay import Agent, Budget, InvalidInput, ModelError, Runtime, ToolError, tool
 from backstay.learning import Learning, Report
@@ -47,6 +48,7 @@ def test_a_failed_run_repairs_its_skill(shop):
         assert shop.path.read_text() == SKILL and not shop.proposer.requests
         assert learned(shop, rt, "repair").runs == (run.id,)
         assert shop.path.read_text() == SKILL.replace('"1.0"', '"1.1"') + f"- {LESSON}\n"
+        assert skills_ref.validate(shop.path.parent) == []
         assert SKILL in shop.brief and '"amount":12.5' in shop.brief
         assert [each.name for each in shop.proposer.requests[0].tools] == ["submit_answer"]
         assert rt.learning.propose() == Report()
@@ -160,7 +162,7 @@ def test_repeated_successes_yield_a_new_skill(tmp_path):
         rt.run(shop.desk, f"Refund order 3. {LESSON}")
         assert len(learned(shop, rt, "new").runs) == 3
         assert all(f"## {each}" in shop.path.read_text() for each in ("Procedure", "Pitfalls", "Verification"))
-        assert not Skills(tmp_path / "skills").get("refunds").warnings
+        assert skills_ref.validate(shop.path.parent) == []
         rt.run(shop.desk, f"Refund order 4. {LESSON}")
         assert not rt.learning.scan().evidence
         rt.learning.rollback("refunds")

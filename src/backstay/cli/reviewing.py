@@ -23,7 +23,8 @@ def described(proposal: Proposal) -> Iterator[str]:
         yield f"  Gate: {proposal.verdict}. {brief(results.summary, 300)}"
         telling = {(each.case, each.old, each.new): each for each in results.pairs if each.old != each.new or each.note}
         for pair in sorted(telling.values(), key=lambda each: each.new is not False)[:_SHOWN_PAIRS]:
-            yield f"    {brief(pair.case)}: old {_PASSED[pair.old]}, new {_PASSED[pair.new]}. {brief(pair.note)}"
+            went = f"old {_PASSED[pair.old]}, new {_PASSED[pair.new]}. {brief(pair.note)}"
+            yield f"    case {brief(pair.case)}: {went}".rstrip()
     yield from (f"  │ {_visible(line)}" for line in proposal.diff.rstrip("\n").split("\n")[2:])
     yield from (f"  ! {safe(each)}" for each in proposal.concerns)
 

@@ -151,7 +151,7 @@ def review(
         else:
             for each in found:
                 say("\n".join(reviewing.described(each)), exact=True)
-                decide = f"{common.command('skills', 'review', each.id)} --accept | --reject"
+                decide = f"{common.command('skills', 'review', each.id)} --accept (or --reject)"
                 say(f"  To decide: {decide}\n" if each.status == "waiting" else f"  It is {each.status}. {each.reason}")
 
 

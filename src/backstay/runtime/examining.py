@@ -143,8 +143,8 @@ async def _scan(engine: Engine, name: str, tenant: str, notes: list[Note], repea
             skill = skills.get(each.evidence.skill)
             if each.digest == (skill.digest if skill else ""):  # an earlier version's faults are past mending
                 evidence.queue_scanned(db, each)
-        for skill in used & skills.keys():
+        for key in used & skills.keys():
             with contextlib.suppress(InvalidInput):
-                proposals.notice(db, Home.of(skills[skill], tenant))
+                proposals.notice(db, Home.of(skills[key], tenant))
 
     await engine.store.write(write)

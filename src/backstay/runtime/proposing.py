@@ -77,9 +77,12 @@ class Round:
 
         await self._store.write(proposals.adopt)
         for work in await self._store.read(read):
-            agent = await self._agent(work.proposal.agent, work.definition)
-            if agent and self._skill in (None, work.home.name):
+            if self._skill not in (None, work.home.name):
+                continue
+            if agent := await self._agent(work.proposal.agent, work.definition):
                 await self._carry(work, agent)
+            else:
+                self._skips.append(Skip(work.proposal.id, f"This runtime has no agent {work.proposal.agent!r}."))
 
     async def propose(self) -> None:
         await self.resume()
@@ -287,11 +290,15 @@ def _set_aside(db: Connection, pieces: Sequence[Piece], why: str) -> None:
 def _new_home(agent: Agent, tenant: str) -> Home | None:
     """A tenant's new skill stays with the tenant if it can."""
     for skills in (each for each in agent._toolsets if isinstance(each, Skills) and each._only is None):
-        folder: Path | None = next((each for each in skills.folders if not any(each.glob("[Ss][Kk]*.[Mm][Dd]"))), None)
+        folder = next((each for each in skills.folders if not _is_a_skill(each)), None)
         if skills.stored and (tenant or not folder):
             return Home("", tenant)
         return Home("", path=str(folder.resolve())) if folder else None
     return None
+
+
+def _is_a_skill(folder: Path) -> bool:
+    return any(each.name.lower() == "skill.md" for each in folder.glob("*"))
 
 
 def _files(skill: Skill) -> list[tuple[str, str]]:
