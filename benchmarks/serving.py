@@ -135,7 +135,7 @@ async def streams(store, count):
         lost, cpu = sum(not run["whole"] for run in runs), sum(process.cpu_times()[:2])
     print(
         f"{count:,} runs streamed at once, a tenth reconnecting: {sum(run['events'] for run in runs):,} events in "
-        f"{time.monotonic() - began:.1f} s ({cpu:.1f} CPU s), {lost} streams with a lost or repeated event (target: 0), "
+        f"{time.monotonic() - began:.1f} s ({cpu:.1f} CPU s), {lost} streams with a gap or a repeat (target: 0), "
         f"peak {peak:.0f} MB (target: under {MAX_MB})"
     )
     return not lost and peak < MAX_MB

@@ -153,12 +153,14 @@ MISSING = {
     "fork": lambda view, run, **_: view.fork(run),
     "prompt": lambda view, run, **_: view.prompt(run),
     "compact": lambda view, run, **_: view.compact(run.thread),
+    "rename": lambda view, run, **_: view.rename(run.thread, "Mine"),
+    "feedback": lambda view, run, **_: view.feedback(run, score=0),
 }
 EMPTY = {
     "actions": lambda view, run: view.actions(),
     "approvals": lambda view, run: view.approvals(),
     "runs": lambda view, run: view.runs() + view.runs(thread=run.thread) + view.runs(group="g"),
-    "threads": lambda view, run: view.threads(),
+    "threads": lambda view, run: view.threads() + view.threads(search="Go"),
     "usage": lambda view, run: view.usage().steps + view.usage(group="g").steps,
     "status": lambda view, run: view.status().runs,
 }
@@ -176,9 +178,10 @@ HOST_ONLY = {
     "checkout": lambda view, run, folder: view.checkout(run, folder / "files"),
     "gc": lambda view, run, folder: view.gc(),
     "export": lambda view, run, folder: view.export(run.thread, folder / "thread.jsonl"),
+    "users": lambda view, run, folder: view.users.list(),
 }
 HARMLESS = {"open", "close"}
-TRIED_ELSEWHERE = {"memory"}  # in tests/memory
+TRIED_ELSEWHERE = {"memory", "agents", "schedules", "skills", "learning"}  # in tests/server/test_walk.py
 
 
 @pytest.mark.parametrize("kind", [Runtime, AsyncRuntime])

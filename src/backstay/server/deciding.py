@@ -1,6 +1,7 @@
 """Routes by which a person decides what may happen, and takes back what did."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import StrictBool
@@ -90,7 +91,7 @@ async def list_actions(rt: View, run: Id, page: Paging) -> Page[Action]:
 async def get_diff(rt: View, run: Id, page: Paging) -> Page[UndoItem]:
     """What the run changed, place by place."""
     found = page.within(await undoing.diff(await rt._opening.engine(), run, rt._viewer))
-    return Page([dataclasses.replace(each, diff=redact(each.diff)) for each in found.items], found.next)
+    return Page(_redacted(found.items), found.next)
 
 
 @route("POST /runs/{run}/undo")
@@ -121,8 +122,9 @@ async def redo_action(rt: View, action: Id, body: Reversal | None = None) -> Und
 
 
 def _shown(report: UndoReport) -> UndoReport:
-    lists = (report.reverted, report.irreversible, report.skipped, report.conflicts)
-    reverted, irreversible, skipped, conflicts = (
-        tuple(dataclasses.replace(each, diff=redact(each.diff)) for each in items) for items in lists
-    )
-    return UndoReport(reverted, irreversible, skipped, conflicts, report.partial)
+    lists: dict[str, Any] = {name: tuple(_redacted(items)) for name, items in vars(report).items() if name != "partial"}
+    return dataclasses.replace(report, **lists)
+
+
+def _redacted(items: Iterable[UndoItem]) -> list[UndoItem]:
+    return [dataclasses.replace(each, diff=redact(each.diff)) for each in items]

@@ -83,7 +83,8 @@ class Front:
 
     async def _admit(self, request: Request) -> bytes:
         """The request's body, which is read only once its sender is known."""
-        site, path = self._site, request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        site, prefix = self._site, request.scope.get("root_path", "") + "/"
+        path = "/" + request.scope["path"].removeprefix(prefix).removeprefix("/")
         request.state.caller = None
         if path == "/v1/health":  # a load balancer asks by any name
             return b""

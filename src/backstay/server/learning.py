@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from backstay.learning.views import Outcome, Proposal, SkillInfo, Version
+from backstay.learning.views import Outcome, Proposal, SkillInfo, Stage, Version
 from backstay.server.front import Id, View
 from backstay.server.shapes import Body, Count, Name, Page, Paging, Routes
 
@@ -75,7 +75,9 @@ async def roll_back(rt: View, skill: Id, body: Rollback | None = None) -> Versio
 
 
 @route("GET /proposals")
-async def list_proposals(rt: View, page: Paging, status: str | None = None, skill: str | None = None) -> Page[Proposal]:
+async def list_proposals(
+    rt: View, page: Paging, status: Stage | None = None, skill: str | None = None
+) -> Page[Proposal]:
     """Newest first. Those with the status "waiting" want a person's review."""
     return page.of(await rt.learning.proposals(status=status, skill=skill, limit=page.limit + 1, before=page.cursor))
 

@@ -53,7 +53,8 @@ async def get_agent(rt: View, agent: Id) -> AgentInfo:
 @route("PUT /agents/{agent}")
 async def save_agent(rt: View, agent: Id, body: NewAgent) -> AgentInfo:
     """Make an agent, or its next version. A run keeps the version that it started with."""
-    return await rt.agents.save(agent, **dict(body, budget=body.budget and body.budget.budget()))
+    budget = body.budget.budget() if body.budget else None
+    return await rt.agents.save(agent, budget=budget, **body.model_dump(exclude={"budget"}))
 
 
 @route("DELETE /agents/{agent}")

@@ -209,11 +209,8 @@ async def get_prompt(rt: View, run: Id, step: int | None = None) -> Prompt:
 
 def _shown(run: views.Run) -> Run:
     """A structured answer is given as it was stored, whatever type the agent has now."""
-    output = run._ended and run._ended.output
-    shown = {
-        "output": redact_value(
-            pydantic_core.from_json(output) if output and run._ended and run._ended.structured else output
-        ),
-        "interrupted": tuple(dataclasses.replace(c, arguments=redact_value(c.arguments)) for c in run.interrupted),
-    }
-    return Run(**{name: value for name, value in vars(run).items() if not name.startswith("_")} | shown)
+    output = run._ended.output if run._ended else None
+    value = pydantic_core.from_json(output) if output and run._ended and run._ended.structured else output
+    cut_off = tuple(dataclasses.replace(each, arguments=redact_value(each.arguments)) for each in run.interrupted)
+    public = {name: each for name, each in vars(run).items() if not name.startswith("_")}
+    return dataclasses.replace(Run(**public, output=redact_value(value)), interrupted=cut_off)
