@@ -15,7 +15,7 @@ from backstay.models.endpoints import Endpoints
 from backstay.models.failures import MAX_ERROR_BYTES, Fault
 from backstay.models.providers import locate
 from backstay.models.reading import MAX_RESPONSE_BYTES, TooLarge
-from backstay.models.remote import Remote, _parse, Rejected, _Unreadable
+from backstay.models.remote import Rejected, Remote, _parse, _Unreadable
 
 
 class _Vector(msgspec.Struct):
