@@ -138,3 +138,13 @@ sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 def store(request, tmp_path):
     """Import it, with `postgres_server` and `postgres_store`, to run the tests of a folder on both kinds of store."""
     return tmp_path / "agents.db" if request.param == "sqlite" else request.getfixturevalue("postgres_store")
+
+
+@pytest.fixture(name="store")
+def chosen_store(request, tmp_path):
+    """SQLite, or with BACKSTAY_TEST_STORE=postgres the other kind, for the tests that do not need SQLite itself."""
+    if os.environ.get("BACKSTAY_TEST_STORE") != "postgres" or getattr(request, "param", None) == "sqlite":
+        return tmp_path / "agents.db"
+    if "clock" in request.fixturenames:
+        pytest.skip("It sets this machine's clock, which a PostgreSQL store does not go by.")
+    return request.getfixturevalue("postgres_store")

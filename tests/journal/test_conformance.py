@@ -5,10 +5,11 @@ import threading
 
 import pytest
 
-from backstay import Caller, RuntimeUnavailable, StoreDamaged
+from backstay import Caller, Runtime, RuntimeUnavailable, StoreDamaged
 from backstay.core.messages import Text
+from backstay.core.names import CHILD
 from backstay.journal import entries as e
-from backstay.journal import threads
+from backstay.journal import ledger, threads
 from backstay.journal.opening import store_at
 from tests.postgres import store
 from tests.runtime.stage import PICTURE, until
@@ -140,3 +141,34 @@ async def test_a_store_is_alone_only_while_nobody_else_has_it_open(connect):
     await connect()
     await asyncio.to_thread(until, lambda: not one.is_alone())
     assert not one.is_alone() and not one.is_alone()
+
+
+async def test_accounts_follow_the_ledger_and_what_a_dead_owner_holds_is_known(connect):
+    one, other = await connect(), await connect()
+    payer, cap = ledger.Payer(f"r{CHILD}c", "acme", "ann", "a", "a", ""), ledger.Cap(("tenant", "acme"), "usd", 2**40)
+
+    def charge(db):
+        ledger.post(db, payer, ledger.Charge(0, "m", "", ledger.Tally(steps=1, nano=2**39, held_nano=3)))
+        return ledger.exceeds(db, cap), ledger.standing(db, cap)
+
+    def own(db):
+        key = threads.create(db, "t", Caller("ann"), 0).key
+        threads.schedule(db, key, "r", "a", 0.5)
+        threads.set_owner(db, key, one.owner)
+
+    await one.write(own)
+    assert [await each.write(charge) for each in (one, other)] == [(False, (2**39, 3)), (True, (2**40, 6))]
+    assert await other.read(lambda db: ledger.abandoned(db, cap, other.is_alive)) == 0
+    one.resign()
+    assert await other.read(lambda db: (ledger.abandoned(db, cap, other.is_alive), other.is_dead(one.owner))) == (6, 1)
+    assert await other.read(lambda db: [tally.steps for *_, tally in ledger.of_run(db, "r")]) == [2]
+
+
+def test_memory_is_found_by_words_within_its_scope_listed_in_order_and_forgotten(store):
+    with Runtime(store, drive="none") as rt:
+        ids = [rt.memory.add(text, scope="ann") for text in ("Green tea\0", "东京 tea", "Coffee", "?")]
+        rt.memory.add("tea", scope="bob")
+        assert {hit.id for hit in rt.memory.search("teas", scope="ann")} == set(ids[:2])
+        assert [item.id for item in rt.memory.list(scope="ann", before=ids[2])] == ids[1::-1]
+        rt.memory.forget(ids[1])
+        assert [hit.text for hit in rt.memory.search("tea 东京", scope="ann")] == ["Green tea\0"]

@@ -76,13 +76,15 @@ def newest(
     everyone: bool = False,
 ) -> list[RunRecord]:
     """Subagents' runs are listed only under their `parent` or their own thread."""
+    # These narrow a list more than its owner does, so the expression keeps the owner's indexes out of the plan.
+    tenant = "tenant || ''" if thread or parent or status not in (None, "completed") else "tenant"
     where, values = matching(
         {
             "key < (SELECT key FROM runs WHERE id = ?)": before,
             "thread = ?": thread,
             "agent = ?": agent,
             "status = ?": status,
-            "tenant = ?": caller and (caller.tenant or ""),
+            f"{tenant} = ?": caller and (caller.tenant or ""),
             "caller = ?": None if everyone else caller and caller.id,
             "label = ?": group,
             "parent = ?": parent,
