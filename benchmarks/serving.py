@@ -228,7 +228,9 @@ async def measure(options, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--streams", type=int, default=1000, help="concurrent streamed runs; 0 for none")
-    parser.add_argument("--runs", type=int, default=100_000, help="the larger store for the lists; 0 for none")
+    parser.add_argument(
+        "--runs", type=int, default=100_000, help="the larger store for the lists, 50,000 or more; 0 for none"
+    )
     parser.add_argument("--soak", type=float, metavar="MINUTES")
     options, most = parser.parse_args(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

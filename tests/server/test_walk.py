@@ -1,5 +1,6 @@
 """Every route, as someone who should get nothing from it. The routes come from OpenAPI, so a new one is walked too."""
 
+import json
 import re
 
 import pytest
@@ -105,3 +106,21 @@ async def test_a_viewer_changes_nothing_not_even_their_own(rt, boss, routes, thi
             assert answer.status_code == (200 if reads else 403), (line, answer.text)
     await rt.users.add("boss", tenant="acme", roles=["admin"])
     await boss.ok(f"POST /schedules/{things['schedule']}/resume")
+
+
+@on_both_stores
+async def test_an_odd_value_in_any_field_of_a_valid_request_is_no_server_error(rt, app, boss, routes):
+    """Generated requests seldom get past the look-ups of names and ids. These do."""
+    things, document = await furnish(rt, boss), app.openapi()
+    for line in sorted(routes, key=lambda each: each.startswith("DELETE")):
+        method, path = line.split()
+        operation = document["paths"][f"/v1{path}"][method.lower()]
+        named = re.findall(r"schemas/(\w+)", str(operation.get("requestBody")))
+        fields = document["components"]["schemas"][named[0]]["properties"] if named else {}
+        asked = [each["name"] for each in operation.get("parameters", ()) if each["in"] == "query"]
+        requests = [(QUERY | {name: odd}, {}) for name in asked for odd in ("9" * 30, "../~~ü" * 60)]
+        requests += [(QUERY, {name: odd}) for name in fields for odd in ("a\0", "\ud800", ["\0"], {"\ud800": 10**400})]
+        for query, odd in requests:
+            content, headers = json.dumps(BODIES.get(line, {}) | odd), {"Content-Type": "application/json"}
+            answer = await boss.request(method, path.format(**things), params=query, content=content, headers=headers)
+            assert answer.status_code < 500, (line, query, odd)

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TypeVar
 
-import msgspec
-
 from backstay.core.budget import Budget, Per, Window
 from backstay.core.errors import NotFound
-from backstay.core.messages import AssistantMessage, Call, Document, Image, Message, ToolResult, UserMessage
+from backstay.core.messages import AssistantMessage, Document, Image, Message, ToolResult, UserMessage
 from backstay.core.redact import redact
 from backstay.guard.meter import window
 from backstay.journal import clock, ledger, runs, threads
@@ -35,6 +33,15 @@ class Attachment:
     name: str
     media_type: str
     size: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """`arguments` is JSON text as the model wrote it, which may be broken."""
+
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -197,7 +204,7 @@ class Browsing(Facet):
 def said(index: int, message: Message, run: str | None = None, notice: bool = False) -> Said:
     head = (index, message.role, run, notice, redact(message.text), [described(each) for each in _attached(message)])
     if isinstance(message, AssistantMessage):
-        calls = (msgspec.structs.replace(c, arguments=redact(c.arguments), extra=None) for c in message.calls)
+        calls = (Call(each.id, each.name, redact(each.arguments)) for each in message.calls)
         return Said(*head, redact(message.reasoning), tuple(calls))
     if isinstance(message, ToolResult):
         return Said(*head, call=message.call, tool=message.tool, outcome=message.outcome)

@@ -56,7 +56,7 @@ async def health(site: Site) -> dict[str, str]:
     return {"status": "ok"}
 
 
-@route("GET /sign-in", 303)
+@route("GET /sign-in", 303, response_class=Response)
 async def follow_link(request: Request, site: Site, code: str) -> Response:
     """Spend a link's code on a browser session, and go to the web app."""
     if site.authenticate is None and (found := await site.runtime.users._sign_in(code, "link")):
