@@ -1,52 +1,24 @@
 """Real Chromium against real servers. Every test also fails on a console error, or a request to another origin."""
 
 import contextlib
-import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.components import program
+from tests.server.serving import Served
 
 OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-domain-reliability",
+    "--disable-gpu",
     "--disable-sync",
     "--no-pings",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 expect.set_options(timeout=30_000)
-
-
-class Server:
-    """A `backstay` command that prints its address, in a folder of its own. It starts again on the same port."""
-
-    def __init__(self, folder, *command):
-        self.folder, self.command, self.port = folder, command, "0"
-        self.start()
-
-    def start(self):
-        command = [sys.executable, "-m", "backstay", *self.command, "--json", "--port", self.port]
-        self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL)
-        said = json.loads(self.process.stdout.readline())
-        assert "url" in said, said
-        self.url, self.link, self.port = said["url"], said["link"], said["url"].rpartition(":")[2]
-
-    def kill(self):
-        self.process.kill()
-        self.process.communicate()
-
-    def close(self):
-        self.process.terminate()
-        try:
-            self.process.communicate(timeout=30)
-        finally:
-            self.process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -57,11 +29,16 @@ def browser():
 
 
 @contextlib.contextmanager
-def signed_in(browser, server):
-    with contextlib.closing(server), browser.new_context(locale="en-US", timezone_id="UTC") as context:
+def signed_in(browser, folder, *command):
+    """A `backstay` command that serves, with its `folder` and a browser's `context` that has used its link."""
+    with (
+        Served(command=command, cwd=folder) as server,
+        browser.new_context(locale="en-US", timezone_id="UTC", reduced_motion="reduce") as context,
+    ):
         assert context.request.get(server.link).ok
-        server.context = context
+        server.folder, server.context = folder, context
         yield server
+        assert server.stop() == 0 and "Traceback" not in server.log, server.log
 
 
 @contextlib.contextmanager
@@ -84,11 +61,6 @@ def watched(context, url):
 def page(server):
     with watched(server.context, server.url) as page:
         yield page
-
-
-def lab_in(folder):
-    (folder / "files").mkdir()
-    return Server(folder, "serve", "--app", f"{Path(__file__).with_name('lab.py')}:rt")
 
 
 def press(within, name):

@@ -1,4 +1,4 @@
-"""An app for the browser tests, served from the folder that it is started in. The prompt's first word picks the script."""
+"""An app for the browser tests, which works in the current folder. The prompt's first word picks the script."""
 
 import asyncio
 from pathlib import Path
@@ -52,4 +52,5 @@ class Halting(ScriptedModel):
 
 model = Halting(script, price=Price(input=3, output=15), retries=0)
 agent = Agent("lab", model=model, tools=[pay, ask_user, *file_tools], mentions=[mention_files])
-rt = AsyncRuntime("store.db", agents=[agent], resources={Sandbox: lambda run: local("files")})
+wary = Agent("wary", model=model, tools=file_tools, approval="writes")
+rt = AsyncRuntime("store.db", agents=[agent, wary], resources={Sandbox: lambda run: local("files")})

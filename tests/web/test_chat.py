@@ -3,13 +3,16 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.conftest import confirm, lab_in, press, say, signed_in
+from tests.web import lab
+from tests.web.conftest import confirm, press, say, signed_in
 from tests.web.lab import FIRST, SECOND
 
 
 @pytest.fixture(scope="module")
 def server(browser, tmp_path_factory):
-    with signed_in(browser, lab_in(tmp_path_factory.mktemp("lab"))) as server:
+    folder = tmp_path_factory.mktemp("lab")
+    (folder / "files").mkdir()
+    with signed_in(browser, folder, "serve", "--app", f"{lab.__file__}:rt") as server:
         yield server
 
 
@@ -119,6 +122,29 @@ def test_the_inbox_shows_exact_arguments_and_takes_an_edit(server, page):
     page.go_back()
     expect(answers(page)).to_contain_text(f"Paid {big + 2}.")
     assert paid(server) == [str(big + 2)]
+
+
+def test_a_write_is_approved_by_its_diff_and_a_grant_covers_the_next(server, page):
+    file = server.folder / "files" / "sign.txt"
+    file.write_text("closed\n")
+    page.get_by_label("Agent", exact=True).select_option("wary")
+    say(page, "write sign.txt open")
+    expect(page.locator(".approval").locator("del, ins")).to_have_text(["-closed", "+open"])
+    page.get_by_label("Allow for the rest of the thread").check()
+    press(page, "Approve")
+    expect(page.locator(".turn footer")).to_contain_text("wary")
+    say(page, "write sign.txt lunch", turns=2)
+    assert file.read_text() == "lunch\n"
+
+
+def test_a_long_thread_opens_at_its_end_and_shows_the_rest_when_asked(server, page):
+    history = [{"role": ("user", "assistant")[n % 2], "content": f"line {n}"} for n in range(210)]
+    made = page.request.post(f"{server.url}/v1/threads", data={"history": history}, headers={"X-Backstay-CSRF": "1"})
+    page.visit(f"chat/{made.json()['id']}")
+    expect(page.get_by_text("line 209")).to_be_in_viewport()
+    expect(answers(page)).to_have_count(100)
+    page.get_by_role("link", name="Show earlier messages").click()
+    expect(answers(page)).to_have_count(105)
 
 
 def test_a_denial_and_an_answer_reach_the_model(server, page):
@@ -260,12 +286,14 @@ def test_the_policy_stops_what_a_fault_in_the_app_would_let_through(server, page
 
 RENDER = "async (text) => (await import('./static/markdown.js')).markdown(text)"
 MARKDOWN = {
-    "a **b *c*** `d*e*` ~~f~~ snake_case_name 2 * 3 * 4 \\*g\\*": "<p>a <strong>b <em>c</em></strong> <code>d*e*</code> "
-    "<s>f</s> snake_case_name 2 * 3 * 4 *g*</p>",
-    "# Title\r\none\r\ntwo\n\n---\n> quoted": "<h2>Title</h2><p>one<br>two</p><hr><blockquote><p>quoted</p></blockquote>",
+    "a **b *c*** `d*e*` ~~f~~ snake_case_name 2 * 3 * 4 \\*g\\*": "<p>a <strong>b <em>c</em></strong> "
+    "<code>d*e*</code> <s>f</s> snake_case_name 2 * 3 * 4 *g*</p>",
+    "# Title\r\none\r\ntwo\n\n---\n> quoted": "<h2>Title</h2><p>one<br>two</p><hr>"
+    "<blockquote><p>quoted</p></blockquote>",
     "Steps:\n3. a\n   - b\n\n4. c\n- [x] d": '<p>Steps:</p><ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
     "<li><p>c</p></li></ol><ul><li><p>☑ d</p></li></ul>",
-    "| a | b |\n|---|--:|\n| x \\| y | 1 |": '<td style="text-align: left;">x | y</td><td style="text-align: right;">1</td>',
+    "| a | b |\n|---|--:|\n| x \\| y | 1 |": '<td style="text-align: left;">x | y</td>'
+    '<td style="text-align: right;">1</td>',
     "```python\nif x: f('# no', 1)  # yes": '<span class="t-keyword">if</span> x: <span class="t-name">f</span>('
     '<span class="t-string">\'# no\'</span>, <span class="t-number">1</span>)  <span class="t-comment"># yes</span>',
     "(see https://example.com/a_b_c).": 'nofollow">https://example.com/a_b_c</a>).',

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.conftest import Server, confirm, press, say, signed_in
+from tests.web.conftest import confirm, press, say, signed_in
 
 # What a page shows, and the link of that page to follow next.
 TOUR = [
@@ -30,9 +30,9 @@ SIDEWAYS = "[...document.querySelectorAll('html, main, .scroller')].some((each) 
 
 @pytest.fixture(scope="module")
 def server(browser, tmp_path_factory):
-    with signed_in(browser, Server(tmp_path_factory.mktemp("demo"), "demo", "--web")) as server:
+    with signed_in(browser, tmp_path_factory.mktemp("demo"), "demo", "--web") as server:
         yield server
-    assert server.process.returncode == 0 and list(server.folder.iterdir()) == []
+    assert list(server.folder.iterdir()) == []
 
 
 def follow(page, name):
@@ -99,7 +99,7 @@ def test_an_accepted_proposal_changes_the_agent_and_a_rollback_changes_it_back(p
 
     page.visit("skills")
     follow(page, "Review")
-    expect(page.locator(".diff ins")).to_contain_text("Do not promise a delivery date.")
+    expect(page.locator(".diff ins").last).to_contain_text("Do not promise a delivery date.")
     expect(page.locator(".stats div", has_text="Only new passed")).not_to_contain_text("passed0")
     press(page, "Accept")
     follow(page, "Open the skill")

@@ -54,6 +54,7 @@ def test_a_member_waits_for_an_approver_who_needs_only_the_keyboard(browser, sit
         expect(member.get_by_role("button", name="Approve")).to_have_count(0)
         approver.visit("approvals")
         expect(approver.locator(".approval")).to_contain_text("for the-member")
+        approver.keyboard.press("Tab")  # the arguments, which may need scrolling
         approver.keyboard.press("Tab")
         expect(approver.get_by_role("button", name="Approve")).to_be_focused()
         approver.keyboard.press("Enter")

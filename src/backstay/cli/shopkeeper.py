@@ -12,7 +12,7 @@ from backstay.testing.scripted import Turn, call
 
 PITFALL = "Do not promise a delivery date. Give the tracking link instead."
 _HELP = """\
-I am a **scripted** model, so I know only a few tasks. The tools, the journal and everything on these pages are real. Try:
+I am a **scripted** model, so I know only a few tasks. The tools and the journal are real. Try:
 
 - `Refund order 12`, which waits for your approval
 - `Put the cup on sale`, which you can undo from its timeline

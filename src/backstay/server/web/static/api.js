@@ -44,7 +44,8 @@ export const remove = (route) => request("DELETE", url(route));
 
 export function upload(name, blob) {
   const most = me.limits.upload;
-  if (blob.size > most) throw new Error(`${name} is over the limit of ${+(most / 2 ** 20).toFixed(2)} MiB. Attach a smaller file.`);
+  if (blob.size > most)
+    throw new Error(`${name} is over the limit of ${+(most / 2 ** 20).toFixed(2)} MiB. Attach a smaller file.`);
   return request("POST", url("/uploads", { name }), blob);
 }
 

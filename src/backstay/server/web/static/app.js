@@ -15,7 +15,17 @@ import { shell } from "./shell.js";
 import { failure, field, form, loading, notice } from "./ui.js";
 
 // A page is an async function that gives its node. It stops its work on `signal`, and `reload` draws it again.
-const PAGES = { chat, approvals, runs: (at) => (at.id ? run(at) : runs(at)), spend, memory, skills, proposals, agents, schedules };
+const PAGES = {
+  chat,
+  approvals,
+  runs: (at) => (at.id ? run(at) : runs(at)),
+  spend,
+  memory,
+  skills,
+  proposals,
+  agents,
+  schedules,
+};
 const root = document.getElementById("app");
 const main = h("main", { tabindex: -1 });
 let showing = new AbortController();
@@ -29,8 +39,14 @@ async function show({ inPlace = false } = {}) {
   const slow = inPlace || setTimeout(() => signal.aborted || fill(main, loading()), 150);
   let node;
   try {
-    if (!Object.hasOwn(PAGES, name)) throw Object.assign(new Error("There is no page at this address."), { status: 404 });
-    node = await PAGES[name]({ id: decodeURIComponent(id), query: Object.fromEntries(new URLSearchParams(query)), signal, reload });
+    if (!Object.hasOwn(PAGES, name))
+      throw Object.assign(new Error("There is no page at this address."), { status: 404 });
+    node = await PAGES[name]({
+      id: decodeURIComponent(id),
+      query: Object.fromEntries(new URLSearchParams(query)),
+      signal,
+      reload,
+    });
   } catch (error) {
     node = failure(error, reload);
   }
@@ -45,13 +61,23 @@ async function show({ inPlace = false } = {}) {
 function signIn() {
   document.title = "Sign in · Backstay";
   const spent = new URLSearchParams(location.search).get("link") === "spent";
-  const token = h("input", { type: "password", name: "token", required: true, autofocus: true, autocomplete: "current-password" });
+  const token = h("input", {
+    type: "password",
+    name: "token",
+    required: true,
+    autofocus: true,
+    autocomplete: "current-password",
+  });
   const submit = async () => (await post("/session", { token: token.value.trim() }), start());
   const content = [
     h("img", { src: "static/icon.svg", alt: "", width: 40, height: 40 }),
     h("h1", "Sign in to Backstay"),
     spent && notice("warn", "That link was used already, or has expired."),
-    field("Token", token, ["Open the link that the server printed, or paste a token from ", h("code", "backstay users add"), "."]),
+    field("Token", token, [
+      "Open the link that the server printed, or paste a token from ",
+      h("code", "backstay users add"),
+      ".",
+    ]),
   ];
   fill(root, h("main.sign-in", form(content, h("button.primary.grow", "Sign in"), submit)));
 }

@@ -5,7 +5,12 @@ import { fill, h } from "./dom.js";
 import { facts, button, badge, dialog, field, fold, form, notice } from "./ui.js";
 import { parse, visible, when } from "./format.js";
 
-const HEADINGS = { call: "Wants to call", repeat: "Wants to repeat", interrupted: "Was cut off in", question: "Has a question" };
+const HEADINGS = {
+  call: "Wants to call",
+  repeat: "Wants to repeat",
+  interrupted: "Was cut off in",
+  question: "Has a question",
+};
 const WARNINGS = {
   repeat: "The same call was interrupted earlier, and may have happened already.",
   interrupted: "It is not known whether this call had its effect. Check, then say which. If it did not, it runs again.",
@@ -22,17 +27,29 @@ function card(approval, onDecided = () => {}) {
   }
 
   const deny = () =>
-    dialog(`Deny ${tool}?`, field("Reason", h("textarea", { name: "reason", rows: 3 }), "Optional. The model reads it, and the run goes on."), {
-      confirm: "Deny",
-      kind: "danger",
-      submit: (data) => decide("deny", { reason: data.get("reason") }),
-    });
+    dialog(
+      `Deny ${tool}?`,
+      field("Reason", h("textarea", { name: "reason", rows: 3 }), "Optional. The model reads it, and the run goes on."),
+      {
+        confirm: "Deny",
+        kind: "danger",
+        submit: (data) => decide("deny", { reason: data.get("reason") }),
+      },
+    );
   const edit = () =>
-    dialog(`Edit the call of ${tool}`, field("Arguments", h("textarea.mono", { name: "args", rows: 12, value: exact, spellcheck: "false" }), "As JSON. The model is told of the change."), {
-      confirm: "Approve with these",
-      wide: true,
-      submit: (data) => decide("approve", { args: json(data.get("args")) }),
-    });
+    dialog(
+      `Edit the call of ${tool}`,
+      field(
+        "Arguments",
+        h("textarea.mono", { name: "args", rows: 12, value: exact, spellcheck: "false" }),
+        "As JSON. The model is told of the change.",
+      ),
+      {
+        confirm: "Approve with these",
+        wide: true,
+        submit: (data) => decide("approve", { args: json(data.get("args")) }),
+      },
+    );
   const grant = h("input", { type: "checkbox" });
   const { question, choices } = approval.arguments;
   const ways = {
@@ -46,14 +63,23 @@ function card(approval, onDecided = () => {}) {
     ],
     question: () => [
       Array.isArray(choices) && choices.map((value) => button(String(value), () => decide("answer", { value }))),
-      h(".answer", form(h("input", { name: "value", required: true, "aria-label": "Your answer", placeholder: "Your answer" }), h("button.primary", "Answer"), (data) => decide("answer", { value: data.get("value") }))),
+      h(
+        ".answer",
+        form(
+          h("input", { name: "value", required: true, "aria-label": "Your answer", placeholder: "Your answer" }),
+          h("button.primary", "Answer"),
+          (data) => decide("answer", { value: data.get("value") }),
+        ),
+      ),
     ],
   };
   const controls = h(
     ".actions",
     approval.may_approve && (ways[kind] ?? ways.call)(),
     (approval.may_approve || me.can.run) && button("Deny", deny),
-    approval.may_approve ? kind === "call" && h("label.choice.muted", grant, "Allow for the rest of the thread") : h("small", "It waits for someone who may approve it."),
+    approval.may_approve
+      ? kind === "call" && h("label.choice.muted", grant, "Allow for the rest of the thread")
+      : h("small", "It waits for someone who may approve it."),
   );
 
   const shown = code(exact, "json");
@@ -64,7 +90,13 @@ function card(approval, onDecided = () => {}) {
     h(
       "header",
       h("h2", HEADINGS[kind], kind !== "question" && [" ", h("code", tool)]),
-      facts(approval.agent, caller.id && `for ${caller.id}`, when(approval.asked_at), deadline && ["expires ", when(deadline)], mayOpen && h("a", { href: path`#/runs/${approval.run}` }, "Timeline")),
+      facts(
+        approval.agent,
+        caller.id && `for ${caller.id}`,
+        when(approval.asked_at),
+        deadline && ["expires ", when(deadline)],
+        mayOpen && h("a", { href: path`#/runs/${approval.run}` }, "Timeline"),
+      ),
     ),
     WARNINGS[kind] && notice("warn", WARNINGS[kind]),
     kind === "question" ? h("p.text", visible(String(question))) : described(approval.preview, shown),
@@ -89,14 +121,14 @@ function json(text) {
 export function approvalCards(onDecided) {
   const [node, cards] = [h(".stack"), new Map()];
   node.show = async (approvals) => {
-    for (const [id, place] of cards) if (!approvals.some((each) => each.id === id)) place.remove(), cards.delete(id);
+    for (const [id, place] of cards) if (!approvals.some((each) => each.id === id)) (place.remove(), cards.delete(id));
     for (const approval of approvals.filter(({ id }) => !cards.has(id))) {
       const place = node.appendChild(h("div"));
       cards.set(approval.id, place);
       try {
         fill(place, card("may_approve" in approval ? approval : await get(path`/approvals/${approval.id}`), onDecided));
       } catch {
-        place.remove(), cards.delete(approval.id); // it is tried again at the next look
+        (place.remove(), cards.delete(approval.id)); // it is tried again at the next look
       }
     }
   };

@@ -12,17 +12,46 @@ export function composer({ thread, agents, agent, catalog, send, stop, mentionab
   let runId = newId(); // the same until the message changes, so that sending it again cannot start a second run
 
   const picker = (label, choices, value = sessionStorage.getItem(`backstay-${label}`)) =>
-    select({ "aria-label": label, title: label, value, onchange: ({ target }) => sessionStorage.setItem(`backstay-${label}`, target.value) }, choices);
+    select(
+      {
+        "aria-label": label,
+        title: label,
+        value,
+        onchange: ({ target }) => sessionStorage.setItem(`backstay-${label}`, target.value),
+      },
+      choices,
+    );
   const pickers = {
-    agent: picker("Agent", agents.map(({ name }) => name), agent),
+    agent: picker(
+      "Agent",
+      agents.map(({ name }) => name),
+      agent,
+    ),
     model: picker("Model", [["", "Default model"], ...catalog.models]),
-    skill: picker("Skill", [["", "No skill"], ...catalog.skills.map(({ name }) => name)], ""),
+    skill: h("select", { "aria-label": "Skill", title: "Skill" }),
   };
-  const picked = () => Object.fromEntries(Object.entries(pickers).map(([name, { value }]) => [name, value || undefined]));
+  function offerSkills() {
+    const skills = agents.find(({ name }) => name === pickers.agent.value)?.skills ?? [];
+    fill(
+      pickers.skill,
+      ["", ...skills].map((value) => h("option", { value }, value || "No skill")),
+    ).hidden = !skills.length;
+  }
+  pickers.agent.addEventListener("change", offerSkills);
+  pickers.model.hidden = !catalog.models.length;
+  offerSkills();
+  const picked = () =>
+    Object.fromEntries(Object.entries(pickers).map(([name, { value }]) => [name, value || undefined]));
 
   const chips = h(".actions");
   const setAttachments = (list) => {
-    const chip = (each) => h("span.chip", icon("file"), h("span.clip", each.name), iconButton(`Remove ${each.name}`, "close", () => setAttachments(attachments.filter((other) => other !== each))));
+    const chip = (each) =>
+      h(
+        "span.chip",
+        icon("file"),
+        h("span.clip", each.name),
+        iconButton(`Remove ${each.name}`, "close", () => setAttachments(attachments.filter((other) => other !== each))),
+      );
     fill(chips, (attachments = list).map(chip));
     runId = newId();
   };
@@ -31,13 +60,21 @@ export function composer({ thread, agents, agent, catalog, send, stop, mentionab
     for (const file of files) {
       uploading = uploading
         .then(() => (chips.append(h("span.chip.muted", `Uploading ${file.name}…`)), upload(file.name, file)))
-        .then((stored) => setAttachments([...attachments, stored]), (error) => (setAttachments(attachments), toast(error.message, "bad")));
+        .then(
+          (stored) => setAttachments([...attachments, stored]),
+          (error) => (setAttachments(attachments), toast(error.message, "bad")),
+        );
     }
   }
-  const chooser = h("input", { type: "file", multiple: true, hidden: true, onchange: () => (attach([...chooser.files]), (chooser.value = "")) });
+  const chooser = h("input", {
+    type: "file",
+    multiple: true,
+    hidden: true,
+    onchange: () => (attach([...chooser.files]), (chooser.value = "")),
+  });
   const takeFiles = (event) => {
     const { files } = event.clipboardData ?? event.dataTransfer;
-    if (files.length) event.preventDefault(), attach([...files]);
+    if (files.length) (event.preventDefault(), attach([...files]));
   };
 
   const offers = h("ul.offers", { id: "offers", role: "listbox", "aria-label": "Mentions" });
@@ -45,7 +82,12 @@ export function composer({ thread, agents, agent, catalog, send, stop, mentionab
   function offer() {
     const typed = typedMention()?.[1].toLowerCase();
     const names = typed === undefined ? [] : mentionable().filter((name) => name.toLowerCase().includes(typed));
-    const option = (name, n) => h("li.clip", { id: `offer-${n}`, role: "option", onmousedown: (event) => (event.preventDefault(), mention(name)) }, name);
+    const option = (name, n) =>
+      h(
+        "li.clip",
+        { id: `offer-${n}`, role: "option", onmousedown: (event) => (event.preventDefault(), mention(name)) },
+        name,
+      );
     fill(offers, names.slice(0, 8).map(option));
     highlight(offers.firstChild);
   }
@@ -74,7 +116,7 @@ export function composer({ thread, agents, agent, catalog, send, stop, mentionab
       Tab: () => mention(current.textContent),
     };
     const action = (inList ?? { Enter: () => node.requestSubmit() })[event.key];
-    if (action && !event.shiftKey && !event.isComposing) event.preventDefault(), action();
+    if (action && !event.shiftKey && !event.isComposing) (event.preventDefault(), action());
   }
   const text = h("textarea", {
     "aria-label": "Message",
@@ -98,20 +140,36 @@ export function composer({ thread, agents, agent, catalog, send, stop, mentionab
     changed();
   }
   const stopper = iconButton("Stop", "stop", stop);
-  const sender = h("button.icon.primary", { "aria-label": "Send", title: "Send (Enter). Shift+Enter starts a new line." }, icon("send"));
-  const choices = Object.values(pickers).filter((each) => each === pickers.agent || each.length > 1);
+  const sender = h(
+    "button.icon.primary",
+    { "aria-label": "Send", title: "Send (Enter). Shift+Enter starts a new line." },
+    icon("send"),
+  );
   const node = h(
     "form.composer",
-    { onsubmit: guarded(submit), onchange: () => (runId = newId()), ondrop: takeFiles, ondragover: (event) => event.preventDefault() },
+    {
+      onsubmit: guarded(submit),
+      onchange: () => (runId = newId()),
+      ondrop: takeFiles,
+      ondragover: (event) => event.preventDefault(),
+    },
     offers,
     chips,
     text,
-    h("footer", iconButton("Attach files", "attach", () => chooser.click()), chooser, h(".pickers", choices), stopper, sender),
+    h(
+      "footer",
+      iconButton("Attach files", "attach", () => chooser.click()),
+      chooser,
+      h(".pickers", Object.values(pickers)),
+      stopper,
+      sender,
+    ),
   );
   node.picked = picked;
   node.setBusy = (busy) => {
     stopper.hidden = !busy;
-    text.placeholder = busy ? "Add a message for the agent's next step" : "Write a message. Use @ to mention a file.";
+    node.classList.toggle("steering", busy);
+    text.placeholder = busy ? "Add a message for its next step" : "Write a message, or @ a file";
   };
   node.setBusy(false);
   return node;

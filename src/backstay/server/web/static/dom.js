@@ -10,7 +10,8 @@ export function h(selector, ...children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (value === undefined || value === null || value === false) continue;
     if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else if (name === "style") Object.assign(node.style, value); // the policy forbids the attribute
+    else if (name === "style")
+      Object.assign(node.style, value); // the policy forbids the attribute
     else if (name === "value") node.value = value;
     else node.setAttribute(name, value === true ? "" : value);
   }

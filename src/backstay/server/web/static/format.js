@@ -9,8 +9,8 @@ export const exactly = (at) => new Date(at).toLocaleString([], { dateStyle: "med
 
 export function usd(value) {
   if (value === null || value === undefined) return "no price";
-  const digits = value > 0 && value < 0.1 ? 4 : 2;
-  return `$${value.toLocaleString([], { minimumFractionDigits: 2, maximumFractionDigits: digits })}`;
+  const digits = value > 0 && value < 0.01 ? 4 : value > 0 && value < 0.1 ? 3 : 2;
+  return `$${value.toLocaleString([], { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
 }
 
 export function duration(ms) {
@@ -21,7 +21,8 @@ export function duration(ms) {
 
 export function when(at) {
   const seconds = (new Date(at) - Date.now()) / 1000;
-  const [unit, size] = Object.entries({ day: 86400, hour: 3600, minute: 60 }).find(([, s]) => Math.abs(seconds) >= s) ?? [];
+  const [unit, size] =
+    Object.entries({ day: 86400, hour: 3600, minute: 60 }).find(([, s]) => Math.abs(seconds) >= s) ?? [];
   const near = unit ? new Intl.RelativeTimeFormat("en").format(Math.round(seconds / size), unit) : "just now";
   const text = !unit && seconds > 5 ? "within a minute" : Math.abs(seconds) > 14 * 86400 ? exactly(at) : near;
   return h("time", { datetime: at, title: exactly(at) }, text);
@@ -29,7 +30,10 @@ export function when(at) {
 
 /** Spells out the characters that would hide or reorder text, so that what a person approves is what they read. */
 export const visible = (text) =>
-  text.replace(/(?![\n\t]|\r\n)[\p{Cc}\p{Cf}\u2028\u2029]/gu, (found) => `⟨U+${found.codePointAt(0).toString(16).toUpperCase()}⟩`);
+  text.replace(
+    /(?![\n\t]|\r\n)[\p{Cc}\p{Cf}\u2028\u2029]/gu,
+    (found) => `⟨U+${found.codePointAt(0).toString(16).toUpperCase()}⟩`,
+  );
 
 /** `JSON.parse`, but an integer too large for a float keeps its digits when it is shown or sent back. */
 export const parse = (text) =>

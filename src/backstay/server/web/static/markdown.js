@@ -21,7 +21,9 @@ const INLINE = new RegExp(
     /\*\*(?<strong>\S(?:[^]{0,1000}?\S)??)\*\*(?!\*)|(?<!\w)__(?<strong2>\S[^]{0,1000}?)__(?!\w)/,
     /\*(?<em>[^\s*](?:[^*]|\*\*[^*]{1,200}\*\*){0,1000}?)(?<!\s)\*(?!\*)|(?<!\w)_(?<em2>[^\s_][^_]{0,1000})_(?!\w)/,
     /~~(?<struck>\S[^]{0,1000}?)~~|(?<newline>\n)/,
-  ].map((part) => part.source).join("|"),
+  ]
+    .map((part) => part.source)
+    .join("|"),
   "g",
 );
 
@@ -36,8 +38,10 @@ function blocks(lines, depth) {
     while (at < lines.length && belongs(lines[at])) at++;
     return lines.slice(start, at);
   };
-  const startsTable = () => lines[at].includes("|") && lines[at + 1]?.includes("|") && TABLE_RULE.test(lines[at + 1].trim());
-  const isProse = (line) => line.trim() && ![FENCE, HEADING, RULE, QUOTE, ITEM].some((start) => start.test(line)) && !startsTable();
+  const startsTable = () =>
+    lines[at].includes("|") && lines[at + 1]?.includes("|") && TABLE_RULE.test(lines[at + 1].trim());
+  const isProse = (line) =>
+    line.trim() && ![FENCE, HEADING, RULE, QUOTE, ITEM].some((start) => start.test(line)) && !startsTable();
 
   while (at < lines.length) {
     const line = lines[at];
@@ -47,9 +51,13 @@ function blocks(lines, depth) {
       const [, indent, fence, language] = found;
       const closing = new RegExp(`^ *${fence[0]}{${fence.length},} *$`);
       at++;
-      const text = take((each) => !closing.test(each)).map((each) => outdented(each, indent.length)).join("\n");
+      const text = take((each) => !closing.test(each))
+        .map((each) => outdented(each, indent.length))
+        .join("\n");
       at++;
-      nodes.push(h(".snippet", h("header", h("span", language || "text"), copyButton("Copy code", text)), code(text, language)));
+      nodes.push(
+        h(".snippet", h("header", h("span", language || "text"), copyButton("Copy code", text)), code(text, language)),
+      );
     } else if ((found = HEADING.exec(line))) {
       nodes.push(h(`h${Math.min(found[1].length + 1, 6)}`, inline(found[2])));
       at++;
@@ -57,7 +65,15 @@ function blocks(lines, depth) {
       nodes.push(h("hr"));
       at++;
     } else if (QUOTE.test(line)) {
-      nodes.push(h("blockquote", blocks(take((each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, "")), depth + 1)));
+      nodes.push(
+        h(
+          "blockquote",
+          blocks(
+            take((each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, "")),
+            depth + 1,
+          ),
+        ),
+      );
     } else if ((found = ITEM.exec(line))) {
       const [, indent, start] = found;
       const list = h(start ? "ol" : "ul", { start });
@@ -70,8 +86,14 @@ function blocks(lines, depth) {
       nodes.push(list);
     } else if (startsTable()) {
       const head = cells(line);
-      const sides = cells(lines[at + 1]).map((rule) => (!rule.endsWith(":") ? "left" : rule[0] === ":" ? "center" : "right"));
-      const row = (tag, texts) => h("tr", texts.map((text, n) => h(tag, { style: { textAlign: sides[n] } }, inline(text))));
+      const sides = cells(lines[at + 1]).map((rule) =>
+        !rule.endsWith(":") ? "left" : rule[0] === ":" ? "center" : "right",
+      );
+      const row = (tag, texts) =>
+        h(
+          "tr",
+          texts.map((text, n) => h(tag, { style: { textAlign: sides[n] } }, inline(text))),
+        );
       at += 2;
       const body = take((each) => each.includes("|")).map((each) => row("td", cells(each)));
       nodes.push(h(".scrolls", { tabindex: 0 }, h("table", h("thead", row("th", head)), h("tbody", body))));
@@ -80,8 +102,14 @@ function blocks(lines, depth) {
   return nodes;
 }
 
-const outdented = (line, width) => (line[0] === "\t" && width ? line.slice(1) : line.slice(Math.min(width, line.search(/[^ ]|$/))));
-const cells = (line) => line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+const outdented = (line, width) =>
+  line[0] === "\t" && width ? line.slice(1) : line.slice(Math.min(width, line.search(/[^ ]|$/)));
+const cells = (line) =>
+  line
+    .trim()
+    .replace(/^\||(?<!\\)\|$/g, "")
+    .split(/(?<!\\)\|/)
+    .map((cell) => cell.trim().replaceAll("\\|", "|"));
 
 function inline(text, depth = 0) {
   if (depth > MAX_DEPTH || text.length > MAX_PARAGRAPH) return text;
@@ -94,7 +122,14 @@ function inline(text, depth = 0) {
     if (g.url) nodes.push(link(g.url, g.image ? `Image: ${g.label || g.url}` : inline(g.label || g.url, depth + 1)));
     else if (g.bare || g.angled) nodes.push(link(g.bare ?? g.angled, g.bare ?? g.angled));
     else if (g.literal) nodes.push(h("code", g.literal));
-    else nodes.push(g.escaped ?? inner("strong", g.strong ?? g.strong2) ?? inner("em", g.em ?? g.em2) ?? inner("s", g.struck) ?? h("br"));
+    else
+      nodes.push(
+        g.escaped ??
+          inner("strong", g.strong ?? g.strong2) ??
+          inner("em", g.em ?? g.em2) ??
+          inner("s", g.struck) ??
+          h("br"),
+      );
   }
   return [...nodes, text.slice(at)];
 }

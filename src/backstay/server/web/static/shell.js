@@ -36,7 +36,11 @@ export function shell(main) {
   );
 
   const menu = iconButton("Menu", "menu", () => setOpen(menu.ariaExpanded !== "true"));
-  const offline = h(".notice.warn.offline", { role: "status", hidden: true }, "The server cannot be reached. Trying again…");
+  const offline = h(
+    ".notice.warn.offline",
+    { role: "status", hidden: true },
+    "The server cannot be reached. Trying again…",
+  );
   const node = h(
     ".shell",
     { onkeydown: ({ key }) => key === "Escape" && setOpen(false) },
@@ -77,23 +81,38 @@ function threadLine({ id, title }) {
   const name = title || "Untitled";
   const link = marked(h("a.clip", { href: path`#/chat/${id}`, title: name }, name));
   const rename = () =>
-    dialog("Rename thread", field("Title", h("input", { name: "title", value: title, required: true, maxlength: 200 })), {
-      confirm: "Rename",
-      async submit(data) {
-        const renamed = await patch(path`/threads/${id}`, { title: data.get("title") });
-        tell("renamed", renamed);
+    dialog(
+      "Rename thread",
+      field("Title", h("input", { name: "title", value: title, required: true, maxlength: 200 })),
+      {
+        confirm: "Rename",
+        async submit(data) {
+          const renamed = await patch(path`/threads/${id}`, { title: data.get("title") });
+          tell("renamed", renamed);
+        },
       },
-    });
+    );
   const drop = () =>
-    dialog("Delete this thread?", h("p", `“${name}” and what was remembered from it go for good. Its actions stay done, and can no longer be undone.`), {
-      confirm: "Delete",
-      kind: "danger",
-      async submit() {
-        await remove(path`/threads/${id}`);
-        if (location.hash === link.hash) location.hash = "#/chat";
+    dialog(
+      "Delete this thread?",
+      h(
+        "p",
+        `“${name}” and what was remembered from it go for good. Its actions stay done, and can no longer be undone.`,
+      ),
+      {
+        confirm: "Delete",
+        kind: "danger",
+        async submit() {
+          await remove(path`/threads/${id}`);
+          if (location.hash === link.hash) location.hash = "#/chat";
+        },
       },
-    });
-  return h("li", link, me.can.run && [iconButton(`Rename ${name}`, "edit", rename), iconButton(`Delete ${name}`, "trash", drop)]);
+    );
+  return h(
+    "li",
+    link,
+    me.can.run && [iconButton(`Rename ${name}`, "edit", rename), iconButton(`Delete ${name}`, "trash", drop)],
+  );
 }
 
 function switchTheme() {

@@ -11,6 +11,7 @@ export class Turn {
   prompt = null;
   #replies = new Map();
   #calls = new Map();
+  #streaming = null;
 
   /** An attachment has a `name`, and once it is stored an `href`. `attachments` are those of a prompt that is to come as an event. */
   constructor(attachments = []) {
@@ -32,14 +33,17 @@ export class Turn {
   }
 
   addEvent(event) {
-    const open = () => [...this.#replies.values()].at(-1);
     const set = (reply, text, reasoning) => reply && Object.assign(reply, { text, reasoning }).draw();
+    const settle = (text, reasoning = "", next = null) => (
+      set(this.#streaming, text, reasoning),
+      (this.#streaming = next)
+    );
     const reply = this.#replies.get(event.attempt);
     switch (event.type) {
       case "message_sent":
         return this.#say(event.text, this.prompt === null ? this.attachments : []);
       case "attempt_started":
-        return this.#reply(event.id);
+        return settle("", "", this.#reply(event.id));
       case "text_delta":
       case "reasoning_delta":
         reply[event.type === "text_delta" ? "text" : "reasoning"] += event.text;
@@ -47,9 +51,9 @@ export class Turn {
       case "reset":
         return set(reply, "", "");
       case "replied":
-        return set(open(), event.text, event.reasoning);
+        return settle(event.text, event.reasoning);
       case "attempt_failed":
-        return set(open(), event.kept, "");
+        return settle(event.kept);
       case "call_started":
         return this.#call(event.call, event.tool, event.arguments, event.child);
       case "progress":
@@ -58,14 +62,17 @@ export class Turn {
       case "call_failed":
         return this.#end(event.call, event.tool, event.outcome ?? "ok", event.result, event.arguments);
       case "note":
-        if (event.kind === "crashed") this.node.append(notice("plain", "The server stopped here. The run was picked up from its journal."));
+        if (event.kind === "crashed")
+          this.node.append(notice("plain", "The server stopped here. The run was picked up from its journal."));
     }
   }
 
   #say(text, attachments) {
     if (this.prompt === null) [this.prompt, this.attachments] = [text, attachments];
     const chip = ({ name, href, media_type: type }) =>
-      href && type.startsWith("image/") ? h("img", { src: href, alt: name }) : h(href ? "a.chip" : "span.chip", { href, download: href && name }, icon("file"), h("span.clip", name));
+      href && type.startsWith("image/")
+        ? h("img", { src: href, alt: name })
+        : h(href ? "a.chip" : "span.chip", { href, download: href && name }, icon("file"), h("span.clip", name));
     this.node.append(h(".said", h(".actions", attachments.map(chip)), text && h("p.text", text)));
   }
 
@@ -93,9 +100,18 @@ export class Turn {
     if (this.#calls.has(id)) return this.#calls.get(id); // after a crash, an idempotent call starts again
     const [state, result] = [h("span", badge("running")), h("div")];
     const summary = [h("code", tool), h("small.clip", visible(gist(given))), state];
-    const node = fold(summary, given && code(pretty(given), "json"), result, child && h("a", { href: path`#/runs/${child}` }, "The subagent's timeline"));
+    const node = fold(
+      summary,
+      given && code(pretty(given), "json"),
+      result,
+      child && h("a", { href: path`#/runs/${child}` }, "The subagent's timeline"),
+    );
     let output = "";
-    this.#calls.set(id, { state, result, progress: (text) => fill(result, code((output = (output + text).slice(-4000)))) });
+    this.#calls.set(id, {
+      state,
+      result,
+      progress: (text) => fill(result, code((output = (output + text).slice(-4000)))),
+    });
     this.node.append(node);
     return this.#calls.get(id);
   }
@@ -109,6 +125,12 @@ export class Turn {
 
 /** A call's first arguments, to tell it from its neighbours while it is folded. */
 export function gist(given) {
-  const lines = pretty(given).split("\n", 5).slice(1).filter((line) => line !== "}");
-  return lines.map((line) => line.trim().replace(/^"([^"]*)":/, "$1:")).join(" ").slice(0, 160);
+  const lines = pretty(given)
+    .split("\n", 5)
+    .slice(1)
+    .filter((line) => line !== "}");
+  return lines
+    .map((line) => line.trim().replace(/^"([^"]*)":/, "$1:"))
+    .join(" ")
+    .slice(0, 160);
 }

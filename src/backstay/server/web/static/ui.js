@@ -25,7 +25,8 @@ export function guarded(action, onError = (error) => toast(error.message, "bad")
   return async (event) => {
     const control = event.currentTarget;
     event.preventDefault();
-    if (control.ariaBusy) return;
+    // The second half of a double click could land on the next approval, which has moved up into this one's place.
+    if (control.ariaBusy || event.detail > 1) return;
     control.ariaBusy = "true";
     try {
       await action(event);
@@ -54,14 +55,23 @@ let fields = 0;
 export function field(label, control, hint = "") {
   control.id = `field-${++fields}`;
   if (hint) control.setAttribute("aria-describedby", `${control.id}-hint`);
-  return h(".field", h("label", { for: control.id }, label), control, hint && h("small", { id: `${control.id}-hint` }, hint));
+  return h(
+    ".field",
+    h("label", { for: control.id }, label),
+    control,
+    hint && h("small", { id: `${control.id}-hint` }, hint),
+  );
 }
 
 /** `choices` are values, or pairs of a value and its label. */
 export function select(attributes, choices) {
   const pairs = choices.map((each) => (Array.isArray(each) ? each : [each, each]));
   const value = pairs.some(([each]) => each === attributes.value) ? attributes.value : undefined;
-  return h("select", { ...attributes, value }, pairs.map(([each, label]) => h("option", { value: each }, label)));
+  return h(
+    "select",
+    { ...attributes, value },
+    pairs.map(([each, label]) => h("option", { value: each }, label)),
+  );
 }
 
 export function searchBox(label, search) {
@@ -77,7 +87,13 @@ export function searchBox(label, search) {
 export function form(content, buttons, submit) {
   const problem = h("p.notice.bad", { role: "alert" });
   const send = ({ target }) => (fill(problem), submit(new FormData(target)));
-  return h("form.stack", { onsubmit: guarded(send, (error) => fill(problem, error.message)) }, content, problem, h(".actions", buttons));
+  return h(
+    "form.stack",
+    { onsubmit: guarded(send, (error) => fill(problem, error.message)) },
+    content,
+    problem,
+    h(".actions", buttons),
+  );
 }
 
 /** A modal dialog. With `confirm` it is a form, which closes once `submit` has succeeded. */
@@ -85,7 +101,12 @@ export function dialog(title, content, { confirm, submit, kind = "primary", wide
   const close = () => node.close();
   const buttons = [button(confirm ? "Cancel" : "Close", close), confirm && h(`button.${kind}`, confirm)];
   const body = form(content, buttons, async (data) => (await submit(data), close()));
-  const node = h(wide ? "dialog.wide" : "dialog", { "aria-label": title, onclose: () => node.remove() }, h("h2", title), body);
+  const node = h(
+    wide ? "dialog.wide" : "dialog",
+    { "aria-label": title, onclose: () => node.remove() },
+    h("h2", title),
+    body,
+  );
   document.body.append(node);
   node.showModal();
   return node;
@@ -93,14 +114,26 @@ export function dialog(title, content, { confirm, submit, kind = "primary", wide
 
 export function page(title, about, actions, ...content) {
   document.title = `${title} · Backstay`;
-  return h(".page", h("header", h("div", h("h1", title), about && h("p.muted", about)), h(".actions", actions)), content);
+  return h(
+    ".page",
+    h("header", h("div", h("h1", title), about && h("p.muted", about)), h(".actions", actions)),
+    content,
+  );
 }
 
 export const section = (title, ...content) => h("section.stack", { "aria-label": title }, h("h2", title), content);
 export const fold = (summary, ...content) => h("details", h("summary", summary), h(".stack", content));
 export const notice = (tone, ...content) => h(`.notice.${tone}`, content);
-export const facts = (...parts) => h("span.facts", parts.filter(Boolean).map((part) => h("span", part)));
-export const stats = (values) => h("dl.stats", Object.entries(values).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+export const facts = (...parts) =>
+  h(
+    "span.facts",
+    parts.filter(Boolean).map((part) => h("span", part)),
+  );
+export const stats = (values) =>
+  h(
+    "dl.stats",
+    Object.entries(values).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 export const empty = (symbol, title, text, action) => h(".empty", icon(symbol), h("h2", title), h("p", text), action);
 export const loading = () => h(".loading", { role: "progressbar", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
 
@@ -124,7 +157,12 @@ export function paged(load, render, whenEmpty, list = h("ul.list")) {
       fill(list, cursor ? [...list.children] : [], items.map(render));
       fill(node, list.children.length ? list : whenEmpty(), next && button("Show more", () => show(next), "quiet"));
     } catch (error) {
-      if (turn === latest) fill(node, cursor && list, failure(error, () => show(cursor)));
+      if (turn === latest)
+        fill(
+          node,
+          cursor && list,
+          failure(error, () => show(cursor)),
+        );
     }
   }
   node.reload = () => show();
@@ -132,9 +170,18 @@ export function paged(load, render, whenEmpty, list = h("ul.list")) {
   return node;
 }
 
+export const WHOSE = [
+  ["", "Everyone's"],
+  ["mine", "Mine"],
+];
+
 /** Selects that keep their values in the address, so a filtered page can be reloaded and shared. */
 export const filters = (query, choices) =>
   Object.entries(choices).map(([name, options]) => {
-    const onchange = ({ target }) => (location.hash = `${location.hash.split("?")[0]}?${new URLSearchParams({ ...query, [name]: target.value, by: name })}`);
-    return select({ "aria-label": name === "everyone" ? "Whose" : words(name), "data-focus": query.by === name, value: query[name], onchange }, options);
+    const onchange = ({ target }) =>
+      (location.hash = `${location.hash.split("?")[0]}?${new URLSearchParams({ ...query, [name]: target.value, by: name })}`);
+    return select(
+      { "aria-label": words(name), "data-focus": query.by === name, value: query[name], onchange },
+      options,
+    );
   });

@@ -12,20 +12,36 @@ const ABOUT = {
 };
 
 const line = (item, ...more) =>
-  h(".change", h("div", h("strong", item.target || item.tool), " ", item.target && h("small", item.tool)), item.reason && h("p.muted", item.reason), item.diff && diff(item.diff), more);
+  h(
+    ".change",
+    h("div", h("strong", item.target || item.tool), " ", item.target && h("small", item.tool)),
+    item.reason && h("p.muted", item.reason),
+    item.diff && diff(item.diff),
+    more,
+  );
 const group = (title, items, draw = (item) => line(item)) => items.length > 0 && section(title, items.map(draw));
 
 /** `route` is that of a run or an action. */
 export async function reverse(verb, route, onDone) {
   const plan = await post(`${route}/${verb}`, { dry_run: true });
   const places = [...new Map(plan.conflicts.map((item) => [item.target, item])).values()];
-  const choice = (n, value, label) => h("label.choice", h("input", { type: "radio", name: n, value, required: true }), label);
+  const choice = (n, value, label) =>
+    h("label.choice", h("input", { type: "radio", name: n, value, required: true }), label);
   const conflict = (item, n) =>
-    line(item, h("fieldset", { "aria-label": `What to do with ${item.target}` }, choice(n, "skip", "Leave it as it is"), choice(n, "force", "Overwrite it. What is overwritten is kept.")));
+    line(
+      item,
+      h(
+        "fieldset",
+        { "aria-label": `What to do with ${item.target}` },
+        choice(n, "skip", "Leave it as it is"),
+        choice(n, "force", "Overwrite it. What is overwritten is kept."),
+      ),
+    );
   const possible = verb === "rewind" || plan.reverted.length + places.length > 0;
   const content = [
     h("p.muted", possible ? ABOUT[verb] : `There is nothing to ${verb}.`),
-    places.length > 0 && notice("warn", `${count(places.length, "conflict")} to settle. Nothing changes until you choose.`),
+    places.length > 0 &&
+      notice("warn", `${count(places.length, "conflict")} to settle. Nothing changes until you choose.`),
     group("Conflicts", places, conflict),
     group("Will change", plan.reverted),
     group("Cannot be reversed", plan.irreversible),
@@ -35,7 +51,12 @@ export async function reverse(verb, route, onDone) {
     const chosen = (way) => places.filter((_, n) => data.get(n) === way).map(({ target }) => target);
     const report = await post(`${route}/${verb}`, { skip: chosen("skip"), force: chosen("force") });
     const done = `${count(report.reverted.length, "change")} ${verb === "redo" ? "redone" : "undone"}.`;
-    if (report.partial) dialog(`The ${verb} stopped part of the way`, [h("p", `${done} Ask again to go on.`), group("In the way", report.conflicts)], { wide: true });
+    if (report.partial)
+      dialog(
+        `The ${verb} stopped part of the way`,
+        [h("p", `${done} Ask again to go on.`), group("In the way", report.conflicts)],
+        { wide: true },
+      );
     else toast(done);
     onDone();
   }

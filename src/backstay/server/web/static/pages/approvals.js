@@ -6,7 +6,11 @@ import { empty, notice, page, toast } from "../ui.js";
 
 export default async function approvals({ signal }) {
   const cards = approvalCards((decided) => toast(`${words(decided.status)}: ${decided.tool}`));
-  const none = empty("approvals", "Nothing waits for you", "When an agent wants to do something that needs a person, it appears here.");
+  const none = empty(
+    "approvals",
+    "Nothing waits for you",
+    "When an agent wants to do something that needs a person, it appears here.",
+  );
   const more = notice("plain", "These are the oldest 200. More appear as you decide them.");
   async function look() {
     const { items, next } = await gather("/approvals", {}, 1);
@@ -18,5 +22,5 @@ export default async function approvals({ signal }) {
   }
   await look();
   keepLooking();
-  return page("Approvals", "Each is bound to the exact call shown. Its run waits for as long as it takes.", [], none, cards, more);
+  return page("Approvals", "What you approve is exactly the call that is shown.", [], none, cards, more);
 }

@@ -29,11 +29,17 @@ export default async function chat({ id, query, signal, reload }) {
   const filesButton = h("span");
   async function findFiles() {
     files = await all(`${route}/files`).catch(() => files);
-    fill(filesButton, files.length > 0 && button(count(files.length, "file"), () => showFiles(route, files), "quiet", "file"));
+    fill(
+      filesButton,
+      files.length > 0 && button(count(files.length, "file"), () => showFiles(route, files), "quiet", "file"),
+    );
   }
   if (id) findFiles();
 
-  const log = h(".log", messages.next && h("a.button.quiet", { href: path`#/chat/${id}?pages=${depth + 1}` }, "Show earlier messages"));
+  const log = h(
+    ".log",
+    messages.next && h("a.button.quiet", { href: path`#/chat/${id}?pages=${depth + 1}` }, "Show earlier messages"),
+  );
   const scroller = h(".scroller", log);
   keepAtEnd(scroller, log, depth === 1);
 
@@ -57,12 +63,19 @@ export default async function chat({ id, query, signal, reload }) {
   const ending = (run, turn) => footer(run, turn, { mine, reload, picked: box.picked });
   let queue = Promise.resolve();
   function watch(run, turn) {
-    const [cards, state] = [approvalCards(), h(".stack", active.length ? notice("plain", `Queued: ${run.title}`) : loading())];
+    const [cards, state] = [
+      approvalCards(),
+      h(
+        ".stack",
+        active.length > 0 && notice("plain", `Queued: ${run.title}`),
+        run.reason?.endsWith("_missing") ? notice("warn", run.message) : loading(),
+      ),
+    ];
     place(turn, cards, state);
     box.setBusy(active.push(run.id));
     function onEvent(event) {
       turn.addEvent(event);
-      if (event.type === "run_started") cards.show([]), fill(state, loading());
+      if (event.type === "run_started") (cards.show([]), fill(state, loading()));
     }
     function onRun(now) {
       cards.show(now.approvals);
@@ -84,12 +97,22 @@ export default async function chat({ id, query, signal, reload }) {
     if (!run || !unfinished(run)) place(turn, run && ending(run, turn));
   }
   // A run that failed before it read its prompt has no messages, and must not vanish.
-  if (runs[0] && !turns.has(runs[0].id) && ["failed", "stopped"].includes(runs[0].status) && !runs[0].usage.steps) watch(runs[0], new Turn());
+  if (runs[0] && !turns.has(runs[0].id) && ["failed", "stopped"].includes(runs[0].status) && !runs[0].usage.steps)
+    watch(runs[0], new Turn());
   for (const run of runs.filter(unfinished).reverse()) watch(run, new Turn(turns.get(run.id)?.attachments));
 
-  if (!agents.length && !id) return empty("agents", "There is no agent yet", "Start the server with --app, or make an agent here.", h("a.button", { href: "#/agents" }, "Go to agents"));
+  if (!agents.length && !id)
+    return empty(
+      "agents",
+      "There is no agent yet",
+      "Start the server with --app, or make an agent here.",
+      h("a.button", { href: "#/agents" }, "Go to agents"),
+    );
   if (!id) log.append(welcome(agents, box));
-  const locked = notice("plain", me.can.run ? `This is ${thread?.caller?.id}'s thread, so you can only read it.` : "Your role lets you read, but not start runs.");
+  const locked = notice(
+    "plain",
+    me.can.run ? "This thread is not yours, so you can only read it." : "Your role lets you read, but not start runs.",
+  );
   return h(id ? ".chat" : ".chat.fresh", h("header", title, filesButton), scroller, h(".dock", mine ? box : locked));
 }
 
@@ -98,7 +121,10 @@ function turnsOf(messages, route) {
   const turns = new Map();
   for (const message of messages) {
     if (!turns.has(message.run)) turns.set(message.run, new Turn());
-    const attachments = message.attachments.map((each, n) => ({ ...each, href: url(`${route}/messages/${message.index}/attachments/${n}`) }));
+    const attachments = message.attachments.map((each, n) => ({
+      ...each,
+      href: url(`${route}/messages/${message.index}/attachments/${n}`),
+    }));
     turns.get(message.run).addMessage({ ...message, attachments });
   }
   return turns;
@@ -106,10 +132,20 @@ function turnsOf(messages, route) {
 
 function welcome(agents, box) {
   const about = h("p.muted");
-  const describe = () => fill(about, agents.find(({ name }) => name === box.picked().agent).description || "Every step is journalled, so you can inspect it and undo it.");
+  const describe = () =>
+    fill(
+      about,
+      agents.find(({ name }) => name === box.picked().agent).description ||
+        "Every step is journalled, so you can inspect it and undo it.",
+    );
   box.addEventListener("change", describe);
   describe();
-  return h(".welcome", h("img", { src: "static/icon.svg", alt: "", width: 44, height: 44 }), h("h2", "What needs doing?"), about);
+  return h(
+    ".welcome",
+    h("img", { src: "static/icon.svg", alt: "", width: 44, height: 44 }),
+    h("h2", "What needs doing?"),
+    about,
+  );
 }
 
 function keepAtEnd(scroller, log, atEnd) {
@@ -124,40 +160,73 @@ function keepAtEnd(scroller, log, atEnd) {
 }
 
 function showFiles(route, files) {
-  const download = (file) => h("a.button", { href: url(`${route}/file`, { path: file.path }), download: file.path.split("/").pop(), "aria-label": `Download ${file.path}` }, "Download");
-  dialog("Files of this thread", h("ul.list", files.map((file) => row(file.path, facts(when(file.at)), download(file)))));
+  const download = (file) =>
+    h(
+      "a.button",
+      {
+        href: url(`${route}/file`, { path: file.path }),
+        download: file.path.split("/").pop(),
+        "aria-label": `Download ${file.path}`,
+      },
+      "Download",
+    );
+  dialog(
+    "Files of this thread",
+    h(
+      "ul.list",
+      files.map((file) => row(file.path, facts(when(file.at)), download(file))),
+    ),
+  );
 }
 
 function footer(run, turn, { mine, reload, picked }) {
   const route = path`/runs/${run.id}`;
-  const thumbs = [[1, "Good answer", "up"], [0, "Bad answer", "down"]].map(([score, label, symbol]) => {
+  const thumbs = [
+    [1, "Good answer", "up"],
+    [0, "Bad answer", "down"],
+  ].map(([score, label, symbol]) => {
     const rate = async (correction) => mark(await post(`${route}/feedback`, { score, correction }));
     const correct = async () => {
       const text = h("textarea", { rows: 4, value: (await get(`${route}/feedback`)).correction });
-      dialog("What should it have done?", field("Correction", text, "Optional. It is evidence for improving the agent's skills."), {
-        confirm: "Send feedback",
-        submit: () => rate(text.value.trim() || undefined),
-      });
+      dialog(
+        "What should it have done?",
+        field("Correction", text, "Optional. It is evidence for improving the agent's skills."),
+        {
+          confirm: "Send feedback",
+          submit: () => rate(text.value.trim() || undefined),
+        },
+      );
     };
     return iconButton(label, symbol, score ? () => rate() : correct);
   });
-  const mark = ({ score }) => thumbs.forEach((thumb, n) => (thumb.ariaPressed = String(score !== null && score >= 0.5 === (n === 0))));
+  const mark = ({ score }) =>
+    thumbs.forEach((thumb, n) => (thumb.ariaPressed = String(score !== null && score >= 0.5 === (n === 0))));
 
   async function retry(prompt) {
     const uploads = [];
-    for (const each of turn.attachments) uploads.push(each.id ?? (await upload(each.name, await (await fetch(each.href)).blob())).id);
+    for (const each of turn.attachments)
+      uploads.push(each.id ?? (await upload(each.name, await (await fetch(each.href)).blob())).id);
     const fork = await post(`${route}/fork`);
     await post("/runs", { agent: run.agent, model: picked().model, prompt, uploads, thread: fork.id });
     location.hash = path`#/chat/${fork.id}`;
     toast("This is a new thread. The earlier one is kept.");
   }
   const edit = () =>
-    dialog("Edit and retry", field("Message", h("textarea", { name: "prompt", rows: 5, required: true, value: turn.prompt }), "It runs in a copy of the thread up to this turn. What the turn changed is not undone."), {
-      confirm: "Retry",
-      submit: (data) => retry(data.get("prompt")),
-    });
+    dialog(
+      "Edit and retry",
+      field(
+        "Message",
+        h("textarea", { name: "prompt", rows: 5, required: true, value: turn.prompt }),
+        "It runs in a copy of the thread up to this turn. What the turn changed is not undone.",
+      ),
+      {
+        confirm: "Retry",
+        submit: (data) => retry(data.get("prompt")),
+      },
+    );
 
-  const resume = mine && run.status !== "cancelled" && button("Resume", async () => (await post(`${route}/resume`), reload()));
+  const resume =
+    mine && run.status !== "cancelled" && button("Resume", async () => (await post(`${route}/resume`), reload()));
   const node = h(
     "footer",
     turn.answer && copyButton("Copy answer", turn.answer),
@@ -167,10 +236,18 @@ function footer(run, turn, { mine, reload, picked }) {
   );
   // A long thread would otherwise ask for every turn's feedback at once.
   const seen = new IntersectionObserver((entries) => {
-    if (entries.some((each) => each.isIntersecting)) seen.disconnect(), get(`${route}/feedback`).then(mark, () => {});
+    if (entries.some((each) => each.isIntersecting)) (seen.disconnect(), get(`${route}/feedback`).then(mark, () => {}));
   });
   if (mine) seen.observe(node);
   const tone = { failed: "bad", stopped: "warn", cancelled: "plain" }[run.status];
-  const structured = run.status === "completed" && !turn.answer && run.output && h("pre", h("code", JSON.stringify(run.output, null, 2)));
-  return [structured, tone && notice(tone, h("span.grow", h("strong", `${words(run.status)}. `), run.message), resume), node];
+  const structured =
+    run.status === "completed" &&
+    !turn.answer &&
+    run.output &&
+    h("pre", h("code", JSON.stringify(run.output, null, 2)));
+  return [
+    structured,
+    tone && notice(tone, h("span.grow", h("strong", `${words(run.status)}. `), run.message), resume),
+    node,
+  ];
 }

@@ -5,10 +5,32 @@ import { code } from "../code.js";
 import { fill, h, icon } from "../dom.js";
 import { count, duration, number, pretty, tokens, usd, visible, when, words } from "../format.js";
 import { gist } from "../turn.js";
-import { badge, button, dialog, facts, failure, field, fold, loading, notice, page, row, section, stats } from "../ui.js";
+import {
+  badge,
+  button,
+  dialog,
+  facts,
+  failure,
+  field,
+  fold,
+  loading,
+  notice,
+  page,
+  row,
+  section,
+  stats,
+} from "../ui.js";
 import { reverse } from "../undo.js";
 
-const SYMBOLS = { message: "chat", model: "agents", call: "runs", approval: "approvals", crash: "warning", resume: "redo", end: "check" };
+const SYMBOLS = {
+  message: "chat",
+  model: "agents",
+  call: "runs",
+  approval: "approvals",
+  crash: "warning",
+  resume: "redo",
+  end: "check",
+};
 const LABELS = { message: "Message", crash: "The process died", resume: "Resumed", end: "Ended" };
 
 export default async function runPage({ id, signal, reload }) {
@@ -26,7 +48,9 @@ export default async function runPage({ id, signal, reload }) {
       run.agent,
       run.caller.id && `for ${run.caller.id}`,
       when(run.created_at),
-      run.parent ? h("a", { href: path`#/runs/${run.parent}` }, "Parent run") : h("a", { href: path`#/chat/${run.thread}` }, "Open the chat"),
+      run.parent
+        ? h("a", { href: path`#/runs/${run.parent}` }, "Parent run")
+        : h("a", { href: path`#/chat/${run.thread}` }, "Open the chat"),
     );
     const { usage } = run;
     const content = page(
@@ -44,7 +68,14 @@ export default async function runPage({ id, signal, reload }) {
         Elapsed: duration(new Date(run.updated_at) - new Date(run.created_at)),
       }),
       section("Timeline", steps),
-      actions.length > 0 && section("Actions", h("ul.list", actions.map((action) => actionLine(action, mayChange, reload)))),
+      actions.length > 0 &&
+        section(
+          "Actions",
+          h(
+            "ul.list",
+            actions.map((action) => actionLine(action, mayChange, reload)),
+          ),
+        ),
     );
     fill(node, content);
     return run;
@@ -53,20 +84,31 @@ export default async function runPage({ id, signal, reload }) {
   if (unfinished(await draw())) {
     let timer;
     const soon = () => (timer ??= setTimeout(() => ((timer = null), signal.aborted || draw().catch(() => {})), 500));
-    follow(id, signal, (event) => event.id && soon(), () => {}).catch((error) => fill(node, failure(error, reload)));
+    follow(
+      id,
+      signal,
+      (event) => event.id && soon(),
+      () => {},
+    ).catch((error) => fill(node, failure(error, reload)));
   }
   return node;
 }
 
 function controls(run, actions, reload) {
   const route = path`/runs/${run.id}`;
-  if (unfinished(run)) return button("Cancel the run", async () => (await post(`${route}/cancel`), reload()), "plain", "stop");
+  if (unfinished(run))
+    return button("Cancel the run", async () => (await post(`${route}/cancel`), reload()), "plain", "stop");
   const fork = async () => (location.hash = path`#/chat/${(await post(`${route}/fork`)).id}`);
   return [
     ["stopped", "failed"].includes(run.status) && !run.parent && button("Resume", () => resume(run, reload), "primary"),
-    actions.some(({ status }) => status !== "undone") && button("Undo", () => reverse("undo", route, reload), "plain", "undo"),
-    actions.some(({ status }) => status.endsWith("undone")) && button("Redo", () => reverse("redo", route, reload), "plain", "redo"),
-    !run.parent && [button("Rewind", () => reverse("rewind", route, reload), "plain", "rewind"), button("Fork", fork, "plain", "fork")],
+    actions.some(({ status }) => status !== "undone") &&
+      button("Undo", () => reverse("undo", route, reload), "plain", "undo"),
+    actions.some(({ status }) => status.endsWith("undone")) &&
+      button("Redo", () => reverse("redo", route, reload), "plain", "redo"),
+    !run.parent && [
+      button("Rewind", () => reverse("rewind", route, reload), "plain", "rewind"),
+      button("Fork", fork, "plain", "fork"),
+    ],
   ];
 }
 
@@ -85,7 +127,12 @@ function actionLine(action, mayChange, reload) {
   const verb = action.status === "undone" ? "redo" : "undo";
   const control = button(words(verb), () => reverse(verb, path`/actions/${action.id}`, reload), "quiet", verb);
   control.ariaLabel = `${words(verb)} ${action.tool} ${action.targets[0] ?? ""}`.trim();
-  return row(action.targets.join(", ") || action.tool, facts(action.tool, action.agent, when(action.at)), badge(action.status), mayChange && control);
+  return row(
+    action.targets.join(", ") || action.tool,
+    facts(action.tool, action.agent, when(action.at)),
+    badge(action.status),
+    mayChange && control,
+  );
 }
 
 /** A list whose `load()` brings it up to date. A step that has not changed keeps its node, and so stays open. */
@@ -93,7 +140,10 @@ function timeline(run) {
   const [node, drawn] = [h("ol.timeline"), new Map()];
   node.load = async () => {
     const steps = await all(path`/runs/${run}/timeline`);
-    const longest = Math.max(0.001, ...steps.filter(({ kind }) => kind !== "approval").map(({ seconds }) => seconds ?? 0));
+    const longest = Math.max(
+      0.001,
+      ...steps.filter(({ kind }) => kind !== "approval").map(({ seconds }) => seconds ?? 0),
+    );
     const lines = steps.map((step) => {
       const key = JSON.stringify(step);
       if (!drawn.has(key)) drawn.set(key, stepLine(run, step));
@@ -109,30 +159,54 @@ function stepLine(run, step) {
   const { kind, name, status, input, output, child } = step;
   const timed = ["model", "call", "approval"].includes(kind);
   const isCall = kind === "call" || kind === "approval";
-  const label = LABELS[kind] ?? (kind === "call" ? h("code", name) : kind === "approval" ? ["Approval of ", h("code", name)] : kind === "model" ? name : words(name));
+  const label =
+    LABELS[kind] ??
+    (kind === "call"
+      ? h("code", name)
+      : kind === "approval"
+        ? ["Approval of ", h("code", name)]
+        : kind === "model"
+          ? name
+          : words(name));
   const summary = [
     h("span.symbol", icon(child ? "fork" : (SYMBOLS[kind] ?? "file"))),
     h("strong", label),
     status && status !== "ok" && badge(status),
-    h("small.clip.grow", visible(isCall ? gist(input ?? "") : (output || input || "").slice(0, 160))),
-    facts(tokens(step) > 0 && count(tokens(step), "token"), step.usd > 0 && usd(step.usd), timed && step.seconds !== null && duration(step.seconds * 1000)),
+    h(
+      "small.clip.grow",
+      visible(isCall ? gist(input ?? "") : (output || input || "").trim().split("\n", 1)[0].slice(0, 160)),
+    ),
+    facts(
+      tokens(step) > 0 && count(tokens(step), "token"),
+      step.usd > 0 && usd(step.usd),
+      timed && step.seconds !== null && duration(step.seconds * 1000),
+    ),
     h("span.span", { "aria-hidden": "true" }, timed && kind !== "approval" && h("i")),
   ];
   const part = (title, text, language) => text && [h("small", title), code(language ? pretty(text) : text, language)];
   const nested = child && h(".stack", loading());
   const details = fold(
     summary,
-    facts(new Date(step.at).toLocaleString(), tokens(step) > 0 && `${number(step.input_tokens)} tokens in, ${number(step.output_tokens)} out`),
+    facts(
+      new Date(step.at).toLocaleString(),
+      tokens(step) > 0 && `${number(step.input_tokens)} tokens in, ${number(step.output_tokens)} out`,
+    ),
     part(isCall ? "Arguments" : kind === "model" ? "Reasoning" : "Text", input, isCall ? "json" : ""),
     part(kind === "model" ? "Reply" : isCall ? "Result" : "Text", output),
-    step.step && h(".actions", button("What the model saw", () => showPrompt(run, step.step))),
+    step.step &&
+      h(
+        ".actions",
+        button("What the model saw", () => showPrompt(run, step.step)),
+      ),
     nested,
   );
   const loadChild = () =>
-    timeline(child).load().then(
-      (list) => fill(nested, h("a", { href: path`#/runs/${child}` }, "The subagent's run"), list),
-      (error) => fill(nested, failure(error, loadChild)),
-    );
+    timeline(child)
+      .load()
+      .then(
+        (list) => fill(nested, h("a", { href: path`#/runs/${child}` }, "The subagent's run"), list),
+        (error) => fill(nested, failure(error, loadChild)),
+      );
   if (child) details.addEventListener("toggle", () => details.open && loadChild());
   return h(`li.is-${kind}`, details);
 }
@@ -148,7 +222,12 @@ async function showPrompt(run, step) {
       each.attachments.map(({ name, size }) => h("small", `With ${name}, ${number(size)} bytes`)),
     );
   const content = [
-    facts(prompt.model, Object.entries(prompt.estimate).map(([kind, size]) => `${kind} ≈ ${number(size)}`).join(", ") + " tokens"),
+    facts(
+      prompt.model,
+      Object.entries(prompt.estimate)
+        .map(([kind, size]) => `${kind} ≈ ${number(size)}`)
+        .join(", ") + " tokens",
+    ),
     prompt.instructions && h(".change", h("strong", "Instructions"), code(prompt.instructions)),
     fold(count(prompt.tools.length, "tool"), code(JSON.stringify(prompt.tools, null, 2), "json")),
     prompt.output_schema && fold("Output schema", code(JSON.stringify(prompt.output_schema, null, 2), "json")),

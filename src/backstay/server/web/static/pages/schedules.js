@@ -4,7 +4,11 @@ import { h } from "../dom.js";
 import { exactly, when } from "../format.js";
 import { badge, button, dialog, empty, facts, field, iconButton, page, paged, row, select } from "../ui.js";
 
-const MISSED = [["once", "Run once for them all"], ["skip", "Skip them"], ["all", "Run each of them"]];
+const MISSED = [
+  ["once", "Run once for them all"],
+  ["skip", "Skip them"],
+  ["all", "Run each of them"],
+];
 
 export default async function schedules() {
   function line(schedule) {
@@ -20,14 +24,27 @@ export default async function schedules() {
     return row(
       h("p.clamp", prompt),
       [
-        facts(schedule.agent, cron ? [h("code", cron), ` in ${schedule.tz}`] : `once, ${exactly(schedule.at)}`, next && !paused && ["next ", when(next)], last && h("a", { href: path`#/runs/${last}` }, "Last run")),
+        facts(
+          schedule.agent,
+          cron ? [h("code", cron), ` in ${schedule.tz}`] : `once, ${exactly(schedule.at)}`,
+          next && !paused && ["next ", when(next)],
+          last && h("a", { href: path`#/runs/${last}` }, "Last run"),
+        ),
         schedule.message && h("p.notice.warn", schedule.message),
       ],
       badge(paused ? "paused" : next ? "active" : "finished"),
-      me.can.run && [(paused || next) && button(paused ? "Resume" : "Pause", toggle), iconButton(`Delete: ${prompt.slice(0, 60)}`, "trash", drop)],
+      me.can.run && [
+        (paused || next) && button(paused ? "Resume" : "Pause", toggle),
+        iconButton(`Delete: ${prompt.slice(0, 60)}`, "trash", drop),
+      ],
     );
   }
-  const none = () => empty("schedules", "No schedules yet", "Have an agent start by itself: every morning, every hour, or once at a set time.");
+  const none = () =>
+    empty(
+      "schedules",
+      "No schedules yet",
+      "Have an agent start by itself: every morning, every hour, or once at a set time.",
+    );
   const list = paged((cursor) => get("/schedules", { cursor }), line, none);
   const create = me.can.run && button("New schedule", () => add(list.reload), "primary", "plus");
   return page("Schedules", "Each tick starts exactly one run, however many workers there are.", create, list);
@@ -38,10 +55,21 @@ async function add(onAdded) {
   const here = Intl.DateTimeFormat().resolvedOptions().timeZone;
   const repeating = h(
     "fieldset.columns",
-    field("Cron expression", h("input.mono", { name: "cron", required: true, value: "0 9 * * 1-5" }), "Minute, hour, day, month, weekday."),
-    field("Time zone", select({ name: "tz", value: here }, [...new Set([here, "UTC", ...Intl.supportedValuesOf("timeZone")])])),
+    field(
+      "Cron expression",
+      h("input.mono", { name: "cron", required: true, value: "0 9 * * 1-5" }),
+      "Minute, hour, day, month, weekday.",
+    ),
+    field(
+      "Time zone",
+      select({ name: "tz", value: here }, [...new Set([here, "UTC", ...Intl.supportedValuesOf("timeZone")])]),
+    ),
   );
-  const once = h("fieldset", { hidden: true, disabled: true }, field("Time", h("input", { type: "datetime-local", name: "at", required: true }), `In ${here}.`));
+  const once = h(
+    "fieldset",
+    { hidden: true, disabled: true },
+    field("Time", h("input", { type: "datetime-local", name: "at", required: true }), `In ${here}.`),
+  );
   const swap = () => [repeating, once].forEach((each) => (each.hidden = each.disabled = !each.disabled));
   const content = [
     field("Agent", select({ name: "agent", required: true }, agents)),
@@ -49,7 +77,11 @@ async function add(onAdded) {
     field("When", select({ onchange: swap }, ["Repeatedly", "Once"])),
     repeating,
     once,
-    field("If ticks are missed", select({ name: "missed" }, MISSED), "They are missed while no server or worker is running."),
+    field(
+      "If ticks are missed",
+      select({ name: "missed" }, MISSED),
+      "They are missed while no server or worker is running.",
+    ),
   ];
   async function submit(data) {
     const { at, ...rest } = Object.fromEntries(data);
