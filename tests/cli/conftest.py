@@ -92,6 +92,7 @@ def project(tmp_path, monkeypatch):
     (folder / "pyproject.toml").touch()
     (folder / "shop.py").write_text(SHOP.read_text())
     monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))  # or the developer's own skills would be found
     monkeypatch.delenv("VIRTUAL_ENV", raising=False)
     return folder
 

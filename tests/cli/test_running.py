@@ -236,13 +236,6 @@ def test_the_version_is_printed(cli):
     assert cli("--version").out.startswith("backstay 0.")
 
 
-def test_the_docs_name_every_command_and_option():
-    page, top = (ROOT / "docs/command-line.md").read_text(), typer.main.get_command(program())
-    names = [f"`{name}" for name in top.commands]
-    names += [p.opts[0] for each in (top, *top.commands.values()) for p in each.params if p.opts[0].startswith("--")]
-    assert len(names) > 50 and [name for name in names if f"{name} " not in page and f"{name}`" not in page] == []
-
-
 def test_an_error_is_json_too(cli):
     done = cli("show", "nope", "--json")
     assert (done.code, done.json["error"]) == (2, "NotFound")

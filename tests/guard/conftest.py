@@ -4,6 +4,9 @@ import pytest
 
 from backstay import Runtime
 from tests.guard.shop import Shop
+from tests.postgres import chosen_store, postgres_server, postgres_store
+
+__all__ = ["chosen_store", "postgres_server", "postgres_store"]
 
 
 @pytest.fixture

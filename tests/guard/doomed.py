@@ -1,4 +1,4 @@
-"""Runs that a real process starts and dies in: `python -m tests.guard.doomed SCENE FOLDER`.
+"""Runs that a real process starts and dies in: `python -m tests.guard.doomed SCENE FOLDER STORE`.
 
 A scene gives an agent and its runtime's settings. `die` kills the first process, and does nothing in the test's own.
 """
@@ -93,5 +93,5 @@ def stage(scene, folder):
 
 if __name__ == "__main__":
     agent, settings = stage(sys.argv[1], Path(sys.argv[2]))
-    Runtime(Path(sys.argv[2]) / "agents.db", **settings).start(agent, "Go", run_id="r")
+    Runtime(sys.argv[3], **settings).start(agent, "Go", run_id="r")
     time.sleep(60)

@@ -11,11 +11,11 @@ from tests.guard.shop import approved, outcomes, until
 
 
 @pytest.fixture
-def after_crash(tmp_path, runtime):
+def after_crash(tmp_path, store, runtime):
     """Play a scene in a process until it is killed, and open the runtime that takes over."""
 
     def take_over(scene, **more):
-        command = [sys.executable, "-m", "tests.guard.doomed", scene, tmp_path]
+        command = [sys.executable, "-m", "tests.guard.doomed", scene, tmp_path, store]
         assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
         agent, settings = stage(scene, tmp_path)
         return runtime(agent, **settings, **more)

@@ -10,6 +10,7 @@ from backstay import Agent, Budget, Caller, DefinitionError, Hook, Memory, Price
 from backstay.context.tokens import estimate
 from backstay.journal import memories
 from backstay.testing import ScriptedModel, call
+from tests.postgres import sqlite_only
 from tests.runtime.stage import outcomes, results, scripted
 
 ANN = Scope(caller="ann", agent="agent")
@@ -121,10 +122,11 @@ def test_undo_brings_back_nothing_of_a_deleted_thread(rt):
 DOOMED = """
 import os, signal, sys
 from backstay import Agent, Memory, Runtime
-from backstay.journal.sqlite import SqliteStore
+from backstay.journal.opening import store_at
 from backstay.testing import ScriptedModel, call
 
-write = SqliteStore.write
+kind = type(store_at(sys.argv[1]))
+write = kind.write
 
 async def fatal(self, work, **how):
     result = await write(self, work, **how)
@@ -132,7 +134,7 @@ async def fatal(self, work, **how):
         os.kill(os.getpid(), signal.SIGKILL)
     return result
 
-SqliteStore.write = fatal
+kind.write = fatal
 model = ScriptedModel([call("remember", text="Ann drinks oolong"), "Done"])
 Runtime(sys.argv[1]).run(Agent("agent", model=model, memory=Memory()), "Go", caller="ann", run_id="r")
 """
@@ -226,6 +228,7 @@ def test_a_resume_does_not_bring_back_what_was_forgotten(rt):
     assert [item.text for item in rt.memory.list()] == ["Done"]
 
 
+@sqlite_only
 def test_deleting_a_thread_removes_all_that_came_from_it_and_from_its_subagents(rt, store):
     child = scripted(call("remember", text="walrus fact"), "walrus answer", name="child", memory=Memory())
     run = rt.run(scripted(call("child", task="walrus task"), "Done", tools=[child], memory=Memory()), "walrus")

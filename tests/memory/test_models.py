@@ -10,6 +10,7 @@ import pytest
 from backstay import AsyncRuntime, BadKey, DefinitionError, Memory, Model, ModelError, Scope, Search
 from tests.components import missing
 from tests.models.server import Server, error
+from tests.postgres import sqlite_only
 from tests.runtime.stage import parrot
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -26,6 +27,7 @@ def folder():
 
 
 @pytest.mark.parametrize("by_name", [True, False])
+@sqlite_only
 def test_a_local_model_finds_by_meaning_what_was_added_without_it(runtime, store, folder, by_name):
     plain, rt = runtime(), runtime(search=Search(embeddings=MINILM if by_name else folder))
     texts = ["I adopted a puppy", "The invoice is overdue", "We flew to Lisbon", "word " * 5000]

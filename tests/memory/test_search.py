@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from backstay import AsyncRuntime, Caller, InvalidInput, NotAllowed, NotFound, Scope
 from benchmarks.memory import recalls
 from tests.components import shared
+from tests.postgres import sqlite_only
 
 
 def found(rt, query, scope="ann", **options):
@@ -139,6 +140,7 @@ def test_a_callers_view_has_only_their_scopes(rt):
     assert len(rt.memory.list()) == 6
 
 
+@sqlite_only
 def test_a_forgotten_item_is_in_no_result_and_nowhere_in_the_files(rt, store):
     _, id, _ = add(rt, "Hello", "My password is xylophone", "Noted", source="chat")
     assert len(found(rt, "xylophone")) == 3

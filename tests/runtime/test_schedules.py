@@ -129,7 +129,7 @@ def test_the_rules_for_missed_ticks(late, owed):
 
 def test_the_command_manages_them(store, tmp_path):
     (tmp_path / "app.py").write_text(
-        "from backstay import Agent\nfrom backstay.testing import ScriptedModel\na = Agent('a', model=ScriptedModel([]))"
+        "import backstay.testing\na = backstay.Agent('a', model=backstay.testing.ScriptedModel([]))"
     )
 
     def command(*words):

@@ -82,6 +82,9 @@ CREATE TABLE records (
     key INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT NOT NULL, tenant TEXT NOT NULL, id TEXT NOT NULL,
     parent TEXT NOT NULL, state TEXT NOT NULL, due REAL, thread TEXT, value BLOB NOT NULL, UNIQUE (kind, id, tenant)
 ) STRICT;
+CREATE INDEX threads_of_tenant ON threads (tenant);
+CREATE INDEX runs_of_tenant ON runs (tenant);
+CREATE INDEX runs_of_agent ON runs (tenant, caller, agent);
 CREATE INDEX records_of_parent ON records (kind, tenant, parent);
 CREATE INDEX records_by_state ON records (kind, state);
 CREATE INDEX records_due ON records (kind, due) WHERE due IS NOT NULL;

@@ -146,7 +146,9 @@ class AsyncSchedules(Facet):
         def write(db: Connection) -> Plan:
             plan = self._find(db, id)
             due = _next(plan, clock.now()) if plan.paused and plan.cron else plan.due
-            return _put(db, plan, paused=False, due=due, message="")
+            who = self._viewer if self._viewer and self._viewer.is_same(plan.asked.caller) else plan.asked.caller
+            asked = msgspec.structs.replace(plan.asked, caller=who)  # with the roles that they have now
+            return _put(db, plan, asked=asked, paused=False, due=due, message="")
 
         return _view(await (await self._opening.engine()).store.write(write))
 
