@@ -19,7 +19,7 @@ async def test_no_request_gets_a_server_error_and_every_answer_fits_its_schema(s
     # Real ids take requests past the look-up. What would remove them for the later requests gets made-up ones.
     real = ", ".join(f'"path.{name}" = "{id}"' for name, id in things.items())
     (tmp_path / "schemathesis.toml").write_text(
-        f'[[operations]]\nexclude-method = "DELETE"\nparameters = {{ {real}, "query.wait" = 0, "body.agent" = "desk" }}\n'
+        f'[[operations]]\nexclude-method = "DELETE"\nparameters = {{ {real}, "query.wait" = 0 }}\n'
     )
     options = {
         "--checks": "not_a_server_error,response_schema_conformance,content_type_conformance",
