@@ -5,6 +5,7 @@ with the server's share or without it. Linux only.
 """
 
 import argparse
+import functools
 import os
 import signal
 import subprocess
@@ -66,16 +67,17 @@ def through_queue(server, model, url, workers, runs):
     return steps / wall, (ours * 1000 / steps, theirs * 1000 / steps), written / steps / 1000
 
 
+@functools.cache
+def sample(server, contender, mode, size):
+    with server.database() as url, samples.scratch() as folder:
+        before = cpu(server.process.pid)
+        figures = contender.run(mode, size, folder, ["env", f"BENCHMARK_POSTGRES={url}"])
+        return figures["cpu_s"], cpu(server.process.pid) - before
+
+
 def in_process(server, contender, mode, size):
     """Milliseconds a step in the process and in the server, whose share leaves out what a run of one step takes."""
-
-    def sample(mode, size):
-        with server.database() as url, samples.scratch() as folder:
-            before = cpu(server.process.pid)
-            figures = contender.run(mode, size, folder, ["env", f"BENCHMARK_POSTGRES={url}"])
-            return figures["cpu_s"], cpu(server.process.pid) - before
-
-    (_, opening), (own, served) = sample("steps", 1), sample(mode, size)
+    (_, opening), (own, served) = sample(server, contender, "steps", 1), sample(server, contender, mode, size)
     steps = size * (STEPS if mode == "many" else 1)
     return own * 1000 / steps, max(0, served - opening) * 1000 / steps
 
@@ -84,6 +86,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=2000, help=f"of {STEPS} steps, for each number of workers")
     parser.add_argument("--size", type=int, default=200, help="the steps of the one run, and the concurrent runs")
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4])
     options = parser.parse_args()
     CACHE.mkdir(parents=True, exist_ok=True)
     pythons = {"backstay": sys.executable, PEER: python_for(PEER)}
@@ -97,7 +100,7 @@ def main():
                 "| Workers | Steps a second | Workers' CPU a step | PostgreSQL's | WAL a step |\n|--:|--:|--:|--:|--:|"
             )
             queued = {}
-            for workers in (1, 2, 4):
+            for workers in options.workers:
                 rate, queued[workers], written = through_queue(server, model, url, workers, options.runs)
                 costs = " | ".join(f"{each:.2f} ms" for each in queued[workers])
                 print(f"| {workers} | {rate:.0f} | {costs} | {written:.1f} KB |", flush=True)
@@ -111,7 +114,7 @@ def main():
             }
         finally:
             model.kill()
-    rows["The same runs, ours through the queue"] = [queued[1], list(rows.values())[-1][1]]
+    rows["The same runs, ours through the queue"] = [queued[options.workers[0]], list(rows.values())[-1][1]]
     print("\n| CPU a step, process + PostgreSQL | Backstay | Pydantic AI with DBOS | Process | Both |")
     print("|---|--:|--:|--:|--:|")
     met = True

@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+from typer.testing import CliRunner
 
-from backstay import Agent, InvalidInput, WaitTimeout
+from backstay import Agent, InvalidInput, Runtime, WaitTimeout
+from backstay.cli.program import program
 from backstay.sandbox import Sandbox, ThreadFolders, file_tools, local
 from backstay.testing import ScriptedModel, call
 from tests.runtime.stage import parrot
@@ -104,3 +106,14 @@ def test_a_thread_that_has_used_no_folder_goes_anywhere(machine):
     with machine("a", agent=agent) as first:
         first.run(agent, "One", thread="chat")
     assert machine("b", agent=agent).run(agent, "Two", thread="chat").output == "Two"
+
+
+def test_a_thread_that_changed_files_on_sqlite_stays_with_the_machine_that_moved_it(machine, postgres_store, tmp_path):
+    with Runtime(tmp_path / "old.db", resources={Sandbox: ThreadFolders(tmp_path / "disk-a", local)}) as old:
+        old.run(writer, "Write", thread="chat")
+    to = f"{postgres_store}&machine=a&files={tmp_path}/a"
+    assert CliRunner().invoke(program(), ["migrate", "--store", str(tmp_path / "old.db"), to]).exit_code == 0
+    other = machine("b")
+    assert stays(other, run := other.start(writer, "Read", thread="chat"))
+    machine("a")
+    assert "mine" in other.wait(run, timeout=15).output
