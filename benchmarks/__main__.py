@@ -17,7 +17,7 @@ import sys
 from . import report, samples
 from .environments import python_for
 
-CONTENDERS = ["backstay", "backstay-limit", "langgraph", "pydantic-ai-dbos", "openai-agents", "floor"]
+CONTENDERS = ["backstay", "backstay-limit", "backstay-all", "langgraph", "pydantic-ai-dbos", "openai-agents", "floor"]
 # Each section's usual number of samples, and how to take the nth.
 SECTIONS = {
     "steps": (3, lambda contender, n: samples.steps(contender, 200)),

@@ -8,10 +8,11 @@ from . import workload
 
 
 @asynccontextmanager
-async def contender(*, price=None, usd=None, limits=()):
+async def contender(*, price=None, usd=None, toolsets=(), agent=None, **settings):
     model = Model("openai-chat:scripted", base_url=workload.BASE_URL, price=price)
-    agent = Agent("bench", model=model, tools=[tool(workload.step)], budget=Budget(steps=10_000, usd=usd))
-    async with AsyncRuntime(workload.STORE, agents=[agent], limits=limits) as runtime:
+    tools, budget = [tool(workload.step), toolsets], Budget(steps=10_000, usd=usd)
+    agent = Agent("bench", model=model, tools=tools, budget=budget, **agent or {})
+    async with AsyncRuntime(workload.STORE, agents=[agent], **settings) as runtime:
 
         async def run(run_id, prompt):
             return (await runtime.run(agent, prompt, run_id=run_id)).output

@@ -18,7 +18,7 @@ MAX_CHANGED = 200
 CUT_OFF = "Your last reply was cut off. Go on with the task."
 
 # The entries of an ordinary step. They change nothing but their run's turn and the ledger.
-STEP = (e.Attempted, e.Replied, e.CallStarted, e.CallEnded)
+STEP = (e.Attempted, e.Replied, e.CallStarted, e.CallEnded, e.Hooked)
 
 
 class CallState(msgspec.Struct, frozen=True):
