@@ -94,9 +94,6 @@ class FileHistory:
         ends = [] if days is None else [clock.now() - days * 86400]
         return await self._vault.release("at <= ?", ends, always_sweep=True) if self._folder.is_dir() else 0
 
-    def close(self) -> None:
-        """Nothing stays open between calls."""
-
 
 def _is_sandbox(key: Hashable) -> bool:
     base = sys.modules.get("backstay.sandbox.base")  # if it is not loaded, no tool can name it
