@@ -1,0 +1,55 @@
+"""All eight guarantees, where the features meet. BACKSTAY_TEST_SEEDS and BACKSTAY_TEST_STEPS make the walk longer."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.components import ROOT
+from tests.guarantees.faults import FAULTS
+from tests.guarantees.tour import Broken, Tour
+from tests.guarantees.world import SKILL, World
+from tests.postgres import postgres_server, postgres_store, sqlite_only, store  # noqa: F401
+
+SEEDS, STEPS = (int(os.environ.get(f"BACKSTAY_TEST_{name}", n)) for name, n in (("SEEDS", 1), ("STEPS", 100)))
+# The walk goes on until each of these has really happened.
+WANTED = "decide steer cancel kill interruption subagent compaction recall undo conflict rewind fork delete adopt"
+MOST = 1500
+pytestmark = pytest.mark.timeout(600)
+
+
+@contextlib.contextmanager
+def touring(folder, where, seed, fault=""):
+    world = World(folder, str(where))
+    world.skill.parent.mkdir(parents=True)
+    world.skill.write_bytes(SKILL)
+    command = [sys.executable, "-m", "tests.guarantees.world", folder, world.store, fault]
+    with world.runtime("none") as rt, world.runtime("own") as learner, contextlib.ExitStack() as stack:
+        for _ in range(1 if fault else 2):
+            workers = stack.enter_context(subprocess.Popen(command, cwd=ROOT, process_group=0))
+            stack.callback(os.killpg, workers.pid, signal.SIGKILL)
+        yield Tour(world, rt, learner, seed)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_every_guarantee_holds_through_a_walk_of_all_the_features(tmp_path, store, seed):  # noqa: F811
+    def untried(did):
+        return [each for each in WANTED.split() if not did[each]]
+
+    with touring(tmp_path, store, seed) as tour:
+        tour.walk(lambda did: did["steps"] >= STEPS and (not untried(did) or did["steps"] >= MOST))
+    print(dict(tour.did))
+    assert untried(tour.did) == []
+
+
+@sqlite_only
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_walk_catches_a_guarantee_that_is_broken_on_purpose(tmp_path, store, monkeypatch, fault):  # noqa: F811
+    guarantee, break_it = FAULTS[fault]
+    break_it(monkeypatch.setattr)
+    with touring(tmp_path, store, 0, fault) as tour, pytest.raises(Broken) as caught:
+        tour.walk(lambda did: did["steps"] >= MOST)
+    assert caught.value.guarantee == guarantee, caught.value

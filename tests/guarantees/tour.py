@@ -1,0 +1,303 @@
+"""A seeded walk through the public API, with workers dying beside it. A broken guarantee is named by its number."""
+
+import collections
+import contextlib
+import os
+import random
+import re
+import signal
+import time
+
+from backstay import ApprovalClosed, Budget, NotFound, RunAlreadyEnded, ThreadBusy, UndoConflict
+from backstay import events as ev
+from tests.guarantees.world import LIMIT, SKILL, WHOLE
+
+UNFINISHED = ("queued", "running", "waiting")
+PATIENCE = 90
+
+
+class Broken(AssertionError):
+    def __init__(self, guarantee, what):
+        super().__init__(f"Guarantee {guarantee} is broken: {what}")
+        self.guarantee = guarantee
+
+
+def require(guarantee, holds, what):
+    if not holds:
+        raise Broken(guarantee, what)
+
+
+class Tour:
+    def __init__(self, world, rt, learner, seed):
+        self.world, self.rt, self.learner, self.dice = world, rt, learner, random.Random(seed)
+        self.callers = {}  # by thread, of those that exist
+        self.every_caller = {}
+        self.runs = {}  # the thread of each run that was accepted
+        self.budgets, self.sent, self.heard = {}, collections.defaultdict(list), {}
+        self.allowed, self.cancelled, self.rewound = [], {}, set()
+        self.versions = [SKILL]
+        self.did = collections.Counter()
+
+    def walk(self, done):
+        """Until `done(self.did)`. Then everything is let finish, and is checked."""
+        weights = {"start": 5, "decide": 6, "steer": 2, "cancel": 1, "kill": 1, "trap": 1, "compact": 1, "recall": 2}
+        weights |= {"undo": 3, "rewind": 1, "fork": 1, "delete": 0.5, "learn": 1}
+        while not done(self.did):
+            self.did["steps"] += 1
+            (name,) = self.dice.choices(list(weights), list(weights.values()))
+            with contextlib.suppress(ThreadBusy, RunAlreadyEnded, ApprovalClosed):  # the workers got there first
+                self.did[name] += bool(getattr(self, name)())
+            self.check_memory()
+            time.sleep(self.dice.random() * 0.04)
+            if self.did["steps"] % 10 == 0 and (thread := self.quiet_thread()):
+                self.audit(thread)
+        self.settle(*self.callers)
+        for thread in self.callers:
+            self.audit(thread)
+        self.check_memory()
+        self.check_bills()
+
+    # Steps. Each returns whether it had anything to act on.
+
+    def start(self):
+        if len(self.callers) < 3:
+            self.add_thread(f"t{len(self.every_caller)}", f"caller-{len(self.every_caller)}")
+        thread, usd = self.dice.choice(list(self.callers)), self.dice.choice([None, None, 0.02])
+        return self.submit(thread, f"Task {self.dice.random()}", usd, self.dice.choice(["queue", "error", "cancel"]))
+
+    def decide(self):
+        for approval in (pending := self.rt.approvals()):
+            with contextlib.suppress(ApprovalClosed):
+                self.answer(approval)
+        return pending
+
+    def steer(self):
+        if run := self.pick(UNFINISHED):
+            self.rt.send(run, text := f"Note {self.dice.random()}")
+            self.sent[run.id].append(text)
+        return run
+
+    def cancel(self):
+        if (run := self.pick(UNFINISHED)) and self.rt.cancel(run).status == "cancelled":
+            self.cancelled[run.id] = len(self.effects(run.id))
+        return run
+
+    def kill(self):
+        if (workers := self.world.read("workers")) and workers[-1] not in self.world.read("killed"):
+            self.world.note("killed", *workers[-1])
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(workers[-1][0], signal.SIGKILL)
+                return True
+        return False
+
+    def trap(self):
+        """The next write kills its worker just after it has had its effect."""
+        (self.world.folder / "trap").touch()
+        return True
+
+    def compact(self):
+        return self.callers and self.rt.compact(self.dice.choice(list(self.callers))) is None
+
+    def recall(self):
+        thread = self.quiet_thread()
+        keys = thread and re.findall(r"(k\d{8}z) holds", " ".join(each.text for each in self.rt.messages(thread)))
+        if not keys:
+            return False
+        self.rt.compact(thread)
+        run = self.submit(thread, f"Recall {keys[0]}")
+        self.settle(thread)
+        if (run := self.rt.get(run)).status == "completed":
+            require(6, keys[0][::-1] in run.output, f"{keys[0]} cannot be recalled in {thread}")
+        return run.status == "completed"
+
+    def undo(self):
+        """Its files go, a person's stay, and a conflict changes nothing."""
+        if not ((thread := self.quiet_thread()) and (run := self.past_run(thread))):
+            return False
+        (self.world.files(thread) / f"person-{self.dice.random()}").write_text("by a person\n")
+        if (written := self.written(run) & self.tree(thread).keys()) and self.dice.random() < 0.4:
+            (self.world.files(thread) / min(written)).write_text("rewritten by a person\n")
+        before = self.tree(thread)
+        edited = any("person" in before[name] for name in written)
+        try:
+            self.rt.undo(run)
+        except UndoConflict:
+            require(5, edited and self.tree(thread) == before, f"the refused undo of {run} had no cause, or did harm")
+            self.did["conflict"] += 1
+            return True
+        require(5, not edited, f"undoing {run} overwrote a person's edit")
+        self.check_gone(thread, before, written)
+        if written and self.dice.random() < 0.5:
+            self.rt.redo(run)
+            require(5, self.tree(thread) == before, f"redoing {run} did not bring its files back")
+        return written
+
+    def rewind(self):
+        if not ((thread := self.quiet_thread()) and (run := self.past_run(thread))):
+            return False
+        self.audit(thread)
+        mine = [each for each, home in self.runs.items() if home == thread]
+        later, before = mine[mine.index(run) :], self.tree(thread)
+        self.rt.rewind(run, skip=True)
+        written = {name for each in later for name in self.written(each) if "person" not in before.get(name, "")}
+        self.check_gone(thread, before, written)
+        kept, had = self.rt.messages(thread), self.heard.pop(thread)
+        require(6, kept == had[: len(kept)], f"rewinding {run} changed what came before it")
+        self.rewound.update(later)
+        return True
+
+    def fork(self):
+        if len(self.callers) > 5 or not ((thread := self.quiet_thread()) and (run := self.past_run(thread))):
+            return False
+        self.add_thread(fork := self.rt.fork(run, thread=f"t{len(self.every_caller)}"), self.callers[thread])
+        kept = self.rt.messages(fork)
+        require(6, kept == self.rt.messages(thread)[: len(kept)], f"the fork of {run} has another conversation")
+        return True
+
+    def delete(self):
+        if thread := self.quiet_thread():
+            self.audit(thread)
+            self.rt.delete(thread)
+            del self.callers[thread]
+            for run in [each for each, home in self.runs.items() if home == thread]:
+                del self.runs[run]
+                with contextlib.suppress(NotFound):
+                    self.rt.start(self.world.chief, self.sent[run][0], run_id=run, caller=self.every_caller[thread])
+                    raise Broken(2, f"{run} was accepted again after its thread was deleted")
+        return thread
+
+    def learn(self):
+        """With no scorer nothing can be proven, so the skill changes only on a person's word."""
+        skill, learning = self.world.skill, self.learner.learning
+        proposals = learning.propose("manners", request=f"Add a rule, {self.dice.random()}.").proposals
+        require(7, skill.read_bytes() == self.versions[-1], "the skill changed with no evidence and nobody's word")
+        for proposal in (each for each in proposals if each.status == "waiting"):
+            if self.dice.random() < 0.3:
+                learning.reject(proposal.id, by="ops")
+                continue
+            learning.accept(proposal.id, by="ops")
+            self.versions.append(skill.read_bytes())
+            self.did["adopt"] += 1
+            if self.dice.random() < 0.5:
+                learning.rollback("manners", by="ops")
+                self.versions.pop()
+        require(7, skill.read_bytes() == self.versions[-1], "a rejection or a rollback left other bytes")
+        return proposals
+
+    # Checks
+
+    def audit(self, thread):
+        """Of a thread with nothing unfinished."""
+        said = " ".join(each.text for each in self.rt.messages(thread))
+        for id in (each for each, home in self.runs.items() if home == thread):
+            run, effects = self.rt.get(id), self.effects(id)
+            events = list(self.events(id))
+            self.did["compaction"] += any(isinstance(each, ev.Note) and each.kind == "compacted" for each in events)
+            self.did["subagent"] += any(each.run != id for each in events)
+            self.did["interruption"] += len(run.interrupted)
+            self.did[str(run.status)] += 1
+            require(1, run.status != "failed" or run.reason != "internal_error", run.message)
+            if run.status == "completed":
+                require(8, run.output.endswith(WHOLE), f"{id} completed with {run.output!r}")
+                lost = [text for text in self.sent[id] if text not in said and id not in self.rewound]
+                require(1, not lost, f"{id} never heard {lost}")
+            else:
+                require(8, run.reason and run.message, f"{id} is {run.status}, and does not say why")
+            require(2, len({each[:2] for each in effects}) == len(effects), f"a call ran twice: {effects}")
+            require(3, len(effects) == self.cancelled.get(id, len(effects)), f"{id} acted after it was cancelled")
+            refunds = [cents for _, _, name, cents in effects if name == "refund"]
+            unasked = collections.Counter(refunds) - collections.Counter(n for run, n in self.allowed if run == id)
+            require(3, not unasked, f"{id} refunded {list(unasked)} with no approval")
+            known = {(each.run, each.call) for each in [*run.interrupted, *events] if is_told(each)}
+            require(8, {each[:2] for each in effects} <= known, f"{id} had an effect that it does not report")
+            require(4, run.usage.usd <= (self.budgets[id] or LIMIT), f"{id} spent {run.usage.usd}")
+
+    def check_memory(self):
+        for thread in self.callers:
+            now, had = self.rt.messages(thread), self.heard.get(thread, [])
+            require(6, now[: len(had)] == had, f"{thread} has lost messages")
+            self.heard[thread] = now
+
+    def check_bills(self):
+        billed = collections.Counter()
+        for thread, usd in self.world.read("bills"):
+            # A subagent's thread is named after the run above it. A request for a summary names no thread.
+            billed[self.every_caller.get(thread.partition("-")[0])] += usd
+        counted = {caller: self.rt.usage(caller=caller).usd for caller in self.every_caller.values()}
+        for caller, usd in counted.items():
+            require(4, billed[caller] - 1e-6 <= usd <= LIMIT, f"{caller} was billed {billed[caller]}, not {usd}")
+        require(4, billed.total() - 1e-6 <= sum(counted.values()), "more was billed than was counted")
+
+    def check_gone(self, thread, before, written):
+        expected = {name: text for name, text in before.items() if name not in written}
+        require(5, self.tree(thread) == expected, f"in {thread}, {sorted(written)} should have gone, and nothing else")
+
+    # The rest
+
+    def add_thread(self, thread, caller):
+        self.callers[thread] = self.every_caller[thread] = caller
+        with contextlib.suppress(NotFound):
+            return self.rt.messages(thread)
+        return self.rt.create_thread(id=thread, caller=caller)
+
+    def submit(self, thread, prompt, usd=None, if_busy="queue"):
+        id = f"{thread}-{len(self.budgets)}"
+        self.budgets[id] = usd
+        how = {"run_id": id, "thread": thread, "caller": self.callers[thread], "budget": Budget(usd=usd)}
+        self.rt.start(self.world.chief, prompt, **how, if_busy=if_busy)
+        self.runs[id] = thread
+        self.sent[id].append(prompt)
+        return id
+
+    def answer(self, approval):
+        if (luck := self.dice.random()) < 0.25:
+            return self.rt.deny(approval, by="ops")
+        edited = {"cents": self.dice.randrange(10**9)} if luck < 0.5 and "cents" in approval.arguments else None
+        self.rt.approve(approval, by="ops", args=edited)
+        return self.allowed.append((approval.run, (edited or approval.arguments).get("cents")))
+
+    def settle(self, *threads):
+        deadline = time.monotonic() + PATIENCE
+        while busy := [id for id, home in self.runs.items() if home in threads and self.status(id) in UNFINISHED]:
+            require(1, time.monotonic() < deadline, f"{[self.rt.get(id) for id in busy]} never ended")
+            self.decide()
+            time.sleep(0.02)
+
+    def status(self, id):
+        try:
+            return self.rt.get(id).status
+        except NotFound:
+            raise Broken(1, f"{id} was accepted, and is gone") from None
+
+    def quiet_thread(self):
+        if thread := self.callers and self.dice.choice(list(self.callers)):
+            self.settle(thread)
+            self.check_memory()
+        return thread
+
+    def pick(self, statuses):
+        found = [each for each in self.rt.runs() if each.status in statuses and each.id in self.runs]
+        return found and self.dice.choice(found)
+
+    def past_run(self, thread):
+        found = [each for each, home in self.runs.items() if home == thread and each not in self.rewound]
+        return found and self.dice.choice(found[-3:])
+
+    def events(self, id):
+        yield from self.rt.events(id)
+        for child in self.rt.runs(parent=id):
+            yield from self.events(child.id)
+
+    def effects(self, id):
+        return [each for each in self.world.read("effects") if each[0].partition("~")[0] == id]
+
+    def written(self, id):
+        started = (each for each in self.events(id) if isinstance(each, ev.CallStarted) and each.tool == "write_file")
+        return {re.search(r"\d+\.txt", str(each.arguments))[0] for each in started}
+
+    def tree(self, thread):
+        return {path.name: path.read_text() for path in self.world.files(thread).iterdir()}
+
+
+def is_told(each):
+    return isinstance(each, ev.CallFinished) or not isinstance(each, ev.Event)
