@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from backstay import Agent, AsyncRuntime, Model, Price, Rule, Rules, Runtime, Use, ask_user, tool
+from backstay import Agent, AsyncRuntime, Catalog, Model, Price, Rule, Rules, Runtime, Use, ask_user, tool
 
 
 def log(name, line):
@@ -58,5 +58,7 @@ judge = Agent("judge", model=MODEL, output=Verdict)
 agents = [careful, judge]
 resources = {Till: lambda run: Till()}
 rt = Runtime(agents=[clerk], resources=resources, on_end=lambda run: log("ended", run.id))
+catalog = Catalog(models={"own": MODEL}, tools=[refund, jot, ship])
+studio = Runtime("studio.db", resources=resources, catalog=catalog)
 rules = Rules(Rule("deny", tool="jot", reason="no notes"), Rule("ask", tool="refund", approvers="boss"))
 ruled = AsyncRuntime("ruled.db", agents=[clerk], resources=resources, policy=rules)

@@ -36,6 +36,8 @@ def test_a_conversation_shows_markdown_diffs_and_cost_and_is_continued_later(cha
     assert "\x1b[1mmade" in child.before and r"Vec<T> <br> \u202e \x1b]0;title\x07" in child.before
     enter(child, "/cots")
     child.expect("Did you mean '/cost'")
+    enter(child, "/undo the last one")
+    child.expect("takes no words")
     enter(child, "/cost")
     child.expect(r"1 message, 220 tokens")
     enter(child, "two\x1b\rlines")

@@ -1,15 +1,14 @@
 import json
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-import typer.main
 
 from backstay import Agent, Runtime
-from backstay.cli.program import program
 from backstay.core.output import SUBMIT
 from tests.cli.conftest import Done, Stall, call, lines, process, until
-from tests.components import ROOT
 
 APP = ("--app", "shop:rt")
 SECRET = "sk-ant-api03-" + "Zq8" * 20
@@ -247,3 +246,10 @@ def test_a_thread_is_exported_to_a_file_by_its_own_id_or_a_runs(cli, model):
     printed = cli("export", "t").out.splitlines()
     assert printed and list(map(json.loads, printed)) == list(map(json.loads, lines("t.jsonl")))
     assert cli("export", "t", "--output", "no/such/folder").code in (1, 2)
+
+
+def test_a_command_loads_no_other_and_the_help_cuts_no_summary_short(cli):
+    code = "import sys; from backstay.cli.program import program; program('runs'); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "backstay.cli.looking" in loaded and not loaded & {"backstay.cli.chat", "backstay.learning"}
+    assert "...\n" not in cli("--help").out.partition("Commands:")[2]

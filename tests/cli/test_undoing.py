@@ -103,7 +103,7 @@ def test_an_apps_undo_functions_and_its_policy_apply(cli, model):
     app, boss = ["--app", "shop:ruled"], ["--role", "boss"]
     asked = cli("run", *app, "Go").id("approval")
     cli("approve", asked, *app, *boss)
-    assert "not loaded" in cli("undo", "--store", "ruled.db", "--yes").err
+    assert "agent is not loaded" in cli("undo", "--store", "ruled.db", "--yes").err
     assert "does not let" in cli("undo", *app, "--yes").err and lines("refunds") == ["5 till"]
     assert cli("undo", *app, *boss, "--yes").code == 0 and lines("refunds") == ["5 till", "-5 till"]
 

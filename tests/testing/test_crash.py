@@ -19,6 +19,7 @@ from backstay import (
     ask_user,
     tool,
 )
+from backstay.core.toolset import Kit, Toolset
 from backstay.guard.gate import Gate
 from backstay.loop.seams import Allowed
 from backstay.testing import ScriptedModel, call, crash_test
@@ -253,3 +254,23 @@ def test_a_forgotten_reset_is_pointed_out():
 def test_misuse_is_refused(arguments, message):
     with pytest.raises(DefinitionError, match=message):
         crash_test(sender(mailer([], approval=True)), "Go", **arguments)
+
+
+def test_by_default_nobody_approves_the_repeat_of_a_call_that_was_not_watched():
+    sent = []
+
+    class Server(Toolset):
+        """As with an MCP server, its tools are not known before a run."""
+
+        async def _open(self, stretch):
+            kit = Kit()
+            kit.tools = [mailer(sent)]
+            return kit
+
+    def insist(request):
+        results = [message for message in request.messages if message.role == "tool"]
+        return call("send", to="ann") if not results or results[-1].outcome == "interrupted" else "Done."
+
+    agent = Agent("a", model=ScriptedModel(insist), tools=[Server()])
+    runs = crash_test(agent, "Go", reset=sent.clear, check=lambda run: len(sent) <= 1)
+    assert any(run.interrupted for run in runs.values())

@@ -1,14 +1,14 @@
-"""Finds the agent for a command: one of `--app`, or the built-in one."""
+"""Finds the agent for a command: one of `--app`, the built-in one, or a stored one."""
 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from backstay import Run, Runtime
+from backstay import Agent, Run, Runtime
 from backstay.cli import apps, models
 from backstay.cli.apps import App
 from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, parsed
-from backstay.cli.stored import Stored, full_id
+from backstay.cli.stored import Stored, agent_of, full_id
 from backstay.core.errors import DefinitionError, InvalidInput, ThreadBusy
 from backstay.core.model import Models
 from backstay.models import revive
@@ -25,7 +25,7 @@ def for_new_run(common: Common, start: StartOptions, model: ModelOptions) -> tup
             raise InvalidInput("--context is for an agent of your own. Name it with --app.")
         from backstay.cli import builtin
 
-        app = builtin.app(settings, Path.cwd(), start.agent, model.model)
+        app = builtin.named(settings, Path.cwd(), start.agent, model.model)
         return app, models.chosen(model, app.profiles, app.agent.model) or app.agent.model
     context = None if start.context is None else parsed("--context", start.context)
     app = App(settings, apps.choose(settings, start.agent), context, profiles_for(model))
@@ -36,14 +36,11 @@ def for_run(
     common: Common, settings: Settings, run: Run, was: Stored, model: ModelOptions
 ) -> tuple[App, Models | None]:
     """The agent that can continue a run, and the model to give it if the stored one will not do."""
-    family, _, name = run.agent.partition("-")
-    if run.agent in settings.agents:
-        lacks_secrets = was.model is not None and revive(was.model) is None
-        app = App(settings, settings.agents[run.agent], profiles=profiles_for(model, anyway=lacks_secrets))
-    elif family == BUILT_IN and isinstance(was.context, dict) and "folder" in was.context and was.model:
-        from backstay.cli import builtin
-
-        app = builtin.app(settings, Path(was.context["folder"]), name or None, was.model[0]["name"])
+    lacks_secrets = was.model is not None and revive(was.model) is None
+    if agent := _agent_in(settings, run, was):
+        app = App(settings, agent, profiles=profiles_for(model, anyway=lacks_secrets))
+    elif found := _built_in(settings, run, was, model):
+        app = found
     else:
         how = dataclasses.replace(common, app="MODULE:NAME").command("resume", run.id)
         raise DefinitionError(
@@ -55,8 +52,27 @@ def for_run(
     if earlier is None and model.model is None:
         how = common.command("resume", run.id, "--model", "NAME")
         raise DefinitionError(f"The model of run {run.id} has a secret, which was not stored. Give it again: {how}")
-    lacking = earlier if was.model and revive(was.model) is None else None
-    return app, models.chosen(model, app.profiles, earlier or own) or lacking
+    return app, models.chosen(model, app.profiles, earlier or own) or (earlier if lacks_secrets else None)
+
+
+def _agent_in(settings: Settings, run: Run, was: Stored) -> Agent | None:
+    if was.definition is None:
+        return settings.agents.get(run.agent)
+    with apps.looking(settings, agents=True) as rt:
+        return agent_of(rt, was.definition)
+
+
+def _built_in(settings: Settings, run: Run, was: Stored, model: ModelOptions) -> App | None:
+    """For a run that began without `--app`. One that the server or a schedule began has no model of its own."""
+    from backstay.cli import builtin
+
+    family, _, variant = (BUILT_IN if was.definition else run.agent).partition("-")
+    if family != BUILT_IN or not isinstance(was.context, dict) or "folder" not in was.context:
+        return None
+    name = was.model[0]["name"] if was.model else model.model
+    app = builtin.app(settings, Path(was.context["folder"]), variant or None, name)
+    agent = _agent_in(app.settings, run, was)
+    return dataclasses.replace(app, agent=agent) if agent else None
 
 
 def profiles_for(model: ModelOptions, *, anyway: bool = False) -> dict[str, Models]:

@@ -52,12 +52,19 @@ def load(common: Common) -> Settings:
 
 
 def choose(settings: Settings, name: str | None) -> Agent:
+    """One of the app's agents, or else a stored one."""
     if name in settings.agents or (name is None and len(settings.agents) == 1):
         return settings.agents[name or next(iter(settings.agents))]
-    if not settings.agents:
+    known = list(settings.agents)
+    if settings.catalog:
+        with contextlib.suppress(NotFound), looking(settings, agents=True) as rt:  # there may be no store yet
+            known = [each.name for each in rt.agents.list()]
+            if name in known:
+                return rt.agents.load(name)
+    if not known:
         raise DefinitionError("The app has no agents. List them in Runtime(agents=[...]), or point --app at one.")
-    wrong = f"The app has no agent {name!r}.{nearest(name, settings.agents)} " if name else ""
-    raise DefinitionError(f"{wrong}Choose one with --agent: {', '.join(settings.agents)}.")
+    wrong = f"There is no agent {name!r}.{nearest(name, known)} " if name else ""
+    raise DefinitionError(f"{wrong}Choose one with --agent: {', '.join(known)}.")
 
 
 def store_of(settings: Settings) -> Path | str:
@@ -77,7 +84,8 @@ def opened(settings: Settings, drive: Drive) -> Iterator[Runtime]:
 @contextlib.contextmanager
 def looking(settings: Settings, *, agents: bool = False) -> Iterator[Runtime]:
     """It drives no run, takes no callback that is due, and makes no store. An undo needs the `agents`' tools."""
-    settings = dataclasses.replace(settings, callbacks={}, agents=settings.agents if agents else {})
+    settings = dataclasses.replace(settings, callbacks={})
+    settings = settings if agents else dataclasses.replace(settings, agents={}, catalog=None)
     with contextlib.ExitStack() as stack:
         if isinstance(path := store_of(settings), str):
             asyncio.run(_require(path))

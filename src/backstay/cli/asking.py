@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from backstay import Approval, Runtime
-from backstay.cli.options import Decider, parsed
+from backstay.cli.options import Common, Decider, parsed
 from backstay.cli.printing import note, safe, when
 from backstay.core.errors import ApprovalClosed, InvalidInput, NotAllowed
 from backstay.guard.commands import is_simple
@@ -61,6 +61,13 @@ def ask(rt: Runtime, approval: Approval) -> bool:
 
 def confirm(question: str) -> bool:
     return choose(f"{question} [y]es, [n]o", "yes", "no") == "yes"
+
+
+def go_ahead(common: Common, question: str) -> bool:
+    """For a command that has `--yes`, and was not given it."""
+    if common.json or not can_ask():
+        raise InvalidInput("Nothing was changed: there is no terminal to ask in. To go ahead, add --yes.")
+    return confirm(question)
 
 
 def choose(question: str, *words: str) -> str:

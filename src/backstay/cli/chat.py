@@ -9,10 +9,9 @@ from typing import Annotated
 from backstay import Budget, Run, Runtime
 from backstay.cli import agents, apps, asking, following, models, undoing
 from backstay.cli.apps import App
-from backstay.cli.options import BudgetOptions, Common, Decider, ModelOptions, StartOptions, flag
+from backstay.cli.options import BudgetOptions, Common, Decider, ModelOptions, Prompt, StartOptions, flag
 from backstay.cli.piped import prompt_from
 from backstay.cli.printing import console, count, note, spent
-from backstay.cli.running import Prompt
 from backstay.cli.stored import full_id, last_changed, stored, take_up
 from backstay.core.budget import DEFAULT_STEPS
 from backstay.core.errors import BackstayError, InvalidInput, NotFound
@@ -129,12 +128,15 @@ class Chat:
         raise EOFError
 
     def _take(self, line: str) -> None:
-        if line[:9].lower() == "/compact ":
-            self.compact(line[9:].strip())
+        word, *rest = line.split(maxsplit=1) or [""]
+        if word.lower() == "/compact":
+            self.compact(*rest)
+        elif word.lower() in COMMANDS:
+            if rest:  # sent as a message, it would have the model try to do the command's work
+                raise InvalidInput(f"{word} takes no words after it. Nothing was done or sent.")
+            COMMANDS[word.lower()](self)
         elif line.startswith("/") and line[1:].isalpha():
-            if line.lower() not in COMMANDS:
-                raise InvalidInput(f"There is no command {line}.{nearest(line, COMMANDS)} /help lists them.")
-            COMMANDS[line.lower()](self)
+            raise InvalidInput(f"There is no command {line}.{nearest(line, COMMANDS)} /help lists them.")
         elif line:
             self.send(line)
 

@@ -100,6 +100,7 @@ def _models(app: Settings, options: ModelOptions) -> Iterator[Finding]:
 
     found = settings.load(Path.cwd(), quiet=True)
     own = [member.model for agent in app.agents.values() for member in agent._family()]
+    own += app.catalog.models.values() if app.catalog else ()
     bases = own if own and options.model is None else [found.model_for(options.model)]
     links = [link for base in bases for link in models.links(models.chosen(options, found.profiles, base) or base)]
     for number, link in enumerate(links):

@@ -12,9 +12,8 @@ from typer import Argument
 from backstay import Prompt, Run, Usage
 from backstay import events as ev
 from backstay.cli import apps, following
-from backstay.cli.options import Common, flag, option
+from backstay.cli.options import Common, LatestRun, flag, option
 from backstay.cli.printing import brief, cost, note, plain, safe, say, say_json, spent, table, when
-from backstay.cli.running import LatestRun
 from backstay.cli.stored import entries_of, full_id, run_named, thread_named
 from backstay.core.errors import InvalidInput
 from backstay.core.messages import Call, Content, Document, Part, Reasoning, Text, ToolResult

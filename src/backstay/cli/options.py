@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-from typer import Option
+from typer import Argument, Option
 
 from backstay.core.agent import Mode
 from backstay.core.budget import Budget
@@ -27,11 +27,15 @@ def flag(name: str, help: str) -> Any:
     return Option(name, help=help)
 
 
+Prompt = Annotated[list[str] | None, Argument(help="What to do. Piped input joins it.", show_default=False)]
+RunId = Annotated[str, Argument(help="A run's id.", show_default=False)]
+LatestRun = Annotated[str | None, Argument(help="A run's id. By default the latest run.", show_default=False)]
+Yes = Annotated[bool, flag("--yes", "Do not ask first.")]
+
+
 @dataclass(frozen=True)
 class Common:
-    store: Annotated[str | None, option("PATH", "A file or URL. By default BACKSTAY_STORE, else this project's.")] = (
-        None
-    )
+    store: Annotated[str | None, option("PATH", "A file or URL. By default BACKSTAY_STORE, or the project's.")] = None
     app: Annotated[str | None, option("MODULE:NAME", "Your Runtime, agent or list of agents.")] = None
     json: Annotated[bool, flag("--json", "Print the result as JSON, and ask nothing.")] = False
 
@@ -72,7 +76,7 @@ class BudgetOptions:
 
 @dataclass(frozen=True)
 class StartOptions:
-    agent: Annotated[str | None, option("NAME", "Which agent of the app, or of backstay.toml.")] = None
+    agent: Annotated[str | None, option("NAME", "Which agent of the app, of backstay.toml or of the store.")] = None
     thread: Annotated[str | None, option("ID", "Continue this conversation, or start one with this id.")] = None
     approval: Annotated[str | None, option("MODE", f"Applies beside the agent's own: {', '.join(_MODES)}.")] = None
     skill: Annotated[str | None, option("NAME", "Apply this skill from the start.")] = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import inspect
 import io
 import logging
@@ -12,49 +13,35 @@ from typing import Annotated, Any
 
 import typer
 
-from backstay.cli import (
-    chat,
-    deciding,
-    demo,
-    doctor,
-    evaluating,
-    learning,
-    looking,
-    mcp,
-    moving,
-    remembering,
-    running,
-    scheduling,
-    serving,
-    skills,
-    trust,
-    undoing,
-    users,
-    worker,
-)
 from backstay.cli.options import Common
 from backstay.cli.printing import note, say, say_json
 from backstay.core import errors
 
 INTERRUPTED = 130
 _MISUSE = (errors.DefinitionError, errors.InvalidInput, errors.NotFound, errors.RunConflict)
-COMMANDS: tuple[Callable[..., int | None], ...] = (
-    *(running.run, chat.chat, running.resume, running.cancel),
-    *(deciding.approvals, deciding.approve, deciding.deny, deciding.answer, deciding.revoke),
-    *(looking.runs, looking.show, looking.export, looking.usage),
-    *(undoing.diff, undoing.undo, undoing.redo, undoing.rewind, undoing.fork, undoing.gc, undoing.delete),
-    *(learning.feedback, learning.learn, evaluating.eval),
-    *(serving.serve, worker.worker, mcp.mcp, moving.backup, moving.migrate),
-    *(trust.trust, doctor.doctor, demo.demo),
-)
-GROUPS: dict[str, tuple[str, tuple[Callable[..., int | None], ...]]] = {
-    "memory": (
-        "Add, search, list and forget what agents remember.",
-        (remembering.add, remembering.search, remembering.list_, remembering.forget),
-    ),
-    "skills": ("Look at skills and their history, and review changes to them.", skills.COMMANDS),
-    "schedule": ("Start agents at set times.", scheduling.COMMANDS),
-    "users": ("Add, list and revoke the users of the server.", (users.add, users.link, users.list_, users.revoke)),
+# Each module with its commands, which are functions of those names.
+COMMANDS = {
+    "running": "run resume cancel",
+    "chat": "chat",
+    "deciding": "approvals approve deny answer revoke",
+    "looking": "runs show export usage",
+    "undoing": "diff undo redo rewind",
+    "keeping": "fork gc delete",
+    "learning": "feedback learn",
+    "evaluating": "eval",
+    "serving": "serve",
+    "worker": "worker",
+    "mcp": "mcp",
+    "moving": "backup migrate",
+    "trust": "trust",
+    "doctor": "doctor",
+    "demo": "demo",
+}
+GROUPS = {
+    "memory": ("remembering", "add search list_ forget", "Add, search, list and forget what agents remember."),
+    "skills": ("skills", "list_ show check log diff review rollback", "Look at skills, and review changes to them."),
+    "schedule": ("scheduling", "add list_ pause resume remove", "Start agents at set times."),
+    "users": ("users", "add link list_ revoke", "Add, list and revoke the users of the server."),
 }
 
 
@@ -64,19 +51,29 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     logging.getLogger("backstay").addHandler(_Notes(logging.WARNING))
     logging.getLogger("backstay").propagate = False
-    program()(prog_name="backstay")
+    program(*sys.argv[1:2])(prog_name="backstay")
 
 
-def program() -> typer.Typer:
+def program(first: str = "") -> typer.Typer:
+    """If the `first` word that was typed is a command, no other is loaded."""
     app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_spread(_top))
-    for command in COMMANDS:
-        app.command(command.__name__.rstrip("_"))(_spread(command))
-    for name, (about, commands) in GROUPS.items():
-        app.add_typer(group := typer.Typer(no_args_is_help=True, help=about), name=name)
-        for command in commands:
-            group.command(command.__name__.rstrip("_"))(_spread(command))
+    modules = {name: module for module, names in COMMANDS.items() for name in names.split()}
+    for name in [first] if first in modules or first in GROUPS else [*modules, *GROUPS]:
+        if name in modules:
+            _add(app, modules[name], name)
+        else:
+            module, names, about = GROUPS[name]
+            app.add_typer(group := typer.Typer(no_args_is_help=True, help=about), name=name)
+            _add(group, module, names)
     return app
+
+
+def _add(app: typer.Typer, module: str, names: str) -> None:
+    for name in names.split():
+        command = getattr(importlib.import_module(f"backstay.cli.{module}"), name)
+        summary = (command.__doc__ or "").partition("\n")[0]  # typer's own is cut to the width of one line
+        app.command(name.rstrip("_"), short_help=summary)(_spread(command))
 
 
 def _version(wanted: bool) -> None:

@@ -2,17 +2,12 @@
 
 from typing import Annotated
 
-from typer import Argument
-
 from backstay.cli import agents, apps, following
-from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, option
+from backstay.cli.options import BudgetOptions, Common, LatestRun, ModelOptions, Prompt, RunId, StartOptions, option
 from backstay.cli.piped import prompt_from
 from backstay.cli.printing import say, say_json
 from backstay.cli.stored import run_named, stored, take_up
 from backstay.core.errors import InvalidInput
-
-Prompt = Annotated[list[str] | None, Argument(help="What to do. Piped input joins it.", show_default=False)]
-LatestRun = Annotated[str | None, Argument(help="A run's id. By default the latest run.", show_default=False)]
 
 
 def run(
@@ -54,7 +49,7 @@ def resume(common: Common, budget: BudgetOptions, model: ModelOptions, run: Late
         return following.drive(common, rt, found, was.head)
 
 
-def cancel(common: Common, run: Annotated[str, Argument(help="A run's id.", show_default=False)]) -> None:
+def cancel(common: Common, run: RunId) -> None:
     """End a run for good, whichever process drives it."""
     settings = apps.load(common)
     with apps.looking(settings) as rt:

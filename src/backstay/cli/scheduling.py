@@ -1,15 +1,15 @@
 """The commands under `backstay schedule`."""
 
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
-from backstay.cli import apps
-from backstay.cli.options import BudgetOptions, Common, option, parsed
+from backstay.cli import agents, apps
+from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, option
 from backstay.cli.piped import prompt_from
 from backstay.cli.printing import brief, note, say, say_json, table
+from backstay.core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from backstay.runtime.schedules import Schedule
@@ -26,23 +26,18 @@ def add(
     tz: Annotated[str, option("ZONE", "As in Europe/Paris; UTC unless set.")] = "UTC",
     missed: Annotated[str, option("RULE", "For missed ticks: once (the default), skip or all.")] = "once",
     id: Annotated[str | None, option("ID", "Its name. A known one is replaced.")] = None,
-    agent: Annotated[str | None, option("NAME", "Which agent of the app.")] = None,
+    agent: Annotated[str | None, option("NAME", "Which agent of the app, or a stored one.")] = None,
     caller: Annotated[str | None, option("ID", "Who its runs act for.")] = None,
     context: Annotated[str | None, option("JSON", "Its runs' context.")] = None,
 ) -> None:
     """Start an agent on a cron expression, or once. A running worker or server fires it."""
-    settings = apps.load(common)
+    app, _ = agents.for_new_run(common, StartOptions(agent=agent, context=context), ModelOptions())
+    if common.app is None and agent not in (None, app.agent.name):
+        raise InvalidInput("The server drives no variant of backstay.toml, so it would never fire. Leave --agent out.")
     given: dict[str, Any] = {"cron": cron, "at": at, "tz": tz, "missed": missed, "id": id, "caller": caller}
-    if common.app is None:
-        from backstay.cli import builtin
-
-        app = builtin.app(settings, Path.cwd(), agent, None)
-        settings, chosen, given["context"] = app.settings, app.agent.name, app.context
-    else:
-        chosen = agent if agent and settings.catalog else apps.choose(settings, agent).name
-        given["context"] = None if context is None else parsed("--context", context)
-    with apps.opened(dataclasses.replace(settings, callbacks={}), "none") as rt:
-        _tell(common, rt.schedules.add(chosen, prompt_from(prompt), budget=budget.budget(), **given))
+    given |= {"context": app.context, "budget": budget.budget()}
+    with apps.opened(dataclasses.replace(app.settings, callbacks={}), "none") as rt:
+        _tell(common, rt.schedules.add(app.agent, prompt_from(prompt), **given))
     note(f"It fires while `{common.command('worker' if common.app else 'serve')}` is running.")
 
 
@@ -78,9 +73,6 @@ def remove(common: Common, schedule: Id) -> None:
     with apps.looking(apps.load(common)) as rt:
         rt.schedules.remove(schedule)
     say_json({"removed": schedule}) if common.json else say(f"Removed {schedule}.")
-
-
-COMMANDS = (add, list_, pause, resume, remove)
 
 
 def _next(schedule: "Schedule") -> str:

@@ -65,9 +65,13 @@ class Preferences:
         rules = [Rule(**each) for layer in self.layers for each in layer.get("rules", ())]
         return Rules(*rules) if rules else None
 
+    @property
+    def variants(self) -> Data:
+        return self._table("agents")
+
     def agent(self, name: str | None) -> Data:
         """The settings of the built-in agent, or of a named variant of it. Instructions add up."""
-        known = self._table("agents")
+        known = self.variants
         if name is not None and name not in known:
             choices = nearest(name, known) or f" It has: {', '.join(known) or 'none'}."
             raise DefinitionError(f"backstay.toml has no [agents.{name}].{choices} An app's agent needs --app.")

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from backstay import Approval, Budget, Run, Runtime, UndoItem
+from backstay import Agent, Approval, Budget, Run, Runtime, UndoItem
 from backstay.core.errors import InvalidInput, NotFound
 from backstay.core.model import Models
 from backstay.events import Event
@@ -25,9 +25,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Stored:
-    """How a run was asked for, and the last position in its thread."""
+    """How a run was asked for, and the last position in its thread. Only a stored agent has a `definition`."""
 
     context: Any
+    definition: str | None
     model: list[dict[str, Any]] | None
     budget: Budget | None
     head: int
@@ -39,9 +40,15 @@ def stored(rt: Runtime, run: Run) -> Stored:
         asked = threads.entry_at(db, run.thread, find_run(db, run.id, None).first).body
         assert isinstance(asked, entries.Submitted)
         now = load(db, thread).run(run.id) or asked
-        return Stored(json.loads(asked.context), now.model, now.budget, thread.head)
+        return Stored(json.loads(asked.context), asked.definition, now.model, now.budget, thread.head)
 
     return _read(rt, read)
+
+
+def agent_of(rt: Runtime, definition: str) -> Agent | None:
+    """That version of a stored agent, if the runtime's catalog has its parts."""
+    catalog = rt._async._opening.settings.catalog
+    return _read(rt, lambda db: catalog._agent(definition, db)) if catalog else None
 
 
 def entries_of(rt: Runtime, run: Run) -> list[Event]:

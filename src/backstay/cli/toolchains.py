@@ -53,12 +53,17 @@ def find(root: Path, writable: Iterable[str] = ()) -> Toolchains:
     return Toolchains([str(path) for path in shown if not _inside(path.parent, shown)], env, venv)
 
 
+def up_to_the_top(folder: Path) -> list[Path]:
+    """The folder and those above it, as far as the top of its repository."""
+    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
+    return [each for each in (folder, *folder.parents) if each.is_relative_to(top)]
+
+
 def _venv(root: Path) -> Path | None:
     """The folder's own, else the active one, else that of the repository which the folder is part of."""
-    top = next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
-    own, *above = ([each / name for name in (".venv", "venv", "env")] for each in (root, *root.parents))
+    own, *above = ([each / name for name in (".venv", "venv", "env")] for each in up_to_the_top(root))
     active = [Path(os.environ["VIRTUAL_ENV"]).absolute()] if os.environ.get("VIRTUAL_ENV") else []
-    places = [*own, *active, *(path for paths in above for path in paths if path.is_relative_to(top))]
+    places = [*own, *active, *(path for paths in above for path in paths)]
     return next((path for path in places if os.path.isfile(path / "pyvenv.cfg")), None)
 
 

@@ -1,9 +1,8 @@
-"""The commands that show what a run changed and take it back, and those that fork and delete threads."""
+"""The commands that show what a run changed and take it back."""
 
 import dataclasses
 import functools
 import posixpath
-import shlex
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,15 +14,13 @@ from typer import Argument
 from backstay import Caller, Runtime, UndoItem, UndoReport
 from backstay.cli import apps, asking, stored
 from backstay.cli.display import DIFF_STYLES
-from backstay.cli.options import Common, Decider, flag, option
+from backstay.cli.options import Common, Decider, RunId, Yes, flag, option
 from backstay.cli.printing import brief, count, note, safe, say, say_json
 from backstay.core.errors import InvalidInput, ThreadBusy
 from backstay.undo.planning import Places, names
 
 Verb = Literal["undo", "redo", "rewind"]
 Changed = Annotated[str | None, Argument(help="A run's or an action's id. By default the last run that it applies to.")]
-RunId = Annotated[str, Argument(help="A run's id.", show_default=False)]
-Yes = Annotated[bool, flag("--yes", "Do not ask first.")]
 _DONE = {"undo": "Undid", "redo": "Redid", "rewind": "Rewound, and undid"}
 
 
@@ -67,60 +64,6 @@ def rewind(common: Common, decider: Decider, choices: Choices, run: RunId) -> in
     return _turn(common, "rewind", run, choices, decider)
 
 
-def fork(
-    common: Common,
-    run: RunId,
-    thread: Annotated[str | None, option("ID", "The new thread's id.")] = None,
-    files: Annotated[
-        str | None, option("FOLDER", "Write the files as the run found them into this new folder.")
-    ] = None,
-) -> None:
-    """Start a new thread from just before a run."""
-    settings = apps.load(common)
-    with apps.looking(settings) as rt:
-        new = rt.fork(found := stored.run_named(rt, run), thread=thread)
-        try:
-            left_out = [] if files is None else rt.checkout(found, files)
-        except BaseException:
-            rt.delete(new)
-            raise
-    if common.json:
-        return say_json({"thread": new, "files": files, "left_out": left_out})
-    say(new)
-    for each in left_out:
-        note(f"Left out: {each}", "yellow")
-    if files is None or common.app:
-        return note(f"To go on there: {common.command('chat', '--thread', new)}", "dim")
-    there = dataclasses.replace(common, store=str(apps.store_of(settings)))  # another folder has another store
-    return note(f"To go on there: cd {shlex.quote(files)} && {there.command('chat', '--thread', new)}", "dim")
-
-
-def gc(common: Common) -> None:
-    """Delete the file contents that undo has kept beyond their retention."""
-    from backstay.cli import settings
-
-    found = apps.load(common)
-    found = found if common.app else dataclasses.replace(found, undo=settings.load(Path.cwd()).undo)
-    with apps.looking(found) as rt:
-        freed, days = rt.gc(), found.undo.keep_days
-    kept = "for ever" if days is None else f"for {days:g} days"
-    say_json({"freed_bytes": freed}) if common.json else say(f"Freed {count(freed, 'byte')}. Contents are kept {kept}.")
-
-
-def delete(
-    common: Common, thread: Annotated[str, Argument(help="A thread's id, or one of its runs'.")], yes: Yes = False
-) -> int:
-    """Delete a thread for good, with what is remembered of it. Its other changes stay, beyond undo."""
-    with apps.looking(apps.load(common)) as rt:
-        runs = rt.runs(thread=(thread := stored.thread_named(rt, thread)), limit=10_000)
-        note(f"{thread} has {count(len(runs), 'run')}" + "".join(f", from: {brief(r.title)}" for r in runs[-1:]))
-        if not (yes or _confirmed(common, "Delete it? What it changed can then no longer be undone.")):
-            return 1
-        rt.delete(thread)
-    say_json({"deleted": thread}) if common.json else say(f"Deleted {thread}.")
-    return 0
-
-
 def show_changes(rt: Runtime, id: str) -> None:
     _introduce(rt, id)
     _list(found := stored.diff(rt, id), "{}", "bold", _result)
@@ -141,27 +84,21 @@ def turn(common: Common, rt: Runtime, verb: Verb, id: str, choices: Choices, by:
         _introduce(rt, id)
         _show(preview, verb, _result if choices.dry_run else note)
     if preview.conflicts and asks and asking.can_ask() and not (common.json or skip or force):
-        choice = asking.choose(
-            "Places are in conflict. [s]kip them, [f]orce them, [n]either", "skip", "force", "neither"
-        )
-        if choice != "neither":
-            return turn(
-                common, rt, verb, id, dataclasses.replace(choices, skip=choice == "skip", force=choice == "force"), by
-            )
-        return 1
+        question = "Places are in conflict. [s]kip them, [f]orce them, [n]either"
+        choice = asking.choose(question, "skip", "force", "neither")
+        choices = dataclasses.replace(choices, skip=choice == "skip", force=choice == "force")
+        return 1 if choice == "neither" else turn(common, rt, verb, id, choices, by)
     if preview.conflicts or choices.dry_run or not (preview.reverted or verb == "rewind"):
         if common.json:
             say_json(preview)
         elif preview.conflicts:
-            note(
-                "Nothing was changed. Leave those places with --skip, or overwrite those that can be with --force.",
-                "yellow",
-            )
+            remedy = "Leave those places with --skip, or overwrite those that can be with --force."
+            note(f"Nothing was changed. {remedy}", "yellow")
         elif not preview.reverted and verb != "rewind":
             note(f"There is nothing that can be {verb}ne. For another run, give its id.")
         return int(bool(preview.conflicts))
     leaving = " This run and the later ones leave the conversation." * (verb == "rewind")
-    if asks and not _confirmed(common, f"{verb.title()} this?{leaving}"):
+    if asks and not asking.go_ahead(common, f"{verb.title()} this?{leaving}"):
         return 1
     report: UndoReport = act(skip=skip, force=force)
     if common.json:
@@ -186,12 +123,6 @@ def _turn(common: Common, verb: Verb, given: str | None, choices: Choices, decid
 
 def _named(rt: Runtime, given: str | None, verb: str) -> str:
     return stored.last_changed(rt, verb) if given is None else stored.full_id(rt, "run", given)
-
-
-def _confirmed(common: Common, question: str) -> bool:
-    if common.json or not asking.can_ask():
-        raise InvalidInput("Nothing was changed: there is no terminal to ask in. To go ahead, add --yes.")
-    return asking.confirm(question)
 
 
 def _introduce(rt: Runtime, id: str) -> None:

@@ -150,9 +150,8 @@ def _look(opened: Session, origin: Origin, change: Change) -> tuple[Access, Row 
         opened.run("SELECT set_config('TimeZone', :zone, true)", zone=where["zone"])
         opened.zone = None
     access = Access(tables[where["table"]], opened, origin.context)
-    if {*(change.before or ()), *(change.after or ())} - {*access.layout.columns} or {*where["key"]} != {
-        *access.layout.key
-    }:
+    needed = {*(change.before or ()), *(change.after or ())}
+    if needed - {*access.layout.columns} or {*where["key"]} != {*access.layout.key}:
         raise DefinitionError(f"The table {access.name!r} has lost a column or changed its key since.")
     row = opened.fetch(access.layout, where["key"])
     if row and not access.owns(row):

@@ -1,19 +1,17 @@
 """One database transaction, and the statements that read and write whole rows in it."""
 
 import contextlib
-import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import sqlalchemy as sa
 
 from backstay.core.errors import DefinitionError
-from backstay.core.redact import redact
+from backstay.core.log import log
 from backstay.journal.schema import APPLICATION_ID
 from backstay.sql.catalog import Layout, Link, layout_of, links_of, quoted
 from backstay.sql.values import Row, restored, stored
 
-log = logging.getLogger("backstay")
 _SETTINGS = """SELECT current_setting('TimeZone'), set_config('statement_timeout', :milliseconds, true),
     set_config('extra_float_digits', '3', true), set_config('DateStyle', 'ISO', true),
     set_config('IntervalStyle', 'postgres', true), set_config('bytea_output', 'hex', true)"""
@@ -34,7 +32,7 @@ _PROBLEMS = {
 def problem(error: sa.exc.StatementError) -> str:
     """In our own words, since the database's may quote hidden columns and other callers' rows."""
     cause = error.orig
-    log.info("The database said: %s", redact(str(cause)))
+    log.info("The database said: %s", cause)
     code = next(filter(None, (getattr(cause, name, "") for name in ("sqlstate", "pgcode", "sqlite_errorname"))), "")
     code = code or ("22" if isinstance(error, sa.exc.DataError) else "")
     known = next((words for starts, words in _PROBLEMS.items() if code.startswith(starts)), None)

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -10,8 +9,8 @@ import sqlalchemy as sa
 
 from backstay.core.caller import ToolContext
 from backstay.core.errors import DefinitionError, ToolError
+from backstay.core.log import log
 from backstay.core.names import nearest
-from backstay.core.redact import redact
 from backstay.core.signature import is_async
 from backstay.loop.invocation import describe
 from backstay.sql.session import Session, matching, parameter
@@ -19,7 +18,6 @@ from backstay.sql.values import Row, shortened
 
 Operation: TypeAlias = Literal["query", "insert", "update", "delete"]
 RowFilter: TypeAlias = Mapping[str, Any] | Literal[True]
-log = logging.getLogger("backstay")
 
 
 class Table:
@@ -128,7 +126,7 @@ class Access:
         try:
             found = where(self._context) if callable(where) else where
         except Exception as error:
-            log.error("The row filter of %s failed: %s", self.name, redact(describe(error)))
+            log.error("The row filter of %s failed: %s", self.name, describe(error))
             found = None
         if found is True:
             return {}

@@ -211,7 +211,8 @@ class _Trial:
         this = asking(calls, approval.id)
         if approval.kind == "interrupted":
             return this.returns > 0
-        return not any(each.returns and this.repeats(each) for each in calls.values())
+        # A server's tools are not watched, so nobody has seen that the first call did not happen.
+        return this.tool is not None and not any(each.returns and this.repeats(each) for each in calls.values())
 
 
 class _Lost(Exception):

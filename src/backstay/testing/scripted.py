@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
@@ -64,7 +64,9 @@ class ScriptedModel:
     ) -> None:
         self.name, self.retries = name, retries
         self.requests: list[Request] = []
-        self._script = [script] if isinstance(script, str) else script
+        self._script: Any = [script] if isinstance(script, str | Call | Turn | Exception | dict) else script
+        if isinstance(self._script, Iterator):
+            self._script = list(self._script)
         self._price, self._most = price or Price(input=0, output=0), max_output_tokens
         self._window, self._summary = context_tokens, summary
 

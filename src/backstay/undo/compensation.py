@@ -8,7 +8,6 @@ from contextlib import AbstractAsyncContextManager
 
 from backstay.core.change import Change
 from backstay.core.redact import redact
-from backstay.core.tool import Tool
 from backstay.loop.invocation import describe, is_uncertain
 from backstay.undo.deeds import Deed, Slot
 from backstay.undo.reverser import Obstacle, Origin, Reversal, Wanted
@@ -60,12 +59,13 @@ class Compensator:
         return [None]
 
 
-def why_not(deed: Deed, slot: Slot, tool: Tool | None, *, redo: bool, insisted: bool) -> str:
+def why_not(deed: Deed, slot: Slot, origin: Origin, *, redo: bool, insisted: bool) -> str:
     """Why this outside effect is left as it is, if it is. `insisted`: the user forced this very target by name."""
     if redo:
         return "A compensation cannot be redone. Run the tool again."
-    if tool is None:
-        return "" if deed.recorded else "Nothing was recorded, and its tool is not loaded here."
+    if (tool := origin.tool) is None:
+        unless = "." if origin.has_agent else ", unless its tool has an undo function. Its agent is not loaded here."
+        return "" if deed.recorded else f"The call cannot be undone{unless}"
     if tool._undo is None:
         return "Its tool has no undo function."
     if not deed.recorded and "before" in tool._undo.arguments:

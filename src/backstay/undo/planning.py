@@ -87,7 +87,7 @@ def _sort(deeds: Sequence[Deed], shop: Workshop, *, redo: bool, force: Places) -
                 continue
             insisted = names(force, slot.original.target)
             outside = slot.original.kind == COMPENSATED
-            if outside and (why := why_not(deed, slot, shop.origin(deed).tool, redo=redo, insisted=insisted)):
+            if outside and (why := why_not(deed, slot, shop.origin(deed), redo=redo, insisted=insisted)):
                 irreversible.append(item(deed, index, why))
             else:
                 wanted.append((deed.id, index))

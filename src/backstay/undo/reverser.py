@@ -13,7 +13,7 @@ from backstay.core.tool import Tool
 
 @dataclass(frozen=True)
 class Origin:
-    """The action that a change came from. `tool` is None in a process that lacks its agent.
+    """The action that a change came from. `tool` is None if its agent is not at hand, or has it from a server.
 
     `provide` gives one of its run's resources, and `call` runs a function with them, on their thread if it is sync.
     """
@@ -25,6 +25,7 @@ class Origin:
     context: ToolContext
     provide: Callable[[Hashable], Awaitable[Any]]
     call: Callable[[Function, dict[str, Any], ToolContext], Awaitable[Any]]
+    has_agent: bool = False
 
 
 @dataclass(frozen=True)
