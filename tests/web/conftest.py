@@ -30,36 +30,44 @@ def browser():
 
 @contextlib.contextmanager
 def signed_in(browser, folder, *command):
-    """A `backstay` command that serves, with its `folder` and a browser's `context` that has used its link."""
+    """A `backstay` command that serves, with its `folder` and a browser's `tab` that is signed in by its link."""
     with (
         Served(command=command, cwd=folder) as server,
         browser.new_context(locale="en-US", timezone_id="UTC", reduced_motion="reduce") as context,
     ):
         assert context.request.get(server.link).ok
-        server.folder, server.context = folder, context
+        server.folder, server.tab = folder, context.new_page()
         yield server
         assert server.stop() == 0 and "Traceback" not in server.log, server.log
 
 
 @contextlib.contextmanager
-def watched(context, url):
+def watched(page, url):
     """A test that makes the server refuse something adds the console's words for it to `page.expected`."""
-    page, problems = context.new_page(), []
-    page.expected = []
-    page.on(
-        "console", lambda said: said.type in ("error", "warning") and problems.append(f"{said.text} {said.location}")
-    )
-    page.on("pageerror", lambda error: problems.append(f"{error} {error.stack}"))
-    page.on("request", lambda request: request.url.startswith(f"{url}/") or problems.append(f"asked {request.url}"))
+    problems, page.expected = [], []
+    listeners = {
+        "console": lambda said: said.type in ("error", "warning") and problems.append(f"{said.text} {said.location}"),
+        "pageerror": lambda error: problems.append(f"{error} {error.stack}"),
+        "request": lambda request: request.url.startswith(f"{url}/") or problems.append(f"asked {request.url}"),
+    }
+    for each in listeners.items():
+        page.on(*each)
     page.visit = lambda route: page.goto(f"{url}/#/{route}")
-    with page:
-        yield page
+    yield page
+    for each in listeners.items():
+        page.remove_listener(*each)
     assert [each for each in problems if not any(words in each for words in page.expected)] == []
 
 
 @pytest.fixture
 def page(server):
-    with watched(server.context, server.url) as page:
+    """A module's tests share one tab, since opening one costs more than most of them do."""
+    with watched(server.tab, server.url) as page:
+        page.emulate_media(color_scheme="light")
+        page.set_viewport_size({"width": 1280, "height": 800})
+        page.visit("agents")
+        expect(page.get_by_role("heading", name="Agents", exact=True)).to_be_visible()
+        page.evaluate("sessionStorage.clear()")
         yield page
 
 

@@ -21,6 +21,7 @@ def new_chat(server, page):
     (server.folder / "go").unlink(missing_ok=True)
     (server.folder / "paid.txt").write_text("")
     page.visit("chat")
+    expect(page.get_by_text("What needs doing?")).to_be_visible()
 
 
 def paid(server):

@@ -38,7 +38,7 @@ def site(tmp_path_factory):
 
 @contextlib.contextmanager
 def visitor(browser, site, role):
-    with browser.new_context() as context, watched(context, site.url) as page:
+    with browser.new_context() as context, watched(context.new_page(), site.url) as page:
         page.expected.append("401")
         page.visit("chat")
         page.get_by_label("Token").fill(f" {site.rt.users.add(f'the-{role}', tenant='acme', roles=[role])} ")

@@ -124,9 +124,14 @@ async def furnish(folder: Path) -> None:
         rt = runtime.as_caller(YOU)
         await rt.skills.save("order-status", _SKILL.format(version="1.0", more=""))
         await rt.skills.save("order-status", _SKILL.format(version="1.1", more=", in two sentences at most"))
-        about = {"description": "Answers customers about their orders.", "instructions": "Be kind, and brief."}
         await rt.agents.save(
-            "front-desk", model="small", tools=["get_order"], skills=["order-status"], budget=Budget(usd=0.5), **about
+            "front-desk",
+            model="small",
+            tools=["get_order"],
+            skills=["order-status"],
+            budget=Budget(usd=0.5),
+            description="Answers customers about their orders.",
+            instructions="Be kind, and brief.",
         )
         assistant = await rt.agents.load("assistant")
 
