@@ -75,6 +75,7 @@ class Workshop:
                 ToolContext(run.id, run.thread, run.caller, context, deed.started.call, deed.started.key),
                 resources.get,
                 resources.call,
+                has_agent=agent is not None,
             )
         return self._origins[deed.id]
 
