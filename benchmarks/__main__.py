@@ -13,8 +13,9 @@ import platform
 import shutil
 import sqlite3
 import sys
+from pathlib import Path
 
-from . import report, samples
+from . import chart, report, samples
 from .environments import python_for
 
 CONTENDERS = ["backstay", "backstay-limit", "backstay-all", "langgraph", "pydantic-ai-dbos", "openai-agents", "floor"]
@@ -39,6 +40,7 @@ def parse_arguments():
         )
     usual = ", ".join(f"{section} {repeats}" for section, (repeats, _) in SECTIONS.items())
     parser.add_argument("--repeats", type=int, metavar="N", help=f"samples of each contender (default: {usual})")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the main figures, as SVG")
     arguments = parser.parse_args()
     if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be 1 or more")
@@ -77,6 +79,8 @@ def main():
                 continue
             results[section] = run_section(section, contenders, arguments.repeats)
             report.print_section(results, section)
+    if arguments.chart:
+        arguments.chart.write_text(chart.svg(results))
     ours = [name for name in pythons if name.startswith("backstay")]
     met = not ours or report.print_verdict(results, ours)
     failed = any(None in taken for section in results.values() for taken in section.values())
