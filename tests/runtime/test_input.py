@@ -39,7 +39,7 @@ MISTAKES = {
     "unknown status": lambda rt: rt.runs(status="done"),
     "list as agent name": lambda rt: rt.usage(agent=["a"]),
     "number as history": lambda rt: rt.create_thread(history=5),
-    "long history": lambda rt: rt.create_thread(history=[{"role": "system"}] * 100_001),
+    "long history": lambda rt: rt.create_thread(history=({"role": "system"} for _ in range(10**12))),
 }
 
 

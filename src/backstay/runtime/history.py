@@ -50,7 +50,7 @@ def imported(history: Iterable[Message | Mapping[str, Any]]) -> tuple[Message, .
             messages.append(msgspec.structs.replace(result, call=call_id(made - len(turn) + n), tool=call.name))
         turn.clear()
 
-    for number, item in enumerate(inputs.listed(history), 1):
+    for number, item in enumerate(inputs.listed(history, MAX_MESSAGES + 1), 1):
         if number > MAX_MESSAGES:
             raise InvalidInput(
                 f"The history has over {MAX_MESSAGES:,} messages, which is the limit. Import the last ones."
@@ -89,9 +89,11 @@ def _checked(message: Message) -> Message:
 
 
 def _from_chat(item: Mapping[str, Any]) -> Message | None:
-    role, content = item["role"].strip().lower(), _content(item.get("content"))
+    role, content = item["role"].strip().lower(), _content(item.get("content") or item.get("refusal"))
     if role in ("system", "developer"):
         return None
+    if item.get("function_call") or not item.keys() & {"content", "tool_calls", "refusal"}:
+        raise ValueError("it needs its words in 'content', and its calls in 'tool_calls'")
     if role == "user":
         return UserMessage(content)
     if role == "tool":

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime, tzinfo
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,10 @@ def text(name: str, value: object) -> str:
     return storable(str.__str__(value))
 
 
-def listed(given: Any) -> tuple[Any, ...]:
+def listed(given: Any, most: int | None = None) -> tuple[Any, ...]:
     """None is nothing, and a single thing is a list of one."""
     is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-    return tuple(given) if is_many else () if given is None else (given,)
+    return tuple(islice(given, most)) if is_many else () if given is None else (given,)
 
 
 def path(given: object) -> Path:
