@@ -17,6 +17,8 @@ from tests.postgres import postgres_server, postgres_store, sqlite_only, store  
 SEEDS, STEPS = (int(os.environ.get(f"BACKSTAY_TEST_{name}", n)) for name, n in (("SEEDS", 1), ("STEPS", 100)))
 # The walk goes on until each of these has really happened.
 WANTED = "decide steer cancel kill interruption subagent compaction recall undo conflict rewind fork delete adopt"
+# To catch a fault sooner, the step that is taken most often, for each guarantee.
+FAVOURED = ("steer", "trap", "start", "start", "undo", "recall", "learn", "start")
 MOST = 1500
 pytestmark = pytest.mark.timeout(600)
 
@@ -51,5 +53,5 @@ def test_the_walk_catches_a_guarantee_that_is_broken_on_purpose(tmp_path, store,
     guarantee, break_it = FAULTS[fault]
     break_it(monkeypatch.setattr)
     with touring(tmp_path, store, 0, fault) as tour, pytest.raises(Broken) as caught:
-        tour.walk(lambda did: did["steps"] >= MOST)
+        tour.walk(lambda did: did["steps"] >= MOST, favoured=FAVOURED[guarantee - 1])
     assert caught.value.guarantee == guarantee, caught.value

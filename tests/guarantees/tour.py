@@ -38,10 +38,11 @@ class Tour:
         self.versions = [SKILL]
         self.did = collections.Counter()
 
-    def walk(self, done):
+    def walk(self, done, favoured=None):
         """Until `done(self.did)`. Then everything is let finish, and is checked."""
         weights = {"start": 5, "decide": 6, "steer": 2, "cancel": 1, "kill": 1, "trap": 1, "compact": 1, "recall": 2}
         weights |= {"undo": 3, "rewind": 1, "fork": 1, "delete": 0.5, "learn": 1}
+        weights |= {favoured: 15} if favoured else {}
         while not done(self.did):
             self.did["steps"] += 1
             (name,) = self.dice.choices(list(weights), list(weights.values()))
@@ -62,7 +63,7 @@ class Tour:
     def start(self):
         if len(self.callers) < 3:
             self.add_thread(f"t{len(self.every_caller)}", f"caller-{len(self.every_caller)}")
-        thread, usd = self.dice.choice(list(self.callers)), self.dice.choice([None, None, 0.02])
+        thread, usd = self.dice.choice(list(self.callers)), self.dice.choice([None, None, 0.02, 0.005])
         return self.submit(thread, f"Task {self.dice.random()}", usd, self.dice.choice(["queue", "error", "cancel"]))
 
     def decide(self):
@@ -72,9 +73,9 @@ class Tour:
         return pending
 
     def steer(self):
-        if run := self.pick(UNFINISHED):
-            self.rt.send(run, text := f"Note {self.dice.random()}")
-            self.sent[run.id].append(text)
+        run = found.id if (found := self.pick(UNFINISHED)) else self.start()
+        self.rt.send(run, text := f"Note {self.dice.random()}")
+        self.sent[run].append(text)
         return run
 
     def cancel(self):
