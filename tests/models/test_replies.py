@@ -87,7 +87,12 @@ def gemini(reason):
         ("google", [gemini("MALFORMED_FUNCTION_CALL")], "malformed", "MALFORMED_FUNCTION_CALL"),
         ("google", [gemini("RECITATION")], "refusal", "RECITATION"),
         ("google", [{"promptFeedback": {"blockReason": "SAFETY"}}], "refusal", "The prompt was blocked: SAFETY"),
+        ("google", [gemini("CONTINUATION")], "length", ""),
         ("openai-chat", [chunk("content_filter")], "refusal", "content_filter"),
+        ("openai-chat", [chunk("content_filter: RECITATION")], "refusal", "content_filter: RECITATION"),
+        ("openai-chat", [chunk("sensitive")], "refusal", "sensitive"),
+        ("openai-chat", [chunk("model_context_window_exceeded")], "length", ""),
+        ("openai-chat", [chunk("MAX_TOKENS")], "length", ""),
         *(
             ("anthropic", [{"type": "message_delta", "delta": {"stop_reason": word}}, {"type": "message_stop"}], *rest)
             for word, *rest in [("refusal", "refusal", "refusal"), ("pause_turn", "pause", "")]
@@ -112,13 +117,25 @@ async def test_a_stop_is_named(rig, name, events, stop, detail):
         ("google", {"error": {"code": 503, "message": "Busy"}}, ModelError, True),
         ("openai", {"type": "response.failed", "response": {"error": {"code": "server_error"}}}, ModelError, True),
         ("openai", {"type": "error", "code": "context_length_exceeded", "message": "Long"}, ContextOverflow, False),
-        ("openai-chat", chunk("error"), ModelError, True),
+        *(("openai-chat", chunk(word, content="Ha"), ModelError, True) for word in ("error", "abort", "network_error")),
+        ("openai-chat", {"error": {"code": "400", "message": "No"}}, ModelError, False),
+        *(
+            ("openai", {"type": "response.failed", "response": {"error": {"code": code}}}, ModelError, False)
+            for code in ("bio_policy", "misalignment_policy_violation", "invalid_image", "image_too_large")
+        ),
     ],
 )
 async def test_an_error_inside_a_stream_has_an_unknown_cost(rig, name, event, kind, retryable):
     with pytest.raises(ModelError) as caught:
         await rig.ask(sse(event), name=f"{name}:m")
     assert (type(caught.value), caught.value.retryable, caught.value.refused) == (kind, retryable, False)
+
+
+async def test_an_error_in_bare_json_after_some_events_is_read(rig):
+    broken_off = json.dumps({"error": {"code": 429, "message": "Busy", "details": [{"retryDelay": "7s"}]}}, indent=2)
+    with pytest.raises(ModelError, match="Busy") as caught:
+        await rig.ask(sse(gemini(None)) + broken_off, name="google:m")
+    assert (caught.value.retry_after, caught.value.refused) == (7, False)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +149,23 @@ async def test_an_error_inside_a_stream_has_an_unknown_cost(rig, name, event, ki
         (Answer(["<!doctype html><p>Sign in"]), ModelError, True, False, "web page"),
         (Answer(['{"detail": "Hm"}']), ModelError, True, False, "Hm"),
         (error(429, "Quota", code="insufficient_quota"), ModelError, False, True, "Add credit"),
+        (error(429, "Quota", code="project_spend_limit_exceeded"), ModelError, False, True, "Add credit"),
+        (error(429, "Cap", details={"error_code": "enforced_spend_limit_reached"}), ModelError, False, True, "credit"),
+        (
+            error(429, "Day", details=[{"violations": [{"quotaId": "RequestsPerDay"}]}]),
+            ModelError,
+            False,
+            True,
+            "quota",
+        ),
+        (error(400, "Tools with reasoning_effort need /v1/responses"), ModelError, False, True, "openai:NAME"),
+        (
+            error(400, "You must be verified to generate reasoning summaries"),
+            ModelError,
+            False,
+            True,
+            '"summary": None',
+        ),
         (error(429, "Slow", {"retry-after": "3600"}), ModelError, False, True, "3,600 s"),
         (
             error(429, "Slow", {"retry-after": "Fri, 01 Jan 2100 00:00:00 GMT"}),

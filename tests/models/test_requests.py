@@ -216,9 +216,11 @@ def test_the_clamp_bounds_thinking_too():
 
     assert sent("anthropic:claude-sonnet-4-5", 4000, reasoning="high")["thinking"]["budget_tokens"] == 3000
     assert "thinking" not in sent("anthropic:claude-sonnet-4-5", 1024, reasoning="high")
-    assert sent("anthropic:claude-opus-4-6", 4000, reasoning="high")["thinking"] == {"type": "adaptive"}
+    assert sent("anthropic:claude-opus-4-6", 4000, reasoning="high")["thinking"]["type"] == "adaptive"
     config = sent("google:gemini-2.5-flash", 4000, reasoning="high")["generationConfig"]
     assert config["thinkingConfig"]["thinkingBudget"] == 3000
+    config = sent("google:gemini-2.5-flash-lite", 600, reasoning="low")["generationConfig"]
+    assert config["thinkingConfig"]["thinkingBudget"] == 512
     options = {"thinking": {"type": "enabled", "budget_tokens": 9000}}
     assert sent("anthropic:m", 2000, options=options)["thinking"]["budget_tokens"] == 1500
     assert options["thinking"]["budget_tokens"] == 9000
@@ -238,7 +240,7 @@ def test_caching_is_on_by_default():
 
 def test_options_merge_into_the_body():
     options = {"reasoning": {"summary": None}, "tools": [{"type": "web_search"}], "top_p": 0.5}
-    sent = body("openai:gpt-5", reasoning="low", temperature=1, options=options)
+    sent = body("openai:m", reasoning="low", temperature=1, options=options)
     assert (sent["reasoning"], sent["top_p"], sent["temperature"], sent["store"]) == ({"effort": "low"}, 0.5, 1, False)
     assert [tool["type"] for tool in sent["tools"]] == ["function", "web_search"]
 

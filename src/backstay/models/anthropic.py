@@ -22,7 +22,7 @@ _STOPS: dict[str, Stop] = {
 _MIN_BUDGET = 1024
 _BUDGETS = {"low": 2048, "medium": 8192, "high": 24_000}
 # Claude 4.6 and later choose their own thinking budget.
-_ADAPTIVE = re.compile(r"claude-[a-z]+-(4[-.][6-9]|[5-9])")
+_ADAPTIVE = re.compile(r"claude-[a-z]+-(4[-.][6-9]|[5-9]|preview)")
 
 
 def path(target: Target) -> str:
@@ -87,7 +87,7 @@ def is_paused(parts: Sequence[Part]) -> bool:
 
 
 def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json:
-    model = target.model
+    model, effort = target.model, target.effort
     # One mark follows the end of the conversation. The other lets new threads share the tools and instructions.
     mark = model.options.get("cache_control", {"type": "ephemeral"})
     body: Json = {"model": target.name, "stream": model.stream, "max_tokens": target.max_output, "cache_control": mark}
@@ -95,14 +95,15 @@ def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json
         body["system"] = [{"type": "text", "text": request.instructions} | ({"cache_control": mark} if mark else {})]
     if tools:
         body["tools"] = tools
-    if model.temperature is not None and model.reasoning in (None, "off"):  # Refused beside thinking.
-        body["temperature"] = model.temperature
-    if model.reasoning == "off":
-        body["thinking"] = {"type": "disabled"}
-    elif model.reasoning and _ADAPTIVE.search(target.name):
-        body |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": model.reasoning}}
-    elif model.reasoning:
-        body["thinking"] = {"type": "enabled", "budget_tokens": _BUDGETS[model.reasoning]}
+    if target.temperature is not None and effort in (None, "none"):  # Refused beside thinking.
+        body["temperature"] = target.temperature
+    if effort == "none":
+        body["thinking"] = {"type": "between_tools" if "claude-sonnet-5-5" in target.name else "disabled"}
+    elif effort and _ADAPTIVE.search(target.name):
+        shown = {} if model.reasoning == "off" else {"display": "summarized"}  # Newer models omit the words otherwise.
+        body |= {"thinking": {"type": "adaptive", **shown}, "output_config": {"effort": effort}}
+    elif effort:
+        body["thinking"] = {"type": "enabled", "budget_tokens": _BUDGETS.get(effort, _MIN_BUDGET)}
     if schema := request.output_schema:
         body.setdefault("output_config", {})["format"] = {
             "type": "json_schema",

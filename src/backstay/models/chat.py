@@ -27,11 +27,14 @@ from backstay.models.wire import (
 )
 
 HISTORY = "messages"
-_STOPS: dict[str, Stop] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
+_STOPS: dict[str, Stop] = {
+    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("content_filter", "refusal", "sensitive"), "refusal"),
+}
+_FAILURES = {"error", "abort", "network_error", "insufficient_system_resource"}
 _THINK_TAGS = {"start": {"<think>": "reasoning"}, "reasoning": {"</think>": "text"}}
 # Where each kind of OpenRouter's `reasoning_details` keeps its words.
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
-_WITHOUT_PDF = ("deepseek:", "groq:", "ollama:")
 
 
 def path(target: Target) -> str:
@@ -77,11 +80,6 @@ def result_text(result: ToolResult) -> str:
     return text if result.outcome == "ok" else f"Error: {text}"
 
 
-def takes_pdf(target: Target) -> bool:
-    """A server that we do not know is sent the file, and may answer for itself."""
-    return not target.origin.startswith(_WITHOUT_PDF)
-
-
 def media(result: ToolResult) -> list[Image | Document]:
     """By now every `Document` is a PDF: `history` has made text of the others."""
     return [part for part in result.parts if not isinstance(part, Text)]
@@ -107,7 +105,7 @@ def _content(target: Target, part: Content) -> Json:
         return {"type": "text", "text": part.text}
     if isinstance(part, Image):
         return {"type": "image_url", "image_url": {"url": data_url(part)}}
-    if target.origin.startswith("mistral:"):
+    if target.provider.pdf == "document_url":
         return {"type": "document_url", "document_url": data_url(part)}
     return {"type": "file", "file": pdf_file(part)}
 
@@ -142,10 +140,10 @@ def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json
         body["stream_options"] = {"include_usage": True}
     if tools:
         body["tools"] = tools
-    if model.temperature is not None:
-        body["temperature"] = model.temperature
-    if model.reasoning:
-        body |= provider.reasoning("none" if model.reasoning == "off" else model.reasoning)
+    if target.temperature is not None:
+        body["temperature"] = target.temperature
+    if target.effort:
+        body |= provider.reasoning(target.effort)
     if request.output_schema:
         body["response_format"] = {"type": "json_schema", "json_schema": schemas.named(request.output_schema)}
     if re.match(provider.marks_cache, target.name):
@@ -242,7 +240,7 @@ class ChatDecoder(Decoder):
         self._extra: Json | None = None
 
     def event(self, data: bytes) -> bool:
-        if data.rstrip() == b"[DONE]":
+        if data == b"[DONE]":
             self.finished = self.closed = True
             return True
         choice = self._choice(_read(data))
@@ -264,13 +262,14 @@ class ChatDecoder(Decoder):
         if error := completion.error or (choice and choice.error):
             raise Reported(error)
         if choice and (reason := choice.finish_reason):
-            if reason in ("error", "insufficient_system_resource"):
+            word = reason.lower().partition(":")[0]  # Google adds the filter's name.
+            if word in _FAILURES:
                 raise Reported(f"The reply ended with finish_reason {reason}")
             self.finished = True
             if "malformed_function_call" in reason.lower():
                 self.stop, self.detail = "malformed", reason
-            elif reason in _STOPS:
-                self.stop = _STOPS[reason]
+            elif word in _STOPS:
+                self.stop = _STOPS[word]
                 self.detail = self.detail or (reason if self.stop == "refusal" else "")
         return choice
 

@@ -17,7 +17,7 @@ _GATEWAY_TIMEOUTS = {504, 524, 598, 599}
 
 _OVERFLOW = (
     r"context_length_exceeded|exceeds? (the )?(model's )?(available |maximum )?context|prompt (is )?too long"
-    r"|input token count .{0,20}exceeds|maximum (context|prompt) length|exceed_context_size|too_many_prompt_tokens"
+    r"|number of tokens allowed|maximum (context|prompt) length|exceed_context_size|too_many_prompt_tokens"
     r"|reduce the length of the messages|too large for model with|greater than the context length"
     r"|exceeded model token limit|context window exceeds limit|request_too_large"
 )
@@ -26,10 +26,23 @@ _UNKNOWN_MODEL = (
     r"model_not_found|deploymentnotfound|model_decommissioned|(invalid|unknown|no such)[ _]model|not a valid model"
     r"|model not exist|\bmodel\b.{0,120}(does not exist|not found)"
 )
-_NO_CREDIT = r"insufficient_quota|credit balance|insufficient (balance|credits)"
+# Most of these come as a 429, like a limit that soon passes.
+_NO_CREDIT = (
+    r"insufficient_quota|credit[ _]balance|insufficient (balance|credits)|billing_(error|hard_limit)"
+    r"|(spend|usage)_limit_(exceeded|reached)|specified .{0,20}usage limits|exceeded_current_quota"
+)
 _NEVER_FITS = r"request too large for|requires --jinja"
 _NO_TOOLS = r"not support tools|tool (use|calling) is not supported|requires --jinja|enable-auto-tool-choice"
-_INVALID = r"invalid_request|invalid_argument|invalid_prompt|permission_error|content_filter|content_policy"
+_INVALID = (
+    r"invalid_(request|argument|prompt)|permission_error|content_filter|(content|bio)_policy|policy_violation"
+    r"|data_residency|(invalid|unsupported|empty)_(base64_)?image|image_(file_)?(too_|parse_)"
+)
+# The first that a provider's words match.
+_REMEDIES = {
+    r"reasoning_effort.{0,200}/v1/responses": "Name the model openai:NAME, with base_url= and api_key= for Azure.",
+    r"verified to generate reasoning summar": 'Or use Model(..., options={"reasoning": {"summary": None}}).',
+    _NO_TOOLS: 'Turn on tool calling at the server, or use Model(..., tools="text").',
+}
 _STALE_REASONING = (
     r"signature.{0,20}thinking|thinking.{0,80}(cannot be modified|but found)|must start with a thinking block"
     r"|thought[ _]?signature|invalid_encrypted_content|without its required"
@@ -64,20 +77,27 @@ class Fault:
         return cls(status, message, error)
 
     def says(self, pattern: str) -> bool:
-        labels = " ".join(str(self.fields.get(name, ""))[:100] for name in ("code", "type", "status"))
-        return bool(re.search(pattern, f"{labels} {self.message[:4000]}", re.I))
+        labels = [self.fields.get(name, "") for name in ("code", "type", "status")]
+        if isinstance(details := self.fields.get("details"), dict):  # Anthropic's finer code.
+            labels.append(details.get("error_code"))
+        return bool(re.search(pattern, " ".join([*(str(each)[:100] for each in labels), self.message[:4000]]), re.I))
 
     @property
     def code(self) -> int | None:
         """The HTTP status, or the one that an error inside a stream names."""
         named = (self.status, self.fields.get("status_code"), self.fields.get("code"))
-        code = next((code for code in named if isinstance(code, int) and 100 <= code < 600), None)
+        code = next((int(code) for code in map(str, named) if re.fullmatch("[1-5][0-9][0-9]", code)), None)
         return code or (429 if self.says("rate_limit") else None)
 
     @property
     def is_stale_reasoning(self) -> bool:
         """The request would pass without the signed or encrypted reasoning of earlier turns."""
         return self.status == 400 and self.says(_STALE_REASONING)
+
+    @property
+    def is_out_of_credit(self) -> bool:
+        """Google names a day's quota only in the details, and still asks for a wait of seconds."""
+        return self.says(_NO_CREDIT) or bool(re.search(r"'quotaId': '\w{0,99}PerDay", str(self.fields.get("details"))))
 
     @property
     def malformed_call(self) -> str:
@@ -127,7 +147,7 @@ class Wording:
         ):
             return UnknownModel(f"{said} Check the model's name, and that your key may use it.", refused=refused)
         retryable = code in (408, 409, 429) or code >= 500 if code else not fault.says(_INVALID)
-        retryable = retryable and not fault.says(f"{_NO_CREDIT}|{_NEVER_FITS}")
+        retryable = retryable and not (fault.is_out_of_credit or fault.says(_NEVER_FITS))
         retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
         delay = _delay(fault, headers) if retryable else None
         if delay and delay > MAX_DELAY:
@@ -137,9 +157,9 @@ class Wording:
         return ModelError(f"{said} {remedy}", retryable=retryable, retry_after=delay, refused=refused)
 
     def _remedy(self, fault: Fault, retryable: bool) -> str:
-        if fault.says(_NO_TOOLS):
-            return 'Turn on tool calling at the server, or use Model(..., tools="text").'
-        if fault.code == 402 or fault.says(_NO_CREDIT):
+        if remedy := next((remedy for words, remedy in _REMEDIES.items() if fault.says(words)), None):
+            return remedy
+        if fault.code == 402 or fault.is_out_of_credit:
             return "Add credit to the account, or raise its quota."
         if fault.code == 429:
             return "Lower max_concurrent_requests or the size of the request, or raise the account's rate limit."

@@ -17,12 +17,13 @@ HISTORY = "contents"
 _SIGNATURE = "thoughtSignature"
 # Gemini 3 wants a signature on the first call of a turn, and takes this one for calls that it did not make.
 _UNSIGNED = b64encode(b"skip_thought_signature_validator").decode()
-_BUDGETS = {"off": 0, "low": 2048, "medium": 8192, "high": 24_000}
+_BUDGETS = {"none": 0, "minimal": 128, "low": 2048, "medium": 8192, "high": 24_000}
 _BEFORE_3 = re.compile(r"(models/)?gemini-[12]")
 # Every reason that is not listed names a filter.
 _STOPS: dict[str, Stop] = {
     "STOP": "end",
     "MAX_TOKENS": "length",
+    "CONTINUATION": "length",
     "MALFORMED_FUNCTION_CALL": "malformed",
     "MALFORMED_RESPONSE": "malformed",
     "UNEXPECTED_TOOL_CALL": "malformed",
@@ -88,28 +89,21 @@ def assistant(target: Target, parts: Sequence[Part]) -> list[Json]:
 
 
 def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json:
-    model = target.model
     config: Json = {}
     body: Json = {"generationConfig": config}
     if request.instructions:
         body["systemInstruction"] = {"parts": [{"text": request.instructions}]}
     if tools:
         body["tools"] = [{"functionDeclarations": tools}]
-    if model.temperature is not None:
-        config["temperature"] = model.temperature
-    if model.reasoning:
-        config["thinkingConfig"] = _thinking(target.name, model.reasoning)
+    if target.temperature is not None:
+        config["temperature"] = target.temperature
+    if effort := target.effort:
+        level = {"thinkingLevel": "minimal" if effort == "none" else effort}
+        amount = {"thinkingBudget": _BUDGETS[effort]} if _BEFORE_3.match(target.name) else level
+        config["thinkingConfig"] = {"includeThoughts": target.model.reasoning != "off", **amount}
     if schema := request.output_schema:
         config |= {"responseMimeType": "application/json", "responseJsonSchema": schemas.strict(schema) or schema}
     return body
-
-
-def _thinking(name: str, effort: str) -> Json:
-    is_pro = "-pro" in name  # These cannot stop thinking, so "off" is as little as they allow.
-    if _BEFORE_3.match(name):
-        return {"includeThoughts": effort != "off", "thinkingBudget": _BUDGETS[effort] or (128 if is_pro else 0)}
-    least = "low" if is_pro else "minimal"
-    return {"includeThoughts": effort != "off", "thinkingLevel": least if effort == "off" else effort}
 
 
 def bound(target: Target, body: Json, limit: int | None) -> None:
@@ -117,7 +111,8 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
         config = body.setdefault("generationConfig", {})
         most = config["maxOutputTokens"] = min(limit, config.get("maxOutputTokens", limit))
         if (budget := config.get("thinkingConfig", {}).get("thinkingBudget", 0)) > 0:
-            config["thinkingConfig"]["thinkingBudget"] = min(budget, max(128, most * 3 // 4))
+            least = 512 if "-lite" in target.name else 128
+            config["thinkingConfig"]["thinkingBudget"] = min(budget, max(least, most * 3 // 4))
 
 
 class _Call(Shape):
@@ -175,7 +170,7 @@ class GeminiDecoder(Decoder):
         self._extra: Json | None = None
 
     def event(self, data: bytes) -> bool:
-        return data.rstrip() != b"[DONE]" and self._take(_read(data))
+        return data != b"[DONE]" and self._take(_read(data))
 
     def whole(self, data: bytes) -> None:
         for response in _read_array(data) if data.startswith(b"[") else [_read(data)]:

@@ -22,7 +22,7 @@ from backstay.core.messages import (
     UserMessage,
     storable,
 )
-from backstay.models import anthropic, chat, text_protocol
+from backstay.models import anthropic, text_protocol
 from backstay.models.wire import NO_ANSWER, Json, Target
 
 _encode = msgspec.json.Encoder().encode
@@ -45,7 +45,7 @@ class History:
         self._wire = target.provider.wire
         self._by_text = bool(tools) and target.model.tools == "text"
         self._tools = [] if self._by_text else [msgspec.Raw(_encode(self._wire.tool(spec))) for spec in tools]
-        self._takes_pdf = chat.takes_pdf(target)
+        self._takes_pdf = target.provider.pdf is not None
         self._instructions: str | None = None
         self._system = b""
         self._messages: list[Message] = []

@@ -74,7 +74,7 @@ class Prices:
     @cached_property
     def _listing(self) -> Any:
         """The model's entry. Loading the list takes 0.1 s and 9 MB, so it is left alone where it cannot help."""
-        target, provider = self._target, self._target.provider
+        target, provider, name = self._target, self._target.provider, self._target.name.removeprefix("models/")
         places: list[tuple[str | None, str | None]] = []
         if not target.official and not _is_nearby(urlsplit(target.url).hostname or ""):
             places.append((None, target.url))
@@ -84,9 +84,7 @@ class Prices:
             from genai_prices.data_snapshot import get_snapshot
 
             try:
-                return get_snapshot().find_provider_model(target.name.removeprefix("models/"), None, provider_id, url)[
-                    1
-                ]
+                return get_snapshot().find_provider_model(name, None, provider_id, url)[1]
             except LookupError:
                 continue
         return None

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from backstay.core.errors import DefinitionError
 from backstay.core.model import Model, PydanticModel, is_url
-from backstay.models import anthropic, chat, foreign, gemini, responses
+from backstay.models import anthropic, chat, foreign, gemini, quirks, responses
 from backstay.models.wire import Provider, Target
 
 _OPENAI_SCHEMAS = (
@@ -95,6 +95,7 @@ PROVIDERS = {
         root="/openai/v1",
         prices="groq",
         default="openai/gpt-oss-120b",
+        pdf=None,
     ),
     "deepseek": Provider(
         chat,
@@ -105,6 +106,7 @@ PROVIDERS = {
         default="deepseek-v4-flash",
         reasoning=lambda effort: {"thinking": {"type": "disabled" if effort == "none" else "enabled"}},
         needs_reasoning=True,
+        pdf=None,
     ),
     "mistral": Provider(
         chat,
@@ -118,6 +120,7 @@ PROVIDERS = {
         cache_key=True,
         stream_options=False,
         answers_results=True,
+        pdf="document_url",
     ),
     "ollama": Provider(
         chat,
@@ -128,15 +131,10 @@ PROVIDERS = {
         local=True,
         echoes=("reasoning", "reasoning_content"),
         max_output=4096,
+        pdf=None,
     ),
 }
 
-# Older models refuse their provider's usual output limit.
-_SMALL_OUTPUTS = {
-    r"gpt-3|gpt-4($|-)|gpt-4o-2024-05|claude-3-(haiku|sonnet|opus)": 4096,
-    r"claude-3-5|gemini-(1|2\.0)|gemma": 8192,
-    r"gpt-4o|chatgpt|gpt-.*chat": 16_000,
-}
 _UNKNOWN_SERVER_OUTPUT = 4096
 
 
@@ -199,9 +197,11 @@ def _bridged(model: Model, via: PydanticModel) -> Target:
 def _target(model: Model, provider: Provider, name: str, origin: str, url: str) -> Target:
     official = not provider.url or urlsplit(url).hostname == urlsplit(provider.url).hostname
     usual = provider.max_output if official or re.match(provider.family, name) else _UNKNOWN_SERVER_OUTPUT
-    usual = next((size for pattern, size in _SMALL_OUTPUTS.items() if re.match(pattern, name)), usual)
+    usual = quirks.max_output(name) or usual
     max_output = model.max_output_tokens or min(usual, (model.context_tokens or 2 * usual) // 2 or 1)
-    return Target(model, provider, name, origin, url, official, max_output)
+    effort = quirks.effort(name, model.reasoning)
+    temperature = quirks.temperature(name, model.temperature, effort)
+    return Target(model, provider, name, origin, url, official, max_output, effort, temperature)
 
 
 def _base_url(model: Model, provider: Provider) -> str:

@@ -1,6 +1,7 @@
 """From the bytes of a response to a reply: server-sent events or one JSON document, cut anywhere. No I/O."""
 
 import json
+import re
 
 import msgspec
 
@@ -11,6 +12,7 @@ from backstay.models.wire import Decoder, Kind, Reported
 
 MAX_RESPONSE_BYTES = 64 * 2**20
 _BOM = b"\xef\xbb\xbf"
+_PADDING = re.compile(rb"\A(?:\s++|%b)++" % _BOM)
 _check = msgspec.json.Decoder(Reply).decode
 
 
@@ -34,7 +36,8 @@ class Reading:
         self._pending: list[bytes] = []
         self._after_cr = False
         self._event = b""
-        self._data: list[bytes] = []
+        self._data = bytearray()
+        self._stray = bytearray()
         self._ready: list[tuple[Kind, str]] = []
         self._half: dict[Kind, str] = {"text": "", "reasoning": ""}
 
@@ -42,7 +45,7 @@ class Reading:
         """Take more of the body, and say whether it showed life. Pings, comments and padding do not."""
         self._grow(len(data))
         if self._is_stream is None:
-            self.start = data = (self.start + data).removeprefix(_BOM).lstrip()
+            self.start = data = _PADDING.sub(b"", self.start + data)
             if _BOM.startswith(data):
                 return False
             self._is_stream = data[:1] not in b"{["
@@ -75,17 +78,20 @@ class Reading:
         alive = False
         for line in lines:
             if line.startswith(b"data:"):
-                self._data.append(line[5:].lstrip())
+                self._data += line[5:].lstrip() + b"\n"
             elif line.startswith(b"event:"):
                 self._event = line[6:].strip()
             elif line.startswith(b"error:"):
                 raise Reported(line[6:])
             elif not line:
-                event, data, self._event, self._data = self._event, b"\n".join(self._data), b"", []
+                event, data, self._event = self._event, bytes(self._data.strip()), b""
+                self._data.clear()
                 if event == b"error":
                     raise Reported(data)
                 if data and event not in (b"ping", b"keepalive") and not self.decoder.closed:
                     alive |= self.decoder.event(data)
+            elif self._stray or line.startswith(b"{"):  # Gemini breaks a stream off with an error in bare JSON.
+                self._stray += line
         return alive
 
     def end(self) -> None:
@@ -99,7 +105,7 @@ class Reading:
             except ValueError:
                 raise Unfinished from None
         if not self.decoder.finished:
-            raise Unfinished
+            raise Reported(bytes(self._stray)) if b'"error"' in self._stray else Unfinished
 
     def deltas(self) -> list[tuple[Kind, str]]:
         """The previews that have come since the last call."""

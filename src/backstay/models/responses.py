@@ -113,11 +113,10 @@ def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json
         body["instructions"] = request.instructions
     if tools:
         body["tools"] = tools
-    if model.temperature is not None:
-        body["temperature"] = model.temperature
-    if model.reasoning:
-        is_off = model.reasoning == "off"
-        body["reasoning"] = {"effort": "none"} if is_off else {"effort": model.reasoning, "summary": "auto"}
+    if target.temperature is not None:
+        body["temperature"] = target.temperature
+    if target.effort:
+        body["reasoning"] = {"effort": target.effort} | ({} if model.reasoning == "off" else {"summary": "auto"})
     if request.output_schema:
         body["text"] = {"format": {"type": "json_schema", **schemas.named(request.output_schema)}}
     return body

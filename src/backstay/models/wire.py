@@ -60,6 +60,7 @@ class Provider:
     call_ids: str = r"[\w.:-]{1,40}"
     needs_call_ids: bool = True
     cache_key: bool = False  # Takes `prompt_cache_key`.
+    pdf: Literal["file", "document_url", None] = "file"  # A server that we do not know may answer for itself.
     # The rest are dialects of Chat Completions.
     reasoning: Callable[[str], Json] = lambda effort: {"reasoning_effort": effort}
     limit_field: str = "max_tokens"
@@ -72,7 +73,10 @@ class Provider:
 
 @dataclass(frozen=True)
 class Target:
-    """A model at its provider. `official` is false on another server that speaks the provider's protocol."""
+    """A model at its provider. `official` is false on another server that speaks the provider's protocol.
+
+    `effort` and `temperature` are the model's settings, as far as it takes them.
+    """
 
     model: Model
     provider: Provider
@@ -81,6 +85,8 @@ class Target:
     url: str
     official: bool
     max_output: int
+    effort: str | None
+    temperature: float | None
 
 
 class Reported(Exception):
