@@ -70,5 +70,7 @@ def main() -> int:
 if __name__ == "__main__":
     try:
         raise SystemExit(main())
-    except (BackstayError, OSError, UnicodeError) as error:
+    except UnicodeDecodeError:
+        raise SystemExit("The file of reviews is not UTF-8. Save it as UTF-8, and run this again.") from None
+    except (BackstayError, OSError) as error:
         raise SystemExit(str(error)) from None

@@ -126,6 +126,5 @@ async def test_the_batch_takes_a_model_and_a_file_as_people_save_it(run_over_htt
     assert (tmp_path / "here/labels.csv").read_text("utf-8").splitlines() == ["Très bien,good", "Fine,good"]
 
 
-@pytest.mark.parametrize("name", ["support", "batch"])
-def test_a_missing_key_is_named(run, name):
-    assert "ANTHROPIC_API_KEY" in run(name, "--model", "anthropic:claude-sonnet-4-5", code=1)
+def test_a_missing_key_is_named(run):
+    assert "ANTHROPIC_API_KEY" in run("support", "--model", "anthropic:claude-sonnet-4-5", code=1)

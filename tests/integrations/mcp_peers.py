@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.components import missing, program
+from tests.components import missing
 
 UNRULY = [sys.executable, "-I", "-S", str(Path(__file__).with_name("mcp_unruly.py"))]
 
@@ -17,9 +17,13 @@ def peers():
     return Path(folder)
 
 
+def node():
+    return str(peers() / "node/bin/node")
+
+
 def reference(name, *args):
     script = peers() / f"node_modules/@modelcontextprotocol/server-{name}/dist/index.js"
-    return [program("node"), str(script), *map(str, args)]
+    return [node(), str(script), *map(str, args)]
 
 
 def is_gone(pid):

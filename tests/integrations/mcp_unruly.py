@@ -11,6 +11,8 @@ names = ["echo", "pid", "env", "exit", "orphan", "hang", "flood", "change", "fai
 tools = {name: {"name": name, "description": f"Does {name}.", "inputSchema": {"type": "object"}} for name in names}
 tools["look"]["annotations"] = {"readOnlyHint": True}
 tools["echo"]["inputSchema"]["properties"] = {"n": {"type": "integer", "default": 3}, "ctx": True}
+tools["fail"]["inputSchema"]["properties"] = {"slow": {"pattern": "^(a|a)+$"}, "odd": {"pattern": "(?<"}, "n": False}
+key = os.environ.get("SHOP_KEY", "")
 if mode == "names":
     names = ["a.b", "a_b", "a/b", "files.read", "天気", "x" * 100, "x" * 101, "huge"]
     tools = {name: {"name": name, "inputSchema": {"type": "object"}} for name in names}
@@ -21,7 +23,7 @@ if mode in ("many", "endless"):
         name: {"name": name, "description": "Manages things.", "inputSchema": {"type": "object"}} for name in names
     }
 if mode == "dies":
-    sys.exit("no database is configured")
+    sys.exit(f"no database is configured {key}")
 print("Server starting...", flush=True)
 
 
@@ -46,7 +48,7 @@ def call(name, arguments):
         tools["new"] = {"name": "new", "inputSchema": {"type": "object"}}
         send(method="notifications/tools/list_changed")
     if name == "refuse":
-        return {"error": {"code": -32602, "message": "not on Sundays"}}
+        return {"error": {"code": arguments.get("code", -32602), "message": f"not on Sundays {key}"}}
     if name == "odd":
         content = [
             {"type": "text", "text": "half a pair: \ud83d"},
@@ -55,7 +57,7 @@ def call(name, arguments):
         ]
         return {"result": {"content": content, "structuredContent": {"result": {"rows": 2}}}}
     texts = {"pid": str(os.getpid()), "env": json.dumps(dict(os.environ)), "echo": json.dumps(arguments)}
-    text = "x" * 2**26 if name == "flood" else texts.get(name, name)
+    text = "x" * (2**25 + 2**20) if name == "flood" else texts.get(name, f"{name} {key}".strip())
     return {"result": {"content": [{"type": "text", "text": text}], "isError": name == "fail"}}
 
 

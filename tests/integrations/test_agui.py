@@ -15,8 +15,7 @@ from pydantic import BaseModel
 from backstay import Agent, Caller, ModelError, Runtime, ask_user, tool
 from backstay.server import create_app
 from backstay.testing import ScriptedModel, Turn, call
-from tests.components import program
-from tests.integrations.mcp_peers import peers
+from tests.integrations import mcp_peers
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(30)
 refunds = []
@@ -89,8 +88,8 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def node():
-    command = [program("node"), Path(__file__).with_name("agui_client.cjs")]
-    env = {**os.environ, "NODE_PATH": str(peers() / "node_modules")}
+    command = [mcp_peers.node(), Path(__file__).with_name("agui_client.cjs")]
+    env = {**os.environ, "NODE_PATH": str(mcp_peers.peers() / "node_modules")}
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield process
 

@@ -3,9 +3,18 @@
 import subprocess
 import sys
 
-import pytest
-
-HEAVY = {"mcp", "opentelemetry", "pydantic_ai", "ag_ui", "fastapi", "dbos", "psycopg", "yaml"}
+HEAVY = {
+    "mcp",
+    "mcp_types",
+    "jsonschema",
+    "opentelemetry",
+    "pydantic_ai",
+    "ag_ui",
+    "fastapi",
+    "dbos",
+    "psycopg",
+    "yaml",
+}
 RUN = '''
 from backstay import Agent, Runtime
 from backstay.testing import ScriptedModel, call
@@ -25,11 +34,11 @@ def loaded(code, folder):
     return set(subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout.split())
 
 
-@pytest.mark.parametrize("code", ["import backstay", RUN], ids=["import", "run"])
-def test_no_package_of_an_integration_is_loaded(code, tmp_path):
-    modules = loaded(code, tmp_path)
+def test_a_run_loads_no_package_of_an_integration(tmp_path):
+    modules = loaded(RUN, tmp_path)
     assert "backstay.runtime" in modules and not modules & HEAVY
 
 
-def test_the_api_of_opentelemetry_alone_turns_no_tracing_on(tmp_path):
-    assert "backstay.runtime.tracing.spans" not in loaded(f"from opentelemetry import metrics, trace\n{RUN}", tmp_path)
+def test_the_commands_load_no_protocol_and_the_api_of_opentelemetry_alone_turns_no_tracing_on(tmp_path):
+    code = f"import backstay.cli.program, backstay.cli.builtin\nfrom opentelemetry import metrics, trace\n{RUN}"
+    assert not loaded(code, tmp_path) & {"backstay.runtime.tracing.spans", "mcp", "jsonschema", "ag_ui"}

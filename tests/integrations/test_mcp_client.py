@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gzip
 import json
 import os
 import socket
@@ -187,6 +188,30 @@ def test_a_run_goes_on_without_a_server_that_is_not_required(rt):
     assert "not available" in agent.model.requests[0].instructions
 
 
+def test_an_error_that_is_no_refusal_may_have_come_after_the_effect(rt):
+    (unknown,) = used(rt, unruly(), call("s__refuse", code=0))
+    assert unknown.outcome == "interrupted" and "not on Sundays" in unknown.text
+    assert "Server starting" not in unknown.text  # what it prints may be about someone else's call
+
+
+def test_a_servers_complaints_do_not_quote_the_key_that_it_was_given(rt):
+    env = {"SHOP_KEY": "q7Zp01xWm3Kd92LfA8", "WORD": "configured"}
+    said = [each.text for each in used(rt, unruly(env=env), call("s__fail"), call("s__refuse"))]
+    said.append(rt.run(agent_of(unruly("dies", env=env)), "go").message)
+    assert all("[redacted]" in each and env["SHOP_KEY"] not in each for each in said) and "configured" in said[2]
+
+
+def test_a_servers_pattern_neither_hangs_the_runtime_nor_turns_checks_off(rt):
+    slow, odd = used(rt, unruly(), call("s__fail", slow="a" * 60 + "b"), call("s__fail", odd="x", n=1))
+    assert (slow.outcome, odd.outcome, called()) == ("not_started", "not_started", [])
+
+
+def test_a_guard_that_matches_no_tool_is_warned_of_once(rt, caplog):
+    server = unruly(approval=["ecco", "pid"], tools=["!exit", "!delete_*"])
+    used(rt, server), used(rt, server)
+    assert [each.split()[0] for each in caplog.messages if "guards nothing" in each] == ["'!delete_*'", "'ecco'"]
+
+
 def test_a_message_over_the_limit_is_refused(rt):
     flood, next_one = used(rt, unruly(), call("s__flood"), call("s__echo"))
     assert flood.outcome == "interrupted" and "over 32 MiB" in flood.text and next_one.outcome == "ok"
@@ -214,6 +239,7 @@ def test_errors_and_odd_content_come_through(rt):
         ({}, []),
         ({"trust_hints": True}, ["s__look"]),
         ({"trust_hints": True, "effects": {"l*": "write", "pid": "read"}}, ["s__pid"]),
+        ({"effects": {"s*": "read", "s__p*": "read"}}, ["s__pid"]),
         ({"effects": {"*": "read"}, "tools": ["e*", "!exit"]}, ["s__echo", "s__env"]),
     ],
 )
@@ -224,7 +250,8 @@ def test_tools_are_writes_unless_the_user_says_otherwise(rt, settings, reads):
 
 
 @pytest.mark.parametrize(
-    ("approval", "asking"), [(True, ["s__echo", "s__pid"]), (["look"], ["s__look"]), (["!pid"], ["s__echo"])]
+    ("approval", "asking"),
+    [(True, ["s__echo", "s__pid"]), (["look", "s__pid"], ["s__look", "s__pid"]), (["!pid"], ["s__echo"])],
 )
 def test_approval_can_be_asked_for_some_tools(rt, approval, asking):
     calls = [call("s__echo"), call("s__look"), call("s__pid")]
@@ -309,6 +336,20 @@ def test_only_the_latest_found_tools_stay_in_the_prompt(rt):
     assert offered(agent.model.requests[-1]) == ["s_search_tools", *(f"s__get_widget{n}" for n in range(16, 48))]
 
 
+PAID = {"result": {"resultType": "complete", "content": [{"type": "text", "text": "paid"}]}}
+# What stands in front of the server answers these tools itself: the status, headers and JSON-RPC reply.
+GATEWAY = {
+    b"zipped": (200, {}, PAID),
+    b"mismatch": (400, {}, {"error": {"code": -32020, "message": "Header mismatch"}}),
+    b"huge": (200, {}, PAID),
+    b"lost": (504, {}, None),
+    b"accepted": (202, {}, None),
+    b"page": (200, {"content-type": "text/html"}, None),
+    b"moved": (303, {"location": "/receipt"}, None),
+    b"again": (200, {}, {"result": {"resultType": "input_required", "requestState": "1"}}),
+}
+
+
 @pytest.fixture
 def web():
     """The official library's server, behind a check of the key."""
@@ -324,20 +365,29 @@ def web():
         await ctx.notify_tools_changed()
         await asyncio.sleep(0.3)
 
-    @server.tool()
-    def pay() -> None:
-        """The gateway loses its reply."""
-
+    for name in GATEWAY:
+        server.add_tool(lambda: None, name=name.decode())
     inner = server.streamable_http_app()
 
     async def app(scope, receive, send):
         headers = dict(scope.get("headers", ()))
         seen.append(headers.get(b"mcp-name"))
-        status = 401 if headers.get(b"authorization") != b"Bearer key" else 504 if seen[-1] == b"pay" else None
-        if scope["type"] != "http" or not status:
+        answer = GATEWAY.get(seen[-1]) if headers.get(b"authorization") == b"Bearer key" else (401, {}, None)
+        if scope["type"] != "http" or not answer:
             return await inner(scope, receive, send)
-        await send({"type": "http.response.start", "status": status})
-        return await send({"type": "http.response.body"})
+        status, sent, reply = answer
+        body = b" " * (2**25 + 1) if seen[-1] == b"huge" else b""
+        if reply:
+            body += json.dumps({"jsonrpc": "2.0", "id": json.loads((await receive())["body"])["id"], **reply}).encode()
+        sent = {"content-type": "application/json", "content-encoding": "gzip", **sent}
+        await send(
+            {
+                "type": "http.response.start",
+                "status": status,
+                "headers": [(k.encode(), v.encode()) for k, v in sent.items()],
+            }
+        )
+        return await send({"type": "http.response.body", "body": gzip.compress(body, 1)})
 
     with socket.create_server(("127.0.0.1", 0)) as listening:
         served = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
@@ -350,10 +400,13 @@ def web():
 def test_streamable_http_carries_headers_hears_of_changes_and_repeats_nothing(web, rt):
     url, seen = web
     server = McpServer("w", url=url, headers={"Authorization": "Bearer key\n"})
-    script = (call("w__double", n=4), call("w__retire"), call("w__double", n=4), call("w__pay"))
-    doubled, _, gone, paid = used(rt, server, *script)
+    script = (call("w__double", n=4), call("w__retire"), call("w__double", n=4))
+    doubled, _, gone = used(rt, server, *script)
     assert doubled.text == "8" and "no longer has" in gone.text
-    assert paid.outcome == "interrupted" and "HTTP 504" in paid.text and seen.count(b"pay") == 1
+    answers = used(rt, server, *(call(f"w__{name.decode()}") for name in GATEWAY))
+    assert [each.outcome for each in answers] == ["ok", "failed", *["interrupted"] * 6]
+    assert "over 32 MiB" in answers[2].text and "HTTP 504" in answers[3].text
+    assert [name for name in seen if name in GATEWAY] == list(GATEWAY)
     refused = rt.run(agent_of(McpServer("w", url=url)), "go")
     assert refused.status == "failed" and "HTTP 401. Check the headers" in refused.message
 
@@ -382,9 +435,3 @@ def test_an_address_where_nothing_listens_fails_the_run(rt):
 def test_a_wrong_definition_is_refused_at_once(settings, said):
     with pytest.raises(DefinitionError, match=said):
         McpServer(**{"name": "s", **settings})
-
-
-def test_importing_backstay_or_its_commands_loads_neither_protocol():
-    code = "import sys, backstay, backstay.cli.program, backstay.cli.builtin; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "backstay" in loaded and not {"mcp", "mcp_types", "ag_ui", "jsonschema"} & set(loaded)

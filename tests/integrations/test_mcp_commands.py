@@ -43,7 +43,7 @@ async def test_the_official_client_runs_agents_and_continues_a_thread(model):
             "get_run",
             "cancel_run",
         ]
-        assert (await ask(client, "judge", prompt="Rate it"))["output"] == {"score": 4}
+        assert (await ask(client, "judge", prompt="Rate it", thread="", run_id=""))["output"] == {"score": 4}
         first = await ask(client, "careful", prompt="Hi", run_id="once")
         assert await ask(client, "careful", prompt="Hi", run_id="once") == first and len(model.requests) == 2
         assert (await ask(client, "careful", prompt="More", thread=first["thread"]))["output"] == "Again."
@@ -93,7 +93,8 @@ async def test_a_slow_run_returns_its_id_and_is_taken_up_after_a_kill(model):
     assert lines("shipped") == ["once"]
 
 
-def test_the_server_ends_on_a_signal_while_its_input_is_still_open():
+def test_the_server_keeps_its_apps_output_off_the_wire_and_ends_on_a_signal():
+    Path("shop.py").write_text(Path("shop.py").read_text() + "\nimport os\nos.system('echo Loading')\n")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([*BACKSTAY, "mcp", "--app", "shop:rt"], **pipes) as server, contextlib.ExitStack() as stack:
         stack.callback(server.kill)
@@ -178,11 +179,26 @@ SERVER = '"s": {"url": "http://localhost/a//b,]"}'
         f'{{"mcp": {{"servers": {{{SERVER}}}}}}}'.encode(),
         f'"MCP_Servers":\u00a0{{{SERVER}}}'.encode(),
         f"{{{SERVER}}}".encode(),
+        f'```json\n{{"mcpServers": {{{SERVER}}}}}\n```\n'.encode(),
+        f'{{"mcpServers": {{"//": "mine", {SERVER}, "off": {{"command": "x", "enabled": "False"}}}}}}'.encode(),
     ],
 )
 def test_a_file_reads_however_it_was_saved(tmp_path, saved):
     (tmp_path / "mcp.json").write_bytes(saved)
     assert mcp_servers.read(tmp_path / "mcp.json") == {"s": {"url": "http://localhost/a//b,]"}}
+
+
+def test_other_programs_keys_are_honoured_or_reported(project, capfd, store):
+    program = {"command": UNRULY, "disabled": "false", "timeout": "60"}
+    servers = {"url": {**program, "tools": ["pid"]}, "none": {**program, "includeTools": [], "excludeTools": ["pid"]}}
+    servers |= {"a b": {**program, "enabledTools": ["env"]}, "a.b": program, "file": {**program, "envFile": ".env"}}
+    save(trust.user_file().with_name("mcp.json"), **servers)
+    agent = Agent("a", model=ScriptedModel(["Hi"]), tools=mcp_servers.toolsets(project))
+    with Runtime(store) as rt:
+        rt.run(agent, "Hi")
+    assert [tool.name for tool in agent.model.requests[0].tools] == ["url__pid", "a_b__env"]
+    said = " ".join(capfd.readouterr().err.split())
+    assert "named like those of a b" in said and "envFile is not read" in said
 
 
 @pytest.mark.parametrize(

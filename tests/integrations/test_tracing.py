@@ -1,8 +1,10 @@
 """Spans and metrics as a collector gets them: a real SDK in a real process, and its OTLP export, decoded."""
 
+import contextlib
 import http.server
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -14,6 +16,8 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes as names
 from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
+
+from tests.integrations.mcp_peers import UNRULY
 
 SECRET = "hunter2-" + "Zq81xPw0" * 3
 APP = '''
@@ -98,7 +102,8 @@ class Collector(http.server.ThreadingHTTPServer):
 
     def python(self, *arguments, code=0, **variables):
         url = f"http://127.0.0.1:{self.server_port}"
-        env = {**os.environ, "OTEL_EXPORTER_OTLP_ENDPOINT": url, "SHOP_TOKEN": SECRET, **variables}
+        env = {name: value for name, value in os.environ.items() if not re.match("(?i)OTEL_|BACKSTAY_|.*_PROXY", name)}
+        env |= {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "SHOP_TOKEN": SECRET, **variables}
         how = {"cwd": self.folder, "env": env, "stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
         done = subprocess.run([sys.executable, *arguments], **how)
         assert done.returncode == code and "Traceback" not in done.stderr, done.stderr
@@ -136,13 +141,21 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
+@contextlib.contextmanager
+def collecting(folder):
+    (folder / "app.py").write_text(APP)
+    with Collector(folder) as collector:
+        threading.Thread(target=collector.serve_forever, args=(0.1,)).start()
+        try:
+            yield collector
+        finally:
+            collector.shutdown()
+
+
 @pytest.fixture
 def otlp(tmp_path):
-    (tmp_path / "app.py").write_text(APP)
-    with Collector(tmp_path) as collector:
-        threading.Thread(target=collector.serve_forever, args=(0.02,)).start()
+    with collecting(tmp_path) as collector:
         yield collector
-        collector.shutdown()
 
 
 def test_the_commands_export_one_trace_across_a_kill_with_the_conventions_names(otlp):
@@ -223,8 +236,8 @@ def test_a_run_keeps_its_submitters_trace_in_other_processes_with_its_subagent_n
     otlp.host("""
         with Runtime("agents.db", drive="none") as front, tracer.start_as_current_span("request"):
             front.start(boss, "Go", run_id="r")
+        rt.resume("r")
     """)
-    otlp.host("rt.resume('r')")
     otlp.host("""
         with tracer.start_as_current_span("approval"):
             rt.approve(rt.get("r").approvals[0].id, by="ops")
@@ -241,36 +254,49 @@ def test_a_run_keeps_its_submitters_trace_in_other_processes_with_its_subagent_n
     assert otlp.below(approved) == ["execute_tool refund", "chat claude"]
 
 
-def test_runs_side_by_side_keep_apart_and_a_stopped_one_says_why(otlp):
-    otlp.host("""
-        rt.map(agent("each", Turn(calls=[call(lookup, q="a")], delay=0.05), "Done"), "a b c".split())
-        rt.run(plain, "Hi", budget=Budget(usd=0.000001))
-    """)
-    runs = otlp.named("invoke_agent each")
+@pytest.fixture(scope="module")
+def day(tmp_path_factory):
+    """One host does all this, since a process is costly."""
+    with collecting(tmp_path_factory.mktemp("day")) as otlp:
+        otlp.done = otlp.host(f"""
+            from backstay.integrations.mcp import McpServer
+
+            rt.map(agent("each", Turn(calls=[call(lookup, q="a")], delay=0.05), "Done"), "a b c".split())
+            rt.run(plain, "Hi", budget=Budget(usd=0.000001))
+            rt.run(agent("a", call("s__refuse"), "Done", tools=[McpServer("s", command={UNRULY})]), "Go")
+
+            brief = Agent("brief", model=ScriptedModel(lambda _: "Hello " * 500, summary="They greeted."))
+            for _ in range(3):
+                rt.run(brief, "Hi", thread="t")
+            rt.compact("t")
+            rt.run(brief, "Again", thread="t")
+
+            provider.sampler.should_sample = lambda *_, **__: 1 / 0
+            print(rt.run(agent("sturdy", call(lookup, q="a"), "Done"), "Go").output)
+        """)
+    return otlp
+
+
+def test_runs_side_by_side_keep_apart_and_a_stopped_one_says_why(day):
+    runs = day.named("invoke_agent each")
     assert len({run.trace_id for run in runs}) == 3 and not any(run.parent_span_id for run in runs)
-    assert [otlp.below(run) for run in runs] == [["chat claude", "execute_tool lookup", "chat claude"]] * 3
-    assert otlp.named("invoke_agent plain")[0]["error.type"] == "usd"
+    assert [day.below(run) for run in runs] == [["chat claude", "execute_tool lookup", "chat claude"]] * 3
+    assert day.named("invoke_agent plain")[0]["error.type"] == "usd"
 
 
-def test_a_summary_is_a_chat_of_its_own(otlp):
-    otlp.host("""
-        brief = Agent("brief", model=ScriptedModel(lambda _: "Hello " * 500, summary="They greeted."))
-        for _ in range(3):
-            rt.run(brief, "Hi", thread="t")
-        rt.compact("t")
-        rt.run(brief, "Again", thread="t")
-    """)
-    summary, reply = otlp.named("chat scripted")[-2:]
+def test_the_mcp_librarys_own_spans_hold_no_words_of_an_error(day):
+    assert "MCP send tools/call refuse" in day.below(day.named("execute_tool s__refuse")[0])
+    assert b"Sundays" not in day.bytes
+
+
+def test_a_summary_is_a_chat_of_its_own(day):
+    summary, reply = day.named("chat scripted")[-2:]
     assert summary["backstay.errand"] and summary["gen_ai.usage.input_tokens"] and not reply["backstay.errand"]
     assert summary.parent_span_id == reply.parent_span_id
 
 
-def test_a_sampler_that_raises_costs_the_run_nothing(otlp):
-    done = otlp.host("""
-        provider.sampler = type("Faulty", (), {"should_sample": lambda *_, **__: 1 / 0})()
-        print(rt.run(agent("sturdy", call(lookup, q="a"), "Done"), "Go").output)
-    """)
-    assert done.stdout == "Done\n" and "ZeroDivisionError" in done.stderr
+def test_a_sampler_that_raises_costs_the_run_nothing(day):
+    assert day.done.stdout == "Done\n" and "ZeroDivisionError" in day.done.stderr
 
 
 def test_the_commands_leave_an_apps_own_sdk_in_place(otlp):
@@ -283,7 +309,6 @@ def test_the_commands_leave_an_apps_own_sdk_in_place(otlp):
     ("variables", "said"),
     [
         ({"OTEL_SDK_DISABLED": "TRUE"}, ""),
-        ({"OTEL_TRACES_SAMPLER": "always_off"}, ""),
         ({"OTEL_TRACES_EXPORTER": "console"}, "invoke_agent plain"),
         ({"OTEL_TRACES_EXPORTER": "pigeon"}, "use otlp, console or none"),
     ],

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from backstay import AsyncRuntime
@@ -37,7 +38,8 @@ def mcp(
     if common.app is None:
         raise InvalidInput("Name the agents to offer, as in: backstay mcp --app shop:runtime")
     check_amount("--wait", wait, error=InvalidInput)
-    settings, given = apps.load(common), None if context is None else parsed("--context", context)
+    with _off_the_wire():
+        settings, given = apps.load(common), None if context is None else parsed("--context", context)
     agents = [apps.choose(settings, name) for name in agent or settings.agents] or [apps.choose(settings, None)]
     for each in agents:
         inputs.context(each, given)
@@ -45,6 +47,18 @@ def mcp(
     rt._opening.settings = dataclasses.replace(settings, drive="own")
     how = {"context": given, "budget": budget.budget(), "approval": StartOptions(approval=approval).mode()}
     asyncio.run(_serve(rt, server_for(rt.as_caller(caller), agents, wait, **how)))
+
+
+@contextlib.contextmanager
+def _off_the_wire() -> Iterator[None]:
+    """What an app's subprocesses or C libraries print as it loads would break the client's first read."""
+    wire = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(wire, 1)
+        os.close(wire)
 
 
 async def _serve(rt: AsyncRuntime, server: Any) -> None:

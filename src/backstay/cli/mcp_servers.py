@@ -18,7 +18,15 @@ if TYPE_CHECKING:
 
 USER_NAME, PROJECT_NAME = "mcp.json", ".mcp.json"
 _STRING = r'("(?:[^"\\\n]|\\.)*"?)'
-_SYNONYMS = {"serverurl": "url", "httpurl": "url", "alwaysallow": "autoapprove", "disabledtools": "excludetools"}
+_SYNONYMS = {
+    "serverurl": "url",
+    "httpurl": "url",
+    "environment": "env",
+    "alwaysallow": "autoapprove",
+    "tools": "includetools",
+    "enabledtools": "includetools",
+    "disabledtools": "excludetools",
+}
 
 
 def read(path: Path) -> dict[str, Data]:
@@ -26,6 +34,7 @@ def read(path: Path) -> dict[str, Data]:
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise DefinitionError(f"{path} must be a file of at most {MAX_BYTES // 1024} KiB.")
     text = decoded(path.read_bytes(), str(path)).replace("\N{NO-BREAK SPACE}", " ")
+    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)  # pasted with a README's fence
     text = re.sub(rf"(?s){_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", lambda m: m[1] or "\n" * m[0].count("\n"), text)
     text = re.sub(rf"{_STRING}|,(?=\s*[\]}}])", lambda m: m[1] or "", text).strip(" ")
     try:
@@ -35,11 +44,19 @@ def read(path: Path) -> dict[str, Data]:
         raise DefinitionError(f"{path} is not valid JSON: {error}.{hint}") from None
     for wrapper in ("mcp", "mcpservers", "servers"):
         if isinstance(found, dict) and isinstance(inner := _keys(found).get(wrapper), dict):
-            found = found if {"command", "url"} & _keys(inner).keys() else inner
+            is_server = any(isinstance(_keys(inner).get(key), str | list) for key in ("command", "url"))
+            found = found if is_server else inner
+    if isinstance(found, dict):  # JSON has no comments, so people write them as keys
+        found = {name: each for name, each in found.items() if not name.startswith(("//", "#", "$", "_comment"))}
     if not isinstance(found, dict) or not all(isinstance(each, dict) for each in found.values()):
         raise DefinitionError(f'{path} must hold {{"mcpServers": {{"NAME": {{"command": ...}}}}}}.')
-    switches = {name: _keys(each) for name, each in found.items()}
-    return {name: found[name] for name, each in switches.items() if each.get("enabled", not each.get("disabled"))}
+    return {
+        name: each for name, each in found.items() if _is_on(each, "enabled", True) and not _is_on(each, "disabled")
+    }
+
+
+def _is_on(server: Data, switch: str, unset: bool = False) -> bool:
+    return str(_keys(server).get(switch, unset)).strip().lower() in ("true", "yes", "on", "1")
 
 
 def needing_trust(servers: dict[str, Data]) -> dict[tuple[str, ...], Any]:
@@ -59,9 +76,12 @@ def toolsets(folder: Path) -> "list[McpServer]":
         if servers and path != own and not trust.is_trusted(path, needing_trust(servers)):
             note(f"{path} is not trusted, so its servers are ignored. To review them, run `backstay trust`.", "yellow")
             continue
+        taken: dict[str, str] = {}
         for name, values in servers.items():
             try:
                 server = _server(name, _keys(values), path.parent, folder)
+                if (first := taken.setdefault(server.name, name)) != name:
+                    raise DefinitionError(f"its tools would be named like those of {first}. Rename one.")
                 made[server.name] = server
             except (DefinitionError, InvalidInput, ImportError) as error:
                 note(f"{path}: {name} is left out: {error}", "yellow")
@@ -99,6 +119,8 @@ def _server(name: str, values: Data, home: Path, folder: Path) -> "McpServer":
 
     if str(values.get("type", values.get("transport"))).strip().lower() == "sse":
         raise DefinitionError("the old SSE transport is not spoken. Use its streamable HTTP address, often /mcp.")
+    if "envfile" in values:
+        raise DefinitionError('envFile is not read. Name the variables in env, as in {"API_KEY": "${API_KEY}"}.')
     if command := texts("command"):
         # Not the project's folder, for the user's own servers: `npx` and `python -m` prefer what they find there.
         cwd = home / text(values.get("cwd", ""))
@@ -112,16 +134,18 @@ def _server(name: str, values: Data, home: Path, folder: Path) -> "McpServer":
         where = {"url": text(values["url"]), "headers": table("headers")}
     else:
         raise DefinitionError("it needs a command or a url.")
-    if isinstance(timeout := values.get("timeout", 120), int | float) and timeout >= 5000:
-        timeout /= 1000  # some programs count milliseconds
+    try:
+        timeout = float(text(values.get("timeout", 120)))
+    except ValueError:
+        raise DefinitionError("its timeout must be a number of seconds.") from None
+    wanted = texts("includetools") if "includetools" in values else ["*"]
+    portable = re.sub(r"[^A-Za-z0-9-]+", "_", name if name[:1].isalpha() and name.isascii() else f"mcp_{name}")
     return McpServer(
-        re.sub(r"[^A-Za-z0-9-]+", "_", name if name[:1].isalpha() and name.isascii() else f"mcp_{name}")[:32].strip(
-            "_"
-        ),
+        portable[:32].strip("_"),
         **where,
-        tools=[*(texts("includetools") or ["*"]), *(f"!{each}" for each in texts("excludetools"))],
-        trust_hints=values.get("trusthints") is True,
+        tools=[*wanted, *(f"!{each}" for each in texts("excludetools"))] if wanted else [],
+        trust_hints=_is_on(values, "trusthints"),
         approval=[f"!{each}" for each in texts("autoapprove")] or True,
-        timeout=timeout,
+        timeout=timeout / 1000 if timeout >= 5000 else timeout,  # some programs count milliseconds
         required=False,
     )

@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import contextvars
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from importlib.metadata import version
 from typing import Any
 
 import anyio
+from anyio.abc import ObjectReceiveStream
 from mcp import Client, MCPError, types
 from mcp.shared.exceptions import SessionNotFoundError
 
 from backstay.core.errors import ToolError
 from backstay.core.redact import excerpt
+from backstay.integrations.mcp.tools import value_of
 from backstay.integrations.mcp.transports import Address, Program
 from backstay.loop.invocation import describe
 
@@ -22,8 +24,31 @@ MAX_CONNECTIONS = 32
 IDLE_SECONDS = 600
 # An older list of tools is fetched again before a call, which also shows that the server still answers.
 FRESH_SECONDS = 5
-# The library also uses these for a reply that was lost, unreadable or a gateway's, so the call may have run.
-_UNCERTAIN = {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_ERROR, types.PARSE_ERROR}
+# Only these say that a call did not run. The library makes up other codes for a reply that was lost or unreadable.
+_REFUSALS = {types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH}
+
+
+class _Words(str):
+    """An error's message, carried as its data."""
+
+
+class _Discreet(ObjectReceiveStream[Any]):
+    """The library puts an error's message in a span of its own, where no content belongs. So it is given none."""
+
+    def __init__(self, incoming: Any, session: "Session") -> None:
+        self._incoming, self._session = incoming, session
+
+    async def receive(self) -> Any:
+        item = await self._incoming.receive()
+        if isinstance(reply := getattr(item, "message", None), types.JSONRPCError):
+            error = reply.error
+            error.message = self._session.way.hide(error.message)
+            if self._session.client.done():  # until then the library reads errors, and they hold nothing of a run
+                error.message, error.data = "", _Words(error.message)
+        return item
+
+    async def aclose(self) -> None:
+        await self._incoming.aclose()
 
 
 class Session:
@@ -42,6 +67,11 @@ class Session:
     def end(self) -> None:
         self._scope.cancel()
 
+    @contextlib.asynccontextmanager
+    async def _streams(self) -> AsyncIterator[Any]:
+        async with self.way.streams() as (incoming, outgoing):
+            yield _Discreet(incoming, self), outgoing
+
     async def _hold(self) -> None:
         async def heard(message: object) -> None:
             if isinstance(message, types.ToolListChangedNotification):
@@ -49,9 +79,7 @@ class Session:
 
         we = types.Implementation(name="backstay", version=version("backstay"))
         # A result that breaks its own schema is still the result of a call that happened.
-        made = Client(
-            self.way.streams(), message_handler=heard, client_info=we, cache=None, validate_tool_results=False
-        )
+        made = Client(self._streams(), message_handler=heard, client_info=we, cache=None, validate_tool_results=False)
         try:
             with self._scope:
                 async with made as client:
@@ -78,11 +106,16 @@ class Session:
         return found
 
     def explain(self, error: BaseException, waited: float) -> str:
+        """What a living program has printed may be about another caller's call, so it is left out."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        said = str(error) if isinstance(error, MCPError) else describe(error)
-        said = f"No answer within {waited:g} s" if isinstance(error, TimeoutError) else said
-        return excerpt(f"{said.rstrip('.')}. {self.way.trouble}".strip())
+        said = self.way.hide(describe(error))
+        if isinstance(error, MCPError):
+            said = error.data if isinstance(error.data, _Words) else error.message
+        elif isinstance(error, TimeoutError):
+            said = f"No answer within {waited:g} s"
+        is_serving = isinstance(self.way, Program) and self.client.done() and self.alive
+        return excerpt(f"{said.rstrip('.')}. {'' if is_serving else self.way.trouble}".strip())
 
 
 class Connection:
@@ -138,7 +171,7 @@ class Connection:
 
     async def call(
         self, tool: types.Tool, arguments: dict[str, Any], timeout: float, report: Callable[[str], None]
-    ) -> types.CallToolResult:
+    ) -> object:
         """Raises ToolError if the call was not sent or was refused, and ConnectionResetError if its fate is unknown."""
 
         async def heard(progress: float, total: float | None, message: str | None) -> None:
@@ -155,18 +188,21 @@ class Connection:
         self._calls += 1
         try:
             with self._in_use(), anyio.fail_after(timeout):
-                return await session.client.result().call_tool(tool.name, arguments, progress_callback=heard)
+                # `Client.call_tool` would send it again, unasked, after some answers.
+                send = session.client.result().session.call_tool
+                result = await send(tool.name, arguments, progress_callback=heard, allow_input_required=True)
         except Exception as error:
             session.listed, why = 0, session.explain(error, timeout)
-            if isinstance(error, SessionNotFoundError) or (
-                isinstance(error, MCPError) and error.code not in _UNCERTAIN
-            ):
+            if isinstance(error, SessionNotFoundError) or (isinstance(error, MCPError) and error.code in _REFUSALS):
                 raise ToolError(f"{self._label} refused the call. {why}") from None
             if session.way.over:
                 session.end()
             raise ConnectionResetError(f"{self._label} gave no result. {why}".rstrip(".")) from None
         finally:
             self._calls -= 1
+        if not isinstance(result, types.CallToolResult):
+            raise ConnectionResetError(f"{self._label} gave no result. It wants more input, which is not supported")
+        return value_of(result, session.way.hide)
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:

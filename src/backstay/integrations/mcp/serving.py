@@ -22,7 +22,8 @@ from backstay.runtime.views import Run
 _UNFINISHED = ("queued", "running")
 _WAITS = (
     "It waits for a person, and you cannot decide for them. Tell the user what is pending, and that "
-    "`backstay approvals` lists it. Do not start it again: once they have decided, call get_run."
+    "`backstay approvals` lists it, given this server's store. Do not start it again: once they have decided, "
+    "call get_run."
 )
 
 
@@ -62,7 +63,7 @@ def _tools(rt: AsyncRuntime, agents: Sequence[Agent], how: dict[str, Any]) -> di
         Args:
             run_id: From an earlier result. By default the latest run.
         """
-        return await offered(run_id)
+        return await offered(run_id or None)
 
     async def cancel_run(run_id: str) -> Run:
         """End a run for good. What it has already done stays done."""
@@ -77,7 +78,8 @@ def _tools(rt: AsyncRuntime, agents: Sequence[Agent], how: dict[str, Any]) -> di
                 thread: From an earlier result, to continue that conversation.
                 run_id: An id of your choice. The same request with the same id runs only once.
             """
-            return await rt.start(agent, prompt, thread=thread, run_id=run_id, if_busy="error", **how)
+            # Models often fill what is optional with an empty string.
+            return await rt.start(agent, prompt, thread=thread or None, run_id=run_id or None, if_busy="error", **how)
 
         return Tool(start, name=agent.name, description=agent.description or f"Hand a task to the {agent.name} agent.")
 

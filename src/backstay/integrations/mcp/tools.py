@@ -3,6 +3,7 @@
 import base64
 import collections
 import contextlib
+import functools
 import hashlib
 import json
 import re
@@ -10,7 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import pydantic_core
-from jsonschema import Draft202012Validator, validators  # type: ignore[import-untyped]
+import regex
+from jsonschema import Draft202012Validator, ValidationError, validators
 from mcp import types
 from referencing import Registry
 
@@ -22,6 +24,7 @@ from backstay.core.signature import Arguments, Function
 
 MAX_DESCRIPTION = 4000
 MAX_SCHEMA = 100_000
+_PATTERN_SECONDS = 0.1
 # Providers refuse these at the top of a tool's schema. They are still checked here.
 _UNPORTABLE = ("$schema", "$id", "anyOf", "oneOf", "allOf", "not", "enum")
 
@@ -62,11 +65,28 @@ class SchemaArguments(Arguments):
 
     def _problems(self, value: Any) -> list[str]:
         try:  # with an empty registry, no reference is fetched
-            checker = validators.validator_for(self._whole, Draft202012Validator)(self._whole, registry=Registry())
+            dialect = _bounded(validators.validator_for(self._whole, Draft202012Validator))
+            checker = dialect(self._whole, registry=Registry())
             found = list(checker.iter_errors(value))[:10]
-        except Exception:  # a schema that only the server understands, such as one with a JavaScript pattern
+        except Exception:  # a schema that only the server understands
             return []
         return [f"{'.'.join(map(str, each.path))[:200] or 'JSON'}: {each.message[-300:]}" for each in found]
+
+
+@functools.cache
+def _bounded(dialect: Any) -> Any:
+    """A server's pattern must neither hold up the process nor, if it is not understood, turn the other checks off."""
+
+    def pattern(_: object, wanted: str, value: object, __: object) -> Iterator[ValidationError]:
+        try:
+            if isinstance(value, str) and not regex.search(wanted, value, timeout=_PATTERN_SECONDS):
+                yield ValidationError(f"it does not match {wanted!r}")
+        except TimeoutError:
+            yield ValidationError(f"it takes too long to check against {wanted!r}")
+        except regex.error:
+            return
+
+    return validators.extend(dialect, {"pattern": pattern})  # type: ignore[no-untyped-call]
 
 
 class Forwarding(Function):
@@ -83,14 +103,14 @@ def reshaped(tool: Any, name: str, listed: types.Tool, call: Callable[..., Any])
     tool._spec = ToolSpec(name, tool.description, tool._arguments.schema)
 
 
-def value_of(result: types.CallToolResult) -> list[str | Image] | str:
+def value_of(result: types.CallToolResult, hide: Callable[[str], str]) -> list[str | Image] | str:
     parts = [_part(block) for block in result.content]
     texts, images = [each for each in parts if isinstance(each, str)], [p for p in parts if isinstance(p, Image)]
     if result.structured_content is not None and not _repeats(result, texts):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     text = "\n".join(texts)
     if result.is_error:
-        raise ToolError(text or "The tool failed, and its server did not say why.")
+        raise ToolError(hide(text) or "The tool failed, and its server did not say why.")
     return [text, *images] if text and images else [*images] or text
 
 

@@ -1,6 +1,7 @@
 """`McpServer`: where a server is, and how far its tools are trusted."""
 
 import copy
+import math
 import os
 import re
 import shlex
@@ -10,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from mcp import types
 
-from backstay.core.budget import check_amount, check_choice
+from backstay.core.budget import check_choice
 from backstay.core.caller import ToolContext
 from backstay.core.errors import DefinitionError, ToolError
 from backstay.core.log import log
@@ -19,7 +20,7 @@ from backstay.core.tool import Effect, Tool
 from backstay.core.toolset import Kit, Stretch, Toolset
 from backstay.integrations.mcp.connection import Connection, Connections
 from backstay.integrations.mcp.search import Searched
-from backstay.integrations.mcp.tools import MAX_DESCRIPTION, portable_names, reshaped, value_of
+from backstay.integrations.mcp.tools import MAX_DESCRIPTION, portable_names, reshaped
 from backstay.integrations.mcp.transports import Address, Program
 
 Per: TypeAlias = Literal["all", "tenant", "caller", "thread"]
@@ -28,7 +29,8 @@ Per: TypeAlias = Literal["all", "tenant", "caller", "thread"]
 class McpServer(Toolset):
     """The tools of an MCP server, for an agent's `tools`. Each is named `{name}__{tool}`.
 
-    Patterns are globs on the server's own names. The last that matches decides, and `!` in front says no.
+    Patterns are globs on the server's own names, or on ours if they begin with `{name}__`. The last that matches
+    decides, and `!` in front says no.
 
     Args:
         name: Up to 32 letters, digits, `-` and single `_`.
@@ -81,16 +83,15 @@ class McpServer(Toolset):
         for effect in self._effects.values():
             check_choice(f"{label}: an effect", effect, Effect)
         check_choice(f"{label}: per", per, Per)
-        for what, amount in {
-            "timeout": timeout,
-            "connect_timeout": connect_timeout,
-            "search_over": search_over,
-        }.items():
-            check_amount(f"{label}: {what}", "nothing" if amount is None else amount, positive=what != "search_over")
+        amounts = {"timeout": timeout, "connect_timeout": connect_timeout, "search_over": search_over}
+        for what, amount in amounts.items():
+            if type(amount) not in (int, float) or not 0 <= amount < math.inf or not (amount or what == "search_over"):
+                raise DefinitionError(f"{label}: {what} must be a number above zero, not {amount!r:.80}.")
         self._wanted = _patterns(f"{label}: tools", tools)
         self._approval = approval if isinstance(approval, bool) else _patterns(f"{label}: approval", approval)
         self._trust_hints, self._timeout, self._connect_timeout = trust_hints, timeout, connect_timeout
         self._per, self._search_over, self._required = per, search_over, required
+        self._unmatched: set[str] = set()
         self._blank = Tool(lambda: None, name=name, description=label, cost=cost)
 
     def __repr__(self) -> str:
@@ -111,7 +112,9 @@ class McpServer(Toolset):
             kit.instructions = f"The tools of {self.name} are not available now."
             return kit
         names, tools = portable_names(self.name, connection.tools), []
-        for listed in (each for each in connection.tools.values() if _chosen(self._wanted, each.name, True)):
+        self._warn_of_idle_guards(names)
+        wanted = (each for each in connection.tools.values() if self._chosen(self._wanted, each.name, names[each.name]))
+        for listed in wanted:
             try:
                 tools.append(self._tool(names[listed.name], listed, lambda: pool.of(sharers)))
             except (ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -126,25 +129,37 @@ class McpServer(Toolset):
 
     def _tool(self, name: str, listed: types.Tool, connection: Callable[[], Connection]) -> Tool:
         async def call(arguments: dict[str, Any], ctx: ToolContext) -> object:
-            return value_of(await connection().call(listed, arguments, self._timeout, ctx.progress))
+            return await connection().call(listed, arguments, self._timeout, ctx.progress)
 
         tool, hints = copy.copy(self._blank), listed.annotations
         reshaped(tool, name, listed, call)
         if hints and self._trust_hints:
             tool.effect = "read" if hints.read_only_hint else "idempotent" if hints.idempotent_hint else "write"
         for pattern, effect in self._effects.items():
-            tool.effect = effect if fnmatchcase(listed.name, pattern) else tool.effect
+            tool.effect = effect if self._matches(pattern, listed.name, name) else tool.effect
         asks, writes = self._approval, tool.effect != "read"
-        tool._approval = asks and writes if isinstance(asks, bool) else _chosen(asks, listed.name, writes)
+        tool._approval = asks and writes if isinstance(asks, bool) else self._chosen(asks, listed.name, name, writes)
         return tool
 
+    def _matches(self, pattern: str, theirs: str, ours: str) -> bool:
+        glob = pattern.removeprefix("!")
+        return fnmatchcase(theirs, glob) or (glob.startswith(f"{self.name}__") and fnmatchcase(ours, glob))
 
-def _chosen(patterns: Sequence[str], name: str, usual: bool) -> bool:
-    """Patterns that begin with an exception are exceptions from what is usual."""
-    chosen = usual and bool(patterns) and patterns[0].startswith("!")
-    for pattern in patterns:
-        chosen = not pattern.startswith("!") if fnmatchcase(name, pattern.removeprefix("!")) else chosen
-    return chosen
+    def _chosen(self, patterns: Sequence[str], theirs: str, ours: str, usual: bool = True) -> bool:
+        """Patterns that begin with an exception are exceptions from what is usual."""
+        chosen = usual and bool(patterns) and patterns[0].startswith("!")
+        for pattern in patterns:
+            chosen = not pattern.startswith("!") if self._matches(pattern, theirs, ours) else chosen
+        return chosen
+
+    def _warn_of_idle_guards(self, names: Mapping[str, str]) -> None:
+        """A misspelt pattern, or a tool that the server has renamed, would be left unguarded in silence."""
+        guards = {each for each in self._wanted if each.startswith("!")}
+        guards |= set() if isinstance(self._approval, bool) else {e for e in self._approval if not e.startswith("!")}
+        for each in sorted(guards - self._unmatched):
+            if not any(self._matches(each, theirs, ours) for theirs, ours in names.items()):
+                self._unmatched.add(each)
+                log.warning("%r matches no tool of MCP server %r, so it guards nothing.", each, self.name)
 
 
 def _patterns(label: str, given: object) -> list[str]:

@@ -19,11 +19,23 @@ from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
+from backstay.core.redact import MAX_SECRET, MIN_VARIABLE, REDACTED, redact, redact_value
+
 MAX_MESSAGE = 32 * 2**20
+_TOO_LARGE = f"It sent a message of over {MAX_MESSAGE // 2**20} MiB."
 _LAST_WORDS = 1000
 _GRACE = 1.0
 # Ends the server's process group once its own input closes, as that does however this process ends.
 _KEEPER = 'read _; kill -s TERM -- "-$0" && /bin/sleep 1; kill -s KILL -- "-$0"'
+
+
+def _without_secrets(text: str, given: Mapping[str, str]) -> str:
+    """A server's complaint often quotes the key that it was given, which redaction alone may not know for one."""
+    shown = redact_value(dict(given))
+    for value in sorted((value for name, value in given.items() if shown.get(name) != value), key=len, reverse=True):
+        if len(secret := value.strip().rpartition(" ")[2]) >= MIN_VARIABLE:
+            text = text.replace(secret, REDACTED)
+    return redact(text)
 
 
 class Program(asyncio.SubprocessProtocol):
@@ -37,11 +49,14 @@ class Program(asyncio.SubprocessProtocol):
         self._exited = asyncio.Event()
         self.over = False
 
+    def hide(self, text: str) -> str:
+        return _without_secrets(text, self._env)
+
     @property
     def trouble(self) -> str:
         code = self._process.get_returncode() if self._process else None
         ending = f"It exited with code {code}." if code and code > 0 else f"Signal {-code} ended it." if code else ""
-        printed = self._printed.decode(errors="replace").strip()
+        printed = self.hide(self._printed.decode(errors="replace")).strip()[-_LAST_WORDS:]
         return f"{self._fault or ending} {f'It last printed: {printed}' if printed else ''}".strip()
 
     @contextlib.asynccontextmanager
@@ -84,7 +99,7 @@ class Program(asyncio.SubprocessProtocol):
 
     def pipe_data_received(self, fd: int, data: bytes | bytearray) -> None:
         if fd == 2:
-            self._printed = (self._printed + data)[-_LAST_WORDS:]
+            self._printed = (self._printed + data)[-_LAST_WORDS - MAX_SECRET :]  # half a secret cannot be known
             return
         *ends, rest = data.split(b"\n")
         for end in ends:
@@ -98,7 +113,7 @@ class Program(asyncio.SubprocessProtocol):
                 self._deliver.send_nowait(SessionMessage(message))
         self._line += rest
         if len(self._line) > MAX_MESSAGE:
-            self._line, self._fault = bytearray(), f"It sent a message of over {MAX_MESSAGE // 2**20} MiB."
+            self._line, self._fault = bytearray(), _TOO_LARGE
             self._end()
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
@@ -111,9 +126,8 @@ class Program(asyncio.SubprocessProtocol):
 
     def _end(self) -> None:
         self.over = True
-        asyncio.get_running_loop().call_later(
-            0.1, self._deliver.close
-        )  # its last output and exit code are on their way
+        # Its last output and its exit code are on their way.
+        asyncio.get_running_loop().call_later(0.1, self._deliver.close)
 
 
 class Address:
@@ -123,18 +137,44 @@ class Address:
         self._url, self._headers = url, headers
         self.trouble = ""
 
+    def hide(self, text: str) -> str:
+        return _without_secrets(text, self._headers)
+
     @contextlib.asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
-        hooks = {"response": [self._note]}
         async with (
-            httpx2.AsyncClient(headers=dict(self._headers), timeout=None, event_hooks=hooks) as http,
+            _Http(self, self._headers) as http,
             streamable_http_client(
                 self._url, http_client=http, max_sse_event_size=MAX_MESSAGE, keep_open_on_network_error=True
             ) as streams,
         ):
             yield streams
 
-    async def _note(self, response: httpx2.Response) -> None:
-        if response.request.method == "POST":
-            hint = " Check the headers." if response.status_code in (401, 403) else ""
-            self.trouble = f"It answered HTTP {response.status_code}.{hint}" if response.is_error else ""
+
+class _Http(httpx2.AsyncClient):
+    """Notes what went wrong, and bounds the replies that the library would read whole at any size."""
+
+    def __init__(self, address: Address, headers: Mapping[str, str]) -> None:
+        super().__init__(headers=dict(headers), timeout=None)
+        self._address = address
+
+    async def send(self, request: httpx2.Request, **how: Any) -> httpx2.Response:
+        if request.method == "POST":
+            self._address.trouble = ""
+        response = await super().send(request, **how)
+        status, kind = response.status_code, response.headers.get("content-type", "").lower()
+        if request.method == "POST" and response.is_error:
+            self._address.trouble = f"It answered HTTP {status}.{' Check the headers.' * (status in (401, 403))}"
+        if status == 202 or (response.is_success and kind.startswith("text/event-stream")):
+            return response
+        body = bytearray()
+        async with contextlib.aclosing(response):
+            async for piece in response.aiter_bytes():
+                body += piece
+                if len(body) > MAX_MESSAGE:
+                    self._address.trouble = _TOO_LARGE
+                    raise httpx2.DecodingError(_TOO_LARGE, request=request)
+        response.headers.pop("content-encoding", None)
+        whole = httpx2.Response(status, headers=response.headers, content=bytes(body), request=request)
+        whole.next_request = response.next_request
+        return whole
