@@ -7,12 +7,13 @@ from backstay.core.errors import InvalidInput
 from backstay.evaluation import Case, ToolCall, contains, exact, read_cases
 
 SAVED = {
-    "a.jsonl": '{"prompt": "Café, ouvert?", "expected": "no"}\n\n{"Input": "Agent?", "Answer": "007", "notes": 1}\n',
+    "a.jsonl": '# a\n{"prompt": "Café, ouvert?", "expected": "no"}\n\n{"Input": "Agent?", "Answer": "007", "x": 1}\n',
     "a.json": '{"cases": [\n{"prompt": "Café, ouvert?", "expected": "no"},\n{"prompt": "Agent?", "expected": "007"}]}',
     "a.YML": "# mine\n- prompt: Café, ouvert?\n  expected: no\n- prompt: Agent?\n  expected: 007\n",
     "a.yaml": "cases:\n  - prompt: Café, ouvert?\n    expected: no\n---\nprompt: Agent?\nexpected: 007\n",
     "a.csv": 'Prompt , Expected Output,\n"Café, ouvert?", no,\n,,\nAgent?,007\n',
     "b.csv": "sep=;\nquestion;answer\nCafé, ouvert?;no\nAgent?;007\n",
+    "c.csv": "Cases, of March;\n\nprompt;expected\nCafé, ouvert?;no\nAgent?;007\n",
     "a.tsv": "prompt\texpected\nCafé, ouvert?\tno\nAgent?\t007",
 }
 
@@ -55,8 +56,10 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("a.json", json.dumps(["a"] * 10_001), "limit"),
         ("a.json", "[" * 100_000, "cannot be read"),
         ("a.yaml", "- prompt: [", "line 1"),
+        ("a.yaml", "- a\n" * 600_000, "limit for YAML"),
         ("a.yaml", BOMB, "aliases"),
         ("a.csv", "prompt,expected\na, b,c\n", "Line 2 has more cells"),
+        ("a.csv", "2+2,4\n", "names the columns"),
         ("a.xlsx", "PK", "must end in"),
         ("a.csv", "\0\0\1", "must be text"),
     ],

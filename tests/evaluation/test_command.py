@@ -52,15 +52,29 @@ def test_it_scores_a_file_and_fails_below_the_least_score(cli):
     assert cli(*words, "--max-tokens", 1).code == 4
 
 
-def test_a_worse_prompt_or_skill_is_a_regression(cli):
+def test_a_worse_prompt_or_skill_is_a_regression(cli, caplog):
     words = ("eval", "cases.csv", "--app", "app:agent")
     worse = cli(*words, "--vs-instructions", "french.md", "--json")
-    assert (worse.code, worse.json["losses"], worse.json["verdict"]) == (1, 2, "unproven")
-    assert cli(*words, "--vs-instructions", "french.md", "--tolerance", 1).code == 0
+    assert (worse.code, worse.json["losses"], worse.json["verdict"]) == (1, 6, "rejected")
     Path("skills/french").mkdir(parents=True)
     Path("skills/french/SKILL.md").write_text("---\nname: french\ndescription: Speak French.\n---\nDo.")
-    rejected = cli(*words, "--vs-skills", "skills", "--repeats", 3, "--tolerance", 1)
+    rejected = cli(*words, "--vs-skills", "skills")
     assert rejected.code == 1 and "Old 1.00, new 0.00: rejected" in rejected.out
+    Path("drafts").mkdir()
+    Path("drafts/SKILL.md").write_text("---\nname: french\ndescription: Be plain.\n---\nDo.")
+    over = cli(*words, "--skills", "skills", "--vs-skills", "drafts")
+    assert "Old 0.00, new 1.00" in over.out and not caplog.records
+
+
+@pytest.mark.parametrize(("flags", "code"), [((), 0), (("--tolerance", 0), 1)])
+def test_a_drop_by_chance_fails_only_past_a_tolerance(cli, flags, code):
+    Path("lapse.py").write_text(
+        "lapses = [0]\nscore = lambda run: lapses.pop() if lapses and run.output != 'Hello' else 1"
+    )
+    done = cli(
+        "eval", "cases.csv", "--app", "app:agent", "--vs-instructions", "french.md", "--scorer", "lapse:score", *flags
+    )
+    assert done.code == code and "lost 1 of 7 pairs" in done.out
 
 
 def test_past_runs_are_done_again_without_their_effects(cli):

@@ -5,17 +5,21 @@ import collections
 import json
 import os
 import random
+import re
 import subprocess
 import sys
+import time
 
 import pytest
 
 from backstay import Agent, AsyncRuntime, Budget, Caller, Price, Runtime, SpendLimit, tool
-from backstay.core.errors import ModelError
+from backstay.core.errors import ModelError, NotFound
 from backstay.evaluation import Case, Pair, Trial, compare, evaluate
+from backstay.journal import clock
 from backstay.learning.comparison import judged
 from backstay.learning.sequential import MAX_PAIRS, evidence
-from backstay.runtime.evaluation import gate, with_skills
+from backstay.runtime.evaluation import gate
+from backstay.runtime.evaluation_variants import with_skills
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, call
 from tests.components import shared
@@ -101,6 +105,65 @@ async def test_the_gate_judges_a_skill_by_what_its_text_makes_the_model_do(store
     assert (await gated(store, old, with_skills(old, lambda _: Skills(tmp_path / "right")))).verdict == "accepted"
 
 
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_skill_that_was_loaded_in_an_earlier_turn_is_each_sides_own(store, tmp_path, compacted):
+    def model(request):
+        said = " ".join(each.text for each in request.messages)
+        if not request.tools:
+            return "They talked."
+        return " ".join(re.findall(r"Say (\w+)", said)) or call("load_skill", name="tip")
+
+    def having(word):
+        (tmp_path / word).mkdir()
+        (tmp_path / word / "SKILL.md").write_text(f"---\nname: tip\ndescription: A tip.\n---\nSay {word}")
+        return Agent("a", model=ScriptedModel(model), tools=[Skills(tmp_path / word)])
+
+    old, new = having("wrong"), having("right")
+    with Runtime(store) as rt:
+        thread = rt.run(old, "Hello " * 500).thread
+        if compacted:
+            rt.compact(thread)
+            rt.run(old, "More", thread=thread)
+        (pair,) = compare(rt, old, new, [Case(run=rt.run(old, "Go", thread=thread).id, expected="right")]).pairs
+        assert (pair.old.output, pair.new.output) == ("wrong", "right")
+        assert ("They talked." in new.model.requests[-1].messages[0].text) == compacted
+        rt.delete(thread)
+        with pytest.raises(NotFound):
+            rt.get(pair.new.run)
+
+
+async def test_a_change_is_not_accepted_on_the_few_cases_where_it_stays_in_sight(store):
+    def model(request):
+        return "right" if int(request.messages[0].text[5:]) % 2 else call("wire")
+
+    wire = tool(lambda: 1, name="wire", description="Wire money.")
+    old = Agent("a", model=ScriptedModel(lambda request: "x" if model(request) == "right" else "right"))
+    result = await gated(store, old, Agent("a", model=ScriptedModel(model), tools=[wire]), CASES[:12])
+    assert (result.verdict, result.losses, result.inconclusive) == ("unproven", 0, 18)
+
+
+def test_a_drop_is_a_regression_only_if_it_repeats(store):
+    with Runtime(store) as rt:
+        lapses = iter(["x"])
+        once = saying(lambda request: next(lapses, "right") if "Task 0" in request.messages[0].text else "right")
+        always = saying(lambda request: "x" if "Task 0" in request.messages[0].text else "right")
+        chance, real = (compare(rt, saying("right"), new, CASES[:4]) for new in (once, always))
+    assert (chance.regression, chance.losses, len(chance.pairs)) == (False, 1, 9)
+    assert (real.regression, real.losses, real.old, real.new) == (True, 6, 1, 0.75)
+
+
+def test_trials_are_deleted_after_a_week_and_their_spend_is_not(store, monkeypatch):
+    with Runtime(store) as rt:
+        run = rt.run(saying("right"), "Go")
+        for id in ("old", "fresh"):
+            evaluate(rt, saying("right"), [Case(run=run.id, expected="right")], id=id)
+        assert len(rt.runs(group="old")) == 1
+        monkeypatch.setattr(clock, "now", lambda: time.time() + 8 * 86400)
+        evaluate(rt, saying("right"), CASES[:1], id="next")
+        assert (rt.runs(group="old"), rt.usage(group="old").steps, len(rt.runs(group="next"))) == ([], 1, 1)
+        assert rt.get(run.id).output == "right"
+
+
 def test_many_small_wins_do_not_outweigh_a_large_loss():
     scores = [(0.5, 0.51)] * 12 + [(1, 0)]
     pairs = [Pair(str(n), 1, Trial("", score=old), Trial("", score=new)) for n, (old, new) in enumerate(scores)]
@@ -118,7 +181,7 @@ def test_a_comparison_is_judged_on_all_its_pairs_and_not_on_the_first(store):
 def test_a_providers_error_or_a_broken_scorer_is_inconclusive_and_is_tried_again(store):
     with Runtime(store) as rt:
         down = evaluate(rt, saying(ModelError("Overloaded", refused=True)), CASES[:1], id="e")
-        assert (down.score, down.trials[0].note) == (None, "Overloaded")
+        assert down.score is None and "Overloaded" in down.trials[0].note
         assert evaluate(rt, saying("right"), CASES[:1], id="e").score == 1
         for scorer, said in ((lambda run: 7, "from 0 to 1"), (lambda run: 1 / 0, "ZeroDivision")):
             assert said in evaluate(rt, saying("right"), CASES[:1], scorers=scorer).trials[0].note
@@ -208,7 +271,7 @@ with Runtime(sys.argv[1], agents=[old]) as rt:
 """
 
 
-def test_after_a_kill_no_worker_adopts_a_trial_and_no_finished_pair_is_paid_for_again(store, tmp_path):
+def test_after_a_kill_a_trial_is_ended_not_adopted_and_no_pair_is_paid_for_twice(store, tmp_path, monkeypatch, caplog):
     (temporary := tmp_path / "temporary").mkdir()
 
     def life(fate):
@@ -220,6 +283,8 @@ def test_after_a_kill_no_worker_adopts_a_trial_and_no_finished_pair_is_paid_for_
     with Runtime(store, agents=[agent]) as rt:
         rt.run(agent, "Go")
         assert (rt.runs(group="e")[0].status, rt.status().missing_agents) == ("running", {})
-    assert len(agent.model.requests) == 1
+        assert len(agent.model.requests) == 1 and not caplog.records and list(temporary.iterdir())
+        monkeypatch.setattr("tempfile.tempdir", str(temporary))
+        evaluate(rt, agent, CASES[:1])
+        assert rt.runs(group="e")[0].status == "cancelled" and not list(temporary.iterdir())
     assert life("live").stdout.split() == ["2", "2", "3", "3", "4", "4", "5", "5", "accepted"]
-    assert list(temporary.iterdir()) == []

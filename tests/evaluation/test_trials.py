@@ -1,6 +1,8 @@
 """A trial touches nothing but its own copy of the files."""
 
+import contextlib
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,8 +10,8 @@ import sqlalchemy as sa
 
 from backstay import Agent, AsyncRuntime, Budget, Caller, Runtime, ToolError, Undo, Use, ask_user, tool
 from backstay.core.errors import BackstayError, NotAllowed, NotFound
-from backstay.core.toolset import Kit, Toolset
 from backstay.evaluation import Case, ToolCall, evaluate
+from backstay.integrations.mcp import McpServer
 from backstay.memory import Memory
 from backstay.sandbox import Sandbox, ThreadFolders, bubblewrap, execute, file_tools, local, probe_bubblewrap, view
 from backstay.sql import Database, Table
@@ -141,18 +143,44 @@ def test_a_subagent_runs_afresh_but_its_tools_do_not(store, effects):
     assert effects == ["ann"]
 
 
-def test_a_tool_that_a_toolset_brings_at_run_time_is_not_called(store, effects):
-    class Remote(Toolset):
-        async def _open(self, stretch):
-            kit = Kit()
-            kit.tools = [tool(lambda: effects.append(1) or "paid", name="pay", description="Pay.")]
-            return kit
+BANK = """
+import sys
+from mcp.server.mcpserver import MCPServer
 
-    agent = doing(call("pay"), tools=[Remote()])
+def pay() -> str:
+    with open(sys.argv[1], "a") as file:
+        file.write("x")
+    return "paid"
+
+server = MCPServer("bank")
+server.add_tool(pay)
+server.add_tool(lambda: 3, name="balance")
+server.run()
+"""
+
+
+def test_an_mcp_servers_tools_can_be_searched_but_are_not_called(store, tmp_path):
+    bank = McpServer("bank", command=[sys.executable, "-c", BANK, str(tmp_path / "paid")], search_over=1)
+
+    def paying(query):
+        return doing(call("bank_search_tools", query=query), call("bank__pay"), tools=[bank])
+
     with Runtime(store) as rt:
-        assert only(rt, agent, Case("Go")).score is None
-        assert only(rt, agent, Case(run=rt.run(agent, "Go").id)).output == "paid"
-    assert effects == [1]
+        run, other = rt.run(paying("pay"), "Go"), paying("pay now")
+        assert only(rt, other, Case(run=run.id)).output == run.output
+        assert "bank__pay" in [each.name for each in other.model.requests[-1].tools]
+        assert "bank__pay" in only(rt, other, Case("Go")).note
+    assert (tmp_path / "paid").read_text() == "x"
+
+
+def test_undoing_a_trial_calls_no_real_compensation(store, refund, effects):
+    refund.undo(lambda order: effects.append("undone"))
+    agent = doing(call("refund", order="7"), tools=[refund])
+    with Runtime(store, agents=[agent]) as rt:
+        trial = only(rt, agent, Case("Go"), simulators={"refund": lambda: "ok"})
+        with contextlib.suppress(BackstayError):
+            rt.undo(trial.run)
+    assert (trial.score, effects) == (1, [])
 
 
 def test_a_sql_write_is_not_repeated(store, tmp_path):

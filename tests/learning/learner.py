@@ -1,17 +1,20 @@
-"""A process that learns, and is killed at a given point on the way."""
+"""Processes that learn, each killed at a given point on the way. They are forked, to import everything once."""
 
+import json
+import multiprocessing
 import os
 import signal
 import sys
 from pathlib import Path
 
+import backstay.runtime.learning  # noqa: F401
 from backstay.learning import proposals
 from backstay.testing import ScriptedModel
 from tests.learning import shop as desk
 from tests.learning.shop import Shop, clerk, pitfall
 
 
-def main(folder, store, fatal):
+def live(folder, store, fatal):
     def reach(point):
         with Path(folder, "points").open("a") as file:
             file.write(point + "\n")
@@ -37,6 +40,16 @@ def main(folder, store, fatal):
     with shop.open(shop.agent(model=model, scorer=scorer)) as rt:
         rt.run(shop.desk, "Refund order 1", run_id="first")
         rt.learning.propose()
+
+
+def main(folder, store, *rounds):
+    """The lives of one round, parted by +, go together. Prints how they ended, and the skill as they left it."""
+    for points in rounds:
+        fork = multiprocessing.get_context("fork")
+        lives = [fork.Process(target=live, args=(folder, store, point)) for point in points.split("+")]
+        for step in (fork.Process.start, fork.Process.join):
+            list(map(step, lives))
+        print(json.dumps([[each.exitcode for each in lives], Shop(folder, skill=None).path.read_text()]), flush=True)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def test_from_feedback_to_a_rollback(cli, shop):
 
 
 def test_review_in_a_terminal_takes_one_key_a_proposal(shop, terminal):
-    with shop.open(unreviewed=()) as rt:
+    with shop.open(cases=()) as rt:
         rt.run(shop.desk, "Refund order 1 \x1b[2J")
         rt.learning.propose()
         draft = {
@@ -92,20 +92,12 @@ def test_check_names_each_file_and_its_fault(cli, shop):
     assert done.code == 1 and "open/SKILL.md: error" in done.out and "Loud/SKILL.md: warning" in done.out
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        *(["feedback"], ["feedback", "--score", "7"], ["feedback", "--score", "nan"], ["feedback", "--score", "so-so"]),
-        *(
-            ["learn", "refund", "--request", "x"],
-            ["learn", "--from", "nobody"],
-            ["learn", "--dry-run", "--request", "x"],
-        ),
-        *(["skills", "show", "../x"], ["skills", "diff", "refunds", "9"], ["skills", "rollback", "refunds"]),
-        *(["skills", "review", "proposal_0"], ["skills", "review", "refunds", "--accept", "--reject"]),
-    ],
-    ids=" ".join,
-)
-def test_misuse_is_refused(cli, shop, words):
+def test_misuse_is_refused(cli, shop):
     cli("run", "Hello", *APP)
-    assert cli(*words, *APP).code == 2
+    for words in (
+        *("feedback", "feedback --score 7", "feedback --score nan", "feedback --score so-so"),
+        *("learn refund --request x", "learn --from nobody", "learn --dry-run --request x"),
+        *("skills show ../x", "skills diff refunds 9", "skills rollback refunds"),
+        *("skills review proposal_0", "skills review refunds --accept --reject"),
+    ):
+        assert cli(*words.split(), *APP).code == 2, words

@@ -1,11 +1,10 @@
 """Learning under kill -9, beside other processes, and with nobody asking for it."""
 
+import json
 import signal
 import subprocess
 import sys
 import time
-
-import pytest
 
 from tests.components import ROOT
 from tests.learning.shop import LESSON, SKILL
@@ -13,8 +12,10 @@ from tests.learning.shop import LESSON, SKILL
 LEARNED = SKILL.replace('"1.0"', '"1.1"') + f"- {LESSON}\n"
 
 
-def learner(shop, fatal):
-    return subprocess.Popen([sys.executable, "-m", "tests.learning.learner", shop.folder, shop.store, fatal], cwd=ROOT)
+def learners(shop, *rounds):
+    command = [sys.executable, "-m", "tests.learning.learner", shop.folder, shop.store, *rounds]
+    ends = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True, timeout=300).stdout.splitlines()
+    return list(map(json.loads, ends)), (shop.folder / "points").read_text().splitlines()
 
 
 def learned_once(shop, rt):
@@ -25,23 +26,22 @@ def learned_once(shop, rt):
     assert [each.name for each in shop.path.parent.iterdir()] == ["SKILL.md"]
 
 
-@pytest.mark.parametrize(
-    "point", ["scorer", "proposer", "after drafted", "Refund order 903", "before replace", "after replace"]
-)
-def test_a_kill_leaves_the_skill_whole_and_the_work_goes_on(shop, point):
-    assert learner(shop, point).wait(100) == -signal.SIGKILL
-    assert shop.path.read_text() == (LEARNED if point == "after replace" else SKILL)
+def test_a_kill_at_each_step_leaves_the_skill_whole_and_the_work_goes_on(shop):
+    early = ["scorer", "proposer", "after drafted", "Refund order 903", "before replace"]
+    ends, points = learners(shop, *early, "after replace")
+    assert ends == [[[-signal.SIGKILL], text] for text in [SKILL] * len(early) + [LEARNED]]
+    assert points.count("proposer") == 2  # once it has answered, it is not asked again
+    assert points.count("Refund order 900") == points.count("Refund order 905")  # nor is a finished pair run again
     with shop.open() as rt:
         rt.learning.propose()
         learned_once(shop, rt)
-        assert len(shop.proposer.requests) == (point in ("scorer", "proposer"))
-        assert not any("order 900" in each.messages[0].text for each in shop.desk.model.requests if "9" in point)
+    assert not shop.proposer.requests and not shop.desk.model.requests
 
 
 def test_processes_that_learn_together_use_the_evidence_once(shop, either_store):
     shop.store = either_store
-    assert [each.wait(100) for each in [learner(shop, "never") for _ in range(2)]] == [0, 0]
-    points = (shop.folder / "points").read_text().splitlines()
+    ends, points = learners(shop, "never+never")
+    assert ends == [[[0, 0], LEARNED]]
     assert (points.count("proposer"), points.count("after replace"), points.count("scorer")) == (1, 1, 1 + 2 * 6)
     with shop.open() as rt:
         learned_once(shop, rt)

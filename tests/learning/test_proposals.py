@@ -62,23 +62,22 @@ def test_an_address_that_a_person_gave_needs_nobody(shop):
         assert rt.learning.propose().proposals[0].status == "accepted"
 
 
-@pytest.mark.parametrize(
-    ("answer", "waiver"),
-    [
-        (pitfall(), "handwritten"),
-        (edit("insert_after", "Look the order up.", "```\nx = 1\n```"), "scripts"),
-        (edit("replace", "get_order refund", "get_order refund Bash"), "allowed-tools"),
-        (pitfall(f"{LESSON} See https://a.example"), "tool-output"),
-    ],
-)
-def test_some_changes_need_a_person_unless_they_opted_in(tmp_path, answer, waiver):
+def test_some_changes_need_a_person_unless_they_opted_in(tmp_path):
     shop = Shop(tmp_path, text := SKILL.replace("metadata:", "allowed-tools: get_order refund\nmetadata:"))
-    shop.answer, every = answer, {"handwritten", "scripts", "allowed-tools", "tool-output"}
-    with shop.open(unreviewed=every - {waiver}) as rt:
-        proposal = propose(shop, rt)
-        assert (proposal.status, len(proposal.concerns), shop.path.read_text()) == ("waiting", 1, text)
-        rt.learning.reject(proposal, by="ann", reason="Not now.")
-    with shop.open(unreviewed=[waiver, "handwritten"]) as rt:
+    edits = [
+        {"action": "insert_after", "anchor": "Look the order up.", "text": "```\nx = 1\n```"},
+        {"action": "replace", "anchor": "get_order refund", "text": "get_order refund Bash"},
+        {"action": "add_pitfall", "text": f"{LESSON} See https://a.example"},
+    ]
+    kinds = {"handwritten": "wrote", "scripts": "code", "allowed-tools": "allowed tools", "tool-output": "address"}
+    shop.answer = pitfall(edits=edits)
+    for kind, said in kinds.items():
+        with shop.open(unreviewed=kinds.keys() - {kind}, **{} if kind == "handwritten" else {"cases": ()}) as rt:
+            (concern,) = (proposal := propose(shop, rt)).concerns
+            assert said in concern and (proposal.status, shop.path.read_text()) == ("waiting", text)
+            assert proposal.verdict == ("accepted" if kind == "handwritten" else "unproven")
+            rt.learning.reject(proposal, by="ann", reason="Not now.")
+    with shop.open(unreviewed=kinds) as rt:
         assert propose(shop, rt).status == "accepted"
         assert "Rejected by ann. Not now." in shop.brief
 
@@ -102,8 +101,9 @@ def test_a_callers_run_never_reaches_a_shared_skill_unread(shop):
         rt.run(shop.desk, "Refund order 2")
         assert f"{proposal.id} is still waiting" in rt.learning.propose().skipped[0].reason
         rt.learning.reject(proposal)
+    with shop.open(cases=()) as rt:
         (copied,) = rt.learning.propose().proposals  # its run has no caller, but it has read the rejected edit
-        assert (copied.status, copied.concerns) == ("waiting", proposal.concerns)
+        assert copied.concerns == proposal.concerns
 
 
 @pytest.mark.parametrize(
@@ -129,6 +129,15 @@ def test_an_unusable_answer_is_skipped_with_its_reason_and_uses_the_evidence_up(
         (skip,) = report.skipped
         assert reason in skip.reason and not report.evidence and shop.path.read_text() == SKILL
         assert "a1B2c3D4" not in repr(rt.learning.proposals())
+
+
+@pytest.mark.parametrize("head", ["", "---\nallowed-tools: Read\n---\n"])
+def test_an_edit_cannot_opt_its_own_skill_out_of_review(head):
+    opted = "metadata: {learning: auto}"
+    anchor, text = ("allowed-tools: Read", opted) if head else ("Be kind.", f"---\n{opted}\n---\nBe kind.")
+    old = f"{head}Be kind.\n"
+    with pytest.raises(Refused, match="frontmatter"):
+        checks.check(old, editing.apply(old, [Edit(action="replace", anchor=anchor, text=text)]), 0)
 
 
 def test_a_skill_can_neither_shrink_much_nor_grow_without_end():

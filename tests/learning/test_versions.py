@@ -3,6 +3,7 @@
 import pytest
 
 from backstay import Caller, Catalog, InvalidInput, Learning, NotAllowed, NotFound, RunConflict, Runtime
+from backstay.evaluation import Case
 from backstay.learning.versions import has_dropped
 from backstay.testing import ScriptedModel
 from tests.learning.shop import LESSON, SKILL, Shop, clerk, pitfall
@@ -167,6 +168,25 @@ def test_a_tenants_admin_cannot_change_a_skill_that_other_tenants_load(shop):
         seen = rt.as_caller(BO).learning.versions("refunds")
         assert [(each.runs, each.reason, each.scored) for each in seen] == [((), "", 0)] * 2
         assert str(shop.folder) not in repr(ann.skills.list()) and LESSON in shop.path.read_text()
+
+
+def test_a_tenants_request_never_reaches_a_shared_skill_unread(shop):
+    with shop.open() as rt:
+        assert "only the host" in rt.as_caller(ANN).learning.propose("refunds", request="Cents.").skipped[0].reason
+        (proposal,) = rt.learning.propose().proposals
+        assert (proposal.status, proposal.verdict, shop.path.read_text()) == ("waiting", "accepted", SKILL)
+
+
+def test_a_tenants_skill_is_not_tried_on_anothers_cases_and_no_result_quotes_a_case(tmp_path):
+    shop = Shop(tmp_path, skill=None)
+    with shop.open(shop.agent(stored=True)) as rt:
+        others = [Case(run=rt.run(shop.desk, "Refund order 2", caller=BO).id), Case("Refund order 3", caller=BO)]
+    with shop.open(shop.desk, cases=[*others, Case("Refund order 987654321", id="own")], simulators={}) as rt:
+        ann = rt.as_caller(ANN)
+        ann.skills.save("refunds", SKILL)
+        (proposal,) = ann.learning.propose("refunds", request="Cents.").proposals
+        (pair,) = proposal.results.pairs
+        assert pair.case == "own" and "get_order" in pair.note and "987654321" not in repr(proposal)
 
 
 def test_only_an_admin_reviews_or_writes(shop):

@@ -1,8 +1,8 @@
 """`backstay eval`: an agent on cases, or two versions of it side by side."""
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,8 +20,10 @@ from backstay.cli.stored import run_named
 from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.core.names import new_id
 from backstay.evaluation import Case, Comparison, Evaluation, Trial, compare, contains, evaluate, exact, read_cases
-from backstay.runtime.evaluation import Options, variant, with_skills
+from backstay.runtime.evaluation import Options
+from backstay.runtime.evaluation_variants import variant, with_skills
 from backstay.runtime.inputs import MAX_TEXT, whole_number
+from backstay.skills import Skills
 
 _WORSE, _STOPPED = 1, 4
 
@@ -50,7 +52,7 @@ class Trials:
     max_usd: Annotated[float | None, option("USD", "The most that the whole evaluation may cost.")] = None
     max_tokens: Annotated[int | None, option("N", "The most tokens that it may use.")] = None
     min_score: Annotated[float | None, option("0..1", "The mean to reach; 1 unless set, or when comparing 0.")] = None
-    tolerance: Annotated[float, option("0..1", "How far the mean may drop in a comparison; 0 unless set.")] = 0
+    tolerance: Annotated[float | None, option("0..1", "Also fail if the mean drops by more, be it by chance.")] = None
 
 
 def eval(
@@ -66,7 +68,7 @@ def eval(
     """
     if not (file or trials.run or trials.recent is not None):
         raise InvalidInput("Give a file of cases, as in `backstay eval cases.jsonl`, or past runs, as in --recent 20.")
-    if not (0 <= (trials.min_score or 0) <= 1 and 0 <= trials.tolerance <= 1):
+    if not (0 <= (trials.min_score or 0) <= 1 and 0 <= (trials.tolerance or 0) <= 1):
         raise InvalidInput("--min-score and --tolerance take a number from 0 to 1, such as 0.8.")
     cases, id = read_cases(file) if file else [], trials.id or new_id("eval")
     app, old = _side(common, sides.agent, model, sides.instructions, sides.skills)
@@ -96,8 +98,6 @@ def eval(
 def _side(
     common: Common, name: str | None, model: ModelOptions, instructions: str | None, *folders: str | None
 ) -> tuple[apps.App, Agent]:
-    from backstay.skills import Skills
-
     app, chosen = agents.for_new_run(common, StartOptions(agent=name), model)
     agent = variant(app.agent, model=chosen) if chosen else app.agent
     if instructions:
@@ -112,14 +112,12 @@ def _side(
     for folder in filter(None, folders):
         if not (added := Skills(folder)).list():
             raise InvalidInput(f"{folder} has no skill. Name a folder with a SKILL.md, or with folders that have one.")
-
-        def over(own: Skills, added: Skills = added) -> Skills:
-            both = copy.copy(own)
-            both.folders = (*added.folders, *own.folders)
-            return both
-
-        agent = with_skills(agent, over, otherwise=added)
+        agent = with_skills(agent, functools.partial(_over, added), otherwise=added)
     return app, agent
+
+
+def _over(added: Skills, own: Skills) -> Skills:
+    return functools.reduce(lambda both, skill: both._with(skill.name, skill), added.list(), own)
 
 
 def _imported(flag: str, spec: str) -> Any:
@@ -150,9 +148,10 @@ def _progress(total: int, id: str) -> Iterator[Callable[[Trial], None]]:
 
     def advance(trial: Trial) -> None:
         done.append(trial)
-        bar.update(task, advance=1, description=_cost(Evaluation(id, tuple(done))))
+        most = max(total, len(done))  # a comparison may try some cases again
+        bar.update(task, advance=1, total=most, description=_cost(Evaluation(id, tuple(done))))
         if not is_terminal:
-            note(f"[{len(done)}/{total}] {brief(trial.case, 60)}: {_number(trial.score)}")
+            note(f"[{len(done)}/{most}] {brief(trial.case, 60)}: {_number(trial.score)}")
 
     try:
         with bar if is_terminal else contextlib.nullcontext():
@@ -165,8 +164,8 @@ def _progress(total: int, id: str) -> Iterator[Callable[[Trial], None]]:
 def _report(common: Common, result: Evaluation | Comparison, trials: Trials) -> int:
     if isinstance(result, Comparison):
         names = ["wins", "losses", "ties", "old", "new"]
-        score, dropped = result.new, (result.old or 0) - (result.new or 0) > trials.tolerance + 1e-9
-        worse = result.verdict == "rejected" or dropped or (score or 0) < (trials.min_score or 0)
+        score, tolerance = result.new, 1 if trials.tolerance is None else trials.tolerance
+        worse = result.regression or (score or 0) < max((result.old or 0) - tolerance, trials.min_score or 0) - 1e-9
         head = ["CASE", "OLD", "NEW", "WINNER", "NOTE"]
         rows = [
             [p.case, _number(p.old.score), _number(p.new.score), p.winner, brief(p.new.note or p.old.note, 200)]

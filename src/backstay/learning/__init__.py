@@ -4,6 +4,6 @@ Nothing here drives a run: `runtime` does that.
 """
 
 from backstay.learning.settings import Learning
-from backstay.learning.views import Evidence, Outcome, Pair, Proposal, Report, Results, SkillInfo, Skip, Version
+from backstay.learning.views import Evidence, Outcome, Proposal, Report, SkillInfo, Version
 
-__all__ = ["Evidence", "Learning", "Outcome", "Pair", "Proposal", "Report", "Results", "SkillInfo", "Skip", "Version"]
+__all__ = ["Evidence", "Learning", "Outcome", "Proposal", "Report", "SkillInfo", "Version"]

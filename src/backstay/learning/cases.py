@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import functools
 import io
+import itertools
 import json
 import os
 import re
@@ -19,6 +20,8 @@ from backstay.core.names import check_label, nearest
 
 MAX_CASES = 10_000
 MAX_BYTES = 32 * 2**20
+_MAX_YAML = 2 * 2**20  # it is slow to read
+_TITLE_ROWS, _HEAD = 20, 2**16
 _OTHER_NAMES = {
     **dict.fromkeys(("input", "question", "task"), "prompt"),
     **dict.fromkeys(("answer", "expected_answer", "expected_output", "target", "ideal"), "expected"),
@@ -166,6 +169,7 @@ def _listed(document: Any) -> list[Any]:
 def _json(text: str) -> Iterator[Any]:
     """One value or many, whatever the file's name says, and however they are spread over lines."""
     decoder, space, at = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*"), 0
+    text = re.sub(r"(?m)^[ \t]*(?:#|//).*", "", text)
     while (gap := space.match(text, at)) and gap.end() < len(text):
         document, at = decoder.raw_decode(text, gap.end())
         yield from _listed(document)
@@ -173,6 +177,9 @@ def _json(text: str) -> Iterator[Any]:
 
 def _yaml(text: str) -> Iterator[Any]:
     import yaml
+
+    if len(text) > _MAX_YAML:
+        raise ValueError("It is over 2 MiB, which is the limit for YAML. Save it as JSON Lines.")
 
     @functools.cache
     def size(node: yaml.Node) -> int:
@@ -198,13 +205,21 @@ def _yaml(text: str) -> Iterator[Any]:
 
 
 def _table(text: str) -> Iterator[Any]:
-    text = re.sub(r"(?i)\Asep=.\n", "", text.lstrip())  # as Excel writes
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    names = [_word(name) for name in next(rows, [])]
+    reader, head = functools.partial(csv.reader, skipinitialspace=True), text[:_HEAD]
+    headers = [
+        (place, -len(row), delimiter)
+        for delimiter in ",;\t"
+        for place, row in enumerate(itertools.islice(reader(io.StringIO(head), delimiter=delimiter), _TITLE_ROWS + 1))
+        if {"prompt", "run"} & {_OTHER_NAMES.get(name, name) for name in map(_word, row)}
+    ]
+    if not headers:
+        raise ValueError("Give it a first row that names the columns, one of them prompt or run.")
+    place, _, delimiter = min(headers)
+    rows = reader(io.StringIO(text), delimiter=delimiter)
+    names = [_word(name) for name in next(itertools.islice(rows, place, None))]
     for row in filter(lambda row: "".join(row).strip(), rows):
         if "".join(row[len(names) :]).strip():
-            raise ValueError(f"Line {rows.line_num} has more cells than the first. Put a cell with commas in quotes.")
+            raise ValueError(f"Line {rows.line_num} has more cells than the header. Put a cell with commas in quotes.")
         cells = {name: cell.strip() for name, cell in zip(names, row, strict=False)}
         nested = [name for name in ("context", "files", "history", "calls") if cells.get(name, "")[:1] in ("[", "{")]
         yield cells | {name: json.loads(cells[name]) for name in nested}

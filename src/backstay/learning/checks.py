@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from backstay.core.redact import redact
-from backstay.learning.editing import FENCED, Refused, section
+from backstay.learning.editing import ALLOWED, FENCED, Refused, section
 from backstay.learning.settings import Waiver
 from backstay.memory.words import words
 from backstay.skills.format import body_start
@@ -35,6 +35,8 @@ def check(old: str, new: str, written: int) -> None:
     before, after, added = len(old) - body_start(old), len(new) - body_start(new), _added(old, new)
     if new == old:
         raise Refused("Its edits change nothing.")
+    if old and ALLOWED.sub("", old[: body_start(old)]) != ALLOWED.sub("", new[: body_start(new)]):
+        raise Refused("It would change the frontmatter.")
     if redact(added) != added:
         raise Refused("It would put a secret in the skill.")
     if not all(each.isprintable() or each in "\n\t\u00a0\u200c\u200d\u3000" for each in added):

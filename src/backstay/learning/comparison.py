@@ -18,10 +18,10 @@ from backstay.core.messages import Value
 from backstay.core.signature import is_async, name_of
 from backstay.learning.cases import ToolCall
 from backstay.learning.sequential import ENOUGH, FEWEST_CASES, evidence
+from backstay.learning.views import Verdict
 from backstay.loop.invocation import Invocation
 
 Scorer: TypeAlias = Callable[..., Any]
-Verdict: TypeAlias = Literal["accepted", "rejected", "unproven"]
 SCORER_SECONDS = 600
 
 
@@ -115,6 +115,11 @@ class Trial(Value, frozen=True):
     usd: float | None = 0
     tokens: int = 0
 
+    @property
+    def cause(self) -> str:
+        """The first line of the note, which has none of the run's data."""
+        return self.note.partition("\n")[0]
+
 
 class Evaluation(Value, frozen=True):
     """`stopped` says which limit ended it early, if one did."""
@@ -156,7 +161,7 @@ class Pair(Value, frozen=True):
 
 
 class Comparison(Value, frozen=True):
-    """`old` and `new` are mean scores over the conclusive pairs. `evidence` starts at 1, and accepts at 10."""
+    """`old` and `new` are mean scores, in which each case counts once. `evidence` starts at 1, and accepts at 10."""
 
     id: str
     verdict: Verdict
@@ -183,11 +188,11 @@ class Comparison(Value, frozen=True):
 
     @property
     def old(self) -> float | None:
-        return mean(each.old.score for each in self.pairs if each.new.score is not None)
+        return self._mean(lambda each: each.old)
 
     @property
     def new(self) -> float | None:
-        return mean(each.new.score for each in self.pairs if each.old.score is not None)
+        return self._mean(lambda each: each.new)
 
     @property
     def usd(self) -> float | None:
@@ -199,8 +204,14 @@ class Comparison(Value, frozen=True):
 
     @property
     def regression(self) -> bool:
-        """Whether the new one is rejected, or has the lower mean, which may be chance."""
-        return self.verdict == "rejected" or (self.new or 0) < (self.old or 0) - 1e-9
+        """Whether the new one is worse by more than chance."""
+        return self.verdict == "rejected"
+
+    def _mean(self, side: Callable[[Pair], Trial]) -> float | None:
+        scores: dict[str, list[float | None]] = {}
+        for each in (each for each in self.pairs if each.winner != "inconclusive"):
+            scores.setdefault(each.case, []).append(side(each).score)
+        return mean(map(mean, scores.values()))
 
     def _count(self, winner: str) -> int:
         return sum(each.winner == winner for each in self.pairs)
@@ -220,13 +231,16 @@ def judged(id: str, pairs: Iterable[Pair], stopped: str = "") -> Comparison:
     elif evidence(wins, losses) >= ENOUGH:
         if len({each.case for each in so_far.pairs if each.winner == "new"}) < FEWEST_CASES:
             why = stopped or f"Its wins are on fewer than {FEWEST_CASES} different cases."
-        elif so_far.regression:
+        elif (so_far.new or 0) < (so_far.old or 0) - 1e-9:
             why = "Its mean score is lower all the same."
+        elif evidence(wins, losses + sum(bool(each.old.score) for each in open_)) < ENOUGH:
+            # Or a change that sends the agent to some other outside tool would never be seen to lose.
+            why = stopped or "It could not be scored on cases where the old one did well."
         else:
             verdict, why = "accepted", "It is better."
     if open_ and verdict == "unproven" and not stopped:
         first = open_[0].old if open_[0].old.score is None else open_[0].new
-        why += f" Inconclusive: {len(open_)}, such as case {first.case}. {first.note}"
+        why += f" Inconclusive: {len(open_)}, such as case {first.case}. {first.cause}"
     reason = f"The new one won {wins} and lost {losses} of {len(so_far.pairs)} pairs. {why}"
     return Comparison(id, verdict, reason, evidence(wins, losses), so_far.pairs, stopped)
 

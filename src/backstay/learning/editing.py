@@ -10,7 +10,7 @@ from backstay.skills.format import body_start
 MAX_EDITS = 4
 FENCED = re.compile(r"^[ \t]*(`{3,}|~{3,}).*?(?:^[ \t]*\1|\Z)", re.DOTALL | re.MULTILINE)
 _HEADING = re.compile(r"^(#{1,6})[ \t]+(.*)", re.MULTILINE)
-_ALLOWED = re.compile(r"^allowed-tools:[^\r\n]*", re.MULTILINE)
+ALLOWED = re.compile(r"^allowed-tools:[^\r\n]*", re.MULTILINE)
 
 
 class Refused(Exception):
@@ -52,7 +52,7 @@ def section(text: str, title: str) -> tuple[int, int] | None:
 def _place(text: str, edit: Edit) -> tuple[int, int]:
     pattern, body = r"\r?\n".join(map(re.escape, re.split(r"\r?\n", edit.anchor))), body_start(text)
     found = [each.span() for each in re.compile(pattern).finditer(text, body)] if edit.anchor.strip() else []
-    if not found and edit.anchor.strip() and (line := _ALLOWED.search(text, 0, body)):
+    if not found and edit.anchor.strip() and (line := ALLOWED.search(text, 0, body)):
         fits = edit.action == "replace" and edit.text.isprintable()
         found = [each.span() for each in re.compile(pattern).finditer(text, *line.span()) if fits]
     if len(found) != 1:

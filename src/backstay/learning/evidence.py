@@ -15,15 +15,13 @@ from backstay.journal.records import Records
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.learning.matching import Tasks, keywords
-from backstay.learning.outcomes import NOTES, PASS, Note, blank, keep
+from backstay.learning.outcomes import CONDUCT, NOTES, PASS, Note, blank, keep
 from backstay.learning.story import Step, Story, entries_of, story_of
 from backstay.learning.views import Evidence, Trigger
 
 MARGIN = 0.15
 _LOOK_BACK = 5
 _FEW_WORDS = 3
-# The endings that the agent's own conduct brings about. Any other is the provider's, the host's or a person's.
-_CONDUCT = ("steps", "tool_calls", "guardrail", "invalid_output", "empty_answer", "malformed_call", "truncated")
 _PASSING = re.compile(
     r"rate.?limit|too.?many.?requests|throttl|quota|timed?.?out|ran out of time|deadline.?exceeded|temporar|overloaded"
     r"|(?:service|server).?(?:is )?(?:unavailable|busy|error)|bad gateway|try (?:again )?later|retry.?after"
@@ -112,7 +110,7 @@ def examine(db: Connection, run: RunRecord, note: Note, story: Story) -> None:
 
 def _fault(story: Story) -> str:
     """What went wrong, and stayed so, that no skill could have helped."""
-    if (ended := story.ended) and ended.status != "completed" and ended.reason not in _CONDUCT:
+    if (ended := story.ended) and ended.status != "completed" and ended.reason not in CONDUCT:
         return f"it ended as {ended.status} ({ended.reason})"
     last = {step.tool: step for step in story.steps}
     return next((f"{step.tool} said {step.result!r:.100}" for step in last.values() if _passes(step)), "")

@@ -149,7 +149,9 @@ def judged(work: Work, found: Comparison) -> Work:
     def passed(score: float | None) -> bool | None:
         return None if score is None else score >= PASS
 
-    pairs = tuple(Pair(x.case, passed(x.old.score), passed(x.new.score), x.new.note or x.old.note) for x in found.pairs)
+    pairs = tuple(
+        Pair(x.case, passed(x.old.score), passed(x.new.score), x.new.cause or x.old.cause) for x in found.pairs
+    )
     results = Results(found.reason, found.wins, found.losses, found.ties, found.inconclusive, found.usd, pairs)
     is_clear = found.verdict == "accepted" and not work.proposal.concerns
     status = "adopting" if is_clear else "rejected" if found.verdict == "rejected" else "waiting"

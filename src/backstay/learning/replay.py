@@ -7,31 +7,24 @@ from typing import Any
 
 from backstay.core.errors import DefinitionError, ToolError
 from backstay.core.messages import Text, text_of
-from backstay.core.names import is_trial
 from backstay.core.signature import Function, json_arguments, read_function
 from backstay.core.tool import Tool
 from backstay.journal import entries as e
-from backstay.journal import runs, threads
+from backstay.journal import runs
 from backstay.journal.store import Connection
 from backstay.learning.cases import ToolCall
+from backstay.learning.story import entries_of
 from backstay.loop.seams import Allowed, Denied, Gate
 from backstay.loop.state import CallState, State
 
-__all__ = ["Replay", "Simulators", "TrialGate", "calls_of", "check_simulators", "entries_of", "is_trial"]
 Simulators = Mapping[str, Callable[..., Any]]
-
-
-def entries_of(db: Connection, run: str) -> list[e.Body]:
-    record = runs.find(db, run)
-    thread = record and threads.find(db, record.thread)
-    return [each.body for each in threads.read(db, thread, record.first - 1, of_run=run)] if record and thread else []
 
 
 def calls_of(db: Connection, run: str) -> list[ToolCall]:
     """Those whose result is known, in the order in which they ended. A subagent's come before the call that made it."""
     calls, arguments, started, changed = list[ToolCall](), dict[str, str](), dict[str, e.CallStarted](), set[str]()
-    for body in entries_of(db, run):
-        match body:
+    for entry in entries_of(db, record) if (record := runs.find(db, run)) else ():
+        match body := entry.body:
             case e.Replied(message):
                 arguments |= {each.id: each.arguments for each in message.calls}
             case e.CallStarted():
@@ -137,9 +130,9 @@ class TrialGate:
         if tool.name not in self._replay.simulators and await self._is_inside(tool, call):
             return Allowed()
         if (function := self._replay.function(tool, call.arguments)) is None:
-            await self._give_up(
-                f"It called {tool.name}({call.arguments:.200}), which has no recorded result or simulator."
-            )
+            why = f"Its call of {tool.name} has no recorded result or simulator."
+            await self._give_up(f"{why}\n{tool.name}({call.arguments:.200})")
             return Denied("it has no recorded result or simulator.")
-        stand_in._function, stand_in._agent, stand_in._on_interrupt = function, None, "report"
+        stand_in._function, stand_in._on_interrupt = function, "report"
+        stand_in._agent = stand_in._reconcile = None
         return Allowed(stand_in=stand_in)

@@ -72,7 +72,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Results:
-    """`wins` are the pairs that only the new version passed, and `losses` those that only the old one did."""
+    """`wins` are the pairs in which the new version scored higher, and `losses` those in which the old one did."""
 
     summary: str
     wins: int

@@ -4,15 +4,12 @@ Each finished trial is stored under its evaluation's id, so doing an evaluation 
 """
 
 import asyncio
-import copy
 import functools
 import hashlib
 import itertools
-import shutil
-import tempfile
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
+from typing import TypedDict, TypeVar, Unpack
 
 import msgspec
 import pydantic_core
@@ -42,26 +39,23 @@ from backstay.learning.comparison import (
     mean,
     score,
 )
+from backstay.learning.outcomes import CONDUCT
 from backstay.learning.replay import Simulators, calls_of, check_simulators
-from backstay.learning.sequential import MAX_PAIRS
+from backstay.learning.sequential import FEWEST_CASES, MAX_PAIRS, evidence
 from backstay.loop.invocation import describe
-from backstay.runtime import inputs, operations, usage
+from backstay.runtime import inputs, usage
 from backstay.runtime.engine import Engine
+from backstay.runtime.evaluation_trial import Attempt, Start, scratch, start_of, tidy
 from backstay.runtime.views import Run
-
-if TYPE_CHECKING:
-    from backstay.runtime.evaluation_trial import Start
-    from backstay.sandbox import Sandbox
+from backstay.sandbox import Sandbox
+from backstay.skills.toolset import require
 
 R = TypeVar("R")
 TRIALS = Records("trial", Trial)
 GATE_REPEATS, MAX_REPEATS, MAX_CONCURRENCY = 3, 100, 256
 _SHOWN = 500
 # Ways to end that are the agent's own doing, and score 0. The rest, such as a provider's error, say nothing about it.
-_OWN_FAULTS = (
-    *("steps", "tool_calls", "tokens", "usd", "seconds", "guardrail", "context_overflow"),
-    *("truncated", "refusal", "malformed_call", "empty_answer", "invalid_output"),
-)
+_OWN_FAULTS = (*CONDUCT, "tokens", "usd", "seconds", "context_overflow", "refusal")
 
 
 class Options(TypedDict, total=False):
@@ -74,22 +68,29 @@ class Options(TypedDict, total=False):
     concurrency: int
     id: str | None
     skill: str | None
-    sandbox: "Callable[[Path], Sandbox] | None"
+    sandbox: Callable[[Path], Sandbox] | None
     on_trial: Callable[[Trial], object] | None
 
 
 async def evaluate(engine: Engine, agent: Agent, cases: Cases, **options: Unpack[Options]) -> Evaluation:
     series = Series(engine, [agent], await asyncio.to_thread(as_cases, cases), options)
     await series.check()
-    trials = await series.each(functools.partial(series.trial, "only", agent))
+    trials = await series.each(functools.partial(series.trial, "only", agent), series.turns())
     return Evaluation(series.id, tuple(trials), series.stopped)
 
 
 async def compare(engine: Engine, old: Agent, new: Agent, cases: Cases, **options: Unpack[Options]) -> Comparison:
-    series = Series(engine, [old, new], await asyncio.to_thread(as_cases, cases), options)
+    """While the new one looks worse, the cases on which the two differ are tried again: chance does not repeat."""
+    series = Series(engine, [old, new], checked := await asyncio.to_thread(as_cases, cases), options)
     await series.check()
-    pairs = await series.each(series.pair)
-    return judged(series.id, pairs, series.stopped)
+    result = judged(series.id, await series.each(series.pair, series.turns()), series.stopped)
+    for repeat in range(series.repeats + 1, series.repeats + FEWEST_CASES):
+        if series.stopped or result.verdict != "unproven" or evidence(result.losses, result.wins) <= 1:
+            break
+        differing = {each.case for each in result.pairs if each.winner in ("old", "new")}
+        more = await series.each(series.pair, [(case, repeat) for case in checked if case.id in differing])
+        result = judged(series.id, [*result.pairs, *more], series.stopped)
+    return result
 
 
 async def gate(
@@ -101,7 +102,6 @@ async def gate(
     *,
     simulators: Simulators | None = None,
     budget: Budget | None = None,
-    skill: str | None = None,
     caller: Caller | None = None,
 ) -> Comparison:
     """One pair after another, until the test decides, or the pairs or the budget run out."""
@@ -109,11 +109,11 @@ async def gate(
     if not usable:
         why = "The agent has no scorer, and no case has an expected answer." if cases else "There are no cases."
         return Comparison(id, "unproven", f"It was not tried. {why}")
-    options = Options(id=id, simulators=simulators, budget=budget, skill=skill, repeats=GATE_REPEATS)
+    options = Options(id=id, simulators=simulators, budget=budget, repeats=GATE_REPEATS)
     series, result = Series(engine, [old, new], as_cases(usable), options, caller), judged(id, ())
     for case, repeat in series.turns():
-        # What was inconclusive once will hardly be otherwise again.
-        if not any(pair.case == case.id and pair.winner == "inconclusive" for pair in result.pairs):
+        # What was inconclusive once will hardly be otherwise again. It goes on only if it counts against the new one.
+        if not any(x.case == case.id and x.winner == "inconclusive" and not x.old.score for x in result.pairs):
             result = judged(id, [*result.pairs, await series.pair(case, repeat)], series.stopped)
         if result.verdict != "unproven" or series.stopped or len(result.pairs) == MAX_PAIRS:
             break
@@ -138,7 +138,7 @@ class Series:
             settings.check(agent, engine.hub.endpoints)
             settings.check_prices(agent, None, self._budget, self.id, engine.hub.endpoints)
         self._engine, self._agents, self._cases, self._options, self._caller = engine, agents, cases, options, caller
-        self._repeats = inputs.whole_number("repeats", options.get("repeats", 1), 1, MAX_REPEATS)
+        self.repeats = inputs.whole_number("repeats", options.get("repeats", 1), 1, MAX_REPEATS)
         self._width = inputs.whole_number("concurrency", options.get("concurrency", 4), 1, MAX_CONCURRENCY)
         self._simulators = check_simulators(options.get("simulators"))
         self._scorers: dict[str, Scorer] = {}
@@ -149,14 +149,12 @@ class Series:
         self._is_one_tenants = False
 
     async def check(self) -> None:
-        """Refuse what is amiss before anything is paid for."""
+        """Refuse what is amiss before anything is paid for, and clear away what earlier evaluations left."""
         if not self._cases:
             raise InvalidInput("There are no cases. Give at least one.")
         if [*self._scorers.values()] == [contains] and all(case.expected is None for case in self._cases):
             raise InvalidInput("Nothing can score these cases. Give them an expected answer, or give a scorer.")
         if skill := self._options.get("skill"):
-            from backstay.skills.toolset import require
-
             who = self._cases[0].caller
             await require(self._agents[-1], skill, who.tenant if isinstance(who, Caller) else None, self._engine.store)
         tenants = set()
@@ -169,12 +167,13 @@ class Series:
         self._is_one_tenants = len(tenants) < 2
         if not self._is_one_tenants and (self._budget.usd, self._budget.tokens) != (None, None):
             self._width = 1  # a limit on a group holds within one tenant
+        await tidy(self._engine)
 
     def turns(self) -> Iterable[tuple[Case, int]]:
-        return ((case, repeat) for repeat in range(1, self._repeats + 1) for case in self._cases)
+        return ((case, repeat) for repeat in range(1, self.repeats + 1) for case in self._cases)
 
-    async def each(self, work: Callable[[Case, int], Awaitable[R]]) -> list[R]:
-        turns, results = enumerate(self.turns()), dict[int, R]()
+    async def each(self, work: Callable[[Case, int], Awaitable[R]], given: Iterable[tuple[Case, int]]) -> list[R]:
+        turns, results = enumerate(given), dict[int, R]()
 
         async def serve() -> None:
             for place, (case, repeat) in turns:
@@ -199,21 +198,15 @@ class Series:
             on_trial(trial)
         return trial
 
-    async def _start(self, case: Case, agent: Agent) -> "Start":
-        from backstay.runtime.evaluation_trial import start_of
-
+    async def _start(self, case: Case, agent: Agent) -> Start:
         skill = self._options.get("skill")
         return await self._engine.store.read(lambda db: start_of(db, case, agent, skill, self._caller))
 
     async def _attempt(self, key: str, agent: Agent, case: Case, blank: Trial) -> Trial:
-        from backstay.runtime.evaluation_trial import Attempt, scratch
-
         engine, start = self._engine, await self._start(case, agent)
-        prefix, ids = f"backstay-{_digest(engine.store.name, key)}-", await self._ids(key)
-        for left in Path(tempfile.gettempdir()).glob(f"{prefix}*") if len(ids) > 1 else ():
-            await asyncio.to_thread(shutil.rmtree, left, ignore_errors=True)
+        ids = await engine.store.read(lambda db: _ids(db, key))
         limits = await engine.store.read(lambda db: self._limits(db, start.asked.caller.tenant or ""))
-        async with scratch(engine.hub, prefix, ids[-1]) as folder:
+        async with scratch(engine.hub, ids[-1]) as folder:
             rest = (self.id, limits, self._simulators, self._options.get("sandbox"), folder)
             attempt = Attempt(engine, ids[-1], agent, start, *rest)
             has_files = await attempt.fill(case)
@@ -229,17 +222,6 @@ class Series:
             await engine.store.write(lambda db: TRIALS.put(db, "", key, trial, parent=self.id, thread=run.thread))
         return trial
 
-    async def _ids(self, key: str) -> list[str]:
-        """Of the earlier attempts at a trial, which are ended if a crash cut them off, and then of the next."""
-        engine, ids = self._engine, list[str]()
-        while True:
-            ids.append(f"{TRIAL}_{key}_{len(ids) + 1}")
-            known, old = await engine.store.read(lambda db: (runs.requested(db, ids[-1]), runs.find(db, ids[-1])))
-            if not known:
-                return ids
-            if old and old.status in runs.UNFINISHED:
-                await operations.cancel(engine, old, None, functools.partial(engine.view, record=old))
-
     def _limits(self, db: Connection, tenant: str) -> list[SpendLimit]:
         usd, tokens = self._budget.usd, self._budget.tokens
         if usd is None and tokens is None:
@@ -252,15 +234,24 @@ class Series:
 
     async def _scores(self, run: Run, case: Case, files: Path | None) -> tuple[dict[str, float], str]:
         if run.status != "completed":
-            return dict.fromkeys(self._scorers if run.reason in _OWN_FAULTS else (), 0.0), run.message
+            why = run.message if run.reason == "inconclusive" else f"It {run.status} ({run.reason}).\n{run.message}"
+            return dict.fromkeys(self._scorers if run.reason in _OWN_FAULTS else (), 0.0), why
         calls, scores = await self._engine.store.read(lambda db: calls_of(db, run.id)), dict[str, float]()
         for name, scorer in self._scorers.items():
             try:
                 value = await score(scorer, run, files=files, expected=case.expected, calls=calls)
             except Exception as error:
-                return {}, f"The scorer {name} failed: {describe(error)}"
+                return {}, f"The scorer {name} failed.\n{describe(error)}"
             scores |= {} if value is None else {name: value}
         return scores, "" if scores else "No scorer could tell."
+
+
+def _ids(db: Connection, key: str) -> list[str]:
+    """Of the earlier attempts at a trial, and then of the next."""
+    ids = [f"{TRIAL}_{key}_1"]
+    while runs.requested(db, ids[-1]):
+        ids.append(f"{TRIAL}_{key}_{len(ids) + 1}")
+    return ids
 
 
 async def _together(work: Iterable[Awaitable[None]]) -> None:
@@ -277,37 +268,3 @@ async def _together(work: Iterable[Awaitable[None]]) -> None:
 
 def _digest(*values: object) -> str:
     return hashlib.sha256(pydantic_core.to_json(values, fallback=repr, bytes_mode="base64")).hexdigest()[:20]
-
-
-def variant(agent: Agent, **changes: Any) -> Agent:
-    """A copy of an agent with other arguments, such as `model=`, `instructions=` or `tools=`."""
-    names = ("model", "instructions", "output", "context", "budget", "approval", "approval_timeout", "hooks")
-    own = {name: getattr(agent, name) for name in (*names, "description", "compaction", "memory", "mentions", "scorer")}
-    return Agent(agent.name, **{**own, "tools": _given(agent), **changes})
-
-
-def with_skills(agent: Agent, change: Callable[[Any], Any], otherwise: Any = ()) -> Agent:
-    """A copy in which each `Skills`, its subagents' too, is replaced by what `change` makes of it.
-
-    An agent that has none is given `otherwise`.
-    """
-    from backstay.skills import Skills
-
-    def changed(item: Any) -> Any:
-        if isinstance(item, Skills):
-            return change(item)
-        if getattr(item, "_agent", None):
-            item = copy.copy(item)
-            item._agent = with_skills(item._agent, change)
-        return item
-
-    has_some = any(isinstance(each, Skills) for each in agent._toolsets)
-    return variant(agent, tools=[*map(changed, _given(agent)), () if has_some else otherwise])
-
-
-def _given(agent: Agent) -> list[Any]:
-    """Its tools as they were given, and in that order: a toolset in the place of its own tools."""
-    owners = {each.name: toolset for toolset in agent._toolsets for each in toolset}
-    remembering = {each.name for each in agent.memory or ()}
-    items = [*(owners.get(each.name, each) for each in agent.tools if each.name not in remembering), *agent._toolsets]
-    return list({id(each): each for each in items}.values())

@@ -5,8 +5,9 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import hashlib
+import shutil
 import tempfile
-import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,29 +17,37 @@ from backstay.context.transcript import Transcript
 from backstay.core.agent import Agent
 from backstay.core.budget import SpendLimit
 from backstay.core.caller import NOBODY, Caller, RunInfo, caller_of
-from backstay.core.errors import InvalidInput, NotFound, RuntimeUnavailable
+from backstay.core.errors import InvalidInput, NotFound, RuntimeUnavailable, ThreadBusy
 from backstay.core.messages import Content, storable
 from backstay.core.names import TRIAL
 from backstay.core.signature import Function
 from backstay.core.tool import Tool
+from backstay.journal import clock, runs, threads
 from backstay.journal import entries as e
-from backstay.journal import runs, threads
-from backstay.journal.store import Connection
+from backstay.journal.store import LISTED, Connection
 from backstay.learning.cases import Case, ToolCall
-from backstay.learning.replay import Replay, TrialGate, calls_of, entries_of
+from backstay.learning.replay import Replay, TrialGate, calls_of
 from backstay.learning.replay_files import moved
+from backstay.learning.replay_history import with_skills_of_today
+from backstay.learning.story import entries_of
+from backstay.loop.draft import inherited
 from backstay.loop.resources import Resources
 from backstay.loop.seams import Setup, companion
 from backstay.loop.state import CallState
 from backstay.memory.tools import Reader
-from backstay.runtime import changes, history, inputs, undoing
+from backstay.runtime import changes, history, inputs, operations, undoing
 from backstay.runtime.access import find_run
 from backstay.runtime.changes import Amendment, Submission
 from backstay.runtime.engine import Engine
+from backstay.runtime.examining import skills_of
 from backstay.runtime.hub import Hub
 from backstay.runtime.views import Run
 from backstay.runtime.wiring import Place
 from backstay.sandbox import Sandbox, file_tools, local, probe_bubblewrap
+
+KEPT_DAYS = 7
+# The modules whose tools only read what the agent was given.
+_HARMLESS = ("backstay.skills.toolset", "backstay.integrations.mcp.search")
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,7 @@ def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller
     record = find_run(db, case.run, None)
     if record.parent or record.status in runs.UNFINISHED:
         raise InvalidInput(f"Run {record.id} is a subagent's, or has not ended. Use a whole run that has.")
-    bodies = entries_of(db, record.id)
+    bodies = [each.body for each in entries_of(db, record)]
     asked, *_ = (each for each in bodies if isinstance(each, e.Submitted))
     sent, *later = (each for each in bodies if isinstance(each, e.Sent))
     if later:
@@ -111,12 +120,17 @@ class Attempt:
         nobody = Caller("", tenant=start.asked.caller.tenant)
         own: dict[str, Any] = {name: getattr(start.asked, name) for name in ("context", "budget", "approval", "skill")}
         asked = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
+        skills = await skills_of(engine, self.agent, nobody.tenant or "")
 
         def submit(change: Amendment) -> None:
-            source = change.thread(start.first.thread).id if isinstance(start.first, e.Forked) else None
-            thread = threads.create(change.db, self.id, nobody, time.time(), source=source)
-            threads.append(change.db, thread.key, [e.Entry(1, time.time(), "", start.first)])
+            first, source = e.Entry(1, clock.now(), "", start.first), None
+            if isinstance(start.first, e.Forked):
+                source = change.thread(start.first.thread).id
+                first = (skills and with_skills_of_today(inherited(change.db, first), skills)) or first
+            thread = threads.create(change.db, self.id, nobody, first.at, source=source)
+            threads.append(change.db, thread.key, [first])
             changes.submit(change, Submission(self.id, self.id, asked, start.prompt, ""))
+            threads.set_owner(change.db, thread.key, engine.store.owner)  # or it would look abandoned
 
         async def begin() -> asyncio.Task[Any]:
             await engine.hub.change(None, submit)
@@ -160,11 +174,11 @@ class Attempt:
     async def _is_inside(self, setup: Setup, tool: Tool, call: CallState) -> bool:
         """A tool of the user's own may do anything beside using its sandbox, unless it says that it only reads."""
         needs, module = set(tool._function.needs.values()), getattr(tool._function.call, "__module__", None) or ""
-        if tool._agent or needs == {Transcript}:
+        if tool._agent or needs == {Transcript} or module in _HARMLESS:
             return True
         if needs == {Reader}:
             return tool.effect == "read" and self.start.added is None
-        if not module.startswith("backstay.skills.") and needs != {Sandbox}:
+        if needs != {Sandbox}:
             return False
         if tool.effect == "read" or tool._function.call in [each._function.call for each in file_tools]:
             return True
@@ -197,15 +211,44 @@ class Attempt:
 
 
 @contextlib.asynccontextmanager
-async def scratch(hub: Hub, prefix: str, thread: str) -> AsyncIterator[Path]:
-    """A folder that is deleted afterwards, with whatever the agent's provider made for the thread."""
-    made = tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
+async def scratch(hub: Hub, trial: str) -> AsyncIterator[Path]:
+    """A folder that is deleted afterwards, with whatever the agent's provider made for the trial's thread."""
+    made = tempfile.TemporaryDirectory(prefix=_prefix(hub, trial), ignore_cleanup_errors=True)
     try:
         yield Path(made.name).resolve()
     finally:
         await asyncio.to_thread(made.cleanup)
         if delete := getattr(hub.providers.get(Sandbox), "delete_thread", None):
-            await asyncio.to_thread(delete, thread)
+            await asyncio.to_thread(delete, trial)
+
+
+async def tidy(engine: Engine) -> None:
+    """End the trials that a crash cut off, and delete the old ones. Their spend stays in the ledger."""
+    store = engine.store
+
+    def left(db: Connection) -> list[runs.RunRecord]:
+        query = f"SELECT id, owner FROM threads WHERE root IS NULL AND NOT {LISTED} AND (agent = ? OR created < ?)"
+        rows = list(db.execute(query, (TRIAL, clock.now() - KEPT_DAYS * 86400)))
+        found = (runs.find(db, id) for id, owner in rows if not (owner and store.is_alive(owner)))
+        return [each for each in found if each and each.agent == TRIAL]
+
+    def delete(id: str, db: Connection) -> None:
+        if thread := threads.find(db, id):
+            changes.delete(db, thread, store)
+
+    for run in await store.read(left):
+        with contextlib.suppress(NotFound, ThreadBusy):  # another process has got there first
+            if run.status not in runs.UNFINISHED:
+                await store.write(functools.partial(delete, run.id), durable=False)
+                continue
+            await operations.cancel(engine, run, None, functools.partial(engine.view, record=run))
+            async with scratch(engine.hub, run.id) as folder:
+                for each in folder.parent.glob(f"{_prefix(engine.hub, run.id)}*"):
+                    await asyncio.to_thread(shutil.rmtree, each, ignore_errors=True)
+
+
+def _prefix(hub: Hub, trial: str) -> str:
+    return f"backstay-{hashlib.sha256(repr((hub.store.name, trial)).encode()).hexdigest()[:20]}-"
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:

@@ -30,9 +30,9 @@ from backstay.loop.invocation import describe
 from backstay.runtime import examining, inputs
 from backstay.runtime.access import find_run, full_id, require, require_own
 from backstay.runtime.engine import Engine, Opening
-from backstay.runtime.facets import Blocking, Facet, blocking
+from backstay.runtime.facets import Blocking, Facet, acting, blocking
 from backstay.runtime.proposing import Round
-from backstay.runtime.skills import Who, author, home_of, tenant_of
+from backstay.runtime.skills import Who, home_of
 from backstay.runtime.views import Run, root_of
 
 MAX_CORRECTION = 4000
@@ -136,7 +136,7 @@ class AsyncLessons(Facet):
 
     async def accept(self, id: str | Proposal, *, by: Who = None) -> Proposal:
         """Adopt a waiting proposal, unless its skill has been edited meanwhile."""
-        engine, who = await self._admin("decide proposals"), author(self._viewer, by)
+        engine, who = await self._admin("decide proposals"), acting(self._viewer, by).id
 
         def decide(db: Connection) -> None:
             proposals.save(
@@ -150,7 +150,7 @@ class AsyncLessons(Facet):
 
     async def reject(self, id: str | Proposal, *, by: Who = None, reason: str = "") -> Proposal:
         """The proposer is shown the edit and the reason next time."""
-        engine, who = await self._admin("decide proposals"), author(self._viewer, by)
+        engine, who = await self._admin("decide proposals"), acting(self._viewer, by).id
         why = f"{_by('Rejected', who)} {redact(_words('A reason', reason))}".strip()
 
         def decide(db: Connection) -> Proposal:
@@ -162,7 +162,7 @@ class AsyncLessons(Facet):
     async def versions(self, skill: str, *, tenant: str | None = None) -> list[Version]:
         """A skill's history, newest first, with how the runs that loaded each version went."""
         engine = await self._admin("see the history of skills")
-        home = await home_of(engine, skill, whose := tenant_of(self._viewer, tenant))
+        home = await home_of(engine, skill, whose := self._tenant(tenant))
         await examining.settle(engine)
         await engine.store.write(lambda db: proposals.notice(db, home))
         found = await engine.store.read(lambda db: versions.log(db, home, whose or self._scope))
@@ -172,8 +172,8 @@ class AsyncLessons(Facet):
         self, skill: str, to: int | str | None = None, *, by: Who = None, tenant: str | None = None
     ) -> Version:
         """Restore a version byte for byte, by its `number` or its `version`. By default, the one before today's."""
-        engine, who = await self._admin("roll skills back"), author(self._viewer, by)
-        home = await home_of(engine, skill, tenant_of(self._viewer, tenant), writer=self._viewer)
+        engine, who = await self._admin("roll skills back"), acting(self._viewer, by).id
+        home = await home_of(engine, skill, self._tenant(tenant), writer=self._viewer)
         old = await engine.store.write(lambda db: proposals.notice(db, home))
 
         def write(db: Connection) -> Version:
@@ -231,6 +231,7 @@ class AsyncLessons(Facet):
             raise NotFound(f"Agent {first.agent!r} has no skill {skill!r:.80}.{nearest(skill, known)}")
         summary = f"A person asks: {excerpt(said)}" if said else "A person asks that these runs be learned from."
         sources, callers = tuple(dict.fromkeys(x.id for x in records)), tuple(x.caller for x in records)
+        callers += (self._viewer,) if self._viewer else ()  # the request is theirs, and the host may act on it later
         told = Evidence(new_id("evidence"), "correction" if skill else "new", skill or "", sources, summary)
         return Piece(told, first.agent, first.tenant, callers, first.thread or None, first.definition, said=said)
 

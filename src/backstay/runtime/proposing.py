@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ from backstay.journal import entries as e
 from backstay.journal import runs, threads
 from backstay.journal.store import Connection
 from backstay.learning import evidence, outcomes, proposals, proposer, versions
-from backstay.learning.cases import Case, as_cases
+from backstay.learning.cases import Case
 from backstay.learning.editing import Refused
 from backstay.learning.evidence import PIECES, Piece
 from backstay.learning.matching import Tasks
@@ -34,7 +35,9 @@ from backstay.runtime import changes, operations
 from backstay.runtime.access import find_run
 from backstay.runtime.changes import Submission
 from backstay.runtime.engine import Engine
-from backstay.runtime.evaluation import gate, with_skills
+from backstay.runtime.evaluation import gate
+from backstay.runtime.evaluation_trial import tidy
+from backstay.runtime.evaluation_variants import with_skills
 from backstay.runtime.examining import agent_of, sets_of, skills_of
 from backstay.runtime.views import Run
 from backstay.skills import Skill, Skills, finding
@@ -54,6 +57,7 @@ class Round:
     def __init__(self, engine: Engine, learning: Learning, tenant: str | None, skill: str | None = None) -> None:
         self._engine, self._store, self._learning = engine, engine.store, learning
         self._tenant, self._skill = tenant, skill
+        self._cases = cast(Sequence[Case], learning.cases)
         self._done: list[Proposal] = []
         self._skips: list[Skip] = []
 
@@ -76,6 +80,7 @@ class Round:
             return [each for state in UNFINISHED for each in WORK.newest(db, self._tenant, state=state)]
 
         await self._store.write(proposals.adopt)
+        await tidy(self._engine)
         for work in await self._store.read(read):
             if self._skill not in (None, work.home.name):
                 continue
@@ -221,12 +226,9 @@ class Round:
         try:
             if not work.old and answer.draft and answer.draft.name in skills:
                 raise Refused(f"It drafted a skill named {answer.draft.name!r}, and that name is taken.")
-            return _with_cases(db, proposals.drafted(db, work, answer, self._learning), self._own_cases())
+            return _with_cases(db, proposals.drafted(db, work, answer, self._learning), self._cases)
         except Refused as why:
             return work.but(status="skipped", reason=redact(str(why)))
-
-    def _own_cases(self) -> list[Case]:
-        return as_cases(self._learning.cases) if self._learning.cases else []
 
     async def _ask(self, work: Work, agent: Agent, skills: dict[str, Skill]) -> Run[proposer.Answer]:
         """An ordinary run, under an id that follows from the proposal's: it is metered, and paid for once."""
@@ -252,7 +254,7 @@ class Round:
 
     async def _test(self, work: Work, agent: Agent) -> None:
         assert work.new
-        name, own = work.home.name, self._own_cases()
+        name, own = work.home.name, self._cases
         old, new = work.home.parse(work.old) if work.old else None, work.home.parse(work.new)
         holders = [each for each in sets_of(agent) if name in await each._all(self._store, work.home.tenant)]
 
@@ -340,6 +342,11 @@ def _with_cases(db: Connection, work: Work, own: Sequence[Case]) -> Work:
     def is_fresh(request: str) -> bool:
         return not request or tuple(request.casefold().split()) not in requests
 
+    def is_open(case: Case) -> bool:
+        """A tenant's skill is the tenant's own text, and must not be run on what is another's."""
+        who = run.caller if case.run and (run := runs.find(db, case.run)) else case.caller
+        return not (work.home.tenant and isinstance(who, Caller) and who.tenant != work.home.tenant)
+
     forks = tuple(each.run for each in notes if each.thread not in shown and is_fresh(each.request))
-    mine = tuple(each.id for each in own if each.run not in seen and is_fresh(each.prompt))
+    mine = tuple(each.id for each in own if each.run not in seen and is_fresh(each.prompt) and is_open(each))
     return replace(work, cases=forks[:MAX_PAIRS], own_cases=mine)

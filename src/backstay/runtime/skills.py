@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from backstay.core.agent import Agent
-from backstay.core.caller import Caller, caller_of
+from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotAllowed, NotFound, RunConflict
-from backstay.core.names import SEPARATOR, check_label, nearest
+from backstay.core.names import nearest
 from backstay.journal.store import Connection
 from backstay.learning import proposals, versions
 from backstay.learning.versions import VERSIONS, Home
@@ -18,7 +18,7 @@ from backstay.runtime import inputs
 from backstay.runtime.access import full_id, holds, require
 from backstay.runtime.engine import Engine
 from backstay.runtime.examining import sets_of
-from backstay.runtime.facets import Blocking, Facet, blocking
+from backstay.runtime.facets import Blocking, Facet, acting, blocking
 from backstay.runtime.settings import Settings
 from backstay.skills import Skill, finding, format
 from backstay.skills.toolset import STORED
@@ -31,11 +31,11 @@ class AsyncSkills(Facet):
 
     async def list(self, *, tenant: str | None = None) -> builtins.list[SkillInfo]:
         """Those in folders and the tenant's own, by name."""
-        found = await _all(await self._opening.engine(), tenant_of(self._viewer, tenant))
+        found = await _all(await self._opening.engine(), self._tenant(tenant))
         return [self._info(skill) for _, skill in sorted(found.items())]
 
     async def get(self, name: str, *, tenant: str | None = None) -> SkillInfo:
-        found = await _all(await self._opening.engine(), tenant_of(self._viewer, tenant))
+        found = await _all(await self._opening.engine(), self._tenant(tenant))
         if (name := full_id(name, None)) not in found:
             raise _missing(name, found)
         return self._info(found[name])
@@ -45,7 +45,7 @@ class AsyncSkills(Facet):
     ) -> SkillInfo:
         """Keep a whole SKILL.md in the store, as a new version. With `replaces`, only over the text of that digest."""
         require(self._viewer, "admin", "edit skills")
-        home, who = Home(full_id(name, None), tenant_of(self._viewer, tenant)), author(self._viewer, by)
+        home, who = Home(full_id(name, None), self._tenant(tenant)), acting(self._viewer, by).id
         engine, skill = await self._opening.engine(), _checked(home, inputs.text("A skill", text))
         if home.name in await _in_folders(engine):
             raise NotAllowed(f"The skill {home.name!r} is in a folder. Edit its file, or choose another name.")
@@ -66,7 +66,7 @@ class AsyncSkills(Facet):
     async def remove(self, name: str, *, by: Who = None, tenant: str | None = None) -> None:
         """Take a stored skill out of use. Its versions stay, so a rollback brings it back."""
         require(self._viewer, "admin", "edit skills")
-        home, who = Home(full_id(name, None), tenant_of(self._viewer, tenant)), author(self._viewer, by)
+        home, who = Home(full_id(name, None), self._tenant(tenant)), acting(self._viewer, by).id
         engine = await self._opening.engine()
         in_folders = await _in_folders(engine)
 
@@ -93,19 +93,6 @@ class SkillShelf(Blocking):
     get = blocking(AsyncSkills.get)
     save = blocking(AsyncSkills.save)
     remove = blocking(AsyncSkills.remove)
-
-
-def tenant_of(viewer: Caller | None, given: str | None) -> str:
-    if viewer and given not in (None, viewer.tenant):
-        raise NotAllowed(f"This view acts as {viewer.id}, and stays within their tenant. Leave the tenant out.")
-    return (viewer.tenant or "") if viewer else "" if given is None else check_label("A tenant", given, SEPARATOR)
-
-
-def author(viewer: Caller | None, by: Who) -> str:
-    given = None if by is None else caller_of(by)
-    if viewer and given and given.id != viewer.id:
-        raise NotAllowed(f"This view acts as {viewer.id}, and cannot act as {given.id}. Leave by= out.")
-    return who.id if (who := viewer or given) else ""
 
 
 async def home_of(engine: Engine, name: str, tenant: str, *, writer: Caller | None = None) -> Home:

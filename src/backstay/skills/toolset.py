@@ -30,7 +30,7 @@ from backstay.skills.format import MAX_DESCRIPTION, Skill, parse
 
 PAGE = 50_000
 _MAX_LISTED = 100
-_NOTE = "skill:"
+_NOTE, _TITLE = "skill:", "# Skill: "
 _OWN = ("load_skill", "read_skill_file")
 _ALWAYS = (*_OWN, "recall", "recall_history")
 _INTRODUCTION = (
@@ -176,6 +176,12 @@ def loaded(entries: Iterable[e.Entry]) -> dict[str, str]:
     return {name: digest for run, notes in noted for name, digest, _ in _loaded(notes or {}, run)}
 
 
+def reloaded(result: str, skills: Mapping[str, Skill]) -> str:
+    """What a call of `load_skill` that gave this result would give now."""
+    skill = skills.get(result.partition("\n")[0].removeprefix(_TITLE))
+    return _shown(skill) if skill else result
+
+
 async def require(agent: Agent, name: object, tenant: str | None, store: Store) -> None:
     """Refuse `run(skill=)` before the run is accepted."""
     sets = [each for each in agent._toolsets if isinstance(each, Skills)]
@@ -201,7 +207,7 @@ def _is_manual(skill: Skill) -> bool:
 
 
 def _shown(skill: Skill) -> str:
-    parts = [f"# Skill: {skill.name}", skill.body]
+    parts = [_TITLE + skill.name, skill.body]
     if skill.allowed_tools:
         parts.append(f"For the rest of this run you may use only these tools: {', '.join(skill.allowed_tools)}.")
     if skill.path and (files := list(itertools.islice(finding.files_of(skill), _MAX_LISTED))):
