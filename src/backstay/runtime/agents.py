@@ -89,7 +89,9 @@ class AsyncAgents(Facet):
         """Make an agent, or its next version. `model`, `tools` and `skills` are names out of `choices()`."""
         require(self._viewer, "admin", "edit agents")
         engine, catalog, within = await self._opening.engine(), self._catalog(), self._tenant(tenant)
-        if (name := inputs.text("A name", name)) in engine.hub.settings.agents:
+        # Subagents too: rules, limits and memory go by an agent's name.
+        tops = [*engine.hub.settings.agents.values(), *(getattr(t, "_agent", None) for t in catalog._tools.values())]
+        if (name := inputs.text("A name", name)) in {each.name for top in tops if top for each in top._family()}:
             raise InvalidInput(f"{name!r} is an agent of the host, and is changed in its code. Choose another name.")
         instructions, description = inputs.text("instructions", instructions), inputs.text("description", description)
         if len(instructions) > MAX_INSTRUCTIONS or len(description) > MAX_DESCRIPTION:
