@@ -1,6 +1,6 @@
 import pytest
 
-from backstay import Agent, Budget, Caller, Catalog, InvalidInput, NotAllowed, NotFound, ToolContext, tool
+from backstay import Agent, Budget, Caller, Catalog, InvalidInput, NotAllowed, NotFound, SpendLimit, ToolContext, tool
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, call
 
@@ -68,6 +68,16 @@ def test_it_has_only_the_skills_and_the_budget_that_were_chosen(runtime, catalog
         ("paying",),
         ["pay", "one", "two"],
     )
+
+
+def test_two_tenants_agents_of_one_name_do_not_share_a_limit(runtime):
+    catalog = Catalog(models={"wordy": ScriptedModel(["word " * 1000], max_output_tokens=700)})
+    rt = runtime(catalog=catalog, limits=[SpendLimit(tokens=2000, per="agent")])
+    ours, theirs = (rt.as_caller(Caller("admin", ["admin"], tenant)) for tenant in ("acme", "other"))
+    for view in (ours, theirs):
+        view.agents.save("clerk")
+    assert [ours.run(ours.agents.load("clerk"), "Go").reason for _ in range(5)][-1] == "spend_limit"
+    assert theirs.run(theirs.agents.load("clerk"), "Go").status == "completed"
 
 
 def test_agents_stay_in_their_tenant_and_only_an_admin_edits_them(runtime, catalog):

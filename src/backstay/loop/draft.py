@@ -3,7 +3,7 @@
 import msgspec
 
 from backstay.core.errors import StoreDamaged
-from backstay.core.names import ancestors
+from backstay.core.names import SEPARATOR, ancestors
 from backstay.journal import approvals, clock, ledger, notices, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.ledger import Cap, Charge, Payer, Standing, Tally
@@ -160,4 +160,10 @@ def _differs(old: RunState, new: RunState) -> bool:
 def payer_of(run: RunState) -> Payer:
     asked = run.submitted
     who = (asked.caller.tenant or "", asked.caller.id)
-    return Payer(run.id, *who, asked.agent, asked.root_agent or asked.agent, asked.group or "")
+    return Payer(run.id, *who, asked.agent, root_agent_of(asked), asked.group or "")
+
+
+def root_agent_of(asked: e.Submitted) -> str:
+    """What a limit for each agent goes by. Tenants choose their stored agents' names, so those are kept apart."""
+    tenant = asked.caller.tenant if asked.definition else None
+    return asked.root_agent or (f"{tenant}{SEPARATOR}{asked.agent}" if tenant else asked.agent)

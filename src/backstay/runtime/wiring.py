@@ -22,7 +22,7 @@ from backstay.guard.screen import Screen
 from backstay.journal import entries as e
 from backstay.journal import runs, threads
 from backstay.journal.store import Connection
-from backstay.loop.draft import payer_of
+from backstay.loop.draft import payer_of, root_agent_of
 from backstay.loop.resources import Resources
 from backstay.loop.seams import Bodies, Setup, Stragglers
 from backstay.loop.state import RunState, State
@@ -127,7 +127,7 @@ class Subagents:
             parent.context,
             approval=parent.approval,
             group=parent.group,
-            root_agent=parent.root_agent or parent.agent,
+            root_agent=root_agent_of(parent),
             uncertain=state.uncertain,
         )
 
