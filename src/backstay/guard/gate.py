@@ -42,6 +42,7 @@ class Gate:
     ) -> None:
         self._run, self._lineage, self._policy, self._resources, self._store = run, lineage, policy, resources, store
         self._modes = {mode, *(agent.approval for agent in lineage)}
+        self._quick: dict[str, bool] = {}
 
     def offers(self, tool: Tool) -> bool:
         if self._breaks_read_only(tool):
@@ -55,7 +56,16 @@ class Gate:
             return False
 
     def is_quick(self, tool: Tool) -> bool:
-        return not (self._policy or tool._approval or tool._preview or {"writes", "always"} & self._modes)
+        if tool.name not in self._quick:
+            policy, about = self._policy, (tool.name, tool.effect)
+            plain = policy is None or (
+                type(policy) is Rules
+                and not any(policy._may_ask(self._run.caller, a.name, *about) for a in self._lineage)
+            )
+            self._quick[tool.name] = plain and not (
+                tool._approval or tool._preview or {"writes", "always"} & self._modes
+            )
+        return self._quick[tool.name]
 
     async def check(self, state: State, call: CallState, tool: Tool) -> Allowed | Denied | e.Asked:
         requests = self._requests(call.arguments, tool) if self._policy else []
@@ -151,9 +161,11 @@ class Gate:
 
 
 async def consult(policy: Policy, request: CallRequest) -> tuple[Verdict, str]:
-    inline = isinstance(policy, Rules) or is_async(policy)
     try:
-        answer = await Invocation(functools.partial(policy, request), is_async=inline).result()
+        if type(policy) is Rules:
+            answer: Verdict | tuple[Verdict, str] = policy(request)
+        else:
+            answer = await Invocation(functools.partial(policy, request), is_async=is_async(policy)).result()
         verdict, reason = answer if isinstance(answer, tuple) else (answer, "")
         if verdict not in get_args(Verdict):
             raise ValueError(f"A policy answers 'allow', 'ask' or 'deny', not {answer!r}.")

@@ -119,6 +119,9 @@ class Rules:
         speaking = list(self._matching((rule for rule in self._rules if rule._approvers), request))
         return all(_admits(rule._approvers, by.roles) for rule, _ in speaking) if speaking else None
 
+    def _may_ask(self, caller: Caller, agent: str, tool: str, effect: Effect) -> bool:
+        return any(rule.verdict == "ask" and rule._selects(caller, agent, tool, effect) for rule in self._rules)
+
     @staticmethod
     def _matching(rules: Iterable[Rule], request: CallRequest) -> Iterator[tuple[Rule, list[str]]]:
         """The rules in doubt, up to and with the first that plainly matches."""

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from backstay.core.caller import RunInfo
@@ -14,23 +14,27 @@ from backstay.journal import entries as e
 from backstay.loop.invocation import Invocation, describe
 from backstay.loop.state import CallState
 
+Check = Callable[[Any, HookContext], Awaitable[Ruling]]
+
 
 class Screen:
     def __init__(self, run: RunInfo, hooks: Sequence[Hook]) -> None:
-        self._run, self._hooks = run, hooks
+        self._run = run
+        self._hooks: dict[Point, list[tuple[str, Check]]] = {}
+        for hook in hooks:
+            self._hooks.setdefault(hook.on, []).append((name_of(hook.check), _prepared(hook)))
 
     def covers(self, point: Point) -> bool:
-        return any(hook.on == point for hook in self._hooks)
+        return point in self._hooks
 
     async def __call__(self, point: Point, value: Any, call: CallState | None = None) -> tuple[Ruling, list[e.Body]]:
         """Each hook sees what the one before left. A hook that raises fails the run: the value was never cleared."""
         about = (call.call.name, json_arguments(call.arguments)) if call else ()
         context, bodies = HookContext(self._run, *about), list[e.Body]()
         replaced: Replace | None = None
-        for hook in (hook for hook in self._hooks if hook.on == point):
-            name = name_of(hook.check)
+        for name, check in self._hooks.get(point, ()):
             try:
-                ruling = await _run(hook, replaced.value if replaced else value, context)
+                ruling = await check(replaced.value if replaced else value, context)
             except Exception as error:
                 message = redact(storable(f"The {point} hook {name} failed: {describe(error)}"))
                 bodies += [e.Hooked(name, point, "raised", message), e.Halted("failed", "hook_error", message)]
@@ -50,11 +54,17 @@ class Screen:
         return replaced, bodies
 
 
-async def _run(hook: Hook, value: Any, context: HookContext) -> Ruling:
-    parameters = inspect.signature(hook.check).parameters.values()
-    wanted = sum(each.default is each.empty for each in parameters)
-    call = functools.partial(hook.check, *(value, context)[: max(wanted, 1)])
-    ruling = await Invocation(call, is_async=is_async(hook.check)).result()
-    if not isinstance(ruling, Replace | Retry | Stop | None):
-        raise TypeError(f"It must return None, Replace, Retry or Stop, not {type(ruling).__name__}.")
-    return ruling
+def _prepared(hook: Hook) -> Check:
+    @functools.cache
+    def shape() -> tuple[int, bool]:
+        parameters = inspect.signature(hook.check).parameters.values()
+        return max(sum(each.default is each.empty for each in parameters), 1), is_async(hook.check)
+
+    async def check(*given: Any) -> Ruling:
+        wanted, awaited = shape()
+        ruling = await Invocation(functools.partial(hook.check, *given[:wanted]), is_async=awaited).result()
+        if not isinstance(ruling, Replace | Retry | Stop | None):
+            raise TypeError(f"It must return None, Replace, Retry or Stop, not {type(ruling).__name__}.")
+        return ruling
+
+    return check
