@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import sqlite3
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,6 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from backstay import Runtime
 from backstay.core.errors import DefinitionError
 from backstay.journal import location
 from backstay.sandbox import SandboxError, SandboxUnavailable, bubblewrap, local, probe_bubblewrap
@@ -33,12 +33,9 @@ async def refused(call):
 @pytest.fixture
 def store(root, monkeypatch):
     monkeypatch.setattr(location, "_opened", set())
-    (root / "data").mkdir()
-    connection = sqlite3.connect(path := root / "data/agents.db")
-    connection.executescript("pragma journal_mode=wal; create table t(x); insert into t values ('private')")
-    location.note_opened(path)
-    yield connection
-    connection.close()
+    with Runtime(root / "data/agents.db") as rt:
+        rt.create_thread(history=[{"role": "user", "content": "private"}])
+        yield rt
 
 
 async def test_only_the_root_is_writable(root, tmp_path):
@@ -125,14 +122,14 @@ async def test_commands_cannot_reach_a_store_in_the_root(root, store):
         assert not await works(box, command)
     assert not await works(box, "touch data/agents.db-owners/x")
     assert await works(box, "touch data/notes")
-    store.executescript("insert into t values ('more')")
-    assert len(sqlite3.connect(root / "data/agents.db").execute("select * from t").fetchall()) == 2
+    store.create_thread()
+    with Runtime(root / "data/agents.db") as again:
+        assert len(again.threads()) == 2
 
 
 @pytest.mark.parametrize("backend", [local, bubblewrap])
 async def test_file_tools_cannot_reach_a_store_in_the_root(root, store, backend):
     (root / "link").symlink_to("data/agents.db-wal")
-    location.owners_folder(root / "data/agents.db").mkdir()
     (root / "data/agents.db-owners/one").write_text("private")
     box = backend(root)
     for path in ("data/agents.db", "link", "data/agents.db-journal", "data/agents.db-owners/one"):
@@ -204,6 +201,12 @@ async def test_roots_processes_are_counted_and_that_is_reported(root):
     box = bubblewrap(root, processes=20)
     assert (await box.execute("for n in $(seq 60); do sleep 20 & done; wait")).stopped == "processes"
     assert "root" in box.unenforced[0]
+
+
+async def test_an_older_linux_gets_no_limit_that_would_count_the_users_other_processes(root, monkeypatch):
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "host", "5.4.0-216-generic", "", "x86_64")))
+    box = bubblewrap(root, processes=20)
+    assert (await box.execute("ulimit -u")).output != "20\n" and "5.14" in box.unenforced[0]
 
 
 @pytest.mark.parametrize("backend", ["local('.')", "bubblewrap('.')", "from_exec(run_here, os.getcwd())"])

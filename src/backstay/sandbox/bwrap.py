@@ -4,6 +4,7 @@ import copy
 import functools
 import glob
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -36,6 +37,7 @@ _ETC = (
 _ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8", "TERM": "dumb"}
 _INSTALL = "Install it with `apt install bubblewrap` or `dnf install bubblewrap`."
 _AS_ROOT = "Linux does not limit root's processes, so they are only counted five times a second. Run as another user."
+_TOO_OLD = "Linux before 5.14 cannot limit a sandbox's own processes, so they are only counted five times a second."
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class Bubblewrap(Local):
         self._program = program
         self._tree = process.Tree(processes, memory)
         self._network = False
-        self.unenforced = (_AS_ROOT,) if processes and os.getuid() == 0 else ()
+        if processes:
+            self.unenforced = (_TOO_OLD,) if _counts_by_user() else (_AS_ROOT,) if os.getuid() == 0 else ()
 
     def widened(
         self,
@@ -256,8 +259,14 @@ def _etc(names: str, held: list[int]) -> list[str]:
 def _limits(tree: process.Tree) -> str:
     """Data is limited, not address space, of which Node, Go and Java reserve far more than they use."""
     memory = f"ulimit -d {tree.memory // 1024};" if tree.memory else ""
-    processes = f"ulimit -u {tree.processes} || ulimit -p {tree.processes};" if tree.processes else ""
+    most = None if _counts_by_user() else tree.processes
+    processes = f"ulimit -u {most} || ulimit -p {most};" if most else ""
     return f"{{ ulimit -c 0; {memory} {processes} }} 2>/dev/null;"  # it fails only where the limit is lower already
+
+
+def _counts_by_user() -> bool:
+    """An older Linux counts all the user's threads against the limit, so on a desktop no command could start."""
+    return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] < [5, 14]
 
 
 def _in_order(mounts: Iterable[Mount]) -> list[Mount]:

@@ -59,7 +59,7 @@ class Podman(Shell):
             if found := self._inspect():
                 if _LABEL not in (found["Config"]["Labels"] or {}):
                     raise unavailable(f"Backstay did not make the container {self.name}. Remove it with `podman rm`.")
-                self._must("rm", "--force", "--ignore", "--volumes", "--time=0", found["Id"])
+                self._must("rm", "--force", "--ignore", "--volumes", found["Id"])
 
     async def execute(self, command: str, *, timeout: float = 120, on_output: OnOutput | None = None) -> CommandResult:
         await self._found()
@@ -98,8 +98,9 @@ class Podman(Shell):
         with self._lock:
             found = self._inspect()
             if found is None:
-                label = f"--label={_LABEL}={self._digest}"
-                made = self._podman("create", f"--name={self.name}", label, *self._options, seconds=_CREATE_SECONDS)
+                # The wait is set here, since `rm` takes none before podman 4.
+                own = f"--name={self.name}", f"--label={_LABEL}={self._digest}", "--stop-timeout=0"
+                made = self._podman("create", *own, *self._options, seconds=_CREATE_SECONDS)
                 if (found := self._inspect()) is None:  # it is no failure if another process made it first
                     raise unavailable(f"podman could not make the container {self.name}: {_said(made)}")
             if (found["Config"]["Labels"] or {}).get(_LABEL) != self._digest:
