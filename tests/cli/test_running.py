@@ -56,7 +56,7 @@ def test_an_app_keeps_its_store_and_its_policy(cli, model):
         (["run", "hi"], "No model is chosen"),
         (["run", "hi", "--model", "gpt"], "provider:name"),
         (["run", "hi", "--app", "shop"], "needs a name too"),
-        (["run", "hi", "--app", "shop:rtt"], "clerk, careful, judge, rt, ruled"),
+        (["run", "hi", "--app", "shop:rtt"], "clerk, careful, judge, rt, studio, ruled"),
         (["run", "hi", "--app", "shop:URL"], "is a str"),
         (["run", "hi", "--app", "gone:rt"], "No module named 'gone'"),
         (["run", "hi", "--app", "broken.py:rt"], "broken.py, line 2"),
@@ -150,6 +150,14 @@ def test_a_structured_answer_is_json(cli, model):
 def test_piped_input_joins_the_prompt(cli, model, encoding):
     cli("run", *APP, "explain", piped="café\r\nlog".encode(encoding))
     assert model.said("user") == ["explain\n\ncafé\nlog"]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Привет, это журнал ошибок.", "cp1251"), ("これは昨日のエラーログです。", "cp932")]
+)
+def test_piped_input_is_read_as_an_attachment_is(cli, model, text, encoding):
+    cli("run", *APP, piped=text.encode(encoding) + b"\0")
+    assert model.said("user") == [text]
 
 
 @pytest.mark.parametrize(

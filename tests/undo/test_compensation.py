@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 from backstay import Runtime, RuntimeUnavailable, ToolContext, ToolError, UndoConflict, Use, tool
+from backstay.integrations.mcp import McpServer
 from backstay.testing import call
 from tests.components import ROOT
+from tests.integrations.mcp_peers import UNRULY
 from tests.runtime.conftest import rt, runtime  # noqa: F401
 from tests.runtime.stage import parrot, scripted, until
 
@@ -213,3 +215,10 @@ def test_an_undo_that_is_killed_goes_on_and_repeats_no_compensation(runtime, tmp
     looker.run(parrot(), "Next", thread=run.thread)
     told = "".join(each.text for each in looker.messages(run.thread)[-3:-2])
     assert ('book({"seat":2})' in told) == (moment == "inside")
+
+
+def test_what_an_mcp_server_did_is_said_to_be_beyond_undo(runtime, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = (rt := runtime()).run(scripted(call("s__echo"), "Done.", tools=[McpServer("s", command=UNRULY)]), "Go")
+    assert [each.reason for each in rt.undo(run).irreversible] == ["The call cannot be undone."]
+    assert runtime().undo(run.id).irreversible[0].reason.startswith("The call cannot be undone, unless")

@@ -45,6 +45,7 @@ def restored(description: list[dict[str, Any]], known: Iterable[Models]) -> Mode
     candidates = [link for models in known for link in links(models) if isinstance(link, Model)]
     found = []
     for settings in map(dict, description):
+        settings.pop("profile", None)
         withheld, place = settings.pop("withheld", ()), (settings["name"], settings.get("base_url"))
         same = [each for each in candidates if (each.name, describe(each)[0].get("base_url")) == place]
         same = [each for each in same if describe(each)[0].get("withheld") == withheld]

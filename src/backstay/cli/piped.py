@@ -7,6 +7,7 @@ import stat
 import sys
 
 from backstay.cli.printing import note
+from backstay.context.attachments import text_in
 from backstay.core.errors import InvalidInput
 from backstay.runtime.inputs import MAX_TEXT
 
@@ -17,12 +18,9 @@ def prompt_from(words: list[str] | None) -> str:
 
 
 def decoded(data: bytes, what: str) -> str:
-    """Text as people save it, in any of the usual encodings and with any line ends."""
-    from backstay.sandbox.text import format_of
-
-    if (form := format_of(data)) is None:
+    if (text := text_in(data)) is None:
         raise InvalidInput(f"{what} is not text. Save it as UTF-8.")
-    return form.with_lf(form.decode(data)[0])
+    return text
 
 
 def _piped(needed: bool) -> str:

@@ -131,7 +131,7 @@ def _word(text: str) -> str:
 def _hint(name: str, table: Data) -> str:
     if name == "api_key":
         return " A key does not belong in this file. Name the variable that holds it, with api_key_env."
-    homes = [f"[{key}]" for key, kind in SCHEMA.items() if isinstance(kind, dict) and name in kind]
-    homes += ["the top of the file, before any table"] * (name in SCHEMA)
+    homes = ["the top of the file, before any table"] * (name in SCHEMA)
+    homes += [f"[{key}]" for key, kind in SCHEMA.items() if isinstance(kind, dict) and name in kind]
     moved = f" It belongs in {homes[0]}." if homes else ""
     return moved or nearest(name, table) or f" The settings here are {', '.join(table)}."

@@ -38,14 +38,20 @@ def attachment(
     if (image_type(data) and not data.isascii()) or (data.startswith(b"GIF8") and b"\0" in data):
         return Image(data, name=name)
     try:
-        text = data.decode(encoding) if encoding else _decoded(data)
+        text = text_in(data, encoding)
     except (LookupError, UnicodeError) as error:
         raise InvalidInput(f"{name!r} cannot be read as {encoding!r}: {error}. Give another encoding=.") from None
     if text is None:
         raise InvalidInput(
             f"{name!r} is not text, a PDF, or a PNG, JPEG, GIF or WebP image. Convert it to one of them."
         )
-    return Document(name, re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff").removesuffix("\x1a")))
+    return Document(name, text)
+
+
+def text_in(data: bytes, encoding: str | None = None) -> str | None:
+    """Text as people save it, in any of the usual encodings and with any line ends. None if it is not text."""
+    text = data.decode(encoding) if encoding else _decoded(data)
+    return text and re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff").removesuffix("\x1a"))
 
 
 def is_pdf(data: bytes) -> bool:
