@@ -131,6 +131,18 @@ def postgres_store(postgres_server):
         yield url
 
 
+@pytest.fixture
+def ordinary_store(postgres_server):
+    """As a hosted database is: its user is no superuser, and it sorts text as a language does."""
+    name = f"test_{secrets.token_hex(6)}"
+    has_icu = int(postgres_server.execute("SHOW server_version_num")[0][0]) >= 150000
+    postgres_server.execute(f"CREATE ROLE {name} LOGIN")
+    locale = "TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en-US-u-ka-shifted'" if has_icu else ""
+    postgres_server.execute(f"CREATE DATABASE {name} OWNER {name} {locale}")
+    yield postgres_server.url(name, name)
+    postgres_server.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 

@@ -9,7 +9,7 @@ import pytest
 from backstay import Agent, Caller, Model, Runtime, StoreError, tool
 from backstay.testing import ScriptedModel, call
 from tests.cluster import app
-from tests.runtime.stage import Hold, parrot, scripted, until
+from tests.runtime.stage import Hold, outcomes, parrot, scripted, until
 
 
 @pytest.fixture
@@ -102,6 +102,29 @@ def test_a_run_that_is_handed_over_goes_ahead_of_the_backlog(runtime):
     runtime("b", agents=[agent], max_concurrent_runs=1)
     front.wait(last, timeout=15)
     assert heard(agent)[:3] == ["Under way", "Under way", "Queued"]
+
+
+def test_a_damaged_thread_does_not_keep_a_worker_from_the_queue(runtime, postgres_server, schema):
+    first = runtime(on_end=lambda run: 1 / 0)  # so its notice stays due
+    first.run(parrot(), "Bad")
+    first.close()
+    postgres_server.execute(f"UPDATE {schema}.entries SET crc = 0; UPDATE {schema}.notices SET due = 0")
+    run = (front := runtime(drive="none")).start(parrot(), "Good")
+    runtime(agents=[parrot()], on_end=(told := []).append)
+    assert front.wait(run, timeout=15).output == "Good"
+    assert until(lambda: told)[0].id == run.id
+
+
+def test_a_subagent_whose_owner_came_back_in_time_is_waited_for(runtime, postgres_server, schema):
+    hold = Hold()
+    clerk = scripted(call("hold"), "Held", tools=[hold.tool], name="clerk")
+    boss = scripted(call("clerk", task="Hold"), "Done", tools=[clerk])
+    second, run = runtime("b", agents=[boss]), runtime().start(boss, "Go")
+    hold.entered()
+    postgres_server.execute(f"UPDATE {schema}.threads SET owner = NULL WHERE root IS NULL")
+    until(lambda: postgres_server.execute(f"SELECT count(DISTINCT owner) FROM {schema}.threads") == [(2,)])
+    hold.release()
+    assert (second.wait(run, timeout=15).output, len(hold.keys), outcomes(second, run)) == ("Done", 1, ["ok"])
 
 
 def test_a_deadline_is_a_timer_that_goes_by_the_databases_clock(runtime, jobs, monkeypatch):

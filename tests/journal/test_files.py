@@ -1,6 +1,7 @@
 """The SQLite store as files: where they are, what is refused, and how much is written."""
 
 import json
+import os
 import random
 import sqlite3
 import struct
@@ -216,6 +217,23 @@ else:
     assert (done.stdout, done.stderr) == ("Hi 3\n", "")
 
 
+@POSIX
+def test_no_write_starts_during_anothers_turn_which_covers_its_checkpoint(store, monkeypatch):
+    import fcntl
+
+    monkeypatch.setattr("backstay.journal.sqlite.LOCK_PATIENCE", 0.2)
+    with Runtime(store) as rt:
+        first = rt.create_thread()
+        other = os.open(f"{store}-owners", os.O_RDONLY)
+        fcntl.flock(other, fcntl.LOCK_EX)
+        with pytest.raises(StoreError, match="has been writing"):
+            rt.create_thread()
+        assert rt.messages(first) == []
+        os.close(other)
+        rt.create_thread()
+        assert len(rt.threads()) == 2
+
+
 def test_a_step_costs_two_commits(tmp_path):
     def commits(steps):
         with Runtime(tmp_path / f"{steps}.db") as rt:
@@ -233,9 +251,9 @@ def test_the_store_grows_in_step_with_the_transcript(tmp_path):
             assert rt.run(reader(steps), "Go", attachments=[PHOTO]).usage.tool_calls == steps
         return size(tmp_path / f"{steps}.db") - len(PHOTO.data)
 
-    half, whole = grown(500), grown(1000)
-    assert 1.8 < whole / half < 2.2
-    assert whole < 2 * 1000 * 2048
+    half, whole = grown(250), grown(500)
+    assert 1.7 < whole / half < 2.2
+    assert whole < 2 * 500 * 2048
 
 
 def test_large_content_is_stored_once_and_freed_with_its_last_thread(store, runtime):

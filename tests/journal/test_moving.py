@@ -1,22 +1,20 @@
-"""A store of the first format, backups, and the move to PostgreSQL."""
+"""Backups, and the move to PostgreSQL."""
 
-import json
 import signal
 import sqlite3
 import threading
 import time
-import zipfile
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
-from backstay import Agent, NotFound, Runtime
+from backstay import Agent, NotFound, Runtime, StoreError
 from backstay.journal.postgres.session import Session
 from backstay.sandbox import Sandbox, file_tools, local
 from backstay.testing import ScriptedModel, call
 from tests.cli.conftest import cli
 from tests.journal.format1 import app
+from tests.journal.test_formats import unpacked
 from tests.runtime.stage import parrot, until
 
 __all__ = ["cli"]
@@ -24,51 +22,7 @@ __all__ = ["cli"]
 
 @pytest.fixture
 def old(tmp_path):
-    with zipfile.ZipFile(Path(app.__file__).with_name("store.zip")) as archive:
-        archive.extractall(tmp_path / "old")
-    return tmp_path / "old/agents.db"
-
-
-def is_within(old, new):
-    """A newer Backstay may add fields to what it exports."""
-    if isinstance(old, dict):
-        return all(is_within(value, new[key]) for key, value in old.items())
-    return len(old) == len(new) and all(map(is_within, old, new)) if isinstance(old, list) else old == new
-
-
-@pytest.mark.parametrize("route", ["opened", "backed up", "migrated", "migrated and backed up"])
-def test_a_store_of_the_first_format_is_whole_and_goes_on(cli, old, tmp_path, request, route):
-    seen, before, store = json.loads(old.with_name("seen.json").read_text()), old.read_bytes(), old
-    if "migrated" in route:
-        url = request.getfixturevalue("postgres_store")
-        done = cli("migrate", url.replace("postgres@", "postgres:hunter2@"), "--store", store, "--json")
-        assert (done.code, done.json["runs"]["waiting"]) == (0, 1) and "hunter2" not in done.out + done.err
-        store = url
-    if "backed up" in route:
-        assert cli("backup", tmp_path / "new/copy.db", "--store", store).code == 0
-        store = tmp_path / "new/copy.db"
-    assert old.read_bytes() == before
-    with Runtime(store, drive="none") as rt:
-        assert {run.id: run.status for run in rt.runs()} == seen["runs"] and rt.usage().usd == seen["usd"]
-        assert [each.id for each in rt.threads()] == list(seen["exports"])
-        for thread, text in seen["exports"].items():
-            now = rt.export(thread, exact=True)
-            assert is_within(*([json.loads(line) for line in each.splitlines()] for each in (text, now)))
-            rt.messages(thread)
-    (notes := tmp_path / "notes.txt").write_text("new\n")
-    app.refunds.clear()
-    with app.runtime(store, tmp_path) as rt:
-        (approval,) = rt.approvals()
-        rt.approve(approval.id, by="ops")
-        assert (rt.wait("acme~waiting").output, app.refunds) == ("The clerk did it.", [7])
-        assert rt.run(app.boss, "Refund order 7", run_id="waiting", caller=app.ANN).status == "completed"
-        rt.undo("edited")
-        assert notes.read_text() == "old\n"
-        rt.memory.add("The walrus is called Otto", scope="ann")
-        assert len(rt.memory.search("walrus", scope="ann")) == 2 and rt.memory.search("zurich", scope="ann")
-        for thread in ("talk", "forked", None):
-            assert (run := rt.run(app.talker, "More", thread=thread)).status == "completed"
-        assert rt.runs()[0].id == run.id and rt.usage().usd > seen["usd"]
+    return unpacked(1, tmp_path / "old")
 
 
 def test_a_thread_that_changed_a_folder_stays_with_this_machine(cli, store, postgres_store, postgres_server, tmp_path):
@@ -92,25 +46,37 @@ def test_migrate_refuses_a_source_in_use_and_a_target_that_is_not_empty(cli, old
     assert again.code == 2 and "not empty" in again.err
 
 
-@pytest.mark.parametrize("fault", ["differs", "in use", "Ctrl-C"])
+def test_a_migrated_file_cannot_act_again_but_a_backup_of_it_can(cli, old, postgres_server, postgres_store, tmp_path):
+    assert cli("migrate", postgres_store.replace("postgres@", "postgres:hunter2@"), "--store", old).code == 0
+    with pytest.raises(StoreError, match="was migrated to postgresql://postgres@"):
+        app.runtime(old, tmp_path).open()
+    assert b"hunter2" not in old.read_bytes()
+    assert "was migrated" in cli("migrate", f"{postgres_store}_other", "--store", old).err
+    assert cli("backup", tmp_path / "back.db", "--store", old).code == 0
+    assert "waiting" in cli("runs", "--store", tmp_path / "back.db").out
+    postgres_server.execute(f"DROP SCHEMA {postgres_store.rpartition('=')[2]} CASCADE")  # as if it had been killed
+    assert cli("migrate", f"{postgres_store}&files={tmp_path}/files", "--store", old).code == 0
+
+
+@pytest.mark.parametrize("fault", ["differs", "Ctrl-C"])
 def test_a_migration_that_goes_wrong_leaves_nothing_and_can_be_made_again(cli, old, postgres_store, monkeypatch, fault):
     real = Session.executemany
 
     def executemany(db, sql, rows):
         if "INTO ledger" in sql and fault == "differs":
             rows = rows[1:]
-        elif "INTO ledger" in sql and fault == "Ctrl-C":
+        elif "INTO ledger" in sql:
+            with pytest.raises(StoreError, match="was migrated"), Runtime(old):
+                pass
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(1)
-        elif "INTO ledger" in sql:
-            with closing(sqlite3.connect(old)) as other, other:
-                other.execute("INSERT INTO requests VALUES ('late', '', '')")
         return real(db, sql, rows)
 
     with monkeypatch.context() as patch:
         patch.setattr(Session, "executemany", executemany)
         done = cli("migrate", postgres_store, "--store", old)
     assert done.code == 130 if fault == "Ctrl-C" else (done.code == 1 and fault in done.err)
+    assert "waiting" in cli("runs", "--store", old).out
     assert cli("migrate", postgres_store, "--store", old).code == 0
 
 
@@ -168,7 +134,10 @@ def test_a_backup_of_a_busy_store_is_one_instant_of_it(cli, request, tmp_path, k
 
 def test_the_commands_take_a_url_and_never_print_its_password(cli, old, postgres_store):
     url = postgres_store.replace("postgres@", "postgres:hunter2@")
-    cli("migrate", url, "--store", old)
+    assert "hunter2" not in cli("migrate", url, "--store", old).out
+    for words in (["runs"], ["backup", old.with_name("a.db")], ["migrate", url]):
+        done = cli(*words, "--store", f"'{url}'")
+        assert done.code and "hunter2" not in done.err
     for words, shown in [(["runs"], "waiting"), (["approvals"], "refund"), (["doctor"], "is sound")]:
         done = cli(*words, "--store", url)
         assert shown in done.out + done.err and "hunter2" not in done.out + done.err

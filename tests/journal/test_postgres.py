@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 import re
 import select
@@ -21,6 +22,7 @@ from backstay import (
     AsyncRuntime,
     Caller,
     DefinitionError,
+    InvalidInput,
     ModelError,
     Runtime,
     StoreDamaged,
@@ -67,9 +69,10 @@ async def test_many_that_start_at_once_make_one_store_in_its_own_schema(connect,
 
 
 async def test_an_older_format_is_brought_up_to_date_and_a_newer_one_refused(connect, store, postgres_server):
-    await (await connect()).write(appending(sent("a")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("backstay.journal.postgres.tables.MIGRATIONS", MIGRATIONS[:1])
+        await (await connect()).write(appending(sent("a")))
     schema = schema_of(store)
-    postgres_server.execute(f"DROP TABLE {schema}.records; UPDATE {schema}.backstay_format SET version = 1")
     one, other = await asyncio.gather(connect(), connect())
     await one.write(lambda db: NOTES.put(db, "", "n", "kept"))
     assert await other.read(lambda db: (journal(db), NOTES.get(db, "", "n"))) == ([sent("a")], "kept")
@@ -125,9 +128,30 @@ async def test_a_url_that_is_bad_or_leads_nowhere_is_refused_without_its_passwor
     assert "hunter2" not in f"{error} {caplog.text} {location.shown(url)} {rt._opening.settings!r}"
 
 
-def test_the_status_names_the_store_without_its_password(store):
-    with Runtime(store.replace("postgres@", "postgres:hunter2@"), drive="none") as rt:
+@pytest.mark.parametrize(
+    "given",
+    [
+        '"postgresql://ann:hunter2@/db"',
+        "jdbc:postgresql:///db?password=hunter2",
+        "postgresql:/ann:hunter2@/db",
+        "user=ann password=hunter2",
+        Path("postgresql://ann:hunter2@/db"),
+    ],
+)
+def test_what_was_meant_as_a_url_does_not_become_a_file(given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(DefinitionError, match="starts with postgresql://") as raised, Runtime(given):
+        pass
+    assert "hunter2" not in str(raised.value) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("settings", ["", "&sslpassword=hunter2"])
+def test_neither_the_status_nor_a_log_shows_a_password(store, caplog, monkeypatch, settings):
+    monkeypatch.setattr(logging.getLogger("dbos"), "propagate", True)
+    caplog.set_level(logging.INFO, "dbos")
+    with Runtime(store.replace("postgres@", "postgres:hunter2@") + settings, agents=[scripted("Hi")]) as rt:
         assert rt.status().store == store
+    assert "DBOS" in caplog.text and "hunter2" not in caplog.text
 
 
 async def test_any_text_and_number_comes_back_as_it_was(connect):
@@ -146,9 +170,29 @@ async def test_any_text_and_number_comes_back_as_it_was(connect):
 async def test_a_statement_that_the_server_refuses_fails_only_its_own_write(connect):
     store = await connect()
     twice = lambda db: [runs.note_request(db, "same", "r", "") for _ in range(2)]  # noqa: E731
-    done = await asyncio.gather(*map(store.write, [appending(sent("a")), twice] * 4), return_exceptions=True)
-    assert [isinstance(each, StoreError) for each in done] == [False, True] * 4
+    good, go = appending(sent("a")), threading.Event()
+    for works in ([good, twice, good], [good, good, twice]):  # the last one's error comes only with the commit
+        go.clear()
+        writes = asyncio.gather(*map(store.write, [lambda _: go.wait(), *works]), return_exceptions=True)
+        await asyncio.sleep(0)
+        go.set()
+        assert [isinstance(each, StoreError) for each in (await writes)[1:]] == [work is twice for work in works]
     assert await store.read(journal) == [sent("a")] * 4
+
+
+async def test_names_too_long_for_an_index_are_refused_as_input(connect):
+    with pytest.raises(InvalidInput, match="Shorten"):
+        await (await connect()).write(lambda db: NOTES.put(db, "", os.urandom(2000).hex(), "kept"))
+
+
+async def test_the_users_own_timeouts_do_not_cut_the_wait_for_the_lock_short(store):
+    url, inside = f"{store}&options=-cstatement_timeout%3D300%20-clock_timeout%3D50", threading.Event()
+    async with opened(store) as one, opened(url) as other:
+        holding = asyncio.create_task(one.write(lambda _: (inside.set(), time.sleep(0.5))))
+        await asyncio.to_thread(inside.wait)
+        await other.write(appending(sent("a")))
+        await holding
+        assert await one.read(journal) == [sent("a")]
 
 
 @pytest.mark.parametrize(
@@ -207,7 +251,11 @@ class Relay:
                     self.made += 1
                     client.close()
                     time.sleep(0.2 if how == "late" else 0)
-                    if how != "lost":
+                    if how == "unnoticed":  # the server has part of it, and waits for the rest
+                        server.sendall(data[: data.index(commit)])
+                        while server.recv(2**16):
+                            pass
+                    elif how != "lost":
                         server.sendall(data)
                         server.recv(2**16)
                     return
@@ -224,11 +272,11 @@ def relay(store, postgres_server):
             relay.listener.shutdown(socket.SHUT_RDWR)
 
 
-@pytest.mark.parametrize("how", ["lost", "unanswered", "late"])
+@pytest.mark.parametrize("how", ["lost", "unanswered", "late", "unnoticed"])
 async def test_a_commit_that_gets_no_answer_takes_place_exactly_once(relay, how):
     async with opened(relay.url) as store:
         relay.cuts = iter([how])
-        await store.write(appending(sent("a")))
+        await asyncio.wait_for(store.write(appending(sent("a"))), 20)
         await store.write(appending(sent("b")))
         assert (await store.read(journal), relay.made) == ([sent("a"), sent("b")], 1)
 

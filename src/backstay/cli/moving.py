@@ -21,7 +21,7 @@ def backup(common: Common, to: Annotated[str, Argument(help="A new file.", show_
 
 
 def migrate(common: Common, to: Annotated[str, Argument(help="A postgresql:// URL.", show_default=False)]) -> None:
-    """Copy a SQLite store that is not in use to PostgreSQL, and verify the copy."""
+    """Copy a SQLite store that is not in use to PostgreSQL, verify the copy, and retire the file."""
     from backstay.runtime.cluster.homes import Homes
 
     if location.is_url(source := _source(common)) or not location.is_url(to):
@@ -29,9 +29,9 @@ def migrate(common: Common, to: Annotated[str, Argument(help="A postgresql:// UR
             "It goes from a file to a URL, as in `backstay migrate --store agents.db postgresql://host/database`. "
             "`backstay backup` makes a file of any store."
         )
-    runs = asyncio.run(moving.migrate(Path(source), to, lambda store: Homes(store).move_in()))
+    runs = asyncio.run(moving.migrate(Path(source), to, lambda store, db: Homes(store).move_in(db)))
     _report(common, location.shown(to), runs)
-    note(f"Use only the new store from now on. {source} is as it was, and its unfinished runs would act again.")
+    note(f"{source} keeps its data, but no runtime will open it now: its unfinished runs would act again.")
 
 
 def _source(common: Common) -> str:

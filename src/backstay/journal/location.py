@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 
 _MARKERS = ("backstay.toml", "pyproject.toml", ".git")
+_URL = re.compile(r"\s*[A-Za-z][\w+]+://")
+_MISWRITTEN = re.compile(r"postgres(ql)?(\+\w+)?:/|(^|[\s;])(password|dbname)\s*=|^host=\S+\s+\w+=", re.IGNORECASE)
 _opened: set[Path] = set()
 
 
@@ -30,13 +32,20 @@ def default_store() -> str:
 
 
 def is_url(where: object) -> bool:
-    return isinstance(where, str) and bool(re.match(r"\s*[A-Za-z][\w+]+://", where))
+    """Also if it was only meant as one: taken for a path, its password would become the name of a file."""
+    return is_miswritten(where) or (isinstance(where, str) and bool(_URL.match(where)))
+
+
+def is_miswritten(where: object) -> bool:
+    return bool(_MISWRITTEN.search(str(where))) and not (isinstance(where, str) and _URL.match(where))
 
 
 def shown(where: object) -> str:
     """A store's path, or its URL with no password and only the settings that say where it is."""
     if not is_url(where):
         return str(where)
+    if is_miswritten(where):
+        return "URL"
     scheme, _, rest = str(where).strip().partition("://")
     rest = re.sub(r"(?s)([?&]\w*password=)[^&]*", r"\1", rest)
     base, _, query = re.sub(r"(?s)^([^:/@?]*):.*@", r"\1@", rest).partition("?")

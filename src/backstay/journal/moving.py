@@ -8,7 +8,7 @@ import shutil
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from backstay.journal import location, runs, threads
 from backstay.journal.opening import opened, store_at
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import MIGRATIONS
-from backstay.journal.sqlite import format_of
+from backstay.journal.sqlite import format_of, moved_to, retired
 from backstay.journal.store import Connection, Store
 
 _CONTENTS = "contents.db"
@@ -49,30 +49,41 @@ async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
     return counts
 
 
-async def migrate(path: Path, url: str, then: Callable[[Any], Awaitable[None]]) -> dict[str, int]:
-    """All or nothing, into an empty store. The source is only read. `then` gets the new store, still open."""
-    path = path.expanduser().resolve()
-    with tempfile.TemporaryDirectory() as folder, _unused(path) as check_unused:
-        _snapshot(path, draft := Path(folder, "store.db"))
-        with _plain(draft) as db:  # an older Backstay indexed the whole of a target
-            cut = f"substr(target, 1, {runs.INDEXED})"
-            db.execute(f"UPDATE OR REPLACE targets SET target = {cut} WHERE target != {cut}")
-        async with opened(draft) as source, opened(url) as target:
+async def migrate(path: Path, url: str, then: Callable[[Any, Connection], None]) -> dict[str, int]:
+    """All or nothing, into an empty store. The source is retired first, and is put back only if nothing was copied.
 
-            def move(theirs: Connection, ours: Connection) -> Iterator[None]:
-                yield from _to_postgres(theirs, ours, target.name)
-                check_unused()
+    `then` gets the new store, and the write that has just filled it.
+    """
+    path, copied, filled = path.expanduser().resolve(), None, threading.Event()
 
-            await source.check()
+    def move(theirs: Connection, ours: Connection) -> Iterator[None]:
+        yield from _to_postgres(theirs, ours, target.name)
+        then(target, ours)
+        filled.set()
+
+    with _plain(path) as old, tempfile.TemporaryDirectory() as folder:
+        _check_store(old, path)
+        if (moved := moved_to(old)) and moved != location.shown(url):
+            raise retired(path, moved)
+        async with opened(url) as target:
             await target.read(lambda db: _check_empty(db, target.name))
-            copied = _copy_contents(location.contents_folder(path), target.files)
             try:
-                await _between(source, target, move)
+                _retire(old, path, target.name)
+                _snapshot(path, draft := Path(folder, "store.db"))
+                with _plain(draft) as db:  # an older Backstay indexed the whole of a target
+                    cut = f"substr(target, 1, {runs.INDEXED})"
+                    db.execute(f"UPDATE OR REPLACE targets SET target = {cut} WHERE target != {cut}")
+                async with opened(draft) as source:
+                    await source.check()
+                    copied = _copy_contents(location.contents_folder(path), target.files)
+                    await _between(source, target, move)
             except BaseException:
-                if copied and not await target.read(lambda db: db.execute("SELECT 1 FROM threads LIMIT 1").fetchone()):
-                    copied.unlink()
+                if not filled.is_set() or await target.write(_is_empty):  # a write waits for a commit on its way
+                    if moved is None and moved_to(old) == target.name:
+                        old.execute("DROP TABLE moved")
+                    if copied:
+                        copied.unlink()
                 raise
-            await then(target)
             return await target.read(lambda db: runs.counts(db, None))
 
 
@@ -115,8 +126,12 @@ def _to_postgres(theirs: Connection, ours: Connection, name: str) -> Iterator[No
     ours.executemany(dead, owners)
 
 
+def _is_empty(db: Connection) -> bool:
+    return not any(db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() for table in _tables())
+
+
 def _check_empty(db: Connection, name: str) -> None:
-    if any(db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() for table in _tables()):
+    if not _is_empty(db):
         raise InvalidInput(f"The store {name} is not empty. Migrate to a new schema, as in ?schema=agents.")
 
 
@@ -149,20 +164,20 @@ def _tables() -> dict[str, tuple[list[str], list[str]]]:
         }
 
 
-@contextlib.contextmanager
-def _unused(path: Path) -> Iterator[Callable[[], None]]:
-    """Gives a check that no runtime has the store open, and that none has written to it since."""
+def _retire(db: Connection, path: Path, successor: str) -> None:
+    """No runtime opens it from here on. One that has it open is looked for before, to spare it the write, and after."""
     folder = location.owners_folder(path)
-    with _plain(path) as db:
-        version = db.execute("PRAGMA data_version").fetchone()
 
-        def check() -> None:
-            is_open = any(OwnerLock(folder).is_alive(each.name) for each in folder.glob("[0-9]*"))
-            if is_open or db.execute("PRAGMA data_version").fetchone() != version:
-                raise StoreError(f"The store {path} is in use, so nothing was copied. Close its runtimes first.")
+    def check_unused() -> None:
+        if any(OwnerLock(folder).is_alive(each.name) for each in folder.glob("[0-9]*")):
+            raise StoreError(f"The store {path} is in use, so nothing was copied. Close its runtimes first.")
 
-        check()
-        yield check
+    check_unused()
+    if os.access(path, os.W_OK):  # a backup may be read-only, and then nobody drives it
+        db.execute("CREATE TABLE IF NOT EXISTS moved AS SELECT ? AS store", (successor,))
+    if (moved := moved_to(db)) and moved != successor:
+        raise retired(path, moved)
+    check_unused()
 
 
 @contextlib.contextmanager
@@ -178,11 +193,17 @@ def _plain(path: Path) -> Iterator[sqlite3.Connection]:
         ) from None
 
 
+def _check_store(db: Connection, path: Path) -> None:
+    if not format_of(db, path):
+        raise NotFound(f"There is no store at {path}, only an empty file. Check the path.")
+
+
 def _snapshot(path: Path, to: Path) -> None:
     with _plain(path) as db:
-        if not format_of(db, path):
-            raise NotFound(f"There is no store at {path}, only an empty file. Check the path.")
+        _check_store(db, path)
         db.execute("VACUUM INTO ?", (str(to),))
+    with _plain(to) as db:
+        db.execute("DROP TABLE IF EXISTS moved")
 
 
 def _copy_contents(folder: Path, to: Path) -> Path | None:

@@ -16,8 +16,11 @@ def store_at(where: object, *, create: bool = True) -> Store:
     if not isinstance(where, str | os.PathLike) or str(where).strip() in ("", ":memory:") or "\0" in str(where):
         given = location.shown(where) if isinstance(where, str) else where
         raise DefinitionError(f"{given!r:.80} cannot be a store. Give the path of a file; in tests, a temporary one.")
-    if isinstance(where, os.PathLike) and re.match(r"postgres(ql)?(\+\w+)?:/", str(where)):
-        raise DefinitionError("A store's URL must be given as a string, not as a Path.")
+    if location.is_miswritten(where):
+        raise DefinitionError(
+            "A PostgreSQL store is given as a string that starts with postgresql://, with no quotes or jdbc: before "
+            "it, and not as a Path or as host=... settings."
+        )
     if not location.is_url(where):
         return SqliteStore(where)
     if not re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme := str(where).partition(":")[0].strip(), re.IGNORECASE):

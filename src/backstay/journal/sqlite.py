@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +20,9 @@ from backstay.journal.jobs import CLOSED, Job, deliver
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import APPLICATION_ID, MIGRATIONS
 from backstay.journal.store import Connection
+
+if sys.platform != "win32":
+    import fcntl
 
 T = TypeVar("T")
 LOCK_PATIENCE = 60.0
@@ -42,6 +45,8 @@ class SqliteStore:
         await self._writer.submit(self._prepare, bare=True)
         await self.write(self._migrate)
         await self._writer.submit(lambda _: self._lock.acquire(), bare=True)
+        if moved := await self.read(moved_to):  # after the lock, so that a migration sees us or we see it
+            raise retired(self._path, moved)
         beside = ("", "-wal", "-shm", "-journal", "-owners", "-files")
         location.note_opened(*(self._path.with_name(self._path.name + suffix) for suffix in beside))
 
@@ -110,6 +115,19 @@ def format_of(db: Connection, path: Path) -> int:
     return int(version)
 
 
+def moved_to(db: Connection) -> str | None:
+    """The store that has taken this one's place. Both would go on with the same runs, and repeat their actions."""
+    marked = db.execute("SELECT 1 FROM sqlite_schema WHERE name = 'moved'").fetchone()
+    return db.execute("SELECT store FROM moved").fetchone()[0] if marked else None
+
+
+def retired(path: Path, moved: str) -> StoreError:
+    return StoreError(
+        f"The store {path} was migrated to {moved}. Use that one, or migrate to it again if that was cut short. "
+        "To go back, `backstay backup` makes a usable copy of either."
+    )
+
+
 class _Worker:
     """A thread with a connection."""
 
@@ -117,6 +135,7 @@ class _Worker:
         self._path, self._begin, self._batch = path, begin, batch
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._db: sqlite3.Connection | None = None
+        self._turns: int | None = None
         self._durable = True
         self._stopped = False
         self._file: tuple[int, int] | None = None
@@ -143,6 +162,9 @@ class _Worker:
         db, self._db = self._db, None
         if db is not None:
             db.close()
+        turns, self._turns = self._turns, None
+        if turns is not None:
+            os.close(turns)
 
     def _serve(self) -> None:
         while True:
@@ -163,15 +185,31 @@ class _Worker:
         with self.busy:
             try:
                 db = self._db or self._connect()
-                if jobs[0].bare:
-                    jobs[0].result = jobs[0].work(db)
-                else:
-                    self._transact(db, jobs)
+                with self._turn():
+                    if jobs[0].bare:
+                        jobs[0].result = jobs[0].work(db)
+                    else:
+                        self._transact(db, jobs)
             except Exception as error:
                 self.disconnect()  # which rolls back, whatever state the failure left
                 for job in jobs:
                     job.error = _explain(error, self._path)
         deliver(jobs)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Keeps one writer's commit apart from another's checkpoint. Before 3.51.3, SQLite can lose pages there."""
+        if self._turns is None and self._batch > 1 and sys.platform != "win32":
+            with contextlib.suppress(FileNotFoundError):  # a store that is only being made
+                self._turns = os.open(location.owners_folder(self._path), os.O_RDONLY)
+        if (turns := self._turns) is None:
+            yield
+            return
+        _patiently(lambda: fcntl.flock(turns, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        try:
+            yield
+        finally:
+            fcntl.flock(turns, fcntl.LOCK_UN)
 
     def _transact(self, db: sqlite3.Connection, jobs: list[Job]) -> None:
         if (durable := any(job.durable for job in jobs)) != self._durable:
@@ -233,7 +271,7 @@ def _patiently(step: Callable[[], T]) -> T:
     while True:
         try:
             return step()
-        except sqlite3.OperationalError as error:
+        except (sqlite3.OperationalError, BlockingIOError) as error:
             if _code(error) not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL) or time.monotonic() > deadline:
                 raise
         time.sleep(_jitter.uniform(0.0002, 0.003))
@@ -242,8 +280,8 @@ def _patiently(step: Callable[[], T]) -> T:
 _jitter = random.SystemRandom()  # leaves a host's seeded sequence alone
 
 
-def _code(error: sqlite3.Error) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+def _code(error: Exception) -> int:
+    return sqlite3.SQLITE_BUSY if isinstance(error, BlockingIOError) else getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _foreign(path: Path) -> StoreDamaged:
@@ -259,7 +297,7 @@ def _damaged(path: Path, cause: object) -> StoreDamaged:
 def _explain(error: Exception, path: Path) -> Exception:
     if not isinstance(error, sqlite3.Error | OSError):
         return error
-    code = _code(error) if isinstance(error, sqlite3.Error) else 0
+    code = _code(error)
     if code == sqlite3.SQLITE_FULL or "No space left" in str(error):
         return StoreFull(f"The disk that holds {path} is full. Free some space; runs go on from their last entry.")
     if code == sqlite3.SQLITE_NOTADB:

@@ -204,6 +204,8 @@ class Dispatcher:
                 finally:
                     del self._drivers[thread]
                 self._hub.remember(state := driver.state)
+            elif place and run_id in state.runs and self.is_open:  # the parent was taken over, but not this subagent
+                await asyncio.sleep(_UNQUEUED_EVERY)
             done = state.run(run_id)
             if done and self.assigned.get(run_id) is assignment:  # or it has been resumed or decided meanwhile
                 if done.ended:

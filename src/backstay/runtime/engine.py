@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 
-from backstay.core.errors import RuntimeUnavailable, StoreError
+from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError
 from backstay.core.log import log
 from backstay.core.output import Output
 from backstay.journal import clock, threads
@@ -137,17 +137,19 @@ class Engine:
             hub.forget_stale()
             began, idle = time.monotonic(), not hub.tasks
             self._began, self._heard = began, False
-            try:
-                for scan in self._scans:
+            scans, errors = self._scans, []
+            if began - forgotten > _FORGET_EVERY:
+                scans, forgotten = [*scans, self.dispatcher.forget_ended], began
+            for scan in scans:
+                try:
                     await scan()
-                if began - forgotten > _FORGET_EVERY:
-                    forgotten = began
-                    await self.dispatcher.forget_ended()
-                failing = False
-            except StoreError as error:
-                if not failing:
-                    log.error("%s", error)
-                failing = True
+                except StoreError as error:
+                    errors.append(str(error))
+                    if not isinstance(error, StoreDamaged):  # one damaged thread must not stop the other scans
+                        break
+            if errors and not failing:
+                log.error("%s", errors[0])
+            if failing := bool(errors):
                 self._tell_all()
             if self._grace is not None:
                 closing_since = closing_since or began

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable
 
+from backstay.core.errors import StoreDamaged
 from backstay.core.log import log
 from backstay.core.signature import is_async
 from backstay.journal import clock, notices
@@ -47,10 +48,15 @@ class Notifier:
         return list(itertools.islice(filter(is_ours, notices.due(db, clock.now())), max(0, _AT_ONCE - len(busy))))
 
     def _take(self, db: Connection) -> list[tuple[Notice, Run]]:
-        due = self._due(db)
-        for notice in due:
-            notices.take(db, notice.key, self._store.owner)
-        return [(notice, self._view(db, notice.run)) for notice in due]
+        taken = []
+        for notice in self._due(db):
+            try:
+                taken.append((notice, self._view(db, notice.run)))
+                notices.take(db, notice.key, self._store.owner)
+            except StoreDamaged as error:  # it must not hold up the others
+                log.error("on_%s cannot be called for %s: %s", notice.kind, notice.run.id, error)
+                notices.postpone(db, notice.key, clock.now() + _LONGEST_DELAY)
+        return taken
 
     async def _deliver(self, notice: Notice, run: Run) -> None:
         callback = self._callbacks[notice.kind]

@@ -3,7 +3,9 @@
 Notifications are sent from here, after the commit: inside it, NOTIFY would make every commit wait for the last.
 """
 
+import collections
 import contextlib
+import json
 import os
 import secrets
 import socket
@@ -31,7 +33,8 @@ _SWEEP = f"""WITH gone AS (DELETE FROM owners WHERE seen < {_NOW} - 7 * 86400 RE
 
 _EVICT = f"""SELECT pg_terminate_backend(session.pid) FROM owners JOIN pg_stat_activity AS session
              ON application_name = 'backstay ' || id AND usename = current_user AND xact_start IS NOT NULL
-             WHERE id != ? AND wait_event IN ('ClientRead', 'ClientWrite') AND state = 'active' AND NOT ({_FRESH})"""
+             WHERE wait_event IN ('ClientRead', 'ClientWrite') AND state = 'active'
+             AND CASE WHEN id = ? THEN session.pid IN (SELECT value FROM json_each(?)) ELSE NOT ({_FRESH}) END"""
 
 
 class Presence:
@@ -41,6 +44,8 @@ class Presence:
         self._address, self._pid, self._machine = address, os.getpid(), _machine(address.machine)
         self._channel = f"backstay_{address.schema}"
         self._alone = self._news = self._resigning = False
+        # The server's processes for the connections that we have given up. It may not have noticed.
+        self.abandoned = collections.deque[int](maxlen=16)
         self._thread: threading.Thread | None = None
 
     def enter(self, db: Session) -> None:
@@ -54,9 +59,9 @@ class Presence:
         self._thread.start()
 
     def evict(self, db: Session) -> None:
-        """The server ends a transaction that is idle, but not one whose process froze in the middle of a message."""
+        """The server ends a transaction that is idle, but not one that froze or was cut in the middle of a message."""
         if db.execute("SELECT to_regclass('backstay_format')").fetchone()[0]:
-            db.execute(_EVICT, (self.id,))
+            db.execute(_EVICT, (self.id, json.dumps(list(self.abandoned.copy()))))
 
     def announce(self) -> None:
         if self._thread and not self._news:

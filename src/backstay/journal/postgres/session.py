@@ -43,12 +43,15 @@ class Session:
         self._pq.enter_pipeline_mode()
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
         self._queued = 0
-        self.socket, self.silence = self._pq.socket, SILENCE
+        self.socket, self.backend, self.silence = self._pq.socket, self._pq.backend_pid, SILENCE
         self.changed = self.appended = self.has_pgvector = False
         for name, value in {
             "search_path": f'"{address.schema}"',
             # A frozen process must let go of the store's lock before its runs are due to be taken over.
             "idle_in_transaction_session_timeout": int(address.failure_timeout * 500),
+            # A limit that the user or the database has would take the wait for that lock for a slow query.
+            "statement_timeout": 0,
+            "lock_timeout": 0,
             "default_transaction_isolation": "read committed",
             "synchronous_commit": self.execute(_SYNCHRONOUS).fetchone()[0],
             "bytea_output": "hex",

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import psycopg
 
-from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreFull
+from backstay.core.errors import InvalidInput, RuntimeUnavailable, StoreDamaged, StoreError, StoreFull
 from backstay.journal import location, runs, threads
 from backstay.journal.jobs import CLOSED, Job, deliver
 from backstay.journal.postgres import tables
@@ -190,7 +190,12 @@ class PostgresStore:
             db.queue(_STAMP, (self.owner, number := next(self._numbers)))
             self._here.sent = number
         db.queue("COMMIT")
-        db.flush()
+        try:
+            db.flush()
+        except psycopg.Error as error:
+            if error.sqlstate and not error.sqlstate.startswith(_PASSING):  # it refused a statement that was queued
+                self._here.sent = None
+            raise
         if changed:
             self._presence.announce()
         return None
@@ -214,6 +219,7 @@ class PostgresStore:
     def _disconnect(self) -> None:
         db, self._here.db = self._here.db, None
         if db:
+            self._presence.abandoned.append(db.backend)
             db.close()
 
     def _explain(self, error: Exception) -> Exception:
@@ -222,6 +228,8 @@ class PostgresStore:
         cause = " ".join((error.diag.message_primary or str(error)).split())
         if _state(error) == "53100":
             return StoreFull(f"The disk of {self.name} is full. Free some space; runs go on from their last entry.")
+        if _state(error) == "54000" and "index row" in cause:
+            return InvalidInput("These names and ids are over the 2,600 bytes that PostgreSQL can index. Shorten them.")
         if _state(error) in ("XX001", "XX002"):
             return StoreDamaged(f"The store {self.name} is damaged ({cause}). Restore a backup.")
         return StoreError(

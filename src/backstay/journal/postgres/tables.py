@@ -45,6 +45,10 @@ CREATE OR REPLACE FUNCTION likeness(a {0}.vector, b {0}.vector) RETURNS FLOAT8 I
 RETURN CASE WHEN {0}.vector_dims(a) = {0}.vector_dims(b) THEN {0}.inner_product(a, b) END;
 ALTER TABLE memories ADD embedding {0}.vector GENERATED ALWAYS AS (unpacked(vector)) STORED
 """
+_USABLE_PGVECTOR = """
+SELECT extnamespace::regnamespace FROM pg_extension, pg_class WHERE extname = 'vector'
+AND has_schema_privilege(extnamespace, 'USAGE')
+AND pg_class.oid = to_regclass('memories') AND pg_has_role(relowner, 'USAGE')"""
 _RELATIONS = "SELECT relname FROM pg_class JOIN pg_namespace ON relnamespace = pg_namespace.oid WHERE nspname = ?"
 
 
@@ -74,12 +78,8 @@ def migrate(db: Session, address: Address, *, create: bool) -> None:
         for theirs, ours in _SPELLINGS:
             script = re.sub(theirs, ours, script)
         _run(db, f"{script}; UPDATE backstay_format SET version = {number}")
-    extension = db.execute("SELECT extnamespace::regnamespace FROM pg_extension WHERE extname = 'vector'").fetchone()
-    if extension and not has_pgvector(db) and db.execute(_MAY_ALTER):
+    if (extension := db.execute(_USABLE_PGVECTOR).fetchone()) and not has_pgvector(db):
         _run(db, _VECTORS.format(extension[0]))
-
-
-_MAY_ALTER = "SELECT 1 FROM pg_class WHERE oid = to_regclass('memories') AND pg_has_role(relowner, 'USAGE')"
 
 
 def has_pgvector(db: Session) -> bool:

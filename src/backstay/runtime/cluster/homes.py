@@ -73,11 +73,11 @@ class Homes:
 
         return admit
 
-    async def move_in(self) -> None:
+    def move_in(self, db: Connection) -> None:
         """After a SQLite store was copied here: its threads that changed files stay with this site."""
         from backstay.undo.files.nodes import unescaped
 
-        def roots(db: Connection, thread: str) -> frozenset[bytes]:
+        def roots(thread: str) -> frozenset[bytes]:
             record = threads.find(db, thread)
             assert record
             bodies = (entry.body for each in (record, *threads.below(db, thread)) for entry in threads.read(db, each))
@@ -85,10 +85,10 @@ class Homes:
             places = (change.where for change in changes if change.kind == "file")
             return frozenset(os.fsencode(unescaped(each["root"])) for each in places if each.get("sandbox") is None)
 
-        for (thread,) in await self._store.read(lambda db: list(db.execute(_ACTED))):
-            if folders := await self._store.read(functools.partial(roots, thread=thread)):
-                await asyncio.to_thread(self._found)
-                await self._store.write(functools.partial(self._put, thread=thread, folders=folders))
+        for (thread,) in db.execute(_ACTED):
+            if folders := roots(thread):
+                self._found()
+                self._put(db, thread, folders)
 
     def _found(self) -> None:
         if not self.site:

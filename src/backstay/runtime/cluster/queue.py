@@ -8,7 +8,9 @@ of runtimes open, each with one limit over all its agents.
 import asyncio
 import contextlib
 import functools
+import logging
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -59,12 +61,15 @@ class Queue:
         try:
             import dbos
         except ImportError:
-            raise DefinitionError("Driving runs on PostgreSQL needs DBOS: pip install 'backstay[postgres]'.") from None
+            raise DefinitionError(
+                "Driving runs on PostgreSQL needs DBOS. Run `pip install '.[postgres]'` in a clone of Backstay."
+            ) from None
         from sqlalchemy import URL
 
         given = {key: value for key, value in self._address.parts.items() if key != "dbname"}
         who = (given.pop("user", None), given.pop("password", None))  # where DBOS's log knows to hide it
         url = URL.create("postgresql", *who, database=database, query=_IMPATIENT | given).render_as_string(False)
+        logging.getLogger("dbos").addFilter(_has_no_secret)
         if installed != (wanted := f"{VERSION} {version('dbos')}"):
             dbos.DBOS.migrate(url, schema=self._jobs.schema)
         self._client = dbos.DBOSClient(
@@ -155,3 +160,8 @@ class Queue:
         if self._client:
             await asyncio.wait([Invocation(self._client.destroy, is_async=False, lane=self._lane).task], timeout=1)
         self._lane.close()
+
+
+def _has_no_secret(record: logging.LogRecord) -> bool:
+    """DBOS logs its URL with the user's password hidden, but not one among the settings, such as `sslpassword`."""
+    return not re.search(r"[?&]\w*(password|secret|_key)=", record.getMessage())

@@ -1,0 +1,93 @@
+"""The first release's store, in `store.zip`: all that format 1's holds, and every kind of record.
+
+`python -m tests.journal.format2.app` makes the file. Once it is released, keep it: a new kind needs a new fixture.
+"""
+
+import asyncio
+import json
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import zipfile
+from contextlib import closing
+from pathlib import Path
+
+from backstay import AsyncRuntime, Budget, Catalog, Runtime
+from backstay.evaluation import Case, evaluate
+from backstay.learning import Learning
+from backstay.runtime.cluster.homes import HOMES, Home
+from backstay.runtime.uploads import Uploads
+from backstay.skills import Skills
+from backstay.testing import ScriptedModel
+from tests.components import ROOT
+from tests.journal.format1 import app as first
+
+SKILL = "---\nname: prices\ndescription: How to quote a price.\n---\nState the price.\n"
+EDIT = {"action": "add_pitfall", "text": "Include the tax."}
+seller = ScriptedModel(lambda request: "$12 with tax" if "tax" in request.instructions else "$10")
+proposer = ScriptedModel([{"applicable": True, "diagnosis": "Tax is left out.", "confidence": 0.9, "edits": [EDIT]}])
+
+
+def runtime(store, folder):
+    catalog = Catalog(models={"usual": seller}, skills=Skills(stored=True))
+    return first.runtime(store, folder, catalog=catalog, learning=Learning(model=proposer, every=None))
+
+
+def sell(rt, **how):
+    return rt.run(rt.agents.load("shop", tenant="acme"), "What is a lamp?", skill="prices", caller=first.ANN, **how)
+
+
+def evaluated(rt):
+    return evaluate(rt, first.talker, [Case("Speak", expected="Go on")], id="speaking")
+
+
+def as_server(store, work):
+    """Only the server takes uploads and tokens."""
+
+    async def main():
+        async with AsyncRuntime(store, drive="none") as rt:
+            return await work(Uploads(rt._opening, first.ANN), rt.users)
+
+    return asyncio.run(main())
+
+
+def fill(rt):
+    rt.skills.save("prices", SKILL, by="ops", tenant="acme")
+    for instructions in ("Sell.", "Sell lamps."):
+        rt.agents.save("shop", instructions=instructions, skills=["prices"], budget=Budget(steps=9), tenant="acme")
+    rt.feedback(sell(rt, run_id="quoted"), score=0, correction="Quote prices with tax.", by="ops")
+    (_,) = rt.learning.propose().proposals
+    rt.schedules.add("shop", "Open", at="2999-01-31 09:00", id="opening", caller=first.ANN)
+    rt.schedules.pause(rt.schedules.add(first.talker, "Sum up", cron="0 9 * * MON", tz="Europe/Paris", id="weekly"))
+    rt.create_thread(id="elsewhere")
+    assert evaluated(rt).score == 1
+    return rt.users.add("ann", tenant="acme", roles=["admin"])
+
+
+def make(folder):
+    store = folder / "agents.db"
+    subprocess.run([sys.executable, first.__file__, store])
+    with runtime(store, folder) as rt:
+        seen = {"token": fill(rt)}
+        first.fill(rt, folder)
+        rt.rename("talk", "Small talk")
+    seen["upload"], _ = as_server(store, lambda uploads, _: uploads.add("list.txt", b"lamp"))
+    with closing(sqlite3.connect(store)) as db, db:  # as in a backup of PostgreSQL
+        home = Home("0123456789abcdef", "other", frozenset([b"/workspace"]))
+        HOMES.put(db, "", "elsewhere", home, parent=home.site, thread="elsewhere")
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+    with Runtime(store, drive="none") as rt:
+        seen["exports"] = {each.id: rt.export(each.id, exact=True) for each in rt.threads()}
+        seen |= {"usd": rt.usage().usd, "runs": {run.id: run.status for run in rt.runs()}}
+    files = {name: (folder / name).read_bytes() for name in ("agents.db", "agents.db-files/contents.db")}
+    files["seen.json"] = json.dumps(seen).encode()
+    assert not any(bytes(path) in data for path in (folder, ROOT) for data in files.values())
+    with zipfile.ZipFile(Path(__file__).with_name("store.zip"), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as made:
+        make(Path(made))
