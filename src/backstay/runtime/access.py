@@ -34,6 +34,11 @@ def require(viewer: Caller | None, role: Role, what: str) -> None:
         raise NotAllowed(f"{viewer.id} may not {what}: that takes the role {role!r}. Ask someone who has it.")
 
 
+def require_host(viewer: Caller | None, what: str) -> None:
+    if viewer:
+        raise NotAllowed(f"{what} acts on this machine's files, so no caller may ask for it. Use the runtime itself.")
+
+
 def may_see(viewer: Caller | None, owner: Caller) -> bool:
     return viewer is None or viewer.is_same(owner) or (viewer.tenant == owner.tenant and holds(viewer, "admin"))
 

@@ -1,9 +1,6 @@
 """`AsyncRuntime`: the public methods. They check their input, and leave the work to the modules beside this one."""
 
-import asyncio
-import contextlib
 import copy
-import functools
 import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
@@ -15,28 +12,37 @@ from typing_extensions import TypeVar
 
 from backstay.context.attachments import Attachable
 from backstay.core.agent import Agent, Mode
-from backstay.core.budget import Budget, SpendLimit, check_amount, check_choice, zone
+from backstay.core.budget import Budget, SpendLimit, check_amount, zone
 from backstay.core.caller import Caller, caller_of
-from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed, NotFound, RunAlreadyEnded
+from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.core.messages import Message, stored_json
 from backstay.core.model import Models
-from backstay.core.names import check_label, new_id, scoped
+from backstay.core.names import new_id, scoped
 from backstay.events import Event
 from backstay.guard import grants
 from backstay.guard.grants import Grant
 from backstay.guard.policy import Policy
-from backstay.journal import clock, ledger, runs, threads
 from backstay.journal import entries as e
+from backstay.journal import ledger
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.draft import load_whole
-from backstay.loop.invocation import Invocation
 from backstay.loop.resources import Providers
 from backstay.memory import Search
-from backstay.runtime import changes, decisions, inputs, operations, titles, tracing, undoing, usage
-from backstay.runtime import history as conversations
-from backstay.runtime.access import find_run, find_thread, full_id, owner_of, require, require_own
-from backstay.runtime.changes import Amendment, IfBusy, Submission
+from backstay.runtime import (
+    changes,
+    conversations,
+    decisions,
+    inputs,
+    listing,
+    operations,
+    starting,
+    titles,
+    undoing,
+    usage,
+)
+from backstay.runtime.access import find_run, find_thread, full_id, require, require_host, require_own
+from backstay.runtime.changes import IfBusy
 from backstay.runtime.decisions import Decision, Desk
 from backstay.runtime.engine import Engine, Opening
 from backstay.runtime.facets import acting
@@ -48,7 +54,7 @@ from backstay.runtime.settings import Callback, Drive, Settings, by_name
 from backstay.runtime.undoing import Wish
 from backstay.runtime.usage import Usage
 from backstay.runtime.users import AsyncUsers
-from backstay.runtime.views import Approval, Run, RuntimeStatus, Status, Thread, thread_view
+from backstay.runtime.views import Approval, Run, RuntimeStatus, Status, Thread
 from backstay.undo.files import Undo
 from backstay.undo.planning import Places
 from backstay.undo.report import Action, UndoReport
@@ -149,7 +155,7 @@ class AsyncRuntime:
     def as_caller(self, caller: Caller | str) -> Self:
         """The same runtime, limited to what this caller may see and do. Closing it does nothing."""
         view = copy.copy(self)
-        view._viewer = self._who(caller_of(caller))
+        view._viewer = acting(self._viewer, caller_of(caller))
         return view
 
     @property
@@ -210,22 +216,9 @@ class AsyncRuntime:
         if_busy: IfBusy = "queue",
     ) -> Run[T]:
         """`start`, then `wait`: it returns when the run has ended or waits for a person."""
-        started = await self.start(
-            agent,
-            prompt,
-            run_id=run_id,
-            thread=thread,
-            caller=caller,
-            context=context,
-            attachments=attachments,
-            skill=skill,
-            model=model,
-            budget=budget,
-            approval=approval,
-            group=group,
-            if_busy=if_busy,
-        )
-        return await self.wait(started)
+        engine = await self._acting("start a run")
+        how = (run_id, thread, caller, context, attachments, skill, model, budget, approval, group, if_busy)
+        return await self.wait(await starting.start(engine, self._viewer, agent, prompt, *how))
 
     async def start(
         self,
@@ -250,44 +243,14 @@ class AsyncRuntime:
         `approval` is a mode that applies as well as the agent's own. `skill` is loaded from the start.
         """
         engine = await self._acting("start a run")
-        settings, endpoints, who = engine.hub.settings, engine.hub.endpoints, self._who(caller)
-        settings.check(agent, endpoints)
-        check_choice("if_busy", if_busy, IfBusy, InvalidInput)
-        check_choice("approval", "declared" if approval is None else approval, Mode, InvalidInput)
-        budget, group = inputs.budget(budget), None if group is None else check_label("A group", group)
-        settings.check_prices(agent, model, budget, group, endpoints)
-        parts, stored = inputs.prompt(prompt, await inputs.attached(attachments)), inputs.context(agent, context)
-        if skill is not None:
-            from backstay.skills.toolset import require as require_skill
-
-            await require_skill(agent, skill, who.tenant, engine.store)
-        own = (budget, operations.described(engine, model), approval)
-        new = Submission(
-            scoped("A run id", new_id("run") if run_id is None else run_id, who.tenant),
-            scoped("A thread id", new_id("thread") if thread is None else thread, who.tenant),
-            e.Submitted(
-                agent.name,
-                who,
-                stored,
-                *own,
-                group,
-                notify=tuple(settings.callbacks),
-                skill=skill,
-                definition=agent._definition,
-                trace=tracing.current(),
-            ),
-            parts,
-            inputs.fingerprint(agent.name, parts, stored, who),
-            if_busy,
-            trusted=self._viewer is None,
-        )
-        return await operations.start(engine, agent, model, new, new_thread=thread is None)
+        how = (run_id, thread, caller, context, attachments, skill, model, budget, approval, group, if_busy)
+        return await starting.start(engine, self._viewer, agent, prompt, *how)
 
     async def wait(self, id: str | Run[T], timeout: float | None = None) -> Run[T]:
         """Return the run once it has ended or waits for a person, whichever process drives it."""
         check_amount("timeout", timeout, error=InvalidInput)
         engine = await self._opening.engine()
-        run = id if isinstance(id, Run) and self._viewer is None else await self._find(engine, id)
+        run = id if isinstance(id, Run) and self._viewer is None else await self._find(id)
         return await operations.wait(engine, run.id, run.thread, self._view(engine, id), timeout)
 
     async def get(self, id: str | Run[T]) -> Run[T]:
@@ -297,7 +260,7 @@ class AsyncRuntime:
     async def events(self, id: str | Run[Any], after: int = 0) -> AsyncIterator[Event]:
         """The run's events after that event id, live, until it has ended or waits. See `backstay.events`."""
         engine, after = await self._opening.engine(), whole_number("after", after, 0, 2**62)
-        record = await self._find(engine, id)
+        record = await self._find(id)
         async for event in follow(engine.store, engine.hub.feed(record.thread), record, after):
             yield event
 
@@ -316,46 +279,22 @@ class AsyncRuntime:
 
         Called again with the same `group`, it skips what completed, resumes the rest, and starts what is new.
         """
-        group, width = new_id("batch") if group is None else group, whole_number("concurrency", concurrency, 1)
-        batch = operations.batch(agent, inputs, group, self._who(caller), context)
-        pending, results = iter(enumerate(batch)), dict[int, Run[T]]()
-
-        async def work() -> None:
-            for index, (run_id, prompt) in pending:
-                try:
-                    run = await self.start(
-                        agent, prompt, run_id=run_id, caller=caller, context=context, budget=budget, group=group
-                    )
-                except NotFound:
-                    raise NotFound(
-                        f"Input {index} was done, and its thread deleted. Leave it out, or use a new group."
-                    ) from None
-                if run.status in ("stopped", "failed"):
-                    with contextlib.suppress(RunAlreadyEnded):  # its thread has moved on, or a sibling was first
-                        await self.resume(run, budget=budget)
-                results[index] = await self.wait(run)
-
-        workers = [asyncio.create_task(work()) for _ in range(min(width, len(batch)))]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for worker in workers:
-                worker.cancel()
-        return [results[index] for index in range(len(batch))]
+        how = {"caller": caller, "context": context, "budget": budget}
+        return await starting.batch(self, agent, inputs, group, concurrency, **how)
 
     # Steering
 
     async def send(self, id: str | Run[Any], text: str) -> None:
         """Give a run a message, which the model reads at its next step. Raises `RunAlreadyEnded` if it is too late."""
         engine, parts = await self._acting("steer a run"), inputs.prompt(text)
-        record = await self._find(engine, id)
+        record = await self._find(id)
         require_own(self._viewer, record.caller, "steer a run")
         await engine.hub.change(record.thread, lambda change: changes.steer(change, record, parts))
 
     async def cancel(self, id: str | Run[T]) -> Run[T]:
         """End a run and its subagents, from any process. No call starts after this returns."""
         engine = await self._acting("cancel a run")
-        await operations.cancel(engine, await self._find(engine, id), self._viewer, self._view(engine, id))
+        await operations.cancel(engine, await self._find(id), self._viewer, self._view(engine, id))
         return await self.get(id)
 
     async def resume(self, id: str | Run[T], *, budget: Budget | None = None, model: Models | None = None) -> Run[T]:
@@ -364,7 +303,7 @@ class AsyncRuntime:
         `budget` overrides the fields that it gives, and counts what the run has used so far.
         """
         engine = await self._acting("resume a run")
-        await operations.resume(engine, await self._find(engine, id), inputs.budget(budget), model)
+        await operations.resume(engine, await self._find(id), inputs.budget(budget), model)
         return await (self.get(id) if engine.hub.settings.drive == "none" else self.wait(id))
 
     # Approvals
@@ -385,11 +324,7 @@ class AsyncRuntime:
 
         `grant=True` also allows the tool for the rest of the thread, and a string allows commands with that prefix.
         """
-        if grant is not False and grant is not True and not inputs.text("grant", grant).strip():
-            raise InvalidInput("grant must be True for the whole tool, or a command prefix such as 'git status'.")
-        edit = None if args is None else decisions.edited(args)
-        lasting = None if grant is False else "" if grant is True else grant
-        return await self._decide(id, Decision("approved", self._decider(by), arguments=edit, grant=lasting))
+        return await self._decide(id, decisions.consent(self._decider(by), args, grant))
 
     async def deny(self, id: str | Approval, *, by: Who = None, reason: str = "") -> Approval:
         """Refuse a call or a question. The model reads the reason."""
@@ -401,8 +336,7 @@ class AsyncRuntime:
         return await self._decide(id, Decision("answered", self._decider(by), answer=answer))
 
     async def grants(self, thread: str) -> list[Grant]:
-        engine = await self._opening.engine()
-        return await engine.store.read(lambda db: grants.of_thread(db, find_thread(db, thread, self._viewer).id))
+        return await self._read(lambda db: grants.of_thread(db, find_thread(db, thread, self._viewer).id))
 
     async def revoke(self, id: str | Grant, *, by: Who = None) -> None:
         """End a grant. Later calls ask again."""
@@ -472,7 +406,7 @@ class AsyncRuntime:
     async def fork(self, id: str | Run[Any], *, thread: str | None = None) -> str:
         """Make a thread that has the conversation up to just before this run, and return its id."""
         engine = await self._acting("fork a thread")
-        require_own(self._viewer, owner := (await self._find(engine, id)).caller, "fork a thread")
+        require_own(self._viewer, owner := (await self._find(id)).caller, "fork a thread")
         new = scoped("A thread id", new_id("thread") if thread is None else thread, owner.tenant)
         await engine.hub.change(None, lambda change: undoing.fork(change, _id(id), self._viewer, new))
         return new
@@ -480,13 +414,13 @@ class AsyncRuntime:
     async def checkout(self, id: str | Run[Any], folder: str | os.PathLike[str]) -> list[str]:
         """Write the files as they were when a run started into a new folder. Returns what was left out."""
         engine = await self._opening.engine()
-        self._host_only("checkout")
+        require_host(self._viewer, "checkout")
         memo = await engine.store.read(lambda db: undoing.snapshot(db, _id(id), None))
         return await engine.hub.files.checkout(memo, inputs.path(folder))
 
     async def gc(self) -> int:
         """Drop the file contents that are past their retention. Returns the bytes freed."""
-        self._host_only("gc")
+        require_host(self._viewer, "gc")
         return await (await self._opening.engine()).hub.files.gc()
 
     # Looking
@@ -508,25 +442,9 @@ class AsyncRuntime:
 
         With `everyone`, here and in `threads` and `usage`, an admin's view covers their whole tenant.
         """
-        engine, limit = await self._opening.engine(), whole_number("limit", limit, 1)
-        if status is not None and status not in list(Status):
-            raise InvalidInput(f"{status!r:.40} is no status. Use one of {', '.join(Status)}.")
-        ids = {"thread": thread, "parent": parent, "before": before}
-        where: dict[str, Any] = {name: full_id(value, self._viewer) for name, value in ids.items() if value is not None}
-        where |= {
-            name: full_id(value, None)
-            for name, value in {"agent": agent, "status": status, "group": group}.items()
-            if value is not None
-        }
-
-        # An admin who names a thread or a parent means it, whoever it belongs to.
-        where["everyone"] = self._widened(everyone) or bool((thread or parent) and self._is_admin())
-
-        def read(db: Connection) -> list[Run]:
-            found = runs.newest(db, limit=limit, caller=self._filter(caller), **where)
-            return [engine.view(db, each) for each in found]
-
-        return await engine.store.read(read)
+        engine, who = await self._opening.engine(), self._filter(caller)
+        where = {"thread": thread, "parent": parent, "before": before, "agent": agent, "status": status, "group": group}
+        return await self._read(lambda db: listing.runs_of(db, engine, self._viewer, who, limit, everyone, **where))
 
     async def threads(
         self,
@@ -538,28 +456,16 @@ class AsyncRuntime:
         everyone: bool = False,
     ) -> list[Thread]:
         """Threads, newest first. `search` keeps those with all its words in their title or at the start of a prompt."""
-        who, everyone, search = self._filter(caller), self._widened(everyone), inputs.text("search", search)
-        engine, limit = await self._opening.engine(), whole_number("limit", limit, 1)
-
-        def read(db: Connection) -> list[Thread]:
-            last = None if before is None else find_thread(db, before, self._viewer)
-            if search.strip():
-                found = titles.search(db, search, who, everyone, limit, last.id if last else None)
-            else:
-                found = threads.newest(db, who, limit, last.key if last else None, everyone)
-            return [thread_view(db, each) for each in found]
-
-        return await engine.store.read(read)
+        who = self._filter(caller)
+        return await self._read(lambda db: listing.threads_of(db, self._viewer, who, search, limit, before, everyone))
 
     async def messages(self, thread: str) -> list[Message]:
         """The whole conversation, exactly: neither compacted nor redacted."""
-        engine = await self._opening.engine()
-        return await engine.store.read(lambda db: load_whole(db, find_thread(db, thread, self._viewer)).messages)
+        return await self._read(lambda db: load_whole(db, find_thread(db, thread, self._viewer)).messages)
 
     async def prompt(self, id: str | Run[Any], step: int | None = None) -> Prompt:
         """Exactly what the model saw at a step of a run, by default its last. It is not redacted."""
-        engine = await self._opening.engine()
-        return await engine.store.read(lambda db: prompt_at(db, find_run(db, _id(id), self._viewer), step))
+        return await self._read(lambda db: prompt_at(db, find_run(db, _id(id), self._viewer), step))
 
     async def usage(
         self,
@@ -576,19 +482,12 @@ class AsyncRuntime:
         engine, where, who = await self._opening.engine(), zone(tz), self._filter(caller)
         agent, group = (None if name is None else full_id(name, None) for name in (agent, group))
         span = (inputs.timestamp(since, where), inputs.timestamp(until, where))
-        wide = self._widened(everyone)
+        wide = listing.widened(self._viewer, everyone)
         return await engine.store.read(lambda db: usage.report(ledger.rows(db, *span, who, agent, group, wide), where))
 
     async def status(self) -> RuntimeStatus:
         engine = await self._opening.engine()
-
-        def read(db: Connection) -> RuntimeStatus:
-            counts = runs.counts(db, self._viewer)
-            if self._viewer:
-                return RuntimeStatus("", counts, counts.get("running", 0), {})
-            return RuntimeStatus(engine.store.name, counts, len(engine.dispatcher.driving), engine.missing_agents(db))
-
-        return await engine.store.read(read)
+        return await self._read(lambda db: listing.status(db, engine, self._viewer))
 
     # Threads
 
@@ -596,19 +495,9 @@ class AsyncRuntime:
         self, *, history: Iterable[Message | Mapping[str, Any]] = (), id: str | None = None, caller: Who = None
     ) -> str:
         """Make a thread and return its id. `history` takes our messages, or Chat Completions dicts."""
-        engine = await self._acting("make a thread")
-        who, messages = self._who(caller), conversations.imported(history)
-        thread = scoped("A thread id", new_id("thread") if id is None else id, who.tenant)
-
-        def create(change: Amendment) -> None:
-            if threads.find(change.db, thread):
-                raise InvalidInput(f"The id {thread!r} is taken. Choose another, or leave it out.")
-            threads.create(change.db, thread, who, clock.now())
-            if messages:
-                change.add(thread, "", [e.Imported(messages)])
-
-        await engine.hub.change(None, create)
-        return thread
+        return await conversations.create(
+            await self._acting("make a thread"), acting(self._viewer, caller), id, history
+        )
 
     async def rename(self, thread: str, title: str) -> None:
         """Give a thread a title, in place of the start of its first prompt."""
@@ -617,59 +506,24 @@ class AsyncRuntime:
 
     async def compact(self, thread: str, focus: str = "") -> None:
         """Have the thread's older turns summarised before its next request. `focus` says what matters most."""
-        engine, wanted = await self._acting("compact a thread"), e.CompactionWanted(inputs.text("focus", focus))
-        found = await engine.store.read(lambda db: find_thread(db, thread, self._viewer))
-        require_own(self._viewer, owner_of(found), "compact a thread")
-        await engine.hub.change(found.id, lambda change: change.add(found.id, "", [wanted]))
+        await conversations.compact(await self._acting("compact a thread"), self._viewer, thread, focus)
 
     async def export(self, thread: str, to: str | os.PathLike[str] | None = None, *, exact: bool = False) -> str:
         """The thread's entries as JSON Lines, redacted unless `exact`. They are also written to `to`, if given."""
-        engine = await self._opening.engine()
-
-        def read(db: Connection) -> bytes:
-            return b"".join(conversations.exported(db, find_thread(db, thread, self._viewer), exact=exact))
-
-        if to is not None:
-            self._host_only("Exporting to a file")
-        lines = await engine.store.read(read)
-        if to is not None:
-            await asyncio.to_thread(conversations.save, lines, inputs.path(to))
-        return lines.decode()
+        return await conversations.export(await self._opening.engine(), self._viewer, thread, to, exact)
 
     async def delete(self, thread: str) -> None:
         """Remove a thread for good, and free its space. Its spend stays counted, and its run ids stay used."""
-        engine = await self._acting("delete a thread")
-        gone = await engine.store.write(
-            lambda db: changes.delete(db, find_thread(db, thread, self._viewer), engine.store)
-        )
-        for each in gone:
-            engine.hub.feeds.pop(each, None)
-            for provider in self._opening.settings.resources.values():
-                if hasattr(provider, "delete_thread"):
-                    await Invocation(functools.partial(provider.delete_thread, each), is_async=False).result()
-        await engine.hub.files.forget(gone)
-        await engine.store.shrink()
+        await conversations.delete(await self._acting("delete a thread"), self._viewer, thread)
 
-    def _who(self, caller: Who) -> Caller:
-        return acting(self._viewer, caller)
+    # Shorthands for the methods above
+
+    async def _read(self, work: Callable[[Connection], T]) -> T:
+        return await (await self._opening.engine()).store.read(work)
 
     async def _acting(self, what: str) -> Engine:
         require(self._viewer, "member", what)
         return await self._opening.engine()
-
-    def _is_admin(self) -> bool:
-        return self._viewer is not None and "admin" in self._viewer.roles
-
-    def _widened(self, everyone: bool) -> bool:
-        if everyone:
-            require(self._viewer, "admin", "see everyone's runs")
-        return everyone and self._viewer is not None
-
-    def _host_only(self, what: str) -> None:
-        if self._viewer:
-            raise NotAllowed(
-                f"{what} acts on this machine's files, so no caller may ask for it. Use the runtime itself."
-            )
 
     async def _undo(
         self, id: str | Run[Any] | Action, dry_run: bool, skip: Places, force: Places, by: Who, **how: bool
@@ -679,18 +533,16 @@ class AsyncRuntime:
         return await undoing.undo(await self._acting("undo or redo"), wish)
 
     def _filter(self, caller: Who) -> Caller | None:
-        return who if (who := self._who(caller)).id else None
+        return who if (who := acting(self._viewer, caller)).id else None
 
     def _decider(self, by: Who) -> Caller:
-        if (who := self._filter(by)) is None:
-            raise InvalidInput("A decision is recorded with who took it. Give by=, as in by='ops'.")
-        return who
+        return decisions.decider(self._filter(by))
 
     def _desk(self) -> Desk:
         return Desk(self._opening.settings.policy, self._viewer)
 
-    async def _find(self, engine: Engine, id: str | Run[Any]) -> RunRecord:
-        return await engine.store.read(lambda db: find_run(db, _id(id), self._viewer))
+    async def _find(self, id: str | Run[Any]) -> RunRecord:
+        return await self._read(lambda db: find_run(db, _id(id), self._viewer))
 
     def _view(self, engine: Engine, id: str | Run[T]) -> Callable[[Connection], Run[T]]:
         shape = id._shape if isinstance(id, Run) else None

@@ -15,7 +15,7 @@ from backstay.journal import entries as e
 from backstay.journal.store import Connection
 from backstay.loop.draft import inherited
 from backstay.loop.state import State
-from backstay.runtime import operations
+from backstay.runtime import operations, undoing
 from backstay.runtime.access import find_run, find_thread, require
 from backstay.runtime.decisions import Desk
 from backstay.runtime.facets import Facet
@@ -24,6 +24,7 @@ from backstay.runtime.views import Approval, Thread, approval_view, moment, thre
 from backstay.undo import deeds
 from backstay.undo.files.contents import Missing
 from backstay.undo.files.nodes import parts_of
+from backstay.undo.report import UndoItem
 
 T = TypeVar("T")
 
@@ -119,6 +120,9 @@ class Browsing(Facet):
             return steps_of(threads.read(db, find_thread(db, run.thread, None), run.first - 1, of_run=run.id))
 
         return await self._read(read)
+
+    async def diff(self, id: str) -> list[UndoItem]:
+        return await undoing.diff(await self._opening.engine(), id, self._viewer)
 
     async def files(self, thread: str) -> list[File]:
         """From the journal, so that nothing else in a shared folder can be reached."""

@@ -19,6 +19,7 @@ from backstay.journal import approvals, clock, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.store import Connection
+from backstay.runtime import inputs
 from backstay.runtime.access import find_run, full_id, holds, may_see, role_of
 from backstay.runtime.changes import Amendment
 from backstay.runtime.views import Approval, approval_view
@@ -155,7 +156,20 @@ def _check_kind(asked: e.Asked, decision: Decision) -> None:
         raise InvalidInput(f"{asked.approval} asks whether a call happened. Answer True or False.")
 
 
-def edited(arguments: object) -> str:
+def consent(by: Caller, args: object, grant: bool | str) -> Decision:
+    if grant is not False and grant is not True and not inputs.text("grant", grant).strip():
+        raise InvalidInput("grant must be True for the whole tool, or a command prefix such as 'git status'.")
+    lasting = None if grant is False else "" if grant is True else grant
+    return Decision("approved", by, arguments=None if args is None else _edited(args), grant=lasting)
+
+
+def decider(by: Caller | None) -> Caller:
+    if by is None:
+        raise InvalidInput("A decision is recorded with who took it. Give by=, as in by='ops'.")
+    return by
+
+
+def _edited(arguments: object) -> str:
     try:
         text = pydantic_core.to_json(arguments).decode()
     except ValueError as error:

@@ -10,7 +10,7 @@ import msgspec
 from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput, NotAllowed, NotFound
 from backstay.core.names import check_label, new_id
-from backstay.journal import memories
+from backstay.journal import clock, memories
 from backstay.journal.memories import KINDS, Item, Kind, Scope, Shelf
 from backstay.journal.store import Connection
 from backstay.memory import dates, ranking
@@ -42,7 +42,7 @@ class AsyncMemories(Facet):
             raise InvalidInput(f"A memory has 1 to {MAX_ITEM:,} characters. Add a long text in parts, with one source.")
         source = None if source is None else check_label("A source", str(source) if type(source) is int else source)
         speaker = None if speaker in (None, "") else check_label("A speaker", speaker)
-        when = datetime.now(UTC) if at is None else dates.moment(at)
+        when = datetime.fromtimestamp(clock.now(), UTC) if at is None else dates.moment(at)
         item = Item(new_id("mem"), text, self._scope(scope), "fact", when, source, speaker)
         await (await self._opening.engine()).store.write(lambda db: ranking.put(db, item))
         return item.id

@@ -11,17 +11,17 @@ from fastapi.responses import RedirectResponse
 from backstay.core.caller import Caller
 from backstay.journal.memories import Item, Scope
 from backstay.runtime.access import holds
-from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.browsing import Browsing, Standing
+from backstay.runtime.browsing import Standing
 from backstay.runtime.memory import MAX_HITS
 from backstay.runtime.usage import Usage
 from backstay.runtime.users import LIFETIME
 from backstay.server.errors import not_signed_in
-from backstay.server.front import Id, Site, View, cookie_name
+from backstay.server.front import Browse, Id, Site, View, cookie_name
 from backstay.server.shapes import Body, Page, Paging, Routes, json_response
 from backstay.server.site import Limits
 
 route = Routes("account")
+MAX_SCOPES = 20
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,6 @@ class SignIn(Body):
 class NewMemory(Body):
     text: str
     agent: str = ""
-
-
-def browsing(rt: AsyncRuntime) -> Browsing:
-    return Browsing(rt._opening, rt._viewer)
 
 
 @route("GET /health")
@@ -97,9 +93,9 @@ async def get_usage(
 
 
 @route("GET /limits")
-async def list_limits(rt: View, page: Paging) -> Page[Standing]:
+async def list_limits(browse: Browse, page: Paging) -> Page[Standing]:
     """The spend limits that bind the caller, with what is used of each."""
-    return page.within(await browsing(rt).limits())
+    return page.within(await browse.limits())
 
 
 @route("GET /memory")
@@ -107,7 +103,8 @@ async def list_memory(request: Request, rt: View, page: Paging, q: str = "", age
     """The caller's items, newest first. With `q`, the best hits. `agent` keeps those of one agent's scope."""
     scope = Scope(caller=request.state.caller.id, agent=agent or "")
     if q.strip():
-        scopes = {scope, *(each.scope for each in await rt.memory.list())} if agent is None else {scope}
+        others = [each.scope for each in await rt.memory.list()] if agent is None else []
+        scopes = [*dict.fromkeys([scope, *others])][:MAX_SCOPES]
         wanted = min((page.number or 0) + page.limit + 1, MAX_HITS)
         hits = {hit.id: hit for each in scopes for hit in await rt.memory.search(q, scope=each, k=wanted)}
         return page.within(sorted(hits.values(), key=lambda hit: (-hit.score, hit.id)))

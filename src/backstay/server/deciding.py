@@ -1,17 +1,15 @@
 """Routes by which a person decides what may happen, and takes back what did."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 from pydantic import StrictBool
 
-from backstay.core.redact import redact, redact_value
-from backstay.runtime import undoing
+from backstay.core.redact import redact_value
 from backstay.runtime.browsing import Offered
 from backstay.runtime.views import Approval
-from backstay.server.account import browsing
-from backstay.server.front import Id, View
+from backstay.server.errors import redacted
+from backstay.server.front import Browse, Id, View
 from backstay.server.shapes import Body, Name, Page, Paging, Routes
 from backstay.undo.report import Action, UndoItem, UndoReport
 
@@ -42,21 +40,21 @@ class Reversal(Body):
 
 
 @route("GET /approvals")
-async def list_approvals(rt: View, page: Paging) -> Page[Offered]:
+async def list_approvals(rt: View, browse: Browse, page: Paging) -> Page[Offered]:
     """The pending ones, oldest first. Their arguments are whole and exact."""
     found = await rt.approvals(limit=page.limit + 1, after=page.cursor)
-    return page.of(await browsing(rt).approvals([each.id for each in found]))
+    return page.of(await browse.approvals([each.id for each in found]))
 
 
 @route("GET /approvals/{approval}")
-async def get_approval(rt: View, approval: Id) -> Offered:
-    return (await browsing(rt).approvals([approval]))[0]
+async def get_approval(browse: Browse, approval: Id) -> Offered:
+    return (await browse.approvals([approval]))[0]
 
 
 @route("GET /runs/{run}/approvals")
-async def list_approvals_of_run(rt: View, run: Id, page: Paging) -> Page[Offered]:
+async def list_approvals_of_run(rt: View, browse: Browse, run: Id, page: Paging) -> Page[Offered]:
     """All that the run and its subagents have asked, with the decisions."""
-    return page.within(await browsing(rt).approvals([each.id for each in await rt.approvals(run)]))
+    return page.within(await browse.approvals([each.id for each in await rt.approvals(run)]))
 
 
 @route("POST /approvals/{approval}/approve")
@@ -88,10 +86,10 @@ async def list_actions(rt: View, run: Id, page: Paging) -> Page[Action]:
 
 
 @route("GET /runs/{run}/diff")
-async def get_diff(rt: View, run: Id, page: Paging) -> Page[UndoItem]:
+async def get_diff(browse: Browse, run: Id, page: Paging) -> Page[UndoItem]:
     """What the run changed, place by place."""
-    found = page.within(await undoing.diff(await rt._opening.engine(), run, rt._viewer))
-    return Page(_redacted(found.items), found.next)
+    found = page.within(await browse.diff(run))
+    return Page([*redacted(found.items)], found.next)
 
 
 @route("POST /runs/{run}/undo")
@@ -122,9 +120,5 @@ async def redo_action(rt: View, action: Id, body: Reversal | None = None) -> Und
 
 
 def _shown(report: UndoReport) -> UndoReport:
-    lists: dict[str, Any] = {name: tuple(_redacted(items)) for name, items in vars(report).items() if name != "partial"}
+    lists: dict[str, Any] = {name: redacted(items) for name, items in vars(report).items() if name != "partial"}
     return dataclasses.replace(report, **lists)
-
-
-def _redacted(items: Iterable[UndoItem]) -> list[UndoItem]:
-    return [dataclasses.replace(each, diff=redact(each.diff)) for each in items]

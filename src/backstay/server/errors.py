@@ -1,7 +1,7 @@
 """What a client is told when a request is refused: one shape, whoever refuses it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 
 from fastapi import Response
@@ -68,4 +68,9 @@ def refusal(error: Exception) -> Response:
         case _:
             log.error("A request failed: %s", describe(error), exc_info=error)
             status, name, message = 500, "InternalError", "The request failed. The server's log says why."
-    return json_response(Error(name, redact(storable(message)), getattr(error, "conflicts", ())), status, headers)
+    conflicts = redacted(getattr(error, "conflicts", ()))
+    return json_response(Error(name, redact(storable(message)), conflicts), status, headers)
+
+
+def redacted(items: Iterable[UndoItem]) -> tuple[UndoItem, ...]:
+    return tuple(replace(each, reason=redact(each.reason), diff=redact(each.diff)) for each in items)

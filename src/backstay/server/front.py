@@ -16,11 +16,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput, NotAllowed
 from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.runtime.browsing import Browsing
 from backstay.server import site as sites
 from backstay.server.errors import Refusal, not_signed_in, refusal
 
 OPEN = {("GET", "/v1/health"), ("GET", "/v1/sign-in"), ("POST", "/v1/session")}
 CSRF = "X-Backstay-CSRF"
+# Each is held in memory until it is stored.
+MAX_UPLOADS = 4
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'; sandbox",
     "X-Content-Type-Options": "nosniff",
@@ -40,8 +43,13 @@ async def _view(request: Request) -> AsyncRuntime:
     return (await _site(request)).runtime.as_caller(request.state.caller)
 
 
+async def _browsing(request: Request) -> Browsing:
+    return Browsing((await _site(request)).runtime._opening, caller_of(request.state.caller))
+
+
 Site = Annotated[sites.Site, Depends(_site)]
 View = Annotated[AsyncRuntime, Depends(_view)]
+Browse = Annotated[Browsing, Depends(_browsing)]
 Id = Annotated[str, AfterValidator(lambda given: given.replace(_SLASH, "/"))]
 
 
@@ -66,13 +74,15 @@ class Front:
             await send(message)
 
         request = Request(scope := {**scope, "path": _path(scope), "state": {**scope.get("state", {})}}, receive)
+        held = contextlib.ExitStack()
         try:
-            body: list[Message] = [{"type": "http.request", "body": await self._admit(request)}]
+            body: list[Message] = [{"type": "http.request", "body": await self._admit(request, held)}]
 
             async def listen() -> Message:
                 return body.pop() if body else await receive()
 
-            hear, say = (_from_afar(listen), _from_afar(answer)) if self._site.background else (listen, answer)
+            near: list[Callable[..., Awaitable[Any]]] = [listen, answer, lambda: self._caller(request)]
+            hear, say, request.state.caller_now = map(_from_afar, near) if self._site.background else near
             await self._site.on_loop(lambda: self._app(scope, hear, say))
         except ClientDisconnect:
             pass
@@ -80,8 +90,10 @@ class Front:
             if started:
                 raise
             await refusal(error)(scope, receive, answer)
+        finally:
+            held.close()
 
-    async def _admit(self, request: Request) -> bytes:
+    async def _admit(self, request: Request, held: contextlib.ExitStack) -> bytes:
         """The request's body, which is read only once its sender is known."""
         site, prefix = self._site, request.scope.get("root_path", "") + "/"
         path = "/" + request.scope["path"].removeprefix(prefix).removeprefix("/")
@@ -96,10 +108,15 @@ class Front:
         caller = request.state.caller = await self._caller(request)
         site.charge((caller.tenant, caller.id) if caller else request.client and request.client.host)
         if caller is None and (request.method, path) not in OPEN:
+            if site.authenticate:
+                raise Refusal(401, "NotSignedIn", "Sign in to the site that this is part of, then try again.")
             raise not_signed_in("Sign in, or send a token as `Authorization: Bearer`. `backstay users add` makes one.")
         if "\0" in path or b"%00" in request.scope["query_string"]:
             raise InvalidInput("The URL holds a NUL character. Leave it out.")
-        return await _body(request, site.limits.upload if path == "/v1/uploads" else site.limits.body)
+        if caller and path == "/v1/uploads":
+            held.enter_context(site.holding(caller, "uploads", MAX_UPLOADS))
+            return await _body(request, site.limits.upload)
+        return await _body(request, site.limits.body)
 
     async def _caller(self, request: Request) -> Caller | None:
         site = self._site

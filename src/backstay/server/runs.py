@@ -26,8 +26,7 @@ from backstay.runtime.timeline import Step
 from backstay.runtime.uploads import Uploads
 from backstay.runtime.usage import Usage
 from backstay.runtime.views import Approval, InterruptedCall, Status, Thread
-from backstay.server.account import browsing
-from backstay.server.front import Id, Site, View
+from backstay.server.front import Browse, Id, Site, View
 from backstay.server.shapes import Body, Name, NewBudget, Page, Paging, Routes
 from backstay.server.streaming import stream
 
@@ -160,7 +159,7 @@ async def follow_run(
             yield b"%sdata: %s\n\n" % (b"id: %d\n" % event.id if event.id else b"", msgspec.json.encode(event))
         yield b'event: end\ndata: {"type":"end"}\n\n'
 
-    await rt._find(await rt._opening.engine(), run)
+    await rt._find(run)
     return stream(request, frames())
 
 
@@ -176,21 +175,21 @@ async def cancel_run(rt: View, run: Id) -> Run:
 
 
 @route("POST /runs/{run}/resume")
-async def resume_run(rt: View, run: Id, body: Resumption | None = None) -> Run:
+async def resume_run(rt: View, browse: Browse, run: Id, body: Resumption | None = None) -> Run:
     """Continue a run that stopped or failed, and answer at once. Only an admin may give a `budget`."""
-    await browsing(rt).take_up(run, body.budget.budget() if body and body.budget else None)
+    await browse.take_up(run, body.budget.budget() if body and body.budget else None)
     return _shown(await rt.get(run))
 
 
 @route("POST /runs/{run}/fork", 201)
-async def fork_run(rt: View, run: Id, body: NewFork | None = None) -> Thread:
+async def fork_run(rt: View, browse: Browse, run: Id, body: NewFork | None = None) -> Thread:
     """Make a thread that has the conversation up to just before this run."""
-    return await browsing(rt).thread(await rt.fork(run, thread=body.thread if body else None))
+    return await browse.thread(await rt.fork(run, thread=body.thread if body else None))
 
 
 @route("GET /runs/{run}/timeline")
-async def get_timeline(rt: View, run: Id, page: Paging) -> Page[Step]:
-    return page.within(await browsing(rt).timeline(run))
+async def get_timeline(browse: Browse, run: Id, page: Paging) -> Page[Step]:
+    return page.within(await browse.timeline(run))
 
 
 @route("GET /runs/{run}/prompt")

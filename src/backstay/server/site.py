@@ -2,11 +2,12 @@
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import inspect
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -54,7 +55,7 @@ class Site:
         self.runtime = runtime._async if isinstance(runtime, Runtime) else runtime
         self.background = runtime._background if isinstance(runtime, Runtime) else None
         self.authenticate, self._context, self.hosts, self.limits = authenticate, context, hosts, limits
-        self.streams = collections.Counter[Hashable]()
+        self._open = collections.Counter[Hashable]()
         self._waiting: set[asyncio.Task[Any]] = set()
         self._stopping = False
         self._paid_until: dict[Hashable, float] = {}
@@ -82,6 +83,20 @@ class Site:
             message = f"The limit is {self.limits.rate:,} requests a minute. Try again in {math.ceil(early)} s."
             raise Refusal(429, "TooManyRequests", message, {"Retry-After": str(math.ceil(early))})
         self._paid_until[who] = until
+
+    @contextlib.contextmanager
+    def holding(self, caller: Caller, what: str, most: int) -> Iterator[None]:
+        """Counts one of the things of which a caller may have only so many at once."""
+        if self._open[key := (caller.tenant, caller.id, what)] >= most:
+            message = f"{caller.id} has {most:,} {what} open, which is the limit. Let one end first."
+            raise Refusal(429, "TooManyRequests", message, {"Retry-After": "1"})
+        self._open[key] += 1
+        try:
+            yield
+        finally:
+            self._open[key] -= 1
+            if not self._open[key]:
+                del self._open[key]
 
     def until_stopped(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that may wait for long, and that `stop` cancels."""

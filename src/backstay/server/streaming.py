@@ -5,27 +5,24 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from fastapi import Request, Response
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from backstay.core.errors import BackstayError
-from backstay.server.errors import Refusal
 from backstay.server.site import Site
 
 KEEP_ALIVE = 15
 
 
 def stream(request: Request, frames: AsyncIterator[bytes]) -> Response:
-    """It ends with its frames, when the client leaves, or when the server stops."""
-    site, caller = request.app.state.site, request.state.caller
-    if site.streams[who := (caller.tenant, caller.id)] >= site.limits.streams:
-        message = f"{caller.id} has {site.limits.streams:,} streams open, which is the limit. Close some."
-        raise Refusal(429, "TooManyRequests", message, {"Retry-After": "1"})
-    return _Stream(site, who, frames)
+    """It ends with its frames, when the client leaves or is no longer who they were, or when the server stops."""
+    return _Stream(request, frames)
 
 
 class _Stream(Response):
-    def __init__(self, site: Site, who: object, frames: AsyncIterator[bytes]) -> None:
-        self._site, self._who, self._frames = site, who, frames
+    def __init__(self, request: Request, frames: AsyncIterator[bytes]) -> None:
+        self._site: Site = request.app.state.site
+        self._state, self._frames = request.state, frames
         self.media_type, self.status_code, self.background = "text/event-stream", 200, None
         self.init_headers({"X-Accel-Buffering": "no"})
 
@@ -43,24 +40,21 @@ class _Stream(Response):
                 pass
 
         async def keep_alive() -> None:
-            with contextlib.suppress(OSError):
-                while True:
-                    await asyncio.sleep(KEEP_ALIVE)
+            with contextlib.suppress(BackstayError, HTTPException, OSError):
+                await asyncio.sleep(KEEP_ALIVE)
+                while await self._state.caller_now() == self._state.caller:
                     await write(b":\n\n")
+                    await asyncio.sleep(KEEP_ALIVE)
 
-        self._site.streams[self._who] += 1
-        tasks: list[asyncio.Task[None]] = []
-        try:
+        with self._site.holding(self._state.caller, "streams", self._site.limits.streams):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            tasks += map(self._site.until_stopped, (each() for each in (pump, watch, keep_alive)))
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in (each for each in done if not each.cancelled()):
-                task.result()
-        finally:
-            self._site.streams[self._who] -= 1
-            if not self._site.streams[self._who]:
-                del self._site.streams[self._who]
-            for task in tasks:
-                task.cancel()
+            tasks = [self._site.until_stopped(each()) for each in (pump, watch, keep_alive)]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+        for task in (each for each in done if not each.cancelled()):
+            task.result()
         with contextlib.suppress(OSError):
             await write(b"")

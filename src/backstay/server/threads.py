@@ -11,8 +11,7 @@ from backstay.runtime.browsing import Attachment, File, Said, described
 from backstay.runtime.titles import cleaned
 from backstay.runtime.uploads import Uploads
 from backstay.runtime.views import Thread
-from backstay.server.account import browsing
-from backstay.server.front import Id, View
+from backstay.server.front import Browse, Id, View
 from backstay.server.shapes import Body, Name, Page, Paging, Routes
 
 route = Routes("threads")
@@ -46,24 +45,24 @@ async def list_threads(
 
 
 @route("POST /threads", 201)
-async def create_thread(rt: View, body: NewThread | None = None) -> Thread:
+async def create_thread(rt: View, browse: Browse, body: NewThread | None = None) -> Thread:
     body = body or NewThread()
     title = body.title and cleaned(body.title)
     thread = await rt.create_thread(id=body.id, history=body.history)
     if title:
         await rt.rename(thread, title)
-    return await browsing(rt).thread(thread)
+    return await browse.thread(thread)
 
 
 @route("GET /threads/{thread}")
-async def get_thread(rt: View, thread: Id) -> Thread:
-    return await browsing(rt).thread(thread)
+async def get_thread(browse: Browse, thread: Id) -> Thread:
+    return await browse.thread(thread)
 
 
 @route("PATCH /threads/{thread}")
-async def rename_thread(rt: View, thread: Id, body: NewTitle) -> Thread:
+async def rename_thread(rt: View, browse: Browse, thread: Id, body: NewTitle) -> Thread:
     await rt.rename(thread, body.title)
-    return await browsing(rt).thread(thread)
+    return await browse.thread(thread)
 
 
 @route("DELETE /threads/{thread}")
@@ -72,27 +71,27 @@ async def delete_thread(rt: View, thread: Id) -> None:
 
 
 @route("GET /threads/{thread}/messages")
-async def list_messages(rt: View, thread: Id, page: Paging) -> Page[Said]:
+async def list_messages(browse: Browse, thread: Id, page: Paging) -> Page[Said]:
     """Newest first, without those of rewound runs."""
-    return page.of(await browsing(rt).messages(thread, page.limit + 1, page.number), lambda each: each.index)
+    return page.of(await browse.messages(thread, page.limit + 1, page.number), lambda each: each.index)
 
 
 @route("GET /threads/{thread}/messages/{index}/attachments/{number}", responses={200: _BYTES}, response_class=Response)
-async def get_attachment(rt: View, thread: Id, index: Place, number: Place) -> Response:
-    about, data = await browsing(rt).attachment(thread, index, number)
+async def get_attachment(browse: Browse, thread: Id, index: Place, number: Place) -> Response:
+    about, data = await browse.attachment(thread, index, number)
     is_picture = about.media_type in ("image/png", "image/jpeg", "image/gif", "image/webp")
     return Response(data, media_type=about.media_type) if is_picture else _download(about.name, data)
 
 
 @route("GET /threads/{thread}/files")
-async def list_files(rt: View, thread: Id, page: Paging) -> Page[File]:
+async def list_files(browse: Browse, thread: Id, page: Paging) -> Page[File]:
     """The files that the thread's runs wrote, unless that was undone."""
-    return page.within(await browsing(rt).files(thread))
+    return page.within(await browse.files(thread))
 
 
 @route("GET /threads/{thread}/file", responses={200: _BYTES}, response_class=Response)
-async def get_file(rt: View, thread: Id, path: str) -> Response:
-    return _download(path, await browsing(rt).file(thread, path))
+async def get_file(browse: Browse, thread: Id, path: str) -> Response:
+    return _download(path, await browse.file(thread, path))
 
 
 @route("GET /threads/{thread}/export", responses={200: _BYTES}, response_class=Response)

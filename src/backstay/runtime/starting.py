@@ -1,0 +1,106 @@
+"""Turns what `start` and `map` are given into runs."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from backstay.context.attachments import Attachable
+from backstay.core.agent import Agent, Mode
+from backstay.core.budget import Budget, check_choice
+from backstay.core.caller import Caller
+from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded
+from backstay.core.model import Models
+from backstay.core.names import check_label, new_id, scoped
+from backstay.journal import entries as e
+from backstay.runtime import inputs, operations, tracing
+from backstay.runtime.changes import IfBusy, Submission
+from backstay.runtime.engine import Engine
+from backstay.runtime.facets import acting
+from backstay.runtime.views import Run
+
+if TYPE_CHECKING:
+    from backstay.runtime.asynchronous import AsyncRuntime
+
+
+async def start(
+    engine: Engine,
+    viewer: Caller | None,
+    agent: Agent,
+    prompt: str,
+    run_id: str | None,
+    thread: str | None,
+    caller: Caller | str | None,
+    context: Any,
+    attachments: Iterable[Attachable],
+    skill: str | None,
+    model: Models | None,
+    budget: Budget | None,
+    approval: Mode | None,
+    group: str | None,
+    if_busy: IfBusy,
+) -> Run:
+    settings, endpoints, who = engine.hub.settings, engine.hub.endpoints, acting(viewer, caller)
+    settings.check(agent, endpoints)
+    check_choice("if_busy", if_busy, IfBusy, InvalidInput)
+    check_choice("approval", "declared" if approval is None else approval, Mode, InvalidInput)
+    budget, group = inputs.budget(budget), None if group is None else check_label("A group", group)
+    settings.check_prices(agent, model, budget, group, endpoints)
+    parts, stored = inputs.prompt(prompt, await inputs.attached(attachments)), inputs.context(agent, context)
+    if skill is not None:
+        from backstay.skills.toolset import require
+
+        await require(agent, skill, who.tenant, engine.store)
+    asked = e.Submitted(
+        agent.name,
+        who,
+        stored,
+        budget,
+        operations.described(engine, model),
+        approval,
+        group,
+        notify=tuple(settings.callbacks),
+        skill=skill,
+        definition=agent._definition,
+        trace=tracing.current(),
+    )
+    new = Submission(
+        scoped("A run id", new_id("run") if run_id is None else run_id, who.tenant),
+        scoped("A thread id", new_id("thread") if thread is None else thread, who.tenant),
+        asked,
+        parts,
+        inputs.fingerprint(agent.name, parts, stored, who),
+        if_busy,
+        trusted=viewer is None,
+    )
+    return await operations.start(engine, agent, model, new, new_thread=thread is None)
+
+
+async def batch(
+    rt: "AsyncRuntime", agent: Agent, prompts: Iterable[str], group: str | None, concurrency: int, **how: Any
+) -> list[Run]:
+    """`how` has the `caller`, the `context` and the `budget` of each run."""
+    group, width = new_id("batch") if group is None else group, inputs.whole_number("concurrency", concurrency, 1)
+    wanted = operations.batch(agent, prompts, group, acting(rt._viewer, how["caller"]), how["context"])
+    pending, results = iter(enumerate(wanted)), dict[int, Run]()
+
+    async def work() -> None:
+        for index, (run_id, prompt) in pending:
+            try:
+                run = await rt.start(agent, prompt, run_id=run_id, group=group, **how)
+            except NotFound:
+                raise NotFound(
+                    f"Input {index} was done, and its thread deleted. Leave it out, or use a new group."
+                ) from None
+            if run.status in ("stopped", "failed"):
+                with contextlib.suppress(RunAlreadyEnded):  # its thread has moved on, or a sibling was first
+                    await rt.resume(run, budget=how["budget"])
+            results[index] = await rt.wait(run)
+
+    workers = [asyncio.create_task(work()) for _ in range(min(width, len(wanted)))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+    return [results[index] for index in range(len(wanted))]
