@@ -56,8 +56,16 @@ def of_run(db: Connection, run: str) -> list[ApprovalRecord]:
     return [ApprovalRecord(*row) for row in db.execute(f"{_SELECT} WHERE {tree} ORDER BY key", ids)]
 
 
-def pending(db: Connection, now: float, tenant: str | None, after: str | None) -> Iterator[ApprovalRecord]:
-    where, values = matching({"tenant = ?": tenant, "key > (SELECT key FROM approvals WHERE id = ?)": after})
+def pending(
+    db: Connection, now: float, tenant: str | None, after: str | None, caller: str | None = None
+) -> Iterator[ApprovalRecord]:
+    where, values = matching(
+        {
+            "tenant = ?": tenant,
+            "key > (SELECT key FROM approvals WHERE id = ?)": after,
+            "(SELECT caller FROM runs WHERE runs.id = approvals.run) = ?": caller,
+        }
+    )
     query = f"{_SELECT} WHERE status = 'pending' AND (deadline IS NULL OR deadline > ?) AND {where} ORDER BY key"
     return (ApprovalRecord(*row) for row in db.execute(query, (now, *values)))
 

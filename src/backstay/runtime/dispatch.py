@@ -272,6 +272,8 @@ class Dispatcher:
         assignment = self.assigned.get(run.id) or self._ended.get(run.id)
         if assignment and assignment.model is not None:
             return assignment.model
+        if run.model and "profile" in run.model[0] and self._settings.catalog:
+            return self._settings.catalog.models.get(run.model[0]["profile"])
         return revive(run.model) if run.model else None
 
     def _place(self, thread: str, run: RunState) -> Place:

@@ -148,11 +148,14 @@ async def decide(engine: Engine, desk: Desk, approval: str, decision: Decision) 
 
 
 def described(engine: Engine, model: Models | None) -> list[dict[str, Any]] | None:
-    """A run's own model as it is stored, once it is known to be valid."""
+    """A run's own model as it is stored, once it is known to be valid. A profile's key is found by its name."""
     if model is None:
         return None
     engine.hub.endpoints.resolve(model)
-    return describe(model)
+    stored, catalog = describe(model), engine.hub.settings.catalog
+    if catalog and any("withheld" in each for each in stored):
+        stored[0] |= {"profile": name for name, each in catalog.models.items() if each is model}
+    return stored
 
 
 def batch(agent: Agent, prompts: Iterable[str], group: str, who: Caller, context: Any) -> list[tuple[str, str]]:

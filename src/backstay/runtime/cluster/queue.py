@@ -69,7 +69,7 @@ class Queue:
         given = {key: value for key, value in self._address.parts.items() if key != "dbname"}
         who = (given.pop("user", None), given.pop("password", None))  # where DBOS's log knows to hide it
         url = URL.create("postgresql", *who, database=database, query=_IMPATIENT | given).render_as_string(False)
-        logging.getLogger("dbos").addFilter(_has_no_secret)
+        logging.getLogger("dbos").addFilter(_is_fit_to_log)
         if installed != (wanted := f"{VERSION} {version('dbos')}"):
             dbos.DBOS.migrate(url, schema=self._jobs.schema)
         self._client = dbos.DBOSClient(
@@ -162,6 +162,9 @@ class Queue:
         self._lane.close()
 
 
-def _has_no_secret(record: logging.LogRecord) -> bool:
-    """DBOS logs its URL with the user's password hidden, but not one among the settings, such as `sslpassword`."""
-    return not re.search(r"[?&]\w*(password|secret|_key)=", record.getMessage())
+def _is_fit_to_log(record: logging.LogRecord) -> bool:
+    """DBOS logs its URL with the user's password hidden, but not one among the settings, such as `sslpassword`.
+
+    It also warns a user who may not connect to the database `postgres`, which it needs only to make a database.
+    """
+    return not re.search(r"[?&]\w*(password|secret|_key)=|to verify existence of", record.getMessage())
