@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from backstay import Agent, AsyncRuntime, Document, Price, ask_user, mention_files, tool
+from backstay import Agent, AsyncRuntime, Budget, Document, Price, ask_user, mention_files, tool
 from backstay.core.errors import ModelError
 from backstay.sandbox import Sandbox, file_tools, local
 from backstay.testing import ScriptedModel, Turn, call
@@ -19,6 +19,13 @@ def pay(cents: int, memo: str = "") -> str:
     return f"Paid {cents}."
 
 
+@tool(on_interrupt="ask")
+async def ship() -> str:
+    """Send a parcel, which takes for ever."""
+    Path("shipping").touch()
+    return await asyncio.Future()
+
+
 def script(request):
     last = request.messages[-1]
     word, _, rest = next(each for each in reversed(request.messages) if each.role == "user").text.partition(" ")
@@ -28,12 +35,13 @@ def script(request):
         "slow": lambda: FIRST + SECOND,
         "think": lambda: Turn("Decided.", reasoning="Weighing it up."),
         "pay": lambda: call(pay, cents=int(rest.split()[0]), memo=rest),
+        "ship": lambda: call(ship),
         "ask": lambda: call(ask_user, question="Which size?", choices=["S", "M"]),
         "write": lambda: call("write_file", path=rest.split()[0], content=rest.split()[1] + "\n"),
         "read": lambda: " ".join(f"{p.name} holds {p.text}" for p in last.parts if isinstance(p, Document)),
         "count": lambda: f"I have {len(request.messages)} messages.",
         "fail": lambda: "Recovered." if Path("go").exists() else ModelError("The model is down.", refused=True),
-    }.get(word, lambda: rest)()
+    }.get(word, lambda: rest or "Seen.")()
 
 
 class Halting(ScriptedModel):
@@ -51,6 +59,7 @@ class Halting(ScriptedModel):
 
 
 model = Halting(script, price=Price(input=3, output=15), retries=0)
-agent = Agent("lab", model=model, tools=[pay, ask_user, *file_tools], mentions=[mention_files])
+agent = Agent("lab", model=model, tools=[pay, ship, ask_user, *file_tools], mentions=[mention_files])
 wary = Agent("wary", model=model, tools=file_tools, approval="writes")
-rt = AsyncRuntime("store.db", agents=[agent, wary], resources={Sandbox: lambda run: local("files")})
+thrifty = Agent("thrifty", model=model, tools=[pay], budget=Budget(steps=1))
+rt = AsyncRuntime("store.db", agents=[agent, wary, thrifty], resources={Sandbox: lambda run: local("files")})

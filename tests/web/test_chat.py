@@ -58,8 +58,12 @@ def test_a_reload_in_mid_answer_picks_up_where_it_was_and_keeps_the_draft(server
     expect(page.locator(".said")).to_have_text(["slow"])
 
 
-def test_a_run_outlives_a_kill_of_the_server_and_pays_once(server, page):
+def test_runs_outlive_a_kill_of_the_server_and_pay_once_or_ask_what_happened(server, page):
     page.expected.append("net::ERR_")
+    shipping = {"agent": "lab", "prompt": "ship", "thread": "parcel"}
+    assert page.request.post(f"{server.url}/v1/runs", data=shipping, headers={"X-Backstay-CSRF": "1"}).ok
+    while not (server.folder / "shipping").exists():
+        page.wait_for_timeout(20)
     say(page, "pay 500 slowly")
     press(page, "Approve")
     expect(answers(page)).to_contain_text("The first half")
@@ -74,6 +78,10 @@ def test_a_run_outlives_a_kill_of_the_server_and_pays_once(server, page):
     page.get_by_role("link", name="Timeline").click()
     expect(page.locator(".is-crash")).to_contain_text("The process died")
     expect(page.locator(".is-call")).to_have_count(1)
+    page.visit("chat/parcel")
+    expect(page.locator(".approval")).to_contain_text("Was cut off in ship")
+    press(page, "It happened")
+    expect(answers(page)).to_contain_text("The tool said")
 
 
 def test_stop_keeps_what_was_said_and_the_thread_goes_on(page):
@@ -103,6 +111,15 @@ def test_a_failed_run_says_why_and_resumes(server, page):
     expect(answers(page)).to_have_text(["Recovered."])
 
 
+def test_a_run_that_has_spent_its_budget_is_resumed_with_a_larger_one(page):
+    page.get_by_label("Agent", exact=True).select_option("thrifty")
+    say(page, "pay 5", turns=1)
+    press(page, "Resume")
+    page.get_by_label("New budget, in steps").fill("3")
+    confirm(page, "Resume")
+    expect(answers(page)).to_have_text(["The tool said: Paid 5."])
+
+
 def test_the_inbox_shows_exact_arguments_and_takes_an_edit(server, page):
     page.expected.append("422")
     big = 2**53 + 1
@@ -125,7 +142,7 @@ def test_the_inbox_shows_exact_arguments_and_takes_an_edit(server, page):
     assert paid(server) == [str(big + 2)]
 
 
-def test_a_write_is_approved_by_its_diff_and_a_grant_covers_the_next(server, page):
+def test_a_write_is_approved_by_its_diff_and_a_grant_covers_the_next_until_it_is_revoked(server, page):
     file = server.folder / "files" / "sign.txt"
     file.write_text("closed\n")
     page.get_by_label("Agent", exact=True).select_option("wary")
@@ -136,6 +153,12 @@ def test_a_write_is_approved_by_its_diff_and_a_grant_covers_the_next(server, pag
     expect(page.locator(".turn footer")).to_contain_text("wary")
     say(page, "write sign.txt lunch", turns=2)
     assert file.read_text() == "lunch\n"
+    press(page, "1 allowed")
+    confirm(page, "Ask again")
+    say(page, "write sign.txt gone")
+    expect(page.locator(".approval ins")).to_have_text(["+gone"])
+    press(page, "Stop")
+    expect(page.locator(".turn footer")).to_have_count(3)
 
 
 def test_a_long_thread_opens_at_its_end_and_shows_the_rest_when_asked(server, page):
@@ -174,6 +197,23 @@ def test_an_attachment_is_read_and_goes_with_an_edited_turn(page):
     expect(answers(page)).to_have_text(["one", "a.txt holds oolong"])
     page.goto(first)
     expect(page.locator(".said p")).to_have_text(["echo one", "read it"])
+
+
+GIVE = """async (box, [type, name]) => {
+    const [canvas, data] = [new OffscreenCanvas(40, 30), new DataTransfer()];
+    canvas.getContext("2d").fillRect(0, 0, 40, 30);
+    data.items.add(new File([await canvas.convertToBlob()], name));
+    const how = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+    box.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, how));
+}"""
+
+
+def test_pictures_are_pasted_or_dropped_and_need_no_words(page):
+    for how in ("paste", "drop"):
+        page.get_by_label("Message", exact=True).evaluate(GIVE, [how, f"{how}.png"])
+    say(page, "", turns=1)
+    for how in ("paste", "drop"):
+        expect(page.get_by_alt_text(f"{how}.png")).to_have_js_property("naturalWidth", 40)
 
 
 def test_a_written_file_can_be_mentioned_and_downloaded(page):

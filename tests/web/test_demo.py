@@ -113,7 +113,7 @@ def test_an_accepted_proposal_changes_the_agent_and_a_rollback_changes_it_back(p
     expect(reply()).to_contain_text("tomorrow")
 
 
-def test_a_skill_and_an_agent_are_made_with_no_code_and_then_used(page):
+def test_a_skill_and_an_agent_are_made_with_no_code_used_edited_and_deleted(page):
     page.expected.append("422")
     page.visit("skills")
     press(page, "New skill")
@@ -147,6 +147,22 @@ def test_a_skill_and_an_agent_are_made_with_no_code_and_then_used(page):
     press(page, "What the model saw")
     for text in ("Mind the till.", "Bow first."):
         expect(page.get_by_role("dialog")).to_contain_text(text)
+
+    page.visit("agents/clerk")
+    page.get_by_label("Description").fill("At the till.")
+    press(page, "Save")
+    expect(page.get_by_text("Version 2. A run keeps")).to_be_visible()
+    press(page, "Delete")
+    confirm(page, "Delete")
+    expect(page.locator(".row .title a")).to_have_text(["assistant", "front-desk"])
+    page.visit("skills/greet")
+    press(page, "Edit")
+    page.get_by_label("SKILL.md").fill("---\nname: greet\ndescription: Say hello.\n---\nWave.\n")
+    confirm(page, "Save")
+    expect(page.locator(".prose")).to_have_text("Wave.")
+    press(page, "Delete")
+    confirm(page, "Delete")
+    expect(page.get_by_role("region", name="All skills").get_by_role("link")).to_have_text(["order-status"])
 
 
 def test_a_fact_is_added_found_and_forgotten(page):

@@ -28,6 +28,7 @@ def site(tmp_path_factory):
     with Runtime(tmp_path_factory.mktemp("site") / "store.db", agents=[agent]) as rt:
         host, listener = FastAPI(), socket.create_server(("127.0.0.1", 0))
         host.mount("/tools/agents", create_app(rt))
+        host.mount("/staff", create_app(rt, authenticate=lambda request: request.cookies.get("staff")))
         server = uvicorn.Server(uvicorn.Config(host, ws="none", log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -59,6 +60,19 @@ def test_a_member_waits_for_an_approver_who_needs_only_the_keyboard(browser, sit
         expect(approver.get_by_role("button", name="Approve")).to_be_focused()
         approver.keyboard.press("Enter")
         expect(member.locator(".reply .prose")).to_have_text("It is live.")
+
+
+def test_with_the_hosts_own_sign_in_no_token_is_asked_for(browser, site):
+    url = site.url.replace("tools/agents", "staff")
+    with browser.new_context() as context, watched(context.new_page(), url) as page:
+        page.expected.append("401")
+        page.visit("chat")
+        expect(page.get_by_role("alert")).to_contain_text("Sign in to the site")
+        context.add_cookies([{"name": "staff", "value": "ann", "url": f"{url}/"}])
+        press(page, "Try again")
+        say(page, "Publish it")
+        press(page, "Approve")
+        expect(page.locator(".reply .prose")).to_have_text("It is live.")
 
 
 def test_a_viewer_sees_empty_pages_with_nothing_to_change_and_signs_out(browser, site):

@@ -31,7 +31,8 @@ async function request(method, address, body) {
   const answer = text && response.headers.get("Content-Type")?.includes("json") ? parse(text) : null;
   tell("link", true);
   if (status === 401 && me.id !== undefined) tell("signed-out");
-  if (!ok) throw Object.assign(new Error(answer?.message ?? `The server answered ${status}.`), { status });
+  const takesToken = response.headers.has("WWW-Authenticate");
+  if (!ok) throw Object.assign(new Error(answer?.message ?? `The server answered ${status}.`), { status, takesToken });
   if (method !== "GET") tell("changed");
   return answer;
 }

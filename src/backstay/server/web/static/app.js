@@ -86,7 +86,7 @@ async function start() {
   try {
     Object.assign(me, await get("/me"));
   } catch (error) {
-    return error.status === 401 ? signIn() : fill(root, failure(error, start));
+    return error.takesToken ? signIn() : fill(root, failure(error, start));
   }
   history.replaceState(null, "", location.pathname + location.hash);
   fill(root, shell(main));

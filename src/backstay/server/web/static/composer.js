@@ -132,7 +132,7 @@ export function composer({ thread, agents, agent, catalog, send, stop, mentionab
   async function submit() {
     await uploading;
     const prompt = text.value;
-    if (!prompt.trim()) return text.focus();
+    if (!prompt.trim() && !attachments.length) return text.focus();
     await send({ ...picked(), prompt, run_id: runId, uploads: attachments.map(({ id }) => id) }, attachments);
     if (text.value.startsWith(prompt)) text.value = text.value.slice(prompt.length);
     pickers.skill.value = "";

@@ -138,7 +138,8 @@ export const empty = (symbol, title, text, action) => h(".empty", icon(symbol), 
 export const loading = () => h(".loading", { role: "progressbar", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
 
 export function failure(error, retry) {
-  const title = { 403: "Your role does not allow this", 404: "Not found" }[error.status] ?? "This did not load";
+  const titles = { 401: "You are not signed in", 403: "Your role does not allow this", 404: "Not found" };
+  const title = titles[error.status] ?? "This did not load";
   return h("div", { role: "alert" }, empty("warning", title, error.message, button("Try again", retry)));
 }
 

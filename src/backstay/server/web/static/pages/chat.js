@@ -1,11 +1,12 @@
 // A thread: its stored turns, then the unfinished ones replayed from their events, so a reload loses nothing.
-import { all, follow, gather, get, me, news, path, post, tell, unfinished, upload, url } from "../api.js";
+import { all, follow, gather, get, me, news, path, post, remove, tell, unfinished, upload, url } from "../api.js";
 import { approvalCards } from "../approval.js";
 import { composer } from "../composer.js";
 import { fill, h, icon } from "../dom.js";
 import { count, tokens, usd, when, words } from "../format.js";
 import { Turn } from "../turn.js";
 import { button, copyButton, dialog, empty, facts, field, iconButton, loading, notice, row, toast } from "../ui.js";
+import { resumeButton } from "./run.js";
 
 export default async function chat({ id, query, signal, reload }) {
   const depth = Number(query.pages) || 1;
@@ -26,15 +27,18 @@ export default async function chat({ id, query, signal, reload }) {
   news.addEventListener("renamed", ({ detail }) => detail.id === id && setTitle(detail.title), { signal });
 
   let files = [];
-  const filesButton = h("span");
-  async function findFiles() {
-    files = await all(`${route}/files`).catch(() => files);
+  let grants = [];
+  const belongings = h("span");
+  async function findBelongings() {
+    [files, grants] = await Promise.all([all(`${route}/files`), all(`${route}/grants`)]).catch(() => [files, grants]);
     fill(
-      filesButton,
+      belongings,
+      grants.length > 0 &&
+        button(`${grants.length} allowed`, () => showGrants(grants, findBelongings), "quiet", "approvals"),
       files.length > 0 && button(count(files.length, "file"), () => showFiles(route, files), "quiet", "file"),
     );
   }
-  if (id) findFiles();
+  if (id) findBelongings();
 
   const log = h(
     ".log",
@@ -81,7 +85,7 @@ export default async function chat({ id, query, signal, reload }) {
       cards.show(now.approvals);
       fill(state, !unfinished(now) && ending(now, turn));
       tell("waiting");
-      findFiles();
+      findBelongings();
     }
     // One stream at a time: a browser has few connections, and a thread's runs go in order anyway.
     queue = queue
@@ -105,15 +109,17 @@ export default async function chat({ id, query, signal, reload }) {
     return empty(
       "agents",
       "There is no agent yet",
-      "Start the server with --app, or make an agent here.",
-      h("a.button", { href: "#/agents" }, "Go to agents"),
+      catalog.models.length
+        ? "An admin can make one here, with no code."
+        : "Start the server again with --model for the built-in agent, or with --app for your own.",
+      catalog.models.length > 0 && h("a.button", { href: "#/agents" }, "Go to agents"),
     );
   if (!id) log.append(welcome(agents, box));
   const locked = notice(
     "plain",
     me.can.run ? "This thread is not yours, so you can only read it." : "Your role lets you read, but not start runs.",
   );
-  return h(id ? ".chat" : ".chat.fresh", h("header", title, filesButton), scroller, h(".dock", mine ? box : locked));
+  return h(id ? ".chat" : ".chat.fresh", h("header", title, belongings), scroller, h(".dock", mine ? box : locked));
 }
 
 /** By run id. What a fork inherits belongs to no run, and is kept under null. */
@@ -179,6 +185,16 @@ function showFiles(route, files) {
   );
 }
 
+function showGrants(grants, onRevoked) {
+  const line = ({ id, tool, prefix, by, at }) =>
+    row(
+      h("code", tool, prefix && ` ${prefix}`),
+      facts(`allowed by ${by.id}`, when(at)),
+      me.can.run && button("Ask again", async () => (await remove(path`/grants/${id}`), node.close(), onRevoked())),
+    );
+  const node = dialog("Calls that need no approval in this thread", h("ul.list", grants.map(line)));
+}
+
 function footer(run, turn, { mine, reload, picked }) {
   const route = path`/runs/${run.id}`;
   const thumbs = [
@@ -225,8 +241,7 @@ function footer(run, turn, { mine, reload, picked }) {
       },
     );
 
-  const resume =
-    mine && run.status !== "cancelled" && button("Resume", async () => (await post(`${route}/resume`), reload()));
+  const resume = mine && resumeButton(run, reload);
   const node = h(
     "footer",
     turn.answer && copyButton("Copy answer", turn.answer),

@@ -57,6 +57,7 @@ export default async function proposal({ id, reload }) {
     status === "waiting" && found.concerns.length > 0
       ? notice("warn", found.concerns.join(" "))
       : found.reason !== results?.summary && notice("plain", found.reason),
+    found.diff && section("The change", diff(found.diff)),
     results && section("Results", h("p", verdict && badge(verdict), " ", results.summary), compared(results)),
     section(
       "Why",
@@ -67,7 +68,6 @@ export default async function proposal({ id, reload }) {
         found.evidence.map(evidence),
       ),
     ),
-    found.diff && section("The change", diff(found.diff)),
   );
 }
 

@@ -100,7 +100,7 @@ function controls(run, actions, reload) {
     return button("Cancel the run", async () => (await post(`${route}/cancel`), reload()), "plain", "stop");
   const fork = async () => (location.hash = path`#/chat/${(await post(`${route}/fork`)).id}`);
   return [
-    ["stopped", "failed"].includes(run.status) && !run.parent && button("Resume", () => resume(run, reload), "primary"),
+    resumeButton(run, reload, "primary"),
     actions.some(({ status }) => status !== "undone") &&
       button("Undo", () => reverse("undo", route, reload), "plain", "undo"),
     actions.some(({ status }) => status.endsWith("undone")) &&
@@ -112,9 +112,15 @@ function controls(run, actions, reload) {
   ];
 }
 
-function resume({ id, reason }, reload) {
+/** A run that has spent its budget would only stop again, unless an admin gives it more. */
+export function resumeButton({ id, status, reason, parent }, reload, kind) {
+  const spent = ["usd", "tokens", "steps", "tool_calls", "seconds"].includes(reason);
+  if (parent || !["stopped", "failed"].includes(status) || (spent && !me.can.administer)) return null;
   const submit = async (budget) => (await post(path`/runs/${id}/resume`, { budget }), reload());
-  if (!me.can.administer || !["usd", "tokens", "steps", "tool_calls", "seconds"].includes(reason)) return submit();
+  return button("Resume", () => (spent ? askBudget(reason, submit) : submit()), kind);
+}
+
+function askBudget(reason, submit) {
   const amount = h("input", { type: "number", min: 0, step: reason === "usd" ? "any" : 1, required: true });
   const label = `New budget, in ${reason === "usd" ? "dollars" : words(reason).toLowerCase()}`;
   dialog("Resume with a larger budget", field(label, amount, "It includes what the run has used so far."), {

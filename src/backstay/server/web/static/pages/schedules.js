@@ -47,7 +47,7 @@ export default async function schedules() {
     );
   const list = paged((cursor) => get("/schedules", { cursor }), line, none);
   const create = me.can.run && button("New schedule", () => add(list.reload), "primary", "plus");
-  return page("Schedules", "Each tick starts exactly one run, however many workers there are.", create, list);
+  return page("Schedules", "Each run acts for the person who made its schedule.", create, list);
 }
 
 async function add(onAdded) {

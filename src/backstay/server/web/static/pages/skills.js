@@ -37,7 +37,7 @@ export default async function skills(at) {
   const none = () => h("p.muted", "None yet. With learning switched on, corrections and failures lead to proposals.");
   return page(
     "Skills",
-    "Pages that an agent reads before a task. They change only on evidence, and every version is kept.",
+    "Pages that an agent reads before a task. Every version is kept.",
     me.can.administer && button("New skill", () => edit(null), "primary", "plus"),
     waiting?.length > 0 && section("To review", h("ul.list", waiting.map(proposalLine))),
     found.length
