@@ -12,7 +12,7 @@ _SCHEDULES_EVERY = 0.5
 
 def scans(engine: "Engine") -> list[Callable[[], Awaitable[None]]]:
     """A scan returns quickly, and gives anything long to `hub.spawn`. It may raise `StoreError`."""
-    drive, fired = engine.hub.settings.drive, 0.0
+    drive, fired = engine.hub.settings.drive, time.monotonic()  # not at once: the first answer comes first
 
     async def fire() -> None:
         nonlocal fired
