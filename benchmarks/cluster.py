@@ -84,7 +84,7 @@ def in_process(server, contender, mode, size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=2000, help=f"of {STEPS} steps, for each number of workers")
+    parser.add_argument("--runs", type=int, default=500, help=f"of {STEPS} steps, for each number of workers")
     parser.add_argument("--size", type=int, default=200, help="the steps of the one run, and the concurrent runs")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4])
     options = parser.parse_args()

@@ -32,6 +32,7 @@ def programs():
 class Server:
     def __init__(self, folder, command, account):
         self.folder, self._command, self._account = folder, command, account
+        self._spare = None
 
     def start(self):
         import psycopg
@@ -68,6 +69,19 @@ class Server:
             yield f"{self.url()}&schema={name}"
         finally:
             self.execute(f"DROP SCHEMA IF EXISTS {name}, {name}_dbos CASCADE")
+
+    @contextlib.contextmanager
+    def used_store(self):
+        """The URL of an empty store. Making its tables and the queue's costs more than most tests, so they are kept."""
+        name, self._spare = self._spare or f"test_{secrets.token_hex(6)}", None
+        yield f"{self.url()}&schema={name}"
+        tables = self.execute(
+            f"""SELECT schemaname || '.' || tablename FROM pg_tables WHERE schemaname IN ('{name}', '{name}_dbos')
+                AND tablename NOT IN ('backstay_format', 'dbos_migrations')"""
+        )
+        if tables and not self.execute(f"SELECT 1 FROM {name}.owners WHERE NOT resigned"):  # or one could come back
+            self.execute(";".join(f"DELETE FROM {table}" for (table,) in tables))
+            self._spare = name
 
     def url(self, database="postgres", user="postgres"):
         """Both libpq and SQLAlchemy read it."""
@@ -146,10 +160,17 @@ def ordinary_store(postgres_server):
 sqlite_only = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 
+def _used_store(request):
+    with contextlib.ExitStack() as stack:
+        url = stack.enter_context(request.getfixturevalue("postgres_server").used_store())
+        request.addfinalizer(stack.pop_all().close)
+    return url
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request, tmp_path):
-    """Import it, with `postgres_server` and `postgres_store`, to run the tests of a folder on both kinds of store."""
-    return tmp_path / "agents.db" if request.param == "sqlite" else request.getfixturevalue("postgres_store")
+    """Import it, with `postgres_server`, to run the tests of a folder on both kinds of store."""
+    return tmp_path / "agents.db" if request.param == "sqlite" else _used_store(request)
 
 
 @pytest.fixture(name="store")
@@ -159,4 +180,4 @@ def chosen_store(request, tmp_path):
         return tmp_path / "agents.db"
     if "clock" in request.fixturenames:
         pytest.skip("It sets this machine's clock, which a PostgreSQL store does not go by.")
-    return request.getfixturevalue("postgres_store")
+    return _used_store(request)
