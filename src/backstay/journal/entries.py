@@ -287,8 +287,9 @@ class Asked(Body, frozen=True, tag="asked"):
     defaults: str = "{}"
 
     def shown(self, edited: str | None = None) -> dict[str, Any]:
-        """Every argument that the call would run with."""
-        return json_arguments(self.defaults) | json_arguments(edited or self.arguments)
+        """Every argument that the call would run with: those that were given, and then the defaults."""
+        given = json_arguments(edited or self.arguments)
+        return given | json_arguments(self.defaults) | given
 
 
 class CallStarted(Body, frozen=True, tag="call_started"):

@@ -3,10 +3,7 @@
 try:
     import mcp as _  # noqa: F401
 except ImportError as error:
-    raise ImportError(
-        "MCP needs the package `mcp`. Run `pip install '.[mcp]'` in a clone of Backstay, "
-        "or `pip install 'backstay[mcp] @ git+URL'` with the URL of its repository."
-    ) from error
+    raise ImportError("MCP needs more packages: pip install 'backstay[mcp]'.") from error
 
 from backstay.integrations.mcp.toolset import McpServer
 
