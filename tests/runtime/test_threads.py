@@ -151,6 +151,7 @@ def test_a_conversation_can_be_brought_in(rt):
         {"role": "robot"},
         {"role": "tool", "tool_call_id": "x"},
         {"role": "user", "content": 5},
+        {"role": "user", "content": [{"text": []}]},
         {"role": "user", "parts": [{"text": "Hi"}]},
         {"role": "assistant", "content": None, "function_call": {"name": "look"}},
     ],

@@ -57,7 +57,7 @@ def imported(history: Iterable[Message | Mapping[str, Any]]) -> tuple[Message, .
             )
         try:
             message = _checked(item) if isinstance(item, Message) else _from_chat(item)
-        except (KeyError, TypeError, AttributeError, ValueError, msgspec.MsgspecError) as error:
+        except (LookupError, TypeError, AttributeError, ValueError, msgspec.MsgspecError) as error:
             raise InvalidInput(
                 f"Message {number} of the history cannot be read ({error!r:.200}). Give dicts such as "
                 "{'role': 'user', 'content': 'Hello'}, in the Chat Completions form."
