@@ -5,8 +5,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from backstay import Caller
-from tests.server.conftest import on_both_stores, propose
+from backstay import AsyncRuntime, Caller
+from backstay.server import create_app
+from tests.server import desk
+from tests.server.conftest import client_of, on_both_stores, propose
 from tests.server.desk import KEY, SKILL
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
@@ -122,9 +124,20 @@ async def test_a_client_cannot_choose_what_is_the_hosts_to_choose(ann, more):
     assert await ann.items("/runs") == []
 
 
-async def test_a_model_is_picked_among_the_profiles(ann):
-    assert (await ann.ok("GET /catalog"))["models"] == ["usual", "terse"]
-    assert (await ann.run("hi", model="terse"))["output"] == "Yes."
+async def test_a_model_is_picked_among_the_profiles_and_is_found_again_after_a_restart(rt, store, tmp_path):
+    token = await rt.users.add("ann")
+    async with AsyncRuntime(store, drive="none", **desk.settings(tmp_path / "work")) as earlier:
+        ann = client_of(create_app(earlier), token)
+        assert (await ann.ok("GET /catalog"))["models"] == ["usual", "terse"]
+        run = await ann.ok("POST /runs", {"agent": "desk", "prompt": "hi", "model": "terse"})
+    assert (await rt.wait(run["id"], 30)).output == "Yes."
+
+
+@on_both_stores
+async def test_a_members_inbox_has_only_their_own_approvals(ann, boss, user):
+    runs = [await each.run("refund") for each in (boss, ann, await user("ann", tenant="other"), ann)]
+    assert [each["run"] for each in await ann.items("/approvals", limit=1)] == [runs[1]["id"], runs[3]["id"]]
+    assert len(await boss.items("/approvals")) == 3
 
 
 async def test_an_approver_edits_and_approves_what_a_member_may_only_deny(ann, user):
@@ -241,6 +254,7 @@ async def test_a_run_keeps_the_version_of_a_stored_agent_that_it_started_with(an
     assert (await ann.run("hi", "helper"))["output"] == "Yes."
     assert await ann.refused("PUT /agents/mine", {}) == (403, "NotAllowed")
     assert await boss.refused("PUT /agents/helper", {"tools": ["execute"]}) == (422, "InvalidInput")
+    assert await boss.refused("PUT /agents/clerk", {}) == (422, "InvalidInput")  # rules know a subagent by its name
     await boss.ok("DELETE /agents/helper")
     assert [each["name"] for each in await ann.items("/agents")] == ["desk", "thrifty"]
 

@@ -8,7 +8,7 @@ from fastapi import FastAPI, HTTPException
 
 from backstay import AsyncRuntime, Caller, DefinitionError, InvalidInput, NotAllowed, Runtime
 from backstay.journal import clock
-from backstay.server import Limits, create_app
+from backstay.server import Limits, create_app, streaming
 from tests.server import desk
 from tests.server.conftest import client_of, on_both_stores
 
@@ -129,6 +129,33 @@ async def test_a_callers_open_streams_are_limited(rt, tmp_path):
     (tmp_path / "go").touch()
     await asyncio.wait(both)
     assert (await ann.events(run))[-1] == {"type": "end"}
+
+
+async def test_a_callers_uploads_at_once_are_limited(ann, boss):
+    go_on = asyncio.Event()
+
+    async def slowly():
+        yield b"one "
+        await go_on.wait()
+        yield b"two"
+
+    five = [asyncio.create_task(ann.post("/uploads?name=a.txt", content=slowly())) for _ in range(5)]
+    assert (await next(asyncio.as_completed(five))).status_code == 429
+    assert (await boss.post("/uploads?name=a.txt", content=b"his")).status_code == 201
+    go_on.set()
+    assert sorted(each.status_code for each in await asyncio.gather(*five)) == [201, 201, 201, 201, 429]
+    assert (await ann.post("/uploads?name=a.txt", content=b"more")).status_code == 201
+
+
+@pytest.mark.parametrize(("kind", "later"), [(AsyncRuntime, None), (Runtime, Caller("boss", ["member"]))])
+async def test_a_stream_ends_once_its_reader_is_revoked_or_has_other_roles(kind, later, store, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "KEEP_ALIVE", 0.01)
+    runtime, callers = kind(store, **desk.settings(tmp_path / "work")), iter([Caller("boss", ["admin"])] * 4)
+    boss = client_of(create_app(runtime, authenticate=lambda request: next(callers, later)))
+    run = await boss.ok("POST /runs", {"agent": "desk", "prompt": f"hold {tmp_path}/never"})
+    heard = (await boss.get(f"/runs/{run['id']}/events")).text
+    assert (heard.count(":\n\n"), "event: end" in heard) == (2, False)
+    await (runtime.close(0) if kind is AsyncRuntime else asyncio.to_thread(runtime.close, 0))
 
 
 @pytest.mark.parametrize(

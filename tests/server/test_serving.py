@@ -1,21 +1,19 @@
 """`backstay serve` and `backstay users` as real processes: streams over sockets, signals and kills."""
 
+import contextlib
 import itertools
-import json
 import socket
-import subprocess
-import sys
 import time
 
 import httpx
 import pytest
 
 from backstay import Runtime
-from tests.cli.conftest import call, model, wall
+from tests.cli.conftest import call, cli, model, wall
 from tests.server.desk import WORDS
 from tests.server.serving import Served, events_in
 
-__all__ = ["model", "wall"]
+__all__ = ["cli", "model", "wall"]
 
 
 def start(client, prompt, agent="desk"):
@@ -98,45 +96,67 @@ def test_sigterm_ends_open_streams_lets_a_tool_finish_and_the_run_goes_on_later(
         assert kinds.count("call") == 1 and "crash" not in kinds
 
 
-def test_with_no_set_up_it_serves_the_built_in_agent_and_its_link_signs_in(model, wall, tmp_path):
+def test_it_serves_the_built_in_agent_and_continues_a_commands_run_in_that_ones_folder(
+    cli, model, wall, store, tmp_path
+):
     model.script = [call("write_file", path="hello.txt", content="hi"), "Written."]
-    with Served(*model.options, cwd=tmp_path) as served, httpx.Client(headers={"X-Backstay-CSRF": "1"}) as browser:
+    for folder in (here := tmp_path / "here", there := tmp_path / "there"):
+        folder.mkdir()
+    options = [*model.options, "--store", store]
+    with contextlib.chdir(there):
+        cli("run", "Write it", "--approval", "always", *options)
+    with Served(*options, cwd=here) as served, httpx.Client(headers={"X-Backstay-CSRF": "1"}) as browser:
         browser.base_url, browser.timeout = f"{served.url}/v1", 60
         assert served.url.startswith("http://127.0.0.1:") and browser.get("/agents").status_code == 401
         assert "text/html" in browser.get(served.link, follow_redirects=True).headers["Content-Type"]
+        (asked,) = browser.get("/approvals").json()["items"]
+        browser.post(f"/approvals/{asked['id']}/approve")
+        assert browser.get(f"/runs/{asked['run']}", params={"wait": 60}).json()["output"] == "Written."
+        assert [(folder / "hello.txt").exists() for folder in (here, there)] == [False, True]
+
         run = start(browser, "Write it", browser.get("/agents").json()["items"][0]["name"])
         ended = browser.get(run, params={"wait": 60}).json()
-        assert (ended["output"], (tmp_path / "hello.txt").read_text()) == ("Written.", "hi")
+        assert (ended["output"], (here / "hello.txt").read_text()) == ("Written.", "hi")
         assert ended["usage"]["usd"] > 0
         assert served.stop() == 0
 
 
-def test_with_no_model_it_still_serves_the_store_and_a_taken_port_is_a_clear_error(tmp_path):
+def test_the_command_gives_runs_their_context_and_a_client_cannot(store, tmp_path):
+    (tmp_path / "shop.py").write_text(
+        "from backstay import Agent\nfrom backstay.testing import ScriptedModel\n"
+        "model = ScriptedModel(lambda request: request.instructions)\n"
+        "agent = Agent('desk', model=model, context=dict[str, str], instructions=lambda run: run.context['shop'])"
+    )
+    options = ["--app", "shop:agent", "--store", store, "--context", '{"shop": "Tea House"}']
+    with Served(*options, cwd=tmp_path) as served, httpx.Client(headers={"X-Backstay-CSRF": "1"}) as browser:
+        browser.base_url, browser.timeout = f"{served.url}/v1", 60
+        browser.get(served.link)
+        assert browser.get(start(browser, "Where am I?"), params={"wait": 60}).json()["output"] == "Tea House"
+        assert browser.post("/runs", json={"agent": "desk", "prompt": "x", "context": {}}).status_code == 422
+
+
+def test_with_no_model_it_still_serves_the_store_and_a_taken_port_is_a_clear_error(cli, tmp_path):
     with Served("--allow-host", "agents.test", cwd=tmp_path) as served:
         assert "no agent to chat with" in served.log
         codes = [
             httpx.get(f"{served.url}/v1/me", headers={"Host": host}).status_code for host in ("agents.test", "b.test")
         ]
         assert codes == [401, 400]
-        second = backstay("serve", "--port", served.port, cwd=tmp_path)
-        assert second.returncode == 2 and "Give another --host or --port" in second.stderr
+        second = cli("serve", "--port", served.port)
+        assert second.code == 2 and "Give another --host or --port" in second.err
 
 
-def backstay(*words, **how):
-    return subprocess.run([sys.executable, "-m", "backstay", *map(str, words)], capture_output=True, text=True, **how)
-
-
-def test_users_are_added_listed_linked_and_revoked_while_the_server_runs(served, store):
+def test_users_are_added_listed_linked_and_revoked_while_the_server_runs(cli, served, store):
     def users(*words):
-        return backstay("users", *words, "--store", store)
+        return cli("users", *words, "--store", store)
 
-    token = users("add", "bea", "--tenant", "acme", "--role", "approver,finance").stdout.strip()
+    token = users("add", "bea", "--tenant", "acme", "--role", "approver,finance").out.strip()
     with httpx.Client(base_url=f"{served.url}/v1", headers={"Authorization": f"Bearer {token}"}) as bea:
         assert bea.get("/me").json()["roles"] == ["approver", "finance"]
-        assert json.loads(users("list", "--json").stdout)[-1]["tenant"] == "acme"
-        assert httpx.get(users("link", "bea", "--tenant", "acme", "--url", served.url).stdout.strip()).cookies
-        assert "without a tenant" in users("revoke", "bea").stderr
-        assert users("revoke", "bea", "--tenant", "acme").returncode == 0
+        assert users("list", "--json").json[-1]["tenant"] == "acme"
+        assert httpx.get(users("link", "bea", "--tenant", "acme", "--url", served.url).out.strip()).cookies
+        assert "without a tenant" in users("revoke", "bea").err
+        assert users("revoke", "bea", "--tenant", "acme").code == 0
         assert bea.get("/me").status_code == 401
     with Runtime(store) as rt:
         assert "bea" not in [each.id for each in rt.users.list()]

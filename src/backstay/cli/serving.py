@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from backstay import AsyncRuntime, Caller
 from backstay.cli import apps, models
-from backstay.cli.options import Common, Decider, ModelOptions, option
+from backstay.cli.options import Common, Decider, ModelOptions, option, parsed
 from backstay.cli.printing import note, say
 from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.runtime.settings import Settings
@@ -33,18 +33,21 @@ def serve(
     port: Annotated[int, option("N", "8000 unless set. 0 takes a free one.")] = 8000,
     allow_host: Annotated[list[str] | None, option("NAME", "A name that clients reach it by. Repeatable.")] = None,
     rate: Annotated[int | None, option("N", "Requests a minute for each user; 3000 unless set.")] = None,
+    context: Annotated[str | None, option("JSON", "The context of every run, for the agents of the app.")] = None,
 ) -> None:
     """Serve the web app and the HTTP API, and print a link that signs you in.
 
     Without --app, the built-in agent works on the files of this folder, in a sandbox.
     """
-    settings, context = apps.load(common), None
+    settings, fixed = apps.load(common), None if context is None else parsed("--context", context)
     if common.app is None:
-        settings, context = _built_in(settings, model)
+        if context is not None:
+            raise InvalidInput("--context is for an agent of your own. Name it with --app.")
+        settings, fixed = _built_in(settings, model)
     elif model != ModelOptions():
         raise InvalidInput("The model options are for the built-in agent. With --app, give the models in its code.")
     you = Caller(Decider().caller().id, ["admin"])
-    host(settings, common, address=address, port=port, caller=you, context=context, hosts=allow_host or (), rate=rate)
+    host(settings, common, address=address, port=port, caller=you, context=fixed, hosts=allow_host or (), rate=rate)
 
 
 def host(
@@ -54,7 +57,7 @@ def host(
     address: str,
     port: int,
     caller: Caller,
-    context: Callable[[Caller, str, Any], Any] | None = None,
+    context: Any = None,
     browser: bool = False,
     hosts: Sequence[str] = (),
     rate: int | None = None,
@@ -69,7 +72,13 @@ def host(
     runtime = AsyncRuntime()
     runtime._opening.settings = dataclasses.replace(settings, drive="none" if settings.drive == "none" else "all")
     limits = Limits() if rate is None else Limits(rate=rate)
-    app = create_app(runtime, context=context, hosts=[address, *hosts], limits=limits)
+
+    async def context_for(_: Caller, agent: str, given: Any) -> Any:
+        if given is not None:
+            raise InvalidInput("This server takes no context from clients. Leave it out; `serve --context` sets one.")
+        return context
+
+    app = create_app(runtime, context=context_for, hosts=[address, *hosts], limits=limits)
 
     async def live(listener: socket.socket) -> None:
         async with runtime:
@@ -116,7 +125,8 @@ async def _run(app: "FastAPI", runtime: AsyncRuntime, listener: socket.socket, a
     await Server(uvicorn.Config(app, ws="none", timeout_graceful_shutdown=GRACE, **quiet)).serve([listener])
 
 
-def _built_in(base: Settings, model: ModelOptions) -> tuple[Settings, Callable[[Caller, str, Any], Any] | None]:
+def _built_in(base: Settings, model: ModelOptions) -> tuple[Settings, Any]:
+    """The settings, and the context of the runs."""
     from backstay.cli import builtin, settings, workplace
     from backstay.sandbox import Sandbox
 
@@ -136,7 +146,7 @@ def _built_in(base: Settings, model: ModelOptions) -> tuple[Settings, Callable[[
     if catalog and (chosen := models.chosen(model, app.profiles, app.agent.model)):
         app.agent.model, catalog.models = chosen, MappingProxyType({**catalog.models, "default": chosen})
     resources = {**app.settings.resources, Sandbox: lambda run: sandbox_in((run.context or app.context)["folder"])}
-    return dataclasses.replace(app.settings, resources=resources), lambda caller, agent, given: app.context
+    return dataclasses.replace(app.settings, resources=resources), app.context
 
 
 def _listening(address: str, port: int) -> socket.socket:

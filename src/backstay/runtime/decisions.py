@@ -15,6 +15,7 @@ from backstay.core.tool import Tool
 from backstay.guard import grants
 from backstay.guard.gate import may_decide
 from backstay.guard.policy import CallRequest, Policy
+from backstay.guard.rules import Rules
 from backstay.journal import approvals, clock, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
@@ -43,8 +44,10 @@ class Desk:
     viewer: Caller | None
 
     def pending(self, db: Connection, limit: int, after: str | None) -> list[Approval]:
-        tenant = None if self.viewer is None else self.viewer.tenant or ""
-        visible = (each for each in approvals.pending(db, clock.now(), tenant, after) if self._sees(db, each))
+        viewer = self.viewer
+        tenant = None if viewer is None else viewer.tenant or ""
+        own = viewer.id if viewer and not holds(viewer, "approver") and not self._names_approvers() else None
+        visible = (each for each in approvals.pending(db, clock.now(), tenant, after, own) if self._sees(db, each))
         return [approval_view(db, each) for each in itertools.islice(visible, limit)]
 
     def history(self, db: Connection, run: str) -> list[Approval]:
@@ -100,6 +103,11 @@ class Desk:
         named = self._may_decide(db, record, viewer, arguments)
         by_role = holds(viewer, "approver") or (role_of(viewer) is None and viewer.is_same(owner))
         return by_role if named is None else named
+
+    def _names_approvers(self) -> bool:
+        if type(self.policy) is Rules:
+            return any(rule._approvers for rule in self.policy._rules)
+        return hasattr(self.policy, "may_decide")
 
     def _sees(self, db: Connection, record: ApprovalRecord) -> bool:
         if self.viewer is None:
