@@ -11,18 +11,9 @@ from backstay.core.endpoint import Reply, Request
 from backstay.core.errors import ModelError
 from backstay.core.messages import Text, UserMessage
 from backstay.core.model import Price
+from tests.hardening.dice import TIMES, swap_a_value
 from tests.models.server import Answer, says
 from tests.models.test_recordings import EXCHANGES, PREFIXES, TOOLS, prefix
-
-JUNK = [None, True, -1, 1e308, 10**30, float("nan"), "", "\ud800", "error", [], [None], [[]], {}, {"type": []}, [{}]]
-
-
-def swap_a_value(value, rng):
-    if not (isinstance(value, dict | list) and value) or rng.random() < 0.1:
-        return rng.choice(JUNK)
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    value[key] = swap_a_value(value[key], rng)
-    return value
 
 
 def damaged(body, rng):
@@ -39,11 +30,11 @@ def damaged(body, rng):
 
 @pytest.mark.parametrize("provider", PREFIXES.values())
 async def test_only_a_model_error_escapes_and_every_reply_can_be_stored_and_sent_back(rig, provider):
-    rng, outcomes = random.Random(provider), set()
+    rng, outcomes = random.Random(f"{provider} {TIMES}"), set()
     bodies = [
         each["body"] for name, each in EXCHANGES.items() if prefix(name) == provider and len(each["body"]) < 15_000
     ]
-    for attempt in range(400):
+    for attempt in range(400 * TIMES):
         status = rng.choice([200] * 8 + [400, 500])
         answer = Answer(
             [damaged(rng.choice(bodies), rng)], status, {"retry-after": rng.choice(["0", "x", "nan", "-1"])}

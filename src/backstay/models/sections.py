@@ -61,5 +61,6 @@ class Sections:
 
 
 def _overlap(text: str, markers: Mapping[str, str]) -> int:
-    """How many characters at the end of the text could be the start of a marker."""
-    return max((n for marker in markers for n in range(1, len(marker)) if text[-n:].lower() == marker[:n]), default=0)
+    """How many characters at the end of the text could be the start of a marker. None repeats its first character."""
+    starts = ((marker, text.rfind(marker[0], 1 - len(marker))) for marker in markers)
+    return max((len(text) - at for marker, at in starts if at >= 0 and marker.startswith(text[at:].lower())), default=0)
