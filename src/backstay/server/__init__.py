@@ -3,10 +3,7 @@
 try:
     import fastapi as _  # noqa: F401
 except ImportError as error:
-    raise ImportError(
-        "backstay.server needs FastAPI. Run `pip install '.[server]'` in a clone of Backstay, "
-        "or `pip install 'backstay[server] @ git+URL'` with the URL of its repository."
-    ) from error
+    raise ImportError("The server needs more packages: pip install 'backstay[server]'.") from error
 
 from backstay.server.app import create_app
 from backstay.server.site import Limits
