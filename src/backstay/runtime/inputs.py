@@ -49,9 +49,9 @@ def path(given: object) -> Path:
 async def attached(given: Iterable[Attachable]) -> tuple[Image | Document, ...]:
     """Reads the files, off the event loop."""
     is_pair = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], bytes | bytearray | memoryview)
-    items = (given,) if is_pair else tuple(given.items()) if isinstance(given, Mapping) else listed(given)
+    items = (given,) if is_pair else listed(given.items() if isinstance(given, Mapping) else given, MAX_ATTACHMENTS + 1)
     if len(items) > MAX_ATTACHMENTS:
-        raise InvalidInput(f"There are {len(items):,} attachments; the limit is {MAX_ATTACHMENTS}. Send fewer.")
+        raise InvalidInput(f"There are too many attachments; the limit is {MAX_ATTACHMENTS}. Send fewer.")
 
     def read() -> tuple[Image | Document, ...]:
         parts, size = [], 0
