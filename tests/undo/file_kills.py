@@ -39,10 +39,10 @@ class Trap:
             commit(contents)
             self.step()
 
-        async def storing(self_, work, *, durable=True):
+        async def storing(self_, work, *, durable=True, **how):
             if durable:
                 self.step()
-            result = await store(self_, work, durable=durable)
+            result = await store(self_, work, durable=durable, **how)
             if durable:
                 self.step()
             return result
