@@ -191,3 +191,9 @@ def test_a_granted_prefix_covers_only_simple_commands_that_ask_for_no_more(cli, 
     assert cli("approve", first, "--grant-prefix", "touch").code == 3
     assert cli("deny", cli("approvals").id("approval")).code == 3
     assert [name for name in "abcde" if Path(name).exists()] == ["a", "b"]
+
+
+def test_an_approval_shows_what_was_asked_for_before_the_defaults(cli, model):
+    model.script = [call("execute", command="true")]
+    cli("run", "Go", *model.options, "--approval", "always")
+    assert list(cli("approvals", "--json").json[0]["arguments"])[:2] == ["command", "timeout"]

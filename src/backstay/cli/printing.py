@@ -87,4 +87,5 @@ def cost(usage: Usage) -> str:
 
 
 def spent(usage: Usage) -> str:
-    return f"{count(usage.steps, 'step')}, {usage.input_tokens:,} tokens in, {usage.output_tokens:,} out, {cost(usage)}"
+    tokens = f"{count(usage.input_tokens, 'token')} in, {usage.output_tokens:,} out"
+    return f"{count(usage.steps, 'step')}, {tokens}, {cost(usage)}"

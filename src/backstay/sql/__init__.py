@@ -6,10 +6,7 @@ Each write commits with a receipt, so it happens exactly once, and journals its 
 try:
     import sqlalchemy as _  # noqa: F401
 except ImportError as error:
-    raise ImportError(
-        "backstay.sql needs SQLAlchemy. Run `pip install '.[sql]'` in a clone of Backstay, "
-        "or `pip install 'backstay[sql] @ git+URL'` with the URL of its repository."
-    ) from error
+    raise ImportError("backstay.sql needs more packages: pip install 'backstay[sql]'.") from error
 
 from backstay.sql.database import Database
 from backstay.sql.table import Table
