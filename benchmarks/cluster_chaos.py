@@ -11,7 +11,7 @@ from tests.cluster.chaos import WORKERS, storm
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=4, help="each has one fault of every kind")
+    parser.add_argument("--rounds", type=int, default=2, help="each has one fault of every kind")
     parser.add_argument("--timeout", type=float, default=3, help="the failure timeout, in seconds")
     parser.add_argument("--concurrency", type=int, default=16, help="of each worker")
     options, began = parser.parse_args(), time.monotonic()

@@ -81,6 +81,14 @@ async def test_an_older_format_is_brought_up_to_date_and_a_newer_one_refused(con
         await connect()
 
 
+async def test_a_migration_may_take_longer_than_any_other_statement(connect, monkeypatch):
+    await connect()
+    monkeypatch.setattr("backstay.journal.postgres.session.SILENCE", 2)
+    monkeypatch.setattr("backstay.journal.postgres.tables.MIGRATIONS", (*MIGRATIONS, "SELECT pg_sleep(2.5)"))
+    store = await connect()
+    assert await store.read(lambda db: db.execute("SELECT version FROM backstay_format")) == [(len(MIGRATIONS) + 1,)]
+
+
 async def test_a_schema_that_holds_something_else_is_left_alone(connect, store, postgres_server):
     schema = schema_of(store)
     postgres_server.execute(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.orders ()")

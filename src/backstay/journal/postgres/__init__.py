@@ -5,9 +5,7 @@ from backstay.core.errors import DefinitionError
 try:
     import psycopg  # noqa: F401
 except ImportError:
-    raise DefinitionError(
-        "A PostgreSQL store needs psycopg. Run `pip install '.[postgres]'` in a clone of Backstay."
-    ) from None
+    raise DefinitionError("A PostgreSQL store needs more packages: pip install 'backstay[postgres]'.") from None
 
 from backstay.journal.postgres.store import PostgresStore
 

@@ -28,6 +28,8 @@ from backstay.journal.store import Connection
 T = TypeVar("T")
 # How long work waits for a server that has gone away.
 PATIENCE = 30.0
+# To index or rewrite a large table is one statement, and the server says nothing meanwhile.
+_LONGEST_MIGRATION = 86400.0
 _READERS = 2
 _BATCH = 48  # each may take a savepoint, and more than 64 of those slow the whole server down
 _ALONE = "SELECT pg_advisory_xact_lock(?)"
@@ -56,8 +58,9 @@ class PostgresStore:
     async def open(self) -> None:
         def prepare(db: Any) -> None:
             db.execute("SET LOCAL idle_in_transaction_session_timeout = '60s'")  # a process that is starting is busy
+            usual, db.silence = db.silence, _LONGEST_MIGRATION
             tables.migrate(db, self.address, create=self._create)
-            db.has_pgvector = tables.has_pgvector(db)
+            db.has_pgvector, db.silence = tables.has_pgvector(db), usual
             self._presence.enter(db)
 
         for jobs in (self._writes, *[self._reads] * _READERS):

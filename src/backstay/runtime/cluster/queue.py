@@ -61,9 +61,7 @@ class Queue:
         try:
             import dbos
         except ImportError:
-            raise DefinitionError(
-                "Driving runs on PostgreSQL needs DBOS. Run `pip install '.[postgres]'` in a clone of Backstay."
-            ) from None
+            raise DefinitionError("Driving runs on PostgreSQL needs DBOS: pip install 'backstay[postgres]'.") from None
         from sqlalchemy import URL
 
         given = {key: value for key, value in self._address.parts.items() if key != "dbname"}
