@@ -1,5 +1,6 @@
 """Search with embeddings, local and remote, and with a reranker."""
 
+import importlib.util
 import json
 import sqlite3
 from contextlib import closing
@@ -20,6 +21,8 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 def folder():
     from huggingface_hub import hf_hub_download
 
+    if not importlib.util.find_spec("onnxruntime"):
+        missing("onnxruntime is not installed")
     try:
         return Path([hf_hub_download(MINILM, name) for name in ("onnx/model.onnx", "tokenizer.json")][1]).parent
     except OSError as problem:
@@ -44,6 +47,8 @@ def test_a_local_model_finds_by_meaning_what_was_added_without_it(runtime, store
 
 
 def test_a_model_that_cannot_load_is_an_error_for_the_host_and_leaves_a_run_its_words(runtime, tmp_path, caplog):
+    if not importlib.util.find_spec("onnxruntime"):
+        missing("onnxruntime is not installed")
     rt = runtime(search=Search(embeddings=tmp_path))
     rt.memory.add("Ann drinks oolong", scope=Scope(agent="parrot"))
     with pytest.raises(ModelError, match=r"tokenizer\.json"):

@@ -51,7 +51,8 @@ class LocalEmbedder:
             import onnxruntime  # type: ignore[import-untyped]
             import tokenizers
         except ImportError:
-            raise DefinitionError("A local model needs more packages: pip install 'backstay[embeddings]'.") from None
+            how = "pip install 'backstay[embeddings]' onnxruntime"  # which the newest Python may have no build of
+            raise DefinitionError(f"A local model needs more packages: {how}.") from None
 
         def file(name: str) -> str:
             if (folder := Path(self.name).expanduser()).is_dir():
