@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+from backstay import Runtime
+
 # A shell starts a background job with Ctrl-C ignored, and the programs that the tests interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -23,3 +25,23 @@ def _isolated(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def store(tmp_path):
     return tmp_path / "agents.db"
+
+
+@pytest.fixture
+def runtime(store):
+    """Opens one more runtime on the test's store, and closes it afterwards."""
+    opened = []
+
+    def open_another(*agents, **settings):
+        opened.append(Runtime(store, **{"agents": agents, **settings}))
+        opened[-1].open()
+        return opened[-1]
+
+    yield open_another
+    for each in opened:
+        each.close(grace=0)
+
+
+@pytest.fixture
+def rt(runtime):
+    return runtime()

@@ -20,7 +20,6 @@ from backstay import (
 )
 from backstay.sandbox import Sandbox, execute, file_tools, local
 from backstay.testing import ScriptedModel, call
-from tests.runtime.conftest import runtime  # noqa: F401
 from tests.runtime.stage import Hold, parrot, scripted
 from tests.undo.file_world import agent, edit, sh, tree, write
 
@@ -33,7 +32,7 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def opened(runtime, root):  # noqa: F811
+def opened(runtime, root):
     return lambda **settings: runtime(resources={Sandbox: lambda run: local(root)}, **settings)
 
 

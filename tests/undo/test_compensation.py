@@ -14,10 +14,7 @@ from backstay.integrations.mcp import McpServer
 from backstay.testing import call
 from tests.components import ROOT
 from tests.integrations.mcp_peers import UNRULY
-from tests.runtime.conftest import rt, runtime  # noqa: F401
 from tests.runtime.stage import parrot, scripted, until
-
-# ruff: noqa: F811
 
 
 def booking(cancel, seats=(1, 2, 3), **settings):

@@ -22,7 +22,6 @@ from backstay import (
 from backstay.loop.draft import load
 from backstay.runtime.access import find_thread
 from backstay.testing import ScriptedModel, call
-from tests.runtime.conftest import runtime  # noqa: F401
 from tests.runtime.stage import Hold, parrot
 from tests.undo.file_world import sh, write
 from tests.undo.test_actions import doing, heard, opened, root, rt, targets, texts  # noqa: F401

@@ -1,1 +1,0 @@
-from tests.runtime.conftest import rt, runtime  # noqa: F401

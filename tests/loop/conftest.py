@@ -1,3 +1,0 @@
-from tests.runtime.conftest import rt, runtime
-
-__all__ = ["rt", "runtime"]
