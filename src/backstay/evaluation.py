@@ -10,11 +10,11 @@ from backstay.core.agent import Agent
 from backstay.core.errors import InvalidInput, NotAllowed
 from backstay.learning.cases import Case, Cases, ToolCall, read_cases
 from backstay.learning.comparison import Comparison, Evaluation, Pair, Trial, contains, exact
-from backstay.runtime import evaluation
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.blocking import Runtime
 from backstay.runtime.engine import Engine
-from backstay.runtime.evaluation import Options
+from backstay.runtime.improving import evaluation
+from backstay.runtime.improving.evaluation import Options
 
 __all__ = [
     "Case",

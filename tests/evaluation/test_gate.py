@@ -18,8 +18,8 @@ from backstay.evaluation import Case, Pair, Trial, compare, evaluate
 from backstay.journal import clock
 from backstay.learning.comparison import judged
 from backstay.learning.sequential import MAX_PAIRS, evidence
-from backstay.runtime.evaluation import gate
-from backstay.runtime.evaluation_variants import with_skills
+from backstay.runtime.improving.evaluation import gate
+from backstay.runtime.improving.variants import with_skills
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, call
 from tests.components import shared

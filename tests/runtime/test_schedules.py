@@ -82,6 +82,16 @@ def test_a_caller_has_only_their_own_and_an_admin_the_tenants(runtime):
     assert rt.schedules.list() == []
 
 
+def test_a_schedule_never_goes_on_with_roles_that_its_caller_has_lost(runtime):
+    rt = runtime(agents=[AGENT])
+    rt.users.add("ann", roles=["admin"])
+    rt.as_caller(Caller("ann", ["admin"])).schedules.add("a", "Go", cron="@daily", id="hers")
+    rt.users.add("ann", roles=["member"])
+    with pytest.raises(NotAllowed, match="has lost"):
+        rt.as_caller(Caller("root", ["admin"])).schedules.resume("hers")
+    assert rt.as_caller(Caller("ann", ["member"])).schedules.resume("hers").caller.roles == ("member",)
+
+
 def test_bad_timing_is_refused_with_the_fix(rt):
     for given, message in [
         ({}, "either"),

@@ -20,8 +20,8 @@ from backstay.cli.stored import run_named
 from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.core.names import new_id
 from backstay.evaluation import Case, Comparison, Evaluation, Trial, compare, contains, evaluate, exact, read_cases
-from backstay.runtime.evaluation import Options
-from backstay.runtime.evaluation_variants import variant, with_skills
+from backstay.runtime.improving.evaluation import Options
+from backstay.runtime.improving.variants import variant, with_skills
 from backstay.runtime.inputs import MAX_TEXT, whole_number
 from backstay.skills import Skills
 

@@ -52,7 +52,7 @@ def check(
     folders: Annotated[list[Path] | None, Argument(help="By default the agents' own.", show_default=False)] = None,
 ) -> int:
     """Say which skills cannot be read, and which depart from the specification. Exits 1 if one cannot be read."""
-    from backstay.runtime.skills import folders_of
+    from backstay.runtime.improving.skills import folders_of
     from backstay.skills.finding import find
 
     given = [[each.parent if each.is_file() else each for each in folders]] if folders else None

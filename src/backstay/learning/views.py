@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
+from backstay.journal import clock
+
 Trigger: TypeAlias = Literal["new", "repair", "correction", "better"]
 Cause: TypeAlias = Trigger | Literal["found", "edited", "saved", "removed", "rollback"]
 Stage: TypeAlias = Literal["drafting", "testing", "adopting", "waiting", "accepted", "rejected", "skipped"]
@@ -12,7 +14,7 @@ Verdict: TypeAlias = Literal["accepted", "rejected", "unproven"]
 
 
 def now() -> datetime:
-    return datetime.now(UTC)
+    return datetime.fromtimestamp(clock.now(), UTC)
 
 
 @dataclass(frozen=True)

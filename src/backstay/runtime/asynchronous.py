@@ -64,9 +64,9 @@ if TYPE_CHECKING:
     from backstay.learning.views import Outcome
     from backstay.runtime.agents import AsyncAgents
     from backstay.runtime.catalog import Catalog
-    from backstay.runtime.learning import AsyncLessons
+    from backstay.runtime.improving.learning import AsyncLessons
+    from backstay.runtime.improving.skills import AsyncSkills
     from backstay.runtime.schedules import AsyncSchedules
-    from backstay.runtime.skills import AsyncSkills
 
 T = TypeVar("T", default=Any)
 Who: TypeAlias = Caller | str | None
@@ -166,14 +166,14 @@ class AsyncRuntime:
     @property
     def learning(self) -> "AsyncLessons":
         """Propose, review and roll back changes to skills."""
-        from backstay.runtime.learning import AsyncLessons
+        from backstay.runtime.improving.learning import AsyncLessons
 
         return AsyncLessons(self._opening, self._viewer)
 
     @property
     def skills(self) -> "AsyncSkills":
         """List skills, and write those that are kept in the store."""
-        from backstay.runtime.skills import AsyncSkills
+        from backstay.runtime.improving.skills import AsyncSkills
 
         return AsyncSkills(self._opening, self._viewer)
 
@@ -347,7 +347,7 @@ class AsyncRuntime:
         self, id: str | Run[Any], *, score: float | None = None, correction: str | None = None, by: Who = None
     ) -> "Outcome":
         """Say how a run went: a score from 0 to 1, what it should have done, or both."""
-        from backstay.runtime.learning import feedback
+        from backstay.runtime.improving.learning import feedback
 
         return await feedback(self._opening, self._viewer, _id(id), score, correction, self._filter(by))
 

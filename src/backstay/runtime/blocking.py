@@ -20,9 +20,9 @@ from backstay.runtime.users import Users
 
 if TYPE_CHECKING:
     from backstay.runtime.agents import Agents
-    from backstay.runtime.learning import Lessons
+    from backstay.runtime.improving.learning import Lessons
+    from backstay.runtime.improving.skills import SkillShelf
     from backstay.runtime.schedules import Schedules
-    from backstay.runtime.skills import SkillShelf
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -158,14 +158,14 @@ class Runtime:
     @property
     def learning(self) -> "Lessons":
         """Propose, review and roll back changes to skills."""
-        from backstay.runtime.learning import Lessons
+        from backstay.runtime.improving.learning import Lessons
 
         return Lessons(self._async.learning, self._background.call)
 
     @property
     def skills(self) -> "SkillShelf":
         """List skills, and write those that are kept in the store."""
-        from backstay.runtime.skills import SkillShelf
+        from backstay.runtime.improving.skills import SkillShelf
 
         return SkillShelf(self._async.skills, self._background.call)
 

@@ -153,8 +153,9 @@ def described(engine: Engine, model: Models | None) -> list[dict[str, Any]] | No
         return None
     engine.hub.endpoints.resolve(model)
     stored, catalog = describe(model), engine.hub.settings.catalog
-    if catalog and any("withheld" in each for each in stored):
-        stored[0] |= {"profile": name for name, each in catalog.models.items() if each is model}
+    profiles = [name for name, each in catalog.models.items() if each is model] if catalog else []
+    if profiles and any("withheld" in each for each in stored):
+        stored[0]["profile"] = profiles[0]
     return stored
 
 

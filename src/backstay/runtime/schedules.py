@@ -48,6 +48,7 @@ class Plan(Value, frozen=True):
     paused: bool = False
     last_run: str | None = None
     message: str = ""
+    outdated: bool = False  # its caller has lost roles since
 
 
 PLANS = Records("schedule", Plan)
@@ -147,8 +148,10 @@ class AsyncSchedules(Facet):
             plan = self._find(db, id)
             due = _next(plan, clock.now()) if plan.paused and plan.cron else plan.due
             who = self._viewer if self._viewer and self._viewer.is_same(plan.asked.caller) else plan.asked.caller
+            if plan.outdated and self._viewer and who is not self._viewer:
+                raise NotAllowed(f"It would run with roles that {who.id} has lost. Only they can resume it.")
             asked = msgspec.structs.replace(plan.asked, caller=who)  # with the roles that they have now
-            return _put(db, plan, asked=asked, paused=False, due=due, message="")
+            return _put(db, plan, asked=asked, paused=False, due=due, message="", outdated=False)
 
         return _view(await (await self._opening.engine()).store.write(write))
 
@@ -184,7 +187,7 @@ async def fire(engine: Engine) -> None:
 
 def pause_all(db: Connection, caller: Caller, why: str) -> None:
     for plan in PLANS.newest(db, caller.tenant or "", parent=caller.id):
-        _put(db, plan, paused=True, message=why)
+        _put(db, plan, paused=True, message=why, outdated=True)
 
 
 def _tick(change: Amendment, plan: Plan, now: float, notify: tuple[e.Notify, ...]) -> None:

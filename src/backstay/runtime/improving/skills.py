@@ -17,8 +17,8 @@ from backstay.learning.views import SkillInfo, Version
 from backstay.runtime import inputs
 from backstay.runtime.access import full_id, holds, require
 from backstay.runtime.engine import Engine
-from backstay.runtime.examining import sets_of
 from backstay.runtime.facets import Blocking, Facet, acting, blocking
+from backstay.runtime.improving.examining import sets_of
 from backstay.runtime.settings import Settings
 from backstay.skills import Skill, finding, format
 from backstay.skills.toolset import STORED

@@ -35,10 +35,10 @@ from backstay.runtime import changes, operations
 from backstay.runtime.access import find_run
 from backstay.runtime.changes import Submission
 from backstay.runtime.engine import Engine
-from backstay.runtime.evaluation import gate
-from backstay.runtime.evaluation_trial import tidy
-from backstay.runtime.evaluation_variants import with_skills
-from backstay.runtime.examining import agent_of, sets_of, skills_of
+from backstay.runtime.improving.evaluation import gate
+from backstay.runtime.improving.examining import agent_of, sets_of, skills_of
+from backstay.runtime.improving.trial import tidy
+from backstay.runtime.improving.variants import with_skills
 from backstay.runtime.views import Run
 from backstay.skills import Skill, Skills, finding
 

@@ -39,8 +39,8 @@ from backstay.runtime import changes, history, inputs, operations, undoing
 from backstay.runtime.access import find_run
 from backstay.runtime.changes import Amendment, Submission
 from backstay.runtime.engine import Engine
-from backstay.runtime.examining import skills_of
 from backstay.runtime.hub import Hub
+from backstay.runtime.improving.examining import skills_of
 from backstay.runtime.views import Run
 from backstay.runtime.wiring import Place
 from backstay.sandbox import Sandbox, file_tools, local, probe_bubblewrap

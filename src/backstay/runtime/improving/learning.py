@@ -27,12 +27,13 @@ from backstay.learning.proposals import WORK, Work
 from backstay.learning.settings import Learning
 from backstay.learning.views import Evidence, Outcome, Proposal, Report, Stage, Version
 from backstay.loop.invocation import describe
-from backstay.runtime import examining, inputs
+from backstay.runtime import inputs
 from backstay.runtime.access import find_run, full_id, require, require_own
 from backstay.runtime.engine import Engine, Opening
 from backstay.runtime.facets import Blocking, Facet, acting, blocking
-from backstay.runtime.proposing import Round
-from backstay.runtime.skills import Who, home_of
+from backstay.runtime.improving import examining
+from backstay.runtime.improving.proposing import Round
+from backstay.runtime.improving.skills import Who, home_of
 from backstay.runtime.views import Run, root_of
 
 MAX_CORRECTION = 4000

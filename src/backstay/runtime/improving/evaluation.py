@@ -45,7 +45,7 @@ from backstay.learning.sequential import FEWEST_CASES, MAX_PAIRS, evidence
 from backstay.loop.invocation import describe
 from backstay.runtime import inputs, usage
 from backstay.runtime.engine import Engine
-from backstay.runtime.evaluation_trial import Attempt, Start, scratch, start_of, tidy
+from backstay.runtime.improving.trial import Attempt, Start, scratch, start_of, tidy
 from backstay.runtime.views import Run
 from backstay.sandbox import Sandbox
 from backstay.skills.toolset import require
