@@ -14,7 +14,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - name: Check that the test data is named
         if: vars.TEST_DATA_REPOSITORY == ''
