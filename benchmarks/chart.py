@@ -29,7 +29,7 @@ def svg(results):
                 top, length = TOP + ROW * row, round(BAR * value / max(values))
                 colour = "#1f6feb" if name.startswith("backstay") else "#9aa4b1"
                 parts.append(f'<rect x="{left}" y="{top}" width="{length}" height="17" rx="2" fill="{colour}"/>')
-                parts.append(f'<text x="{left + length + 6}" y="{top + 13}">{value:#.3g}</text>')
+                parts.append(f'<text x="{left + length + 6}" y="{top + 13}">{value:.3g}</text>')
     parts.append(f'<text x="12" y="{height - 10}" fill="#59636e">Shorter is better.</text>')
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif"'
     back = '<rect width="100%" height="100%" rx="6" fill="#fff"/>'
