@@ -101,15 +101,20 @@ class Tour:
 
     def recall(self):
         thread = self.quiet_thread()
-        keys = thread and re.findall(r"(k\d{8}z) holds", " ".join(each.text for each in self.rt.messages(thread)))
+        said = " ".join(each.text for each in self.rt.messages(thread)) if thread else ""
+        # One that was asked for before has newer matches, which come first and may fill the page.
+        keys = [each for each in re.findall(r"(k\d{8}z) holds", said) if f"Recall {each}" not in said]
         if not keys:
             return False
         self.rt.compact(thread)
+        before = len(self.rt.messages(thread))
         run = self.submit(thread, f"Recall {keys[0]}")
         self.settle(thread)
-        if (run := self.rt.get(run)).status == "completed":
-            require(6, keys[0][::-1] in run.output, f"{keys[0]} cannot be recalled in {thread}")
-        return run.status == "completed"
+        # The call's own result counts, not the answer: the model may be cut off, or be shown only a preview.
+        found = [each.text for each in self.rt.messages(thread)[before:] if getattr(each, "tool", "") == "recall"]
+        found = found if self.rt.get(run).status == "completed" else []
+        require(6, not found or keys[0][::-1] in found[0], f"{keys[0]} cannot be recalled in {thread}: {found}")
+        return found
 
     def undo(self):
         """Its files go, a person's stay, and a conflict changes nothing."""
