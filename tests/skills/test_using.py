@@ -1,10 +1,14 @@
+import os
+import time
+
 import pytest
 
 from backstay import Agent, Compaction, InvalidInput, Rule, Rules, Runtime, tool
 from backstay.cli import builtin
 from backstay.sandbox import Sandbox, execute, file_tools, local
-from backstay.skills import Skills
+from backstay.skills import Skills, finding
 from backstay.skills.allowed import covers
+from backstay.skills.format import parse
 from backstay.testing import ScriptedModel, call
 
 
@@ -175,3 +179,37 @@ def test_the_built_in_agent_finds_the_usual_folders(tmp_path, monkeypatch):
     write(tmp_path / "elsewhere" / "skills", "planted")
     (inner / ".claude").symlink_to(tmp_path / "elsewhere")
     assert [each.name for each in builtin.skills(inner).list()] == ["mine", "near", "top"]
+
+
+@pytest.mark.parametrize("aged", [False, True], ids=["just written", "long untouched"])
+def test_every_kind_of_change_to_the_folders_is_seen_at_once(folder, tmp_path, monkeypatch, aged):
+    (current := tmp_path / "current").symlink_to(folder)
+    (folder / "later").symlink_to(folder / ".shelf" / "later")
+    (folder / ".shelf").mkdir()
+    (folder / "group").mkdir()
+    skills, reads = Skills(current, tmp_path / "missing"), []
+    monkeypatch.setattr(finding, "parse", lambda *given: reads.append(given) or parse(*given))
+
+    def seen():
+        found = {each.name: each.body for each in skills.list()}
+        for _ in range(3000) if aged else ():  # until a look reads no file
+            reads.clear()
+            if skills.list() and not reads:
+                return found
+            time.sleep(0.02)
+        assert not aged
+        return found
+
+    assert seen() == {"tidy": "Do it slowly."}
+    before = (file := folder / "tidy" / "SKILL.md").stat()
+    write(folder, "tidy", body="Do it SLOWLY.")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert seen() == {"tidy": "Do it SLOWLY."}
+    for place, name in ((folder / "group", "nested"), (folder / ".shelf", "later"), (tmp_path / "missing", "new")):
+        write(place, name)
+        assert name in seen()
+    file.unlink()
+    assert sorted(seen()) == ["later", "nested", "new"]
+    current.unlink()
+    current.symlink_to(write(tmp_path, "other"))
+    assert sorted(seen()) == ["new", "other"]

@@ -25,11 +25,19 @@ Scorer: TypeAlias = Callable[..., Any]
 SCORER_SECONDS = 600
 
 
-def check_scorer(scorer: Any) -> list[str]:
-    """What it takes beside the run."""
+def check_scorer(scorer: Any) -> tuple[str, ...]:
+    """What it takes beside the run. That is asked for every run, so the answer is kept, if the scorer can be a key."""
+    try:
+        return _wants(scorer)
+    except TypeError:
+        return _wants.__wrapped__(scorer)
+
+
+@functools.lru_cache(64)
+def _wants(scorer: Any) -> tuple[str, ...]:
     try:
         signature = inspect.signature(scorer)
-        wanted = [name for name in list(signature.parameters)[1:] if name in ("files", "expected", "calls")]
+        wanted = tuple(name for name in list(signature.parameters)[1:] if name in ("files", "expected", "calls"))
         signature.bind(None, **dict.fromkeys(wanted))
     except (TypeError, ValueError):
         raise DefinitionError(

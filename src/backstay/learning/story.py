@@ -1,5 +1,6 @@
 """A run as learning reads it: what people said, and what was called, with its subagents' calls in their place."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -20,10 +21,20 @@ _EXIT = re.compile(r"\[exit code -?[1-9]\d*\]\Z")
 
 @dataclass(frozen=True)
 class Step:
+    """Redacting is slow, and most runs are never shown to anyone, so a text is redacted when it is first read."""
+
     tool: str
-    arguments: str
     outcome: Outcome
-    result: str
+    _arguments: str = field(repr=False)
+    _result: str = field(repr=False)
+
+    @functools.cached_property
+    def arguments(self) -> str:
+        return excerpt(self._arguments, _RESULT)
+
+    @functools.cached_property
+    def result(self) -> str:
+        return excerpt(self._result, _RESULT)
 
 
 @dataclass
@@ -33,17 +44,25 @@ class Story:
     said: list[str] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     overruled: list[str] = field(default_factory=list)
-    lines: list[str] = field(default_factory=list)
     skills: dict[str, str] = field(default_factory=dict)
     ended: e.Ended | None = None
+    _told: list[Step | tuple[str, str]] = field(default_factory=list, repr=False)
 
     @property
     def text(self) -> str:
-        return clip("\n".join(self.lines), MAX_STORY)
+        """Later lines are indented, so that no output can pass for a person's words."""
+        return clip("\n".join(f"{who}: " + "\n    ".join(text.splitlines()) for who, text in self._lines()), MAX_STORY)
+
+    def _lines(self) -> Iterator[tuple[str, str]]:
+        for each in self._told:
+            if isinstance(each, Step):
+                yield "Call", f"{each.tool}({each.arguments})"
+                yield f"Result ({each.outcome})", each.result
+            else:
+                yield each[0], excerpt(each[1], _MESSAGE)
 
     def _tell(self, who: str, text: str) -> None:
-        """Later lines are indented, so that no output can pass for a person's words."""
-        self.lines.append(f"{who}: " + "\n    ".join(text.splitlines()))
+        self._told.append((who, text))
 
 
 def entries_of(db: Connection, run: RunRecord) -> Iterator[e.Entry]:
@@ -61,12 +80,12 @@ def story_of(db: Connection, run: RunRecord, story: Story | None = None) -> Stor
                 sent.append(text_of(body.parts[:1]))
             case e.Heard() if not run.parent:
                 own = sent.pop(0)
-                story.said.append(excerpt(own if body.text is None else body.text, _MESSAGE))
-                story._tell("User", story.said[-1])
+                story.said.append(excerpt(said := own if body.text is None else body.text, _MESSAGE))
+                story._tell("User", said)
             case e.Replied():
                 arguments |= {call.id: call.arguments for call in body.message.calls}
                 if body.message.text.strip():
-                    story._tell(f"Agent {run.agent}", excerpt(body.message.text, _MESSAGE))
+                    story._tell(f"Agent {run.agent}", body.message.text)
             case e.Asked():
                 asked[body.approval] = body
             case e.Decided() if body.by and (question := asked.get(body.approval)):
@@ -76,15 +95,13 @@ def story_of(db: Connection, run: RunRecord, story: Story | None = None) -> Stor
             case e.CallEnded():
                 if child := runs.find(db, children.pop(body.call, None) or ""):
                     story_of(db, child, story)
-                result = excerpt(text_of(body.parts), _RESULT)
-                outcome = "failed" if body.outcome == "ok" and _EXIT.search(result) else body.outcome
-                step = Step(body.tool, excerpt(arguments.get(body.call, ""), _RESULT), outcome, result)
-                story.steps.append(step)
-                story._tell("Call", f"{step.tool}({step.arguments})")
-                story._tell(f"Result ({outcome})", result)
+                result = text_of(body.parts)
+                outcome = "failed" if body.outcome == "ok" and _EXIT.search(result[-40:]) else body.outcome
+                story.steps.append(step := Step(body.tool, outcome, arguments.get(body.call, ""), result))
+                story._told.append(step)
             case e.Ended() if not run.parent:
                 story.ended = body
-                story._tell(f"Ended ({body.status})", excerpt(body.message, _RESULT))
+                story._tell(f"Ended ({body.status})", body.message)
     return story
 
 
@@ -95,4 +112,4 @@ def _decided(story: Story, asked: e.Asked, decided: e.Decided) -> None:
     elif decided.arguments and asked.shown(decided.arguments) != asked.shown():
         story.overruled.append(f"A person changed the arguments of {call} to {excerpt(decided.arguments, _RESULT)}.")
     elif decided.verdict == "answered":
-        story._tell("User's answer", excerpt(json.dumps(decided.answer, ensure_ascii=False), _MESSAGE))
+        story._tell("User's answer", json.dumps(decided.answer, ensure_ascii=False))

@@ -152,10 +152,9 @@ class AsyncAgents(Facet):
         raise NotFound(f"There is no agent {name!r:.80}.{nearest(name, settings.agents)} agents.list() shows them.")
 
     async def _of_host(self, agent: Agent, tenant: str) -> AgentInfo:
-        from backstay.skills import Skills
+        from backstay.skills.toolset import sets_of
 
-        store = (await self._opening.engine()).store
-        sets = [each for each in agent._toolsets if isinstance(each, Skills)]
+        store, sets = (await self._opening.engine()).store, sets_of(agent)
         skills = tuple(sorted(await sets[0]._all(store, tenant))) if sets else ()
         return AgentInfo(
             agent.name, agent.description, False, 0, "", "", tuple(agent._tools), skills, agent.approval, agent.budget

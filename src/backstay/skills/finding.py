@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,8 @@ MAX_SKILLS = 1000
 MAX_FILE = 16 * 2**20
 _MAX_DEPTH = 4
 _MAX_FOLDERS = 5000
+_SCANS_KEPT = 32
+_TICK, _COARSE_TICK = 10**8, 3 * 10**9
 _SKIPPED = ("node_modules", "__pycache__")
 
 
@@ -23,52 +26,93 @@ class Problem(NamedTuple):
 
 def find(folders: Sequence[Path]) -> tuple[dict[str, Skill], list[Problem]]:
     """By name. Of two skills with one name, the one in the earlier folder counts."""
-    skills, problems, roots = dict[str, Skill](), list[Problem](), [each.resolve() for each in folders]
-    for path in dict.fromkeys(path for root in roots for path in _skill_files(root, roots, problems)):
-        try:
-            if len(skills) == MAX_SKILLS:
-                problems.append(Problem(path, f"Only {MAX_SKILLS:,} skills are read. Split them among agents."))
+    last = _last_scan(tuple(folders))
+    if not (last and (scan := last[0]).is_current()):
+        last[:] = [scan := _Scan(folders)]
+    return dict(scan.skills), list(scan.problems)
+
+
+@functools.lru_cache(_SCANS_KEPT)
+def _last_scan(_: tuple[Path, ...]) -> "list[_Scan]":
+    return []
+
+
+class _Scan:
+    """It holds for as long as every folder, link and file that it looked at has the same stamp."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.skills, self.problems = dict[str, Skill](), list[Problem]()
+        self._stamps, self._began, self._is_sure = dict[str, object](), time.time_ns(), True
+        self._roots = [Path(os.path.realpath(self._watch(each))) for each in folders]
+        for path in dict.fromkeys(path for root in self._roots for path in self._skill_files(root)):
+            if len(self.skills) == MAX_SKILLS:
+                self._report(path, f"Only {MAX_SKILLS:,} skills are read. Split them among agents.")
                 break
-            if not path.is_file() or not path.resolve().is_relative_to(path.parent):
-                raise InvalidInput("It is no file of its folder. Put the file itself there.")
-            stat = path.stat()
-            skill = _read(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-            if (first := skills.setdefault(skill.name, skill)) is not skill:
-                raise InvalidInput(f"{first.path} already has the name {skill.name!r}. Rename one.")
-        except (InvalidInput, OSError) as error:
-            problems.append(Problem(path, getattr(error, "strerror", None) or str(error)))
-    return skills, problems
+            try:
+                self._read(self._watch(path))
+            except InvalidInput as error:
+                self._report(path, str(error))
+            except OSError as error:
+                self._report(path, error.strerror or str(error))
+                self._is_sure = False  # the cause may pass, and change no stamp
 
+    def is_current(self) -> bool:
+        return self._is_sure and all(_stamp(path) == stamp for path, stamp in self._stamps.items())
 
-@functools.lru_cache(2 * MAX_SKILLS)
-def _read(path: Path, _: object) -> Skill:
-    with path.open("rb") as file:
-        return parse(file.read(MAX_SKILL + 1), path.parent.name, path)
+    def _watch(self, path: Path) -> Path:
+        stamp = _stamp(path)
+        self._stamps.setdefault(str(path), stamp)
+        # Two changes within one tick of the file system's clock leave one stamp. Some disks count whole seconds.
+        if stamp and self._began - stamp[0] < (_TICK if stamp[0] % 10**9 else _COARSE_TICK):
+            self._is_sure = False
+        return path
 
+    def _report(self, path: Path, reason: str) -> None:
+        self.problems.append(Problem(path, reason))
 
-def _skill_files(root: Path, roots: Sequence[Path], problems: list[Problem]) -> Iterator[Path]:
-    pending, seen = [(root, 0)], {root}
-    for folder, depth in pending:
-        try:
-            entries = sorted(os.scandir(folder), key=lambda each: each.name)
-        except OSError as error:
-            problems.append(Problem(folder, f"{error.strerror}. Give a folder that holds skills."))
-            continue
-        if own := next((each for each in entries if each.name.lower() == "skill.md"), None):
-            yield Path(own.path)
-            continue
-        for each in entries if depth < _MAX_DEPTH else ():
-            if each.name.startswith(".") or each.name in _SKIPPED or not os.path.isdir(each):
+    def _read(self, path: Path) -> None:
+        if not path.is_file() or not path.resolve().is_relative_to(path.parent):
+            raise InvalidInput("It is no file of its folder. Put the file itself there.")
+        with path.open("rb") as file:
+            skill = parse(file.read(MAX_SKILL + 1), path.parent.name, path)
+        if (first := self.skills.setdefault(skill.name, skill)) is not skill:
+            raise InvalidInput(f"{first.path} already has the name {skill.name!r}. Rename one.")
+
+    def _skill_files(self, root: Path) -> Iterator[Path]:
+        pending, seen = [(root, 0)], {root}
+        for folder, depth in pending:
+            try:
+                entries = sorted(os.scandir(self._watch(folder)), key=lambda each: each.name)
+            except OSError as error:
+                self._report(folder, f"{error.strerror}. Give a folder that holds skills.")
+                self._is_sure &= isinstance(error, FileNotFoundError)
                 continue
-            below = Path(os.path.realpath(each))
-            if not any(below.is_relative_to(other) for other in roots):
-                problems.append(Problem(Path(each.path), f"It links to {below}. To use that folder, give it too."))
-            elif len(seen) == _MAX_FOLDERS:
-                problems.append(Problem(root, f"It has over {_MAX_FOLDERS:,} folders. Give the skills' own folder."))
-                return
-            elif below not in seen:
-                seen.add(below)
-                pending.append((below, depth + 1))
+            if own := next((each for each in entries if each.name.lower() == "skill.md"), None):
+                yield Path(own.path)
+                continue
+            for each in entries if depth < _MAX_DEPTH else ():
+                if each.name.startswith(".") or each.name in _SKIPPED:
+                    continue
+                if not os.path.isdir(self._watch(Path(each.path)) if each.is_symlink() else each):
+                    continue
+                below = Path(os.path.realpath(each))
+                if not any(below.is_relative_to(other) for other in self._roots):
+                    self._report(Path(each.path), f"It links to {below}. To use that folder, give it too.")
+                elif len(seen) == _MAX_FOLDERS:
+                    self._report(root, f"It has over {_MAX_FOLDERS:,} folders. Give the skills' own folder.")
+                    return
+                elif below not in seen:
+                    seen.add(below)
+                    pending.append((below, depth + 1))
+
+
+def _stamp(path: str | Path) -> tuple[int, ...] | None:
+    """It starts with the time of the last change. On Windows that is `st_mtime`."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return max(found.st_ctime_ns, found.st_mtime_ns), found.st_ctime_ns, found.st_mtime_ns, found.st_ino, found.st_size
 
 
 def files_of(skill: Skill) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """`SKILL.md`: read as people really write it, and written to the letter of the specification. No I/O."""
 
+import functools
 import hashlib
 import json
 import re
@@ -164,6 +165,7 @@ def _fields(text: str, warnings: list[str]) -> dict[str, Any]:
     return {key if plain[key] in found else plain[key]: value for key, value in found.items()}
 
 
+@functools.lru_cache(2000)  # it is slow, and stored skills are parsed for each run
 def _yaml(text: str) -> dict[str, Any] | None:
     import yaml
 

@@ -49,7 +49,7 @@ STORED = Records("skill", Stored)
 
 
 class Skills(Toolset):
-    """The skills in these folders, read anew for each run.
+    """The skills in these folders, as they are when a run starts or loads one.
 
     Args:
         folders: Each is a skill, or holds skills. Of two with one name, the earlier folder's counts.
@@ -104,13 +104,14 @@ class Skills(Toolset):
         chosen = {name: skill for name, skill in found.items() if self._only is None or name in self._only}
         return {name: skill for name, skill in {**chosen, **self._changes}.items() if skill}
 
-    async def _all(self, store: Store, tenant: str | None) -> dict[str, Skill]:
-        limit = finding.MAX_SKILLS
-        kept = await store.read(lambda db: STORED.newest(db, tenant or "", limit=limit)) if self.stored else []
+    async def _all(self, store: Store | None, tenant: str | None) -> dict[str, Skill]:
+        kept = []
+        if store and self.stored:
+            kept = await store.read(lambda db: STORED.newest(db, tenant or "", limit=finding.MAX_SKILLS))
         return await asyncio.to_thread(self._in_folders, (parse(each.content, each.name) for each in kept))
 
     async def _open(self, stretch: Stretch) -> Kit:
-        skills = await self._all(await stretch.provide(Store), stretch.run.caller.tenant)
+        skills = await self._all(await stretch.provide(Store) if self.stored else None, stretch.run.caller.tenant)
         kit, chosen = _Narrowing(stretch.run.id), skills.get(stretch.skill or "")
         if stretch.skill and not chosen:
             raise InvalidInput(f"The run was started with the skill {stretch.skill!r}, which is gone.")
@@ -182,10 +183,14 @@ def reloaded(result: str, skills: Mapping[str, Skill]) -> str:
     return _shown(skill) if skill else result
 
 
+def sets_of(*agents: Agent) -> list[Skills]:
+    """Their own. For an agent's subagents' too, give its `_family()`."""
+    return [each for agent in agents for each in agent._toolsets if isinstance(each, Skills)]
+
+
 async def require(agent: Agent, name: object, tenant: str | None, store: Store) -> None:
     """Refuse `run(skill=)` before the run is accepted."""
-    sets = [each for each in agent._toolsets if isinstance(each, Skills)]
-    if not sets:
+    if not (sets := sets_of(agent)):
         raise InvalidInput(f"Agent {agent.name!r} has no skills. Add Skills('folder') to its tools.")
     if not isinstance(name, str) or name not in (skills := await sets[0]._all(store, tenant)):
         hint = nearest(name, skills) if isinstance(name, str) else ""

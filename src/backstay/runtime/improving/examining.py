@@ -22,7 +22,9 @@ from backstay.learning.story import entries_of
 from backstay.learning.versions import Home
 from backstay.loop.invocation import describe
 from backstay.runtime.engine import Engine
-from backstay.skills import Skill, Skills
+from backstay.runtime.views import Run
+from backstay.skills import Skill
+from backstay.skills.toolset import sets_of
 from backstay.undo.files.nodes import unescaped
 
 _BATCH = 1000
@@ -32,12 +34,8 @@ def agent_of(engine: Engine, db: Connection, name: str, definition: str | None) 
     return engine.dispatcher.agent_of("", e.Submitted(name, definition=definition), db)
 
 
-def sets_of(agent: Agent) -> list[Skills]:
-    return [each for member in agent._family() for each in member._toolsets if isinstance(each, Skills)]
-
-
 async def skills_of(engine: Engine, agent: Agent, tenant: str) -> dict[str, Skill]:
-    found = [await each._all(engine.store, tenant) for each in reversed(sets_of(agent))]
+    found = [await each._all(engine.store, tenant) for each in reversed(sets_of(*agent._family()))]
     return {name: skill for each in found for name, skill in each.items()}
 
 
@@ -71,16 +69,17 @@ class Turn(asyncio.Lock):
 async def _examine(engine: Engine, note: Note, agent: Agent) -> None:
     store, scorer = engine.store, agent.scorer if note.unscored else None
 
-    def claim(db: Connection) -> RunRecord | None:
-        if NOTES.get(db, note.tenant, note.run) != note:
+    def claim(db: Connection) -> tuple[RunRecord, Run] | None:
+        if NOTES.get(db, note.tenant, note.run) != note or not (record := runs.find(db, note.run)):
             return None
         outcomes.keep(db, replace(note, examiner=store.owner))
-        return runs.find(db, note.run)
+        return record, engine.view(db, record)
 
-    record = await store.write(claim, durable=False) if scorer else None
-    if scorer and not record:
-        return
-    score = await _score(engine, scorer, record) if scorer and record else None
+    record = score = None
+    if scorer:
+        if not (claimed := await store.write(claim, durable=False)):
+            return
+        record, score = claimed[0], await _score(engine, scorer, *claimed)
 
     def write(db: Connection) -> None:
         now, run = NOTES.get(db, note.tenant, note.run), runs.find(db, note.run)
@@ -92,20 +91,20 @@ async def _examine(engine: Engine, note: Note, agent: Agent) -> None:
             now = replace(now, unscored=False, score=now.score if now.rated else earned)
         if engine.hub.settings.learning and not now.unscored:
             now = replace(now, pending=False)
-            if sets_of(agent):
+            if sets_of(*agent._family()):
                 evidence.examine(db, run, now, story)
         outcomes.keep(db, now)
 
     await store.write(write, durable=False)
 
 
-async def _score(engine: Engine, scorer: comparison.Scorer, record: RunRecord) -> float | None:
+async def _score(engine: Engine, scorer: comparison.Scorer, record: RunRecord, run: Run) -> float | None:
     """As in the gate, a run that did not complete is not shown to the scorer."""
     if record.status != "completed":
         return None
-    run, calls, files = await engine.store.read(
-        lambda db: (engine.view(db, record), calls_of(db, record.id), _folder(db, record))
-    )
+    wanted, read = comparison.check_scorer(scorer), engine.store.read
+    calls = await read(lambda db: calls_of(db, record.id)) if "calls" in wanted else ()
+    files = await read(lambda db: _folder(db, record)) if "files" in wanted else None
     try:
         return await comparison.score(scorer, run, files=files, calls=calls)
     except Exception as error:
@@ -133,7 +132,7 @@ async def scan(engine: Engine, tenant: str | None) -> None:
 
 async def _scan(engine: Engine, name: str, tenant: str, notes: list[Note], repeats: int) -> None:
     agent = await engine.store.read(lambda db: agent_of(engine, db, name, notes[0].definition))
-    if agent is None or not sets_of(agent):
+    if agent is None or not sets_of(*agent._family()):
         return
     found = await asyncio.to_thread(lambda: list(evidence.scanned(notes, repeats)))
     used, skills = {each for note in notes for each in note.skills}, await skills_of(engine, agent, tenant)

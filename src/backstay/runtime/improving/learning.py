@@ -35,6 +35,7 @@ from backstay.runtime.improving import examining
 from backstay.runtime.improving.proposing import Round
 from backstay.runtime.improving.skills import Who, home_of
 from backstay.runtime.views import Run, root_of
+from backstay.skills.toolset import sets_of
 
 MAX_CORRECTION = 4000
 MAX_CORRECTIONS = 20
@@ -219,7 +220,7 @@ class AsyncLessons(Facet):
         records = await engine.store.read(lambda db: [_ended(db, id, self._viewer) for id in ids])
         if len({(each.agent, each.caller.tenant) for each in records}) > 1:
             raise InvalidInput("Those runs are of several agents or tenants. Name the runs of one.")
-        able = {key: each for key, each in engine.dispatcher.agents.items() if examining.sets_of(each)}
+        able = {key: each for key, each in engine.dispatcher.agents.items() if sets_of(*each._family())}
         if records:
             first = outcomes.blank(records[0])
         elif name in able or (name is None and len(able) == 1):

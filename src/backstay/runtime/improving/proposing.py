@@ -36,11 +36,12 @@ from backstay.runtime.access import find_run
 from backstay.runtime.changes import Submission
 from backstay.runtime.engine import Engine
 from backstay.runtime.improving.evaluation import gate
-from backstay.runtime.improving.examining import agent_of, sets_of, skills_of
+from backstay.runtime.improving.examining import agent_of, skills_of
 from backstay.runtime.improving.trial import tidy
 from backstay.runtime.improving.variants import with_skills
 from backstay.runtime.views import Run
-from backstay.skills import Skill, Skills, finding
+from backstay.skills import Skill, finding
+from backstay.skills.toolset import sets_of
 
 GROUP = "learning"
 # What the proposer reads is kept from the gate, so it does not get all that there is.
@@ -256,10 +257,10 @@ class Round:
         assert work.new
         name, own = work.home.name, self._cases
         old, new = work.home.parse(work.old) if work.old else None, work.home.parse(work.new)
-        holders = [each for each in sets_of(agent) if name in await each._all(self._store, work.home.tenant)]
+        holders = [each for each in sets_of(*agent._family()) if name in await each._all(self._store, work.home.tenant)]
 
         def having(skill: Skill | None) -> Agent:
-            chosen = holders or [each for each in agent._toolsets if isinstance(each, Skills)][:1]
+            chosen = holders or sets_of(agent)[:1]
             return with_skills(agent, lambda each: each._with(name, skill) if each in chosen else each)
 
         both = itertools.zip_longest([Case(run=id) for id in work.cases], [x for x in own if x.id in work.own_cases])
@@ -291,7 +292,7 @@ def _set_aside(db: Connection, pieces: Sequence[Piece], why: str) -> None:
 
 def _new_home(agent: Agent, tenant: str) -> Home | None:
     """A tenant's new skill stays with the tenant if it can."""
-    for skills in (each for each in agent._toolsets if isinstance(each, Skills) and each._only is None):
+    for skills in (each for each in sets_of(agent) if each._only is None):
         folder = next((each for each in skills.folders if not _is_a_skill(each)), None)
         if skills.stored and (tenant or not folder):
             return Home("", tenant)

@@ -18,10 +18,9 @@ from backstay.runtime import inputs
 from backstay.runtime.access import full_id, holds, require
 from backstay.runtime.engine import Engine
 from backstay.runtime.facets import Blocking, Facet, acting, blocking
-from backstay.runtime.improving.examining import sets_of
 from backstay.runtime.settings import Settings
 from backstay.skills import Skill, finding, format
-from backstay.skills.toolset import STORED
+from backstay.skills.toolset import STORED, sets_of
 
 Who: TypeAlias = Caller | str | None
 
@@ -108,7 +107,7 @@ async def home_of(engine: Engine, name: str, tenant: str, *, writer: Caller | No
 
 
 def folders_of(settings: Settings, agents: Iterable[Agent]) -> list[tuple[Path, ...]]:
-    sets = [each for agent in agents for each in sets_of(agent)]
+    sets = sets_of(*(member for agent in agents for member in agent._family()))
     sets += [settings.catalog.skills] if settings.catalog and settings.catalog.skills else []
     return list(dict.fromkeys(each.folders for each in sets))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from backstay.core.agent import Agent
 from backstay.skills import Skills
+from backstay.skills.toolset import sets_of
 
 
 def variant(agent: Agent, **changes: Any) -> Agent:
@@ -29,8 +30,7 @@ def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any
             item._agent = with_skills(item._agent, change)
         return item
 
-    has_some = any(isinstance(each, Skills) for each in agent._toolsets)
-    return variant(agent, tools=[*map(changed, _given(agent)), () if has_some else otherwise])
+    return variant(agent, tools=[*map(changed, _given(agent)), () if sets_of(agent) else otherwise])
 
 
 def _given(agent: Agent) -> list[Any]:
