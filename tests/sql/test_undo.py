@@ -322,3 +322,19 @@ def test_partitions_and_a_set_null_of_some_columns(empty):
         assert empty.results(run) == [f"Updated staff/1,3. Deleted {name}/1,2."]
         empty.rt.undo(run.id)
         assert empty.dump("teams", "staff") == before
+
+
+def test_an_undo_builds_no_more_queries_and_reads_no_more_receipts_for_more_rows(shop):
+    shop.sql("INSERT INTO orders (tenant) VALUES " + ", ".join(["('few')"] * 2 + ["('many')"] * 20))
+    db, sent = Database(shop.engine, [Table("orders", write=True, where={"status": "new"})]), []
+    sa.event.listen(shop.engine, "before_execute", lambda connection, statement, *_: sent.append(statement))
+
+    def work(tenant):
+        run = shop.run(db, update("orders", {"tenant": tenant}, 20, note="new"))
+        sent.clear()
+        rows = len(shop.rt.undo(run.id).reverted)
+        queries = {id(each) for each in sent if "orders" in str(each)}
+        return rows, len(queries), sum("backstay_receipts" in str(each) for each in sent)
+
+    few = work("few")
+    assert few[0] == 2 and work("many") == (20, *few[1:])

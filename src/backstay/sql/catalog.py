@@ -77,11 +77,11 @@ class Layout:
     def same(self, row: Row) -> tuple[Place, str]:
         return self.place, json.dumps(self.key_of(row))
 
-    def source(self, alias: str = "t") -> Any:
+    def source(self) -> Any:
         """Its columns have no types, so nothing is converted on the way."""
         columns: list[Any] = [sa.column(sa.quoted_name(name, True)) for name in self.columns]
         schema, name = (sa.quoted_name(part, True) for part in self.place)
-        return sa.table(name, *columns, schema=schema).alias(alias)
+        return sa.table(name, *columns, schema=schema).alias("t")
 
 
 def quoted(*parts: str) -> str:

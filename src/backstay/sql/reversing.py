@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from backstay.sql.values import Row, restored
 from backstay.undo.reverser import Obstacle, Origin, Reversal, Wanted
 
 Answer = Reversal | Obstacle
+Accesses = dict[tuple[str, str], Access]  # by action and table, for one transaction
 _FAILURES = (sa.exc.StatementError, DefinitionError, ToolError)
 
 
@@ -83,51 +85,56 @@ def _pruned_until(engine: sa.Engine, timeout: float, change: Change) -> int:
 
 def _plan(engine: sa.Engine, timeout: float, wanted: list[Wanted], diffs: bool) -> list[Answer]:
     answers: list[Answer] = []
-    seen: list[Any] = []
+    seen: set[str] = set()
+    attempts: dict[str, str] = {}
+    accesses: Accesses = {}
     try:
         pruned = _pruned_until(engine, timeout, wanted[0].change)
         with session(engine, timeout, writes=True) as opened:
             opened.check_deferred()
             for each in wanted:
                 proof = each.change.where.get("receipt")
-                committed = not proof or receipts.claim(opened, proof["id"])[0].attempt == proof["attempt"]
-                unknown = not committed and proof["at"] <= pruned
+                if proof and proof["id"] not in attempts:  # once, as a receipt holds all the rows of its write
+                    attempts[proof["id"]] = receipts.claim(opened, proof["id"])[0].attempt
+                committed = not proof or attempts[proof["id"]] == proof["attempt"]
+                unknown, step = not committed and proof["at"] <= pruned, json.dumps(proof, sort_keys=True)
                 if unknown and not each.forced:
                     answers.append(Obstacle("Its receipt was pruned, so nothing shows that the write happened."))
-                elif not (committed or unknown) or (proof and proof in seen):  # a repeat saves the same changes
+                elif not (committed or unknown) or (proof and step in seen):  # a repeat saves the same changes
                     answers.append(Reversal(None))
                 else:
-                    seen.append(proof)
-                    answers.append(_try(opened, each, diffs))
+                    seen.add(step)
+                    answers.append(_try(opened, accesses, each, diffs))
     except _FAILURES as error:
         return [_obstacle(error)] * len(wanted)
     return answers
 
 
-def _try(opened: Session, wanted: Wanted, diffs: bool) -> Answer:
+def _try(opened: Session, accesses: Accesses, wanted: Wanted, diffs: bool) -> Answer:
     change = wanted.change
     try:
         with opened.connection.begin_nested():
-            access, row = _look(opened, wanted.origin, change)
+            access, row = _look(opened, accesses, wanted.origin, change)
             back = _way_back(access, row, change, wanted.forced)
             if not isinstance(back, Change):
                 return back
             if obstacle := _blocked(opened, access, row, back, wanted.forced):
                 return obstacle
-            return Reversal(back, access.diff(change.target, row, _make(opened, access, back)) * diffs)
+            made = _make(opened, access, back)
+            return Reversal(back, access.diff(change.target, row, made) if diffs else "")
     except _FAILURES as error:
         return _obstacle(error)
 
 
 def _apply(engine: sa.Engine, timeout: float, key: str, origin: Origin, changes: Sequence[Change]) -> Obstacle | None:
-    committing = False
+    committing, accesses = False, Accesses()
     try:
         _pruned_until(engine, timeout, changes[0])
         with session(engine, timeout, writes=True) as opened:
             if not receipts.claim(opened, f"undo:{key}")[1]:
                 return None
             for change in changes:
-                access, row = _look(opened, origin, change)
+                access, row = _look(opened, accesses, origin, change)
                 if (row is None) != (change.before is None) or _differing(access, row, change.before, change.after):
                     return Obstacle(f"{change.target} changed just now, so this action was left whole.")
                 if obstacle := _blocked(opened, access, row, change, forced=True):
@@ -141,7 +148,7 @@ def _apply(engine: sa.Engine, timeout: float, key: str, origin: Origin, changes:
     return None
 
 
-def _look(opened: Session, origin: Origin, change: Change) -> tuple[Access, Row | None]:
+def _look(opened: Session, accesses: Accesses, origin: Origin, change: Change) -> tuple[Access, Row | None]:
     """The table and the row as they are now."""
     where, tables = change.where, _database(origin)._tables
     if where["table"] not in tables:
@@ -149,7 +156,8 @@ def _look(opened: Session, origin: Origin, change: Change) -> tuple[Access, Row 
     if where["zone"] != opened.zone:  # times with zones must be written as they were then, to compare equal
         opened.run("SELECT set_config('TimeZone', :zone, true)", zone=where["zone"])
         opened.zone = None
-    access = Access(tables[where["table"]], opened, origin.context)
+    if not (access := accesses.get(use := (origin.action, where["table"]))):
+        access = accesses[use] = Access(tables[where["table"]], opened, origin.context)
     needed = {*(change.before or ()), *(change.after or ())}
     if needed - {*access.layout.columns} or {*where["key"]} != {*access.layout.key}:
         raise DefinitionError(f"The table {access.name!r} has lost a column or changed its key since.")
@@ -203,7 +211,7 @@ def _blocked(opened: Session, access: Access, row: Row | None, change: Change, f
         if row and link.parent == layout.place and (after is None or after.keys() & link.pairs.values()):
             if link.blind and (after or link.on_delete not in ("RESTRICT", "NO ACTION")):
                 return Obstacle(f"Row security may hide rows of {link.child[1]} that refer to it.", False)
-            if opened.children(layout, row, link, 1):
+            if opened.child(layout, row, link):
                 return Obstacle(f"Rows of {link.child[1]} now refer to it. Delete or change them first.", False)
     parent = after and opened.missing_parent(layout, {**(row or {}), **after}, after)
     if parent and (opened.enforcing or not forced):

@@ -1,7 +1,8 @@
 """One database transaction, and the statements that read and write whole rows in it."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -64,7 +65,7 @@ class Session:
         self._links: dict[tuple[str, ...], list[Link]] = {}
 
     def run(self, sql: str, **parameters: Any) -> Any:
-        return self.connection.execute(sa.text(sql), parameters)
+        return self.connection.execute(_statement(sql), parameters)
 
     def check_deferred(self) -> None:
         """For a transaction that will be rolled back: have PostgreSQL check now what it would at the commit."""
@@ -82,26 +83,21 @@ class Session:
         return self._links[layout.place]
 
     def read(self, query: sa.Select[Any], source: Any, names: Collection[str], *, lock: bool = False) -> list[Row]:
-        # SQLite's unary plus changes nothing, but hides the declared type from the driver's converters.
-        exact = [sa.cast(source.c[n], sa.Text) if self.postgres else _plus(source.name, n) for n in names]
+        exact: list[Any] = [sa.literal_column(self._exact(quoted(source.name, name))) for name in names]
         query = query.add_columns(*(value.label(f"backstay_{n}") for n, value in enumerate(exact)))
-        rows = self.connection.execute(query.with_for_update(of=source) if lock else query)
-        return [dict(zip(names, map(stored, row), strict=True)) for row in rows]
+        return _stored(names, self.connection.execute(query.with_for_update(of=source) if lock else query))
 
     def fetch(self, layout: Layout, key: Row) -> Row | None:
-        source = layout.source()
-        query = sa.select().select_from(source).where(*matching(source, key))
-        return next(iter(self.read(query, source, layout.columns, lock=True)), None)
+        found = self._locked(layout, f"WHERE {_equal(key, 't')}", key)
+        return found[0] if found else None
 
-    def children(self, layout: Layout, row: Row, link: Link, most: int) -> list[Row]:
-        """The rows that refer to this one, itself aside."""
-        child = self.layout(link.child)
+    def child(self, layout: Layout, row: Row, link: Link) -> Row | None:
+        """One of the rows that refer to this one, itself aside."""
+        child, key = self.layout(link.child), layout.key_of(row)
         assert child
-        source, parent = child.source(), layout.source("parent")
-        joined = source.join(parent, sa.and_(*(parent.c[to] == source.c[name] for name, to in link.pairs.items())))
-        query = sa.select().select_from(joined).where(*matching(parent, layout.key_of(row))).limit(most + 1)
-        found = self.read(query, source, child.columns, lock=True)
-        return [each for each in found if child.same(each) != layout.same(row)]
+        on = " AND ".join(f"p.{_named(to)} = t.{_named(name)}" for name, to in link.pairs.items())
+        found = self._locked(child, f"JOIN {_named(*layout.place)} AS p ON {on} WHERE {_equal(key, 'p')} LIMIT 2", key)
+        return next((each for each in found if child.same(each) != layout.same(row)), None)
 
     def missing_parent(self, layout: Layout, row: Row, names: Collection[str]) -> str | None:
         """A table that lacks the row to which these columns refer. SQLite may check only at the commit, or never."""
@@ -110,10 +106,8 @@ class Session:
             itself = link.parent == layout.place and wanted.items() <= row.items()
             if link.child != layout.place or itself or None in wanted.values() or not link.pairs.keys() & names:
                 continue
-            parent = self.layout(link.parent)
-            assert parent
-            source = parent.source()
-            if not self.read(sa.select().select_from(source).where(*matching(source, wanted)), source, wanted):
+            sql = f"SELECT 1 FROM {_named(*link.parent)} AS t WHERE {_equal(wanted, 't')}"
+            if not self.run(sql, **keyed(wanted)).first():
                 return link.parent[1]
         return None
 
@@ -122,26 +116,34 @@ class Session:
         marks = ", ".join(f":v{n}" for n in range(len(values)))
         override = "OVERRIDING SYSTEM VALUE" if restoring and self.postgres else ""
         given = f"({', '.join(map(_named, values))}) {override} VALUES ({marks})" if values else "DEFAULT VALUES"
-        key = ", ".join(f"CAST({_named(n)} AS text)" if self.postgres else f"+{_named(n)}" for n in layout.key)
+        key = ", ".join(self._exact(_named(name)) for name in layout.key)
         sql = f"INSERT {self._abort} INTO {_named(*layout.place)} {given} RETURNING {key}"
         rows = self.run(sql, **{f"v{n}": value for n, value in enumerate(values.values())}).all()
-        return dict(zip(layout.key, map(stored, rows[0]), strict=True)) if rows else dict.fromkeys(layout.key)
+        return _stored(layout.key, rows)[0] if rows else dict.fromkeys(layout.key)
 
     def update(self, layout: Layout, key: Row, values: Row) -> None:
         assigned = ", ".join(f"{_named(name)} = :v{n}" for n, name in enumerate(values))
         parameters = {f"v{n}": value for n, value in enumerate(values.values())}
-        self._on_row(f"UPDATE {self._abort} {_named(*layout.place)} SET {assigned}", key, parameters)
+        sql = f"UPDATE {self._abort} {_named(*layout.place)} SET {assigned} WHERE {_equal(key)}"
+        self.run(sql, **parameters, **keyed(key))
 
     def delete(self, layout: Layout, key: Row) -> None:
-        self._on_row(f"DELETE FROM {_named(*layout.place)}", key, {})
+        self.run(f"DELETE FROM {_named(*layout.place)} WHERE {_equal(key)}", **keyed(key))
 
     @property
     def _abort(self) -> str:
         return "" if self.postgres else "OR ABORT"
 
-    def _on_row(self, sql: str, key: Row, parameters: Row) -> None:
-        where = " AND ".join(f"{_named(name)} = :k{n}" for n, name in enumerate(key))
-        self.run(f"{sql} WHERE {where}", **parameters, **{f"k{n}": restored(v) for n, v in enumerate(key.values())})
+    def _exact(self, column: str) -> str:
+        """SQLite's unary plus changes nothing, but hides the declared type from the driver's converters."""
+        return f"CAST({column} AS text)" if self.postgres else f"+{column}"
+
+    def _locked(self, layout: Layout, clauses: str, key: Row) -> list[Row]:
+        """Whole rows of the table, which the clauses call `t`."""
+        exact = (f"{self._exact(_named('t', name))} AS backstay_{n}" for n, name in enumerate(layout.columns))
+        sql = f"SELECT {', '.join(exact)} FROM {_named(*layout.place)} AS t {clauses}"
+        query = _statement(sql + " FOR UPDATE OF t" * self.postgres, len(layout.columns))
+        return _stored(layout.columns, self.connection.execute(query, keyed(key)))
 
 
 @contextlib.contextmanager
@@ -186,13 +188,25 @@ def parameter(value: Any) -> sa.BindParameter[Any]:
     return sa.bindparam(None, value, type_=sa.types.NullType())
 
 
-def matching(source: Any, row: Row) -> list[sa.ColumnElement[bool]]:
-    return [source.c[name] == parameter(restored(value)) for name, value in row.items()]
+def keyed(key: Row) -> Row:
+    """A key's values as parameters, so that one statement serves every row."""
+    return {f"backstay_key{n}": restored(value) for n, value in enumerate(key.values())}
 
 
-def _plus(alias: str, name: str) -> sa.ColumnElement[Any]:
-    return sa.literal_column(f"+{quoted(alias, name)}")
+@functools.lru_cache(512)
+def _statement(sql: str, columns: int = 0) -> sa.Executable:
+    """To build a statement, and to learn its columns, takes several times as long as to run it."""
+    return sa.text(sql).columns(*(sa.column(f"backstay_{n}") for n in range(columns))) if columns else sa.text(sql)
 
 
+def _equal(key: Row, *alias: str) -> str:
+    return " AND ".join(f"{_named(*alias, name)} = :backstay_key{n}" for n, name in enumerate(key))
+
+
+def _stored(names: Collection[str], rows: Iterable[Any]) -> list[Row]:
+    return [dict(zip(names, map(stored, row), strict=True)) for row in rows]
+
+
+@functools.lru_cache(4096)
 def _named(*parts: str) -> str:
     return quoted(*parts).replace(":", "\\:")

@@ -13,7 +13,7 @@ from backstay.core.log import log
 from backstay.core.names import nearest
 from backstay.core.signature import is_async
 from backstay.loop.invocation import describe
-from backstay.sql.session import Session, matching, parameter
+from backstay.sql.session import Session, keyed, parameter
 from backstay.sql.values import Row, shortened
 
 Operation: TypeAlias = Literal["query", "insert", "update", "delete"]
@@ -154,9 +154,14 @@ class Access:
         return sa.select().select_from(source).where(*self.conditions(source, self.filter))
 
     def owns(self, row: Row) -> bool:
-        source = self.layout.source()
-        query = self.select(source).where(*matching(source, self.layout.key_of(row)))
-        return not self.filter or bool(self._session.read(query, source, self.layout.key))
+        key = keyed(self.layout.key_of(row))
+        return not self.filter or bool(self._session.connection.execute(self._owned, key).first())
+
+    @functools.cached_property
+    def _owned(self) -> sa.Select[Any]:
+        source, marks = self.layout.source(), keyed(dict.fromkeys(self.layout.key))
+        same = (source.c[name] == sa.bindparam(mark) for name, mark in zip(self.layout.key, marks, strict=True))
+        return self.select(source).where(*same).add_columns(sa.literal_column("1"))
 
     def target(self, row: Row) -> str:
         return self.layout.target(self.name, row)

@@ -149,7 +149,7 @@ class Transaction:
         return after
 
     def _is_referred_to(self, access: Access, row: Row, link: Link) -> bool:
-        return link.blind or bool(self._session.children(access.layout, row, link, 1))
+        return link.blind or bool(self._session.child(access.layout, row, link))
 
     def _delete(self, access: Access, conditions: Conditions, most: int) -> list[Row]:
         with self._step(access):
@@ -172,13 +172,13 @@ class Transaction:
             if link.blind and link.on_delete not in ("RESTRICT", "NO ACTION"):
                 raise ToolError(f"Row security may hide rows of {link.child[1]} that deleting {target} would change.")
             child_layout = self._session.layout(link.child)
-            while child_layout and (children := self._session.children(layout, row, link, 1)):
-                goes = child_layout.same(children[0]) in chosen and link.on_delete != "SET NULL"
-                child = access if goes else self._cascading(link, children[0], target)
+            while child_layout and (found := self._session.child(layout, row, link)):
+                goes = child_layout.same(found) in chosen and link.on_delete != "SET NULL"
+                child = access if goes else self._cascading(link, found, target)
                 if link.on_delete != "SET NULL":
-                    self._remove(child, children[0], chosen, (*above, layout.same(row)))
+                    self._remove(child, found, chosen, (*above, layout.same(row)))
                 else:
-                    self._set(child, children[0], dict.fromkeys(link.nulled))
+                    self._set(child, found, dict.fromkeys(link.nulled))
         if current := self._session.fetch(layout, key):  # an earlier cascade may have changed it, or taken it
             self._session.delete(layout, key)
             self._note(access, current, key, gone=True)
