@@ -85,6 +85,8 @@ CREATE TABLE records (
 CREATE INDEX threads_of_tenant ON threads (tenant);
 CREATE INDEX runs_of_tenant ON runs (tenant);
 CREATE INDEX runs_of_agent ON runs (tenant, caller, agent);
+CREATE INDEX runs_of_tenants_agent ON runs (tenant, agent);
+CREATE INDEX ledger_of_caller ON ledger (caller, slot);
 CREATE INDEX records_of_parent ON records (kind, tenant, parent);
 CREATE INDEX records_by_state ON records (kind, state);
 CREATE INDEX records_due ON records (kind, due) WHERE due IS NOT NULL;
