@@ -47,7 +47,7 @@ async def test_the_walls_of_a_container_hold(podman_cli, ordinary, port, monkeyp
     other = podman(name="open", image=IMAGE, network="host", user=1234, workdir="/bin")
     assert (await other.execute(f"id -u; {connect}")).output == "1234\nconnected\n"
 
-    monkeypatch.setattr(location, "_opened", {work / "agents.db"})
+    monkeypatch.setattr(location, "_opened", {str(work / "agents.db")})
     with pytest.raises(SandboxUnavailable, match=r"agents\.db"):
         await box.execute("true")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 _MARKERS = ("backstay.toml", "pyproject.toml", ".git")
 _URL = re.compile(r"\s*[A-Za-z][\w+]+://")
 _MISWRITTEN = re.compile(r"postgres(ql)?(\+\w+)?:/|(^|[\s;])(password|dbname)\s*=|^host=\S+\s+\w+=", re.IGNORECASE)
-_opened: set[Path] = set()
+_opened: set[str] = set()
 
 
 def data_folder() -> Path:
@@ -63,9 +63,9 @@ def contents_folder(store: Path) -> Path:
 
 
 def note_opened(*paths: Path) -> None:
-    _opened.update(paths)
+    _opened.update([os.path.join(os.path.realpath(path.parent), path.name) for path in paths])
 
 
-def store_paths() -> list[Path]:
-    """The files and folders of every store that this process has opened."""
-    return sorted(_opened)
+def store_paths(under: str = "") -> list[Path]:
+    """The files and folders of every store that this process has opened, or those whose real path begins so."""
+    return [Path(path) for path in sorted(path for path in _opened.copy() if path.startswith(under))]

@@ -23,9 +23,7 @@ def own_folders() -> list[str]:
 
 def hidden_under(folder: str | Path) -> list[str]:
     """The hidden paths in a folder, whether they exist or not. Ask each time, since a store may open later."""
-    stores = store_paths()
-    real = {parent: os.path.realpath(parent) for parent in {path.parent for path in stores}}
-    paths = own_folders() + [os.path.join(real[path.parent], path.name) for path in stores]
+    paths = [*own_folders(), *map(str, store_paths(str(folder)))]
     return [path for path in paths if within(path, str(folder))]
 
 
