@@ -61,6 +61,9 @@ class _Background:
     def call(self, work: Callable[[], Awaitable[R]]) -> R:
         future = self.submit(work)
         try:
+            while not future.done():  # a Ctrl-C that comes just before a wait begins is seen only once it ends
+                with contextlib.suppress(TimeoutError):
+                    future.exception(0.5)
             return future.result()
         except concurrent.futures.CancelledError:
             raise RuntimeUnavailable("This runtime was closed meanwhile. Unfinished runs go on in the next.") from None
