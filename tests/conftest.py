@@ -32,7 +32,7 @@ def runtime(store):
     """Opens one more runtime on the test's store, and closes it afterwards."""
     opened = []
 
-    def open_another(*agents, **settings):
+    def open_another(*agents, store=store, **settings):
         opened.append(Runtime(store, **{"agents": agents, **settings}))
         opened[-1].open()
         return opened[-1]

@@ -203,23 +203,48 @@ async def test_the_users_own_timeouts_do_not_cut_the_wait_for_the_lock_short(sto
         assert await one.read(journal) == [sent("a")]
 
 
+def charging(caller):
+    payer, amount = ledger.Payer(f"run of {caller}", "", caller, "a", "a", ""), ledger.Tally(nano=1)
+    return lambda db: (ledger.post(db, payer, ledger.Charge(900, "m", "", amount)), journal(db))
+
+
 @pytest.mark.parametrize(
-    ("owned", "limited", "overlaps"), [(True, False, True), (True, True, False), (False, False, False)]
+    ("owned", "accounts", "overlaps"),
+    [
+        (False, [], False),
+        (True, [], True),
+        (True, [(("caller", "", "ann"), ledger.FOREVER)], True),
+        (True, [(("all",), 900)], True),
+        (True, [(("all",), ledger.FOREVER)], False),
+        (True, [(("caller", "", name), ledger.FOREVER) for name in ("ann", "bob")], False),
+    ],
+    ids=["not owned", "no limit", "a limit on one", "a window that is over", "a limit on both", "a limit on each"],
 )
-async def test_only_owned_writes_overlap_and_only_without_spend_limits(connect, owned, limited, overlaps):
-    one, other, inside, met = await connect(), await connect(), threading.Event(), threading.Event()
-    if limited:
-        await one.write(lambda db: ledger.standing(db, ledger.Cap(("all",), "usd", 1)))
+async def test_owned_writes_overlap_unless_both_charge_a_limit(connect, postgres_server, owned, accounts, overlaps):
+    one, other, inside, leave = await connect(), await connect(), threading.Event(), threading.Event()
+    caps = [ledger.Cap(scope, "usd", 9, 0, end) for scope, end in accounts]
+    await one.write(lambda db: [ledger.standing(db, cap) for cap in caps])
 
-    def wait(db):
-        journal(db)
+    def stay(db):
+        charging("ann")(db)
         inside.set()
-        return met.wait(4 if overlaps else 0.3)
+        while not leave.wait(0.05):
+            journal(db)  # or the server would end an idle transaction
 
-    waiting = asyncio.create_task(one.write(wait, owned=owned))
-    await asyncio.to_thread(inside.wait)
-    await other.write(lambda db: (journal(db), met.set()), owned=True)
-    assert await waiting == overlaps
+    def is_blocked():
+        return postgres_server.execute("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted")
+
+    first = asyncio.create_task(one.write(stay, owned=owned))
+    try:
+        await asyncio.to_thread(inside.wait)
+        second = asyncio.create_task(other.write(charging("bob"), owned=True))
+        await asyncio.to_thread(until, lambda: second.done() or is_blocked())
+        assert second.done() == overlaps
+    finally:
+        leave.set()
+    await asyncio.gather(first, second)
+    spent = await one.write(lambda db: [ledger.standing(db, cap).spent for cap in caps])
+    assert spent == [0 if end == 900 else 2 if scope == ("all",) else 1 for scope, end in accounts]
 
 
 async def test_another_openings_write_is_told_also_after_a_cut(connect, postgres_server):
