@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from backstay import Agent, Run, Runtime
 from backstay.cli import apps, models
@@ -19,15 +20,12 @@ BUILT_IN = "backstay"
 
 def for_new_run(common: Common, start: StartOptions, model: ModelOptions) -> tuple[App, Models | None]:
     """The agent, and the model to store with its run."""
-    settings = apps.load(common)
+    settings, context = apps.load(common), context_of(common, start.context)
     if common.app is None:
-        if start.context is not None:
-            raise InvalidInput("--context is for an agent of your own. Name it with --app.")
         from backstay.cli import builtin
 
         app = builtin.named(settings, Path.cwd(), start.agent, model.model)
         return app, models.chosen(model, app.profiles, app.agent.model) or app.agent.model
-    context = None if start.context is None else parsed("--context", start.context)
     app = App(settings, apps.choose(settings, start.agent), context, profiles_for(model))
     return app, models.chosen(model, app.profiles, app.agent.model)
 
@@ -73,6 +71,12 @@ def _built_in(settings: Settings, run: Run, was: Stored, model: ModelOptions) ->
     app = builtin.app(settings, Path(was.context["folder"]), variant or None, name)
     agent = _agent_in(app.settings, run, was)
     return dataclasses.replace(app, agent=agent) if agent else None
+
+
+def context_of(common: Common, given: str | None) -> Any:
+    if common.app is None and given is not None:
+        raise InvalidInput("--context is for an agent of your own. Name it with --app.")
+    return parsed("--context", given)
 
 
 def profiles_for(model: ModelOptions, *, anyway: bool = False) -> dict[str, Models]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from backstay import Agent, AsyncRuntime, Runtime
 from backstay.cli.options import Common
@@ -24,6 +24,8 @@ from backstay.journal import opening
 from backstay.journal.location import default_store, is_url
 from backstay.runtime.engine import Opening
 from backstay.runtime.settings import Drive, Settings
+
+R = TypeVar("R", Runtime, AsyncRuntime)
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,13 @@ class App:
 
 def load(common: Common) -> Settings:
     """The app's settings, or else empty ones, with the store that the command is to use."""
-    found = _find(common.app) if common.app is not None else []
+    found = find(common.app) if common.app is not None else []
     otel.export()  # after the app, which may have set up an SDK of its own
     if isinstance(found, Agent) or (isinstance(found, list | tuple) and all(isinstance(a, Agent) for a in found)):
         found = AsyncRuntime(agents=[found] if isinstance(found, Agent) else found)
     if not isinstance(found, Runtime | AsyncRuntime):
         raise DefinitionError(f"{common.app} is a {type(found).__name__}. Name a Runtime, an agent or a list of them.")
-    settings = _opening(found).settings
+    settings = settings_of(found)
     settings = settings if common.store is None else dataclasses.replace(settings, store=common.store)
     # A tool may use the app's own runtime, which must not adopt other runs either.
     _opening(found).settings = dataclasses.replace(settings, drive="own")
@@ -73,18 +75,24 @@ def store_of(settings: Settings) -> Path | str:
     return str(where) if is_url(where) else Path(where).expanduser()
 
 
-@contextlib.contextmanager
-def opened(settings: Settings, drive: Drive) -> Iterator[Runtime]:
-    runtime = Runtime()
-    _opening(runtime).settings = dataclasses.replace(settings, drive=drive)
-    with runtime:
-        yield runtime
+def settings_of(runtime: Runtime | AsyncRuntime) -> Settings:
+    return _opening(runtime).settings
+
+
+def made(kind: type[R], settings: Settings, drive: Drive, **changes: Any) -> R:
+    """A runtime with these settings. It opens on first use."""
+    runtime = kind()
+    _opening(runtime).settings = dataclasses.replace(settings, drive=drive, **changes)
+    return runtime
+
+
+def opened(settings: Settings, drive: Drive, **changes: Any) -> Runtime:
+    return made(Runtime, settings, drive, **changes)
 
 
 @contextlib.contextmanager
 def looking(settings: Settings, *, agents: bool = False) -> Iterator[Runtime]:
     """It drives no run, takes no callback that is due, and makes no store. An undo needs the `agents`' tools."""
-    settings = dataclasses.replace(settings, callbacks={})
     settings = settings if agents else dataclasses.replace(settings, agents={}, catalog=None)
     with contextlib.ExitStack() as stack:
         if isinstance(path := store_of(settings), str):
@@ -94,7 +102,7 @@ def looking(settings: Settings, *, agents: bool = False) -> Iterator[Runtime]:
                 raise NotFound(f"There is no store at {path}. Check the path; only a new run makes a store.")
             empty = stack.enter_context(tempfile.TemporaryDirectory())  # this project has had no run yet
             settings = dataclasses.replace(settings, store=Path(empty, "empty.db"))
-        yield stack.enter_context(opened(settings, "none"))
+        yield stack.enter_context(opened(settings, "none", callbacks={}))
 
 
 async def _require(url: str) -> None:
@@ -106,7 +114,7 @@ def _opening(runtime: Runtime | AsyncRuntime) -> Opening:
     return runtime._opening if isinstance(runtime, AsyncRuntime) else runtime._async._opening
 
 
-def _find(spec: str) -> object:
+def find(spec: str) -> object:
     where, _, name = spec.strip().rpartition(":")
     if not where or not all(part.isidentifier() for part in name.split(".")):
         where, name = spec.strip(), ""

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from backstay import Approval, Runtime
 from backstay.cli.options import Common, Decider, parsed
@@ -17,7 +17,7 @@ _HEADINGS = {
     "interrupted": "A call of {tool} by {agent} was interrupted. Did it happen?",
     "question": "{agent} has a question",
 }
-_STYLES = {"  │ +": "green", "  │ -": "red"}
+_STYLES = {"  │ +": "green", "  │ -": "red", "  │ @": "cyan", "  ! I": "bold yellow"}
 
 
 def can_ask() -> bool:
@@ -29,23 +29,28 @@ def described(approval: Approval) -> Iterator[str]:
     caller = f" (for {approval.caller.id})" if approval.caller.id else ""
     yield safe(_HEADINGS[approval.kind].format(agent=approval.agent + caller, tool=approval.tool))
     for name, value in approval.arguments.items():
-        label = _visible(json.dumps(name, ensure_ascii=False)[1:-1])
+        label = visible(json.dumps(name, ensure_ascii=False)[1:-1])
         if isinstance(value, str) and "\n" in value:
             yield f"  {label}:"
-            yield from (f"    │ {_visible(line)}" for line in value.split("\n"))
+            yield from (f"    │ {visible(line)}" for line in value.split("\n"))
         else:
             bare = isinstance(value, str) and value and value == value.strip()
-            yield f"  {label}: {_visible(value if bare else json.dumps(value, ensure_ascii=False))}"
+            yield f"  {label}: {visible(value if bare else json.dumps(value, ensure_ascii=False))}"
     if approval.preview:
-        yield from (f"  │ {_visible(line)}" for line in approval.preview.split("\n"))
+        yield from (f"  │ {visible(line)}" for line in approval.preview.split("\n"))
     if approval.deadline:
         yield f"  It is denied unless decided by {when(approval.deadline)}."
 
 
+def present(lines: Iterable[str], heading: str) -> None:
+    """What is `described`, with its first line in the style `heading`, and its diff in colour."""
+    for number, line in enumerate(lines):
+        note(line, _STYLES.get(line[:5], "") if number else heading, exact=True)
+
+
 def ask(rt: Runtime, approval: Approval) -> bool:
     """False if the person leaves it for later, or may not decide it."""
-    for number, line in enumerate(described(approval)):
-        note(line, _STYLES.get(line[:5], "") if number else "bold yellow", exact=True)
+    present(described(approval), "bold yellow")
     while True:
         try:
             return _decide(rt, approval)
@@ -82,7 +87,7 @@ def choose(question: str, *words: str) -> str:
 def _decide(rt: Runtime, approval: Approval) -> bool:
     by = Decider().caller()
     if approval.kind == "question":
-        while not (answer := _line("Your answer")):
+        while not (answer := typed("Your answer")):
             pass
         rt.answer(approval.id, answer, by=by)
         return True
@@ -99,9 +104,9 @@ def _decide(rt: Runtime, approval: Approval) -> bool:
         case "yes" | "always":
             rt.approve(approval.id, by=by, grant=choice == "always" and (command or True))
         case "no":
-            rt.deny(approval.id, by=by, reason=_line("Why not? The model reads this (optional)"))
+            rt.deny(approval.id, by=by, reason=typed("Why not? The model reads this (optional)"))
         case "edit":
-            changes = parsed("That", _line("The arguments to change, as JSON"))
+            changes = parsed("That", typed("The arguments to change, as JSON"))
             if not isinstance(changes, dict):
                 raise InvalidInput('Give a JSON object, as in {"key": "value"}.')
             rt.approve(approval.id, by=by, args={**approval.arguments, **changes})
@@ -110,13 +115,13 @@ def _decide(rt: Runtime, approval: Approval) -> bool:
 
 def _choice(question: str, *words: str) -> str:
     while True:
-        said = _line(question).lower()
+        said = typed(question).lower()
         for word in words:
             if said in (word, word[0]):
                 return word
 
 
-def _line(question: str) -> str:
+def typed(question: str) -> str:
     with contextlib.suppress(ImportError):  # what was typed before the question is no answer to it
         import termios
 
@@ -127,6 +132,6 @@ def _line(question: str) -> str:
     return line.decode(sys.stdin.encoding, "replace").strip()
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     """Stricter than `printable`: a character of no width could hide what is being approved."""
     return "".join(each if each.isprintable() or each == "\t" else ascii(each)[1:-1] for each in text)

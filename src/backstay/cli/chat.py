@@ -17,6 +17,7 @@ from backstay.core.budget import DEFAULT_STEPS
 from backstay.core.errors import BackstayError, InvalidInput, NotFound
 from backstay.core.model import Models
 from backstay.core.names import nearest
+from backstay.journal.runs import UNFINISHED
 
 _RECALLED = 4
 
@@ -170,7 +171,7 @@ class Chat:
         for run in reversed(runs):
             note(f"> {run.title}", "bold")
             self._answer(run)
-        if runs and runs[0].status in ("queued", "running", "waiting"):
+        if runs and runs[0].status in UNFINISHED:
             self.resume()
 
     def _follow(self, run: Run, after: int) -> None:

@@ -3,23 +3,21 @@
 from collections.abc import Callable
 from typing import Annotated
 
-from typer import Argument
-
 from backstay import Approval, Runtime
 from backstay.cli import agents, apps, asking, following
-from backstay.cli.options import Common, Decider, ModelOptions, flag, option, parsed
-from backstay.cli.printing import note, safe, say, say_json, when
+from backstay.cli.options import Common, Decider, ModelOptions, argument, flag, option, parsed
+from backstay.cli.printing import note, say, say_json, when
 from backstay.cli.stored import approval_named, run_named, stored, take_up
 from backstay.core.errors import BackstayError, InvalidInput, NotFound
 
-Id = Annotated[str, Argument(help="An approval's id.", show_default=False)]
+Id = Annotated[str, argument("An approval's id.")]
 NoResume = Annotated[bool, flag("--no-resume", "Only record the decision.")]
 _TRUTH = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 
 
 def approvals(
     common: Common,
-    run: Annotated[str | None, Argument(help="List all that this run asked, with the decisions.")] = None,
+    run: Annotated[str | None, argument("List all that this run asked, with the decisions.")] = None,
 ) -> None:
     """List what waits for a person, with every argument in full."""
     with apps.looking(apps.load(common)) as rt:
@@ -45,7 +43,7 @@ def approve(
     no_resume: NoResume = False,
 ) -> int:
     """Let a call run, and continue its run."""
-    changes = None if args is None else parsed("--args", args)
+    changes = parsed("--args", args)
     if args is not None and not isinstance(changes, dict):
         raise InvalidInput("""--args takes a JSON object, as in '{"cents": 500}'.""")
 
@@ -75,7 +73,7 @@ def answer(
     common: Common,
     decider: Decider,
     approval: Id,
-    text: Annotated[list[str], Argument(help="The answer; yes or no if it asks whether a call happened.")],
+    text: Annotated[list[str], argument("The answer; yes or no if it asks whether a call happened.")],
     no_resume: NoResume = False,
 ) -> int:
     """Answer a question, and continue its run."""
@@ -97,7 +95,7 @@ def revoke(common: Common, decider: Decider, approval: Id) -> None:
         if asked.id not in [grant.id for grant in rt.grants(rt.get(asked.run).thread)]:
             raise NotFound(f"{asked.id} has no grant in force. `{common.command('show', asked.run)}` lists them.")
         rt.revoke(asked.id, by=decider.caller())
-    say_json({"revoked": asked.id}) if common.json else say(f"Calls of {asked.tool} ask again.")
+    common.tell({"revoked": asked.id}, f"Calls of {asked.tool} ask again.")
 
 
 def _decided(common: Common, approval: str, no_resume: bool, decide: Callable[[Runtime, Approval], Approval]) -> int:
@@ -120,6 +118,6 @@ def _decided(common: Common, approval: str, no_resume: bool, decide: Callable[[R
             if model is not None:
                 take_up(rt, run, model=model)
             return following.drive(common, rt, run, was.head)
-    say_json(decided) if common.json else say(safe(outcome))
+    common.tell(decided, outcome)
     note(obstacle or f"To go on: {common.command('resume', run.id)}")
     return 0

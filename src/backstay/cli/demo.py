@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 from backstay import Run, Runtime
-from backstay.cli import agents, models
+from backstay.cli import agents, apps, models
 from backstay.cli.display import summary
 from backstay.cli.following import Follower
 from backstay.cli.options import Common, ModelOptions, flag, option
@@ -71,7 +71,7 @@ def _serve(common: Common, model: Models | None, port: int) -> int:
 
     with tempfile.TemporaryDirectory(prefix="backstay-demo-") as name:
         asyncio.run(showroom.furnish(Path(name)))
-        settings = showroom.open_showroom(Path(name), model, delay=0.02)._opening.settings
+        settings = apps.settings_of(showroom.open_showroom(Path(name), model, delay=0.02))
         browser = sys.stderr.isatty() and not common.json
         serving.host(settings, common, address="127.0.0.1", port=port, caller=showroom.YOU, browser=browser)
     return 0

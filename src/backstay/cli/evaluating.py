@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
-
 from backstay import Agent, Runtime
 from backstay.cli import agents, apps
-from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, option
+from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, argument, option
 from backstay.cli.piped import decoded
 from backstay.cli.printing import brief, console, count, note, plain, say, say_json, table
 from backstay.cli.stored import run_named
@@ -60,7 +58,7 @@ def eval(
     model: ModelOptions,
     sides: Sides,
     trials: Trials,
-    file: Annotated[str | None, Argument(help="Cases, in JSONL, JSON, YAML or CSV.", show_default=False)] = None,
+    file: Annotated[str | None, argument("Cases, in JSONL, JSON, YAML or CSV.")] = None,
 ) -> int:
     """Score an agent on cases, or with --vs-... compare two versions of it.
 
@@ -87,7 +85,7 @@ def eval(
         skill=trials.skill,
         id=id,
     )
-    with apps.opened(dataclasses.replace(app.settings, callbacks={}, learning=None), "own") as rt:
+    with apps.opened(app.settings, "own", callbacks={}, learning=None) as rt:
         cases = [dataclasses.replace(c, context=app.context) if not (c.run or c.context) else c for c in cases]
         cases += _past(rt, old, trials)
         with _progress(len(cases) * trials.repeats * (2 if new else 1), id) as options["on_trial"]:
@@ -122,7 +120,7 @@ def _over(added: Skills, own: Skills) -> Skills:
 
 def _imported(flag: str, spec: str) -> Any:
     try:
-        return apps._find(spec)
+        return apps.find(spec)
     except DefinitionError as error:
         cause = str(error).removeprefix("--app").partition(" Its runtimes")[0].lstrip(": ")
         raise InvalidInput(f"{flag} takes MODULE:NAME, and {spec} is not found ({cause})") from None

@@ -16,6 +16,7 @@ from backstay.cli.printing import note, plain, say, say_json, spent
 from backstay.cli.stored import is_behind_a_run
 from backstay.core.errors import ThreadBusy
 from backstay.core.redact import printable, redact_value
+from backstay.runtime.browsing import stored_output
 
 EXIT_CODES = {"completed": 0, "failed": 1, "cancelled": 1, "waiting": 3, "stopped": 4}
 BUDGET_FIELDS = ("usd", "tokens", "steps", "tool_calls", "seconds")
@@ -68,12 +69,12 @@ def drive(common: Common, rt: Runtime, run: Run, after: int) -> int:
 
 
 def as_data(run: Run) -> dict[str, Any]:
-    return {**plain(run), "output": _output(run) if run.status == "completed" else None}
+    return {**plain(run), "output": stored_output(run)}
 
 
 def say_answer(run: Run) -> None:
     if run._ended and run._ended.structured:  # redacted as data, so that it stays JSON
-        say(printable(json.dumps(redact_value(_output(run)), indent=2, ensure_ascii=False)), exact=True)
+        say(printable(json.dumps(redact_value(stored_output(run)), indent=2, ensure_ascii=False)), exact=True)
     else:
         say(run.output)
 
@@ -100,11 +101,6 @@ def report_interrupted(run: Run) -> None:
     for call in run.interrupted:
         fate = f"has since ended ({call.late_outcome})" if call.late_outcome else "may have happened"
         note(f"! {call.tool} {summary(call.tool, dict(call.arguments))} was interrupted, and {fate}.", "yellow")
-
-
-def _output(run: Run) -> Any:
-    assert run._ended and run._ended.output is not None
-    return json.loads(run._ended.output) if run._ended.structured else run._ended.output
 
 
 @contextlib.contextmanager

@@ -5,10 +5,8 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
-
 from backstay.cli import apps, asking, stored
-from backstay.cli.options import Common, RunId, Yes, option
+from backstay.cli.options import Common, RunId, Yes, argument, option
 from backstay.cli.printing import brief, count, note, say, say_json
 
 
@@ -49,11 +47,11 @@ def gc(common: Common) -> None:
     with apps.looking(found) as rt:
         freed, days = rt.gc(), found.undo.keep_days
     kept = "for ever" if days is None else f"for {days:g} days"
-    say_json({"freed_bytes": freed}) if common.json else say(f"Freed {count(freed, 'byte')}. Contents are kept {kept}.")
+    common.tell({"freed_bytes": freed}, f"Freed {count(freed, 'byte')}. Contents are kept {kept}.")
 
 
 def delete(
-    common: Common, thread: Annotated[str, Argument(help="A thread's id, or one of its runs'.")], yes: Yes = False
+    common: Common, thread: Annotated[str, argument("A thread's id, or one of its runs'.")], yes: Yes = False
 ) -> int:
     """Delete a thread for good, with what is remembered of it. Its other changes stay, beyond undo."""
     with apps.looking(apps.load(common)) as rt:
@@ -62,5 +60,5 @@ def delete(
         if not (yes or asking.go_ahead(common, "Delete it? What it changed can then no longer be undone.")):
             return 1
         rt.delete(thread)
-    say_json({"deleted": thread}) if common.json else say(f"Deleted {thread}.")
+    common.tell({"deleted": thread}, f"Deleted {thread}.")
     return 0

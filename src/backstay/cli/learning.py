@@ -4,10 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
-
 from backstay.cli import apps
-from backstay.cli.options import Common, Decider, flag, option
+from backstay.cli.options import Common, Decider, LatestRun, argument, flag, option
 from backstay.cli.printing import brief, count, note, say, say_json
 from backstay.cli.stored import run_named
 from backstay.core.errors import DefinitionError, InvalidInput
@@ -18,7 +16,7 @@ _WORDS = {"good": 1.0, "bad": 0.0}
 def feedback(
     common: Common,
     decider: Decider,
-    run: Annotated[str | None, Argument(help="A run's id. By default the latest run.", show_default=False)] = None,
+    run: LatestRun = None,
     score: Annotated[str | None, option("SCORE", "good, bad, or a number from 0 to 1.")] = None,
     correction: Annotated[str | None, option("TEXT", "What it should have done.")] = None,
 ) -> None:
@@ -29,12 +27,12 @@ def feedback(
         raise InvalidInput(f"--score must be good, bad, or a number from 0 to 1, not {score!r:.40}.") from None
     with apps.looking(apps.load(common)) as rt:
         outcome = rt.feedback(run_named(rt, run), score=number, correction=correction, by=decider.caller())
-    say_json(outcome) if common.json else say(f"Noted for {outcome.run}.")
+    common.tell(outcome, f"Noted for {outcome.run}.")
 
 
 def learn(
     common: Common,
-    skill: Annotated[str | None, Argument(help="Only this skill.", show_default=False)] = None,
+    skill: Annotated[str | None, argument("Only this skill.")] = None,
     runs: Annotated[list[str] | None, option("RUN", "Learn from this run. Repeatable.", "--from")] = None,
     request: Annotated[str, option("TEXT", "What the skill should say. With no SKILL, a new one is drafted.")] = "",
     agent: Annotated[str | None, option("NAME", "Which agent of the app, or of backstay.toml.")] = None,
@@ -51,7 +49,7 @@ def learn(
     if settings.learning is None:
         how = "Give the app's Runtime learning=Learning()" if common.app else "Add a [learning] table to backstay.toml"
         raise DefinitionError(f"Learning is off. {how}.")
-    with apps.opened(dataclasses.replace(settings, callbacks={}), "own") as rt:
+    with apps.opened(settings, "own", callbacks={}) as rt:
         report = rt.learning.scan()
         if not dry_run:
             if report.evidence and not common.json:

@@ -7,12 +7,11 @@ from datetime import date, datetime, timedelta
 from typing import Annotated
 
 import msgspec
-from typer import Argument
 
 from backstay import Prompt, Run, Usage
 from backstay import events as ev
 from backstay.cli import apps, following
-from backstay.cli.options import Common, LatestRun, flag, option
+from backstay.cli.options import Common, LatestRun, Limit, argument, flag, option
 from backstay.cli.printing import brief, cost, note, plain, safe, say, say_json, spent, table, when
 from backstay.cli.stored import entries_of, full_id, run_named, thread_named
 from backstay.core.errors import InvalidInput
@@ -31,19 +30,15 @@ def runs(
     agent: AgentName = None,
     caller: CallerId = None,
     group: Group = None,
-    limit: Annotated[int, option("N", "How many; 20 unless set.")] = 20,
+    limit: Limit = 20,
 ) -> None:
     """List runs, newest first."""
     with apps.looking(apps.load(common)) as rt:
         thread = thread and full_id(rt, "thread", thread)
         found = rt.runs(status=status, thread=thread, agent=agent, caller=caller, group=group, limit=limit)
-    if common.json:
-        say_json([following.as_data(each) for each in found])
-    elif found:
-        rows = ((r.id, _status(r), r.agent, when(r.created_at), cost(r.usage), brief(r.title, 50)) for r in found)
-        table(("RUN", "STATUS", "AGENT", "STARTED", "COST", "PROMPT"), rows)
-    else:
-        note("No runs.")
+    rows = ((r.id, _status(r), r.agent, when(r.created_at), cost(r.usage), brief(r.title, 50)) for r in found)
+    head = ("RUN", "STATUS", "AGENT", "STARTED", "COST", "PROMPT")
+    common.tabulate([following.as_data(each) for each in found], head, rows, "No runs.")
 
 
 def show(
@@ -76,7 +71,7 @@ def show(
 
 def export(
     common: Common,
-    thread: Annotated[str | None, Argument(help="A thread's or a run's id. By default the latest run's.")] = None,
+    thread: Annotated[str | None, argument("A thread's or a run's id. By default the latest run's.")] = None,
     output: Annotated[str | None, option("PATH", "Write to this file.", "--output", "-o")] = None,
     exact: Annotated[bool, flag("--exact", "Leave secrets in.")] = False,
 ) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import signal
 import sys
@@ -39,12 +38,11 @@ def mcp(
         raise InvalidInput("Name the agents to offer, as in: backstay mcp --app shop:runtime")
     check_amount("--wait", wait, error=InvalidInput)
     with _off_the_wire():
-        settings, given = apps.load(common), None if context is None else parsed("--context", context)
+        settings, given = apps.load(common), parsed("--context", context)
     agents = [apps.choose(settings, name) for name in agent or settings.agents] or [apps.choose(settings, None)]
     for each in agents:
         inputs.context(each, given)
-    rt = AsyncRuntime()
-    rt._opening.settings = dataclasses.replace(settings, drive="own")
+    rt = apps.made(AsyncRuntime, settings, "own")
     how = {"context": given, "budget": budget.budget(), "approval": StartOptions(approval=approval).mode()}
     asyncio.run(_serve(rt, server_for(rt.as_caller(caller), agents, wait, **how)))
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from backstay.cli import trust
-from backstay.cli.piped import decoded
 from backstay.cli.printing import note
-from backstay.cli.schema import MAX_BYTES, Data
+from backstay.cli.schema import Data, text_of
 from backstay.core.errors import DefinitionError, InvalidInput
 
 if TYPE_CHECKING:
@@ -31,10 +30,7 @@ _SYNONYMS = {
 
 def read(path: Path) -> dict[str, Data]:
     """The servers that are not disabled, as they are written. Comments and trailing commas are allowed."""
-    if not path.is_file() or path.stat().st_size > MAX_BYTES:
-        raise DefinitionError(f"{path} must be a file of at most {MAX_BYTES // 1024} KiB.")
-    text = decoded(path.read_bytes(), str(path)).replace("\N{NO-BREAK SPACE}", " ")
-    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)  # pasted with a README's fence
+    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text_of(path))  # pasted with a README's fence
     text = re.sub(rf"(?s){_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", lambda m: m[1] or "\n" * m[0].count("\n"), text)
     text = re.sub(rf"{_STRING}|,(?=\s*[\]}}])", lambda m: m[1] or "", text).strip(" ")
     try:

@@ -4,23 +4,21 @@ import asyncio
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
-
 from backstay.cli import apps
-from backstay.cli.options import Common
-from backstay.cli.printing import note, say, say_json
+from backstay.cli.options import Common, argument
+from backstay.cli.printing import note
 from backstay.core.errors import InvalidInput
 from backstay.journal import location, moving
 
 
-def backup(common: Common, to: Annotated[str, Argument(help="A new file.", show_default=False)]) -> None:
+def backup(common: Common, to: Annotated[str, argument("A new file.")]) -> None:
     """Copy the store, even while it is in use, to a SQLite file."""
     if location.is_url(to):
         raise InvalidInput("A backup is a file. To copy a store to PostgreSQL, use `backstay migrate`.")
     _report(common, to, asyncio.run(moving.backup(_source(common), Path(to).expanduser())))
 
 
-def migrate(common: Common, to: Annotated[str, Argument(help="A postgresql:// URL.", show_default=False)]) -> None:
+def migrate(common: Common, to: Annotated[str, argument("A postgresql:// URL.")]) -> None:
     """Copy a SQLite store that is not in use to PostgreSQL, verify the copy, and retire the file."""
     from backstay.runtime.cluster.homes import Homes
 
@@ -35,13 +33,9 @@ def migrate(common: Common, to: Annotated[str, Argument(help="A postgresql:// UR
 
 
 def _source(common: Common) -> str:
-    given = apps.load(common).store
-    return location.default_store() if given is None else str(given)
+    return str(apps.store_of(apps.load(common)))
 
 
 def _report(common: Common, to: str, runs: dict[str, int]) -> None:
-    if common.json:
-        say_json({"store": to, "runs": runs})
-    else:
-        counts = ", ".join(f"{count:,} {status}" for status, count in sorted(runs.items()))
-        say(f"Copied to {to}, and verified. Runs: {counts or 'none'}.")
+    counts = ", ".join(f"{count:,} {status}" for status, count in sorted(runs.items()))
+    common.tell({"store": to, "runs": runs}, f"Copied to {to}, and verified. Runs: {counts or 'none'}.")

@@ -4,32 +4,39 @@ import getpass
 import json
 import os
 import shlex
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, cast, get_args
 
 from typer import Argument, Option
 
+from backstay.cli.printing import note, say, say_json, table
 from backstay.core.agent import Mode
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput
 from backstay.journal.location import is_url, shown
 
-_MODES = ("declared", "writes", "always", "read-only")
+_MODES = get_args(Mode)
 
 
 def option(metavar: str, help: str, *names: str) -> Any:
     return Option(*names, metavar=metavar, help=help, show_default=False)
 
 
+def argument(help: str) -> Any:
+    return Argument(help=help, show_default=False)
+
+
 def flag(name: str, help: str) -> Any:
     return Option(name, help=help)
 
 
-Prompt = Annotated[list[str] | None, Argument(help="What to do. Piped input joins it.", show_default=False)]
-RunId = Annotated[str, Argument(help="A run's id.", show_default=False)]
-LatestRun = Annotated[str | None, Argument(help="A run's id. By default the latest run.", show_default=False)]
+Prompt = Annotated[list[str] | None, argument("What to do. Piped input joins it.")]
+RunId = Annotated[str, argument("A run's id.")]
+LatestRun = Annotated[str | None, argument("A run's id. By default the latest run.")]
+Limit = Annotated[int, option("N", "How many; 20 unless set.")]
 Yes = Annotated[bool, flag("--yes", "Do not ask first.")]
 
 
@@ -46,6 +53,19 @@ class Common:
         )
         store = ["--store", where] if where else []
         return shlex.join(["backstay", *words, *store, *(["--app", self.app] if self.app else [])])
+
+    def tell(self, value: Any, text: str, *, exact: bool = False) -> None:
+        """A command's result: `value` with `--json`, and otherwise `text`."""
+        say_json(value, exact=exact) if self.json else say(text, exact=exact)
+
+    def tabulate(self, items: Sequence[Any], head: Sequence[str], rows: Iterable[Sequence[object]], none: str) -> None:
+        """A list as a result: `items` with `--json`, and otherwise their `rows`, or a note that there are `none`."""
+        if self.json:
+            say_json(items)
+        elif items:
+            table(head, rows)
+        else:
+            note(none)
 
 
 @dataclass(frozen=True)
@@ -102,8 +122,8 @@ class Decider:
         return Caller(name, self.role or ())
 
 
-def parsed(name: str, text: str) -> Any:
+def parsed(name: str, text: str | None) -> Any:
     try:
-        return json.loads(text)
+        return None if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"""{name} is not JSON ({error}). Write it as in '{{"key": "value"}}'.""") from None

@@ -1,20 +1,15 @@
 """The commands under `backstay memory`."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
-
 from backstay.cli import apps
-from backstay.cli.options import Common, option
+from backstay.cli.options import Common, Limit, argument, option
 from backstay.cli.piped import prompt_from
-from backstay.cli.printing import brief, note, say, say_json, table, when
+from backstay.cli.printing import brief, note, when
 from backstay.cli.stored import full_id
 from backstay.memory import Item, Scope
-
-Limit = Annotated[int, option("N", "How many; 20 unless set.")]
 
 
 @dataclass(frozen=True)
@@ -28,22 +23,22 @@ class Whose:
 
 
 def add(
-    common: Common, whose: Whose, text: Annotated[list[str] | None, Argument(help="Piped input joins it.")] = None
+    common: Common, whose: Whose, text: Annotated[list[str] | None, argument("Piped input joins it.")] = None
 ) -> None:
     """Keep a fact."""
     from backstay.cli import settings
 
     fact, found = prompt_from(text).strip(), apps.load(common)
     unused = common.app is None and whose == Whose() and not settings.load(Path.cwd()).agent(None).get("memory")
-    with apps.opened(dataclasses.replace(found, callbacks={}, agents={}), "none") as rt:
+    with apps.opened(found, "none", callbacks={}, agents={}) as rt:
         id = rt.memory.add(fact, scope=whose.scope())
-    say_json({"id": id}) if common.json else say(id)
+    common.tell({"id": id}, id)
     if unused:
         note("The built-in agent reads this once backstay.toml has memory = true.", "yellow")
 
 
 def search(
-    common: Common, whose: Whose, query: Annotated[list[str], Argument(help="Any words.")], limit: Limit = 20
+    common: Common, whose: Whose, query: Annotated[list[str], argument("Any words.")], limit: Limit = 20
 ) -> None:
     """Search one scope's memory, best first."""
     with apps.looking(apps.load(common)) as rt:
@@ -58,21 +53,16 @@ def list_(common: Common, whose: Whose, limit: Limit = 20) -> None:
     _show(common, found, "Nothing is remembered.")
 
 
-def forget(common: Common, item: Annotated[str, Argument(help="An item's id.", show_default=False)]) -> None:
+def forget(common: Common, item: Annotated[str, argument("An item's id.")]) -> None:
     """Remove an item from memory. The thread that it came from stays."""
     with apps.looking(apps.load(common)) as rt:
         rt.memory.forget(id := full_id(rt, "mem", item))
-    say_json({"forgotten": id}) if common.json else say(f"Forgot {id}.")
+    common.tell({"forgotten": id}, f"Forgot {id}.")
 
 
 def _show(common: Common, items: list[Item], otherwise: str) -> None:
     def scope(item: Item) -> str:
         return " ".join(f"{name}={value}" for name in vars(Whose()) if (value := getattr(item.scope, name))) or "-"
 
-    if common.json:
-        say_json(items)
-    elif items:
-        rows = ((each.id, each.kind, when(each.at), scope(each), brief(each.text, 200)) for each in items)
-        table(("ITEM", "KIND", "DATE", "SCOPE", "TEXT"), rows)
-    else:
-        note(otherwise)
+    rows = ((each.id, each.kind, when(each.at), scope(each), brief(each.text, 200)) for each in items)
+    common.tabulate(items, ("ITEM", "KIND", "DATE", "SCOPE", "TEXT"), rows, otherwise)

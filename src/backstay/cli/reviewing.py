@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from backstay import Caller, Runtime
-from backstay.cli.asking import _line, _visible, choose
+from backstay.cli.asking import choose, present, typed, visible
 from backstay.cli.printing import brief, count, note, safe
 from backstay.core.errors import ApprovalClosed
 from backstay.learning import Proposal
 
-_STYLES = {"  │ +": "green", "  │ -": "red", "  │ @": "cyan", "  ! I": "bold yellow"}
 _PASSED = {True: "passed", False: "failed", None: "inconclusive"}
 _SHOWN_PAIRS = 5
 
@@ -25,15 +24,14 @@ def described(proposal: Proposal) -> Iterator[str]:
         for pair in sorted(telling.values(), key=lambda each: each.new is not False)[:_SHOWN_PAIRS]:
             went = f"old {_PASSED[pair.old]}, new {_PASSED[pair.new]}. {brief(pair.note)}"
             yield f"    case {brief(pair.case)}: {went}".rstrip()
-    yield from (f"  │ {_visible(line)}" for line in proposal.diff.rstrip("\n").split("\n")[2:])
+    yield from (f"  │ {visible(line)}" for line in proposal.diff.rstrip("\n").split("\n")[2:])
     yield from (f"  ! {safe(each)}" for each in proposal.concerns)
 
 
 def review(rt: Runtime, proposals: list[Proposal], by: Caller) -> None:
     for place, proposal in enumerate(proposals, 1):
         note(f"\nProposal {place} of {len(proposals)}", "dim")
-        for number, line in enumerate(described(proposal)):
-            note(line, _STYLES.get(line[:5], "") if number else "bold", exact=True)
+        present(described(proposal), "bold")
         question = "Adopt it? [y]es, [n]o, [e]vidence, [l]ater, [q]uit"
         while (choice := choose(question, "yes", "no", "evidence", "later", "quit")) == "evidence":
             note("\n\n".join(dict.fromkeys(each.detail or each.summary for each in proposal.evidence)))
@@ -42,7 +40,7 @@ def review(rt: Runtime, proposals: list[Proposal], by: Caller) -> None:
                 rt.learning.accept(proposal.id, by=by)
                 note(f"{proposal.skill} is now at {proposal.version}.", "green")
             elif choice == "no":
-                rt.learning.reject(proposal.id, by=by, reason=_line("Why not? The proposer reads this (optional)"))
+                rt.learning.reject(proposal.id, by=by, reason=typed("Why not? The proposer reads this (optional)"))
                 note("Rejected.")
         except ApprovalClosed as error:
             note(str(error), "yellow")

@@ -5,9 +5,9 @@ from typing import Annotated
 from backstay.cli import agents, apps, following
 from backstay.cli.options import BudgetOptions, Common, LatestRun, ModelOptions, Prompt, RunId, StartOptions, option
 from backstay.cli.piped import prompt_from
-from backstay.cli.printing import say, say_json
 from backstay.cli.stored import run_named, stored, take_up
 from backstay.core.errors import InvalidInput
+from backstay.journal.runs import UNFINISHED
 
 
 def run(
@@ -56,10 +56,8 @@ def cancel(common: Common, run: RunId) -> None:
         found = run_named(rt, run)
     with apps.opened(settings, "none") as rt:
         now = rt.cancel(found)
-    if common.json:
-        say_json(following.as_data(now))
-    elif found.status not in ("queued", "running", "waiting"):
-        say(f"{now.id} had already ended: it is {now.status}.")
+    if found.status not in UNFINISHED:
+        fate = f"had already ended: it is {now.status}"
     else:
-        ending = "will end as soon as its process notices" if now.status in ("queued", "running") else None
-        say(f"{now.id} {ending or f'is {now.status}'}.")
+        fate = "will end as soon as its process notices" if now.status in ("queued", "running") else f"is {now.status}"
+    common.tell(following.as_data(now), f"{now.id} {fate}.")

@@ -1,26 +1,23 @@
 """The commands under `backstay schedule`."""
 
-import dataclasses
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
-
 from backstay.cli import agents, apps
-from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, option
+from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, argument, option
 from backstay.cli.piped import prompt_from
-from backstay.cli.printing import brief, note, say, say_json, table
+from backstay.cli.printing import brief, note
 from backstay.core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from backstay.runtime.schedules import Schedule
 
-Id = Annotated[str, Argument(help="A schedule's id.", show_default=False)]
+Id = Annotated[str, argument("A schedule's id.")]
 
 
 def add(
     common: Common,
     budget: BudgetOptions,
-    prompt: Annotated[list[str] | None, Argument(help="Piped input joins it.")] = None,
+    prompt: Annotated[list[str] | None, argument("Piped input joins it.")] = None,
     cron: Annotated[str | None, option("EXPRESSION", "Minute, hour, day, month and weekday.")] = None,
     at: Annotated[str | None, option("TIME", "Once, as in '2030-01-31 09:00'.")] = None,
     tz: Annotated[str, option("ZONE", "As in Europe/Paris; UTC unless set.")] = "UTC",
@@ -36,7 +33,7 @@ def add(
         raise InvalidInput("The server drives no variant of backstay.toml, so it would never fire. Leave --agent out.")
     given: dict[str, Any] = {"cron": cron, "at": at, "tz": tz, "missed": missed, "id": id, "caller": caller}
     given |= {"context": app.context, "budget": budget.budget()}
-    with apps.opened(dataclasses.replace(app.settings, callbacks={}), "none") as rt:
+    with apps.opened(app.settings, "none", callbacks={}) as rt:
         _tell(common, rt.schedules.add(app.agent, prompt_from(prompt), **given))
     note(f"It fires while `{common.command('worker' if common.app else 'serve')}` is running.")
 
@@ -45,15 +42,11 @@ def list_(common: Common) -> None:
     """List the schedules, newest first."""
     with apps.looking(apps.load(common)) as rt:
         found = rt.schedules.list()
-    if common.json:
-        say_json(found)
-    elif found:
-        rows = (
-            (s.id, s.agent, f"{s.cron or 'once'} ({s.tz})", _next(s), s.last_run or "-", brief(s.prompt)) for s in found
-        )
-        table(("SCHEDULE", "AGENT", "WHEN", "NEXT", "LAST RUN", "PROMPT"), rows)
-    else:
-        note(f"There are no schedules. Make one with `{common.command('schedule', 'add')}`.")
+    rows = (
+        (s.id, s.agent, f"{s.cron or 'once'} ({s.tz})", _next(s), s.last_run or "-", brief(s.prompt)) for s in found
+    )
+    none = f"There are no schedules. Make one with `{common.command('schedule', 'add')}`."
+    common.tabulate(found, ("SCHEDULE", "AGENT", "WHEN", "NEXT", "LAST RUN", "PROMPT"), rows, none)
 
 
 def pause(common: Common, schedule: Id) -> None:
@@ -72,7 +65,7 @@ def remove(common: Common, schedule: Id) -> None:
     """Remove a schedule. The runs that it has started go on."""
     with apps.looking(apps.load(common)) as rt:
         rt.schedules.remove(schedule)
-    say_json({"removed": schedule}) if common.json else say(f"Removed {schedule}.")
+    common.tell({"removed": schedule}, f"Removed {schedule}.")
 
 
 def _next(schedule: "Schedule") -> str:
@@ -82,4 +75,4 @@ def _next(schedule: "Schedule") -> str:
 
 
 def _tell(common: Common, schedule: "Schedule") -> None:
-    say_json(schedule) if common.json else say(f"{schedule.id}: {'next at ' * bool(schedule.next_at)}{_next(schedule)}")
+    common.tell(schedule, f"{schedule.id}: {'next at ' * bool(schedule.next_at)}{_next(schedule)}")

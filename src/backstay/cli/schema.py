@@ -72,10 +72,14 @@ _PASTED = {"= *[“”‘’]": " Use plain quotes, not curly ones.", "^```": " 
 _KINDS = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
 
 
-def read(path: Path) -> Data:
+def text_of(path: Path) -> str:
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise DefinitionError(f"{path} must be a file of at most {MAX_BYTES // 1024} KiB.")
-    text = decoded(path.read_bytes(), str(path)).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+    return decoded(path.read_bytes(), str(path)).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+
+
+def read(path: Path) -> Data:
+    text = text_of(path)
     try:
         found: Data = _checked(tomllib.loads(text), SCHEMA, "")
     except (tomllib.TOMLDecodeError, RecursionError) as error:

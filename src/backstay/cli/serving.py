@@ -14,8 +14,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any
 
 from backstay import AsyncRuntime, Caller
-from backstay.cli import apps, models
-from backstay.cli.options import Common, Decider, ModelOptions, option, parsed
+from backstay.cli import agents, apps, models
+from backstay.cli.options import Common, Decider, ModelOptions, option
 from backstay.cli.printing import note, say
 from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.runtime.settings import Settings
@@ -39,10 +39,8 @@ def serve(
 
     Without --app, the built-in agent works on the files of this folder, in a sandbox.
     """
-    settings, fixed = apps.load(common), None if context is None else parsed("--context", context)
+    settings, fixed = apps.load(common), agents.context_of(common, context)
     if common.app is None:
-        if context is not None:
-            raise InvalidInput("--context is for an agent of your own. Name it with --app.")
         settings, fixed = _built_in(settings, model)
     elif model != ModelOptions():
         raise InvalidInput("The model options are for the built-in agent. With --app, give the models in its code.")
@@ -69,8 +67,7 @@ def host(
         from backstay.server import Limits, create_app
     except ImportError:
         raise DefinitionError("The server needs more packages: pip install 'backstay[server]'.") from None
-    runtime = AsyncRuntime()
-    runtime._opening.settings = dataclasses.replace(settings, drive="none" if settings.drive == "none" else "all")
+    runtime = apps.made(AsyncRuntime, settings, "none" if settings.drive == "none" else "all")
     limits = Limits() if rate is None else Limits(rate=rate)
 
     async def context_for(_: Caller, agent: str, given: Any) -> Any:

@@ -2,15 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
-
 from backstay import Runtime
 from backstay.cli import apps, asking
-from backstay.cli.options import Common, Decider, flag, option
+from backstay.cli.options import Common, Decider, argument, flag, option
 from backstay.cli.printing import brief, count, note, say, say_json, table, when
 from backstay.core.errors import InvalidInput, NotFound
 from backstay.core.redact import printable
@@ -19,8 +16,8 @@ from backstay.runtime.settings import Settings
 if TYPE_CHECKING:
     from backstay.learning import SkillInfo, Version
 
-Name = Annotated[str, Argument(help="A skill's name.", show_default=False)]
-Which = Annotated[str | None, Argument(help="A version, such as 1.2, or its number in the log.", show_default=False)]
+Name = Annotated[str, argument("A skill's name.")]
+Which = Annotated[str | None, argument("A version, such as 1.2, or its number in the log.")]
 Tenant = Annotated[str | None, option("NAME", "Include this tenant's stored skills, and not the host's.")]
 
 
@@ -28,13 +25,9 @@ def list_(common: Common, tenant: Tenant = None) -> None:
     """List the skills."""
     with _opened(common) as rt:
         found = rt.skills.list(tenant=tenant)
-    if common.json:
-        say_json(found)
-    elif found:
-        rows = ((each.name, each.version, each.path or "stored", brief(each.description, 80)) for each in found)
-        table(("SKILL", "VERSION", "PLACE", "DESCRIPTION"), rows)
-    else:
-        note("There are no skills. Put one in .agents/skills/NAME/SKILL.md, or name your app with --app.")
+    rows = ((each.name, each.version, each.path or "stored", brief(each.description, 80)) for each in found)
+    none = "There are no skills. Put one in .agents/skills/NAME/SKILL.md, or name your app with --app."
+    common.tabulate(found, ("SKILL", "VERSION", "PLACE", "DESCRIPTION"), rows, none)
 
 
 def show(common: Common, name: Name, version: Which = None, tenant: Tenant = None) -> None:
@@ -44,12 +37,12 @@ def show(common: Common, name: Name, version: Which = None, tenant: Tenant = Non
             found: SkillInfo | Version = rt.skills.get(name, tenant=tenant)
         else:
             found = _version(rt.learning.versions(name, tenant=tenant), version)
-    say_json(found) if common.json else say(found.text.removesuffix("\n"))
+    common.tell(found, found.text.removesuffix("\n"))
 
 
 def check(
     common: Common,
-    folders: Annotated[list[Path] | None, Argument(help="By default the agents' own.", show_default=False)] = None,
+    folders: Annotated[list[Path] | None, argument("By default the agents' own.")] = None,
 ) -> int:
     """Say which skills cannot be read, and which depart from the specification. Exits 1 if one cannot be read."""
     from backstay.runtime.improving.skills import folders_of
@@ -100,7 +93,7 @@ def log(common: Common, name: Name, tenant: Tenant = None) -> None:
 
 def diff(
     common: Common,
-    name: Annotated[str, Argument(help="A skill's name, or a proposal's id.", show_default=False)],
+    name: Annotated[str, argument("A skill's name, or a proposal's id.")],
     old: Which = None,
     new: Which = None,
     tenant: Tenant = None,
@@ -121,7 +114,7 @@ def diff(
 def review(
     common: Common,
     decider: Decider,
-    proposal: Annotated[str | None, Argument(help="A proposal's id, or a skill.", show_default=False)] = None,
+    proposal: Annotated[str | None, argument("A proposal's id, or a skill.")] = None,
     accept: Annotated[bool, flag("--accept", "Adopt that proposal without a question.")] = False,
     reject: Annotated[bool, flag("--reject", "Reject it without a question.")] = False,
     reason: Annotated[str, option("TEXT", "Why it is rejected. The proposer reads this.")] = "",
@@ -141,7 +134,7 @@ def review(
                 raise InvalidInput(f"Name one proposal, by its id. `{common.command('skills', 'review')}` lists them.")
             id, by = found[0].id, decider.caller()
             done = rt.learning.accept(id, by=by) if accept else rt.learning.reject(id, by=by, reason=reason)
-            say_json(done) if common.json else say(f"{done.skill} {done.version}: {done.reason}")
+            common.tell(done, f"{done.skill} {done.version}: {done.reason}")
         elif common.json:
             say_json(found)
         elif not found:
@@ -159,10 +152,7 @@ def rollback(common: Common, decider: Decider, name: Name, version: Which = None
     """Restore a version byte for byte; by default the one before today's."""
     with _opened(common) as rt:
         done = rt.learning.rollback(name, version, by=decider.caller(), tenant=tenant)
-    say_json(done) if common.json else say(f"{name} is {f'at {done.version} again' if done.text else 'removed'}.")
-
-
-COMMANDS = (list_, show, check, log, diff, review, rollback)
+    common.tell(done, f"{name} is {f'at {done.version} again' if done.text else 'removed'}.")
 
 
 def _settings(common: Common) -> Settings:
@@ -176,10 +166,8 @@ def _settings(common: Common) -> Settings:
     return settings
 
 
-@contextlib.contextmanager
-def _opened(common: Common) -> Iterator[Runtime]:
-    with apps.looking(_settings(common), agents=True) as rt:
-        yield rt
+def _opened(common: Common) -> contextlib.AbstractContextManager[Runtime]:
+    return apps.looking(_settings(common), agents=True)
 
 
 def _version(log: "list[Version]", which: str | None) -> "Version":

@@ -1,4 +1,4 @@
-"""What the commands need from a runtime beyond its public methods."""
+"""What the commands need from a runtime beyond its public methods. They reach it as the server does, by `Browsing`."""
 
 import json
 import re
@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from backstay import Agent, Approval, Budget, Run, Runtime, UndoItem
+from backstay.cli import apps
 from backstay.core.errors import InvalidInput, NotFound
 from backstay.core.model import Models
 from backstay.events import Event
-from backstay.journal import entries, runs, threads
+from backstay.journal import entries, threads
+from backstay.journal.runs import UNFINISHED
 from backstay.journal.store import Connection
 from backstay.loop.draft import load
-from backstay.runtime import operations, undoing
+from backstay.runtime import undoing
 from backstay.runtime.access import find_run, find_thread
-from backstay.runtime.decisions import Desk
-from backstay.runtime.engine import Engine
+from backstay.runtime.browsing import Browsing
 from backstay.runtime.following import event_of
-from backstay.runtime.views import approval_view, root_of
+from backstay.runtime.views import root_of
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ def stored(rt: Runtime, run: Run) -> Stored:
 
 def agent_of(rt: Runtime, definition: str) -> Agent | None:
     """That version of a stored agent, if the runtime's catalog has its parts."""
-    catalog = rt._async._opening.settings.catalog
+    catalog = apps.settings_of(rt).catalog
     return _read(rt, lambda db: catalog._agent(definition, db)) if catalog else None
 
 
@@ -91,7 +92,7 @@ def thread_named(rt: Runtime, given: str | None) -> str:
         if given is None:
             raise
     name = full_id(rt, "thread", given)
-    return _read(rt, lambda db: find_thread(db, name, None)).id
+    return _browse(rt, lambda browse: browse.thread(name)).id
 
 
 def top_of(rt: Runtime, id: str) -> Run:
@@ -107,36 +108,31 @@ def last_changed(rt: Runtime, verb: str, thread: str | None = None) -> str:
 
 
 def diff(rt: Runtime, id: str) -> list[UndoItem]:
-    return _with_engine(rt, lambda engine: undoing.diff(engine, id))
+    return _browse(rt, lambda browse: browse.diff(id))
 
 
 def is_behind_a_run(rt: Runtime, run: Run) -> bool:
     """Behind an undo it need only wait: the runtime finishes that, even one that was cut off."""
-    ahead = _read(rt, lambda db: runs.find(db, find_thread(db, run.thread, None).run or ""))
-    return ahead is not None and ahead.id != run.id
+    return any(each.status in UNFINISHED for each in rt.runs(thread=run.thread, before=run.id))
 
 
 def approval_named(rt: Runtime, given: str) -> Approval:
     name = full_id(rt, "approval", given)
-    return _read(rt, lambda db: approval_view(db, Desk(None, None).find(db, name)))
+    return _browse(rt, lambda browse: browse.approvals([name]))[0]
 
 
 def take_up(rt: Runtime, run: Run, budget: Budget | None = None, model: Models | None = None) -> None:
     """`resume` without its wait, so that the run can be followed meanwhile."""
-    record = _read(rt, lambda db: find_run(db, run.id, None))
-    _with_engine(rt, lambda engine: operations.resume(engine, record, budget, model))
+    _browse(rt, lambda browse: browse.take_up(run.id, budget, model))
 
 
 def check(rt: Runtime) -> None:
-    _with_engine(rt, lambda engine: engine.store.check())
+    _browse(rt, Browsing.check)
 
 
 def _read(rt: Runtime, work: Callable[[Connection], T]) -> T:
-    return _with_engine(rt, lambda engine: engine.store.read(work))
+    return _browse(rt, lambda browse: browse.read(work))
 
 
-def _with_engine(rt: Runtime, work: Callable[[Engine], Awaitable[T]]) -> T:
-    async def run() -> T:
-        return await work(await rt._async._opening.engine())
-
-    return rt._background.call(run)
+def _browse(rt: Runtime, work: Callable[[Browsing], Awaitable[T]]) -> T:
+    return rt._background.call(lambda: work(Browsing(rt._async._opening, None)))

@@ -9,18 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument
-
 from backstay import Caller, Runtime, UndoItem, UndoReport
 from backstay.cli import apps, asking, stored
 from backstay.cli.display import DIFF_STYLES
-from backstay.cli.options import Common, Decider, RunId, Yes, flag, option
+from backstay.cli.options import Common, Decider, RunId, Yes, argument, flag, option
 from backstay.cli.printing import brief, count, note, safe, say, say_json
 from backstay.core.errors import InvalidInput, ThreadBusy
 from backstay.undo.planning import Places, names
 
 Verb = Literal["undo", "redo", "rewind"]
-Changed = Annotated[str | None, Argument(help="A run's or an action's id. By default the last run that it applies to.")]
+Changed = Annotated[str | None, argument("A run's or an action's id. By default the last run that it applies to.")]
 _DONE = {"undo": "Undid", "redo": "Redid", "rewind": "Rewound, and undid"}
 
 

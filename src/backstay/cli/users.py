@@ -1,15 +1,12 @@
 """The commands that say who may use the server."""
 
-import dataclasses
 from typing import Annotated
 
-from typer import Argument
-
 from backstay.cli import apps
-from backstay.cli.options import Common, option
-from backstay.cli.printing import note, say, say_json, table
+from backstay.cli.options import Common, argument, option
+from backstay.cli.printing import note
 
-Name = Annotated[str, Argument(help="The user's name, which is their id as a caller.", show_default=False)]
+Name = Annotated[str, argument("The user's name, which is their id as a caller.")]
 Tenant = Annotated[str | None, option("NAME", "The user's tenant, if the store has tenants.")]
 Roles = Annotated[list[str] | None, option("ROLE", "viewer, member (unless set), approver or admin. Repeatable.")]
 
@@ -17,14 +14,12 @@ Roles = Annotated[list[str] | None, option("ROLE", "viewer, member (unless set),
 def add(common: Common, name: Name, tenant: Tenant = None, role: Roles = None) -> None:
     """Add a user and print their token. For one who exists, it makes another token, and --role replaces their roles."""
     roles = [part.strip() for each in role for part in each.split(",")] if role else None
-    with apps.opened(dataclasses.replace(apps.load(common), agents={}, callbacks={}), "none") as rt:
+    with apps.opened(apps.load(common), "none", agents={}, callbacks={}) as rt:
         token = rt.users.add(name, tenant=tenant, roles=roles)
         user = next(each for each in rt.users.list() if (each.id, each.tenant) == (name, tenant))
-    if common.json:
-        say_json({"id": user.id, "tenant": user.tenant, "roles": user.roles, "token": token}, exact=True)
-    else:
+    if not common.json:
         note(f"The token of {name} ({', '.join(user.roles)}). It is not stored, and cannot be shown again.")
-        say(token, exact=True)
+    common.tell({"id": user.id, "tenant": user.tenant, "roles": user.roles, "token": token}, token, exact=True)
 
 
 def link(
@@ -38,29 +33,20 @@ def link(
     """Print a link that signs one browser in as a user, once and within a day."""
     with apps.looking(apps.load(common)) as rt:
         made = f"{url.rstrip('/')}/v1/sign-in?code={rt.users.link(name, tenant=tenant)}"
-    if common.json:
-        say_json({"link": made}, exact=True)
-    else:
-        say(made, exact=True)
+    common.tell({"link": made}, made, exact=True)
 
 
 def list_(common: Common) -> None:
     """List the users."""
     with apps.looking(apps.load(common)) as rt:
         users = rt.users.list()
-    if common.json:
-        say_json(users)
-    elif users:
-        table(["USER", "TENANT", "ROLES"], ([each.id, each.tenant or "", ", ".join(each.roles)] for each in users))
-    else:
-        note(f"There are no users. Add one with: {common.command('users', 'add', 'NAME')}")
+    rows = ((each.id, each.tenant or "", ", ".join(each.roles)) for each in users)
+    none = f"There are no users. Add one with: {common.command('users', 'add', 'NAME')}"
+    common.tabulate(users, ("USER", "TENANT", "ROLES"), rows, none)
 
 
 def revoke(common: Common, name: Name, tenant: Tenant = None) -> None:
     """Remove a user, with their tokens and browser sessions. A running server refuses their next request."""
     with apps.looking(apps.load(common)) as rt:
         rt.users.revoke(name, tenant=tenant)
-    if common.json:
-        say_json({"revoked": name, "tenant": tenant})
-    else:
-        say(f"{name} is revoked.")
+    common.tell({"revoked": name, "tenant": tenant}, f"{name} is revoked.")

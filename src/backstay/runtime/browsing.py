@@ -1,13 +1,15 @@
-"""What a remote client needs of a runtime beyond its public methods, under the same rules. Text is redacted."""
+"""What the server and the commands need of a runtime beyond its public methods, under the same rules."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from backstay.core.budget import Budget, Per, Window
 from backstay.core.errors import NotFound
 from backstay.core.messages import AssistantMessage, Document, Image, Message, ToolResult, UserMessage
+from backstay.core.model import Models
 from backstay.core.redact import redact
 from backstay.guard.meter import window
 from backstay.journal import clock, ledger, runs, threads
@@ -20,7 +22,7 @@ from backstay.runtime.access import find_run, find_thread, require
 from backstay.runtime.decisions import Desk
 from backstay.runtime.facets import Facet
 from backstay.runtime.timeline import Step, steps_of
-from backstay.runtime.views import Approval, Thread, approval_view, moment, thread_view
+from backstay.runtime.views import Approval, Run, Thread, approval_view, moment, thread_view
 from backstay.undo import deeds
 from backstay.undo.files.contents import Missing
 from backstay.undo.files.nodes import parts_of
@@ -96,7 +98,7 @@ class Standing:
 
 class Browsing(Facet):
     async def thread(self, id: str) -> Thread:
-        return await self._read(lambda db: thread_view(db, find_thread(db, id, self._viewer)))
+        return await self.read(lambda db: thread_view(db, find_thread(db, id, self._viewer)))
 
     async def messages(self, thread: str, limit: int, before: int | None) -> list[Said]:
         """Newest first."""
@@ -105,10 +107,10 @@ class Browsing(Facet):
             page = list(enumerate(self._conversation(db, thread)))[:before][-limit:]
             return [said(index, *each) for index, each in reversed(page)]
 
-        return await self._read(read)
+        return await self.read(read)
 
     async def attachment(self, thread: str, index: int, number: int) -> tuple[Attachment, bytes]:
-        for message, _, _ in (await self._read(lambda db: self._conversation(db, thread)))[index : index + 1]:
+        for message, _, _ in (await self.read(lambda db: self._conversation(db, thread)))[index : index + 1]:
             for part in _attached(message)[number : number + 1]:
                 is_text = isinstance(part, Document) and not part.pdf
                 return described(part), redact(_bytes(part).decode()).encode() if is_text else _bytes(part)
@@ -119,7 +121,7 @@ class Browsing(Facet):
             run = find_run(db, id, self._viewer)
             return steps_of(threads.read(db, find_thread(db, run.thread, None), run.first - 1, of_run=run.id))
 
-        return await self._read(read)
+        return await self.read(read)
 
     async def diff(self, id: str) -> list[UndoItem]:
         return await undoing.diff(await self._opening.engine(), id, self._viewer)
@@ -137,7 +139,7 @@ class Browsing(Facet):
                     found[change.target] = File(change.target, deed.run.id, moment(deed.at), kept) if kept else None
             return [file for _, file in sorted(found.items()) if file]
 
-        return await self._read(read)
+        return await self.read(read)
 
     async def file(self, thread: str, path: str) -> bytes:
         for file in await self.files(thread):
@@ -155,13 +157,13 @@ class Browsing(Facet):
             found = (desk.find(db, id) for id in ids)
             return [Offered(**vars(approval_view(db, each)), may_approve=desk.may_approve(db, each)) for each in found]
 
-        return await self._read(read)
+        return await self.read(read)
 
-    async def take_up(self, id: str, budget: Budget | None) -> None:
+    async def take_up(self, id: str, budget: Budget | None, model: Models | None = None) -> None:
         """`resume` without its wait."""
         require(self._viewer, "admin" if budget else "member", "change a budget" if budget else "resume a run")
-        record = await self._read(lambda db: find_run(db, id, self._viewer))
-        await operations.resume(await self._opening.engine(), record, budget, None)
+        record = await self.read(lambda db: find_run(db, id, self._viewer))
+        await operations.resume(await self._opening.engine(), record, budget, model)
 
     async def limits(self) -> list[Standing]:
         settings, viewer = self._opening.settings, self._viewer
@@ -187,6 +189,12 @@ class Browsing(Facet):
 
         return await (await self._opening.engine()).store.write(look, durable=False)
 
+    async def check(self) -> None:
+        await (await self._opening.engine()).store.check()
+
+    async def read(self, work: Callable[[Connection], T]) -> T:
+        return await (await self._opening.engine()).store.read(work)
+
     def _conversation(self, db: Connection, thread: str) -> list[tuple[Message, str | None, bool]]:
         """Each message with its run, and whether it is a notice. What was added for the model alone is left out."""
         record = find_thread(db, thread, self._viewer)
@@ -201,8 +209,12 @@ class Browsing(Facet):
                 found[-1] = UserMessage(parts[: len(parts) - len(entry.body.added)]), entry.run, False  # type: ignore[arg-type]
         return found
 
-    async def _read(self, work: Callable[[Connection], T]) -> T:
-        return await (await self._opening.engine()).store.read(work)
+
+def stored_output(run: Run) -> Any:
+    """The answer as text or plain JSON, whatever type its agent has now. None unless the run completed."""
+    if run._ended is None or run._ended.output is None:
+        return None
+    return json.loads(run._ended.output) if run._ended.structured else run._ended.output
 
 
 def said(index: int, message: Message, run: str | None = None, notice: bool = False) -> Said:

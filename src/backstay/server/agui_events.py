@@ -10,6 +10,7 @@ from backstay import events as ev
 from backstay.core.messages import Call
 from backstay.core.output import SUBMIT
 from backstay.core.redact import redact, redact_value
+from backstay.runtime.browsing import stored_output
 from backstay.runtime.views import Approval, Run
 
 _APPROVAL = {"approved": {"type": "boolean"}, "editedArgs": {"type": "object"}, "reason": {"type": "string"}}
@@ -122,9 +123,9 @@ def ending(run: Run, calls: Mapping[str, str], ids: Mapping[str, Any]) -> ui.Bas
         return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedInterruptOutcome(interrupts=interrupts))
     if run.status == "cancelled":
         return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedCancelledOutcome())
-    if run._ended is None or (output := run._ended.output) is None:
+    if run.status != "completed":
         return ui.RunErrorEvent(message=run.message, code=run.reason)
-    result = redact_value(json.loads(output) if run._ended.structured else output)
+    result = redact_value(stored_output(run))
     return ui.RunFinishedEvent(**ids, result=result, outcome=ui.RunFinishedSuccessOutcome())
 
 

@@ -8,7 +8,6 @@ from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
-import pydantic_core
 from fastapi import Header, Query, Request, Response
 from pydantic import Field
 
@@ -19,7 +18,7 @@ from backstay.core.names import nearest
 from backstay.core.redact import redact, redact_value
 from backstay.runtime import views
 from backstay.runtime.access import require
-from backstay.runtime.browsing import Said, said
+from backstay.runtime.browsing import Said, said, stored_output
 from backstay.runtime.changes import IfBusy
 from backstay.runtime.inputs import MAX_ATTACHMENTS
 from backstay.runtime.timeline import Step
@@ -207,9 +206,6 @@ async def get_prompt(rt: View, run: Id, step: int | None = None) -> Prompt:
 
 
 def _shown(run: views.Run) -> Run:
-    """A structured answer is given as it was stored, whatever type the agent has now."""
-    output = run._ended.output if run._ended else None
-    value = pydantic_core.from_json(output) if output and run._ended and run._ended.structured else output
     cut_off = tuple(dataclasses.replace(each, arguments=redact_value(each.arguments)) for each in run.interrupted)
     public = {name: each for name, each in vars(run).items() if not name.startswith("_")}
-    return dataclasses.replace(Run(**public, output=redact_value(value)), interrupted=cut_off)
+    return dataclasses.replace(Run(**public, output=redact_value(stored_output(run))), interrupted=cut_off)

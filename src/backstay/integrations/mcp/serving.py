@@ -17,6 +17,7 @@ from backstay.core.names import nearest
 from backstay.core.redact import excerpt, redact_value
 from backstay.core.tool import Tool
 from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.runtime.browsing import stored_output
 from backstay.runtime.views import Run
 
 _UNFINISHED = ("queued", "running")
@@ -107,8 +108,8 @@ async def _follow(rt: AsyncRuntime, run: Run, report: Callable[[float, None, str
 
 def _result(run: Run) -> types.CallToolResult:
     data: dict[str, Any] = {"run_id": run.id, "thread": run.thread, "status": run.status.value}
-    if run._ended and (output := run._ended.output) is not None:
-        data["output"] = json.loads(output) if run._ended.structured else output
+    if run.status == "completed":
+        data["output"] = stored_output(run)
     elif run.approvals:
         data["message"] = _WAITS
         data["pending"] = [{"kind": a.kind, "tool": a.tool, "arguments": dict(a.arguments)} for a in run.approvals]
