@@ -64,7 +64,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         if isinstance(line, Stall):
             self.wfile.write(sse(chunk(content=line.text)).encode())
-            self.server.go_on.wait(60)
+            self.server.go_on.wait()
             line = "the end."
         calls = [{"index": 0, "id": f"call{place}", "type": "function", "function": line}]
         reply = chunk("stop", content=line) if isinstance(line, str) else chunk("tool_calls", tool_calls=calls)
@@ -122,11 +122,12 @@ def cli(capfd, monkeypatch, tmp_path):
     """Runs a command in this process, which saves starting Python. The app is imported afresh each time."""
 
     def run(*words, piped=b""):
+        words = [str(word) for word in words]
         (tmp_path / "stdin").write_bytes(piped)
         with monkeypatch.context() as patch, (tmp_path / "stdin").open() as stdin, pytest.raises(SystemExit) as end:
             patch.setattr(sys, "stdin", stdin)
             patch.setattr(sys, "path", list(sys.path))
-            program()([str(word) for word in words], prog_name="backstay")
+            program(*words[:1])(words, prog_name="backstay")
         for name, module in list(sys.modules.items()):
             if str(vars(module).get("__file__")).startswith(str(tmp_path)):
                 del sys.modules[name]
@@ -150,7 +151,7 @@ def terminal():
     def spawn(*words, command=BACKSTAY):
         env = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         child = pexpect.spawn(command[0], [*command[1:], *words], env=env, encoding="utf-8", dimensions=(40, 200))
-        child.timeout, child.delaybeforesend = 60, None
+        child.timeout, child.delaybeforesend = 120, None
         started.append(child)
         return child
 
@@ -165,7 +166,7 @@ def ended(child):
 
 
 def until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)

@@ -204,9 +204,10 @@ def test_usage_adds_up_by_model_and_caller(cli, model):
 def test_ctrl_c_leaves_a_run_that_resumes_and_says_how(cli, model):
     model.script = [call("jot", text="once"), Stall("Thinking, ")]
     with process("run", *APP, "hi") as child:
+        next(line for line in child.stderr if "noted once" in line)
         until(lambda: len(model.requests) == 2)
         child.send_signal(signal.SIGINT)
-        out, err = child.communicate()
+        err, out = child.stderr.read(), child.stdout.read()
     assert (child.returncode, out) == (130, "") and "Traceback" not in err
     model.go_on.set()
     assert f"backstay resume {Done(0, out, err).id('run')} --app shop:rt" in err

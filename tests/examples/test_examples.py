@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 
 import httpx
 import pytest
@@ -100,17 +99,24 @@ async def test_the_coder_takes_a_model_and_may_keep_its_change(run_over_http, wa
     assert subprocess.run(["sh", "test.sh"], cwd=tmp_path / "here/project").returncode == 0
 
 
+DIES_AT_THE_TWELFTH_REQUEST = """
+import os, runpy, sys
+from backstay.testing import ScriptedModel
+
+ask = ScriptedModel.ask
+ScriptedModel.ask = lambda model, *given: os.kill(os.getpid(), 9) if len(model.requests) >= 11 else ask(model, *given)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
 def test_the_batch_survives_a_kill_and_keeps_to_its_limit(run, tmp_path):
     def progress():
         with Runtime(tmp_path / "here/agents.db", drive="none") as rt:
             return rt.usage(group="reviews")
 
-    (tmp_path / "here").mkdir()
-    with subprocess.Popen(command("batch", "--usd", "0.08"), cwd=tmp_path) as first:
-        while progress().steps < 10 and first.poll() is None:
-            time.sleep(0.02)
-        first.kill()
-    assert first.returncode == -9
+    python, *words = command("batch", "--usd", "0.08")
+    assert subprocess.run([python, "-c", DIES_AT_THE_TWELFTH_REQUEST, *words], cwd=tmp_path).returncode == -9
     assert "left (spend_limit)" in run("batch", "--usd", "0.08", code=1)
     assert 0.06 < progress().usd <= 0.08
     assert "100 of 100 labelled" in run("batch", "--usd", "1")

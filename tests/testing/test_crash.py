@@ -172,7 +172,7 @@ def test_it_passes_through_approvals_questions_subagents_resources_and_a_policy(
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_nothing_of_the_cut_runtime_lands_while_the_world_is_looked_at(is_async):
-    log = []
+    log, earlier = [], set(threading.enumerate())
 
     def provide(run):
         log.append("opened")
@@ -193,7 +193,7 @@ def test_nothing_of_the_cut_runtime_lands_while_the_world_is_looked_at(is_async)
     agent = Agent("a", model=ScriptedModel([call("d"), "Done."]), tools=[tool(name="d")([dial, dial_async][is_async])])
     runs = crash_test(agent, "Go", reset=log.clear, check=check, resources={str: provide})
     assert any(run.interrupted for run in runs.values())
-    assert "backstay-crash-test" not in [thread.name for thread in threading.enumerate()]
+    assert "backstay-crash-test" not in [thread.name for thread in set(threading.enumerate()) - earlier]
 
 
 def test_a_budget_holds_although_lost_attempts_are_charged_in_full():

@@ -26,6 +26,8 @@ from backstay.runtime.settings import Settings
 
 T = TypeVar("T")
 _CONTEXT = "crash_test context"
+# Seconds for a runtime to close, however short the run's timeout is. Its store's folder is removed next.
+_CLOSING = 30
 
 
 class Cut(Exception):
@@ -113,7 +115,7 @@ class Life:
     def dispose(self) -> None:
         self._thawed.set()
         self._loop.call_soon_threadsafe(self._ended.set)
-        self._thread.join(self._timeout)
+        self._thread.join(max(self._timeout, _CLOSING))
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
