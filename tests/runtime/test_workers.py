@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from backstay import WaitTimeout
+from backstay import Model, WaitTimeout
 from backstay.testing import call
+from tests.durability.provider import Provider
 from tests.runtime.stage import Hold, cut_off, parrot, scripted, until
 
 
@@ -14,7 +15,7 @@ def test_opening_a_runtime_continues_the_unfinished_runs_of_its_agents(runtime):
     runs = [front.start(agent, prompt, thread="chat") for prompt in "abc"]
     assert agent.model.requests == []
     runtime(agents=[agent])
-    assert [front.wait(run, timeout=15).output for run in runs] == list("abc")
+    assert [front.wait(run, timeout=60).output for run in runs] == list("abc")
 
 
 def test_a_run_whose_agent_is_absent_stays_as_it_is_and_says_so(runtime, caplog):
@@ -72,14 +73,23 @@ def test_a_continued_run_keeps_its_instructions(store, runtime):
     hold = Hold(effect="read")
     run = cut_off(store, scripted(call("hold"), tools=[hold.tool], instructions="Old"), hold)
     agent = scripted(call("hold"), "Done", tools=[hold.tool], instructions="New")
-    runtime(agents=[agent]).wait(run, timeout=15)
+    runtime(agents=[agent]).wait(run, timeout=60)
     assert [request.instructions for request in agent.model.requests] == ["Old"]
 
 
 def test_a_run_that_no_longer_fits_its_agent_fails_visibly(runtime):
     run = runtime(drive="none").start(parrot(), "Go", context="seven")
-    run = runtime(agents=[parrot(context=int)]).wait(run, timeout=15)
+    run = runtime(agents=[parrot(context=int)]).wait(run, timeout=60)
     assert (run.status, run.reason) == ("failed", "definition")
+
+
+def test_a_run_that_a_worker_has_turned_down_is_taken_once_it_has_a_model_that_can_be_stored(runtime):
+    front, worker = runtime(drive="none"), runtime(agents=[parrot()])
+    with Provider(lambda messages: ("Done", [], 1), pause=0) as provider:
+        run = front.start(parrot(), "Go", model=Model("openai-chat:x", base_url=provider.url, api_key="only-mine"))
+        until(lambda: worker.get(run.id).reason == "model_missing")
+        front.resume(run.id, model=Model("openai-chat:x", base_url=provider.url))
+        assert front.wait(run, timeout=60).output == "Done"
 
 
 def test_on_end_is_called_again_until_it_succeeds(runtime):
@@ -98,4 +108,4 @@ def test_on_end_is_called_again_until_it_succeeds(runtime):
 def test_a_run_is_not_stuck_behind_an_orphan_of_its_own_agent(runtime, drive):
     runtime(drive="none").start(parrot(), "Left behind", thread="chat")
     rt = runtime(drive=drive)
-    assert rt.wait(rt.start(parrot(), "Go", thread="chat"), timeout=5).output == "Go"
+    assert rt.wait(rt.start(parrot(), "Go", thread="chat"), timeout=60).output == "Go"

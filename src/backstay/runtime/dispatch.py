@@ -6,7 +6,7 @@ import contextvars
 import functools
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from backstay.core.agent import Agent
@@ -33,6 +33,7 @@ from backstay.runtime.workshop import drive_chore
 _REMEMBERED = 1000
 _SUSPECT = 3
 _UNQUEUED_EVERY = 0.25
+_RECONSIDER_EVERY, _RECONSIDERED_A_SECOND = 0.5, 200
 _NO_CONTEXT = contextvars.Context()
 # Set for the code that a run calls: the thread at the top of its tree, and the task that drives it.
 _inside: contextvars.ContextVar[tuple[str, object]] = contextvars.ContextVar("backstay_run", default=("", None))
@@ -47,21 +48,31 @@ class Assignment:
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
 
 
+@dataclass(frozen=True, slots=True)
+class _Refusal:
+    """Why a run cannot be driven here holds until its thread has a new entry, or the files that it lacks appear."""
+
+    thread: str
+    head: int
+    lacks_files: bool
+
+
 class Dispatcher:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._store, self._settings = hub, hub.store, hub.settings
         self.agents = dict(hub.settings.agents)
+        self._stored = [threads.STORED_AGENT] if hub.settings.catalog else []
         self.assigned: dict[str, Assignment] = {}
         self.driving: dict[str, asyncio.Task[State | None]] = {}
         self._ended: dict[str, Assignment] = {}
         self._behind_others: dict[str, str] = {}
-        self.unfit: set[str] = set()
+        self.unfit: dict[str, _Refusal] = {}
         self._roots: set[str] = set()
         self._drivers: dict[str, Driver] = {}
         self._suspect = ""
         self._stragglers: dict[str, Stragglers] = {}
         self._phase: Phase = "open"
-        self._reserved, self._looked = 0, 0.0
+        self._reserved, self._looked, self._reconsidered = 0, 0.0, 0.0
         # Whether jobs wait in the shared queue. A run that is started here must then not go ahead of them.
         self.backlog = False
 
@@ -89,13 +100,12 @@ class Dispatcher:
     @functools.cached_property
     def listed(self) -> list[str]:
         """The agents whose runs it adopts, whoever started them."""
-        stored = [threads.STORED_AGENT] if self._settings.catalog else []
-        return [*self._settings.agents, *stored] if self._settings.drive == "all" else []
+        return [*self._settings.agents, *self._stored] if self._settings.drive == "all" else []
 
     @property
     def names(self) -> list[str]:
         """The agents that it has, as the threads that need them name them."""
-        return [*self.agents, *([threads.STORED_AGENT] if self._settings.catalog else [])]
+        return [*self.agents, *self._stored]
 
     def agent_of(self, run: str, asked: RunRecord | e.Submitted, db: Connection | None = None) -> Agent | None:
         """Given `db`, a stored agent that was not known yet is loaded."""
@@ -111,7 +121,7 @@ class Dispatcher:
         if agent and self._settings.drive != "none" and record.status in runs.UNFINISHED and not record.parent:
             old = self.assigned.get(record.id) or self._ended.pop(record.id, None)
             self.assigned[record.id] = Assignment(agent, old.model if old and model is None else model)
-            self.unfit.discard(record.id)
+            self.unfit.pop(record.id, None)
             if self.has_room or (self.calling_thread() and self._phase == "open"):  # or it could wait for its own slot
                 self.launch(record.thread, record.id)
 
@@ -140,25 +150,47 @@ class Dispatcher:
 
     async def scan(self) -> None:
         """Adopt what is ready: queued, decided, past its deadline, or left by a dead owner."""
-        if (room := self.room) and (self.assigned or self._settings.drive == "all"):
-            for thread, run in await self._ready(room):
-                if self.room:
-                    self.launch(thread, run)
-
-    async def _ready(self, room: int) -> list[tuple[str, str]]:
-        """On a shared store, only what its queue will not bring."""
+        await self._reconsider()
+        if not (self.room and (self.assigned or self._settings.drive == "all")):
+            return
         agents, listed = self.names, self.listed
         if not self._hub.shared:
-            return await self._store.read(lambda db: self._ours(threads.ready(db, agents, clock.now()), room))
+            await self.adopt(lambda db: threads.ready(db, agents, clock.now()))
+            return
 
-        def read(db: Connection) -> list[tuple[str, str]]:
+        def without_queue(db: Connection) -> Iterable[jobs.Ready]:
             found = [*(jobs.unqueued(db, self._store.owner) if looks else ()), *jobs.assigned(db, own)]
-            return self._ours((each for each in found if each[2] in (*agents, threads.ANY_AGENT)), room)
+            return (each for each in found if each[2] in (*agents, threads.ANY_AGENT))
 
         own = [run for run, each in self.assigned.items() if not (listed and each.agent) or self._is_special(each)]
         if looks := time.monotonic() - self._looked >= _UNQUEUED_EVERY:
             self._looked = time.monotonic()
-        return await self._store.read(read) if own or looks else []
+        if own or looks:
+            await self.adopt(without_queue)
+
+    async def adopt(self, ready: Callable[[Connection], Iterable[jobs.Ready]]) -> None:
+        """Start on those of these threads that are free, and for this process, as far as there is room."""
+        if room := self.room:
+            for thread, run in await self._store.read(lambda db: self._ours(ready(db), room)):
+                if self.room:
+                    self.launch(thread, run)
+
+    async def _reconsider(self) -> None:
+        """Forget the refusals that no longer hold. It only reads, so a run that nobody can drive costs no writes."""
+
+        def lapsed(db: Connection) -> list[str]:
+            heads = threads.heads(db, [each.thread for each in refusals.values()])
+            return [
+                run
+                for run, old in refusals.items()
+                if heads.get(old.thread) != old.head or (old.lacks_files and not self._hub.lacks(db, old.thread))
+            ]
+
+        pause = max(_RECONSIDER_EVERY, len(self.unfit) / _RECONSIDERED_A_SECOND)
+        if self.unfit and time.monotonic() - self._reconsidered >= pause:
+            refusals, self._reconsidered = self.unfit.copy(), time.monotonic()
+            for run in await self._store.read(lapsed):
+                self.unfit.pop(run, None)
 
     def _ours(self, ready: Iterable[jobs.Ready], room: int) -> list[tuple[str, str]]:
         def is_in_the_way(thread: str, run: str) -> bool:
@@ -175,9 +207,8 @@ class Dispatcher:
         return list(itertools.islice(found, room))
 
     def will_drive(self, run: str, agent: str) -> bool:
-        if agent == threads.ANY_AGENT:
-            return self._settings.drive == "all" or run in self.assigned
-        return run not in self.unfit and (run in self.assigned or agent in self.listed)
+        adopts = self._settings.drive == "all" if agent == threads.ANY_AGENT else agent in self.listed
+        return run not in self.unfit and (adopts or run in self.assigned)
 
     async def _drive(self, thread: str, run_id: str, place: Place | None) -> State | None:
         feed, state, assignment = self._hub.feed(thread), None, self.assigned.get(run_id)
@@ -193,7 +224,7 @@ class Dispatcher:
                 self.assigned.pop(run_id, None)
             elif ours:
                 run = state.runs[run_id]
-                place = place or self._place(thread, run)
+                place = place or await self._place(thread, run)
                 stragglers = self._stragglers_of(place.root_thread)
                 driver = Driver(self._store, state, setup_for(self._hub, self, thread, run, place, stragglers))
                 if self._phase != "open":
@@ -236,11 +267,11 @@ class Dispatcher:
             return state, False
         run = state.runs.get(run_id)
         if run and not (place or run.halt or self.can_drive(run, change.db)):
-            self.unfit.add(run_id)
+            self.unfit[run_id] = _Refusal(thread, record.head, lacks_files=False)
             return state, False
         needs_none = run.halt if run else record.owner == self._store.owner  # an undo that was planned here
         if not (place or needs_none) and self._hub.lacks(change.db, thread):
-            self.unfit.add(run_id)
+            self.unfit[run_id] = _Refusal(thread, record.head, lacks_files=True)
             if record.owner == self._store.owner:
                 threads.set_owner(change.db, record.key, None)
             return state, False
@@ -250,7 +281,7 @@ class Dispatcher:
         if run and orphaned and run.status != "waiting":
             change.add(thread, run_id, [e.Crashed(overtaken=not self._store.is_dead(record.owner or ""))], wake=False)
         threads.set_owner(change.db, record.key, self._store.owner)
-        self.unfit.discard(run_id)
+        self.unfit.pop(run_id, None)
         return change.states[thread], True
 
     def _is_cleared(self, thread: str) -> bool:
@@ -276,8 +307,11 @@ class Dispatcher:
             return self._settings.catalog.models.get(run.model[0]["profile"])
         return revive(run.model) if run.model else None
 
-    def _place(self, thread: str, run: RunState) -> Place:
-        return Place(None if run.halt else self.agent_of(run.id, run.submitted), thread, model=self._model(run))
+    async def _place(self, thread: str, run: RunState) -> Place:
+        agent = None if run.halt else self.agent_of(run.id, run.submitted)
+        if not (agent or run.halt):  # the catalog has dropped it since the claim, to make room
+            agent = await self._store.read(functools.partial(self.agent_of, run.id, run.submitted))
+        return Place(agent, thread, model=self._model(run))
 
     def _stragglers_of(self, thread: str) -> Stragglers:
         if thread not in self._stragglers:
@@ -320,7 +354,6 @@ class Dispatcher:
     def _forget(self, run: str, status: str) -> None:
         """The latest runs keep an agent or a model that only their starter had, for a resume or an undo."""
         self._behind_others.pop(run, None)
-        self.unfit.discard(run)
         if (old := self.assigned.pop(run, None)) and self._is_special(old) and status != "deleted":
             self._ended[run] = Assignment(old.agent, old.model, _NO_CONTEXT)
             if len(self._ended) > _REMEMBERED:

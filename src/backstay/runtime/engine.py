@@ -20,7 +20,6 @@ from backstay.journal.store import Connection
 from backstay.loop.feed import News
 from backstay.models import Endpoints
 from backstay.runtime import background
-from backstay.runtime.cluster.queue import Queue
 from backstay.runtime.dispatch import Dispatcher
 from backstay.runtime.hub import Hub
 from backstay.runtime.notifier import Notifier
@@ -102,7 +101,9 @@ class Engine:
             self.store.watch(self._hear)
             self._scans += [self.dispatcher.scan, self._notifier.scan, *background.scans(self)]
             if self.hub.shared and self.dispatcher.listed:
-                queue = self.hub.kept[Queue] = Queue(self.hub, self.dispatcher, self.hub.shared.address, self._fire)
+                from backstay.runtime.cluster.queue import Queue
+
+                queue = self.hub.kept[Queue] = Queue(self, self.hub.shared.address)
                 await queue.open()
                 self._scans.append(queue.scan)
             if self.hub.settings.drive == "all" and self.hub.settings.agents:
@@ -118,11 +119,6 @@ class Engine:
             self.opened.cancel()
             await self._end()
 
-    async def _fire(self) -> None:
-        from backstay.runtime.schedules import fire
-
-        await fire(self)
-
     def _hear(self) -> None:
         """Another process has changed something. Under load that is always so, and the next tick is soon enough."""
         self._heard = True
@@ -135,7 +131,7 @@ class Engine:
         while True:
             hub.nudge.clear()
             hub.forget_stale()
-            began, idle = time.monotonic(), not hub.tasks
+            began, idle = time.monotonic(), self._grace is not None and not hub.tasks
             self._began, self._heard = began, False
             scans, errors = self._scans, []
             if began - forgotten > _FORGET_EVERY:

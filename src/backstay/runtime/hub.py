@@ -23,12 +23,12 @@ from backstay.memory.library import Library
 from backstay.memory.tools import Reader
 from backstay.models import Endpoints
 from backstay.runtime.changes import Amendment
-from backstay.runtime.cluster.homes import Homes
 from backstay.runtime.settings import Settings
 from backstay.undo.files import FileHistory
 
 if TYPE_CHECKING:
     from backstay.journal.postgres import PostgresStore
+    from backstay.runtime.cluster.homes import Homes
 
 T = TypeVar("T")
 _RECENT_THREADS = 256
@@ -41,7 +41,11 @@ class Hub:
         self.files = FileHistory(store.files, settings.undo)
         # The same store, if it is one that many machines share.
         self.shared = cast("PostgresStore", store) if location.is_url(store.name) else None
-        self.homes = Homes(self.shared) if self.shared else None
+        self.homes: Homes | None = None
+        if self.shared:
+            from backstay.runtime.cluster import homes
+
+            self.homes = homes.Homes(self.shared)
         self.memory = Library(store, endpoints, settings.search)
         built_in = {Transcript: functools.partial(Transcript.of, store), Reader: self.memory.reader, Store: self._store}
         self.providers: dict[Any, Any] = {**built_in, **settings.resources}

@@ -7,9 +7,13 @@ be dropped and made again.
 Each agent has a queue, and one more for each site that has its threads' files. Within a queue tenants take turns: a
 job's priority is one after its tenant's last, or else the one that is being served. Priority 0 is for what has already
 had its turn: a run that is handed over or taken over, or whose deadline has come.
+
+A job that a worker has turned down is *parked*: delayed for ever. Each worker of its queue looks at it for itself, and
+the claim of one that can drive the thread withdraws it.
 """
 
 import json
+import math
 from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
@@ -19,6 +23,7 @@ from backstay.journal.store import Connection
 VERSION = 1
 # The queue, and the one job in it, that stand for the next tick of any schedule.
 TIMER = "schedules"
+_TIMER_RETRY = 0.5
 Ready: TypeAlias = tuple[str, str, str, str | None]
 
 _SCHEMA = """
@@ -103,6 +108,7 @@ COMMENT ON SCHEMA {queue} IS '{version}'
 """
 _LIST = "(SELECT value FROM json_each(?))"
 _NOW = "extract(epoch FROM statement_timestamp())::float8"
+_FOR_EVER = 10**18  # the longest delay that `put` gives, in milliseconds
 
 
 class Jobs:
@@ -136,42 +142,47 @@ class Jobs:
                     AND delay_until_epoch_ms <= ({_NOW} * 1000)::bigint AND queue_name IN {_LIST} LIMIT 1000"""
         return [job for (job,) in db.execute(query, (json.dumps(queues),))]
 
+    def parked(self, db: Connection, queues: list[str]) -> list[Ready]:
+        query = f"""SELECT t.id, t.run, t.agent, t.owner
+                    FROM {self._jobs} JOIN threads t ON t.id = substr(workflow_uuid, 8) COLLATE "C"
+                    WHERE status = 'DELAYED' AND delay_until_epoch_ms >= {_FOR_EVER} AND queue_name IN {_LIST}
+                    AND t.ready_at <= {_NOW} ORDER BY t.ready_at"""
+        return list(db.execute(query, (json.dumps(queues),)))
+
     def runs_of(self, db: Connection, jobs: Iterable[str]) -> list[tuple[str, str]]:
         query = f"SELECT id, run FROM threads WHERE id IN {_LIST} AND run IS NOT NULL ORDER BY ready_at"
         return list(db.execute(query, (json.dumps([job.removeprefix("thread:") for job in jobs]),)))
 
     def holders(self, db: Connection, me: str, driving: Collection[str]) -> set[str]:
-        """Who has a job, or a thread in place of one. `me` is among them only for a job that it is not driving."""
+        """Who has a job, or a thread with no job but ours. `me` is among them only for a job that it is not driving."""
         query = f"""SELECT owner FROM threads t WHERE ready_at IS NOT NULL AND owner <> ? AND agent <> ''
-                    AND NOT EXISTS (SELECT FROM {self._jobs} WHERE workflow_uuid = 'thread:' || t.id COLLATE "default")
+                    AND NOT EXISTS (SELECT FROM {self._jobs} WHERE workflow_uuid = 'thread:' || t.id COLLATE "default"
+                                    AND NOT (status = 'PENDING' AND executor_id = ?))
                     UNION SELECT executor_id FROM {self._jobs} WHERE status = 'PENDING'
                     AND NOT (executor_id = ? AND substr(workflow_uuid, 8) IN {_LIST})"""
-        return {holder for (holder,) in db.execute(query, (me, me, json.dumps(list(driving))))}
+        return {holder for (holder,) in db.execute(query, (me, me, me, json.dumps(list(driving))))}
 
-    def recover(self, db: Connection, dead: list[str], me: str, driving: Collection[str], pause: float) -> None:
-        """Give a job to every thread that needs one: its own was a dead worker's, or we turned it down, or it has none.
-
-        What we turned down comes up again after `pause`, for whichever worker can take it.
-        """
+    def recover(self, db: Connection, dead: list[str], me: str, driving: Collection[str]) -> None:
+        """Give a job to every thread that has none, or whose own was a dead worker's. Park what we turned down."""
         delay = f"CASE WHEN j.executor_id = ? THEN {_NOW} + ? ELSE 0 END"
         lost = f"(j.status IS NULL OR j.status = 'PENDING' AND j.executor_id IN {_LIST})"
-        values = (me, pause, json.dumps([*dead, me]))
+        holders, kept = json.dumps([*dead, me]), json.dumps(list(driving))
         db.execute(
             f"""SELECT {self._queue}.wind({delay}) FROM (SELECT) one
                 LEFT JOIN {self._jobs} j ON j.workflow_uuid = '{TIMER}' WHERE {lost}""",
-            values,
+            (me, _TIMER_RETRY, holders),
         )
         db.execute(
             f"""SELECT {self._queue}.offer(t, t.owner IS NOT NULL OR j.status IS NOT NULL, {delay})
                 FROM threads t LEFT JOIN {self._jobs} j ON j.workflow_uuid = 'thread:' || t.id COLLATE "default"
                 WHERE {lost} AND t.ready_at IS NOT NULL AND t.agent <> '' AND (t.owner IS NULL OR t.owner IN {_LIST})
                 AND NOT t.id IN {_LIST} ORDER BY t.ready_at FOR UPDATE OF t""",
-            (*values, json.dumps(dead), json.dumps(list(driving))),
+            (me, math.inf, holders, json.dumps(dead), kept),
         )
         db.execute(  # what they still hold is for threads that someone else drives
             f"""SELECT {self._queue}.withdraw(workflow_uuid) FROM {self._jobs} j
                 WHERE {lost} AND status = 'PENDING' AND NOT substr(workflow_uuid, 8) IN {_LIST}""",
-            (values[-1], json.dumps(list(driving))),
+            (holders, kept),
         )
 
 

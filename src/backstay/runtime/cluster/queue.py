@@ -12,16 +12,16 @@ import logging
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from backstay.core.errors import DefinitionError, StoreError
 from backstay.core.redact import redact
 from backstay.journal.store import Connection
 from backstay.loop.invocation import Invocation, Lane, describe
+from backstay.runtime import schedules
 from backstay.runtime.cluster.jobs import TIMER, VERSION, Jobs
-from backstay.runtime.dispatch import Dispatcher
-from backstay.runtime.hub import Hub
+from backstay.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from dbos import DBOSClient
@@ -32,18 +32,13 @@ T = TypeVar("T")
 _BATCH = 256
 _RECOVER_EVERY = 0.25
 _AUDIT_EVERY = 30
-_TURNED_DOWN_FOR = (0.25, 0.75)
 # A silent server must not hold up this process's heartbeat for long.
 _IMPATIENT = {"connect_timeout": "5", "tcp_user_timeout": "5000", "keepalives_idle": "2", "keepalives_interval": "1"}
 
 
 class Queue:
-    """`fire` starts the runs of the schedules that are due."""
-
-    def __init__(
-        self, hub: Hub, dispatcher: Dispatcher, address: "Address", fire: Callable[[], Awaitable[Any]]
-    ) -> None:
-        self._hub, self._store, self._dispatcher, self._fire = hub, hub.store, dispatcher, fire
+    def __init__(self, engine: Engine, address: "Address") -> None:
+        self._engine, self._hub, self._store, self._dispatcher = engine, engine.hub, engine.store, engine.dispatcher
         self._address, self._jobs, self._lane = address, Jobs(address.schema), Lane()
         self._client: DBOSClient | None = None
         self._queues: dict[str, Any] = {}
@@ -84,16 +79,17 @@ class Queue:
         dispatcher, sites = self._dispatcher, {"", self._hub.homes.site if self._hub.homes else ""}
         if not dispatcher.is_open:
             return
+        names = [TIMER, *(f"{site}:{agent}" for site in sites for agent in dispatcher.listed)]
         if time.monotonic() - self._recovered >= _RECOVER_EVERY:
             await self._recover()
-        names = [TIMER, *(f"{site}:{agent}" for site in sites for agent in dispatcher.listed)]
+            await dispatcher.adopt(lambda db: self._jobs.parked(db, names))
         firsts, due = await self._store.read(lambda db: (self._jobs.firsts(db, names), self._jobs.due(db, names)))
         if due:
             await self._call(functools.partial(self._wake, due))
             self._hub.nudge.set()
         ticks = await self._call(functools.partial(self._take, TIMER, 1)) if firsts.pop(TIMER, None) == 0 else []
         if ticks:
-            await self._fire()
+            await schedules.fire(self._engine)
         # Queues share the room evenly. Urgent ones choose first, and chance orders the rest.
         order = sorted(firsts, key=lambda name: (firsts[name] > 0, random.random()))
         dispatcher.backlog = bool(order)
@@ -116,8 +112,7 @@ class Queue:
             return [each for each in self._jobs.holders(db, me, driving) if self._hub.is_free(each)]
 
         def recover(db: Connection) -> None:
-            pause = random.uniform(*_TURNED_DOWN_FOR)  # a fixed one would always end at our own tick, and not another's
-            self._jobs.recover(db, [each for each in holders if each != me], me, driving, pause)
+            self._jobs.recover(db, [each for each in holders if each != me], me, driving)
 
         me, driving, self._recovered = self._store.owner, list(self._dispatcher.driving), time.monotonic()
         if (holders := await self._store.read(absent)) or self._recovered - self._audited >= _AUDIT_EVERY:
