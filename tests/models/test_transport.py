@@ -7,7 +7,9 @@ import traceback
 
 import pytest
 
+from backstay.core.endpoint import Request
 from backstay.core.errors import BadKey, ModelError
+from backstay.core.messages import Text, UserMessage
 from backstay.models.transport import Transport
 from tests.models.server import DROP, HANG, Answer, Server, chat, chunk, error, says, sse
 
@@ -40,9 +42,16 @@ async def test_half_a_call_is_discarded_and_may_be_tried_again(rig, name, then, 
     assert words in str(caught) and caught.retryable and not caught.refused
 
 
-async def test_a_slow_reply_outlives_the_timeout_while_it_makes_progress(rig):
-    reply = await rig.ask(Answer([sse(chunk(content="a")), 0.05] * 30 + [chat()]), timeout=1.2)
-    assert reply.message.text == "a" * 30
+async def test_a_slow_reply_outlives_the_timeout_while_it_makes_progress(rig, monkeypatch):
+    loop, gates = asyncio.get_running_loop(), [asyncio.Event() for _ in range(4)]
+    rig.server.answers = [Answer([*(piece for gate in gates for piece in (sse(chunk(content="a")), gate)), chat()])]
+
+    def on_delta(kind, text):
+        gates.pop(0).set()
+
+    monkeypatch.setattr(loop, "time", lambda real=loop.time: real() - 400 * len(gates))  # each piece takes 400 s
+    reply = await rig.endpoint(timeout=600).ask(Request("", [UserMessage((Text("Hi"),))]), on_delta)
+    assert reply.message.text == "aaaa"
 
 
 async def test_text_is_previewed_before_the_reply_ends(rig):

@@ -9,7 +9,7 @@ import msgspec
 from backstay.core.endpoint import Request, Stop, Tokens, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Message, Opaque, Part, Reasoning, Text, ToolResult
 from backstay.models import chat, schemas
-from backstay.models.wire import Count, Decoder, Json, Reported, Shape, Target, count, json_text, reader
+from backstay.models.wire import Count, Decoder, Json, Reported, Shape, Target, check_parts, count, json_text, reader
 
 HISTORY = "messages"
 _STOPS: dict[str, Stop] = {
@@ -178,7 +178,8 @@ _read_event, _read_message, _read_input = reader(_Event), reader(_Message), read
 class AnthropicDecoder(Decoder):
     def __init__(self) -> None:
         super().__init__()
-        self._blocks: dict[int, tuple[Json, _Block, list[str]]] = {}
+        self._blocks: dict[int, tuple[Json, _Block, list[str], list[str]]] = {}  # With its pieces and its signature's.
+        self._begun = 0
         self._usage = _Usage()
         self._streamed = True
 
@@ -211,12 +212,14 @@ class AnthropicDecoder(Decoder):
 
     def _start(self, index: int, raw: Json) -> None:
         block = msgspec.convert(raw, _Block)
-        self._blocks[index] = raw, block, []
+        self._blocks[index] = raw, block, [], [block.signature or ""]
+        self._begun += 1
+        check_parts(self._begun)
         if block.type in ("text", "thinking"):
             self._extend(index, _Delta(block.text, block.thinking))
 
     def _extend(self, index: int, delta: _Delta) -> None:
-        _, block, pieces = self._blocks[index]
+        _, block, pieces, signed = self._blocks[index]
         if block.type == "text" and delta.text:
             pieces.append(delta.text)
             self.deltas.append(("text", delta.text))
@@ -226,7 +229,7 @@ class AnthropicDecoder(Decoder):
         elif delta.partial_json:
             pieces.append(delta.partial_json)
         if delta.signature:
-            block.signature = (block.signature or "") + delta.signature
+            signed.append(delta.signature)
 
     def _count(self, usage: _Usage | None) -> None:
         for name in _Usage.__struct_fields__:
@@ -243,17 +246,18 @@ class AnthropicDecoder(Decoder):
 
     def parts(self) -> list[Part]:
         parts: list[Part] = []
-        for raw, block, pieces in self._blocks.values():
-            text = "".join(pieces)
+        for raw, block, pieces, signed in self._blocks.values():
+            text, signature = "".join(pieces), "".join(signed)
             if block.type == "text":
                 parts += [Text(text)] if text else []
             elif block.type == "thinking":
-                parts.append(Reasoning(text, {"signature": block.signature} if block.signature else None))
+                parts.append(Reasoning(text, {"signature": signature} if signature else None))
             elif block.type == "tool_use":
                 # A streamed call starts with an empty `input`, which says nothing about its arguments.
                 given = json_text(raw.get("input")) if raw.get("input") or not self._streamed else ""
                 parts.append(Call(block.name or "", text or given, provider_id=block.id or ""))
             elif self.stop != "length":  # A call to a server tool that was cut off could never be sent back.
+                self.admit(text)
                 parts.append(Opaque(raw | {"input": _read_input(text.encode(errors="replace"))} if text else raw))
         return parts
 

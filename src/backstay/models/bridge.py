@@ -14,9 +14,9 @@ from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request
 from backstay.core.errors import ModelError
 from backstay.models import foreign
 from backstay.models.failures import Fault, Wording
-from backstay.models.reading import Reading, TooLarge, Unfinished
+from backstay.models.reading import Reading, Unfinished
 from backstay.models.remote import Rejected, Remote
-from backstay.models.wire import Kind, Reported
+from backstay.models.wire import Kind, Reported, TooLarge, check_parts
 
 _PARAMETERS = TypeAdapter(models.ModelRequestParameters)
 _RESPONSE = TypeAdapter(messages.ModelResponse)
@@ -79,6 +79,7 @@ class Bridge(Remote):
                     async with direct.model_request_stream(self._via, history, **how) as stream:
                         async for event in stream:
                             silence.reschedule(now() + patience)
+                            check_parts(getattr(event, "index", 0) + 1)
                             reading.piece(*_piece(event))
                             for kind, text in reading.deltas():
                                 on_delta(kind, text)
@@ -121,7 +122,7 @@ def _piece(event: messages.ModelResponseStreamEvent) -> tuple[Kind | None, str]:
             return "text", text
         case messages.ThinkingPart(content=thought) | messages.ThinkingPartDelta(content_delta=thought):
             return "reasoning", thought or ""
-    return None, str(getattr(part, "args_delta", ""))
+    return None, str(getattr(part, "args_delta", None) or getattr(part, "args", ""))
 
 
 def _rejected(error: Exception) -> Rejected | None:

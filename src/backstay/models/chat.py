@@ -21,6 +21,7 @@ from backstay.models.wire import (
     Shape,
     Target,
     cache_key,
+    check_parts,
     count,
     json_text,
     reader,
@@ -35,6 +36,8 @@ _FAILURES = {"error", "abort", "network_error", "insufficient_system_resource"}
 _THINK_TAGS = {"start": {"<think>": "reasoning"}, "reasoning": {"</think>": "text"}}
 # Where each kind of OpenRouter's `reasoning_details` keeps its words.
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
+_MAX_REFUSAL = 16_000  # Far more than is quoted of it.
+_MAX_LOOKS = 16  # At whether one call's arguments are whole, as each goes through them all.
 
 
 def path(target: Target) -> str:
@@ -226,6 +229,7 @@ class _OpenCall:
     name: str = ""
     arguments: list[str] = field(default_factory=list)
     extra: Json | None = None
+    looks: int = 0
 
 
 class ChatDecoder(Decoder):
@@ -234,7 +238,7 @@ class ChatDecoder(Decoder):
         self._content = Sections(_THINK_TAGS)
         self._reasoning: list[str] = []
         self._reasoning_field = ""
-        self._details: list[Json] = []
+        self._details: list[tuple[Json, list[str]]] = []  # Each with the pieces of its words.
         self._calls: list[_OpenCall] = []
         self._by_index: dict[int | None, _OpenCall] = {}
         self._extra: Json | None = None
@@ -287,7 +291,7 @@ class ChatDecoder(Decoder):
                 self._say(chunk.text or "")
         elif delta.content:
             self._say(delta.content)
-        if delta.refusal:
+        if delta.refusal and len(self.detail) < _MAX_REFUSAL:
             self.stop, self.detail = "refusal", self.detail + delta.refusal
         for piece in delta.tool_calls or ():
             self._add_call(piece)
@@ -305,13 +309,15 @@ class ChatDecoder(Decoder):
             self.deltas.append(("reasoning", text))
 
     def _add_detail(self, piece: Json) -> None:
-        last = self._details[-1] if self._details else {}
+        last, words = self._details[-1] if self._details else ({}, [])
         name = _DETAIL_TEXT.get(piece.get("type", ""))
+        said = (piece.pop(name, "") or "") if name else ""
         if name and not last.get("signature") and all(last.get(key) == piece.get(key) for key in ("type", "index")):
-            words = (last.get(name) or "") + (piece.get(name) or "")
-            last |= {key: value for key, value in piece.items() if value} | {name: words}
+            last |= {key: value for key, value in piece.items() if value}
+            words.append(said)
         else:
-            self._details.append(piece)
+            self._details.append((piece, [said]))
+        check_parts(max(len(self._details), len(last)))
 
     def _add_call(self, piece: _CallPiece) -> None:
         function, call_id = piece.function or _Function(), "" if piece.id is None else str(piece.id)
@@ -321,19 +327,16 @@ class ChatDecoder(Decoder):
         if call is None or _starts_another(call, call_id, function):
             call = self._by_index[piece.index] = _OpenCall(call_id)
             self._calls.append(call)
+            check_parts(len(self._calls))
         call.id, call.name = call.id or call_id, call.name or function.name or ""
-        if function.arguments is not None:
+        if function.arguments not in (None, ""):
             call.arguments.append(json_text(function.arguments))
         if piece.extra_content:
             call.extra = {"extra_content": piece.extra_content}
 
     def parts(self) -> list[Part]:
         self._say("", last=True)
-        parts: list[Part] = []
-        for detail in self._details:
-            parts.append(
-                Reasoning(detail.pop(_DETAIL_TEXT.get(detail.get("type", ""), ""), "") or "", {"detail": detail})
-            )
+        parts: list[Part] = [Reasoning("".join(words), {"detail": detail}) for detail, words in self._details]
         if self._reasoning and not any(isinstance(part, Reasoning) and part.text for part in parts):
             parts.append(Reasoning("".join(self._reasoning), {"field": self._reasoning_field}))
         if tagged := self._content.text("reasoning"):
@@ -353,10 +356,15 @@ def _starts_another(call: _OpenCall, call_id: str, function: _Function) -> bool:
         return True
     if not call_id and function.name != call.name:
         return True
-    if not json_text(function.arguments).startswith("{"):
+    if not (json_text(function.arguments).startswith("{") and call.arguments and call.arguments[-1][-1] in "} \t\r\n"):
         return False
+    call.looks += 1
+    return call.looks <= _MAX_LOOKS and _is_object("".join(call.arguments))
+
+
+def _is_object(text: str) -> bool:
     try:
-        return isinstance(msgspec.json.decode("".join(call.arguments)), dict)
+        return bytes(msgspec.json.decode(text, type=msgspec.Raw)).startswith(b"{")
     except (msgspec.DecodeError, UnicodeError):
         return False
 

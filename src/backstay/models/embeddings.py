@@ -14,8 +14,11 @@ from backstay.models import chat, responses
 from backstay.models.endpoints import Endpoints
 from backstay.models.failures import MAX_ERROR_BYTES, Fault
 from backstay.models.providers import locate
-from backstay.models.reading import MAX_RESPONSE_BYTES, TooLarge
+from backstay.models.reading import MAX_RESPONSE_BYTES
 from backstay.models.remote import Rejected, Remote, _parse, _Unreadable
+from backstay.models.wire import TooLarge
+
+_MAX_NUMBERS = 20_000  # For each text. As floats they take up to 16 times the room that they do as JSON.
 
 
 class _Vector(msgspec.Struct):
@@ -62,9 +65,11 @@ class RemoteEmbedder(Remote):
             async for piece in response.content.iter_any():
                 received += piece
                 if len(received) > MAX_RESPONSE_BYTES:
-                    raise TooLarge
+                    raise TooLarge(f"{MAX_RESPONSE_BYTES >> 20} MiB")
         if response.status >= 300:
             raise Rejected(_parse(Fault.read, bytes(received[:MAX_ERROR_BYTES]), response.status), response.headers)
+        if received.count(b",") > _MAX_NUMBERS * max(len(texts), 1):
+            raise _Unreadable(f"it has more than {_MAX_NUMBERS:,} numbers for each text")
         data = _parse(msgspec.json.Decoder(_Reply).decode, received).data
         if len(data) != len(texts) or len({len(each.embedding) for each in data}) != 1 or not data[0].embedding:
             raise _Unreadable("it does not have one vector of one size for each text")

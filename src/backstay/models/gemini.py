@@ -11,7 +11,19 @@ import msgspec
 from backstay.core.endpoint import Request, Stop, Tokens, ToolSpec
 from backstay.core.messages import Call, Content, Opaque, Part, Reasoning, Text, ToolResult
 from backstay.models import chat, schemas
-from backstay.models.wire import Count, Decoder, Json, Kind, Reported, Shape, Target, count, json_text, reader
+from backstay.models.wire import (
+    Count,
+    Decoder,
+    Json,
+    Kind,
+    Reported,
+    Shape,
+    Target,
+    check_parts,
+    count,
+    json_text,
+    reader,
+)
 
 HISTORY = "contents"
 _SIGNATURE = "thoughtSignature"
@@ -192,6 +204,7 @@ class GeminiDecoder(Decoder):
         candidate = response.candidates[0]
         for part in (candidate.content or _Content()).parts or ():
             self._add(part)
+            check_parts(len(self._parts))
         if (reason := candidate.finish_reason) in _FAILURES:
             raise Reported(f"The reply ended with finishReason {reason}")
         if reason and reason != "FINISH_REASON_UNSPECIFIED":

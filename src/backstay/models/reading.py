@@ -8,9 +8,10 @@ import msgspec
 from backstay.core.endpoint import Reply
 from backstay.core.messages import storable
 from backstay.models import text_protocol
-from backstay.models.wire import Decoder, Kind, Reported
+from backstay.models.wire import Decoder, Kind, Reported, TooLarge
 
 MAX_RESPONSE_BYTES = 64 * 2**20
+MAX_LINES = 1_000_000
 _BOM = b"\xef\xbb\xbf"
 _PADDING = re.compile(rb"\A(?:\s++|%b)++" % _BOM)
 _check = msgspec.json.Decoder(Reply).decode
@@ -20,18 +21,14 @@ class Unfinished(Exception):
     """The response ended before the reply did."""
 
 
-class TooLarge(Exception):
-    """The response passed `MAX_RESPONSE_BYTES`."""
-
-
 class Reading:
     """One response. Its first byte decides how it is read, since servers mislabel it and ignore `stream`."""
 
     def __init__(self, decoder: Decoder, by_text: bool) -> None:
         self.decoder = decoder
         self.start = b""
-        self._actions = text_protocol.Reader() if by_text else None
-        self._size = 0
+        self._actions = text_protocol.Reader(decoder.admit) if by_text else None
+        self._size = self._line_count = 0
         self._is_stream: bool | None = None
         self._pending: list[bytes] = []
         self._after_cr = False
@@ -58,21 +55,25 @@ class Reading:
         self._pending.append(data)
         if b"\n" not in data and b"\r" not in data:
             return False
+        self._grow(0, max(data.count(b"\n"), data.count(b"\r")))
         lines = b"".join(self._pending).splitlines()  # For bytes, that is at CR and LF only.
         self._pending = [] if data.endswith((b"\n", b"\r")) else [lines.pop()]
         return self._lines(lines)
 
     def piece(self, kind: Kind | None, text: str) -> None:
         """In place of `feed`, take a piece of a stream that someone else decodes. One of no kind is not shown."""
-        self._grow(len(text))
+        self._grow(len(text), 1)
         self._is_stream = True
         if kind:
             self.decoder.deltas.append((kind, text))
 
-    def _grow(self, size: int) -> None:
+    def _grow(self, size: int, lines: int = 0) -> None:
         self._size += size
+        self._line_count += lines
         if self._size > MAX_RESPONSE_BYTES:
-            raise TooLarge
+            raise TooLarge(f"{MAX_RESPONSE_BYTES >> 20} MiB")
+        if self._line_count > MAX_LINES:
+            raise TooLarge(f"{MAX_LINES:,} lines")
 
     def _lines(self, lines: list[bytes]) -> bool:
         alive = False
@@ -89,6 +90,7 @@ class Reading:
                 if event == b"error":
                     raise Reported(data)
                 if data and event not in (b"ping", b"keepalive") and not self.decoder.closed:
+                    self.decoder.admit(data)
                     alive |= self.decoder.event(data)
             elif self._stray or line.startswith(b"{"):  # Gemini breaks a stream off with an error in bare JSON.
                 self._stray += line
@@ -98,6 +100,7 @@ class Reading:
         """The body is over."""
         rest = b"".join(self._pending)
         if self._is_stream is False:
+            self.decoder.admit(rest)
             self.decoder.whole(rest)
         elif not self.decoder.closed:
             try:

@@ -19,9 +19,9 @@ from backstay.models.failures import MAX_ERROR_BYTES, Fault, Wording
 from backstay.models.history import History
 from backstay.models.prices import Prices
 from backstay.models.providers import setting
-from backstay.models.reading import MAX_RESPONSE_BYTES, Reading, TooLarge, Unfinished
+from backstay.models.reading import Reading, Unfinished
 from backstay.models.transport import Gate, Transport
-from backstay.models.wire import Reported, Target
+from backstay.models.wire import Reported, Target, TooLarge
 
 if TYPE_CHECKING:
     import aiohttp
@@ -234,8 +234,7 @@ class Remote:
             case TimeoutError():
                 message = f"{name} sent nothing for {self._model.timeout:g} s. If it is just slow, raise its timeout=."
             case TooLarge():
-                size = MAX_RESPONSE_BYTES >> 20
-                return ModelError(f"{name} sent more than {size} MiB in one reply. Give it a max_output_tokens=.")
+                return ModelError(f"{name} sent more than {cause} in one reply. Give it a max_output_tokens=.")
             case _Unreadable():
                 message = f"The reply of {name} cannot be read ({why}). Check that {self._place} speaks its protocol."
             case Unfinished():

@@ -18,6 +18,7 @@ from backstay.models.wire import (
     Shape,
     Target,
     cache_key,
+    check_parts,
     count,
     json_text,
     reader,
@@ -180,6 +181,7 @@ class ResponsesDecoder(Decoder):
         self._done: list[tuple[int, Json]] = []
         self._output: list[Json] = []
         self._said: list[str] = []
+        self._begun = 0
 
     def event(self, data: bytes) -> bool:
         event = _read_event(data)
@@ -191,8 +193,12 @@ class ResponsesDecoder(Decoder):
                 self._said.append(event.delta)
         elif event.type == "response.reasoning_summary_part.added" and event.summary_index:
             self.deltas.append(("reasoning", _BETWEEN))
+        elif event.type == "response.output_item.added":
+            self._begun += 1
+            check_parts(self._begun)
         elif event.type == "response.output_item.done" and event.item:
             self._done.append((event.output_index or 0, event.item))
+            check_parts(len(self._done))
         elif event.type in _ENDS and event.response:
             self._end(event.response, event.response.status or event.type.removeprefix("response."))
         return event.type.startswith("response.") and event.type != "response.in_progress"
@@ -214,14 +220,16 @@ class ResponsesDecoder(Decoder):
             counts = usage.input_tokens, usage.output_tokens, cached.cached_tokens, cached.cache_write_tokens
             self.tokens = Tokens(*map(count, counts))
         self._output = response.output or []
+        check_parts(len(self._output))
         self.finished = self.closed = True
 
     def parts(self) -> list[Part]:
         done = [item for _, item in sorted(self._done, key=lambda pair: pair[0])]
         parts: list[Part] = []
+        keeps_id = False  # An item's id ties it to the reasoning before it. Otherwise it need not be stored.
         for item in done if len(done) >= len(self._output) else self._output:
-            # An item's id ties it to the reasoning before it. Otherwise it need not be stored.
-            parts.append(self._part(item, any(isinstance(part, Reasoning) and part.extra for part in parts)))
+            parts.append(part := self._part(item, keeps_id))
+            keeps_id |= isinstance(part, Reasoning) and bool(part.extra)
         parts = [part for part in parts if not isinstance(part, Text) or part.text]
         if self._said and not any(isinstance(part, Text) for part in parts):  # Cut off before its item was done.
             parts.append(Text("".join(self._said)))

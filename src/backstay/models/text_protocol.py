@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from backstay.core.endpoint import Reply, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Part, Reasoning, Text, ToolResult, text_of
 from backstay.models.sections import Sections
-from backstay.models.wire import Kind, json_text
+from backstay.models.wire import Kind, check_parts, json_text
 
 _FORM = 'ACTION: {"tool": "NAME", "arguments": {...}}'
 RULES = f"""You can use tools. To use one, reply in exactly this form, and then stop:
@@ -62,8 +62,8 @@ def observation(result: ToolResult) -> list[Content]:
 class Reader:
     """Takes the model's text as it streams, and then rebuilds the reply around the calls in it."""
 
-    def __init__(self) -> None:
-        self._sections = Sections(_MARKERS)
+    def __init__(self, admit: Callable[[str], None]) -> None:
+        self._sections, self._admit = Sections(_MARKERS), admit
 
     def feed(self, text: str, *, last: bool = False) -> list[tuple[Kind, str]]:
         pieces = self._sections.feed(text, last=last)
@@ -81,6 +81,9 @@ class Reader:
             stop = "end"
         if sections.section in ("action", "imagined"):
             actions = _NEXT_ACTION.split(sections.text("action"))
+            check_parts(len(actions))
+            for action in actions:
+                self._admit(action)
             calls = [call for action in actions if (call := _call(action))]
             if len(calls) == len(actions):
                 parts += calls

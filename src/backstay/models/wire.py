@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -20,6 +21,11 @@ T = TypeVar("T")
 
 # Providers refuse empty turns, and some insist that the roles alternate.
 NO_ANSWER = "(no answer)"
+# A part or a JSON value takes a few bytes to send, and up to a hundred times as many to hold.
+MAX_PARTS = 10_000
+MAX_VALUES = 1_000_000
+_ENVELOPE = 32  # The values around each piece of a stream, which are dropped at once.
+_STRING = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
 
 
 class Wire(Protocol):
@@ -96,6 +102,15 @@ class Reported(Exception):
         self.error = error
 
 
+class TooLarge(Exception):
+    """The reply passed a limit. The message is that limit, such as "64 MiB"."""
+
+
+def check_parts(count: int) -> None:
+    if count > MAX_PARTS:
+        raise TooLarge(f"{MAX_PARTS:,} calls or other parts")
+
+
 class Shape(msgspec.Struct, gc=False):
     """The fields that we read of a provider's JSON."""
 
@@ -113,6 +128,15 @@ class Decoder(ABC):
         self.stop: Stop = "end"
         self.detail = ""
         self.tokens: Tokens | None = None
+        self._room = MAX_VALUES
+
+    def admit(self, text: bytes | str) -> None:
+        """Count the values in JSON that is about to be parsed, here or by whoever gets the reply."""
+        data = text.encode(errors="replace") if isinstance(text, str) else text
+        if _values(data) > _ENVELOPE:
+            self._room -= max(0, _values(_STRING.sub(b"", data, MAX_VALUES)) - _ENVELOPE)
+            if self._room < 0:
+                raise TooLarge(f"{MAX_VALUES:,} JSON values")
 
     @abstractmethod
     def event(self, data: bytes) -> bool:
@@ -128,11 +152,19 @@ class Decoder(ABC):
 
     def reply(self, origin: str) -> Reply:
         parts = self.parts()
+        check_parts(len(parts))
+        for part in parts:
+            if isinstance(part, Call):
+                self.admit(part.arguments)
         if self.stop == "end":
             parts = [_with_arguments(part) if isinstance(part, Call) else part for part in parts]
         elif self.stop == "malformed":
             parts = [part for part in parts if not isinstance(part, Call)]
         return Reply(AssistantMessage(tuple(parts), origin), self.stop, self.tokens, self.detail)
+
+
+def _values(data: bytes) -> int:
+    return data.count(b",") + data.count(b"{") + data.count(b"[")
 
 
 def _with_arguments(call: Call) -> Call:
