@@ -200,8 +200,12 @@ async def test_a_command_gives_its_output_live_and_its_exit_code(box):
     assert "".join(live) == "one\ntwo\nthree"
     long = await execute(context(), box, "seq 100000")
     assert long.startswith("1\n2\n") and "bytes left out" in long and long.endswith("100000\n[exit code 0]")
-    with fails("timed_out.*so far"):
-        await execute(context(), box, "echo so far; sleep 30", 0.5)
+    for timeout in (0.2, 2, 20):  # until the command had the time to start
+        with fails("timed_out") as caught:
+            await execute(context(), box, "echo so far; sleep 100", timeout)
+        if "so far" in str(caught.value):
+            break
+    assert "so far" in str(caught.value)
     with fails("invalid_command"):
         await execute(context(), box, "echo \0")
 
@@ -225,7 +229,7 @@ async def test_a_command_that_keeps_forking_is_stopped(box, monkeypatch):
     for module in ("host", "shell"):
         monkeypatch.setattr(f"backstay.sandbox.{module}.PROCESSES", 20)
     with fails("limit_exceeded.*processes"):
-        await execute(context(), box, "for n in $(seq 60); do sleep 30 & done; wait")
+        await execute(context(), box, "for n in $(seq 60); do sleep 100 & done; wait")
 
 
 async def test_a_file_that_became_binary_can_be_replaced_once_that_is_known(root):

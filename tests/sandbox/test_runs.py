@@ -72,7 +72,8 @@ def test_an_approval_shows_the_diff(root, tmp_path):
 
 
 def test_cancelling_a_run_ends_its_command(bwrap, root, tmp_path):
-    coder = agent(call("execute", command="flock lock sh -c 'touch up; sleep 60' & wait"), "Done.")
+    coder = agent(call("execute", command="flock lock sh -c 'touch up; sleep 100' & wait"), "Done.")
+    earlier = set(threading.enumerate())
     with Runtime(tmp_path / "agents.db", resources={Sandbox: lambda run: bubblewrap(root)}) as rt:
         run = rt.start(coder, "Wait")
         until((root / "up").exists)
@@ -80,7 +81,7 @@ def test_cancelling_a_run_ends_its_command(bwrap, root, tmp_path):
         assert rt.wait(run.id).status == "cancelled"
         assert subprocess.run(["flock", "--nonblock", root / "lock", "true"]).returncode == 0
         assert results(rt, run)[0].outcome == "interrupted"
-    until(lambda: "backstay-sandbox" not in [thread.name for thread in threading.enumerate()])
+    until(lambda: "backstay-sandbox" not in [thread.name for thread in set(threading.enumerate()) - earlier])
 
 
 @pytest.mark.parametrize("threads", [("../a", "../A"), ("é" * 150 + "1", "é" * 150 + "2")], ids=["dots", "long"])

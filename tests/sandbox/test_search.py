@@ -1,9 +1,12 @@
+import itertools
+import time
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 
 from backstay.core.errors import DefinitionError
-from backstay.sandbox import SandboxError, execute, from_exec, local, view
+from backstay.sandbox import SandboxError, execute, from_exec, local, search, view
 from backstay.sandbox.tools import glob, grep, ls, read_file, write_file
 from tests.components import program
 from tests.sandbox.conftest import context, run_here
@@ -82,10 +85,18 @@ async def test_a_bad_expression_is_refused(root, pattern):
         await grep(local(root), pattern, regex=True)
 
 
-async def test_a_runaway_expression_is_stopped(root):
+async def test_a_runaway_expression_is_stopped(root, monkeypatch):
+    monkeypatch.setattr(search, "MATCH_SECONDS", 0.1)
     (root / "f").write_text("a" * 200 + "!")
     with pytest.raises(SandboxError, match=r"^timed_out"):
         await grep(local(root), "^(a|aa)+$", "f", regex=True)
+
+
+async def test_a_stall_of_the_machine_is_not_blamed_on_the_expression(root, monkeypatch):
+    (root / "f").write_text("a")
+    stalling = SimpleNamespace(monotonic=itertools.count(step=3).__next__, thread_time=time.thread_time)
+    monkeypatch.setattr(search, "time", stalling)
+    assert await grep(local(root), "a", "f") == "f:1:a"
 
 
 async def test_a_view_limits_reads_writes_listings_and_searches(box, root):

@@ -1,6 +1,7 @@
 """Each wall holds, shown on files and servers that the test makes. `local` shows that the same command gets through."""
 
 import asyncio
+import collections
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from backstay import Runtime
 from backstay.core.errors import DefinitionError
 from backstay.journal import location
 from backstay.sandbox import SandboxError, SandboxUnavailable, bubblewrap, local, probe_bubblewrap
+from backstay.sandbox.folder import Folder
 from backstay.sandbox.tools import glob, grep, ls
 from tests.sandbox.conftest import until
 
@@ -184,7 +186,7 @@ async def test_memory_is_limited_for_one_process_and_for_all(root):
     box = bubblewrap(root, memory="64m")
     assert "memory exhausted" in (await box.execute(hold.format(100, 0))).output
     assert await works(box, hold.format(30, 0.5))
-    assert (await box.execute(f"for n in 1 2 3 4; do {hold.format(30, 20)} & done; wait")).stopped == "memory"
+    assert (await box.execute(f"for n in 1 2 3 4; do {hold.format(30, 100)} & done; wait")).stopped == "memory"
     assert not await works(box, "head -c 80M /dev/zero >/tmp/big")
 
 
@@ -192,14 +194,14 @@ async def test_an_ordinary_user_cannot_start_more_processes_than_the_limit(ordin
     ordinary.wrap("bwrap")
     monkeypatch.setenv("PATH", f"{ordinary.bin}:{os.environ['PATH']}")
     box = bubblewrap(ordinary.folder(), processes=20)
-    result = await box.execute("sh -c 'for n in $(seq 60); do sleep 20 & echo started; done'")
+    result = await box.execute("sh -c 'for n in $(seq 60); do sleep 100 & echo started; done'")
     assert 10 < result.output.count("started") < 20 and "fork" in result.output
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root's processes have to be counted")
 async def test_roots_processes_are_counted_and_that_is_reported(root):
     box = bubblewrap(root, processes=20)
-    assert (await box.execute("for n in $(seq 60); do sleep 20 & done; wait")).stopped == "processes"
+    assert (await box.execute("for n in $(seq 60); do sleep 100 & done; wait")).stopped == "processes"
     assert "root" in box.unenforced[0]
 
 
@@ -213,7 +215,7 @@ async def test_an_older_linux_gets_no_limit_that_would_count_the_users_other_pro
 def test_a_command_dies_with_its_parent(root, backend):
     code = f"""import asyncio, os, subprocess, backstay.sandbox as s
 run_here = lambda command: subprocess.run(command, shell=True, capture_output=True).stdout
-asyncio.run(s.{backend}.execute('sleep 50 & touch up; wait'))"""
+asyncio.run(s.{backend}.execute('sleep 100 & touch up; wait'))"""
     with subprocess.Popen([sys.executable, "-c", code], cwd=root) as parent:
         until((root / "up").exists)
         tree = psutil.Process(parent.pid).children(recursive=True)
@@ -227,17 +229,62 @@ asyncio.run(s.{backend}.execute('sleep 50 & touch up; wait'))"""
     until(lambda: not any(map(alive, tree)))
 
 
-async def test_swapping_a_link_in_never_leads_a_file_tool_out(root, home):
+SWAPPER = """import os
+while not os.path.exists("enough"):
+    for name in ("real", "link"):
+        os.rename(name, "d"), os.sched_yield(), os.rename("d", name)"""
+
+
+@pytest.fixture
+def swappable(root, home):
+    """A folder and a link out of the root, each of which leads to a `file`."""
     (home / "file").write_text("private")
     (root / "real").mkdir()
     (root / "real/file").write_text("public")
-    box, seen = bubblewrap(root), set()
-    swap = "mv -T real d; mv -T d real; mv -T link d; mv -T d link"
-    swapping = asyncio.create_task(box.execute(f"ln -s {home} link; for n in $(seq 150); do {swap}; done"))
-    while not swapping.done():
-        with suppress(SandboxError):
-            seen.add(await box.read("d/file"))
-    assert seen == {b"public"}
+    (root / "link").symlink_to(home)
+
+
+async def test_swapping_a_link_in_never_leads_a_file_tool_out(root, swappable):
+    box, seen = bubblewrap(root, read=[sys.prefix, sys.base_prefix]), collections.Counter()
+    swapping = asyncio.create_task(box.execute(f"{sys.executable} -IS -c '{SWAPPER}'", timeout=280))
+    try:
+        while min(seen[b"public"], seen["invalid_path"]) < 100:  # until it has met the folder, and the link, often
+            assert not swapping.done(), (swapping.result(), seen)
+            try:
+                seen[await box.read("d/file")] += 1
+            except SandboxError as error:
+                seen[error.code] += 1
+            assert b"private" not in seen
+    finally:
+        (root / "enough").touch()
+        await swapping
+
+
+@pytest.mark.parametrize("swapped", ["real", "real/file"])
+@pytest.mark.parametrize("verb", ["read", "write", "delete"])
+async def test_a_link_swapped_in_just_after_the_check_is_not_followed(
+    root, home, swappable, monkeypatch, swapped, verb
+):
+    resolve = Folder._resolve
+
+    def then_swap(box, path):
+        resolved = resolve(box, path)
+        (root / swapped).rename(root / "aside")
+        (root / swapped).symlink_to(swapped.replace("real", str(home)))
+        return resolved
+
+    monkeypatch.setattr(Folder, "_resolve", then_swap)
+    assert await refused(getattr(bubblewrap(root), verb)("real/file", *[b"new"] * (verb == "write")))
+    assert (root / "aside").exists() and (home / "file").read_text() == "private"
+
+
+async def test_stores_elsewhere_add_no_work_to_a_file_tool(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(location, "_opened", set())
+    location.note_opened(*(tmp_path / f"tenant{n}/agents.db" for n in range(50)))
+    looked, realpath = [], os.path.realpath
+    monkeypatch.setattr(os.path, "realpath", lambda path, **how: looked.append(path) or realpath(path, **how))
+    await local(root).write("file", b"")
+    assert looked and "tenant" not in str(looked)
 
 
 def test_the_probe_names_the_remedy(root, tmp_path, monkeypatch):

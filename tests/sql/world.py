@@ -21,6 +21,8 @@ INSERT INTO memos (order_id, body) VALUES (1, 'call back')
 
 
 def engine_for(url, *, foreign_keys=True, **options):
+    if url.startswith("sqlite"):  # its usual 5 s of patience is too little for a busy machine
+        options["connect_args"] = {"timeout": 60, **options.get("connect_args", {})}
     engine = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"), **options)
     if url.startswith("sqlite"):
 

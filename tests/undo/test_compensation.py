@@ -10,10 +10,8 @@ from pathlib import Path
 import pytest
 
 from backstay import Runtime, RuntimeUnavailable, ToolContext, ToolError, UndoConflict, Use, tool
-from backstay.integrations.mcp import McpServer
 from backstay.testing import call
 from tests.components import ROOT
-from tests.integrations.mcp_peers import UNRULY
 from tests.runtime.stage import parrot, scripted, until
 
 
@@ -112,7 +110,7 @@ def test_an_undo_function_that_fails_stops_the_undo_and_is_tried_again_with_the_
 
 
 @pytest.mark.parametrize("how", ["hangs", TimeoutError, ConnectionResetError])
-def test_an_undo_function_that_may_have_had_its_effect_is_not_repeated(rt, how):
+def test_an_undo_function_that_may_have_had_its_effect_is_not_repeated(runtime, rt, how):
     tries = []
 
     async def cancel(seat: int):
@@ -122,9 +120,10 @@ def test_an_undo_function_that_may_have_had_its_effect_is_not_repeated(rt, how):
         elif len(tries) == 1:
             raise how
 
-    run = rt.run(booking(cancel, [1], timeout=1), "Go")
-    for _ in range(2):
-        report = rt.undo(run, force=True)
+    run = rt.run(booking(cancel, [1]), "Go")
+    first = runtime(booking(cancel, [1], timeout=0.05)) if how == "hangs" else rt
+    for each in (first, rt):
+        report = each.undo(run.id, force=True)
         assert "may have happened" in report.irreversible[0].reason and not report.reverted and tries == [1]
     assert targets(rt.undo(run, force="seat 1").reverted) == ["seat 1"] and tries == [1, 1]
 
@@ -215,6 +214,9 @@ def test_an_undo_that_is_killed_goes_on_and_repeats_no_compensation(runtime, tmp
 
 
 def test_what_an_mcp_server_did_is_said_to_be_beyond_undo(runtime, tmp_path, monkeypatch):
+    from backstay.integrations.mcp import McpServer  # slow, and the processes that are killed import this module
+    from tests.integrations.mcp_peers import UNRULY
+
     monkeypatch.chdir(tmp_path)
     run = (rt := runtime()).run(scripted(call("s__echo"), "Done.", tools=[McpServer("s", command=UNRULY)]), "Go")
     assert [each.reason for each in rt.undo(run).irreversible] == ["The call cannot be undone."]

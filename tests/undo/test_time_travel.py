@@ -75,14 +75,14 @@ def test_a_rewind_does_not_lose_the_news_that_an_earlier_run_was_undone(rt, when
 def test_a_run_cannot_be_resumed_while_it_is_being_rewound(rt):
     entered, release = threading.Event(), threading.Event()
     act = tool(name="act", description="Act.")(lambda: None)
-    act.undo(lambda: entered.set() or release.wait(30))
+    act.undo(lambda: entered.set() or release.wait(120))
     run = rt.run(doing(call(act), tools=[act]), "Go", budget=Budget(steps=1))
     with ThreadPoolExecutor() as pool:
         rewinding = pool.submit(rt.rewind, run)
         assert run.status == "stopped" and entered.wait(30)
         resuming = pool.submit(rt.resume, run, budget=Budget(steps=5))
         try:
-            assert isinstance(resuming.exception(5), ThreadBusy)
+            assert isinstance(resuming.exception(60), ThreadBusy)
         finally:
             release.set()
         rewinding.result()

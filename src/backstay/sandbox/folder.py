@@ -132,24 +132,14 @@ class Folder(Sandbox):
     def _open(self, resolved: str, make: bool = False) -> Iterator[tuple[int, str]]:
         """The folder that holds a path, and its name there. The system's errors become ours."""
         *above, name = parts(resolved) or ["."]
-        folder = -1
         try:
-            folder = open_folder(self.root)
-            for part in above:
-                if make:
-                    with suppress(FileExistsError):
-                        os.mkdir(part, dir_fd=folder)
-                outer, folder = folder, open_folder(part, folder)
-                os.close(outer)
-            yield folder, name
+            with descend(self.root, above, make=make) as folder:
+                yield folder, name
         except OSError as error:
             if error.errno in _CODES:
                 raise path_error(_CODES[error.errno], resolved) from None
             code = "invalid_path" if error.errno == errno.ENAMETOOLONG else "io_error"
             raise SandboxError(code, f"{resolved!r:.300}: {error.strerror}.") from None
-        finally:
-            if folder >= 0:
-                os.close(folder)
 
     def _entries(self, path: str) -> list[FileInfo]:
         resolved, hidden, found = self._resolve(path), self._hidden(), []
@@ -216,6 +206,22 @@ def _loops(path: str) -> bool:
 
 def open_folder(name: str, outer: int | None = None) -> int:
     return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=outer)
+
+
+@contextmanager
+def descend(root: str, names: Sequence[str], *, make: bool = False) -> Iterator[int]:
+    """A handle on a folder under the root, reached one name at a time and through no link."""
+    folder = open_folder(root)
+    try:
+        for name in names:
+            if make:
+                with suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=folder)
+            outer, folder = folder, open_folder(name, folder)
+            os.close(outer)
+        yield folder
+    finally:
+        os.close(folder)
 
 
 def _info(name: str, folder: int) -> FileInfo:

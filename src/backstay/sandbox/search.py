@@ -16,7 +16,7 @@ from backstay.sandbox.waiting import off_loop
 MAX_FILES = 500
 MAX_MATCHES = 200
 MAX_PATTERN = 1000
-MATCH_SECONDS = 2  # for a file, and one more for each MiB of it
+MATCH_SECONDS = 2  # of processor time for a file, and one more for each MiB of it
 _BATCH = 100
 _WINDOW = 2**18  # characters; backtracking takes memory for each one that a match passes
 
@@ -123,11 +123,11 @@ class _Matches:
 
     def add(self, name: str, text: str, number: int) -> int:
         """Search text whose first line has this number. Returns the number of the line after it."""
-        place, counted, deadline = 0, 0, time.monotonic() + MATCH_SECONDS + len(text) / 2**20
+        place, counted, deadline = 0, 0, time.thread_time() + MATCH_SECONDS + len(text) / 2**20
 
         def search(start: int, end: int, anchored: bool = False) -> int | None:
             try:
-                while (left := deadline - time.monotonic()) > 0:
+                while (left := deadline - time.thread_time()) > 0:
                     stop = min(end, start + _WINDOW)
                     found = self._pattern.search(text, start, stop, concurrent=True, timeout=left)
                     start += _WINDOW // 2  # windows overlap, since `$` also matches where one is cut

@@ -6,12 +6,12 @@ import functools
 import os
 import stat
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from backstay.sandbox.base import MAX_FILE, Sandbox
 from backstay.sandbox.errors import SandboxError
-from backstay.sandbox.folder import open_folder
+from backstay.sandbox.folder import descend, open_folder
 from backstay.sandbox.paths import parts
 from backstay.undo.files.contents import Contents, hash_of
 from backstay.undo.files.nodes import Node, escaped, is_folder, parent, same, unescaped
@@ -38,16 +38,8 @@ class Disk:
     def is_there(self) -> bool:
         return os.path.isdir(self.root) and os.path.realpath(self.root) == self.root
 
-    @contextmanager
-    def folder(self, path: str) -> Iterator[int]:
-        handle = open_folder(self.root)
-        try:
-            for part in parts(path):
-                outer, handle = handle, open_folder(part, handle)
-                os.close(outer)
-            yield handle
-        finally:
-            os.close(handle)
+    def folder(self, path: str) -> AbstractContextManager[int]:
+        return descend(self.root, parts(path))
 
     def look(self, path: str) -> Node | None:
         try:
