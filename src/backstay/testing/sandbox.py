@@ -179,9 +179,14 @@ async def endless_output_is_stopped_and_shortened(box: Sandbox, here: str) -> No
 
 @_among(_commands)
 async def a_timeout_ends_every_process(box: Sandbox, here: str) -> None:
-    result = await box.execute(f"mkdir {here}; {_BEATING.format(here=here)} sleep 60", timeout=1.5)
-    _same((result.exit_code, result.stopped, result.output), (None, "timeout", "started\n"))
-    await _nothing_beats(box, here)
+    for timeout in (0.5, 2, 8, 32):  # until the processes had the time to start
+        folder = f"{here}/{timeout}"
+        result = await box.execute(f"mkdir -p {folder}; {_BEATING.format(here=folder)} sleep 60", timeout=timeout)
+        _same((result.exit_code, result.stopped), (None, "timeout"))
+        if result.output:
+            break
+    _same(result.output, "started\n")
+    await _nothing_beats(box, folder)
 
 
 @_among(_commands)
