@@ -237,7 +237,7 @@ class ChatDecoder(Decoder):
         super().__init__()
         self._content = Sections(_THINK_TAGS)
         self._reasoning: list[str] = []
-        self._reasoning_field = ""
+        self._reasoning_field, self._has_said = "", False
         self._details: list[tuple[Json, list[str]]] = []  # Each with the pieces of its words.
         self._calls: list[_OpenCall] = []
         self._by_index: dict[int | None, _OpenCall] = {}
@@ -299,6 +299,7 @@ class ChatDecoder(Decoder):
         return any(msgspec.structs.astuple(delta))
 
     def _say(self, text: str, *, last: bool = False) -> None:
+        self._has_said = True
         for section, piece in self._content.feed(text, last=last):
             self.deltas.append(("text" if section == "text" else "reasoning", piece))
 
@@ -335,7 +336,8 @@ class ChatDecoder(Decoder):
             call.extra = {"extra_content": piece.extra_content}
 
     def parts(self) -> list[Part]:
-        self._say("", last=True)
+        if self._has_said:
+            self._say("", last=True)
         parts: list[Part] = [Reasoning("".join(words), {"detail": detail}) for detail, words in self._details]
         if self._reasoning and not any(isinstance(part, Reasoning) and part.text for part in parts):
             parts.append(Reasoning("".join(self._reasoning), {"field": self._reasoning_field}))

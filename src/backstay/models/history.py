@@ -51,6 +51,7 @@ class History:
         self._messages: list[Message] = []
         self._ends: list[int] = []
         self._turns: list[bytes] = []  # Each starts with a comma.
+        self._is_call_id = re.compile(target.provider.call_ids, re.A).fullmatch
         self._ids: dict[str, str] = {}  # Our id of a call, to the one that is sent.
         self._owners: dict[str, str] = {}  # A provider's id, to our id of the first call that had it.
 
@@ -124,7 +125,7 @@ class History:
 
     def _call(self, call: Call) -> Call:
         provider, theirs = self._target.provider, call.provider_id
-        usable = re.fullmatch(provider.call_ids, theirs, re.A) and self._owners.setdefault(theirs, call.id) == call.id
+        usable = self._is_call_id(theirs) and self._owners.setdefault(theirs, call.id) == call.id
         self._ids[call.id] = theirs if usable else call.id if provider.needs_call_ids else ""
         return Call(_portable(call.name), _json_object(call.arguments), self._ids[call.id], extra=call.extra)
 

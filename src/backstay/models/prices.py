@@ -39,9 +39,11 @@ class Prices:
 
     def dearest(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
         """The highest input and output rates that a request of up to this size can meet within a day."""
-        prices = [self._target.model.price]
-        if prices == [None] and self._listing:
-            prices = [self._price(listed, size) for listed in self._within_a_day() for size in (0, input_tokens)]
+        if given := self._target.model.price:
+            return max(given.input, *_cache_rates(given)), given.output
+        if not self._listing:
+            return None, None
+        prices = [self._price(listed, size) for listed in self._within_a_day() for size in (0, input_tokens)]
         if not (known := [price for price in prices if price]):
             return None, None
         return max(max(p.input, *_cache_rates(p)) for p in known), max(p.output for p in known)
@@ -97,8 +99,9 @@ def _rate(listed: Any, name: str, input_tokens: int) -> float | None:
     return None if rate is None else float(rate)
 
 
-def _cache_rates(price: Price) -> list[float]:
-    return [price.input if rate is None else rate for rate in (price.cache_read, price.cache_write)]
+def _cache_rates(price: Price) -> tuple[float, float]:
+    read, write = price.cache_read, price.cache_write
+    return price.input if read is None else read, price.input if write is None else write
 
 
 def _is_nearby(host: str) -> bool:

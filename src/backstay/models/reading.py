@@ -98,7 +98,7 @@ class Reading:
 
     def end(self) -> None:
         """The body is over."""
-        rest = b"".join(self._pending)
+        rest, self._pending = b"".join(self._pending), []
         if self._is_stream is False:
             self.decoder.admit(rest)
             self.decoder.whole(rest)

@@ -140,7 +140,7 @@ class Remote:
                             start += data
                     raise Rejected(_parse(Fault.read, start, response.status), response.headers)
                 while not reading.decoder.closed and (data := await response.content.readany()):
-                    if _parse(reading.feed, data):
+                    if _parse(reading.feed, data) and not reading.decoder.closed:
                         silence.reschedule(now() + patience)
                     for kind, text in reading.deltas():
                         on_delta(kind, text)
@@ -170,9 +170,9 @@ class Remote:
             raise BadKey(
                 f"The key for {self.name} has a character that no key has. Check {self._source}.", refused=True
             )
-        in_headers = any(name.lower().endswith(("authorization", "api-key")) for name in self._model.headers)
-        is_custom = provider.local or self._model.base_url or not self._target.official
-        if not (key or given is not None or in_headers or is_custom):
+        if key or given is not None or provider.local or self._model.base_url or not self._target.official:
+            return key
+        if not any(name.lower().endswith(("authorization", "api-key")) for name in self._model.headers):
             variables = " or ".join(provider.keys)
             raise BadKey(f"{self.name} needs a key. Set {variables}, or pass Model(..., api_key=).", refused=True)
         return key

@@ -164,7 +164,7 @@ class Decoder(ABC):
 
 
 def _values(data: bytes) -> int:
-    return data.count(b",") + data.count(b"{") + data.count(b"[")
+    return len(data) - len(data.translate(None, b",{["))
 
 
 def _with_arguments(call: Call) -> Call:
@@ -191,7 +191,11 @@ def json_text(arguments: object) -> str:
 
 def count(*values: Count) -> int:
     """The sum of token counts, any of which may be missing or absurd."""
-    return sum(int(min(value, 1e12)) for value in values if value and value > 0)
+    total = 0
+    for value in values:
+        if value and value > 0:
+            total += int(min(value, 1e12))
+    return total
 
 
 def cache_key(target: Target, request: Request) -> Json:
