@@ -5,6 +5,7 @@ Each victim is a fork of this process, which has closed its runtime and its conn
 """
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -68,9 +69,14 @@ def doom(world, boundary):
     SqliteStore.write, world.engine.dialect.do_commit = writing, committing
 
 
-def live(url, *works, boundary=None):
+@functools.cache
+def app(url):
     world = World(url)
-    agent = clerk(world)
+    return world, clerk(world)
+
+
+def live(url, *works, boundary=None):
+    world, agent = app(url)
     with Runtime("agents.db", agents=[agent]) as world.rt:
         if boundary is not None:
             doom(world, boundary)

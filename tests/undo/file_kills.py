@@ -5,15 +5,15 @@ one program, so that they share its imports. Run it as `python -m tests.undo.fil
 """
 
 import collections
+import gc
 import itertools
 import os
 import signal
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
-import backstay.undo.files.recording
-import backstay.undo.files.reversing  # noqa: F401
 from backstay import Runtime, UndoConflict
 from backstay.journal.sqlite import SqliteStore
 from backstay.sandbox import Sandbox, local
@@ -134,7 +134,19 @@ def once(scenario, folder, at):
     return {10: "whole", 11: "reconciled", 12: "nothing", 13: "unattributed"}[code]
 
 
+def warm_up():
+    """Load what a run and an undo load late, once and not in each life."""
+    with (
+        tempfile.TemporaryDirectory() as root,
+        tempfile.TemporaryDirectory() as folder,
+        Runtime(Path(folder, "agents.db"), resources={Sandbox: lambda run: local(root)}) as rt,
+    ):
+        assert rt.undo(rt.run(agent(CALLS["write"], CALLS["command"]), "Work")).reverted
+    gc.freeze()
+
+
 if __name__ == "__main__":
+    warm_up()
     os.umask(0o022)
     ends = (once(sys.argv[1], Path(sys.argv[2], str(at)), at) for at in itertools.count())
     print(*(f"{end}={count}" for end, count in collections.Counter(itertools.takewhile(bool, ends)).items()))
