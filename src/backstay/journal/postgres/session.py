@@ -23,6 +23,9 @@ _USUAL = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, 
 _SYNCHRONOUS = "SELECT CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END"
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _SPELLINGS = {"json_group_object(": "json_object_agg(", " +scope": " scope", " +kind": " kind"}
+# Two writes that share the store's lock could charge accounts in opposite orders, and deadlock. So each takes a second
+# lock when it finds its first account. A charge that falls in none takes no lock. The number spells "back".
+_IN_TURN = " AND pg_advisory_xact_lock(1650549611, tableoid::int) IS NOT NULL"
 _TYPES = {float: 701, bytes: 17}  # the server infers the others
 _MOST_QUEUED = 1000
 
@@ -147,6 +150,8 @@ def _translated(sql: str) -> _Statement:
     sql, numbers = sql.strip().replace(_AMONG, "= ANY(?)"), itertools.count(1)
     for theirs, ours in _SPELLINGS.items():
         sql = sql.replace(theirs, ours)
+    if sql.startswith("UPDATE accounts"):
+        sql += _IN_TURN
     text = re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode()
     answers = sql.startswith(("SELECT", "WITH")) or "RETURNING" in sql
     changes = bool(re.search(r"\b(INSERT|UPDATE|DELETE)\b", sql))

@@ -1,7 +1,8 @@
 """Transactions on PostgreSQL: one thread writes, a pool reads, and work that is ready together shares a commit.
 
 A write holds the store's lock, so it runs alone. Owned writes share the lock: each process's are made in turn by its
-one writer, no two processes own the same thread, and a thread changes hands only in a write that runs alone.
+one writer, no two processes own the same thread, and a thread changes hands only in a write that runs alone. They
+never check or open a spend limit's account, but they do charge it: those that do take turns (see `session`).
 """
 
 import asyncio
@@ -33,9 +34,8 @@ _LONGEST_MIGRATION = 86400.0
 _READERS = 2
 _BATCH = 48  # each may take a savepoint, and more than 64 of those slow the whole server down
 _ALONE = "SELECT pg_advisory_xact_lock(?)"
-# Accounts are shared between threads, so a store that has spend limits takes all its writes in turn.
-_BESIDE_OTHERS = """SELECT CASE WHEN EXISTS (SELECT 1 FROM accounts) THEN pg_advisory_xact_lock(?)
-                    ELSE pg_advisory_xact_lock_shared(?) END"""
+_BESIDE_OTHERS = "SELECT pg_advisory_xact_lock_shared(?)"
+_UNHURRIED = "SET LOCAL idle_in_transaction_session_timeout = '60s'"
 _STAMP = "INSERT INTO commits VALUES (?, ?) ON CONFLICT (owner) DO UPDATE SET number = excluded.number"
 # The connection was lost, the server is stopping or has become a standby, or it ended the transaction.
 _PASSING = ("08", "57P", "25P03", "25006", "40")
@@ -57,7 +57,6 @@ class PostgresStore:
 
     async def open(self) -> None:
         def prepare(db: Any) -> None:
-            db.execute("SET LOCAL idle_in_transaction_session_timeout = '60s'")  # a process that is starting is busy
             usual, db.silence = db.silence, _LONGEST_MIGRATION
             tables.migrate(db, self.address, create=self._create)
             db.has_pgvector, db.silence = tables.has_pgvector(db), usual
@@ -162,16 +161,17 @@ class PostgresStore:
 
     def _read(self, db: Session, jobs: list[Job]) -> None:
         db.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-        db.queue("SET LOCAL idle_in_transaction_session_timeout = '60s'")  # it holds up no write
+        db.queue(_UNHURRIED)  # it holds up no write
         jobs[0].attempt(db, psycopg.Error)
         db.queue("ROLLBACK")
         db.flush()
 
     def _write(self, db: Session, jobs: list[Job]) -> None:
-        lock, changed = self.address.lock, False
-        db.appended = False
+        changed = db.appended = False
         db.queue("BEGIN")
-        db.queue(*((_BESIDE_OTHERS, (lock, lock)) if jobs[0].owned else (_ALONE, (lock,))))
+        if not self._opened:  # a process that is starting is busy, and its first write is not tried again
+            db.queue(_UNHURRIED)
+        db.queue(_BESIDE_OTHERS if jobs[0].owned else _ALONE, (self.address.lock,))
         if not jobs[0].owned:  # an owned write begins by asking whether it is the owner, which waits for the lock too
             db.flush()
         for job in jobs:
