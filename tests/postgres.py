@@ -21,6 +21,7 @@ import pytest
 from tests.components import missing
 
 SETTINGS = ("listen_addresses=", "max_connections=200", "shared_buffers=16MB", "dynamic_shared_memory_type=mmap")
+_SHARED = pytest.StashKey()
 
 
 def programs():
@@ -127,9 +128,13 @@ def server(*, durable=False, binaries=None):
 
 
 @pytest.fixture(scope="session")
-def postgres_server():
-    with server() as started:
-        yield started
+def postgres_server(pytestconfig):
+    """Each file that imports a fixture gets one of its own, so the server is kept apart from it."""
+    if _SHARED not in pytestconfig.stash:
+        stack = contextlib.ExitStack()
+        pytestconfig.add_cleanup(stack.close)
+        pytestconfig.stash[_SHARED] = stack.enter_context(server())
+    return pytestconfig.stash[_SHARED]
 
 
 @pytest.fixture

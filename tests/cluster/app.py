@@ -10,6 +10,10 @@ from tests.durability.workers import World
 PAUSE = 0.01
 
 
+def trap(world, pid):
+    return world.path.with_name(f"trap-{pid}")
+
+
 @tool(effect="read")
 async def look(item: str) -> str:
     """Read."""
@@ -25,8 +29,9 @@ async def mail(item: str, world: Use[World]) -> None:
 @tool
 def charge(item: str, world: Use[World]) -> None:
     """A write that can be reconciled. While this process has a trap, it stops between its intent and its effect."""
-    while (trap := world.path.with_name(f"trap-{os.getpid()}")).exists():
-        trap.with_suffix(".sprung").touch()
+    if trap(world, os.getpid()).exists():
+        world.add("trapped", os.getpid(), item)
+    while trap(world, os.getpid()).exists():
         time.sleep(PAUSE)
     time.sleep(PAUSE)
     world.add("did", item, os.getpid())
@@ -35,7 +40,7 @@ def charge(item: str, world: Use[World]) -> None:
 
 @charge.reconcile
 def was_charged(item: str, world: Use[World]) -> bool:
-    world.add("reconciled", happened := world.count("did", item) > 0)
+    world.add("reconciled", happened := world.count("did", item) > 0, item)
     return happened
 
 

@@ -53,7 +53,7 @@ class _Storm:
     def __init__(self, stack, runs, rounds, timeout, concurrency):
         self.outcome = Outcome(limit=runs // 4 * ALLOWANCE / 1e6)
         self.rounds, self.timeout, self.flags = rounds, timeout, ("--concurrency", str(concurrency))
-        self.share, self.accepted, self.struck = -(-runs // (rounds * len(FAULTS))), [], []
+        self.share, self.accepted = -(-runs // (rounds * len(FAULTS))), []
         self.world = World(stack.enter_context(tempfile.TemporaryDirectory()))
         self.server = stack.enter_context(postgres.server(durable=True))
         self.link = stack.enter_context(Link(self.server.folder))
@@ -87,11 +87,14 @@ class _Storm:
     def blow(self):
         urls = [self.url(linked=True), *(self.url() for _ in range(WORKERS - 1))]
         linked, *workers = self.crew.start(urls, *self.flags)
-        for number in range(self.rounds):
-            workers += self.crew.start([self.url()] if number else [], *self.flags)
-            for fault in FAULTS:
-                self.strike(fault, linked if fault == "partition" else workers[0 if fault == "kill" else 1])
-            del workers[0]
+        for fault in FAULTS * self.rounds:
+            # On a slow machine the victim may have lost its runs before the fault came. Then it proved nothing.
+            for tries in itertools.count():
+                assert tries < 10, f"No {fault} took a run from its worker."
+                workers += self.crew.start([self.url() for _ in range(WORKERS - 1 - len(workers))], *self.flags)
+                victim = linked if fault == "partition" else workers.pop(0) if fault == "kill" else workers[1]
+                if self.strike(fault, victim):
+                    break
         with contextlib.suppress(TimeoutError):
             until(lambda: time.sleep(0.1) or not self.unfinished(), 60 + len(self.accepted) / 5)
         for worker in (linked, *workers):
@@ -105,31 +108,47 @@ class _Storm:
         return self.server.execute("SELECT count(*) FROM backstay.runs WHERE status IN ('queued', 'running')")[0][0]
 
     def strike(self, fault, victim):
+        """Returns whether it did what it was meant to."""
+
+        def trapped():
+            return [item for _, _, item in self.world.lines("trapped", victim.pid)[earlier:]]
+
         until(lambda: time.sleep(0.05) or self.unfinished() <= self.share // 2, 60 + self.share)
-        (trap := self.world.path.with_name(f"trap-{victim.pid}")).touch()
-        sprung, left = trap.with_suffix(".sprung"), self.share
-        while left > 0 or not sprung.exists():  # at least this fault's share, and on until the victim has one of them
+        earlier, left = self.world.count("trapped", victim.pid), self.share
+        (trap := app.trap(self.world, victim.pid)).touch()
+        while left > 0 or not trapped():  # at least this fault's share, and on until the victim has one of them
             self.submit(1)
             left -= 1
             time.sleep(0 if left > 0 else 0.2)
             assert left > -300, "The victim takes no runs."
-        began = time.time()
+        began, hit = time.time(), True
         if fault in ("cut", "restart"):
             getattr(self.server, fault)()
-        elif fault == "partition":
-            self.link.silent = True
         else:
-            victim.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-        if fault not in ("cut", "restart"):
-            self.struck += [(fault, began, run) for (run,) in self.held(victim)]
+            if fault == "partition":
+                self.link.silent = True
+            else:
+                victim.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+            held = self.held(victim)
             until(lambda: time.sleep(0.05) or not self.held(victim), 60 + self.timeout)
-            time.sleep(0.3)  # for the others to ask whether the trapped write happened, and hear that it did not
+            until(lambda: time.sleep(0.05) or self.world.count("reconciled", False, trapped()[0]))
+            if hit := [seconds for (run,) in held for seconds in self.takeover(run, began)]:
+                self.outcome.takeovers.setdefault(fault, []).extend(hit)
         self.link.silent = False
         trap.unlink()
         victim.send_signal(signal.SIGCONT)
-        time.sleep(0.1)
-        sprung.unlink()
         self.outcome.seen[f"faults: {fault}"] += 1
+        return bool(hit)
+
+    def takeover(self, run, began):
+        """The seconds until the entry after its takeover. It has none if its last commit was already on its way."""
+
+        def since_crash():
+            entries = map(json.loads, self.front.export(self.front.get(run).thread, exact=True).splitlines())
+            later = [(each["type"], datetime.fromisoformat(each["at"]).timestamp() - began) for each in entries]
+            return [*itertools.dropwhile(lambda each: each[0] != "crashed" or each[1] <= 0, later)]
+
+        return [until(lambda: since_crash()[1:])[0][1]] if since_crash() else []
 
     def held(self, worker):
         return self.server.execute(f"SELECT run FROM backstay.threads WHERE owner = '{worker.owner}' AND run > ''")
@@ -158,9 +177,3 @@ class _Storm:
         outcome.other += [f"a call had not exactly one result: {each}" for each in self.provider.malformed]
         if jobs := self.server.execute("SELECT workflow_uuid FROM backstay_dbos.workflow_status"):
             outcome.other.append(f"jobs were left in the queue: {jobs}")
-        for fault, began, run in self.struck:
-            entries = map(json.loads, self.front.export(self.front.get(run).thread, exact=True).splitlines())
-            later = [(each["type"], datetime.fromisoformat(each["at"]).timestamp() - began) for each in entries]
-            # A run has no such entry if its last commit was already on its way.
-            if gaps := [gap for (kind, at), (_, gap) in itertools.pairwise(later) if kind == "crashed" and at > 0]:
-                outcome.takeovers.setdefault(fault, []).append(gaps[0])

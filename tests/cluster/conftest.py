@@ -1,26 +1,26 @@
 import pytest
 
-from backstay import Runtime
 from tests.cluster import app
 from tests.cluster.crew import Crew
 from tests.durability.provider import Provider
 from tests.durability.workers import World
-from tests.postgres import postgres, postgres_server, postgres_store, store  # noqa: F401
+from tests.postgres import postgres, postgres_server  # noqa: F401
 
 
 @pytest.fixture
-def runtime(postgres_store, tmp_path):  # noqa: F811
-    """Opens runtimes on one PostgreSQL store. Each `machine` has its own `files`, unless it is given another's."""
-    opened = []
+def store(postgres_server):  # noqa: F811
+    with postgres_server.used_store() as url:
+        yield url
 
-    def open_one(machine="a", files=None, **settings):
-        opened.append(Runtime(f"{postgres_store}&machine={machine}&files={tmp_path}/{files or machine}", **settings))
-        opened[-1].open()
-        return opened[-1]
 
-    yield open_one
-    for each in opened:
-        each.close(grace=0)
+@pytest.fixture
+def runtime(runtime, store, tmp_path):
+    """Each `machine` has its own `files`, unless it is given another's."""
+
+    def open_on(machine="a", files=None, **settings):
+        return runtime(store=f"{store}&machine={machine}&files={tmp_path}/{files or machine}", **settings)
+
+    return open_on
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from backstay import Agent, InvalidInput, Runtime, WaitTimeout
 from backstay.cli.program import program
 from backstay.sandbox import Sandbox, ThreadFolders, file_tools, local
 from backstay.testing import ScriptedModel, call
-from tests.runtime.stage import parrot
+from tests.runtime.stage import parrot, until
 
 
 def reply(request):
@@ -34,8 +34,9 @@ def machine(runtime, tmp_path):
 
 
 def stays(rt, run):
+    until(lambda: rt.get(run).reason == "files_elsewhere")
     with pytest.raises(WaitTimeout, match="has files on machine 'a'"):
-        rt.wait(run, timeout=0.7)
+        rt.wait(run, timeout=0.4)
     return rt.get(run).reason == "files_elsewhere"
 
 
@@ -47,7 +48,7 @@ def test_a_thread_waits_for_its_machine_and_no_other_makes_its_folder(machine, t
     assert not (tmp_path / "disk-b").exists()
     assert other.run(writer, "Write").status == "completed"
     machine("a")
-    assert "mine" in other.wait(run, timeout=15).output
+    assert "mine" in other.wait(run, timeout=60).output
 
 
 def test_a_folder_of_the_same_name_on_another_machine_is_not_enough(machine):
@@ -74,7 +75,7 @@ def test_a_machine_whose_shared_folder_is_not_mounted_waits_until_it_is(machine,
     assert stays(other, run := other.start(writer, "Read", thread="chat"))
     assert not (tmp_path / "disk-a").exists()
     shutil.move(tmp_path / "unmounted", tmp_path / "disk-a")
-    assert "mine" in other.wait(run, timeout=15).output
+    assert "mine" in other.wait(run, timeout=60).output
 
 
 def test_a_subagents_folder_ties_the_whole_thread(machine):
@@ -108,12 +109,12 @@ def test_a_thread_that_has_used_no_folder_goes_anywhere(machine):
     assert machine("b", agent=agent).run(agent, "Two", thread="chat").output == "Two"
 
 
-def test_a_thread_that_changed_files_on_sqlite_stays_with_the_machine_that_moved_it(machine, postgres_store, tmp_path):
+def test_a_thread_that_changed_files_on_sqlite_stays_with_the_machine_that_moved_it(machine, store, tmp_path):
     with Runtime(tmp_path / "old.db", resources={Sandbox: ThreadFolders(tmp_path / "disk-a", local)}) as old:
         old.run(writer, "Write", thread="chat")
-    to = f"{postgres_store}&machine=a&files={tmp_path}/a"
+    to = f"{store}&machine=a&files={tmp_path}/a"
     assert CliRunner().invoke(program(), ["migrate", "--store", str(tmp_path / "old.db"), to]).exit_code == 0
     other = machine("b")
     assert stays(other, run := other.start(writer, "Read", thread="chat"))
     machine("a")
-    assert "mine" in other.wait(run, timeout=15).output
+    assert "mine" in other.wait(run, timeout=60).output

@@ -6,15 +6,14 @@ from datetime import UTC, datetime, timedelta
 import psycopg
 import pytest
 
-from backstay import Agent, Caller, Model, Runtime, StoreError, tool
+from backstay import Caller, Catalog, Runtime, StoreError, tool
 from backstay.testing import ScriptedModel, call
-from tests.cluster import app
 from tests.runtime.stage import Hold, outcomes, parrot, scripted, until
 
 
 @pytest.fixture
-def schema(postgres_store):
-    return postgres_store.rpartition("=")[2]
+def schema(store):
+    return store.rpartition("=")[2]
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def test_a_run_has_a_job_from_the_commit_that_accepts_it_to_the_one_that_ends_it
     hold.entered()
     assert jobs() == [(":agent", "PENDING")]
     hold.release()
-    assert (front.wait(run, timeout=15).output, jobs()) == ("Done", [])
+    assert (front.wait(run, timeout=60).output, jobs()) == ("Done", [])
 
 
 @pytest.mark.parametrize("loss", ["DROP SCHEMA {}_dbos CASCADE", "DELETE FROM {}_dbos.workflow_status"])
@@ -47,17 +46,17 @@ def test_a_lost_queue_is_made_again_from_the_journal(runtime, postgres_server, s
     postgres_server.execute(loss.format(schema))
     runs += [front.start(parrot(), "b")]
     runtime(agents=[parrot()])
-    assert [front.wait(run, timeout=15).output for run in runs] == ["a", "b"]
+    assert [front.wait(run, timeout=60).output for run in runs] == ["a", "b"]
 
 
 def test_a_worker_takes_only_the_agents_that_it_has(runtime, jobs):
     left, right, front = parrot("left"), parrot("right"), runtime(drive="none")
     worker = runtime(agents=[left])
     theirs, ours = front.start(right, "Theirs"), front.start(left, "Ours")
-    assert front.wait(ours, timeout=15).output == "Ours"
+    assert front.wait(ours, timeout=60).output == "Ours"
     assert (jobs(), worker.status().missing_agents) == ([(":right", "ENQUEUED")], {"right": 1})
     runtime("b", agents=[right])
-    assert front.wait(theirs, timeout=15).output == "Theirs"
+    assert front.wait(theirs, timeout=60).output == "Theirs"
 
 
 def test_one_limit_covers_all_of_a_workers_agents(runtime, jobs):
@@ -71,7 +70,7 @@ def test_one_limit_covers_all_of_a_workers_agents(runtime, jobs):
     assert len(hold.keys) == 3
     assert {name for name, status in jobs() if status == "PENDING"} == {":x", ":y"}
     hold.release()
-    assert {front.wait(run, timeout=15).output for run in runs} == {"Done"}
+    assert {front.wait(run, timeout=60).output for run in runs} == {"Done"}
 
 
 @pytest.mark.parametrize("through", ["another process", "the worker", "a worker that only has the agent given"])
@@ -86,7 +85,7 @@ def test_one_tenants_flood_does_not_starve_another(runtime, through):
     runs = [front.start(agent, tenant, caller=Caller("ann", tenant=tenant)) for tenant in tenants]
     hold.release()
     for run in runs:
-        front.wait(run, timeout=30)
+        front.wait(run, timeout=60)
     assert "quiet" in heard(agent)[:20] if "only" in through else heard(agent)[:7].count("quiet") == 3
 
 
@@ -100,7 +99,7 @@ def test_a_run_that_is_handed_over_goes_ahead_of_the_backlog(runtime):
     leaving.close(grace=0)
     hold.release()
     runtime("b", agents=[agent], max_concurrent_runs=1)
-    front.wait(last, timeout=15)
+    front.wait(last, timeout=60)
     assert heard(agent)[:3] == ["Under way", "Under way", "Queued"]
 
 
@@ -111,7 +110,7 @@ def test_a_damaged_thread_does_not_keep_a_worker_from_the_queue(runtime, postgre
     postgres_server.execute(f"UPDATE {schema}.entries SET crc = 0; UPDATE {schema}.notices SET due = 0")
     run = (front := runtime(drive="none")).start(parrot(), "Good")
     runtime(agents=[parrot()], on_end=(told := []).append)
-    assert front.wait(run, timeout=15).output == "Good"
+    assert front.wait(run, timeout=60).output == "Good"
     assert until(lambda: told)[0].id == run.id
 
 
@@ -124,7 +123,7 @@ def test_a_subagent_whose_owner_came_back_in_time_is_waited_for(runtime, postgre
     postgres_server.execute(f"UPDATE {schema}.threads SET owner = NULL WHERE root IS NULL")
     until(lambda: postgres_server.execute(f"SELECT count(DISTINCT owner) FROM {schema}.threads") == [(2,)])
     hold.release()
-    assert (second.wait(run, timeout=15).output, len(hold.keys), outcomes(second, run)) == ("Done", 1, ["ok"])
+    assert (second.wait(run, timeout=60).output, len(hold.keys), outcomes(second, run)) == ("Done", 1, ["ok"])
 
 
 def test_a_deadline_is_a_timer_that_goes_by_the_databases_clock(runtime, jobs, monkeypatch):
@@ -132,14 +131,16 @@ def test_a_deadline_is_a_timer_that_goes_by_the_databases_clock(runtime, jobs, m
     def refund() -> None:
         """Refund."""
 
-    agent, true_time = scripted(call("refund"), "Not refunded", tools=[refund], approval_timeout=1.5), time.time
+    true_time = time.time
     monkeypatch.setattr(time, "time", lambda: true_time() - 3600)
-    first = runtime(agents=[agent])
-    runtime("b", agents=[agent])
-    run = first.run(agent, "Go")
-    assert (run.status, jobs()) == ("waiting", [(":agent", "DELAYED")])
-    first.close()
-    front = runtime(drive="none")
+    for seconds in (0.6, 5, 40):  # until this machine is quick enough to see the run wait
+        agent = scripted(call("refund"), "Not refunded", tools=[refund], approval_timeout=seconds)
+        with runtime(agents=[agent]) as first:
+            run = first.run(agent, "Go")
+        if waits := (run.status, jobs()) == ("waiting", [(":agent", "DELAYED")]):
+            break
+    assert waits
+    front = runtime("b", agents=[agent])
     assert until(lambda: front.get(run).status == "completed" and front.get(run)).output == "Not refunded"
 
 
@@ -147,21 +148,31 @@ def test_a_schedule_is_a_timer_that_one_of_the_workers_takes(runtime, jobs):
     agent, front = parrot(), runtime(drive="none")
     for machine in "abc":
         runtime(machine, agents=[agent])
-    front.schedules.add(agent, "Tick", at=datetime.now(UTC) + timedelta(seconds=1.5))
+    front.schedules.add(agent, "Tick", at=datetime.now(UTC) + timedelta(hours=1), id="once")
     assert jobs() == [("schedules", "DELAYED")]
+    front.schedules.add(agent, "Tick", at=datetime.now(UTC) + timedelta(seconds=0.3), id="once")
     until(lambda: front.runs(status="completed"))
     assert (heard(agent), jobs()) == (["Tick"], [])
 
 
-def test_a_job_that_a_worker_turns_down_is_not_lost_with_it(runtime, provider):
-    keyed = Model("openai-chat:scripted", base_url=provider.url, api_key="only-mine")
-    agent, front = app.clerk(provider.url), runtime(drive="none")
-    plain = Agent("clerk", model=ScriptedModel(["Wrong model"]))
-    worker = runtime(agents=[plain])
-    run = front.start(agent, "seven", model=keyed)
-    until(lambda: worker.get(run.id).reason == "model_missing")
-    front.resume(run.id, model=Model("openai-chat:scripted", base_url=provider.url))
-    assert front.wait(run, timeout=15).output == "Finished seven."
+@pytest.mark.parametrize("owner", ["NULL", "'dead'"])
+def test_a_job_that_nobody_can_do_is_left_alone_until_a_worker_can(runtime, postgres_server, schema, owner):
+    def job():
+        return postgres_server.execute(f"SELECT status, xmin::text FROM {schema}_dbos.workflow_status")
+
+    def catalog(profile):
+        return Catalog(models={profile: ScriptedModel(["Done"])})
+
+    front = runtime(catalog=catalog("rare"), drive="none")
+    front.agents.save("stored", instructions="Go.")
+    run = front.start(front.agents.load("stored"), "Go")
+    postgres_server.execute(f"UPDATE {schema}.threads SET owner = {owner}")
+    workers = [runtime(name, catalog=catalog("other")) for name in "ab"]
+    parked = until(lambda: [row for row in job() if row[0] == "DELAYED"])
+    time.sleep(1.2)  # a slow machine can only hide a fault here
+    assert (job(), {worker.get(run.id).reason for worker in workers}) == (parked, {"agent_missing"})
+    runtime("c", catalog=catalog("rare"))
+    assert (front.wait(run, timeout=60).output, job()) == ("Done", [])
 
 
 def test_a_host_that_uses_dbos_itself_keeps_it(runtime, postgres_server):

@@ -7,6 +7,7 @@ import sys
 import httpx
 
 from backstay import Runtime
+from tests.cluster import app
 from tests.components import ROOT
 
 
@@ -23,11 +24,11 @@ def events(response):
     return (json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data:"))
 
 
-def test_an_approval_through_one_server_goes_on_in_a_worker_and_streams_from_another(postgres_store, crew, world):
-    with Runtime(postgres_store, drive="none") as rt:
+def test_an_approval_through_one_server_goes_on_in_a_worker_and_streams_from_another(store, crew, world):
+    with Runtime(store, drive="none") as rt:
         token = rt.users.add("ann", roles=["admin"])
-    deciding, streaming = (serve(crew, f"{postgres_store}&machine={name}", token) for name in "ab")
-    (worker,) = crew.start([f"{postgres_store}&machine=c"])
+    deciding, streaming = (serve(crew, f"{store}&machine={name}", token) for name in "ab")
+    (worker,) = crew.start([f"{store}&machine=c"])
 
     started = deciding.post("/runs", json={"agent": "clerk", "prompt": "seven refund charge"}).raise_for_status()
     run = f"/runs/{started.json()['id']}"
@@ -36,7 +37,7 @@ def test_an_approval_through_one_server_goes_on_in_a_worker_and_streams_from_ano
     (approval,) = streaming.get(run).json()["approvals"]
     assert (approval["tool"], world.lines()) == ("refund", [])
 
-    (trap := world.path.with_name(f"trap-{worker.pid}")).touch()
+    (trap := app.trap(world, worker.pid)).touch()
     deciding.post(f"/approvals/{approval['id']}/approve", json={}).raise_for_status()
     seen = []
     with streaming.stream("GET", f"{run}/events", params={"after": last}) as response:
@@ -44,6 +45,6 @@ def test_an_approval_through_one_server_goes_on_in_a_worker_and_streams_from_ano
             seen.append(event)
             if event.get("tool") == "charge":  # the run cannot end before this has come, so the stream is live
                 trap.unlink(missing_ok=True)
-    assert world.lines() == [["did", f"seven/{tool}", str(worker.pid)] for tool in ("refund", "charge")]
+    assert world.lines("did") == [["did", f"seven/{tool}", str(worker.pid)] for tool in ("refund", "charge")]
     assert [event["tool"] for event in seen if event["type"] == "call_finished"] == ["refund", "charge"]
     assert (seen[-2]["status"], deciding.get(run).json()["output"]) == ("completed", "Finished seven.")

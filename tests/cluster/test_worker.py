@@ -7,36 +7,37 @@ from backstay import Runtime
 from backstay.cli.program import program
 from tests.cluster import app
 from tests.durability.workers import World, until
+from tests.postgres import store  # noqa: F401
 
 
-def test_sigterm_lets_a_running_tool_finish_and_hands_the_rest_over(store, crew, world, provider):
+def test_sigterm_lets_a_running_tool_finish_and_hands_the_rest_over(store, crew, world, provider):  # noqa: F811
     agent = app.clerk(provider.url)
     (worker,) = crew.start([store], "--concurrency", "1")
-    (trap := world.path.with_name(f"trap-{worker.pid}")).touch()
+    (trap := app.trap(world, worker.pid)).touch()
     with Runtime(store, drive="none") as front:
         runs = [front.start(agent, f"{name} charge mail") for name in "ab"]
-        until(trap.with_suffix(".sprung").exists)
+        until(lambda: world.count("trapped"))
         worker.terminate()
         until(lambda: b"Stopping" in worker.log.read_bytes())
         trap.unlink()
         assert worker.wait(60) == 0
         assert [front.get(run).status for run in runs] == ["queued"] * 2
-    assert world.lines() == [["did", "a/charge", str(worker.pid)]]
+    assert world.lines("did") == [["did", "a/charge", str(worker.pid)]]
     with Runtime(store, agents=[agent], resources={World: lambda run: world}) as rt:
         assert [(run.output, run.interrupted) for run in map(rt.wait, runs)] == [(f"Finished {n}.", ()) for n in "ab"]
-    assert sorted(words[1] for words in world.lines()) == ["a/charge", "a/mail", "b/charge", "b/mail"]
+    assert sorted(words[1] for words in world.lines("did")) == ["a/charge", "a/mail", "b/charge", "b/mail"]
 
 
 def test_a_second_signal_cuts_the_tool_off(tmp_path, crew, world, provider):
     (worker,) = crew.start([tmp_path / "agents.db"], "--grace", "600")
-    (trap := world.path.with_name(f"trap-{worker.pid}")).touch()
+    app.trap(world, worker.pid).touch()
     with Runtime(tmp_path / "agents.db", drive="none") as front:
         front.start(app.clerk(provider.url), "a charge")
-    until(trap.with_suffix(".sprung").exists)
+    until(lambda: world.count("trapped"))
     worker.terminate()
     until(lambda: b"Stopping" in worker.log.read_bytes())
     worker.terminate()
-    assert (worker.wait(60), world.lines()) == (0, [])
+    assert (worker.wait(60), world.lines("did")) == (0, [])
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,14 @@ import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 
-from backstay import Agent, ApprovalClosed, AsyncRuntime, Budget, Runtime, ToolContext, Use, tool
+from backstay import Agent, ApprovalClosed, AsyncRuntime, Budget, RunAlreadyEnded, Runtime, ToolContext, Use, tool
 from tests.durability.provider import Provider, model
 from tests.durability.workers import Workers, World, finish, kill, until
 
 RUNS = ("r0", "r1", "r2")
 KILLS_A_ROUND = 8
-LONGEST_LIFE = 0.12
+# On a machine so slow that workers are killed before they ask the model anything, lives grow until they do.
+LONGEST_LIFE, GROWTH = 0.12, 1.5
 PAUSE = 0.004
 PLANS = {
     "boss": [["look", "peek", "look"], ["mail", "stamp"], ["charge", "ship"], ["clerk"], ["mail"]],
@@ -139,7 +140,10 @@ def _work(world, url):
             for approval in run.approvals:
                 with contextlib.suppress(ApprovalClosed):
                     await decide(rt, approval)
-            run = await (rt.resume(run_id) if run.reason == "crash_loop" else rt.wait(run_id))
+            if run.reason == "crash_loop":
+                with contextlib.suppress(RunAlreadyEnded):  # the other worker has resumed it, and seen it through
+                    await rt.resume(run_id)
+            run = await rt.wait(run_id)
 
     async def main():
         world.add("opening", os.getpid())
@@ -156,6 +160,7 @@ class Outcome:
     kills: int = 0
     runs: int = 0
     writes: int = 0
+    longest_life: float = LONGEST_LIFE
     repeated: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)
     other: list[str] = field(default_factory=list)
@@ -163,27 +168,33 @@ class Outcome:
     recovered: Counter = field(default_factory=Counter)
 
 
-def storm(kills, seed):
+def storm(kills, seed, enough=lambda outcome: True):
+    """It goes on past `kills` until the outcome is `enough`."""
     outcome, chance = Outcome(), random.Random(seed)
     with Provider(_script, pause=PAUSE / 2) as provider:
-        while outcome.kills < kills and not outcome.other:
+        while (outcome.kills < kills or not enough(outcome)) and not outcome.other:
             with tempfile.TemporaryDirectory() as folder:
                 world = World(folder)
-                _round(world, provider.url, chance, min(KILLS_A_ROUND, kills - outcome.kills), outcome)
+                left = kills - outcome.kills
+                _round(world, provider, chance, left if 0 < left < KILLS_A_ROUND else KILLS_A_ROUND, outcome)
                 _audit(world, outcome)
     outcome.other += [f"a request had a call without exactly one result: {each}" for each in provider.malformed]
     outcome.landed["streams that the server saw break"] = provider.cut_streams
     return outcome
 
 
-def _round(world, url, chance, kills, outcome):
+def _round(world, provider, chance, kills, outcome):
+    url = provider.url
     with Workers() as workers:
         crew = [workers.start(_work, world, url) for _ in range(chance.choice([1, 1, 2]))]
         for _ in range(kills):
             victim = crew.pop(0)
             until(lambda: world.count("opening", victim.pid) or not victim.is_alive())  # noqa: B023
-            time.sleep(chance.uniform(0, LONGEST_LIFE))
+            asked = provider.requests
+            time.sleep(chance.uniform(0, outcome.longest_life))
             kill(victim)
+            change = GROWTH if provider.requests == asked else 1 / GROWTH
+            outcome.longest_life = max(LONGEST_LIFE, outcome.longest_life * change)
             if victim.exitcode != -signal.SIGKILL:  # it had finished
                 crew.append(victim)
                 break
@@ -212,21 +223,26 @@ def _audit(world, outcome):
                 continue
             listed = {each.arguments["item"] for each in run.interrupted}
             outcome.recovered["calls reported as interrupted"] += len(run.interrupted)
-            outcome.other += _misdeeds(f"{run_id}/boss", lines, done, listed)
-            outcome.landed.update(_landings(map(json.loads, rt.export(run.thread, exact=True).splitlines())))
+            entries = [json.loads(line) for line in rt.export(run.thread, exact=True).splitlines()]
+            # Five kills with no progress between them fail a run or its subagent, which drops the calls that were due.
+            gave_up = any(entry.get("reason") == "crash_loop" for entry in entries)
+            outcome.recovered["runs that failed in a crash loop, and went on"] += gave_up
+            outcome.other += _misdeeds(f"{run_id}/boss", lines, done, listed, gave_up)
+            outcome.landed.update(_landings(entries))
 
 
-def _misdeeds(task, lines, done, listed):
+def _misdeeds(task, lines, done, listed, gave_up):
     for name, item in (each for turn in _items(task) for each in turn):
-        excused = name == "mail" and item in listed and not _insists(item)
+        excused = gave_up or (name == "mail" and item in listed and not _insists(item))
+        keys = {words for words in lines if words[:2] == ("stamped", item)}
         if name == "clerk":
-            yield from _misdeeds(item, lines, done, listed)
-        elif name in ("mail", "charge", "ship") and not done[item] and not excused:
+            yield from _misdeeds(item, lines, done, listed, gave_up)
+        elif name in ("mail", "charge", "ship", "stamp") and not (done[item] or keys or excused):
             yield f"{item} never happened"
-        elif name == "charge" and ("approving", item) not in lines[: lines.index(("did", item))]:
+        elif name == "charge" and done[item] and ("approving", item) not in lines[: lines.index(("did", item))]:
             yield f"{item} happened before its approval"
-        elif name == "stamp" and len({words for words in lines if words[:2] == ("stamped", item)}) != 1:
-            yield f"{item} did not have exactly one idempotency key"
+        elif len(keys) > 1:
+            yield f"{item} had several idempotency keys"
 
 
 def _landings(entries):

@@ -35,10 +35,15 @@ def _work(world, url, usd, run_ids):
 
 
 def spend(*, usd, runs, workers, kills, seed):
-    """Each kill comes when the bill passes a seeded fraction of the limit, so a slow machine changes nothing."""
+    """Each kill comes when the bill passes a seeded fraction of the limit, and the provider waits for it."""
     chance, lengths, killed = random.Random(seed), random.Random(seed), 0
+    fractions = sorted(chance.uniform(0.05, 0.8) for _ in range(kills))
+
+    def is_kill_due():
+        return any(provider.billed_micro >= fraction * usd * 10**6 for fraction in fractions[:1])
 
     def script(messages):
+        until(lambda: not is_kill_due())
         return "Next.", [("peek", {"item": "x"})], lengths.randint(64, 256)
 
     with tempfile.TemporaryDirectory() as folder, Provider(script, pause=0.02) as provider, Workers() as pool:
@@ -47,13 +52,11 @@ def spend(*, usd, runs, workers, kills, seed):
         def start(n):
             return pool.start(_work, world, provider.url, usd, [f"r{i}" for i in range(n, runs, workers)])
 
-        def has_reached(fraction):
-            return provider.billed_micro >= fraction * usd * 10**6 or not any(each.is_alive() for each in crew)
-
         crew = [start(n) for n in range(workers)]
-        for fraction in sorted(chance.uniform(0.05, 0.8) for _ in range(kills)):
-            until(lambda: has_reached(fraction))  # noqa: B023
+        while fractions:
+            until(lambda: is_kill_due() or not any(each.is_alive() for each in crew))
             kill(crew[n := chance.randrange(workers)])
+            del fractions[0]
             killed += crew[n].exitcode < 0
             crew[n] = start(n)
         if any(codes := [finish(each) for each in crew]) or None in codes:

@@ -84,7 +84,7 @@ def fill_up(disk, when):
     with Runtime(disk.folder / "agents.db", agents=[top]) as rt:
         fill_once("before the start")
         with pytest.raises(disk.error, match=disk.words):
-            rt.wait(rt.start(top, "Go", run_id="r"), timeout=PATIENCE / 4)
+            rt.wait(rt.start(top, "Go", run_id="r"), timeout=PATIENCE / 2)
         assert done == ["a"] * (when == "in call a")
         disk.free()
         run = patiently(lambda: rt.run(top, "Go", run_id="r"))

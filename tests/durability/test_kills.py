@@ -110,7 +110,7 @@ def test_a_slow_or_frozen_owner_is_not_overtaken_though_its_write_has_not_happen
         os.kill(owner.pid, signal.SIGSTOP)
     with opened(world, script)[0] as rt:
         with pytest.raises(WaitTimeout):
-            rt.wait("r", timeout=1)
+            rt.wait("r", timeout=0.5)
         assert rt.run(Agent("b", model=ScriptedModel(["Hi."])), "Hello").output == "Hi."
         assert world.count("entered") == 1
         world.add("go")

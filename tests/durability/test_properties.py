@@ -118,7 +118,7 @@ class Machine(RuleBasedStateMachine):
             return self.fuse == 0
 
         self.opening = opening = object()
-        self.life = Life(self.store, self.agent, burn, on_entry=self.witness.saw)
+        self.life = Life(self.store, self.agent, burn, on_entry=self.witness.saw, timeout=90)
         self.stack.callback(self.life.dispose)
 
     def do(self, work, *refusals):
@@ -236,7 +236,7 @@ class Machine(RuleBasedStateMachine):
             self.audit(self.settle())
 
     def settle(self):
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + 90
         while True:
             runs = self.surely(lambda rt: rt.runs())
             if not (unfinished := [run for run in runs if run.status in ("queued", "running", "waiting")]):

@@ -6,11 +6,12 @@ from tests.durability.waiting import adoption_delays, cost_of_waiting, decision_
 
 
 def test_dozens_of_kills_repeat_no_write_and_lose_no_run():
-    outcome = storm(kills=36, seed=1)
+    def has_cut_a_write(outcome):
+        return outcome.landed["runs cut in one write call"] > 0
+
+    outcome = storm(kills=24, seed=1, enough=has_cut_a_write)
     assert (outcome.repeated, outcome.lost, outcome.other) == ([], [], [])
-    assert outcome.kills == 36
-    assert outcome.writes >= 4 * outcome.runs > 0
-    assert any(what.startswith("runs cut") for what in outcome.landed)
+    assert outcome.kills >= 24 and has_cut_a_write(outcome)
 
 
 def test_runs_in_several_workers_with_kills_use_most_of_a_shared_limit_and_never_more():

@@ -42,7 +42,9 @@ def _settings(world):
     return {"agents": [agent], "resources": {World: lambda _: world}}
 
 
-async def _footprint():
+async def _footprint(rt):
+    while (await rt.status()).driving:
+        await asyncio.sleep(0.01)
     await asyncio.sleep(0.2)
     gc.collect()
     return len(asyncio.all_tasks()), threading.active_count(), psutil.Process().memory_info().rss
@@ -59,9 +61,9 @@ def _fill(world, count):
     async def main():
         async with AsyncRuntime(world.store, **_settings(world)) as rt:
             await run_all(rt, (f"answer {n}" for n in range(32)))
-            before = await _footprint()
+            before = await _footprint(rt)
             await run_all(rt, (f"pay {n}" for n in range(count)))
-            growth = (after - earlier for after, earlier in zip(await _footprint(), before, strict=True))
+            growth = (after - earlier for after, earlier in zip(await _footprint(rt), before, strict=True))
             world.add("growth", (await rt.status()).runs["waiting"], *growth)
 
     asyncio.run(main())

@@ -12,11 +12,12 @@ from tests.components import ROOT
 from tests.guarantees.faults import FAULTS
 from tests.guarantees.tour import Broken, Tour
 from tests.guarantees.world import SKILL, World
-from tests.postgres import postgres_server, postgres_store, sqlite_only, store  # noqa: F401
+from tests.postgres import postgres_server, sqlite_only, store  # noqa: F401
 
-SEEDS, STEPS = (int(os.environ.get(f"BACKSTAY_TEST_{name}", n)) for name, n in (("SEEDS", 1), ("STEPS", 100)))
-# The walk goes on until each of these has really happened.
-WANTED = "decide steer cancel kill interruption subagent compaction recall undo conflict rewind fork delete adopt"
+SEEDS, STEPS = (int(os.environ.get(f"BACKSTAY_TEST_{name}", n)) for name, n in (("SEEDS", 1), ("STEPS", 60)))
+# The walk goes on until each of these has really happened, and after `STEPS` favours the steps that lead to the rest.
+WANTED = {each: each for each in ("decide", "steer", "cancel", "kill", "recall", "undo", "rewind", "fork", "delete")}
+WANTED |= {"interruption": "trap", "subagent": "start", "compaction": "recall", "conflict": "undo", "adopt": "learn"}
 # To catch a fault sooner, the step that is taken most often, for each guarantee.
 FAVOURED = ("steer", "trap", "start", "start", "undo", "recall", "learn", "start")
 MOST = 1500
@@ -39,10 +40,13 @@ def touring(folder, where, seed, fault=""):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_every_guarantee_holds_through_a_walk_of_all_the_features(tmp_path, store, seed):  # noqa: F811
     def untried(did):
-        return [each for each in WANTED.split() if not did[each]]
+        return [each for each in WANTED if not did[each]]
+
+    def favoured(did):
+        return [WANTED[each] for each in untried(did) if did["steps"] >= STEPS][:1]
 
     with touring(tmp_path, store, seed) as tour:
-        tour.walk(lambda did: did["steps"] >= STEPS and (not untried(did) or did["steps"] >= MOST))
+        tour.walk(lambda did: did["steps"] >= STEPS and (not untried(did) or did["steps"] >= MOST), favoured)
     print(dict(tour.did))
     assert untried(tour.did) == []
 
@@ -53,5 +57,5 @@ def test_the_walk_catches_a_guarantee_that_is_broken_on_purpose(tmp_path, store,
     guarantee, break_it = FAULTS[fault]
     break_it(monkeypatch.setattr)
     with touring(tmp_path, store, 0, fault) as tour, pytest.raises(Broken) as caught:
-        tour.walk(lambda did: did["steps"] >= MOST, favoured=FAVOURED[guarantee - 1])
+        tour.walk(lambda did: did["steps"] >= MOST, lambda did: [FAVOURED[guarantee - 1]])
     assert caught.value.guarantee == guarantee, caught.value

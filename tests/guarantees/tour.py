@@ -36,16 +36,16 @@ class Tour:
         self.budgets, self.sent, self.heard = {}, collections.defaultdict(list), {}
         self.allowed, self.cancelled, self.rewound = [], {}, set()
         self.versions = [SKILL]
-        self.did = collections.Counter()
+        self.did, self.broke = collections.Counter(), set()
 
-    def walk(self, done, favoured=None):
-        """Until `done(self.did)`. Then everything is let finish, and is checked."""
+    def walk(self, done, favoured):
+        """Until `done(did)`, most often by the steps in `favoured(did)`. Then all is let finish, and is checked."""
         weights = {"start": 5, "decide": 6, "steer": 2, "cancel": 1, "kill": 1, "trap": 1, "compact": 1, "recall": 2}
         weights |= {"undo": 3, "rewind": 1, "fork": 1, "delete": 0.5, "learn": 1}
-        weights |= {favoured: 15} if favoured else {}
         while not done(self.did):
             self.did["steps"] += 1
-            (name,) = self.dice.choices(list(weights), list(weights.values()))
+            odds = weights | dict.fromkeys(favoured(self.did), 15)
+            (name,) = self.dice.choices(list(odds), list(odds.values()))
             with contextlib.suppress(ThreadBusy, RunAlreadyEnded, ApprovalClosed):  # the workers got there first
                 self.did[name] += bool(getattr(self, name)())
             self.check_memory()
@@ -61,7 +61,7 @@ class Tour:
     # Steps. Each returns whether it had anything to act on.
 
     def start(self):
-        if len(self.callers) < 3:
+        if sum(caller not in self.broke for caller in self.callers.values()) < 3:  # or no run could do anything
             self.add_thread(f"t{len(self.every_caller)}", f"caller-{len(self.every_caller)}")
         thread, usd = self.dice.choice(list(self.callers)), self.dice.choice([None, None, 0.02, 0.005])
         return self.submit(thread, f"Task {self.dice.random()}", usd, self.dice.choice(["queue", "error", "cancel"]))
@@ -153,7 +153,8 @@ class Tour:
         return True
 
     def fork(self):
-        if len(self.callers) > 5 or not ((thread := self.quiet_thread()) and (run := self.past_run(thread))):
+        is_crowded = len(self.callers) > 5 and self.did["fork"]
+        if is_crowded or not ((thread := self.quiet_thread()) and (run := self.past_run(thread))):
             return False
         self.add_thread(fork := self.rt.fork(run, thread=f"t{len(self.every_caller)}"), self.callers[thread])
         kept = self.rt.messages(fork)
@@ -202,6 +203,8 @@ class Tour:
             self.did["subagent"] += any(each.run != id for each in events)
             self.did["interruption"] += len(run.interrupted)
             self.did[str(run.status)] += 1
+            if run.reason == "spend_limit":
+                self.broke.add(self.callers[thread])
             require(1, run.status != "failed" or run.reason != "internal_error", run.message)
             if run.status == "completed":
                 require(8, run.output.endswith(WHOLE), f"{id} completed with {run.output!r}")

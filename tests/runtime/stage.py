@@ -31,8 +31,12 @@ def said(rt, run):
     return [(message.role, message.text) for message in rt.messages(run.thread)]
 
 
+def engine_of(rt):
+    return rt._async._opening._engine
+
+
 def until(condition):
-    deadline = time.monotonic() + 15
+    deadline = time.monotonic() + 60
     while not (value := condition()):
         assert time.monotonic() < deadline, "The condition never came true."
         time.sleep(0.005)

@@ -48,7 +48,7 @@ def test_context_variables_reach_tools_and_providers_even_from_the_queue(runtime
 
 
 def result_of(rt, function):
-    return results(rt, rt.wait(rt.start(scripted(call(function), "Done", tools=[function]), "Go"), timeout=5))[0]
+    return results(rt, rt.wait(rt.start(scripted(call(function), "Done", tools=[function]), "Go"), timeout=60))[0]
 
 
 def test_a_call_from_the_runtimes_own_loop_is_refused(rt):

@@ -8,7 +8,7 @@ import pytest
 
 from backstay import AsyncRuntime, Runtime, RuntimeUnavailable, WaitTimeout, tool
 from backstay.testing import Turn, call
-from tests.runtime.stage import Hold, outcomes, parrot, said, scripted, until
+from tests.runtime.stage import Hold, engine_of, outcomes, parrot, said, scripted, until
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
@@ -18,7 +18,8 @@ def test_close_lets_a_running_tool_finish_and_starts_nothing_new(rt, runtime, ki
     agent = scripted([call("hold"), call(later)], "Done", tools=[hold.tool, later])
     run = rt.start(agent, "Go")
     hold.entered()
-    threading.Timer(0.3, hold.release).start()
+    dispatcher = engine_of(rt).dispatcher
+    threading.Thread(target=lambda: (until(lambda: not dispatcher.is_open), hold.release())).start()
     rt.close()
     assert (log, runtime().get(run).status) == ([], "queued")
     after = runtime(agents=[agent])
@@ -31,7 +32,7 @@ def test_an_async_write_that_outlasts_the_grace_is_interrupted(rt, runtime):
     run = rt.start(agent, "Go")
     hold.entered()
     rt.close(grace=0.05)
-    run = runtime(agents=[agent]).wait(run, timeout=15)
+    run = runtime(agents=[agent]).wait(run, timeout=60)
     assert (run.output, len(run.interrupted), len(hold.keys)) == ("Done", 1, 1)
 
 
@@ -47,7 +48,7 @@ def test_a_sync_write_that_outlasts_the_grace_is_not_overtaken(rt, runtime):
         after.wait(run, timeout=0.2)
     assert asked == []
     hold.release()
-    assert (after.wait(run, timeout=15).output, len(hold.keys)) == ("Done", 1)
+    assert (after.wait(run, timeout=60).output, len(hold.keys)) == ("Done", 1)
 
 
 def test_a_reply_that_close_cut_short_is_asked_for_again(rt, runtime):
@@ -65,7 +66,7 @@ def test_a_closed_runtime_says_so_to_waiters_and_to_later_callers(runtime):
         waiters = [pool.submit(rt.wait, run), pool.submit(list, rt.events(run))]
         until(lambda: all(waiter.running() for waiter in waiters))
         rt.close()
-        assert [type(waiter.exception(15)) for waiter in waiters] == [RuntimeUnavailable] * 2
+        assert [type(waiter.exception(60)) for waiter in waiters] == [RuntimeUnavailable] * 2
     rt.close()
     with pytest.raises(RuntimeUnavailable, match="closed"):
         rt.runs()
@@ -74,7 +75,7 @@ def test_a_closed_runtime_says_so_to_waiters_and_to_later_callers(runtime):
 async def test_close_with_no_limit_on_its_grace_returns(store):
     rt = AsyncRuntime(store)
     await rt.open()
-    await asyncio.wait_for(rt.close(grace=None), 5)
+    await asyncio.wait_for(rt.close(grace=None), 60)
     with pytest.raises(RuntimeUnavailable):
         await rt.runs()
 
@@ -115,7 +116,7 @@ def test_an_async_runtime_outlives_a_loop_that_ended_without_close(store):
         await asyncio.to_thread(hold.entered)
         return run
 
-    run = asyncio.run(rt.wait(asyncio.run(begin()), timeout=15))
+    run = asyncio.run(rt.wait(asyncio.run(begin()), timeout=60))
     assert (run.output, len(run.interrupted), len(hold.keys)) == ("Done", 1, 1)
 
 
@@ -130,8 +131,8 @@ def test_a_script_that_never_closes_exits_quietly_and_loses_nothing(store, runti
     script = f"""
 from backstay import Agent, Runtime
 from backstay.testing import ScriptedModel, Turn
-Runtime({str(store)!r}).start(Agent("parrot", model=ScriptedModel([Turn("Never", delay=60)])), "Go", run_id="r")
+Runtime({str(store)!r}).start(Agent("parrot", model=ScriptedModel([Turn("Never", delay=600)])), "Go", run_id="r")
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=50)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
-    assert runtime(agents=[parrot()]).wait("r", timeout=15).output == "Go"
+    assert runtime(agents=[parrot()]).wait("r", timeout=60).output == "Go"

@@ -101,7 +101,8 @@ def test_each_report_of_progress_is_one_event(rt, runtime, where):
     ):
         if isinstance(event, events.Progress):
             reports.append(event.text)
-            hold.release()
+            if event.text == "50%":  # a report is lost if its call ends before it is shared
+                hold.release()
     assert reports == ["downloading", "50%"]
 
 

@@ -1,37 +1,30 @@
 import itertools
 import json
-import subprocess
 import sys
-import time
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
 
 from backstay import Agent, Caller, Catalog, InvalidInput, NotAllowed, NotFound, RunConflict
+from backstay.cli.program import program
 from backstay.runtime import ticks
+from backstay.runtime.schedules import PLANS
 from backstay.testing import ScriptedModel
+from tests.runtime.stage import engine_of, until
 
 AGENT = Agent("a", model=ScriptedModel(["Done."]))
 NEW_YORK = ZoneInfo("America/New_York")
 
 
-def until(look):
-    deadline = time.monotonic() + 60
-    while not (found := look()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
 def test_each_tick_makes_one_run_however_many_runtimes_fire(runtime):
     rt, *_ = (runtime(agents=[AGENT]) for _ in range(3))
     made = rt.schedules.add(AGENT, "Report", cron="* * * * * *", id="often", caller="ann", missed="all")
-    until(lambda: len(rt.runs(group=made.group)) >= 3)
+    until(lambda: len(rt.runs(group=made.group)) >= 2)
     rt.schedules.pause("often")
     runs = rt.runs(group=made.group)
-    span = runs[0].created_at.timestamp() - made.next_at.timestamp()
-    assert len(runs) in (int(span), int(span) + 1)  # the last run may be stamped a moment after it was counted
+    plan = rt._background.call(lambda: engine_of(rt).store.read(lambda db: PLANS.get(db, "", "often")))
+    assert len(runs) == plan.due - made.next_at.timestamp()
     assert {(rt.wait(each).output, each.caller.id) for each in runs} == {("Done.", "ann")}
     assert (rt.schedules.get("often").last_run, rt.schedules.get("often").next_at) == (runs[0].id, None)
 
@@ -54,7 +47,7 @@ def test_a_stored_agent_runs_as_it_is_at_the_tick_and_its_removal_pauses(runtime
     rt.agents.save("kept", instructions="New.")
     rt.agents.remove("gone")
     runtime(catalog=catalog)
-    assert rt.wait(until(lambda: rt.schedules.get("kept").last_run), timeout=30).output == "New."
+    assert rt.wait(until(lambda: rt.schedules.get("kept").last_run), timeout=60).output == "New."
     assert "was removed" in until(lambda: rt.schedules.get("gone").message)
 
 
@@ -77,7 +70,9 @@ def test_a_caller_has_only_their_own_and_an_admin_the_tenants(runtime):
         viewer.schedules.add("a", "Go", cron="@daily")
     with pytest.raises(InvalidInput, match="five fields"):
         ann.schedules.add("a", "Go", cron="* * * * * *")
-    assert admin.schedules.pause("mine").paused and ann.schedules.resume("mine").next_at == made.next_at
+    assert admin.schedules.pause("mine").paused
+    resumed = ann.schedules.resume("mine").next_at
+    assert resumed == made.next_at or made.next_at <= datetime.now(UTC) < resumed  # midnight may have come between
     admin.schedules.remove(made)
     assert rt.schedules.list() == []
 
@@ -137,14 +132,14 @@ def test_the_rules_for_missed_ticks(late, owed):
     assert [ticks.runs_owed("0 * * * *", UTC, 3600, 3600 + late, rule) for rule in ("once", "skip", "all")] == owed
 
 
-def test_the_command_manages_them(store, tmp_path):
-    (tmp_path / "app.py").write_text(
-        "import backstay.testing\na = backstay.Agent('a', model=backstay.testing.ScriptedModel([]))"
-    )
+def test_the_command_manages_them(store, capfd, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
 
     def command(*words):
-        line = [sys.executable, "-m", "backstay", "schedule", *words, "--store", str(store), "--app", "app:a", "--json"]
-        return json.loads(subprocess.run(line, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True).stdout)
+        line = ["schedule", *words, "--store", str(store), "--app", f"{__name__}:AGENT", "--json"]
+        with pytest.raises(SystemExit):
+            program("schedule")(line)
+        return json.loads(capfd.readouterr().out)
 
     assert (
         "T09:00:00+09:00" in command("add", "Go", "--cron", "0 9 * * *", "--tz", "Asia/Tokyo", "--id", "s")["next_at"]

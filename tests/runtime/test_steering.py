@@ -24,7 +24,7 @@ def test_a_message_from_any_runtime_is_read_at_the_next_step(rt, runtime):
 
 def test_a_message_that_arrives_during_the_last_reply_is_still_answered(rt):
     sent = threading.Event()
-    agent = scripted(lambda request: asyncio.to_thread(lambda: sent.wait(15) and "Blue"), "Red")
+    agent = scripted(lambda request: asyncio.to_thread(lambda: sent.wait(60) and "Blue"), "Red")
     run = rt.start(agent, "Pick a colour")
     until(lambda: agent.model.requests)
     rt.send(run, "Not blue")
