@@ -143,7 +143,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
 
     @property
     def calls(self) -> tuple[Call, ...]:
-        return tuple(part for part in self.parts if isinstance(part, Call))
+        return tuple([part for part in self.parts if isinstance(part, Call)])
 
     @property
     def reasoning(self) -> str:
@@ -163,7 +163,7 @@ Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
 
 
 def text_of(parts: tuple[Any, ...]) -> str:
-    return "".join(part.text for part in parts if isinstance(part, Text))
+    return "".join([part.text for part in parts if isinstance(part, Text)])
 
 
 def image_type(data: bytes) -> str | None:

@@ -179,7 +179,7 @@ class Shape:
     def parse(self, text: str | bytes) -> Any:
         """Raises ValueError with a message that a model can act on."""
         try:
-            return self.adapter.validate_json(text)
+            return self.adapter.validator.validate_json(text)
         except pydantic.ValidationError as error:
             problems = [f"{'.'.join(map(str, e['loc']))[:200] or 'JSON'}: {e['msg']}" for e in error.errors()[:10]]
             raise ValueError("; ".join(problems)) from None
@@ -219,10 +219,12 @@ class Arguments:
 
     def parse(self, text: str) -> dict[str, Any]:
         parsed = self._shape.parse(text.strip() or "{}")
-        if taken := self._hosts & (extra := parsed.model_extra or {}).keys():
+        named = {name: getattr(parsed, field) for field, name in self._names.items()}
+        if not self._rest:
+            return named
+        if taken := self._hosts & parsed.model_extra.keys():
             raise ValueError(f"{min(map(str, taken))}: Extra inputs are not permitted")
-        rest = self._rest.parse(pydantic_core.to_json(extra)) if self._rest else {}
-        return {**rest, **{name: getattr(parsed, field) for field, name in self._names.items()}}
+        return {**self._rest.parse(pydantic_core.to_json(parsed.model_extra)), **named}
 
 
 def json_arguments(text: str) -> dict[str, Any]:

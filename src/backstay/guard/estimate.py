@@ -20,11 +20,14 @@ _LARGEST = (8192, 8192)
 # Providers draw each page of a PDF at a size of their own. These are the dearest shapes that we allow for.
 _PAGES = ((2048, 2048), (768, 2048))
 _MAX_JPEG_SEGMENTS = 4096
+_dumps = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def bound(message: Message, model: str = "") -> int:
     """The most that the message can add to a request. Naming the model tightens the bound on images."""
-    total = _MESSAGE + sum(_PART + _part(part, model) for part in message.parts)
+    total = _MESSAGE
+    for part in message.parts:
+        total += _PART + _part(part, model)
     if isinstance(message, ToolResult):
         # Some protocols and templates wrap a result in a JSON string.
         text = message.text
@@ -65,31 +68,32 @@ def _text(text: str) -> int:
 
 
 def _json(value: object) -> int:
-    return _text(json.dumps(value, ensure_ascii=False, default=str))
+    return _text(_dumps(value))
 
 
 def _schema(schema: dict[str, Any]) -> int:
     """A provider may write a definition out at each place that refers to it."""
     definitions = {
-        f'"#/{section}/{name}"': json.dumps(definition, ensure_ascii=False, default=str)
+        f'"#/{section}/{name}"': _dumps(definition)
         for section in ("$defs", "definitions")
         if isinstance(schema.get(section), dict)
         for name, definition in schema[section].items()
     }
-    sizes: dict[str, int] = {}
-
-    def expanded(text: str) -> int:
-        total = _text(text)
-        for reference, definition in definitions.items():
-            if uses := text.count(reference):
-                if reference not in sizes:
-                    sizes[reference] = 0  # A definition inside itself stays a reference.
-                    sizes[reference] = expanded(definition)
-                total += uses * sizes[reference]
-        return total
-
+    if not definitions:
+        return _json(schema)
     body = {key: value for key, value in schema.items() if key not in ("$defs", "definitions")}
-    return max(_json(schema), expanded(json.dumps(body, ensure_ascii=False, default=str)))
+    return max(_json(schema), _expanded(_dumps(body), definitions, {}))
+
+
+def _expanded(text: str, definitions: dict[str, str], sizes: dict[str, int]) -> int:
+    total = _text(text)
+    for reference, definition in definitions.items():
+        if uses := text.count(reference):
+            if reference not in sizes:
+                sizes[reference] = 0  # A definition inside itself stays a reference.
+                sizes[reference] = _expanded(definition, definitions, sizes)
+            total += uses * sizes[reference]
+    return total
 
 
 def _image(width: int, height: int, model: str) -> int:

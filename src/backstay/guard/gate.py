@@ -27,6 +27,8 @@ from backstay.loop.resources import Resources
 from backstay.loop.seams import Allowed, Denied, companion
 from backstay.loop.state import CallState, State
 
+_VERDICTS = get_args(Verdict)
+
 
 class Gate:
     """`lineage` is the run's agent and those above it. A call must satisfy them all, and the run's own `mode`."""
@@ -74,7 +76,7 @@ class Gate:
         if tool._asks_person:
             return await self.ask("question", call, tool)
         earlier = [] if tool.effect == "read" else _repeated(state, call, tool)
-        key = next((each.idempotency_key for each, identical in earlier if identical), None)
+        key = next((each.idempotency_key for each, identical in earlier if identical), None) if earlier else None
         harmless = tool.effect == "idempotent" and key is not None
         if earlier and not (harmless or call.started or "repeat" in call.approved):
             return await self.ask("repeat", call, tool)
@@ -127,7 +129,7 @@ class Gate:
         verdicts = [await consult(self._policy, request) for request in requests] if self._policy else []
         if reasons := [reason for verdict, reason in verdicts if verdict == "deny"]:
             return Denied(reasons[0] or "the policy does not allow this call.")
-        if not self.offers(tool):
+        if type(self._policy) is not Rules and not self.offers(tool):  # rules hide only what they deny
             return Denied("this tool is not available to this caller.")
         return [reason for verdict, reason in verdicts if verdict == "ask"]
 
@@ -167,7 +169,7 @@ async def consult(policy: Policy, request: CallRequest) -> tuple[Verdict, str]:
         else:
             answer = await Invocation(functools.partial(policy, request), is_async=is_async(policy)).result()
         verdict, reason = answer if isinstance(answer, tuple) else (answer, "")
-        if verdict not in get_args(Verdict):
+        if verdict not in _VERDICTS:
             raise ValueError(f"A policy answers 'allow', 'ask' or 'deny', not {answer!r}.")
     except Exception as error:
         log.error("The policy failed on %s: %s", request.tool, describe(error))

@@ -5,12 +5,13 @@ that fits only on one way of reading it. A rule in doubt never loosens the answe
 of the two verdicts stands.
 """
 
+import functools
 import inspect
 import operator
 import posixpath
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, get_args
@@ -102,35 +103,45 @@ class Rules:
         self._rules = (*rules, Rule(_verdict("The default", default)))
 
     def __call__(self, request: CallRequest) -> tuple[Verdict, str]:
-        matches = self._matching(self._rules, request)
+        matches = _matching(
+            _selected(self._rules, request.caller, request.agent, request.tool, request.effect), request
+        )
         rule, doubts = max(matches, key=lambda match: (_STRICTNESS.index(match[0].verdict), not match[1]))
         note = f"The rule applies because it may cover this {' and '.join(doubts)}." if doubts else ""
         return rule.verdict, f"{rule.reason} {note}".strip()
 
     def offers(self, caller: Caller, agent: str, tool: str, effect: Effect) -> bool:
         """False if the call would be denied whatever its arguments."""
-        selected = (rule for rule in self._rules if rule._selects(caller, agent, tool, effect))
+        selected = _selected(self._rules, caller, agent, tool, effect)
         return next(rule.verdict != "deny" for rule in selected if rule.verdict != "deny" or not rule._tests)
 
     def may_decide(self, by: Caller, request: CallRequest) -> bool | None:
         """The first matching rule that has approvers answers. Someone of another tenant never may."""
         if by.tenant is not None and by.tenant != request.caller.tenant:
             return False
-        speaking = list(self._matching((rule for rule in self._rules if rule._approvers), request))
+        selected = _selected(self._rules, request.caller, request.agent, request.tool, request.effect)
+        speaking = _matching([rule for rule in selected if rule._approvers], request)
         return all(_admits(rule._approvers, by.roles) for rule, _ in speaking) if speaking else None
 
     def _may_ask(self, caller: Caller, agent: str, tool: str, effect: Effect) -> bool:
-        return any(rule.verdict == "ask" and rule._selects(caller, agent, tool, effect) for rule in self._rules)
+        return any(rule.verdict == "ask" for rule in _selected(self._rules, caller, agent, tool, effect))
 
-    @staticmethod
-    def _matching(rules: Iterable[Rule], request: CallRequest) -> Iterator[tuple[Rule, list[str]]]:
-        """The rules in doubt, up to and with the first that plainly matches."""
-        for rule in rules:
-            selected = rule._selects(request.caller, request.agent, request.tool, request.effect)
-            if selected and (doubts := rule._doubts(request.arguments)) is not None:
-                yield rule, doubts
-                if not doubts:
-                    return
+
+@functools.lru_cache(1024)
+def _selected(rules: tuple[Rule, ...], caller: Caller, agent: str, tool: str, effect: Effect) -> tuple[Rule, ...]:
+    """The rules that are about this call, whatever its arguments."""
+    return tuple(rule for rule in rules if rule._selects(caller, agent, tool, effect))
+
+
+def _matching(rules: Iterable[Rule], request: CallRequest) -> list[tuple[Rule, list[str]]]:
+    """The rules in doubt, up to and with the first that plainly matches."""
+    matches = []
+    for rule in rules:
+        if (doubts := rule._doubts(request.arguments)) is not None:
+            matches.append((rule, doubts))
+            if not doubts:
+                break
+    return matches
 
 
 def _verdict(label: str, verdict: Verdict) -> Verdict:

@@ -34,26 +34,32 @@ def encode(body: Body) -> tuple[bytes, bytes | None, dict[str, bytes]]:
         return _packed(whole), None, {}
     references: list[Reference] = []
     contents: dict[str, bytes] = {}
-
-    def lighten(value: Any, path: list[str | int]) -> Any:
-        if isinstance(value, dict):
-            return {key: lighten(item, [*path, key]) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [lighten(item, [*path, index]) for index, item in enumerate(value)]
-        if isinstance(value, str | bytes) and len(value) >= LARGE_VALUE:
-            data = value.encode() if isinstance(value, str) else value
-            digest = hashlib.sha256(data).hexdigest()[:32]
-            contents[digest] = data
-            references.append((path, digest, isinstance(value, str)))
-            return None
-        return value
-
-    light = lighten(msgspec.to_builtins(body, builtin_types=(bytes,), str_keys=True), [])
+    light = _lightened(msgspec.to_builtins(body, builtin_types=(bytes,), str_keys=True), [], references, contents)
     return _packed(_encode(light)), _encode(references) if references else None, contents
 
 
-def decode(body: bytes, references: bytes | None, fetch: Callable[[str], bytes]) -> Body:
-    decoder = _decoder(tuple(Body.__subclasses__()))
+def _lightened(value: Any, path: list[str | int], references: list[Reference], contents: dict[str, bytes]) -> Any:
+    if isinstance(value, dict):
+        return {key: _lightened(item, [*path, key], references, contents) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_lightened(item, [*path, index], references, contents) for index, item in enumerate(value)]
+    if isinstance(value, str | bytes) and len(value) >= LARGE_VALUE:
+        data = value.encode() if isinstance(value, str) else value
+        digest = hashlib.sha256(data).hexdigest()[:32]
+        contents[digest] = data
+        references.append((path, digest, isinstance(value, str)))
+        return None
+    return value
+
+
+def reader(fetch: Callable[[str], bytes]) -> Callable[[bytes, bytes | None], Body]:
+    """What decodes a body and its references, of any kind that is known by now."""
+    return functools.partial(_decode, _decoder(tuple(Body.__subclasses__())), fetch)
+
+
+def _decode(
+    decoder: msgspec.json.Decoder[Body], fetch: Callable[[str], bytes], body: bytes, references: bytes | None
+) -> Body:
     body = body if body.startswith(b"{") else zlib.decompressobj(zdict=_COMMON).decompress(body)
     if references is None:
         return decoder.decode(body)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -14,8 +13,7 @@ from backstay.journal.store import Connection
 CLOSED = "This runtime is closed. Make a new one; unfinished runs go on there."
 
 
-@dataclass(slots=True)
-class Job:
+class Job(msgspec.Struct, eq=False):
     """A `bare` job runs outside any transaction."""
 
     work: Callable[[Any], Any]

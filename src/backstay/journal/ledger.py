@@ -31,16 +31,12 @@ class Tally(NamedTuple):
     held_nano: int = 0
 
     def plus(self, other: "Tally") -> "Tally":
-        return Tally(*map(operator.add, self, other))
+        return Tally._make(map(operator.add, self, other))
 
     def spent(self, measure: Measure) -> int:
-        return (
-            self.input + self.output
-            if measure == "tokens"
-            else self.nano
-            if measure == "usd"
-            else int(getattr(self, measure))
-        )
+        if measure == "tokens":
+            return self.input + self.output
+        return self.nano if measure == "usd" else self.steps if measure == "steps" else self.tool_calls
 
     def held(self, measure: Measure) -> int:
         return {"tokens": self.held_tokens, "usd": self.held_nano}.get(measure, 0)

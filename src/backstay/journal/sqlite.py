@@ -10,9 +10,9 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreFull, StoreTooNew
 from backstay.journal import location, runs, threads
@@ -25,6 +25,7 @@ if sys.platform != "win32":
     import fcntl
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 LOCK_PATIENCE = 60.0
 _BATCH = 256
 _creating = threading.Lock()
@@ -64,7 +65,7 @@ class SqliteStore:
 
     async def shrink(self) -> None:
         def shrink(db: sqlite3.Connection) -> None:
-            _patiently(lambda: db.executescript("PRAGMA incremental_vacuum"))
+            _patiently(db.executescript, "PRAGMA incremental_vacuum")
             for _ in range(20):  # a reader elsewhere may be in the way; then a later checkpoint finishes the job
                 if not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                     break
@@ -87,10 +88,10 @@ class SqliteStore:
 
     def _prepare(self, db: sqlite3.Connection) -> None:
         """Look before writing anything: the file may be someone else's."""
-        if _patiently(lambda: format_of(db, self._path)) == 0:
+        if _patiently(format_of, db, self._path) == 0:
             # Each commit writes a page of several tables, and each table takes a page even when it is empty.
             db.execute("PRAGMA page_size=2048")
-            _patiently(lambda: db.execute("PRAGMA auto_vacuum=INCREMENTAL"))
+            _patiently(db.execute, "PRAGMA auto_vacuum=INCREMENTAL")
         if _patiently(lambda: db.execute("PRAGMA journal_mode=WAL").fetchone()[0]) != "wal":
             raise StoreError(f"The disk that holds {self._path} cannot do write-ahead logging. Use a local disk.")
 
@@ -132,7 +133,7 @@ class _Worker:
     """A thread with a connection."""
 
     def __init__(self, path: Path, begin: str, batch: int) -> None:
-        self._path, self._begin, self._batch = path, begin, batch
+        self._path, self._name, self._begin, self._batch = path, str(path), begin, batch
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._db: sqlite3.Connection | None = None
         self._turns: int | None = None
@@ -185,31 +186,29 @@ class _Worker:
         with self.busy:
             try:
                 db = self._db or self._connect()
-                with self._turn():
+                turn = self._take_turn() if self._batch > 1 else None
+                try:
                     if jobs[0].bare:
                         jobs[0].result = jobs[0].work(db)
                     else:
                         self._transact(db, jobs)
+                finally:
+                    if turn is not None:
+                        fcntl.flock(turn, fcntl.LOCK_UN)
             except Exception as error:
                 self.disconnect()  # which rolls back, whatever state the failure left
                 for job in jobs:
                     job.error = _explain(error, self._path)
         deliver(jobs)
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _take_turn(self) -> int | None:
         """Keeps one writer's commit apart from another's checkpoint. Before 3.51.3, SQLite can lose pages there."""
-        if self._turns is None and self._batch > 1 and sys.platform != "win32":
+        if self._turns is None and sys.platform != "win32":
             with contextlib.suppress(FileNotFoundError):  # a store that is only being made
                 self._turns = os.open(location.owners_folder(self._path), os.O_RDONLY)
-        if (turns := self._turns) is None:
-            yield
-            return
-        _patiently(lambda: fcntl.flock(turns, fcntl.LOCK_EX | fcntl.LOCK_NB))
-        try:
-            yield
-        finally:
-            fcntl.flock(turns, fcntl.LOCK_UN)
+        if self._turns is not None:
+            _patiently(fcntl.flock, self._turns, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return self._turns
 
     def _transact(self, db: sqlite3.Connection, jobs: list[Job]) -> None:
         if (durable := any(job.durable for job in jobs)) != self._durable:
@@ -217,9 +216,9 @@ class _Worker:
             self._durable = durable
         if self._batch > 1 and durable:
             self._check_file()
-        _patiently(lambda: db.execute(self._begin))
+        _patiently(db.execute, self._begin)
         if len(jobs) == 1:
-            return _patiently(lambda: self._alone(db, jobs[0]))
+            return _patiently(self._alone, db, jobs[0])
         for job in jobs:
             db.execute("SAVEPOINT job")
             if not job.attempt(db, sqlite3.Error):
@@ -257,20 +256,22 @@ class _Worker:
 
     def _check_file(self) -> None:
         """SQLite would go on writing to a file that has lost its name, and all of that would be lost."""
-        with contextlib.suppress(FileNotFoundError):
-            found = os.stat(self._path)
+        try:
+            found = os.stat(self._name)
             self._file = self._file or (found.st_dev, found.st_ino)
             if self._file == (found.st_dev, found.st_ino):
                 return
+        except FileNotFoundError:
+            pass
         raise StoreError(f"The store {self._path} was removed or replaced while it was open. Open a new runtime.")
 
 
-def _patiently(step: Callable[[], T]) -> T:
+def _patiently(step: Callable[[*Ts], T], *arguments: *Ts) -> T:
     """SQLite's own waiting backs off to 100 ms, which starves a process, and skips some locks altogether."""
     deadline = time.monotonic() + LOCK_PATIENCE
     while True:
         try:
-            return step()
+            return step(*arguments)
         except (sqlite3.OperationalError, BlockingIOError) as error:
             if _code(error) not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL) or time.monotonic() > deadline:
                 raise

@@ -143,11 +143,12 @@ def read(
     rows = list(db.execute(query, (thread.key, after, last, of_run))) if last > after else []
     if of_run is None and len(rows) < last - after:
         raise _damaged(thread, "an entry is missing")
+    decode = codec.reader(fetch)
     for position, at, run, body, references, crc in rows:
         if zlib.crc32(body) != crc:
             raise _damaged(thread, f"entry {position} does not match its checksum")
         try:
-            decoded = codec.decode(body, references, fetch)
+            decoded = decode(body, references)
         except (ValueError, LookupError, zlib.error, msgspec.MsgspecError) as error:
             raise _damaged(thread, f"entry {position} cannot be read ({error})") from None
         yield Entry(position, at, run, decoded)

@@ -85,7 +85,7 @@ def decide(run: RunState, facts: Facts, flying: Collection[str], now: float, pha
     if run.status == "queued":
         return Begin() if phase == "open" else Leave(None)
     step = _next(run, facts, flying, now)
-    if not isinstance(step, Ask | Start | Idle):
+    if not isinstance(step, (Ask, Start, Idle)):
         return step
     if phase != "open":
         # Subagents close by themselves. Tools get the grace period; a model attempt can simply be made again.
@@ -95,8 +95,8 @@ def decide(run: RunState, facts: Facts, flying: Collection[str], now: float, pha
     if deadline is not None and now >= deadline:
         message = f"The run used its {facts.seconds:g} seconds. To go on, resume it with a larger budget."
         return Record(e.Halted("stopped", "seconds", message))
-    if isinstance(step, Idle):
-        return Idle(min(filter(None, (step.until, deadline, run.due)), default=None))
+    if isinstance(step, Idle) and ((due := run.due) or deadline):
+        return Idle(min(filter(None, (step.until, deadline, due))))
     return step
 
 
@@ -116,9 +116,11 @@ def _next(run: RunState, facts: Facts, flying: Collection[str], now: float) -> S
 
 def _next_call(run: RunState, facts: Facts, flying: Collection[str]) -> Step:
     """Calls go in order, except that neighbouring reads overlap, and that an answer comes after all the rest."""
-    unfinished = sorted((each for each in run.calls if each.result is None), key=lambda each: each.call.name == SUBMIT)
-    undecided = any(each.asked for each in unfinished)
-    reads_ahead = False
+    unfinished = [each for each in run.calls if each.result is None]
+    undecided = reads_ahead = False
+    if len(unfinished) > 1:
+        unfinished.sort(key=lambda each: each.call.name == SUBMIT)
+        undecided = any(each.asked for each in unfinished)
     for each in unfinished:
         if each.started and (each.call.id in flying or each.suspended):
             if each.started.effect != "read":

@@ -75,6 +75,7 @@ class Draft:
         self._base = base
         self._charges: dict[tuple[str, int, str, str], tuple[RunState, Tally]] = {}
         self._withdrawn: list[str] = []
+        self._is_plain = True  # it has only the entries of ordinary steps
 
     def add(self, run_id: str, *bodies: e.Body) -> None:
         for body in bodies:
@@ -82,6 +83,7 @@ class Draft:
             old = self.state.run(run_id)
             run, charge = self.state.apply(entry)
             self.entries.append(entry)
+            self._is_plain &= type(body) in STEP
             if run is None:
                 continue
             if old is None or (_differs(old, run) and not (old.ended and run.ended)):
@@ -92,7 +94,7 @@ class Draft:
                     run,
                     charge.amount.plus(self._charges[key][1]) if key in self._charges else charge.amount,
                 )
-            if old and isinstance(body, e.CallEnded | e.LateOutcome) and (call := old.call(body.call)) and call.asked:
+            if old and isinstance(body, (e.CallEnded, e.LateOutcome)) and (call := old.call(body.call)) and call.asked:
                 self._withdrawn.append(call.asked.approval)
 
     def save(self, db: Connection, owner: str | None = None) -> None:
@@ -105,7 +107,7 @@ class Draft:
             if ledger.exceeds(db, cap):
                 raise Overdrawn(cap, ledger.standing(db, cap))
         threads.append(db, self._base.key, self.entries)
-        if self.changed or not all(isinstance(entry.body, STEP) for entry in self.entries):
+        if self.changed or not self._is_plain:
             thread = threads.find(db, self.state.thread)
             assert thread
             self._index(db, thread)

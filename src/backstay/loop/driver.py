@@ -145,7 +145,7 @@ class Driver:
     async def _make_plan(self, step: d.Step, run: RunState) -> Move:
         state, setup = self._draft.state, self._setup
         match step:
-            case d.Begin() | d.Ask() | d.Start() if not setup.tools.is_open:
+            case _ if not setup.tools.is_open and isinstance(step, d.Begin | d.Ask | d.Start):
                 return await self._asking.open_tools()
             case d.Begin():
                 return await self._asking.begin(run)
@@ -168,7 +168,9 @@ class Driver:
     async def _commit(self, *, leaving: bool = False) -> None:
         draft, owner = self._draft, self._store.owner
         release = leaving and not self._setup.stragglers
-        withdraw = leaving or any(preview.shared for _, _, preview in self._in_hand)
+        withdraw = leaving
+        for _, _, preview in self._in_hand:
+            preview.open, withdraw = False, withdraw or preview.shared > 0
         streaming = (
             [source for source, preview in self._feed.previews.items() if self._is_flying(preview)] if withdraw else []
         )
@@ -182,9 +184,7 @@ class Driver:
             if release:
                 threads.set_owner(db, draft.state.key, None)
 
-        for _, _, preview in self._in_hand:
-            preview.open = False
-        shared = (leaving and self._setup.at_end) or any(cap.scope[0] != "run" for cap in draft.caps)
+        shared = (leaving and self._setup.at_end) or (draft.caps and any(cap.scope[0] != "run" for cap in draft.caps))
         try:
             await self._store.write(commit, owned=not shared)
         except Missed:
@@ -195,16 +195,21 @@ class Driver:
         else:
             self.state, self._draft, self._in_hand, self._gone = draft.state, Draft(draft.state), [], leaving
             for key, (move, source) in self._staged.items():
-                assert move.effect
                 preview = self._feed.begin(source)
-                self._flying[key] = (task := asyncio.create_task(move.effect(preview)), preview)
-                task.add_done_callback(self._wake_up)
+                self._flying[key] = (asyncio.create_task(self._fly(move, preview)), preview)
             self._staged.clear()
             if self._setup.watcher:
                 self._setup.watcher.committed(draft.entries)
             self._feed.fail(None)
             self._feed.committed = not leaving
             self._feed.tell(News.STATUS if leaving else News.ENTRY, self.state.head)
+
+    async def _fly(self, move: Move, preview: Preview) -> Bodies:
+        assert move.effect
+        try:
+            return await move.effect(preview)
+        finally:
+            self._wake.set()  # a done callback would take one more turn of the event loop
 
     async def _append(self, body: e.Body) -> None:
         """An entry from a call in flight. It goes in at once, as from outside, and the loop catches up."""

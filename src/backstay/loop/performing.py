@@ -1,5 +1,7 @@
 """A call after its intent: running it, and turning however it ended into a result."""
 
+from __future__ import annotations  # or those of the inner functions would be evaluated for every call
+
 import asyncio
 import collections
 import contextlib
@@ -45,9 +47,10 @@ class Performing:
         preview: Preview,
     ) -> Bodies:
         call, notes = msgspec.structs.replace(before, started=started), collections.ChainMap({}, known)
-        context, attached = self._context(call, notes, preview), list[e.Recorded]()
+        context = self._context(call, notes, preview)
         if not started.wrapped:
             return await self._run(call, tool, context, notes.maps[0])
+        attached: list[e.Recorded] = []
         around = self._setup.wrapper.around(self._scene(call, tool, context, provided, attached))
         try:
             await around.__aenter__()
@@ -88,8 +91,7 @@ class Performing:
                 return await self._cut_off(call, tool, invocation, why)
         if invocation.cut_off:
             return await self._cut_off(call, tool, invocation, why)
-        if tool.effect != "read" and is_uncertain(invocation.error):
-            assert invocation.error
+        if invocation.error and tool.effect != "read" and is_uncertain(invocation.error):
             return await self._uncertain(call, tool, storable(f"it met {redact(describe(invocation.error))}"))
         return await self.result(call, *_outcome(invocation), notes)
 

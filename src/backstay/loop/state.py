@@ -18,7 +18,7 @@ MAX_CHANGED = 200
 CUT_OFF = "Your last reply was cut off. Go on with the task."
 
 # The entries of an ordinary step. They change nothing but their run's turn and the ledger.
-STEP = (e.Attempted, e.Replied, e.CallStarted, e.CallEnded, e.Hooked)
+STEP = {e.Attempted, e.Replied, e.CallStarted, e.CallEnded, e.Hooked}
 
 
 class CallState(msgspec.Struct, frozen=True):
@@ -84,14 +84,21 @@ class RunState(msgspec.Struct):
 
     def call(self, call: str) -> CallState | None:
         """That call, if it is still open."""
-        return next((each for each in self.calls if each.call.id == call and each.result is None), None)
+        for each in self.calls:
+            if each.call.id == call and each.result is None:
+                return each
+        return None
 
     @property
     def due(self) -> float | None:
         """When a waiting run must be looked at, though nobody has decided."""
-        times = [each.asked.deadline for each in self.calls if each.asked]
-        times += [each.suspended.until for each in self.calls if each.suspended]
-        return min(filter(None, times), default=None)
+        times = []
+        for each in self.calls:
+            if each.asked and each.asked.deadline:
+                times.append(each.asked.deadline)
+            if each.suspended and each.suspended.until:
+                times.append(each.suspended.until)
+        return min(times) if times else None
 
     def record(self, thread: str, last: e.Entry) -> RunRecord:
         who = (self.id, thread, self.submitted.agent, self.submitted.caller)
@@ -138,13 +145,14 @@ class State(msgspec.Struct):
 
     def unsent(self, run: RunState | None = None) -> list[Message]:
         """What the runtime has to tell the model. It joins the messages before the next one heard or sent."""
-        return [UserMessage((Text(text),)) for text in (*self.news, run and run.reminder) if text]
+        texts = (*self.news, run.reminder) if run and run.reminder else self.news
+        return [UserMessage((Text(text),)) for text in texts if text] if texts else []
 
     def apply(self, entry: e.Entry) -> tuple[RunState | None, Charge | None]:
         """Fold one entry. Returns its run as it now is, and what the entry costs."""
         self.head, body = entry.position, entry.body
         run = (old := self.run(entry.run)) and msgspec.structs.replace(old)
-        if not isinstance(body, STEP):
+        if type(body) not in STEP:
             run = self._fold_thread(run, entry)
         if run is None:
             return None, None
@@ -297,8 +305,9 @@ class State(msgspec.Struct):
             case e.Woken():
                 new = change(old, suspended=None, woken=True)
             case e.CallEnded() | e.LateOutcome():
-                edit = [Text(f"[An approver changed the arguments to {old.arguments}]\n")]
-                parts = body.parts if old.arguments == old.call.arguments else (*edit, *body.parts)
+                parts = body.parts
+                if old.arguments != old.call.arguments:
+                    parts = (Text(f"[An approver changed the arguments to {old.arguments}]\n"), *parts)
                 result = ToolResult(parts, body.call, body.tool, body.outcome)
                 new = change(
                     old, result=result, asked=None, suspended=None, resumable=getattr(body, "resumable", False)
@@ -318,7 +327,7 @@ class State(msgspec.Struct):
         """Keep track of the calls that may or may not have happened."""
         if (started := call.started) is None:
             return
-        if end.outcome == "ok":
+        if end.outcome == "ok" and started.repeats:
             self.uncertain = tuple(each for each in self.uncertain if each.idempotency_key not in started.repeats)
         elif end.outcome == "interrupted" and started.child is None:
             lost = e.Interruption(run.id, started.call, started.tool, started.arguments, started.key)
