@@ -150,9 +150,9 @@ def count(db: Connection, shelf: Shelf, most: int) -> int:
     return int(db.execute(query, (*_shelf(shelf), most)).fetchone()[0])
 
 
-def having(db: Connection, shelf: Shelf, term: str, most: int | None = None) -> list[int]:
-    """The keys of the items with a term, in order. With `most`, only the last so many."""
-    hashes = [_hash(_name(shelf.scope), kind, term) for kind in shelf.kinds]
+def having(db: Connection, shelf: Shelf, *terms: str, most: int | None = None) -> list[int]:
+    """The keys of the items with any of the terms, in order. With `most`, only the last so many."""
+    hashes = [_hash(_name(shelf.scope), kind, term) for kind in shelf.kinds for term in terms]
     if not isinstance(db, sqlite3.Connection):
         # `+ 0` keeps the planner from walking every key in order.
         query = "SELECT key FROM memories WHERE lexemes(terms) @@ ?::tsquery ORDER BY key + 0 DESC LIMIT ?"

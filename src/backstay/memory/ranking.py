@@ -59,7 +59,10 @@ def put(db: Connection, item: Item, key: int | None = None) -> None:
 
 def speakers(db: Connection, shelf: Shelf, query: str) -> dict[str, list[int]]:
     """The query's terms that name a speaker, each with a few of their items."""
-    return {term: keys for term in _asked(query) if (keys := memories.having(db, shelf, f"@{term}", 10))}
+    facts, tags = Shelf(shelf.scope, ["fact"]), {term: f"@{term}" for term in _asked(query)}
+    if not ("fact" in shelf.kinds and tags and memories.having(db, facts, *tags.values(), most=1)):
+        return {}
+    return {term: keys for term, tag in tags.items() if (keys := memories.having(db, facts, tag, most=10))}
 
 
 def rank(
