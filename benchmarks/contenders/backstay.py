@@ -8,14 +8,17 @@ from . import workload
 
 
 @asynccontextmanager
-async def contender(*, price=None, usd=None, toolsets=(), agent=None, **settings):
+async def contender(*, price=None, usd=None, toolsets=(), agent=None, afterwards=None, **settings):
     model = Model("openai-chat:scripted", base_url=workload.BASE_URL, price=price)
     tools, budget = [tool(workload.step), toolsets], Budget(steps=10_000, usd=usd)
     agent = Agent("bench", model=model, tools=tools, budget=budget, **agent or {})
     async with AsyncRuntime(workload.STORE, agents=[agent], **settings) as runtime:
 
         async def run(run_id, prompt):
-            return (await runtime.run(agent, prompt, run_id=run_id)).output
+            ended = await runtime.run(agent, prompt, run_id=run_id)
+            if afterwards:
+                await afterwards(run_id)
+            return ended.output
 
         async def resume(run_id, prompt):  # opening the runtime has already continued it
             return (await runtime.wait(run_id)).output
