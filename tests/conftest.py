@@ -1,9 +1,16 @@
 import os
 import signal
 
+import hypothesis
 import pytest
 
 from backstay import Runtime
+
+# The same examples each time, and no check that a busy machine could fail.
+hypothesis.settings.register_profile(
+    "steady", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("steady")
 
 # A shell starts a background job with Ctrl-C ignored, and the programs that the tests interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

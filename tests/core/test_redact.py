@@ -147,7 +147,7 @@ PIECES = [*"\"'\\\n\r =:@&?|[(,.-a7é語", "token", "password", "Cookie", "Autho
 PIECES += ["token=", 'secret":', "overlap-1-over", "lap-1-over", "sk-", RANDOM, BEGIN, END, "x" * 130]
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=400)
 @given(st.lists(st.sampled_from(PIECES) | st.sampled_from(PLAIN + ORDINARY), max_size=14), st.integers(0, 999))
 def test_where_a_stream_is_split_makes_no_difference(pieces, seed):
     text = "".join(pieces)

@@ -21,6 +21,7 @@ def test_a_timeout_fails_a_read_and_interrupts_anything_else(rt, kind, effect, o
     hold = Hold(kind, effect=effect, timeout=0.05)
     run = rt.run(scripted(call("hold"), "Done", tools=[hold.tool]), "Go")
     (result,) = results(rt, run)
+    hold.entered()
     hold.release()
     assert (run.output, result.outcome) == ("Done", outcome)
     assert "timed out after 0.05 s" in result.text

@@ -9,7 +9,7 @@ from contextlib import closing
 from datetime import UTC, date, datetime, timedelta, timezone
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backstay import AsyncRuntime, Caller, InvalidInput, NotAllowed, NotFound, Scope
@@ -104,7 +104,7 @@ def test_no_query_is_syntax(rt):
     assert found(rt, "") == found(rt, "*") == found(rt, " \n") == []
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25)
 @given(text=st.text())
 def test_any_text_can_be_kept_and_asked_for(rt, text):
     id = rt.memory.add(f"marker {text}", scope="ann")
