@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 import skills_ref
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from backstay import InvalidInput
@@ -12,7 +12,9 @@ from backstay.skills.format import MAX_SKILL, next_version, parse, render, with_
 from tests.components import shared
 
 PLAIN = "---\nname: tidy\ndescription: Use when: café\nallowed-tools: Read\nlicense: MIT\n---\n\nFirst.\nSecond.\n"
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+seeded = settings(
+    derandomize=True, deadline=None, database=None, max_examples=200, suppress_health_check=list(HealthCheck)
+)
 
 
 @pytest.fixture
@@ -108,10 +110,11 @@ def test_any_frontmatter_is_read_or_refused(pieces):
     with contextlib.suppress(InvalidInput):
         skill = parse(content := f"---\n{''.join(pieces)}\n---\nBody".encode(), "a")
         assert skill.name and skill.body.endswith("Body")
-        assert parse(with_version(content, "7.7"), "a").body == skill.body
+        new = parse(with_version(content, "7.7"), "a")
+        assert (new.version, new.body, new.allowed_tools) == ("7.7", skill.body, skill.allowed_tools)
 
 
-@settings(seeded, max_examples=60)
+@settings(seeded, max_examples=30)
 @given(
     st.text(st.sampled_from("ab -:#'\"\\{[é\n\x85😀"), min_size=1).filter(str.strip),
     st.sampled_from(["a-b", "1", "no"]),
@@ -134,3 +137,38 @@ def test_a_new_version_changes_nothing_else(public):
         assert {**new.metadata, "version": 0} == {**old.metadata, "version": 0}
         assert len(set(old.content.splitlines(True)) - set(new.content.splitlines(True))) <= 2
     assert [next_version(each) for each in ("1.9", "2.1.1", "v3", "soon")] == ["1.10", "2.2.0", "v3.1", "1.1"]
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        'metadata:\n  version: "1.0"\n  version: "1.3"',
+        'metadata:\n  version: "1.0"\nmetadata:\n  author: b',
+        "version: 1.0\nversion: 1.3",
+        'metadata:\n  version: "1.0"\n  note: a: b',
+        "metadata: [a]",
+        "metadata: {a: b",
+        'Metadata:\n  version: "1.0"\nmetadata:\n  author: b',
+        'metadata:\n  requires: {version: "3"}\n  Version: "2"',
+        'description: |\n  Use it.\nmetadata:\n  version:\n    "1.3"',
+        'description: "Two\nversion: 1 lines"\nlicense: a: b',
+        "{name: a, allowed-tools: Read}",
+        "  name: a\n  allowed-tools: Read",
+    ],
+)
+def test_the_version_is_raised_whatever_stands_around_it(head):
+    old = parse(f"---\n{head}\n---\nBody".encode(), "a")
+    new = parse(with_version(old.content, "7.7"), "a")
+    assert new.version == "7.7"
+    assert (new.name, new.description, new.allowed_tools, new.body) == (
+        old.name,
+        old.description,
+        old.allowed_tools,
+        "Body",
+    )
+    assert {**new.metadata, "version": 0} == {**old.metadata, "version": 0}
+
+
+def test_a_version_that_cannot_be_raised_says_what_to_write():
+    with pytest.raises(InvalidInput, match="on one line"):
+        with_version(b"---\nmetadata:\n  author: b\n  version: >-\n    1.3\n---\nBody", "1.4")

@@ -23,7 +23,9 @@ _STANDARD = ("name", "description", "license", "allowed-tools", "metadata", "com
 _OPENING = re.compile(r"\s*---[ \t]*(?:\r\n|\r|\n)")
 _CLOSING = re.compile(r"(?<=[\r\n])(?:---|\.\.\.)[ \t]*(?:\r\n|\r|\n|\Z)")
 _KEY = re.compile(r"^([A-Za-z][\w-]*)[ \t]*:", re.MULTILINE)
-_VERSION = r"""["']?version["']?[ \t]*:[ \t]*(?P<old>[^\r\n,}#]*[^\s,}#]|)"""
+_VERSION = r"""(?i:(?<![\w-])["']?version["']?)[ \t]*:(?P<gap>[ \t]*)(?P<old>[^\r\n,}#]*[^\s,}#]|)"""
+_METADATA = r"""(?i:(?<![\w-])["']?metadata["']?)[ \t]*:[ \t]*"""
+_PLACES_TRIED = 4
 
 
 @dataclass(frozen=True)
@@ -108,31 +110,47 @@ def next_version(version: str) -> str:
 
 
 def with_version(content: bytes, version: str) -> bytes:
-    """The same bytes, but for the version: changed where the file states it, and else added under `metadata`."""
+    """The same bytes, but for the version: changed where the file states it, and else added under `metadata`.
+
+    A file may repeat a key or be no YAML at all, so each likely place is tried until the file reads back as it should.
+    """
     form, text = decode(content)
     (start, end, after), nl, value = _frontmatter(text), form.newline, _quoted(version)
     if not after:
         return form.encode(f"---{nl}metadata:{nl}  version: {value}{nl}---{nl}{text}")
 
-    def find(pattern: str, at: int = start, stop: int = end) -> re.Match[str] | None:
-        return re.compile(pattern, re.IGNORECASE).search(text, at, stop)
+    def reading(head: str) -> tuple[Any, dict[str, Any]]:
+        fields = _fields(storable(form.with_lf(head)), [])
+        inner = dict(fields.pop("metadata")) if isinstance(fields.get("metadata"), dict) else {}
+        stated = inner.pop("version", None), fields.pop("version", None)
+        return stated[0] or stated[1], {**fields, "metadata": inner or fields.get("metadata") or None}
 
-    def put(at: int, stop: int, new: str) -> bytes:
-        return form.encode(text[:at] + new + text[stop:])
+    wanted = version, reading(head := text[start:end])[1]
+    for at, stop, new in _places(head, value, nl):
+        if reading(changed := head[:at] + new + head[stop:]) == wanted:
+            return form.encode(text[:start] + changed + text[end:])
+    raise InvalidInput('Its version cannot be raised. State it on one line under metadata, as in version: "1.0".')
 
-    block = find(r"(?<=[\r\n])metadata[ \t]*:[ \t]*(?:(?P<flow>\{)|(?:#[^\r\n]*)?(?:\r\n|\r|\n))")
-    following = block and find(r"(?<=[\r\n])[^\s#]", block.end())
-    stop = following.start() if following else end
-    first = block and find(r"(?<=[\r\n])[ \t]+(?=[^\s#])", block.end(), stop)
-    indent = first[0] if first else "  "
-    inner = block and find((r"(?<![\w-])" if block["flow"] else rf"(?<=[\r\n]){indent}") + _VERSION, block.end(), stop)
-    if stated := inner or find(r"(?<=[\r\n])" + _VERSION):
-        return put(*stated.span("old"), value if text[stated.start("old") - 1] in " \t" else f" {value}")
-    if block:
-        return put(
-            block.end(), block.end(), f"version: {value}, " if block["flow"] else f"{indent}version: {value}{nl}"
-        )
-    return put(end, end, f"metadata:{nl}  version: {value}{nl}")
+
+def _places(head: str, value: str, nl: str) -> Iterator[tuple[int, int, str]]:
+    """Ways to state a version in this frontmatter, best first, each as a span and what replaces it."""
+
+    def last(pattern: str) -> list[re.Match[str]]:
+        return list(re.finditer(pattern, head))[::-1][:_PLACES_TRIED]  # of two keys, the later counts
+
+    for each in (*last(_VERSION), *last(_VERSION.replace(r"(?P<gap>[ \t]*)", r"(?P<gap>\s+)"))):
+        yield *each.span("old"), value if each["gap"] else f" {value}"
+    for each in last(_METADATA + r"(?:#[^\r\n]*)?(?:\r\n|\r|\n)"):
+        yield each.end(), each.end(), f"{_indent(head[each.end() :]) or '  '}version: {value}{nl}"
+    for each in (*last(_METADATA + r"\{"), *last(r"\A\s*\{")):
+        yield each.end(), each.end(), f"version: {value}, "
+    yield len(head), len(head), f"{_indent(head)}metadata:{nl}{_indent(head)}  version: {value}{nl}"
+    yield len(head), len(head), f"version: {value}{nl}"
+
+
+def _indent(text: str) -> str:
+    """That of the first line which is neither blank nor a comment."""
+    return found[1] if (found := re.search(r"(?:\A|[\r\n])([ \t]*)[^\s#]", text)) else ""
 
 
 def body_start(text: str) -> int:
