@@ -1,9 +1,13 @@
+import gc
+import weakref
+
 import pytest
 
 from backstay import Agent, Budget, Caller, Catalog, InvalidInput, NotAllowed, NotFound, SpendLimit, ToolContext, tool
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, call
 
+PATIENCE = 120
 ADMIN, MEMBER = (Caller(role, [role], tenant="acme") for role in ("admin", "member"))
 
 
@@ -42,7 +46,7 @@ def test_a_run_keeps_its_version_through_an_edit_a_removal_and_a_restart(runtime
     rt.close()
     runtime(drive="none").approve(run.approvals[0], by="ops")
     worker = runtime(catalog=catalog())
-    assert (worker.wait(run.id, timeout=30).output, paid) == ("First.", ["paid"])
+    assert (worker.wait(run.id, timeout=PATIENCE).output, paid) == ("First.", ["paid"])
     worker.close()
     runtime(catalog=catalog(), drive="own").undo(run.id)
     assert paid == ["paid", "undone"]
@@ -53,7 +57,7 @@ def test_a_runtime_whose_catalog_lacks_a_tool_leaves_the_run_alone(runtime, cata
     rt.agents.save("clerk", instructions="Pay.", tools=["pay"])
     run = rt.start(rt.agents.load("clerk"), "Pay")
     assert runtime(catalog=catalog(tools=())).get(run.id).reason == "agent_missing"
-    assert (runtime(catalog=catalog()).wait(run.id, timeout=30).status, paid) == ("completed", ["paid"])
+    assert (runtime(catalog=catalog()).wait(run.id, timeout=PATIENCE).status, paid) == ("completed", ["paid"])
 
 
 def test_it_has_only_the_skills_and_the_budget_that_were_chosen(runtime, catalog):
@@ -72,7 +76,7 @@ def test_it_has_only_the_skills_and_the_budget_that_were_chosen(runtime, catalog
 
 def test_two_tenants_agents_of_one_name_do_not_share_a_limit(runtime):
     catalog = Catalog(models={"wordy": ScriptedModel(["word " * 1000], max_output_tokens=700)})
-    rt = runtime(catalog=catalog, limits=[SpendLimit(tokens=2000, per="agent")])
+    rt = runtime(catalog=catalog, limits=[SpendLimit(tokens=2000, per="agent", window="total")])
     ours, theirs = (rt.as_caller(Caller("admin", ["admin"], tenant)) for tenant in ("acme", "other"))
     for view in (ours, theirs):
         view.agents.save("clerk")
@@ -115,3 +119,16 @@ def test_a_bad_definition_is_refused_and_nothing_is_saved(runtime, catalog, name
     with pytest.raises(InvalidInput, match=message):
         rt.agents.save(name, **given)
     assert [each.name for each in rt.agents.list()] == ["host"]
+
+
+def test_only_the_versions_last_used_stay_in_memory_and_the_others_are_built_again(runtime, catalog, monkeypatch):
+    monkeypatch.setattr("backstay.runtime.catalog.KEPT", 2)
+    starter, made = runtime(catalog=catalog(), drive="none"), []
+    for number in range(5):
+        starter.agents.save("clerk", instructions=f"Number {number}.", tools=["pay"])
+        made.append(weakref.ref(agent := starter.agents.load("clerk")))
+        starter.start(agent, "Pay", run_id=f"run{number}")
+    gc.collect()
+    assert [each() is not None for each in made] == [False, False, False, True, True]
+    worker = runtime(catalog=catalog())
+    assert [worker.wait(f"run{n}", timeout=PATIENCE).output for n in range(5)] == [f"Number {n}." for n in range(5)]

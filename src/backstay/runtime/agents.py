@@ -71,7 +71,7 @@ class AsyncAgents(Facet):
     async def load(self, name: str, *, tenant: str | None = None) -> Agent:
         """The agent as it is now, to give to `run`. Its runs keep this version, whatever is saved later."""
         found = await self._find(name, self._tenant(tenant))
-        return self._catalog()._build(found) if isinstance(found, Definition) else found
+        return self._catalog()._load(found) if isinstance(found, Definition) else found
 
     async def save(
         self,
@@ -100,14 +100,12 @@ class AsyncAgents(Facet):
             )
         profile = next(iter(catalog.models), "") if model is None else inputs.text("model", model)
         parts = (_names("A tool", tools), _names("A skill", skills), approval, inputs.budget(budget), description)
-        wanted, known = (
-            Definition(name, 0, profile, instructions, *parts),
-            await catalog._skills._all(engine.store, within),
-        )
+        wanted = Definition(name, 0, profile, instructions, *parts)
+        known = await catalog._skills._all(engine.store, within) if wanted.skills else {}
         if missing := next((each for each in wanted.skills if each not in known), None):
             raise InvalidInput(f"There is no skill {missing!r:.80}.{nearest(missing, known)}")
         try:
-            catalog._build(wanted)
+            catalog._build(wanted)  # which checks it, and keeps nothing
         except DefinitionError as error:
             raise InvalidInput(str(error)) from None
 

@@ -1,6 +1,9 @@
 """What stored agents may be made of, and how a stored definition becomes an agent."""
 
+import contextlib
 import hashlib
+import threading
+from collections import OrderedDict
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING
@@ -43,6 +46,8 @@ class Definition(Value, frozen=True):
 # Each tenant's agents as they are now, by name; and every version by its key, for the runs that started with it.
 CURRENT = Records("agent", Definition)
 VERSIONS = Records("agent_version", Definition)
+# How many versions stay built. The others are built again when they are next used.
+KEPT = 256
 
 
 class Catalog:
@@ -72,20 +77,29 @@ class Catalog:
                 raise DefinitionError("Give the catalog its skills as skills=, not among its tools.")
             if self._tools.setdefault(name, each) is not each:
                 raise DefinitionError(f"The catalog has two tools named {name!r}. Rename one with @tool(name=...).")
-        self._built: dict[str, Agent] = {}
+        self._built = OrderedDict[str, Agent]()
+        self._lock = threading.Lock()  # the store's threads use it too
 
     def _agent(self, key: str, db: Connection | None) -> Agent | None:
-        """None if it was made of something that this catalog lacks."""
-        if key not in self._built and db and (definition := VERSIONS.get(db, "", key)):
-            try:
-                return self._build(definition)
-            except DefinitionError:
-                return None
-        return self._built.get(key)
+        """None if it was made of something that this catalog lacks, or if it is not built and there is no `db`."""
+        with self._lock:
+            if key in self._built:
+                self._built.move_to_end(key)
+                return self._built[key]
+        with contextlib.suppress(DefinitionError):
+            if db and (definition := VERSIONS.get(db, "", key)):
+                return self._load(definition)
+        return None
+
+    def _load(self, made: Definition) -> Agent:
+        agent = self._agent(key := made.key, None) or self._build(made)
+        with self._lock:
+            agent = self._built.setdefault(key, agent)
+            if len(self._built) > KEPT:
+                self._built.popitem(last=False)
+        return agent
 
     def _build(self, made: Definition) -> Agent:
-        if (key := made.key) in self._built:
-            return self._built[key]
         for kind, names, known in (("model profile", [made.model], self.models), ("tool", made.tools, self._tools)):
             for name in names:
                 if name not in known:
@@ -103,5 +117,5 @@ class Catalog:
             approval=made.approval,
             description=made.description,
         )
-        agent._definition = key
-        return self._built.setdefault(key, agent)
+        agent._definition = made.key
+        return agent
