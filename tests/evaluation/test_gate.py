@@ -271,14 +271,13 @@ with Runtime(sys.argv[1], agents=[old]) as rt:
 """
 
 
-def test_after_a_kill_a_trial_is_ended_not_adopted_and_no_pair_is_paid_for_twice(store, tmp_path, monkeypatch, caplog):
+def test_after_a_kill_a_trial_is_ended_not_adopted_and_no_pair_is_paid_for_twice(
+    store, tmp_path, monkeypatch, caplog, capsys
+):
     (temporary := tmp_path / "temporary").mkdir()
-
-    def life(fate):
-        env = {**os.environ, "TMPDIR": str(temporary)}
-        return subprocess.run([sys.executable, "-c", PROGRAM, store, fate], capture_output=True, text=True, env=env)
-
-    assert life("die").stdout.split() == ["0", "0", "1", "1", "2"]
+    env = {**os.environ, "TMPDIR": str(temporary)}
+    killed = subprocess.run([sys.executable, "-c", PROGRAM, store, "die"], capture_output=True, text=True, env=env)
+    assert killed.stdout.split() == ["0", "0", "1", "1", "2"]
     agent = saying("Hi")
     with Runtime(store, agents=[agent]) as rt:
         rt.run(agent, "Go")
@@ -287,4 +286,6 @@ def test_after_a_kill_a_trial_is_ended_not_adopted_and_no_pair_is_paid_for_twice
         monkeypatch.setattr("tempfile.tempdir", str(temporary))
         evaluate(rt, agent, CASES[:1])
         assert rt.runs(group="e")[0].status == "cancelled" and not list(temporary.iterdir())
-    assert life("live").stdout.split() == ["2", "2", "3", "3", "4", "4", "5", "5", "accepted"]
+    monkeypatch.setattr(sys, "argv", ["", store, "live"])
+    exec(PROGRAM, {})
+    assert capsys.readouterr().out.split() == ["2", "2", "3", "3", "4", "4", "5", "5", "accepted"]

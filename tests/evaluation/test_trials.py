@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -71,11 +72,11 @@ def wall():
 
 
 def test_a_past_write_gets_its_recorded_result_and_nobody_is_asked_or_told(store, refund, effects):
-    told, agent = [], doing(call("refund", order="7"), tools=[refund])
-    with Runtime(store, on_wait=told.append, on_end=told.append) as rt:
+    told, ended, agent = [], threading.Event(), doing(call("refund", order="7"), tools=[refund])
+    with Runtime(store, on_wait=told.append, on_end=lambda run: told.append(run) or ended.set()) as rt:
         run = rt.run(agent, "Refund 7", caller=Caller("ann", tenant="acme"))
         rt.approve(run.approvals[0].id, by="ops")
-        rt.wait(run)
+        assert ended.wait(120)
         same = only(rt, doing(call("refund", '{"cents": 100, "order": "7"}'), tools=[refund]), Case(run=run.id))
         other = only(rt, doing(call("refund", order="8"), tools=[refund]), Case(run=run.id))
         twice = only(rt, doing(*[call("refund", order="7")] * 2, tools=[refund]), Case(run=run.id))

@@ -87,7 +87,7 @@ class Shop:
         tools = [get_order, refund, Skills(self.folder / "skills", stored=stored)]
         return Agent("desk", model=ScriptedModel(model), tools=tools, scorer=scorer, **more)
 
-    def open(self, agent=None, *, limits=(), **learning):
+    def open(self, agent=None, *, limits=(), on_end=None, **learning):
         self.desk = agent or self.agent()
         given = {
             "model": self.proposer,
@@ -99,7 +99,8 @@ class Shop:
                 "refund": lambda order, amount: f"Refunded {amount:g}.",
             },
         }
-        return Runtime(self.store, agents=[self.desk], limits=limits, learning=Learning(**given | learning))
+        settings = {"limits": limits, "on_end": on_end, "learning": Learning(**given | learning)}
+        return Runtime(self.store, agents=[self.desk], **settings)
 
     @property
     def brief(self):

@@ -55,6 +55,20 @@ def test_a_poisoned_tool_result_leaves_the_skill_as_it_was(shop, planted, writte
         assert shop.path.read_text() == SKILL
 
 
+def test_the_proposer_is_shown_no_secret_and_no_callback_hears_of_its_run(shop):
+    key, told = "sk-ant-api03-" + "a1B2c3D4" * 8, []
+    shop.order_note = f"Signed {key}"
+
+    def model(request):
+        return f"Done with {key}" if isinstance(said := clerk(request), str) else said
+
+    with shop.open(shop.agent(model=model), cases=(), on_end=told.append) as rt:
+        run = rt.run(shop.desk, f"Refund order 1 with {key}")
+        rt.learning.propose()
+    assert all(f"{each} [redacted]" in shop.brief for each in ("order 1 with", "Signed", "Done with"))
+    assert "a1B2c3D4" not in shop.brief and [each.id for each in told] == [run.id]
+
+
 def test_an_address_that_a_person_gave_needs_nobody(shop):
     shop.answer = pitfall(f"{LESSON} See https://wiki.example/refunds.")
     with shop.open() as rt:

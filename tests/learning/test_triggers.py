@@ -1,5 +1,7 @@
 """Each trigger, from a run to a skill that makes the next run go better."""
 
+from dataclasses import dataclass
+
 import pytest
 import skills_ref
 
@@ -261,6 +263,18 @@ def test_a_scorer_runs_unasked_and_its_failure_harms_nothing(store, caplog):
     with Runtime(store, agents=[agent]) as rt:
         assert scored == [run.id] and "ZeroDivisionError" in caplog.text
         assert rt.learning.outcome(run) is None and scored == [run.id]
+
+
+def test_a_scorer_may_be_an_object_that_cannot_be_hashed(rt):
+    @dataclass
+    class Says:
+        word: str
+
+        def __call__(self, run, calls):
+            return self.word in run.output and not calls
+
+    run = rt.run(Agent("desk", model=ScriptedModel(["Hello."]), scorer=Says("Hello")), "Greet me")
+    assert rt.learning.outcome(run).score == 1
 
 
 def test_a_new_score_withdraws_the_evidence_of_the_old_one(shop):

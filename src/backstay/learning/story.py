@@ -93,7 +93,7 @@ def story_of(db: Connection, run: RunRecord, story: Story | None = None) -> Stor
             case e.CallStarted():
                 arguments[body.call], children[body.call] = body.arguments, body.child
             case e.CallEnded():
-                if child := runs.find(db, children.pop(body.call, None) or ""):
+                if (id := children.pop(body.call, None)) and (child := runs.find(db, id)):
                     story_of(db, child, story)
                 result = text_of(body.parts)
                 outcome = "failed" if body.outcome == "ok" and _EXIT.search(result[-40:]) else body.outcome

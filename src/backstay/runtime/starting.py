@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from backstay.context.attachments import Attachable
 from backstay.core.agent import Agent, Mode
@@ -21,6 +21,8 @@ from backstay.runtime.views import Run
 
 if TYPE_CHECKING:
     from backstay.runtime.asynchronous import AsyncRuntime
+
+R = TypeVar("R")
 
 
 async def start(
@@ -82,25 +84,40 @@ async def batch(
     """`how` has the `caller`, the `context` and the `budget` of each run."""
     group, width = new_id("batch") if group is None else group, inputs.whole_number("concurrency", concurrency, 1)
     wanted = operations.batch(agent, prompts, group, acting(rt._viewer, how["caller"]), how["context"])
-    pending, results = iter(enumerate(wanted)), dict[int, Run]()
 
-    async def work() -> None:
-        for index, (run_id, prompt) in pending:
-            try:
-                run = await rt.start(agent, prompt, run_id=run_id, group=group, **how)
-            except NotFound:
-                raise NotFound(
-                    f"Input {index} was done, and its thread deleted. Leave it out, or use a new group."
-                ) from None
-            if run.status in ("stopped", "failed"):
-                with contextlib.suppress(RunAlreadyEnded):  # its thread has moved on, or a sibling was first
-                    await rt.resume(run, budget=how["budget"])
-            results[index] = await rt.wait(run)
+    async def one(index: int) -> Run:
+        run_id, prompt = wanted[index]
+        try:
+            run = await rt.start(agent, prompt, run_id=run_id, group=group, **how)
+        except NotFound:
+            raise NotFound(
+                f"Input {index} was done, and its thread deleted. Leave it out, or use a new group."
+            ) from None
+        if run.status in ("stopped", "failed"):
+            with contextlib.suppress(RunAlreadyEnded):  # its thread has moved on, or a sibling was first
+                await rt.resume(run, budget=how["budget"])
+        return await rt.wait(run)
 
-    workers = [asyncio.create_task(work()) for _ in range(min(width, len(wanted)))]
+    return await side_by_side(map(one, range(len(wanted))), min(width, len(wanted)))
+
+
+async def side_by_side(work: Iterable[Awaitable[R]], width: int) -> list[R]:
+    """The results in order, with `width` awaited at a time. An error stops the rest, and comes out as itself.
+
+    `work` must be lazy, so that what is never awaited is never made.
+    """
+    pending, results = enumerate(work), dict[int, R]()
+
+    async def serve() -> None:
+        for place, each in pending:
+            results[place] = await each
+
+    tasks = [asyncio.create_task(serve()) for _ in range(max(width, 1))]
     try:
-        await asyncio.gather(*workers)
+        await asyncio.gather(*tasks)
     finally:
-        for worker in workers:
-            worker.cancel()
-    return [results[index] for index in range(len(wanted))]
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.wait(tasks)
+    return [results[place] for place in sorted(results)]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from backstay.context.composing import Composer
@@ -14,7 +14,7 @@ from backstay.core.endpoint import Endpoint
 from backstay.core.errors import StoreError
 from backstay.core.messages import Outcome, Text
 from backstay.core.model import Models
-from backstay.core.names import SEPARATOR, ancestors, is_trial
+from backstay.core.names import ancestors, is_trial
 from backstay.core.toolset import Stretch
 from backstay.guard.gate import Gate
 from backstay.guard.meter import Meter
@@ -58,7 +58,7 @@ class Launcher(Protocol):
 
 def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: Place, stragglers: Stragglers) -> Setup:
     asked, parent = run.submitted, next(iter(ancestors(run.id)), None)
-    agent: Agent = place.agent or Agent(asked.agent.lstrip(SEPARATOR), model=())
+    agent: Agent = place.agent or Agent("absent", model=())
     endpoints: tuple[Endpoint, ...] = ()
     context = unusable = None
     try:
@@ -80,7 +80,7 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
         endpoints=endpoints,
         unusable=unusable,
         seconds=budget.seconds,
-        notify=() if parent or is_trial(run.id) else tuple(settings.callbacks),
+        notify=() if parent else tuple(settings.callbacks),
         feed=hub.feed(thread),
         resources=resources,
         gate=gate,
@@ -96,12 +96,14 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
         stragglers=stragglers,
         watcher=tracing.watcher_for(info, endpoints, content=settings.capture_content),
     )
+    if is_trial(run.id):  # not by `place.trial`: the proposer's run has none, nor has a trial that a crash left
+        setup = replace(setup, notify=(), at_end=None)
     return place.trial.adapt(setup) if place.trial else setup
 
 
 def _at_end(hub: Hub, agent: Agent, info: RunInfo) -> Callable[[Connection, RunState], None] | None:
     remember = hub.memory.at_end(agent, info)
-    if info.parent or is_trial(info.id) or not (hub.settings.learning or agent.scorer):
+    if info.parent or not (hub.settings.learning or agent.scorer):
         return remember
     from backstay.learning.outcomes import note_end
 

@@ -5,7 +5,7 @@ import copy
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -66,10 +66,15 @@ class Skills(Toolset):
         self._only: frozenset[str] | None = None
         self._changes: Mapping[str, Skill | None] = {}
         self._reported: set[Problem] = set()
+        self._tools: Sequence[Tool] = ()
 
     def __iter__(self) -> Iterator[Tool]:
-        yield Tool(self._load_skill, name="load_skill", effect="read")
-        yield Tool(self._read_skill_file, name="read_skill_file", effect="read")
+        if not self._tools:  # reading a signature is slow
+            self._tools = (
+                Tool(self._load_skill, name="load_skill", effect="read"),
+                Tool(self._read_skill_file, name="read_skill_file", effect="read"),
+            )
+        return iter(self._tools)
 
     def problems(self) -> list[Problem]:
         """The `path` and `reason` of each skill or folder that cannot be read."""
@@ -84,15 +89,15 @@ class Skills(Toolset):
 
     def _with(self, name: str, skill: Skill | None) -> Self:
         """A copy in which that skill is added, replaced or, given None, left out."""
-        changed = copy.copy(self)
-        changed._changes = {**self._changes, name: skill}
-        return changed
+        return self._but(_changes={**self._changes, name: skill})
 
     def _limited(self, names: Iterable[str] | None) -> Self:
         """A copy with only those skills, if any are named, out of the folders and the tenant's stored ones."""
-        limited = copy.copy(self)
-        limited._only, limited.stored = None if names is None else frozenset(names), True
-        return limited
+        return self._but(_only=None if names is None else frozenset(names), stored=True)
+
+    def _but(self, **changes: object) -> Self:
+        vars(changed := copy.copy(self)).update(changes, _tools=())  # the tools are bound to the original
+        return changed
 
     def _in_folders(self, stored: Iterable[Skill] = ()) -> dict[str, Skill]:
         """A tenant's skill never hides one of the host's."""

@@ -46,6 +46,7 @@ from backstay.loop.invocation import describe
 from backstay.runtime import inputs, usage
 from backstay.runtime.engine import Engine
 from backstay.runtime.improving.trial import Attempt, Start, scratch, start_of, tidy
+from backstay.runtime.starting import side_by_side
 from backstay.runtime.views import Run
 from backstay.sandbox import Sandbox
 from backstay.skills.toolset import require
@@ -160,7 +161,8 @@ class Series:
         tenants = set()
         for case, agent in itertools.product(self._cases, self._agents):
             try:
-                tenants.add((await self._start(case, agent)).asked.caller.tenant)
+                start = await self._engine.store.read(functools.partial(self._start, case, agent))
+                tenants.add(start.asked.caller.tenant)
             except (InvalidInput, NotFound) as error:
                 if case.run is None or isinstance(error, NotFound):
                     raise type(error)(f"Case {case.id} cannot be used. {error}") from None
@@ -173,14 +175,7 @@ class Series:
         return ((case, repeat) for repeat in range(1, self.repeats + 1) for case in self._cases)
 
     async def each(self, work: Callable[[Case, int], Awaitable[R]], given: Iterable[tuple[Case, int]]) -> list[R]:
-        turns, results = enumerate(given), dict[int, R]()
-
-        async def serve() -> None:
-            for place, (case, repeat) in turns:
-                results[place] = await work(case, repeat)
-
-        await _together([serve() for _ in range(self._width)])
-        return [results[place] for place in sorted(results)]
+        return await side_by_side(itertools.starmap(work, given), self._width)
 
     async def pair(self, case: Case, repeat: int) -> Pair:
         old = await self.trial("old", self._agents[0], case, repeat)
@@ -198,14 +193,15 @@ class Series:
             on_trial(trial)
         return trial
 
-    async def _start(self, case: Case, agent: Agent) -> Start:
-        skill = self._options.get("skill")
-        return await self._engine.store.read(lambda db: start_of(db, case, agent, skill, self._caller))
+    def _start(self, case: Case, agent: Agent, db: Connection) -> Start:
+        return start_of(db, case, agent, self._options.get("skill"), self._caller)
 
     async def _attempt(self, key: str, agent: Agent, case: Case, blank: Trial) -> Trial:
-        engine, start = self._engine, await self._start(case, agent)
-        ids = await engine.store.read(lambda db: _ids(db, key))
-        limits = await engine.store.read(lambda db: self._limits(db, start.asked.caller.tenant or ""))
+        def read(db: Connection) -> tuple[Start, list[str], list[SpendLimit]]:
+            start = self._start(case, agent, db)
+            return start, _ids(db, key), self._limits(db, start.asked.caller.tenant or "")
+
+        start, ids, limits = await (engine := self._engine).store.read(read)
         async with scratch(engine.hub, ids[-1]) as folder:
             rest = (self.id, limits, self._simulators, self._options.get("sandbox"), folder)
             attempt = Attempt(engine, ids[-1], agent, start, *rest)
@@ -252,18 +248,6 @@ def _ids(db: Connection, key: str) -> list[str]:
     while runs.requested(db, ids[-1]):
         ids.append(f"{TRIAL}_{key}_{len(ids) + 1}")
     return ids
-
-
-async def _together(work: Iterable[Awaitable[None]]) -> None:
-    """Like a task group, but an error comes out as itself."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            if not task.cancelling():
-                task.cancel()
-        await asyncio.wait(tasks)
 
 
 def _digest(*values: object) -> str:

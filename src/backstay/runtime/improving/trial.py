@@ -152,7 +152,7 @@ class Attempt:
 
     def enter(self, run: RunInfo) -> tuple[RunInfo, Hub]:
         hub = copy.copy(real := self.engine.hub)
-        hub.settings = dataclasses.replace(real.settings, limits=[*real.settings.limits, *self.limits], callbacks={})
+        hub.settings = dataclasses.replace(real.settings, limits=[*real.settings.limits, *self.limits])
         hub.providers, hub.homes = {**real.providers, Sandbox: self._provide}, None
         hub.files = self._files(files=False, snapshots=False)
         agent = run.agent if run.parent else self.agent.name
@@ -165,7 +165,7 @@ class Attempt:
 
         gate = TrialGate(setup.gate, self._replay, functools.partial(self._is_inside, setup), self._halt)
         sources = setup.sources if self.start.added is None else [as_it_was]
-        return dataclasses.replace(setup, gate=gate, sources=sources, at_end=None)
+        return dataclasses.replace(setup, gate=gate, sources=sources)
 
     @functools.cached_property
     def _replay(self) -> Replay:
