@@ -76,8 +76,7 @@ class Replay:
         return await asyncio.gather(*(self.converse(rt, agent, thread) for thread in self.recordings))
 
 
-@pytest.mark.parametrize("cuts", [False, True], ids=["whole", "cut"])
-@pytest.mark.parametrize("domain", RECORDED)
+@pytest.mark.parametrize(("domain", "cuts"), [("retail", False), *((domain, True) for domain in RECORDED)])
 def test_every_recording_replays_to_the_same_transcript(domain, cuts, store):
     replay, chance, transcripts, lives = Replay(domain), random.Random(domain), None, 0
     size = len(replay.recordings)

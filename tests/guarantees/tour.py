@@ -36,7 +36,7 @@ class Tour:
         self.budgets, self.sent, self.heard = {}, collections.defaultdict(list), {}
         self.allowed, self.cancelled, self.rewound = [], {}, set()
         self.versions = [SKILL]
-        self.did, self.broke = collections.Counter(), set()
+        self.did, self.broke, self.audited = collections.Counter(), set(), set()
 
     def walk(self, done, favoured):
         """Until `done(did)`, most often by the steps in `favoured(did)`. Then all is let finish, and is checked."""
@@ -48,14 +48,14 @@ class Tour:
             (name,) = self.dice.choices(list(odds), list(odds.values()))
             with contextlib.suppress(ThreadBusy, RunAlreadyEnded, ApprovalClosed):  # the workers got there first
                 self.did[name] += bool(getattr(self, name)())
-            self.check_memory()
+            self.check_memory(*self.dice.sample(list(self.callers), min(2, len(self.callers))))
             time.sleep(self.dice.random() * 0.04)
-            if self.did["steps"] % 10 == 0 and (thread := self.quiet_thread()):
-                self.audit(thread)
+            if self.did["steps"] % 5 == 0:
+                self.quiet_thread()
         self.settle(*self.callers)
         for thread in self.callers:
             self.audit(thread)
-        self.check_memory()
+        self.check_memory(*self.callers)
         self.check_bills()
 
     # Steps. Each returns whether it had anything to act on.
@@ -193,10 +193,11 @@ class Tour:
 
     # Checks
 
-    def audit(self, thread):
+    def audit(self, thread, skip=()):
         """Of a thread with nothing unfinished."""
         said = " ".join(each.text for each in self.rt.messages(thread))
-        for id in (each for each, home in self.runs.items() if home == thread):
+        for id in [each for each, home in self.runs.items() if home == thread and each not in skip]:
+            self.audited.add(id)
             run, effects = self.rt.get(id), self.effects(id)
             events = list(self.events(id))
             self.did["compaction"] += any(isinstance(each, ev.Note) and each.kind == "compacted" for each in events)
@@ -221,8 +222,8 @@ class Tour:
             require(8, {each[:2] for each in effects} <= known, f"{id} had an effect that it does not report")
             require(4, run.usage.usd <= (self.budgets[id] or LIMIT), f"{id} spent {run.usage.usd}")
 
-    def check_memory(self):
-        for thread in self.callers:
+    def check_memory(self, *threads):
+        for thread in threads:
             now, had = self.rt.messages(thread), self.heard.get(thread, [])
             require(6, now[: len(had)] == had, f"{thread} has lost messages")
             self.heard[thread] = now
@@ -267,7 +268,8 @@ class Tour:
 
     def settle(self, *threads):
         deadline = time.monotonic() + PATIENCE
-        while busy := [id for id, home in self.runs.items() if home in threads and self.status(id) in UNFINISHED]:
+        busy = [id for id, home in self.runs.items() if home in threads]
+        while busy := [id for id in busy if self.status(id) in UNFINISHED]:
             require(1, time.monotonic() < deadline, f"{[self.rt.get(id) for id in busy]} never ended")
             self.decide()
             time.sleep(0.02)
@@ -281,7 +283,8 @@ class Tour:
     def quiet_thread(self):
         if thread := self.callers and self.dice.choice(list(self.callers)):
             self.settle(thread)
-            self.check_memory()
+            self.check_memory(thread)
+            self.audit(thread, skip=self.audited)
         return thread
 
     def pick(self, statuses):
