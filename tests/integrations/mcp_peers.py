@@ -26,6 +26,13 @@ def reference(name, *args):
     return [node(), str(script), *map(str, args)]
 
 
+def child_with(words):
+    """The one living child of this process whose command has these words."""
+    children = (each for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == os.getpid())
+    (found,) = (each for each in children if words in " ".join(each.info["cmdline"] or ()))
+    return found
+
+
 def is_gone(pid):
     try:
         return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE

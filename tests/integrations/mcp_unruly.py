@@ -36,12 +36,18 @@ def call(name, arguments):
         print(name, os.getpid(), file=file)
     if name == "orphan":
         with open("child", "w") as file:
-            print(subprocess.Popen(["sleep", "100"]).pid, file=file)
+            print(subprocess.Popen(["sleep", "1000"]).pid, file=file)
+    if name == "exit" and mode == "lingers":
+        os.close(1)
+        time.sleep(0.3)
     if name in ("exit", "orphan"):
         print("out of memory", file=sys.stderr, flush=True)
         os._exit(7)
     if name == "hang":
-        time.sleep(100)
+        for ignored in sys.stdin:
+            with open("ignored", "a") as file:
+                print(json.loads(ignored)["method"], file=file)
+        time.sleep(1000)
     if name == "change":
         del tools["old"]
         tools["echo"]["inputSchema"]["required"] = ["n"]
@@ -78,4 +84,4 @@ for line in sys.stdin:
     else:
         send(id=asked["id"], error={"code": -32601, "message": "Method not found"})
 if mode == "stubborn":
-    time.sleep(100)
+    time.sleep(1000)

@@ -19,6 +19,7 @@ from tests.integrations import mcp_peers
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(30)
 refunds = []
+streamed = bytearray()  # all that the server has sent to clients during this test
 
 
 @tool(effect="read")
@@ -38,13 +39,29 @@ class Verdict(BaseModel):
     score: int
 
 
+async def once_streamed(words, times=1):
+    while streamed.count(words) < times:
+        await asyncio.sleep(0.01)
+
+
+class Slow(ScriptedModel):
+    """It stops in the middle of its answer until the client has come back."""
+
+    async def ask(self, request, on_delta):
+        reply = await super().ask(request, lambda kind, text: None)
+        on_delta("text", reply.message.text[:20])
+        await once_streamed(b"RUN_STARTED", 2)
+        on_delta("text", reply.message.text[20:])
+        return reply
+
+
 class Stumbling(ScriptedModel):
     async def ask(self, request, on_delta):
         if not self.requests:
             self.requests.append(request)
             for word in ("Wrong ", "start, ", "sorry. " * 50):
                 on_delta("text", word)
-            await asyncio.sleep(0.3)
+            await once_streamed(b"Wrong")
             raise ModelError("The line dropped.", retryable=True, retry_after=0)
         return await super().ask(request, on_delta)
 
@@ -61,7 +78,7 @@ AGENTS = {
         scripted("asker", call(ask_user, question="Which one?"), "Thanks."),
         scripted("boss", call("clerk", task="Refund"), "Done.", tools=[scripted("clerk", call(refund, cents=1), "Ok")]),
         scripted("judge", {"score": 4}, output=Verdict),
-        scripted("slow", Turn("one two three four five six seven", delay=0.15)),
+        Agent("slow", model=Slow(["one two three four five six seven"])),
         scripted("broken", ModelError("The model is gone.")),
         Agent("stumbling", model=Stumbling(["Right."])),
         Agent("echo", model=ScriptedModel(lambda request: "Heard.")),
@@ -75,11 +92,19 @@ def site(tmp_path_factory):
         name = request.headers.get("authorization", "").removeprefix("Bearer ")
         return Caller(name, ["admin" if name == "ann" else "member"], "acme") if name else None
 
+    async def overheard(scope, receive, send):
+        async def note(message):
+            await send(message)
+            streamed.extend(message.get("body", b""))
+
+        await app(scope, receive, note)
+
     with (
         Runtime(tmp_path_factory.mktemp("agui") / "agents.db", agents=AGENTS.values()) as rt,
         socket.create_server(("127.0.0.1", 0)) as listening,
     ):
-        served = uvicorn.Server(uvicorn.Config(create_app(rt, authenticate=authenticate), log_config=None))
+        app = create_app(rt, authenticate=authenticate)
+        served = uvicorn.Server(uvicorn.Config(overheard, log_config=None, timeout_keep_alive=600))
         (thread := threading.Thread(target=served.run, args=[[listening]])).start()
         yield rt, f"http://127.0.0.1:{listening.getsockname()[1]}/v1/agui"
         served.should_exit = True
@@ -98,6 +123,7 @@ def node():
 def front(site, node, request):
     """One conversation in the official client."""
     refunds.clear()
+    streamed.clear()
     thread = request.node.name
 
     def run(agent, say=None, *, who="ann", fails=False, **parameters):
@@ -132,7 +158,8 @@ def resolved(done, payload=None):
 def post(site, agent, thread, messages, who="ann", **fields):
     messages = [{"id": str(n), "role": role, "content": content} for n, (role, content) in enumerate(messages)]
     body = {"threadId": thread, "runId": f"{thread}-{len(messages)}", "messages": messages, **fields}
-    return httpx.post(f"{site[1]}/{agent}", json=body, headers={"Authorization": f"Bearer {who}"} if who else {})
+    headers = {"Authorization": f"Bearer {who}"} if who else {}
+    return httpx.post(f"{site[1]}/{agent}", json=body, headers=headers, timeout=60)
 
 
 def test_the_official_client_accepts_text_calls_and_an_approval(front):

@@ -164,7 +164,7 @@ async def test_a_refusal_keeps_its_kind_is_free_and_is_retried_only_by_the_journ
 async def test_half_a_call_is_discarded_charged_and_asked_for_again(rt, ending):
     half = chunk(tool_calls=[{"index": 0, "id": "x", "function": {"name": "lookup", "arguments": '{"q": "Fr'}}])
     async with Server(streams(sse(half), 0.05, *ending), streams(chat("Hello"))) as server:
-        model = Model("own:m", via=openai(server.url), price=PRICE, timeout=3 if ending == [HANG] else 60)
+        model = Model("own:m", via=openai(server.url), price=PRICE, timeout=1 if ending == [HANG] else 60, retries=8)
         run = await rt.run(Agent("a", model=model, tools=[lookup]), "Hi", budget=Budget(usd=1))
     assert (run.output, run.usage.tool_calls) == ("Hello", 0) and run.usage.usd > 0.002
 

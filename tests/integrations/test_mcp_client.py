@@ -19,7 +19,7 @@ from backstay.core.names import check_name
 from backstay.integrations.mcp import McpServer, connection
 from backstay.testing import ScriptedModel, call
 from tests.cli.conftest import lines, until
-from tests.integrations.mcp_peers import UNRULY, is_gone, reference
+from tests.integrations.mcp_peers import UNRULY, child_with, is_gone, reference
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +59,7 @@ def offered(request):
     return [tool.name for tool in request.tools]
 
 
-def test_everything_gives_text_images_structure_links_and_progress(rt):
+def test_everything_gives_text_images_structure_and_links(rt):
     agent = agent_of(
         McpServer("all", command=reference("everything")),
         call("all__get-sum", a=2, b=3),
@@ -67,17 +67,13 @@ def test_everything_gives_text_images_structure_links_and_progress(rt):
         call("all__get-structured-content", location="Chicago"),
         call("all__get-resource-links", count=1),
         call("all__get-sum", a="two", b=3),
-        call("all__trigger-long-running-operation", duration=0.6, steps=3),
     )
-    run = rt.start(agent, "go")
-    progress = [event.text for event in rt.events(run) if event.type == "progress"]
-    total, picture, weather, links, invalid, _ = results(rt, run)
+    total, picture, weather, links, invalid = results(rt, rt.run(agent, "go"))
     assert "is 5" in total.text
     assert [part.media_type for part in picture.parts if isinstance(part, Image)] == ["image/png"]
     assert json.loads(weather.text).keys() == {"temperature", "conditions", "humidity"}
     assert "demo://" in links.text
     assert invalid.outcome == "not_started" and "a: 'two' is not of type 'number'" in invalid.text
-    assert "1 of 3" in progress
     assert "all__* says" in agent.model.requests[0].instructions
 
 
@@ -126,20 +122,19 @@ def test_a_kill_in_mid_call_ends_the_server_and_repeats_nothing(store, tmp_path,
         assert [each.kind for each in run.approvals] == ["repeat"]
 
 
-def test_a_reference_server_that_is_killed_in_mid_call_is_started_again(rt):
+def test_a_reference_server_reports_progress_and_is_started_again_if_it_is_killed_in_mid_call(rt):
     slow = call("s__trigger-long-running-operation", duration=100, steps=1000)
     run = rt.start(agent_of(McpServer("s", command=reference("everything")), slow, call("s__echo", message="hi")), "go")
-    next(event for event in rt.events(run) if event.type == "progress")
-    (server,) = (each for each in psutil.Process().children() if "server-everything" in " ".join(each.cmdline()))
-    server.kill()
+    assert " of 1000" in next(event.text for event in rt.events(run) if event.type == "progress")
+    child_with("server-everything").kill()
     lost, echoed = results(rt, rt.wait(run))
     assert lost.outcome == "interrupted" and "Signal 9" in lost.text
     assert echoed.text == "Echo: hi"
 
 
-@pytest.mark.parametrize("tool", ["exit", "orphan"])
-def test_a_tool_that_exits_its_server_is_interrupted_at_once_and_not_repeated(rt, tool):
-    run = rt.run(agent_of(unruly(timeout=1000), call(f"s__{tool}"), call("s__echo"), call(f"s__{tool}")), "go")
+@pytest.mark.parametrize(("tool", "mode"), [("exit", ""), ("exit", "lingers"), ("orphan", "")])
+def test_a_tool_that_exits_its_server_is_interrupted_at_once_and_not_repeated(rt, tool, mode):
+    run = rt.run(agent_of(unruly(mode, timeout=1000), call(f"s__{tool}"), call("s__echo"), call(f"s__{tool}")), "go")
     lost, next_one = results(rt, run)
     assert lost.outcome == "interrupted" and "code 7" in lost.text and "out of memory" in lost.text
     assert next_one.outcome == "ok"
@@ -152,11 +147,21 @@ def test_a_read_whose_server_exits_has_simply_failed(rt):
     assert lost.outcome == "failed" and called() == ["exit"]
 
 
-def test_a_call_that_hangs_times_out_and_the_stuck_server_is_replaced(rt):
-    stuck, next_one = used(rt, unruly(timeout=1, connect_timeout=3), call("s__hang"), call("s__pid"))
-    assert stuck.outcome == "interrupted" and "No answer within 1 s" in stuck.text
-    assert called() == ["hang", "pid"] and next_one.outcome == "ok"
-    until(lambda: is_gone(lines("calls")[0].split()[1]))
+async def test_a_call_that_hangs_times_out_and_the_stuck_server_is_replaced(store, monkeypatch):
+    """The loop's clock is put forward while the server is stuck, so that no other timeout can pass."""
+    loop, agent = (
+        asyncio.get_running_loop(),
+        agent_of(unruly(timeout=100, connect_timeout=100), call("s__hang"), call("s__pid")),
+    )
+    async with AsyncRuntime(store) as rt:
+        run = await rt.start(agent, "go")
+        for is_stuck in (called, lambda: "tools/list" in lines("ignored")):
+            await asyncio.to_thread(until, is_stuck)
+            monkeypatch.setattr(loop, "time", lambda before=loop.time: before() + 101)
+        stuck, next_one = (each for each in await rt.messages((await rt.wait(run)).thread) if each.role == "tool")
+        assert stuck.outcome == "interrupted" and "No answer within 100 s" in stuck.text
+        assert called() == ["hang", "pid"] and next_one.outcome == "ok"
+        await asyncio.to_thread(until, lambda: is_gone(lines("calls")[0].split()[1]))
 
 
 def test_cancelling_a_run_does_not_wait_for_its_server(rt):
@@ -361,9 +366,9 @@ def web():
 
     @server.tool()
     async def retire(ctx: Context) -> None:
-        server.remove_tool("double")
+        if "double" in [each.name for each in await server.list_tools()]:
+            server.remove_tool("double")
         await ctx.notify_tools_changed()
-        await asyncio.sleep(0.3)
 
     for name in GATEWAY:
         server.add_tool(lambda: None, name=name.decode())
@@ -390,19 +395,25 @@ def web():
         return await send({"type": "http.response.body", "body": gzip.compress(body, 1)})
 
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        served = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+        served = uvicorn.Server(
+            uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, timeout_keep_alive=600)
+        )
         (thread := threading.Thread(target=served.run, args=[[listening]])).start()
         yield f"http://127.0.0.1:{listening.getsockname()[1]}/mcp", seen
         served.should_exit = True
         thread.join()
 
 
-def test_streamable_http_carries_headers_hears_of_changes_and_repeats_nothing(web, rt):
+def test_streamable_http_carries_headers_hears_of_changes_and_repeats_nothing(web, rt, monkeypatch):
+    def has_heard():
+        rt.run(agent := agent_of(server, call("w__retire")), "go")
+        return "w__double" not in offered(agent.model.requests[0])
+
+    monkeypatch.setattr(connection, "FRESH_SECONDS", 1000)
     url, seen = web
     server = McpServer("w", url=url, headers={"Authorization": "Bearer key\n"})
-    script = (call("w__double", n=4), call("w__retire"), call("w__double", n=4))
-    doubled, _, gone = used(rt, server, *script)
-    assert doubled.text == "8" and "no longer has" in gone.text
+    assert used(rt, server, call("w__double", n=4))[0].text == "8"
+    until(has_heard)  # the news comes on a stream of its own, in its own time
     answers = used(rt, server, *(call(f"w__{name.decode()}") for name in GATEWAY))
     assert [each.outcome for each in answers] == ["ok", "failed", *["interrupted"] * 6]
     assert "over 32 MiB" in answers[2].text and "HTTP 504" in answers[3].text

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
@@ -18,7 +17,7 @@ from backstay import Agent, Runtime
 from backstay.cli import mcp_servers, trust
 from backstay.testing import ScriptedModel
 from tests.cli.conftest import BACKSTAY, call, cli, lines, model, project, until  # noqa: F401
-from tests.integrations.mcp_peers import UNRULY, reference
+from tests.integrations.mcp_peers import UNRULY, child_with, reference
 
 # ruff: noqa: F811
 
@@ -85,7 +84,7 @@ async def test_a_slow_run_returns_its_id_and_is_taken_up_after_a_kill(model):
         slow = await ask(client, "clerk", prompt="Ship")
         assert slow["status"] in ("queued", "running")
         await asyncio.to_thread(until, lambda: lines("shipped"))
-        next(each for each in psutil.Process().children() if "shop:rt" in each.cmdline()).kill()
+        child_with("mcp --app shop:rt").kill()
     async with client_of("--app", "shop:rt") as client:
         assert (await ask(client, "get_run", run_id=slow["run_id"]))["pending"][0]["kind"] == "interrupted"
         ended = await ask(client, "cancel_run", run_id=slow["run_id"])

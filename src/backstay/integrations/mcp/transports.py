@@ -114,20 +114,19 @@ class Program(asyncio.SubprocessProtocol):
         self._line += rest
         if len(self._line) > MAX_MESSAGE:
             self._line, self._fault = bytearray(), _TOO_LARGE
-            self._end()
+            self._end(0)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd != 2:
-            self._end()
+            self._end(5 * _GRACE)  # its exit, which says why, is probably on its way
 
     def process_exited(self) -> None:
         self._exited.set()
-        self._end()
+        self._end(0.1)  # its last output is still to be read
 
-    def _end(self) -> None:
+    def _end(self, within: float) -> None:
         self.over = True
-        # Its last output and its exit code are on their way.
-        asyncio.get_running_loop().call_later(0.1, self._deliver.close)
+        asyncio.get_running_loop().call_later(within, self._deliver.close)
 
 
 class Address:
