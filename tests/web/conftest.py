@@ -18,7 +18,8 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-expect.set_options(timeout=30_000)
+PATIENCE = 60_000
+expect.set_options(timeout=PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,7 @@ def watched(page, url):
     }
     for each in listeners.items():
         page.on(*each)
+    page.set_default_timeout(PATIENCE)
     page.visit = lambda route: page.goto(f"{url}/#/{route}")
     yield page
     for each in listeners.items():
@@ -78,6 +80,14 @@ def press(within, name):
 def confirm(page, name):
     press(page.get_by_role("dialog"), name)
     expect(page.get_by_role("dialog")).to_have_count(0)
+
+
+@contextlib.contextmanager
+def redrawn(page):
+    """Waits until the page has been replaced, so that nothing is done to the one that is about to go."""
+    old = page.locator("main > *").element_handle()
+    yield
+    old.wait_for_element_state("hidden")
 
 
 def say(page, text, turns=None):

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.web import lab
-from tests.web.conftest import confirm, press, say, signed_in
+from tests.web.conftest import confirm, press, redrawn, say, signed_in
 from tests.web.lab import FIRST, SECOND
 
 
@@ -68,12 +68,13 @@ def test_runs_outlive_a_kill_of_the_server_and_pay_once_or_ask_what_happened(ser
     press(page, "Approve")
     expect(answers(page)).to_contain_text("The first half")
     server.kill()
-    expect(page.get_by_text("The server cannot be reached")).to_be_visible()
+    offline = page.get_by_role("status").filter(has_text="The server cannot be reached")
+    expect(offline).to_be_visible()
     (server.folder / "go").touch()
     server.start()
     expect(page.locator(".turn footer")).to_have_count(1)
     expect(answers(page)).to_have_text([FIRST + SECOND])
-    expect(page.get_by_text("The server cannot be reached")).to_be_hidden()
+    expect(offline).to_be_hidden()
     assert paid(server) == ["500"]
     page.get_by_role("link", name="Timeline").click()
     expect(page.locator(".is-crash")).to_contain_text("The process died")
@@ -254,6 +255,21 @@ def test_threads_are_searched_renamed_and_deleted(page):
     confirm(page, "Delete")
     expect(page.get_by_text("No thread matches.")).to_be_visible()
     expect(page.get_by_text("What needs doing?")).to_be_visible()
+    page.get_by_label("Search threads").fill("")  # the next test has the same tab
+    expect(page.get_by_text("No thread matches.")).to_be_hidden()
+
+
+def test_what_has_not_changed_keeps_the_focus_when_it_is_looked_up_again(page):
+    say(page, "write kept.txt one", turns=1)
+    say(page, "ask")
+    for control, route in [("1 file", "**/grants?*"), ("Rename write kept.txt one", "**/v1/threads")]:
+        page.get_by_role("button", name=control, exact=True).focus()
+        for _ in range(2):  # by the second answer the first has been dealt with
+            with page.expect_response(route):
+                page.evaluate("import('./static/api.js').then(({ tell }) => tell('changed'))")
+        assert page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent") == control
+    press(page, "Stop")
+    expect(page.locator(".turn footer")).to_have_count(2)
 
 
 def test_an_undo_shows_a_conflict_and_overwrites_only_when_told(server, page):
@@ -281,7 +297,8 @@ def test_rewind_and_fork_keep_only_the_earlier_turns(page):
     assert page.url != thread
     page.go_back()
     press(page, "Rewind")
-    confirm(page, "Rewind")
+    with redrawn(page):
+        confirm(page, "Rewind")
     page.get_by_role("link", name="Open the chat").click()
     expect(answers(page)).to_have_text(["one"])
     assert page.url == thread

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.conftest import confirm, press, say, signed_in
+from tests.web.conftest import confirm, press, redrawn, say, signed_in
 
 # What a page shows, and the link of that page to follow next.
 TOUR = [
@@ -36,7 +36,10 @@ def server(browser, tmp_path_factory):
 
 
 def follow(page, name):
-    page.get_by_role("main").get_by_role("link", name=name, exact=True).last.click()
+    link = page.get_by_role("main").get_by_role("link", name=name, exact=True).last
+    link.wait_for()
+    with redrawn(page):
+        link.click()
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])
@@ -141,7 +144,8 @@ def test_a_skill_and_an_agent_are_made_with_no_code_used_edited_and_deleted(page
     say(page, "Refund order 9")
     expect(page.locator(".approval")).to_contain_text("get_order")
     follow(page, "Timeline")
-    press(page, "Cancel the run")
+    with redrawn(page):  # an unfinished run's buttons may be replaced between a mouse's press and its release
+        page.get_by_role("button", name="Cancel the run").dispatch_event("click")
     expect(page.locator(".is-end")).to_contain_text("Cancelled")
     page.locator(".is-model summary", has_text="scripted-small").click()
     press(page, "What the model saw")

@@ -149,21 +149,25 @@ export const row = (title, about, ...end) => h("li.row", h(".grow", h(".title", 
 /** A list that fetches a page at a time. `load(cursor)` gives `{items, next}`, and `.reload()` starts again. */
 export function paged(load, render, whenEmpty, list = h("ul.list")) {
   const node = h(".stack", loading());
-  let latest = 0;
+  let [latest, drawn] = [0, ""];
   async function show(cursor) {
     const turn = ++latest;
     try {
       const { items, next } = await load(cursor);
-      if (turn !== latest) return;
+      const key = JSON.stringify([cursor, items, next]);
+      // A row that is replaced loses its focus, and a press that has begun.
+      if (turn !== latest || (items.length && key === drawn)) return;
+      drawn = key;
       fill(list, cursor ? [...list.children] : [], items.map(render));
       fill(node, list.children.length ? list : whenEmpty(), next && button("Show more", () => show(next), "quiet"));
     } catch (error) {
-      if (turn === latest)
-        fill(
-          node,
-          cursor && list,
-          failure(error, () => show(cursor)),
-        );
+      if (turn !== latest) return;
+      drawn = "";
+      fill(
+        node,
+        cursor && list,
+        failure(error, () => show(cursor)),
+      );
     }
   }
   node.reload = () => show();

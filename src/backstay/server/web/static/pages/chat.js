@@ -30,7 +30,10 @@ export default async function chat({ id, query, signal, reload }) {
   let grants = [];
   const belongings = h("span");
   async function findBelongings() {
-    [files, grants] = await Promise.all([all(`${route}/files`), all(`${route}/grants`)]).catch(() => [files, grants]);
+    const found = await Promise.all([all(`${route}/files`), all(`${route}/grants`)]).catch(() => [files, grants]);
+    const same = found[0].length === files.length && found[1].length === grants.length;
+    [files, grants] = found;
+    if (same) return; // a button that is replaced loses its focus, and a press that has begun
     fill(
       belongings,
       grants.length > 0 &&
