@@ -1,9 +1,10 @@
-"""Each example as a user runs it: with no key, and with `--model` at a server that speaks a provider's protocol."""
+"""Each example with no key, in a process as a user runs it, and with `--model` at a server of a provider's protocol."""
 
 import asyncio
 import csv
 import json
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -33,11 +34,29 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def run_over_http(run, monkeypatch):
+def run_here(tmp_path, monkeypatch, capfd):
+    """In this process, which saves starting Python."""
+
+    def run(*arguments, code=0):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", list(map(str, command(*arguments)[1:])))
+        with pytest.raises(SystemExit) as end:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+            sys.exit(0)
+        said = end.value.code if isinstance(end.value.code, str) else ""
+        output = "".join(capfd.readouterr()) + said
+        assert (1 if said else end.value.code or 0) == code, output
+        return output
+
+    return run
+
+
+@pytest.fixture
+def run_over_http(run_here, monkeypatch):
     async def over_http(answers, *arguments):
         async with Server(*answers) as server:
             monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-            return await asyncio.to_thread(run, *arguments, "--model", "openai-chat:m")
+            return await asyncio.to_thread(run_here, *arguments, "--model", "openai-chat:m")
 
     return over_http
 
@@ -110,16 +129,16 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def test_the_batch_survives_a_kill_and_keeps_to_its_limit(run, tmp_path):
+def test_the_batch_survives_a_kill_and_keeps_to_its_limit(run_here, tmp_path):
     def progress():
         with Runtime(tmp_path / "here/agents.db", drive="none") as rt:
             return rt.usage(group="reviews")
 
     python, *words = command("batch", "--usd", "0.08")
     assert subprocess.run([python, "-c", DIES_AT_THE_TWELFTH_REQUEST, *words], cwd=tmp_path).returncode == -9
-    assert "left (spend_limit)" in run("batch", "--usd", "0.08", code=1)
+    assert "left (spend_limit)" in run_here("batch", "--usd", "0.08", code=1)
     assert 0.06 < progress().usd <= 0.08
-    assert "100 of 100 labelled" in run("batch", "--usd", "1")
+    assert "100 of 100 labelled" in run_here("batch", "--usd", "1")
     assert 100 <= progress().steps <= 104  # only what was in flight at the kill is asked again
     rows = list(csv.reader((tmp_path / "here/labels.csv").read_text().splitlines()))
     assert len(rows) == 100 and all(("broken" in review) == (mood == "bad") for review, mood in rows)
@@ -132,5 +151,5 @@ async def test_the_batch_takes_a_model_and_a_file_as_people_save_it(run_over_htt
     assert (tmp_path / "here/labels.csv").read_text("utf-8").splitlines() == ["Très bien,good", "Fine,good"]
 
 
-def test_a_missing_key_is_named(run):
-    assert "ANTHROPIC_API_KEY" in run("support", "--model", "anthropic:claude-sonnet-4-5", code=1)
+def test_a_missing_key_is_named(run_here):
+    assert "ANTHROPIC_API_KEY" in run_here("support", "--model", "anthropic:claude-sonnet-4-5", code=1)
