@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 import psycopg
 import pytest
 
-from backstay import Caller, Catalog, Runtime, StoreError, tool
+from backstay import Agent, Caller, Catalog, Price, Runtime, SpendLimit, StoreError, tool
+from backstay.journal.postgres import tables
 from backstay.testing import ScriptedModel, call
 from tests.runtime.stage import Hold, outcomes, parrot, scripted, until
 
@@ -173,6 +174,22 @@ def test_a_job_that_nobody_can_do_is_left_alone_until_a_worker_can(runtime, post
     assert (job(), {worker.get(run.id).reason for worker in workers}) == (parked, {"agent_missing"})
     runtime("c", catalog=catalog("rare"))
     assert (front.wait(run, timeout=60).output, job()) == ("Done", [])
+
+
+def test_a_limit_still_holds_after_its_account_is_deleted(runtime, postgres_server, schema):
+    agent = Agent("a", model=ScriptedModel(["Done"], price=Price(input=1, output=1)))
+    limited = runtime(limits=[SpendLimit(tokens=10_000, window="total")])
+    assert limited.run(agent, "Go").status == "completed"
+    postgres_server.execute(f"DELETE FROM {schema}.accounts")
+    runtime("b").run(agent, "word " * 8000)
+    assert limited.run(agent, "Go").reason == "spend_limit"
+
+
+def test_a_process_that_stalls_as_it_starts_still_opens_the_store(store, monkeypatch):
+    migrate = tables.migrate
+    monkeypatch.setattr(tables, "migrate", lambda *args, **how: time.sleep(0.7) or migrate(*args, **how))
+    with Runtime(f"{store}&failure_timeout=1", drive="none") as rt:
+        assert rt.runs() == []
 
 
 def test_a_host_that_uses_dbos_itself_keeps_it(runtime, postgres_server):

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import importlib
 import json
 import os
 import random
@@ -20,6 +21,10 @@ from backstay.testing import ScriptedModel, Turn, call
 WHOLE = "THE END"
 LIMIT = 0.6  # dollars for each caller; a reply costs a few tenths of a cent
 SKILL = b"---\r\nname: manners\r\ndescription: How to behave.\r\n---\r\n\r\n## Pitfalls\r\n\r\n- Never shout.\r\n"
+# Loaded once, and not in each worker.
+WARM = ["backstay.runtime.improving.learning", "backstay.undo.files.recording"]
+WARM_FOR_POSTGRES = ["backstay.journal.postgres", "backstay.runtime.cluster.queue", "dbos._client"]
+WARM_FOR_POSTGRES += ["sqlalchemy.dialects.postgresql.psycopg"]
 
 
 class World:
@@ -130,8 +135,8 @@ def supervise(folder, store, fault):
     world, parent = World(folder, store), os.getppid()
     if fault:
         FAULTS[fault][1](setattr)
-    if "://" in store:
-        import dbos  # noqa: F401 (once, and not in each worker)
+    for module in WARM + WARM_FOR_POSTGRES * ("://" in store):
+        importlib.import_module(module)
     world.agent()
     while os.getppid() == parent:
         if (worker := os.fork()) == 0:

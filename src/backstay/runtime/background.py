@@ -4,9 +4,13 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
+from backstay.journal import clock
+from backstay.journal.records import Records
+
 if TYPE_CHECKING:
     from backstay.runtime.engine import Engine
 
+_SCHEDULES = Records("schedule", object)  # unread: their code is loaded once one is due
 _SCHEDULES_EVERY = 0.5
 
 
@@ -17,10 +21,11 @@ def scans(engine: "Engine") -> list[Callable[[], Awaitable[None]]]:
     async def fire() -> None:
         nonlocal fired
         if time.monotonic() - fired >= _SCHEDULES_EVERY:
-            from backstay.runtime import schedules
-
             fired = time.monotonic()
-            await schedules.fire(engine)
+            if await engine.store.read(lambda db: _SCHEDULES.due(db, clock.now(), 1)):
+                from backstay.runtime import schedules
+
+                await schedules.fire(engine)
 
     async def learn() -> None:
         if engine.hub.settings.learning or any(agent.scorer for agent in engine.dispatcher.agents.values()):

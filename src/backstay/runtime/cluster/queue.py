@@ -42,7 +42,7 @@ class Queue:
         self._address, self._jobs, self._lane = address, Jobs(address.schema), Lane()
         self._client: DBOSClient | None = None
         self._queues: dict[str, Any] = {}
-        self._recovered = self._audited = -float("inf")
+        self._recovered = self._audited = self._looked = -float("inf")
 
     async def open(self) -> None:
         database, installed = await self._store.read(self._jobs.installed)
@@ -82,6 +82,8 @@ class Queue:
         names = [TIMER, *(f"{site}:{agent}" for site in sites for agent in dispatcher.listed)]
         if time.monotonic() - self._recovered >= _RECOVER_EVERY:
             await self._recover()
+        if dispatcher.room and time.monotonic() - self._looked >= _RECOVER_EVERY:  # before the backlog takes the room
+            self._looked = time.monotonic()
             await dispatcher.adopt(lambda db: self._jobs.parked(db, names))
         firsts, due = await self._store.read(lambda db: (self._jobs.firsts(db, names), self._jobs.due(db, names)))
         if due:
