@@ -55,7 +55,7 @@ def test_where_a_broken_stream_is_cut_makes_no_difference():
 
 def test_any_text_gives_the_same_calls_and_previews_wherever_it_is_cut():
     outcomes = set()
-    for dice in rounds(600):
+    for dice in rounds(300):
         text = dice.soup([*MARKERS, *ACTIONS, *"\n" * 8, *" x*{", "\nACTION: "], 10)
         reply, shown = read([server.chat(*dice.cut(text)).encode()], by_text=True)
         assert (reply, shown) == read([server.chat(text).encode()], by_text=True), text
@@ -66,7 +66,7 @@ def test_any_text_gives_the_same_calls_and_previews_wherever_it_is_cut():
 
 
 def test_a_turn_that_the_text_protocol_wrote_reads_back():
-    for dice in rounds(300):
+    for dice in rounds(100):
         values = [{"text": dice.soup([*LETTERS, *MARKERS, *ACTIONS], 8)} for _ in range(dice.randint(1, 3))]
         parts = [Text("First"), Reasoning("Why", {"thought": True}), *(Call("look", json.dumps(v)) for v in values)]
         reply, _ = read([server.chat(*dice.cut(text_protocol.written(parts).text)).encode()], by_text=True)

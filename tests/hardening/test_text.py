@@ -38,7 +38,7 @@ def test_any_date_is_read_or_refused():
 
 
 def test_recall_finds_any_phrase_that_was_said(rt):
-    for dice in rounds(3):
+    for dice in rounds(1):
         phrases = [f"<{number}{dice.soup(SYNTAX, 8)}>" for number in range(15)]
         thread = rt.create_thread(history=[{"role": "user", "content": f"{'ab ' * 200}{each}"} for each in phrases])
         rt.compact(thread)

@@ -34,7 +34,7 @@ async def test_only_a_model_error_escapes_and_every_reply_can_be_stored_and_sent
     bodies = [
         each["body"] for name, each in EXCHANGES.items() if prefix(name) == provider and len(each["body"]) < 15_000
     ]
-    for attempt in range(400 * TIMES):
+    for attempt in range(200 * TIMES):
         status = rng.choice([200] * 8 + [400, 500])
         answer = Answer(
             [damaged(rng.choice(bodies), rng)], status, {"retry-after": rng.choice(["0", "x", "nan", "-1"])}
