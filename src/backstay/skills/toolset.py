@@ -178,8 +178,8 @@ class _Narrowing(Kit):
 
 def loaded(entries: Iterable[e.Entry]) -> dict[str, str]:
     """The digest of each skill that these entries' runs loaded, by name."""
-    noted = ((each.run, each.body.notes) for each in entries if isinstance(each.body, e.Started | e.CallEnded))
-    return {name: digest for run, notes in noted for name, digest, _ in _loaded(notes or {}, run)}
+    noted = ((each.run, each.body.notes) for each in entries if isinstance(each.body, (e.Started, e.CallEnded)))
+    return {name: digest for run, notes in noted if notes for name, digest, _ in _loaded(notes, run)}
 
 
 def reloaded(result: str, skills: Mapping[str, Skill]) -> str:

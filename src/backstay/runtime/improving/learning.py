@@ -307,14 +307,19 @@ def _learner(engine: Engine) -> _Learner:
 
 
 async def beat(engine: Engine) -> None:
-    learner, settings, began = _learner(engine), engine.hub.settings, time.monotonic()
+    def look(db: Connection) -> bool:
+        """Notes that this process cannot examine may pile up, so a look is followed by a rest of 50 times its cost."""
+        began = time.thread_time()  # by the clock, a busy process would keep putting its scoring off
+        is_due = bool(examining.pending(engine, db))
+        learner.rest_until = time.monotonic() + min(2, 50 * (time.thread_time() - began))
+        return is_due
+
+    learner, settings = _learner(engine), engine.hub.settings
     if settings.learning and settings.learning.every and settings.drive == "all" and not learner.rounds:
         learner.rounds = asyncio.create_task(_rounds(engine, settings.learning, settings.learning.every))
-    is_resting = began < learner.rest_until and engine._grace is None
-    if not is_resting and (learner.settling is None or learner.settling.done()):
-        if await engine.store.read(lambda db: examining.pending(engine, db)):
-            learner.settling = engine.hub.spawn(examining.settle(engine))
-        learner.rest_until = began + min(2, 50 * (time.monotonic() - began))
+    is_resting = time.monotonic() < learner.rest_until and engine._grace is None
+    if not is_resting and (learner.settling is None or learner.settling.done()) and await engine.store.read(look):
+        learner.settling = engine.hub.spawn(examining.settle(engine))
 
 
 async def _rounds(engine: Engine, learning: Learning, every: float) -> None:
