@@ -1,5 +1,6 @@
 """A project folder, a scripted model behind real HTTP, and three ways to type a command."""
 
+import functools
 import json
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pexpect
 import pytest
+import typer
 
 from backstay.cli.program import program
 from backstay.sandbox import probe_bubblewrap
@@ -117,19 +119,24 @@ class Done:
         return re.search(rf"{kind}_[0-9a-f]{{16}}", self.out + self.err)[0]
 
 
+@functools.cache
+def built(*first):
+    return typer.main.get_command(program(*first))
+
+
 @pytest.fixture
 def cli(capfd, monkeypatch, tmp_path):
     """Runs a command in this process, which saves starting Python. The app is imported afresh each time."""
 
     def run(*words, piped=b""):
-        words = [str(word) for word in words]
+        words, loaded = [str(word) for word in words], set(sys.modules)
         (tmp_path / "stdin").write_bytes(piped)
         with monkeypatch.context() as patch, (tmp_path / "stdin").open() as stdin, pytest.raises(SystemExit) as end:
             patch.setattr(sys, "stdin", stdin)
             patch.setattr(sys, "path", list(sys.path))
-            program(*words[:1])(words, prog_name="backstay")
-        for name, module in list(sys.modules.items()):
-            if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            built(*words[:1])(words, prog_name="backstay")
+        for name in set(sys.modules) - loaded:
+            if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
                 del sys.modules[name]
         done = Done(end.value.code, *capfd.readouterr())
         assert "Traceback" not in done.err and "BACKSTAY_DEBUG" not in done.err
@@ -138,9 +145,9 @@ def cli(capfd, monkeypatch, tmp_path):
     return run
 
 
-def process(*words):
+def process(*words, command=BACKSTAY):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-    return subprocess.Popen([*BACKSTAY, *words], text=True, **pipes)
+    return subprocess.Popen([*command, *words], text=True, **pipes)
 
 
 @pytest.fixture

@@ -217,13 +217,17 @@ def test_ctrl_c_leaves_a_run_that_resumes_and_says_how(cli, model):
 
 def test_a_second_ctrl_c_quits_at_once_and_the_call_is_not_repeated(cli, model):
     model.script = [call("ship"), "Done."]
-    with process("run", *APP, "hi") as child:
+    patient = "from backstay.cli import following, main; following._GRACE = 1000; main()"
+    with process("run", *APP, "hi", command=[sys.executable, "-c", patient]) as child:
         next(line for line in child.stderr if "ship" in line)
         until(lambda: lines("shipped"))
         child.send_signal(signal.SIGINT)
         next(line for line in child.stderr if "Ctrl-C again" in line)
         child.send_signal(signal.SIGINT)
-        assert child.wait() == 130
+        try:
+            assert child.wait(120) == 130
+        finally:
+            child.kill()
     assert (cli("resume", *APP).code, lines("shipped")) == (3, ["once"])
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 
 from backstay import Agent, AsyncRuntime, Budget, Catalog, Price, SpendLimit, ask_user, tool
@@ -14,6 +15,8 @@ SKILL = "---\nname: refunds\ndescription: How to refund.\n---\n{}\n"
 EDIT = {"applicable": True, "diagnosis": "No unit.", "confidence": 0.8}
 EDIT["edits"] = [{"action": "add_pitfall", "text": "Give the amount in cents."}]
 WORDS = " ".join(f"word{n}" for n in range(40))
+# Where it is about noon, so that no test sees the day change.
+ZONE = f"Etc/GMT{datetime.now(UTC).hour - 12:+d}"
 
 
 @tool(approval=True)
@@ -45,13 +48,26 @@ def reply(request):
         "write": call("write_file", path=path, content=content),
         "hold": call(wait_for, path=rest),
         "delegate": call("clerk", task="hello"),
-        "slowly": Turn(WORDS, delay=0.05),
+        "slowly": WORDS,
         "flood": call(wait_for, path=rest),
     }.get(verb, Turn(" ".join([f"You said {last.text}", *attached, request.instructions]).strip(), reasoning="Easy."))
 
 
+class Halting(ScriptedModel):
+    """Told "slowly PATH", it stops in the middle of its answer until that file exists."""
+
+    async def ask(self, request, on_delta):
+        verb, _, path = request.messages[-1].text.partition(" ")
+        if verb != "slowly":
+            return await super().ask(request, on_delta)
+        on_delta("text", WORDS[:100])
+        await wait_for(path)
+        on_delta("text", WORDS[100:])
+        return await super().ask(request, lambda kind, text: None)
+
+
 def settings(folder):
-    model = ScriptedModel(reply, price=Price(input=1, output=2))
+    model = Halting(reply, price=Price(input=1, output=2))
     tools = [refund, wait_for, ask_user, *file_tools]
     agents = [
         Agent("desk", model=model, tools=[tools, Agent("clerk", model=model)]),
@@ -62,7 +78,7 @@ def settings(folder):
         "agents": agents,
         "learning": Learning(model=ScriptedModel(lambda _: EDIT), every=None),
         "resources": {Sandbox: lambda run: local(folder)},
-        "limits": [SpendLimit(usd=5, per="caller"), SpendLimit(tokens=10**9, window="total")],
+        "limits": [SpendLimit(usd=5, per="caller", tz=ZONE), SpendLimit(tokens=10**9, window="total")],
         "catalog": Catalog(models={"usual": model, "terse": ScriptedModel(lambda _: "Yes.")}, tools=tools),
     }
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -9,7 +10,7 @@ from backstay import AsyncRuntime, Caller
 from backstay.server import create_app
 from tests.server import desk
 from tests.server.conftest import client_of, on_both_stores, propose
-from tests.server.desk import KEY, SKILL
+from tests.server.desk import KEY, SKILL, ZONE
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
 
@@ -104,7 +105,7 @@ async def test_a_run_is_steered_or_cancelled_while_it_works(ann, tmp_path):
     await ann.ok(f"POST /runs/{steered['id']}/messages", {"text": "hurry"})
     (tmp_path / "a").touch()
     assert (await ann.settled(steered))["output"] == "You said hurry"
-    assert (await ann.ok(f"POST /runs/{cancelled['id']}/cancel"))["status"] == "cancelled"
+    assert (await ann.settled(await ann.ok(f"POST /runs/{cancelled['id']}/cancel")))["status"] == "cancelled"
     assert await ann.refused(f"POST /runs/{steered['id']}/messages", {"text": "late"}) == (409, "RunAlreadyEnded")
 
 
@@ -225,8 +226,8 @@ async def test_no_view_of_a_run_shows_a_secret(ann):
 async def test_spend_is_shown_against_each_limit_and_for_an_admin_across_the_tenant(ann, boss, user):
     mine, his = (await ann.run("hi"))["usage"], (await boss.run("hello there"))["usage"]
     await (await user("zed", tenant="other")).run("hi")
-    today = datetime.now(UTC).date().isoformat()
-    assert (await ann.ok("GET /usage", since=today))["by_day"][today]["usd"] == mine["usd"]
+    today = datetime.now(ZoneInfo(ZONE)).date().isoformat()
+    assert (await ann.ok("GET /usage", since=today, tz=ZONE))["by_day"][today]["usd"] == mine["usd"]
     assert set((await boss.ok("GET /usage", everyone=True))["by_caller"]) == {"acme~ann", "acme~boss"}
     assert await ann.refused("GET /usage", everyone=True) == (403, "NotAllowed")
     own, shared = await boss.items("/limits")

@@ -2,13 +2,14 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI, HTTPException
 
 from backstay import AsyncRuntime, Caller, DefinitionError, InvalidInput, NotAllowed, Runtime
 from backstay.journal import clock
-from backstay.server import Limits, create_app, streaming
+from backstay.server import Limits, create_app, site, streaming
 from tests.server import desk
 from tests.server.conftest import client_of, on_both_stores
 
@@ -111,14 +112,17 @@ async def test_a_body_or_an_upload_over_its_limit_is_refused_without_being_read(
         Limits(rate=0)
 
 
-async def test_each_caller_has_a_rate_of_their_own(rt):
+async def test_each_caller_has_a_rate_of_their_own(rt, monkeypatch):
+    monkeypatch.setattr(site, "time", stopped := SimpleNamespace(monotonic=lambda: 0))
     app = create_app(rt, limits=Limits(rate=3))
     ann, bob = [client_of(app, await rt.users.add(name)) for name in ("ann", "bob")]
     assert [(await client_of(app).get("/me")).status_code for _ in range(4)] == [401, 401, 401, 429]
     answers = [await ann.get("/me") for _ in range(4)]
     assert [each.status_code for each in answers] == [200, 200, 200, 429]
-    assert 0 < int(answers[-1].headers["Retry-After"]) <= 20
+    assert answers[-1].headers["Retry-After"] == "20"
     assert (await bob.get("/me")).is_success and (await ann.get("/health")).is_success
+    stopped.monotonic = lambda: 20
+    assert [(await ann.get("/me")).status_code for _ in range(2)] == [200, 429]
 
 
 async def test_a_callers_open_streams_are_limited(rt, tmp_path):

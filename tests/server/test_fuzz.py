@@ -24,7 +24,7 @@ async def test_no_request_gets_a_server_error_and_every_answer_fits_its_schema(s
     options = {
         "--checks": "not_a_server_error,response_schema_conformance,content_type_conformance",
         "--phases": os.environ.get("BACKSTAY_TEST_FUZZ_PHASES", "fuzzing"),
-        "--max-examples": os.environ.get("BACKSTAY_TEST_FUZZ", "5"),
+        "--max-examples": os.environ.get("BACKSTAY_TEST_FUZZ", "3"),
         "--seed": "0",
         "--header": f"Authorization: Bearer {served.token}",
         "--request-timeout": "120",

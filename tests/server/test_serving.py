@@ -37,14 +37,15 @@ def shown(seen):
     return text
 
 
-def test_a_stream_resumes_across_a_kill_with_no_entry_missed_or_repeated(served):
+def test_a_stream_resumes_across_a_kill_with_no_entry_missed_or_repeated(served, tmp_path):
     with served.client() as client:
-        run, seen = start(client, "slowly"), []
+        run, seen = start(client, f"slowly {tmp_path}/go"), []
         with pytest.raises(httpx.TransportError), client.stream("GET", f"{run}/events") as response:
             for event in events_in(response.iter_lines()):
                 seen.append(event)
                 if shown(seen).startswith("word0 word1"):
                     served.kill()
+        (tmp_path / "go").touch()
         served.start()
         seen += events(client, run, entries(seen)[-1]["id"])
         whole = entries(events(client, run))
@@ -59,7 +60,7 @@ def test_a_stream_resumes_across_a_kill_with_no_entry_missed_or_repeated(served)
 
 def test_a_dropped_client_cancels_nothing_and_one_that_reads_nothing_holds_up_neither_run_nor_sigterm(served, tmp_path):
     with served.client() as client, socket.socket() as stalled:
-        dropped = start(client, "slowly")
+        dropped = start(client, f"slowly {tmp_path}/go")
         with client.stream("GET", f"{dropped}/events") as response:
             next(events_in(response.iter_lines()))
 
@@ -139,7 +140,8 @@ def test_with_no_model_it_still_serves_the_store_and_a_taken_port_is_a_clear_err
     with Served("--allow-host", "agents.test", cwd=tmp_path) as served:
         assert "no agent to chat with" in served.log
         codes = [
-            httpx.get(f"{served.url}/v1/me", headers={"Host": host}).status_code for host in ("agents.test", "b.test")
+            httpx.get(f"{served.url}/v1/me", headers={"Host": host}, timeout=60).status_code
+            for host in ("agents.test", "b.test")
         ]
         assert codes == [401, 400]
         second = cli("serve", "--port", served.port)
@@ -151,10 +153,10 @@ def test_users_are_added_listed_linked_and_revoked_while_the_server_runs(cli, se
         return cli("users", *words, "--store", store)
 
     token = users("add", "bea", "--tenant", "acme", "--role", "approver,finance").out.strip()
-    with httpx.Client(base_url=f"{served.url}/v1", headers={"Authorization": f"Bearer {token}"}) as bea:
+    with httpx.Client(base_url=f"{served.url}/v1", headers={"Authorization": f"Bearer {token}"}, timeout=60) as bea:
         assert bea.get("/me").json()["roles"] == ["approver", "finance"]
         assert users("list", "--json").json[-1]["tenant"] == "acme"
-        assert httpx.get(users("link", "bea", "--tenant", "acme", "--url", served.url).out.strip()).cookies
+        assert httpx.get(users("link", "bea", "--tenant", "acme", "--url", served.url).out.strip(), timeout=60).cookies
         assert "without a tenant" in users("revoke", "bea").err
         assert users("revoke", "bea", "--tenant", "acme").code == 0
         assert bea.get("/me").status_code == 401

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from backstay.sandbox.paths import within
 from backstay.sandbox.protected import own_folders
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
@@ -117,10 +118,10 @@ def _may_show(path: Path, unsafe: list[Path]) -> bool:
     if ".." in path.parts or any(_inside(Path(os.path.realpath(each)), unsafe) for each in path.parents):
         return False  # the way there leads through a folder where the agent may have put a link
     return not any(
-        _inside(each, closed) or any(folder.is_relative_to(each) for folder in private)
+        _inside(each, closed) or any(_inside(folder, [each]) for folder in private)
         for each in (path, Path(os.path.realpath(path)))
     )
 
 
 def _inside(path: Path, folders: Iterable[Path]) -> bool:
-    return any(map(path.is_relative_to, folders))
+    return any(within(str(path), str(folder)) for folder in folders)

@@ -19,16 +19,17 @@ from backstay.core.messages import Call, Document
 from backstay.journal import approvals, entries, threads
 from backstay.journal.store import Connection
 from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.runtime.browsing import Browsing
 from backstay.runtime.views import Approval, Run
 from backstay.server.agui_events import Transcript, ending
-from backstay.server.front import Id, Site, View
+from backstay.server.front import Browse, Id, Site, View
 from backstay.server.streaming import stream
 
-router = APIRouter()
+router = APIRouter(prefix="/v1")
 
 
 @router.post("/agui/{agent}", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
-async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, site: Site, request: Request) -> Response:
+async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, browse: Browse, site: Site, request: Request) -> Response:
     """Start a run, decide its approvals or rejoin it, and stream it as AG-UI events."""
     definition = await rt.agents.load(agent)
     new = list(itertools.takewhile(lambda each: each.role in ("user", "system", "developer"), asked.messages[::-1]))
@@ -51,7 +52,8 @@ async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, site: Site, request
             await _import(rt, asked.thread_id, asked.messages[: -len(new)])
         how: dict[str, Any] = {"thread": asked.thread_id, "context": context, "attachments": attached}
         run = await rt.start(definition, prompt, run_id=asked.run_id, if_busy="steer", **how)
-    return stream(request, (EventEncoder().encode(event).encode() async for event in _events(rt, run, asked)))
+    told = _events(rt, browse, run, asked)
+    return stream(request, (EventEncoder().encode(event).encode() async for event in told))
 
 
 def _text(message: ui.UserMessage | ui.AssistantMessage) -> str:
@@ -114,9 +116,9 @@ def _decision(rt: AsyncRuntime, approval: Approval, entry: ui.ResumeEntry) -> tu
     raise InvalidInput(f"The payload for {approval.id} must fit its responseSchema. Nothing was decided.")
 
 
-async def _events(rt: AsyncRuntime, run: Run, asked: ui.RunAgentInput) -> AsyncIterator[ui.BaseEvent]:
+async def _events(rt: AsyncRuntime, browse: Browsing, run: Run, asked: ui.RunAgentInput) -> AsyncIterator[ui.BaseEvent]:
     ids: dict[str, Any] = {"thread_id": asked.thread_id, "run_id": asked.run_id}
-    transcript, store, seen = Transcript(run.id, asked.messages), (await rt._opening.engine()).store, 0
+    transcript, seen = Transcript(run.id, asked.messages), 0
 
     def calls(db: Connection) -> tuple[Call, ...]:
         reply = threads.entry_at(db, run.thread, seen).body
@@ -132,13 +134,13 @@ async def _events(rt: AsyncRuntime, run: Run, asked: ui.RunAgentInput) -> AsyncI
             async with contextlib.aclosing(rt.events(run, seen)) as following:  # type: ignore[type-var]
                 async for event in following:
                     seen = event.id or seen
-                    made = await store.read(calls) if isinstance(event, events.Replied) else ()
+                    made = await browse.read(calls) if isinstance(event, events.Replied) else ()
                     for each in transcript.take(event, made):
                         yield each
             run = await rt.get(run)
             if (run.status == "waiting" and run.approvals) or (run._ended and transcript.ended):
                 break
             await asyncio.sleep(0.2)  # it was decided meanwhile, or its deadline has passed
-        yield ending(run, await store.read(asking), ids)
+        yield ending(run, await browse.read(asking), ids)
     except BackstayError as error:
         yield ui.RunErrorEvent(message=str(error), code=type(error).__name__)

@@ -53,7 +53,7 @@ def create_app(
     for kind in (BackstayError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     for router in (*(each.router for each in _ROUTES), agui.router):
-        app.include_router(router, prefix="/v1")
+        app.router.routes += router.routes  # `include_router` would analyse each of them again, for every app
     web.include(app)
     vars(app)["openapi"] = functools.cache(lambda: _described(app))
     return app

@@ -81,7 +81,7 @@ class Routes:
     """Each route's return type is what it answers with: None is 204, and a `Response` is sent as it is."""
 
     def __init__(self, tag: str) -> None:
-        self.router = APIRouter(tags=[tag])
+        self.router = APIRouter(prefix="/v1", tags=[tag])
         self.answers: dict[str, tuple[int, Any]] = {}
 
     def __call__(self, line: str, status: int = 200, **more: Any) -> Callable[[Endpoint], Endpoint]:
