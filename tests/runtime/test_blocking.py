@@ -3,6 +3,8 @@
 import asyncio
 import contextvars
 import inspect
+import subprocess
+import sys
 
 import pytest
 
@@ -27,6 +29,14 @@ def test_both_runtimes_have_the_same_methods():
 def test_nothing_is_opened_before_first_use(store):
     Runtime(store), AsyncRuntime(store)
     assert list(store.parent.iterdir()) == []
+
+
+@sqlite_only
+def test_what_only_many_machines_need_is_not_loaded_on_one(store):
+    script = "import sys, backstay; backstay.Runtime(sys.argv[1]).open(); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script, store], text=True).split())
+    assert "backstay.runtime.engine" in loaded
+    assert not loaded & {"backstay.runtime.cluster.queue", "backstay.runtime.cluster.homes", "psycopg", "dbos"}
 
 
 def test_context_variables_reach_tools_and_providers_even_from_the_queue(runtime):

@@ -4,9 +4,11 @@ One transaction submits a tick's run and moves the schedule on, so each tick mak
 """
 
 import builtins
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -29,6 +31,7 @@ from backstay.runtime.engine import Engine
 from backstay.runtime.facets import Blocking, Facet, acting, blocking
 from backstay.runtime.ticks import Missed
 
+T = TypeVar("T")
 MAX_EACH = 100
 MAX_PROMPT = 100_000
 _AT_ONCE = 50
@@ -136,16 +139,12 @@ class AsyncSchedules(Facet):
         return _view(await (await self._opening.engine()).store.read(lambda db: self._find(db, id)))
 
     async def pause(self, id: str | Schedule) -> Schedule:
-        require(self._viewer, "member", "change schedules")
-        store = (await self._opening.engine()).store
-        return _view(await store.write(lambda db: _put(db, self._find(db, id), paused=True)))
+        return _view(await self._change(id, functools.partial(_put, paused=True)))
 
     async def resume(self, id: str | Schedule) -> Schedule:
         """A cron expression's ticks that fell in the pause are not made up."""
-        require(self._viewer, "member", "change schedules")
 
-        def write(db: Connection) -> Plan:
-            plan = self._find(db, id)
+        def write(db: Connection, plan: Plan) -> Plan:
             due = _next(plan, clock.now()) if plan.paused and plan.cron else plan.due
             who = self._viewer if self._viewer and self._viewer.is_same(plan.asked.caller) else plan.asked.caller
             if plan.outdated and self._viewer and who is not self._viewer:
@@ -153,17 +152,15 @@ class AsyncSchedules(Facet):
             asked = msgspec.structs.replace(plan.asked, caller=who)  # with the roles that they have now
             return _put(db, plan, asked=asked, paused=False, due=due, message="", outdated=False)
 
-        return _view(await (await self._opening.engine()).store.write(write))
+        return _view(await self._change(id, write))
 
     async def remove(self, id: str | Schedule) -> None:
         """The runs that it has started go on."""
+        await self._change(id, lambda db, plan: PLANS.remove(db, plan.asked.caller.tenant or "", plan.id))
+
+    async def _change(self, id: str | Schedule, write: Callable[[Connection, Plan], T]) -> T:
         require(self._viewer, "member", "change schedules")
-
-        def write(db: Connection) -> None:
-            plan = self._find(db, id)
-            PLANS.remove(db, plan.asked.caller.tenant or "", plan.id)
-
-        await (await self._opening.engine()).store.write(write)
+        return await (await self._opening.engine()).store.write(lambda db: write(db, self._find(db, id)))
 
     def _find(self, db: Connection, id: str | Schedule) -> Plan:
         plan = _get(db, name := full_id(id.id if isinstance(id, Schedule) else id, self._viewer))
