@@ -49,7 +49,7 @@ STORED = Records("skill", Stored)
 
 
 class Skills(Toolset):
-    """The skills in these folders, as they are when a run starts or loads one.
+    """The skills in these folders, read anew for each run.
 
     Args:
         folders: Each is a skill, or holds skills. Of two with one name, the earlier folder's counts.
