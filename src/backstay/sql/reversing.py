@@ -113,7 +113,7 @@ def _plan(engine: sa.Engine, timeout: float, wanted: list[Wanted], diffs: bool) 
 def _try(opened: Session, accesses: Accesses, wanted: Wanted, diffs: bool) -> Answer:
     change = wanted.change
     try:
-        with opened.connection.begin_nested():
+        with opened.savepoint():
             access, row = _look(opened, accesses, wanted.origin, change)
             back = _way_back(access, row, change, wanted.forced)
             if not isinstance(back, Change):

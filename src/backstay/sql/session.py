@@ -72,6 +72,19 @@ class Session:
         if self.postgres:
             self.run("SET CONSTRAINTS ALL IMMEDIATE")
 
+    @contextlib.contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """As `begin_nested`, which gives each a name of its own, and so compiles two new statements for it."""
+        self.run("SAVEPOINT backstay_row")
+        try:
+            yield
+        except Exception:
+            if not self.connection.invalidated:
+                self.run("ROLLBACK TO SAVEPOINT backstay_row")
+                self.run("RELEASE SAVEPOINT backstay_row")
+            raise
+        self.run("RELEASE SAVEPOINT backstay_row")
+
     def layout(self, parts: tuple[str, ...]) -> Layout | None:
         if parts not in self._layouts:
             self._layouts[parts] = layout_of(self.connection, parts)
