@@ -17,7 +17,7 @@ import psutil
 from backstay import Runtime
 from tests import postgres
 from tests.cluster.crew import Crew
-from tests.durability.workers import until
+from tests.waiting import until
 
 from . import samples
 from .cluster_app import bench

@@ -8,7 +8,8 @@ import pytest
 
 from backstay import Agent, Runtime
 from backstay.core.output import SUBMIT
-from tests.cli.conftest import Done, Stall, call, lines, process, until
+from tests.cli.conftest import Done, Stall, call, lines, process
+from tests.waiting import until
 
 APP = ("--app", "shop:rt")
 SECRET = "sk-ant-api03-" + "Zq8" * 20

@@ -6,7 +6,8 @@ from backstay import Runtime
 from backstay.cli import apps, builtin
 from backstay.cli.options import Common
 from tests.cli import shop_app
-from tests.cli.conftest import call, lines, process, until
+from tests.cli.conftest import call, lines, process
+from tests.waiting import until
 
 STUDIO = ["--app", "shop:studio"]
 

@@ -19,7 +19,8 @@ from tests import postgres
 from tests.cluster import app
 from tests.cluster.crew import Crew, Link
 from tests.durability.provider import PRICE, Provider
-from tests.durability.workers import World, until
+from tests.durability.workers import World
+from tests.waiting import until
 
 PLAN = ("look", "mail", "charge", "stamp")
 FAULTS = ("freeze", "partition", "cut", "restart", "kill")

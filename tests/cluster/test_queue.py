@@ -9,7 +9,8 @@ import pytest
 from backstay import Agent, Caller, Catalog, Price, Runtime, SpendLimit, StoreError, tool
 from backstay.journal.postgres import tables
 from backstay.testing import ScriptedModel, call
-from tests.runtime.stage import Hold, outcomes, parrot, scripted, until
+from tests.runtime.stage import Hold, outcomes, parrot, scripted
+from tests.waiting import until
 
 
 @pytest.fixture

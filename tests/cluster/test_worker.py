@@ -6,8 +6,9 @@ from typer.testing import CliRunner
 from backstay import Runtime
 from backstay.cli.program import program
 from tests.cluster import app
-from tests.durability.workers import World, until
+from tests.durability.workers import World
 from tests.postgres import store  # noqa: F401
+from tests.waiting import until
 
 
 def test_sigterm_lets_a_running_tool_finish_and_hands_the_rest_over(store, crew, world, provider):  # noqa: F811

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import sqlite3
 from contextlib import closing
 
@@ -26,7 +27,6 @@ from tests.context.windows import (
     trajectories,
     worker,
 )
-from tests.hardening.dice import TIMES
 
 
 def note(ctx: ToolContext, text: str) -> None:
@@ -135,8 +135,8 @@ class Replay:
 def test_real_runs_joined_into_one_thread_always_fit_and_can_all_be_recalled(rt):
     replay, thread, recorded = Replay(), rt.create_thread(), list(trajectories())
     agent = worker(replay.answer, 8000, tools=[replay.act], instructions=recorded[0][0]["content"], summary=prose(2000))
-    # All of them take about 45 s of CPU, so without BACKSTAY_TEST_FUZZ it is just enough for 5,000 messages.
-    for messages in (each for n, each in enumerate(recorded) if TIMES > 1 or n % 9 < 5):
+    # All of them take about 45 s of CPU, so outside CI it is just enough for 5,000 messages.
+    for messages in (each for n, each in enumerate(recorded) if os.environ.get("CI") or n % 9 < 5):
         for prompt in replay.prompts(messages):
             run = rt.run(agent, prompt, thread=thread)
             assert run.status == "completed", run.message

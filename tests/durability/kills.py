@@ -18,7 +18,8 @@ from dataclasses import dataclass, field
 
 from backstay import Agent, ApprovalClosed, AsyncRuntime, Budget, RunAlreadyEnded, Runtime, ToolContext, Use, tool
 from tests.durability.provider import Provider, model
-from tests.durability.workers import Workers, World, finish, kill, until
+from tests.durability.workers import Workers, World, finish, kill
+from tests.waiting import until
 
 RUNS = ("r0", "r1", "r2")
 KILLS_A_ROUND = 8

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from backstay import Agent, AsyncRuntime, Budget, Runtime, SpendLimit
 from tests.durability.kills import peek
 from tests.durability.provider import Provider, model
-from tests.durability.workers import Workers, World, finish, kill, until
+from tests.durability.workers import Workers, World, finish, kill
+from tests.waiting import until
 
 
 @dataclass

@@ -10,7 +10,8 @@ import pytest
 
 from backstay import Agent, Runtime, StoreError, StoreFull, tool
 from backstay.testing import ScriptedModel, call
-from tests.durability.workers import PATIENCE, until
+from tests.durability.workers import PATIENCE
+from tests.waiting import until
 
 
 class Tmpfs:

@@ -7,7 +7,8 @@ import pytest
 
 from backstay import Agent, Budget, Runtime, Use, WaitTimeout, ask_user, tool
 from backstay.testing import ScriptedModel, Turn, call
-from tests.durability.workers import PATIENCE, World, finish, until
+from tests.durability.workers import PATIENCE, World, finish
+from tests.waiting import until
 
 KILLED = -signal.SIGKILL
 

@@ -11,7 +11,8 @@ import psutil
 
 from backstay import Agent, AsyncRuntime, Runtime, Use, tool
 from backstay.testing import ScriptedModel, call
-from tests.durability.workers import Workers, World, kill, until
+from tests.durability.workers import Workers, World, kill
+from tests.waiting import until
 
 
 @tool(approval=True)

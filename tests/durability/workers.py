@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import sys
-import time
 from pathlib import Path
 
 processes = multiprocessing.get_context("forkserver")
@@ -35,15 +34,6 @@ def kill(process):
 def finish(process):
     process.join(PATIENCE)
     return process.exitcode
-
-
-def until(condition, patience=PATIENCE):
-    deadline = time.monotonic() + patience
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"The condition was still false after {patience} s.")
-        time.sleep(0.005)
-    return value
 
 
 class World:

@@ -1,7 +1,5 @@
 """Tools that note what they did, and short ways to say what a run looks like."""
 
-import time
-
 from backstay import Agent, tool
 from backstay.testing import ScriptedModel, call
 
@@ -55,10 +53,3 @@ def approved(rt, run, **how):
     for approval in run.approvals:
         rt.approve(approval.id, **{"by": "ops", **how})
     return rt.wait(run, timeout=30)
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.005)

@@ -8,7 +8,8 @@ import pytest
 
 from backstay import Agent, ApprovalClosed, Caller, InvalidInput, NotFound, ToolContext, ask_user, tool
 from backstay.testing import ScriptedModel, call
-from tests.guard.shop import REFUND, approved, outcomes, results, until
+from tests.guard.shop import REFUND, approved, outcomes, results
+from tests.waiting import until
 
 DAY = 86_400
 

@@ -9,8 +9,9 @@ import pytest
 
 from backstay import Agent, AsyncRuntime, Budget, Caller, DefinitionError, Model, ModelError, Price, SpendLimit, tool
 from backstay.testing import ScriptedModel, Turn, call
-from tests.guard.shop import REFUND, approved, outcomes, until
+from tests.guard.shop import REFUND, approved, outcomes
 from tests.models.server import Server, chat, chunk, error, says, sse
+from tests.waiting import until
 
 # Only output costs, so the worst case of an attempt is one dollar.
 DOLLAR = {"price": Price(input=0, output=4000), "max_output_tokens": 250}

@@ -7,7 +7,8 @@ import pytest
 
 from backstay import Caller, InvalidInput, Rule, Rules
 from tests.guard.doomed import stage
-from tests.guard.shop import approved, outcomes, until
+from tests.guard.shop import approved, outcomes
+from tests.waiting import until
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import pytest
 
 from backstay import Agent, Budget, Caller, Price, Rule, Rules, SpendLimit, ToolContext, Use, tool
 from backstay.testing import ScriptedModel, call
-from tests.guard.shop import REFUND, approved, outcomes, results, until
+from tests.guard.shop import REFUND, approved, outcomes, results
+from tests.waiting import until
 
 DELEGATE = call("clerk", task="Do it")
 

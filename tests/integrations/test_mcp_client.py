@@ -18,8 +18,9 @@ from backstay import Agent, AsyncRuntime, Budget, Caller, DefinitionError, Image
 from backstay.core.names import check_name
 from backstay.integrations.mcp import McpServer, connection
 from backstay.testing import ScriptedModel, call
-from tests.cli.conftest import lines, until
+from tests.cli.conftest import lines
 from tests.integrations.mcp_peers import UNRULY, child_with, is_gone, reference
+from tests.waiting import until
 
 
 @pytest.fixture(autouse=True)

@@ -16,10 +16,9 @@ from mcp import Client, MCPError, StdioServerParameters
 from backstay import Agent, Runtime
 from backstay.cli import mcp_servers, trust
 from backstay.testing import ScriptedModel
-from tests.cli.conftest import BACKSTAY, call, cli, lines, model, project, until  # noqa: F401
+from tests.cli.conftest import BACKSTAY, call, lines
 from tests.integrations.mcp_peers import UNRULY, child_with, reference
-
-# ruff: noqa: F811
+from tests.waiting import until
 
 
 def client_of(*words, **settings):

@@ -12,7 +12,8 @@ from backstay.journal import entries as e
 from backstay.journal import ledger, threads
 from backstay.journal.opening import store_at
 from tests.postgres import store
-from tests.runtime.stage import PICTURE, until
+from tests.runtime.stage import PICTURE
+from tests.waiting import until
 
 __all__ = ["store"]
 

@@ -25,7 +25,8 @@ from backstay import (
     tool,
 )
 from backstay.testing import ScriptedModel, call
-from tests.runtime.stage import parrot, scripted, until
+from tests.runtime.stage import parrot, scripted
+from tests.waiting import until
 
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
 PHOTO = Image(b"GIF8" + random.Random(0).randbytes(2**20))

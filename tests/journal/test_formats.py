@@ -20,7 +20,7 @@ from tests.cli.conftest import cli
 from tests.journal.format1 import app as first
 from tests.journal.format2 import app as second
 from tests.postgres import ordinary_store
-from tests.runtime.stage import until
+from tests.waiting import until
 
 __all__ = ["cli", "ordinary_store"]
 FORMATS = (1, 2)

@@ -15,7 +15,8 @@ from backstay.testing import ScriptedModel, call
 from tests.cli.conftest import cli
 from tests.journal.format1 import app
 from tests.journal.test_formats import unpacked
-from tests.runtime.stage import parrot, until
+from tests.runtime.stage import parrot
+from tests.waiting import until
 
 __all__ = ["cli"]
 

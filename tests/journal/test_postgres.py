@@ -41,7 +41,8 @@ from tests.journal.test_conformance import appending, connect, journal, sent
 from tests.memory.test_models import remote, vectors
 from tests.models.server import Server
 from tests.postgres import postgres, server
-from tests.runtime.stage import outcomes, scripted, until
+from tests.runtime.stage import outcomes, scripted
+from tests.waiting import until
 
 __all__ = ["connect", "postgres"]
 NOTES = Records("note", str)

@@ -9,7 +9,8 @@ import pytest
 
 from backstay import Budget, Caller, ToolContext, Use, tool
 from backstay.testing import call
-from tests.runtime.stage import Hold, outcomes, results, scripted, until
+from tests.runtime.stage import Hold, outcomes, results, scripted
+from tests.waiting import until
 
 
 class Shop(str):

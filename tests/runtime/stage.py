@@ -2,10 +2,10 @@
 
 import asyncio
 import threading
-import time
 
 from backstay import Agent, Image, Runtime, ToolContext, tool
 from backstay.testing import ScriptedModel
+from tests.waiting import until
 
 PICTURE = Image(b"GIF89a" + bytes(20))
 
@@ -33,14 +33,6 @@ def said(rt, run):
 
 def engine_of(rt):
     return rt._async._opening._engine
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "The condition never came true."
-        time.sleep(0.005)
-    return value
 
 
 class Hold:

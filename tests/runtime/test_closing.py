@@ -8,7 +8,8 @@ import pytest
 
 from backstay import AsyncRuntime, Runtime, RuntimeUnavailable, WaitTimeout, tool
 from backstay.testing import Turn, call
-from tests.runtime.stage import Hold, engine_of, outcomes, parrot, said, scripted, until
+from tests.runtime.stage import Hold, engine_of, outcomes, parrot, said, scripted
+from tests.waiting import until
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])

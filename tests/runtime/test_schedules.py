@@ -11,7 +11,8 @@ from backstay.cli.program import program
 from backstay.runtime import ticks
 from backstay.runtime.schedules import PLANS
 from backstay.testing import ScriptedModel
-from tests.runtime.stage import engine_of, until
+from tests.runtime.stage import engine_of
+from tests.waiting import until
 
 AGENT = Agent("a", model=ScriptedModel(["Done."]))
 NEW_YORK = ZoneInfo("America/New_York")

@@ -7,7 +7,8 @@ import pytest
 from backstay import Model, WaitTimeout
 from backstay.testing import call
 from tests.durability.provider import Provider
-from tests.runtime.stage import Hold, cut_off, parrot, scripted, until
+from tests.runtime.stage import Hold, cut_off, parrot, scripted
+from tests.waiting import until
 
 
 def test_opening_a_runtime_continues_the_unfinished_runs_of_its_agents(runtime):

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import tarfile
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -25,13 +24,6 @@ def context(progress=lambda text: None):
 
 def run_here(command):
     return subprocess.run(command, shell=True, capture_output=True).stdout
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 class OrdinaryUser:

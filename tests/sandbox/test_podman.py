@@ -9,7 +9,8 @@ import pytest
 from backstay.core.errors import DefinitionError
 from backstay.journal import location
 from backstay.sandbox import Mount, SandboxError, SandboxUnavailable, podman
-from tests.sandbox.conftest import IMAGE, until
+from tests.sandbox.conftest import IMAGE
+from tests.waiting import until
 
 
 async def test_a_container_is_kept_started_again_and_made_again(podman_cli):

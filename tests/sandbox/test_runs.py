@@ -9,7 +9,7 @@ import pytest
 from backstay import Agent, Runtime
 from backstay.sandbox import Sandbox, ThreadFolders, bubblewrap, execute, file_tools, local, view
 from backstay.testing import ScriptedModel, call
-from tests.sandbox.conftest import until
+from tests.waiting import until
 
 
 def agent(*script, **settings):

@@ -17,7 +17,7 @@ from backstay.journal import location
 from backstay.sandbox import SandboxError, SandboxUnavailable, bubblewrap, local, probe_bubblewrap
 from backstay.sandbox.folder import Folder
 from backstay.sandbox.tools import glob, grep, ls
-from tests.sandbox.conftest import until
+from tests.waiting import until
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 

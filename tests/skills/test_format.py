@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 import skills_ref
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backstay import InvalidInput
@@ -12,9 +12,7 @@ from backstay.skills.format import MAX_SKILL, next_version, parse, render, with_
 from tests.components import shared
 
 PLAIN = "---\nname: tidy\ndescription: Use when: café\nallowed-tools: Read\nlicense: MIT\n---\n\nFirst.\nSecond.\n"
-seeded = settings(
-    derandomize=True, deadline=None, database=None, max_examples=200, suppress_health_check=list(HealthCheck)
-)
+seeded = settings(max_examples=200)
 
 
 @pytest.fixture

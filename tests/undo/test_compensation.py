@@ -12,7 +12,8 @@ import pytest
 from backstay import Runtime, RuntimeUnavailable, ToolContext, ToolError, UndoConflict, Use, tool
 from backstay.testing import call
 from tests.components import ROOT
-from tests.runtime.stage import parrot, scripted, until
+from tests.runtime.stage import parrot, scripted
+from tests.waiting import until
 
 
 def booking(cancel, seats=(1, 2, 3), **settings):

@@ -8,8 +8,8 @@ import pytest
 from backstay import Runtime, UndoConflict
 from backstay.sandbox import Sandbox, local
 from tests.components import ROOT
-from tests.sandbox.conftest import until
 from tests.undo.file_world import agent, edit, sh, tree, without_privileges
+from tests.waiting import until
 
 OTHER = """
 import sys
