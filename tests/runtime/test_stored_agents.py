@@ -3,7 +3,19 @@ import weakref
 
 import pytest
 
-from backstay import Agent, Budget, Caller, Catalog, InvalidInput, NotAllowed, NotFound, SpendLimit, ToolContext, tool
+from backstay import (
+    Agent,
+    Budget,
+    Caller,
+    Catalog,
+    InvalidInput,
+    NotAllowed,
+    NotFound,
+    SpendLimit,
+    ToolContext,
+    ask_user,
+    tool,
+)
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, call
 
@@ -132,3 +144,29 @@ def test_only_the_versions_last_used_stay_in_memory_and_the_others_are_built_aga
     assert [each() is not None for each in made] == [False, False, False, True, True]
     worker = runtime(catalog=catalog())
     assert [worker.wait(f"run{n}", timeout=PATIENCE).output for n in range(5)] == [f"Number {n}." for n in range(5)]
+
+
+@pytest.mark.parametrize("decision", ["approve", "deny"])
+def test_a_runtime_that_drives_its_own_runs_builds_the_agent_of_one_that_it_decides(runtime, catalog, paid, decision):
+    starter = runtime(catalog=catalog())
+    starter.agents.save("clerk", instructions="Done.", tools=["pay"], approval="writes")
+    run = starter.run(starter.agents.load("clerk"), "Pay")
+    starter.close()
+    decider = runtime(catalog=catalog(), drive="own")
+    getattr(decider, decision)(run.approvals[0], by="ops")
+    assert decider.wait(run.id, timeout=PATIENCE).output == "Done."
+    assert paid == ["paid"] * (decision == "approve")
+
+
+def test_a_runtime_that_drives_its_own_runs_builds_the_agent_whose_subagent_it_cancels(runtime):
+    def made():
+        child = Agent("child", model=ScriptedModel([call(ask_user, question="Which?")]), tools=[ask_user])
+        return Catalog(models={"asking": ScriptedModel([call("child", task="Ask"), "Done."])}, tools=[child])
+
+    starter = runtime(catalog=made())
+    starter.agents.save("lead", tools=["child"])
+    run = starter.run(starter.agents.load("lead"), "Go")
+    starter.close()
+    canceller = runtime(catalog=made(), drive="own")
+    canceller.cancel(run.approvals[0].asked_by)
+    assert canceller.wait(run.id, timeout=PATIENCE).output == "Done."

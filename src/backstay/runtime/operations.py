@@ -84,15 +84,15 @@ async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection]
 
 
 async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Callable[[Connection], Run]) -> None:
-    def halt(change: Amendment) -> RunRecord:
+    def halt(change: Amendment) -> tuple[RunRecord, Agent | None]:
         why = e.Halted("cancelled", "cancelled", "It was cancelled.", by)
         changes.halt(change, find_run(change.db, record.id, None), why)
-        return find_run(change.db, root_of(record.id), None)
+        return _root(engine, change.db, record.id)
 
     async def accept() -> None:
-        root = await engine.hub.change(record.thread, halt)
+        root, agent = await engine.hub.change(record.thread, halt)
         if record.parent:
-            engine.dispatcher.assign(root)
+            engine.dispatcher.assign(root, agent)
         elif root.status in runs.UNFINISHED:
             engine.dispatcher.take_on(root.thread, root.id)
 
@@ -131,17 +131,16 @@ async def decide(engine: Engine, desk: Desk, approval: str, decision: Decision) 
     record = await engine.store.read(lambda db: desk.find(db, approval))
 
     def tool_of(db: Connection, agents: list[str], name: str) -> Tool | None:
-        root = find_run(db, root_of(record.run), None)
-        top = engine.dispatcher.agent_of(root.id, root, db)
+        _, top = _root(engine, db, record.run)
         return next((each._tools.get(name) for each in top._family() if each.name == agents[-1]), None) if top else None
 
-    def write(change: Amendment) -> tuple[Approval, RunRecord]:
+    def write(change: Amendment) -> tuple[Approval, RunRecord, Agent | None]:
         decided = desk.decide(change, approval, decision, functools.partial(tool_of, change.db))
-        return decided, find_run(change.db, decided.run, None)
+        return decided, *_root(engine, change.db, decided.run)
 
     async def accept() -> Approval:
-        decided, root = await engine.hub.change(record.thread, write)
-        engine.dispatcher.assign(root)
+        decided, root, agent = await engine.hub.change(record.thread, write)
+        engine.dispatcher.assign(root, agent)
         return decided
 
     return await engine.hub.surely(accept())
@@ -169,3 +168,9 @@ def batch(agent: Agent, prompts: Iterable[str], group: str, who: Caller, context
         seen[prompt] += 1
         found.append(("run_" + inputs.fingerprint(agent.name, parts, stored, who, group, seen[prompt])[:24], prompt))
     return found
+
+
+def _root(engine: Engine, db: Connection, run: str) -> tuple[RunRecord, Agent | None]:
+    """The run at the top of its tree, with its agent. A stored one may have to be built, which takes the store."""
+    root = find_run(db, root_of(run), None)
+    return root, engine.dispatcher.agent_of(root.id, root, db)
