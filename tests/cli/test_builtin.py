@@ -197,3 +197,10 @@ def test_an_approval_shows_what_was_asked_for_before_the_defaults(cli, model):
     model.script = [call("execute", command="true")]
     cli("run", "Go", *model.options, "--approval", "always")
     assert list(cli("approvals", "--json").json[0]["arguments"])[:2] == ["command", "timeout"]
+
+
+def test_a_command_that_is_partly_undone_is_not_said_to_be_beyond_undoing(cli, model, wall):
+    output_of("mkdir node_modules; touch node_modules/x made", cli, model)
+    assert Path("made").exists()
+    shown = cli("undo", "--yes").err
+    assert "Cannot undo all of execute" in shown and "Cannot undo execute" not in shown and not Path("made").exists()

@@ -137,7 +137,10 @@ def _result(text: str, style: str = "") -> None:
 def _show(report: UndoReport, verb: Verb, write: Callable[[str, str], None]) -> None:
     _list(report.reverted, f"{'Redo' if verb == 'redo' else 'Undo'} {{}}", "bold", write)
     _list(report.skipped, "Skip {}", "yellow", write)
-    _list(report.irreversible, f"Cannot {'redo' if verb == 'redo' else 'undo'} {{}}", "yellow", write)
+    cannot, begun = f"Cannot {'redo' if verb == 'redo' else 'undo'}", {each.action for each in report.reverted}
+    partly = [each for each in report.irreversible if each.action in begun and each.target == each.tool]
+    _list(partly, cannot + " all of {}", "yellow", write)
+    _list((each for each in report.irreversible if each not in partly), cannot + " {}", "yellow", write)
     _list(report.conflicts, "Conflict in {}", "red", write)
 
 
