@@ -21,7 +21,7 @@ from .environments import python_for
 CONTENDERS = ["backstay", "backstay-limit", "backstay-all", "langgraph", "pydantic-ai-dbos", "openai-agents", "floor"]
 # Each section's usual number of samples, and how to take the nth.
 SECTIONS = {
-    "steps": (3, lambda contender, n: samples.steps(contender, 200)),
+    "steps": (5, lambda contender, n: samples.steps(contender, 200)),
     "long": (1, lambda contender, n: samples.steps(contender, 1000)),
     "many": (3, lambda contender, n: samples.many(contender)),
     "cold": (5, lambda contender, n: samples.cold(contender)),
