@@ -39,6 +39,22 @@ def test_what_only_many_machines_need_is_not_loaded_on_one(store):
     assert not loaded & {"backstay.runtime.cluster.queue", "backstay.runtime.cluster.homes", "psycopg", "dbos"}
 
 
+@sqlite_only
+def test_skills_and_learning_load_neither_the_gate_nor_the_sandboxes_until_they_are_needed(store, tmp_path):
+    script = """import sys
+from backstay import Agent, Learning, Runtime
+from backstay.skills import Skills
+from backstay.testing import ScriptedModel
+agent = Agent("a", model=ScriptedModel(["Hi"]), tools=[Skills(sys.argv[2])], scorer=lambda run: 1)
+with Runtime(sys.argv[1], agents=[agent], learning=Learning()) as rt:
+    rt.run(agent, "Go")
+print(*sys.modules)"""
+    (skills := tmp_path / "skills").mkdir()
+    loaded = set(subprocess.check_output([sys.executable, "-c", script, store, skills], text=True).split())
+    assert "backstay.runtime.improving.rounds" in loaded
+    assert not loaded & {"backstay.runtime.improving.proposing", "backstay.sandbox"}
+
+
 def test_context_variables_reach_tools_and_providers_even_from_the_queue(runtime):
     def blocking(provided: Use[str]):
         """Tell."""

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from backstay.core.errors import InvalidInput
 from backstay.core.messages import MAX_DOCUMENT, MAX_IMAGE_BYTES, Document, Image, image_type
+from backstay.core.text import format_of
 from backstay.loop.invocation import describe
 
 Attachable: TypeAlias = str | os.PathLike[str] | tuple[str, bytes] | Image | Document
@@ -71,8 +72,6 @@ def _read(path: Path) -> bytes:
 
 
 def _decoded(data: bytes) -> str | None:
-    from backstay.sandbox.text import format_of
-
     form, head = format_of(data), data[:8192]
     if form and (form.bom or form.encoding.startswith("utf-16")):
         return data.removeprefix(form.bom).decode(form.encoding, "replace")

@@ -17,6 +17,7 @@ from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput
 from backstay.core.messages import Content, Message, storable, stored_json
 from backstay.core.names import check_label, nearest
+from backstay.core.text import format_of
 
 MAX_CASES = 10_000
 MAX_BYTES = 32 * 2**20
@@ -96,8 +97,6 @@ def as_cases(given: Cases, home: Path = Path()) -> list[Case]:
 
 def read_cases(path: str | os.PathLike[str]) -> list[Case]:
     """From JSON Lines, JSON, YAML, CSV or TSV, in any of the usual encodings."""
-    from backstay.sandbox.text import format_of
-
     file = Path(path).expanduser()
     parse = _PARSERS.get(file.suffix.lower())
     try:

@@ -29,7 +29,7 @@ def scans(engine: "Engine") -> list[Callable[[], Awaitable[None]]]:
 
     async def learn() -> None:
         if engine.hub.settings.learning or any(agent.scorer for agent in engine.dispatcher.agents.values()):
-            from backstay.runtime.improving.learning import beat
+            from backstay.runtime.improving.rounds import beat
 
             await beat(engine)
 

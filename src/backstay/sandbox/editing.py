@@ -8,9 +8,10 @@ import re
 from array import array
 from collections.abc import Iterator
 
+from backstay.core.text import Format, format_of
 from backstay.sandbox.base import MAX_FILE
 from backstay.sandbox.errors import SandboxError
-from backstay.sandbox.text import Format, clipped, format_of
+from backstay.sandbox.text import clipped, decoding
 
 MAX_REPLACEMENTS = 100_000
 _NEAREST_LINES = 20_000
@@ -21,7 +22,8 @@ def edited(data: bytes, old: str, new: str, everywhere: bool) -> tuple[bytes, in
     """The file with the replacements, and their number. Matching is done with LF; the cuts are made in the original."""
     if (form := format_of(data)) is None:
         raise SandboxError("binary_file", "The file is not text, so it cannot be edited.")
-    text, cut_off = form.decode(data)
+    with decoding():
+        text, cut_off = form.decode(data)
     plain, old, new = form.with_lf(text), form.with_lf(old), form.with_lf(new)
     if not old or old == new:
         raise SandboxError("invalid_edit", "`old` is empty or equal to `new`. To make a file, use write_file.")
@@ -87,7 +89,8 @@ def diff(path: str, before: bytes, after: bytes) -> str:
 def _lines(data: bytes) -> list[str]:
     if (form := format_of(data)) is None:
         return ["[binary]"]
-    return form.with_lf(form.decode(data)[0]).removesuffix("\n").split("\n") if data else []
+    with decoding():
+        return form.with_lf(form.decode(data)[0]).removesuffix("\n").split("\n") if data else []
 
 
 def _starts(text: str, wanted: str, step: int) -> Iterator[int]:

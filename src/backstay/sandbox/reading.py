@@ -5,9 +5,10 @@ import time
 from collections.abc import AsyncIterator
 
 from backstay.core.messages import MAX_IMAGE_BYTES, Image, image_type
+from backstay.core.text import PIECE, format_of
 from backstay.sandbox.base import MAX_FILE, SEARCH_SECONDS, Sandbox
 from backstay.sandbox.errors import SandboxError
-from backstay.sandbox.text import PIECE, clipped, decode_piece, format_of
+from backstay.sandbox.text import clipped, decoding
 from backstay.sandbox.waiting import off_loop
 
 MAX_LINE = 2000
@@ -48,7 +49,8 @@ class Reader:
 
         def digest(data: bytes) -> str:
             self._digest.update(data if self.size <= MAX_FILE else b"")
-            text = self._held + decode_piece(decoder, data if self.size else data.removeprefix(form.bom))
+            with decoding():
+                text = self._held + decoder.decode(data if self.size else data.removeprefix(form.bom))
             self.size += len(data)
             self.ended = len(data) < PIECE
             if self.ended:

@@ -6,11 +6,12 @@ import re
 import time
 from collections.abc import Iterator
 
+from backstay.core.text import format_of
 from backstay.sandbox.base import SEARCH_SECONDS, Query, Sandbox
 from backstay.sandbox.errors import SandboxError, path_error
 from backstay.sandbox.paths import Glob, join, shown
 from backstay.sandbox.reading import Reader
-from backstay.sandbox.text import clipped, format_of
+from backstay.sandbox.text import clipped, decoding
 from backstay.sandbox.waiting import off_loop
 
 MAX_FILES = 500
@@ -57,7 +58,8 @@ async def _in_folder(sandbox: Sandbox, matches: "_Matches", files: Iterator[str]
         for data in contents:
             name = waiting.pop(0)
             if not matches.full and time.monotonic() < deadline and (form := format_of(data)):
-                text, cut_off = form.decode(data)
+                with decoding():
+                    text, cut_off = form.decode(data)
                 matches.add(name, form.with_lf(text + cut_off.decode(form.encoding, "replace")), 1)
         waiting.extend(itertools.islice(files, _BATCH - len(waiting)))
 

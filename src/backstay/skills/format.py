@@ -12,7 +12,7 @@ from typing import Any
 
 from backstay.core.errors import InvalidInput
 from backstay.core.messages import storable
-from backstay.sandbox.text import Format, format_of
+from backstay.core.text import Format, format_of
 
 MAX_SKILL = 256 * 1024
 MAX_FRONTMATTER = 16 * 1024

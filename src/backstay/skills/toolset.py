@@ -18,12 +18,12 @@ from backstay.core.log import log
 from backstay.core.messages import Value
 from backstay.core.names import nearest
 from backstay.core.signature import Use, json_arguments
+from backstay.core.text import format_of
 from backstay.core.tool import Tool
 from backstay.core.toolset import Kit, Notes, Stretch, Toolset
 from backstay.journal import entries as e
 from backstay.journal.records import Records
 from backstay.journal.store import Store
-from backstay.sandbox.text import format_of
 from backstay.skills import allowed, finding
 from backstay.skills.finding import Problem
 from backstay.skills.format import MAX_DESCRIPTION, Skill, parse

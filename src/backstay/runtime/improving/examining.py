@@ -25,7 +25,6 @@ from backstay.runtime.engine import Engine
 from backstay.runtime.views import Run
 from backstay.skills import Skill
 from backstay.skills.toolset import sets_of
-from backstay.undo.files.nodes import unescaped
 
 _BATCH = 1000
 
@@ -114,6 +113,8 @@ async def _score(engine: Engine, scorer: comparison.Scorer, record: RunRecord, r
 
 def _folder(db: Connection, run: RunRecord) -> Path | None:
     """The one that the starting snapshot is of."""
+    from backstay.undo.files.nodes import unescaped  # which loads the sandboxes
+
     memo = next((each.body.memo for each in entries_of(db, run) if isinstance(each.body, e.Started)), None)
     return Path(unescaped(memo["trees"][0]["place"]["root"])) if memo and memo.get("trees") else None
 

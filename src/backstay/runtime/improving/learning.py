@@ -1,20 +1,14 @@
-"""`rt.feedback` and `rt.learning`, and the learning that goes on by itself."""
+"""`rt.feedback` and `rt.learning`."""
 
-import asyncio
-import itertools
-import math
 import numbers
-import time
 from collections.abc import Iterable
-from datetime import timedelta
 from typing import Any
 
 from msgspec.structs import replace
 
 from backstay.core.budget import check_choice
 from backstay.core.caller import Caller
-from backstay.core.errors import ApprovalClosed, DefinitionError, InvalidInput, NotFound, RuntimeUnavailable
-from backstay.core.log import log
+from backstay.core.errors import ApprovalClosed, DefinitionError, InvalidInput, NotFound
 from backstay.core.names import is_trial, nearest, new_id
 from backstay.core.redact import excerpt, redact
 from backstay.journal import runs
@@ -26,13 +20,13 @@ from backstay.learning.outcomes import Note
 from backstay.learning.proposals import WORK, Work
 from backstay.learning.settings import Learning
 from backstay.learning.views import Evidence, Outcome, Proposal, Report, Stage, Version
-from backstay.loop.invocation import describe
 from backstay.runtime import inputs
 from backstay.runtime.access import find_run, full_id, require, require_own
 from backstay.runtime.engine import Engine, Opening
 from backstay.runtime.facets import Blocking, Facet, acting, blocking
 from backstay.runtime.improving import examining
 from backstay.runtime.improving.proposing import Round
+from backstay.runtime.improving.rounds import learner_of
 from backstay.runtime.improving.skills import Who, home_of
 from backstay.runtime.views import Run, root_of
 from backstay.skills.toolset import sets_of
@@ -112,7 +106,7 @@ class AsyncLessons(Facet):
             asked = await self._asked(engine, skill, said, ids, agent)
             await engine.store.write(lambda db: evidence.queue(db, asked))
         turn = Round(engine, learning, self._scope, None if skill is None else full_id(skill, None))
-        async with _learner(engine).turn:
+        async with learner_of(engine).turn:
             await examining.scan(engine, self._scope)
             await turn.propose()
         return await turn.report()
@@ -284,56 +278,3 @@ def _ended(db: Connection, id: str, viewer: Caller | None) -> RunRecord:
 def _outcome(note: Note) -> Outcome:
     source: Any = "feedback" if note.rated else "" if note.score is None else "scorer"
     return Outcome(note.run, note.score, "".join(note.corrections[-1:]), source, note.skills, note.rater)
-
-
-class _Learner:
-    """The background work of one opening. Closing waits for scorers, but not for a round: that goes on next time."""
-
-    def __init__(self) -> None:
-        self.turn = asyncio.Lock()
-        self.settling: asyncio.Task[None] | None = None
-        self.rounds: asyncio.Task[None] | None = None
-        self.rest_until = -math.inf
-
-    async def close(self) -> None:
-        if self.rounds:
-            self.rounds.cancel()
-            await asyncio.wait([self.rounds])
-
-
-def _learner(engine: Engine) -> _Learner:
-    found: _Learner = engine.hub.keep(_Learner, _Learner)
-    return found
-
-
-async def beat(engine: Engine) -> None:
-    def look(db: Connection) -> bool:
-        """Notes that this process cannot examine may pile up, so a look is followed by a rest of 50 times its cost."""
-        began = time.thread_time()  # by the clock, a busy process would keep putting its scoring off
-        is_due = bool(examining.pending(engine, db))
-        learner.rest_until = time.monotonic() + min(2, 50 * (time.thread_time() - began))
-        return is_due
-
-    learner, settings = _learner(engine), engine.hub.settings
-    if settings.learning and settings.learning.every and settings.drive == "all" and not learner.rounds:
-        learner.rounds = asyncio.create_task(_rounds(engine, settings.learning, settings.learning.every))
-    is_resting = time.monotonic() < learner.rest_until and engine._grace is None
-    if not is_resting and (learner.settling is None or learner.settling.done()) and await engine.store.read(look):
-        learner.settling = engine.hub.spawn(examining.settle(engine))
-
-
-async def _rounds(engine: Engine, learning: Learning, every: float) -> None:
-    """A round begins only after a full wait, so a short script spends nothing that it did not ask for."""
-    for number in itertools.count():
-        try:
-            async with _learner(engine).turn:
-                turn = Round(engine, learning, None)
-                if number:
-                    await examining.scan(engine, None)
-                await (turn.propose() if number else turn.resume())
-                await turn.report(keep=timedelta(days=7))
-        except RuntimeUnavailable:
-            return
-        except Exception as error:
-            log.error("A round of learning failed, and will be tried again: %s", redact(describe(error)))
-        await asyncio.sleep(every)

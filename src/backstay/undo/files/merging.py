@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from backstay.core.text import Format, format_of
 from backstay.sandbox.base import MAX_FILE
-from backstay.sandbox.text import Format, format_of
 
 _CLOSE_LOOK = 40_000  # pairs of lines; a larger stretch with no unique line in common counts as changed throughout
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")

@@ -14,11 +14,11 @@ import msgspec
 from backstay.core.change import Change
 from backstay.core.errors import StoreError
 from backstay.core.redact import redact
+from backstay.core.text import format_of
 from backstay.sandbox import editing
 from backstay.sandbox.base import MAX_FILE, Sandbox
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.paths import shown
-from backstay.sandbox.text import format_of
 from backstay.undo.files.contents import Contents, Missing, Vault
 from backstay.undo.files.locks import locked, over
 from backstay.undo.files.merging import Unmergeable, merged
