@@ -16,9 +16,11 @@ from mcp import Client, MCPError, StdioServerParameters
 from backstay import Agent, Runtime
 from backstay.cli import mcp_servers, trust
 from backstay.testing import ScriptedModel
-from tests.cli.conftest import BACKSTAY, call, lines
+from tests.cli.conftest import BACKSTAY, call, cli, lines, model, project  # noqa: F401
 from tests.integrations.mcp_peers import UNRULY, child_with, reference
 from tests.waiting import until
+
+# ruff: noqa: F811
 
 
 def client_of(*words, **settings):

@@ -196,6 +196,32 @@ def test_nothing_of_the_cut_runtime_lands_while_the_world_is_looked_at(is_async)
     assert "backstay-crash-test" not in [thread.name for thread in set(threading.enumerate()) - earlier]
 
 
+def test_a_resource_is_cleaned_up_before_the_world_is_reset_even_if_a_tool_still_has_it():
+    held, left, ended = [], [], threading.Event()
+
+    def lines():
+        try:
+            yield "line"
+        finally:
+            held.pop()
+
+    def provide(run):
+        held.append(lines())  # so the garbage collector cannot be what closes it
+        return held[-1]
+
+    @tool(effect="read", timeout=0.05)
+    def dial(line: Use[str]) -> None:
+        """Dial."""
+        ended.wait()
+
+    agent = Agent("a", model=ScriptedModel([call(dial), "Done."]), tools=[dial])
+    try:
+        crash_test(agent, "Go", reset=lambda: left.append(len(held)), resources={str: provide})
+    finally:
+        ended.set()
+    assert len(left) > 2 and not any(left) and not held
+
+
 def test_a_budget_holds_although_lost_attempts_are_charged_in_full():
     model = ScriptedModel([call("send", to="ann"), "Done."], price=Price(input=1, output=1000), max_output_tokens=1000)
     agent = Agent("sender", model=model, tools=[mailer([])], budget=Budget(usd=1.005))

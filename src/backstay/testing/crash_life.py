@@ -6,19 +6,21 @@ lands. It is thawed only to be disposed of, once the test has looked at the worl
 
 import asyncio
 import concurrent.futures
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from backstay.core.agent import Agent
-from backstay.core.caller import ToolContext
-from backstay.core.signature import Function
+from backstay.core.caller import RunInfo, ToolContext
+from backstay.core.signature import Function, is_async
 from backstay.core.tool import Tool
 from backstay.journal.store import Connection, Store
 from backstay.runtime.asynchronous import AsyncRuntime
@@ -73,7 +75,9 @@ class Life:
         self._chosen, self._on_entry, self._timeout = chosen, on_entry, timeout
         self._runtime = AsyncRuntime(store, agents=[self.agent], **settings)
         opening = self._runtime._opening
-        opening.settings = _Settings(**vars(opening.settings), life=self)
+        resources = {key: self._noting(provider) for key, provider in opening.settings.resources.items()}
+        opening.settings = _Settings(**vars(dataclasses.replace(opening.settings, resources=resources)), life=self)
+        self._generators: list[Generator[Any, Any, Any]] = []
         self._stores: list[Store] = []
         self._writing: list[Execution] = []
         self._lock, self._thawed = threading.Lock(), threading.Event()
@@ -116,6 +120,25 @@ class Life:
         self._thawed.set()
         self._loop.call_soon_threadsafe(self._ended.set)
         self._thread.join(max(self._timeout, _CLOSING))
+        # A closing runtime leaves a resource that a tool still has. The garbage collector would clean it up at some
+        # moment of a later trial, in a world that has been reset.
+        deadline = time.monotonic() + self._timeout
+        for generator in reversed(self._generators):
+            while generator.gi_frame and time.monotonic() < deadline:
+                with contextlib.suppress(Exception):  # it is running on its own thread, or its clean-up failed
+                    generator.close()
+                time.sleep(0.001)
+
+    def _noting(self, provider: Callable[[RunInfo], Any]) -> Callable[[RunInfo], Any]:
+        @functools.wraps(provider, updated=())
+        def provide(run: RunInfo) -> Any:
+            made = provider(run)
+            inner = getattr(made, "gen", made) if type(made).__module__ == "contextlib" else made
+            if inspect.isgenerator(inner):
+                self._generators.append(inner)
+            return made
+
+        return provider if is_async(provider) else provide
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
