@@ -2,7 +2,7 @@
 
     python examples/batch.py --usd 0.05    # stops at the limit
     python examples/batch.py --usd 1       # does only what is left
-    python examples/batch.py --model anthropic:claude-sonnet-4-5 --reviews reviews.txt
+    python examples/batch.py --model anthropic:claude-sonnet-5-5 --reviews reviews.txt
 
 With no `--model` a script plays the model, at a made-up price, so no key is needed.
 """
@@ -33,7 +33,7 @@ def scripted(request) -> Turn:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="such as anthropic:claude-sonnet-4-5")
+    parser.add_argument("--model", help="such as anthropic:claude-sonnet-5-5")
     parser.add_argument("--price", type=float, nargs=2, metavar=("IN", "OUT"), help="of a million tokens, if unlisted")
     parser.add_argument("--usd", type=float, default=1, help="the most that the batch may cost, over all restarts")
     parser.add_argument("--reviews", type=Path, help="UTF-8 text, one review a line; by default 100 made-up ones")

@@ -1,7 +1,7 @@
 """A coding agent that mends a failing test inside a sandbox. Then its changes are taken back.
 
     python examples/coder.py
-    python examples/coder.py --model anthropic:claude-sonnet-4-5 --keep
+    python examples/coder.py --model anthropic:claude-sonnet-5-5 --keep
 
 It needs Linux and bubblewrap: commands can write only the project, and have no network.
 With no `--model` a script plays the model, so no key is needed.
@@ -29,7 +29,7 @@ SCRIPT = [
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="such as anthropic:claude-sonnet-4-5")
+    parser.add_argument("--model", help="such as anthropic:claude-sonnet-5-5")
     parser.add_argument("--folder", type=Path, default=Path("example-coder"), help="where the project and store go")
     parser.add_argument("--keep", action="store_true", help="do not undo the changes")
     given = parser.parse_args()

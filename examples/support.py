@@ -110,7 +110,7 @@ def walk_through(url: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="such as anthropic:claude-sonnet-4-5")
+    parser.add_argument("--model", help="such as anthropic:claude-sonnet-5-5")
     parser.add_argument("--folder", type=Path, default=Path("example-support"), help="where the databases go")
     parser.add_argument("--serve", type=int, metavar="PORT")
     given = parser.parse_args()

@@ -21,7 +21,7 @@ def named(name: str, profiles: Mapping[str, Models]) -> Models:
     if name not in profiles and ":" not in name:
         raise DefinitionError(
             f"{name!r} is no profile of a trusted backstay.toml.{nearest(name, profiles)} "
-            "Name a profile, or a model as provider:name, as in anthropic:claude-sonnet-4-5."
+            "Name a profile, or a model as provider:name, as in anthropic:claude-sonnet-5-5."
         )
     return profiles.get(name, name)
 

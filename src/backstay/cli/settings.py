@@ -128,7 +128,7 @@ def _profile(name: str, given: Data) -> Model:
     if ":" in name:  # or it could stand in for a model that the user named
         raise DefinitionError("a profile's name cannot hold a colon. Put the model in its `name`.")
     if "name" not in values:
-        raise DefinitionError('it needs a name, as in name = "anthropic:claude-sonnet-4-5".')
+        raise DefinitionError('it needs a name, as in name = "anthropic:claude-sonnet-5-5".')
     if "price" in values:
         if {"input", "output"} - values["price"].keys():
             raise DefinitionError("price needs input and output, in dollars per million tokens.")

@@ -79,7 +79,7 @@ class Endpoint(Protocol):
 
     @property
     def name(self) -> str:
-        """As in `anthropic:claude-sonnet-4-5`. It is stored, and is the `origin` of the replies."""
+        """As in `anthropic:claude-sonnet-5-5`. It is stored, and is the `origin` of the replies."""
 
     @property
     def retries(self) -> int:

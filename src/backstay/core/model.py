@@ -52,7 +52,7 @@ class Model:
     """A model, as `provider:name`, with its settings.
 
     Args:
-        name: Such as `anthropic:claude-sonnet-4-5`, or `openai-chat:NAME` for any compatible server.
+        name: Such as `anthropic:claude-sonnet-5-5`, or `openai-chat:NAME` for any compatible server.
         base_url: Where the API is, as the vendor's SDK takes it.
         api_key: By default the provider's variable is read for each request. `""` sends no key.
         context_tokens: The size of the model's window.
@@ -95,7 +95,7 @@ class Model:
         if not isinstance(self.name, str) and isinstance(self.name, PydanticModel):
             raise DefinitionError("Give a Pydantic AI model its settings as Model('provider:name', via=model, ...).")
         if not (isinstance(self.name, str) and self.name.strip().isprintable() and 0 < len(self.name.strip()) <= 256):
-            raise DefinitionError("A model's name is 1 to 256 characters of text, as in 'anthropic:claude-sonnet-4-5'.")
+            raise DefinitionError("A model's name is 1 to 256 characters of text, as in 'anthropic:claude-sonnet-5-5'.")
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, "one of " + ", ".join(map(repr, choices)))
         for name in ("context_tokens", "max_output_tokens", "max_concurrent_requests"):

@@ -63,7 +63,7 @@ class Catalog:
         from backstay.skills import Skills
 
         if not isinstance(models, Mapping):
-            raise DefinitionError("Catalog(models=) is a dict of profiles, as in {'fast': 'openai:gpt-5-mini'}.")
+            raise DefinitionError("Catalog(models=) is a dict of profiles, as in {'fast': 'openai:gpt-5.6-luna'}.")
         if not isinstance(skills, Skills | None):
             raise DefinitionError(f"Catalog(skills=) must be a Skills, as in Skills('skills'), not {skills!r:.40}.")
         self.models = MappingProxyType({check_label("A profile's name", name): each for name, each in models.items()})
