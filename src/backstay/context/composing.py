@@ -15,8 +15,8 @@ from backstay.core.errors import ToolError
 from backstay.core.log import log
 from backstay.core.messages import MAX_DOCUMENT, Content, Document, Image, Text
 from backstay.core.redact import redact
+from backstay.core.results import content_of
 from backstay.core.signature import Function
-from backstay.core.tool import content_of
 from backstay.loop.invocation import Invocation, describe
 from backstay.loop.resources import Resources
 from backstay.loop.seams import Gate, Instructions

@@ -1,17 +1,16 @@
 """A tool: a function that a model may call, and what the runtime must know to call it safely."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, overload
 
-import pydantic_core
 from typing_extensions import ParamSpec, TypeVar
 
 from backstay.core.budget import check_amount, check_choice
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import DefinitionError
-from backstay.core.messages import Content, Document, Image, Text, storable
+from backstay.core.messages import storable
 from backstay.core.names import check_name, nearest
 from backstay.core.signature import (
     Arguments,
@@ -32,7 +31,6 @@ R = TypeVar("R", default=Any)
 F = TypeVar("F", bound=Callable[..., Any])
 Effect: TypeAlias = Literal["read", "idempotent", "write"]
 OnInterrupt: TypeAlias = Literal["report", "ask"]
-MAX_RESULT_CHARACTERS = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -193,32 +191,3 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     for kept in ("_reconcile", "_preview", "_undo", "_agent", "_asks_person"):
         setattr(new, kept, getattr(old, kept))
     return new
-
-
-def content_of(value: object) -> tuple[Content, ...]:
-    """What the model is shown for a tool's return value. It never raises: the call has already had its effect."""
-    if isinstance(value, Image | Document):
-        return (value,)
-    if isinstance(value, list | tuple) and any(isinstance(item, Image | Document) for item in value):
-        return tuple(part for item in value for part in content_of(item))
-    text = value if isinstance(value, str) else "" if value is None else _as_json(value)
-    if len(text) > MAX_RESULT_CHARACTERS:
-        text = f"{text[:MAX_RESULT_CHARACTERS]}\n[{len(text) - MAX_RESULT_CHARACTERS:,} more characters left out]"
-    return (Text(storable(str.__str__(text))),)
-
-
-def _as_data(value: Any) -> object:
-    """For rows, query sets, views and the like."""
-    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
-        return dict(value)
-    return list(value) if isinstance(value, Iterable) else str(value)
-
-
-def _as_json(value: object) -> str:
-    try:
-        return pydantic_core.to_json(value, fallback=_as_data).decode()
-    except Exception:
-        try:
-            return repr(value)
-        except Exception:
-            return f"<a {type(value).__name__} that cannot be shown>"

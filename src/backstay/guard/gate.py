@@ -14,8 +14,9 @@ from backstay.core.log import log
 from backstay.core.messages import storable, text_of
 from backstay.core.names import new_id
 from backstay.core.redact import redact
+from backstay.core.results import content_of
 from backstay.core.signature import is_async
-from backstay.core.tool import Tool, content_of
+from backstay.core.tool import Tool
 from backstay.guard import grants
 from backstay.guard.policy import CallRequest, Policy, Verdict
 from backstay.guard.rules import Rules

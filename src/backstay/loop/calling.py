@@ -13,8 +13,9 @@ from backstay.core.log import log
 from backstay.core.messages import storable, text_of
 from backstay.core.names import CHILD, nearest
 from backstay.core.redact import redact
+from backstay.core.results import content_of
 from backstay.core.signature import Function, json_arguments
-from backstay.core.tool import Tool, content_of
+from backstay.core.tool import Tool
 from backstay.journal import entries as e
 from backstay.loop.decide import ended, unfinished_call
 from backstay.loop.feed import Preview

@@ -20,7 +20,8 @@ from backstay.core.hooks import Replace, Retry, Stop
 from backstay.core.log import log
 from backstay.core.messages import Content, Outcome, storable, text_of
 from backstay.core.redact import redact
-from backstay.core.tool import Happened, Tool, content_of
+from backstay.core.results import content_of
+from backstay.core.tool import Happened, Tool
 from backstay.journal import entries as e
 from backstay.loop.decide import ended, unfinished_call
 from backstay.loop.feed import Preview

@@ -19,8 +19,9 @@ from backstay.core.change import Change
 from backstay.core.errors import DefinitionError, InvalidInput, ToolError
 from backstay.core.messages import text_of
 from backstay.core.names import check_name
+from backstay.core.results import content_of
 from backstay.core.signature import Function, _resource_key, is_async, name_of
-from backstay.core.tool import Happened, Tool, content_of
+from backstay.core.tool import Happened, Tool
 from backstay.sql import receipts, tools
 from backstay.sql.session import checked_engine, problem, session
 from backstay.sql.table import Operation, Table, operations

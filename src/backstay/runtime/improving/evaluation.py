@@ -21,8 +21,8 @@ from backstay.core.errors import DefinitionError, InvalidInput, NotFound
 from backstay.core.messages import storable, text_of
 from backstay.core.names import TRIAL, check_label, nearest, new_id
 from backstay.core.redact import redact
+from backstay.core.results import content_of
 from backstay.core.signature import name_of
-from backstay.core.tool import content_of
 from backstay.journal import ledger, runs
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
