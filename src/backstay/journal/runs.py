@@ -8,9 +8,11 @@ import msgspec
 
 from backstay.core.caller import Caller
 from backstay.core.messages import Value
-from backstay.core.names import ancestors
+from backstay.core.names import CHILD, ancestors
 from backstay.journal.entries import Ending, Interruption
+from backstay.journal.records import Records
 from backstay.journal.store import LISTED, Connection, matching, subtree
+from backstay.journal.terms import Enclosure
 
 Stage: TypeAlias = Literal["queued", "running", "waiting"] | Ending
 UNFINISHED = ("queued", "running", "waiting")
@@ -19,7 +21,10 @@ INDEXED = 400
 
 
 class RunRecord(Value, frozen=True):
-    """`first` and `last` are the positions of the run's first entry, and of the last one that changed this record."""
+    """`first` and `last` are the positions of the run's first entry, and of the last one that changed this record.
+
+    `restored` marks a run that had ended when a backup was made, and for which `holds` may have something.
+    """
 
     id: str
     thread: str
@@ -34,6 +39,13 @@ class RunRecord(Value, frozen=True):
     group: str | None = None
     interrupted: tuple[Interruption, ...] = ()
     definition: str | None = None
+    enclosure: Enclosure | None = None
+    restored: bool = False
+
+    @property
+    def account(self) -> str:
+        """Its name in the ledger."""
+        return self.enclosure.account if self.enclosure else self.id
 
     @property
     def parent(self) -> str | None:
@@ -41,6 +53,8 @@ class RunRecord(Value, frozen=True):
 
 
 decode = msgspec.json.Decoder(RunRecord).decode
+# The id and the account of each run that was made inside another, filed under the outermost run.
+_INNER = Records("inner_run", tuple[str, str])
 
 
 def put(db: Connection, run: RunRecord) -> None:
@@ -104,6 +118,23 @@ def unfinished_below(db: Connection, run: str) -> list[RunRecord]:
     tree, ids = subtree("id", run)
     rows = db.execute(f"SELECT record FROM runs WHERE {tree} AND id != ? ORDER BY length(id) DESC", (*ids, run))
     return [record for (row,) in rows if (record := decode(row)).status in UNFINISHED]
+
+
+def unfinished_of(db: Connection, caller: Caller) -> list[RunRecord]:
+    """Return a caller's runs that have not ended, newest first and without their subagents."""
+    return [run for stage in UNFINISHED for run in newest(db, limit=2**31, status=stage, caller=caller)]
+
+
+def note_inner(db: Connection, run: RunRecord) -> None:
+    """Index a run that was made inside another."""
+    _INNER.put(db, "", run.id, (run.id, run.account), parent=ancestors(run.account)[-1], thread=run.thread)
+
+
+def inside(db: Connection, run: RunRecord) -> list[RunRecord]:
+    """Return the runs that were made inside this one or its subagents, at any depth, newest first."""
+    outermost = [run.account, *ancestors(run.account)][-1]
+    ids = [id for id, account in _INNER.newest(db, "", parent=outermost) if account.startswith(run.account + CHILD)]
+    return [record for id in ids if (record := find(db, id))]
 
 
 def verify(db: Connection) -> None:
