@@ -15,7 +15,7 @@ from backstay.core.model import Models
 from backstay.core.names import check_name
 from backstay.core.output import SUBMIT, Output
 from backstay.core.signature import Shape, name_of, read_of_run
-from backstay.core.tool import Tool
+from backstay.core.tool import Tool, check_aliases
 from backstay.core.toolset import Toolset
 
 T = TypeVar("T", default=Any, covariant=True)
@@ -153,11 +153,14 @@ class Agent(Generic[T]):
             if each.name in self._tools or (each.name == SUBMIT and self._output):
                 raise DefinitionError(f"{label} has two tools named {each.name!r}. Rename one with @tool(name=...).")
             self._tools[each.name] = each
+        check_aliases(self.tools, label)
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r}, tools={list(self._tools)})"
 
-    def as_tool(self, *, name: str | None = None, description: str | None = None, input: Any = str) -> Tool:
+    def as_tool(
+        self, *, name: str | None = None, description: str | None = None, input: Any = str, aliases: Sequence[str] = ()
+    ) -> Tool:
         """This agent as another's tool: each call is a durable child run, whose prompt is a `task` of type `input`."""
 
         def delegate(task: Any) -> None:
@@ -172,9 +175,14 @@ class Agent(Generic[T]):
             name=name or self.name,
             description=description or self.description or default,
             effect="read" if reads else "idempotent",
+            aliases=aliases,
         )
         made._agent = self
         return made
+
+    def _tool_named(self, name: str) -> Tool | None:
+        """Return the fixed tool that has this name, or that had it before a rename."""
+        return self._tools.get(name) or next((each for each in self.tools if name in each.aliases), None)
 
     def _models(self, main: Models) -> list[Models]:
         """All that a run asks, if that is its main model."""

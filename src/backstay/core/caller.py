@@ -77,6 +77,7 @@ class ToolContext(Generic[C]):
     """What a tool may know about its call. Declare a parameter of this type to get it.
 
     `idempotency_key` is the same for every attempt at the call. Pass it to services that accept one.
+    `approved_digest` is the digest of the `BoundPreview` that a person approved for this call, or None.
     """
 
     run_id: str
@@ -85,6 +86,7 @@ class ToolContext(Generic[C]):
     context: C
     call_id: str
     idempotency_key: str
+    approved_digest: str | None = field(default=None, kw_only=True)
     _report: Callable[[str, bool], None] = field(default=lambda text, partial: None, repr=False, compare=False)
     # What the built-in tools keep about the thread. A change is committed with the call's result.
     _notes: MutableMapping[str, str] = field(default_factory=dict, repr=False, compare=False)

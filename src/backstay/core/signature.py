@@ -14,6 +14,15 @@ import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
 from backstay.core.caller import RunInfo, ToolContext
+from backstay.core.defaults import (
+    Defaults,
+    decode_defaults,
+    encode_defaults,
+    fill_in,
+    omitted_fields,
+    plain_value,
+    value_at,
+)
 from backstay.core.errors import DefinitionError
 from backstay.core.names import nearest
 
@@ -214,17 +223,70 @@ class Arguments:
         except pydantic.PydanticUserError as error:
             raise _no_schema(label, error) from None
         self.schema = {key: value for key, value in self._shape.schema.items() if key != "title"}
+        self._has_defaults = bool(self._names) and (
+            _has_optional_field(self.schema) or len(self._names) > len(self.schema.get("required", ()))
+        )
         self._rest = Shape(dict[str, function.rest.annotation], label) if function.rest else None  # type: ignore[name-defined]
         self._hosts = {*getattr(function.call, "keywords", ()), *function.needs, function.context}
 
-    def parse(self, text: str) -> dict[str, Any]:
-        parsed = self._shape.parse(text.strip() or "{}")
+    def parse(self, text: str, pinned: str = "") -> dict[str, Any]:
+        """Validate a call's arguments, and return them by name. Omitted ones take their `pinned` defaults."""
+        parsed = self._validate(text, decode_defaults(pinned)) if pinned else self._shape.parse(text.strip() or "{}")
         named = {name: getattr(parsed, field) for field, name in self._names.items()}
         if not self._rest:
             return named
         if taken := self._hosts & parsed.model_extra.keys():
             raise ValueError(f"{min(map(str, taken))}: Extra inputs are not permitted")
         return {**self._rest.parse(pydantic_core.to_json(parsed.model_extra)), **named}
+
+    def pin(self, text: str, pinned: str = "") -> str:
+        """Validate a call's arguments, and return the defaults that they take, keeping those already `pinned`."""
+        if not self._has_defaults:
+            self.parse(text)
+            return ""
+        parsed = self._validate(text, decode_defaults(pinned))
+        if self._rest:
+            self.parse(text, pinned)
+        return encode_defaults(_defaults_of(parsed, text))
+
+    def _validate(self, text: str, pinned: Defaults) -> Any:
+        """Return the validated model. A pinned value that no longer fits its type gives way to today's default."""
+        try:
+            parsed = self._shape.parse(text.strip() or "{}")
+        except ValueError:
+            if not pinned:
+                raise
+            # An argument may have lost its default since.
+            return self._shape.parse(pydantic_core.to_json(fill_in(json_arguments(text), pinned)))
+        current = _defaults_of(parsed, text) if pinned else {}
+        changed = {path: pinned[path] for path, value in current.items() if pinned.get(path, value) != value}
+        if not changed:
+            return parsed
+        try:
+            restored = self._shape.parse(pydantic_core.to_json(fill_in(json_arguments(text), changed)))
+        except ValueError:
+            return parsed
+        # The values are copied over, so that the fields still count as unset, as `exclude_unset` needs.
+        for omitted in omitted_fields(parsed, json_arguments(text)):
+            if omitted.path in changed:
+                object.__setattr__(omitted.owner, omitted.name, value_at(restored, omitted.path))
+        return parsed
+
+
+def _defaults_of(parsed: object, text: str) -> Defaults:
+    omitted = omitted_fields(parsed, json_arguments(text))
+    return {each.path: plain_value(getattr(each.owner, each.name)) for each in omitted}
+
+
+def _has_optional_field(schema: object) -> bool:
+    if isinstance(schema, list):
+        return any(_has_optional_field(each) for each in schema)
+    if not isinstance(schema, dict):
+        return False
+    fields, required = schema.get("properties"), schema.get("required")
+    if isinstance(fields, dict) and len(fields) > (len(required) if isinstance(required, list) else 0):
+        return True
+    return _has_optional_field(list(schema.values()))
 
 
 def json_arguments(text: str) -> dict[str, Any]:

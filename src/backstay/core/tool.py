@@ -1,7 +1,7 @@
 """A tool: a function that a model may call, and what the runtime must know to call it safely."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, overload
 
@@ -11,7 +11,7 @@ from backstay.core.budget import check_amount, check_choice
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import DefinitionError
 from backstay.core.messages import storable
-from backstay.core.names import check_name, nearest
+from backstay.core.names import check_label, check_name, nearest
 from backstay.core.signature import (
     Arguments,
     Function,
@@ -40,6 +40,21 @@ class Happened:
     result: object
 
 
+@dataclass(frozen=True)
+class BoundPreview:
+    """A preview function's answer that binds the approval to what it showed.
+
+    The approver reads `text`. `digest` stands for all that the call would touch, as a hash of the matching rows does.
+    If the digest is different when the approved call is about to start, the approver is asked again.
+    """
+
+    text: str
+    digest: str
+
+    def __post_init__(self) -> None:
+        check_label("A preview's digest", self.digest)
+
+
 class Tool(Generic[P, R]):
     """Made by `@tool`. Calling it calls the plain function, as a unit test would."""
 
@@ -55,6 +70,8 @@ class Tool(Generic[P, R]):
         timeout: float | None = None,
         on_interrupt: OnInterrupt = "report",
         cost: float | Callable[..., Any] = 0,
+        aliases: Sequence[str] = (),
+        caller_may_approve: bool = False,
     ) -> None:
         if isinstance(inner := underlying(function), Tool):
             raise DefinitionError(
@@ -74,6 +91,15 @@ class Tool(Generic[P, R]):
         check_amount(f"{label}: timeout", timeout, positive=True)
         if not callable(cost):
             check_amount(f"{label}: cost", "nothing" if cost is None else cost)
+        if not isinstance(aliases, list | tuple):
+            raise DefinitionError(f"{label}: aliases must be a list of its earlier names, not {aliases!r:.80}.")
+        for alias in aliases:
+            check_name("a tool", alias)
+        if not isinstance(caller_may_approve, bool):
+            raise DefinitionError(f"{label}: caller_may_approve must be True or False. For a condition, use a Rule.")
+        self.aliases = tuple(alias for alias in dict.fromkeys(aliases) if alias != self.name)
+        self._names = (self.name, *self.aliases)
+        self._caller_may_approve = caller_may_approve
         self._settings: dict[str, Any] = {"name": self.name, "description": self.description, "effect": effect}
         self._settings |= {
             "approval": approval,
@@ -81,6 +107,8 @@ class Tool(Generic[P, R]):
             "timeout": timeout,
             "cost": cost,
             "on_interrupt": on_interrupt,
+            "aliases": aliases,
+            "caller_may_approve": caller_may_approve,
         }
         self.effect: Effect = effect
         self.timeout = timeout
@@ -122,7 +150,10 @@ class Tool(Generic[P, R]):
         return function
 
     def preview(self, function: F) -> F:
-        """Register the function that describes a call to the person who must approve it."""
+        """Register the function that describes a call to the person who must approve it.
+
+        It returns text, or a `BoundPreview` if the approval must hold only while what it showed stays the same.
+        """
         self._preview = self._companion("preview", function)
         return function
 
@@ -156,6 +187,17 @@ class Tool(Generic[P, R]):
         return "same" if named else "different"
 
 
+def check_aliases(tools: Collection[Tool], label: str) -> None:
+    """Raise DefinitionError if an alias is also another tool's name or alias, since a call must mean one tool."""
+    owners = {each.name: each for each in tools}
+    for each in tools:
+        for alias in each.aliases:
+            if (other := owners.setdefault(alias, each)) is not each:
+                raise DefinitionError(
+                    f"{label}: {alias!r} is an alias of {each.name!r}, but also names {other.name!r}. Remove the alias."
+                )
+
+
 @overload
 def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
 @overload
@@ -169,6 +211,8 @@ def tool(
     timeout: float | None = None,
     on_interrupt: OnInterrupt = "report",
     cost: float | Callable[..., Any] = 0,
+    aliases: Sequence[str] = (),
+    caller_may_approve: bool = False,
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     """Make a function a tool. Its signature gives the schema and its docstring the description.
@@ -182,6 +226,8 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
         timeout: Seconds, after which a read has failed and anything else is interrupted.
         on_interrupt: "ask" waits for a person to say whether an interrupted call happened.
         cost: Dollars a call, or a function of the arguments, charged to budgets before the call starts.
+        aliases: Its earlier names. Stored calls, grants and rules that use one of them apply to this tool.
+        caller_may_approve: Whether a run's own caller may approve its calls, without the role "approver".
     """
     if function is None:
         return functools.partial(tool, **settings)

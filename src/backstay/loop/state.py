@@ -31,6 +31,11 @@ class CallState(msgspec.Struct, frozen=True):
     asked: e.Asked | None = None
     decided: tuple[e.Asked, e.Decided] | None = None
     approved: frozenset[e.Kind] = frozenset()
+    # The request that a person last approved, with their decision.
+    consent: tuple[e.Asked, e.Decided] | None = None
+    # The digest of the preview that they approved, and the defaults that the call is read with.
+    digest: str | None = None
+    pinned: str = ""
     suspended: e.CallSuspended | None = None
     woken: bool = False
     memo: Any = None
