@@ -98,7 +98,6 @@ class Tool(Generic[P, R]):
         if not isinstance(caller_may_approve, bool):
             raise DefinitionError(f"{label}: caller_may_approve must be True or False. For a condition, use a Rule.")
         self.aliases = tuple(alias for alias in dict.fromkeys(aliases) if alias != self.name)
-        self._names = (self.name, *self.aliases)
         self._caller_may_approve = caller_may_approve
         self._settings: dict[str, Any] = {"name": self.name, "description": self.description, "effect": effect}
         self._settings |= {
@@ -140,6 +139,10 @@ class Tool(Generic[P, R]):
     def schema(self) -> dict[str, Any]:
         """The JSON schema of the arguments, as the model sees it."""
         return self._spec.schema
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
 
     def reconcile(self, function: F) -> F:
         """Register the function that says whether a call that a crash cut off took effect.
