@@ -12,6 +12,7 @@ from backstay.core.endpoint import Stop, Tokens
 from backstay.core.messages import AssistantMessage, Content, Message, Outcome, Value
 from backstay.core.signature import json_arguments
 from backstay.core.tool import Effect
+from backstay.journal.terms import NO_TERMS, Enclosure, Terms
 
 Ending: TypeAlias = Literal["completed", "stopped", "failed", "cancelled"]
 # call: may it run? repeat: may it run, though the same call was interrupted? interrupted: did it happen?
@@ -70,6 +71,7 @@ class Submitted(Body, frozen=True, tag="submitted"):
     """A run joins the queue. Its prompt follows as `Sent`. A subagent inherits what is `uncertain` to its parent.
 
     `definition` is the version of a stored agent. `trace` is the tracing context that the run was started in.
+    `terms` are those that it was accepted under. `enclosure` is set if it was made inside another run.
     """
 
     agent: str
@@ -85,6 +87,18 @@ class Submitted(Body, frozen=True, tag="submitted"):
     skill: str | None = None
     definition: str | None = None
     trace: str | None = None
+    terms: Terms = NO_TERMS
+    enclosure: Enclosure | None = None
+
+
+class Bound(Body, frozen=True, tag="bound"):
+    """These terms take the place of those that the run had."""
+
+    terms: Terms
+
+
+class Enclosed(Body, frozen=True, tag="enclosed"):
+    """A first run was made inside this one, so others spend under its budget from here on."""
 
 
 class Sent(Body, frozen=True, tag="sent"):
