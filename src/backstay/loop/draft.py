@@ -162,6 +162,8 @@ def _differs(old: RunState, new: RunState) -> bool:
 def payer_of(run: RunState) -> Payer:
     asked = run.submitted
     who = (asked.caller.tenant or "", asked.caller.id)
+    if enclosure := asked.enclosure:
+        return Payer(enclosure.account, *who, asked.agent, root_agent_of(asked), enclosure.group or "")
     return Payer(run.id, *who, asked.agent, root_agent_of(asked), asked.group or "")
 
 
