@@ -24,7 +24,7 @@ TEXTS = {
     "Proszę sprawdzić łączną kwotę faktury do piątku.\n": ["cp1250"],
     "GIF89a is a format\n\x1b[31mred\x1b[0m\f\n": ["ascii"],
     "id\x01name\x01city\x01qty\n12\x01Ann\x01Oslo\x017\n": ["ascii"],
-    "Привет": ["utf-16-le", "utf-16-be"],
+    "Привет, мир\n": ["utf-16-le", "utf-16-be"],
     "": ["ascii", "utf-16"],
 }
 
@@ -35,7 +35,8 @@ def test_text_reads_the_same_in_any_common_encoding(text, encoding):
 
 
 def test_a_stray_zero_does_not_make_a_log_binary():
-    assert attachment("a.log", "Démarré\0\nArrêté\n".encode()).text == "Démarré\nArrêté\n"
+    lines = "Démarré\nArrêté\n" * 10
+    assert attachment("a.log", f"{lines}\0{lines}".encode()).text == lines * 2
 
 
 def test_an_encoding_shows_even_after_much_ascii_and_can_be_given():

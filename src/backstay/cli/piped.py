@@ -7,8 +7,8 @@ import stat
 import sys
 
 from backstay.cli.printing import note
-from backstay.context.attachments import text_in
 from backstay.core.errors import InvalidInput
+from backstay.core.text import text_of
 from backstay.runtime.inputs import MAX_TEXT
 
 
@@ -18,7 +18,7 @@ def prompt_from(words: list[str] | None) -> str:
 
 
 def decoded(data: bytes, what: str) -> str:
-    if (text := text_in(data)) is None:
+    if (text := text_of(data)) is None:
         raise InvalidInput(f"{what} is not text. Save it as UTF-8.")
     return text
 

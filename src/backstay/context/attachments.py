@@ -3,14 +3,13 @@
 import codecs
 import io
 import os
-import re
 import time
 from pathlib import Path
 from typing import TypeAlias
 
 from backstay.core.errors import InvalidInput
 from backstay.core.messages import MAX_DOCUMENT, MAX_IMAGE_BYTES, Document, Image, image_type
-from backstay.core.text import format_of
+from backstay.core.text import normalized, text_of
 from backstay.loop.invocation import describe
 
 Attachable: TypeAlias = str | os.PathLike[str] | tuple[str, bytes] | Image | Document
@@ -18,10 +17,6 @@ MAX_BYTES = MAX_IMAGE_BYTES
 MAX_PAGES = 1000
 MAX_PAGE_BYTES = 8 * 2**20  # of drawing commands, which are parsed before the clock can be looked at
 PDF_SECONDS = 60
-# The fewer there are to choose from, the less often a short file is taken for the wrong one.
-_LEGACY = [*(f"cp{page}" for page in range(1250, 1258)), "cp866", "cp874", "koi8-r", "koi8-u", "iso8859-2", "iso8859-5"]
-_LEGACY += ["cp932", "euc-jp", "gb18030", "big5", "cp949"]
-_CONTROL = re.compile(rb"[\0-\x06\x0e-\x19\x1c-\x1f]")  # but for those of terminals and old editors
 
 
 def attachment(
@@ -39,7 +34,7 @@ def attachment(
     if (image_type(data) and not data.isascii()) or (data.startswith(b"GIF8") and b"\0" in data):
         return Image(data, name=name)
     try:
-        text = text_in(data, encoding)
+        text = normalized(data.decode(encoding)) if encoding else text_of(data)
     except (LookupError, UnicodeError) as error:
         raise InvalidInput(f"{name!r} cannot be read as {encoding!r}: {error}. Give another encoding=.") from None
     if text is None:
@@ -47,12 +42,6 @@ def attachment(
             f"{name!r} is not text, a PDF, or a PNG, JPEG, GIF or WebP image. Convert it to one of them."
         )
     return Document(name, text)
-
-
-def text_in(data: bytes, encoding: str | None = None) -> str | None:
-    """Text as people save it, in any of the usual encodings and with any line ends. None if it is not text."""
-    text = data.decode(encoding) if encoding else _decoded(data)
-    return text and re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff").removesuffix("\x1a"))
 
 
 def is_pdf(data: bytes) -> bool:
@@ -69,45 +58,6 @@ def _read(path: Path) -> bytes:
     except (OSError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or str(error)
     raise InvalidInput(f"{str(path)!r:.200} cannot be attached: {cause}. Give a file's path, or (name, bytes).")
-
-
-def _decoded(data: bytes) -> str | None:
-    form, head = format_of(data), data[:8192]
-    if form and (form.bom or form.encoding.startswith("utf-16")):
-        return data.removeprefix(form.bom).decode(form.encoding, "replace")
-    # UTF-8 may part its fields with a control character. Russian in UTF-16 is valid UTF-8 too, but half controls.
-    share = 0.4 if form and form.encoding == "utf-8" else 0.02
-    if len(_CONTROL.findall(head)) > max(share * len(head), 1):
-        return _wide(data)
-    if form is None:  # a stray zero, as in a log
-        form = format_of(data := data.replace(b"\0", b""))
-    if form is None:
-        return None
-    if b"\x1b$B" in head and data.isascii():
-        return data.decode("iso2022-jp", "replace")
-    return data.decode(_legacy(data) if form.encoding == "cp1252" else form.encoding, "replace")
-
-
-def _wide(data: bytes) -> str | None:
-    """UTF-16 with no BOM, in a script that leaves few zero bytes. A text's high bytes vary less than its low ones."""
-    head = data[:8192]
-    try:
-        text = data.decode("utf-16-le" if len(set(head[1::2])) <= len(set(head[::2])) else "utf-16-be")
-    except UnicodeError:
-        return None
-    return text if re.sub(r"[\s\xad\u200b-\u200f]", "", text[:4096]).isprintable() else None
-
-
-def _legacy(data: bytes) -> str:
-    """An encoding that is not Unicode, judged by the stretches that are not ASCII."""
-    import chardet
-
-    sample = b"\n".join(line for line in data.splitlines() if not line.isascii())[:50_000]
-    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_LEGACY)
-    scores = {codecs.lookup(each["encoding"]).name: each["confidence"] for each in guesses if each["encoding"]}
-    if "cp1252" in scores and not re.search(rb"[\x80-\xff]{3}", sample):
-        scores["cp1252"] += 0.05  # a few accents say little, and this is the commonest
-    return max(scores, key=scores.__getitem__, default="cp1252")
 
 
 def _pdf(name: str, data: bytes) -> Document:

@@ -1,34 +1,47 @@
-"""Files as people save them: encodings and line ends, read so that writing them back changes no byte. No I/O."""
+"""The one place where the bytes of a file become text. chardet names the encoding. No I/O."""
 
 import codecs
 import re
 from dataclasses import dataclass
 
-PIECE = 4 * 2**20  # files are read in pieces, and the first one settles the format
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_ESCAPED = re.compile("[\udc80-\udcff]")
+PIECE = 4 * 2**20  # large files are read in pieces of this size
+
+# The fewer there are to choose from, the less often a short file is taken for the wrong one.
+ENCODINGS = (
+    *("ascii", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258", "cp866", "cp874"),
+    *("koi8-r", "koi8-u", "iso8859-2", "iso8859-5", "iso8859-7", "iso8859-15"),
+    *("cp932", "euc-jp", "iso2022_jp_2", "gb18030", "big5", "cp949"),
+)
+# One accent or currency sign scores next to nothing in every code page, and this one is by far the commonest.
+_PRIOR: dict[str | None, float] = {"cp1252": 0.025}
+_START = 8192  # zeros further into a file than this, as in a log after a crash, say nothing of its kind
+_SAMPLE_BYTES = 16_384  # chardet scores no more than this
+_NOT_PLAIN = re.compile(
+    rb"[\0\x1b\x80-\xff](?:(?<!\x1b)|\$[^\n]{0,200}+)(?:[\x01-\x7f]{0,40}+[\0\x80-\xff]){0,16384}+[\x01-\x7f]{0,16}"
+)
+_DECLARATION = re.compile(rb"(?i)<\?xml[ -=?-~]*>|<meta[ -=?-~]*charset[ -=?-~]*>|#[ -~]*coding[:=][ -~]*")
 
 
 @dataclass(frozen=True)
 class Format:
-    """Any 8-bit file that is not UTF-8 is taken for Windows-1252, which holds Latin-1 and keeps every byte."""
+    """How a text file is saved. A byte that its encoding does not define is decoded to a lone surrogate, and back."""
 
     encoding: str = "utf-8"
     bom: bytes = b""
     newline: str = "\n"
 
     @property
-    def _errors(self) -> str:
-        return "surrogatepass" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    def is_wide(self) -> bool:
+        """Whether ASCII characters take more than one byte."""
+        return self.encoding.startswith(("utf-16", "utf-32"))
+
+    @property
+    def errors(self) -> str:
+        return "surrogatepass" if self.is_wide else "surrogateescape"
 
     def decoder(self) -> codecs.IncrementalDecoder:
-        return codecs.getincrementaldecoder(self.encoding)(self._errors)
+        return codecs.getincrementaldecoder(self.encoding)(self.errors)
 
     def decode(self, data: bytes) -> tuple[str, bytes]:
         """The text, and the bytes of a character that the end of the file cuts off. May raise `UnicodeError`."""
@@ -36,7 +49,11 @@ class Format:
         return decoder.decode(data.removeprefix(self.bom)), decoder.getstate()[0]
 
     def encode(self, text: str) -> bytes:
-        return self.bom + text.encode(self.encoding, self._errors)
+        return self.bom + text.encode(self.encoding, self.errors)
+
+    def readable(self, data: bytes) -> str:
+        """Return the text for reading only, with LF line ends and U+FFFD for whatever cannot be decoded."""
+        return self.with_lf(data.removeprefix(self.bom).decode(self.encoding, "replace"))
 
     def with_lf(self, text: str) -> str:
         """A lone CR ends a line only in a file that has no other line end."""
@@ -49,31 +66,66 @@ class Format:
 
 
 def format_of(data: bytes) -> Format | None:
-    """None for a binary file."""
-    head = data[:PIECE]
-    bom = next((bom for bom in _BOMS if head.startswith(bom)), b"")
-    encoding = _BOMS.get(bom) or _guess(head)
-    try:
-        text = Format(encoding, bom).decode(head)[0] if encoding else "\0"
-    except UnicodeDecodeError:
+    """Return how the file is saved, or None if it is not text."""
+    encoding = _encoding_of(sample_of(data))
+    if encoding is None:
         return None
-    if encoding is None or "\0" in text[:8192]:
+    if encoding == "ascii":  # what an edit adds to it is UTF-8
+        encoding = "utf-8"
+    if encoding in ("utf-16", "utf-32"):  # these codecs would write the machine's byte order, and not the file's
+        encoding += "-le" if data[0] == 0xFF else "-be"
+    head = data[:PIECE].decode(encoding, "replace")
+    if head.count("\0", 0, _START) > min(len(head), _START) // 100:  # as in a tar file, which decodes well enough
         return None
-    lf, crlf = text.count("\n"), text.count("\r\n")
-    return Format(encoding, bom, "\r\n" if crlf * 2 > lf else "\r" if not lf and "\r" in text else "\n")
+    bom = "\ufeff".encode(encoding) if head.startswith("\ufeff") else b""
+    return Format(encoding, bom, _newline_of(head))
 
 
-def _guess(head: bytes) -> str | None:
-    if b"\0" in (start := head[:8192]):
-        even, odd, half = start[::2].count(0), start[1::2].count(0), len(start) / 4
-        encoding = "utf-16-le" if odd > half > even * 8 else "utf-16-be" if even > half > odd * 8 else None
-        readable = encoding and "".join(start.decode(encoding, "ignore").split()).isprintable()
-        return encoding if readable else None
-    if head.isascii():
+def text_of(data: bytes) -> str | None:
+    """Return the text of a file with every line end as LF, or None if it is not text."""
+    form = format_of(data)
+    return None if form is None else normalized(form.readable(data))
+
+
+def normalized(text: str) -> str:
+    """Return the text with LF line ends, and without a BOM, zeros or the end-of-file mark of DOS."""
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff").removesuffix("\x1a").replace("\0", ""))
+
+
+def sample_of(data: bytes) -> bytes:
+    """Return the stretches of a file that are not plain ASCII, after the encoding that it declares, if any.
+
+    Shown all of a program with a few Russian comments, chardet goes by the English around them.
+    """
+    if (first_zero := data.find(b"\0")) >= _START:
+        data = data[:first_zero]
+    sample, end = bytearray(), 0
+    for stretch in _NOT_PLAIN.finditer(data.removesuffix(b"\x1a")):
+        if not sample and stretch.start() >= 4:
+            # Something always comes first, or a text that starts with "BM" would be taken for a bitmap.
+            declaration = _DECLARATION.search(data, 0, 1024)
+            sample += (declaration[0] if declaration else b"") + b"\n\n\n\n"
+        # Cuts are at multiples of four, so that none splits a character of UTF-16 or UTF-32.
+        start, end = max(end, stretch.start() - 16) // 4 * 4, (stretch.end() + 3) // 4 * 4
+        sample += stretch.string[start:end]
+        if len(sample) >= _SAMPLE_BYTES:
+            break
+    return bytes(sample[:_SAMPLE_BYTES])
+
+
+def _encoding_of(sample: bytes) -> str | None:
+    if not sample:
         return "utf-8"
-    text = codecs.utf_8_decode(head, "surrogateescape", len(head) < PIECE)[0]
-    if not _ESCAPED.search(text):
-        return "utf-8"
-    # UTF-8 with a stray byte has more good characters than bad ones. In Latin-1, hardly any happen to be good.
-    good = len(text.encode(errors="ignore").decode()) - len(text.encode("ascii", "ignore"))
-    return "utf-8" if good >= len(head) - len(text.encode(errors="ignore")) else "cp1252"
+    import chardet  # slow to import, and plain ASCII has no need of it
+
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=ENCODINGS, compat_names=False, prefer_superset=False
+    )
+    return max(guesses, key=lambda guess: guess["confidence"] + _PRIOR.get(guess["encoding"], 0))["encoding"]
+
+
+def _newline_of(text: str) -> str:
+    lines = text.count("\n")
+    if text.count("\r\n") * 2 > lines:
+        return "\r\n"
+    return "\r" if not lines and "\r" in text else "\n"

@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 
 from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput
-from backstay.core.messages import Content, Message, storable, stored_json
+from backstay.core.messages import Content, Message, stored_json
 from backstay.core.names import check_label, nearest
-from backstay.core.text import format_of
+from backstay.core.text import text_of
 
 MAX_CASES = 10_000
 MAX_BYTES = 32 * 2**20
@@ -104,9 +104,9 @@ def read_cases(path: str | os.PathLike[str]) -> list[Case]:
             data = opened.read(MAX_BYTES + 1)
         if parse is None:
             raise ValueError(f"Its name must end in one of {', '.join(_PARSERS)}.")
-        if len(data) > MAX_BYTES or (form := format_of(data)) is None:
+        if len(data) > MAX_BYTES or (text := text_of(data)) is None:
             raise ValueError("It must be text, of at most 32 MiB.")
-        items = parse(storable(form.with_lf(form.decode(data)[0])))
+        items = parse(text)
         if not (cases := as_cases(items, file.parent)):
             raise ValueError("It has none. A case is a prompt, and perhaps what is expected.")
     except OSError as error:

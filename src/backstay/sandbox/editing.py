@@ -7,6 +7,7 @@ import itertools
 import re
 from array import array
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from backstay.core.text import Format, format_of
 from backstay.sandbox.base import MAX_FILE
@@ -16,6 +17,12 @@ from backstay.sandbox.text import clipped, decoding
 MAX_REPLACEMENTS = 100_000
 _NEAREST_LINES = 20_000
 _DIFF_LINES = 1000
+
+
+class _Replacement(NamedTuple):
+    begin: int
+    end: int
+    new: str
 
 
 def edited(data: bytes, old: str, new: str, everywhere: bool) -> tuple[bytes, int]:
@@ -38,23 +45,51 @@ def edited(data: bytes, old: str, new: str, everywhere: bool) -> tuple[bytes, in
     if len(starts) > MAX_REPLACEMENTS or len(plain) + len(starts) * (len(new) - len(old)) > MAX_FILE:
         raise SandboxError("too_large", f"That is over {MAX_REPLACEMENTS:,} replacements or 16 MiB. Use a command.")
     crlfs = array("q", (found.start() - n for n, found in enumerate(re.finditer("\r\n", text))))
-    pieces, done, line_end = list[str](), 0, -1
+    replacements, line_end = list[_Replacement](), -1
     for start in starts:
         begin, end = (place + bisect.bisect_left(crlfs, place) for place in (start, start + len(old)))
         if line_end < begin:
             line_end = found if (found := text.find("\n", begin)) >= 0 else len(text)
         # A file with mixed line ends keeps those of the line that is edited.
         newline = form.newline if line_end == len(text) else "\r\n" if text.endswith("\r", 0, line_end) else "\n"
-        pieces += [text[done:begin], new.replace("\n", newline)]
-        done = end
+        replacements.append(_Replacement(begin, end, new.replace("\n", newline)))
     try:
-        return form.encode("".join([*pieces, text[done:]])) + cut_off, len(starts)
+        return _replaced(form, data.removesuffix(cut_off), text, replacements) + cut_off, len(starts)
     except UnicodeEncodeError as error:
         raise SandboxError(
             "unencodable",
             f"The file is {form.encoding}, which has no {error.object[error.start]!r}. Use an escape or another "
             "character, or write the whole file again with write_file.",
         ) from None
+
+
+def _replaced(form: Format, data: bytes, text: str, replacements: list[_Replacement]) -> bytes:
+    """Return `data`, which decodes to `text`, with the replacements made and every other byte as it was."""
+    pieces, done = list[str](), 0
+    for begin, end, new in replacements:
+        pieces += [text[done:begin], new]
+        done = end
+    wanted = "".join([*pieces, text[done:]])
+    if form.encode(text) == data:
+        return form.encode(wanted)
+
+    # Shift-JIS and Big5 have two codes for some characters, so what is kept is copied, and not encoded again.
+    def encoded(piece: str) -> bytes:
+        return piece.encode(form.encoding, form.errors)
+
+    result, done, place = bytearray(form.bom), 0, len(form.bom)
+    for begin, end, new in replacements:
+        match_at = place + len(encoded(text[done:begin]))
+        result += data[place:match_at] + encoded(new)
+        done, place = end, match_at + len(encoded(text[begin:end]))
+    result += data[place:]
+    if form.decode(bytes(result)) != (wanted, b""):
+        raise SandboxError(
+            "unencodable",
+            f"The file is {form.encoding}, saved in a way that an edit cannot keep. Change it with a command, or write "
+            "the whole file again with write_file.",
+        )
+    return bytes(result)
 
 
 def rewritten(before: bytes | None, content: str) -> tuple[bytes, str]:

@@ -1,5 +1,6 @@
 """Reads a text file of any size in bounded time and memory."""
 
+import dataclasses
 import hashlib
 import time
 from collections.abc import AsyncIterator
@@ -46,8 +47,15 @@ class Reader:
         if (form := self.format) is None:
             raise SandboxError("binary_file", f"{self._path!r} is neither text nor a PNG, JPEG, GIF or WebP image.")
         decoder, deadline = form.decoder(), time.monotonic() + SEARCH_SECONDS
+        only_ascii = self._head.isascii() and form.encoding == "utf-8"
 
         def digest(data: bytes) -> str:
+            nonlocal decoder, only_ascii
+            if only_ascii and not data.isascii():  # the first piece that says anything about the encoding
+                only_ascii = False
+                if (found := format_of(data)) and not found.is_wide:
+                    self.format = dataclasses.replace(form, encoding=found.encoding)
+                    decoder = self.format.decoder()
             self._digest.update(data if self.size <= MAX_FILE else b"")
             with decoding():
                 text = self._held + decoder.decode(data if self.size else data.removeprefix(form.bom))

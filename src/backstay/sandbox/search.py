@@ -11,7 +11,7 @@ from backstay.sandbox.base import SEARCH_SECONDS, Query, Sandbox
 from backstay.sandbox.errors import SandboxError, path_error
 from backstay.sandbox.paths import Glob, join, shown
 from backstay.sandbox.reading import Reader
-from backstay.sandbox.text import clipped, decoding
+from backstay.sandbox.text import clipped
 from backstay.sandbox.waiting import off_loop
 
 MAX_FILES = 500
@@ -58,9 +58,7 @@ async def _in_folder(sandbox: Sandbox, matches: "_Matches", files: Iterator[str]
         for data in contents:
             name = waiting.pop(0)
             if not matches.full and time.monotonic() < deadline and (form := format_of(data)):
-                with decoding():
-                    text, cut_off = form.decode(data)
-                matches.add(name, form.with_lf(text + cut_off.decode(form.encoding, "replace")), 1)
+                matches.add(name, form.readable(data), 1)
         waiting.extend(itertools.islice(files, _BATCH - len(waiting)))
 
     await off_loop(advance, [])

@@ -83,7 +83,10 @@ def decode(content: bytes) -> tuple[Format, str]:
         raise InvalidInput(f"It is over {MAX_SKILL // 1024} KiB. Move the details into files beside it.")
     if (form := format_of(content)) is None:
         raise InvalidInput("It is not text. Save it as UTF-8.")
-    return form, form.decode(content)[0]
+    try:
+        return form, form.decode(content)[0]
+    except UnicodeError:
+        raise InvalidInput(f"It starts as {form.encoding}, but is damaged. Save it as UTF-8.") from None
 
 
 def is_standard_name(name: str) -> bool:

@@ -18,7 +18,7 @@ from backstay.core.log import log
 from backstay.core.messages import Value
 from backstay.core.names import nearest
 from backstay.core.signature import Use, json_arguments
-from backstay.core.text import format_of
+from backstay.core.text import text_of
 from backstay.core.tool import Tool
 from backstay.core.toolset import Kit, Notes, Stretch, Toolset
 from backstay.journal import entries as e
@@ -150,9 +150,9 @@ class Skills(Toolset):
             offset: Characters to skip.
         """
         data = await asyncio.to_thread(finding.read_beside, await self._named(ctx, store, name), path)
-        if (form := format_of(data)) is None:
+        if (text := text_of(data)) is None:
             raise ToolError(f"{path} is not text.")
-        text, end = form.with_lf(form.decode(data)[0]), offset + PAGE
+        end = offset + PAGE
         return text[offset:end] + (f"\n[There is more: go on at offset={end}.]" if len(text) > end else "")
 
     async def _named(self, ctx: ToolContext, store: Store, name: str) -> Skill:
