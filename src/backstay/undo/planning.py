@@ -1,6 +1,7 @@
 """Checks everything before anything changes: what an undo would reverse, leave, or run into."""
 
 import contextlib
+import dataclasses
 import fnmatch
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
@@ -64,9 +65,14 @@ async def plan(deeds: Sequence[Deed], shop: Workshop, *, redo: bool, skip: Place
         ),
         tuple(irreversible),
         tuple(item(by_id[key[0]], key[1], left[target[key]]) for key in wanted if target[key] in left),
-        tuple(item(by_id[key[0]], key[1], each.reason) for key, each in obstacles.items()),
+        tuple(_conflict(by_id[key[0]], key[1], each) for key, each in obstacles.items()),
     )
     return Plan(tuple(keys), tuple(key for key in keys if key in forced), report)
+
+
+def _conflict(deed: Deed, index: int, obstacle: Obstacle) -> UndoItem:
+    conflict = item(deed, index, obstacle.reason, obstacle.diff)
+    return dataclasses.replace(conflict, now=obstacle.now, would_be=obstacle.would_be)
 
 
 def _remark(reversal: Reversal, *, forced: bool) -> str:

@@ -32,13 +32,20 @@ class Action:
 
 @dataclass(frozen=True)
 class UndoItem:
-    """One place of one action."""
+    """One place of one action.
+
+    A conflict also says what is there `now`, what `would_be` there if it were forced, and in `changed_by` the last
+    run that has changed the place since, if one has.
+    """
 
     action: str
     tool: str
     target: str
     reason: str = ""
     diff: str = ""
+    now: str = ""
+    would_be: str = ""
+    changed_by: str | None = None
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Wanted:
-    """A change to reverse. If `forced`, its place goes back to `before` whatever has happened to it since."""
+    """A change to reverse. If `forced`, later work that is in conflict with the reversal is overwritten."""
 
     change: Change
     origin: Origin
@@ -47,10 +47,16 @@ class Reversal:
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Why a change cannot be reversed now, and what to do about it. Missing undo data is not `forceable`."""
+    """Why a change cannot be reversed now, and what to do about it. Missing undo data is not `forceable`.
+
+    `now` is what the place holds, and `would_be` what forcing would put there, both as short text for a person.
+    """
 
     reason: str
     forceable: bool = True
+    now: str = ""
+    would_be: str = ""
+    diff: str = ""
 
 
 class Reverser(Protocol):
