@@ -166,7 +166,8 @@ def _unsigned(message: AssistantMessage) -> AssistantMessage:
     if all(isinstance(part, Text | Call) and not part.extra for part in message.parts):
         return message
     kept = (part for part in message.parts if isinstance(part, Text | Call))
-    return AssistantMessage(tuple(msgspec.structs.replace(part, extra=None) for part in kept))
+    parts = tuple(msgspec.structs.replace(part, extra=None) for part in kept)
+    return AssistantMessage(parts, screened=message.screened)
 
 
 class Rendering:

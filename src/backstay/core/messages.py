@@ -119,6 +119,13 @@ Part: TypeAlias = Text | Reasoning | Call | Opaque
 Outcome: TypeAlias = Literal["ok", "failed", "not_started", "denied", "interrupted"]
 
 
+class Screened(Value, frozen=True):
+    """Marks a message that the output hooks of `agent` keep from the caller. `shown` is the answer that they passed."""
+
+    agent: str
+    shown: str = ""
+
+
 class _Message(Value, frozen=True, tag_field="role"):
     parts: tuple[Any, ...]
 
@@ -133,6 +140,7 @@ class _Message(Value, frozen=True, tag_field="role"):
 
 class UserMessage(_Message, frozen=True, tag="user"):
     parts: tuple[Content, ...]
+    screened: Screened | None = None
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
@@ -140,6 +148,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
 
     parts: tuple[Part, ...]
     origin: str = ""
+    screened: Screened | None = None
 
     @property
     def calls(self) -> tuple[Call, ...]:
@@ -157,6 +166,7 @@ class ToolResult(_Message, frozen=True, tag="tool"):
     call: str
     tool: str
     outcome: Outcome = "ok"
+    screened: Screened | None = None
 
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
