@@ -1,6 +1,6 @@
 """Guardrails: functions that see a prompt, a call's result or an answer before it counts."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -55,3 +55,8 @@ class Hook:
         check_choice("A Hook's first argument", self.on, Point)
         if not callable(self.check):
             raise DefinitionError(f"A Hook needs a function, not {self.check!r:.80}.")
+
+
+def points_of(hooks: Iterable[Hook]) -> tuple[Point, ...]:
+    """Return the points that these hooks cover, each once."""
+    return tuple(dict.fromkeys(hook.on for hook in hooks))
