@@ -1,18 +1,23 @@
 """A structured answer: the schema that the model is given, and the way back from its JSON to the user's type."""
 
+import dataclasses
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+import pydantic
+import pydantic_core
 
 from backstay.core.endpoint import ToolSpec
 from backstay.core.signature import Shape
+from backstay.core.unions import UnionCheck
 
 SUBMIT = "submit_answer"
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
-class _Wrapped(msgspec.Struct):
+class _Wrapped(msgspec.Struct, forbid_unknown_fields=True):
     value: msgspec.Raw
 
 
@@ -21,6 +26,7 @@ class Output:
 
     def __init__(self, kind: Any, label: str) -> None:
         self.shape = Shape(kind, label)
+        self._unions = UnionCheck(self.shape.adapter.core_schema)
         schema = dict(self.shape.schema)
         self._wrapped = schema.get("type") != "object"
         if self._wrapped:
@@ -39,8 +45,38 @@ class Output:
                 if text.lstrip().startswith("{"):
                     raise ValueError(str(error)) from None
         self.shape.parse(text)
+        self._unions.check(text)
         return text.strip()
 
     def dump(self, value: object) -> str:
+        """Return the JSON to store for a value. Raise ValueError if it is invalid, or would be read as another type."""
         adapter = self.shape.adapter
-        return adapter.dump_json(adapter.validate_python(value), by_alias=True, round_trip=True).decode()
+        valid = adapter.validate_python(value)
+        if isinstance(value, dict | list):
+            self._unions.check(pydantic_core.to_json(value, by_alias=True, serialize_unknown=True).decode())
+        text = adapter.dump_json(valid, by_alias=True, round_trip=True).decode()
+        _check_same_members(valid, self.shape.parse(text))
+        return text
+
+
+def _check_same_members(given: Any, read: Any) -> None:
+    """Raise ValueError if a model or dataclass in a value came back from its JSON as another class."""
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if _is_record(given) and _is_record(read):
+        if not isinstance(given, type(read)):
+            raise ValueError(
+                f"Once stored, its {type(given).__name__} would be read as {type(read).__name__}. "
+                "Give each member of the union a Literal field that tells them apart."
+            )
+        names = type(read).model_fields if isinstance(read, pydantic.BaseModel) else read.__dataclass_fields__
+        pairs = [(getattr(given, name, None), getattr(read, name, None)) for name in names]
+    elif isinstance(given, dict) and isinstance(read, dict):
+        pairs = [(given[key], read[key]) for key in read if key in given]
+    elif isinstance(given, list | tuple) and isinstance(read, list | tuple):
+        pairs = zip(given, read, strict=False)
+    for given_part, read_part in pairs:
+        _check_same_members(given_part, read_part)
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, pydantic.BaseModel) or dataclasses.is_dataclass(value)
