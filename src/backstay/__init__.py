@@ -51,7 +51,7 @@ from backstay.core.hooks import Hook, HookContext, Replace, Retry, Stop
 from backstay.core.messages import Document, Image, Message
 from backstay.core.model import Model, Price
 from backstay.core.signature import Use
-from backstay.core.tool import Happened, Tool, tool
+from backstay.core.tool import BoundPreview, Happened, Tool, tool
 from backstay.guard.grants import Grant
 from backstay.guard.policy import CallRequest
 from backstay.guard.questions import ask_user
@@ -86,6 +86,7 @@ __all__ = [
     "AsyncRuntime",
     "BackstayError",
     "BadKey",
+    "BoundPreview",
     "Budget",
     "CallRequest",
     "Caller",

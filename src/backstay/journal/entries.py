@@ -8,6 +8,7 @@ from backstay.core.agent import Mode
 from backstay.core.budget import Budget
 from backstay.core.caller import NOBODY, Caller
 from backstay.core.change import Change
+from backstay.core.defaults import decode_defaults, fill_in
 from backstay.core.endpoint import Stop, Tokens
 from backstay.core.messages import AssistantMessage, Content, Message, Outcome, Value
 from backstay.core.signature import json_arguments
@@ -125,7 +126,11 @@ class Resumed(Body, frozen=True, tag="resumed"):
 
 
 class Decided(Body, frozen=True, tag="decided"):
-    """`by` is None when the deadline decided. `grant` covers later calls: all if empty, else a command prefix."""
+    """`by` is None when the deadline decided. `grant` covers later calls: all if empty, else a command prefix.
+
+    `pinned` and `fingerprint` are as in `Asked`, for edited `arguments`, if the deciding process had the tool.
+    `restricted` means that the decider may approve only where the policy or the tool says so, and not by their role.
+    """
 
     approval: str
     call: str
@@ -135,6 +140,9 @@ class Decided(Body, frozen=True, tag="decided"):
     arguments: str | None = None
     answer: Any = None
     grant: str | None = None
+    pinned: str = ""
+    fingerprint: str = ""
+    restricted: bool = False
 
 
 class Revoked(Body, frozen=True, tag="revoked"):
@@ -146,6 +154,10 @@ class Woken(Body, frozen=True, tag="woken"):
     """The subagent behind this call can go on."""
 
     call: str
+
+
+class Preempted(Body, frozen=True, tag="preempted"):
+    """A run above this subagent's has an unread message, so no gated call may start here."""
 
 
 class Crashed(Body, frozen=True, tag="crashed"):
@@ -241,6 +253,16 @@ class Heard(Body, frozen=True, tag="heard"):
     added: tuple[Content, ...] = ()
 
 
+class Carried(Body, frozen=True, tag="carried"):
+    """The oldest message that an ended run left unread enters the model's context, unless a hook `withheld` it.
+
+    `text` is set if a hook replaced it.
+    """
+
+    text: str | None = None
+    withheld: bool = False
+
+
 class Attempted(Body, frozen=True, tag="attempted"):
     """A request is about to be sent. `hold` is its worst case; `clamp` names the limit that lowered its output.
 
@@ -290,6 +312,12 @@ class Answered(Body, frozen=True, tag="answered"):
 
 
 class Asked(Body, frozen=True, tag="asked"):
+    """A request for a person's decision.
+
+    `defaults` are those of the tool's schema, and `pinned` those that this call takes: see `core/defaults.py`.
+    `fingerprint` stands for the validated values, and `digest` for what a `BoundPreview` covered.
+    """
+
     approval: str
     call: str
     kind: Kind
@@ -299,10 +327,15 @@ class Asked(Body, frozen=True, tag="asked"):
     preview: str = ""
     deadline: float | None = None
     defaults: str = "{}"
+    pinned: str = ""
+    fingerprint: str = ""
+    digest: str | None = None
+    aliases: tuple[str, ...] = ()
+    caller_may_approve: bool = False
 
-    def shown(self, edited: str | None = None) -> dict[str, Any]:
+    def shown(self, edited: str | None = None, pinned: str = "") -> dict[str, Any]:
         """Every argument that the call would run with: those that were given, and then the defaults."""
-        given = json_arguments(edited or self.arguments)
+        given = fill_in(json_arguments(edited or self.arguments), decode_defaults(pinned or self.pinned))
         return given | json_arguments(self.defaults) | given
 
 
@@ -310,6 +343,7 @@ class CallStarted(Body, frozen=True, tag="call_started"):
     """The intent. Once this is on disk, the call may have had its effect.
 
     `child` is a subagent's run. `repeats` holds the keys of the interrupted calls that this one does again.
+    `pinned` holds the defaults that the omitted arguments took.
     """
 
     call: str
@@ -321,6 +355,7 @@ class CallStarted(Body, frozen=True, tag="call_started"):
     child: str | None = None
     repeats: tuple[str, ...] = ()
     wrapped: bool = False
+    pinned: str = ""
 
 
 class Recorded(Body, frozen=True, tag="recorded"):

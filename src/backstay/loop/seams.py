@@ -42,11 +42,15 @@ class Move(msgspec.Struct, frozen=True):
 
 
 class Allowed(msgspec.Struct, frozen=True):
-    """`key` is set if the call must carry an earlier call's idempotency key. A `stand_in` runs in the tool's place."""
+    """`key` is set if the call must carry an earlier call's idempotency key. A `stand_in` runs in the tool's place.
+
+    `gated` means that it may run only because a person approved or granted it.
+    """
 
     key: str | None = None
     repeats: tuple[str, ...] = ()
     stand_in: Tool | None = None
+    gated: bool = False
 
 
 class Denied(msgspec.Struct, frozen=True):
@@ -249,9 +253,19 @@ class Setup:
 
 def context_for(run: RunInfo, call: CallState, **private: Any) -> ToolContext:
     key = call.started.key if call.started else ""
-    return ToolContext(run.id, run.thread, run.caller, run.context, call.call.id, key, _since=call.since, **private)
+    return ToolContext(
+        run.id,
+        run.thread,
+        run.caller,
+        run.context,
+        call.call.id,
+        key,
+        approved_digest=call.digest,
+        _since=call.since,
+        **private,
+    )
 
 
 async def companion(function: Function, tool: Tool, call: CallState, run: RunInfo, resources: Resources) -> Any:
     """Ask one of a tool's other functions about a call. It gets arguments of its own, which it may change."""
-    return await resources.call(function, tool._arguments.parse(call.arguments), context_for(run, call))
+    return await resources.call(function, tool._arguments.parse(call.arguments, call.pinned), context_for(run, call))
