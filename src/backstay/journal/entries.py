@@ -10,6 +10,7 @@ from backstay.core.caller import NOBODY, Caller
 from backstay.core.change import Change
 from backstay.core.defaults import decode_defaults, fill_in
 from backstay.core.endpoint import Stop, Tokens
+from backstay.core.hooks import Point
 from backstay.core.messages import AssistantMessage, Content, Message, Outcome, Value
 from backstay.core.signature import json_arguments
 from backstay.core.tool import Effect
@@ -73,6 +74,7 @@ class Submitted(Body, frozen=True, tag="submitted"):
 
     `definition` is the version of a stored agent. `trace` is the tracing context that the run was started in.
     `terms` are those that it was accepted under. `enclosure` is set if it was made inside another run.
+    `screened` names the points at which its agent has hooks, so that any process knows what to withhold.
     """
 
     agent: str
@@ -90,6 +92,7 @@ class Submitted(Body, frozen=True, tag="submitted"):
     trace: str | None = None
     terms: Terms = NO_TERMS
     enclosure: Enclosure | None = None
+    screened: tuple[Point, ...] = ()
 
 
 class Bound(Body, frozen=True, tag="bound"):
@@ -232,7 +235,7 @@ class CompactionFailed(Body, frozen=True, tag="compaction_failed"):
 class Started(Body, frozen=True, tag="started"):
     """The run leaves the queue. Only the first of a run's has instructions, a wrapper's `memo` and `notes`.
 
-    `trace` stands in for that of `Submitted`, if it had none.
+    `trace` stands in for that of `Submitted`, if it had none. `screened` adds to that of `Submitted`.
     """
 
     instructions: str = ""
@@ -241,6 +244,7 @@ class Started(Body, frozen=True, tag="started"):
     templates: tuple[str, ...] = ()
     notes: dict[str, str] | None = None
     trace: str | None = None
+    screened: tuple[Point, ...] = ()
 
 
 class Heard(Body, frozen=True, tag="heard"):
@@ -267,7 +271,8 @@ class Attempted(Body, frozen=True, tag="attempted"):
     """A request is about to be sent. `hold` is its worst case; `clamp` names the limit that lowered its output.
 
     An `errand`, such as a summary, is no part of the conversation. `offer` is the JSON of the request's tools and
-    output schema, if they differ from those of the attempt before.
+    output schema, if they differ from those of the attempt before. `length` is how many messages the conversation
+    has with this request, so that a reader can begin to fold here.
     """
 
     model: str
@@ -275,6 +280,7 @@ class Attempted(Body, frozen=True, tag="attempted"):
     clamp: str = ""
     errand: str = ""
     offer: str | None = None
+    length: int = 0
 
 
 class Replied(Body, frozen=True, tag="replied"):
