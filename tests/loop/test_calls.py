@@ -5,7 +5,6 @@ import threading
 from dataclasses import dataclass
 from datetime import date
 
-import aiohttp
 import pydantic
 import pytest
 
@@ -139,35 +138,17 @@ class Abrupt(BaseException):
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
-@pytest.mark.parametrize("error", [ValueError, ConnectionRefusedError, SystemExit, Abrupt])
-def test_whatever_a_tool_raises_is_its_failure(rt, kind, error):
+@pytest.mark.parametrize("error", [ValueError, TimeoutError, SystemExit, Abrupt])
+def test_whatever_a_read_raises_is_its_failure(rt, kind, error):
     def blocking():
         raise error("no \ud800stock")
 
     async def waiting():
         blocking()
 
-    result = result_of(rt, blocking if kind == "sync" else waiting)
+    read = tool(effect="read", description="Read.")(blocking if kind == "sync" else waiting)
+    (result,) = results(rt, rt.run(scripted(call(read), "Done", tools=[read]), "Go"))
     assert (result.outcome, result.text) == ("failed", f"Failed: {error.__name__}: no \ufffdstock")
-
-
-@pytest.mark.parametrize(
-    ("error", "effect", "outcome"),
-    [
-        (TimeoutError, "write", "interrupted"),
-        (ConnectionResetError, "write", "interrupted"),
-        (aiohttp.SocketTimeoutError, "idempotent", "interrupted"),
-        (aiohttp.ConnectionTimeoutError, "write", "failed"),
-        (TimeoutError, "read", "failed"),
-    ],
-)
-def test_a_write_that_gave_up_on_a_reply_may_have_happened(rt, error, effect, outcome):
-    @tool(effect=effect)
-    def pay():
-        """Pay."""
-        raise error
-
-    assert result_of(rt, pay).outcome == outcome
 
 
 def test_a_tool_error_is_given_to_the_model_as_it_is(rt):

@@ -7,8 +7,13 @@ import inspect
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
+
+from backstay.core.results import collect_async
+from backstay.loop import activity
+from backstay.loop.exits import contain_exits, raise_if_from_signal
+from backstay.loop.failures import had_no_effect
 
 
 class Lane:
@@ -39,6 +44,7 @@ class Invocation:
     """`task` ends when the function has, with `value` or `error` set.
 
     A sync function gets `lane` or a thread of its own. `then` converts the value there, where a lazy one still works.
+    What the function does to the world is noted in `observed`.
     """
 
     def __init__(
@@ -48,19 +54,25 @@ class Invocation:
         is_async: bool,
         lane: Lane | None = None,
         then: Callable[[Any], Any] | None = None,
+        observed: activity.Activity | None = None,
     ) -> None:
+        self.observed = observed
+        if observed:
+            observed.begin()
         self.began: float | None = None
         self.value: Any = None
         self.error: BaseException | None = None
         self.in_thread: concurrent.futures.Future[Any] | None = None
         self._call, self._lane, self._stopped = call, lane, False
-        self._then = then or (lambda value: value)
+        self._then = then
         if not is_async:
             context, thread = contextvars.copy_context(), lane or Lane()
             self.in_thread = thread.submit(lambda: context.run(self._enter))
             if lane is None:
                 thread.close()
         self.task = asyncio.create_task(self._follow())
+        if observed:
+            self.task.add_done_callback(lambda _: observed.end())
 
     @property
     def running(self) -> bool:
@@ -71,32 +83,53 @@ class Invocation:
         """It has ended, but neither returned nor raised."""
         return self.task.cancelled() or self.task.exception() is not None
 
+    @property
+    def had_no_effect(self) -> bool:
+        """Whether it raised, and certainly left the world as it was."""
+        return self.error is not None and had_no_effect(self.error, self.observed or activity.Activity(), self._call)
+
     def _enter(self) -> None:
         self.began = time.monotonic()
+        if self.observed:
+            activity.current.set(self.observed)
         try:
-            value = self._call()
-            self.value = value if inspect.isawaitable(value) else self._then(value)
+            self._accept(self._call())
         except BaseException as error:  # even SystemExit is only this function's failure
+            raise_if_from_signal(error)
             self.error = error
+
+    def _accept(self, value: Any) -> None:
+        """Keep the value, converted, or else something to await for it."""
+        if self._then is None or inspect.isawaitable(value):
+            self.value = value
+        elif isinstance(value, AsyncIterable) and not isinstance(value, Iterable):
+            self.value = collect_async(value)
+        else:
+            self.value = self._then(value)
 
     async def _follow(self) -> None:
         if self.in_thread:
             await asyncio.wrap_future(self.in_thread)
         else:
+            contain_exits()
             self._enter()
-        if inspect.isawaitable(self.value):  # also from a plain function that wraps an async one
+        if self.in_thread and inspect.isawaitable(self.value):  # from a plain function that wraps an async one
+            contain_exits()
+            activity.current.set(self.observed or activity.current.get())
+        while inspect.isawaitable(self.value):
             awaitable, self.value = self.value, None
             if self._stopped:
                 getattr(awaitable, "close", tuple)()
                 raise asyncio.CancelledError
             try:
-                self.value = self._then(await awaitable)
+                self._accept(await awaitable)
             except asyncio.CancelledError:
                 raise
             except BaseException as error:
-                if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-                    raise  # a real Ctrl-C: the function was cut off, and did not fail
+                raise_if_from_signal(error)  # the function was cut off, and did not fail
                 self.error = error
+            if self._then is None:
+                break
 
     async def finish(self, timeout: float | None = None) -> bool:
         """Wait, and say whether it ended. Time in a lane's queue does not count, unless the lane is stuck."""
@@ -132,7 +165,7 @@ class Invocation:
         if isinstance(self.error, Exception):
             raise self.error
         if self.error:
-            raise RuntimeError(f"It raised {self.error!r}.")
+            raise RuntimeError(f"It raised {self.error!r}.") from self.error
         return self.value
 
 
@@ -147,6 +180,8 @@ def is_uncertain(error: BaseException | None) -> bool:
 
 
 def describe(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(dict.fromkeys(map(describe, error.exceptions)))
     try:
         return f"{type(error).__name__}: {error}".removesuffix(": ")
     except Exception:

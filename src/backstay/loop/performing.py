@@ -20,12 +20,14 @@ from backstay.core.hooks import Replace, Retry, Stop
 from backstay.core.log import log
 from backstay.core.messages import Content, Outcome, storable, text_of
 from backstay.core.redact import redact
-from backstay.core.results import content_of
+from backstay.core.results import content_of, read_result
 from backstay.core.tool import Happened, Tool
 from backstay.journal import entries as e
+from backstay.loop.activity import Activity
 from backstay.loop.decide import ended, unfinished_call
+from backstay.loop.failures import may_still_arrive
 from backstay.loop.feed import Preview
-from backstay.loop.invocation import Invocation, describe, is_uncertain
+from backstay.loop.invocation import Invocation, describe
 from backstay.loop.seams import Bodies, Finding, Scene, Setup, context_for
 from backstay.loop.state import CallState
 
@@ -73,7 +75,10 @@ class Performing:
 
     async def _run(self, call: CallState, tool: Tool, context: ToolContext, notes: Mapping[str, str]) -> Bodies:
         arguments = tool._arguments.parse(call.arguments)
-        invocation = self._setup.resources.invoke(tool._function, arguments, context, then=content_of)
+        observed = None if tool.effect == "read" else Activity()
+        invocation = self._setup.resources.invoke(
+            tool._function, arguments, context, then=read_result, observed=observed
+        )
         if tool.effect != "read":
             self._setup.stragglers.watch(invocation)
         why = "it was cancelled"
@@ -92,9 +97,38 @@ class Performing:
                 return await self._cut_off(call, tool, invocation, why)
         if invocation.cut_off:
             return await self._cut_off(call, tool, invocation, why)
-        if invocation.error and tool.effect != "read" and is_uncertain(invocation.error):
-            return await self._uncertain(call, tool, storable(f"it met {redact(describe(invocation.error))}"))
-        return await self.result(call, *_outcome(invocation), notes)
+        outcome, parts = _outcome(invocation)
+        if invocation.error is not None and observed and not invocation.had_no_effect:
+            return await self._raised(call, tool, context, notes, invocation.error, observed)
+        return await self.result(call, outcome, parts, notes)
+
+    async def _raised(
+        self,
+        call: CallState,
+        tool: Tool,
+        context: ToolContext,
+        notes: Mapping[str, str],
+        error: BaseException,
+        observed: Activity,
+    ) -> Bodies:
+        """End a call that raised and may have had its effect. Only its reconcile function can tell."""
+        in_flight, problem = may_still_arrive(error, observed), storable(redact(describe(error)))
+        happened = None
+        with contextlib.suppress(asyncio.CancelledError):
+            happened = await self._reconcile(call, tool, context)
+        if isinstance(happened, Happened):
+            return await self.result(call, "ok", content_of(happened.result), notes)
+        if happened:
+            confirmed = f"The call raised {problem}, but it is confirmed that it took effect."
+            return await self.result(call, "ok", content_of(confirmed), notes)
+        if happened is False and not in_flight:
+            return await self.result(call, "failed", content_of(f"Failed: {problem}"), notes)
+        note = "It has not happened so far, but its request may still arrive." if happened is False else ""
+        if tool._on_interrupt == "ask":
+            return [await self._setup.gate.ask("interrupted", call, tool, f"It raised {problem}. {note}".strip())]
+        # The error's message can hold whatever a result can, so it passes the same hooks.
+        text = text_of(unfinished_call(call, f"it raised {problem.rstrip('.')}").parts)
+        return await self.result(call, "interrupted", content_of(f"{text} {note}".strip()))
 
     async def _cut_off(self, call: CallState, tool: Tool, invocation: Invocation, why: str) -> Bodies:
         running = invocation.running
@@ -114,7 +148,9 @@ class Performing:
         return [unfinished_call(call, why)]
 
     async def _late(self, call: CallState, invocation: Invocation) -> Bodies:
-        if invocation.cut_off or (invocation.error and not invocation.in_thread) or is_uncertain(invocation.error):
+        if invocation.cut_off:
+            return []
+        if invocation.error is not None and not (invocation.in_thread and invocation.had_no_effect):
             return []
         outcome, parts = _outcome(invocation)
         parts, rulings = await self.screened(call, parts)
@@ -133,17 +169,29 @@ class Performing:
                 found = await self._setup.wrapper.recover(
                     self._scene(call, tool, context, provided, attached), call.memo
                 )
-            if found.happened is None and tool._reconcile and not harmless:
-                async with asyncio.timeout(tool.timeout):
-                    answer = await resources.call(tool._reconcile, tool._arguments.parse(call.arguments), context)
-                if not isinstance(answer, Happened | bool | None):
-                    raise TypeError(
-                        f"It must return Happened(result), True, False or None, not {type(answer).__name__}."
-                    )
-                found = Finding(answer, found.note)
         except Exception as error:
             log.error("Reconciling a call of %s failed: %s", tool.name, describe(error))
-        return Finding(False) if harmless else found
+            return Finding(False) if harmless else found
+        if harmless:
+            return Finding(False)
+        if found.happened is None:
+            return Finding(await self._reconcile(call, tool, context), found.note)
+        return found
+
+    async def _reconcile(self, call: CallState, tool: Tool, context: ToolContext) -> Happened | bool | None:
+        """Return the answer of the tool's reconcile function, or None if it has none or that fails."""
+        if tool._reconcile is None:
+            return None
+        try:
+            async with asyncio.timeout(tool.timeout):
+                arguments = tool._arguments.parse(call.arguments)
+                answer = await self._setup.resources.call(tool._reconcile, arguments, context)
+            if not isinstance(answer, Happened | bool | None):
+                raise TypeError(f"It must return Happened(result), True, False or None, not {type(answer).__name__}.")
+        except Exception as error:
+            log.error("Reconciling a call of %s failed: %s", tool.name, describe(error))
+            return None
+        return answer
 
     async def result(
         self, call: CallState, outcome: Outcome, parts: tuple[Content, ...], notes: Mapping[str, str] | None = None

@@ -14,7 +14,11 @@ from typing import Any, TypeAlias
 from backstay.core.caller import RunInfo, ToolContext
 from backstay.core.errors import DefinitionError
 from backstay.core.log import log
+from backstay.core.results import collected
 from backstay.core.signature import Function, is_async
+from backstay.loop.activity import Activity
+from backstay.loop.exits import contain_exits, raise_if_from_signal
+from backstay.loop.failures import UnknownOutcome
 from backstay.loop.invocation import Invocation, Lane, describe
 
 Providers: TypeAlias = Mapping[Any, Callable[[RunInfo], Any]]
@@ -33,6 +37,7 @@ class _Holding:
         self.task = asyncio.create_task(self._hold(provider, run))
 
     async def _hold(self, provider: Callable[[RunInfo], Any], run: RunInfo) -> None:
+        contain_exits()
         try:
             made = await self._on_lane(provider, run) if self.lane else provider(run)
             made = await made if inspect.iscoroutine(made) else made
@@ -45,13 +50,18 @@ class _Holding:
         except Exception as error:
             self.error = error
             return
+        except (SystemExit, KeyboardInterrupt) as error:
+            self.error = RuntimeError(f"The provider raised {error!r}.")
+            raise_if_from_signal(error)
+            return
         finally:
             self.ready.set()
         await self.unwanted.wait()
         try:
             if yields:
                 await self._advance(made)
-        except Exception as error:
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            raise_if_from_signal(error)
             log.error("Cleaning up a resource of run %s failed: %s", run.id, describe(error))
 
     async def _advance(self, generator: Any) -> Any:
@@ -106,13 +116,18 @@ class Resources:
         arguments: dict[str, Any],
         context: ToolContext,
         then: Callable[[Any], Any] | None = None,
+        observed: Activity | None = None,
     ) -> Invocation:
         """Start a function whose resources have been provided."""
         used = {name: self._held[key] for name, key in function.needs.items()}
         keywords = function.keywords(arguments, context, {name: each.value for name, each in used.items()})
         lane = next((each.lane for each in used.values() if each.lane), None)
         invocation = Invocation(
-            functools.partial(function.call, **keywords), is_async=function.is_async, lane=lane, then=then
+            functools.partial(function.call, **keywords),
+            is_async=function.is_async,
+            lane=lane,
+            then=then,
+            observed=observed,
         )
         if used:
             self._users.add(invocation.task)
@@ -131,6 +146,17 @@ class Resources:
     async def call(self, function: Function, arguments: dict[str, Any], context: ToolContext) -> Any:
         await self.provide(function)
         return await self.invoke(function, arguments, context).result()
+
+    async def attempt(self, function: Function, arguments: dict[str, Any], context: ToolContext) -> None:
+        """Run a function for its effect. If it raises and may have had that effect, raise `UnknownOutcome`."""
+        await self.provide(function)
+        invocation = self.invoke(function, arguments, context, then=collected, observed=Activity())
+        try:
+            await invocation.result()
+        except Exception as error:
+            if invocation.had_no_effect:
+                raise
+            raise UnknownOutcome(describe(error)) from error
 
     async def close(self) -> None:
         """What is still being made, or is in use by a function that could not be stopped, is cleaned up later."""

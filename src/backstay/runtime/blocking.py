@@ -8,6 +8,7 @@ import copy
 import functools
 import os
 import threading
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -15,6 +16,7 @@ from backstay.core.caller import Caller
 from backstay.core.errors import RuntimeUnavailable
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.engine import inherited
+from backstay.runtime.loop_thread import LoopThread, start_loop
 from backstay.runtime.memory import Memories
 from backstay.runtime.users import Users
 
@@ -34,12 +36,19 @@ class _Background:
     def __init__(self, at_exit: Callable[[], object]) -> None:
         self._at_exit = at_exit
         self._lock = threading.Lock()
-        self._running: tuple[int, threading.Thread, asyncio.AbstractEventLoop, asyncio.Event] | None = None
+        self._running: LoopThread | None = None
+        self._pending: set[concurrent.futures.Future[Any]] = set()
         self.closed = False
+        _backgrounds.add(self)
 
     @property
     def started(self) -> bool:
-        return self._running is not None and self._running[0] == os.getpid()
+        return self._running is not None
+
+    def forget_parent(self) -> None:
+        """After a fork, drop the parent's loop, and the lock that one of the parent's threads may have held."""
+        inherited.append((self._running, self._pending))
+        self._lock, self._running, self._pending = threading.Lock(), None, set()
 
     def submit(self, work: Callable[[], Awaitable[R]]) -> concurrent.futures.Future[R]:
         """Context variables cross over, since the loop's callback and its task each copy the caller's."""
@@ -50,13 +59,18 @@ class _Background:
         with self._lock:
             if self.closed:
                 raise RuntimeUnavailable("This runtime is closed. Make a new one; unfinished runs go on there.")
-            _, thread, loop, _ = self._running if self._running and self.started else self._start()
-            if threading.current_thread() is thread:
+            if self._running is None:
+                self._running = start_loop()
+                atexit.register(self._at_exit)
+            if threading.current_thread() is self._running.thread:
                 raise RuntimeUnavailable(
                     "A Runtime was called from its own event loop, where it would wait for itself. "
                     "Make this tool or callback a plain function, or use AsyncRuntime."
                 )
-            return asyncio.run_coroutine_threadsafe(run(), loop)
+            future = asyncio.run_coroutine_threadsafe(run(), self._running.loop)
+            self._pending.add(future)
+            future.add_done_callback(self._pending.discard)
+            return future
 
     def call(self, work: Callable[[], Awaitable[R]]) -> R:
         future = self.submit(work)
@@ -72,26 +86,21 @@ class _Background:
 
     def stop(self) -> None:
         with self._lock:
-            running, self.closed, self._running = self._running if self.started else None, True, None
+            running, self.closed, self._running = self._running, True, None
         atexit.unregister(self._at_exit)
         if running:
-            _, thread, loop, stopped = running
-            loop.call_soon_threadsafe(stopped.set)
-            thread.join(5)
+            running.stop()
+        for future in self._pending.copy():
+            future.cancel()
 
-    def _start(self) -> tuple[int, threading.Thread, asyncio.AbstractEventLoop, asyncio.Event]:
-        def serve() -> None:
-            with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                runner.run(stopped.wait())
 
-        if self._running:
-            inherited.append(self._running)
-        loop, stopped = asyncio.new_event_loop(), asyncio.Event()
-        thread = threading.Thread(target=serve, name="backstay-loop", daemon=True)
-        thread.start()
-        atexit.register(self._at_exit)
-        self._running = (os.getpid(), thread, loop, stopped)
-        return self._running
+def _after_fork() -> None:
+    for background in _backgrounds:
+        background.forget_parent()
+
+
+_backgrounds: weakref.WeakSet[_Background] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _takes_arguments_of(_: Callable[P, object]) -> Callable[[Any], Callable[Concatenate["Runtime", P], None]]:

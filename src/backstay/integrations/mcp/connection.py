@@ -17,6 +17,7 @@ from backstay.core.errors import ToolError
 from backstay.core.redact import excerpt
 from backstay.integrations.mcp.tools import value_of
 from backstay.integrations.mcp.transports import Address, Program
+from backstay.loop.failures import UnknownOutcome
 from backstay.loop.invocation import describe
 
 MAX_TOOLS = 5000
@@ -172,7 +173,7 @@ class Connection:
     async def call(
         self, tool: types.Tool, arguments: dict[str, Any], timeout: float, report: Callable[[str], None]
     ) -> object:
-        """Raises ToolError if the call was not sent or was refused, and ConnectionResetError if its fate is unknown."""
+        """Raises ToolError if the call was not sent or was refused, and UnknownOutcome if its fate is unknown."""
 
         async def heard(progress: float, total: float | None, message: str | None) -> None:
             report(message or f"{progress:g}{f' of {total:g}' if total else ''}")
@@ -197,11 +198,11 @@ class Connection:
                 raise ToolError(f"{self._label} refused the call. {why}") from None
             if session.way.over:
                 session.end()
-            raise ConnectionResetError(f"{self._label} gave no result. {why}".rstrip(".")) from None
+            raise UnknownOutcome(f"{self._label} gave no result. {why}".rstrip(".")) from None
         finally:
             self._calls -= 1
         if not isinstance(result, types.CallToolResult):
-            raise ConnectionResetError(f"{self._label} gave no result. It wants more input, which is not supported")
+            raise UnknownOutcome(f"{self._label} gave no result. It wants more input, which is not supported")
         return value_of(result, session.way.hide)
 
     @contextlib.contextmanager
