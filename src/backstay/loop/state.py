@@ -108,7 +108,7 @@ class RunState(msgspec.Struct):
     def record(self, thread: str, last: e.Entry) -> RunRecord:
         who = (self.id, thread, self.submitted.agent, self.submitted.caller)
         when = (self.created, last.at, self.first, last.position)
-        rest = (self.submitted.group, self.interrupted, self.submitted.definition)
+        rest = (self.submitted.group, self.interrupted, self.submitted.definition, self.submitted.enclosure)
         return RunRecord(*who, self.status, self.title or "", *when, *rest)
 
 
@@ -374,6 +374,10 @@ def _fold_course(run: RunState, entry: e.Entry) -> None:
         case e.Halted():
             run.halt = body if run.halt is None or body.status == "cancelled" else run.halt
             run.status = "queued" if run.status == "waiting" else run.status
+        case e.Bound():
+            run.submitted = msgspec.structs.replace(run.submitted, terms=body.terms)
+        case e.Enclosed():
+            run.delegated = True
         case e.Paused():
             _leave(run, "waiting", entry.at)
         case e.Released():

@@ -109,6 +109,13 @@ def steer(change: Amendment, record: RunRecord, parts: tuple[Content, ...]) -> N
 
 
 def halt(change: Amendment, record: RunRecord, why: e.Halted, *, wake: bool = True) -> None:
+    """Halt a run, and the runs that were made inside it. Those may have outlived it."""
+    for inner in runs.inside(change.db, record):
+        _halt_tree(change, inner, why, wake=False)
+    _halt_tree(change, record, why, wake=wake)
+
+
+def _halt_tree(change: Amendment, record: RunRecord, why: e.Halted, *, wake: bool) -> None:
     """Subagents first. A run that still waits for its turn has nothing to wind down, and ends at once."""
     if record.status not in runs.UNFINISHED:
         return

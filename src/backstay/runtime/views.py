@@ -81,7 +81,10 @@ class InterruptedCall:
 
 @dataclass(frozen=True)
 class Run(Generic[T]):
-    """A run at one moment. Unless it completed, `reason` is a word and `message` a sentence that say why not."""
+    """A run at one moment. Unless it completed, `reason` is a word and `message` a sentence that say why not.
+
+    `parent` is set for a subagent's run, and `enclosing` for one that was made inside a tool of another run.
+    """
 
     id: str
     thread: str
@@ -99,6 +102,7 @@ class Run(Generic[T]):
     root: str
     created_at: datetime
     updated_at: datetime
+    enclosing: str | None = None
     _ended: e.Ended | None = field(default=None, repr=False)
     _shape: Output | None = field(default=None, repr=False, compare=False)
 
@@ -176,7 +180,7 @@ def run_view(db: Connection, record: RunRecord, shape: Output | None, *, as_it_w
             )
             for each in record.interrupted
         ),
-        usage=usage.of_run(ledger.of_run(db, record.id)),
+        usage=usage.of_run(ledger.of_run(db, record.account)),
         title=redact(record.title),
         caller=record.caller,
         group=record.group,
@@ -184,6 +188,7 @@ def run_view(db: Connection, record: RunRecord, shape: Output | None, *, as_it_w
         root=root_of(record.id),
         created_at=moment(record.created),
         updated_at=then,
+        enclosing=record.enclosure.run if record.enclosure else None,
         _ended=ended,
         _shape=shape,
     )
