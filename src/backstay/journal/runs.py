@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from backstay.core.caller import Caller
+from backstay.core.hooks import Point
 from backstay.core.messages import Value
 from backstay.core.names import CHILD, ancestors
 from backstay.journal.entries import Ending, Interruption
@@ -24,6 +25,8 @@ class RunRecord(Value, frozen=True):
     """`first` and `last` are the positions of the run's first entry, and of the last one that changed this record.
 
     `restored` marks a run that had ended when a backup was made, and for which `holds` may have something.
+    `screened` names the points at which it has hooks. `trailing` is the position of its last entry after its end.
+    A record from before those two were kept has None for `screened`.
     """
 
     id: str
@@ -41,11 +44,20 @@ class RunRecord(Value, frozen=True):
     definition: str | None = None
     enclosure: Enclosure | None = None
     restored: bool = False
+    screened: tuple[Point, ...] | None = None
+    trailing: int = 0
 
     @property
     def account(self) -> str:
         """Its name in the ledger."""
         return self.enclosure.account if self.enclosure else self.id
+
+    @property
+    def bound(self) -> int | None:
+        """The position of its last entry, or None if it has not ended or its record is too old to say."""
+        if self.status in UNFINISHED or self.screened is None:
+            return None
+        return max(self.last, self.trailing)
 
     @property
     def parent(self) -> str | None:
@@ -91,15 +103,18 @@ def newest(
 ) -> list[RunRecord]:
     """Subagents' runs are listed only under their `parent` or their own thread."""
     # These narrow a list more than its owner does, so the expression keeps the owner's indexes out of the plan.
-    tenant = "tenant || ''" if thread or parent or status not in (None, "completed") else "tenant"
+    tenant = "tenant || ''" if thread or parent else "tenant"
+    # Most runs complete, so that status narrows a list less than its caller does, and any other status more.
+    by_status = "status || ''" if thread or parent or status == "completed" else "status"
+    by_caller = "caller || ''" if status not in (None, "completed") else "caller"
     where, values = matching(
         {
             "key < (SELECT key FROM runs WHERE id = ?)": before,
             "thread = ?": thread,
             "agent = ?": agent,
-            "status = ?": status,
+            f"{by_status} = ?": status,
             f"{tenant} = ?": caller and (caller.tenant or ""),
-            "caller = ?": None if everyone else caller and caller.id,
+            f"{by_caller} = ?": None if everyone else caller and caller.id,
             "label = ?": group,
             "parent = ?": parent,
         }
