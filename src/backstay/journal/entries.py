@@ -45,6 +45,7 @@ class Interruption(Value, frozen=True):
     arguments: str
     idempotency_key: str
     late: Outcome | None = None
+    pinned: str = ""
 
 
 class Compacted(Body, frozen=True, tag="compacted"):
