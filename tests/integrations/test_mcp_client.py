@@ -213,9 +213,16 @@ def test_a_servers_pattern_neither_hangs_the_runtime_nor_turns_checks_off(rt):
 
 
 def test_a_guard_that_matches_no_tool_is_warned_of_once(rt, caplog):
-    server = unruly(approval=["ecco", "pid"], tools=["!exit", "!delete_*"])
+    server = unruly(approval=["publish", "pid"], tools=["!exit", "!delete_*"])
     used(rt, server), used(rt, server)
-    assert [each.split()[0] for each in caplog.messages if "guards nothing" in each] == ["'!delete_*'", "'ecco'"]
+    assert [each.split()[0] for each in caplog.messages if "guards nothing" in each] == ["'!delete_*'", "'publish'"]
+
+
+@pytest.mark.parametrize("guard", [{"approval": ["ecco"]}, {"approval": ["s__Ech*"]}, {"tools": ["!echos"]}])
+def test_a_guard_that_misspells_a_tool_fails_the_run_before_that_tool_can_run(rt, guard):
+    run = rt.run(agent_of(unruly(**guard), call("s__echo")), "go")
+    assert (run.status, called()) == ("failed", [])
+    assert "leaves 'echo' unguarded" in run.message
 
 
 def test_a_message_over_the_limit_is_refused(rt):
@@ -229,6 +236,23 @@ def test_a_tool_that_was_removed_or_changed_is_not_called_and_the_next_run_sees_
     assert "no longer has this tool" in removed.text and "has changed this tool" in changed.text
     assert called() == ["change"]
     assert [each.outcome for each in used(rt, server, call("s__new"), call("s__echo", n=1))] == ["ok", "ok"]
+
+
+def test_a_write_that_crashed_in_its_server_is_interrupted_and_one_that_was_turned_down_has_failed(rt):
+    Path("bank.py").write_text("""
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+def pay(error: str):
+    raise ToolError(error) if error else KeyError("receipt")
+
+server = MCPServer("bank")
+server.add_tool(pay)
+server.run()
+""")
+    calls = [call("s__pay", error=error) for error in ("", "Read timed out.", "No such order: 502.")]
+    answers = used(rt, McpServer("s", command=[sys.executable, "bank.py"]), *calls)
+    assert [each.outcome for each in answers] == ["interrupted", "interrupted", "failed"]
 
 
 def test_errors_and_odd_content_come_through(rt):

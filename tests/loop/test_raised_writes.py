@@ -19,7 +19,7 @@ import requests
 
 from backstay import Happened, ToolError, tool
 from backstay.testing import call
-from tests.runtime.stage import Hold, outcomes, results, scripted
+from tests.runtime.stage import PICTURE, Hold, outcomes, results, scripted
 from tests.waiting import until
 
 
@@ -309,3 +309,8 @@ def test_a_result_is_its_items_and_never_an_address(rt, make, outcome, text):
     result = once(rt, paying(make, effect="read"))
     assert result.outcome == outcome
     assert text in result.text
+
+
+def test_an_image_inside_a_result_is_shown_after_it(rt):
+    text, image = once(rt, paying(lambda: {"chart": Report(PICTURE)})).parts
+    assert (text.text, image) == ('{"chart":{"rows":"[attachment 1]"}}', PICTURE)

@@ -58,6 +58,7 @@ def test_a_write_is_cut_on_each_side_of_every_commit_and_of_its_effect(is_async)
     assert seen["with no cut"] == (0, 1)
     assert seen["in send, before its effect (call c00000001)"] == (1, 0)
     assert seen["in send, after its effect (call c00000001)"] == (1, 1)
+    assert seen["in send, raised after its effect (call c00000001)"] == (1, 1)
     assert {f"{side} commit {n}" for side in ("before", "after") for n in range(1, 5)} <= seen.keys()
     assert set(seen.values()) == {(0, 1), (1, 0), (1, 1)}
     assert {run.output for run in runs.values()} == {"Done."}
@@ -167,7 +168,7 @@ def test_it_passes_through_approvals_questions_subagents_resources_and_a_policy(
         context={"shop": "Paris"},
     )
     assert asked == {("question", "ask_user"), ("call", "clerk"), ("call", "pay")}
-    assert sum(cut.startswith(("in pay,", "in look,")) for cut in runs) == 6
+    assert sum(cut.startswith(("in pay,", "in look,")) for cut in runs) == 7
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -188,11 +189,13 @@ def test_nothing_of_the_cut_runtime_lands_while_the_world_is_looked_at(is_async)
         """Dial."""
 
     def check(run):
-        assert log == ["opened"] or not run.interrupted
+        seen[id(run)] = log.copy()
 
+    seen = {}
     agent = Agent("a", model=ScriptedModel([call("d"), "Done."]), tools=[tool(name="d")([dial, dial_async][is_async])])
     runs = crash_test(agent, "Go", reset=log.clear, check=check, resources={str: provide})
-    assert any(run.interrupted for run in runs.values())
+    killed = [run for cut, run in runs.items() if run.interrupted and "raised" not in cut]
+    assert {tuple(seen[id(run)]) for run in killed} == {("opened",)}
     assert "backstay-crash-test" not in [thread.name for thread in set(threading.enumerate()) - earlier]
 
 

@@ -35,10 +35,11 @@ def read_result(value: object) -> tuple[Content, ...]:
         value = collected(value)
     if isinstance(value, list | tuple) and any(isinstance(item, Image | Document) for item in value):
         return tuple(part for item in value for part in read_result(item))
-    text = value if isinstance(value, str) else "" if value is None else _as_json(value)
+    media: list[Image | Document] = []
+    text = value if isinstance(value, str) else "" if value is None else _as_json(value, media)
     if len(text) > MAX_RESULT_CHARACTERS:
         text = f"{text[:MAX_RESULT_CHARACTERS]}\n[{len(text) - MAX_RESULT_CHARACTERS:,} more characters left out]"
-    return (Text(storable(str.__str__(text))),)
+    return (Text(storable(str.__str__(text))), *media)
 
 
 def collected(value: object) -> object:
@@ -66,11 +67,15 @@ def _check_length(items: list[object]) -> None:
         raise ValueError(f"The result has more than {MAX_LAZY_ITEMS:,} items. Return fewer, or a page at a time.")
 
 
-def _as_json(value: object) -> str:
+def _as_json(value: object, media: list[Image | Document]) -> str:
+    """Return the value as JSON. The images and documents inside it are moved to `media`."""
     unread: list[Exception] = []
 
     def as_data(item: Any) -> object:
         """Convert rows, query sets, views and the like."""
+        if isinstance(item, Image | Document):
+            media.append(item)
+            return f"[attachment {len(media)}]"
         try:
             if hasattr(item, "keys") and hasattr(item, "__getitem__"):
                 return dict(item)

@@ -38,7 +38,8 @@ _WAKE_UP = b"\0"
 class Activity:
     """The signs that one function gave between `begin` and `end`. "connected" means that it tried to."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_helper_threads: bool = True) -> None:
+        self.with_helper_threads = with_helper_threads
         self.signs: set[Sign] = set()
         self.tasks: set[asyncio.Task[Any]] = set()
 
@@ -96,7 +97,8 @@ def _note(sign: Sign) -> None:
         activity.signs.add(sign)
     elif _may_work_for_any_call():
         for each in _observed.copy():
-            each.signs.add(sign)
+            if each.with_helper_threads:
+                each.signs.add(sign)
 
 
 def _may_work_for_any_call() -> bool:

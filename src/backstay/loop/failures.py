@@ -5,6 +5,7 @@ connection that could not be made by a function that was seen to do nothing else
 """
 
 import asyncio
+import contextlib
 import errno
 import gc
 import io
@@ -15,7 +16,7 @@ import types
 from collections.abc import Iterator
 
 from backstay.core.errors import ToolError
-from backstay.loop.activity import Activity
+from backstay.loop.activity import Activity, current
 
 _UNREACHABLE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EADDRNOTAVAIL)
 _CONNECT_TIMEOUT = re.compile("Connect(ion)?Timeout")
@@ -30,6 +31,25 @@ _SEARCH_SIZE = 50_000
 
 class UnknownOutcome(Exception):
     """A built-in tool cannot tell whether it had its effect."""
+
+
+@contextlib.contextmanager
+def watching_outside_effects() -> Iterator[None]:
+    """Surround the work of a transaction. If it raises after acting elsewhere, a rollback does not take it all back."""
+    inner = Activity(with_helper_threads=False)
+    inner.begin()
+    token = current.set(inner)
+    try:
+        yield
+    except Exception as error:
+        if inner.signs - {"connected"} and not isinstance(error, ToolError):
+            # A database's own message may quote columns that the model is not allowed to see.
+            problem = type(error).__name__ if hasattr(error, "statement") else f"{type(error).__name__}: {error}"
+            raise UnknownOutcome(f"{problem}. Its rows were rolled back, but it had acted elsewhere") from error
+        raise
+    finally:
+        current.reset(token)
+        inner.end()
 
 
 def had_no_effect(error: BaseException, activity: Activity, function: object) -> bool:

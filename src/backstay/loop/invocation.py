@@ -13,7 +13,7 @@ from typing import Any
 from backstay.core.results import collect_async
 from backstay.loop import activity
 from backstay.loop.exits import contain_exits, raise_if_from_signal
-from backstay.loop.failures import had_no_effect
+from backstay.loop.failures import UnknownOutcome, had_no_effect
 
 
 class Lane:
@@ -180,6 +180,8 @@ def is_uncertain(error: BaseException | None) -> bool:
 
 
 def describe(error: BaseException) -> str:
+    if isinstance(error, UnknownOutcome):
+        return str(error)
     if isinstance(error, BaseExceptionGroup):
         return "; ".join(dict.fromkeys(map(describe, error.exceptions)))
     try:

@@ -25,7 +25,7 @@ from backstay.core.tool import Happened, Tool
 from backstay.journal import entries as e
 from backstay.loop.activity import Activity
 from backstay.loop.decide import ended, unfinished_call
-from backstay.loop.failures import may_still_arrive
+from backstay.loop.failures import UnknownOutcome, may_still_arrive
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import Invocation, describe
 from backstay.loop.seams import Bodies, Finding, Scene, Setup, context_for
@@ -98,21 +98,18 @@ class Performing:
         if invocation.cut_off:
             return await self._cut_off(call, tool, invocation, why)
         outcome, parts = _outcome(invocation)
-        if invocation.error is not None and observed and not invocation.had_no_effect:
-            return await self._raised(call, tool, context, notes, invocation.error, observed)
+        if invocation.error is not None and observed and not isinstance(invocation.error, ToolError):
+            return await self._raised(call, tool, context, notes, invocation)
         return await self.result(call, outcome, parts, notes)
 
     async def _raised(
-        self,
-        call: CallState,
-        tool: Tool,
-        context: ToolContext,
-        notes: Mapping[str, str],
-        error: BaseException,
-        observed: Activity,
+        self, call: CallState, tool: Tool, context: ToolContext, notes: Mapping[str, str], invocation: Invocation
     ) -> Bodies:
-        """End a call that raised and may have had its effect. Only its reconcile function can tell."""
-        in_flight, problem = may_still_arrive(error, observed), storable(redact(describe(error)))
+        """End a call that is no read and raised. It failed only if it is known to have had no effect."""
+        error = invocation.error
+        assert error is not None and invocation.observed
+        never_acted, in_flight = invocation.had_no_effect, may_still_arrive(error, invocation.observed)
+        problem = storable(redact(describe(error)))
         happened = None
         with contextlib.suppress(asyncio.CancelledError):
             happened = await self._reconcile(call, tool, context)
@@ -121,13 +118,15 @@ class Performing:
         if happened:
             confirmed = f"The call raised {problem}, but it is confirmed that it took effect."
             return await self.result(call, "ok", content_of(confirmed), notes)
-        if happened is False and not in_flight:
+        if never_acted or (happened is False and not in_flight):
             return await self.result(call, "failed", content_of(f"Failed: {problem}"), notes)
-        note = "It has not happened so far, but its request may still arrive." if happened is False else ""
+        note = ""
+        if happened is False and not isinstance(error, UnknownOutcome):
+            note = "It has not happened so far, but its request may still arrive."
         if tool._on_interrupt == "ask":
             return [await self._setup.gate.ask("interrupted", call, tool, f"It raised {problem}. {note}".strip())]
         # The error's message can hold whatever a result can, so it passes the same hooks.
-        text = text_of(unfinished_call(call, f"it raised {problem.rstrip('.')}").parts)
+        text = text_of(unfinished_call(call, f"it ended with an error ({problem.rstrip('.')})").parts)
         return await self.result(call, "interrupted", content_of(f"{text} {note}".strip()))
 
     async def _cut_off(self, call: CallState, tool: Tool, invocation: Invocation, why: str) -> Bodies:

@@ -56,6 +56,7 @@ def crash_test(
 ) -> dict[str, Run[T]]:
     """Cut a run off on each side of every commit and of every tool's function, resume it, and check the guarantees.
 
+    Each call that is no read is also made to raise after its effect, as it would if its reply were lost.
     Raises `AssertionError` with a report if any is broken. Otherwise it returns the finished run of each trial, by
     where it was cut. The arguments that are not listed here mean what they mean to `Runtime` and `Runtime.run`.
 
@@ -138,7 +139,6 @@ class _Trial:
                 try:
                     self._finish(live(self._is_chosen))
                 except Cut:
-                    self.cut = self._describe()
                     self._finish(live(lambda _: False))
             except (_Lost, NotFound, TimeoutError) as error:
                 self.problems.append(f"The run is lost. {error}")
@@ -146,13 +146,16 @@ class _Trial:
 
     def _is_chosen(self, point: Point) -> bool:
         self.points.append(point)
+        if point == self._point:
+            self.cut = self._describe()
         return point == self._point
 
     def _describe(self) -> str:
         assert self._point
         side, commit, tool, run, call = self._point
         if tool:
-            return f"in {tool}, {side} its effect (call {(run + '.' + call).removeprefix(self._id).strip('.~')})"
+            when = "raised after" if side == "raised" else side
+            return f"in {tool}, {when} its effect (call {(run + '.' + call).removeprefix(self._id).strip('.~')})"
         return f"{side} commit {commit}"
 
     def _finish(self, life: Life) -> None:

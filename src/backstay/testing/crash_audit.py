@@ -116,6 +116,8 @@ def audit_calls(calls: dict[CallKey, CallHistory], witness: Witness, listed: set
             yield f"The write {each} is reported as done, and never ran. A reconcile or a decision said that it had."
         if outcome in ("denied", "not_started") and each.returns and each.tool and each.tool.effect != "read":
             yield f"{each} is reported as {outcome.replace('_', ' ')}, and it ran."
+        if each.writes and outcome == "failed" and each.returns:
+            yield f"The write {each} is reported as failed, and it ran. A reconcile wrongly said that it had not."
         if outcome == "interrupted" and has_function and key not in listed:
             yield f"{each} was interrupted, and the run does not list it."
         asked = {one.approval for one in each.asked if one.kind in ("call", "repeat")}

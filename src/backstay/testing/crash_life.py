@@ -13,13 +13,14 @@ import functools
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from backstay.core.agent import Agent
 from backstay.core.caller import RunInfo, ToolContext
+from backstay.core.results import collect_async, collected
 from backstay.core.signature import Function, is_async
 from backstay.core.tool import Tool
 from backstay.journal.store import Connection, Store
@@ -37,7 +38,10 @@ class Cut(Exception):
 
 
 class Point(NamedTuple):
-    """A place to cut: before or after a life's nth durable commit, or a tool's function in one call."""
+    """A place to cut: before or after a life's nth durable commit, or a tool's function in one call.
+
+    At a point whose side is "raised" the runtime lives on, and the function raises in place of returning.
+    """
 
     side: str
     commit: int = 0
@@ -149,6 +153,8 @@ class Life:
         """Go on, unless the cut is here or has already come."""
         with self._lock:
             if point and not self.point and self._chosen(point):
+                if point.side == "raised":
+                    raise ConnectionResetError("The reply was lost.")
                 self.point = point
             if not self.point:
                 then()
@@ -192,9 +198,12 @@ class Life:
                 self._writing.append(execution)
 
         def leave(value: Any) -> Any:
+            value = collected(value)  # a generator has its effect only as it is read
             execution.returned = True
             execution.over.set()
             self._pass(Point("after", *where))
+            if tool.effect != "read":
+                self._pass(Point("raised", *where))
             return value
 
         async def finish(awaitable: Awaitable[Any]) -> Any:
@@ -203,6 +212,8 @@ class Life:
         self._pass(Point("before", *where), enter)
         try:
             value = function.call(**keywords, **({function.context: context} if function.context else {}))
+            if isinstance(value, AsyncIterator):
+                value = collect_async(value)
             return finish(value) if inspect.isawaitable(value) else leave(value)
         finally:
             execution.over.set()

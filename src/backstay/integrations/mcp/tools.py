@@ -21,10 +21,19 @@ from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import ToolError
 from backstay.core.messages import Image, image_type, storable
 from backstay.core.signature import Arguments, Function
+from backstay.loop.failures import UnknownOutcome
 
 MAX_DESCRIPTION = 4000
 MAX_SCHEMA = 100_000
 _PATTERN_SECONDS = 0.1
+# A result that is marked as an error is the server's word that the call failed. But servers also mark in that way what
+# their tools did not catch: the Python SDK's text for a crash, or a client's text for a reply that was lost.
+_UNCAUGHT = re.compile(
+    r"(^|: )Error executing tool [^\s:]+$|timed[ -]?out|[a-z]Timeout|Timeout ?Error|timeout (of|exceeded)|ECONNRESET|"
+    r"deadline exceeded|connection (was )?(reset|aborted|closed|lost)|disconnected|socket hang up|fetch failed|"
+    r"bad gateway|gateway time|(status|code|HTTP)\W{1,3}50[24]\b",
+    re.IGNORECASE,
+)
 # Providers refuse these at the top of a tool's schema. They are still checked here.
 _UNPORTABLE = ("$schema", "$id", "anyOf", "oneOf", "allOf", "not", "enum")
 
@@ -109,6 +118,8 @@ def value_of(result: types.CallToolResult, hide: Callable[[str], str]) -> list[s
     if result.structured_content is not None and not _repeats(result, texts):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     text = "\n".join(texts)
+    if result.is_error and _UNCAUGHT.search(text):
+        raise UnknownOutcome(hide(text))
     if result.is_error:
         raise ToolError(hide(text) or "The tool failed, and its server did not say why.")
     return [text, *images] if text and images else [*images] or text

@@ -1,6 +1,7 @@
 """`McpServer`: where a server is, and how far its tools are trusted."""
 
 import copy
+import difflib
 import math
 import os
 import re
@@ -105,14 +106,15 @@ class McpServer(Toolset):
         connection: Connection = pool.of(sharers)
         try:
             await connection.ready()
+            names = portable_names(self.name, connection.tools)
+            self._check_guards(names)
         except ToolError as error:
             if self._required:
                 raise
             log.warning("%s", error)
             kit.instructions = f"The tools of {self.name} are not available now."
             return kit
-        names, tools = portable_names(self.name, connection.tools), []
-        self._warn_of_idle_guards(names)
+        tools = []
         wanted = (each for each in connection.tools.values() if self._chosen(self._wanted, each.name, names[each.name]))
         for listed in wanted:
             try:
@@ -152,14 +154,29 @@ class McpServer(Toolset):
             chosen = not pattern.startswith("!") if self._matches(pattern, theirs, ours) else chosen
         return chosen
 
-    def _warn_of_idle_guards(self, names: Mapping[str, str]) -> None:
-        """A misspelt pattern, or a tool that the server has renamed, would be left unguarded in silence."""
+    def _check_guards(self, names: Mapping[str, str]) -> None:
+        """Refuse a pattern that plainly misspells an unguarded tool, and warn of any other that matches nothing."""
         guards = {each for each in self._wanted if each.startswith("!")}
         guards |= set() if isinstance(self._approval, bool) else {e for e in self._approval if not e.startswith("!")}
-        for each in sorted(guards - self._unmatched):
-            if not any(self._matches(each, theirs, ours) for theirs, ours in names.items()):
+        idle = [each for each in guards if not any(self._matches(each, *pair) for pair in names.items())]
+        for each in sorted(idle):
+            for theirs, ours in names.items():
+                is_guarded = any(self._matches(guard, theirs, ours) for guard in guards)
+                if not is_guarded and _misspells(each.removeprefix("!").removeprefix(f"{self.name}__"), theirs):
+                    raise ToolError(
+                        f"{each!r} matches no tool of MCP server {self.name!r}, which leaves {theirs!r} unguarded. "
+                        "Correct the pattern, or take it out."
+                    )
+            if each not in self._unmatched:
                 self._unmatched.add(each)
                 log.warning("%r matches no tool of MCP server %r, so it guards nothing.", each, self.name)
+
+
+def _misspells(pattern: str, name: str) -> bool:
+    """Return whether the pattern nearly matches. The first letters must agree, since `set_x` is no slip for `get_x`."""
+    stem = pattern.rstrip("*").lower()
+    name = name.lower() if stem == pattern.lower() else name.lower()[: len(stem)]
+    return stem[:1] == name[:1] and difflib.SequenceMatcher(None, stem, name).ratio() >= 0.75
 
 
 def _patterns(label: str, given: object) -> list[str]:
