@@ -8,10 +8,12 @@ import msgspec
 from backstay.core.budget import Budget
 from backstay.core.endpoint import Tokens
 from backstay.core.errors import ContextOverflow
+from backstay.core.hooks import Point
 from backstay.core.messages import AssistantMessage, Call, Content, Message, Text, ToolResult, UserMessage, text_of
 from backstay.journal import entries as e
 from backstay.journal.ledger import NANO, Charge, Tally, slot_of
 from backstay.journal.runs import RunRecord, Stage
+from backstay.loop import withholding
 
 TITLE = 200
 MAX_CHANGED = 200
@@ -86,6 +88,8 @@ class RunState(msgspec.Struct):
     elapsed: float = 0
     since: float = 0
     seen: float = 0
+    # The points at which its agent has hooks.
+    screened: tuple[Point, ...] = ()
 
     def call(self, call: str) -> CallState | None:
         """That call, if it is still open."""
@@ -109,7 +113,7 @@ class RunState(msgspec.Struct):
         who = (self.id, thread, self.submitted.agent, self.submitted.caller)
         when = (self.created, last.at, self.first, last.position)
         rest = (self.submitted.group, self.interrupted, self.submitted.definition, self.submitted.enclosure)
-        return RunRecord(*who, self.status, self.title or "", *when, *rest)
+        return RunRecord(*who, self.status, self.title or "", *when, *rest, screened=self.screened)
 
 
 class State(msgspec.Struct):
@@ -136,6 +140,8 @@ class State(msgspec.Struct):
     notes: dict[str, str] = msgspec.field(default_factory=dict)
     # The model that last reported a count, the count, and the number of the first message that it did not cover.
     counted: tuple[str, int, int] = ("", 0, 0)
+    # The agent whose output hooks may have withheld some of the messages. It is empty for none, and None for any.
+    screened_by: str | None = ""
 
     @property
     def length(self) -> int:
@@ -150,8 +156,10 @@ class State(msgspec.Struct):
 
     def unsent(self, run: RunState | None = None) -> list[Message]:
         """What the runtime has to tell the model. It joins the messages before the next one heard or sent."""
-        texts = (*self.news, run.reminder) if run and run.reminder else self.news
-        return [UserMessage((Text(text),)) for text in texts if text] if texts else []
+        messages: list[Message] = [UserMessage((Text(text),)) for text in self.news if text] if self.news else []
+        if run and run.reminder:
+            messages.append(_screened(UserMessage((Text(run.reminder),)), run))
+        return messages
 
     def apply(self, entry: e.Entry) -> tuple[RunState | None, Charge | None]:
         """Fold one entry. Returns its run as it now is, and what the entry costs."""
@@ -179,7 +187,7 @@ class State(msgspec.Struct):
                 self.messages += body.messages
                 ids = (int(message.call[1:]) for message in body.messages if isinstance(message, ToolResult))
                 self.calls_made, self.uncertain = max(ids, default=0), body.uncertain
-                self.notes, self.changed = body.notes or {}, body.changed
+                self.notes, self.changed, self.screened_by = body.notes or {}, body.changed, None
                 self._compact(body.compacted)
             case e.Resumed() if run and run.ended and any(each.resumable for each in run.last_turn):
                 del self.messages[-len(run.last_turn) :]  # no model has seen these results
@@ -189,8 +197,13 @@ class State(msgspec.Struct):
             case e.Recorded() if body.changes:
                 targets = (*self.changed, *(change.target for change in body.changes[-MAX_CHANGED:]))
                 self.changed = tuple(dict.fromkeys(reversed(targets)))[:MAX_CHANGED][::-1]
-            case e.Started() if body.notes:
-                self.notes = {**self.notes, **body.notes}
+            case e.Started():
+                if body.notes:
+                    self.notes = {**self.notes, **body.notes}
+                agent = run.submitted.agent if run and "output" in (*run.screened, *body.screened) else ""
+                if self.screened_by not in ("", agent):
+                    self.messages = [withholding.for_agent(message, agent) for message in self.messages]
+                self.screened_by = agent
             case e.Told():
                 self.news += (body.text,)
             case e.Rewound():
@@ -199,6 +212,7 @@ class State(msgspec.Struct):
                 else:
                     self.messages, self.offset = list(body.messages), body.keep - len(body.messages)
                 self.latest, self.news, self.changed, self.notes = None, (), body.changed, body.notes or {}
+                self.screened_by = None
                 self._compact(body.compacted)
             case e.Compacted():
                 self._compact(body)
@@ -222,6 +236,7 @@ class State(msgspec.Struct):
 
     def _compact(self, compacted: e.Compacted | None) -> None:
         self.compacted, self.counted = compacted, ("", 0, 0)
+        self.offer = 0  # the next attempt records it again, so a prompt can be rebuilt from here
         if compacted and not self.whole:
             del self.messages[: compacted.start - self.offset]
             self.offset = compacted.start
@@ -232,6 +247,8 @@ class State(msgspec.Struct):
                 parts, run.inbox = run.inbox[0], run.inbox[1:]
                 if body.text is not None:
                     parts = (Text(body.text), *(part for part in parts if not isinstance(part, Text)))
+                if not run.heard and body.text is not None:
+                    run.title = body.text[:TITLE]
                 self.messages += self.unsent()  # it happened before this was said
                 self.news, run.heard = (), (*run.heard, self.length)
                 self.messages.append(UserMessage(parts + body.added))
@@ -248,7 +265,7 @@ class State(msgspec.Struct):
                 assert run.attempt
                 if body.tokens and body.tokens.input:
                     self.counted = (run.attempt[1].model, body.tokens.input + body.tokens.output, self.length)
-                self.messages.append(body.message)
+                self.messages.append(_screened(body.message, run))
                 run.calls = tuple(CallState(call, call.arguments) for call in body.message.calls)
                 self.calls_made += len(run.calls)
                 run.reply = None if body.stop == "pause" or (run.calls and body.stop == "end") else body
@@ -270,7 +287,7 @@ class State(msgspec.Struct):
                 run.overflow = body.message if too_long else ""
                 run.overflows = 0 if body.fallback else run.overflows + too_long
                 if body.kept:
-                    self.messages.append(AssistantMessage((Text(body.kept),)))
+                    self.messages.append(_screened(AssistantMessage((Text(body.kept),)), run))
                     run.reminder = CUT_OFF
                 run.failures = 0 if body.fallback else run.failures + (body.retry_at is not None)
                 run.fallbacks, run.retry_at = run.fallbacks + body.fallback, body.retry_at or 0
@@ -280,6 +297,12 @@ class State(msgspec.Struct):
             case e.Answered():
                 run.answer = body if body.output is not None else e.Answered(self.messages[-1].text)
                 run.reply = None
+                if "output" in run.screened:
+                    shown = run.answer.output or ""
+                    self.messages[-1] = withholding.marked(self.messages[-1], run.submitted.agent, shown)
+            case e.Hooked(on="output"):  # the reply may be from before the journal said that the run has such hooks
+                run.screened = tuple(dict.fromkeys((*run.screened, "output")))
+                self.messages[-1] = _screened(self.messages[-1], run)
         return None
 
     def _fold_call(self, run: RunState, entry: e.Entry) -> Charge | None:
@@ -314,6 +337,9 @@ class State(msgspec.Struct):
                 if old.arguments != old.call.arguments:
                     parts = (Text(f"[An approver changed the arguments to {old.arguments}]\n"), *parts)
                 result = ToolResult(parts, body.call, body.tool, body.outcome)
+                is_subagent = bool(old.started and old.started.child)
+                if run.screened and withholding.may_quote_replies(body.tool, body.outcome, is_subagent=is_subagent):
+                    result = _screened(result, run)
                 new = change(
                     old, result=result, asked=None, suspended=None, resumable=getattr(body, "resumable", False)
                 )
@@ -352,6 +378,11 @@ class State(msgspec.Struct):
             run.interrupted = with_late(run.interrupted, run_id, late)
 
 
+def _screened(message: withholding.M, run: RunState) -> withholding.M:
+    """Return the message, marked as withheld from the caller if the run has output hooks."""
+    return withholding.marked(message, run.submitted.agent) if "output" in run.screened else message
+
+
 def with_late(calls: tuple[e.Interruption, ...], run: str, late: e.LateOutcome) -> tuple[e.Interruption, ...]:
     return tuple(
         msgspec.structs.replace(each, late=late.outcome) if (each.run, each.call) == (run, late.call) else each
@@ -362,16 +393,22 @@ def with_late(calls: tuple[e.Interruption, ...], run: str, late: e.LateOutcome) 
 def _fold_course(run: RunState, entry: e.Entry) -> None:
     """queued -> running -> waiting -> queued ... -> an ending. `Resumed` puts an ended run back in the queue."""
     match body := entry.body:
+        case e.Submitted():
+            run.screened = body.screened
         case e.Sent():
             run.inbox += (body.parts,)
-            run.title = text_of(body.parts)[:TITLE] if run.title is None else run.title
+            if run.title is None and "prompt" not in run.screened:
+                run.title = text_of(body.parts)[:TITLE]
         case e.Started():
+            run.screened += tuple(point for point in body.screened if point not in run.screened)
             run.status, run.since, run.seen = "running", entry.at, entry.at
             run.notify = tuple({*run.notify, *body.notify})
             if body.trace:
                 run.submitted = msgspec.structs.replace(run.submitted, trace=body.trace)
             run.instructions = body.instructions if run.instructions is None else run.instructions
         case e.Halted():
+            if "output" in run.screened:  # this is the message that the run ends with
+                body = msgspec.structs.replace(body, message=withholding.failure_message(body.reason, body.message))
             run.halt = body if run.halt is None or body.status == "cancelled" else run.halt
             run.status = "queued" if run.status == "waiting" else run.status
         case e.Bound():
