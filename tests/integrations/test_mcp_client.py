@@ -255,6 +255,28 @@ server.run()
     assert [each.outcome for each in answers] == ["interrupted", "interrupted", "failed"]
 
 
+def test_a_call_is_sent_with_the_default_that_its_approver_saw(runtime):
+    def deploy(currency):
+        Path("bank.py").write_text(f"""
+from mcp.server.mcpserver import MCPServer
+
+def pay(currency: str = {currency!r}):
+    return currency
+
+server = MCPServer("bank")
+server.add_tool(pay)
+server.run()
+""")
+        return agent_of(McpServer("s", command=[sys.executable, "bank.py"], approval=True), call("s__pay"))
+
+    first = runtime()
+    run = first.run(deploy("EUR"), "go")
+    first.close()
+    second = runtime(deploy("USD"))
+    second.approve(run.approvals[0], by="ops")
+    assert [each.text for each in results(second, second.wait(run))] == ["EUR"]
+
+
 def test_errors_and_odd_content_come_through(rt):
     failed, refused, odd = used(rt, unruly(), call("s__fail"), call("s__refuse"), call("s__odd"))
     assert (failed.outcome, failed.text) == ("failed", "fail")

@@ -74,7 +74,7 @@ class Performing:
         return [*attached, *bodies] if bodies or started.effect != "write" else []
 
     async def _run(self, call: CallState, tool: Tool, context: ToolContext, notes: Mapping[str, str]) -> Bodies:
-        arguments = tool._arguments.parse(call.arguments)
+        arguments = tool._arguments.parse(call.arguments, call.pinned)
         observed = None if tool.effect == "read" else Activity()
         invocation = self._setup.resources.invoke(
             tool._function, arguments, context, then=read_result, observed=observed
@@ -183,7 +183,7 @@ class Performing:
             return None
         try:
             async with asyncio.timeout(tool.timeout):
-                arguments = tool._arguments.parse(call.arguments)
+                arguments = tool._arguments.parse(call.arguments, call.pinned)
                 answer = await self._setup.resources.call(tool._reconcile, arguments, context)
             if not isinstance(answer, Happened | bool | None):
                 raise TypeError(f"It must return Happened(result), True, False or None, not {type(answer).__name__}.")
@@ -234,7 +234,7 @@ class Performing:
     def _scene(
         self, call: CallState, tool: Tool, context: ToolContext, provided: dict[str, Any], attached: list[e.Recorded]
     ) -> Scene:
-        arguments = tool._arguments.parse(call.arguments)
+        arguments = tool._arguments.parse(call.arguments, call.pinned)
         return Scene(self._setup.run, tool, arguments, context, provided, self._append, attached)
 
 

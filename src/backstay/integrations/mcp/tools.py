@@ -17,10 +17,11 @@ from mcp import types
 from referencing import Registry
 
 from backstay.core.caller import ToolContext
+from backstay.core.defaults import decode_defaults, encode_defaults
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import ToolError
 from backstay.core.messages import Image, image_type, storable
-from backstay.core.signature import Arguments, Function
+from backstay.core.signature import Arguments, Function, json_arguments
 from backstay.loop.failures import UnknownOutcome
 
 MAX_DESCRIPTION = 4000
@@ -63,14 +64,21 @@ class SchemaArguments(Arguments):
         self.schema = {key: value for key, value in self._whole.items() if key not in _UNPORTABLE}
         self.schema |= {"type": "object", "properties": properties}
 
-    def parse(self, text: str) -> dict[str, Any]:
+    def parse(self, text: str, pinned: str = "") -> dict[str, Any]:
         if not isinstance(given := pydantic_core.from_json(text.strip() or "{}", allow_inf_nan=False), dict):
             raise ValueError("they must be a JSON object")
+        kept = {str(path[0]): value for path, value in decode_defaults(pinned).items()}
+        if kept and not self._problems(kept | given):
+            given = kept | given
         if problems := self._problems(given):
             raise ValueError("; ".join(problems))
         specs = self.schema["properties"].items()
         filled = {name: spec["default"] for name, spec in specs if spec.get("default") is not None} | given
         return given if self._problems(filled) else filled
+
+    def pin(self, text: str, pinned: str = "") -> str:
+        parsed, given = self.parse(text, pinned), json_arguments(text)
+        return encode_defaults({(name,): value for name, value in parsed.items() if name not in given})
 
     def _problems(self, value: Any) -> list[str]:
         try:  # with an empty registry, no reference is fetched
