@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from backstay.core.redact import MAX_SECRET, StreamRedactor, clip, excerpt, printable, redact, redact_value
 from tests.components import shared
+from tests.core.made_up_secrets import KEYS, URLS, made_up
 
 RANDOM = "aB3dE5gH7j" * 4
 KEY = "sk-" + "proj-" + RANDOM
@@ -57,6 +58,16 @@ SECRETS = [
     *(f"use «{start}{RANDOM}»." for start in ("sk-ant-", "ghp_", "github_pat_", "xoxb-", "AIza", "hf_", "sk_live_")),
     "id «AKIA" + "A1B2C3D4E5F6G7H8» ok",
     f"«eyJ{RANDOM}.eyJ{RANDOM}.{RANDOM}».",
+    f"404 for 'https://discord.com/api/webhooks/123456789012345678/«{RANDOM}»?wait=true'",
+    f"https://ann:«pw»@ci.test/hooks/«{RANDOM}»/run/«{RANDOM}».",
+    f"https://shop.test/share/«{RANDOM}»",
+    "curl -s -u ann:«hunter» https://x.test",
+    "<user>ann</user><password>«hunter»</password>",
+    "My password is «hunter2». Thanks",
+    "db:\n  password: «mySecretPass»\n  host: x",
+    'password = "«password»"; secret_key = "«my-secret-key»"; passphrase = "«This is my secret»"',
+    "DB_PASSWORD=«abc.def»",
+    'passphrase = "«Please let me in»"; password = "«hunterxxxx»"',
 ]
 ORDINARY = [
     "token = lexer.next()",
@@ -76,6 +87,21 @@ ORDINARY = [
     "https://x.test:8080/a@b ssh://git@x.test/y PWD=/home/ann2",
     "task-0123456789abcdefghij sk-learn-compatible-estimators",
     f'text.startswith("{BEGIN}")',
+    '"jsonwebtoken": "^9.0.2", "cookie": "0.7.1", tiktoken = ">=0.5, <1"',
+    "password: form?.password\nid-token: write\nauth: httpx2.Auth\ntoken: &String",
+    'errors = {"password": "Password is required", "token": "Must be at least 8 characters", "secret": "string"}',
+    'labels = {"password": "Password", "newPassword": "New password"}; REFRESH_TOKEN = "refresh_token"',
+    "send({\n  refresh_token: refreshToken\n})\nvar token = mapToken2;\ntoken = uuid.uuid4().hex",
+    "$token = $this->token; const auth = !req.headers.get('x'); f(API_KEY=settings.API_KEY)",
+    'api_key="sk-..." API_KEY=your-api-key-here "Authorization": "Basic " + login; session_cookie = "session"',
+    "The password is required, and the password is base64-encoded. Run docker run -u 1000:1000, or tool <token> x.",
+    "private_key: Ed25519PrivateKey\nprivate_key = ed25519.Ed25519PrivateKey.generate()\nsk-ecdsa-sha2-nistp256",
+    "fw_update_interval_in_seconds re_compiled_pattern_for_names ops_getUserAccountByEmailAddress",
+    "https://github.com/acme/hooks/commit/9fceb02d0ae598e95dc970b74767f19372d61af8",
+    "https://api.shop.test/v1/orders/123e4567-e89b-12d3-a456-426614174000?code=SUMMER",
+    f"https://docs.google.com/document/d/{RANDOM}/edit https://checkout.stripe.com/c/pay/cs_test_{RANDOM}",
+    "https://docs.test/webhooks/how-to-set-up-oauth2-in-10-minutes src/hooks/useAuthenticatedUserProfile.ts",
+    f"call_{RANDOM} msg_{RANDOM} https://cdn.test/img/{RANDOM}.png",
 ]
 PLAIN = [re.sub("[«»]", "", case) for case in SECRETS]
 
@@ -91,6 +117,22 @@ def test_the_secret_goes_and_the_rest_stays(case):
     assert redact(text) == expected
     assert streamed(text) == expected
     assert redact(expected) == expected
+
+
+@pytest.mark.parametrize("kind", KEYS | URLS)
+def test_common_keys_and_tokens_in_addresses_are_hidden(kind):
+    chance = random.Random(kind)
+    for _ in range(5):
+        whole, secret = made_up((KEYS | URLS)[kind], chance)
+        shown = redact(text := f"401 for {whole} (try again)")
+        assert secret[:12] not in shown and secret[-12:] not in shown
+        assert shown.startswith("401 for ") and shown.endswith(" (try again)")
+        assert streamed(text) == shown
+
+
+def test_data_that_only_describes_a_secret_is_left_alone():
+    data = {"jsonwebtoken": "^9.0.2", "password": "Password is required", "token": {"type": "string"}}
+    assert redact_value(data) == data
 
 
 @pytest.mark.parametrize("text", ORDINARY, ids=range(len(ORDINARY)))
@@ -145,6 +187,19 @@ def test_data_may_be_deep_or_circular():
 
 PIECES = [*"\"'\\\n\r =:@&?|[(,.-a7é語", "token", "password", "Cookie", "Authorization", "Bearer ", "--", "://", "str"]
 PIECES += ["token=", 'secret":', "overlap-1-over", "lap-1-over", "sk-", RANDOM, BEGIN, END, "x" * 130]
+PIECES += [
+    "/",
+    "/hooks/",
+    "url: /",
+    "1234567:AA",
+    "?code=",
+    "curl -u ",
+    "password is ",
+    "<token>",
+    "</",
+    "secret_",
+    "aB",
+]
 
 
 @settings(max_examples=400)
@@ -179,7 +234,26 @@ def test_a_secret_without_an_end_is_held_only_so_far(start):
     assert "".join(out) + stream.flush() == redact(text)
 
 
-@pytest.mark.parametrize("unit", ["token=(", "key", 'key="', "://", "sk-", "eyJ-", "\\", " ", "bearer ", "token:\\"])
+@pytest.mark.parametrize(
+    "unit",
+    [
+        "/hook",
+        "://a/",
+        "pat-",
+        "curl -u ",
+        "<token>",
+        "token=(",
+        "key",
+        'key="',
+        "://",
+        "sk-",
+        "eyJ-",
+        "\\",
+        " ",
+        "bearer ",
+        "token:\\",
+    ],
+)
 def test_repetitive_text_does_not_take_quadratic_time(unit):
     assert redact(unit * (200_000 // len(unit)) + f"\n\n{KEY}").endswith("\n[redacted]")
 

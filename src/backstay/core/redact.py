@@ -6,13 +6,17 @@ when there is more. So the result cannot depend on where a stream is split.
 """
 
 import binascii
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 from urllib.parse import quote
+
+from backstay.core.secret_lookalikes import PLACEHOLDER, is_code, is_harmless, is_member, is_variable
+from backstay.core.secret_shapes import KEY_CUES, key_pattern, looks_random, path_tokens, regex
 
 REDACTED = "[redacted]"
 MAX_SECRET = 16_384
@@ -20,21 +24,18 @@ MIN_VARIABLE = 8
 
 _Span: TypeAlias = tuple[int, int]
 _BEHIND = 96  # No decision looks further back from its cue.
-_regex: Callable[[str], re.Pattern[str]] = cache(re.compile)
 
 _NAME_CUES = ("pass", "pwd", "secret", "token", "key", "credential", "auth", "cookie", "sig")
-_SHAPE_CUES = (
-    "bst_",
-    *("sk-", "sk_", "rk_", "whsec_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "xox", "xapp-"),
-    *("akia", "asia", "aiza", "ya29.", "hf_", "gsk_", "xai-", "pplx-", "npm_", "pypi-", "sg.", "eyj", "hooks.slack"),
-)
-_CUES = (*_NAME_CUES, *_SHAPE_CUES, "bearer ", "basic ", "://", ":\\/\\/", "-----begin ")
-_SHAPE = r"""(?ax)
-    (?: sk- | xai- | pplx- | glpat- | xox[a-z]- | xapp- | ya29\. | github_pat_ | bst_ ) (?=[\w-]*[0-9A-Z]) [\w-]{16}
-  | (?: [sr]k_(?:live_|test_)? | whsec_ | gh[pousr]_ | hf_ | gsk_ | npm_ ) [A-Za-z0-9]{20}
-  | A[KS]IA[A-Z0-9]{16}\b | AIza[\w-]{30} | pypi-AgE[\w-]{20} | SG\.[\w-]{20,}\.[\w-]{20}
-  | eyJ[\w-]{8,}\.[\w-]{8} | hooks\.slack\.com/(?:services|workflows|triggers)/T\w+/\w
-"""
+_URL_CUES = ("://", ":\\/\\/")
+_PATH_CUES = ("url: /", "/hook", "/webhook", "/services/t")  # HTTP clients and servers quote a path without its host
+_TELEGRAM_CUES = (":aa", "%3aaa")
+_QUERY_CUES = ("code=", "appid=")
+_LOGIN_CUES = ("-u ", "--user ")
+_CUES = frozenset((*_NAME_CUES, *KEY_CUES, *_URL_CUES, *_PATH_CUES, *_TELEGRAM_CUES, *_QUERY_CUES, *_LOGIN_CUES)) | {
+    "bearer ",
+    "basic ",
+    "-----begin ",
+}
 # Names are judged in snake case, by how they end. A strong name hides any literal, a weak one only what looks random.
 _SUFFIX = r"(?:_?\d{1,2}|_(?:base|value|string|b64|prod|production|staging|dev|test|live|old|new))?$"
 _STRONG = (
@@ -47,13 +48,11 @@ _HARMLESS = (
     r"|bos|eos|pad|unk|sep|cls|mask|idempotency)_?token$|^(?:is|has|use|no|allow|requires?)_[a-z]+$"
     r"|(?:^|_)(?:idempotency|public|publishable|primary|foreign|sort|partition|cache|object|gpg|row)_key$"
 )
-_PLACEHOLDER = (
-    r"\W{,3}|[*.•]+|\$[A-Z_]+|\$[a-z_]+|\$\{.*|\{[^\"\\]*\}|\$\(.*|<.*>|%(?:\(\w+\))?[sr]|%\w+%|\[redacted\]?"
-    r"|(?i:none|null|nil|true|false|undefined|required|optional|include|omit|same-origin)"
-)
 _EXPRESSION = r"(?:[A-Za-z_]+\d{,3}\.)*[A-Za-z_]*(?:\d\d[a-z]*)?[(\[{]|--|<\w|\$[A-Z_]{2}"
 _TYPE = r"str|string|bytes|int|bool|boolean|number|any|object|text|(?:[A-Z][a-z]+)+|[A-Z]+_[A-Z_]+"
-_PROSE = r"is|are|was|to|for|and|or|if|in|on|as|with|of|the|flag|option|argument|parameter|when|instead|must|can"
+_PROSE = (
+    r"is|are|was|to|for|and|or|if|in|on|as|with|of|the|flags?|options?|arguments?|parameters?|when|instead|must|can"
+)
 _SCHEME = r"(?i)(?:bearer|basic|token|bot|key|api-?key|digest|negotiate|ntlm|oauth|aws4\S+) "
 # Scripts that are written without spaces end a value, so that the sentence after it is not taken too.
 _WORD = r"""[^\s"'`\\\u2e80-\U0010ffff"""
@@ -66,7 +65,7 @@ def redact(text: str) -> str:
 
 
 def redact_value(value: Any) -> Any:
-    """A redacted copy of JSON-like data. Every string and number under a sensitive key is replaced."""
+    """A redacted copy of JSON-like data. Strings and numbers under a sensitive key are replaced."""
     top: list[Any] = []
     stack: list[tuple[Any, Iterator[tuple[Any, Any]], list[Any], bool]] = [(None, enumerate([value]), top, False)]
     entered: set[int] = set()
@@ -75,6 +74,8 @@ def redact_value(value: Any) -> Any:
         for key, item in items:
             kind = _judge(key) if isinstance(key, str) and len(key) <= _BEHIND else None
             hidden = secret or kind == "strong" or (kind == "weak" and isinstance(item, str) and _is_key(key, item))
+            if hidden and isinstance(item, str) and not item.startswith("$"):  # data has no variables
+                hidden = not is_harmless(str(key), item)
             if not isinstance(item, dict | list | tuple):
                 copies.append(_leaf(item, hidden))
             elif id(item) in entered:
@@ -169,7 +170,7 @@ def _abridged(head: str, tail: str, length: int, limit: int) -> str:
 
 def printable(text: str) -> str:
     """For a terminal: keeps newlines and tabs, and shows other controls and bidi overrides as escapes."""
-    unsafe = _regex(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+    unsafe = regex(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
     return unsafe.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -191,26 +192,26 @@ def _masked(text: str, spans: list[_Span], at: int, stop: int) -> tuple[str, int
 
 @lru_cache(maxsize=2048)
 def _judge(name: str) -> Literal["strong", "weak"] | None:
-    snake = _regex(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]").sub("_", name).lower()
-    if _regex(_HARMLESS).search(snake):
+    snake = regex(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]").sub("_", name).lower()
+    if regex(_HARMLESS).search(snake):
         return None
-    if _regex(_STRONG + _SUFFIX).search(snake):
+    if regex(_STRONG + _SUFFIX).search(snake):
         return "strong"
-    return "weak" if _regex(_WEAK + _SUFFIX).search(snake) else None
+    return "weak" if regex(_WEAK + _SUFFIX).search(snake) else None
 
 
 def _is_key(name: str, value: str) -> bool:
     """Whether a value under a weak name is a secret. Most things called a key or a signature are not."""
-    if _regex("key|sig").search(name.lower()):
+    if regex("key|sig").search(name.lower()):
         return name.isupper() and "_" in name and len(value) >= 16 and _is_mixed(value)
-    return _is_mixed(value) and not value.startswith("/")
+    return _is_mixed(value) and not value.startswith(("/", "http://", "https://"))
 
 
 def _is_mixed(value: str) -> bool:
     """Whether it is unlike a word, a number or a name in a program."""
-    if len(value) < 6 or " " in value or not _regex("[A-Za-z]").search(value):
+    if len(value) < 6 or " " in value or not regex("[A-Za-z]").search(value):
         return False
-    return bool(_regex(r"\d|[!@#$%^&*+]\w").search(value)) or len(_regex("[a-z][A-Z]").findall(value)) > 4
+    return bool(regex(r"\d|[!@#$%^&*+]\w").search(value)) or len(regex("[a-z][A-Z]").findall(value)) > 4
 
 
 _variables: tuple[dict[Any, Any], tuple[str, ...]] = ({}, ())
@@ -227,7 +228,7 @@ def _secret_values() -> tuple[str, ...]:
             name, value = os.fsdecode(name), os.fsdecode(given).strip()[:MAX_SECRET]
             kind = _judge(name.upper())
             # A password such as "postgres" is also a word, and some of these variables name a file.
-            if not kind or len(value) < MIN_VARIABLE or _regex("[a-z]{,11}").fullmatch(value):
+            if not kind or len(value) < MIN_VARIABLE or regex("[a-z]{,11}").fullmatch(value):
                 continue
             if os.path.isabs(value) and os.path.exists(value):
                 continue
@@ -257,9 +258,19 @@ def _variable_spans(text: str, at: int, final: bool) -> tuple[list[_Span], int]:
 @cache
 def _cue_patterns() -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
     """One finds a cue, and one the start of a cue at the end of the text."""
-    starts = sorted({cue[:length] for cue in _CUES for length in range(1, len(cue))})
-    whole, begun = ("|".join(map(re.escape, strings)).encode() for strings in (_CUES, starts))
-    return re.compile(whole), re.compile(b"(?:" + begun + rb")\Z")
+    starts = {cue[:length] for cue in _CUES for length in range(1, len(cue))}
+    return re.compile(_any_of(sorted(_CUES)).encode()), re.compile(_any_of(sorted(starts)).encode() + rb"\Z")
+
+
+def _any_of(strings: list[str]) -> str:
+    """Return a pattern for the longest of some sorted strings. It is a tree, so more of them do not slow a search."""
+    branches = [
+        re.escape(first) + _any_of([string[1:] for string in group])
+        for first, group in itertools.groupby(filter(None, strings), key=lambda string: string[0])
+    ]
+    if not branches:
+        return ""
+    return f"(?:{'|'.join(branches)})" + ("?" if "" in strings else "")
 
 
 class _Unfinished(Exception):
@@ -279,7 +290,12 @@ class _Scanner:
         spans: list[_Span] = []
         while (cue := whole.search(lower, at)) and cue.start() < stop:
             try:
-                span = self.secret(cue[0].decode(), cue.start(), cue.end())
+                word = cue[0].decode()
+                span = self.secret(word, cue.start(), cue.end())
+                if word in _URL_CUES:
+                    spans += self.path(cue.end())
+                elif word in _PATH_CUES:
+                    spans += self.path(cue.start() + word.index("/"))
             except _Unfinished:
                 return spans, cue.start()
             if span:
@@ -289,7 +305,7 @@ class _Scanner:
 
     def read(self, pattern: str, at: int, most: int = 128) -> re.Match[str]:
         """The pattern must match any text, and look at no more than one character beyond what it takes."""
-        found = _regex(pattern).match(self.text, at, at + most)
+        found = regex(pattern).match(self.text, at, at + most)
         assert found
         if found.end() == len(self.text) and not self.final:
             raise _Unfinished
@@ -301,21 +317,57 @@ class _Scanner:
     def secret(self, cue: str, start: int, end: int) -> _Span | None:
         if cue in _NAME_CUES:
             return self.named(start, end)
-        if cue[0] == ":":
+        if cue in _URL_CUES:
             return self.url(end)
+        if cue in _PATH_CUES:
+            return None
+        if cue in _TELEGRAM_CUES:
+            return self.bot_token(start, end - 2)
+        if cue in _QUERY_CUES:
+            return self.query_token(start, end)
+        if cue in _LOGIN_CUES:
+            return self.login(start, end)
         if cue[0] == "-":
             return self.private_key(start, end)
         before = self.text[max(0, start - 8) : start]
-        if before[-1:].isascii() and before[-1:].isalnum() and not _regex(r"(\\[nrt]|%\w\w|\[[\d;]*m)$").search(before):
-            return None
-        return self.shaped(start) if cue in _SHAPE_CUES else self.credential(cue, end)
+        in_word = before[-1:].isascii() and before[-1:].isalnum()
+        starts_word = not in_word or regex(r"(\\[nrt]|%\w\w|\[[\d;]*m)$").search(before)
+        if cue not in KEY_CUES:
+            return self.credential(cue, end) if starts_word else None
+        span = self.shaped(cue, start) if starts_word else None
+        if span is None and cue[:-1] in _NAME_CUES:  # `secret_` may start a key, or a name
+            return self.named(start, end - 1)
+        return span
 
-    def shaped(self, start: int) -> _Span | None:
-        if not _regex(_SHAPE).match(self.read(r"(?a)[\w./-]*", start, 512)[0]):
+    def shaped(self, cue: str, start: int) -> _Span | None:
+        if (pattern := key_pattern(cue, self.read(r"(?a)[\w./-]*", start, 512)[0])) is None:
             return None
-        letters = {"eyJ": r"[\w.-]*", "SG.": r"[\w.-]*", "ya2": r"[\w.-]*", "hoo": r"[\w./-]*"}
-        found = self.read("(?a)" + letters.get(self.text[start : start + 3], r"[\w-]*"), start, MAX_SECRET)
-        return start, start + len(found[0].rstrip("."))
+        return start, start + len(self.read(pattern, start, MAX_SECRET)[0].rstrip("."))
+
+    def path(self, at: int) -> list[_Span]:
+        address = self.read(r"""[^\s"'`<>?#()\[\]{}|,;\u2e80-\U0010ffff]*""", at, 1024)[0]
+        return [(at + start, at + end) for start, end in path_tokens(address)]
+
+    def bot_token(self, start: int, at: int) -> _Span | None:
+        """Telegram's, which follows the number of the bot."""
+        if not regex(r"\d{6}").fullmatch(self.before(start)[-6:]):
+            return None
+        token = self.read(r"(?a)[\w-]*", at)
+        return token.span() if len(token[0]) >= 32 else None
+
+    def query_token(self, start: int, at: int) -> _Span | None:
+        if not self.before(start).endswith(("?", "&", "&amp;")):
+            return None
+        token = self.read(r"(?a)[\w.~%/+=-]*", at, 2048)
+        return token.span() if len(token[0]) >= 20 and looks_random(token[0]) else None
+
+    def login(self, start: int, at: int) -> _Span | None:
+        """The password in `curl -u name:password`."""
+        if not regex(r"\bcurl\b[^|;&]*\s$").search(self.before(start)):
+            return None
+        login = self.read(r"""\\*["']?""" + _WORD + "]*", at, 512)
+        password = login[0].partition(":")[2]
+        return None if regex(PLACEHOLDER).fullmatch(password) else (login.end() - len(password), login.end())
 
     def credential(self, scheme: str, at: int) -> _Span | None:
         letters = r"(?a)[\w.~+/=|:-]*"
@@ -325,7 +377,7 @@ class _Scanner:
                 login = binascii.a2b_base64(head + "==")
             except binascii.Error:
                 return None
-            if not _regex(r"[!-~]+:[ -~]*").fullmatch(login.decode("latin-1")) or len(head) % 4 or len(head) < 8:
+            if not regex(r"[!-~]+:[ -~]*").fullmatch(login.decode("latin-1")) or len(head) % 4 or len(head) < 8:
                 return None
         elif not _is_mixed(head) and len(head) < 24:
             return None
@@ -334,18 +386,18 @@ class _Scanner:
     def url(self, at: int) -> _Span | None:
         login = self.read(_WORD + "/<>]*", at, 2048)[0].rpartition("@")[0]
         user, colon, password = login.partition(":")
-        if _regex("[?#,]").search(user):
+        if regex("[?#,]").search(user):
             return None
         if len(user) >= 20 and _is_mixed(user) and "@" not in user:
             return at, at + len(login)
-        return (at + len(user) + 1, at + len(login)) if colon and not _regex(_PLACEHOLDER).fullmatch(password) else None
+        return (at + len(user) + 1, at + len(login)) if colon and not regex(PLACEHOLDER).fullmatch(password) else None
 
     def private_key(self, start: int, at: int) -> _Span | None:
         label = self.read(r"[A-Z0-9 ]*-{0,5}", at, 48)
         if not label[0].endswith(("PRIVATE KEY-----", "PRIVATE KEY BLOCK-----")):
             return None
         at, footer = label.end(), f"-----END {label[0]}"
-        if not _regex(r"\r?\n|\\+[rn]|.*?[A-Za-z0-9+/]{32}").match(self.read(r"(?s).*", at, 96)[0]):
+        if not regex(r"\r?\n|\\+[rn]|.*?[A-Za-z0-9+/]{32}").match(self.read(r"(?s).*", at, 96)[0]):
             return None
         end = self.text.find(footer, at, at + MAX_SECRET)
         return start, end + len(footer) if end >= 0 else self.read(r"(?s).*", at, MAX_SECRET).end()
@@ -354,7 +406,7 @@ class _Scanner:
         """The value that is given to a sensitive name, in a document, a header, a query, a command or a program."""
         lead = self.read(r"""(?a)([\w-]*)(\\*["']?\]?)([ \t]*)([:=>]*)([ \t]*)""", end)
         rest, closed, gap, sign, space = lead.groups()
-        if sign not in (":", "=", ":=", "=>") and (sign or not gap or closed):
+        if sign not in (":", "=", ":=", "=>", ">") and (sign or not gap or closed):
             return None
         before = self.before(start)
         context = before.rstrip("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-")
@@ -362,17 +414,21 @@ class _Scanner:
         if context.endswith("\\") and name[0] in "nrt":
             context, name = "\n", name[1:]
         flag, query = name.startswith("--"), context.endswith(("?", "&", "&amp;")) and not gap
-        if not (sign or flag) or not (kind := _judge(name)):
-            return None
         at = lead.end()
+        if not (sign or flag):
+            return self.told(at) if name.lower() in ("password", "passphrase") else None
+        if not (kind := _judge(name)):
+            return None
+        if sign == ">":
+            return self.element(name, at) if kind == "strong" and context.endswith("<") and not gap else None
         annotation = self.read(r"[a-z]* ?=? ?", at, 10)
-        if sign == ":" and _regex(r"(?:str|string|bytes) ?= ?").fullmatch(annotation[0]):
+        if sign == ":" and regex(r"(?:str|string|bytes) ?= ?").fullmatch(annotation[0]):
             at, sign, gap = annotation.end(), "=", " "
         opening = self.read(r"""[\[b]?(\\*)(["']?)""", at, 10)
         if opening[2]:
             span = self.quoted(opening, named_in_quotes=bool(closed))
-            return span if span and (kind == "strong" or _is_key(name, self.text[span[0] : span[1]])) else None
-        if _regex("(?i)(?:authorization|cookie)$").search(name) and sign == ":" and (span := self.header(name, at)):
+            return span if span and _is_secret_string(name, self.text[span[0] : span[1]]) else None
+        if regex("(?i)(?:authorization|cookie)$").search(name) and sign == ":" and (span := self.header(name, at)):
             return span
         # In these places a bare word cannot be a variable or a type.
         literal = query or flag or (sign == "=" and not gap and not space and name.isupper())
@@ -380,21 +436,48 @@ class _Scanner:
         value = self.read(letters, at)[0]
         if sign == ":" and value in ("|", "|-", ">-") and kind == "strong":
             return self.block(at + len(value))
-        if _regex(_PLACEHOLDER).fullmatch(value) or _regex(_EXPRESSION).match(value):
+        if is_harmless(name, value) or regex(_EXPRESSION).match(value) or (not literal and is_code(value)):
             return None
+        if literal and is_member(value) and _judge(value.rstrip(",)").rpartition(".")[2]) and not query:
+            return None  # as in `connect(API_KEY=settings.API_KEY)`
         if kind == "weak":
             secret = _is_key(name, value) or (query and len(value) >= 20 and _is_mixed(value))
         elif literal:
-            secret = bool(sign) or _is_mixed(value) or not _regex(rf"(?:[A-Z_]+|{_PROSE})\W*").fullmatch(value)
+            secret = bool(sign) or _is_mixed(value) or not regex(rf"(?:[A-Z_]+|{_PROSE})\W*").fullmatch(value)
         else:
             after = self.text[at + len(value) : at + len(value) + 1]
             alone = after in ("", "\r", "\n", "\\") and not context.rpartition("\n")[2].strip(" \t-")
             tight = sign == "=" and not gap and not space and after != "," and not value.endswith(")")
             secret = _is_literal(name, value.rstrip(".:)]}"), tight or (sign == ":" and alone))
-        if not secret:
+        if not secret or (not literal and is_variable(value) and self.continues_as_code(at + len(value), bool(closed))):
             return None
         value = self.read(letters, at, MAX_SECRET)[0]
         return at, at + len(value if literal else value.rstrip(".:)]}"))
+
+    def continues_as_code(self, at: int, named_in_quotes: bool) -> bool:
+        """Whether what follows a bare word shows that it is in a program, and not in YAML or a file of settings."""
+        following = self.read(r"\s*[a-z]{0,4}", at, 64)
+        after = self.text[following.end() : following.end() + 1]
+        if following[0] in (" if", " or", " else"):
+            return after == " "
+        closes = not following[0].strip() and after in ("}", ")")
+        return closes or (not following[0] and (named_in_quotes or (after == ";" and " = " in self.before(at))))
+
+    def told(self, at: int) -> _Span | None:
+        """The last word of "my password is hunter2"."""
+        verb = self.read(r"i?s?:? ?", at)
+        if verb[0] not in ("is ", "is: "):
+            return None
+        word = self.read(_WORD + "]*", verb.end())[0].rstrip(".,;:)")
+        is_term = regex(r"(?i)(?:base|sha|utf|md|argon|pbkdf|rot)-?\d|\d+-|[(*<{$]").match(word)
+        return (verb.end(), verb.end() + len(word)) if _is_mixed(word) and not is_term else None
+
+    def element(self, name: str, at: int) -> _Span | None:
+        """The text of `<password>...</password>`."""
+        content = self.read(r"[^<\s]*", at, 2048)
+        if self.read(r"<?/?", content.end())[0] != "</" or is_harmless(name, content[0]):
+            return None
+        return content.span()
 
     def quoted(self, opening: re.Match[str], named_in_quotes: bool) -> _Span | None:
         """Each time that JSON is put inside a string, its quotes go from n backslashes to 2n + 1."""
@@ -408,8 +491,8 @@ class _Scanner:
         found = self.read(body, at, MAX_SECRET)
         self.read(r"\\*", found.end(), 17)
         # In `input("Password: ")` the quote closes a string.
-        closes = not named_in_quotes and _regex(r"\s|[,;)\]}]+(?:\s|$|[.:,])|\.\w+\(|\+\w").match(found[0])
-        return None if closes or _regex(_PLACEHOLDER).fullmatch(found[0]) else found.span()
+        closes = not named_in_quotes and regex(r"\s|[,;)\]}]+(?:\s|$|[.:,])|\.\w+\(|\+\w").match(found[0])
+        return None if closes else found.span()
 
     def header(self, name: str, at: int) -> _Span | None:
         first = self.read(r"(?a)[\w.-]*[ =]?", at, 64)
@@ -417,9 +500,10 @@ class _Scanner:
             if not first[0].endswith("="):
                 return None
             return self.read(r"""(?:="(?=\w|\Z)(?:\\.?|[^"\r\n])*+"?|[^\r\n"'\\])*+""", at, MAX_SECRET).span()
-        if not _regex(_SCHEME).match(first[0]):
+        if not regex(_SCHEME).match(first[0]):
             return None
-        if _regex(_PLACEHOLDER).fullmatch(self.read(_WORD + "]*", first.end())[0]):
+        word = self.read(_WORD + "]*", first.end())[0]
+        if regex(PLACEHOLDER).fullmatch(word) or word.startswith("<"):
             return None
         listed = first[0].lower().startswith(("digest", "oauth", "aws4"))
         return self.read(r"[^\r\n'\\]*" if listed else _WORD + "]*", first.end(), MAX_SECRET).span()
@@ -438,11 +522,17 @@ class _Scanner:
             end = following.end()
 
 
+def _is_secret_string(name: str, value: str) -> bool:
+    if is_harmless(name, value):
+        return False
+    if name.lower().endswith("cookie"):  # a plain word is the cookie's name
+        return not regex(r"[A-Za-z_.-]{,19}").fullmatch(value)
+    return _judge(name) == "strong" or _is_key(name, value)
+
+
 def _is_literal(name: str, value: str, placed_like_one: bool) -> bool:
     """Whether an unquoted value is data, and not a word of prose or an expression."""
-    if len(value) < 64 and _regex(r"[A-Za-z_]+\d{,2}(?:\.[A-Za-z_]+\d{,2})+").fullmatch(value):
-        return False
     if _is_mixed(value) or (value.isdigit() and len(value) >= 4):
         return True
-    ordinary = value.lower() in name.lower() or _regex(f"{_TYPE}|{_PLACEHOLDER}").fullmatch(value)
+    ordinary = value.lower() in name.lower() or regex(f"{_TYPE}|{PLACEHOLDER}").fullmatch(value)
     return placed_like_one and len(value) >= 3 and not ordinary
