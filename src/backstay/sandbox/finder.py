@@ -4,7 +4,6 @@ Only names come from here. What a search shows is read through the sandbox, and 
 """
 
 import os
-import re
 import subprocess
 import threading
 import time
@@ -14,7 +13,8 @@ from backstay.sandbox import process
 from backstay.sandbox.base import MAX_FILE, MAX_FOUND_BYTES, SEARCH_SECONDS, Query, search_too_big
 from backstay.sandbox.paths import Glob, join
 
-_LATIN = re.compile("[\x80-\xff\u0152-\u0192\u2013-\u2122]")
+# Bytes that UTF-8 never has in this order. ripgrep cannot match letters in a file that is saved in a code page.
+_NOT_UTF8 = r"(?-u)(?:^|[\x00-\x7f])[\x80-\xbf]|[\xc0-\xff](?:[^\x80-\xbf]|$)|\x1b\$"
 
 
 def find(folder: str, glob: Glob, query: Query | None, ripgrep: str | None, stop: threading.Event) -> list[str]:
@@ -31,13 +31,13 @@ def _ask_ripgrep(program: str, folder: str, glob: Glob, query: Query | None, sto
     argv += [f"--glob=!{name}/" for name in glob.skipped]
     if query is None:
         return _names([*argv, "--files", "."], folder, stop)
-    argv += ["--files-with-matches", f"--max-filesize={MAX_FILE}", f"--regexp={query.pattern}"]
-    argv += ["--ignore-case"] * query.ignore_case + ["--fixed-strings"] * (not query.regex)
+    argv += ["--files-with-matches", f"--max-filesize={MAX_FILE}"]
+    flags = ["--ignore-case"] * query.ignore_case + ["--fixed-strings"] * (not query.regex)
     if query.regex and "$" in query.pattern:
-        argv.append("--crlf")
-    found = _names([*argv, "."], folder, stop)
-    if found is not None and _LATIN.search(query.pattern):
-        return list({*found, *(_names([*argv, "--encoding=windows-1252", "."], folder, stop) or ())})
+        flags.append("--crlf")
+    found = _names([*argv, *flags, f"--regexp={query.pattern}", "."], folder, stop)
+    if found is not None and (query.regex or not query.pattern.isascii()):
+        return list({*found, *(_names([*argv, f"--regexp={_NOT_UTF8}", "."], folder, stop) or ())})
     return found
 
 

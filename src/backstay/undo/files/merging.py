@@ -36,9 +36,9 @@ def merged(base: bytes, ours: bytes, theirs: bytes) -> bytes:
     forms = [form for data in versions if (form := format_of(data))]
     if len(forms) < len(versions):
         raise Unmergeable("it is not text, so the changes cannot be merged")
-    wide = any(form.encoding.startswith(("utf-16", "utf-32")) for form in forms)
+    wide = any(form.is_wide for form in forms)
     encodings = {form.encoding for form, data in zip(forms, versions, strict=True) if wide or not data.isascii()}
-    if len(encodings) > 1:
+    if len(encodings) > 1 and (wide or not _share_an_encoded_line(versions)):
         raise Unmergeable("its encoding has changed, so the changes cannot be merged")
     plain = Format(encodings.pop() if wide else "latin-1")
     try:
@@ -49,6 +49,12 @@ def merged(base: bytes, ours: bytes, theirs: bytes) -> bytes:
         raise Unmergeable("it is not text throughout, so the changes cannot be merged") from None
     bom = forms[2].bom if forms[0].bom == forms[1].bom else forms[1].bom
     return bom + "".join(_merged(*map(_LINE.findall, texts))).encode(plain.encoding, "surrogatepass")
+
+
+def _share_an_encoded_line(versions: tuple[bytes, ...]) -> bool:
+    """Whether a line that is not ASCII has the same bytes throughout. An edit can change the guess of a code page."""
+    lines = [{line for line in data.splitlines() if not line.isascii()} for data in versions if not data.isascii()]
+    return bool(set.intersection(*lines))
 
 
 def _merged(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
