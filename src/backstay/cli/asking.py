@@ -38,6 +38,9 @@ def described(approval: Approval) -> Iterator[str]:
             yield f"  {label}: {visible(value if bare else json.dumps(value, ensure_ascii=False))}"
     if approval.preview:
         yield from (f"  │ {visible(line)}" for line in approval.preview.split("\n"))
+    for message in approval.queued_messages:
+        yield "  ! In the queue behind this call, and not read by the model yet:"
+        yield from (f"    │ {visible(line)}" for line in message.split("\n"))
     if approval.deadline:
         yield f"  It is denied unless decided by {when(approval.deadline)}."
 

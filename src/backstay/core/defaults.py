@@ -5,6 +5,7 @@ the call, as the JSON text of a list of `[path, value]` pairs, and every later r
 They are kept apart from the arguments because a tool can tell an omitted field from a given one.
 """
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -83,6 +84,18 @@ def value_at(value: Any, path: Path) -> Any:
             names = {key: name for name, key in _field_keys(value).items()}
             value = getattr(value, names.get(step, step))
     return value
+
+
+def merge_changes(current: Any, restored: Any) -> Any:
+    """Return `restored`, but with the parts of `current` that look the same, since JSON cannot carry a secret."""
+    if plain_value(current) == plain_value(restored):
+        return current
+    if type(current) is not type(restored) or not _field_keys(current):
+        return restored
+    merged = copy.copy(current)
+    for name in _field_keys(current):
+        object.__setattr__(merged, name, merge_changes(getattr(current, name), getattr(restored, name)))
+    return merged
 
 
 def plain_value(value: object) -> Any:

@@ -1,5 +1,6 @@
 """Reads a function: which parameters the model fills, which the host does, and the schema for the first kind."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -16,15 +17,18 @@ from pydantic.json_schema import GenerateJsonSchema
 from backstay.core.caller import RunInfo, ToolContext
 from backstay.core.defaults import (
     Defaults,
+    OmittedField,
     decode_defaults,
     encode_defaults,
     fill_in,
+    merge_changes,
     omitted_fields,
     plain_value,
     value_at,
 )
 from backstay.core.errors import DefinitionError
 from backstay.core.names import nearest
+from backstay.core.unions import UnionCheck
 
 T = TypeVar("T")
 _PROVIDED = object()
@@ -182,6 +186,7 @@ class Shape:
             self.schema = self.adapter.json_schema(schema_generator=_Untitled)
         except (pydantic.PydanticUserError, TypeError) as error:
             raise _no_schema(label, error) from None
+        self.unions = UnionCheck(self.adapter.core_schema)
         if "$ref" in self.schema:  # a recursive type; providers want to see the object at the root
             self.schema |= self.schema["$defs"][self.schema.pop("$ref").rpartition("/")[2]]
 
@@ -241,13 +246,12 @@ class Arguments:
 
     def pin(self, text: str, pinned: str = "") -> str:
         """Validate a call's arguments, and return the defaults that they take, keeping those already `pinned`."""
-        if not self._has_defaults:
-            self.parse(text)
-            return ""
         parsed = self._validate(text, decode_defaults(pinned))
+        self._shape.unions.check(text.strip() or "{}")
         if self._rest:
             self.parse(text, pinned)
-        return encode_defaults(_defaults_of(parsed, text))
+            self._rest.unions.check(pydantic_core.to_json(parsed.model_extra).decode())
+        return encode_defaults(_defaults_of(parsed, text)) if self._has_defaults else ""
 
     def _validate(self, text: str, pinned: Defaults) -> Any:
         """Return the validated model. A pinned value that no longer fits its type gives way to today's default."""
@@ -262,15 +266,34 @@ class Arguments:
         changed = {path: pinned[path] for path, value in current.items() if pinned.get(path, value) != value}
         if not changed:
             return parsed
-        try:
-            restored = self._shape.parse(pydantic_core.to_json(fill_in(json_arguments(text), changed)))
-        except ValueError:
-            return parsed
         # The values are copied over, so that the fields still count as unset, as `exclude_unset` needs.
+        validated = self._with_values(text, changed)
         for omitted in omitted_fields(parsed, json_arguments(text)):
             if omitted.path in changed:
-                object.__setattr__(omitted.owner, omitted.name, value_at(restored, omitted.path))
+                with contextlib.suppress(ValueError, LookupError, AttributeError, pydantic.PydanticUserError):
+                    self._restore(text, omitted, changed[omitted.path], validated)
         return parsed
+
+    def _with_values(self, text: str, values: Defaults) -> Any:
+        """Return the model that results if these values are given too, or None if it is invalid."""
+        try:
+            return self._shape.parse(pydantic_core.to_json(fill_in(json_arguments(text), values)))
+        except ValueError:
+            return None
+
+    def _restore(self, text: str, omitted: OmittedField, wanted: Any, validated: Any) -> None:
+        """Put a pinned value back into its field, or leave today's default there if the field refuses it."""
+        current = getattr(omitted.owner, omitted.name)
+        if validated is None:
+            validated = self._with_values(text, {omitted.path: wanted})
+        if validated is not None and plain_value(value_at(validated, omitted.path)) == wanted:
+            value = value_at(validated, omitted.path)
+        elif _defaults_of(self._shape.parse(text.strip() or "{}"), text)[omitted.path] != plain_value(current):
+            # A factory's values skip the field's validators, so this one needs only its type back.
+            value = pydantic.TypeAdapter(type(current)).validate_json(pydantic_core.to_json(wanted))
+        else:
+            return
+        object.__setattr__(omitted.owner, omitted.name, merge_changes(current, value))
 
 
 def _defaults_of(parsed: object, text: str) -> Defaults:

@@ -181,7 +181,8 @@ class Tool(Generic[P, R]):
         try:
             if json_arguments(first) == json_arguments(second):
                 return "identical"
-            one, other = self._arguments.parse(first), self._arguments.parse(second)
+            pinned = self._arguments.pin(first)  # or a default factory would make any two calls differ
+            one, other = self._arguments.parse(first, pinned), self._arguments.parse(second, pinned)
         except ValueError:  # the tool's signature has changed since; nothing shows that the calls differ
             return "same"
         if one == other:

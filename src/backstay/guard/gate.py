@@ -16,8 +16,8 @@ from backstay.core.names import new_id
 from backstay.core.redact import redact
 from backstay.core.results import content_of
 from backstay.core.signature import is_async
-from backstay.core.tool import Tool
-from backstay.guard import grants
+from backstay.core.tool import BoundPreview, Tool
+from backstay.guard import consent, grants
 from backstay.guard.policy import CallRequest, Policy, Verdict
 from backstay.guard.rules import Rules
 from backstay.journal import clock
@@ -52,15 +52,18 @@ class Gate:
             return False
         if (offers := getattr(self._policy, "offers", None)) is None:
             return True
+        name: str | tuple[str, ...] = tool.name
+        if isinstance(self._policy, Rules) and type(self._policy).offers is Rules.offers:
+            offers, name = self._policy._offers, tool._names
         try:
-            return all(offers(self._run.caller, agent.name, tool.name, tool.effect) for agent in self._lineage)
+            return all(offers(self._run.caller, agent.name, name, tool.effect) for agent in self._lineage)
         except Exception as error:
             log.error("The policy failed on %s: %s", tool.name, describe(error))
             return False
 
     def is_quick(self, tool: Tool) -> bool:
         if tool.name not in self._quick:
-            policy, about = self._policy, (tool.name, tool.effect)
+            policy, about = self._policy, (tool._names, tool.effect)
             plain = policy is None or (
                 type(policy) is Rules
                 and not any(policy._may_ask(self._run.caller, a.name, *about) for a in self._lineage)
@@ -71,7 +74,7 @@ class Gate:
         return self._quick[tool.name]
 
     async def check(self, state: State, call: CallState, tool: Tool) -> Allowed | Denied | e.Asked:
-        requests = self._requests(call.arguments, tool) if self._policy else []
+        requests = self._requests(call.arguments, tool, call.pinned) if self._policy else []
         if isinstance(asks := await self._permission(tool, requests), Denied):
             return asks
         if tool._asks_person:
@@ -84,7 +87,17 @@ class Gate:
         wanted = not call.approved and (asks or await self._wants_approval(call, tool))
         if wanted and not await self._is_granted(call, tool, requests):
             return await self.ask("call", call, tool, asks[0] if asks else "")
-        return Allowed(key, tuple(each.idempotency_key for each, _ in earlier))
+        if call.consent and (again := await self._recheck_consent(call, tool, *call.consent)):
+            return again
+        repeats = tuple(each.idempotency_key for each, _ in earlier)
+        return Allowed(key, repeats, gated=bool(wanted or call.approved))
+
+    async def _recheck_consent(self, call: CallState, tool: Tool, asked: e.Asked, decided: e.Decided) -> e.Asked | None:
+        """Return a new request if the call is no longer what its approver saw, otherwise None."""
+        current = await self.ask(asked.kind, call, tool)
+        if (note := consent.what_changed(asked, decided, current)) is None:
+            return None
+        return msgspec.structs.replace(current, preview=f"{note}\n{current.preview}".strip("\n"))
 
     async def refusal(self, tool: Tool, arguments: str) -> str | None:
         if isinstance(asks := await self._permission(tool, self._requests(arguments, tool)), Denied):
@@ -95,24 +108,31 @@ class Gate:
 
     async def doubt(self, call: CallState, tool: Tool) -> e.Asked | None:
         """The deciding process may not have known the policy. The approver must be allowed their own edit, too."""
-        if not (self._policy and call.decided) or call.decided[0].kind == "question":
+        if not call.decided or call.decided[0].kind == "question":
             return None
         asked, decided = call.decided
-        before, requests = msgspec.structs.replace(call, arguments=asked.arguments), []
+        if not (self._policy or asked.caller_may_approve):
+            return None
+        before, requests = msgspec.structs.replace(call, arguments=asked.arguments, pinned=asked.pinned), []
         for version in (before, call):
             with contextlib.suppress(ValueError):  # invalid arguments never run
-                requests += self._requests(version.arguments, tool)
-        if decided.verdict == "denied" or not decided.by or may_decide(self._policy, decided.by, requests) is not False:
+                requests += self._requests(version.arguments, tool, version.pinned)
+        if decided.verdict == "denied" or not decided.by or not requests:
+            return None
+        if self._may_approve(decided.by, tool, requests, restricted=decided.restricted):
             return None
         return await self.ask(
             asked.kind, before, tool, f"{decided.by.id} {decided.verdict} this, but is not allowed to."
         )
 
     async def ask(self, kind: e.Kind, call: CallState, tool: Tool, note: str = "") -> e.Asked:
-        preview = ""
+        preview, digest = "", None
         if tool._preview:
             try:
-                preview = text_of(content_of(await companion(tool._preview, tool, call, self._run, self._resources)))
+                shown = await companion(tool._preview, tool, call, self._run, self._resources)
+                if isinstance(shown, BoundPreview):
+                    shown, digest = shown.text, shown.digest
+                preview = text_of(content_of(shown))
             except Exception as error:
                 preview = f"(No preview: {redact(describe(error))})"
         timeouts = [agent.approval_timeout for agent in self._lineage if agent.approval_timeout]
@@ -120,7 +140,17 @@ class Gate:
         defaults = {name: spec["default"] for name, spec in tool.schema["properties"].items() if "default" in spec}
         about = (tool.name, tool.effect, call.arguments, storable(f"{note}\n{preview}").strip("\n"))
         return e.Asked(
-            new_id("approval"), call.call.id, kind, *about, deadline, pydantic_core.to_json(defaults).decode()
+            new_id("approval"),
+            call.call.id,
+            kind,
+            *about,
+            deadline=deadline,
+            defaults=pydantic_core.to_json(defaults).decode(),
+            pinned=call.pinned,
+            fingerprint=consent.fingerprint(tool, call.arguments, call.pinned),
+            digest=digest,
+            aliases=tool.aliases,
+            caller_may_approve=tool._caller_may_approve,
         )
 
     async def _permission(self, tool: Tool, requests: Sequence[CallRequest]) -> Denied | list[str]:
@@ -138,10 +168,13 @@ class Gate:
         """A subagent inherits the mode, so handing it a task is no write."""
         return "read-only" in self._modes and tool.effect != "read" and not tool._agent
 
-    def _requests(self, given: str, tool: Tool) -> list[CallRequest]:
-        parsed = tool._arguments.parse(given)
+    def _requests(self, given: str, tool: Tool, pinned: str = "") -> list[CallRequest]:
+        parsed = tool._arguments.parse(given, pinned)
         arguments = pydantic_core.to_jsonable_python(parsed, fallback=str, bytes_mode="base64")
-        return [CallRequest(self._run.caller, each.name, tool.name, tool.effect, arguments) for each in self._lineage]
+        return [
+            CallRequest(self._run.caller, each.name, tool.name, tool.effect, arguments, tool.aliases)
+            for each in self._lineage
+        ]
 
     async def _wants_approval(self, call: CallState, tool: Tool) -> bool:
         if "always" in self._modes or ("writes" in self._modes and tool.effect != "read" and not tool._agent):
@@ -157,10 +190,16 @@ class Gate:
     async def _is_granted(self, call: CallState, tool: Tool, requests: Sequence[CallRequest]) -> bool:
         given = await self._store.read(lambda db: grants.of_thread(db, self._run.root_thread))
         return any(
-            grants.covers(grant, self._run.agent, tool.name, call.arguments)
-            and may_decide(self._policy, grant.by, requests) is not False
+            grants.covers(grant, self._run.agent, tool, call.arguments)
+            and self._may_approve(grant.by, tool, requests, restricted=grant._restricted)
             for grant in given
         )
+
+    def _may_approve(self, by: Caller, tool: Tool, requests: Sequence[CallRequest], *, restricted: bool) -> bool:
+        """Return whether this person's word counts. One who is `restricted` needs the policy or the tool to say so."""
+        if (named := may_decide(self._policy, by, requests)) is not None:
+            return named
+        return not restricted or (tool._caller_may_approve and by.is_same(self._run.caller))
 
 
 async def consult(policy: Policy, request: CallRequest) -> tuple[Verdict, str]:
@@ -193,7 +232,7 @@ def _repeated(state: State, call: CallState, tool: Tool) -> list[tuple[e.Interru
     """The interrupted calls that this one would do again, and whether with identical arguments."""
     found = []
     for each in state.uncertain:
-        if each.tool == tool.name and each.late != "failed":
+        if each.tool in tool._names and each.late != "failed":
             likeness = tool._likeness(each.arguments, call.arguments)
             if likeness != "different":
                 found.append((each, likeness == "identical"))

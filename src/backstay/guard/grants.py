@@ -1,13 +1,14 @@
 """Grants: an approval that also covers later calls of its tool, for the rest of the thread."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput
 from backstay.core.signature import json_arguments
+from backstay.core.tool import Tool
 from backstay.guard.commands import starts_with
 from backstay.journal import approvals, runs
 from backstay.journal.store import Connection
@@ -29,6 +30,8 @@ class Grant:
     arguments: Mapping[str, Any]
     by: Caller
     at: datetime
+    # Its giver could approve only where the policy or the tool says so, and not by their role.
+    _restricted: bool = field(default=False, repr=False, compare=False)
 
 
 def of_thread(db: Connection, root: str) -> list[Grant]:
@@ -44,17 +47,18 @@ def of_thread(db: Connection, root: str) -> list[Grant]:
         assert decided.by
         rest = _rest(json_arguments(decided.arguments or asked.arguments)) if decided.grant else {}
         when = datetime.fromtimestamp(at, UTC)
-        found.append(Grant(record.id, run.agent, asked.tool, decided.grant or None, rest, decided.by, when))
+        prefix = decided.grant or None
+        found.append(Grant(record.id, run.agent, asked.tool, prefix, rest, decided.by, when, decided.restricted))
     return found
 
 
-def covers(grant: Grant, agent: str, tool: str, arguments: str) -> bool:
-    if (grant.agent, grant.tool) != (agent, tool):
+def covers(grant: Grant, agent: str, tool: Tool, arguments: str) -> bool:
+    if grant.agent != agent or grant.tool not in tool._names:
         return False
+    if grant.prefix is None:
+        return True
     given = json_arguments(arguments)
-    return grant.prefix is None or (
-        starts_with(given.get(COMMAND, ""), grant.prefix) and _rest(given) == grant.arguments
-    )
+    return starts_with(given.get(COMMAND, ""), grant.prefix) and _rest(given) == grant.arguments
 
 
 def check_prefix(prefix: str, arguments: Mapping[str, Any]) -> None:

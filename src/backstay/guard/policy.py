@@ -12,13 +12,17 @@ Verdict: TypeAlias = Literal["allow", "ask", "deny"]
 
 @dataclass(frozen=True)
 class CallRequest:
-    """A call that is about to start. `arguments` are validated, with defaults filled in, as JSON values."""
+    """A call that is about to start. `arguments` are validated, with defaults filled in, as JSON values.
+
+    `tool` is the tool's name today, and `aliases` are its earlier names.
+    """
 
     caller: Caller
     agent: str
     tool: str
     effect: Effect
     arguments: Mapping[str, Any]
+    aliases: tuple[str, ...] = ()
 
 
 Answer: TypeAlias = Verdict | tuple[Verdict, str]

@@ -24,6 +24,7 @@ from backstay.guard.commands import is_simple
 from backstay.guard.policy import CallRequest, Verdict
 
 _Names: TypeAlias = str | Sequence[str] | None
+_ToolNames: TypeAlias = tuple[str, ...]  # A tool's name and its aliases.
 _Fit: TypeAlias = bool | None  # None is doubt.
 _Test: TypeAlias = Callable[[Any], _Fit]
 
@@ -37,7 +38,8 @@ class Rule:
 
     A selector is a glob or a list of them. A pattern is a glob, a compiled regex or `{"regex": ...}`, a number, a
     boolean or None, bounds such as `{"gt": 0, "le": 100}`, a function of the value, or a list of alternatives.
-    `approvers` are the roles that may decide a matching call, whatever made it ask.
+    `approvers` are the roles that may decide a matching call, whatever made it ask. With `caller_may_approve`, the
+    run's own caller may too. `tool` also matches a tool's aliases.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Rule:
         args: Mapping[str, Any] | None = None,
         reason: str = "",
         approvers: _Names = None,
+        caller_may_approve: bool = False,
     ) -> None:
         self.verdict = _verdict("A rule's verdict", verdict)
         self.reason = reason
@@ -64,14 +67,19 @@ class Rule:
             raise DefinitionError(f"A rule's reason cannot be {reason!r:.80}. Give a sentence for the model to read.")
         if self._approvers and verdict == "deny":
             raise DefinitionError('Nobody can approve a denied call. Use "ask", or leave out approvers=.')
+        if not isinstance(caller_may_approve, bool):
+            raise DefinitionError(f"A rule's caller_may_approve cannot be {caller_may_approve!r:.80}. Give a boolean.")
+        if caller_may_approve and verdict == "deny":
+            raise DefinitionError('Nobody can approve a denied call. Use "ask", or leave out caller_may_approve=.')
+        self._caller_may_approve = caller_may_approve
         args = {} if args is None else args
         if not isinstance(args, Mapping) or not all(isinstance(name, str) and all(name.split(".")) for name in args):
             raise DefinitionError(f'A rule\'s args cannot be {args!r:.80}. Write args={{"path": "docs/*"}}.')
         self._tests = {name: _test(name, pattern) for name, pattern in args.items()}
 
-    def _selects(self, caller: Caller, agent: str, tool: str, effect: Effect) -> bool:
+    def _selects(self, caller: Caller, agent: str, names: _ToolNames, effect: Effect) -> bool:
         return (
-            _admits(self._tool, [tool])
+            _admits(self._tool, names)
             and _admits(self._agent, [agent])
             and _admits(self._effect, [effect])
             and _admits(self._role, caller.roles)
@@ -103,34 +111,51 @@ class Rules:
         self._rules = (*rules, Rule(_verdict("The default", default)))
 
     def __call__(self, request: CallRequest) -> tuple[Verdict, str]:
-        matches = _matching(
-            _selected(self._rules, request.caller, request.agent, request.tool, request.effect), request
-        )
+        matches = _matching(self._about(request), request)
         rule, doubts = max(matches, key=lambda match: (_STRICTNESS.index(match[0].verdict), not match[1]))
         note = f"The rule applies because it may cover this {' and '.join(doubts)}." if doubts else ""
         return rule.verdict, f"{rule.reason} {note}".strip()
 
     def offers(self, caller: Caller, agent: str, tool: str, effect: Effect) -> bool:
         """False if the call would be denied whatever its arguments."""
-        selected = _selected(self._rules, caller, agent, tool, effect)
+        return self._offers(caller, agent, (tool,), effect)
+
+    def _offers(self, caller: Caller, agent: str, names: _ToolNames, effect: Effect) -> bool:
+        selected = _selected(self._rules, caller, agent, names, effect)
         return next(rule.verdict != "deny" for rule in selected if rule.verdict != "deny" or not rule._tests)
 
     def may_decide(self, by: Caller, request: CallRequest) -> bool | None:
         """The first matching rule that has approvers answers. Someone of another tenant never may."""
         if by.tenant is not None and by.tenant != request.caller.tenant:
             return False
-        selected = _selected(self._rules, request.caller, request.agent, request.tool, request.effect)
+        selected = self._about(request)
+        if by.is_same(request.caller) and _lets_caller_approve(selected, request):
+            return True
         speaking = _matching([rule for rule in selected if rule._approvers], request)
         return all(_admits(rule._approvers, by.roles) for rule, _ in speaking) if speaking else None
 
-    def _may_ask(self, caller: Caller, agent: str, tool: str, effect: Effect) -> bool:
-        return any(rule.verdict == "ask" for rule in _selected(self._rules, caller, agent, tool, effect))
+    def _may_ask(self, caller: Caller, agent: str, names: _ToolNames, effect: Effect) -> bool:
+        return any(rule.verdict == "ask" for rule in _selected(self._rules, caller, agent, names, effect))
+
+    def _about(self, request: CallRequest) -> tuple[Rule, ...]:
+        names = (request.tool, *request.aliases)
+        return _selected(self._rules, request.caller, request.agent, names, request.effect)
+
+
+def _lets_caller_approve(rules: Iterable[Rule], request: CallRequest) -> bool:
+    """Return whether a rule plainly says so, before any matching rule that asks or that names approvers."""
+    speaking = [rule for rule in rules if rule._caller_may_approve or rule._approvers or rule.verdict == "ask"]
+    matches = _matching(speaking, request)
+    is_plain = any(not doubts for _, doubts in matches)
+    return is_plain and all(rule._caller_may_approve for rule, _ in matches)
 
 
 @functools.lru_cache(1024)
-def _selected(rules: tuple[Rule, ...], caller: Caller, agent: str, tool: str, effect: Effect) -> tuple[Rule, ...]:
+def _selected(
+    rules: tuple[Rule, ...], caller: Caller, agent: str, names: _ToolNames, effect: Effect
+) -> tuple[Rule, ...]:
     """The rules that are about this call, whatever its arguments."""
-    return tuple(rule for rule in rules if rule._selects(caller, agent, tool, effect))
+    return tuple(rule for rule in rules if rule._selects(caller, agent, names, effect))
 
 
 def _matching(rules: Iterable[Rule], request: CallRequest) -> list[tuple[Rule, list[str]]]:

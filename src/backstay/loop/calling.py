@@ -11,12 +11,13 @@ import msgspec
 from backstay.core.budget import check_amount
 from backstay.core.log import log
 from backstay.core.messages import storable, text_of
-from backstay.core.names import CHILD, nearest
+from backstay.core.names import CHILD, nearest, new_id
 from backstay.core.redact import redact
 from backstay.core.results import content_of
 from backstay.core.signature import Function, json_arguments
 from backstay.core.tool import Tool
 from backstay.journal import entries as e
+from backstay.loop import repetition, unread
 from backstay.loop.decide import ended, unfinished_call
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
@@ -25,6 +26,7 @@ from backstay.loop.seams import Allowed, Bodies, Denied, Finding, Move, Setup, c
 from backstay.loop.state import CallState, RunState, State
 
 MAX_DEPTH = 5
+_TOOL_GONE = "Asked again: this call was approved but cannot run, because the agent no longer has its tool."
 
 
 class Calling:
@@ -50,6 +52,10 @@ class Calling:
         if run.reply:
             whole = "was cut off by the output limit" if run.reply.stop == "length" else "was not completed"
             return Move([unfinished_call(call, f"your reply {whole}, so none of its calls ran")])
+        if tool is None and call.consent and not call.consent[0].preview.startswith(_TOOL_GONE):
+            if run.inbox or run.preempted:
+                return _withdrawal(run, call)
+            return Move([_tool_gone(call, call.consent[0])])
         if tool is None:
             known = [each.name for each in self._setup.tools.offered(state.notes)]
             text = f"Not started: there is no tool named {call.call.name[:100]!r}.{nearest(call.call.name, known)}"
@@ -95,14 +101,20 @@ class Calling:
         """Validate, check, provide and pay, in that order. Then the intent can be committed."""
         setup = self._setup
         try:
-            tool._arguments.parse(call.arguments)
+            call = _with_pinned_defaults(state, call, tool)
         except ValueError as error:
             return Move([unfinished_call(call, storable(f"the arguments are invalid ({error})"))])
+        if _is_loop(run, call, tool):
+            return _break_loop(state, run, call)
         verdict = await self._check(state, call, tool)
         if isinstance(verdict, Denied):
             refusal = f"Denied: {verdict.reason} It did not run."
             lost = unfinished_call(call, f"it was cut off, and may not run again ({verdict.reason})")
             return Move([lost if call.started else ended(call, "denied", refusal)])
+        if run.inbox or run.preempted:
+            is_gated = isinstance(verdict, e.Asked) or verdict.gated or call.decided is not None
+            if is_gated or (run.preempted and tool._agent):
+                return _withdrawal(run, call)
         if isinstance(verdict, e.Asked):
             return Move([verdict, *await self._other_questions(state, run, call)])
         tool = verdict.stand_in or tool
@@ -135,7 +147,7 @@ class Calling:
         key = call.started.key if call.started else allowed.key or self._key_prefix + call.call.id
         child = f"{run.id}{CHILD}{call.call.id}" if tool._agent else None
         how = (tool.effect, usd, child, allowed.repeats, self._setup.wrapper.covers(tool))
-        return e.CallStarted(call.call.id, tool.name, call.arguments, key, *how)
+        return e.CallStarted(call.call.id, tool.name, call.arguments, key, *how, pinned=call.pinned)
 
     async def _other_questions(self, state: State, run: RunState, asking: CallState) -> list[e.Asked]:
         """Ask about the rest of the turn now, so that a person sees it whole and the run waits once."""
@@ -148,8 +160,10 @@ class Calling:
                 and not (call.started or call.result or call.decided or call.asked)
             ):
                 with contextlib.suppress(ValueError):
-                    tool._arguments.parse(call.arguments)
-                    if isinstance(verdict := await self._check(state, call, tool), e.Asked):
+                    pinned = _with_pinned_defaults(state, call, tool)
+                    if _is_loop(run, call, tool):
+                        continue
+                    if isinstance(verdict := await self._check(state, pinned, tool), e.Asked):
                         questions.append(verdict)
         return questions
 
@@ -168,6 +182,58 @@ class Calling:
             return [msgspec.structs.replace(end, parts=parts), *rulings, *bodies[1:]]
 
         return Move([started], (), started.call, delegate)
+
+
+def _with_pinned_defaults(state: State, call: CallState, tool: Tool) -> CallState:
+    """Validate the call, and pin its defaults. An identical repeat takes those of the interrupted call."""
+    pinned = call.pinned
+    for earlier in () if pinned else state.uncertain:
+        may_match = earlier.pinned and earlier.late != "failed" and earlier.tool in tool._names
+        if may_match and tool._likeness(earlier.arguments, call.arguments) == "identical":
+            pinned = earlier.pinned
+    pinned = tool._arguments.pin(call.arguments, pinned)
+    return call if pinned == call.pinned else msgspec.structs.replace(call, pinned=pinned)
+
+
+def _is_loop(run: RunState, call: CallState, tool: Tool) -> bool:
+    """A read may be polled, and a call that a person has approved is meant."""
+    if tool.effect == "read" or call.started or call.consent:
+        return False
+    return repetition.is_loop(run.history, call.call.name, call.arguments)
+
+
+def _break_loop(state: State, run: RunState, call: CallState) -> Move:
+    """Turn a repeated write away. If the model has already read that in an earlier turn, stop the run as well."""
+    repeated = f"{repetition.MAX_REPEATS} times in a row with the same result"
+    refusal = ended(
+        call,
+        "not_started",
+        f"Not started: you have already made this same call {repeated}. Do something else, or give your answer. "
+        "If you ask for it again, the run is stopped.",
+    )
+    if run.warned_at in (0, state.calls_made):
+        return Move([refusal])
+    message = (
+        f"The model called {call.call.name} {repeated}, and went on after it was told. Start a run to redirect it."
+    )
+    return Move([refusal, e.Halted("stopped", "loop", message)])
+
+
+def _withdrawal(run: RunState, call: CallState) -> Move:
+    """Withdraw the turn's calls. A subagent stops too, since the run above reads its message only after that."""
+    bodies = unread.withdraw_calls(run, call)
+    return Move([*bodies, unread.PREEMPTED] if run.preempted else bodies)
+
+
+def _tool_gone(call: CallState, asked: e.Asked) -> e.Asked:
+    """Return the request that tells an approver that the call's tool is gone."""
+    advice = f"Deny it, or give the renamed tool aliases=[{asked.tool!r}] and approve it again."
+    preview = f"{_TOOL_GONE} {advice}\n{asked.preview}".strip("\n")
+    again = msgspec.structs.replace(asked, approval=new_id("approval"), preview=preview)
+    if call.consent and call.consent[1].arguments:
+        fingerprint = call.consent[1].fingerprint
+        return msgspec.structs.replace(again, arguments=call.arguments, pinned=call.pinned, fingerprint=fingerprint)
+    return again
 
 
 def _denial(call: CallState, decided: e.Decided) -> e.CallEnded:

@@ -27,6 +27,7 @@ from backstay.loop.judging import Judging
 from backstay.loop.performing import Performing
 from backstay.loop.seams import Bodies, Move, Setup
 from backstay.loop.state import RunState, State
+from backstay.loop.unread import carry_over
 
 # How long a draft waits for the next step's plan, in the hope of sharing a commit with it.
 LINGER = 0.05
@@ -149,6 +150,8 @@ class Driver:
                 return await self._asking.open_tools()
             case d.Begin():
                 return await self._asking.begin(run)
+            case d.Hear() if unread := state.unread_before(run):
+                return await carry_over(unread, setup.screen)
             case d.Hear():
                 return await self._asking.hear(run)
             case d.Ask():

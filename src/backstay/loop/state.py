@@ -13,7 +13,7 @@ from backstay.core.messages import AssistantMessage, Call, Content, Message, Tex
 from backstay.journal import entries as e
 from backstay.journal.ledger import NANO, Charge, Tally, slot_of
 from backstay.journal.runs import RunRecord, Stage
-from backstay.loop import withholding
+from backstay.loop import repetition, withholding
 
 TITLE = 200
 MAX_CHANGED = 200
@@ -46,6 +46,19 @@ class CallState(msgspec.Struct, frozen=True):
     overtaken: bool = False  # its attempt may yet be made, by an owner that is not provably dead
 
 
+class UnreadMessage(msgspec.Struct, frozen=True):
+    """A message that its run never read. `first` is the position at which that run was submitted.
+
+    It is `screened` if that run had prompt hooks, and then its text is shown only once hooks have passed it.
+    """
+
+    run: str
+    first: int
+    ending: e.Ending
+    screened: bool
+    parts: tuple[Content, ...]
+
+
 class RunState(msgspec.Struct):
     """Its fields hold only immutable values, so a shallow copy is a full one."""
 
@@ -60,6 +73,12 @@ class RunState(msgspec.Struct):
     title: str | None = None
     instructions: str | None = None
     inbox: tuple[tuple[Content, ...], ...] = ()
+    # Whether a hook has refused the oldest message of the inbox, and whether a run above has an unread message.
+    refused: bool = False
+    preempted: bool = False
+    # Its latest calls since its first write, and the thread's `calls_made` when the model was told that it loops.
+    history: repetition.History = ()
+    warned_at: int = 0
     # The model's side: an attempt is open, or its reply awaits a verdict, or its calls await their results.
     attempt: tuple[int, e.Attempted] | None = None
     reply: e.Replied | None = None
@@ -135,6 +154,8 @@ class State(msgspec.Struct):
     calls_made: int = 0
     uncertain: tuple[e.Interruption, ...] = ()
     news: tuple[str, ...] = ()
+    # What ended runs left unread, oldest first. No hook has seen it yet, so it is not among the `messages`.
+    unread: tuple[UnreadMessage, ...] = ()
     # The places that its calls have changed most recently.
     changed: tuple[str, ...] = ()
     notes: dict[str, str] = msgspec.field(default_factory=dict)
@@ -160,6 +181,15 @@ class State(msgspec.Struct):
         if run and run.reminder:
             messages.append(_screened(UserMessage((Text(run.reminder),)), run))
         return messages
+
+    def conversation(self) -> list[Message]:
+        """Return the messages, followed by those that ended runs left unread."""
+        withheld = (Text(withholding.WITHHELD),)
+        return [*self.messages, *(UserMessage(withheld if each.screened else each.parts) for each in self.unread)]
+
+    def unread_before(self, run: RunState) -> list[UnreadMessage]:
+        """Return the messages of earlier runs that this run must read before its own prompt."""
+        return [] if run.heard else [each for each in self.unread if each.first < run.first]
 
     def apply(self, entry: e.Entry) -> tuple[RunState | None, Charge | None]:
         """Fold one entry. Returns its run as it now is, and what the entry costs."""
@@ -230,9 +260,31 @@ class State(msgspec.Struct):
                 self.uncertain += body.uncertain
             case e.LateOutcome() if not (run and run.call(body.call)):
                 self._learn(entry.run, body, run)
+        self._fold_unread(run, body)
         if run:
             _fold_course(run, entry)
         return run
+
+    def _fold_unread(self, run: RunState | None, body: e.Body) -> None:
+        match body:
+            case e.Ended() if run and run.inbox:
+                inbox = run.inbox[1:] if run.refused else run.inbox
+                left = [
+                    UnreadMessage(run.id, run.first, body.status, "prompt" in run.screened, parts) for parts in inbox
+                ]
+                self.unread = tuple(sorted([*self.unread, *left], key=lambda each: each.first))
+            case e.Resumed() if run:
+                self.unread = tuple(each for each in self.unread if each.run != run.id)
+            case e.Rewound():
+                self.unread = tuple(each for each in self.unread if each.run not in body.runs)
+            case e.Carried() if run:
+                oldest, self.unread, run.refused = self.unread[0], self.unread[1:], False
+                if not body.withheld:
+                    self.messages += [*self.unsent(), UserMessage(_with_text(oldest.parts, body.text))]
+                    self.news = ()
+            case e.Heard() if run and not run.heard:
+                # A journal may go on without `Carried` entries. Its older messages must not turn up out of order.
+                self.unread = tuple(each for each in self.unread if each.first > run.first)
 
     def _compact(self, compacted: e.Compacted | None) -> None:
         self.compacted, self.counted = compacted, ("", 0, 0)
@@ -244,9 +296,8 @@ class State(msgspec.Struct):
     def _fold_model(self, run: RunState, entry: e.Entry) -> Charge | None:
         match body := entry.body:
             case e.Heard():
-                parts, run.inbox = run.inbox[0], run.inbox[1:]
-                if body.text is not None:
-                    parts = (Text(body.text), *(part for part in parts if not isinstance(part, Text)))
+                parts, run.inbox = _with_text(run.inbox[0], body.text), run.inbox[1:]
+                run.refused, run.history, run.warned_at = False, (), 0
                 if not run.heard and body.text is not None:
                     run.title = body.text[:TITLE]
                 self.messages += self.unsent()  # it happened before this was said
@@ -292,6 +343,8 @@ class State(msgspec.Struct):
                 run.failures = 0 if body.fallback else run.failures + (body.retry_at is not None)
                 run.fallbacks, run.retry_at = run.fallbacks + body.fallback, body.retry_at or 0
                 return _settle(run, None, free=body.free) if run.attempt else None
+            case e.Hooked(on="prompt", ruling="stopped" | "raised"):
+                run.refused = True
             case e.Reminded():
                 run.reply, run.reminder, run.reminders = None, body.text, run.reminders + 1
             case e.Answered():
@@ -316,13 +369,20 @@ class State(msgspec.Struct):
                 new = change(
                     old, asked=body, decided=None, arguments=body.arguments, approved=old.approved - {body.kind}
                 )
+                new = change(new, pinned=body.pinned)
+                if body.kind != "interrupted":
+                    new = change(new, consent=None, digest=None)
             case e.Decided() if old.asked:
                 approved = old.approved | {old.asked.kind} if body.verdict == "approved" else old.approved
                 arguments = body.arguments or old.arguments
                 new = change(old, asked=None, decided=(old.asked, body), approved=approved, arguments=arguments)
+                if body.verdict == "approved":
+                    new = change(new, consent=new.decided, digest=old.asked.digest, pinned=body.pinned or old.pinned)
             case e.CallStarted():
                 since = old.since or entry.at
                 new = change(old, started=body, decided=None, suspended=None, woken=False, memo=None, since=since)
+                if body.pinned:
+                    new = change(new, pinned=body.pinned)
                 run.delegated |= body.child is not None
                 amount = Tally(tool_calls=int(old.started is None), nano=round(body.usd * NANO))
                 run.reminders, run.seen = 0 if old.started is None else run.reminders, entry.at
@@ -344,6 +404,7 @@ class State(msgspec.Struct):
                     old, result=result, asked=None, suspended=None, resumable=getattr(body, "resumable", False)
                 )
                 self._account_for(run, old, body)
+                self._track_repeats(run, old, result)
                 amount = Tally(tool_calls=1) if old.started is None and run.halt is None else None
                 run.crashes, run.seen = 0, entry.at
         run.calls = tuple(new if each is old else each for each in run.calls)
@@ -354,6 +415,17 @@ class State(msgspec.Struct):
             run.last_turn, run.calls = run.calls, ()
         return Charge(slot_of(entry.at), "", old.call.name[:64] or "?", amount) if amount and any(amount) else None
 
+    def _track_repeats(self, run: RunState, call: CallState, result: ToolResult) -> None:
+        """Add a call that ran to the run's history, or note that a repeated write was turned away."""
+        if call.started is None:
+            if not run.warned_at and repetition.is_loop(run.history, call.call.name, call.arguments):
+                run.warned_at = self.calls_made
+        elif run.history or call.started.effect != "read":
+            history = repetition.with_call(run.history, call.arguments, result)
+            if run.warned_at and history[-1] not in run.history:
+                run.warned_at = 0
+            run.history = history
+
     def _account_for(self, run: RunState, call: CallState, end: e.CallEnded | e.LateOutcome) -> None:
         """Keep track of the calls that may or may not have happened."""
         if (started := call.started) is None:
@@ -361,7 +433,9 @@ class State(msgspec.Struct):
         if end.outcome == "ok" and started.repeats:
             self.uncertain = tuple(each for each in self.uncertain if each.idempotency_key not in started.repeats)
         elif end.outcome == "interrupted" and started.child is None:
-            lost = e.Interruption(run.id, started.call, started.tool, started.arguments, started.key)
+            lost = e.Interruption(
+                run.id, started.call, started.tool, started.arguments, started.key, pinned=started.pinned
+            )
             run.interrupted, self.uncertain = (*run.interrupted, lost), (*self.uncertain, lost)
         if isinstance(end, e.CallEnded):
             if started.child:
@@ -381,6 +455,13 @@ class State(msgspec.Struct):
 def _screened(message: withholding.M, run: RunState) -> withholding.M:
     """Return the message, marked as withheld from the caller if the run has output hooks."""
     return withholding.marked(message, run.submitted.agent) if "output" in run.screened else message
+
+
+def _with_text(parts: tuple[Content, ...], text: str | None) -> tuple[Content, ...]:
+    """Return a message's parts, with the text that a hook put in place of its own, if any."""
+    if text is None:
+        return parts
+    return (Text(text), *(part for part in parts if not isinstance(part, Text)))
 
 
 def with_late(calls: tuple[e.Interruption, ...], run: str, late: e.LateOutcome) -> tuple[e.Interruption, ...]:
@@ -415,6 +496,8 @@ def _fold_course(run: RunState, entry: e.Entry) -> None:
             run.submitted = msgspec.structs.replace(run.submitted, terms=body.terms)
         case e.Enclosed():
             run.delegated = True
+        case e.Preempted():
+            run.preempted = True
         case e.Paused():
             _leave(run, "waiting", entry.at)
         case e.Released():
@@ -436,7 +519,7 @@ def _fold_course(run: RunState, entry: e.Entry) -> None:
                 run.status, run.halt, run.ended, run.reminders, run.crashes = "queued", None, None, 0, 0
             run.budget, run.model = (run.budget or Budget()) | body.budget, body.model or run.model
             run.fallbacks = run.failures = run.overflows = run.failed_compactions = 0
-            run.overflow, run.retry_at = "", 0
+            run.overflow, run.retry_at, run.warned_at = "", 0, 0
 
 
 def _leave(run: RunState, status: Stage, at: float) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from backstay.core.agent import Agent
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import DefinitionError
-from backstay.core.tool import Tool
+from backstay.core.tool import Tool, check_aliases
 from backstay.core.toolset import Kit, Notes, Stretch
 
 
@@ -19,7 +19,8 @@ class Toolbox:
         self._agent, self._stretch, self._allows = agent, stretch, allows
         self._named = {**{each.name: each for each in unlisted}, **agent._tools}
         self._offered: tuple[Notes, tuple[ToolSpec, ...]] | None = None
-        self.reads = {each.name for each in self._named.values() if each.effect == "read"}
+        self._aliases = {alias: each for each in agent.tools for alias in each.aliases}
+        self.reads = {name for each in self._named.values() if each.effect == "read" for name in each._names}
         self.kits: Sequence[Kit] = ()
         self.is_open = not agent._toolsets
 
@@ -33,11 +34,13 @@ class Toolbox:
             for each in kit.tools:
                 if named.setdefault(each.name, each) is not each:
                     raise DefinitionError(f"Agent {self._agent.name!r} has two tools named {each.name!r}. Rename one.")
-        self.reads.update(each.name for each in named.values() if each.effect == "read")
+        check_aliases(named.values(), f"Agent {self._agent.name!r}")
+        self._aliases = {alias: each for each in named.values() for alias in each.aliases}
+        self.reads.update(name for each in named.values() if each.effect == "read" for name in each._names)
         self.kits, self._named, self.is_open = kits, named, True
 
     def get(self, name: str) -> Tool | None:
-        return self._named.get(name)
+        return self._named.get(name) or self._aliases.get(name)
 
     def offered(self, notes: Notes) -> tuple[ToolSpec, ...]:
         """The same object for as long as the answer is the same."""

@@ -6,12 +6,13 @@ from typing import Literal, TypeAlias
 
 from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded, RunConflict, ThreadBusy
 from backstay.core.messages import Content
-from backstay.core.names import CHILD, is_trial
+from backstay.core.names import CHILD, ancestors, is_trial
 from backstay.journal import clock, memories, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
+from backstay.loop import unread
 from backstay.loop.draft import Draft, inherited, load
 from backstay.loop.state import State
 from backstay.runtime.access import no_thread
@@ -77,6 +78,7 @@ def submit(change: Amendment, new: Submission) -> RunRecord:
             raise NotFound(
                 f"Run {new.run!r} was already done, and its thread deleted. To do it again use a new run_id."
             )
+        _inherit_preemption(change, record)
         return record
     thread = threads.find(db, new.thread) or threads.create(db, new.thread, new.body.caller, clock.now(), new.root)
     if not (thread.belongs_to(new.body.caller) or (new.trusted and not thread.caller)):
@@ -89,23 +91,51 @@ def submit(change: Amendment, new: Submission) -> RunRecord:
     steered = next((run for run in ahead if not run.halt), None) if new.if_busy == "steer" else None
     if steered and steered.submitted.caller.is_same(new.body.caller) and steered.submitted.agent == new.body.agent:
         run = steered.id
-        change.add(thread.id, run, [e.Sent(new.prompt)])
+        steer(change, _record(db, run), new.prompt)
     else:
         for old in reversed(ahead) if new.if_busy == "cancel" else ():
             halt(change, _record(db, old.id), e.Halted("cancelled", "replaced", f"Run {new.run} took its place."))
         run = new.run
         change.add(thread.id, run, [new.body, e.Sent(new.prompt)], wake=False)
     runs.note_request(db, new.run, run, new.fingerprint)
-    return _record(db, run)
+    record = _record(db, run)
+    _inherit_preemption(change, record)
+    return record
+
+
+def _inherit_preemption(change: Amendment, child: RunRecord) -> None:
+    """Tell a subagent that is being started or resumed if a run above it has an unread message."""
+    if child.parent is None:
+        return
+    parent = change.state(_record(change.db, child.parent).thread).runs.get(child.parent)
+    if parent and (parent.inbox or parent.preempted):
+        run = change.state(child.thread).run(child.id)
+        if run and not run.preempted:
+            change.add(child.thread, child.id, [e.Preempted()], wake=False)
 
 
 def steer(change: Amendment, record: RunRecord, parts: tuple[Content, ...]) -> None:
+    """Give a run a message. What it or a subagent has asked a person is withdrawn, so that the model reads it now."""
     run = change.state(record.thread).runs.get(record.id)
     if run is None or run.halt:
         raise RunAlreadyEnded(f"Run {record.id} has ended. Start a new run with thread={record.thread!r}.")
     if len(run.inbox) >= MAX_QUEUED:
         raise ThreadBusy(f"Run {record.id} has {MAX_QUEUED} messages waiting, which is the limit. Let it read them.")
-    change.add(record.thread, record.id, [e.Sent(parts)])
+    withdraws = _preempt_subagents(change, record) or unread.has_open_request(run)
+    change.add(record.thread, record.id, [e.Sent(parts), *(unread.withdraw_calls(run) if withdraws else ())])
+
+
+def _preempt_subagents(change: Amendment, record: RunRecord) -> bool:
+    """Keep a run's subagents from starting gated calls, and stop those that wait for a person. Return if any did."""
+    stopping: set[str] = set()
+    for child in runs.unfinished_below(change.db, record.id):
+        run = change.state(child.thread).runs[child.id]
+        if child.id in stopping or unread.has_open_request(run):
+            stopping.update(ancestors(child.id))
+            change.add(child.thread, child.id, [e.Preempted(), *unread.withdraw_calls(run), unread.PREEMPTED])
+        elif not run.preempted:
+            change.add(child.thread, child.id, [e.Preempted()], wake=False)
+    return bool(stopping)
 
 
 def halt(change: Amendment, record: RunRecord, why: e.Halted, *, wake: bool = True) -> None:

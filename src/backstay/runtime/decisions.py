@@ -1,18 +1,22 @@
 """Deciding approvals. The store decides: everything is checked within the write that records the decision."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import msgspec
 import pydantic_core
 
+from backstay.core.agent import Agent
 from backstay.core.caller import Caller
+from backstay.core.defaults import decode_defaults, encode_defaults
 from backstay.core.errors import ApprovalClosed, InvalidInput, NotAllowed, NotFound
 from backstay.core.names import ancestors
 from backstay.core.signature import json_arguments
 from backstay.core.tool import Tool
 from backstay.guard import grants
+from backstay.guard.consent import fingerprint
 from backstay.guard.gate import may_decide
 from backstay.guard.policy import CallRequest, Policy
 from backstay.guard.rules import Rules
@@ -21,7 +25,7 @@ from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.store import Connection
 from backstay.runtime import inputs
-from backstay.runtime.access import find_run, full_id, holds, may_see, role_of
+from backstay.runtime.access import find_run, full_id, holds, may_see
 from backstay.runtime.changes import Amendment
 from backstay.runtime.views import Approval, approval_view
 
@@ -38,10 +42,14 @@ class Decision:
 
 @dataclass(frozen=True)
 class Desk:
-    """Approvals as one viewer sees them: their own, and those of their tenant that they may decide."""
+    """Approvals as one viewer sees them: their own, and those of their tenant that they may decide.
+
+    `agents` are the runtime's. They say what a tool is called today, if it was renamed while its call waited.
+    """
 
     policy: Policy | None
     viewer: Caller | None
+    agents: Mapping[str, Agent] = field(default_factory=dict)
 
     def pending(self, db: Connection, limit: int, after: str | None) -> list[Approval]:
         viewer = self.viewer
@@ -62,7 +70,7 @@ class Desk:
     def decide(
         self, change: Amendment, approval: str, decision: Decision, tool_of: Callable[[list[str], str], Tool | None]
     ) -> Approval:
-        """`tool_of` finds a tool by the runs' ids, if this process has it, so that an edit is checked at once."""
+        """`tool_of` finds a tool as `find_tool` does, so that an edit, or a tool that is gone, is noticed at once."""
         db = change.db
         record = self.find(db, approval)
         asked, _ = approvals.question(db, record)
@@ -71,18 +79,16 @@ class Desk:
         _check_kind(asked, decision)
         if decision.arguments is not None:
             self._check_decider(db, record, decision.by, decision.arguments)
-            if tool := tool_of(_agents(db, record), asked.tool):
-                try:
-                    tool._arguments.parse(decision.arguments)
-                except ValueError as error:
-                    raise InvalidInput(
-                        f"Those arguments are invalid ({error}). The approval is still pending."
-                    ) from None
         if decision.verdict != "denied" and not self.may_approve(db, record, decision.arguments or ""):
             raise NotAllowed(f"{decision.by.id} may deny this call, but not approve it. Ask an approver.")
+        restricted = not holds(self.viewer, "approver")
+        decided = e.Decided(record.id, asked.call, **vars(decision), restricted=restricted)
+        tool = tool_of(_agents(db, record), asked.tool) if decision.verdict == "approved" else None
+        if tool and decision.arguments is not None:
+            decided = _with_pinned_edit(decided, asked, tool, decision.arguments)
         if decision.grant:
             grants.check_prefix(decision.grant, json_arguments(decision.arguments or asked.arguments))
-        change.add(record.thread, record.run, [e.Decided(record.id, asked.call, **vars(decision))])
+        change.add(record.thread, record.run, [decided])
         return approval_view(db, self.find(db, approval))
 
     def revoke(self, change: Amendment, grant: str, by: Caller) -> None:
@@ -98,11 +104,19 @@ class Desk:
         viewer, owner = self.viewer, find_run(db, record.run, None).caller
         if viewer is None or not holds(viewer, "member"):
             return viewer is None
-        if viewer.is_same(owner) and approvals.question(db, record)[0].kind == "question":
+        asked, _ = approvals.question(db, record)
+        if viewer.is_same(owner) and asked.kind == "question":
             return True
-        named = self._may_decide(db, record, viewer, arguments)
-        by_role = holds(viewer, "approver") or (role_of(viewer) is None and viewer.is_same(owner))
-        return by_role if named is None else named
+        if (named := self._may_decide(db, record, viewer, arguments)) is not None:
+            return named
+        if holds(viewer, "approver"):
+            return True
+        tool = self._tool(_agents(db, record), asked.tool)
+        return viewer.is_same(owner) and (tool._caller_may_approve if tool else asked.caller_may_approve)
+
+    def _tool(self, agents: list[str], name: str) -> Tool | None:
+        agent = _asking_agent(self.agents.get(agents[0]), agents)
+        return agent._tool_named(name) if agent else None
 
     def _names_approvers(self) -> bool:
         if type(self.policy) is Rules:
@@ -127,9 +141,42 @@ class Desk:
         if not hasattr(self.policy, "may_decide"):
             return None
         (asked, _), caller = approvals.question(db, record), find_run(db, record.run, None).caller
-        given = asked.shown(arguments)
-        requests = [CallRequest(caller, agent, asked.tool, asked.effect, given) for agent in _agents(db, record)]
+        given, agents = asked.shown(arguments), _agents(db, record)
+        tool = self._tool(agents, asked.tool)
+        name, aliases = (tool.name, tool.aliases) if tool else (asked.tool, asked.aliases)
+        requests = [CallRequest(caller, agent, name, asked.effect, given, aliases) for agent in agents]
         return may_decide(self.policy, by, requests)
+
+
+def find_tool(top: Agent | None, agents: list[str], name: str) -> Tool | None:
+    """Return the tool that a call of the last of these agents would run, or None if this process cannot tell.
+
+    Raises InvalidInput if the agent is here, and certainly has no such tool.
+    """
+    if (agent := _asking_agent(top, agents)) is None:
+        return None
+    tool = agent._tool_named(name)
+    # A toolset brings its tools only when a run opens it, and the tool that recalls history is the runtime's own.
+    if tool is None and not agent._toolsets and name not in ("recall", "recall_history"):
+        raise InvalidInput(
+            f"This call cannot run: agent {agent.name!r} no longer has a tool named {name!r}. The approval is still "
+            f"pending. Deny it, or if the tool was renamed, give it aliases=[{name!r}] and approve again."
+        )
+    return tool
+
+
+def _asking_agent(top: Agent | None, agents: list[str]) -> Agent | None:
+    return next((each for each in top._family() if each.name == agents[-1]), None) if top else None
+
+
+def _with_pinned_edit(decided: e.Decided, asked: e.Asked, tool: Tool, arguments: str) -> e.Decided:
+    """Validate edited arguments, and record the values that they stand for. Defaults that were shown are kept."""
+    shown = {(name,): value for name, value in json_arguments(asked.defaults).items()} | decode_defaults(asked.pinned)
+    try:
+        pinned = tool._arguments.pin(arguments, encode_defaults(shown))
+    except ValueError as error:
+        raise InvalidInput(f"Those arguments are invalid ({error}). The approval is still pending.") from None
+    return msgspec.structs.replace(decided, pinned=pinned, fingerprint=fingerprint(tool, arguments, pinned))
 
 
 def _agents(db: Connection, record: ApprovalRecord) -> list[str]:
@@ -147,7 +194,7 @@ def _check_open(change: Amendment, record: ApprovalRecord, view: Approval) -> No
         ending = run.halt.status if run and run.halt else find_run(change.db, record.run, None).status
         why = f"its run has ended ({ending})"
     elif view.status == "withdrawn":
-        why = "its call has ended meanwhile"
+        why = "it was withdrawn, because a new message was sent to its run or its call has ended"
     else:
         return
     raise ApprovalClosed(f"{record.id} cannot be decided: {why}. Nothing was changed; see run {view.run}.")

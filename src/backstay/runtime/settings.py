@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -11,8 +12,11 @@ from backstay.core.agent import Agent
 from backstay.core.budget import Budget, SpendLimit, check_amount, check_choice
 from backstay.core.errors import DefinitionError
 from backstay.core.model import Models
+from backstay.core.tool import Tool
 from backstay.guard.meter import no_price
 from backstay.guard.policy import Policy
+from backstay.guard.rules import Rules
+from backstay.guard.spelling import check_spelling
 from backstay.journal import location
 from backstay.journal.entries import Notify
 from backstay.journal.opening import store_at
@@ -49,6 +53,8 @@ class Settings:
     learning: "Learning | None" = None
     catalog: Catalog | None = None
     capture_content: bool = False
+    # The agents against which the rules' spelling has been checked.
+    _checked: "weakref.WeakSet[Agent]" = field(default_factory=weakref.WeakSet, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_choice("drive", self.drive, Drive)
@@ -84,6 +90,7 @@ class Settings:
     def check(self, agent: object, endpoints: Endpoints) -> None:
         if not isinstance(agent, Agent):
             raise DefinitionError(f"{agent!r:.80} is not an Agent. Make one with Agent(name, model=...).")
+        self.check_rules(agent)
         if agent.scorer:
             from backstay.learning.comparison import check_scorer
 
@@ -97,6 +104,16 @@ class Settings:
                         f"{user!r} of agent {member.name!r} uses {_named(key)}, which has no provider. "
                         f"Give the runtime resources={{{_named(key)}: lambda run: ...}}."
                     )
+
+    def check_rules(self, agent: Agent) -> None:
+        """Raise DefinitionError if a rule misspells a name of this agent, or of another that is known here."""
+        if not isinstance(self.policy, Rules) or agent in self._checked:
+            return
+        listed = self.catalog._tools.values() if self.catalog else ()
+        others = [tool for each in listed for tool in ([each] if isinstance(each, Tool) else each)]
+        known = {agent, *self.agents.values(), *self._checked}
+        check_spelling(self.policy, known, others)
+        self._checked.update(known)
 
     def check_prices(
         self, agent: Agent, model: Models | None, budget: Budget | None, group: str | None, endpoints: Endpoints

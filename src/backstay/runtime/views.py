@@ -12,22 +12,25 @@ from typing_extensions import TypeVar
 
 from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError, RunNotCompleted
-from backstay.core.messages import Outcome
+from backstay.core.messages import Outcome, text_of
 from backstay.core.names import ancestors
 from backstay.core.output import Output
-from backstay.core.redact import redact
+from backstay.core.redact import excerpt, redact
 from backstay.core.signature import json_arguments
 from backstay.journal import approvals, clock, ledger, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
+from backstay.loop.draft import load
+from backstay.loop.withholding import WITHHELD
 from backstay.runtime import usage
 from backstay.runtime.access import owner_of
 from backstay.runtime.titles import title_of
 from backstay.runtime.usage import Usage
 
 T = TypeVar("T", default=Any, covariant=True)
+MAX_QUEUED_SHOWN = 20
 
 
 class Status(enum.StrEnum):
@@ -48,6 +51,7 @@ class Approval:
     "interrupted" (did it happen?) or "question" (from `ask_user`). The last two take `answer`, not `approve`.
     `run` is the run to wait for, and `asked_by` the one that asks, which may be a subagent's.
     `status` is "pending", "approved", "denied", "answered", "expired" or "withdrawn".
+    `queued_messages` are what the caller has sent to the thread that the model has not read, while it is pending.
     """
 
     id: str
@@ -65,6 +69,7 @@ class Approval:
     decided_by: Caller | None = None
     decided_at: datetime | None = None
     reason: str = ""
+    queued_messages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -208,7 +213,7 @@ def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
         run=root_of(record.run),
         kind=asked.kind,
         tool=asked.tool,
-        arguments=asked.shown(decided.arguments if decided else None),
+        arguments=asked.shown(decided.arguments, decided.pinned) if decided else asked.shown(),
         preview=asked.preview,
         caller=run.caller,
         deadline=moment(asked.deadline) if asked.deadline else None,
@@ -219,7 +224,20 @@ def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
         decided_by=decided.by if decided else None,
         decided_at=moment(decided_at) if decided_at else None,
         reason=decided.reason if decided else "",
+        queued_messages=_queued_messages(db, record, asked, run.caller) if record.status == "pending" else (),
     )
+
+
+def _queued_messages(db: Connection, record: ApprovalRecord, asked: e.Asked, caller: Caller) -> tuple[str, ...]:
+    """Return the caller's latest unread messages on the thread of a pending approval, oldest first."""
+    # A message to the run itself withdraws any other kind of request, so most threads need not be loaded.
+    if asked.kind != "interrupted" and not runs.newest(db, limit=1, thread=record.root, status="queued"):
+        return ()
+    thread = threads.find(db, record.root)
+    assert thread
+    own = [run for run in load(db, thread).runs.values() if run.submitted.caller.is_same(caller)]
+    messages = [WITHHELD if "prompt" in run.screened else text_of(parts) for run in own for parts in run.inbox]
+    return tuple(excerpt(text) for text in messages[-MAX_QUEUED_SHOWN:])
 
 
 def thread_view(db: Connection, record: threads.ThreadRecord) -> Thread:
