@@ -73,4 +73,13 @@ def refusal(error: Exception) -> Response:
 
 
 def redacted(items: Iterable[UndoItem]) -> tuple[UndoItem, ...]:
-    return tuple(replace(each, reason=redact(each.reason), diff=redact(each.diff)) for each in items)
+    return tuple(
+        replace(
+            each,
+            reason=redact(each.reason),
+            diff=redact(each.diff),
+            now=redact(each.now),
+            would_be=redact(each.would_be),
+        )
+        for each in items
+    )
