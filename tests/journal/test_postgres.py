@@ -72,7 +72,12 @@ async def test_many_that_start_at_once_make_one_store_in_its_own_schema(connect,
 async def test_an_older_format_is_brought_up_to_date_and_a_newer_one_refused(connect, store, postgres_server):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("backstay.journal.postgres.tables.MIGRATIONS", MIGRATIONS[:1])
-        await (await connect()).write(appending(sent("a")))
+        patch.setattr("backstay.journal.timekeeping.agree", lambda _: asyncio.sleep(0))
+        await (old := await connect()).write(appending(sent("a")))
+    with pytest.raises(StoreError, match="Stop the older processes"):
+        await connect()
+    old.close()
+    old.resign()
     schema = schema_of(store)
     one, other = await asyncio.gather(connect(), connect())
     await one.write(lambda db: NOTES.put(db, "", "n", "kept"))
@@ -83,7 +88,7 @@ async def test_an_older_format_is_brought_up_to_date_and_a_newer_one_refused(con
 
 
 async def test_a_migration_may_take_longer_than_any_other_statement(connect, monkeypatch):
-    await connect()
+    (await connect()).resign()
     monkeypatch.setattr("backstay.journal.postgres.session.SILENCE", 2)
     monkeypatch.setattr("backstay.journal.postgres.tables.MIGRATIONS", (*MIGRATIONS, "SELECT pg_sleep(2.5)"))
     store = await connect()

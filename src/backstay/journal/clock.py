@@ -1,29 +1,73 @@
-"""The time that is stored, or compared with what is stored: the database's, while this process has one open.
+"""The time that is stored, or compared with what is stored.
 
-Every machine then agrees on when a deadline passes, whatever its own clock says.
+It follows the calendar: the database's clock while this process has a PostgreSQL store open, so that every machine
+agrees on when a deadline passes, and otherwise the machine's. While a store is open it does not step back with the
+calendar. It goes on a little slower until the calendar has caught up, so every wait still ends about when it should. A
+step of more than `LONGEST_STEP` is taken for the correction of a wrong date, and is followed.
 """
 
+import math
 import time
 
+CATCHING_UP_RATE = 0.9
+LONGEST_STEP = 25 * 3600
+# What is due at once is stored as due this much earlier, which keeps its order and which no step can undo.
+AT_ONCE = 2**32
+
 _offset: float | None = None
+_followers: set[str] = set()
 _openings: set[str] = set()
+# The time is at least this plus `CATCHING_UP_RATE` times the monotonic clock.
+_floor = -math.inf
 
 
-def now() -> float:
+def calendar() -> float:
+    """Return the time as the clock has it, though it may have stepped back."""
     offset = _offset
     return time.time() if offset is None else time.monotonic() + offset
 
 
+def now() -> float:
+    global _floor
+    told = calendar()
+    if not _openings:
+        return told
+    passed = CATCHING_UP_RATE * time.monotonic()
+    least = _floor + passed
+    if told < least <= told + LONGEST_STEP:
+        return least
+    _floor = told - passed
+    return told
+
+
+def advance_to(moment: float) -> None:
+    """Go on from a time that the store has already seen, if the calendar has stepped back from it."""
+    global _floor
+    if now() < moment <= calendar() + LONGEST_STEP:
+        _floor = moment - CATCHING_UP_RATE * time.monotonic()
+
+
 def follow(owner: str, theirs: float, asked: float) -> None:
     """The database said `theirs` at some moment since `asked`, a monotonic time. Move no more than that proves."""
-    global _offset
-    _openings.add(owner)
-    ours, answered = now(), time.monotonic()
+    global _offset, _floor
+    is_first = not _followers
+    _followers.add(owner)
+    ours, answered = calendar(), time.monotonic()
     _offset = min(max(ours - answered, theirs - answered), theirs - asked)
+    if is_first:  # To go by another clock is no step.
+        _floor = -math.inf
 
 
-def unfollow(owner: str) -> None:
-    global _offset
+def enter(owner: str) -> None:
+    """Note that this owner has opened a store."""
+    _openings.add(owner)
+
+
+def leave(owner: str) -> None:
+    global _offset, _floor
     _openings.discard(owner)
-    if not _openings:
+    _followers.discard(owner)
+    if not _openings or (_offset is not None and not _followers):
+        _floor = -math.inf
+    if not _followers:
         _offset = None

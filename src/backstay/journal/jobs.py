@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.errors import StoreDamaged
+from backstay.core.errors import StoreDamaged, StoreTooNew
 from backstay.journal.store import Connection
 
 CLOSED = "This runtime is closed. Make a new one; unfinished runs go on there."
@@ -32,10 +32,16 @@ class Job(msgspec.Struct, eq=False):
         except fatal:
             raise
         except msgspec.DecodeError as error:
-            self.error = StoreDamaged(f"The store is damaged: a record cannot be read ({error}). Restore a backup.")
+            self.error = _unreadable(error)
         except Exception as error:
             self.error = error
         return self.error is None
+
+
+def _unreadable(error: msgspec.DecodeError) -> StoreDamaged | StoreTooNew:
+    if isinstance(error, msgspec.ValidationError):  # Damage hardly ever leaves well-formed JSON.
+        return StoreTooNew(f"A record was written by a newer Backstay ({error}). Upgrade Backstay to use it.")
+    return StoreDamaged(f"The store is damaged: a record cannot be read ({error}). Restore a backup.")
 
 
 def deliver(jobs: list[Job]) -> None:

@@ -4,6 +4,7 @@ They share one table, so a new kind needs no migration, in any store. A value is
 fields with defaults, and change none.
 """
 
+import contextlib
 from typing import Generic, TypeVar
 
 import msgspec
@@ -73,6 +74,15 @@ class Records(Generic[V]):
         return [self._decode(value) for (value,) in rows]
 
     def due(self, db: Connection, now: float, limit: int = 1000) -> list[V]:
-        """Those whose time has come, longest due first."""
-        query = "SELECT value FROM records WHERE kind = ? AND due <= ? ORDER BY due LIMIT ?"
-        return [self._decode(value) for (value,) in db.execute(query, (self.kind, now, limit))]
+        """Those whose time has come, longest due first. One that only a newer Backstay can read is left to it."""
+        query = "SELECT value FROM records WHERE kind = ? AND due <= ? ORDER BY due LIMIT ? OFFSET ?"
+        found: list[V] = []
+        offset = 0
+        while True:
+            rows = list(db.execute(query, (self.kind, now, limit, offset)))
+            for (value,) in rows:
+                with contextlib.suppress(msgspec.ValidationError):
+                    found.append(self._decode(value))
+            if len(rows) < limit or len(found) >= limit:
+                return found[:limit]
+            offset += limit

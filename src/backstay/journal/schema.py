@@ -1,5 +1,7 @@
 """The SQLite tables. The format version is the number of migrations applied: add to the list, and never edit it."""
 
+from backstay.core.errors import StoreError
+
 APPLICATION_ID = 0x42535459
 
 _JOURNAL = """
@@ -93,4 +95,28 @@ CREATE INDEX records_due ON records (kind, due) WHERE due IS NOT NULL;
 CREATE INDEX records_of_thread ON records (thread) WHERE thread IS NOT NULL
 """
 
-MIGRATIONS = (_JOURNAL, _RECORDS)
+# From this format on, entries hold what a run was accepted and approved under, which older code would pass over.
+_TERMS = """
+CREATE TABLE clock (id INTEGER PRIMARY KEY, origin REAL NOT NULL) STRICT;
+CREATE INDEX entries_without_run ON entries (thread, position) WHERE run = '';
+CREATE INDEX approvals_waiting_in_tenant ON approvals (tenant, key) WHERE status = 'pending';
+DROP INDEX ledger_of_caller;
+CREATE INDEX ledger_of_caller ON ledger (tenant, caller, slot);
+CREATE INDEX ledger_of_tenant ON ledger (tenant, slot);
+CREATE INDEX runs_of_tenants_status ON runs (tenant, status);
+CREATE INDEX runs_of_group ON runs (label) WHERE label IS NOT NULL;
+CREATE INDEX memories_by_time ON memories (scope, at, key);
+CREATE TABLE thread_files (thread TEXT, path TEXT, run INTEGER, PRIMARY KEY (thread, path, run)) STRICT, WITHOUT ROWID;
+INSERT INTO thread_files SELECT coalesce(threads.root, threads.id), targets.target, runs.key
+FROM targets JOIN runs ON runs.id = targets.run JOIN threads ON threads.id = runs.thread
+"""
+
+MIGRATIONS = (_JOURNAL, _RECORDS, _TERMS)
+
+
+def in_use_by_older(store: object) -> StoreError:
+    """Return the refusal to migrate. A runtime checks the format only when it opens, so it would not notice."""
+    return StoreError(
+        f"The store {store} must be brought to a new format, but an older Backstay has it open. It was left as it is. "
+        "Stop the older processes first."
+    )

@@ -1,4 +1,4 @@
-"""The SQLite store: one thread writes, one reads, and work that is ready together shares a transaction."""
+"""The SQLite store: one thread writes, a few read, and work that is ready together shares a transaction."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreFull, StoreTooNew
-from backstay.journal import location, runs, threads
+from backstay.journal import clock, location, runs, threads, timekeeping
 from backstay.journal.jobs import CLOSED, Job, deliver
+from backstay.journal.overwrites import close_unused_descriptors, descriptors_lock
 from backstay.journal.owners import OwnerLock
-from backstay.journal.schema import APPLICATION_ID, MIGRATIONS
+from backstay.journal.schema import APPLICATION_ID, MIGRATIONS, in_use_by_older
 from backstay.journal.store import Connection
+from backstay.journal.store_files import StoreFiles
 
 if sys.platform != "win32":
     import fcntl
@@ -28,37 +30,38 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 LOCK_PATIENCE = 60.0
 _BATCH = 256
-_creating = threading.Lock()
+_READERS = 3
 
 
 class SqliteStore:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().resolve()
         self._lock = OwnerLock(location.owners_folder(self._path))
-        self._writer = _Worker(self._path, "BEGIN IMMEDIATE", _BATCH)
-        self._reader = _Worker(self._path, "BEGIN", 1)
+        self._store_files = StoreFiles(self._path, self._lock)
+        self._writer = _Pool(self._path, self._store_files, "BEGIN IMMEDIATE", batch=_BATCH, size=1)
+        self._reader = _Pool(self._path, self._store_files, "BEGIN", batch=1, size=_READERS)
         self.name, self.files = str(self._path), location.contents_folder(self._path)
         self.owner = self._lock.id
         self.is_alive, self.is_alone = self._lock.is_alive, self._lock.is_alone
-        self.resign = self._lock.release
+        self.is_dead = self._lock.is_dead
 
     async def open(self) -> None:
         await self._writer.submit(self._prepare, bare=True)
         await self.write(self._migrate)
         await self._writer.submit(lambda _: self._lock.acquire(), bare=True)
+        await self._writer.submit(self._begin_watching, bare=True)
         if moved := await self.read(moved_to):  # after the lock, so that a migration sees us or we see it
             raise retired(self._path, moved)
         beside = ("", "-wal", "-shm", "-journal", "-owners", "-files")
         location.note_opened(*(self._path.with_name(self._path.name + suffix) for suffix in beside))
+        clock.enter(self.owner)
+        await timekeeping.agree(self)
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._reader.submit(work)
 
     async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
         return await self._writer.submit(work, durable=durable)
-
-    def is_dead(self, owner: str) -> bool:
-        return not self.is_alive(owner)
 
     def watch(self, changed: Callable[[], object]) -> None:
         """SQLite has no way to tell."""
@@ -85,6 +88,21 @@ class SqliteStore:
     def close(self) -> None:
         self._reader.stop()
         self._writer.stop()
+        with _forking, descriptors_lock:
+            close_unused_descriptors({str(each._path) for each in _workers if each.thread.is_alive()})
+
+    def resign(self) -> None:
+        self._lock.release()
+        clock.leave(self.owner)
+
+    def _begin_watching(self, db: sqlite3.Connection) -> None:
+        """The first to open the store rewrites the file's header, so that no older copy can pass for it."""
+        is_first = not self._lock.has_others()
+        if is_first:
+            with contextlib.suppress(sqlite3.OperationalError):  # A store on a full disk can still be read.
+                db.execute(f"PRAGMA application_id={APPLICATION_ID}")
+                db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        self._store_files.watch(afresh=is_first)
 
     def _prepare(self, db: sqlite3.Connection) -> None:
         """Look before writing anything: the file may be someone else's."""
@@ -97,6 +115,8 @@ class SqliteStore:
 
     def _migrate(self, db: Connection) -> None:
         if missing := MIGRATIONS[format_of(db, self._path) :]:
+            if len(missing) < len(MIGRATIONS) and self._lock.has_others():
+                raise in_use_by_older(self._path)
             for statement in ";".join(missing).split(";"):
                 db.execute(statement)
             db.execute(f"PRAGMA application_id={APPLICATION_ID}")
@@ -129,21 +149,13 @@ def retired(path: Path, moved: str) -> StoreError:
     )
 
 
-class _Worker:
-    """A thread with a connection."""
+class _Pool:
+    """Workers that take jobs from one queue, so that a slow job holds up only one of them."""
 
-    def __init__(self, path: Path, begin: str, batch: int) -> None:
-        self._path, self._name, self._begin, self._batch = path, str(path), begin, batch
+    def __init__(self, path: Path, files: StoreFiles, begin: str, *, batch: int, size: int) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._db: sqlite3.Connection | None = None
-        self._turns: int | None = None
-        self._durable = True
+        self._workers = [_Worker(path, files, begin, batch, self._jobs) for _ in range(size)]
         self._stopped = False
-        self._file: tuple[int, int] | None = None
-        self.busy = threading.Lock()
-        self._thread = threading.Thread(target=self._serve, name="backstay-journal", daemon=True)
-        self._thread.start()
-        _workers.add(self)
 
     def submit(
         self, work: Callable[[sqlite3.Connection], T], *, durable: bool = True, bare: bool = False
@@ -156,12 +168,34 @@ class _Worker:
 
     def stop(self) -> None:
         self._stopped = True
-        self._jobs.put(None)
-        self._thread.join()
+        for _ in self._workers:
+            self._jobs.put(None)
+        for worker in self._workers:
+            worker.thread.join()
+
+
+class _Worker:
+    """A thread with a connection."""
+
+    def __init__(
+        self, path: Path, files: StoreFiles, begin: str, batch: int, jobs: queue.SimpleQueue[Job | None]
+    ) -> None:
+        self._path, self._files, self._begin, self._batch, self._jobs = path, files, begin, batch, jobs
+        self._db: sqlite3.Connection | None = None
+        self._turns: int | None = None
+        self._durable = True
+        self.busy = threading.Lock()
+        self.thread = threading.Thread(target=self._serve, name="backstay-journal", daemon=True)
+        with _forking:
+            _workers.add(self)
+        self.thread.start()
 
     def disconnect(self) -> None:
         db, self._db = self._db, None
         if db is not None:
+            self._files.failure()  # The last to close copies the log into the file, which may no longer be ours.
+            if self._batch > 1:
+                self._files.forget_log()
             db.close()
         turns, self._turns = self._turns, None
         if turns is not None:
@@ -188,17 +222,23 @@ class _Worker:
                 db = self._db or self._connect()
                 turn = self._take_turn() if self._batch > 1 else None
                 try:
+                    if self._batch > 1:
+                        self._files.check()
                     if jobs[0].bare:
                         jobs[0].result = jobs[0].work(db)
                     else:
                         self._transact(db, jobs)
+                    if self._batch > 1:
+                        self._files.note()
+                    elif jobs[0].error:  # What an overwritten store lacks is neither damaged nor unknown.
+                        jobs[0].error = self._files.failure() or jobs[0].error
                 finally:
                     if turn is not None:
                         fcntl.flock(turn, fcntl.LOCK_UN)
             except Exception as error:
                 self.disconnect()  # which rolls back, whatever state the failure left
                 for job in jobs:
-                    job.error = _explain(error, self._path)
+                    job.error = self._files.failure() or _explain(error, self._path)
         deliver(jobs)
 
     def _take_turn(self) -> int | None:
@@ -214,8 +254,6 @@ class _Worker:
         if (durable := any(job.durable for job in jobs)) != self._durable:
             db.execute(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
             self._durable = durable
-        if self._batch > 1 and durable:
-            self._check_file()
         _patiently(db.execute, self._begin)
         if len(jobs) == 1:
             return _patiently(self._alone, db, jobs[0])
@@ -233,14 +271,10 @@ class _Worker:
     def _connect(self) -> sqlite3.Connection:
         if sqlite3.sqlite_version_info < (3, 38):
             raise StoreError(f"Backstay needs SQLite 3.38 or later, not {sqlite3.sqlite_version}. Use a newer Python.")
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._files.prepare()
         if self._path.is_file() and self._path.stat().st_size == 1:  # SQLite would take it for empty
             raise _foreign(self._path)
-        with _creating:  # closing a descriptor would drop the locks of any connection that came in between
-            if self._file is None and not self._path.exists():
-                with contextlib.suppress(FileExistsError):
-                    os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
-            self._check_file()
+        with descriptors_lock:  # closing a descriptor would drop the locks of any connection that came in between
             db = self._db = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
         # A short log is soon written over, and a sync is cheaper when the file does not grow.
         settings = (
@@ -253,17 +287,6 @@ class _Worker:
         _patiently(lambda: [db.execute(f"PRAGMA {setting}").fetchall() for setting in settings])
         self._durable = True
         return db
-
-    def _check_file(self) -> None:
-        """SQLite would go on writing to a file that has lost its name, and all of that would be lost."""
-        try:
-            found = os.stat(self._name)
-            self._file = self._file or (found.st_dev, found.st_ino)
-            if self._file == (found.st_dev, found.st_ino):
-                return
-        except FileNotFoundError:
-            pass
-        raise StoreError(f"The store {self._path} was removed or replaced while it was open. Open a new runtime.")
 
 
 def _patiently(step: Callable[[*Ts], T], *arguments: *Ts) -> T:
@@ -323,15 +346,28 @@ _paused: list[_Worker] = []
 
 def _before_fork() -> None:
     _forking.acquire()
-    for worker in list(_workers):
-        worker.busy.acquire()
-        _paused.append(worker)
+    while not _pause_all():  # One worker's job may be waiting for another's, as in a backup.
+        _resume_all()
+        time.sleep(0.01)
+    for worker in _paused:
         worker.disconnect()
 
 
-def _after_fork() -> None:
+def _pause_all() -> bool:
+    for worker in list(_workers):
+        if not worker.busy.acquire(timeout=1):
+            return False
+        _paused.append(worker)
+    return True
+
+
+def _resume_all() -> None:
     while _paused:
         _paused.pop().busy.release()
+
+
+def _after_fork() -> None:
+    _resume_all()
     _forking.release()
 
 

@@ -1,5 +1,6 @@
 """Threads: their entries and blobs, who owns them, and which are ready to be driven."""
 
+import heapq
 import json
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -8,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 
 from backstay.core.caller import Caller
-from backstay.core.errors import StoreDamaged
-from backstay.journal import codec
+from backstay.core.errors import StoreDamaged, StoreTooNew
+from backstay.journal import clock, codec, runs
 from backstay.journal.entries import Entry
 from backstay.journal.store import LISTED, Connection, matching
 
@@ -99,9 +100,12 @@ def heads(db: Connection, threads: Collection[str]) -> dict[str, int]:
 
 def ready(db: Connection, agents: Collection[str], now: float) -> Iterator[tuple[str, str, str, str | None]]:
     """Thread, run, agent and owner of what could be driven now, longest ready first."""
-    query = """SELECT id, run, agent, owner FROM threads
-               WHERE ready_at <= ? AND agent IN (SELECT value FROM json_each(?)) ORDER BY ready_at"""
-    return iter(db.execute(query, (now, json.dumps([*agents, ANY_AGENT]))))
+    query = """SELECT ready_at + ?, id, run, agent, owner FROM threads
+               WHERE ready_at > ? AND ready_at <= ? AND agent IN (SELECT value FROM json_each(?)) ORDER BY ready_at"""
+    names = json.dumps([*agents, ANY_AGENT])
+    queued = db.execute(query, (float(clock.AT_ONCE), -float(clock.AT_ONCE), 0.0, names))
+    timed = db.execute(query, (0.0, 0.0, now, names))
+    return (row[1:] for row in heapq.merge(queued, timed))
 
 
 def backlog(db: Connection, now: float) -> list[tuple[str, str | None, int]]:
@@ -138,9 +142,16 @@ def read(
         return zlib.decompress(row[0] if row else b"")
 
     last = thread.head if limit is None else min(thread.head, after + limit)
-    query = """SELECT position, at, run, body, blobs, crc FROM entries
-               WHERE thread = ? AND position > ? AND position <= ? AND run = coalesce(?, run) ORDER BY position"""
-    rows = list(db.execute(query, (thread.key, after, last, of_run))) if last > after else []
+    whose, values = "", tuple[str, ...]()
+    if of_run == "":
+        whose = "AND run = ''"  # spelt as in the index of such entries
+    elif of_run is not None:
+        whose, values = "AND run = ?", (of_run,)
+        if run := runs.find(db, of_run):
+            after, last = max(after, run.first - 1), min(last, run.bound or last)
+    query = f"""SELECT position, at, run, body, blobs, crc FROM entries
+                WHERE thread = ? AND position > ? AND position <= ? {whose} ORDER BY position"""
+    rows = list(db.execute(query, (thread.key, after, last, *values))) if last > after else []
     if of_run is None and len(rows) < last - after:
         raise _damaged(thread, "an entry is missing")
     decode = codec.reader(fetch)
@@ -149,6 +160,11 @@ def read(
             raise _damaged(thread, f"entry {position} does not match its checksum")
         try:
             decoded = decode(body, references)
+        except msgspec.ValidationError as error:  # It matches its checksum, so this is what its writer meant.
+            raise StoreTooNew(
+                f"Entry {position} of thread {thread.id!r} was written by a newer Backstay ({error}). Nothing is "
+                "damaged. Upgrade Backstay to use this thread."
+            ) from None
         except (ValueError, LookupError, zlib.error, msgspec.MsgspecError) as error:
             raise _damaged(thread, f"entry {position} cannot be read ({error})") from None
         yield Entry(position, at, run, decoded)
@@ -186,7 +202,7 @@ def delete(db: Connection, thread: ThreadRecord) -> None:
         db.execute(f"DELETE FROM {table} WHERE thread = ?", (thread.key,))
     for table in ("approvals", "targets"):
         db.execute(f"DELETE FROM {table} WHERE run IN (SELECT id FROM runs WHERE thread = ?)", (thread.id,))
-    for table in ("previews", "notices", "records", "runs"):
+    for table in ("previews", "notices", "records", "thread_files", "runs"):
         db.execute(f"DELETE FROM {table} WHERE thread = ?", (thread.id,))
     db.execute("DELETE FROM threads WHERE key = ?", (thread.key,))
 

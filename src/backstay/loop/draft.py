@@ -4,7 +4,7 @@ import msgspec
 
 from backstay.core.errors import StoreDamaged
 from backstay.core.names import SEPARATOR, ancestors
-from backstay.journal import approvals, clock, ledger, notices, runs, threads
+from backstay.journal import approvals, clock, ledger, notices, runs, thread_files, threads
 from backstay.journal import entries as e
 from backstay.journal.ledger import Cap, Charge, Payer, Standing, Tally
 from backstay.journal.store import Connection
@@ -125,6 +125,8 @@ class Draft:
             if kind in run.notify and isinstance(entry.body, e.Paused | e.Ended):
                 notices.add(db, kind, record)
         for entry in self.entries:
+            if self._is_trailing(entry) and (ended := runs.find(db, entry.run)):
+                runs.put(db, msgspec.structs.replace(ended, trailing=entry.position))
             match body := entry.body:
                 case e.Asked():
                     approvals.add(db, entry, body, thread.id, thread.root or thread.id, thread.tenant)
@@ -132,6 +134,8 @@ class Draft:
                     approvals.decide(db, entry, body)
                 case e.Recorded() if body.changes:
                     runs.note_targets(db, entry.run, {change.target for change in body.changes})
+                    paths = {change.target for change in body.changes if change.kind == "file"}
+                    thread_files.note(db, thread.root or thread.id, entry.run, paths)
                 case e.Revoked():
                     approvals.revoke(db, body.approval)
                 case e.LateOutcome():
@@ -139,10 +143,17 @@ class Draft:
                         known = with_late(record.interrupted, entry.run, body)
                         runs.put(db, msgspec.structs.replace(record, interrupted=known))
 
+    def _is_trailing(self, entry: e.Entry) -> bool:
+        """Return whether an entry comes after the end of its run, as a late outcome does."""
+        if not entry.run or entry.run in self.state.runs:
+            return False
+        return entry.run not in self.changed or entry.position > self.changed[entry.run][1].position
+
     def _upcoming(self, thread: ThreadRecord) -> tuple[str | None, str | None, float | None]:
         """The chore or run to drive next, whose agent that takes, and from when. A subagent is driven by its parent."""
+        at_once = clock.now() - clock.AT_ONCE
         if chore := self.state.chore:
-            return chore.chore, chore.agent, thread.ready_at if thread.run == chore.chore else clock.now()
+            return chore.chore, chore.agent, thread.ready_at if thread.run == chore.chore else at_once
         run = next(iter(self.state.runs.values()), None)
         if run is None:
             return None, None, None
@@ -150,8 +161,7 @@ class Draft:
         agent = threads.ANY_AGENT if run.halt else needed
         if thread.root:
             return run.id, agent, None
-        now = clock.now()
-        return run.id, agent, run.due if run.status == "waiting" else min(thread.ready_at or now, now)
+        return run.id, agent, run.due if run.status == "waiting" else min(thread.ready_at or at_once, at_once)
 
 
 def _differs(old: RunState, new: RunState) -> bool:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from backstay.journal import clock
+from backstay.journal import clock, timekeeping
 from backstay.journal.records import Records
 
 if TYPE_CHECKING:
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _SCHEDULES = Records("schedule", object)  # unread: their code is loaded once one is due
 _SCHEDULES_EVERY = 0.5
+_AGREE_EVERY = 1
 
 
 def scans(engine: "Engine") -> list[Callable[[], Awaitable[None]]]:
@@ -27,6 +28,14 @@ def scans(engine: "Engine") -> list[Callable[[], Awaitable[None]]]:
 
                 await schedules.fire(engine)
 
+    agreed = time.monotonic()
+
+    async def keep_time() -> None:
+        nonlocal agreed
+        if timekeeping.is_ahead() and time.monotonic() - agreed >= _AGREE_EVERY:
+            agreed = time.monotonic()
+            await timekeeping.agree(engine.store)
+
     async def learn() -> None:
         if engine.hub.settings.learning or any(agent.scorer for agent in engine.dispatcher.agents.values()):
             from backstay.runtime.improving.rounds import beat
@@ -34,4 +43,4 @@ def scans(engine: "Engine") -> list[Callable[[], Awaitable[None]]]:
             await beat(engine)
 
     has_timer = engine.hub.shared is not None  # on many machines, the queue's timer fires the schedules
-    return [*[fire] * (drive == "all" and not has_timer), *[learn] * (drive != "none")]
+    return [keep_time, *[fire] * (drive == "all" and not has_timer), *[learn] * (drive != "none")]

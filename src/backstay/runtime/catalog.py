@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -13,6 +12,7 @@ import msgspec
 from backstay.core.agent import Agent, Mode, Tools, flatten
 from backstay.core.budget import Budget
 from backstay.core.errors import DefinitionError
+from backstay.core.forks import ProcessLock
 from backstay.core.messages import Value
 from backstay.core.model import Models
 from backstay.core.names import check_label, nearest
@@ -78,7 +78,7 @@ class Catalog:
             if self._tools.setdefault(name, each) is not each:
                 raise DefinitionError(f"The catalog has two tools named {name!r}. Rename one with @tool(name=...).")
         self._built = OrderedDict[str, Agent]()
-        self._lock = threading.Lock()  # the store's threads use it too
+        self._lock = ProcessLock()  # the store's threads use it too
 
     def _agent(self, key: str, db: Connection | None) -> Agent | None:
         """None if it was made of something that this catalog lacks, or if it is not built and there is no `db`."""

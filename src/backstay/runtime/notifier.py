@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from backstay.core.errors import StoreDamaged
+from backstay.core.errors import StoreDamaged, StoreTooNew
 from backstay.core.log import log
 from backstay.core.signature import is_async
 from backstay.journal import clock, notices
@@ -53,7 +53,7 @@ class Notifier:
             try:
                 taken.append((notice, self._view(db, notice.run)))
                 notices.take(db, notice.key, self._store.owner)
-            except StoreDamaged as error:  # it must not hold up the others
+            except (StoreDamaged, StoreTooNew) as error:  # it must not hold up the others
                 log.error("on_%s cannot be called for %s: %s", notice.kind, notice.run.id, error)
                 notices.postpone(db, notice.key, clock.now() + _LONGEST_DELAY)
         return taken

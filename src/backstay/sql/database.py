@@ -19,9 +19,10 @@ from backstay.core.change import Change
 from backstay.core.errors import DefinitionError, InvalidInput, ToolError
 from backstay.core.messages import text_of
 from backstay.core.names import check_name
-from backstay.core.results import content_of
+from backstay.core.results import collected, content_of
 from backstay.core.signature import Function, _resource_key, is_async, name_of
 from backstay.core.tool import Happened, Tool
+from backstay.loop.failures import UnknownOutcome, watching_outside_effects
 from backstay.sql import receipts, tools
 from backstay.sql.session import checked_engine, problem, session
 from backstay.sql.table import Operation, Table, operations
@@ -158,7 +159,7 @@ class Database:
             except ToolError:
                 happened = None
             if happened is None:
-                raise ToolError("The database was lost during the commit. Check whether it took effect.") from None
+                raise UnknownOutcome("The database was lost during the commit.") from None
             if not happened:
                 raise
             return result
@@ -168,8 +169,8 @@ class Database:
         receipt, ours = receipts.claim(opened, key)
         if not ours:
             return json.loads(receipt.result), msgspec.json.decode(receipt.changes, type=list[Change])
-        with tx._watched():
-            result = work(tx)
+        with tx._watched(), watching_outside_effects():
+            result = collected(work(tx))
         where = {"database": self.name, "identity": identity, "zone": opened.zone}
         proof = {"id": key, "attempt": receipt.attempt, "at": receipt.at}
         made = (_change(each, where | {"receipt": proof | {"step": n}}) for n, each in enumerate(tx._touched))
@@ -213,7 +214,7 @@ class DatabaseTool(Tool):
             if self.effect != "read":
                 return database._write(_engine, _context, work)
             with database._open(_engine, _context, writes=False) as transaction:
-                result = work(transaction)
+                result = collected(work(transaction))
                 if transaction._touched:
                     raise DefinitionError(f"Tool {self.name!r} wrote, which was rolled back. Take out effect='read'.")
                 return result

@@ -25,7 +25,12 @@ from backstay.journal.store import Connection
 _GATHER = 0.02
 _NOW = "date_part('epoch', clock_timestamp())"
 # Nobody could beat while the server was down, so each owner's time starts again with it.
-_FRESH = f"NOT resigned AND greatest(seen, date_part('epoch', pg_postmaster_start_time())) + timeout > {_NOW}"
+_STARTED = """CASE WHEN pg_postmaster_start_time() <= clock_timestamp()
+              THEN date_part('epoch', pg_postmaster_start_time()) END"""
+_FRESH = f"NOT resigned AND greatest(seen, {_STARTED}) + timeout > {_NOW}"
+# After the clock has stepped back, a dead owner would look alive for as long as the step.
+_REWIND = f"""UPDATE owners SET seen = {_NOW} WHERE id IN
+              (SELECT id FROM owners WHERE seen > {_NOW} AND NOT resigned FOR UPDATE SKIP LOCKED)"""
 _BEAT = f"""INSERT INTO owners VALUES (?, {_NOW}, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET seen = excluded.seen
             RETURNING seen, NOT EXISTS (SELECT 1 FROM owners WHERE id != ? AND {_FRESH})"""
 _SWEEP = f"""WITH gone AS (DELETE FROM owners WHERE seen < {_NOW} - 7 * 86400 RETURNING id)
@@ -75,7 +80,7 @@ class Presence:
             with self._waker, contextlib.suppress(OSError):
                 self._waker.send(b".")
             self._thread.join(self._address.failure_timeout)
-        clock.unfollow(self.id)
+        clock.leave(self.id)
 
     def is_alone(self) -> bool:
         return self._alone
@@ -130,6 +135,7 @@ class Presence:
                 db.execute("UPDATE owners SET resigned = TRUE WHERE id = ?", (self.id,))
             elif time.monotonic() >= due:
                 self._beat(db)
+                db.execute(_REWIND)
                 self.evict(db)
                 due = time.monotonic() + min(1, timeout / 5)
             if self._news or leaving:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import psycopg
 
 from backstay.core.errors import InvalidInput, RuntimeUnavailable, StoreDamaged, StoreError, StoreFull
-from backstay.journal import location, runs, threads
+from backstay.journal import clock, location, runs, threads, timekeeping
 from backstay.journal.jobs import CLOSED, Job, deliver
 from backstay.journal.postgres import tables
 from backstay.journal.postgres.address import Address
@@ -58,7 +58,7 @@ class PostgresStore:
     async def open(self) -> None:
         def prepare(db: Any) -> None:
             usual, db.silence = db.silence, _LONGEST_MIGRATION
-            tables.migrate(db, self.address, create=self._create)
+            tables.migrate(db, self.address, create=self._create, is_in_use=lambda: any(self.owners(db).values()))
             db.has_pgvector, db.silence = tables.has_pgvector(db), usual
             self._presence.enter(db)
 
@@ -70,6 +70,8 @@ class PostgresStore:
         self._opened = True
         self._presence.start()
         location.note_opened(self.files)
+        clock.enter(self.owner)
+        await timekeeping.agree(self)
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._submit(self._reads, work)

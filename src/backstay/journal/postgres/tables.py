@@ -1,11 +1,12 @@
 """The tables in PostgreSQL. They are derived from SQLite's, so one list of migrations and one format serve both."""
 
 import re
+from collections.abc import Callable
 
 from backstay.core.errors import NotFound, StoreDamaged, StoreError, StoreTooNew
 from backstay.journal.postgres.address import Address
 from backstay.journal.postgres.session import Session
-from backstay.journal.schema import MIGRATIONS
+from backstay.journal.schema import MIGRATIONS, in_use_by_older
 
 # What only this kind of store needs. `commits` is apart from `owners`, or a heartbeat would wait for a write.
 _OWN = """
@@ -52,7 +53,7 @@ AND pg_class.oid = to_regclass('memories') AND pg_has_role(relowner, 'USAGE')"""
 _RELATIONS = "SELECT relname FROM pg_class JOIN pg_namespace ON relnamespace = pg_namespace.oid WHERE nspname = ?"
 
 
-def migrate(db: Session, address: Address, *, create: bool) -> None:
+def migrate(db: Session, address: Address, *, create: bool, is_in_use: Callable[[], bool]) -> None:
     """Call it under the store's lock: whoever comes first does it all, and the others find it done."""
     if db.execute("SELECT current_setting('server_encoding')").fetchone()[0] != "UTF8":
         raise StoreError(f"The database of {address.name} is not in UTF-8. Create one with ENCODING 'UTF8'.")
@@ -74,6 +75,8 @@ def migrate(db: Session, address: Address, *, create: bool) -> None:
             f"The store {address.name} has format {version}, and this Backstay reads up to {len(MIGRATIONS)}. "
             "Upgrade Backstay."
         )
+    if version < len(MIGRATIONS) and is_in_use():
+        raise in_use_by_older(address.name)
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
         for theirs, ours in _SPELLINGS:
             script = re.sub(theirs, ours, script)
