@@ -147,9 +147,12 @@ class Instructions(msgspec.Struct, frozen=True):
 
 
 class Source(Protocol):
-    """What to put beside a message from the caller. `first`: it is the run's prompt."""
+    """What to put beside a message from the caller. `first`: it is the run's prompt.
 
-    async def __call__(self, text: str, *, first: bool) -> Sequence[Content]: ...
+    A source that has run hooks also returns the entries for their rulings.
+    """
+
+    async def __call__(self, text: str, *, first: bool) -> Sequence[Content | e.Hooked | e.Halted]: ...
 
 
 @dataclass(frozen=True)
