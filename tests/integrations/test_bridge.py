@@ -149,7 +149,7 @@ async def test_signed_reasoning_goes_back_after_a_restart_and_only_to_its_model(
         (fails(429, "No credit.", code="insufficient_quota"), "model_error", 1),
         (fails(429, "Slow down.", {"retry-after": "3600"}), "model_error", 1),
         (fails(429, "Slow down.", {"retry-after-ms": "1"}), "model_error", 2),
-        (fails(503, "Busy.", {"retry-after-ms": "1"}), "model_error", 2),
+        (fails(503, "Overloaded.", {"retry-after-ms": "1"}), "model_error", 2),
     ],
 )
 async def test_a_refusal_keeps_its_kind_is_free_and_is_retried_only_by_the_journal(rt, answer, reason, attempts):
@@ -313,3 +313,43 @@ async def test_llama_cpp_drives_a_tool_call_within_a_budget(rt, llama_url, proto
 async def test_llama_cpp_s_overflow_is_known_as_one(rt, llama_url):  # noqa: F811
     run = await rt.run(Agent("a", model=REAL["chat"](llama_url)), " ".join(map(str, range(1000))))
     assert run.reason == "context_overflow"
+
+
+async def test_a_call_whose_arguments_were_lost_does_not_run_with_its_defaults(rt, llama_url):  # noqa: F811
+    asked = []
+
+    def lookup(q: str = "everything") -> str:
+        """Look something up."""
+        asked.append(q)
+        return "The capital of France is Paris."
+
+    model = Model("own:smol", via=REAL["responses"](llama_url), max_output_tokens=64)
+    run = await rt.run(Agent("finder", model=model, tools=[lookup]), "Can you look that up?")
+    assert (run.status, asked) == ("failed", []) and "stream=False" in run.message
+
+
+@pytest.mark.parametrize("reason", ["incomplete", "repetition", "guardrail_intervened", "tool_calls"])
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_finish_reason_that_is_not_known_to_be_good_completes_nothing(rt, reason, stream):
+    choice = {"index": 0, "message": {"role": "assistant", "content": "The first step is"}, "finish_reason": reason}
+    whole = {"id": "1", "object": "chat.completion", "created": 1, "model": "m", "choices": [choice]}
+    in_one_piece = Answer([json.dumps(whole)], headers={"content-type": "application/json"})
+    async with Server(streams(chat("The first step is", finish=reason)) if stream else in_one_piece) as server:
+        model = Model("own:m", via=openai(server.url), retries=0, stream=stream)
+        run = await rt.run(Agent("a", model=model), "Hi")
+    assert run.status == "failed" and (reason in run.message or run.reason == "malformed_call")
+
+
+@pytest.mark.parametrize(
+    ("answers", "settings"),
+    [
+        ([fails(502, "Bad gateway.")], {}),
+        ([fails(504, "Timed out.", {"retry-after-ms": "1"}), fails(400, "Bad parameter.")], {"max_retries": 1}),
+    ],
+    ids=["a gateway's error", "a retry inside the client"],
+)
+async def test_an_attempt_that_may_have_been_served_is_charged(rt, answers, settings):
+    async with Server(*answers) as server:
+        model = Model("own:m", via=openai(server.url, settings=settings), price=PRICE, retries=0)
+        run = await rt.run(Agent("a", model=model), "Hi", budget=Budget(usd=1))
+    assert (run.status, len(server.requests)) == ("failed", len(answers)) and run.usage.usd > 0

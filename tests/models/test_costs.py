@@ -52,7 +52,10 @@ async def test_an_endless_stream_of_parts_is_refused(rig, name, event):
 @pytest.mark.parametrize(
     ("name", "whole"),
     [
-        ("openai-chat", lambda n: {"choices": [{"message": {"tool_calls": [{"function": {"name": "f"}}] * n}}]}),
+        (
+            "openai-chat",
+            lambda n: {"choices": [{"message": {"tool_calls": [{"function": {"name": "f", "arguments": "{}"}}] * n}}]},
+        ),
         ("anthropic", lambda n: {"content": [BLOCK] * n}),
         ("openai", lambda n: {"output": [ITEM] * n}),
         ("google", lambda n: [gemini(*[{"functionCall": {"name": "f"}}] * n), json.loads(says("google", ""))]),
@@ -133,8 +136,8 @@ async def test_an_embedding_is_limited_in_size(rig):
 
 
 async def test_a_growing_call_or_refusal_is_not_gone_through_again_for_each_piece(rig, monkeypatch):
-    looks, is_object = [], chat._is_object
-    monkeypatch.setattr(chat, "_is_object", lambda text: looks.append(1) or is_object(text))
+    looks, is_object = [], chat.is_object
+    monkeypatch.setattr(chat, "is_object", lambda text: looks.append(1) or is_object(text))
     reply = await rig.ask(sse(piece("f", '{"a":"'), *[piece("f", "{x}")] * 500, piece("f", '"}'), "[DONE]"))
     assert json.loads(reply.message.calls[0].arguments) == {"a": "{x}" * 500} and 0 < len(looks) < 20
     decoder = chat.decoder()

@@ -64,7 +64,7 @@ async def test_think_tags_are_reasoning_wherever_they_are_split(rig, said, reaso
 
 async def test_surrogates_are_joined_across_chunks_or_replaced(rig):
     call = piece("f\udc00", '{"a":"\ud800"}', id="\ud800", extra_content={"\udc00": "\ud800"})
-    reply = await rig.ask(sse(chunk(content="a\ud83d"), chunk(content="\ude42 \udc00"), call, "[DONE]"))
+    reply = await rig.ask(sse(chunk(content="a\ud83d"), chunk(content="\ude42 \udc00"), call, chunk("stop")))
     assert reply.message.text == rig.streamed("text") == "a🙂 �"
     assert msgspec.json.encode(reply.message.calls).decode().count("�") == 5
 
@@ -142,7 +142,7 @@ async def test_an_error_in_bare_json_after_some_events_is_read(rig):
     ("answer", "kind", "retryable", "refused", "words"),
     [
         (error(529, "Overloaded"), ModelError, True, True, "fallback"),
-        (Answer(["<html><h1>Bad Gateway</h1></html>"], 502), ModelError, True, True, '"Bad Gateway"'),
+        (Answer(["<html><h1>Bad Gateway</h1></html>"], 502), ModelError, True, False, '"Bad Gateway"'),
         (Answer([], 504), ModelError, True, False, "HTTP 504"),
         (Answer([], 413), ContextOverflow, False, True, "Send less"),
         (Answer(["Not Found"], 404), ModelError, False, True, "Check base_url"),
@@ -174,7 +174,7 @@ async def test_an_error_in_bare_json_after_some_events_is_read(rig):
             True,
             "asks for a wait",
         ),
-        (error(503, "No", {"x-should-retry": "false"}), ModelError, False, True, "No"),
+        (error(503, "No", {"x-should-retry": "false"}), ModelError, False, False, "No"),
         (error(400, "Again", {"x-should-retry": "true"}), ModelError, True, True, "Again"),
         (error(404, 'model "m" not found, try pulling it first'), UnknownModel, False, True, "model's name"),
         (error(400, "Invalid model: m"), UnknownModel, False, True, "model's name"),

@@ -10,6 +10,7 @@ import pytest
 from backstay.core.endpoint import Request
 from backstay.core.errors import BadKey, ModelError
 from backstay.core.messages import Text, UserMessage
+from backstay.models.providers import PROVIDERS
 from backstay.models.transport import Transport
 from tests.models.server import DROP, HANG, Answer, Server, chat, chunk, error, says, sse
 
@@ -183,6 +184,7 @@ async def test_a_redirect_does_not_carry_the_key_elsewhere(rig):
     ],
 )
 async def test_the_key_is_read_for_each_request(rig, monkeypatch, name, variable, url, header, value):
+    monkeypatch.setenv(PROVIDERS[name].url_variables[0], rig.server.url)
     await rig.ask(says(name), name=f"{name}:m")
     monkeypatch.setenv(variable, f'"{KEY}"\r\n')
     await rig.ask(name=f"{name}:m")

@@ -11,6 +11,8 @@ from backstay.core.model import Model, Models, Price
 from backstay.core.names import nearest
 from backstay.models import describe, revive
 from backstay.models.endpoints import chain
+from backstay.models.keys import origin
+from backstay.models.providers import locate
 
 
 def links(models: Models) -> list[Model | Endpoint]:
@@ -34,10 +36,20 @@ def chosen(options: ModelOptions, profiles: Mapping[str, Models], otherwise: Mod
     base = links(named(changes.pop("model"), profiles) if "model" in changes else otherwise)
     if "price" in changes:
         changes["price"] = _price(changes["price"])
-    models = [dataclasses.replace(link, **changes) for link in base if isinstance(link, Model)]
+    models = [_adjusted(link, changes) for link in base if isinstance(link, Model)]
     if len(models) < len(base):
         raise InvalidInput("The agent's own model has no such settings. Name another with --model.")
     return models
+
+
+def _adjusted(model: Model, changes: Mapping[str, Any]) -> Model:
+    """Apply the options. A key and headers were given for one server, and do not follow `--base-url` to another."""
+    adjusted = dataclasses.replace(model, **changes)
+    if "base_url" not in changes or not (model.api_key or model.headers):
+        return adjusted
+    if origin(locate(adjusted).url) == origin(locate(model).url):
+        return adjusted
+    return dataclasses.replace(adjusted, api_key="" if model.api_key == "" else None, headers={})
 
 
 def restored(description: list[dict[str, Any]], known: Iterable[Models]) -> Models | None:

@@ -48,12 +48,16 @@ class Request:
 
 
 class Reply(Value, frozen=True):
-    """`tokens` is None if the provider reported none. `detail` explains a refusal or a malformed call."""
+    """`tokens` is None if the provider reported none. `detail` explains a refusal or a malformed call.
+
+    `announces_call` is set if the provider said that the turn holds a call, whether or not it does.
+    """
 
     message: AssistantMessage
     stop: Stop = "end"
     tokens: Tokens | None = None
     detail: str = ""
+    announces_call: bool = False
 
 
 @dataclass(frozen=True, slots=True)

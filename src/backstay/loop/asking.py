@@ -17,6 +17,7 @@ from backstay.core.output import SUBMIT
 from backstay.core.redact import redact
 from backstay.journal import clock
 from backstay.journal import entries as e
+from backstay.loop import written_calls
 from backstay.loop.decide import MODEL
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
@@ -33,6 +34,7 @@ class Asking:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._output = setup.agent._output
+        self._answer_keys = self._output.submit.schema.get("properties", {}) if self._output else {}
         self._requests: dict[int, tuple[object, Request]] = {}
         self._offer: tuple[object, str, int] = (None, "", 0)
         self.closing = False
@@ -68,8 +70,10 @@ class Asking:
             return Move(bodies)
         if ruling:
             text = storable(str(ruling.value if isinstance(ruling, Replace) else ruling.message))
-        added = [part for source in self._setup.sources for part in await source(text, first=not run.heard)]
-        return Move([*bodies, e.Heard(text if ruling else None, tuple(added))])
+        found = [each for source in self._setup.sources for each in await source(text, first=not run.heard)]
+        added = tuple(each for each in found if not isinstance(each, e.Hooked | e.Halted))
+        rulings = [each for each in found if isinstance(each, e.Hooked | e.Halted)]
+        return Move([*bodies, e.Heard(text if ruling else None, added), *rulings])
 
     async def ask(self, state: State, run: RunState) -> Move:
         index = min(run.fallbacks, len(self._setup.endpoints) - 1)
@@ -126,6 +130,7 @@ class Asking:
                 error.reason, redact(storable(str(error))), error.refused, retry_at if error.retryable else None
             )
             return [failed, *errand.then(error)]
+        reply = written_calls.resolve(reply, request)
         return [e.ErrandDone(reply.tokens), *errand.then(reply), *self._setup.meter.audit(permit, reply.tokens)]
 
     def _blank(self, index: int, state: State, run: RunState) -> Request:
@@ -151,6 +156,7 @@ class Asking:
             return [e.AttemptFailed("cut_off", "The attempt was stopped.", kept=kept)]
         except ModelError as error:
             return self._after(error, run, endpoint)
+        reply = written_calls.resolve(reply, request, self._answer_keys)
         return [_numbered(reply, made), *self._setup.meter.audit(permit, reply.tokens)]
 
     def _after(self, error: ModelError, run: RunState, endpoint: Endpoint) -> Bodies:

@@ -6,19 +6,12 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.endpoint import Request, Stop, Tokens, ToolSpec
+from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Message, Opaque, Part, Reasoning, Text, ToolResult
 from backstay.models import chat, schemas
 from backstay.models.wire import Count, Decoder, Json, Reported, Shape, Target, check_parts, count, json_text, reader
 
 HISTORY = "messages"
-_STOPS: dict[str, Stop] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "refusal",
-    "pause_turn": "pause",
-    "schema_enforcement_failed": "malformed",
-}
 _MIN_BUDGET = 1024
 _BUDGETS = {"low": 2048, "medium": 8192, "high": 24_000}
 # Claude 4.6 and later choose their own thinking budget.
@@ -239,10 +232,8 @@ class AnthropicDecoder(Decoder):
         self.tokens = Tokens(fresh + read + written, output, read, written) if fresh or output else None
 
     def _end(self, end: _Delta | _Message) -> None:
-        if end.stop_reason in _STOPS:
-            self.stop = _STOPS[end.stop_reason]
-            if self.stop in ("refusal", "malformed"):
-                self.detail = str((end.stop_details or {}).get("explanation") or end.stop_reason)
+        if end.stop_reason:
+            self.finish(end.stop_reason, str((end.stop_details or {}).get("explanation") or ""))
 
     def parts(self) -> list[Part]:
         parts: list[Part] = []

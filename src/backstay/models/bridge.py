@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import re
+import sys
 from contextlib import suppress
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from backstay.models import foreign
 from backstay.models.failures import Fault, Wording
 from backstay.models.reading import Reading, Unfinished
 from backstay.models.remote import Rejected, Remote
-from backstay.models.wire import Kind, Reported, TooLarge, check_parts
+from backstay.models.wire import Kind, NoFinishReason, Reported, TooLarge, check_parts
 
 _PARAMETERS = TypeAdapter(models.ModelRequestParameters)
 _RESPONSE = TypeAdapter(messages.ModelResponse)
@@ -55,7 +56,7 @@ class Bridge(Remote):
                 await self._transport.keep(self._via)
                 response = await self._respond(body, reading, on_delta)
             reading.decoder.whole(_RESPONSE.dump_json(response))
-            reply = reading.reply(self._target.origin)
+            reply = reading.reply(self._target.origin, needs_reason=self._model.stream and bool(self._via.provider))
         except Reported as error:
             return Rejected(Fault.read(error.error), {})
         except Exception as error:  # Each vendor's client has errors of its own.
@@ -77,12 +78,17 @@ class Bridge(Remote):
             if self._model.stream and getattr(self._via, "stream_function", True):
                 with suppress(NotImplementedError):  # Some models answer only in one piece.
                     async with direct.model_request_stream(self._via, history, **how) as stream:
-                        async for event in stream:
-                            silence.reschedule(now() + patience)
-                            check_parts(getattr(event, "index", 0) + 1)
-                            reading.piece(*_piece(event))
-                            for kind, text in reading.deltas():
-                                on_delta(kind, text)
+                        try:
+                            async for event in stream:
+                                silence.reschedule(now() + patience)
+                                check_parts(getattr(event, "index", 0) + 1)
+                                reading.piece(*_piece(event))
+                                for kind, text in reading.deltas():
+                                    on_delta(kind, text)
+                        except (NotImplementedError, exceptions.UserError) as error:
+                            # The request was served, so it is neither free nor sent again in one piece.
+                            raise RuntimeError(str(error)) from None
+                        self._check_arguments(stream.get(), how["model_request_parameters"])
                         return self._whole(stream.get())
             return await direct.model_request(self._via, history, **how)
 
@@ -92,6 +98,18 @@ class Bridge(Remote):
         if self._via.provider and not (said or (response.finish_reason and response.usage.has_values())):
             raise Unfinished
         return response
+
+    def _check_arguments(self, response: messages.ModelResponse, offered: models.ModelRequestParameters) -> None:
+        """Refuse a call whose arguments Pydantic AI lost, as in llama.cpp's streams. It would run with its defaults."""
+        openai = sys.modules.get("pydantic_ai.models.openai")
+        if not (openai and isinstance(self._via, openai.OpenAIResponsesModel) and response.finish_reason != "length"):
+            return
+        with_parameters = {
+            each.name for each in offered.function_tools if each.parameters_json_schema.get("properties")
+        }
+        if any(call.args in (None, "") and call.tool_name in with_parameters for call in response.tool_calls):
+            message = "A call came without its arguments. Use Model(..., stream=False) with this server"
+            raise Reported({"type": "invalid_request", "message": message})
 
     def _key(self) -> str:
         """Only so that it can be kept out of errors."""
@@ -103,7 +121,19 @@ class Bridge(Remote):
         return Wording(self.name, self._place, "the credentials of its Pydantic AI provider", secrets)
 
     def _error(self, cause: Exception, key: str) -> ModelError:
-        if isinstance(cause, Rejected | TimeoutError | TooLarge | Unfinished):
+        error = self._last_error(cause, key)
+        if not isinstance(cause, exceptions.UserError) and self._client_retries():
+            error.refused = False  # An earlier try, of which nothing is known, may have been served.
+        return error
+
+    def _client_retries(self) -> bool:
+        """Say whether the vendor's client may send one request several times."""
+        if "max_retries" in getattr(self._via, "unsupported_settings", ()):
+            return True
+        return {"max_retries": 0, **self._model._via_settings, **self._model.options}["max_retries"] != 0
+
+    def _last_error(self, cause: Exception, key: str) -> ModelError:
+        if isinstance(cause, Rejected | TimeoutError | TooLarge | Unfinished | NoFinishReason):
             return super()._error(cause, key)
         why = self._wording(key).quote(f"{type(cause).__name__}: {cause}")
         if isinstance(cause, exceptions.ModelAPIError | OSError):

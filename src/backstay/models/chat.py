@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from backstay.core.endpoint import Request, Stop, Tokens, ToolSpec
+from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import Call, Content, Document, Image, Opaque, Part, Reasoning, Text, ToolResult, text_of
-from backstay.models import schemas
+from backstay.models import finish_reasons, schemas
 from backstay.models.sections import Sections
 from backstay.models.wire import (
     NO_ANSWER,
@@ -23,16 +23,12 @@ from backstay.models.wire import (
     cache_key,
     check_parts,
     count,
+    is_object,
     json_text,
     reader,
 )
 
 HISTORY = "messages"
-_STOPS: dict[str, Stop] = {
-    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
-    **dict.fromkeys(("content_filter", "refusal", "sensitive"), "refusal"),
-}
-_FAILURES = {"error", "abort", "network_error", "insufficient_system_resource"}
 _THINK_TAGS = {"start": {"<think>": "reasoning"}, "reasoning": {"</think>": "text"}}
 # Where each kind of OpenRouter's `reasoning_details` keeps its words.
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
@@ -188,6 +184,7 @@ class _Delta(Shape):
     reasoning_content: str | None = None
     reasoning_details: list[Json] | None = None
     tool_calls: list[_CallPiece] | None = None
+    function_call: Any = None
     extra_content: Json | None = None
 
 
@@ -210,6 +207,7 @@ class _Choice(Shape):
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
+    native_finish_reason: Any = None
     usage: _Usage | None = None
     error: Any = None
 
@@ -266,15 +264,12 @@ class ChatDecoder(Decoder):
         if error := completion.error or (choice and choice.error):
             raise Reported(error)
         if choice and (reason := choice.finish_reason):
-            word = reason.lower().partition(":")[0]  # Google adds the filter's name.
-            if word in _FAILURES:
-                raise Reported(f"The reply ended with finish_reason {reason}")
+            # OpenRouter also gives the provider's own word, and reports some bad ones as "stop".
+            native = choice.native_finish_reason
+            if isinstance(native, str) and finish_reasons.meaning(native):
+                self.finish(native)
+            self.finish(reason)
             self.finished = True
-            if "malformed_function_call" in reason.lower():
-                self.stop, self.detail = "malformed", reason
-            elif word in _STOPS:
-                self.stop = _STOPS[word]
-                self.detail = self.detail or (reason if self.stop == "refusal" else "")
         return choice
 
     def _take(self, delta: _Delta) -> bool:
@@ -293,6 +288,7 @@ class ChatDecoder(Decoder):
             self._say(delta.content)
         if delta.refusal and len(self.detail) < _MAX_REFUSAL:
             self.stop, self.detail = "refusal", self.detail + delta.refusal
+        self.announces_call |= bool(delta.function_call)  # The protocol's older form, which is not read.
         for piece in delta.tool_calls or ():
             self._add_call(piece)
         self._extra = delta.extra_content or self._extra
@@ -361,14 +357,7 @@ def _starts_another(call: _OpenCall, call_id: str, function: _Function) -> bool:
     if not (json_text(function.arguments).startswith("{") and call.arguments and call.arguments[-1][-1] in "} \t\r\n"):
         return False
     call.looks += 1
-    return call.looks <= _MAX_LOOKS and _is_object("".join(call.arguments))
-
-
-def _is_object(text: str) -> bool:
-    try:
-        return bytes(msgspec.json.decode(text, type=msgspec.Raw)).startswith(b"{")
-    except (msgspec.DecodeError, UnicodeError):
-        return False
+    return call.looks <= _MAX_LOOKS and is_object("".join(call.arguments))
 
 
 def _tokens(usage: _Usage) -> Tokens | None:

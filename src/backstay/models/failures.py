@@ -13,7 +13,12 @@ from backstay.core.messages import storable
 MAX_DELAY = 300
 MAX_ERROR_BYTES = 64 * 1024
 _MAX_QUOTE = 600
-_GATEWAY_TIMEOUTS = {504, 524, 598, 599}
+# The statuses that turn a request away. Any other, such as a 408 or a 502, may come after the model has done the work.
+_TURNED_AWAY = {301, 302, 307, 308, 400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 422, 429, 431, 529}
+# A 503 may be a gateway's, after a reset. It proves something only with the model server's own words for being full.
+_NO_CAPACITY = r"overloaded|high demand|over capacity|loading model"
+# A filter or a parser that fails on what the model wrote is reported with those statuses too.
+_AFTER_WORK = r"content[ _](filter|management|policy)|guardrail|moderation|output (was )?blocked|inspection_?failed"
 
 _OVERFLOW = (
     r"context_length_exceeded|exceeds? (the )?(model's )?(available |maximum )?context|prompt (is )?too long"
@@ -68,7 +73,7 @@ class Fault:
         if isinstance(error, list) and error:
             error = error[0]
         if isinstance(error, dict) and isinstance(error.get("error"), dict):
-            error = error["error"]
+            error = {"usage": error["usage"], **error["error"]} if error.get("usage") else error["error"]
         if not isinstance(error, dict):
             return cls(status, str(error), {})
         message = str(error.get("message") or error.get("error") or error.get("detail") or error)
@@ -90,9 +95,18 @@ class Fault:
         return code or (429 if self.says("rate_limit") else None)
 
     @property
+    def is_unserved(self) -> bool:
+        """The error proves that the model did no work on the request."""
+        shows_work = self.fields.get("usage") or self.fields.get("failed_generation") or self.says(_AFTER_WORK)
+        if self.status is None or shows_work:
+            return False
+        is_shed = self.status == 503 and bool(self.fields) and self.says(_NO_CAPACITY)
+        return self.status in _TURNED_AWAY or is_shed or (self.status == 500 and self.says(_NO_TOOLS))
+
+    @property
     def is_stale_reasoning(self) -> bool:
         """The request would pass without the signed or encrypted reasoning of earlier turns."""
-        return self.status == 400 and self.says(_STALE_REASONING)
+        return self.status == 400 and self.is_unserved and self.says(_STALE_REASONING)
 
     @property
     def is_out_of_credit(self) -> bool:
@@ -115,6 +129,7 @@ class Wording:
     place: str
     key_source: str
     secrets: Sequence[str]
+    withheld_key: str = ""  # Why the key in the environment was not sent, and what to do about it.
 
     def quote(self, text: str, limit: int = _MAX_QUOTE) -> str:
         """Someone else's words, on one line, bounded, without secrets or the pieces of them that providers echo."""
@@ -132,12 +147,13 @@ class Wording:
 
     def error(self, fault: Fault, headers: Mapping[str, str]) -> ModelError:
         status, code = fault.status, fault.code
-        refused = status is not None and status not in _GATEWAY_TIMEOUTS
+        refused = fault.is_unserved
         said = f"{self.model} answered {f'HTTP {status}' if status else 'with an error'}"
         said += f': "{words}".' if (words := self.quote(fault.message)) else "."
         is_ours = code is None or (400 <= code < 500 and code != 429)
         if code == 401 or (is_ours and fault.says(_BAD_KEY)):
-            return BadKey(f"{said} Check {self.key_source}.", refused=refused)
+            remedy = self.withheld_key or f"Check {self.key_source}."
+            return BadKey(f"{said} {remedy}", refused=refused)
         if code == 413 or (code != 429 and fault.says(_OVERFLOW)):
             return ContextOverflow(f"{said} Send less, or use a model with a larger window.", refused=refused)
         if (
@@ -164,7 +180,7 @@ class Wording:
         if fault.code == 429:
             return "Lower max_concurrent_requests or the size of the request, or raise the account's rate limit."
         if fault.code == 403:
-            return f"Check that {self.key_source} may use this model from here."
+            return self.withheld_key or f"Check that {self.key_source} may use this model from here."
         if fault.code in (404, 405) or 300 <= (fault.code or 0) < 400:
             return f"Check base_url: the request went to {self.place}, and redirects are not followed."
         return "Try again later, or add a fallback model." if retryable else "Check the model's settings and the tools."

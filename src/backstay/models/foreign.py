@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from backstay.core.endpoint import Request, Stop, Tokens, ToolSpec
+from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import Call, Content, Opaque, Part, Reasoning, Text, ToolResult
-from backstay.models import chat, schemas
+from backstay.models import chat, finish_reasons, schemas
 from backstay.models.wire import Decoder, Json, Reported, Target, count, json_text, reader
 
 HISTORY = "messages"
 _OUTCOMES = {"ok": "success", "denied": "denied", "interrupted": "interrupted"}
-_STOPS: dict[str, Stop] = {"length": "length", "content_filter": "refusal"}
 _read = reader(dict)
 
 
@@ -119,10 +118,16 @@ class ResponseDecoder(Decoder):
         reason, said = response.get("finish_reason"), str(details.get("refusal") or details.get("finish_reason") or "")
         if response.get("state") == "suspended":
             raise Reported({"type": "invalid_request", "message": "The reply was left running in the background."})
-        if reason == "error" and "malformed" not in said.lower():
+        # Pydantic AI has no reason for a word that it does not know, and takes some bad ones for "stop".
+        own = str(details.get("finish_reason") or "")
+        if reason == "error" and "malformed" in said.lower():
+            self.stop, self.detail = "malformed", said
+        elif reason == "error":
             raise Reported(f"The reply ended with an error. {said}")
-        self.stop = "malformed" if reason == "error" else _STOPS.get(reason or "", "end")
-        self.detail = said if self.stop in ("malformed", "refusal") else ""
+        elif reason:
+            self.finish(reason, said)
+        if own and self.stop == "end" and (not reason or finish_reasons.meaning(own)):
+            self.finish(own)
         self.finished = self.closed = True
 
     def parts(self) -> list[Part]:

@@ -208,9 +208,11 @@ class GeminiDecoder(Decoder):
         if (reason := candidate.finish_reason) in _FAILURES:
             raise Reported(f"The reply ended with finishReason {reason}")
         if reason and reason != "FINISH_REASON_UNSPECIFIED":
-            self.stop, self.finished = _STOPS.get(reason, "refusal"), True
-            if self.stop in ("refusal", "malformed"):
-                self.detail = f"{reason}: {candidate.finish_message}" if candidate.finish_message else reason
+            self.finished = self.has_reason = True
+            if self.stop == "end":
+                self.stop = _STOPS.get(reason, "refusal")
+                if self.stop in ("refusal", "malformed"):
+                    self.detail = f"{reason}: {candidate.finish_message}" if candidate.finish_message else reason
         return True
 
     def _add(self, raw: Json) -> None:

@@ -20,6 +20,7 @@ _OPENAI = Provider(
     "https://api.openai.com/v1",
     ("OPENAI_API_KEY",),
     url_variables=("OPENAI_BASE_URL",),
+    other_hosts=(".api.openai.com",),
     prices="openai",
     family=r"(ft:)?(gpt-\d|chatgpt|o\d|codex)",
     default="gpt-5.6-terra",
@@ -127,6 +128,7 @@ PROVIDERS = {
         "http://localhost:11434/v1",
         ("OLLAMA_API_KEY",),
         url_variables=("OLLAMA_BASE_URL", "OLLAMA_HOST"),
+        other_hosts=("ollama.com",),
         root="/v1",
         local=True,
         echoes=("reasoning", "reasoning_content"),
@@ -204,10 +206,15 @@ def _target(model: Model, provider: Provider, name: str, origin: str, url: str) 
     return Target(model, provider, name, origin, url, official, max_output, effort, temperature)
 
 
+def with_scheme(provider: Provider, address: str) -> str:
+    """Return an address as a URL. OLLAMA_HOST is a bare host, perhaps with a port."""
+    if not provider.local or "://" in address:
+        return address
+    return f"http://{address}" if re.search(r":\d+$", address) else f"http://{address}:11434"
+
+
 def _base_url(model: Model, provider: Provider) -> str:
-    url = (model.base_url or setting(*provider.url_variables) or provider.url).strip()
-    if provider.local and "://" not in url:  # OLLAMA_HOST is a bare host, perhaps with a port.
-        url = f"http://{url}" if re.search(r":\d+$", url) else f"http://{url}:11434"
+    url = with_scheme(provider, (model.base_url or setting(*provider.url_variables) or provider.url).strip())
     if not is_url(url):
         variables = " or ".join(provider.url_variables)
         raise DefinitionError(f"{model.name} needs an http:// or https:// URL in {variables}, or in base_url=.")

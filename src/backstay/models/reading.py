@@ -128,8 +128,8 @@ class Reading:
         if text:
             self._ready += self._actions.feed(text) if self._actions and kind == "text" else [(kind, text)]
 
-    def reply(self, origin: str) -> Reply:
-        reply = self.decoder.reply(origin)
+    def reply(self, origin: str, *, needs_reason: bool = True) -> Reply:
+        reply = self.decoder.reply(origin, needs_reason=needs_reason)
         if not self._is_stream:  # Not every decoder previews what came in one piece.
             self.decoder.deltas[:] = ("reasoning", reply.message.reasoning), ("text", reply.message.text)
         self._collect()

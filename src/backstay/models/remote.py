@@ -17,11 +17,12 @@ from backstay.core.model import is_url
 from backstay.models import schemas, text_protocol
 from backstay.models.failures import MAX_ERROR_BYTES, Fault, Wording
 from backstay.models.history import History
+from backstay.models.keys import may_receive_key
 from backstay.models.prices import Prices
 from backstay.models.providers import setting
 from backstay.models.reading import Reading, Unfinished
 from backstay.models.transport import Gate, Transport
-from backstay.models.wire import Reported, Target, TooLarge
+from backstay.models.wire import NoFinishReason, Reported, Target, TooLarge
 
 if TYPE_CHECKING:
     import aiohttp
@@ -106,7 +107,9 @@ class Remote:
                 if not (detail := rejected.fault.malformed_call):
                     return rejected
                 reading.decoder.stop, reading.decoder.detail = "malformed", detail
-            reply = _parse(reading.reply, self.name)
+            reply = _parse(lambda: reading.reply(self.name, needs_reason=self._model.stream))
+        except NoFinishReason as error:
+            return error
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, _Unreadable, TooLarge) as error:
             return error
         except Unfinished as error:
@@ -166,6 +169,8 @@ class Remote:
     def _key(self) -> str:
         given, provider = self._model.api_key, self._provider
         key = setting(*provider.keys) if given is None else given.strip()
+        if key and given is None and not may_receive_key(provider, self._target.url):
+            return ""
         if not (key.isascii() and key.isprintable()):
             raise BadKey(
                 f"The key for {self.name} has a character that no key has. Check {self._source}.", refused=True
@@ -180,6 +185,16 @@ class Remote:
     @property
     def _source(self) -> str:
         return f"the key in {' or '.join(self._provider.keys) if self._model.api_key is None else 'api_key='}"
+
+    def _withheld_key(self) -> str:
+        """Say how to give this server a key, if the provider's variable is not used for it."""
+        provider = self._provider
+        if self._model.api_key is not None or not provider.keys or may_receive_key(provider, self._target.url):
+            return ""
+        return (
+            f"No key was sent, because {provider.keys[0]} goes only to its provider or to the address in "
+            f"{provider.url_variables[0]}. Set that variable, pass Model(..., api_key=), or give a profile api_key_env."
+        )
 
     def _headers(self, key: str) -> dict[str, str]:
         name = self._provider.key_header
@@ -203,7 +218,7 @@ class Remote:
             if (parts := urlsplit(url)).username is not None:
                 secret = parts.password or parts.username
                 secrets += [secret, unquote(secret), _basic(url)]
-        return Wording(self.name, self._place, self._source, [*secrets, self._base.query])
+        return Wording(self.name, self._place, self._source, [*secrets, self._base.query], self._withheld_key())
 
     def _finished(self, reply: Reply, key: str) -> Reply:
         if reply.detail:
@@ -239,6 +254,9 @@ class Remote:
                 message = f"The reply of {name} cannot be read ({why}). Check that {self._place} speaks its protocol."
             case Unfinished():
                 message = f"{name} ended its response before the reply was complete. Try again, or check base_url."
+            case NoFinishReason():
+                remedy = "If its server never sends one, use Model(..., stream=False)."
+                message = f"{name} gave no finish reason, so its reply may not be whole. {remedy}"
             case _:
                 message = f"The connection to {name} broke ({why}). Try again, or check the network."
         return ModelError(message, retryable=True)

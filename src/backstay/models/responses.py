@@ -196,24 +196,27 @@ class ResponsesDecoder(Decoder):
         elif event.type == "response.output_item.added":
             self._begun += 1
             check_parts(self._begun)
+            self.announces_call |= (event.item or {}).get("type") == "function_call"
         elif event.type == "response.output_item.done" and event.item:
             self._done.append((event.output_index or 0, event.item))
             check_parts(len(self._done))
         elif event.type in _ENDS and event.response:
-            self._end(event.response, event.response.status or event.type.removeprefix("response."))
+            said = event.type.removeprefix("response.")
+            self._end(event.response, said if said in ("incomplete", "failed") else event.response.status or said)
         return event.type.startswith("response.") and event.type != "response.in_progress"
 
     def whole(self, data: bytes) -> None:
         response = _read_response(data)
         if response.output is None and not response.error:
             raise Reported(data)
-        self._end(response, response.status or "completed")
+        self._end(response, response.status or "done")
 
     def _end(self, response: _Response, status: str) -> None:
         if response.error or status not in ("completed", "incomplete", "done"):
             raise Reported(response.error or f"The response's status is {status}")
-        if status == "incomplete":
-            reason = response.incomplete_details and response.incomplete_details.reason
+        self.has_reason = status != "done"
+        reason = response.incomplete_details and response.incomplete_details.reason
+        if status == "incomplete" or reason:
             self.stop, self.detail = ("refusal", "content_filter") if reason == "content_filter" else ("length", "")
         if (usage := response.usage) and count(usage.input_tokens, usage.output_tokens):
             cached = usage.input_tokens_details or chat.Cached()
@@ -240,6 +243,8 @@ class ResponsesDecoder(Decoder):
             return Opaque(raw)
         item = msgspec.convert(raw, _Item)
         extra: Json = {"id": item.id} if item.id and keeps_id else {}
+        if raw["type"] != "reasoning" and raw.get("status") == "incomplete" and self.stop == "end":
+            self.stop = "length"
         if raw["type"] == "function_call":
             return Call(item.name or "", json_text(item.arguments), provider_id=item.call_id or "", extra=extra or None)
         if raw["type"] == "message":

@@ -23,6 +23,7 @@ ANSWER: your answer
 
 The tools, each with the JSON Schema of its arguments:
 """
+_QUOTED_ACTION = "Write an ACTION outside any code fence. If it is only an example, begin your reply with ANSWER:."
 _THOUGHT = {"thought": True}
 
 
@@ -85,14 +86,24 @@ class Reader:
             for action in actions:
                 self._admit(action)
             calls = [call for action in actions if (call := _call(action))]
-            if len(calls) == len(actions):
+            if _ends_inside_an_example(sections.text("text")):
+                if stop == "end":
+                    stop, detail = "malformed", _QUOTED_ACTION
+            elif len(calls) == len(actions):
                 parts += calls
             elif stop == "end":
                 stop, detail = "malformed", f"Write an action as {_FORM}, in valid JSON. This is not: {actions[-1]}"
         elif sections.section == "thought" and stop == "end":
             stop, detail = "malformed", f"After THOUGHT, write a line with {_FORM} or with ANSWER: and your answer."
+        if not any(isinstance(part, Call) for part in parts):  # The server may have read a call by itself.
+            parts += reply.message.calls
         message = AssistantMessage(tuple(parts), reply.message.origin)
         return msgspec.structs.replace(reply, message=message, stop=stop, detail=detail)
+
+
+def _ends_inside_an_example(text: str) -> bool:
+    """Say whether the text has prose, and then a code fence that is still open."""
+    return text.count("```") % 2 == 1 and not text.lstrip().startswith("```")
 
 
 def _call(action: str) -> Call | None:

@@ -13,6 +13,7 @@ import msgspec
 from backstay.core.endpoint import Reply, Request, Stop, Tokens, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Part, ToolResult
 from backstay.core.model import Model
+from backstay.models import finish_reasons
 
 Json: TypeAlias = dict[str, Any]
 Kind: TypeAlias = Literal["text", "reasoning"]
@@ -53,6 +54,7 @@ class Provider:
     keys: tuple[str, ...]
     _: KW_ONLY
     url_variables: tuple[str, ...] = ()
+    other_hosts: tuple[str, ...] = ()  # Its own, beside that of `url`. A leading dot stands for any subdomain.
     root: str = ""  # Added to a base URL that has no path.
     key_header: str = ""  # In place of the protocol's own.
     local: bool = False  # Needs no key and has no price.
@@ -102,6 +104,10 @@ class Reported(Exception):
         self.error = error
 
 
+class NoFinishReason(Exception):
+    """The response ended without saying why, so the reply may have been cut off."""
+
+
 class TooLarge(Exception):
     """The reply passed a limit. The message is that limit, such as "64 MiB"."""
 
@@ -118,17 +124,31 @@ class Shape(msgspec.Struct, gc=False):
 class Decoder(ABC):
     """Reads one reply. Previews collect in `deltas`, for the caller to take away.
 
-    `finished`: what has come is a whole reply. `closed`: nothing more will come.
+    `finished`: the response has reached its end. `closed`: nothing more will come. `has_reason`: it said why it ended.
     """
 
     def __init__(self) -> None:
         self.deltas: list[tuple[Kind, str]] = []
         self.finished = False
         self.closed = False
+        self.has_reason = False
+        self.announces_call = False
         self.stop: Stop = "end"
         self.detail = ""
         self.tokens: Tokens | None = None
         self._room = MAX_VALUES
+
+    def finish(self, reason: str, explanation: str = "") -> None:
+        """Take a finish reason. Only one that is known to be good leaves the turn whole, and none undoes a bad one."""
+        finish = finish_reasons.meaning(reason)
+        if finish is None or finish == "failure":
+            raise Reported(f"The reply ended with the finish reason {reason[:100]!r}, so it may not be whole")
+        self.has_reason = True
+        if finish == "calls":
+            self.announces_call = True
+        elif self.stop in ("end", "pause") and finish != "end":
+            self.stop = finish
+            self.detail = (explanation or reason) if finish in ("refusal", "malformed") else ""
 
     def admit(self, text: bytes | str) -> None:
         """Count the values in JSON that is about to be parsed, here or by whoever gets the reply."""
@@ -150,21 +170,37 @@ class Decoder(ABC):
     def parts(self) -> list[Part]:
         """The turn, once everything has been taken."""
 
-    def reply(self, origin: str) -> Reply:
+    def reply(self, origin: str, *, needs_reason: bool = True) -> Reply:
+        """Return the reply. Without a finish reason it is taken only if it holds calls, and all are whole."""
         parts = self.parts()
         check_parts(len(parts))
         for part in parts:
             if isinstance(part, Call):
                 self.admit(part.arguments)
         if self.stop == "end":
+            if needs_reason and not self.has_reason and not _has_whole_calls(parts):
+                raise NoFinishReason
             parts = [_with_arguments(part) if isinstance(part, Call) else part for part in parts]
         elif self.stop == "malformed":
             parts = [part for part in parts if not isinstance(part, Call)]
-        return Reply(AssistantMessage(tuple(parts), origin), self.stop, self.tokens, self.detail)
+        return Reply(AssistantMessage(tuple(parts), origin), self.stop, self.tokens, self.detail, self.announces_call)
 
 
 def _values(data: bytes) -> int:
     return len(data) - len(data.translate(None, b",{["))
+
+
+def _has_whole_calls(parts: Sequence[Part]) -> bool:
+    calls = [part for part in parts if isinstance(part, Call)]
+    return bool(calls) and all(is_object(call.arguments) for call in calls)
+
+
+def is_object(text: str) -> bool:
+    """Say whether the text is one whole JSON object."""
+    try:
+        return bytes(msgspec.json.decode(text, type=msgspec.Raw)).startswith(b"{")
+    except (msgspec.DecodeError, UnicodeError):
+        return False
 
 
 def _with_arguments(call: Call) -> Call:
