@@ -25,6 +25,7 @@ _BROKEN_OFF = re.compile("Connection|Disconnect|Incomplete|Network|Payload|Proto
 _GATEWAY_STATUSES = (502, 504, 524)
 # These mark a database's driver, connection, engine or model class, and a runtime. All of them write from C code.
 _UNOBSERVABLE = ("paramstyle", "commit", "cursor", "raw_connection", "save_base", "as_caller")
+_MAX_CAUSES = 100
 _SEARCH_DEPTH = 6
 _SEARCH_SIZE = 50_000
 
@@ -95,6 +96,8 @@ def _never_connected(error: BaseException, seen: set[int], *, timed_out: bool = 
     """Return whether every first cause of the error is a failure to connect."""
     if id(error) in seen:
         return True
+    if len(seen) >= _MAX_CAUSES:
+        return False
     seen.add(id(error))
     timed_out = timed_out or bool(_CONNECT_TIMEOUT.match(type(error).__name__))
     if causes := _causes(error):
@@ -105,10 +108,11 @@ def _never_connected(error: BaseException, seen: set[int], *, timed_out: bool = 
 
 
 def _status_of(error: BaseException) -> object:
-    for holder in (getattr(error, "response", None), error):
-        for name in ("status_code", "status"):
-            if isinstance(status := getattr(holder, name, None), int):
-                return status
+    with contextlib.suppress(Exception):  # these may be properties that raise when there was no response
+        for holder in (getattr(error, "response", None), error):
+            for name in ("status_code", "status"):
+                if isinstance(status := getattr(holder, name, None), int):
+                    return status
     return None
 
 
@@ -149,7 +153,7 @@ def _references(value: object) -> list[object]:
         return named + [module[name] for module in modules for name in names if name in module]
     if issubclass(kind, type | types.ModuleType | types.FrameType | logging.Logger | asyncio.AbstractEventLoop):
         return []
-    return [] if kind.__module__.startswith("backstay.") else gc.get_referents(value)
+    return [] if str(kind.__module__).startswith("backstay.") else gc.get_referents(value)
 
 
 def _names_in(code: types.CodeType) -> set[str]:

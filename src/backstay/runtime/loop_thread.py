@@ -68,8 +68,11 @@ class _LastingExecutor(concurrent.futures.ThreadPoolExecutor):
     """Python shuts every pool down before `atexit` closes the runtime, when tools still have their grace period."""
 
     def submit(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[R]:
-        if threading.main_thread().is_alive():
+        try:
             return super().submit(function, *args, **kwargs)
+        except RuntimeError as error:
+            if "cannot schedule" not in str(error):  # after any other error, the pool may yet run the function
+                raise
         future: concurrent.futures.Future[R] = concurrent.futures.Future()
         future.set_running_or_notify_cancel()
 
