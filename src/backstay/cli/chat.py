@@ -171,7 +171,9 @@ class Chat:
         for run in reversed(runs):
             note(f"> {run.title}", "bold")
             self._answer(run)
-        if runs and runs[0].status in UNFINISHED:
+        if runs and runs[0].reason == "restored":
+            note(runs[0].message, "yellow")
+        elif runs and runs[0].status in UNFINISHED:
             self.resume()
 
     def _follow(self, run: Run, after: int) -> None:

@@ -16,6 +16,7 @@ from backstay.cli.printing import note, plain, say, say_json, spent
 from backstay.cli.stored import is_behind_a_run
 from backstay.core.errors import ThreadBusy
 from backstay.core.redact import printable, redact_value
+from backstay.journal import holds
 from backstay.runtime.browsing import stored_output
 
 EXIT_CODES = {"completed": 0, "failed": 1, "cancelled": 1, "waiting": 3, "stopped": 4}
@@ -33,6 +34,8 @@ class Follower:
         while True:
             if (run := self._rt.get(self._run)).reason == "thread_busy" and is_behind_a_run(self._rt, run):
                 raise ThreadBusy(f"Run {run.id} cannot go on yet. {run.message} Resume or cancel that one first.")
+            if run.status in ("queued", "running") and run.reason in holds.MESSAGES:
+                raise ThreadBusy(f"Run {run.id} cannot go on yet. {run.message}")
             with self.display.live():
                 for event in self._rt.events(run, self.after):
                     self.after = event.id or self.after

@@ -147,7 +147,8 @@ def _by(total: Usage, kind: str) -> list[tuple[str, Usage]]:
 def _status(run: Run) -> str:
     if run.status == "running" and run.reason == "agent_missing":  # a looking runtime has no agents at all
         return "cut off"
-    return f"{run.status} ({run.reason})" if run.status in ("stopped", "failed") else run.status
+    is_held = run.reason in ("restored", "policy_missing")
+    return f"{run.status} ({run.reason})" if run.status in ("stopped", "failed") or is_held else run.status
 
 
 def _lines(event: ev.Event) -> Iterator[tuple[str, str]]:

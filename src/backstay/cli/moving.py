@@ -16,6 +16,7 @@ def backup(common: Common, to: Annotated[str, argument("A new file.")]) -> None:
     if location.is_url(to):
         raise InvalidInput("A backup is a file. To copy a store to PostgreSQL, use `backstay migrate`.")
     _report(common, to, asyncio.run(moving.backup(_source(common), Path(to).expanduser())))
+    note("In the copy, unfinished runs and schedules are held until a person resumes them.", "dim")
 
 
 def migrate(common: Common, to: Annotated[str, argument("A postgresql:// URL.")]) -> None:

@@ -3,7 +3,17 @@
 from typing import Annotated
 
 from backstay.cli import agents, apps, following
-from backstay.cli.options import BudgetOptions, Common, LatestRun, ModelOptions, Prompt, RunId, StartOptions, option
+from backstay.cli.options import (
+    BudgetOptions,
+    Common,
+    LatestRun,
+    ModelOptions,
+    Prompt,
+    RunId,
+    StartOptions,
+    flag,
+    option,
+)
 from backstay.cli.piped import prompt_from
 from backstay.cli.stored import run_named, stored, take_up
 from backstay.core.errors import InvalidInput
@@ -32,7 +42,13 @@ def run(
         return following.drive(common, rt, started, 0 if is_new else stored(rt, started).head)
 
 
-def resume(common: Common, budget: BudgetOptions, model: ModelOptions, run: LatestRun = None) -> int:
+def resume(
+    common: Common,
+    budget: BudgetOptions,
+    model: ModelOptions,
+    run: LatestRun = None,
+    rebind: Annotated[bool, flag("--rebind", "Swap its policy and spend limits for those that apply here.")] = False,
+) -> int:
     """Continue a run that was cut off, waits, stopped or failed.
 
     It keeps its folder, model, budget and approval mode. A new limit counts what the run has used so far.
@@ -41,11 +57,11 @@ def resume(common: Common, budget: BudgetOptions, model: ModelOptions, run: Late
     with apps.looking(settings) as rt:
         found = run_named(rt, run)
         was = stored(rt, found)
-        if found.status == "completed":
+        if found.status == "completed" and found.reason != "restored":
             return following.drive(common, rt, found, was.head)
     app, chosen = agents.for_run(common, settings, found, was, model)
     with apps.opened(app.settings, "own") as rt:
-        take_up(rt, found, budget.budget(), chosen)
+        take_up(rt, found, budget.budget(), chosen, rebind=rebind)
         return following.drive(common, rt, found, was.head)
 
 

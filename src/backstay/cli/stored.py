@@ -15,7 +15,7 @@ from backstay.journal import entries, threads
 from backstay.journal.runs import UNFINISHED
 from backstay.journal.store import Connection
 from backstay.loop.draft import load
-from backstay.runtime import undoing
+from backstay.runtime import operations, undoing
 from backstay.runtime.access import find_run, find_thread
 from backstay.runtime.browsing import Browsing
 from backstay.runtime.following import event_of
@@ -121,9 +121,17 @@ def approval_named(rt: Runtime, given: str) -> Approval:
     return _browse(rt, lambda browse: browse.approvals([name]))[0]
 
 
-def take_up(rt: Runtime, run: Run, budget: Budget | None = None, model: Models | None = None) -> None:
+def take_up(
+    rt: Runtime, run: Run, budget: Budget | None = None, model: Models | None = None, *, rebind: bool = False
+) -> None:
     """`resume` without its wait, so that the run can be followed meanwhile."""
-    _browse(rt, lambda browse: browse.take_up(run.id, budget, model))
+
+    async def resume() -> None:
+        engine = await rt._async._opening.engine()
+        record = await engine.store.read(lambda db: find_run(db, run.id, None))
+        await operations.resume(engine, record, budget, model, rebind=rebind)
+
+    rt._background.call(resume)
 
 
 def check(rt: Runtime) -> None:

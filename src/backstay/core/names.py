@@ -11,6 +11,8 @@ MAX_ID = 200
 # No name that a user chooses holds the separator, so `tenant~id` and `parent~~call` cannot collide with another id.
 SEPARATOR = "~"
 CHILD = SEPARATOR * 2
+# In the ledger, joins a run that was made inside a tool to its enclosing run. No call's id starts with a plus.
+INNER = CHILD + "+"
 # Starts the ids of an evaluation's runs and threads, and names their agent, so that no runtime adopts one.
 TRIAL = SEPARATOR + "trial"
 _PORTABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")

@@ -16,6 +16,7 @@ from typing import TypeAlias
 from backstay.core.budget import Budget, SpendLimit, zone
 from backstay.core.endpoint import Ceiling, Endpoint, Request, Tokens
 from backstay.core.errors import DefinitionError
+from backstay.core.names import INNER
 from backstay.guard.estimate import bound, bound_preamble
 from backstay.journal import clock, ledger
 from backstay.journal import entries as e
@@ -34,7 +35,7 @@ _MEASURES: tuple[Measure, ...] = ("steps", "tool_calls", "tokens", "usd")
 
 
 class Meter:
-    """`budgets` pairs this run, and each run above it, with its budget."""
+    """`budgets` pairs the account of this run, and of each run above it, with its budget."""
 
     def __init__(
         self,
@@ -59,9 +60,9 @@ class Meter:
         priced = [cap for cap in caps if cap.measure != "steps"]
         for cap in caps:
             if cap.measure == "steps" and self._left(cap, run) < 1:
-                return _stop(cap)
+                return _stop(cap, self._payer)
         if not priced:
-            return Permit(_shared(caps, run))
+            return Permit(self._shared(caps, run))
         tokens = self._input(state, run, endpoint, request)
         ceiling = endpoint.ceiling(tokens)
         tokens += ceiling.overhead_tokens
@@ -74,16 +75,14 @@ class Meter:
                 continue
             room = _room(cap.measure, left, tokens, ceiling)
             if room < min(ceiling.min_output_tokens, output):
-                return _stop(cap)
+                return _stop(cap, self._payer)
             if room < output:
                 output, clamp = room, _reason(cap)
                 wanted = {"tokens": tokens + output, "usd": _nano(tokens, output, ceiling)}
         if self._blocked and await self._waited(run, wanted):
             return Move()
-        nano = wanted["usd"]
-        return Permit(
-            _shared(caps, run), Tokens(tokens, output, usd=None if ceiling.input_rate is None else nano / NANO), clamp
-        )
+        usd = None if ceiling.input_rate is None else wanted["usd"] / NANO
+        return Permit(self._shared(caps, run), Tokens(tokens, output, usd=usd), clamp)
 
     async def call(self, run: RunState, *, count: int, usd: float) -> Permit | Move:
         if not (usd or (count and self._counts_calls)):
@@ -92,8 +91,8 @@ class Meter:
         caps = self._caps(*(measure for measure, amount in wanted.items() if amount))
         for cap in caps:
             if self._left(cap, run) < wanted[cap.measure]:
-                return _stop(cap)
-        return Move() if usd and await self._waited(run, wanted) else Permit(_shared(caps, run))
+                return _stop(cap, self._payer)
+        return Move() if usd and await self._waited(run, wanted) else Permit(self._shared(caps, run))
 
     @property
     def is_blocked(self) -> bool:
@@ -130,6 +129,10 @@ class Meter:
             shared = (_caps(self._payer.scope(limit.per), limit, *window(limit, slot)) for limit in self._limits)
             self._slot, self._current = slot, [*self._own, *(cap for caps in shared for cap in caps)]
         return [cap for cap in self._current if cap.measure in measures]
+
+    def _shared(self, caps: list[Cap], run: RunState) -> list[Cap]:
+        """Those that the store must check. A run with no subagent or inner run spends alone under its own budget."""
+        return caps if run.delegated else [cap for cap in caps if cap.scope != ("run", self._payer.run)]
 
     def _left(self, cap: Cap, run: RunState) -> int:
         own = run.spent.spent(cap.measure)
@@ -194,11 +197,6 @@ def _caps(scope: tuple[str, ...], limit: Budget | SpendLimit, since: int = 0, un
     ]
 
 
-def _shared(caps: list[Cap], run: RunState) -> list[Cap]:
-    """Those that the store must check. Nobody else spends under the budget of a run that has had no subagent."""
-    return caps if run.delegated else [cap for cap in caps if cap.scope != ("run", run.id)]
-
-
 def _nano(tokens: int, output: int, ceiling: Ceiling) -> int:
     read, written = tokens * (ceiling.input_rate or 0), output * (ceiling.output_rate or 0)
     return math.ceil(read * _NANO_PER_TOKEN) + math.ceil(written * _NANO_PER_TOKEN)
@@ -219,14 +217,19 @@ def _reason(cap: Cap) -> str:
     return cap.measure if cap.scope[0] == "run" else "spend_limit"
 
 
-def _stop(cap: Cap) -> Move:
+def _stop(cap: Cap, payer: Payer) -> Move:
     amount = f"${cap.ceiling / NANO:g}" if cap.measure == "usd" else f"{cap.ceiling:,} {cap.measure.replace('_', ' ')}"
-    if cap.scope[0] == "run":
+    if cap.scope[0] == "run" and INNER in payer.run.removeprefix(cap.scope[1]):
+        message = (
+            f"The next step does not fit the budget of {amount} of a run that this one was made inside. "
+            "Give that run a larger budget."
+        )
+    elif cap.scope[0] == "run":
         message = f"The next step does not fit the budget of {amount}. To go on, resume the run with a larger one."
     else:
         message = (
             f"The next step does not fit the spend limit of {amount} (per {cap.scope[0]}). "
-            "Resume the run in the next window, or under a higher limit."
+            "Resume the run in the next window, or from a runtime that has a higher limit."
         )
     return Move(
         [e.Halted("stopped", _reason(cap), message, drain=True, limit_of=cap.scope[1] if cap.scope[0] == "run" else "")]

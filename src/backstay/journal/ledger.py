@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from backstay.core.caller import Caller
+from backstay.core.names import INNER
+from backstay.journal import runs
 from backstay.journal.store import Connection, matching, subtree
 
 NANO = 10**9
@@ -43,6 +45,8 @@ class Tally(NamedTuple):
 
 
 class Payer(NamedTuple):
+    """`run` is the account of a run, which is its id unless it was made inside another."""
+
     run: str
     tenant: str
     caller: str
@@ -145,17 +149,25 @@ def standing(db: Connection, cap: Cap) -> Standing:
 
 def abandoned(db: Connection, cap: Cap, is_alive: Callable[[str], bool]) -> int:
     """How much is held by dead owners. It will be charged in full, so nobody should wait for it."""
+    driven = "threads.ready_at IS NOT NULL AND threads.owner"
+    owners = [owner for (owner,) in db.execute(f"SELECT DISTINCT owner FROM threads WHERE {driven} IS NOT NULL")]
     where, values = _within(cap)
-    query = f"""
-        SELECT owner, sum({"held_nano" if cap.measure == "usd" else "held_tokens"})
-        FROM (SELECT owner, run AS owned FROM threads WHERE ready_at IS NOT NULL AND owner IS NOT NULL) AS driven
-        CROSS JOIN ledger WHERE run >= owned AND run < owned || '~~~' AND (run = owned OR run > owned || '~~')
-        AND {where} GROUP BY owner"""
-    return sum(held for owner, held in db.execute(query, values) if not is_alive(owner))
+    held, lost = "held_nano" if cap.measure == "usd" else "held_tokens", 0
+    for owner in owners:
+        if is_alive(owner):
+            continue
+        theirs = f"SELECT record FROM threads JOIN runs ON runs.id = threads.run WHERE {driven} = ?"
+        for (record,) in list(db.execute(theirs, (owner,))):
+            account = runs.decode(record).account
+            tree, ids = subtree("run", account)
+            holding = db.execute(f"SELECT run, {held} FROM ledger WHERE {tree} AND {where}", (*ids, *values))
+            # A run that was made inside this one has an owner of its own.
+            lost += sum(amount for run, amount in holding if INNER not in run.removeprefix(account))
+    return lost
 
 
 def of_run(db: Connection, run: str) -> list[tuple[str, str, Tally]]:
-    """By model and tool, one of which is empty, for a run with its subagents."""
+    """By model and tool, one of which is empty, for a run's account with its subagents and inner runs."""
     tree, ids = subtree("run", run)
     rows = db.execute(f"SELECT model, tool, {_SUMS} FROM ledger WHERE {tree} GROUP BY 1, 2", ids)
     return [(model, tool, Tally(*sums)) for model, tool, *sums in rows]

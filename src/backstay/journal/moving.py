@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from backstay.core.errors import InvalidInput, NotFound, StoreDamaged, StoreError
-from backstay.journal import location, runs, threads
+from backstay.journal import holds, location, runs, threads
 from backstay.journal.opening import opened, store_at
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import MIGRATIONS
@@ -25,7 +25,10 @@ _LARGE_ROWS = ("blobs", "checkpoints", "records")
 
 
 async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
-    """One instant of a store that may be in use. `to` appears only once it is whole. Returns the runs, by status."""
+    """One instant of a store that may be in use. `to` appears only once it is whole. Returns the runs, by status.
+
+    What the copy would go on with by itself is held until a person resumes it.
+    """
     for taken in (to, to.with_name(to.name + "-wal"), location.contents_folder(to)):
         if os.path.lexists(taken):
             raise InvalidInput(f"{taken} exists, and a backup overwrites nothing. Choose a new name.")
@@ -43,6 +46,7 @@ async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
             threads.verify(db)
             runs.verify(db)
             counts = runs.counts(db, None)
+            _hold(db, draft, counts)
         # Contents are kept before an entry names them, so a later copy of them has all that the journal's copy needs.
         _copy_contents(source.files, location.contents_folder(to))
         _publish(draft, to)
@@ -85,6 +89,18 @@ async def migrate(path: Path, url: str, then: Callable[[Any, Connection], None])
                         copied.unlink()
                 raise
             return await target.read(lambda db: runs.counts(db, None))
+
+
+def _hold(db: sqlite3.Connection, path: Path, counts: dict[str, int]) -> None:
+    """The first format has no table for holds. Such a copy keeps its format only if it has nothing to hold."""
+    if format_of(db, path) == 1:
+        is_busy = db.execute("SELECT 1 FROM threads WHERE run IS NOT NULL UNION SELECT 1 FROM notices").fetchone()
+        if not (is_busy or counts.keys() & {"stopped", "failed"}):
+            return
+        db.executescript(f"{MIGRATIONS[1]}; PRAGMA user_version=2")
+    db.execute("BEGIN")
+    holds.hold_backup(db)
+    db.execute("COMMIT")
 
 
 async def _between(source: Store, target: Store, work: Callable[[Connection, Connection], Iterator[None]]) -> None:

@@ -10,6 +10,8 @@ from backstay.journal.entries import Notify
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 
+_NEVER = 1e18
+
 
 class Notice(NamedTuple):
     key: int
@@ -39,3 +41,15 @@ def postpone(db: Connection, key: int, until: float) -> None:
 
 def remove(db: Connection, key: int) -> None:
     db.execute("DELETE FROM notices WHERE key = ?", (key,))
+
+
+def hold_all(db: Connection) -> set[str]:
+    """Put off every notice until it is released. Return the ids of their runs."""
+    db.execute("UPDATE notices SET owner = NULL, due = ?", (_NEVER,))
+    return {runs.decode(record).id for (record,) in db.execute("SELECT record FROM notices")}
+
+
+def held(db: Connection, run: RunRecord) -> list[int]:
+    """Return the keys of a run's notices that `hold_all` has put off."""
+    rows = db.execute("SELECT key, record FROM notices WHERE thread = ? AND due >= ?", (run.thread, _NEVER))
+    return [key for key, record in rows if runs.decode(record).id == run.id]

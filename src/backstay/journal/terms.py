@@ -85,8 +85,8 @@ class Enclosure(Value, frozen=True):
     agents: tuple[OuterAgent, ...] = ()
 
 
-def terms_of(limits: Iterable[SpendLimit], *, policy: bool) -> Terms:
-    """Return the terms of a runtime that has these limits."""
+def terms_of(limits: Iterable[SpendLimit], policy: object) -> Terms:
+    """Return the terms of a runtime that has these limits, and this policy or None."""
     stored = []
     for limit in limits:
         tz = _stored_zone(limit.tz)
@@ -94,9 +94,9 @@ def terms_of(limits: Iterable[SpendLimit], *, policy: bool) -> Terms:
             stored.append(Limit("usd", limit.usd, limit.per, limit.window, tz))
         if limit.tokens is not None:
             stored.append(Limit("tokens", limit.tokens, limit.per, limit.window, tz))
-    if not (policy or stored):
+    if policy is None and not stored:
         return NO_TERMS
-    return NO_TERMS.tightened(Terms(policy=policy, limits=tuple(stored)))
+    return NO_TERMS.tightened(Terms(policy=policy is not None, limits=tuple(stored)))
 
 
 def _stored_zone(tz: str | tzinfo) -> str | int:

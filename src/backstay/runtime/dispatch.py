@@ -10,19 +10,22 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from backstay.core.agent import Agent
-from backstay.core.errors import BackstayError, RuntimeUnavailable, StoreError
+from backstay.core.errors import BackstayError, RuntimeUnavailable, StoreError, ThreadBusy
 from backstay.core.log import log
 from backstay.core.model import Models
 from backstay.core.redact import redact
-from backstay.journal import clock, runs, threads
+from backstay.journal import clock, holds, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
+from backstay.journal.terms import terms_of
 from backstay.loop.decide import Phase
 from backstay.loop.driver import Driver
+from backstay.loop.feed import News
 from backstay.loop.invocation import describe
 from backstay.loop.state import RunState, State
 from backstay.models import revive
+from backstay.runtime import enclosing
 from backstay.runtime.changes import Amendment
 from backstay.runtime.cluster import jobs
 from backstay.runtime.hub import Hub
@@ -61,6 +64,7 @@ class Dispatcher:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._store, self._settings = hub, hub.store, hub.settings
         self.agents = dict(hub.settings.agents)
+        self.terms = terms_of(hub.settings.limits, hub.settings.policy)
         self._stored = [threads.STORED_AGENT] if hub.settings.catalog else []
         self.assigned: dict[str, Assignment] = {}
         self.driving: dict[str, asyncio.Task[State | None]] = {}
@@ -137,6 +141,12 @@ class Dispatcher:
         """A halted run or a chore needs no slot, and any runtime that is asked sees it to its end."""
         self.assigned.setdefault(run, Assignment(None))
         return self.launch(thread, run)
+
+    def wind_down(self, halted: Iterable[RunRecord]) -> None:
+        """See these halted runs to their end. A subagent is wound down by its parent."""
+        for record in halted:
+            if not record.parent:
+                self.take_on(record.thread, record.id)
 
     def launch(self, thread: str, run: str, place: Place | None = None) -> asyncio.Task[State | None]:
         """The task that drives the thread. `place` is given for a subagent, which uses its parent's slot."""
@@ -215,10 +225,15 @@ class Dispatcher:
         feed.above = self._hub.feed(place.root_thread) if place else None
         if place is None:
             _inside.set((thread, asyncio.current_task()))
+        enclosing.current.set(None)
         try:
             claim = functools.partial(self._claim, thread, run_id, place)
-            state, ours = await self._hub.change(thread, claim, durable=False)
-            feed.fail(None)
+            state, ours, hold = await self._hub.change(thread, claim, durable=False)
+            feed.fail(ThreadBusy(holds.UNDO_MESSAGE) if hold and state.chore else None)
+            if hold:
+                feed.tell(News.STATUS)
+            if hold == "policy_missing":
+                log.warning("Run %s stays queued. %s", run_id, holds.MESSAGES[hold])
             if ours and state.chore:
                 await drive_chore(self._hub, state, self.agent_of, lambda: self._phase != "open")
                 self.assigned.pop(run_id, None)
@@ -258,8 +273,39 @@ class Dispatcher:
             self._let_go(thread)
         return state
 
-    def _claim(self, thread: str, run_id: str, place: Place | None, change: Amendment) -> tuple[State, bool]:
+    def _claim(
+        self, thread: str, run_id: str, place: Place | None, change: Amendment
+    ) -> tuple[State, bool, holds.Reason | None]:
+        """Return the thread's state, whether it is now ours, and the hold that keeps it from us if there is one."""
         record, state = change.thread(thread), change.state(thread)
+        run = state.runs.get(run_id)
+        is_ready = record.run == run_id and not (place or (run and run.halt)) and self._hub.is_free(record.owner)
+        hold = holds.find(change.db, run_id) if is_ready else None
+        if hold == "restored" or (is_ready and run and self.note_missing_policy(change.db, thread, run)):
+            self.unfit[run_id] = _Refusal(thread, record.head, lacks_files=False)
+            if record.owner == self._store.owner:
+                threads.set_owner(change.db, record.key, None)
+            return state, False, hold or "policy_missing"
+        state, ours = self._take(change, record, state, run_id, place)
+        if ours and hold:
+            holds.remove(change.db, run_id)
+        if ours and is_ready and run and (terms := run.submitted.terms.tightened(self.terms)) != run.submitted.terms:
+            change.add(thread, run_id, [e.Bound(terms)], wake=False)  # they bind whoever drives it next
+            state = change.states[thread]
+        return state, ours, None
+
+    def note_missing_policy(self, db: Connection, thread: str, run: RunState) -> bool:
+        """Return whether the run needs a policy that this runtime lacks. If so, store that for those who look."""
+        if self.terms.policy or not run.submitted.terms.policy:
+            return False
+        if holds.find(db, run.id) is None:
+            holds.put(db, run.id, thread, "policy_missing")
+        return True
+
+    def _take(
+        self, change: Amendment, record: threads.ThreadRecord, state: State, run_id: str, place: Place | None
+    ) -> tuple[State, bool]:
+        thread = record.id
         self._behind_others.pop(run_id, None)
         if record.run != run_id and run_id in state.runs and run_id in self.assigned:
             self._behind_others[run_id] = thread  # so what is ahead of it must be driven too

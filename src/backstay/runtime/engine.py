@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError
 from backstay.core.log import log
 from backstay.core.output import Output
-from backstay.journal import clock, threads
+from backstay.journal import clock, holds, notices, runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.feed import News
@@ -24,7 +24,7 @@ from backstay.runtime.dispatch import Dispatcher
 from backstay.runtime.hub import Hub
 from backstay.runtime.notifier import Notifier
 from backstay.runtime.settings import Settings
-from backstay.runtime.views import Run, run_view
+from backstay.runtime.views import Run, root_of, run_view
 
 TICK = 0.05
 _QUIET_TICKS = 5
@@ -53,6 +53,8 @@ class Engine:
     def view(self, db: Connection, record: RunRecord, shape: Output | None = None, *, as_it_was: bool = False) -> Run:
         agent = self.dispatcher.agent_of(record.id, record, db)
         run = run_view(db, record, shape or (agent._output if agent else None), as_it_was=as_it_was)
+        if hold := self._hold(db, record, run):
+            return dataclasses.replace(run, reason=hold[0], message=hold[1])
         if (
             record.status not in ("queued", "running")
             or record.parent
@@ -76,6 +78,35 @@ class Engine:
         else:
             return run
         return dataclasses.replace(run, reason=reason, message=message)
+
+    def _hold(self, db: Connection, record: RunRecord, run: Run) -> tuple[str, str] | None:
+        """Return the reason and the message for a run that is held, or that is queued behind one."""
+        if record.status not in runs.UNFINISHED:
+            if not record.restored:
+                return None
+            if holds.held_undo(db, record.thread):
+                message = holds.UNDO_MESSAGE
+            elif record.status in ("stopped", "failed") and holds.find(db, record.id):
+                message = holds.MESSAGES["restored"]
+            elif notices.held(db, record):
+                message = holds.NOTICE_MESSAGE
+            else:
+                return None
+            return run.reason or "restored", f"{run.message} {message}".strip()
+        held, behind = root_of(record.id), ""
+        reason = holds.find(db, held)
+        if reason is None and record.status == "queued" and not record.parent:
+            thread = threads.find(db, record.thread)
+            if thread and thread.run and thread.run != held and (reason := holds.find(db, thread.run)):
+                held, behind = thread.run, f"It is queued behind {thread.run}. "
+        if reason is None:
+            return None
+        if reason == "policy_missing":
+            will_take = self.dispatcher.terms.policy and self.dispatcher.will_drive(held, record.agent)
+            if will_take or run.reason == "approval":
+                return None
+        message = holds.MESSAGES[reason] if runs.status(db, held) else holds.UNDO_MESSAGE
+        return reason, f"{run.message} {behind}{message}".strip()
 
     def missing_agents(self, db: Connection) -> dict[str, int]:
         missing: dict[str, int] = {}
@@ -109,6 +140,8 @@ class Engine:
             if self.hub.settings.drive == "all" and self.hub.settings.agents:
                 for agent, count in (await self.store.read(self.missing_agents)).items():
                     log.warning("%d unfinished runs stay as they are: this runtime has no agent %r.", count, agent)
+            if self.hub.settings.drive == "all" and (held := await self.store.read(holds.count_restored)):
+                log.warning("This store is a backup. Runs and schedules that wait to be resumed: %d.", held)
             self.opened.set_result(None)
             await self._beat()
         except Exception as error:

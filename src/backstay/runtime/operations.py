@@ -1,5 +1,6 @@
 """The operations that both write to the store and set this process driving: start, cancel, resume, decide."""
 
+import asyncio
 import collections
 import contextlib
 import functools
@@ -11,15 +12,16 @@ from backstay.core.agent import Agent
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError, InvalidInput, RuntimeUnavailable, WaitTimeout
+from backstay.core.log import log
 from backstay.core.model import Models
 from backstay.core.tool import Tool
 from backstay.journal import entries as e
-from backstay.journal import runs, threads
+from backstay.journal import holds, runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.feed import News, pause
 from backstay.models import describe
-from backstay.runtime import changes, inputs
+from backstay.runtime import changes, enclosing, inputs, resuming, revocations
 from backstay.runtime.access import find_run
 from backstay.runtime.changes import Amendment, Submission
 from backstay.runtime.decisions import Decision, Desk
@@ -28,9 +30,21 @@ from backstay.runtime.views import Approval, Run, root_of
 
 # How long `cancel` waits for the run to end, so that it can return the ended run. Its owner may be frozen.
 _CANCEL_PATIENCE = 5
+# How long `wait` gives a runtime with a policy to take a run that this one had to leave.
+_HANDOVER_PATIENCE = 5
+# A hold is no entry, so no news of it comes from another process. `wait` looks for one this often.
+_LOOK_EVERY = 2
 
 
-async def start(engine: Engine, agent: Agent, model: Models | None, new: Submission, *, new_thread: bool) -> Run:
+async def start(
+    engine: Engine,
+    agent: Agent,
+    model: Models | None,
+    new: Submission,
+    *,
+    new_thread: bool,
+    outer: enclosing.OuterRun | None = None,
+) -> Run:
     hub, dispatcher = engine.hub, engine.dispatcher
     if agent._definition is None:
         dispatcher.agents[agent.name] = hub.settings.agents.get(agent.name, agent)
@@ -38,7 +52,9 @@ async def start(engine: Engine, agent: Agent, model: Models | None, new: Submiss
 
     def submit(change: Amendment) -> tuple[RunRecord, Run, list[RunRecord]]:
         nonlocal ours
-        record, found = changes.submit(change, new), threads.find(change.db, new.thread)
+        revocations.check(change.db, new.body.caller)
+        record = enclosing.submit(change, outer, new) if outer else changes.submit(change, new)
+        found = threads.find(change.db, new.thread)
         ours = bool(has_room and change.touched and found and found.run == new.run and not found.owner)
         if ours and found:
             threads.set_owner(change.db, found.key, hub.store.owner)  # before a sibling can take it
@@ -50,8 +66,7 @@ async def start(engine: Engine, agent: Agent, model: Models | None, new: Submiss
         has_room = hub.settings.drive != "none" and dispatcher.has_room
         with dispatcher.reserving(has_room):
             record, run, halted = await hub.change(None if new_thread else new.thread, submit)
-        for each in halted:
-            dispatcher.take_on(each.thread, each.id)
+        dispatcher.wind_down(halted)
         dispatcher.assign(record, *((agent, model) if record.id == new.run else ()))
         if ours and record.thread not in dispatcher.driving:  # the room has gone meanwhile
             dispatcher.give_back(record.thread)
@@ -62,9 +77,14 @@ async def start(engine: Engine, agent: Agent, model: Models | None, new: Submiss
 
 async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection], Run], timeout: float | None) -> Run:
     def look(db: Connection) -> Run | None:
-        return None if not late and runs.status(db, id) in ("queued", "running") else view(db)
+        if late or runs.status(db, id) not in ("queued", "running"):
+            return view(db)
+        found = threads.find(db, thread)
+        is_held = found and found.run and found.owner != engine.store.owner and holds.find(db, root_of(found.run))
+        return view(db) if is_held else None
 
     feed, deadline = engine.hub.feed(thread), None if timeout is None else time.monotonic() + timeout
+    held_since = None
     with feed.listening(News.STATUS) as news:
         while True:
             news.clear()
@@ -80,21 +100,38 @@ async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection]
             if run and late:
                 advice = run.message or "Wait again, or cancel it."
                 raise WaitTimeout(f"Run {run.id} is still {run.status} after {timeout:g} s. {advice}")
-            await pause(news, deadline and deadline - time.monotonic())
+            if run is None or run.reason not in holds.MESSAGES:
+                held_since = None
+            elif deadline is None:
+                if held_since is None:
+                    held_since = time.monotonic()
+                    log.warning("Waiting for run %s. %s", run.id, run.message)
+                if _is_hopeless(engine, run, time.monotonic() - held_since):
+                    raise WaitTimeout(f"Run {run.id} is still {run.status}. {run.message}")
+            await pause(news, _LOOK_EVERY if deadline is None else deadline - time.monotonic())
+
+
+def _is_hopeless(engine: Engine, run: Run, waited: float) -> bool:
+    """Return whether a wait with no timeout should give up on a held run."""
+    if run.reason == "restored":
+        return True
+    if engine.dispatcher.terms.policy:  # its workers may have one too, and only be busy
+        return False
+    return engine.store.is_alone() or waited >= _HANDOVER_PATIENCE
 
 
 async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Callable[[Connection], Run]) -> None:
-    def halt(change: Amendment) -> tuple[RunRecord, Agent | None]:
+    def halt(change: Amendment) -> tuple[RunRecord, Agent | None, list[RunRecord]]:
         why = e.Halted("cancelled", "cancelled", "It was cancelled.", by)
+        resuming.drop_held(change, find_run(change.db, record.id, None))
         changes.halt(change, find_run(change.db, record.id, None), why)
-        return _root(engine, change.db, record.id)
+        return *_root(engine, change.db, record.id), change.halted
 
     async def accept() -> None:
-        root, agent = await engine.hub.change(record.thread, halt)
+        root, agent, halted = await engine.hub.change(record.thread, halt)
+        engine.dispatcher.wind_down(halted)
         if record.parent:
             engine.dispatcher.assign(root, agent)
-        elif root.status in runs.UNFINISHED:
-            engine.dispatcher.take_on(root.thread, root.id)
 
     await engine.hub.surely(accept())
     if not engine.dispatcher.calling_thread():
@@ -102,15 +139,30 @@ async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Cal
             await wait(engine, record.id, record.thread, view, _CANCEL_PATIENCE)
 
 
-async def resume(engine: Engine, record: RunRecord, budget: Budget | None, model: Models | None) -> None:
+async def resume(
+    engine: Engine, record: RunRecord, budget: Budget | None, model: Models | None, *, rebind: bool = False
+) -> None:
     dispatcher, drives = engine.dispatcher, engine.hub.settings.drive != "none"
     agent = await engine.store.read(lambda db: dispatcher.agent_of(record.id, record, db))
     how = e.Resumed(budget, described(engine, model))
 
-    def reopen(change: Amendment) -> RunRecord:
+    if record.restored and await _resume_restored(engine, record, agent):
+        return
+
+    def reopen(change: Amendment) -> tuple[RunRecord, list[RunRecord]]:
         owner = change.thread(record.thread).owner
         is_driven = owner is not None and engine.store.is_alive(owner)
-        changes.resume(change, find_run(change.db, record.id, None), how, is_driven=is_driven)
+        now = find_run(change.db, record.id, None)
+        changes.resume(change, now, how, is_driven=is_driven)
+        revocations.check(change.db, now.caller)
+        if now.enclosure and now.status not in runs.UNFINISHED:
+            enclosing.check_not_cancelled(change, now.enclosure.run)
+        released = resuming.release(change, now)
+        terms = resuming.renew_terms(change, now, dispatcher.terms, rebind=rebind, is_driven=is_driven)
+        if budget:
+            resuming.pass_budget_inwards(change, now, budget)
+        if drives and terms.policy and not is_driven:
+            dispatcher.note_missing_policy(change.db, now.thread, change.state(now.thread).runs[now.id])
         if drives and agent is None:
             raise DefinitionError(f"Run {record.id} needs agent {record.agent!r}. Give it to the runtime, in agents=.")
         if (
@@ -119,12 +171,38 @@ async def resume(engine: Engine, record: RunRecord, budget: Budget | None, model
             and not dispatcher.can_drive(change.state(record.thread).runs[record.id], change.db)
         ):
             raise DefinitionError(f"Run {record.id} has a model with its own key or headers. Give it again, as model=.")
-        return find_run(change.db, record.id, None)
+        return find_run(change.db, record.id, None), released
 
     async def accept() -> None:
-        dispatcher.assign(await engine.hub.change(record.thread, reopen), agent, model)
+        reopened, released = await engine.hub.change(record.thread, reopen)
+        dispatcher.assign(reopened, agent, model)
+        for inner in released:
+            dispatcher.assign(inner)
 
     await engine.hub.surely(accept())
+
+
+async def _resume_restored(engine: Engine, record: RunRecord, agent: Agent | None) -> bool:
+    """Release what a backup holds for a run that had ended. Return whether that is all that resuming it means."""
+
+    def release(change: Amendment) -> tuple[bool, str | None, list[RunRecord]]:
+        if undo := resuming.release_undo(change, record.thread):
+            if change.thread(record.thread).agent != threads.ANY_AGENT and agent is None:
+                raise DefinitionError(f"The undo needs agent {record.agent!r}. Give it to the runtime, in agents=.")
+            return True, undo, []
+        if record.status in ("stopped", "failed") or holds.find(change.db, record.id) is None:
+            return False, None, []
+        return True, None, resuming.release(change, record)
+
+    async def accept() -> bool:
+        is_all, undo, released = await engine.hub.change(record.thread, release)
+        for inner in released:
+            engine.dispatcher.assign(inner)
+        if undo:
+            await asyncio.wait([engine.dispatcher.take_on(record.thread, undo)])
+        return is_all
+
+    return await engine.hub.surely(accept())
 
 
 async def decide(engine: Engine, desk: Desk, approval: str, decision: Decision) -> Approval:
@@ -136,7 +214,10 @@ async def decide(engine: Engine, desk: Desk, approval: str, decision: Decision) 
 
     def write(change: Amendment) -> tuple[Approval, RunRecord, Agent | None]:
         decided = desk.decide(change, approval, decision, functools.partial(tool_of, change.db))
-        return decided, *_root(engine, change.db, decided.run)
+        root, agent = _root(engine, change.db, decided.run)
+        if agent and engine.hub.settings.drive != "none" and root.status == "queued":  # so that it says why at once
+            engine.dispatcher.note_missing_policy(change.db, root.thread, change.state(root.thread).runs[root.id])
+        return decided, root, agent
 
     async def accept() -> Approval:
         decided, root, agent = await engine.hub.change(record.thread, write)

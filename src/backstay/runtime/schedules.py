@@ -16,13 +16,15 @@ from backstay.core.agent import Agent
 from backstay.core.budget import Budget, check_choice, zone
 from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed, NotFound, RunConflict
+from backstay.core.hooks import points_of
 from backstay.core.messages import Text, Value, text_of
 from backstay.core.names import SEPARATOR, check_label, new_id, scoped
 from backstay.journal import clock
 from backstay.journal import entries as e
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
-from backstay.runtime import changes, inputs, ticks
+from backstay.journal.terms import Terms
+from backstay.runtime import changes, inputs, revocations, ticks
 from backstay.runtime.access import full_id, may_see, require
 from backstay.runtime.agents import AsyncAgents
 from backstay.runtime.catalog import CURRENT
@@ -108,20 +110,30 @@ class AsyncSchedules(Facet):
         group = check_label("A schedule's id", f"schedule:{name}")
         engine.hub.settings.check_prices(agent, None, budget := inputs.budget(budget), group, engine.hub.endpoints)
         asked = e.Submitted(agent.name, who, inputs.context(agent, context), budget, group=group)
-        asked = msgspec.structs.replace(asked, definition=agent._definition and "current")
+        asked = msgspec.structs.replace(
+            asked,
+            definition=agent._definition and "current",
+            terms=engine.dispatcher.terms,
+            screened=points_of(agent.hooks),
+        )
         wanted = Plan(name, asked, words, *_timing(cron, at, tz, seconds=self._viewer is None), tz, missed)
 
         def write(db: Connection) -> Plan:
             old, tenant, now = _get(db, name), who.tenant or "", clock.now()
             if old and self._viewer and not old.asked.caller.is_same(who):
                 raise RunConflict(f"The id {name!r} is taken. Choose another, or leave it out.")
-            if old and msgspec.structs.replace(old, due=None, paused=False, last_run=None, message="") == wanted:
-                return old
+            refusal = revocations.refusal(db, who)
+            if refusal and self._viewer:
+                raise NotAllowed(refusal)
+            if old and _definition(old) == _definition(wanted) and (refusal or not old.outdated):
+                terms = old.asked.terms.renewed(asked.terms)
+                return _put(db, old, asked=msgspec.structs.replace(asked, terms=terms))
             if self._viewer and not old and len(PLANS.newest(db, tenant, parent=who.id)) >= MAX_EACH:
                 raise InvalidInput(f"A caller has at most {MAX_EACH} schedules. Remove one.")
             if wanted.at is not None and wanted.at < now - ticks.LATE:
                 raise InvalidInput(f"{_moment(wanted.at, tz)} has passed. Check the time and its zone.")
-            return _put(db, wanted, due=_next(wanted, now) if wanted.cron else wanted.at)
+            due = _next(wanted, now) if wanted.cron else wanted.at
+            return _put(db, wanted, due=due, paused=bool(refusal), outdated=bool(refusal), message=refusal or "")
 
         return _view(await engine.store.write(write))
 
@@ -143,13 +155,16 @@ class AsyncSchedules(Facet):
 
     async def resume(self, id: str | Schedule) -> Schedule:
         """A cron expression's ticks that fell in the pause are not made up."""
+        given = (await self._opening.engine()).dispatcher.terms
 
         def write(db: Connection, plan: Plan) -> Plan:
             due = _next(plan, clock.now()) if plan.paused and plan.cron else plan.due
             who = self._viewer if self._viewer and self._viewer.is_same(plan.asked.caller) else plan.asked.caller
             if plan.outdated and self._viewer and who is not self._viewer:
                 raise NotAllowed(f"It would run with roles that {who.id} has lost. Only they can resume it.")
-            asked = msgspec.structs.replace(plan.asked, caller=who)  # with the roles that they have now
+            revocations.check(db, who)
+            terms = plan.asked.terms.renewed(given)
+            asked = msgspec.structs.replace(plan.asked, caller=who, terms=terms)  # with the roles that they have now
             return _put(db, plan, asked=asked, paused=False, due=due, message="", outdated=False)
 
         return _view(await self._change(id, write))
@@ -175,7 +190,7 @@ async def fire(engine: Engine) -> None:
     def write(change: Amendment) -> None:
         now = clock.now()
         for plan in PLANS.due(change.db, now, _AT_ONCE):
-            _tick(change, plan, now, tuple(engine.hub.settings.callbacks))
+            _tick(change, plan, now, tuple(engine.hub.settings.callbacks), engine.dispatcher.terms)
 
     while await engine.store.read(lambda db: PLANS.due(db, clock.now(), 1)):
         await engine.hub.change(None, write)
@@ -187,7 +202,7 @@ def pause_all(db: Connection, caller: Caller, why: str) -> None:
         _put(db, plan, paused=True, message=why, outdated=True)
 
 
-def _tick(change: Amendment, plan: Plan, now: float, notify: tuple[e.Notify, ...]) -> None:
+def _tick(change: Amendment, plan: Plan, now: float, notify: tuple[e.Notify, ...], terms: Terms) -> None:
     db, asked, last, tenant = change.db, plan.asked, plan.last_run, plan.asked.caller.tenant
     current = CURRENT.get(db, tenant or "", asked.agent) if asked.definition else None
     try:
@@ -197,11 +212,19 @@ def _tick(change: Amendment, plan: Plan, now: float, notify: tuple[e.Notify, ...
     except DefinitionError as error:  # also if this machine does not know the zone
         _put(db, plan, paused=True, message=str(error))
         return
-    asked = msgspec.structs.replace(asked, notify=notify, definition=current.key if current else None)
+    definition = current.key if current else None
+    asked = msgspec.structs.replace(asked, notify=notify, definition=definition, terms=asked.terms.tightened(terms))
     for _ in range(owed):
         last, thread = (scoped("An id", new_id(kind), tenant) for kind in ("run", "thread"))
         changes.submit(change, Submission(last, thread, asked, (Text(plan.prompt),), ""))
     _put(db, plan, due=due, last_run=last, message="" if owed else "The last tick was missed, and skipped.")
+
+
+def _definition(plan: Plan) -> tuple[object, ...]:
+    """Return what `add` was given, without the schedule's state and what follows from the program."""
+    asked = plan.asked
+    what = (asked.agent, asked.definition, asked.caller, asked.context, asked.budget, plan.prompt)
+    return what, plan.cron, plan.at, plan.tz, plan.missed
 
 
 def _timing(cron: object, at: object, tz: str, *, seconds: bool) -> tuple[str | None, float | None]:

@@ -10,10 +10,12 @@ from backstay.core.agent import Agent, Mode
 from backstay.core.budget import Budget, check_choice
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded
+from backstay.core.hooks import points_of
 from backstay.core.model import Models
 from backstay.core.names import check_label, new_id, scoped
 from backstay.journal import entries as e
-from backstay.runtime import inputs, operations, tracing
+from backstay.journal import holds
+from backstay.runtime import enclosing, inputs, operations, tracing
 from backstay.runtime.changes import IfBusy, Submission
 from backstay.runtime.engine import Engine
 from backstay.runtime.facets import acting
@@ -41,8 +43,12 @@ async def start(
     approval: Mode | None,
     group: str | None,
     if_busy: IfBusy,
+    detached: bool = False,
 ) -> Run:
-    settings, endpoints, who = engine.hub.settings, engine.hub.endpoints, acting(viewer, caller)
+    settings, endpoints, outer = engine.hub.settings, engine.hub.endpoints, _outer_run(detached)
+    who = _caller(outer, viewer, caller)
+    if outer and group is None:
+        group = outer.run.submitted.group
     settings.check(agent, endpoints)
     check_choice("if_busy", if_busy, IfBusy, InvalidInput)
     check_choice("approval", "declared" if approval is None else approval, Mode, InvalidInput)
@@ -65,6 +71,8 @@ async def start(
         skill=skill,
         definition=agent._definition,
         trace=tracing.current(),
+        terms=engine.dispatcher.terms,
+        screened=points_of(agent.hooks),
     )
     new = Submission(
         scoped("A run id", new_id("run") if run_id is None else run_id, who.tenant),
@@ -75,15 +83,27 @@ async def start(
         if_busy,
         trusted=viewer is None,
     )
-    return await operations.start(engine, agent, model, new, new_thread=thread is None)
+    return await operations.start(engine, agent, model, new, new_thread=thread is None, outer=outer)
+
+
+def _outer_run(detached: object) -> enclosing.OuterRun | None:
+    if not isinstance(detached, bool):
+        raise InvalidInput(f"detached must be True or False, not {detached!r:.40}.")
+    return None if detached else enclosing.current.get()
+
+
+def _caller(outer: enclosing.OuterRun | None, viewer: Caller | None, caller: Caller | str | None) -> Caller:
+    who = acting(viewer, caller)
+    return enclosing.caller_within(outer, viewer, caller) if outer else who
 
 
 async def batch(
     rt: "AsyncRuntime", agent: Agent, prompts: Iterable[str], group: str | None, concurrency: int, **how: Any
 ) -> list[Run]:
-    """`how` has the `caller`, the `context` and the `budget` of each run."""
+    """`how` has the `caller`, the `context` and the `budget` of each run, and whether it is `detached`."""
     group, width = new_id("batch") if group is None else group, inputs.whole_number("concurrency", concurrency, 1)
-    wanted = operations.batch(agent, prompts, group, acting(rt._viewer, how["caller"]), how["context"])
+    who = _caller(_outer_run(how.get("detached", False)), rt._viewer, how["caller"])
+    wanted = operations.batch(agent, prompts, group, who, how["context"])
 
     async def one(index: int) -> Run:
         run_id, prompt = wanted[index]
@@ -93,7 +113,7 @@ async def batch(
             raise NotFound(
                 f"Input {index} was done, and its thread deleted. Leave it out, or use a new group."
             ) from None
-        if run.status in ("stopped", "failed"):
+        if run.status in ("stopped", "failed") and await rt._read(lambda db: holds.find(db, run.id)) != "restored":
             with contextlib.suppress(RunAlreadyEnded):  # its thread has moved on, or a sibling was first
                 await rt.resume(run, budget=how["budget"])
         return await rt.wait(run)

@@ -3,8 +3,8 @@
 import builtins
 import hashlib
 import secrets
-from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Literal, TypeAlias, TypeVar
 
 from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput, NotAllowed, NotFound
@@ -12,10 +12,15 @@ from backstay.core.messages import Value, storable
 from backstay.core.names import SEPARATOR, nearest
 from backstay.journal import clock
 from backstay.journal.records import Records
+from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
+from backstay.runtime import revocations
 from backstay.runtime.access import ROLES, role_of
+from backstay.runtime.changes import Amendment
+from backstay.runtime.engine import Engine
 from backstay.runtime.facets import Blocking, Facet, blocking
 
+T = TypeVar("T")
 Kind: TypeAlias = Literal["token", "link", "session"]
 LIFETIME: dict[Kind, int] = {"link": 86400, "session": 30 * 86400}
 MAX_SECRETS = 100
@@ -38,19 +43,22 @@ class AsyncUsers(Facet):
     async def add(self, name: str, *, tenant: str | None = None, roles: Iterable[str] | None = None) -> str:
         """Return a new token, which cannot be read again. A new user is a member unless `roles` says otherwise.
 
-        A user who exists keeps their other tokens, and their roles unless new ones are given.
+        A user who exists keeps their other tokens, and their roles unless new ones are given. Their unfinished
+        runs that hold a role which they lose are cancelled.
         """
         user = _user(name, tenant, ["member"] if roles is None else roles)
 
-        def write(db: Connection) -> str:
+        def write(change: Amendment) -> str:
+            db = change.db
             old = _USERS.get(db, tenant or "", name)
             if old and roles is not None and set(old.roles) - set(user.roles):
                 _pause_schedules(db, user, "Its user has lost a role that it runs with. Make it again.")
             if roles is not None or old is None:
                 _USERS.put(db, tenant or "", name, user)
+                revocations.set_roles(change, old, user)
             return _issue(db, user, "token")
 
-        return await (await self._store()).write(write)
+        return await self._change(write)
 
     async def link(self, name: str, *, tenant: str | None = None) -> str:
         """A code that signs one browser in at `/v1/sign-in?code=`, once and within a day."""
@@ -63,23 +71,27 @@ class AsyncUsers(Facet):
     async def revoke(self, name: str, *, tenant: str | None = None) -> None:
         """Remove a user, with all their tokens, links and browser sessions. Their threads stay.
 
-        Their schedules are paused.
+        Their unfinished runs are cancelled and their schedules paused. Nothing runs for them until they are added
+        again.
         """
 
-        def write(db: Connection) -> None:
+        def write(change: Amendment) -> None:
+            db = change.db
             _pause_schedules(db, user := _find(db, name, tenant), "Its user was revoked.")
             for secret in _SECRETS.newest(db, "", parent=_key(user)):
                 _SECRETS.remove(db, "", secret.digest)
             _USERS.remove(db, tenant or "", name)
+            revocations.revoke_user(change, user)
 
-        await (await self._store()).write(write)
+        await self._change(write)
 
     async def _ensure(self, user: Caller) -> None:
-        def write(db: Connection) -> None:
-            if not _USERS.get(db, user.tenant or "", user.id):
-                _USERS.put(db, user.tenant or "", user.id, user)
+        def write(change: Amendment) -> None:
+            if not _USERS.get(change.db, user.tenant or "", user.id):
+                _USERS.put(change.db, user.tenant or "", user.id, user)
+                revocations.set_roles(change, None, user)
 
-        await (await self._store()).write(write)
+        await self._change(write)
 
     async def _holder(self, secret: str, kind: Kind) -> Caller | None:
         return await (await self._store()).read(lambda db: _holder(db, secret, kind))
@@ -100,10 +112,27 @@ class AsyncUsers(Facet):
     async def _sign_out(self, session: str) -> None:
         await (await self._store()).write(lambda db: _SECRETS.remove(db, "", _digest(session)))
 
+    async def _change(self, work: Callable[[Amendment], T]) -> T:
+        """Make one write, and see the runs that it cancels to their end."""
+        engine = await self._engine()
+
+        def write(change: Amendment) -> tuple[T, builtins.list[RunRecord]]:
+            return work(change), change.halted
+
+        async def accept() -> T:
+            result, halted = await engine.hub.change(None, write)
+            engine.dispatcher.wind_down(halted)
+            return result
+
+        return await engine.hub.surely(accept())
+
     async def _store(self) -> Store:
+        return (await self._engine()).store
+
+    async def _engine(self) -> Engine:
         if self._viewer:
             raise NotAllowed("Users are managed by the host alone. Use the runtime itself, or `backstay users`.")
-        return (await self._opening.engine()).store
+        return await self._opening.engine()
 
 
 class Users(Blocking):

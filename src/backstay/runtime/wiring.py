@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import msgspec
+
 from backstay.context.composing import Composer
 from backstay.context.window import Window
 from backstay.core.agent import Agent
@@ -14,7 +16,7 @@ from backstay.core.endpoint import Endpoint
 from backstay.core.errors import StoreError
 from backstay.core.messages import Outcome, Text
 from backstay.core.model import Models
-from backstay.core.names import ancestors, is_trial
+from backstay.core.names import CHILD, ancestors, is_trial
 from backstay.core.toolset import Stretch
 from backstay.guard.gate import Gate
 from backstay.guard.meter import Meter
@@ -22,12 +24,13 @@ from backstay.guard.screen import Screen
 from backstay.journal import entries as e
 from backstay.journal import runs, threads
 from backstay.journal.store import Connection
+from backstay.journal.terms import NO_TERMS, OuterAgent, OuterBudget, Terms, terms_of
 from backstay.loop.draft import payer_of, root_agent_of
 from backstay.loop.resources import Resources
 from backstay.loop.seams import Bodies, Setup, Stragglers
 from backstay.loop.state import RunState, State
 from backstay.loop.toolbox import Toolbox
-from backstay.runtime import changes, inputs, tracing
+from backstay.runtime import changes, enclosing, inputs, tracing
 from backstay.runtime.changes import Amendment, Submission
 from backstay.runtime.hub import Hub
 
@@ -42,14 +45,19 @@ class Rehearsal(Protocol):
 
 @dataclass(frozen=True)
 class Place:
-    """A run's agent, and its place in a tree. `agent` is None for a run that only has to be wound down."""
+    """A run's agent, and its place in a tree. `agent` is None for a run that only has to be wound down.
+
+    `above` and `budgets` are those of the runs above it, the enclosing ones included.
+    """
 
     agent: Agent | None
     root_thread: str
     above: tuple[Agent, ...] = ()
-    budgets: tuple[tuple[str, Budget], ...] = ()
+    budgets: tuple[OuterBudget, ...] = ()
     model: Models | None = None
     trial: Rehearsal | None = None
+    # Those of the run at the top, which bind its subagents.
+    terms: Terms = NO_TERMS
 
 
 class Launcher(Protocol):
@@ -57,6 +65,7 @@ class Launcher(Protocol):
 
 
 def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: Place, stragglers: Stragglers) -> Setup:
+    """Call it in the task that will drive the run: whatever that task goes on to start belongs to this run."""
     asked, parent = run.submitted, next(iter(ancestors(run.id)), None)
     agent: Agent = place.agent or Agent("absent", model=())
     endpoints: tuple[Endpoint, ...] = ()
@@ -70,7 +79,13 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
     info, hub = place.trial.enter(info) if place.trial else (info, hub)
     settings = hub.settings
     budget = Budget(steps=None if parent else DEFAULT_STEPS) | agent.budget | run.budget
-    below = Place(None, place.root_thread, (*place.above, agent), (*place.budgets, (run.id, budget)), trial=place.trial)
+    payer = payer_of(run)
+    above, budgets = (place.above, place.budgets) if parent else (_enclosing_agents(asked), asked.terms.budgets)
+    budgets = (*budgets, OuterBudget(payer.run, budget))
+    terms = (place.terms if parent else asked.terms).tightened(terms_of(settings.limits, settings.policy))
+    below = Place(None, place.root_thread, (*above, agent), budgets, trial=place.trial, terms=terms)
+    limits = [limit.as_spend_limit() for limit in terms.limits]
+    enclosing.current.set(enclosing.OuterRun(run, info.caller, _outer_agents(asked, below), budgets, terms))
     resources = Resources(hub.providers, info, hub.spawn, hub.admitting(place.root_thread))
     gate = Gate(info, below.above, asked.approval, settings.policy, resources, hub.store)
     composer, window = Composer(agent, info, resources, gate), Window(agent, hub.endpoints.resolve, gate.offers)
@@ -79,12 +94,12 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
         agent=agent,
         endpoints=endpoints,
         unusable=unusable,
-        seconds=budget.seconds,
+        seconds=budget.seconds if parent else _seconds_left(budgets),
         notify=() if parent else tuple(settings.callbacks),
         feed=hub.feed(thread),
         resources=resources,
         gate=gate,
-        meter=Meter(payer_of(run), below.budgets, settings.limits, hub.store, hub.turns),
+        meter=Meter(payer, [(each.account, each.budget) for each in budgets], limits, hub.store, hub.turns),
         screen=Screen(info, agent.hooks),
         tools=Toolbox(agent, window.tools, Stretch(info, resources.get, hub.keep, asked.skill), gate.offers),
         instructions=composer.instructions,
@@ -99,6 +114,27 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
     if is_trial(run.id):  # not by `place.trial`: the proposer's run has none, nor has a trial that a crash left
         setup = replace(setup, notify=(), at_end=None)
     return place.trial.adapt(setup) if place.trial else setup
+
+
+def _enclosing_agents(asked: e.Submitted) -> tuple[Agent, ...]:
+    """Return stand-ins for the agents that enclose a run. This process may not have the real ones."""
+    return tuple(
+        Agent(each.name, model=(), approval=each.approval, approval_timeout=each.approval_timeout)
+        for each in (asked.enclosure.agents if asked.enclosure else ())
+    )
+
+
+def _outer_agents(asked: e.Submitted, below: Place) -> tuple[OuterAgent, ...]:
+    """Return what binds a run that is made inside this one. Inside a trial, which must touch nothing, it only reads."""
+    agents = [OuterAgent(each.name, each.approval, each.approval_timeout) for each in below.above]
+    if mode := "read-only" if below.trial else asked.approval:
+        agents.append(OuterAgent(agents[-1].name, mode))
+    return tuple(agents)
+
+
+def _seconds_left(budgets: tuple[OuterBudget, ...]) -> float | None:
+    left = [max(0, each.budget.seconds - each.elapsed) for each in budgets if each.budget.seconds is not None]
+    return min(left, default=None)
 
 
 def _at_end(hub: Hub, agent: Agent, info: RunInfo) -> Callable[[Connection, RunState], None] | None:
@@ -123,6 +159,9 @@ class Subagents:
 
     async def delegate(self, started: e.CallStarted, agent: Agent, prompt: str, state: State) -> Bodies:
         child, parent = started.child or "", self._parent
+        enclosure = parent.enclosure
+        if enclosure:
+            enclosure = msgspec.structs.replace(enclosure, account=enclosure.account + CHILD + started.call, agents=())
         body = e.Submitted(
             agent.name,
             parent.caller,
@@ -131,6 +170,7 @@ class Subagents:
             group=parent.group,
             root_agent=root_agent_of(parent),
             uncertain=state.uncertain,
+            enclosure=enclosure,
         )
 
         def submit(change: Amendment) -> bool:
@@ -161,7 +201,7 @@ class Subagents:
 
     async def _follow(self, started: e.CallStarted, agent: Agent | None) -> Bodies:
         child, below = started.child or "", self._below
-        place = Place(agent, below.root_thread, below.above, below.budgets, trial=below.trial)
+        place = replace(below, agent=agent)
         state = await asyncio.shield(self._launcher.launch(child, child, place))
         run = state and state.run(child)
         if state and run and run.ended:
@@ -175,7 +215,7 @@ class Subagents:
 
 def _outer_limit(run: RunState) -> e.Halted | None:
     """What stopped a subagent, if that binds its parent too."""
-    return run.halt if run.halt and run.halt.limit_of not in (None, run.id) else None
+    return run.halt if run.halt and run.halt.limit_of not in (None, payer_of(run).run) else None
 
 
 def _result(started: e.CallStarted, state: State, run: RunState, ended: e.Ended) -> e.CallEnded:

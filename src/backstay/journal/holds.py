@@ -1,0 +1,95 @@
+"""Why a run, or an undo, is being left where it is. A hold is stored, so that every process can say why."""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec.structs import replace
+
+from backstay.journal import notices, runs, threads
+from backstay.journal.records import Records
+from backstay.journal.runs import RunRecord
+from backstay.journal.store import LISTED, Connection
+
+# restored: nothing may drive it until a person resumes it. policy_missing: a runtime with no policy turned it down.
+Reason: TypeAlias = Literal["restored", "policy_missing"]
+
+MESSAGES: dict[str, str] = {
+    "restored": (
+        "This store is a backup, and the run may have gone on after that was made. "
+        "Check what it did, then resume or cancel it."
+    ),
+    "policy_missing": (
+        "It was accepted under a policy, and a runtime that has none has left it. It goes on in a runtime with "
+        "policy=. To let it go on without one, resume it with rebind=True, or --rebind on the command line."
+    ),
+}
+UNDO_MESSAGE = (
+    "This store is a backup, and an undo on this thread may have gone on after that was made. "
+    "Check what it did. Then resume a run of the thread to finish the undo, or cancel one to drop the rest of it."
+)
+NOTICE_MESSAGE = (
+    "This store is a backup, and on_end may have been called for the run after that was made. "
+    "Resume the run to have it called, or cancel the run to drop the call."
+)
+_SCHEDULE_MESSAGE = "This store is a backup, and the schedule may have fired after that was made. Resume it."
+
+_HOLDS: Records[Reason] = Records("hold", str)  # type: ignore[arg-type]
+_SCHEDULES = Records("schedule", dict[str, Any])
+
+
+def find(db: Connection, id: str) -> Reason | None:
+    """Return the hold on the run or the undo with this id."""
+    return _HOLDS.get(db, "", id)
+
+
+def put(db: Connection, id: str, thread: str, reason: Reason) -> None:
+    _HOLDS.put(db, "", id, reason, state=reason, thread=thread)
+
+
+def remove(db: Connection, id: str) -> bool:
+    """Return whether there was a hold."""
+    return _HOLDS.remove(db, "", id)
+
+
+def held_undo(db: Connection, thread: str) -> str | None:
+    """Return the id of the thread's unfinished undo, if that is held."""
+    record = threads.find(db, thread)
+    if record and record.run and find(db, record.run) and runs.status(db, record.run) is None:
+        return record.run
+    return None
+
+
+def count_restored(db: Connection) -> int:
+    """Return how many runs, undos and schedules wait for a person because the store is a backup."""
+    query = """SELECT count(*) FROM records JOIN threads ON threads.id = records.thread
+               WHERE kind = 'hold' AND state = 'restored' AND threads.run IS NOT NULL"""
+    (held,) = db.execute(query).fetchone()
+    return int(held) + len(_SCHEDULES.newest(db, state="restored"))
+
+
+def hold_backup(db: Connection) -> None:
+    """Hold all that a copy of a store would do by itself, since the original may have done it by the time it is used.
+
+    The runs of an evaluation are left alone, because they touch nothing.
+    """
+    query = f"SELECT record FROM runs WHERE parent IS NULL AND {LISTED} AND status NOT IN ('completed', 'cancelled')"
+    for (row,) in list(db.execute(query)):
+        _hold_run(db, runs.decode(row))  # a stopped or failed one too, which `map` would resume unasked
+    for run in notices.hold_all(db):
+        if record := runs.find(db, run):
+            _hold_run(db, record)
+    undos = "SELECT id, run FROM threads WHERE run IS NOT NULL AND run NOT IN (SELECT id FROM runs)"
+    for thread, undo in list(db.execute(undos)):
+        put(db, undo, thread, "restored")
+        for record in runs.newest(db, limit=2**31, thread=thread):
+            runs.put(db, replace(record, restored=True))
+    for schedule in _SCHEDULES.due(db, float("inf"), limit=2**31):
+        caller = schedule["asked"].get("caller", {})
+        paused = {**schedule, "paused": True, "message": _SCHEDULE_MESSAGE}
+        tenant, owner = caller.get("tenant") or "", caller.get("id", "")
+        _SCHEDULES.put(db, tenant, schedule["id"], paused, parent=owner, state="restored")
+
+
+def _hold_run(db: Connection, record: RunRecord) -> None:
+    put(db, record.id, record.thread, "restored")
+    if record.status not in runs.UNFINISHED:
+        runs.put(db, replace(record, restored=True))

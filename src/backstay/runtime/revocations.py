@@ -1,0 +1,55 @@
+"""What follows from revoking a user, or one of their roles. Each function runs within one transaction."""
+
+from backstay.core.caller import Caller
+from backstay.core.errors import NotAllowed
+from backstay.journal import entries as e
+from backstay.journal import runs
+from backstay.journal.records import Records
+from backstay.journal.store import Connection
+from backstay.runtime import changes
+from backstay.runtime.changes import Amendment
+
+# The roles that each user has lost, or None if the user was revoked altogether.
+_REVOKED = Records("revoked", tuple[tuple[str, ...] | None])
+
+
+def revoke_user(change: Amendment, user: Caller) -> None:
+    """Cancel the user's unfinished runs, and refuse further ones."""
+    _REVOKED.put(change.db, user.tenant or "", user.id, (None,))
+    _cancel_runs(change, user, "Its user was revoked.")
+
+
+def set_roles(change: Amendment, old: Caller | None, user: Caller) -> None:
+    """Admit a user with these roles. Cancel their unfinished runs that hold one which they have lost."""
+    (earlier,) = _REVOKED.get(change.db, user.tenant or "", user.id) or (None,)
+    lost = {*(earlier or ()), *(old.roles if old else ())} - set(user.roles)
+    if lost:
+        _REVOKED.put(change.db, user.tenant or "", user.id, (tuple(sorted(lost)),))
+        _cancel_runs(change, user, "Its user has lost a role that it ran with.")
+    else:
+        _REVOKED.remove(change.db, user.tenant or "", user.id)
+
+
+def refusal(db: Connection, caller: Caller) -> str | None:
+    """Return why nothing may run for this caller with these roles, or None if it may."""
+    if not caller.id or (found := _REVOKED.get(db, caller.tenant or "", caller.id)) is None:
+        return None
+    (lost,) = found
+    if lost is None:
+        return f"The user {caller.id} was revoked, so nothing runs for them. To allow it, add them again."
+    if held := [role for role in caller.roles if role in lost]:
+        return f"The user {caller.id} has lost the role {held[0]!r}, so nothing runs with it. Start a run without it."
+    return None
+
+
+def check(db: Connection, caller: Caller) -> None:
+    """Raise `NotAllowed` if nothing may run for this caller with these roles."""
+    if why := refusal(db, caller):
+        raise NotAllowed(why)
+
+
+def _cancel_runs(change: Amendment, user: Caller, message: str) -> None:
+    for listed in runs.unfinished_of(change.db, user):
+        record = runs.find(change.db, listed.id)  # cancelling an earlier one may have ended it
+        if record and refusal(change.db, record.caller):
+            changes.halt(change, record, e.Halted("cancelled", "revoked", message))
