@@ -14,7 +14,7 @@ from backstay.context.attachments import Attachable
 from backstay.core.agent import Agent, Mode
 from backstay.core.budget import Budget, SpendLimit, check_amount, zone
 from backstay.core.caller import Caller, caller_of
-from backstay.core.errors import DefinitionError, InvalidInput
+from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed
 from backstay.core.messages import Message, stored_json
 from backstay.core.model import Models
 from backstay.core.names import new_id, scoped
@@ -214,11 +214,12 @@ class AsyncRuntime:
         approval: Mode | None = None,
         group: str | None = None,
         if_busy: IfBusy = "queue",
+        detached: bool = False,
     ) -> Run[T]:
         """`start`, then `wait`: it returns when the run has ended or waits for a person."""
         engine = await self._acting("start a run")
         how = (run_id, thread, caller, context, attachments, skill, model, budget, approval, group, if_busy)
-        return await self.wait(await starting.start(engine, self._viewer, agent, prompt, *how))
+        return await self.wait(await starting.start(engine, self._viewer, agent, prompt, *how, detached=detached))
 
     async def start(
         self,
@@ -236,15 +237,17 @@ class AsyncRuntime:
         approval: Mode | None = None,
         group: str | None = None,
         if_busy: IfBusy = "queue",
+        detached: bool = False,
     ) -> Run[T]:
         """Put a run on disk and return. A known `run_id` gives that run.
 
         `thread` continues a conversation, or names a new one. `model` and `budget` override the agent's for this run.
         `approval` is a mode that applies as well as the agent's own. `skill` is loaded from the start.
+        Inside a tool, the run belongs to the enclosing run, unless it is `detached`.
         """
         engine = await self._acting("start a run")
         how = (run_id, thread, caller, context, attachments, skill, model, budget, approval, group, if_busy)
-        return await starting.start(engine, self._viewer, agent, prompt, *how)
+        return await starting.start(engine, self._viewer, agent, prompt, *how, detached=detached)
 
     async def wait(self, id: str | Run[T], timeout: float | None = None) -> Run[T]:
         """Return the run once it has ended or waits for a person, whichever process drives it."""
@@ -274,12 +277,13 @@ class AsyncRuntime:
         caller: Who = None,
         context: Any = None,
         budget: Budget | None = None,
+        detached: bool = False,
     ) -> list[Run[T]]:
         """One run for each prompt, returned in order.
 
         Called again with the same `group`, it skips what completed, resumes the rest, and starts what is new.
         """
-        how = {"caller": caller, "context": context, "budget": budget}
+        how = {"caller": caller, "context": context, "budget": budget, "detached": detached}
         return await starting.batch(self, agent, inputs, group, concurrency, **how)
 
     # Steering
@@ -292,18 +296,23 @@ class AsyncRuntime:
         await engine.hub.change(record.thread, lambda change: changes.steer(change, record, parts))
 
     async def cancel(self, id: str | Run[T]) -> Run[T]:
-        """End a run and its subagents, from any process. No call starts after this returns."""
+        """End a run with its subagents and inner runs, from any process. No call starts after this returns."""
         engine = await self._acting("cancel a run")
         await operations.cancel(engine, await self._find(id), self._viewer, self._view(engine, id))
         return await self.get(id)
 
-    async def resume(self, id: str | Run[T], *, budget: Budget | None = None, model: Models | None = None) -> Run[T]:
+    async def resume(
+        self, id: str | Run[T], *, budget: Budget | None = None, model: Models | None = None, rebind: bool = False
+    ) -> Run[T]:
         """Continue a thread's latest run if it stopped or failed, or drive an unfinished one, and wait for it.
 
-        `budget` overrides the fields that it gives, and counts what the run has used so far.
+        `budget` overrides the fields that it gives, and counts what the run has used so far. With `rebind`, the
+        run gives up the policy and the spend limits that it was accepted under, and takes this runtime's.
         """
         engine = await self._acting("resume a run")
-        await operations.resume(engine, await self._find(id), inputs.budget(budget), model)
+        if rebind and self._viewer:
+            raise NotAllowed("Only the host may rebind a run. Use the runtime itself.")
+        await operations.resume(engine, await self._find(id), inputs.budget(budget), model, rebind=rebind)
         return await (self.get(id) if engine.hub.settings.drive == "none" else self.wait(id))
 
     # Approvals
