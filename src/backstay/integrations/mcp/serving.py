@@ -96,7 +96,7 @@ async def _follow(rt: AsyncRuntime, run: Run, report: Callable[[float, None, str
             if isinstance(event, events.CallStarted) and event.id:
                 await report(event.id, None, f"Calling {event.tool}")
 
-    if run.status in _UNFINISHED:
+    if run.status in _UNFINISHED and run.reason != "restored":  # only a person may resume that
         reporting = asyncio.create_task(progress())
         try:  # `resume` also takes up a run that a crash cut off, or that was decided in another process
             with contextlib.suppress(RunAlreadyEnded):
@@ -114,7 +114,8 @@ def _result(run: Run) -> types.CallToolResult:
         data["message"] = _WAITS
         data["pending"] = [{"kind": a.kind, "tool": a.tool, "arguments": dict(a.arguments)} for a in run.approvals]
     else:
-        data["message"] = "It is still working. Call get_run." if run.status in _UNFINISHED else run.message
+        is_working = run.status in _UNFINISHED and run.reason not in ("restored", "policy_missing")
+        data["message"] = "It is still working. Call get_run." if is_working else run.message
     if run.interrupted:
         data["may_have_happened"] = [{"tool": each.tool, "arguments": dict(each.arguments)} for each in run.interrupted]
     data = redact_value(data)
