@@ -10,7 +10,7 @@ import msgspec
 
 from backstay.core.endpoint import Endpoint, OnDelta, Reply, Request
 from backstay.core.errors import ContextOverflow, ModelError
-from backstay.core.hooks import Replace, Stop
+from backstay.core.hooks import Replace, Stop, points_of
 from backstay.core.log import log
 from backstay.core.messages import Call, Message, storable, text_of
 from backstay.core.output import SUBMIT
@@ -51,8 +51,9 @@ class Asking:
         setup = self._setup
         if setup.unusable:
             return Move([setup.unusable])
+        screened = points_of(setup.agent.hooks)
         if run.instructions is not None:
-            return Move([e.Started(notify=setup.notify)])
+            return Move([e.Started(notify=setup.notify, screened=screened)])
         try:
             instructions = await setup.instructions()
         except Exception as error:
@@ -61,7 +62,10 @@ class Asking:
         memo = await setup.wrapper.begin(setup.run, setup.agent.tools, setup.resources.get)
         text = "\n\n".join(filter(None, (instructions.text, *(kit.instructions for kit in setup.tools.kits))))
         notes = {name: note for kit in setup.tools.kits for name, note in kit.notes.items()}
-        return Move([e.Started(storable(text), memo, setup.notify, instructions.templates, notes or None)])
+        started = e.Started(
+            storable(text), memo, setup.notify, instructions.templates, notes or None, screened=screened
+        )
+        return Move([started])
 
     async def hear(self, run: RunState) -> Move:
         text = text_of(run.inbox[0])
@@ -73,7 +77,8 @@ class Asking:
         found = [each for source in self._setup.sources for each in await source(text, first=not run.heard)]
         added = tuple(each for each in found if not isinstance(each, e.Hooked | e.Halted))
         rulings = [each for each in found if isinstance(each, e.Hooked | e.Halted)]
-        return Move([*bodies, e.Heard(text if ruling else None, added), *rulings])
+        # Where there are prompt hooks, the caller is shown this entry's text in place of what was sent.
+        return Move([*bodies, e.Heard(text if ruling or "prompt" in run.screened else None, added), *rulings])
 
     async def ask(self, state: State, run: RunState) -> Move:
         index = min(run.fallbacks, len(self._setup.endpoints) - 1)
@@ -109,7 +114,9 @@ class Asking:
             return Move(
                 [attempted], permit.caps, MODEL, lambda _: self._run_errand(errand, request, permit, run), request
             )
-        attempted = e.Attempted(endpoint.name, permit.hold, permit.clamp, offer=self._new_offer(state, request))
+        offer = self._new_offer(state, request)
+        length = 0 if state.unread else state.length + len(state.unsent(run))
+        attempted = e.Attempted(endpoint.name, permit.hold, permit.clamp, offer=offer, length=length)
         attempt = functools.partial(self._attempt, run, endpoint, request, permit, state.calls_made)
         return Move([attempted], permit.caps, MODEL, attempt, request)
 
