@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, create_model, mode
 from typing_extensions import TypedDict
 
 from backstay import Hook, Replace
-from tests.runtime.stage import scripted
+from backstay.testing import call
+from tests.runtime.stage import outcomes, scripted
 
 DAY = datetime.date(2025, 1, 10)
 BAD, GOOD = {"number": "AK1", "date": "Jan 10"}, {"number": "AK1", "date": "2025-01-10"}
@@ -157,6 +158,7 @@ def test_fields_beside_an_empty_value_are_not_taken_for_none(rt):
     [
         (Flight | NoFlight, NoFlight(), NoFlight()),
         (Flight | NoFlight, BAD, None),
+        (Flight | None, BAD, None),
         (Flight | DataFlight, DataFlight("AK1", DAY), None),
     ],
 )
@@ -164,6 +166,19 @@ def test_a_hooks_replacement_is_stored_only_if_it_reads_back_as_itself(rt, kind,
     hook = Hook("output", lambda answer: Replace(replacement))
     run = rt.run(scripted({"value": GOOD}, output=kind, hooks=[hook]), "Go")
     if output is None:
-        assert (run.status, run.reason) == ("failed", "hook_error")
+        assert (run.status, run.reason) == ("failed", "hook_error") and "Jan 10" not in run.message
     else:
         assert run.output == output
+
+
+def test_a_tool_is_not_called_with_the_laxer_member(rt):
+    booked = []
+
+    def book(first: Flight | NoFlight, **others: list[Flight | Note]) -> str:
+        """Book flights."""
+        booked.append((first, others))
+        return "Booked."
+
+    calls = call(book, first=BAD), call(book, first=GOOD, back=[BAD]), call(book, first=GOOD, back=[GOOD])
+    run = rt.run(scripted(*calls, "Done.", tools=[book]), "Go")
+    assert (outcomes(rt, run), booked) == (["not_started", "not_started", "ok"], [(FLIGHT, {"back": [FLIGHT]})])

@@ -51,7 +51,12 @@ class Output:
     def dump(self, value: object) -> str:
         """Return the JSON to store for a value. Raise ValueError if it is invalid, or would be read as another type."""
         adapter = self.shape.adapter
-        valid = adapter.validate_python(value)
+        try:
+            valid = adapter.validate_python(value)
+        except pydantic.ValidationError as error:
+            # Pydantic's own message quotes the value, which may be an answer that the caller must not see.
+            problems = [f"{'.'.join(map(str, each['loc'])) or 'value'}: {each['type']}" for each in error.errors()[:10]]
+            raise ValueError("; ".join(problems)) from None
         if isinstance(value, dict | list):
             self._unions.check(pydantic_core.to_json(value, by_alias=True, serialize_unknown=True).decode())
         text = adapter.dump_json(valid, by_alias=True, round_trip=True).decode()
