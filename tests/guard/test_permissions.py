@@ -111,11 +111,6 @@ def test_a_grant_reaches_no_further_than_its_givers_authority(runtime, shop):
     assert (run.status, shop.done) == ("waiting", ["refund 7 500"] * 2)
 
 
-def test_callers_decide_their_own_approvals_unless_approvers_are_named(runtime, shop):
-    mine = runtime().as_caller(ANN)
-    assert approved(mine, mine.run(shop.agent(REFUND), "Go"), by=None).output == "Done"
-
-
 def test_callers_answer_their_own_questions_whoever_the_approvers_are(runtime, shop):
     mine = runtime(policy=Rules(Rule("allow", approvers="finance"))).as_caller(ANN)
     run = mine.run(shop.agent(call(ask_user, question="Which?"), tools=ask_user), "Go")
@@ -245,7 +240,7 @@ def of_acme(rt, name, *roles):
 @pytest.mark.parametrize(
     ("policy", "roles", "own", "anothers"),
     [
-        (None, [], "approves", "blind"),
+        (None, [], "sees", "blind"),
         (None, ["viewer"], "sees", "blind"),
         (None, ["member"], "sees", "blind"),
         (None, ["viewer", "approver"], "approves", "approves"),

@@ -112,11 +112,11 @@ def test_steering_never_hands_a_prompt_to_another_agent(rt, busy):
 
 def test_if_busy_cancel_replaces_the_running_and_the_queued(rt, busy):
     agent, first, _ = busy
-    queued = rt.start(agent, "Never heard", thread=first.thread)
+    queued = rt.start(agent, "Not heard yet", thread=first.thread)
     assert rt.run(agent, "Third", thread=first.thread, if_busy="cancel").output == "Third"
     assert [(run.status, run.reason) for run in (rt.get(first), rt.get(queued))] == [("cancelled", "replaced")] * 2
     assert outcomes(rt, first) == ["interrupted"]
-    assert ("user", "Never heard") not in said(rt, first)
+    assert ("user", "Not heard yet") in said(rt, first)
 
 
 def test_a_busy_thread_cannot_be_deleted(rt, busy):

@@ -109,6 +109,8 @@ def _decided(common: Common, approval: str, no_resume: bool, decide: Callable[[R
         settings = app.settings
     except BackstayError as error:  # the decision stands all the same
         obstacle = str(error)
+    if run.reason == "restored":  # a decision does not release it
+        obstacle = f"The store is a backup, so the run is held. To go on: {common.command('resume', run.id)}"
     goes_on = not (no_resume or obstacle)
     with apps.opened(settings, "own" if goes_on else "none") as rt:
         decided = decide(rt, asked)

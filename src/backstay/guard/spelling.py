@@ -15,6 +15,8 @@ from backstay.guard.rules import Rule, Rules
 # In shorter names, one other letter usually makes another word.
 _SHORTEST_NAME = 3
 _SHORTEST_PREFIX = 5
+# The policy is also asked about these, which no agent lists.
+_RUNTIME_NAMES = {"undo", "recall", "recall_history"}
 
 
 def check_spelling(rules: Rules, agents: Iterable[Agent], other_tools: Collection[Tool] = ()) -> None:
@@ -22,7 +24,7 @@ def check_spelling(rules: Rules, agents: Iterable[Agent], other_tools: Collectio
     family = [member for agent in agents for member in agent._family()]
     agent_names = {agent.name for agent in family}
     tools = [*(tool for agent in family for tool in agent.tools), *other_tools]
-    tool_names = {name for tool in tools for name in tool._names}
+    tool_names = {name for tool in tools for name in tool._names} | _RUNTIME_NAMES
     for rule in rules._rules:
         _check_selector("agent", rule._agent, agent_names)
         if rule._agent and not any(_matches(pattern, agent_names) for pattern in rule._agent):
