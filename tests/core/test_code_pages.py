@@ -54,6 +54,8 @@ async def test_a_comment_amid_code_is_read_found_and_edited(tmp_path, encoding, 
     (tmp_path / "a.py").write_bytes(text.encode(encoding))
     assert f"81\t# {sentence}\n" in await read_file(context(), box, "a.py")
     assert await grep(box, word, "a.py") == f"a.py:81:# {sentence}"
+    if encoding not in ("utf-16-be", "utf-32-le"):  # ripgrep takes these for binaries, as they have no BOM
+        assert await grep(box, word) == f"a.py:81:# {sentence}"
     await edit_file(context(), box, "a.py", "limit = 1", f"limit = 2  # {word}")
     assert (tmp_path / "a.py").read_bytes() == text.replace("limit = 1", f"limit = 2  # {word}").encode(encoding)
 

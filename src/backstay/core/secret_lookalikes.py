@@ -18,7 +18,8 @@ _SETTING = (
 )
 # Narrow on purpose, since a passphrase is a sentence too.
 _MESSAGE = (
-    r"(?i:\b(?:is (?:required|invalid|incorrect|missing)|has expired|(?:must|should|cannot) (?:not )?(?:be|have|contain)"
+    r"(?i:\b(?:is (?:required|invalid|incorrect|missing)|has expired"
+    r"|(?:must|should|cannot) (?:not )?(?:be|have|contain)"
     r"|please (?:enter|provide)|at least \d|too (?:short|long|weak|common)|not match)\b)"
     r"|^(?:Password|Token|Secret|API [Kk]ey)s? [a-z]"
     r"|^(?:The|Your|New|Old|Current|Wrong|Invalid|Incorrect|Missing|Expired|Enter|Confirm|Forgot|Reset|Change|Show|Hide)"
@@ -27,7 +28,10 @@ _MESSAGE = (
 _NAME = r"[$#]?[A-Za-z_]+(?:(?:\d{1,3}|25519)(?:[A-Z_][A-Za-z_]+)?)?"
 _CLASS = r"[A-Z][A-Za-z]*\d+(?:[A-Z][a-z]+)*(?:Key|Auth|Credentials|Bearer)[)\]:]*$"
 _MEMBER = rf"[!&*@]{{,2}}{_NAME}(?:(?:[?!]?\.|->|::){_NAME})+[!?]?"
-_CODE = rf"(?:{_MEMBER}|[!&*]{{1,2}}{_NAME})(?:\?\.)?[(\[]|/\^|\d\*[a-z]+$|lambda$|\$[a-z_]+-$|[&*]+(?:str|String|Token|Secret)$"
+_CODE = (
+    rf"(?:{_MEMBER}|[!&*]{{1,2}}{_NAME})(?:\?\.)?[(\[]"
+    r"|/\^|\d\*[a-z]+$|lambda$|\$[a-z_]+-$|[&*]+(?:str|String|Token|Secret)$"
+)
 
 
 def is_harmless(name: str, value: str) -> bool:

@@ -75,7 +75,8 @@ def format_of(data: bytes) -> Format | None:
     if encoding in ("utf-16", "utf-32"):  # these codecs would write the machine's byte order, and not the file's
         encoding += "-le" if data[0] == 0xFF else "-be"
     head = data[:PIECE].decode(encoding, "replace")
-    if head.count("\0", 0, _START) > min(len(head), _START) // 100:  # as in a tar file, which decodes well enough
+    start = head[:_START].removesuffix("\0")
+    if start.count("\0") > len(start) // 100:  # as in a tar file, which decodes well enough
         return None
     bom = "\ufeff".encode(encoding) if head.startswith("\ufeff") else b""
     return Format(encoding, bom, _newline_of(head))
@@ -97,7 +98,7 @@ def sample_of(data: bytes) -> bytes:
 
     Shown all of a program with a few Russian comments, chardet goes by the English around them.
     """
-    if (first_zero := data.find(b"\0")) >= _START:
+    if (first_zero := data.find(b"\0")) >= min(_START, max(len(data) - 1, 1)):  # a clipboard ends its text with one
         data = data[:first_zero]
     sample, end = bytearray(), 0
     for stretch in _NOT_PLAIN.finditer(data.removesuffix(b"\x1a")):
