@@ -14,6 +14,7 @@ from backstay import (
     Rules,
     RunInfo,
     Runtime,
+    Stop,
     ToolContext,
     Use,
     mention_files,
@@ -175,3 +176,26 @@ def test_a_bad_resolver_or_a_missing_provider_fails_before_any_run(store):
         scripted(mentions=[lambda: None])
     with pytest.raises(DefinitionError, match=r"Sandbox.*no provider"):
         Runtime(store, agents=[scripted(mentions=[mention_files])]).open()
+
+
+def test_a_mentioned_file_goes_through_the_result_hooks(shown):
+    def scrub(text, ctx):
+        if (ctx.tool, ctx.arguments["path"]) == ("read_file", "private/key.txt"):
+            return Replace(text.replace("hidden", "***"))
+        return None
+
+    seen = shown("See @private/key.txt and @a.txt:2", hooks=[Hook("result", scrub)])
+    assert "***" in seen["@private/key.txt"] and "hidden" not in seen["@private/key.txt"]
+    assert "two" in seen["@a.txt:2"]
+
+
+@pytest.mark.parametrize(
+    ("check", "reason"), [(lambda text: Stop("No."), "guardrail"), (lambda text: 1 / 0, "hook_error")]
+)
+def test_a_result_hook_that_refuses_a_mentioned_file_ends_the_run(store, tmp_path, check, reason):
+    (tmp_path / "key.txt").write_text("hidden")
+    agent = scripted("Seen", mentions=[mention_files], hooks=[Hook("result", check)])
+    with Runtime(store, resources={Sandbox: lambda run: local(tmp_path)}) as rt:
+        run = rt.run(agent, "See @key.txt, and @key.txt:1")
+        assert (run.reason, agent.model.requests) == (reason, [])
+        assert "hidden" not in rt.export(run.thread, exact=True)

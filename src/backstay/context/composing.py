@@ -7,19 +7,24 @@ from typing import Any
 
 import msgspec
 
-from backstay.context.mentions import MentionContext, names_in
+from backstay.context.mentions import MentionContext, Shown, names_in
 from backstay.context.templates import Template, rendered
 from backstay.core.agent import Agent
 from backstay.core.caller import RunInfo
 from backstay.core.errors import ToolError
+from backstay.core.hooks import Replace, Retry, Stop
 from backstay.core.log import log
-from backstay.core.messages import MAX_DOCUMENT, Content, Document, Image, Text
+from backstay.core.messages import MAX_DOCUMENT, Call, Content, Document, Image, Text, text_of
 from backstay.core.redact import redact
 from backstay.core.results import content_of
 from backstay.core.signature import Function
+from backstay.core.tool import Tool
+from backstay.guard.screen import Screen
+from backstay.journal import entries as e
 from backstay.loop.invocation import Invocation, describe
 from backstay.loop.resources import Resources
 from backstay.loop.seams import Gate, Instructions
+from backstay.loop.state import CallState
 
 MAX_NAMES = 100
 MAX_MENTIONS = 20
@@ -35,6 +40,7 @@ class Composer:
 
     def __init__(self, agent: Agent, run: RunInfo, resources: Resources, gate: Gate) -> None:
         self._agent, self._run, self._resources, self._gate = agent, run, resources, gate
+        self._rulings: list[e.Hooked | e.Halted] = []
 
     async def instructions(self) -> Instructions:
         if (function := self._agent._instructions) is None:
@@ -51,11 +57,26 @@ class Composer:
             raise ValueError(f"They have {len(text):,} characters, and the limit is {MAX_DOCUMENT:,}")
         return Instructions(str.__str__(text), tuple(dict.fromkeys(used)))
 
-    async def mentions(self, text: str, *, first: bool) -> Sequence[Content]:
+    async def mentions(self, text: str, *, first: bool) -> Sequence[Content | e.Hooked | e.Halted]:
         """A subagent's task was written by a model, which must use tools to read."""
         if not self._agent._resolvers or self._run.parent or "@" not in text:
             return ()
+        self._rulings = []
+        return [*await self._mentioned(text), *self._rulings]
 
+    async def _screened(self, tool: Tool, arguments: str, shown: Shown) -> Shown:
+        """Return a mentioned file as the result hooks leave it, as if `tool` had read it."""
+        screen, call = Screen(self._run, self._agent.hooks), CallState(Call(tool.name, arguments), arguments)
+        ruling, bodies = await screen("result", text_of(content_of(shown)), call)
+        self._rulings += [each for each in bodies if isinstance(each, e.Hooked | e.Halted)]
+        match ruling:
+            case Replace(value):
+                return value if isinstance(value, Document | Image) else text_of(content_of(value))
+            case Retry(message) | Stop(message):
+                return f"[Not shown: {message}]"
+        return shown
+
+    async def _mentioned(self, text: str) -> list[Content]:
         def find() -> list[str]:
             return list(itertools.islice(names_in(text), MAX_NAMES + 1))
 
@@ -72,6 +93,8 @@ class Composer:
                 return [*added, _note(name, "looking it up took too long. Later mentions are left out too.")]
             added += parts if _fits([*added, *parts]) else [_note(name, "the message's mentions are too large.")]
             count += bool(parts)
+            if any(isinstance(each, e.Halted) for each in self._rulings):
+                break
         return added
 
     async def _resolve(self, name: str) -> list[Content]:
@@ -92,7 +115,16 @@ class Composer:
 
     async def _call(self, function: Function, name: str, then: Callable[[Any], Any]) -> Any:
         run = self._run
-        context = MentionContext(run.id, run.thread, run.caller, run.context, "", run.id, _refusal=self._gate.refusal)
+        context = MentionContext(
+            run.id,
+            run.thread,
+            run.caller,
+            run.context,
+            "",
+            run.id,
+            _refusal=self._gate.refusal,
+            _screened=self._screened,
+        )
         arguments = {each: run if each == function.run else name for each in function.arguments}
         await self._resources.provide(function)
         return await self._resources.invoke(function, arguments, context, then).result()

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from backstay.context.attachments import MAX_BYTES, attachment, is_pdf
 from backstay.core.caller import ToolContext
@@ -26,6 +26,7 @@ else:
 
     sandboxes = _Late()
 
+Shown: TypeAlias = str | Document | Image
 MAX_LINES = 2000
 _LINES = r"(?::|[#]L)(\d{1,9})(?:-L?(\d{1,9}))?"
 _MENTION = rf"""(?mx)
@@ -41,9 +42,13 @@ _MENTION = rf"""(?mx)
 
 @dataclass(frozen=True)
 class MentionContext(ToolContext):
-    """What a resolver gets as its `ToolContext`. `_refusal` is the gate's, for a tool and its arguments."""
+    """What a resolver gets as its `ToolContext`. `_refusal` is the gate's, for a tool and its arguments.
+
+    `_screened` puts what stands in for that call's result through the agent's result hooks.
+    """
 
     _refusal: Callable[[Tool, str], Awaitable[str | None]] = field(kw_only=True, repr=False, compare=False)
+    _screened: Callable[[Tool, str, Shown], Awaitable[Shown]] = field(kw_only=True, repr=False, compare=False)
 
 
 def names_in(text: str) -> Iterator[str]:
@@ -77,18 +82,22 @@ async def mention_files(
     if kind is None and not like_a_path:
         return None
     tool, arguments = (ls, {}) if kind == "folder" else (read_file, {"offset": first, "limit": count})
-    if reason := await ctx._refusal(tool, json.dumps({"path": path, **arguments})):
+    call = json.dumps({"path": path, **arguments})
+    if reason := await ctx._refusal(tool, call):
         if like_a_path:
             raise ToolError(reason)
         return None
-    if kind == "folder":
-        return await ls(sandbox, path)
     if kind is None:
         return None
-    if is_pdf(await sandbox.read(path, 0, 1024)):
-        return await in_thread(attachment, path, await sandbox.read(path, 0, MAX_BYTES + 1))
-    reader = await Reader.open(sandbox, path)
-    return await reader.image() or await reader.window(first, count)
+    shown: Shown
+    if kind == "folder":
+        shown = await ls(sandbox, path)
+    elif is_pdf(await sandbox.read(path, 0, 1024)):
+        shown = await in_thread(attachment, path, await sandbox.read(path, 0, MAX_BYTES + 1))
+    else:
+        reader = await Reader.open(sandbox, path)
+        shown = await reader.image() or await reader.window(first, count)
+    return await ctx._screened(tool, call, shown)
 
 
 async def _kind(sandbox: "sandboxes.Sandbox", path: str) -> str | None:
