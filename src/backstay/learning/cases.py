@@ -1,5 +1,6 @@
 """What an agent is tried on, and how that is read from a file."""
 
+import collections
 import csv
 import dataclasses
 import functools
@@ -71,10 +72,12 @@ class Case:
     history: Sequence[Message | Mapping[str, Any]] = ()
     calls: Sequence[ToolCall] = ()
     run: str | None = None
+    # The file that it was read from, which trials must not see.
+    _source: Path | None = field(default=None, repr=False, compare=False)
 
 
 Cases: TypeAlias = str | os.PathLike[str] | Iterable[Case | Mapping[str, Any] | str]
-_FIELDS = [each.name for each in dataclasses.fields(Case)]
+_FIELDS = [each.name for each in dataclasses.fields(Case) if not each.name.startswith("_")]
 
 
 def as_cases(given: Cases, home: Path = Path()) -> list[Case]:
@@ -113,7 +116,8 @@ def read_cases(path: str | os.PathLike[str]) -> list[Case]:
         raise InvalidInput(f"The cases in {file} cannot be read: {error.strerror}. Check the path.") from None
     except (InvalidInput, ValueError, csv.Error, RecursionError) as error:
         raise InvalidInput(f"The cases in {file} cannot be read. {error}") from None
-    return cases
+    source = file.resolve()
+    return [dataclasses.replace(case, _source=source) for case in cases]
 
 
 def _from_data(item: object) -> Case:
@@ -159,6 +163,12 @@ def _checked(case: Case, number: int, home: Path) -> Case:
     return dataclasses.replace(case, id=name, files=files, calls=tuple(calls), caller=caller)
 
 
+def _repeated(names: Iterable[str]) -> str | None:
+    """Return a part of a case that is named twice, since only one of its values would count."""
+    counts = collections.Counter(name for name in names if name in _FIELDS or name in _OTHER_NAMES)
+    return next((name for name, count in counts.items() if count > 1), None)
+
+
 def _listed(document: Any) -> list[Any]:
     if isinstance(document, dict):
         document = next((value for name, value in document.items() if _word(name) == "cases"), document)
@@ -185,6 +195,9 @@ def _yaml(text: str) -> Iterator[Any]:
         if isinstance(node, yaml.ScalarNode):
             return len(node.value) + 1
         pairs = node.value if isinstance(node, yaml.MappingNode) else ([each] for each in node.value)
+        is_case = node in tops and isinstance(node, yaml.MappingNode)
+        if is_case and (twice := _repeated(_word(key.value) for key, _ in node.value)):
+            raise ValueError(f"The case at line {node.start_mark.line + 1} has {twice} twice. Start each with a dash.")
         for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             # YAML would read an answer such as no, 007 or 1:30 as something else.
             is_text = _OTHER_NAMES.get(name := _word(key.value), name) in ("prompt", "expected", "id", "run")
@@ -214,9 +227,16 @@ def _table(text: str) -> Iterator[Any]:
     if not headers:
         raise ValueError("Give it a first row that names the columns, one of them prompt or run.")
     place, _, delimiter = min(headers)
-    rows = reader(io.StringIO(text), delimiter=delimiter)
+    # A row is added at the end: if it does not come back alone, an open quote has swallowed all that follows it.
+    rows = reader(io.StringIO(f"{text}\n\0"), delimiter=delimiter)
     names = [_word(name) for name in next(itertools.islice(rows, place, None))]
-    for row in filter(lambda row: "".join(row).strip(), rows):
+    if name := _repeated(names):
+        raise ValueError(f"It has two columns named {name}. Rename one.")
+    for row in filter(lambda row: row != ["\0"] and "".join(row).strip(), rows):
+        if row[-1].endswith("\0"):
+            raise ValueError(
+                f"The quote before {row[-1]!r:.40} is never closed. Close it, or write it twice in quotes."
+            )
         if "".join(row[len(names) :]).strip():
             raise ValueError(f"Line {rows.line_num} has more cells than the header. Put a cell with commas in quotes.")
         cells = {name: cell.strip() for name, cell in zip(names, row, strict=False)}

@@ -1,6 +1,7 @@
 """Trying agents on cases: once each, in pairs, or as the gate that a change of a skill must pass.
 
-Each finished trial is stored under its evaluation's id, so doing an evaluation again pays only for what it lacks.
+Each finished trial is stored under its evaluation's id, with a digest of what it tried, so doing an evaluation again
+pays only for what it lacks or what has changed.
 """
 
 import asyncio
@@ -45,6 +46,8 @@ from backstay.learning.sequential import FEWEST_CASES, MAX_PAIRS, evidence
 from backstay.loop.invocation import describe
 from backstay.runtime import inputs, usage
 from backstay.runtime.engine import Engine
+from backstay.runtime.improving.examining import skills_of
+from backstay.runtime.improving.fingerprint import fingerprint
 from backstay.runtime.improving.trial import Attempt, Start, scratch, start_of, tidy
 from backstay.runtime.starting import side_by_side
 from backstay.runtime.views import Run
@@ -148,6 +151,7 @@ class Series:
             name = name_of(each)
             self._scorers[f"{name} {len(self._scorers) + 1}" if name in self._scorers else name] = each
         self._is_one_tenants = False
+        self._versions: dict[tuple[str, str], str] = {}
 
     async def check(self) -> None:
         """Refuse what is amiss before anything is paid for, and clear away what earlier evaluations left."""
@@ -182,7 +186,8 @@ class Series:
         return Pair(case.id, repeat, old, await self.trial("new", self._agents[1], case, repeat))
 
     async def trial(self, side: str, agent: Agent, case: Case, repeat: int) -> Trial:
-        key = _digest(self.id, side, repeat, vars(case), list(self._scorers), sorted(self._simulators))
+        version = await self._version(side, agent, case)
+        key = _digest(self.id, side, version, repeat, vars(case), list(self._scorers), sorted(self._simulators))
         if (trial := await self._engine.store.read(lambda db: TRIALS.get(db, "", key))) is None:
             trial = Trial(case.id, repeat, note=self.stopped)
             try:
@@ -192,6 +197,19 @@ class Series:
         if on_trial := self._options.get("on_trial"):
             on_trial(trial)
         return trial
+
+    async def _version(self, side: str, agent: Agent, case: Case) -> str:
+        """Return a digest of the agent as this case meets it, so that another agent's trial is never read back."""
+        caller = case.caller if isinstance(case.caller, Caller) else self._caller
+        if case.run and (record := await self._engine.store.read(lambda db: runs.find(db, case.run or ""))):
+            caller = record.caller
+        tenant = (caller.tenant if caller else None) or ""
+        if (side, tenant) not in self._versions:
+            functions = [*self._scorers.values(), *(each.call for each in self._simulators.values())]
+            described = await asyncio.to_thread(fingerprint, agent, functions)
+            skills = {name: skill.digest for name, skill in (await skills_of(self._engine, agent, tenant)).items()}
+            self._versions[side, tenant] = _digest(described, sorted(skills.items()), self._options.get("skill"))
+        return self._versions[side, tenant]
 
     def _start(self, case: Case, agent: Agent, db: Connection) -> Start:
         return start_of(db, case, agent, self._options.get("skill"), self._caller)

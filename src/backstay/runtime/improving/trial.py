@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import filecmp
 import functools
 import hashlib
 import shutil
@@ -113,6 +114,8 @@ class Attempt:
             finally:
                 await own.close()
         await hub.files.checkout(snapshot, self.folder)
+        if case._source:
+            await asyncio.to_thread(_remove_copy, case._source, self.folder)
         return True
 
     async def run(self) -> Run:
@@ -249,6 +252,15 @@ async def tidy(engine: Engine) -> None:
 
 def _prefix(hub: Hub, trial: str) -> str:
     return f"backstay-{hashlib.sha256(repr((hub.store.name, trial)).encode()).hexdigest()[:20]}-"
+
+
+def _remove_copy(source: Path, folder: Path) -> None:
+    """Take the file of cases out of a trial's folder, where the agent could read the expected answers."""
+    for depth in range(1, len(source.parts)):
+        found = folder.joinpath(*source.parts[depth:])
+        with contextlib.suppress(OSError):  # most of these paths do not exist
+            if found.resolve() == found and filecmp.cmp(found, source, shallow=False):
+                found.unlink()
 
 
 def _write(folder: Path, files: Mapping[str, str]) -> None:
