@@ -40,6 +40,12 @@ def now() -> float:
     return told
 
 
+def time_at(moment: float) -> float:
+    """Return what `now` will say when the calendar shows this moment."""
+    current, told = now(), calendar()
+    return moment if current <= told else max(moment, current + CATCHING_UP_RATE * (moment - told))
+
+
 def advance_to(moment: float) -> None:
     """Go on from a time that the store has already seen, if the calendar has stepped back from it."""
     global _floor
