@@ -76,3 +76,12 @@ def test_losing_a_role_cancels_only_the_runs_that_hold_it(rt, refund):
     assert [rt.wait(each).status for each in runs] == ["cancelled", "waiting"]
     with pytest.raises(NotAllowed, match="lost the role 'admin'"):
         rt.start(agent, "Go", caller=admin)
+
+
+def test_a_user_who_is_added_again_with_fewer_roles_cannot_resume_a_run_with_the_old_ones(rt):
+    rt.users.add("ann", tenant="acme", roles=["admin"])
+    run = rt.run(scripted(), "Go", caller=Caller("ann", roles=["admin"], tenant="acme"), budget=Budget(steps=0))
+    rt.users.revoke("ann", tenant="acme")
+    rt.users.add("ann", tenant="acme")
+    with pytest.raises(NotAllowed, match="lost the role 'admin'"):
+        rt.as_caller(ANN).resume(run.id)

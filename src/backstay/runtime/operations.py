@@ -31,9 +31,9 @@ from backstay.runtime.views import Approval, Run, root_of
 # How long `cancel` waits for the run to end, so that it can return the ended run. Its owner may be frozen.
 _CANCEL_PATIENCE = 5
 # How long `wait` gives a runtime with a policy to take a run that this one had to leave.
-_HANDOVER_PATIENCE = 5
-# A hold is no entry, so no news of it comes from another process. `wait` looks for one this often.
-_LOOK_EVERY = 2
+_HANDOVER_PATIENCE = 4
+# A hold is no entry, so no news of it comes from another process. `wait` looks for one, less and less often.
+_FIRST_LOOK, _LONGEST_LOOK = 1, 60
 
 
 async def start(
@@ -79,12 +79,11 @@ async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection]
     def look(db: Connection) -> Run | None:
         if late or runs.status(db, id) not in ("queued", "running"):
             return view(db)
-        found = threads.find(db, thread)
-        is_held = found and found.run and found.owner != engine.store.owner and holds.find(db, root_of(found.run))
-        return view(db) if is_held else None
+        found = None if thread in engine.dispatcher.driving else threads.find(db, thread)
+        return view(db) if found and found.run and holds.find(db, root_of(found.run)) else None
 
     feed, deadline = engine.hub.feed(thread), None if timeout is None else time.monotonic() + timeout
-    held_since = None
+    began, held_since = time.monotonic(), None
     with feed.listening(News.STATUS) as news:
         while True:
             news.clear()
@@ -108,7 +107,8 @@ async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection]
                     log.warning("Waiting for run %s. %s", run.id, run.message)
                 if _is_hopeless(engine, run, time.monotonic() - held_since):
                     raise WaitTimeout(f"Run {run.id} is still {run.status}. {run.message}")
-            await pause(news, _LOOK_EVERY if deadline is None else deadline - time.monotonic())
+            next_look = min(max(_FIRST_LOOK, time.monotonic() - (held_since or began)), _LONGEST_LOOK)
+            await pause(news, next_look if deadline is None else deadline - time.monotonic())
 
 
 def _is_hopeless(engine: Engine, run: Run, waited: float) -> bool:

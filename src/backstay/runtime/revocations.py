@@ -2,6 +2,7 @@
 
 from backstay.core.caller import Caller
 from backstay.core.errors import NotAllowed
+from backstay.core.messages import Value
 from backstay.journal import entries as e
 from backstay.journal import runs
 from backstay.journal.records import Records
@@ -9,22 +10,29 @@ from backstay.journal.store import Connection
 from backstay.runtime import changes
 from backstay.runtime.changes import Amendment
 
-# The roles that each user has lost, or None if the user was revoked altogether.
-_REVOKED = Records("revoked", tuple[tuple[str, ...] | None])
+
+class Revocation(Value, frozen=True):
+    """The roles that a user has lost. With `whole`, the user was revoked and has not been added again."""
+
+    roles: tuple[str, ...] = ()
+    whole: bool = False
+
+
+_REVOKED = Records("revocation", Revocation)
 
 
 def revoke_user(change: Amendment, user: Caller) -> None:
     """Cancel the user's unfinished runs, and refuse further ones."""
-    _REVOKED.put(change.db, user.tenant or "", user.id, (None,))
+    lost = {*_find(change.db, user).roles, *user.roles}
+    _REVOKED.put(change.db, user.tenant or "", user.id, Revocation(tuple(sorted(lost)), whole=True))
     _cancel_runs(change, user, "Its user was revoked.")
 
 
 def set_roles(change: Amendment, old: Caller | None, user: Caller) -> None:
     """Admit a user with these roles. Cancel their unfinished runs that hold one which they have lost."""
-    (earlier,) = _REVOKED.get(change.db, user.tenant or "", user.id) or (None,)
-    lost = {*(earlier or ()), *(old.roles if old else ())} - set(user.roles)
+    lost = {*_find(change.db, user).roles, *(old.roles if old else ())} - set(user.roles)
     if lost:
-        _REVOKED.put(change.db, user.tenant or "", user.id, (tuple(sorted(lost)),))
+        _REVOKED.put(change.db, user.tenant or "", user.id, Revocation(tuple(sorted(lost))))
         _cancel_runs(change, user, "Its user has lost a role that it ran with.")
     else:
         _REVOKED.remove(change.db, user.tenant or "", user.id)
@@ -32,12 +40,12 @@ def set_roles(change: Amendment, old: Caller | None, user: Caller) -> None:
 
 def refusal(db: Connection, caller: Caller) -> str | None:
     """Return why nothing may run for this caller with these roles, or None if it may."""
-    if not caller.id or (found := _REVOKED.get(db, caller.tenant or "", caller.id)) is None:
+    if not caller.id:
         return None
-    (lost,) = found
-    if lost is None:
+    revocation = _find(db, caller)
+    if revocation.whole:
         return f"The user {caller.id} was revoked, so nothing runs for them. To allow it, add them again."
-    if held := [role for role in caller.roles if role in lost]:
+    if held := [role for role in caller.roles if role in revocation.roles]:
         return f"The user {caller.id} has lost the role {held[0]!r}, so nothing runs with it. Start a run without it."
     return None
 
@@ -46,6 +54,10 @@ def check(db: Connection, caller: Caller) -> None:
     """Raise `NotAllowed` if nothing may run for this caller with these roles."""
     if why := refusal(db, caller):
         raise NotAllowed(why)
+
+
+def _find(db: Connection, user: Caller) -> Revocation:
+    return _REVOKED.get(db, user.tenant or "", user.id) or Revocation()
 
 
 def _cancel_runs(change: Amendment, user: Caller, message: str) -> None:
