@@ -8,6 +8,7 @@ import msgspec
 from backstay.core.messages import Outcome, Text
 from backstay.core.output import SUBMIT
 from backstay.journal import entries as e
+from backstay.journal.clock import LONGEST_STEP
 from backstay.loop.state import CallState, RunState
 
 MODEL = "model"
@@ -111,7 +112,7 @@ def _next(run: RunState, facts: Facts, flying: Collection[str], now: float) -> S
         return Leave(e.Ended("completed", output=run.answer.output, structured=facts.structured))
     if run.reply:
         return Judge()
-    return Idle(run.retry_at) if now < run.retry_at else Ask()
+    return Idle(run.retry_at) if now < run.retry_at < now + LONGEST_STEP else Ask()
 
 
 def _next_call(run: RunState, facts: Facts, flying: Collection[str]) -> Step:

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import time
 
-from backstay.core.errors import StoreError
+from backstay.core.errors import StoreError, StoreTooNew
 from backstay.core.log import log
 from backstay.core.messages import storable
 from backstay.core.output import SUBMIT
@@ -258,6 +258,8 @@ class Driver:
 
     async def _survive(self, error: Exception) -> None:
         """While the store fails, say so and keep trying. Any other error is a fault, and fails the run."""
+        if isinstance(error, StoreTooNew) and all(task.done() for task, _ in self._flying.values()):
+            raise error  # Only a newer worker can go on with it.
         self._stale = True
         problem = redact(storable(describe(error)))
         if not isinstance(error, StoreError) and not any(key == "" for key, _, _ in self._in_hand):
