@@ -200,6 +200,25 @@ def test_a_prefix_grant_covers_only_simple_commands_that_start_so(rt, shop):
     assert [each.arguments["command"] for each in run.approvals] == [*others, "git status"]
 
 
+def test_a_prefix_that_ends_with_a_dollar_covers_no_further_words(rt, shop):
+    agent = shop.agent(*(call("shell", command=each) for each in ("git push", "git  push", "git push --force")))
+    run = approved(rt, rt.run(agent, "Go"), grant="git push $")
+    assert shop.done == ["git push", "git  push"]
+    assert run.approvals[0].arguments["command"] == "git push --force"
+
+
+def test_a_prefix_grant_does_not_cover_a_default_that_has_changed(rt, shop):
+    @tool(approval=True)
+    def shell(command: str, folder: str = "/") -> None:
+        """Note a command."""
+
+    listing = call("shell", command="ls")
+    first = approved(rt, rt.run(shop.agent(listing), "Go"), grant="ls")
+    shop.tools = [shell]
+    run = rt.run(shop.agent(listing, listing, listing), "Again", thread=first.thread)
+    assert run.approvals[0].arguments == {"command": "ls", "folder": "/"}
+
+
 def flaky_payment(keys, **settings):
     """Its first call times out."""
 

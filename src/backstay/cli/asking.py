@@ -9,7 +9,7 @@ from backstay import Approval, Runtime
 from backstay.cli.options import Common, Decider, parsed
 from backstay.cli.printing import note, safe, when
 from backstay.core.errors import ApprovalClosed, InvalidInput, NotAllowed
-from backstay.guard.commands import is_simple
+from backstay.guard.commands import END, is_simple
 
 _HEADINGS = {
     "call": "{agent} wants to call {tool}",
@@ -105,7 +105,10 @@ def _decide(rt: Runtime, approval: Approval) -> bool:
     choices = ["yes", "no", "edit", "later", *["always"] * lasting]
     match choice := _choice(f"Allow? [y]es, [n]o, {always}[e]dit, [l]ater", *choices):
         case "yes" | "always":
-            rt.approve(approval.id, by=by, grant=choice == "always" and (command or True))
+            grant: bool | str = choice == "always"
+            if grant and command:
+                grant = command.strip() + END
+            rt.approve(approval.id, by=by, grant=grant)
         case "no":
             rt.deny(approval.id, by=by, reason=typed("Why not? The model reads this (optional)"))
         case "edit":

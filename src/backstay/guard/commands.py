@@ -3,6 +3,7 @@
 import re
 
 MAX_COMMAND = 100_000
+END = " $"
 
 _PIECE = r"""(?x)
     (?P<gap> [ \t]+ )
@@ -24,8 +25,13 @@ def is_simple(command: str) -> bool:
 
 
 def starts_with(command: str, prefix: str) -> bool:
-    """Whether both are simple, and the command's words begin with all the words of the prefix."""
-    wanted = _words(prefix)
+    """Whether both are simple, and the command's words begin with all the words of the prefix.
+
+    A prefix that ends with `END` admits no further words.
+    """
+    wanted = _words(prefix.removesuffix(END))
+    if prefix.endswith(END):
+        return bool(wanted) and _words(command) == wanted
     return bool(wanted) and _words(command)[: len(wanted)] == wanted
 
 

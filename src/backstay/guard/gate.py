@@ -52,11 +52,11 @@ class Gate:
             return False
         if (offers := getattr(self._policy, "offers", None)) is None:
             return True
-        name: str | tuple[str, ...] = tool.name
-        if isinstance(self._policy, Rules) and type(self._policy).offers is Rules.offers:
-            offers, name = self._policy._offers, tool._names
+        policy, caller = self._policy, self._run.caller
+        if isinstance(policy, Rules) and type(policy).offers is Rules.offers:  # rules also know a tool's aliases
+            return all(policy._offers(caller, agent.name, tool._names, tool.effect) for agent in self._lineage)
         try:
-            return all(offers(self._run.caller, agent.name, name, tool.effect) for agent in self._lineage)
+            return all(offers(caller, agent.name, tool.name, tool.effect) for agent in self._lineage)
         except Exception as error:
             log.error("The policy failed on %s: %s", tool.name, describe(error))
             return False
@@ -131,7 +131,8 @@ class Gate:
             try:
                 shown = await companion(tool._preview, tool, call, self._run, self._resources)
                 if isinstance(shown, BoundPreview):
-                    shown, digest = shown.text, shown.digest
+                    digest = shown.digest
+                    shown = shown.text
                 preview = text_of(content_of(shown))
             except Exception as error:
                 preview = f"(No preview: {redact(describe(error))})"
@@ -190,7 +191,7 @@ class Gate:
     async def _is_granted(self, call: CallState, tool: Tool, requests: Sequence[CallRequest]) -> bool:
         given = await self._store.read(lambda db: grants.of_thread(db, self._run.root_thread))
         return any(
-            grants.covers(grant, self._run.agent, tool, call.arguments)
+            grants.covers(grant, self._run.agent, tool, call.arguments, call.pinned)
             and self._may_approve(grant.by, tool, requests, restricted=grant._restricted)
             for grant in given
         )

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from backstay.core.caller import Caller
+from backstay.core.defaults import decode_defaults, fill_in
 from backstay.core.errors import InvalidInput
 from backstay.core.signature import json_arguments
 from backstay.core.tool import Tool
@@ -45,19 +46,19 @@ def of_thread(db: Connection, root: str) -> list[Grant]:
         assert decision and run
         decided, at = decision
         assert decided.by
-        rest = _rest(json_arguments(decided.arguments or asked.arguments)) if decided.grant else {}
+        rest = _rest(asked.shown(decided.arguments, decided.pinned)) if decided.grant else {}
         when = datetime.fromtimestamp(at, UTC)
         prefix = decided.grant or None
         found.append(Grant(record.id, run.agent, asked.tool, prefix, rest, decided.by, when, decided.restricted))
     return found
 
 
-def covers(grant: Grant, agent: str, tool: Tool, arguments: str) -> bool:
+def covers(grant: Grant, agent: str, tool: Tool, arguments: str, pinned: str) -> bool:
     if grant.agent != agent or grant.tool not in tool._names:
         return False
     if grant.prefix is None:
         return True
-    given = json_arguments(arguments)
+    given = fill_in(json_arguments(arguments), decode_defaults(pinned))
     return starts_with(given.get(COMMAND, ""), grant.prefix) and _rest(given) == grant.arguments
 
 
