@@ -120,6 +120,7 @@ def test_an_answer_that_shows_a_call_completes_and_runs_nothing(ask, form):
         QWEN.replace("</parameter>", "", 1),
         QWEN.replace("cents", "order"),
         GLM,
+        '<tool_call>{"na',
         INVOKE[:40],
         "[TOOL_CALLS]refund[ARGS]{",
         f"`{JSON}`",
@@ -141,6 +142,7 @@ def test_a_broken_or_unclear_call_is_asked_for_again(ask, line):
     [
         "Calls go between <tool_call> and </tool_call>.",
         "<tool_call> is the tag that Hermes uses.",
+        "Qwen uses <function=NAME> to name a tool.",
         "Hermes uses the tag <tool_call>",
         "Mistral starts with [TOOL_CALLS], and Qwen with `<function=NAME>`.",
         "Use <tool_call>{...}</tool_call> for that.",

@@ -34,7 +34,7 @@ _TAG = (
     rf"|<{_BAR}(?:tool[_\u2581]calls?(?:_section)?(?:[_\u2581](?:begin|start|end))?|python_tag|(?:START|END)_ACTION){_BAR}>"
 )
 _HARMONY = r"(?:<\|start\|>)?(?:assistant ?)?(?:<\|channel\|>)?(?:commentary |analysis )?to=functions\."
-MARKER = rf"(?i:{_TAG})|<function=|<{_PREFIX}invoke name=|{_HARMONY}"
+MARKER = rf"(?=[<\[act])(?:(?i:{_TAG})|<function=|<{_PREFIX}invoke name=|{_HARMONY})"
 """What begins markup, whatever tool it names."""
 
 _TAGS = re.compile(rf"(?:\s*+(?:(?i:{_TAG})|<\|(?:call|eom_id|eot_id|im_end)\|>|</s>))*+")
@@ -68,10 +68,10 @@ def read_block(text: str, start: int, tools: Tools) -> Block:
         end = found[1]
 
 
-def end_of_broken(text: str, start: int) -> int:
-    """Return where markup that cannot be read ends: after its closing tags, or else with the text."""
+def end_of_broken(text: str, start: int) -> int | None:
+    """Return where markup that cannot be read ends, or None if it has no closing tag."""
     closer = _CLOSER.search(text, start)
-    return _after(_TAGS, text, closer.end()) if closer else len(text)
+    return _after(_TAGS, text, closer.end()) if closer else None
 
 
 def read_json(text: str, start: int) -> tuple[str, int] | None:

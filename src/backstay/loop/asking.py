@@ -4,7 +4,7 @@ import asyncio
 import functools
 import random
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
@@ -17,7 +17,6 @@ from backstay.core.output import SUBMIT
 from backstay.core.redact import redact
 from backstay.journal import clock
 from backstay.journal import entries as e
-from backstay.loop import written_calls
 from backstay.loop.decide import MODEL
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
@@ -27,6 +26,7 @@ from backstay.loop.state import RunState, State
 MAX_OVERFLOWS = 3
 MAX_CALLS = 256
 MAX_RETRY_DELAY = 300
+_SIGNS_OF_A_CALL = "<", "{", "[", "to=functions", "Action Input"
 _jitter = random.SystemRandom()
 
 
@@ -137,7 +137,7 @@ class Asking:
                 error.reason, redact(storable(str(error))), error.refused, retry_at if error.retryable else None
             )
             return [failed, *errand.then(error)]
-        reply = written_calls.resolve(reply, request)
+        reply = _with_written_calls(reply, request)
         return [e.ErrandDone(reply.tokens), *errand.then(reply), *self._setup.meter.audit(permit, reply.tokens)]
 
     def _blank(self, index: int, state: State, run: RunState) -> Request:
@@ -163,7 +163,7 @@ class Asking:
             return [e.AttemptFailed("cut_off", "The attempt was stopped.", kept=kept)]
         except ModelError as error:
             return self._after(error, run, endpoint)
-        reply = written_calls.resolve(reply, request, self._answer_keys)
+        reply = _with_written_calls(reply, request, self._answer_keys)
         return [_numbered(reply, made), *self._setup.meter.audit(permit, reply.tokens)]
 
     def _after(self, error: ModelError, run: RunState, endpoint: Endpoint) -> Bodies:
@@ -190,6 +190,20 @@ async def _ask(endpoint: Endpoint, request: Request, on_delta: OnDelta) -> Reply
         raise
     except Exception as error:
         raise ModelError(f"{endpoint.name} failed: {describe(error)}") from None
+
+
+def _with_written_calls(reply: Reply, request: Request, answer_keys: Collection[str] = ()) -> Reply:
+    """Resolve any call that the reply holds as text. Plain prose never loads the patterns for that."""
+    message = reply.message
+    if message.calls or not (reply.announces_call or _may_hold_call(message.text) or _may_hold_call(message.reasoning)):
+        return reply
+    from backstay.loop import written_calls
+
+    return written_calls.resolve(reply, request, answer_keys)
+
+
+def _may_hold_call(text: str) -> bool:
+    return any(sign in text for sign in _SIGNS_OF_A_CALL) or text.rstrip("` \t\r\n").endswith(")")
 
 
 def _of_summary(stop: Move) -> Move:

@@ -151,7 +151,9 @@ def _unread(text: str, start: int, block: call_markup.Block, tools: Tools) -> tu
         assert word
         is_begun = word[2] in ("{", "[", "<") or word[1].removeprefix("functions.") in tools or block.end == start
         if block.calls or is_begun:
-            return call_markup.end_of_broken(text, max(block.end, marker.end())), True
+            opened = max(block.end, marker.end())
+            unclosed = len(text) if _names_tool(text[start : start + _CONTEXT], tools) else opened
+            return call_markup.end_of_broken(text, opened) or unclosed, True
         last_before = _line_before(text, start)[-1:]
         is_word = rest.partition("\n")[0].strip() or last_before.isalnum() or last_before in ("#", "-", "*")
         return block.end, not is_word

@@ -130,7 +130,8 @@ class Bridge(Remote):
         """Say whether the vendor's client may send one request several times."""
         if "max_retries" in getattr(self._via, "unsupported_settings", ()):
             return True
-        return {"max_retries": 0, **self._model._via_settings, **self._model.options}["max_retries"] != 0
+        settings = {"max_retries": 0, **self._model._via_settings, **self._model.options}
+        return bool(settings["max_retries"] != 0)
 
     def _last_error(self, cause: Exception, key: str) -> ModelError:
         if isinstance(cause, Rejected | TimeoutError | TooLarge | Unfinished | NoFinishReason):
