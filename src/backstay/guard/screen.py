@@ -7,6 +7,7 @@ from typing import Any
 
 from backstay.core.caller import RunInfo
 from backstay.core.hooks import Hook, HookContext, Point, Replace, Retry, Ruling, Stop
+from backstay.core.log import log
 from backstay.core.messages import storable
 from backstay.core.redact import redact
 from backstay.core.signature import is_async, json_arguments, name_of
@@ -15,6 +16,10 @@ from backstay.loop.invocation import Invocation, describe
 from backstay.loop.state import CallState
 
 Check = Callable[[Any, HookContext], Awaitable[Ruling]]
+
+
+class _NoRuling(TypeError):
+    """A hook returned something that is no ruling."""
 
 
 class Screen:
@@ -36,8 +41,12 @@ class Screen:
             try:
                 ruling = await check(replaced.value if replaced else value, context)
             except Exception as error:
-                message = redact(storable(f"The {point} hook {name} failed: {describe(error)}"))
-                bodies += [e.Hooked(name, point, "raised", message), e.Halted("failed", "hook_error", message)]
+                detail = redact(storable(f"The {point} hook {name} failed: {describe(error)}"))
+                message = detail
+                if not isinstance(error, _NoRuling):  # an error's text may well quote the value
+                    log.error("Run %s: %s", self._run.id, detail)
+                    message = f"The {point} hook {name} failed with {type(error).__name__}. The host's log says more."
+                bodies += [e.Hooked(name, point, "raised", detail), e.Halted("failed", "hook_error", storable(message))]
                 return Stop("It could not be checked."), bodies
             match ruling:
                 case Stop(message):
@@ -64,7 +73,7 @@ def _prepared(hook: Hook) -> Check:
         wanted, awaited = shape()
         ruling = await Invocation(functools.partial(hook.check, *given[:wanted]), is_async=awaited).result()
         if not isinstance(ruling, Replace | Retry | Stop | None):
-            raise TypeError(f"It must return None, Replace, Retry or Stop, not {type(ruling).__name__}.")
+            raise _NoRuling(f"It must return None, Replace, Retry or Stop, not {type(ruling).__name__}.")
         return ruling
 
     return check

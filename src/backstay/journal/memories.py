@@ -136,13 +136,33 @@ def fact_saying(db: Connection, scope: Scope, text: str) -> Item | None:
 def newest(
     db: Connection, scope: Scope | None, kinds: Sequence[Kind], limit: int, before: Item | None, *, any_agent: bool
 ) -> list[Item]:
-    name = scope and _name(scope)
-    where, values = matching({"scope >= ?": name, "scope <= ?": name and name + "\U0010ffff" * any_agent})
-    if before:
-        where += " AND (at, key) < (SELECT at, key FROM memories WHERE id = ?)"
-        values.append(before.id)
-    query = f"{_SELECT} WHERE {where} AND kind {_AMONG} ORDER BY at DESC, key DESC LIMIT ?"
-    return [_item(*row[1:]) for row in db.execute(query, (*values, json.dumps(kinds), limit))]
+    def page(name: str | None) -> list[Any]:
+        where, values = matching({"scope = ?": name})
+        if before:
+            where += " AND (at, key) < (SELECT at, key FROM memories WHERE id = ?)"
+            values.append(before.id)
+        # The expression keeps the planner to the index that is in order of time.
+        query = f"{_SELECT} WHERE {where} AND kind || '' {_AMONG} ORDER BY at DESC, key DESC LIMIT ?"
+        return list(db.execute(query, (*values, json.dumps(kinds), limit)))
+
+    scopes = scopes_of(db, scope) if scope and any_agent else [scope]
+    rows = [row for each in scopes for row in page(_name(each) if each else None)]
+    rows.sort(key=lambda row: (row[5], row[0]), reverse=True)
+    return [_item(*row[1:]) for row in rows[:limit]]
+
+
+def scopes_of(db: Connection, owner: Scope) -> list[Scope]:
+    """Return the scopes that have items and whose tenant and caller are those of `owner`, with one look for each."""
+    start = _name(msgspec.structs.replace(owner, agent=""))
+    scopes, comparison, last = [], ">=", start
+    while row := db.execute(
+        f"SELECT scope FROM memories WHERE scope {comparison} ? ORDER BY scope LIMIT 1", (last,)
+    ).fetchone():
+        if not row[0].startswith(start):
+            break
+        comparison, last = ">", row[0]
+        scopes.append(msgspec.structs.replace(owner, agent=last.removeprefix(start)))
+    return scopes
 
 
 def count(db: Connection, shelf: Shelf, most: int) -> int:

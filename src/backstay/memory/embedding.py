@@ -3,12 +3,12 @@
 import asyncio
 import os
 import re
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from backstay.core.errors import DefinitionError, ModelError
+from backstay.core.forks import ProcessLock
 from backstay.core.model import Model
 from backstay.loop.invocation import describe
 from backstay.models import Endpoints
@@ -29,7 +29,7 @@ class LocalEmbedder:
     def __init__(self, where: str | os.PathLike[str]) -> None:
         self.name = os.fspath(where)
         self._loaded: tuple[Any, Any] | None = None
-        self._loading = threading.Lock()
+        self._loading = ProcessLock()
 
     async def embed(self, texts: Sequence[str]) -> list[Any]:
         return await asyncio.to_thread(lambda: [self._embed(text) for text in texts])

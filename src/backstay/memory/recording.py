@@ -8,9 +8,11 @@ from backstay.core.messages import text_of
 from backstay.core.names import new_id
 from backstay.core.redact import excerpt
 from backstay.journal import entries as e
-from backstay.journal import ledger, memories, threads
+from backstay.journal import ledger, memories, runs, threads
 from backstay.journal.memories import Episode, Item, Shelf
+from backstay.journal.screening import is_internal
 from backstay.journal.store import Connection
+from backstay.loop.draft import payer_of
 from backstay.loop.state import RunState
 from backstay.memory import ranking
 
@@ -26,6 +28,9 @@ def record(shelf: Shelf, info: RunInfo, db: Connection, run: RunState) -> None:
     entries = list(threads.read(db, found, run.first - 1, of_run=run.id))
     endings = [entry.position for entry in entries if isinstance(entry.body, e.Ended)]
     known, said = max(endings[:-1], default=0), _said(entries, "another agent" if info.parent else "user")
+    record = runs.find(db, run.id)
+    if record and is_internal(db, record):  # the hooks of the run that it works for have yet to see its answer
+        said = [each for each in said if each[1] != "assistant"]
     for entry, speaker, text in said if "conversation" in shelf.kinds else ():
         for passage in _passages(text) if entry.position > known else ():
             at = datetime.fromtimestamp(entry.at, UTC)
@@ -34,7 +39,7 @@ def record(shelf: Shelf, info: RunInfo, db: Connection, run: RunState) -> None:
     was_forgotten = old is None and said and said[0][0].position < known
     if "episode" in shelf.kinds and said and said[0][2].strip() and not was_forgotten:
         calls = {body.call: body.tool for entry in entries if isinstance(body := entry.body, e.CallStarted)}
-        usd = sum(tally.nano for _, _, tally in ledger.of_run(db, run.id)) / ledger.NANO
+        usd = sum(tally.nano for _, _, tally in ledger.of_run(db, payer_of(run).run)) / ledger.NANO
         request, score = excerpt(said[0][2], PASSAGE), old.episode.score if old and old.episode else None
         episode = Episode(request, tuple(calls.values())[:MAX_CALLS], run.ended.status, usd, score)
         id, at = old.id if old else new_id("mem"), datetime.fromtimestamp(run.created, UTC)

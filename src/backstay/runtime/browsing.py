@@ -1,5 +1,6 @@
 """What the server and the commands need of a runtime beyond its public methods, under the same rules."""
 
+import asyncio
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,24 +9,24 @@ from typing import Any, TypeVar
 
 from backstay.core.budget import Budget, Per, Window
 from backstay.core.errors import NotFound
-from backstay.core.messages import AssistantMessage, Document, Image, Message, ToolResult, UserMessage
+from backstay.core.messages import AssistantMessage, Document, Image, Message, ToolResult, text_of
 from backstay.core.model import Models
 from backstay.core.redact import redact
 from backstay.guard.meter import window
-from backstay.journal import clock, ledger, runs, threads
+from backstay.journal import approvals, clock, ledger, memories, threads
 from backstay.journal import entries as e
-from backstay.journal.store import Connection
-from backstay.loop.draft import inherited
-from backstay.loop.state import State
+from backstay.journal.memories import Scope
+from backstay.journal.store import Connection, Store
+from backstay.journal.threads import ThreadRecord
 from backstay.runtime import operations, undoing
 from backstay.runtime.access import find_run, find_thread, require
 from backstay.runtime.decisions import Desk
 from backstay.runtime.facets import Facet
-from backstay.runtime.timeline import Step, steps_of
+from backstay.runtime.message_pages import Conversation
+from backstay.runtime.timeline import Step, first_steps
 from backstay.runtime.views import Approval, Run, Thread, approval_view, moment, thread_view
-from backstay.undo import deeds
+from backstay.runtime.written_files import File, WrittenFiles
 from backstay.undo.files.contents import Missing
-from backstay.undo.files.nodes import parts_of
 from backstay.undo.report import UndoItem
 
 T = TypeVar("T")
@@ -72,16 +73,6 @@ class Offered(Approval):
 
 
 @dataclass(frozen=True)
-class File:
-    """A file as the thread last left it. `digest` is the SHA-256 of its bytes."""
-
-    path: str
-    run: str
-    at: datetime
-    digest: str
-
-
-@dataclass(frozen=True)
 class Standing:
     """One spend limit as it applies to the caller. What was spent is null if other tenants' runs count towards it."""
 
@@ -100,58 +91,69 @@ class Browsing(Facet):
     async def thread(self, id: str) -> Thread:
         return await self.read(lambda db: thread_view(db, find_thread(db, id, self._viewer)))
 
-    async def messages(self, thread: str, limit: int, before: int | None) -> list[Said]:
-        """Newest first."""
+    async def messages(self, thread: str, limit: int, before: int | None = None) -> list[Said]:
+        """Return the last messages before that index, newest first, without what was added for the model alone."""
+        conversation = Conversation(*await self._find_thread(thread))
+        end = await conversation.length()
+        end = end if before is None else min(end, before)
+        page = reversed(await conversation.between(max(0, end - limit), end))
+        return await asyncio.to_thread(lambda: [said(m.number, m.as_written, m.run, m.is_notice) for m in page])
 
-        def read(db: Connection) -> list[Said]:
-            page = list(enumerate(self._conversation(db, thread)))[:before][-limit:]
-            return [said(index, *each) for index, each in reversed(page)]
+    async def last_messages(self, thread: str, limit: int) -> list[Message]:
+        """Return the last messages, newest first and not redacted."""
+        conversation = Conversation(*await self._find_thread(thread))
+        found = await conversation.between(max(0, await conversation.length() - limit))
+        return [each.message for each in reversed(found)]
+
+    async def sent_to(self, id: str) -> list[str]:
+        """Return the text of each message that was sent to a run, as it was sent. It is for comparing, not showing."""
+
+        def read(db: Connection) -> list[str]:
+            run = find_run(db, id, self._viewer)
+            entries = threads.read(db, find_thread(db, run.thread, None), of_run=run.id)
+            return [text_of(entry.body.parts) for entry in entries if isinstance(entry.body, e.Sent)]
 
         return await self.read(read)
 
     async def attachment(self, thread: str, index: int, number: int) -> tuple[Attachment, bytes]:
-        for message, _, _ in (await self.read(lambda db: self._conversation(db, thread)))[index : index + 1]:
-            for part in _attached(message)[number : number + 1]:
-                is_text = isinstance(part, Document) and not part.pdf
-                return described(part), redact(_bytes(part).decode()).encode() if is_text else _bytes(part)
+        for found in await Conversation(*await self._find_thread(thread)).between(index, index + 1):
+            for part in _attached(found.as_written)[number : number + 1]:
+                if isinstance(part, Document) and not part.pdf:
+                    return described(part), (await asyncio.to_thread(redact, part.text)).encode()
+                return described(part), _bytes(part)
         raise NotFound(f"Message {index} of this thread has no attachment {number}. Both count from 0.")
 
-    async def timeline(self, id: str) -> list[Step]:
-        def read(db: Connection) -> list[Step]:
-            run = find_run(db, id, self._viewer)
-            return steps_of(threads.read(db, find_thread(db, run.thread, None), run.first - 1, of_run=run.id))
-
-        return await self.read(read)
+    async def timeline(self, id: str, count: int) -> list[Step]:
+        """Return at least so many of a run's first steps, if it has them."""
+        run = await self.read(lambda db: find_run(db, id, self._viewer))
+        thread = await self.read(lambda db: find_thread(db, run.thread, None))
+        return await first_steps((await self._opening.engine()).store, thread, run, count)
 
     async def diff(self, id: str) -> list[UndoItem]:
         return await undoing.diff(await self._opening.engine(), id, self._viewer)
 
-    async def files(self, thread: str) -> list[File]:
-        """From the journal, so that nothing else in a shared folder can be reached."""
-
-        def read(db: Connection) -> list[File]:
-            tops = runs.newest(db, limit=2**31, thread=find_thread(db, thread, self._viewer).id)[::-1]
-            found: dict[str, File | None] = {}
-            for deed in deeds.read(db, tops).deeds.values():
-                for change in (s.original for s in deed.slots if s.original.kind == "file" and not s.undone):
-                    node = parts_of(change)[2]
-                    kept = node.hash if node and node.kind == "file" and not node.unkept and not change.doubt else ""
-                    found[change.target] = File(change.target, deed.run.id, moment(deed.at), kept) if kept else None
-            return [file for _, file in sorted(found.items()) if file]
-
-        return await self.read(read)
+    async def files(self, thread: str, limit: int, after: str | None) -> list[File]:
+        return await WrittenFiles(*await self._find_thread(thread)).page(after or "", limit)
 
     async def file(self, thread: str, path: str) -> bytes:
-        for file in await self.files(thread):
-            if file.path == path:
-                try:
-                    return await (await self._opening.engine()).hub.files.contents(file.digest)
-                except Missing as error:
-                    raise NotFound(f"{path!r} cannot be read. {error}") from None
-        raise NotFound(f"This thread has written no file {path!r:.200}. List its files to see which it has.")
+        if (file := await WrittenFiles(*await self._find_thread(thread)).find(path)) is None:
+            raise NotFound(f"This thread has written no file {path!r:.200}. List its files to see which it has.")
+        try:
+            return await (await self._opening.engine()).hub.files.contents(file.digest)
+        except Missing as error:
+            raise NotFound(f"{path!r} cannot be read. {error}") from None
+
+    async def approvals_of(self, run: str, start: int, limit: int) -> list[Offered]:
+        """Return a page of all that a run and its subagents have asked."""
+        asked = await self.read(lambda db: approvals.of_run(db, find_run(db, run, self._viewer).id))
+        return await self.approvals([each.id for each in asked[start : start + limit]])
+
+    async def memory_scopes(self, caller: Scope) -> list[Scope]:
+        """Return the scopes in which something is remembered of a caller, whatever the agent."""
+        return await self.read(lambda db: memories.scopes_of(db, caller))
 
     async def approvals(self, ids: Sequence[str]) -> list[Offered]:
-        desk = Desk(self._opening.settings.policy, self._viewer)
+        desk = Desk(self._opening.settings.policy, self._viewer, self._opening.settings.agents)
 
         def read(db: Connection) -> list[Offered]:
             found = (desk.find(db, id) for id in ids)
@@ -195,19 +197,9 @@ class Browsing(Facet):
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await (await self._opening.engine()).store.read(work)
 
-    def _conversation(self, db: Connection, thread: str) -> list[tuple[Message, str | None, bool]]:
-        """Each message with its run, and whether it is a notice. What was added for the model alone is left out."""
-        record = find_thread(db, thread, self._viewer)
-        state, found = State(record.id, record.key, whole=True), list[tuple[Message, str | None, bool]]()
-        for entry in threads.read(db, record):
-            state.apply(inherited(db, entry) if isinstance(entry.body, e.Forked) else entry)
-            del found[state.length :]
-            for message in state.messages[len(found) :]:
-                found.append((message, entry.run or None, bool(entry.run) and message.role == "user"))
-            if isinstance(entry.body, e.Heard):
-                parts = state.messages[-1].parts
-                found[-1] = UserMessage(parts[: len(parts) - len(entry.body.added)]), entry.run, False  # type: ignore[arg-type]
-        return found
+    async def _find_thread(self, thread: str) -> tuple[Store, ThreadRecord]:
+        store = (await self._opening.engine()).store
+        return store, await store.read(lambda db: find_thread(db, thread, self._viewer))
 
 
 def stored_output(run: Run) -> Any:

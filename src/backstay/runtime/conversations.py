@@ -1,4 +1,4 @@
-"""What is done to a thread as a whole: making, compacting, exporting and deleting it."""
+"""What is done to a thread as a whole: making, reading, compacting, exporting and deleting it."""
 
 import asyncio
 import functools
@@ -17,6 +17,8 @@ from backstay.runtime import changes, history, inputs
 from backstay.runtime.access import find_thread, owner_of, require_host, require_own
 from backstay.runtime.changes import Amendment
 from backstay.runtime.engine import Engine
+from backstay.runtime.export import exported, save
+from backstay.runtime.message_pages import Conversation
 
 
 async def create(engine: Engine, who: Caller, id: str | None, earlier: Iterable[Message | Mapping[str, Any]]) -> str:
@@ -34,6 +36,11 @@ async def create(engine: Engine, who: Caller, id: str | None, earlier: Iterable[
     return thread
 
 
+async def messages(engine: Engine, viewer: Caller | None, thread: str) -> list[Message]:
+    found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
+    return [each.message for each in await Conversation(engine.store, found).between()]
+
+
 async def compact(engine: Engine, viewer: Caller | None, thread: str, focus: str) -> None:
     wanted = e.CompactionWanted(inputs.text("focus", focus))
     found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
@@ -46,11 +53,10 @@ async def export(
 ) -> str:
     if to is not None:
         require_host(viewer, "Exporting to a file")
-    lines = await engine.store.read(
-        lambda db: b"".join(history.exported(db, find_thread(db, thread, viewer), exact=exact))
-    )
+    found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
+    lines = await exported(engine.store, found, redacted=not exact, screened=viewer is not None or not exact)
     if to is not None:
-        await asyncio.to_thread(history.save, lines, inputs.path(to))
+        await asyncio.to_thread(save, lines, inputs.path(to))
     return lines.decode()
 
 

@@ -11,8 +11,10 @@ from backstay.journal import clock, previews, threads
 from backstay.journal import entries as e
 from backstay.journal.previews import Chunk
 from backstay.journal.runs import RunRecord
+from backstay.journal.screening import Screening, screening_of
 from backstay.journal.store import Connection, Store
 from backstay.loop.feed import Feed, News, pause
+from backstay.runtime import visibility
 from backstay.runtime.access import find_run, find_thread
 from backstay.runtime.views import moment
 
@@ -25,14 +27,17 @@ _REMOTE_POLL = 0.04
 class _Source:
     """An open attempt, or an open call, and what has been shown of it."""
 
-    def __init__(self, entry: e.Entry, *, rejoined: bool) -> None:
+    def __init__(self, entry: e.Entry, *, rejoined: bool, streams: bool) -> None:
         self.run, self.position, self.rejoined = entry.run, entry.position, rejoined
+        self.streams = streams  # its previews are shown only if no hook has to pass what they become
         self.call: str = getattr(entry.body, "call", "")
         self.seen = 0
         self._raw: dict[str, list[str]] = {"text": [], "reasoning": [], "output": []}
         self._redactors = {kind: StreamRedactor() for kind in self._raw}
 
     def take(self, chunks: Sequence[Chunk]) -> Iterator[ev.Event]:
+        if not self.streams:
+            return
         self.seen += len(chunks)
         if chunks and self.rejoined and not self.call:  # the follower may already have some of these
             self.rejoined = False
@@ -70,11 +75,27 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
     position = max(record.first - 1, after - _LOOK_BACK)
     sources: dict[str, _Source] = {}
 
-    def read(db: Connection) -> tuple[RunRecord, int, list[e.Entry], dict[int, list[Chunk]]]:
-        now, thread = find_run(db, record.id, None), find_thread(db, record.thread, None)
-        end = thread.head if now.status in ("queued", "running", "waiting") else min(thread.head, now.last)
-        page = list(threads.read(db, thread, position, max(0, min(_PAGE, end - position))))
-        return now, end, page, previews.read(db, thread.id, remote)
+    now: RunRecord = record
+    screening: Screening | None = None
+
+    def read(db: Connection) -> tuple[RunRecord, Screening, int, list[e.Entry], dict[int, list[Chunk]]]:
+        latest, thread = find_run(db, record.id, None), find_thread(db, record.thread, None)
+        hooks = screening if screening and latest == now else screening_of(db, latest)
+        end = thread.head if latest.status in ("queued", "running", "waiting") else min(thread.head, latest.last)
+        page = []
+        for entry in threads.read(db, thread, position, max(0, min(_PAGE, end - position))):
+            if entry.run != record.id:
+                page.append(entry)
+            elif visibility.awaits_hooks(db, thread, hooks, entry):
+                end = entry.position - 1  # an event is the same for every follower, so this one waits for the ruling
+                break
+            else:
+                page.append(visibility.visible(db, thread, hooks, entry))
+        return latest, hooks, end, page, previews.read(db, thread.id, remote)
+
+    def streamed_elsewhere() -> dict[int, int]:
+        shown = (each for each in sources.values() if each.streams)
+        return {each.position: each.seen for each in shown if each.position not in feed.previews}
 
     def local(source: _Source) -> Iterator[ev.Event]:
         if preview := feed.previews.get(source.position):
@@ -84,17 +105,17 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
         end = looked = -1
         while True:
             news.clear()
-            remote = {each.position: each.seen for each in sources.values() if each.position not in feed.previews}
+            remote = streamed_elsewhere()
             if remote or position < end or feed.head != looked or feed.error:
                 looked = feed.head
-                now, end, page, chunks = await store.read(read)
+                now, screening, end, page, chunks = await store.read(read)
                 for source in sources.values():
                     for event in source.take(chunks.get(source.position, ())):
                         yield event
                 for entry in page:
                     position = entry.position
                     if entry.run == record.id:
-                        closed = _track(sources, entry, after)
+                        closed = _track(sources, entry, after, screening)
                         if entry.position > after:
                             for event in (*local(closed), *_completion(closed, entry.body)) if closed else ():
                                 yield event
@@ -108,9 +129,7 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
             for source in list(sources.values()):
                 for event in list(local(source)):
                     yield event
-            await pause(
-                news, _REMOTE_POLL if any(each.position not in feed.previews for each in sources.values()) else None
-            )
+            await pause(news, _REMOTE_POLL if streamed_elsewhere() else None)
 
 
 def _joined(chunks: Sequence[Chunk]) -> Iterator[Chunk]:
@@ -120,11 +139,12 @@ def _joined(chunks: Sequence[Chunk]) -> Iterator[Chunk]:
         yield from ((kind, text) for text in (["".join(texts)] if kind in ("text", "reasoning") else texts))
 
 
-def _track(sources: dict[str, _Source], entry: e.Entry, after: int) -> _Source | None:
+def _track(sources: dict[str, _Source], entry: e.Entry, after: int, screening: Screening) -> _Source | None:
     """Note what the entry opens, and return what it closes."""
     key = getattr(entry.body, "call", "")
     if isinstance(entry.body, e.Attempted | e.CallStarted) and not getattr(entry.body, "errand", ""):
-        sources[key] = _Source(entry, rejoined=entry.position <= after)
+        withheld = screening.withholds_progress if key else screening.withholds_replies
+        sources[key] = _Source(entry, rejoined=entry.position <= after, streams=not withheld)
     elif isinstance(entry.body, e.Replied | e.AttemptFailed | e.CallEnded | e.CallSuspended | e.LateOutcome):
         return sources.pop(key, None)
     return None
@@ -137,10 +157,13 @@ def _completion(source: _Source, body: e.Body) -> Iterator[ev.Event]:
 
 
 def event_of(entry: e.Entry) -> ev.Event:
+    """Return the event for an entry, which must have come through `visibility`."""
     head: dict[str, Any] = {"run": entry.run, "at": moment(entry.at), "id": entry.position}
     match body := entry.body:
-        case e.Sent():
+        case e.Sent() if body.parts:
             return ev.MessageSent(redact(text_of(body.parts)), **head)
+        case e.Heard(text=str(heard)):
+            return ev.MessageSent(redact(heard), **head)
         case e.Started():
             return ev.RunStarted(**head)
         case e.Attempted(errand=""):

@@ -1,8 +1,7 @@
-"""Conversations going in and out: importing one from elsewhere, and exporting a thread."""
+"""Importing a conversation from elsewhere."""
 
 import base64
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -20,15 +19,8 @@ from backstay.core.messages import (
     UserMessage,
     stored_json,
 )
-from backstay.core.redact import redact_value
-from backstay.journal import entries as e
-from backstay.journal import location, threads
-from backstay.journal.store import Connection
-from backstay.journal.threads import ThreadRecord
 from backstay.loop.asking import call_id
-from backstay.loop.draft import inherited
 from backstay.runtime import inputs
-from backstay.runtime.views import moment
 
 MAX_MESSAGES = 100_000
 _UNKNOWN = (Text("Interrupted: no result was recorded for this call. It may or may not have happened."),)
@@ -120,31 +112,3 @@ def _image(url: str) -> Image:
     if not url.startswith("data:"):
         raise ValueError("an image must be a data: URL")
     return Image(base64.b64decode(url.partition(",")[2]))
-
-
-def exported(db: Connection, thread: ThreadRecord, *, exact: bool) -> Iterator[bytes]:
-    """One JSON line for each entry of the thread, and then of its subagents' threads."""
-    for each in (thread, *threads.below(db, thread.id)):
-        for entry in threads.read(db, each):
-            whole = inherited(db, entry) if isinstance(entry.body, e.Forked) else entry
-            body = msgspec.to_builtins(whole.body)
-            head = {"thread": each.id, "position": entry.position, "at": moment(entry.at), "run": entry.run or None}
-            yield json_line({**head, **(body if exact else redact_value(body))})
-
-
-def save(lines: bytes, path: Path) -> None:
-    if any(path.resolve() == each for each in location.store_paths()):
-        raise InvalidInput(f"{path} is part of the store. Export to another file.")
-    try:
-        path.write_bytes(lines)
-    except OSError as error:
-        raise InvalidInput(f"{path} cannot be written: {error.strerror}. Export to another file.") from None
-
-
-def json_line(value: object) -> bytes:
-    """Also escapes what some readers take for the end of a line, and what a terminal would obey."""
-    line = msgspec.json.encode(value).decode()
-    return (line if line.isascii() and "\x7f" not in line else line.translate(_ESCAPED)).encode() + b"\n"
-
-
-_ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))}

@@ -1,5 +1,6 @@
 """A run's entries as steps, each with how long it took and what it cost. Text is redacted and cut, as in events."""
 
+import asyncio
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
@@ -10,7 +11,13 @@ from backstay import events as ev
 from backstay.core.names import CHILD
 from backstay.core.redact import excerpt
 from backstay.journal import entries as e
+from backstay.journal.runs import RunRecord
+from backstay.journal.screening import screening_of
+from backstay.journal.store import Connection, Store
+from backstay.journal.threads import ThreadRecord
+from backstay.runtime import visibility
 from backstay.runtime.following import event_of
+from backstay.runtime.slices import read_thread, slices, span_of
 
 
 class Step(msgspec.Struct):
@@ -36,6 +43,25 @@ class Step(msgspec.Struct):
     approval: str | None = None
 
 
+async def first_steps(store: Store, thread: ThreadRecord, run: RunRecord, count: int) -> list[Step]:
+    """Return at least so many of a run's steps, if it has them. The entries after their end are not read."""
+    screening = await read_thread(store, thread, lambda db: screening_of(db, run))
+
+    def visible(db: Connection, found: list[e.Entry]) -> list[e.Entry]:
+        return [visibility.visible(db, thread, screening, entry) for entry in found]
+
+    entries: list[e.Entry] = []
+    next_look = count
+    async for found in slices(store, span_of(thread, run), run.first - 1, visible, of_run=run.id):
+        entries += found
+        if len(entries) >= next_look:
+            steps = (await asyncio.to_thread(steps_of, entries))[:count]
+            if len(steps) == count and all(step.seconds is not None for step in steps):
+                return steps
+            next_look = 2 * len(entries)
+    return await asyncio.to_thread(steps_of, entries)
+
+
 def steps_of(entries: Iterable[e.Entry]) -> list[Step]:
     steps: list[Step] = []
     unfinished: dict[str, Step] = {}  # by call or approval, and the model's request under ""
@@ -55,7 +81,7 @@ def steps_of(entries: Iterable[e.Entry]) -> list[Step]:
         event = event_of(entry)
         head = (entry.position, event.at)
         match entry.body, event:
-            case e.Sent(), ev.MessageSent(text=text):
+            case _, ev.MessageSent(text=text):
                 steps.append(Step(*head, "message", input=excerpt(text)))
             case e.Started(), _:
                 steps += [Step(*head, "resume")] if starts else []

@@ -21,7 +21,6 @@ from backstay.server.shapes import Body, Page, Paging, Routes, json_response
 from backstay.server.site import Limits
 
 route = Routes("account")
-MAX_SCOPES = 20
 
 
 @dataclass(frozen=True)
@@ -99,12 +98,14 @@ async def list_limits(browse: Browse, page: Paging) -> Page[Standing]:
 
 
 @route("GET /memory")
-async def list_memory(request: Request, rt: View, page: Paging, q: str = "", agent: str | None = None) -> Page[Item]:
+async def list_memory(
+    request: Request, rt: View, browse: Browse, page: Paging, q: str = "", agent: str | None = None
+) -> Page[Item]:
     """The caller's items, newest first. With `q`, the best hits. `agent` keeps those of one agent's scope."""
     scope = Scope(caller=request.state.caller.id, agent=agent or "")
     if q.strip():
-        others = [each.scope for each in await rt.memory.list()] if agent is None else []
-        scopes = [*dict.fromkeys([scope, *others])][:MAX_SCOPES]
+        own = Scope(tenant=request.state.caller.tenant, caller=request.state.caller.id)
+        scopes = await browse.memory_scopes(own) if agent is None else [scope]
         wanted = min((page.number or 0) + page.limit + 1, MAX_HITS)
         hits = {hit.id: hit for each in scopes for hit in await rt.memory.search(q, scope=each, k=wanted)}
         return page.within(sorted(hits.values(), key=lambda hit: (-hit.score, hit.id)))

@@ -39,17 +39,21 @@ async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, browse: Browse, sit
         if latest is None or latest.agent != agent:
             raise NotFound(f"Thread {asked.thread_id!r:.80} has no run of {agent} to go on with. Send a user message.")
         run = latest
-        await _decide(rt, run, asked.resume or [])
-    else:
+        said = await _not_yet_sent(browse, latest, said)
+        # A new message may take an approval back, so the model reads it first, and may then ask again.
+        await _decide(rt, run, asked.resume or [], approving=not said)
+    if said:
         props = asked.forwarded_props if isinstance(asked.forwarded_props, dict) else {}
         context = await site.context_for(request.state.caller, agent, props.get("context"))
         if latest and len(said) > 1:  # a message that got no reply is sent again with the next
-            had = itertools.takewhile(lambda each: each.role == "user", reversed(await rt.messages(latest.thread)))
+            had = itertools.takewhile(
+                lambda each: each.role == "user", await browse.last_messages(latest.thread, 2 * len(said))
+            )
             unanswered = "".join(f"\n\n{each.text}\n\n" for each in had)
             said = [each for each in said[:-1] if f"\n\n{_text(each)}\n\n" not in unanswered] + said[-1:]
         prompt, attached = "\n\n".join(map(_text, said)), _attachments(said, asked.context or [])
         if latest is None:
-            await _import(rt, asked.thread_id, asked.messages[: -len(new)])
+            await _import(rt, browse, asked.thread_id, asked.messages[: -len(new)])
         how: dict[str, Any] = {"thread": asked.thread_id, "context": context, "attachments": attached}
         run = await rt.start(definition, prompt, run_id=asked.run_id, if_busy="steer", **how)
     told = _events(rt, browse, run, asked)
@@ -60,6 +64,13 @@ def _text(message: ui.UserMessage | ui.AssistantMessage) -> str:
     if isinstance(message.content, list):
         return "\n".join(part.text for part in message.content if isinstance(part, ui.TextPart))
     return message.content or ""
+
+
+async def _not_yet_sent(browse: Browsing, run: Run, said: list[ui.UserMessage]) -> list[ui.UserMessage]:
+    """Return the messages after the last that the run has had. A client may have left out the replies to them."""
+    had = "".join(f"\n\n{text}\n\n" for text in await browse.sent_to(run.id)) if said else ""
+    fresh = itertools.takewhile(lambda each: f"\n\n{_text(each)}\n\n" not in had, reversed(said))
+    return list(fresh)[::-1]
 
 
 def _attachments(said: list[ui.UserMessage], context: list[ui.Context]) -> list[Attachable]:
@@ -78,18 +89,18 @@ def _attachments(said: list[ui.UserMessage], context: list[ui.Context]) -> list[
     return [*found, Document("What the user's screen shows", shown)] if shown else found
 
 
-async def _import(rt: AsyncRuntime, thread: str, earlier: list[Any]) -> None:
+async def _import(rt: AsyncRuntime, browse: Browsing, thread: str, earlier: list[Any]) -> None:
     """Only words are taken from a client: neither instructions nor the results of tools."""
     spoken = [each for each in earlier if each.role in ("user", "assistant") and _text(each)]
     history = [{"role": each.role, "content": _text(each)} for each in spoken]
     if history := list(itertools.dropwhile(lambda each: each["role"] != "user", history)):
         try:
-            await rt.messages(thread)
+            await browse.thread(thread)
         except NotFound:
             await rt.create_thread(id=thread, history=history)
 
 
-async def _decide(rt: AsyncRuntime, run: Run, answers: list[ui.ResumeEntry]) -> None:
+async def _decide(rt: AsyncRuntime, run: Run, answers: list[ui.ResumeEntry], *, approving: bool) -> None:
     """Every answer is read before any is recorded. One without a payload leaves the decision to someone else."""
     asked, decisions = {each.id: each for each in await rt.approvals(run)}, []
     for entry in answers:
@@ -97,7 +108,8 @@ async def _decide(rt: AsyncRuntime, run: Run, answers: list[ui.ResumeEntry]) -> 
             raise NotFound(f"{entry.interrupt_id!r:.80} is no interrupt of this thread's latest run.")
         if entry.status == "cancelled" or entry.payload is not None:
             verdict, decide = _decision(rt, approval, entry)
-            if approval.status not in (verdict, "expired", "withdrawn"):  # the same answer again is a retry
+            is_open = approval.status not in (verdict, "expired", "withdrawn")  # the same answer again is a retry
+            if is_open and (approving or verdict != "approved"):
                 decisions.append(decide)
     for decide in decisions:
         await decide()
@@ -125,7 +137,7 @@ async def _events(rt: AsyncRuntime, browse: Browsing, run: Run, asked: ui.RunAge
         return reply.message.calls if isinstance(reply, entries.Replied) else ()
 
     def asking(db: Connection) -> dict[str, str]:
-        own = (each for each in approvals.of_run(db, run.id) if each.run == run.id)
+        own = (each for each in approvals.of_run(db, run.id) if each.run == run.id and each.status == "pending")
         return {each.id: approvals.question(db, each)[0].call for each in own}
 
     yield ui.RunStartedEvent(**ids)

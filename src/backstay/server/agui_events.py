@@ -13,6 +13,7 @@ from backstay.core.redact import redact, redact_value
 from backstay.runtime.browsing import stored_output
 from backstay.runtime.views import Approval, Run
 
+_METADATA = ("run", "agent", "kind", "tool", "arguments", "preview", "queued_messages")
 _APPROVAL = {"approved": {"type": "boolean"}, "editedArgs": {"type": "object"}, "reason": {"type": "string"}}
 # For each kind of approval: AG-UI's reason, what to ask, and the payload's properties, of which the first is required.
 _INTERRUPTS: dict[str, tuple[str, str, dict[str, Any]]] = {
@@ -138,5 +139,5 @@ def _interrupt(approval: Approval, call: str | None) -> ui.Interrupt:
         tool_call_id=call,
         response_schema={"type": "object", "properties": properties, "required": [next(iter(properties))]},
         expires_at=approval.deadline.isoformat() if approval.deadline else None,
-        metadata={key: getattr(approval, key) for key in ("run", "agent", "kind", "tool", "arguments", "preview")},
+        metadata={key: getattr(approval, key) for key in _METADATA},
     )

@@ -52,9 +52,10 @@ async def get_approval(browse: Browse, approval: Id) -> Offered:
 
 
 @route("GET /runs/{run}/approvals")
-async def list_approvals_of_run(rt: View, browse: Browse, run: Id, page: Paging) -> Page[Offered]:
+async def list_approvals_of_run(browse: Browse, run: Id, page: Paging) -> Page[Offered]:
     """All that the run and its subagents have asked, with the decisions."""
-    return page.within(await browse.approvals([each.id for each in await rt.approvals(run)]))
+    start = page.number or 0
+    return page.of(await browse.approvals_of(run, start, page.limit + 1), lambda _: start + page.limit)
 
 
 @route("POST /approvals/{approval}/approve")

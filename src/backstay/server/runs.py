@@ -54,6 +54,7 @@ class Run:
     root: str
     created_at: datetime
     updated_at: datetime
+    enclosing: str | None
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,7 @@ async def fork_run(rt: View, browse: Browse, run: Id, body: NewFork | None = Non
 
 @route("GET /runs/{run}/timeline")
 async def get_timeline(browse: Browse, run: Id, page: Paging) -> Page[Step]:
-    return page.within(await browse.timeline(run))
+    return page.within(await browse.timeline(run, (page.number or 0) + page.limit + 1))
 
 
 @route("GET /runs/{run}/prompt")
@@ -200,7 +201,7 @@ async def get_prompt(rt: View, run: Id, step: int | None = None) -> Prompt:
         "tools": [
             {"name": each.name, "description": each.description, "parameters": each.schema} for each in seen.tools
         ],
-        "messages": [said(index, message) for index, message in enumerate(seen.messages)],
+        "messages": await asyncio.to_thread(lambda: [said(index, each) for index, each in enumerate(seen.messages)]),
     }
     return Prompt(**{field.name: getattr(seen, field.name) for field in dataclasses.fields(Prompt)} | shown)
 

@@ -7,10 +7,11 @@ from urllib.parse import quote
 from fastapi import Path, Query, Request, Response
 
 from backstay.guard.grants import Grant
-from backstay.runtime.browsing import Attachment, File, Said, described
+from backstay.runtime.browsing import Attachment, Said, described
 from backstay.runtime.titles import cleaned
 from backstay.runtime.uploads import Uploads
 from backstay.runtime.views import Thread
+from backstay.runtime.written_files import File
 from backstay.server.front import Browse, Id, View
 from backstay.server.shapes import Body, Name, Page, Paging, Routes
 
@@ -85,8 +86,8 @@ async def get_attachment(browse: Browse, thread: Id, index: Place, number: Place
 
 @route("GET /threads/{thread}/files")
 async def list_files(browse: Browse, thread: Id, page: Paging) -> Page[File]:
-    """The files that the thread's runs wrote, unless that was undone."""
-    return page.within(await browse.files(thread))
+    """The files that the thread's runs wrote, unless that was undone, in the order of their paths."""
+    return page.of(await browse.files(thread, page.limit + 1, page.cursor), lambda each: each.path)
 
 
 @route("GET /threads/{thread}/file", responses={200: _BYTES}, response_class=Response)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ from backstay.learning.settings import Learning
 from backstay.learning.versions import Home
 from backstay.learning.views import Proposal, Report, Skip, now
 from backstay.runtime import changes, operations
-from backstay.runtime.access import find_run
+from backstay.runtime.access import find_run, find_thread
 from backstay.runtime.changes import Submission
 from backstay.runtime.engine import Engine
 from backstay.runtime.improving.evaluation import gate
@@ -249,7 +250,13 @@ class Round:
         await operations.start(engine, asker, None, new, new_thread=False)
 
         def view(db: Connection) -> Run:
-            return engine.view(db, find_run(db, id, None), asker._output)
+            run = engine.view(db, find_run(db, id, None), asker._output)
+            if run.status != "failed":
+                return run
+            # The proposer's output hook is ours, so what it found wrong is no secret from the reviewer.
+            bodies = (entry.body for entry in threads.read(db, find_thread(db, id, None), of_run=id))
+            messages = [body.message for body in bodies if isinstance(body, e.Halted)]
+            return dataclasses.replace(run, message=messages[-1])
 
         return await operations.wait(engine, id, id, view, None)
 

@@ -100,6 +100,10 @@ function card(approval, onDecided = () => {}) {
     ),
     WARNINGS[kind] && notice("warn", WARNINGS[kind]),
     kind === "question" ? h("p.text", visible(String(question))) : described(approval.preview, shown),
+    approval.queued_messages.length > 0 && [
+      notice("warn", "Its caller has sent more since, which the agent has not read yet:"),
+      approval.queued_messages.map((text) => h("p.text", visible(text))),
+    ],
     controls,
   );
 }

@@ -97,7 +97,10 @@ export default async function runPage({ id, signal, reload }) {
 function controls(run, actions, reload) {
   const route = path`/runs/${run.id}`;
   if (unfinished(run))
-    return button("Cancel the run", async () => (await post(`${route}/cancel`), reload()), "plain", "stop");
+    return [
+      resumeButton(run, reload, "primary"),
+      button("Cancel the run", async () => (await post(`${route}/cancel`), reload()), "plain", "stop"),
+    ];
   const fork = async () => (location.hash = path`#/chat/${(await post(`${route}/fork`)).id}`);
   return [
     resumeButton(run, reload, "primary"),
@@ -115,7 +118,8 @@ function controls(run, actions, reload) {
 /** A run that has spent its budget would only stop again, unless an admin gives it more. */
 export function resumeButton({ id, status, reason, parent }, reload, kind) {
   const spent = ["usd", "tokens", "steps", "tool_calls", "seconds"].includes(reason);
-  if (parent || !["stopped", "failed"].includes(status) || (spent && !me.can.administer)) return null;
+  const resumable = ["stopped", "failed"].includes(status) || reason === "restored";
+  if (parent || !resumable || (spent && !me.can.administer)) return null;
   const submit = async (budget) => (await post(path`/runs/${id}/resume`, { budget }), reload());
   return button("Resume", () => (spent ? askBudget(reason, submit) : submit()), kind);
 }
