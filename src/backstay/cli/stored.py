@@ -15,7 +15,7 @@ from backstay.journal import entries, threads
 from backstay.journal.runs import UNFINISHED
 from backstay.journal.store import Connection
 from backstay.loop.draft import load
-from backstay.runtime import operations, undoing
+from backstay.runtime import operations, undoing, visibility
 from backstay.runtime.access import find_run, find_thread
 from backstay.runtime.browsing import Browsing
 from backstay.runtime.following import event_of
@@ -57,8 +57,7 @@ def entries_of(rt: Runtime, run: Run) -> list[Event]:
 
     def read(db: Connection) -> list[Event]:
         thread, record = find_thread(db, run.thread, None), find_run(db, run.id, None)
-        found = threads.read(db, thread, record.first - 1, thread.head - record.first + 1)
-        return [event_of(entry) for entry in found if entry.run == run.id]
+        return [event_of(entry) for entry in visibility.visible_entries(db, thread, record)]
 
     return _read(rt, read)
 

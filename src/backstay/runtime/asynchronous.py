@@ -26,7 +26,6 @@ from backstay.journal import entries as e
 from backstay.journal import ledger
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
-from backstay.loop.draft import load_whole
 from backstay.loop.resources import Providers
 from backstay.memory import Search
 from backstay.runtime import (
@@ -40,6 +39,7 @@ from backstay.runtime import (
     titles,
     undoing,
     usage,
+    visibility,
 )
 from backstay.runtime.access import find_run, find_thread, full_id, require, require_host, require_own
 from backstay.runtime.changes import IfBusy
@@ -254,7 +254,7 @@ class AsyncRuntime:
         check_amount("timeout", timeout, error=InvalidInput)
         engine = await self._opening.engine()
         run = id if isinstance(id, Run) and self._viewer is None else await self._find(id)
-        return await operations.wait(engine, run.id, run.thread, self._view(engine, id), timeout)
+        return await operations.wait(engine, run.id, run.thread, self._view(engine, id, waited=True), timeout)
 
     async def get(self, id: str | Run[T]) -> Run[T]:
         engine = await self._opening.engine()
@@ -465,16 +465,20 @@ class AsyncRuntime:
         everyone: bool = False,
     ) -> list[Thread]:
         """Threads, newest first. `search` keeps those with all its words in their title or at the start of a prompt."""
-        who = self._filter(caller)
-        return await self._read(lambda db: listing.threads_of(db, self._viewer, who, search, limit, before, everyone))
+        engine, who = await self._opening.engine(), self._filter(caller)
+        return await listing.threads_of(engine.store, self._viewer, who, search, limit, before, everyone)
 
     async def messages(self, thread: str) -> list[Message]:
-        """The whole conversation, exactly: neither compacted nor redacted."""
-        return await self._read(lambda db: load_whole(db, find_thread(db, thread, self._viewer)).messages)
+        """The whole conversation, neither compacted nor redacted, but without what hooks keep from its caller."""
+        return await conversations.messages(await self._opening.engine(), self._viewer, thread)
 
     async def prompt(self, id: str | Run[Any], step: int | None = None) -> Prompt:
-        """Exactly what the model saw at a step of a run, by default its last. It is not redacted."""
-        return await self._read(lambda db: prompt_at(db, find_run(db, _id(id), self._viewer), step))
+        """Exactly what the model saw at a step of a run, by default its last. It is not redacted.
+
+        Through `as_caller` it lacks what hooks keep from the caller.
+        """
+        engine = await self._opening.engine()
+        return await prompt_at(engine.store, await self._find(id), step, exact=self._viewer is None)
 
     async def usage(
         self,
@@ -518,7 +522,10 @@ class AsyncRuntime:
         await conversations.compact(await self._acting("compact a thread"), self._viewer, thread, focus)
 
     async def export(self, thread: str, to: str | os.PathLike[str] | None = None, *, exact: bool = False) -> str:
-        """The thread's entries as JSON Lines, redacted unless `exact`. They are also written to `to`, if given."""
+        """The thread's entries as JSON Lines, redacted unless `exact`. They are also written to `to`, if given.
+
+        Only the host's exact export has what hooks keep from the caller.
+        """
         return await conversations.export(await self._opening.engine(), self._viewer, thread, to, exact)
 
     async def delete(self, thread: str) -> None:
@@ -553,9 +560,18 @@ class AsyncRuntime:
     async def _find(self, id: str | Run[Any]) -> RunRecord:
         return await self._read(lambda db: find_run(db, _id(id), self._viewer))
 
-    def _view(self, engine: Engine, id: str | Run[T]) -> Callable[[Connection], Run[T]]:
+    def _view(self, engine: Engine, id: str | Run[T], *, waited: bool = False) -> Callable[[Connection], Run[T]]:
         shape = id._shape if isinstance(id, Run) else None
-        return lambda db: engine.view(db, find_run(db, _id(id), self._viewer), shape)
+
+        def view(db: Connection) -> Run[T]:
+            record = find_run(db, _id(id), self._viewer)
+            run = engine.view(db, record, shape)
+            # A tool that has made a run waits for it, and needs its answer.
+            if self._viewer is None or (waited and record.parent is None):
+                return run
+            return visibility.run_for_caller(db, record, run)
+
+        return view
 
     async def _decide(self, id: str | Approval, decision: Decision) -> Approval:
         return await operations.decide(await self._acting("decide approvals"), self._desk(), _id(id), decision)

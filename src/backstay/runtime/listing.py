@@ -1,10 +1,10 @@
-"""Lists of runs and threads, and their counts, as one viewer may see them. Each function runs within one read."""
+"""Lists of runs and threads, and their counts, as one viewer may see them."""
 
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput
 from backstay.journal import runs, threads
-from backstay.journal.store import Connection
-from backstay.runtime import inputs, titles
+from backstay.journal.store import Connection, Store
+from backstay.runtime import inputs, titles, visibility
 from backstay.runtime.access import find_thread, full_id, holds, require
 from backstay.runtime.engine import Engine
 from backstay.runtime.views import Run, RuntimeStatus, Status, Thread, thread_view
@@ -30,11 +30,13 @@ def runs_of(
     # An admin who names a thread or a parent means it, whoever it belongs to.
     everyone = widened(viewer, everyone or bool((given["thread"] or given["parent"]) and holds(viewer, "admin")))
     found = runs.newest(db, limit=inputs.whole_number("limit", limit, 1), caller=whose, everyone=everyone, **where)
-    return [engine.view(db, each) for each in found]
+    if viewer is None:
+        return [engine.view(db, each) for each in found]
+    return [visibility.run_for_caller(db, each, engine.view(db, each)) for each in found]
 
 
-def threads_of(
-    db: Connection,
+async def threads_of(
+    store: Store,
     viewer: Caller | None,
     whose: Caller | None,
     search: str,
@@ -43,12 +45,12 @@ def threads_of(
     everyone: bool,
 ) -> list[Thread]:
     everyone, limit = widened(viewer, everyone), inputs.whole_number("limit", limit, 1)
-    last = None if before is None else find_thread(db, before, viewer)
+    last = None if before is None else await store.read(lambda db: find_thread(db, before, viewer))
     if (search := inputs.text("search", search)).strip():
-        found = titles.search(db, search, whose, everyone, limit, last.id if last else None)
+        found = await titles.search(store, search, whose, everyone, limit, last.id if last else None)
     else:
-        found = threads.newest(db, whose, limit, last.key if last else None, everyone)
-    return [thread_view(db, each) for each in found]
+        found = await store.read(lambda db: threads.newest(db, whose, limit, last.key if last else None, everyone))
+    return await store.read(lambda db: [thread_view(db, each) for each in found])
 
 
 def status(db: Connection, engine: Engine, viewer: Caller | None) -> RuntimeStatus:

@@ -1,6 +1,7 @@
 """Renaming threads, and finding them by their words."""
 
-import itertools
+import functools
+from typing import NamedTuple
 
 from backstay.core.caller import Caller
 from backstay.core.messages import Value
@@ -8,14 +9,19 @@ from backstay.core.names import check_label
 from backstay.core.redact import redact
 from backstay.journal import runs, threads
 from backstay.journal.records import Records
-from backstay.journal.store import Connection
+from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
 from backstay.runtime.access import may_see, owner_of
-
-SEARCHED = 5000
+from backstay.runtime.slices import SLICE
 
 
 class Title(Value, frozen=True):
+    thread: str
+    text: str
+
+
+class _Text(NamedTuple):
+    cursor: str
     thread: str
     text: str
 
@@ -37,20 +43,43 @@ def title_of(db: Connection, thread: ThreadRecord) -> str:
     return given.text if given else runs.first_title(db, thread.id)
 
 
-def search(
-    db: Connection, query: str, caller: Caller | None, everyone: bool, limit: int, before: str | None
+async def search(
+    store: Store, query: str, caller: Caller | None, everyone: bool, limit: int, before: str | None
 ) -> list[ThreadRecord]:
-    """Threads with every word in their title or in the start of one prompt: the renamed first, then the latest used."""
+    """Return the threads with every word in their title or in the start of one prompt.
+
+    The renamed come first, and then the latest used. It reads in slices, and stops when it has enough.
+    """
     words = query.casefold().split()
     tenant, name = (caller.tenant or "", None if everyone else caller.id) if caller else (None, None)
-    texts = [(each.thread, each.text) for each in _TITLES.newest(db, tenant, parent=name, limit=SEARCHED)]
-    texts += [(each.thread, each.title) for each in runs.newest(db, limit=SEARCHED, caller=caller, everyone=everyone)]
+
+    def titles(db: Connection, last: str | None, size: int) -> list[_Text]:
+        found = _TITLES.newest(db, tenant, parent=name, before=last, limit=size)
+        return [_Text(each.thread, each.thread, each.text) for each in found]
+
+    def prompts(db: Connection, last: str | None, size: int) -> list[_Text]:
+        found = runs.newest(db, limit=size, before=last, caller=caller, everyone=everyone)
+        return [_Text(each.id, each.thread, each.title) for each in found]
 
     def fits(text: str) -> bool:
         return all(word in text.casefold() for word in words)
 
-    # A secret that is hidden from the reader must not be found by guessing at it.
-    hits = list(dict.fromkeys(thread for thread, text in texts if fits(text) and fits(redact(text))))
-    rest = hits if before is None else hits[hits.index(before) + 1 :] if before in hits else []
-    found = (threads.find(db, thread) for thread in rest)
-    return list(itertools.islice((each for each in found if each and may_see(caller, owner_of(each))), limit))
+    def visible(db: Connection, ids: list[str]) -> list[ThreadRecord]:
+        found = (threads.find(db, thread) for thread in ids)
+        return [each for each in found if each and may_see(caller, owner_of(each))]
+
+    hits: list[ThreadRecord] = []
+    seen: set[str] = set()
+    for source in (titles, prompts):
+        last, size = None, min(limit, SLICE)
+        while len(hits) < limit and (texts := await store.read(functools.partial(source, last=last, size=size))):
+            last, size, fresh = texts[-1].cursor, min(2 * size, SLICE), []
+            for _, thread, text in texts:
+                # A secret that is hidden from the reader must not be found by guessing at it.
+                if thread not in seen and fits(text) and fits(redact(text)):
+                    if before is None or before in seen:
+                        fresh.append(thread)
+                    seen.add(thread)
+            if fresh:
+                hits += await store.read(functools.partial(visible, ids=fresh))
+    return hits[:limit]
