@@ -1,11 +1,12 @@
 """The outbox for `on_wait` and `on_end`. A notice is committed with its cause, and removed once the host has had it."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
-from backstay.journal import runs
+from backstay.journal import clock, runs
 from backstay.journal.entries import Notify
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
@@ -27,8 +28,15 @@ def add(db: Connection, kind: Notify, run: RunRecord) -> None:
 
 
 def due(db: Connection, now: float) -> Iterator[Notice]:
-    rows = db.execute("SELECT key, kind, record, owner, tries FROM notices WHERE due <= ? ORDER BY key", (now,))
-    return (Notice(key, kind, runs.decode(record), owner, tries) for key, kind, record, owner, tries in rows)
+    """Those that lie implausibly far ahead are due too, since the date has been corrected after they were stored.
+
+    Those that a backup holds are never due.
+    """
+    query = """SELECT key, kind, record, owner, tries FROM notices
+               WHERE (tries = 0 OR due <= ? OR due > ?) AND due < ? ORDER BY key"""
+    for key, kind, record, owner, tries in db.execute(query, (now, now + clock.LONGEST_STEP, _NEVER)):
+        with contextlib.suppress(msgspec.ValidationError):  # A newer Backstay wrote it, and will deliver it.
+            yield Notice(key, kind, runs.decode(record), owner, tries)
 
 
 def take(db: Connection, key: int, owner: str) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from backstay.core.agent import Agent
-from backstay.core.errors import BackstayError, RuntimeUnavailable, StoreError, ThreadBusy
+from backstay.core.errors import BackstayError, RuntimeUnavailable, StoreDamaged, StoreError, StoreTooNew, ThreadBusy
 from backstay.core.log import log
 from backstay.core.model import Models
 from backstay.core.redact import redact
@@ -37,6 +37,7 @@ _REMEMBERED = 1000
 _SUSPECT = 3
 _UNQUEUED_EVERY = 0.25
 _RECONSIDER_EVERY, _RECONSIDERED_A_SECOND = 0.5, 200
+_REREAD_A_SECOND = 10
 _NO_CONTEXT = contextvars.Context()
 # Set for the code that a run calls: the thread at the top of its tree, and the task that drives it.
 _inside: contextvars.ContextVar[tuple[str, object]] = contextvars.ContextVar("backstay_run", default=("", None))
@@ -71,6 +72,7 @@ class Dispatcher:
         self._ended: dict[str, Assignment] = {}
         self._behind_others: dict[str, str] = {}
         self.unfit: dict[str, _Refusal] = {}
+        self._unreadable: dict[str, float] = {}  # Threads, and the monotonic time at which to try them again.
         self._roots: set[str] = set()
         self._drivers: dict[str, Driver] = {}
         self._suspect = ""
@@ -211,6 +213,7 @@ class Dispatcher:
             (thread, run)
             for thread, run, agent, owner in ready
             if thread not in self.driving
+            and self._unreadable.get(thread, 0) <= time.monotonic()
             and (self.will_drive(run, agent) or is_in_the_way(thread, run))
             and is_free(owner)
         )
@@ -229,6 +232,7 @@ class Dispatcher:
         try:
             claim = functools.partial(self._claim, thread, run_id, place)
             state, ours, hold = await self._hub.change(thread, claim, durable=False)
+            self._unreadable.pop(thread, None)
             feed.fail(ThreadBusy(holds.UNDO_MESSAGE) if hold and state.chore else None)
             if hold:
                 feed.tell(News.STATUS)
@@ -266,12 +270,24 @@ class Dispatcher:
             feed.fail(error if isinstance(error, BackstayError) else BackstayError(redact(describe(error))))
             if not isinstance(error, StoreError):
                 log.error("%s cannot be driven: %s", run_id, describe(error))
-            await asyncio.sleep(0.5 if self._phase == "open" else 0)  # or the next scan would be at it again at once
+            if isinstance(error, StoreDamaged | StoreTooNew) and thread in self._roots:
+                self._set_aside(thread, error)
+            else:
+                await asyncio.sleep(0.5 if self._phase == "open" else 0)  # or the next scan would be at it at once
         finally:
             del self.driving[thread]
             self._roots.discard(thread)
             self._let_go(thread)
         return state
+
+    def _set_aside(self, thread: str, error: Exception) -> None:
+        """Keep a thread that cannot be read here out of the others' way, and free for a worker that can read it."""
+        if thread not in self._unreadable:
+            log.error("%s", error)
+            if not self._stragglers.get(thread):
+                self.give_back(thread)
+        self._unreadable[thread] = time.monotonic() + _RECONSIDER_EVERY + len(self._unreadable) / _REREAD_A_SECOND
+        self._hub.nudge.set()
 
     def _claim(
         self, thread: str, run_id: str, place: Place | None, change: Amendment

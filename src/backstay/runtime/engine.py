@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 
-from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError
+from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreTooNew
 from backstay.core.log import log
 from backstay.core.output import Output
 from backstay.journal import clock, holds, notices, runs, threads
@@ -174,7 +174,7 @@ class Engine:
                     await scan()
                 except StoreError as error:
                     errors.append(str(error))
-                    if not isinstance(error, StoreDamaged):  # one damaged thread must not stop the other scans
+                    if not isinstance(error, StoreDamaged | StoreTooNew):  # one thread must not stop the other scans
                         break
             if errors and not failing:
                 log.error("%s", errors[0])

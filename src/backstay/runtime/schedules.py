@@ -130,9 +130,9 @@ class AsyncSchedules(Facet):
                 return _put(db, old, asked=msgspec.structs.replace(asked, terms=terms))
             if self._viewer and not old and len(PLANS.newest(db, tenant, parent=who.id)) >= MAX_EACH:
                 raise InvalidInput(f"A caller has at most {MAX_EACH} schedules. Remove one.")
-            if wanted.at is not None and wanted.at < now - ticks.LATE:
+            if wanted.at is not None and wanted.at < clock.calendar() - ticks.LATE:
                 raise InvalidInput(f"{_moment(wanted.at, tz)} has passed. Check the time and its zone.")
-            due = _next(wanted, now) if wanted.cron else wanted.at
+            due = _next(wanted, now) if wanted.at is None else clock.time_at(wanted.at)
             return _put(db, wanted, due=due, paused=bool(refusal), outdated=bool(refusal), message=refusal or "")
 
         return _view(await engine.store.write(write))
@@ -204,6 +204,9 @@ def pause_all(db: Connection, caller: Caller, why: str) -> None:
 
 def _tick(change: Amendment, plan: Plan, now: float, notify: tuple[e.Notify, ...], terms: Terms) -> None:
     db, asked, last, tenant = change.db, plan.asked, plan.last_run, plan.asked.caller.tenant
+    if plan.at is not None and plan.at > clock.calendar() + 0.001:  # The clock has stepped back.
+        _put(db, plan, due=max(clock.time_at(plan.at), now + 0.001))
+        return
     current = CURRENT.get(db, tenant or "", asked.agent) if asked.definition else None
     try:
         if asked.definition and current is None:

@@ -17,6 +17,7 @@ import math
 from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
+from backstay.journal import clock
 from backstay.journal.store import Connection
 
 # Raise it when `_SCHEMA` changes.
@@ -139,15 +140,15 @@ class Jobs:
     def due(self, db: Connection, queues: list[str]) -> list[str]:
         """The jobs whose delay is over."""
         query = f"""SELECT workflow_uuid FROM {self._jobs} WHERE status = 'DELAYED'
-                    AND delay_until_epoch_ms <= ({_NOW} * 1000)::bigint AND queue_name IN {_LIST} LIMIT 1000"""
-        return [job for (job,) in db.execute(query, (json.dumps(queues),))]
+                    AND delay_until_epoch_ms <= ? AND queue_name IN {_LIST} LIMIT 1000"""
+        return [job for (job,) in db.execute(query, (int(clock.now() * 1000), json.dumps(queues)))]
 
     def parked(self, db: Connection, queues: list[str]) -> list[Ready]:
         query = f"""SELECT t.id, t.run, t.agent, t.owner
                     FROM {self._jobs} JOIN threads t ON t.id = substr(workflow_uuid, 8) COLLATE "C"
                     WHERE status = 'DELAYED' AND delay_until_epoch_ms >= {_FOR_EVER} AND queue_name IN {_LIST}
-                    AND t.ready_at <= {_NOW} ORDER BY t.ready_at"""
-        return list(db.execute(query, (json.dumps(queues),)))
+                    AND t.ready_at <= ? ORDER BY t.ready_at"""
+        return list(db.execute(query, (json.dumps(queues), clock.now())))
 
     def runs_of(self, db: Connection, jobs: Iterable[str]) -> list[tuple[str, str]]:
         query = f"SELECT id, run FROM threads WHERE id IN {_LIST} AND run IS NOT NULL ORDER BY ready_at"
@@ -189,12 +190,12 @@ class Jobs:
 def assigned(db: Connection, runs: list[str]) -> list[Ready]:
     """As `threads.ready`, for the threads of runs that only this process knows how to drive. Tenants draw lots."""
     query = f"""SELECT id, run, agent, owner FROM threads
-                WHERE ready_at <= {_NOW} AND id IN (SELECT thread FROM runs WHERE id IN {_LIST})
+                WHERE ready_at <= ? AND id IN (SELECT thread FROM runs WHERE id IN {_LIST})
                 ORDER BY row_number() OVER (PARTITION BY tenant ORDER BY ready_at), random()"""
-    return list(db.execute(query, (json.dumps(runs),))) if runs else []
+    return list(db.execute(query, (clock.now(), json.dumps(runs)))) if runs else []
 
 
 def unqueued(db: Connection, me: str) -> list[Ready]:
     """As `threads.ready`, for what has no job: threads that we still own, and those that need no agent."""
-    query = f"SELECT id, run, agent, owner FROM threads WHERE ready_at <= {_NOW} AND (owner = ? OR agent = '')"
-    return list(db.execute(query, (me,)))
+    query = "SELECT id, run, agent, owner FROM threads WHERE ready_at <= ? AND (owner = ? OR agent = '')"
+    return list(db.execute(query, (clock.now(), me)))
