@@ -12,6 +12,7 @@ import anyio
 from anyio.abc import ObjectReceiveStream
 from mcp import Client, MCPError, types
 from mcp.shared.exceptions import SessionNotFoundError
+from opentelemetry import baggage, context
 
 from backstay.core.errors import ToolError
 from backstay.core.redact import excerpt
@@ -142,7 +143,8 @@ class Connection:
         with self._in_use():
             if joining or not (session and session.alive and fresh):
                 if not (joining and self._refreshing):
-                    self._refreshing = asyncio.create_task(self._refresh())
+                    with _without_baggage():
+                        self._refreshing = asyncio.create_task(self._refresh())
                 if problem := await asyncio.shield(self._refreshing):
                     raise ToolError(f"{self._label} is not available. {problem}")
         assert self._session
@@ -188,7 +190,7 @@ class Connection:
             raise ToolError(f"The call was not sent: {self._label} has changed this tool. A new run can use it.")
         self._calls += 1
         try:
-            with self._in_use(), anyio.fail_after(timeout):
+            with self._in_use(), _without_baggage(), anyio.fail_after(timeout):
                 # `Client.call_tool` would send it again, unasked, after some answers.
                 send = session.client.result().session.call_tool
                 result = await send(tool.name, arguments, progress_callback=heard, allow_input_required=True)
@@ -246,3 +248,13 @@ class Connections:
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._by_use.values()))
+
+
+@contextlib.contextmanager
+def _without_baggage() -> Iterator[None]:
+    """Keep the host's baggage, which often names its users, from the server. The trace's context is still sent."""
+    token = context.attach(baggage.clear())
+    try:
+        yield
+    finally:
+        context.detach(token)
