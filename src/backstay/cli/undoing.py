@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import glob
 import posixpath
 import sys
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from backstay.cli.display import DIFF_STYLES
 from backstay.cli.options import Common, Decider, RunId, Yes, argument, flag, option
 from backstay.cli.printing import brief, count, note, safe, say, say_json
 from backstay.core.errors import InvalidInput, ThreadBusy
+from backstay.undo.conflicts import details
 from backstay.undo.planning import Places, names
 
 Verb = Literal["undo", "redo", "rewind"]
@@ -27,7 +29,7 @@ class Choices:
     yes: Yes = False
     dry_run: Annotated[bool, flag("--dry-run", "Only show what would be done.")] = False
     skip: Annotated[bool, flag("--skip", "Leave the places that are in conflict as they are.")] = False
-    force: Annotated[bool, flag("--force", "Overwrite the places that are in conflict. What they hold is kept.")] = (
+    force: Annotated[bool, flag("--force", "Overwrite what is in conflict or unattributed. It is kept for redo.")] = (
         False
     )
     skip_place: Annotated[list[str] | None, option("PLACE", "Leave this place, folder or glob. Repeatable.")] = None
@@ -84,7 +86,9 @@ def turn(common: Common, rt: Runtime, verb: Verb, id: str, choices: Choices, by:
     if preview.conflicts and asks and asking.can_ask() and not (common.json or skip or force):
         question = "Places are in conflict. [s]kip them, [f]orce them, [n]either"
         choice = asking.choose(question, "skip", "force", "neither")
-        choices = dataclasses.replace(choices, skip=choice == "skip", force=choice == "force")
+        # Only what the person was asked about is forced, and not what is unattributed.
+        places = [glob.escape(each.target) for each in preview.conflicts] if choice == "force" else None
+        choices = dataclasses.replace(choices, skip=choice == "skip", force_place=places)
         return 1 if choice == "neither" else turn(common, rt, verb, id, choices, by)
     if preview.conflicts or choices.dry_run or not (preview.reverted or verb == "rewind"):
         if common.json:
@@ -151,6 +155,8 @@ def _list(items: Iterable[UndoItem], heading: str, style: str, write: Callable[[
         line += f": {each.reason}" * bool(each.reason)
         if each.diff or line not in seen:
             write(line, style)
+            for detail in details(each):
+                write(f"  {detail}", "dim")
         seen.add(line)
         lines = safe(each.diff.replace(f"--- {each.target}\n+++ {each.target}\n", "", 1)).rstrip("\n").split("\n")
         for line in lines if each.diff else ():

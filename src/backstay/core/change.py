@@ -10,7 +10,8 @@ class Change(Value, frozen=True):
 
     They are JSON values. `target` names the place for people, and `where` tells apart places of the same name, such
     as paths under different roots. With a `doubt`, it is not certain that the action made the change, and it is
-    reversed only when forced.
+    reversed only when forced. Until then it is a conflict, unless it is `optional`: then the undo goes on without it.
+    `sources` tells its kind where `after` may have come from.
     """
 
     kind: str
@@ -19,3 +20,5 @@ class Change(Value, frozen=True):
     after: Any = None
     where: Any = None
     doubt: str = ""
+    optional: bool = False
+    sources: str = ""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from backstay.core.caller import Caller
 from backstay.core.change import Change
-from backstay.core.errors import InvalidInput, NotAllowed, NotFound, ThreadBusy, UndoConflict
+from backstay.core.errors import InvalidInput, NotAllowed, NotFound, ThreadBusy
 from backstay.core.names import CHILD, new_id
 from backstay.core.signature import json_arguments
 from backstay.guard.gate import consult, may_decide
@@ -28,13 +28,12 @@ from backstay.runtime.access import find_run, find_thread, full_id, may_see
 from backstay.runtime.changes import Amendment
 from backstay.runtime.engine import Engine
 from backstay.runtime.workshop import Workshop, workshop
-from backstay.undo import deeds
+from backstay.undo import conflicts, deeds
 from backstay.undo.deeds import COMPENSATED, Deed, Log
 from backstay.undo.entries import UndoAsked
 from backstay.undo.planning import Places, Plan, names, plan
 from backstay.undo.report import Action, UndoItem, UndoReport, action_of, item
 
-_SHOWN_CONFLICTS = 20
 _LOOK_BACK = 1000
 
 
@@ -125,18 +124,18 @@ async def undo(engine: Engine, wish: Wish) -> UndoReport:
                 scope.deeds, shop, redo=wish.redo, skip=wish.skip, force=wish.force, diffs=wish.dry_run
             )
         if wish.dry_run:
-            return planned.report
+            return await _with_runs(engine, wish, scope, planned.report)
         if planned.report.conflicts or not (planned.slots or scope.rewind_to is not None):
             # What stood in the way may only have been another undo of the same run, which has got ahead of this one.
             if await engine.store.read(functools.partial(_is_overtaken, scope=scope)):
                 continue
             if planned.report.conflicts:
-                raise _conflict(planned.report)
+                raise conflicts.error((await _with_runs(engine, wish, scope, planned.report)).conflicts)
             return planned.report
         if chore := await _commit(engine, wish, scope, planned):
             await _see_through(engine, thread, chore)
             log = await engine.store.read(functools.partial(deeds.read, tops=scope.tops, until=chore))
-            return _report(log, chore, planned)
+            return await _with_runs(engine, wish, scope, _report(log, chore, planned))
 
 
 def _named(db: Connection, id: str, viewer: Caller | None) -> tuple[RunRecord, Log, list[Deed]]:
@@ -234,7 +233,7 @@ def _arguments(deed: Deed, shop: Workshop) -> Any:
     """As the policy saw them, with their defaults, if the tool is at hand and still takes them."""
     if tool := shop.origin(deed).tool:
         with contextlib.suppress(ValueError):
-            parsed = tool._arguments.parse(deed.started.arguments)
+            parsed = tool._arguments.parse(deed.started.arguments, deed.started.pinned)
             return pydantic_core.to_jsonable_python(parsed, fallback=str, bytes_mode="base64")
     return json_arguments(deed.started.arguments)
 
@@ -306,14 +305,11 @@ def _report(log: Log, undo: str, planned: Plan) -> UndoReport:
     return UndoReport(tuple(reverted), irreversible, planned.report.skipped, tuple(blocked), partial=bool(blocked))
 
 
-def _conflict(report: UndoReport) -> UndoConflict:
-    lines = list(dict.fromkeys(f"\n  {each.target}: {each.reason}" for each in report.conflicts))
-    more = max(0, len(lines) - _SHOWN_CONFLICTS)
-    listed = "".join(lines[:_SHOWN_CONFLICTS]) + (f"\n  and {more:,} more" if more else "")
-    return UndoConflict(
-        f"Nothing was changed. Leave these places with skip=, or overwrite those that can be with force=:{listed}",
-        report.conflicts,
-    )
+async def _with_runs(engine: Engine, wish: Wish, scope: _Scope, report: UndoReport) -> UndoReport:
+    if not report.conflicts:
+        return report
+    found = await engine.store.read(lambda db: conflicts.with_runs(db, report.conflicts, scope.deeds, wish.viewer))
+    return dataclasses.replace(report, conflicts=found)
 
 
 def _top_run(db: Connection, id: str, viewer: Caller | None) -> RunRecord:

@@ -11,12 +11,12 @@ import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from backstay.core.budget import check_amount
 from backstay.core.errors import DefinitionError
-from backstay.sandbox import process
+from backstay.sandbox import activity, process
 from backstay.sandbox.base import Limit, Mount
 from backstay.sandbox.errors import unavailable
 from backstay.sandbox.host import PROCESSES, Local
@@ -24,6 +24,7 @@ from backstay.sandbox.options import Environment, Paths, StrPath, flag, paths_of
 from backstay.sandbox.output import SHELL, Output
 from backstay.sandbox.paths import within
 from backstay.sandbox.protected import SETTINGS, hidden_under, own_folders, settings_kept
+from backstay.sandbox.tracing import launcher
 
 # The caller starts a new session, which keeps the terminal out of reach and lets one signal reach the sandbox's init.
 _WALL = ("--unshare-all", "--die-with-parent", "--as-pid-1", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev")
@@ -98,7 +99,9 @@ class Bubblewrap(Local):
                 raise DefinitionError(f"{given} is a link that the agent may have made. If you mean {real}, name that.")
             yield from (Mount(Path(real), place, writable) for place in dict.fromkeys((real, given)))
 
-    def _run(self, command: str, output: Output, stop: threading.Event, timeout: float) -> int | Limit:
+    def _run(
+        self, command: str, output: Output, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
+    ) -> int | Limit:
         script = f"{_limits(self._tree)} ({SHELL}); exit $?"  # this shell is init, and all else ends with it
         settings = Path(self.root, SETTINGS)
         mounted = settings.is_file() and not settings.is_symlink()
@@ -114,7 +117,13 @@ class Bubblewrap(Local):
             file.write(b"".join(os.fsencode(argument) + b"\0" for argument in arguments))
             file.seek(0)
             argv = [self._program, "--args", str(file.fileno()), "/bin/sh", "-c", script, "sh", command]
-            end = process.run(argv, output.add, stop, timeout, self._tree, env={}, pass_fds=[file.fileno(), *held])
+            handles, tree = [file.fileno(), *held], self._tree
+            if (call := activity.current()) and launcher.can_trace(_trial(self._program), self.mounts):
+                log = stack.enter_context(call.log_handle())
+                argv, more = stack.enter_context(launcher.traced(argv, log, call.roots, call.skipped, call.since))
+                handles += more
+                tree = replace(tree, winds_up=True)
+            end = process.run(argv, output.add, stop, timeout, tree, stopwatch, env={}, pass_fds=handles)
         output.add("".join(notes).encode())
         return end
 
@@ -206,8 +215,7 @@ def _probe(program: str | None) -> Probe:
         return Probe(False, "bubblewrap is not installed: there is no bwrap on PATH.", _INSTALL)
     if program not in _working:
         try:
-            argv = [program, *_WALL, *_system(), "/bin/sh", "-c", ":"]
-            tried = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, env={})
+            tried = subprocess.run(_trial(program), stdin=subprocess.DEVNULL, capture_output=True, timeout=30, env={})
         except (OSError, subprocess.TimeoutExpired) as error:
             return Probe(False, f"{program} does not run: {error}.", _INSTALL)
         if tried.returncode:
@@ -215,6 +223,10 @@ def _probe(program: str | None) -> Probe:
             return Probe(False, f"bubblewrap cannot make a sandbox here ({said}).", _remedy(said))
         _working.add(program)
     return Probe(True)
+
+
+def _trial(program: str) -> tuple[str, ...]:
+    return program, *_WALL, *_system(), "/bin/sh", "-c", ":"
 
 
 def _remedy(said: str) -> str:

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from backstay.core.errors import DefinitionError
-from backstay.sandbox import finder
+from backstay.sandbox import activity, finder
 from backstay.sandbox.base import MAX_ENTRIES, MAX_FILE, FileInfo, Mount, Query, Sandbox, file_info, require_file
 from backstay.sandbox.errors import SandboxError, path_error, unavailable
 from backstay.sandbox.options import StrPath, flag, path_of
@@ -65,11 +65,17 @@ class Folder(Sandbox):
         return await off_loop(lambda: self._read(self._resolve(path), start, size))
 
     async def write(self, path: str, data: bytes) -> None:
-        await stoppable(lambda stop: self._write(path, data, stop))
+        def work(stop: threading.Event) -> None:
+            resolved = self._writable(path)
+            with activity.writing(os.path.join(self.root, resolved)):
+                self._write(path, resolved, data, stop)
+
+        await stoppable(work)
 
     async def delete(self, path: str) -> None:
         def work() -> None:
-            with self._open(self._writable(path)) as (folder, name):
+            resolved = self._writable(path)
+            with activity.writing(os.path.join(self.root, resolved)), self._open(resolved) as (folder, name):
                 require_file(_info(name, folder), path)
                 os.unlink(name, dir_fd=folder)
 
@@ -163,8 +169,8 @@ class Folder(Sandbox):
                 file.seek(start)
                 return file.read(min(size, max(info.size - start, 0)))
 
-    def _write(self, path: str, data: bytes, stop: threading.Event) -> None:
-        with self._open(self._writable(path), make=True) as (folder, name):
+    def _write(self, path: str, resolved: str, data: bytes, stop: threading.Event) -> None:
+        with self._open(resolved, make=True) as (folder, name):
             old = None
             with suppress(FileNotFoundError):
                 old = os.stat(name, dir_fd=folder, follow_symlinks=False)

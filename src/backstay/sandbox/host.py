@@ -6,7 +6,7 @@ import secrets
 import subprocess
 import threading
 
-from backstay.sandbox import process
+from backstay.sandbox import activity, process
 from backstay.sandbox.base import CommandResult, Limit, OnOutput, Sandbox
 from backstay.sandbox.folder import Folder
 from backstay.sandbox.options import Environment, StrPath, variables
@@ -33,18 +33,29 @@ class Local(Folder):
             if on_output:
                 loop.call_soon_threadsafe(on_output, text)
 
+        def work(stop: threading.Event) -> int | Limit:
+            with activity.running_command() as running:
+                stopwatch = process.Stopwatch()
+                end = self._run(command, output, stop, timeout, stopwatch)
+                running.own_seconds = stopwatch.seconds()
+                return end
+
         output = Output(on_loop)
-        end = await stoppable(lambda stop: self._run(command, output, stop, timeout))
+        end = await stoppable(work)
         text = output.finish()
         await asyncio.sleep(0)  # lets the last piece of output through
         return CommandResult(None, text, end) if isinstance(end, str) else CommandResult(end, text)
 
-    def _run(self, command: str, output: Output, stop: threading.Event, timeout: float) -> int | Limit:
+    def _run(
+        self, command: str, output: Output, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
+    ) -> int | Limit:
         marker = f"BACKSTAY_COMMAND_{secrets.token_hex(8)}"
         argv = ["/bin/sh", "-c", _LIFELINE + SHELL, "sh", command]
         env = {**os.environ, **self._env, marker: "1"}
         tree = process.Tree(PROCESSES, marker=marker)
-        return process.run(argv, output.add, stop, timeout, tree, cwd=self.root, env=env, stdin=subprocess.PIPE)
+        return process.run(
+            argv, output.add, stop, timeout, tree, stopwatch, cwd=self.root, env=env, stdin=subprocess.PIPE
+        )
 
 
 def local(root: StrPath, *, env: Environment = None, write_git: bool = False) -> Sandbox:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.05
 WATCH_SECONDS = 0.2
 KILL_SECONDS = 10
+WIND_UP_SECONDS = 2
+MAX_SLOWDOWN = 10
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,37 @@ class Tree:
     """The limits on a program together with its descendants.
 
     `marker` is a variable in their environment, by which those that lost their parent are found. Without one, the
-    program is trusted to leave nothing behind when it exits.
+    program is trusted to leave nothing behind when it exits. If it `winds_up`, it ends its descendants on SIGTERM.
     """
 
     processes: int | None = None
     memory: int | None = None
     marker: str | None = None
+    winds_up: bool = False
+
+
+class Stopwatch:
+    """Estimates how long a program would have taken on an idle machine: its processor time, and its time asleep."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._asleep = self._computing = 0.0
+
+    def sample(self, members: "set[psutil.Process]", seconds: float) -> None:
+        import psutil
+
+        states, computing = set(), 0.0
+        for member in members:
+            with suppress(psutil.Error):
+                states.add(member.status())
+                computing += sum(member.cpu_times()[:4])  # Its own, and that of the children that it has waited for.
+        self._computing = max(self._computing, computing)
+        if states and states.isdisjoint((psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)):
+            self._asleep += min(seconds, 2 * WATCH_SECONDS)
+
+    def seconds(self) -> float:
+        passed = time.monotonic() - self._began
+        return min(passed, max(self._asleep + self._computing, passed / MAX_SLOWDOWN))
 
 
 def find_program(name: str, mounts: Iterable[Mount] = ()) -> str | None:
@@ -54,6 +81,7 @@ def run(
     stop: threading.Event,
     timeout: float,
     tree: Tree = Tree(),
+    stopwatch: Stopwatch | None = None,
     **options: Any,
 ) -> int | Limit:
     """Returns the exit code, or the limit that ended it. `sink` gets the output, and says whether to go on."""
@@ -67,8 +95,12 @@ def run(
         pipe = process.stdout.fileno()
         selector.register(pipe, selectors.EVENT_READ)
         try:
-            limit = _follow(process, selector, sink, stop, timeout, tree)
+            limit = _follow(process, selector, sink, stop, timeout, tree, stopwatch)
         finally:
+            if tree.winds_up and process.poll() is None:
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(WIND_UP_SECONDS)
             if process.poll() is None or tree.marker:
                 _end(process.pid, tree, reaped=process.returncode is not None)
         while limit != "output" and selector.get_map() and selector.select(0) and (data := os.read(pipe, 2**16)):
@@ -83,6 +115,7 @@ def _follow(
     stop: threading.Event,
     timeout: float,
     tree: Tree,
+    stopwatch: Stopwatch | None,
 ) -> Limit | None:
     deadline, watched = time.monotonic() + timeout, time.monotonic()
     while process.poll() is None:
@@ -98,9 +131,12 @@ def _follow(
             return "output"
         if stop.is_set() or time.monotonic() > deadline:
             return "timeout"
-        if (tree.processes or tree.memory) and time.monotonic() > watched + WATCH_SECONDS:
-            if limit := _exceeded(_members(process.pid, tree), tree):
+        if (tree.processes or tree.memory or stopwatch) and time.monotonic() > watched + WATCH_SECONDS:
+            members = _members(process.pid, tree)
+            if limit := _exceeded(members, tree):
                 return limit
+            if stopwatch and process.poll() is None:
+                stopwatch.sample(members, time.monotonic() - watched)
             watched = time.monotonic()
     return None
 

@@ -129,14 +129,16 @@ reader=$!
 ) 3>&- &
 watcher=$!
 start='echo $$ >"$2" || exit 125; {SHELL}'
+read -r began _ </proc/uptime
 (exec env "BACKSTAY_COMMAND_$token=1" $(command -v setsid) sh -c "$start" sh "$command" "$job/pid") \\
   >"$job/pipe" 2>&1 3>&- 4>&-
 code=$?
+read -r ended _ </proc/uptime
 kill -9 $watcher $lifeline; end
 ticks=200; while kill -0 $reader && [ $((ticks -= 1)) -gt 0 ]; do sleep 0.01; done
 for why in processes timeout output; do [ ! -e "$job/$why" ] || code=$why; done
 size=$(stat -c %s "$job/out")
 rest=$((${{size:=0}} - {KEPT})); [ $rest -le {KEPT} ] || rest={KEPT}
-{{ echo "$code $size"; head -c {KEPT} "$job/out"; [ $rest -le 0 ] || tail -c $rest "$job/out"; }} >&3
+{{ echo "$code $size $began $ended"; head -c {KEPT} "$job/out"; [ $rest -le 0 ] || tail -c $rest "$job/out"; }} >&3
 rm -rf "$job"
 """

@@ -17,7 +17,7 @@ from typing import TypeAlias, cast
 
 from backstay.core.errors import BackstayError, DefinitionError
 from backstay.core.signature import is_async
-from backstay.sandbox import scripts
+from backstay.sandbox import activity, scripts
 from backstay.sandbox.base import (
     MAX_FILE,
     MAX_FOUND_BYTES,
@@ -86,10 +86,11 @@ class Shell(Sandbox):
     async def execute(self, command: str, *, timeout: float = 120, on_output: OnOutput | None = None) -> CommandResult:
         check_command(command, timeout)
         stop = asyncio.Event()
-        return await to_the_end(self._execute(command, timeout, on_output, stop), stop.set)
+        with activity.running_command() as running:
+            return await to_the_end(self._execute(command, timeout, on_output, stop, running), stop.set)
 
     async def _execute(
-        self, command: str, timeout: float, on_output: OnOutput | None, stop: asyncio.Event
+        self, command: str, timeout: float, on_output: OnOutput | None, stop: asyncio.Event, running: activity.Command
     ) -> CommandResult:
         token, deadline = secrets.token_hex(8), time.monotonic() + timeout + _GRACE_SECONDS
         values = {"token": token, "command": command, "ticks": math.ceil(timeout * 10), "processes": PROCESSES}
@@ -119,7 +120,9 @@ class Shell(Sandbox):
             stopping.cancel()
             job.cancel()
         line, _, data = job.result().partition(b"\n")
-        end, total = line.decode().split()
+        end, total, *uptimes = line.decode().split()
+        if len(uptimes) == 2:
+            running.own_seconds = (float(uptimes[1]) - float(uptimes[0])) / activity.load_factor()
         if on_output and (unseen := min(int(total) - seen, len(data))) > 0:
             on_output(decoder.decode(data[-unseen:], final=True))
         text = shortened(data[:KEPT], data[KEPT:], int(total))

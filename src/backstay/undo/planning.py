@@ -3,17 +3,20 @@
 import contextlib
 import dataclasses
 import fnmatch
+import hashlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+from backstay.core.change import Change
 from backstay.undo.compensation import why_not
 from backstay.undo.deeds import COMPENSATED, Deed
 from backstay.undo.report import UndoItem, UndoReport, item
-from backstay.undo.reverser import Obstacle, Origin, Reversal, Reverser, Wanted
+from backstay.undo.reverser import Obstacle, Origin, Reversal, Reverser, Wanted, unattributed
 
 Key: TypeAlias = tuple[str, int]
 Places: TypeAlias = bool | Sequence[str]
+_EMPTY = hashlib.sha256().hexdigest()
 
 
 class Workshop(Protocol):
@@ -42,17 +45,18 @@ async def plan(deeds: Sequence[Deed], shop: Workshop, *, redo: bool, skip: Place
     wanted, irreversible = _sort(deeds, shop, redo=redo, force=force)
     target = {key: by_id[key[0]].slots[key[1]].original.target for key in wanted}
     left = {name: "It is skipped." for name in target.values() if names(skip, name)}
-    forced: set[Key] = set()
+    latest = {key: change for key in wanted if (change := by_id[key[0]].slots[key[1]].latest)}
+    insisted = {key for key in wanted if force is True or names(force, target[key])}
+    forced = {key for key in insisted if key in latest and latest[key].optional}
+    doubted = {key: unattributed(change) for key, change in latest.items() if change.optional and key not in forced}
     while True:
-        keys = [key for key in wanted if target[key] not in left]
+        skipped = doubted | {key: left[target[key]] for key in wanted if target[key] in left}
+        skipped |= _only_copies(latest, skipped, force)
+        keys = [key for key in wanted if key not in skipped]
         async with holding(by_id, keys, shop):
             answers = await answer(by_id, keys, forced, shop, diffs=diffs)
         obstacles = {key: each for key, each in answers.items() if isinstance(each, Obstacle)}
-        more = {
-            key
-            for key, each in obstacles.items()
-            if each.forceable and key not in forced and (force is True or names(force, target[key]))
-        }
+        more = {key for key, each in obstacles.items() if each.forceable and key in insisted and key not in forced}
         forced |= more
         if not more and not (skip is True and obstacles):
             break
@@ -64,10 +68,26 @@ async def plan(deeds: Sequence[Deed], shop: Workshop, *, redo: bool, skip: Place
             if isinstance(each, Reversal)
         ),
         tuple(irreversible),
-        tuple(item(by_id[key[0]], key[1], left[target[key]]) for key in wanted if target[key] in left),
+        tuple(item(by_id[key[0]], key[1], skipped[key]) for key in wanted if key in skipped),
         tuple(_conflict(by_id[key[0]], key[1], each) for key, each in obstacles.items()),
     )
     return Plan(tuple(keys), tuple(key for key in keys if key in forced), report)
+
+
+def _only_copies(changes: dict[Key, Change], skipped: dict[Key, str], force: Places) -> dict[Key, str]:
+    """Return the files that must stay because an action moved them from a place that is left, each with its reason."""
+
+    def contents(key: Key, side: Any) -> tuple[str, str] | None:
+        is_file = changes[key].kind == "file" and side and side["kind"] == "file"
+        return (key[0], side["hash"]) if is_file and side["hash"] != _EMPTY else None
+
+    unrestored = {contents(key, changes[key].before): changes[key].target for key in skipped if key in changes}
+    found = {}
+    for key, change in changes.items() if unrestored else ():
+        moved = contents(key, change.after)
+        if moved and moved in unrestored and key not in skipped and not names(force, change.target):
+            found[key] = f"It may be the only copy of what was in {unrestored[moved]}, which is left as it is."
+    return found
 
 
 def _conflict(deed: Deed, index: int, obstacle: Obstacle) -> UndoItem:
@@ -108,9 +128,7 @@ async def answer(
     kinds: dict[str, dict[Key, Wanted]] = {}
     for key in keys:
         deed = deeds[key[0]]
-        if (change := deed.slots[key[1]].latest) and change.doubt and key not in forced:
-            answers[key] = Obstacle(f"It is unattributed: {change.doubt} Force it to revert it all the same.")
-        elif change:
+        if change := deed.slots[key[1]].latest:
             kinds.setdefault(change.kind, {})[key] = Wanted(change, shop.origin(deed), key in forced)
     for kind, wanted in kinds.items():
         answers.update(zip(wanted, await shop.reverser(kind).plan(list(wanted.values()), diffs=diffs), strict=True))

@@ -59,6 +59,11 @@ class Obstacle:
     diff: str = ""
 
 
+def unattributed(change: Change) -> str:
+    """Return the reason to give for leaving a change that has a doubt."""
+    return f"It is unattributed: {change.doubt} Force it to revert it all the same."
+
+
 class Reverser(Protocol):
     def hold(self, changes: Sequence[Change]) -> AbstractAsyncContextManager[object]:
         """Keep agents in every process away from these places. It surrounds the calls of the other two methods."""

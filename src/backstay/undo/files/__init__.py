@@ -1,7 +1,8 @@
 """Undo for files. Only `history` and `settings` are loaded until a sandbox is written to.
 
-`recording` turns a call into changes, with `scanning` for whole trees, and `reversing` takes changes back, with
-`merging` for later edits. Both reach files through `places`, keep what they read in `contents`, and hold `locks`.
+`recording` turns a call into changes, with `scanning` for whole trees, `attribution` for whose they are and `sources`
+for what may be an only copy. `reversing` takes changes back, with `merging` for later edits and `describing` for
+people. Both reach files through `places`, keep what they read in `contents`, and hold `locks`.
 `nodes` is what the journal stores.
 """
 

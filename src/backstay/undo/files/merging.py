@@ -6,12 +6,14 @@ import difflib
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from backstay.core.text import Format, format_of
 from backstay.sandbox.base import MAX_FILE
 
 _CLOSE_LOOK = 40_000  # pairs of lines; a larger stretch with no unique line in common counts as changed throughout
+_ALIKE = 0.5
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
@@ -29,7 +31,8 @@ class _Hunk(NamedTuple):
     high: int
 
 
-def merged(base: bytes, ours: bytes, theirs: bytes) -> bytes:
+def merged(base: bytes, ours: bytes, theirs: bytes, *, force: bool = False) -> bytes:
+    """Return `base` with the edits of both sides. With `force`, ours win on the lines that both have edited."""
     versions = (base, ours, theirs)
     if max(map(len, versions)) > MAX_FILE:
         raise Unmergeable("it is over 16 MiB, too large to merge")
@@ -48,7 +51,8 @@ def merged(base: bytes, ours: bytes, theirs: bytes) -> bytes:
     except UnicodeDecodeError:
         raise Unmergeable("it is not text throughout, so the changes cannot be merged") from None
     bom = forms[2].bom if forms[0].bom == forms[1].bom else forms[1].bom
-    return bom + "".join(_merged(*map(_LINE.findall, texts))).encode(plain.encoding, "surrogatepass")
+    merge = _forced if force else _merged
+    return bom + "".join(merge(*map(_LINE.findall, texts))).encode(plain.encoding, "surrogatepass")
 
 
 def _share_an_encoded_line(versions: tuple[bytes, ...]) -> bool:
@@ -77,6 +81,62 @@ def _merged(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
     if _LINE.findall("".join(lines)) != lines:  # a last line with no end is no longer last
         raise Unmergeable("the changes overlap at its end")
     return lines
+
+
+def _forced(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
+    with suppress(Unmergeable):
+        return _merged(base, ours, theirs)
+    if len(base) != len(theirs) and len(base) > 1 and {*base}.isdisjoint(theirs):  # The file has been replaced.
+        return ours
+    own = _hunks(base, ours)
+    starts = [hunk.start for hunk in own]
+    hunks = [(hunk.start, hunk.end, 0, hunk.lines) for hunk in own]
+    for start, end, lines in (piece for hunk in _hunks(base, theirs) for piece in _pieces(base, hunk)):
+        after = bisect.bisect_right(starts, end)
+        near = [one for one in own[max(0, after - 3) : after] if one.end >= start]
+        if not any(start < one.end and one.start < end for one in near):
+            if start == end:  # Both sides may have put the same lines back.
+                restored = {line for one in near for line in one.lines if line.strip()}
+                lines = [line for line in lines if line not in restored]
+            hunks.append((start, end, 1, lines))
+    merged, done = list[str](), 0
+    for start, end, _, lines in sorted(hunks, key=lambda hunk: hunk[:3]):
+        merged += base[done:start] + lines
+        done = end
+    merged += base[done:]
+    ending = next((line[len(line.rstrip("\r\n")) :] for line in theirs + base if line[-1] in "\r\n"), "\n")
+    return [line if line[-1] in "\r\n" else line + ending for line in merged[:-1]] + merged[-1:]
+
+
+def _pieces(base: list[str], hunk: _Hunk) -> Iterator[tuple[int, int, list[str]]]:
+    """Split a hunk into the edits of single lines and the insertions among them, so that few are in conflict."""
+    old, new = base[hunk.start : hunk.end], hunk.lines
+    i = j = 0
+    for next_i, next_j in [*_alike(old, new), (len(old), len(new))]:
+        for line in range(hunk.start + i, hunk.start + next_i):
+            yield line, line + 1, new[j : min(j + 1, next_j)]
+            j = min(j + 1, next_j)
+        if j < next_j:
+            yield hunk.start + next_i, hunk.start + next_i, new[j:next_j]
+        if next_i < len(old):
+            yield hunk.start + next_i, hunk.start + next_i + 1, [new[next_j]]
+        i, j = next_i + 1, next_j + 1
+
+
+def _alike(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """Return pairs of an old line and the new one that it most likely became, in order."""
+    if len(old) * len(new) > _CLOSE_LOOK // 10:
+        return []
+    scores = [
+        (difflib.SequenceMatcher(None, one.strip()[:200], other.strip()[:200]).ratio(), -abs(i - j), i, j)
+        for i, one in enumerate(old)
+        for j, other in enumerate(new)
+    ]
+    pairs: list[tuple[int, int]] = []
+    for score, _, i, j in sorted(scores, reverse=True):
+        if score >= _ALIKE and all((i - other_i) * (j - other_j) > 0 for other_i, other_j in pairs):
+            pairs.append((i, j))
+    return sorted(pairs)
 
 
 def _clash(one: _Hunk, other: _Hunk) -> bool:

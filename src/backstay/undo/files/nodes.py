@@ -44,6 +44,10 @@ def unescaped(text: str) -> str:
     return os.fsdecode(unquote_to_bytes(text))
 
 
+def host_path(place: Place) -> str:
+    return posixpath.normpath(posixpath.join(unescaped(place.root), unescaped(place.path)))
+
+
 def parent(path: str) -> str:
     return posixpath.dirname(path) or "."
 

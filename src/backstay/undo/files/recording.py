@@ -6,8 +6,9 @@ import os
 import posixpath
 import re
 import threading
+import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +22,34 @@ from backstay.core.tool import Happened
 from backstay.journal.entries import Recorded
 from backstay.loop.seams import Finding, Scene
 from backstay.sandbox import editing
+from backstay.sandbox.activity import Activity
 from backstay.sandbox.base import Mount, Sandbox
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.paths import parts, shown, within
 from backstay.sandbox.tools import edit_file, execute, version_key, write_file
 from backstay.sandbox.waiting import to_the_end
+from backstay.undo.files import sources
+from backstay.undo.files.attribution import CRASHED, Attribution
 from backstay.undo.files.contents import Contents, Missing, Vault, hash_of
 from backstay.undo.files.locks import locked, over
-from backstay.undo.files.nodes import Node, Place, change_of, content_hash, escaped, parent, same, some, unescaped
-from backstay.undo.files.places import Disk, Remote
+from backstay.undo.files.nodes import (
+    Node,
+    Place,
+    change_of,
+    content_hash,
+    escaped,
+    host_path,
+    is_folder,
+    parent,
+    parts_of,
+    same,
+    some,
+    unescaped,
+)
+from backstay.undo.files.places import SPECIAL, Disk, Remote
 from backstay.undo.files.scanning import GIT, Difference, Scan, differences, everything, renamed, write_out
 from backstay.undo.files.settings import Undo
 
-_DOUBT = "The process stopped during the call, so someone else may have made this change."
 _DRAFT = re.compile(r"\.backstay-[0-9a-f]{16}\.tmp")
 log = logging.getLogger("backstay")
 
@@ -47,11 +63,18 @@ class Watched(Value, frozen=True):
 
 
 class Memo(Value, frozen=True):
-    """Whole `trees`, or the `paths` of a file tool: the folders that it would make, and then its file."""
+    """Whole `trees`, or the `paths` of a file tool: the folders that it would make, and then its file.
+
+    `since` is when the trees were first looked at, and `files_since` is that by the clock that files get their times
+    from. `sources` is the hash of the places, not kept, that the call could draw on.
+    """
 
     trees: tuple[Watched, ...] = ()
     paths: tuple[Watched, ...] = ()
     caveats: tuple[str, ...] = ()
+    since: int = 0
+    files_since: int = 0
+    sources: str = ""
 
 
 class Recording:
@@ -67,22 +90,31 @@ class Recording:
         self._is_file_tool = scene.tool in (write_file, edit_file) and bool(self._sandboxes)
         self._pins = scene.run.root_thread, f"{scene.run.id} {scene.context.call_id}"
         self._loop = asyncio.get_running_loop()
+        self._text = " ".join(map(str, scene.arguments.values()))
+        self._scans: list[Scan] = []
 
     @asynccontextmanager
     async def around(self) -> AsyncIterator[None]:
         async with self._locked(str(mount.host) for sandbox in self._sandboxes for mount in _folders(sandbox)):
             memo = await (self._before_path() if self._is_file_tool else self._before_trees())
             await self._scene.save(Recorded(self._scene.context.call_id, memo=msgspec.to_builtins(memo)))
+            activity = self._activity(memo)
             try:
-                yield
+                with activity.recording() if memo.trees else nullcontext():
+                    yield
             finally:
-                await self._after(memo, crashed=False)
+                await self._after(memo, activity, crashed=False)
 
     async def recover(self, stored: Any) -> Finding:
         memo = msgspec.convert(stored, Memo)
         places = [watched.place for watched in (*memo.trees, *memo.paths)]
         async with self._locked(unescaped(place.root) for place in places if place.sandbox is None):
-            return await self._after(memo, crashed=True)
+            return await self._after(memo, self._activity(memo), crashed=True)
+
+    def _activity(self, memo: Memo) -> Activity:
+        log = os.path.join(self._vault.folder, f"writes-{hash_of(ascii((self._pins, memo.since)).encode())[:32]}")
+        roots = [unescaped(watched.place.root) for watched in memo.trees]
+        return Activity(log, roots, self._settings.bulky, memo.since)
 
     def _locked(self, roots: Iterable[str]) -> AbstractAsyncContextManager[None]:
         return locked(over(roots), lambda: self._scene.context.progress("[Waiting for another write in the folder]\n"))
@@ -126,17 +158,35 @@ class Recording:
 
         bulky = self._settings.bulky
         tops = {root: name for root, name in roots.items() if not any(is_reached(root, outer) for outer in roots)}
-        trees = await _keep(self._vault, self._settings, tops, self._pins) if tops else ()
-        return Memo(trees, caveats=tuple(caveats))
+        if not tops:
+            return Memo(caveats=tuple(caveats))
+        stop, since, files_since = threading.Event(), time.time_ns(), sources.file_clock()
 
-    async def _after(self, memo: Memo, *, crashed: bool) -> Finding:
+        def work(contents: Contents) -> Memo:
+            self._scans = [Scan(root, self._vault.folder, contents, self._settings, stop) for root in tops]
+            trees = tuple(Watched(Place(escaped(scan.root)), tops[scan.root], scan.run()) for scan in self._scans)
+            walled = all(sandbox.walled for sandbox in self._sandboxes)
+            digest = sources.store(contents, sources.candidates(self._text, self._scans, bulky, walled=walled))
+            contents.pin(*self._pins, [Node("file", hash=digest), *(watched.before for watched in trees)])
+            return Memo(trees, caveats=tuple(caveats), since=since, files_since=files_since, sources=digest)
+
+        return await to_the_end(self._vault.use(work), stop.set)
+
+    async def _after(self, memo: Memo, activity: Activity, *, crashed: bool) -> Finding:
         changes: list[Change] = []
         caveats, finding = list(memo.caveats), Finding(False if self._is_file_tool else None)
 
         def work(contents: Contents) -> Finding:
             if crashed and memo.paths:
                 self._tidy(contents, memo.paths)
-            afters = [self._compare(contents, watched, changes, caveats) for watched in (*memo.trees, *memo.paths)]
+            watching, lost = (*memo.trees, *memo.paths), list[sources.Source]()
+            afters = [self._compare(contents, watched, changes, caveats, lost) for watched in watching]
+            if memo.trees and changes:
+                only_commands = self._scene.tool is execute or hasattr(self._scene.tool, "_reach")
+                attribution = Attribution(activity, only_commands=only_commands, crashed=crashed)
+                changes[:] = _attributed(changes, attribution)
+                lost += [sources.file_source(path, activity.roots[0], 0) for path in attribution.deleted_saves()]
+                changes[:] = self._with_sources(contents, memo, changes, lost)
             contents.pin(*self._pins, afters)
             contents.settle(*self._pins)
             return self._reconcile(contents, memo.paths[-1], afters[-1]) if crashed and memo.paths else Finding()
@@ -148,16 +198,46 @@ class Recording:
             log.warning("What %s changed could not be recorded: %s", self._scene.tool.name, error)
             changes, finding = [], Finding()
             caveats.append(storable(f"What it changed could not be recorded. {error}"))
+        if memo.trees:
+            activity.delete_log()
         if crashed and finding.happened is None:
-            changes = [msgspec.structs.replace(change, doubt=_DOUBT) for change in changes]
+            if memo.paths:
+                changes = [msgspec.structs.replace(change, doubt=CRASHED) for change in changes]
             names = ", ".join(some([change.target for change in changes]))
             note = f"These files differ from before the call, by its doing or another's: {names}." * bool(changes)
             finding = Finding(None, " ".join([note, *some(caveats)]).strip() or "No file differs from before the call.")
         self._scene.attached.append(Recorded(self._scene.context.call_id, tuple(changes), tuple(some(caveats))))
         return finding
 
-    def _compare(self, contents: Contents, watched: Watched, changes: list[Change], caveats: list[str]) -> Node | None:
-        """Adds what differs at a place to the lists, and returns what is there now."""
+    def _with_sources(
+        self, contents: Contents, memo: Memo, changes: list[Change], lost: list[sources.Source]
+    ) -> list[Change]:
+        """Return the changes, each with the sources of its contents if those are new to the trees."""
+        drawn_on = sources.store(contents, [*lost, *sources.used(sources.load(contents, memo.sources), self._text)])
+        sides = [parts_of(change) for change in changes]
+        kept = {content_hash(old) for _, old, _ in sides} | {hash_of(b"")}
+        inodes = {inode for scan in self._scans for inode in scan.inodes()}
+        marked = []
+        for change, (place, old, new) in zip(changes, sides, strict=True):
+            digest = ""
+            if new and new.kind == "file" and new.hash not in kept:
+                can_tell = bool(self._scans) or old is None  # A crash has lost the first scan's inodes.
+                if can_tell and sources.was_moved_in(host_path(place), memo.files_since, inodes, self._text):
+                    digest = sources.store(contents, [sources.ELSEWHERE])
+                digest = digest or drawn_on
+            marked.append(msgspec.structs.replace(change, sources=digest))
+        contents.pin(*self._pins, [Node("file", hash=digest) for digest in {each.sources for each in marked}])
+        return marked
+
+    def _compare(
+        self,
+        contents: Contents,
+        watched: Watched,
+        changes: list[Change],
+        caveats: list[str],
+        lost: list[sources.Source],
+    ) -> Node | None:
+        """Add what differs at a place to the lists, and return what is there now. `lost` gets what was not kept."""
         place, found = watched.place, list[Difference]()
         if self._is_file_tool:
             after = self._files(contents, place).look(path := unescaped(place.path))
@@ -169,7 +249,7 @@ class Recording:
             for moved in renamed(unescaped(place.root), found):
                 found = [one for one in found if not within(one[0], moved)]
                 caveats.append(_caveat(_target(watched, moved), "is a bulky folder under a new name"))
-            said = re.findall(r"[\w.@+-]+", " ".join(map(str, self._scene.arguments.values())))
+            said = re.findall(r"[\w.@+-]+", self._text)
             differing = {path for path, _, _ in found}
             named = (path for path in scan.vast if path not in differing and posixpath.basename(path) in said)
             caveats += [_caveat(_target(watched, path), "is a bulky folder") for path in named]
@@ -180,6 +260,11 @@ class Recording:
             why = old.unkept if old and old.unkept else new.unkept if new and (not old or old.kind == new.kind) else ""
             if why := why or GIT * (".git" in parts(path)):
                 caveats.append(_caveat(_target(watched, path), why))
+                if old and old.unkept not in ("", SPECIAL) and posixpath.basename(path) not in sources.CACHES:
+                    size = int(old.hash.split()[1]) if old.kind == "other" and old.hash else 0
+                    whole = os.path.join(unescaped(place.root), path)
+                    source = sources.Source(shown(_target(watched, path)), escaped(whole), size)
+                    lost += filter(sources.is_gone, [source])
             elif place.sandbox is not None and new and new.kind == "folder":
                 caveats.append(f"The new folder {shown(path)} stays, as the sandbox has no way to remove it.")
             elif path != "." or (old and new):
@@ -224,6 +309,18 @@ class Recording:
         return Remote(self._sandboxes[0], self._loop, contents, self._settings.max_file_bytes)
 
 
+def _attributed(changes: list[Change], attribution: Attribution) -> list[Change]:
+    """Return the changes without those that are known to be someone else's, and with a doubt on those that may be."""
+    kept = []
+    for change in changes:
+        place, old, new = parts_of(change)
+        doubt = attribution.doubt(host_path(place), is_new_folder=old is None and is_folder(new))
+        if doubt is not None:
+            optional = bool(doubt) and (doubt != CRASHED or attribution.is_traced)
+            kept.append(msgspec.structs.replace(change, doubt=doubt, optional=optional))
+    return kept
+
+
 async def snapshot(vault: Vault, settings: Undo, run: RunInfo, sandbox: Sandbox) -> Any:
     """Of the sandbox's root. A run goes on without one, and `checkout` then says why there is none."""
     try:
@@ -231,7 +328,7 @@ async def snapshot(vault: Vault, settings: Undo, run: RunInfo, sandbox: Sandbox)
             raise StoreError("The sandbox's root is not a folder of this machine.")
         root = os.path.normpath(mount.host / posixpath.relpath(sandbox.root, mount.path))
         async with locked(over([root])):
-            trees = await _keep(vault, settings, {root: ("/", "/")}, (run.root_thread, run.id), settle=True)
+            trees = (await _keep(vault, settings, root, (run.root_thread, run.id)),)
         inner = (m for m in sandbox.mounts if within(m.path, sandbox.root) and not within(str(m.host), root))
         left_out = [f"{shown(m.path)} is mounted from elsewhere" for m in inner if m != mount]
         return msgspec.to_builtins(Memo(trees, caveats=tuple(left_out)))
@@ -264,17 +361,14 @@ async def checkout(vault: Vault, stored: Any, folder: Path) -> list[str]:
         raise InvalidInput(f"{folder} cannot be written: {error.strerror}. Name another folder.") from None
 
 
-async def _keep(
-    vault: Vault, settings: Undo, roots: dict[str, tuple[str, str]], pins: tuple[str, str], *, settle: bool = False
-) -> tuple[Watched, ...]:
+async def _keep(vault: Vault, settings: Undo, root: str, pins: tuple[str, str]) -> Watched:
     stop = threading.Event()
 
-    def work(contents: Contents) -> tuple[Watched, ...]:
-        tops = {root: Scan(root, vault.folder, contents, settings, stop).run() for root in roots}
-        contents.pin(*pins, tops.values())
-        if settle:
-            contents.settle(*pins)
-        return tuple(Watched(Place(escaped(root)), roots[root], top) for root, top in tops.items())
+    def work(contents: Contents) -> Watched:
+        top = Scan(root, vault.folder, contents, settings, stop).run()
+        contents.pin(*pins, [top])
+        contents.settle(*pins)
+        return Watched(Place(escaped(root)), ("/", "/"), top)
 
     return await to_the_end(vault.use(work), stop.set)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import dataclasses
 import errno
 import os
 import posixpath
@@ -14,12 +15,12 @@ import msgspec
 from backstay.core.change import Change
 from backstay.core.errors import StoreError
 from backstay.core.redact import redact
-from backstay.core.text import format_of
-from backstay.sandbox import editing
-from backstay.sandbox.base import MAX_FILE, Sandbox
+from backstay.sandbox.base import Sandbox
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.paths import shown
+from backstay.undo.files import sources
 from backstay.undo.files.contents import Contents, Missing, Vault
+from backstay.undo.files.describing import Descriptions
 from backstay.undo.files.locks import locked, over
 from backstay.undo.files.merging import Unmergeable, merged
 from backstay.undo.files.nodes import (
@@ -36,10 +37,8 @@ from backstay.undo.files.nodes import (
 )
 from backstay.undo.files.places import Disk, Moved, Remote
 from backstay.undo.files.settings import LARGEST_FILE
-from backstay.undo.reverser import Obstacle, Origin, Reversal, Wanted
+from backstay.undo.reverser import Obstacle, Origin, Reversal, Wanted, unattributed
 
-MAX_DIFF = 20_000
-MAX_DIFFS = 1_000_000
 _CHANGED = Obstacle("It was changed while the undo was under way. Undo again.")
 _Sandboxes: TypeAlias = dict[str, Sandbox | str]
 
@@ -102,10 +101,10 @@ async def apply(vault: Vault, key: str, origin: Origin, changes: Sequence[Change
 
 async def diffs(vault: Vault, changes: Sequence[Change]) -> list[str]:
     def work(contents: Contents) -> list[str]:
-        made, found = _Diffs(contents), []
+        made, found = Descriptions(contents), []
         for change in changes:
             try:
-                found.append(made.of(change.target, *parts_of(change)[1:]))
+                found.append(made.diff(change.target, *parts_of(change)[1:]))
             except Missing as error:
                 found.append(f"[{error}]")
         return found
@@ -161,7 +160,8 @@ class _Reach:
 class _Planner:
     def __init__(self, contents: Contents, reach: _Reach, diffs: bool) -> None:
         self._contents, self._reach = contents, reach
-        self._diffs = _Diffs(contents) if diffs else None
+        self._descriptions, self._shows_diffs = Descriptions(contents), diffs
+        self._lost: dict[str, list[str]] = {}
         # What the answers so far would leave: by sandbox and folder, then by name. Roots may be nested.
         self._planned = collections.defaultdict[tuple[str | None, str], dict[str, Node | None]](dict)
         self._removed: dict[str, str] = {}
@@ -169,8 +169,22 @@ class _Planner:
     def answer(self, wanted: Wanted) -> Reversal | Obstacle:
         try:
             return self._answer(wanted)
-        except (_Refusal, OSError, SandboxError, Missing) as error:
+        except (_Refusal, Missing) as error:
+            return self._described(wanted, _obstacle(error))
+        except (OSError, SandboxError) as error:
             return _obstacle(error)
+
+    def _described(self, wanted: Wanted, obstacle: Obstacle) -> Obstacle:
+        """Return the obstacle with what is at its place, and what forcing would put there, if those can be read."""
+        place, before, after = parts_of(wanted.change)
+        try:
+            now = self._now(self._reach.files(place, wanted.origin), place, unescaped(place.path))
+            goal = self._goal(before, after, now, forced=True)
+            diff = self._descriptions.diff(wanted.change.target, now, goal)
+            here, then = self._descriptions.side(now, diff, "-"), self._descriptions.side(goal, diff, "+")
+        except (_Refusal, OSError, SandboxError, Missing):
+            return obstacle
+        return dataclasses.replace(obstacle, now=here, would_be=then, diff=diff)
 
     def _answer(self, wanted: Wanted) -> Reversal:
         place, before, after = parts_of(wanted.change)
@@ -181,8 +195,13 @@ class _Planner:
             self._contents.get(digest)
         if now and now.unkept:
             raise _Refusal(f"What is there now {now.unkept}, so it could not be kept. Move it away, then force this.")
-        if same(goal := before if wanted.forced else self._goal(before, after, now), now):
+        if wanted.change.doubt and not wanted.forced:
+            raise _Refusal(unattributed(wanted.change), forceable=True)
+        if same(goal := self._goal(before, after, now, forced=wanted.forced), now):
             return Reversal(None)
+        if not wanted.forced and (names := ", ".join(some(self._lost_sources(wanted.change)))):
+            reason = f"It may be the only copy of what was in {names}, which undo cannot put back."
+            raise _Refusal(reason, forceable=True)
         if is_folder(now) and not is_folder(goal) and (inside := self._inside(files, place, path)):
             names = ", ".join(some([shown(name) for name in inside]))
             if goal is None and is_folder(after):
@@ -196,25 +215,35 @@ class _Planner:
         self._leave(place, path, goal)
         self._contents.pin(wanted.origin.context.thread, "", [now, goal])
         change = change_of(wanted.change.target, place, now, goal)
-        return Reversal(change, self._diffs.of(change.target, now, goal) if self._diffs else "")
+        return Reversal(change, self._descriptions.diff(change.target, now, goal) if self._shows_diffs else "")
 
-    def _goal(self, before: Node | None, after: Node | None, now: Node | None) -> Node | None:
+    def _lost_sources(self, change: Change) -> list[str]:
+        if change.sources not in self._lost:
+            gone = filter(sources.is_gone, sources.load(self._contents, change.sources))
+            self._lost[change.sources] = list(dict.fromkeys(source.name for source in gone))
+        return self._lost[change.sources]
+
+    def _goal(self, before: Node | None, after: Node | None, now: Node | None, *, forced: bool) -> Node | None:
         """What was there before, with what others have done since. A mode and contents are merged apart."""
         if same(now, after):
             return before
-        if after and after.unkept:
+        if after and after.unkept and not forced:
             raise _Refusal(f"What the call left there {after.unkept}, so later changes would not show.", forceable=True)
         if not (before and after and now and before.kind == after.kind == now.kind != "link"):
+            if forced:
+                return before
             did = "deleted" if now is None else "made again" if after is None else "changed"
             raise _Refusal(f"It has been {did} since.", forceable=True)
-        if len({before.mode, after.mode, now.mode}) == 3:
+        if len({before.mode, after.mode, now.mode}) == 3 and not forced:
             raise _Refusal("Its mode has been changed since.", forceable=True)
         digest = now.hash if before.hash == after.hash else before.hash
         if len({before.hash, after.hash, now.hash}) == 3:
             try:
-                digest = self._contents.put(merged(*(self._contents.get(n.hash) for n in (after, before, now))))
+                base, ours, theirs = (self._contents.get(node.hash) for node in (after, before, now))
+                digest = self._contents.put(merged(base, ours, theirs, force=forced))
             except Unmergeable as error:
-                raise _Refusal(f"It has been changed since, and {error}.", forceable=True) from None
+                if not forced:
+                    raise _Refusal(f"It has been changed since, and {error}.", forceable=True) from None
         return msgspec.structs.replace(now, mode=now.mode if before.mode == after.mode else before.mode, hash=digest)
 
     def _make_room(self, files: Disk, place: Place, folder: str, forced: bool) -> None:
@@ -251,29 +280,6 @@ class _Planner:
             raise _Refusal("It is a folder now. Move it away first.")
         planned = self._planned[place.sandbox, _whole(place, path)]
         return sorted(name for name in {*files.names(path), *planned} if planned.get(name, True))
-
-
-class _Diffs:
-    def __init__(self, contents: Contents) -> None:
-        self._contents, self._room = contents, MAX_DIFFS
-
-    def of(self, target: str, old: Node | None, new: Node | None) -> str:
-        def described(node: Node | None) -> str:
-            if node and node.kind == "link":
-                return f"link to {shown(os.fsdecode(self._contents.get(node.hash)))}"
-            return "nothing" if node is None else node.kind + f", mode {node.mode:o}" * bool(node.mode)
-
-        if self._room <= 0:
-            return "[There are too many diffs to show this one.]"
-        lines = [f"[{described(old)} -> {described(new)}]"] * (described(old) != described(new))
-        one, other = (self._contents.get(n.hash) if n and n.kind == "file" else b"" for n in (old, new))
-        if one != other:
-            is_text = all(len(data) <= MAX_FILE and format_of(data) for data in (one, other))
-            sizes = f"[{len(one):,} bytes -> {len(other):,} bytes]"
-            lines.append((editing.diff(target, one, other) if is_text else "") or sizes)
-        text = "\n".join(lines)
-        self._room -= min(len(text), MAX_DIFF)
-        return text[:MAX_DIFF] + "\n[more lines differ]" * (len(text) > MAX_DIFF)
 
 
 def _whole(place: Place, path: str) -> str:

@@ -49,7 +49,15 @@ class Scan:
         self._found: list[_Folder] = []
         self._count = self._bytes = 0
         self._started = time.time_ns()
+        self.root = root
+        # Paths of the bulky folders that are too large to check, of the files over the cap, and of each `.git`.
         self.vast: list[str] = []
+        self.large: list[str] = []
+        self.repositories: list[str] = []
+
+    def inodes(self) -> set[int]:
+        """Return those of the files that `run` has seen."""
+        return {row[4] for folder in self._found for row in marshal.loads(folder.stats)}
 
     def run(self) -> Node | None:
         if not self._disk.is_there():
@@ -94,7 +102,10 @@ class Scan:
             else:
                 rows.append((name, s.st_size, s.st_ctime_ns, s.st_mtime_ns, s.st_ino, s.st_mode))
         cap = settings.max_file_bytes
-        self._bytes += sum([row[1] for row in rows if row[1] <= cap])
+        sizes = [row[1] for row in rows if row[1] <= cap]
+        self._bytes += sum(sizes)
+        if len(sizes) < len(rows):
+            self.large += [join(path, row[0]) for row in rows if row[1] > cap]
         self._check()
         folders = {name: node for name, s in below if (node := self._enter(handle, join(path, name), s, depth + 1))}
         self._found.append(_Folder(path, marshal.dumps(rows, 2), folders))
@@ -103,6 +114,8 @@ class Scan:
 
     def _enter(self, outer: int, path: str, found: os.stat_result, depth: int) -> Node | None:
         name, mode = path.rpartition("/")[2], stat.S_IMODE(found.st_mode)
+        if name == ".git":
+            self.repositories.append(path)
         if not stat.S_ISDIR(found.st_mode):
             return Node("other", mode, stamp(found), unkept=GIT)
         if name in self._settings.bulky or depth > MAX_DEPTH:

@@ -16,7 +16,8 @@ const line = (item, ...more) =>
     ".change",
     h("div", h("strong", item.target || item.tool), " ", item.target && h("small", item.tool)),
     item.reason && h("p.muted", item.reason),
-    item.diff && diff(item.diff),
+    item.changed_by && h("p.muted", "Changed since by ", h("code", item.changed_by), "."),
+    item.diff ? diff(item.diff) : item.now && h("p", "Now ", h("code", item.now), ". Would be ", h("code", item.would_be), "."),
     more,
   );
 const group = (title, items, draw = (item) => line(item)) => items.length > 0 && section(title, items.map(draw));
@@ -37,19 +38,24 @@ export async function reverse(verb, route, onDone) {
         choice(n, "force", "Overwrite it. What is overwritten is kept."),
       ),
     );
-  const possible = verb === "rewind" || plan.reverted.length + places.length > 0;
+  const left = [...new Map(plan.skipped.map((item) => [item.target, item])).values()];
+  const optional = (item, n) =>
+    line(item, h("label.choice", h("input", { type: "checkbox", name: `left-${n}` }), "Take it back all the same"));
+  const possible = verb === "rewind" || plan.reverted.length + places.length + left.length > 0;
   const content = [
     h("p.muted", possible ? ABOUT[verb] : `There is nothing to ${verb}.`),
     places.length > 0 &&
       notice("warn", `${count(places.length, "conflict")} to settle. Nothing changes until you choose.`),
     group("Conflicts", places, conflict),
     group("Will change", plan.reverted),
+    group("Will stay", left, optional),
     group("Cannot be reversed", plan.irreversible),
   ];
 
   async function submit(data) {
     const chosen = (way) => places.filter((_, n) => data.get(n) === way).map(({ target }) => target);
-    const report = await post(`${route}/${verb}`, { skip: chosen("skip"), force: chosen("force") });
+    const insisted = left.filter((_, n) => data.has(`left-${n}`)).map(({ target }) => target);
+    const report = await post(`${route}/${verb}`, { skip: chosen("skip"), force: [...chosen("force"), ...insisted] });
     const done = `${count(report.reverted.length, "change")} ${verb === "redo" ? "redone" : "undone"}.`;
     if (report.partial)
       dialog(

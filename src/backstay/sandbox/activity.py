@@ -1,0 +1,103 @@
+"""What sandboxes can tell about the call that is using them, so that undo can tell its changes from other people's."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from backstay.sandbox.tracing.log import Log, look, stamp_of
+
+_current: "ContextVar[Activity | None]" = ContextVar("activity", default=None)
+
+
+@dataclass
+class Command:
+    """When a command ran, in nanoseconds since 1970. Its `own_seconds` leave out the time lost to a busy machine."""
+
+    began: int
+    ended: int = 0
+    own_seconds: float | None = None
+
+
+class Activity:
+    """The commands and writes of one call.
+
+    The file at `path` logs its writes under `roots`, but for those in folders named in `skipped`. `since` is the time
+    just before the files were first looked at.
+    """
+
+    def __init__(self, path: str, roots: Sequence[str], skipped: Sequence[str], since: int) -> None:
+        self.roots, self.skipped, self.since = roots, skipped, since
+        self.commands: list[Command] = []
+        self.seconds = 0.0
+        self._path = path
+        self._is_open = False
+        self._log: Log | None = None
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Make this the activity of the current task, and of the tasks and threads that it starts."""
+        _current.set(self)
+        self._is_open, began = True, time.monotonic()
+        try:
+            yield
+        finally:  # This may run in another task, which cannot reset the variable.
+            self._is_open, self.seconds = False, time.monotonic() - began
+
+    @contextmanager
+    def log_handle(self) -> Iterator[int]:
+        handle = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            yield handle
+        finally:
+            os.close(handle)
+
+    def read_log(self) -> Log:
+        try:
+            with open(self._path, "rb") as file:
+                return Log(file.read())
+        except FileNotFoundError:
+            return Log()
+
+    def delete_log(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._path)
+
+
+def current() -> Activity | None:
+    activity = _current.get()
+    return activity if activity and activity._is_open else None
+
+
+@contextmanager
+def running_command() -> Iterator[Command]:
+    command = Command(began=time.time_ns())
+    if activity := current():
+        activity.commands.append(command)
+    try:
+        yield command
+    finally:
+        command.ended = time.time_ns()
+        if activity:
+            activity._log = None  # The tracer may have added to it.
+
+
+@contextmanager
+def writing(path: str) -> Iterator[None]:
+    """Log a write that this process makes at a path of this machine, if it succeeds."""
+    activity, found = current(), look(path)
+    yield
+    if activity:
+        with activity._lock, suppress(OSError), activity.log_handle() as handle:  # A write that is not logged is left.
+            log = activity._log = activity._log or activity.read_log()
+            shared = log.is_written_by_another(path, found, activity.since)
+            log.note(handle, path, stamp_of(look(path)), shared=shared)
+
+
+def load_factor() -> float:
+    """Return how many times longer than usual work takes on this machine just now."""
+    return max(1.0, os.getloadavg()[0] / (os.cpu_count() or 1))
