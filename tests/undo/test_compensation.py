@@ -101,7 +101,7 @@ def test_an_undo_function_that_fails_stops_the_undo_and_is_tried_again_with_the_
     def cancel(ctx: ToolContext, seat: int):
         tries.append((seat, ctx.idempotency_key))
         if len(tries) == 2:
-            raise ValueError("closed for lunch")
+            raise ToolError("closed for lunch")
 
     run = rt.run(booking(cancel), "Go")
     report = rt.undo(run)
@@ -110,7 +110,7 @@ def test_an_undo_function_that_fails_stops_the_undo_and_is_tried_again_with_the_
     assert [seat for seat, _ in tries] == [3, 2, 2, 1] and len(set(tries)) == len({key for _, key in tries}) == 3
 
 
-@pytest.mark.parametrize("how", ["hangs", TimeoutError, ConnectionResetError])
+@pytest.mark.parametrize("how", ["hangs", TimeoutError, KeyError, SystemExit])
 def test_an_undo_function_that_may_have_had_its_effect_is_not_repeated(runtime, rt, how):
     tries = []
 

@@ -291,18 +291,23 @@ async def _see_through(engine: Engine, thread: str, chore: str) -> None:
 
 def _report(log: Log, undo: str, planned: Plan) -> UndoReport:
     reverted, lost, blocked = [], [], []
+    stopped = False
     for (action, index), foreseen in zip(planned.slots, planned.report.reverted, strict=True):
         deed = log.deeds[action]
         if (slot := deed.slots[index]).tried_by != undo:
             continue
         if slot.lost:
-            lost.append(item(deed, index, "Its undo was interrupted, and may have happened. Check by hand."))
+            reason = f"Its undo was interrupted, and may have happened. Check by hand. {slot.blocked}"
+            lost.append(item(deed, index, reason.strip()))
+            stopped = stopped or bool(slot.blocked)
         elif slot.blocked:
             blocked.append(item(deed, index, slot.blocked))
         else:
             reverted.append(foreseen)
     irreversible = (*planned.report.irreversible, *lost)
-    return UndoReport(tuple(reverted), irreversible, planned.report.skipped, tuple(blocked), partial=bool(blocked))
+    return UndoReport(
+        tuple(reverted), irreversible, planned.report.skipped, tuple(blocked), partial=stopped or bool(blocked)
+    )
 
 
 async def _with_runs(engine: Engine, wish: Wish, scope: _Scope, report: UndoReport) -> UndoReport:

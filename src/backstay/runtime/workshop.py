@@ -74,7 +74,7 @@ class Workshop:
                 deed.result,
                 ToolContext(run.id, run.thread, run.caller, context, deed.started.call, deed.started.key),
                 resources.get,
-                resources.call,
+                resources.attempt,
                 has_agent=agent is not None,
             )
         return self._origins[deed.id]

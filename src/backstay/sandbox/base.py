@@ -74,6 +74,8 @@ class Sandbox(ABC):
     """The folders of this machine that the sandbox's paths lead to."""
     walled: bool = False
     """Whether commands are known to be kept from the rest of this machine."""
+    offline: bool = False
+    """Whether commands are known to reach no network, so that one that is ended has changed nothing but files."""
     can_execute: bool = False
     unenforced: Sequence[str] = ()
     """A sentence for each limit that this machine cannot enforce in full."""

@@ -65,7 +65,7 @@ class Bubblewrap(Local):
             raise unavailable(f"{probe.reason} {probe.remedy}")
         self._program = program
         self._tree = process.Tree(processes, memory)
-        self._network = False
+        self._network, self.offline = False, True
         if processes:
             self.unenforced = (_TOO_OLD,) if _counts_by_user() else (_AS_ROOT,) if os.getuid() == 0 else ()
 
@@ -84,6 +84,7 @@ class Bubblewrap(Local):
         wider.mounts = list({m.path: m for m in (*self.mounts, *unseen, *self._extra(write, True))}.values())
         wider._env = self._env | variables(env)
         wider._network = flag("network", network) or self._network
+        wider.offline = not wider._network
         wider._write_git = flag("write_git", write_git) or self._write_git
         return wider
 

@@ -44,6 +44,7 @@ class Podman(Shell):
         self.name = name if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII) else safe_name(name)
         self.mounts = mounts
         self._options = options
+        self.offline = [each for each in options if each.startswith("--net")] == ["--network=none"]
         self._limits = limits
         self._digest = hashlib.sha256(json.dumps(options).encode()).hexdigest()
         self._id: str | None = None

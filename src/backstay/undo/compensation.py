@@ -8,13 +8,14 @@ from contextlib import AbstractAsyncContextManager
 
 from backstay.core.change import Change
 from backstay.core.redact import redact
-from backstay.loop.invocation import describe, is_uncertain
+from backstay.loop.failures import UnknownOutcome
+from backstay.loop.invocation import describe
 from backstay.undo.deeds import Deed, Slot
 from backstay.undo.reverser import Obstacle, Origin, Reversal, Wanted
 
 
 class Unsettled(Exception):
-    """The undo function was cut off, and may or may not have had its effect."""
+    """The undo function was cut off, or raised what the message says, and may or may not have had its effect."""
 
 
 class Compensator:
@@ -49,11 +50,14 @@ class Compensator:
             if name not in arguments
         }
         given = arguments | {name: value for name, value in extra.items() if name in tool._undo.arguments}
+        limit = asyncio.timeout(tool.timeout)
         try:
-            async with asyncio.timeout(tool.timeout):
+            async with limit:
                 await origin.call(tool._undo, given, dataclasses.replace(origin.context, idempotency_key=key))
+        except UnknownOutcome as error:
+            raise Unsettled(f"Its undo function raised {redact(str(error))}") from None
         except Exception as error:
-            if is_uncertain(error):  # our own timeout, or one of its client's
+            if limit.expired():
                 raise Unsettled from None
             return [Obstacle(f"Its undo function failed: {redact(describe(error))}")]
         return [None]

@@ -60,8 +60,10 @@ async def _step(log: Log, asked: UndoAsked, deed: Deed, keys: list[Key], shop: W
                 key = f"{deed.started.key}-{'undo' if kind == COMPENSATED else asked.undo}-{indexes[0]}"
                 results = await shop.reverser(kind).apply(key, shop.origin(deed), list(todo.values()))
                 blocked = {index: each.reason for index, each in zip(todo, results, strict=True) if each}
-    except Unsettled:
+    except Unsettled as error:
         lost = True
+        if str(error):  # like any error of an undo function, it stops the undo
+            blocked = dict.fromkeys(indexes, str(error))
     except StoreError:
         raise
     except Exception as error:
