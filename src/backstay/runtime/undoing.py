@@ -216,7 +216,7 @@ async def _check_policy(engine: Engine, wish: Wish, scope: _Scope, shop: Worksho
         return
     how = {"id": wish.id, "redo": wish.redo, "rewind": wish.rewind, "force": bool(wish.force)}
     requests = [CallRequest(who, top.agent, "undo", "write", how)] + [
-        CallRequest(who, agent, each.started.tool, each.started.effect, _arguments(each, shop))
+        _request(who, agent, each, shop)
         for each in scope.deeds
         if any(slot.undone == wish.redo for slot in each.slots)
         for agent in each.agents
@@ -227,6 +227,13 @@ async def _check_policy(engine: Engine, wish: Wish, scope: _Scope, shop: Worksho
             what = "undo" if request.tool == "undo" else f"undo a call of {request.tool}"
             why = f" ({reason.rstrip('.')})" if reason else ""
             raise NotAllowed(f"The policy does not let {who.id or 'its caller'} {what}{why}. Give by= someone who may.")
+
+
+def _request(who: Caller, agent: str, deed: Deed, shop: Workshop) -> CallRequest:
+    """Return what the policy is asked about a call, under the names that its tool has today."""
+    tool = shop.origin(deed).tool
+    name, aliases = (tool.name, tool.aliases) if tool else (deed.started.tool, ())
+    return CallRequest(who, agent, name, deed.started.effect, _arguments(deed, shop), aliases)
 
 
 def _arguments(deed: Deed, shop: Workshop) -> Any:

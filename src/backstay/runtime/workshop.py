@@ -69,13 +69,14 @@ class Workshop:
             resources = self.resources.setdefault(run.id, Resources(self._providers, info, self._hub.spawn))
             self._origins[deed.id] = Origin(
                 deed.id,
-                agent._tools.get(deed.started.tool) if agent else None,
+                agent._tool_named(deed.started.tool) if agent else None,
                 deed.started.arguments,
                 deed.result,
                 ToolContext(run.id, run.thread, run.caller, context, deed.started.call, deed.started.key),
                 resources.get,
                 resources.attempt,
                 has_agent=agent is not None,
+                pinned=deed.started.pinned,
             )
         return self._origins[deed.id]
 

@@ -8,6 +8,7 @@ import errno
 import itertools
 import os
 import secrets
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -186,6 +187,7 @@ class Folder(Sandbox):
                     if old:
                         with suppress(PermissionError):
                             os.fchown(handle, old.st_uid, old.st_gid)
+                        copy_attributes(folder, name, handle)
                         os.fchmod(handle, old.st_mode & 0o7777)
                     os.fsync(handle)
                 if not stop.is_set():
@@ -195,6 +197,16 @@ class Folder(Sandbox):
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(draft, dir_fd=folder)
+
+
+def copy_attributes(folder: int, name: str, handle: int) -> None:
+    """Give a file that will replace another the other's access list and extended attributes, where that is allowed."""
+    if sys.platform == "linux":
+        path = f"/proc/self/fd/{folder}/{name}"
+        with suppress(OSError):
+            for attribute in os.listxattr(path, follow_symlinks=False):
+                if attribute.startswith(("user.", "system.")):  # The others can grant privileges to a program.
+                    os.setxattr(handle, attribute, os.getxattr(path, attribute, follow_symlinks=False))
 
 
 def _among(path: str, hidden: tuple[str, ...]) -> bool:

@@ -32,7 +32,7 @@ class Compensator:
         if tool is None or tool._undo is None:
             return Obstacle("Its tool is not loaded here. Undo it from a runtime that has its agent.", forceable=False)
         try:
-            tool._arguments.parse(wanted.origin.arguments)
+            tool._arguments.parse(wanted.origin.arguments, wanted.origin.pinned)
             async with asyncio.timeout(tool.timeout):
                 for key in tool._undo.needs.values():
                     await wanted.origin.provide(key)
@@ -43,7 +43,7 @@ class Compensator:
     async def apply(self, key: str, origin: Origin, changes: Sequence[Change]) -> list[Obstacle | None]:
         (change,), tool = changes, origin.tool
         assert tool and tool._undo
-        arguments = tool._arguments.parse(origin.arguments)
+        arguments = tool._arguments.parse(origin.arguments, origin.pinned)
         extra = {"before": change.before} | {
             name: value
             for name, value in (("target", change.target), ("result", origin.result))

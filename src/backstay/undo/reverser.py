@@ -26,6 +26,7 @@ class Origin:
     provide: Callable[[Hashable], Awaitable[Any]]
     call: Callable[[Function, dict[str, Any], ToolContext], Awaitable[Any]]
     has_agent: bool = False
+    pinned: str = ""  # the defaults that the call ran with
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,10 @@ def traced(
     with open(os.memfd_create("tracer"), "w+b") as file:
         file.write(marshal.dumps((_MODULES, settings)))
         file.seek(0)
-        yield [_PYTHON, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOT, str(file.fileno())], [file.fileno(), log]
+        yield (
+            [_PYTHON, "-I", "-S", "-B", "-Wignore", "-X", "utf8", "-c", _BOOT, str(file.fileno())],
+            [file.fileno(), log],
+        )
 
 
 @functools.cache

@@ -21,6 +21,7 @@ class Log:
         self.stamps: dict[str, Stamp] = {}
         self.shared: set[str] = set()
         self.marks: list[str] = []
+        self._inodes: dict[str, int] = {}
         start = 0
         while start < len(data):
             end = start + 4 + int.from_bytes(data[start : start + 4], "big")
@@ -46,8 +47,15 @@ class Log:
             return self.stamps[path] != stamp_of(found)
         return found is not None and not stat.S_ISDIR(found.st_mode) and found.st_ctime_ns >= since
 
+    def deleted_saves(self) -> list[str]:
+        """Return the files that someone else wrote and that are gone, but for those that were only renamed."""
+        standing = {stamp[0] for path in self.shared if (stamp := self.stamps[path])}
+        return sorted(path for path in self.shared if path in self._inodes and self._inodes[path] not in standing)
+
     def _remember(self, path: str, stamp: Stamp, *, shared: bool) -> None:
         self.stamps[path] = stamp
+        if stamp:
+            self._inodes[path] = stamp[0]
         if shared:
             self.shared.add(path)
 

@@ -11,7 +11,7 @@ from backstay.sandbox.tracing.syscalls import Call, install_filter, libc
 
 _DIE_WITH_PARENT, _ADOPT_ORPHANS = 1, 36
 _REST_MILLISECONDS = 5
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_CANNOT_START = 126
 
 
 def main(argv: list[str], parent: int, handle: int, roots: list[str], skipped: list[str], since: int) -> None:
@@ -25,15 +25,19 @@ def main(argv: list[str], parent: int, handle: int, roots: list[str], skipped: l
     try:
         ownership = Ownership(handle, roots, skipped, since)
     except OSError:  # The user has no inotify instance left. The log then shows that the command was not traced.
-        for number in _IGNORED_BY_PYTHON:
-            signal.signal(number, signal.SIG_DFL)
-        os.execve(argv[0], argv, {})
+        _become(argv)
     listener = program.start()
     append(handle, STARTED)
     _follow(program, listener, ownership)
     ownership.finish()
     append(handle, ENDED)
     os._exit(program.exit_code)
+
+
+def _become(argv: list[str]) -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(argv[0], argv, {})
 
 
 def _follow(program: "_Program", listener: int, ownership: Ownership) -> None:
@@ -71,7 +75,7 @@ class _Program:
     def __init__(self, argv: list[str]) -> None:
         self._argv = argv
         self.ended, self._ending = os.pipe()
-        self.exit_code = 126
+        self.exit_code = _CANNOT_START
         self._pid = 0
         self._is_killed = False
         self._listener = -1
@@ -92,10 +96,14 @@ class _Program:
     def _run(self) -> None:
         try:
             self._listener = install_filter()
-            self._pid = os.posix_spawn(self._argv[0], self._argv, {}, setpgroup=0, setsigdef=_IGNORED_BY_PYTHON)
+            if (pid := os.fork()) == 0:
+                os.setpgid(0, 0)
+                _become(self._argv)
         except OSError as error:
             os.write(2, os.fsencode(f"{self._argv[0]} could not be started: {error}.\n"))
-            os._exit(self.exit_code)
+            os._exit(_CANNOT_START)
+        libc.setpgid(pid, pid)  # Whichever of the two comes first makes the group.
+        self._pid = pid
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Only the main thread can handle it.
         self._started.release()
         if self._is_killed:

@@ -36,7 +36,7 @@ class Attribution:
 
     def deleted_saves(self) -> list[str]:
         """Return the files that someone saved during the call, and that are gone. Nothing has kept them."""
-        return sorted(path for path in self._log.shared if self._log.stamps[path] is None)
+        return self._log.deleted_saves()
 
     def doubt(self, path: str, *, is_new_folder: bool) -> str | None:
         """Return "" if the call changed this path, None if someone else did, and otherwise why that is not known."""

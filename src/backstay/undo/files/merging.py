@@ -91,7 +91,9 @@ def _forced(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
     own = _hunks(base, ours)
     starts = [hunk.start for hunk in own]
     hunks = [(hunk.start, hunk.end, 0, hunk.lines) for hunk in own]
-    for start, end, lines in (piece for hunk in _hunks(base, theirs) for piece in _pieces(base, hunk)):
+    insertions = {hunk.start: hunk.lines for hunk in own if hunk.start == hunk.end}
+    later = [_without(hunk, insertions) for hunk in _hunks(base, theirs)]
+    for start, end, lines in (piece for hunk in later for piece in _pieces(base, hunk)):
         after = bisect.bisect_right(starts, end)
         near = [one for one in own[max(0, after - 3) : after] if one.end >= start]
         if not any(start < one.end and one.start < end for one in near):
@@ -106,6 +108,16 @@ def _forced(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
     merged += base[done:]
     ending = next((line[len(line.rstrip("\r\n")) :] for line in theirs + base if line[-1] in "\r\n"), "\n")
     return [line if line[-1] in "\r\n" else line + ending for line in merged[:-1]] + merged[-1:]
+
+
+def _without(hunk: _Hunk, insertions: dict[int, list[str]]) -> _Hunk:
+    """Return a hunk without the lines at its edges that the other side inserts there too."""
+    lines, first, last = hunk.lines, insertions.get(hunk.start), insertions.get(hunk.end)
+    if first and lines[: len(first)] == first:
+        lines = lines[len(first) :]
+    if last and lines[-len(last) :] == last:
+        lines = lines[: -len(last)]
+    return hunk._replace(lines=lines)
 
 
 def _pieces(base: list[str], hunk: _Hunk) -> Iterator[tuple[int, int, list[str]]]:

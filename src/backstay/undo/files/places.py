@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from backstay.sandbox.base import MAX_FILE, Sandbox
 from backstay.sandbox.errors import SandboxError
-from backstay.sandbox.folder import descend, open_folder
+from backstay.sandbox.folder import copy_attributes, descend, open_folder
 from backstay.sandbox.paths import parts
 from backstay.undo.files.contents import Contents, hash_of
 from backstay.undo.files.nodes import Node, escaped, is_folder, parent, same, unescaped
@@ -138,7 +138,14 @@ class Disk:
     def _replace(self, folder: int, name: str, draft: str, was: str, old: Node | None, new: Node | None) -> None:
         try:
             if new:
-                make(folder, draft, new, self._contents, sync=True)
+                make(
+                    folder,
+                    draft,
+                    new,
+                    self._contents,
+                    sync=True,
+                    replacing=name if old and old.kind == new.kind else "",
+                )
             if _stamp_at(folder, name) != was:
                 raise Moved
             if old and (not new or is_folder(old) or is_folder(new)):
@@ -219,7 +226,7 @@ def stamp(found: os.stat_result) -> str:
     return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
-def make(folder: int, name: str, node: Node, contents: Contents, *, sync: bool) -> None:
+def make(folder: int, name: str, node: Node, contents: Contents, *, sync: bool, replacing: str = "") -> None:
     if node.kind == "link":
         os.symlink(contents.get(node.hash), os.fsencode(name), dir_fd=folder)
         with suppress(OSError):
@@ -239,6 +246,8 @@ def make(folder: int, name: str, node: Node, contents: Contents, *, sync: bool) 
             os.fchown(handle, *node.owner or (-1, -1))
         except OSError:  # another's program must not come back as one that runs with our rights
             mode &= ~(stat.S_ISUID | stat.S_ISGID) if node.kind == "file" else mode
+        if replacing:
+            copy_attributes(folder, replacing, handle)
         os.fchmod(handle, mode)
         if sync:
             os.fsync(handle)
