@@ -61,6 +61,9 @@ async def plan(deeds: Sequence[Deed], shop: Workshop, *, redo: bool, skip: Place
         if not more and not (skip is True and obstacles):
             break
         left |= {} if more else {target[key]: each.reason for key, each in obstacles.items()}
+    for key, each in answers.items():
+        if isinstance(each, Reversal):
+            irreversible += [item(by_id[key[0]], key[1], caveat) for caveat in each.caveats]
     report = UndoReport(
         tuple(
             item(by_id[key[0]], key[1], _remark(each, forced=key in forced), each.diff)

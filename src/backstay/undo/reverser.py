@@ -44,6 +44,7 @@ class Reversal:
 
     change: Change | None
     diff: str = ""
+    caveats: tuple[str, ...] = ()  # What stays changed elsewhere, as by a trigger. Each is listed as irreversible.
 
 
 @dataclass(frozen=True)
