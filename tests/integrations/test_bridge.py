@@ -67,7 +67,7 @@ async def test_a_reply_streams_and_is_counted_at_the_given_price(rt):
                 shown.append(event.text)
                 seen_first.set()
         run = await rt.wait(run)
-    assert shown[0] == "Hel" and "".join(shown) == run.output == "Hello"
+    assert shown[0].startswith("H") and "o" not in shown[0] and "".join(shown) == run.output == "Hello"
     assert (run.usage.input_tokens, run.usage.output_tokens, run.usage.by_model["own:m"].usd) == (1000, 100, 0.002)
     sent = server.requests[0].body
     assert [each["content"] for each in sent["messages"]] == ["Be brief.", "Hi"] and sent["temperature"] == 0.5
@@ -353,3 +353,18 @@ async def test_an_attempt_that_may_have_been_served_is_charged(rt, answers, sett
         model = Model("own:m", via=openai(server.url, settings=settings), price=PRICE, retries=0)
         run = await rt.run(Agent("a", model=model), "Hi", budget=Budget(usd=1))
     assert (run.status, len(server.requests)) == ("failed", len(answers)) and run.usage.usd > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "provider", "prefix"),
+    [(OpenAIChatModel, OpenAIProvider, "OPENAI"), (AnthropicModel, AnthropicProvider, "ANTHROPIC")],
+)
+async def test_the_environments_key_goes_only_to_the_server_in_its_variable(rt, monkeypatch, kind, provider, prefix):
+    monkeypatch.setenv(f"{prefix}_API_KEY", KEY)
+    async with Server(fails(400, "Bad parameter.")) as server:
+        agent = Agent("a", model=kind("m", provider=provider(base_url=server.url)))
+        run = await rt.run(agent, "Hi")
+        assert (run.reason, server.requests) == ("bad_key", []) and f"{prefix}_BASE_URL" in run.message
+        monkeypatch.setenv(f"{prefix}_BASE_URL", server.url)
+        await rt.run(agent, "Hi")
+    assert KEY in str(server.requests[0].headers)

@@ -213,10 +213,8 @@ def _fields(schema: Schema) -> dict[str, Schema]:
     fields: dict[str, Schema] = {}
     for name, each in declared.items():
         alias = each.get("validation_alias", name)
-        if isinstance(alias, str):
-            routes = [[alias]]
-        else:
-            routes = alias if isinstance(alias[0], list) else [alias]
+        steps = [alias] if isinstance(alias, str) else alias
+        routes = steps if isinstance(steps[0], list) else [steps]
         fields.setdefault(name, each["schema"])
         for route in routes:
             fields[route[0]] = each["schema"] if len(route) == 1 else _ANY

@@ -12,13 +12,16 @@ from pydantic import TypeAdapter
 from pydantic_ai import direct, exceptions, messages, models
 
 from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request
-from backstay.core.errors import ModelError
+from backstay.core.errors import BadKey, ModelError
 from backstay.models import foreign
 from backstay.models.failures import Fault, Wording
+from backstay.models.keys import may_receive_key
+from backstay.models.providers import setting
 from backstay.models.reading import Reading, Unfinished
 from backstay.models.remote import Rejected, Remote
 from backstay.models.wire import Kind, NoFinishReason, Reported, TooLarge, check_parts
 
+_SHORTEST_KEY = 8  # Anything shorter is a placeholder, such as "none".
 _PARAMETERS = TypeAdapter(models.ModelRequestParameters)
 _RESPONSE = TypeAdapter(messages.ModelResponse)
 # Pydantic AI knows each provider's errors. These are the words by which `failures` knows the same kinds.
@@ -112,9 +115,19 @@ class Bridge(Remote):
             raise Reported({"type": "invalid_request", "message": message})
 
     def _key(self) -> str:
-        """Only so that it can be kept out of errors."""
+        """Return the client's key, to keep it out of errors. Pydantic AI reads one from the environment for any URL."""
         key = getattr(getattr(self._via, "client", None), "api_key", None)
-        return key if isinstance(key, str) else ""
+        if not isinstance(key, str):
+            return ""
+        provider, url = self._provider, self._target.url
+        is_providers = len(key) >= _SHORTEST_KEY and any(key == setting(name) for name in provider.keys)
+        if is_providers and url and not may_receive_key(provider, url):
+            raise BadKey(
+                f"{self.name} would send the key in {provider.keys[0]} to {self._place}. Give its Pydantic AI provider "
+                f"another api_key=, or name that server in {provider.url_variables[0]}.",
+                refused=True,
+            )
+        return key
 
     def _wording(self, key: str) -> Wording:
         secrets = [*super()._wording(key).secrets, *self._model._via_settings.get("extra_headers", {}).values()]
