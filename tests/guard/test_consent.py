@@ -178,3 +178,13 @@ def test_a_preview_that_covers_something_else_asks_again(rt, bound, edit):
     assert again.approvals[0].preview.endswith("Rows [2]")
     assert approved(rt, again).output == "Done"
     assert ran == ["[2]"]
+
+
+def test_a_preview_that_had_failed_asks_again_once_it_works(rt, bound):
+    agent, rows, ran = bound
+    del rows["draft"]
+    run = rt.run(agent, "Go")
+    assert run.approvals[0].preview.startswith("(No preview")
+    rows["draft"] = [3]
+    assert approved(rt, run).approvals[0].preview.endswith("Rows [3]")
+    assert ran == []

@@ -7,6 +7,9 @@ from backstay.core.defaults import plain_value
 from backstay.core.tool import Tool
 from backstay.journal import entries as e
 
+# The digest of a preview that failed. No `BoundPreview` has it.
+NO_PREVIEW = ""
+
 
 def fingerprint(tool: Tool, arguments: str, pinned: str) -> str:
     """Return a hash of the values that the tool would get, or an empty string if the arguments are invalid.
@@ -32,7 +35,7 @@ def what_changed(asked: e.Asked, decided: e.Decided, current: e.Asked) -> str | 
         same_values = asked.shown(decided.arguments, decided.pinned) == current.shown()
     if not same_values:
         return "Asked again: the tool would get other values than those that were approved."
-    if asked.digest == current.digest:
+    if (asked.digest or None) == (current.digest or None):
         return None
     if not asked.fingerprint and current.preview and asked.preview.endswith(current.preview):
         return None  # The request was stored without a digest, so its text is all that can be compared.

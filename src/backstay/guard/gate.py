@@ -94,6 +94,11 @@ class Gate:
 
     async def _recheck_consent(self, call: CallState, tool: Tool, asked: e.Asked, decided: e.Decided) -> e.Asked | None:
         """Return a new request if the call is no longer what its approver saw, otherwise None."""
+        is_unbound = (
+            asked.fingerprint and asked.digest is None
+        )  # Its preview was plain text, and need not be made again.
+        if is_unbound and not consent.what_changed(asked, decided, self._request(asked.kind, call, tool, "", None)):
+            return None
         current = await self.ask(asked.kind, call, tool)
         if (note := consent.what_changed(asked, decided, current)) is None:
             return None
@@ -135,11 +140,14 @@ class Gate:
                     shown = shown.text
                 preview = text_of(content_of(shown))
             except Exception as error:
-                preview = f"(No preview: {redact(describe(error))})"
+                preview, digest = f"(No preview: {redact(describe(error))})", consent.NO_PREVIEW
+        return self._request(kind, call, tool, storable(f"{note}\n{preview}").strip("\n"), digest)
+
+    def _request(self, kind: e.Kind, call: CallState, tool: Tool, preview: str, digest: str | None) -> e.Asked:
         timeouts = [agent.approval_timeout for agent in self._lineage if agent.approval_timeout]
         deadline = clock.now() + min(timeouts) if timeouts else None
         defaults = {name: spec["default"] for name, spec in tool.schema["properties"].items() if "default" in spec}
-        about = (tool.name, tool.effect, call.arguments, storable(f"{note}\n{preview}").strip("\n"))
+        about = (tool.name, tool.effect, call.arguments, preview)
         return e.Asked(
             new_id("approval"),
             call.call.id,

@@ -377,7 +377,8 @@ class State(msgspec.Struct):
                 arguments = body.arguments or old.arguments
                 new = change(old, asked=None, decided=(old.asked, body), approved=approved, arguments=arguments)
                 if body.verdict == "approved":
-                    new = change(new, consent=new.decided, digest=old.asked.digest, pinned=body.pinned or old.pinned)
+                    digest = old.asked.digest or None
+                    new = change(new, consent=new.decided, digest=digest, pinned=body.pinned or old.pinned)
             case e.CallStarted():
                 since = old.since or entry.at
                 new = change(old, started=body, decided=None, suspended=None, woken=False, memo=None, since=since)

@@ -54,7 +54,7 @@ class Settings:
     catalog: Catalog | None = None
     capture_content: bool = False
     # The agents against which the rules' spelling has been checked.
-    _checked: "weakref.WeakSet[Agent]" = field(default_factory=weakref.WeakSet, init=False, repr=False, compare=False)
+    _checked: "weakref.WeakSet[Agent]" = field(default_factory=weakref.WeakSet, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_choice("drive", self.drive, Drive)
