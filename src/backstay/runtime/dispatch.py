@@ -28,6 +28,7 @@ from backstay.models import revive
 from backstay.runtime import enclosing
 from backstay.runtime.changes import Amendment
 from backstay.runtime.cluster import jobs
+from backstay.runtime.fairness import TenantTurns
 from backstay.runtime.hub import Hub
 from backstay.runtime.stragglers import Stragglers
 from backstay.runtime.wiring import Place, setup_for
@@ -76,6 +77,7 @@ class Dispatcher:
         self._roots: set[str] = set()
         self._drivers: dict[str, Driver] = {}
         self._suspect = ""
+        self._turns = TenantTurns()
         self._stragglers: dict[str, Stragglers] = {}
         self._phase: Phase = "open"
         self._reserved, self._looked, self._reconsidered = 0, 0.0, 0.0
@@ -167,7 +169,8 @@ class Dispatcher:
             return
         agents, listed = self.names, self.listed
         if not self._hub.shared:
-            await self.adopt(lambda db: threads.ready(db, agents, clock.now()))
+            driving = list(self._roots)
+            await self.adopt(lambda db: self._turns.ordered(threads.ready(db, agents, clock.now()), driving))
             return
 
         def without_queue(db: Connection) -> Iterable[jobs.Ready]:
