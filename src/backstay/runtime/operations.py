@@ -13,6 +13,7 @@ from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError, InvalidInput, RuntimeUnavailable, WaitTimeout
 from backstay.core.log import log
+from backstay.core.messages import Content
 from backstay.core.model import Models
 from backstay.core.tool import Tool
 from backstay.journal import entries as e
@@ -24,7 +25,7 @@ from backstay.models import describe
 from backstay.runtime import changes, enclosing, inputs, resuming, revocations
 from backstay.runtime.access import find_run
 from backstay.runtime.changes import Amendment, Submission
-from backstay.runtime.decisions import Decision, Desk
+from backstay.runtime.decisions import Decision, Desk, find_tool
 from backstay.runtime.engine import Engine
 from backstay.runtime.views import Approval, Run, root_of
 
@@ -120,6 +121,21 @@ def _is_hopeless(engine: Engine, run: Run, waited: float) -> bool:
     return engine.store.is_alone() or waited >= _HANDOVER_PATIENCE
 
 
+async def send(engine: Engine, record: RunRecord, parts: tuple[Content, ...]) -> None:
+    """Give a run a message, and take the run on if that ends its wait for a person."""
+
+    def write(change: Amendment) -> tuple[RunRecord, Agent | None] | None:
+        was_waiting = runs.status(change.db, root_of(record.id)) == "waiting"
+        changes.steer(change, record, parts)
+        return _woken_root(engine, change, record.id) if was_waiting else None
+
+    async def accept() -> None:
+        if woken := await engine.hub.change(record.thread, write):
+            engine.dispatcher.assign(*woken)
+
+    await engine.hub.surely(accept())
+
+
 async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Callable[[Connection], Run]) -> None:
     def halt(change: Amendment) -> tuple[RunRecord, Agent | None, list[RunRecord]]:
         why = e.Halted("cancelled", "cancelled", "It was cancelled.", by)
@@ -210,14 +226,11 @@ async def decide(engine: Engine, desk: Desk, approval: str, decision: Decision) 
 
     def tool_of(db: Connection, agents: list[str], name: str) -> Tool | None:
         _, top = _root(engine, db, record.run)
-        return next((each._tools.get(name) for each in top._family() if each.name == agents[-1]), None) if top else None
+        return find_tool(top, agents, name)
 
     def write(change: Amendment) -> tuple[Approval, RunRecord, Agent | None]:
         decided = desk.decide(change, approval, decision, functools.partial(tool_of, change.db))
-        root, agent = _root(engine, change.db, decided.run)
-        if agent and engine.hub.settings.drive != "none" and root.status == "queued":  # so that it says why at once
-            engine.dispatcher.note_missing_policy(change.db, root.thread, change.state(root.thread).runs[root.id])
-        return decided, root, agent
+        return decided, *_woken_root(engine, change, decided.run)
 
     async def accept() -> Approval:
         decided, root, agent = await engine.hub.change(record.thread, write)
@@ -249,6 +262,14 @@ def batch(agent: Agent, prompts: Iterable[str], group: str, who: Caller, context
         seen[prompt] += 1
         found.append(("run_" + inputs.fingerprint(agent.name, parts, stored, who, group, seen[prompt])[:24], prompt))
     return found
+
+
+def _woken_root(engine: Engine, change: Amendment, run: str) -> tuple[RunRecord, Agent | None]:
+    """Return `_root` of a run that can go on. If this runtime must leave it for want of a policy, it says so now."""
+    root, agent = _root(engine, change.db, run)
+    if agent and engine.hub.settings.drive != "none" and root.status == "queued":
+        engine.dispatcher.note_missing_policy(change.db, root.thread, change.state(root.thread).runs[root.id])
+    return root, agent
 
 
 def _root(engine: Engine, db: Connection, run: str) -> tuple[RunRecord, Agent | None]:
