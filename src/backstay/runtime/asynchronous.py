@@ -29,7 +29,6 @@ from backstay.journal.store import Connection
 from backstay.loop.resources import Providers
 from backstay.memory import Search
 from backstay.runtime import (
-    changes,
     conversations,
     decisions,
     inputs,
@@ -293,7 +292,7 @@ class AsyncRuntime:
         engine, parts = await self._acting("steer a run"), inputs.prompt(text)
         record = await self._find(id)
         require_own(self._viewer, record.caller, "steer a run")
-        await engine.hub.change(record.thread, lambda change: changes.steer(change, record, parts))
+        await operations.send(engine, record, parts)
 
     async def cancel(self, id: str | Run[T]) -> Run[T]:
         """End a run with its subagents and inner runs, from any process. No call starts after this returns."""
@@ -555,7 +554,7 @@ class AsyncRuntime:
         return decisions.decider(self._filter(by))
 
     def _desk(self) -> Desk:
-        return Desk(self._opening.settings.policy, self._viewer)
+        return Desk(self._opening.settings.policy, self._viewer, self._opening.settings.agents)
 
     async def _find(self, id: str | Run[Any]) -> RunRecord:
         return await self._read(lambda db: find_run(db, _id(id), self._viewer))
