@@ -19,13 +19,14 @@ _POSTGRES_COLUMNS = """
         atthasdef OR attidentity <> '',
         (SELECT array_position(conkey, attnum) FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p'
             AND (c.relkind = 'p' OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid))),
-        (SELECT array_agg(enumlabel::text ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = atttypid)
+        (SELECT array_agg(enumlabel::text ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = atttypid),
+        (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = c.oid AND adnum = attnum)
     FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.oid = to_regclass(:quoted) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
 _SQLITE_COLUMNS = """
     SELECT 'main', m.name, c.name, c.type, NOT c."notnull", c.hidden > 1,
         c.dflt_value IS NOT NULL OR (c.pk AND upper(c.type) = 'INTEGER' AND NOT EXISTS
-            (SELECT 1 FROM pragma_index_list(m.name) WHERE origin = 'pk')), c.pk, NULL
+            (SELECT 1 FROM pragma_index_list(m.name) WHERE origin = 'pk')), c.pk, NULL, c.dflt_value
     FROM sqlite_master m, pragma_table_xinfo(m.name) c
     WHERE m.name = :name COLLATE NOCASE AND m.type IN ('table', 'view') AND c.hidden <> 1 ORDER BY c.cid"""
 # A column's address is its schema, table and name. Joining the catalogs for these takes far longer to plan.
@@ -94,7 +95,7 @@ def layout_of(connection: sa.Connection, parts: tuple[str, ...]) -> Layout | Non
         return None
     query = sa.text(_POSTGRES_COLUMNS if postgres else _SQLITE_COLUMNS)
     rows: Sequence[Any] = connection.execute(query, {"quoted": quoted(*parts), "name": parts[-1]}).all()
-    columns = {r[2]: Column(r[2], r[3], bool(r[4]), bool(r[5]), bool(r[6]), postgres, r[8]) for r in rows}
+    columns = {r[2]: Column(r[2], r[3], bool(r[4]), bool(r[5]), bool(r[6]), postgres, r[8], r[9]) for r in rows}
     key = [r[2] for r in sorted(rows, key=lambda r: r[7] or 0) if r[7]]
     return Layout((rows[0][0], rows[0][1]), columns, key) if rows else None
 

@@ -6,7 +6,7 @@ import datetime
 import functools
 import inspect
 import json
-import time
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, overload
 
@@ -16,19 +16,24 @@ import sqlalchemy as sa
 from backstay.core.budget import check_amount
 from backstay.core.caller import MAX_UNDO_DATA, ToolContext
 from backstay.core.change import Change
-from backstay.core.errors import DefinitionError, InvalidInput, ToolError
+from backstay.core.errors import DefinitionError, InvalidInput, StoreError, ToolError
+from backstay.core.log import log
 from backstay.core.messages import text_of
 from backstay.core.names import check_name
+from backstay.core.redact import redact
 from backstay.core.results import collected, content_of
 from backstay.core.signature import Function, _resource_key, is_async, name_of
-from backstay.core.tool import Happened, Tool
+from backstay.core.tool import BoundPreview, Happened, Tool
+from backstay.journal import clock
 from backstay.loop.failures import UnknownOutcome, watching_outside_effects
+from backstay.loop.invocation import describe
 from backstay.sql import receipts, tools
 from backstay.sql.session import checked_engine, problem, session
 from backstay.sql.table import Operation, Table, operations
 from backstay.sql.transaction import Touched, Transaction
 
 WRITES = ("insert", "update", "delete")
+_NO_PREVIEW = "no preview"
 Work = Callable[[Transaction], Any]
 
 
@@ -106,7 +111,7 @@ class Database:
         """Delete old receipts, and count them. Keep them for as long as a run may be resumed or undone."""
         if not isinstance(older_than, datetime.timedelta) or older_than < datetime.timedelta(0):
             raise InvalidInput(f"older_than must be an age, as in timedelta(days=90), not {older_than!r:.80}.")
-        return receipts.prune(self._given(engine), self._timeout, int(time.time() - older_than.total_seconds()))
+        return receipts.prune(self._given(engine), self._timeout, int(clock.now() - older_than.total_seconds()))
 
     def _given(self, engine: object) -> sa.Engine:
         if engine is None and self._engine is None:
@@ -119,11 +124,14 @@ class Database:
         def asks(table: str) -> bool:
             return approval(operation, table) if callable(approval) else operation in approval
 
-        def preview(_context: ToolContext, _engine: object = None, **arguments: Any) -> str:
-            with self._open(_engine, _context, writes=True) as transaction:
-                function(transaction, **arguments)
-                transaction._session.check_deferred()
-                return tools.preview(transaction._touched)
+        def preview(_context: ToolContext, _engine: object = None, **arguments: Any) -> BoundPreview:
+            try:
+                with self._open(_engine, _context, writes=True) as transaction:
+                    function(transaction, **arguments)
+                    transaction._session.check_deferred()
+                    return BoundPreview(tools.preview(transaction._touched), tools.digest(transaction))
+            except Exception as error:  # An approval of this covers no rows.
+                return BoundPreview(f"(No preview: {redact(describe(error))})", _NO_PREVIEW)
 
         made = DatabaseTool(
             self,
@@ -133,6 +141,7 @@ class Database:
             effect="write" if writes else "read",
             approval=operation != "describe" and asks,
         )
+        made._is_previewed = writes
         made._preview = made._with_database(preview) if writes else None
         return made
 
@@ -142,10 +151,11 @@ class Database:
             yield Transaction(opened, self._tables, context, self._max_rows)
 
     def _write(self, engine: object, context: ToolContext, work: Work) -> Any:
-        with _explained():
-            identity = receipts.create(self._given(engine), self._timeout).attempt
+        """Raises `ToolError` exactly when the transaction is known not to have committed."""
         committing = False
         try:
+            with _explained():
+                identity = receipts.create(self._given(engine), self._timeout).attempt
             with self._open(engine, context, writes=True) as transaction:
                 result, changes = self._attempt(transaction, context, identity, work)
                 context._save(changes)  # before COMMIT, so that no crash leaves a change that undo does not know of
@@ -163,6 +173,11 @@ class Database:
             if not happened:
                 raise
             return result
+        except Exception as error:
+            if committing or isinstance(error, UnknownOutcome | StoreError):
+                raise
+            log.info("A transaction was rolled back:\n%s", "".join(traceback.format_exception(error)))
+            raise ToolError(redact(describe(error))) from error
 
     def _attempt(self, tx: Transaction, context: ToolContext, identity: str, work: Work) -> tuple[Any, list[Change]]:
         opened, key = tx._session, context.idempotency_key
@@ -174,7 +189,7 @@ class Database:
         where = {"database": self.name, "identity": identity, "zone": opened.zone}
         proof = {"id": key, "attempt": receipt.attempt, "at": receipt.at}
         made = (_change(each, where | {"receipt": proof | {"step": n}}) for n, each in enumerate(tx._touched))
-        changes = [change for change in made if change.before != change.after]
+        changes = [change for change in made if change.before != change.after or "effects" in change.where]
         if tx._unrecorded:  # undo then reports it, or calls the tool's own undo function
             changes.append(Change("tool", f"{self.name}: other SQL"))
         if len(data := msgspec.json.encode(changes)) > MAX_UNDO_DATA:
@@ -189,7 +204,7 @@ class Database:
             receipt, ours = receipts.claim(transaction._session, _context.idempotency_key)
             if not ours:
                 return Happened(json.loads(receipt.result))
-            since = _context._since or time.time()
+            since = _context._since or clock.now()
             return None if receipts.may_be_pruned(transaction._session, since) else False
 
 
@@ -205,11 +220,19 @@ class DatabaseTool(Tool):
             )
         super().__init__(functools.partial(function, **{first.name: None}), **settings)
         functools.update_wrapper(self, function, updated=())
+        self._is_previewed = False
         self.database, self._plain, own = database, function, self._function
 
         def run(_context: ToolContext, _engine: object = None, **keywords: Any) -> Any:
             def work(transaction: Transaction) -> Any:
-                return function(transaction, **keywords, **({own.context: _context} if own.context else {}))
+                result = function(transaction, **keywords, **({own.context: _context} if own.context else {}))
+                # The rows are locked by now, so nothing comes between this check and the commit.
+                if self._is_previewed and _context.approved_digest not in (None, tools.digest(transaction)):
+                    raise ToolError(
+                        "Nothing was changed: the rows that match are not the ones that were approved. "
+                        "Make the call again to have them approved."
+                    )
+                return result
 
             if self.effect != "read":
                 return database._write(_engine, _context, work)
@@ -266,5 +289,12 @@ def _change(touched: Touched, where: dict[str, Any]) -> Change:
     old, new = (None if row is None else {name: row[name] for name in names} for row in (before, after))
     target = access.target(touched.row)
     # The diff is for readers of the journal, who do not know which columns are hidden.
-    place = {"table": access.name, "key": access.layout.key_of(touched.row), "diff": access.diff(target, old, new)}
+    place: dict[str, Any] = {
+        "table": access.name,
+        "key": access.layout.key_of(touched.row),
+        "diff": access.diff(target, old, new),
+    }
+    place["likenesses"] = touched.likenesses
+    if touched.effects:
+        place["effects"] = touched.effects
     return Change("row", target, old, new, where | place)

@@ -5,11 +5,11 @@ One more row, `_DATABASE`, holds a random name for the database, and the time up
 """
 
 import secrets
-import time
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from backstay.journal import clock
 from backstay.sql.session import Session, session
 
 _DATABASE = "(database)"
@@ -30,7 +30,7 @@ class Receipt(NamedTuple):
 def claim(opened: Session, id: str, at: int | None = None) -> tuple[Receipt, bool]:
     """The receipt with this id, and whether this transaction has just made it."""
     attempt = secrets.token_hex(8)
-    opened.run(_CLAIM, id=id, attempt=attempt, at=int(time.time()) if at is None else at)
+    opened.run(_CLAIM, id=id, attempt=attempt, at=int(clock.now()) if at is None else at)
     receipt = Receipt(*opened.run(_READ, id=id).one())
     return receipt, receipt.attempt == attempt
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 
 from backstay.core.change import Change
 from backstay.core.errors import DefinitionError, ToolError
-from backstay.sql import receipts
+from backstay.sql import likeness, receipts, triggers
 from backstay.sql.database import Database, DatabaseTool
 from backstay.sql.session import Session, problem, session
 from backstay.sql.table import Access
@@ -20,6 +21,9 @@ from backstay.undo.reverser import Obstacle, Origin, Reversal, Wanted
 
 Answer = Reversal | Obstacle
 Accesses = dict[tuple[str, str], Access]  # by action and table, for one transaction
+# What a change's `where` says about that one write, and not about its place.
+_OWN_FACTS = ("receipt", "diff", "likenesses", "effects")
+_SHOWN = 200
 _FAILURES = (sa.exc.StatementError, DefinitionError, ToolError)
 
 
@@ -115,15 +119,81 @@ def _try(opened: Session, accesses: Accesses, wanted: Wanted, diffs: bool) -> An
     try:
         with opened.savepoint():
             access, row = _look(opened, accesses, wanted.origin, change)
-            back = _way_back(access, row, change, wanted.forced)
-            if not isinstance(back, Change):
-                return back
-            if obstacle := _blocked(opened, access, row, back, wanted.forced):
-                return obstacle
-            made = _make(opened, access, back)
-            return Reversal(back, access.diff(change.target, row, made) if diffs else "")
+            return _rehearse(opened, access, row, wanted, diffs)
+    except _Refused as refused:
+        return _with_sides(refused.obstacle, access, row, change)
     except _FAILURES as error:
         return _obstacle(error)
+
+
+class _Refused(Exception):
+    """Takes back what a rehearsal has done so far."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
+def _rehearse(opened: Session, access: Access, row: Row | None, wanted: Wanted, diffs: bool) -> Reversal:
+    change, caveats = wanted.change, []
+    if earlier := change.where.get("effects"):
+        caveats.append(f"A trigger also {triggers.described(earlier, past=True)}, which was not recorded.")
+    back = _way_back(access, row, change, wanted.forced)
+    if isinstance(back, Obstacle):
+        raise _Refused(back)
+    if isinstance(back, Reversal):
+        return dataclasses.replace(back, caveats=tuple(caveats))
+    if obstacle := _blocked(opened, access, row, back, wanted.forced):
+        raise _Refused(obstacle)
+    if not wanted.forced and (obstacle := _stranger(opened, access, row, wanted)):
+        raise _Refused(obstacle)
+    made, effects = _make(opened, access, back)
+    if _harmful(effects) and not wanted.forced:
+        raise _Refused(Obstacle(f"A trigger would {triggers.described(_harmful(effects))}."))
+    facts: dict[str, Any] = {"likenesses": likeness.of_change(opened, access.layout, row, made)}
+    if effects:
+        facts["effects"] = effects
+        caveats.append(f"Putting it back makes a trigger {triggers.described(effects)}.")
+    back = msgspec.structs.replace(back, where=back.where | facts)
+    return Reversal(back, access.diff(change.target, row, made) if diffs else "", tuple(caveats))
+
+
+def _harmful(effects: list[triggers.Effect]) -> list[triggers.Effect]:
+    """A new row, as in an audit log, overwrites nobody's work."""
+    return [each for each in effects if each[0] != "insert"]
+
+
+def _stranger(opened: Session, access: Access, row: Row | None, wanted: Wanted) -> Obstacle | None:
+    """Return an obstacle if the row, or one that it would refer to, may be a new one under an old key."""
+    known = wanted.change.where.get("likenesses", {})
+    if row and "row" in known and likeness.is_in_doubt(opened, access.layout, row, known["row"], access.volatile):
+        return Obstacle("Its other columns have changed since, so it may be a new row that has taken the key.")
+    for each in known.get("parents", ()):
+        schema, name = each["place"]
+        tables = _database(wanted.origin)._tables
+        declared = tables.get(f"{schema}.{name}") or tables.get(name)
+        layout = opened.layout((schema, name))
+        parent = layout and each["key"].keys() <= layout.columns.keys() and opened.peek(layout, each["key"])
+        if (
+            layout
+            and parent
+            and likeness.is_in_doubt(opened, layout, parent, each, declared._volatile if declared else ())
+        ):
+            return Obstacle(f"The row of {name} that it would refer to may be a new one that has taken the key.")
+    return None
+
+
+def _with_sides(obstacle: Obstacle, access: Access, row: Row | None, change: Change) -> Obstacle:
+    """Say what is there now, and what forcing would put there. Hidden columns appear in neither."""
+
+    def text(side: Row | None) -> str:
+        if side is None:
+            return "no row"
+        values = access.shown(side).items()
+        return ", ".join(f"{name} = {json.dumps(value, ensure_ascii=False)[:_SHOWN]}" for name, value in values)
+
+    forced = None if change.before is None else {**(row or {}), **change.before}
+    diff = access.diff(change.target, row, forced)
+    return dataclasses.replace(obstacle, now=text(row), would_be=text(forced), diff=diff)
 
 
 def _apply(engine: sa.Engine, timeout: float, key: str, origin: Origin, changes: Sequence[Change]) -> Obstacle | None:
@@ -133,13 +203,19 @@ def _apply(engine: sa.Engine, timeout: float, key: str, origin: Origin, changes:
         with session(engine, timeout, writes=True) as opened:
             if not receipts.claim(opened, f"undo:{key}")[1]:
                 return None
+            opened.check_deferred()  # As in the plan, so that deferred triggers are seen too.
             for change in changes:
                 access, row = _look(opened, accesses, origin, change)
                 if (row is None) != (change.before is None) or _differing(access, row, change.before, change.after):
                     return Obstacle(f"{change.target} changed just now, so this action was left whole.")
                 if obstacle := _blocked(opened, access, row, change, forced=True):
                     return obstacle
-                _make(opened, access, change)
+                known = change.where.get("likenesses", {}).get("row")
+                if row and known and likeness.is_in_doubt(opened, access.layout, row, known, access.volatile):
+                    return Obstacle(f"{change.target} changed just now, so this action was left whole.")
+                _, effects = _make(opened, access, change)
+                if unplanned := [each for each in _harmful(effects) if each not in change.where.get("effects", ())]:
+                    return Obstacle(f"A trigger would {triggers.described(unplanned)}, so this action was left whole.")
             committing = opened.keep = True
     except _FAILURES as error:
         if committing and getattr(error, "connection_invalidated", False):  # its receipt says whether it committed
@@ -181,7 +257,7 @@ def _own(access: Access, row: Row) -> Row:
 
 def _way_back(access: Access, row: Row | None, change: Change, forced: bool) -> Change | Answer:
     def leading(before: Row | None, after: Row | None) -> Change:
-        where = {name: value for name, value in change.where.items() if name not in ("receipt", "diff")}
+        where = {name: value for name, value in change.where.items() if name not in _OWN_FACTS}
         return msgspec.structs.replace(change, before=before, after=after, where=where)
 
     before, after = change.before, change.after
@@ -219,16 +295,19 @@ def _blocked(opened: Session, access: Access, row: Row | None, change: Change, f
     return None
 
 
-def _make(opened: Session, access: Access, change: Change) -> Row | None:
+def _make(opened: Session, access: Access, change: Change) -> tuple[Row | None, list[triggers.Effect]]:
+    """Return the row as the change leaves it, and what triggers did to other rows."""
     layout, key = access.layout, change.where["key"]
     values = {name: restored(value) for name, value in (change.after or {}).items()}
-    if change.after is None:
-        opened.delete(layout, key)
-    elif change.before is None:
-        opened.insert(layout, values, restoring=True)
-    else:
-        opened.update(layout, key, values)
+    verb = "delete" if change.after is None else "insert" if change.before is None else "update"
+    with triggers.watching(opened, layout, verb) as effects:
+        if verb == "delete":
+            opened.delete(layout, key)
+        elif verb == "insert":
+            opened.insert(layout, values, restoring=True)
+        else:
+            opened.update(layout, key, values)
     row = opened.fetch(layout, key)
     if (row is None) != (change.after is None) or _differing(access, row, change.after, {}):
         raise ToolError("A trigger overrules putting it back. If that concerns a column, declare it as volatile.")
-    return row
+    return row, effects

@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import os
+import sys
+import weakref
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -10,7 +13,7 @@ import sqlalchemy as sa
 from backstay.core.errors import DefinitionError
 from backstay.core.log import log
 from backstay.journal.schema import APPLICATION_ID
-from backstay.sql.catalog import Layout, Link, layout_of, links_of, quoted
+from backstay.sql.catalog import Layout, Link, Place, layout_of, links_of, quoted
 from backstay.sql.values import Row, restored, stored
 
 _SETTINGS = """SELECT current_setting('TimeZone'), set_config('statement_timeout', :milliseconds, true),
@@ -61,6 +64,9 @@ class Session:
         self.zone: str | None = None
         self.enforcing = True
         self.keep = False
+        self.triggered: dict[Place, bool] = {}
+        self.has_temporaries = False
+        self._readable: dict[Place, bool] = {}
         self._layouts: dict[tuple[str, ...], Layout | None] = {}
         self._links: dict[tuple[str, ...], list[Link]] = {}
 
@@ -103,6 +109,31 @@ class Session:
     def fetch(self, layout: Layout, key: Row) -> Row | None:
         found = self._locked(layout, f"WHERE {_equal(key, 't')}", key)
         return found[0] if found else None
+
+    def peek(self, layout: Layout, key: Row) -> Row | None:
+        """Return the row with these values without locking it, or None if this account may not read the table."""
+        if self.postgres and layout.place not in self._readable:
+            allowed = self.run("SELECT has_table_privilege(:name, 'SELECT')", name=quoted(*layout.place))
+            self._readable[layout.place] = allowed.scalar()
+        if not self._readable.get(layout.place, True):
+            return None
+        found = self._locked(layout, f"WHERE {_equal(key, 't')}", key, lock=False)
+        return found[0] if found else None
+
+    def has_last_rowid(self, layout: Layout, row: Row) -> bool:
+        """Return whether SQLite would give this row's key to the next new row, if this one were deleted."""
+        key = layout.columns[layout.key[0]] if len(layout.key) == 1 else None
+        if self.postgres or key is None or not key.filled or key.type.upper() != "INTEGER":
+            return False
+        sql = f"""SELECT (SELECT max({_named(key.name)}) FROM {_named(*layout.place)}) FROM sqlite_master
+                  WHERE name = :name AND sql NOT LIKE '%AUTOINCREMENT%'"""
+        return bool(self.run(sql, name=layout.place[1]).scalar() == row[key.name])
+
+    def drop_temporaries(self) -> None:
+        """Drop what watched SQLite's triggers, so that it is not committed to the host's connection."""
+        ours = "SELECT type, name FROM sqlite_temp_master WHERE name GLOB 'backstay_writes*' ORDER BY type DESC"
+        for kind, name in self.run(ours).all() if self.has_temporaries else ():
+            self.connection.exec_driver_sql(f"DROP {kind} temp.{name}")
 
     def child(self, layout: Layout, row: Row, link: Link) -> Row | None:
         """One of the rows that refer to this one, itself aside."""
@@ -151,17 +182,18 @@ class Session:
         """SQLite's unary plus changes nothing, but hides the declared type from the driver's converters."""
         return f"CAST({column} AS text)" if self.postgres else f"+{column}"
 
-    def _locked(self, layout: Layout, clauses: str, key: Row) -> list[Row]:
+    def _locked(self, layout: Layout, clauses: str, key: Row, *, lock: bool = True) -> list[Row]:
         """Whole rows of the table, which the clauses call `t`."""
         exact = (f"{self._exact(_named('t', name))} AS backstay_{n}" for n, name in enumerate(layout.columns))
         sql = f"SELECT {', '.join(exact)} FROM {_named(*layout.place)} AS t {clauses}"
-        query = _statement(sql + " FOR UPDATE OF t" * self.postgres, len(layout.columns))
+        query = _statement(sql + (" FOR UPDATE OF t" if self.postgres and lock else ""), len(layout.columns))
         return _stored(layout.columns, self.connection.execute(query, keyed(key)))
 
 
 @contextlib.contextmanager
 def session(engine: sa.Engine, timeout: float, *, writes: bool) -> Iterator[Session]:
     """A real transaction, however the engine is set up. It is rolled back unless `keep` is set."""
+    _engines.add(engine)
     with engine.connect() as connection:
         made = Session(connection)
         driver: Any = connection.connection.dbapi_connection
@@ -175,6 +207,7 @@ def session(engine: sa.Engine, timeout: float, *, writes: bool) -> Iterator[Sess
                     _begin_sqlite(made, driver, writes)
                 yield made
                 if made.keep and not made.postgres:  # a driver in autocommit mode ignores commit() and rollback()
+                    made.drop_temporaries()
                     made.run("COMMIT")
                     if getattr(driver, "autocommit", None) is False:
                         made.run("BEGIN")
@@ -184,6 +217,21 @@ def session(engine: sa.Engine, timeout: float, *, writes: bool) -> Iterator[Sess
                     driver.execute("ROLLBACK")
             if not made.keep:
                 transaction.rollback()
+
+
+_engines: weakref.WeakSet[sa.Engine] = weakref.WeakSet()
+
+
+def _leave_connections_to_the_parent() -> None:
+    """Two processes that share a pooled connection would mix their transactions."""
+    for engine in _engines:
+        _inherited_pools.append(engine.pool)
+        engine.dispose(close=False)
+
+
+_inherited_pools: list[sa.Pool] = []  # Never freed, since to close a connection could end the parent's session.
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_connections_to_the_parent)
 
 
 def _begin_sqlite(made: Session, driver: Any, writes: bool) -> None:

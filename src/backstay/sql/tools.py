@@ -1,5 +1,6 @@
 """The tools that a model gets. Their docstrings are what it reads, and no SQL comes from it."""
 
+import hashlib
 import inspect
 import json
 import operator
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field
 
 from backstay.core.errors import ToolError
 from backstay.core.names import nearest
+from backstay.sql import triggers
 from backstay.sql.session import parameter
 from backstay.sql.table import Access, Table
 from backstay.sql.transaction import Conditions, Touched, Transaction
@@ -145,7 +147,19 @@ def preview(touched: Sequence[Touched]) -> str:
             return access.diff(f"{access.name}/(new)", None, unkeyed or after)  # the real write draws another key
         return access.diff(access.target(each.row), each.before, after)
 
-    return "".join(map(diff, touched)) or "No row matches."
+    effects = sorted({(verb, table) for each in touched for verb, table in each.effects})
+    note = f"A trigger would also {triggers.described([list(each) for each in effects])}.\n" if effects else ""
+    return "".join(map(diff, touched)) + note or "No row matches."
+
+
+def digest(tx: Transaction) -> str:
+    """Stand for the rows that a write found, as the approver sees them, and for the rows that it cascaded to."""
+    matched = [
+        (access.name, {name: row[name] for name in access.readable if name not in access.volatile})
+        for access, row in tx._matched
+    ]
+    reached = sorted(each.access.layout.same(each.before) for each in tx._touched if each.before)
+    return hashlib.sha256(json.dumps([matched, reached]).encode()).hexdigest()[:32]
 
 
 def _allowing(operation: str, tables: Mapping[str, Table]) -> list[str]:

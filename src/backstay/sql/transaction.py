@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from backstay.core.caller import ToolContext
 from backstay.core.errors import DefinitionError, ToolError
 from backstay.core.names import nearest
+from backstay.sql import likeness, triggers
 from backstay.sql.catalog import Link
 from backstay.sql.session import Session
 from backstay.sql.table import Access, Table
@@ -24,12 +25,17 @@ Conditions = Callable[[Any], list[sa.ColumnElement[bool]]]
 
 @dataclass(frozen=True)
 class Touched:
-    """A whole row on each side of a statement. `assigned` names what it set, as against a default or a trigger."""
+    """A whole row on each side of a statement. `assigned` names what it set, as against a default or a trigger.
+
+    `effects` are what its triggers did to other rows, and `likenesses` let undo recognise the rows concerned.
+    """
 
     access: Access
     before: Row | None
     after: Row | None
     assigned: tuple[str, ...] = ()
+    effects: list[triggers.Effect] = field(default_factory=list)
+    likenesses: dict[str, Any] = field(default_factory=dict)
 
     @property
     def row(self) -> Row:
@@ -49,6 +55,7 @@ class Transaction:
         self._session, self._tables, self._context, self._most = session, tables, context, most
         self._accesses: dict[str, Access] = {}
         self._touched: list[Touched] = []
+        self._matched: list[tuple[Access, Row]] = []
         # For the model's own calls, a cascade needs the permission that a direct write would, and no orphan is made.
         self._limited = False
         self._stepping = self._unrecorded = False
@@ -62,8 +69,10 @@ class Transaction:
         access = self._access(table)
         with self._step(access):
             given = _bound(access, {**access.fixed, **values})
-            key, assigned = self._session.insert(access.layout, given), tuple(n for n in given if given[n] is not None)
-            return _plain(access, self._note(access, None, key, assigned) or {})
+            with triggers.watching(self._session, access.layout, "insert") as effects:
+                key = self._session.insert(access.layout, given)
+            assigned = tuple(name for name in given if given[name] is not None)
+            return _plain(access, self._note(access, None, key, effects, assigned) or {})
 
     def update(self, table: str, where: Mapping[str, Any], values: Mapping[str, Any]) -> list[Row]:
         access = self._access(table)
@@ -127,6 +136,7 @@ class Transaction:
         if len(rows) > most:
             advice = f", or raise at_most (up to {self._most})" if most < self._most else ""
             raise ToolError(f"More than {most} rows of {access.name} match. Narrow the conditions{advice}.")
+        self._matched += [(access, row) for row in rows]
         return rows
 
     def _update(self, access: Access, conditions: Conditions, values: Mapping[str, Any], most: int) -> list[Row]:
@@ -141,8 +151,9 @@ class Transaction:
         layout = access.layout
         links = [link for link in self._session.links(layout) if link.parent == layout.place]
         used = [k for k in links if {*k.pairs.values()} - {*layout.key} and self._is_referred_to(access, row, k)]
-        self._session.update(layout, layout.key_of(row), values)
-        after = self._note(access, row, layout.key_of(row), tuple(values)) or {}
+        with triggers.watching(self._session, layout, "update") as effects:
+            self._session.update(layout, layout.key_of(row), values)
+        after = self._note(access, row, layout.key_of(row), effects, tuple(values)) or {}
         for link in used:
             if any(row[name] != after[name] for name in link.pairs.values()):
                 raise ToolError(f"Rows of {link.child[1]} refer to a value of {access.target(row)} that would change.")
@@ -180,8 +191,9 @@ class Transaction:
                 else:
                     self._set(child, found, dict.fromkeys(link.nulled))
         if current := self._session.fetch(layout, key):  # an earlier cascade may have changed it, or taken it
-            self._session.delete(layout, key)
-            self._note(access, current, key, gone=True)
+            with triggers.watching(self._session, layout, "delete") as effects:
+                self._session.delete(layout, key)
+            self._note(access, current, key, effects, gone=True)
         elif None in key.values():
             raise ToolError(f"A row of {access.name} has no key, so it could not be restored.")
 
@@ -200,7 +212,14 @@ class Transaction:
         raise ToolError(f"{refusal}. Deleting it would {needed} them, which you may not do.")
 
     def _note(
-        self, access: Access, before: Row | None, key: Row, assigned: tuple[str, ...] = (), *, gone: bool = False
+        self,
+        access: Access,
+        before: Row | None,
+        key: Row,
+        effects: list[triggers.Effect],
+        assigned: tuple[str, ...] = (),
+        *,
+        gone: bool = False,
     ) -> Row | None:
         after = self._session.fetch(access.layout, key)
         if (after is None) != gone:
@@ -213,7 +232,8 @@ class Transaction:
             and self._session.missing_parent(access.layout, after, assigned if before else after)
         ):
             raise ToolError("Nothing was changed: a row would refer to one that does not exist.")
-        self._touched.append(Touched(access, before, after, assigned))
+        likenesses = likeness.of_change(self._session, access.layout, before, after)
+        self._touched.append(Touched(access, before, after, assigned, effects, likenesses))
         if len(self._touched) > self._most:
             raise ToolError(f"One call may change at most {self._most} rows, cascades included.")
         return after

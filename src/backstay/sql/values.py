@@ -44,6 +44,18 @@ class Column:
     filled: bool
     postgres: bool
     choices: list[str] | None
+    default: str | None = None
+
+    def is_telling(self, stored: Any) -> bool:
+        """Return whether this value sets a row apart, as null and the column's default do not."""
+        default = (self.default or "").partition("::")[0].strip("()'\"").lower()
+        value = restored(stored)
+        if value is None or self.default is None:
+            return value is not None
+        try:
+            return float(value) != float(_TRUTHS.get(default, default))
+        except ValueError:
+            return str(value).lower() != default
 
     def _is(self, types: str) -> bool:
         """Whether this is a SQLite column that was declared as one of these."""
