@@ -80,6 +80,12 @@ def test_an_old_store_is_whole_and_goes_on(cli, tmp_path, request, number, route
             now = rt.export(thread, exact=True)
             assert is_within(*([json.loads(line) for line in each.splitlines()] for each in (text, now)))
             rt.messages(thread)
+        held = [run for run in rt.runs() if run.reason == "restored"]
+        assert bool(held) == ("backed up" in route)
+        for run in held:
+            rt.resume(run)
+        if held and number > 1:
+            rt.schedules.resume("acme~opening")
     go_on_with_runs(store, tmp_path, seen)
     if number > 1:
         go_on_with_records(store, tmp_path, seen)

@@ -127,7 +127,7 @@ def test_a_backup_of_a_busy_store_is_one_instant_of_it(cli, request, tmp_path, k
     assert (tmp_path / "copy.db").stat().st_mode & 0o777 == 0o600
     with Runtime(tmp_path / "copy.db", agents=[parrot()]) as copy:
         assert [copy.get(run).output for run in before] == [f"{n} " * 2000 for n in range(len(before))]
-        assert {copy.wait(run.id).status for run in copy.runs()} == {"completed"}
+        assert {(copy.resume(run) if run.reason else run).status for run in copy.runs()} == {"completed"}
         assert len(copy.threads()) == len(copy.runs())
         with pytest.raises(NotFound):
             copy.get(later.id)
