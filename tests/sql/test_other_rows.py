@@ -1,11 +1,15 @@
 """Undo and approvals keep to the rows that an action concerned."""
 
+import subprocess
+import sys
+
 import pytest
 import sqlalchemy as sa
 
 from backstay import UndoConflict
 from backstay.sql import Database, Table
 from backstay.testing import call
+from tests.sql.conftest import only
 from tests.sql.test_tools import ALL, database
 from tests.sql.world import delete, insert, update
 
@@ -113,3 +117,21 @@ def test_a_tool_that_raises_and_is_rolled_back_has_plainly_failed(shop):
     run = shop.run(slow, call(slow), call(slow))
     assert (run.status, run.interrupted) == ("completed", ())
     assert shop.results(run)[0] == "TimeoutError: too slow" and len(shop.sql("SELECT * FROM orders")) == 4
+
+
+@only("postgres")
+def test_a_forked_child_does_not_share_its_parents_connection(shop):
+    script = f"""
+import os, sqlalchemy as sa
+from backstay.sql import Database
+engine = sa.create_engine({shop.engine.url.render_as_string(False)!r})
+Database(engine, ["orders"]).check()
+def backend():
+    with engine.connect() as connection:
+        return connection.exec_driver_sql("SELECT pg_backend_pid()").scalar()
+first = backend()
+if os.fork():
+    os.wait()
+print(backend() == first, flush=True)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False", "True"]
