@@ -12,7 +12,7 @@ from backstay.sandbox.bwrap import _trial
 from backstay.sandbox.tracing import launcher
 from backstay.sandbox.tracing.log import ENDED, STARTED, Log
 from backstay.testing import call
-from backstay.undo.files import attribution
+from backstay.undo.files import attribution, scanning
 from tests.components import ROOT, program
 from tests.sandbox.conftest import bwrap, ordinary  # noqa: F401
 from tests.undo.file_world import agent, sh, tree
@@ -90,6 +90,25 @@ def test_a_save_that_the_command_carries_off_is_not_lost(bwrap, opened, root):
         rt.undo(run)
     rt.undo(run, skip=True)
     assert (root / "e2/mine").exists() and (root / "new.gz").exists() and (root / "d/e/f").exists()
+
+
+def test_a_folder_that_commands_see_under_another_path_is_traced(bwrap, opened, root):
+    (real := root.with_name("real")).mkdir()
+    (alias := root.with_name("alias")).symlink_to(real)
+    rt = opened(lambda root: bubblewrap(root, write=[alias]))
+    assert rt.undo(rt.run(agent(sh(f"echo x >{alias}/made")), "Work")).reverted and tree(real) == {}
+
+
+def test_a_traced_write_deep_in_a_bulky_folder_is_listed(bwrap, opened, root, monkeypatch):
+    monkeypatch.setattr(scanning, "MAX_STAMPED", 1)
+    (root / "venv/a/b/c").mkdir(parents=True)
+    rt = opened(bubblewrap)
+    (item,) = rt.undo(rt.run(agent(sh("true"), sh("cd v*/a/b/c; touch d")), "Work")).irreversible
+    assert item.reason.startswith("venv may have changed")
+
+
+def test_a_refused_settings_file_is_undone(bwrap, opened, root):
+    round_trip(opened(bubblewrap), root, sh("echo x >backstay.toml"))
 
 
 def test_a_command_that_times_out_is_undone(bwrap, opened, root):

@@ -87,7 +87,7 @@ def running_command() -> Iterator[Command]:
 
 
 @contextmanager
-def writing(path: str) -> Iterator[None]:
+def writing(path: str, *, renamed_from: str = "") -> Iterator[None]:
     """Log a write that this process makes at a path of this machine, if it succeeds."""
     activity, found = current(), look(path)
     yield
@@ -95,6 +95,8 @@ def writing(path: str) -> Iterator[None]:
         with activity._lock, suppress(OSError), activity.log_handle() as handle:  # A write that is not logged is left.
             log = activity._log = activity._log or activity.read_log()
             shared = log.is_written_by_another(path, found, activity.since)
+            if renamed_from:
+                shared = renamed_from not in log.stamps or renamed_from in log.shared
             log.note(handle, path, stamp_of(look(path)), shared=shared)
 
 

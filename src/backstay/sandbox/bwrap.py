@@ -121,7 +121,8 @@ class Bubblewrap(Local):
             handles, tree = [file.fileno(), *held], self._tree
             if (call := activity.current()) and launcher.can_trace(_trial(self._program), self.mounts):
                 log = stack.enter_context(call.log_handle())
-                argv, more = stack.enter_context(launcher.traced(argv, log, call.roots, call.skipped, call.since))
+                tracing = launcher.traced(argv, log, call.roots, call.skipped, call.since, _in_order(self.mounts))
+                argv, more = stack.enter_context(tracing)
                 handles += more
                 tree = replace(tree, winds_up=True)
             end = process.run(argv, output.add, stop, timeout, tree, stopwatch, env={}, pass_fds=handles)

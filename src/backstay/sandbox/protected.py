@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from backstay.journal.location import data_folder, store_paths
+from backstay.sandbox import activity
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.paths import within
 
@@ -47,7 +48,9 @@ def settings_kept(folders: Iterable[Path]) -> Iterator[list[str]]:
                 continue
             notes.append(f"\n[A command may not change {SETTINGS}, so the change was taken back.]")
             if os.path.lexists(path):
-                path.rename(path.with_name(f"{SETTINGS}.refused-{secrets.token_hex(4)}"))
+                refused = path.with_name(f"{SETTINGS}.refused-{secrets.token_hex(4)}")
+                with activity.writing(str(refused), renamed_from=str(path)):
+                    path.rename(refused)
             if stat.S_ISLNK(mode):
                 os.symlink(content, path)
             elif stat.S_ISREG(mode):

@@ -49,13 +49,19 @@ def can_trace(trial: tuple[str, ...], mounts: Iterable[Mount]) -> bool:
 
 @contextmanager
 def traced(
-    argv: Sequence[str], log: int, roots: Sequence[str], skipped: Sequence[str], since: int
+    argv: Sequence[str],
+    log: int,
+    roots: Sequence[str],
+    skipped: Sequence[str],
+    since: int,
+    mounts: Iterable[Mount] = (),
 ) -> Iterator[tuple[list[str], list[int]]]:
     """Yield the command line that runs `argv` under the tracer, and the handles that it must inherit."""
     settings = {
         "argv": list(argv),
         "parent": os.getpid(),
         "handle": log,
+        "mounts": {mount.path: str(mount.host) for mount in mounts},
         "roots": list(roots),
         "skipped": list(skipped),
         "since": since,

@@ -8,13 +8,15 @@ Stamp = tuple[int, int, int, int] | None
 STARTED = "started"
 ENDED = "ended"
 BLIND = "blind"
+SKIPPED = "skipped "
 
 
 class Log:
     """What a log says.
 
     `stamps` has the state in which the call left each path that it wrote, and `shared` the paths that someone else
-    wrote too. `marks` has a STARTED and an ENDED for each traced command, and BLIND if one could write unseen.
+    wrote too. `marks` has a STARTED and an ENDED for each traced command, and BLIND if one could write unseen. It has
+    SKIPPED and then the path for each folder that is not followed, and that a command wrote in.
     """
 
     def __init__(self, data: bytes = b"") -> None:

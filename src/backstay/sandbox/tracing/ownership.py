@@ -4,7 +4,7 @@ import os
 import stat
 import struct
 
-from backstay.sandbox.tracing.log import BLIND, Log, Stamp, append, look, stamp_of
+from backstay.sandbox.tracing.log import BLIND, SKIPPED, Log, Stamp, append, look, stamp_of
 from backstay.sandbox.tracing.syscalls import Call, checked, libc
 
 _MODIFY, _ATTRIBUTES, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 2, 4, 8, 0x40, 0x80, 0x100, 0x200
@@ -87,19 +87,20 @@ class Ownership:
         if flags & os.O_TMPFILE == os.O_TMPFILE or not (writes or flags & (os.O_CREAT | os.O_TRUNC)):
             return
         (path,) = call.paths(follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
-        if not self._covers(path):
-            return
         if (found := look(path)) is None:
             if not (flags & os.O_CREAT and os.access(call.view + os.path.dirname(path), os.W_OK)):
                 return
         elif flags & os.O_EXCL or not (found.st_mode & 0o222 and os.access(call.view + path, os.W_OK)):
             return
         self._touch(call, path, _CREATE if found is None else 0)
-        if writes:
+        if writes and path in self._expected:
             self._writers[path] = self._writers.get(path, 0) + 1
 
     def _rename(self, call: Call, source: str, target: str) -> None:
-        if not (self._covers(source) or self._covers(target)) or look(call.view + source) is None:
+        if look(call.view + source) is None:
+            return
+        if not (self._covers(source) or self._covers(target)):
+            self._note_skipped(target)
             return
         swaps = _MOVED_FROM | _MOVED_TO if call.flags() & _EXCHANGE else 0
         self._touch(call, source, _MOVED_FROM | swaps)
@@ -125,6 +126,7 @@ class Ownership:
 
     def _touch(self, call: Call, path: str, events: int, *, shared: bool = False) -> None:
         if not self._covers(path):
+            self._note_skipped(path)
             return
         is_watched = self._watch(path)
         if path not in self._expected:
@@ -137,6 +139,16 @@ class Ownership:
         if shared or not is_watched:
             self._share(path)
         self._expected.setdefault(path, {})[call.thread] = events
+
+    def _note_skipped(self, path: str) -> None:
+        if "/__pycache__" in path:  # Merely importing a module writes there.
+            return
+        for root in (root for root in self._roots if path.startswith(root + "/")):
+            names = path[len(root) :].split("/")
+            depth = next(n for n, name in enumerate(names) if name in self._skipped)
+            if (mark := SKIPPED + root + "/".join(names[: depth + 1])) not in self._log.marks:
+                self._log.marks.append(mark)
+                append(self._handle, mark)
 
     def _watch(self, path: str) -> bool:
         """Watch the folder that holds a path. Return False if the system has no more watches to give."""

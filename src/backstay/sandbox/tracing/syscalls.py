@@ -46,6 +46,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NO_NEW_PRIVILEGES = 38
 _SET_FILTER, _NEW_LISTENER, _IGNORE_SIGNALS = 1, 8, 32
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_SET_FLAGS, _HAND_OVER_PROCESSOR = 0x40082104, 1
 _CURRENT_FOLDER = -100
 _MAX_LINKS = 40
 
@@ -68,7 +69,8 @@ def install_filter() -> int:
     listener = libc.syscall(_SECCOMP, _SET_FILTER, _NEW_LISTENER | _IGNORE_SIGNALS, header)
     if listener < 0 and ctypes.get_errno() == errno.EINVAL:  # Linux before 5.19
         listener = libc.syscall(_SECCOMP, _SET_FILTER, _NEW_LISTENER, header)
-    return checked(listener)
+    libc.ioctl(checked(listener), ctypes.c_ulong(_SET_FLAGS), _HAND_OVER_PROCESSOR)  # It saves time from Linux 6.6 on.
+    return int(listener)
 
 
 def checked(result: int) -> int:
@@ -78,12 +80,15 @@ def checked(result: int) -> int:
 
 
 class Call:
-    """The next system call that the filter has paused. `resume` lets it go on unchanged."""
+    """The next system call that the filter has paused. `resume` lets it go on unchanged.
 
-    def __init__(self, listener: int) -> None:
+    `mounts` maps folders as the caller sees them to where they are on this machine.
+    """
+
+    def __init__(self, listener: int, mounts: dict[str, str]) -> None:
         data = ctypes.create_string_buffer(80)
         checked(libc.ioctl(listener, ctypes.c_ulong(_RECEIVE), data))
-        self._listener = listener
+        self._listener, self._mounts = listener, mounts
         self._id, self.thread, _, number, architecture, _, *self._arguments = struct.unpack("QIIiIQ6Q", data.raw)
         self.kind, self._paths = _BY_NUMBER[number] if architecture == _ARCHITECTURE else ("unknown", [])
         self.view = f"/proc/{self.thread}/root"
@@ -104,7 +109,7 @@ class Call:
         return int(self._arguments[4]) if self.kind == "renameat2" else 0
 
     def paths(self, *, follow: bool) -> list[str]:
-        """Return the call's paths, absolute and with no links. `follow` also resolves a link at the end."""
+        """Return the call's paths on this machine, with no links. `follow` also resolves a link at the end."""
         found = []
         for folder, name in self._paths:
             address = 0 if name is None else self._arguments[name]
@@ -114,8 +119,14 @@ class Call:
                 handle = _CURRENT_FOLDER if folder is None else ctypes.c_int(self._arguments[folder]).value
                 link = "cwd" if handle == _CURRENT_FOLDER else f"fd/{handle}"
                 start = os.readlink(f"/proc/{self.thread}/{link}").rstrip("/")
-            found.append(self._resolve(start, path, follow=follow))
+            found.append(self._on_this_machine(self._resolve(start, path, follow=follow)))
         return found
+
+    def _on_this_machine(self, path: str) -> str:
+        mount = path
+        while mount and mount not in self._mounts:
+            mount = mount.rpartition("/")[0]
+        return self._mounts.get(mount, "") + path[len(mount) :]
 
     def _resolve(self, start: str, path: str, *, follow: bool) -> str:
         """Links are followed as the caller sees them, since it has a /tmp and a /proc of its own."""

@@ -14,7 +14,9 @@ _REST_MILLISECONDS = 5
 _CANNOT_START = 126
 
 
-def main(argv: list[str], parent: int, handle: int, roots: list[str], skipped: list[str], since: int) -> None:
+def main(
+    argv: list[str], parent: int, handle: int, mounts: dict[str, str], roots: list[str], skipped: list[str], since: int
+) -> None:
     os.set_inheritable(handle, False)
     program = _Program(argv)
     signal.signal(signal.SIGTERM, lambda number, frame: program.kill())
@@ -28,7 +30,7 @@ def main(argv: list[str], parent: int, handle: int, roots: list[str], skipped: l
         _become(argv)
     listener = program.start()
     append(handle, STARTED)
-    _follow(program, listener, ownership)
+    _follow(program, listener, mounts, ownership)
     ownership.finish()
     append(handle, ENDED)
     os._exit(program.exit_code)
@@ -40,14 +42,14 @@ def _become(argv: list[str]) -> None:
     os.execve(argv[0], argv, {})
 
 
-def _follow(program: "_Program", listener: int, ownership: Ownership) -> None:
+def _follow(program: "_Program", listener: int, mounts: dict[str, str], ownership: Ownership) -> None:
     poll = select.poll()
     for handle in (listener, program.ended, ownership.inotify):
         poll.register(handle, select.POLLIN)
     is_resting = False
     while program.ended not in (ready := dict(poll.poll(_REST_MILLISECONDS if is_resting else None))):
         if ready.get(listener, 0) & select.POLLIN:
-            _answer(listener, ownership)
+            _answer(listener, mounts, ownership)
         else:
             ownership.read_events()
         # Each write is an event, so a busy file would otherwise keep this process busy too.
@@ -55,9 +57,9 @@ def _follow(program: "_Program", listener: int, ownership: Ownership) -> None:
         poll.modify(ownership.inotify, 0 if is_resting else select.POLLIN)
 
 
-def _answer(listener: int, ownership: Ownership) -> None:
+def _answer(listener: int, mounts: dict[str, str], ownership: Ownership) -> None:
     try:
-        call = Call(listener)
+        call = Call(listener, mounts)
     except (FileNotFoundError, InterruptedError):  # Its caller has been killed or interrupted.
         return
     try:

@@ -27,6 +27,7 @@ from backstay.sandbox.base import Mount, Sandbox
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.paths import parts, shown, within
 from backstay.sandbox.tools import edit_file, execute, version_key, write_file
+from backstay.sandbox.tracing.log import SKIPPED
 from backstay.sandbox.waiting import to_the_end
 from backstay.undo.files import sources
 from backstay.undo.files.attribution import CRASHED, Attribution
@@ -92,6 +93,7 @@ class Recording:
         self._loop = asyncio.get_running_loop()
         self._text = " ".join(map(str, scene.arguments.values()))
         self._scans: list[Scan] = []
+        self._written_in: set[str] = set()
 
     @asynccontextmanager
     async def around(self) -> AsyncIterator[None]:
@@ -180,6 +182,8 @@ class Recording:
             if crashed and memo.paths:
                 self._tidy(contents, memo.paths)
             watching, lost = (*memo.trees, *memo.paths), list[sources.Source]()
+            marks = activity.read_log().marks if memo.trees else []
+            self._written_in = {mark.removeprefix(SKIPPED) for mark in marks if mark.startswith(SKIPPED)}
             afters = [self._compare(contents, watched, changes, caveats, lost) for watched in watching]
             if memo.trees and changes:
                 only_commands = self._scene.tool is execute or hasattr(self._scene.tool, "_reach")
@@ -251,8 +255,9 @@ class Recording:
                 caveats.append(_caveat(_target(watched, moved), "is a bulky folder under a new name"))
             said = re.findall(r"[\w.@+-]+", self._text)
             differing = {path for path, _, _ in found}
-            named = (path for path in scan.vast if path not in differing and posixpath.basename(path) in said)
-            caveats += [_caveat(_target(watched, path), "is a bulky folder") for path in named]
+            for path in (path for path in scan.vast if path not in differing):
+                if posixpath.basename(path) in said or os.path.join(scan.root, path) in self._written_in:
+                    caveats.append(_caveat(_target(watched, path), "is a bulky folder"))
         for path, old, new in found:
             if same(old, new):
                 continue
