@@ -80,7 +80,8 @@ class Life:
         self._runtime = AsyncRuntime(store, agents=[self.agent], **settings)
         opening = self._runtime._opening
         resources = {key: self._noting(provider) for key, provider in opening.settings.resources.items()}
-        opening.settings = _Settings(**vars(dataclasses.replace(opening.settings, resources=resources)), life=self)
+        given = {each.name: getattr(opening.settings, each.name) for each in dataclasses.fields(Settings) if each.init}
+        opening.settings = _Settings(**given | {"resources": resources}, life=self)
         self._generators: list[Generator[Any, Any, Any]] = []
         self._stores: list[Store] = []
         self._writing: list[Execution] = []
