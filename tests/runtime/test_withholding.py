@@ -4,6 +4,7 @@ import asyncio
 import functools
 import threading
 
+import msgspec
 import pydantic
 import pytest
 
@@ -22,6 +23,7 @@ from backstay import (
     events,
     tool,
 )
+from backstay.journal import runs
 from backstay.server import Limits, create_app
 from backstay.testing import ScriptedModel, Turn, call
 from tests.server.conftest import client_of
@@ -132,7 +134,8 @@ async def everything_shown(rt, thread):
     tops = await view.runs(thread=thread)
     async with http_client(rt) as http:
         for run in [*tops, *[child for top in tops for child in await view.runs(parent=top.id)]]:
-            shown[f"run {run.id}"] = [vars(run), vars(await view.get(run.id)), vars(await view.wait(run.id))]
+            shown[f"run {run.id}"] = [vars(run), vars(await view.get(run.id))]
+            shown[f"wait {run.id}"] = vars(await view.wait(run.id))
             shown[f"events {run.id}"] = [await all_events(view, run.id), await all_events(rt, run.id)]
             shown[f"messages {run.id}"] = [await view.messages(run.thread), await rt.messages(run.thread)]
             shown[f"export {run.id}"] = [await view.export(run.thread, exact=True), await rt.export(run.thread)]
@@ -274,6 +277,36 @@ async def test_a_hook_that_is_deployed_while_the_run_is_queued_counts(store):
     async with AsyncRuntime(store, agents=[desk(SECRET, hooks=[STOP])]) as rt:
         live = await all_events(rt, run)
         assert leaks({**await everything_shown(rt, run.thread), "live": live}) == []
+
+
+@pytest.mark.parametrize("case", ["stopped", "retried", "replaced"])
+async def test_a_run_that_did_not_record_its_hooks_is_judged_by_their_rulings(store, case, monkeypatch):
+    agent, prompt, _ = CASES[case]()
+    put = runs.put
+    with monkeypatch.context() as older:
+        older.setattr("backstay.runtime.starting.points_of", lambda hooks: ())
+        older.setattr("backstay.loop.asking.points_of", lambda hooks: ())
+        older.setattr(runs, "put", lambda db, run: put(db, msgspec.structs.replace(run, screened=None)))
+        async with AsyncRuntime(store) as rt:
+            run = await rt.as_caller(ANN).run(agent, prompt)
+    async with AsyncRuntime(store) as rt:
+        shown = [await all_events(rt, run), await rt.messages(run.thread), await rt.export(run.thread)]
+        assert SECRET not in repr(shown)
+
+
+async def test_the_answer_of_a_run_made_inside_a_tool_is_for_the_tool_alone(store):
+    async with AsyncRuntime(store) as rt:
+
+        @tool(effect="read")
+        async def consult() -> str:
+            """Asks another agent."""
+            return str(len((await rt.as_caller(ANN).run(helper(), "Help", thread="inner")).output))
+
+        run = await rt.as_caller(ANN).run(desk(call(consult), "Fine.", hooks=[STOP], tools=[consult]), "Go")
+        assert (await rt.messages(run.thread))[2].text == str(len(SECRET))
+        (inner,) = await rt.as_caller(ANN).runs(thread="inner")
+        # Only `wait` gives the answer, which is how the tool got it. No route returns what `wait` does.
+        assert leaks(await everything_shown(rt, inner.thread)) == [f"wait {inner.id}"]
 
 
 async def test_the_host_keeps_a_subagents_answer_and_the_caller_is_told_why_they_lack_it(store):

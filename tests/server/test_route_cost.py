@@ -9,7 +9,7 @@ from backstay import Caller
 from backstay.journal import codec, ledger, runs
 from backstay.journal.jobs import Job
 from backstay.runtime import slices
-from tests.server.conftest import furnish
+from tests.server.conftest import furnish, on_both_stores
 
 BOSS = Caller("boss", roles=["admin"], tenant="acme")
 # The answer of these is the whole thread: it never outgrows the model's window here, so a prompt holds it all.
@@ -127,7 +127,8 @@ async def test_no_route_grows_with_a_long_thread_or_with_another_tenant(rt, app,
     assert work.most_at_once < 2 * slices.SLICE < work.entries
 
 
-@pytest.mark.parametrize("limit", [1, 2, 50])
+@on_both_stores
+@pytest.mark.parametrize("limit", [1, 50])
 async def test_the_pages_of_a_threads_files_have_each_file_as_it_was_last_left(rt, boss, limit):
     deep = "/".join(["d" * 100] * 4)
     first = await boss.run("write b.txt one")

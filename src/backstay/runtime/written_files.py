@@ -88,7 +88,8 @@ class WrittenFiles:
                     if change.kind == "file":
                         node = parts_of(change)[2]
                         left[change.target] = None
-                        if node and node.kind == "file" and node.hash and not node.unkept and not change.doubt:
+                        is_whole = change.optional or not change.doubt  # A crash may have cut the file short.
+                        if node and node.kind == "file" and node.hash and not node.unkept and is_whole:
                             left[change.target] = File(change.target, deed.run.id, moment(deed.at), node.hash)
             self._left_by[top.id] = left
         return self._left_by[top.id]
