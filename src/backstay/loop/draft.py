@@ -35,11 +35,6 @@ def load(db: Connection, thread: ThreadRecord, known: State | None = None) -> St
     return state
 
 
-def load_whole(db: Connection, thread: ThreadRecord) -> State:
-    """With every message, compacted or not. It reads all the thread's entries."""
-    return load(db, thread, State(thread.id, thread.key, whole=True))
-
-
 def inherited(db: Connection, pointer: e.Entry) -> e.Entry:
     """A fork's first entry, as the conversation that it points to. Forks of forks are followed without recursion."""
     sources: list[ThreadRecord] = []
