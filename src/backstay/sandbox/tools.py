@@ -8,6 +8,7 @@ from backstay.core.caller import ToolContext
 from backstay.core.messages import Image
 from backstay.core.signature import Use
 from backstay.core.tool import Happened, tool
+from backstay.loop.failures import UnknownOutcome
 from backstay.sandbox import editing, search
 from backstay.sandbox.base import MAX_FILE, FileInfo, Query, Sandbox
 from backstay.sandbox.errors import SandboxError
@@ -173,7 +174,10 @@ async def execute(
     result = await sandbox.execute(command, timeout=timeout, on_output=lambda text: ctx.progress(text, partial=True))
     if result.stopped:
         code, cause = _STOPPED[result.stopped]
-        raise SandboxError(code, f"The command {cause}. It was ended, and what it did stands.\n{result.output}")
+        error = SandboxError(code, f"The command {cause}. It was ended, and what it did stands.\n{result.output}")
+        if sandbox.offline:
+            raise error
+        raise UnknownOutcome(str(error))  # it may have been waiting for the reply to a request that was served
     return result.output + "\n" * (result.output[-1:] not in ("", "\n")) + f"[exit code {result.exit_code}]"
 
 
