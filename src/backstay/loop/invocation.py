@@ -169,16 +169,6 @@ class Invocation:
         return self.value
 
 
-def is_uncertain(error: BaseException | None) -> bool:
-    """Whether a function gave up on a reply, so that what it had asked for may have happened all the same.
-
-    HTTP and database clients each have their own class for that, so the name has to tell.
-    """
-    names = [kind.__name__ for kind in type(error).__mro__]
-    before_sending = any(name.startswith(("ConnectTimeout", "ConnectionTimeout", "PoolTimeout")) for name in names)
-    return not before_sending and (isinstance(error, ConnectionResetError) or any("Timeout" in name for name in names))
-
-
 def describe(error: BaseException) -> str:
     if isinstance(error, UnknownOutcome):
         return str(error)
