@@ -1,15 +1,21 @@
-"""One way to break each guarantee on purpose. Each takes a function like `setattr`, and patches the runtime with it."""
+"""Ways to break each guarantee on purpose. Each takes a function like `setattr`, and patches the runtime with it."""
 
 import msgspec
 
 from backstay.context import recall
+from backstay.core.signature import Arguments
+from backstay.core.tool import Tool
+from backstay.guard import consent
 from backstay.guard.gate import Gate
 from backstay.guard.meter import Meter
 from backstay.learning import proposals
+from backstay.loop.invocation import Invocation
 from backstay.loop.judging import Judging
 from backstay.loop.performing import Performing
 from backstay.loop.seams import Finding, Permit
 from backstay.runtime import changes, undoing
+from backstay.runtime.dispatch import Dispatcher
+from backstay.undo.files.attribution import Attribution
 
 
 def answering(value):
@@ -58,19 +64,45 @@ def accept_truncated_answers(patch):
     )
 
 
+def take_errors_for_failures(patch):
+    patch(Invocation, "had_no_effect", True)
+
+
+def ignore_aliases(patch):
+    define = Tool.__init__
+    patch(Tool, "__init__", lambda self, function, **settings: define(self, function, **settings | {"aliases": ()}))
+
+
+def use_todays_defaults(patch):
+    parse = Arguments.parse
+    patch(Arguments, "parse", lambda self, text, pinned="": parse(self, text))
+    patch(consent, "fingerprint", lambda *_: "")
+
+
+def drive_without_the_policy(patch):
+    patch(Dispatcher, "note_missing_policy", lambda *_: False)
+
+
+def blame_the_command_for_every_change(patch):
+    patch(Attribution, "doubt", lambda *_, **__: "")
+
+
+# Each has the guarantee that it breaks, and the steps of the walk that find it soonest.
 FAULTS = {
-    fault.__name__: (guarantee, fault)
-    for guarantee, fault in enumerate(
-        [
-            drop_messages,
-            rerun_writes,
-            skip_approvals,
-            reserve_nothing,
-            overwrite_later_work,
-            forget_what_was_compacted,
-            adopt_unproven_edits,
-            accept_truncated_answers,
-        ],
-        1,
-    )
+    fault.__name__: (guarantee, fault, steps)
+    for guarantee, fault, *steps in [
+        (1, drop_messages, "steer"),
+        (1, ignore_aliases, "deploy"),
+        (2, rerun_writes, "trap"),
+        (2, take_errors_for_failures, "mishap", "start"),
+        (3, skip_approvals, "start"),
+        (3, use_todays_defaults, "deploy"),
+        (3, drive_without_the_policy, "deploy_without_policy"),
+        (4, reserve_nothing, "start"),
+        (5, overwrite_later_work, "undo"),
+        (5, blame_the_command_for_every_change, "edit_during_command"),
+        (6, forget_what_was_compacted, "recall"),
+        (7, adopt_unproven_edits, "learn"),
+        (8, accept_truncated_answers, "start"),
+    ]
 }

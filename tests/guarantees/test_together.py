@@ -18,8 +18,8 @@ SEEDS, STEPS = (int(os.environ.get(f"BACKSTAY_TEST_{name}", n)) for name, n in (
 # The walk goes on until each of these has really happened, and after `STEPS` favours the steps that lead to the rest.
 WANTED = {each: each for each in ("decide", "steer", "cancel", "kill", "recall", "undo", "rewind", "fork", "delete")}
 WANTED |= {"interruption": "trap", "subagent": "start", "compaction": "recall", "conflict": "undo", "adopt": "learn"}
-# To catch a fault sooner, the step that is taken most often, for each guarantee.
-FAVOURED = ("steer", "trap", "start", "start", "undo", "recall", "learn", "start")
+WANTED |= {"every mishap": "mishap", "repeat": "mishap"}
+WANTED |= {each: each for each in ("deploy", "deploy_without_policy", "edit_during_command")}
 MOST = 1500
 pytestmark = pytest.mark.timeout(600)
 
@@ -54,8 +54,8 @@ def test_every_guarantee_holds_through_a_walk_of_all_the_features(tmp_path, stor
 @sqlite_only
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_walk_catches_a_guarantee_that_is_broken_on_purpose(tmp_path, store, monkeypatch, fault):  # noqa: F811
-    guarantee, break_it = FAULTS[fault]
+    guarantee, break_it, favoured = FAULTS[fault]
     break_it(monkeypatch.setattr)
     with touring(tmp_path, store, 0, fault) as tour, pytest.raises(Broken) as caught:
-        tour.walk(lambda did: did["steps"] >= MOST, lambda did: [FAVOURED[guarantee - 1]])
+        tour.walk(lambda did: did["steps"] >= MOST, lambda did: favoured)
     assert caught.value.guarantee == guarantee, caught.value

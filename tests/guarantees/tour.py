@@ -10,7 +10,8 @@ import time
 
 from backstay import ApprovalClosed, Budget, NotFound, RunAlreadyEnded, ThreadBusy, UndoConflict
 from backstay import events as ev
-from tests.guarantees.world import LIMIT, SKILL, WHOLE
+from tests.guarantees.world import COMMAND, LIMIT, MISHAPS, SKILL, WHOLE, is_forbidden
+from tests.waiting import until
 
 UNFINISHED = ("queued", "running", "waiting")
 PATIENCE = 90
@@ -35,6 +36,7 @@ class Tour:
         self.runs = {}  # the thread of each run that was accepted
         self.budgets, self.sent, self.heard = {}, collections.defaultdict(list), {}
         self.allowed, self.cancelled, self.rewound = [], {}, set()
+        self.repeats, self.commands = collections.Counter(), set()
         self.versions = [SKILL]
         self.did, self.broke, self.audited = collections.Counter(), set(), set()
 
@@ -42,6 +44,7 @@ class Tour:
         """Until `done(did)`, most often by the steps in `favoured(did)`. Then all is let finish, and is checked."""
         weights = {"start": 5, "decide": 6, "steer": 2, "cancel": 1, "kill": 1, "trap": 1, "compact": 1, "recall": 2}
         weights |= {"undo": 3, "rewind": 1, "fork": 1, "delete": 0.5, "learn": 1}
+        weights |= {"mishap": 2, "deploy": 0.7, "deploy_without_policy": 0.3, "edit_during_command": 0.5}
         while not done(self.did):
             self.did["steps"] += 1
             odds = weights | dict.fromkeys(favoured(self.did), 15)
@@ -95,6 +98,56 @@ class Tour:
         """The next write kills its worker just after it has had its effect."""
         (self.world.folder / "trap").touch()
         return True
+
+    def mishap(self):
+        """The next write has its effect, and then raises. The model asks for it again."""
+        (self.world.folder / MISHAPS[self.did["mishap"] % len(MISHAPS)]).touch()
+        self.did["every mishap"] = len(set(self.world.read("mishaps"))) == len(MISHAPS)
+        return True
+
+    def deploy(self):
+        """A refund waits for its approval while its tool is renamed, and its default and the policy change."""
+        if not (thread := self.quiet_thread()):
+            return False
+        run = self.submit(thread, f"Refund {self.dice.randrange(10**9)}")
+        until(lambda: self.status(run) not in ("queued", "running"))
+        waited = self.status(run) == "waiting"
+        self.replace_workers()
+        self.settle(thread)
+        self.audit(thread, skip=self.audited)
+        return waited
+
+    def deploy_without_policy(self):
+        """A run that was accepted under a policy waits for the next release that has one."""
+        if not (thread := self.quiet_thread()) or self.callers[thread] in self.broke:
+            return False
+        self.replace_workers(has_policy=False)
+        run = self.submit(thread, f"Pay {8 * self.dice.randrange(10**8)}")
+        until(lambda: self.status(run) != "queued" or self.rt.get(run).reason == "policy_missing")
+        self.replace_workers()
+        self.settle(thread)
+        self.audit(thread, skip=self.audited)
+        return True
+
+    def edit_during_command(self):
+        """A person saves one file and makes another while a command runs. Undoing the command harms neither."""
+        if not (thread := self.quiet_thread()):
+            return False
+        folder, name = self.world.files(thread), f"{self.dice.randrange(10**9)}.txt"
+        (folder / f"person-old-{name}").write_text("by a person\n")
+        run = self.submit(thread, "Command " + COMMAND.format(name=name))
+        until(lambda: (folder / name).exists() or self.status(run) not in ("queued", "running"))
+        saved = dict.fromkeys([f"person-old-{name}", f"person-new-{name}"], "saved by a person\n")
+        for each, text in saved.items():
+            (folder / each).write_text(text)
+        self.settle(thread)
+        self.commands.add(run)
+        ran = (folder / name).exists()
+        with contextlib.suppress(UndoConflict):
+            self.rt.undo(run)
+        require(5, saved.items() <= self.tree(thread).items(), f"undoing {run} took back what a person saved")
+        (folder / name).unlink(missing_ok=True)
+        return ran
 
     def compact(self):
         return self.callers and self.rt.compact(self.dice.choice(list(self.callers))) is None
@@ -196,6 +249,7 @@ class Tour:
     def audit(self, thread, skip=()):
         """Of a thread with nothing unfinished."""
         said = " ".join(each.text for each in self.rt.messages(thread))
+        require(1, "there is no tool named" not in said, f"a call in {thread} was lost when its tool was renamed")
         for id in [each for each, home in self.runs.items() if home == thread and each not in skip]:
             self.audited.add(id)
             run, effects = self.rt.get(id), self.effects(id)
@@ -215,12 +269,20 @@ class Tour:
                 require(8, run.reason and run.message, f"{id} is {run.status}, and does not say why")
             require(2, len({each[:2] for each in effects}) == len(effects), f"a call ran twice: {effects}")
             require(3, len(effects) == self.cancelled.get(id, len(effects)), f"{id} acted after it was cancelled")
-            refunds = [cents for _, _, name, cents in effects if name == "refund"]
-            unasked = collections.Counter(refunds) - collections.Counter(n for run, n in self.allowed if run == id)
-            require(3, not unasked, f"{id} refunded {list(unasked)} with no approval")
+            self.check_permissions(id, effects)
             known = {(each.run, each.call) for each in [*run.interrupted, *events] if is_told(each)}
             require(8, {each[:2] for each in effects} <= known, f"{id} had an effect that it does not report")
             require(4, run.usage.usd <= (self.budgets[id] or LIMIT), f"{id} spent {run.usage.usd}")
+
+    def check_permissions(self, id, effects):
+        done = collections.Counter((name, cents) for _, _, name, cents, _, _ in effects)
+        for (name, cents), times in done.items():
+            require(2, times <= 1 + self.repeats[id, cents], f"{id} did {name}({cents}) {times} times, unasked")
+        refunds = collections.Counter((cents, unit) for _, _, name, cents, unit, _ in effects if name == "refund")
+        unasked = refunds - collections.Counter(shown for run, shown in self.allowed if run == id)
+        require(3, not unasked, f"{id} refunded {list(unasked)}, which no approver saw")
+        for _, _, name, cents, _, release in effects:
+            require(3, name != "pay" or not is_forbidden(cents, release), f"{id} paid {cents} against the policy")
 
     def check_memory(self, *threads):
         for thread in threads:
@@ -244,6 +306,11 @@ class Tour:
 
     # The rest
 
+    def replace_workers(self, has_policy=True):
+        before = len(self.world.read("workers"))
+        self.world.note("releases", self.world.release()[0] + 1, has_policy)
+        until(lambda: len(self.world.read("workers")) > before)
+
     def add_thread(self, thread, caller):
         self.callers[thread] = self.every_caller[thread] = caller
         with contextlib.suppress(NotFound):
@@ -262,9 +329,14 @@ class Tour:
     def answer(self, approval):
         if (luck := self.dice.random()) < 0.25:
             return self.rt.deny(approval, by="ops")
-        edited = {"cents": self.dice.randrange(10**9)} if luck < 0.5 and "cents" in approval.arguments else None
+        edited = None
+        if luck < 0.5 and "cents" in approval.arguments:
+            edited = approval.arguments | {"cents": self.dice.randrange(10**9)}
         self.rt.approve(approval, by="ops", args=edited)
-        return self.allowed.append((approval.run, (edited or approval.arguments).get("cents")))
+        shown = edited or approval.arguments
+        self.repeats[approval.run, shown.get("cents")] += approval.kind == "repeat"
+        self.did["repeat"] += approval.kind == "repeat"
+        return self.allowed.append((approval.run, (shown.get("cents"), shown.get("currency"))))
 
     def settle(self, *threads):
         deadline = time.monotonic() + PATIENCE
@@ -292,7 +364,8 @@ class Tour:
         return found and self.dice.choice(found)
 
     def past_run(self, thread):
-        found = [each for each, home in self.runs.items() if home == thread and each not in self.rewound]
+        passed_by = self.rewound | self.commands
+        found = [each for each, home in self.runs.items() if home == thread and each not in passed_by]
         return found and self.dice.choice(found[-3:])
 
     def events(self, id):

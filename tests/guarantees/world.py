@@ -5,22 +5,31 @@
 
 import asyncio
 import importlib
+import itertools
 import json
 import os
 import random
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
 
+import aiohttp
+
 from backstay import Agent, Budget, Compaction, Learning, Price, Runtime, SpendLimit, ToolContext, tool
-from backstay.sandbox import Sandbox, file_tools, local
+from backstay.sandbox import Sandbox, execute, file_tools, local
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, Turn, call
 
 WHOLE = "THE END"
 LIMIT = 0.6  # dollars for each caller; a reply costs a few tenths of a cent
 SKILL = b"---\r\nname: manners\r\ndescription: How to behave.\r\n---\r\n\r\n## Pitfalls\r\n\r\n- Never shout.\r\n"
+CURRENCIES = ("EUR", "USD", "GBP")
+REFUND_NAMES = ("refund", "give_back")
+MISHAPS = ("lost reply", "error", "exit in a task", "lazy error", "refused next")
+# It writes a file, and goes on until a person has saved theirs. It is too slow to be taken for a quick command.
+COMMAND = "echo by the agent > {name}; until [ -e person-new-{name} ]; do sleep 0.02; done; sleep 1.2"
 # Loaded once, and not in each worker.
 WARM = ["backstay.runtime.improving.learning", "backstay.undo.files.recording"]
 WARM_FOR_POSTGRES = ["backstay.journal.postgres", "backstay.runtime.cluster.queue", "dbos._client"]
@@ -44,26 +53,46 @@ class World:
         (folder := self.folder / "files" / thread).mkdir(parents=True, exist_ok=True)
         return folder
 
-    async def effect(self, ctx, name, cents):
-        self.note("effects", ctx.run_id, ctx.call_id, name, cents)
+    def take(self, name):
+        """Whether the tour had left this file for the next write. Only one write gets it."""
         try:
-            (self.folder / "trap").unlink()
+            (self.folder / name).unlink()
         except FileNotFoundError:
+            return False
+        return True
+
+    def release(self):
+        """The number of the latest deployment, and whether it has a policy."""
+        return (self.read("releases") or [(0, True)])[-1]
+
+    async def effect(self, ctx, name, cents, currency, release):
+        def act():
+            self.note("effects", ctx.run_id, ctx.call_id, name, cents, currency, release)
+
+        mishap = next((each for each in MISHAPS if self.take(each)), None)
+        if mishap:
+            self.note("mishaps", mishap)
+            return await suffer(mishap, act)
+        act()
+        if not self.take("trap"):
             await asyncio.sleep(0.02)
             return "Done."
         self.note("crashes", ctx.run_id)
         return os.kill(os.getpid(), signal.SIGKILL)
 
-    def agent(self):
-        @tool
-        async def pay(ctx: ToolContext, cents: int) -> str:
-            """Pay."""
-            return await self.effect(ctx, "pay", cents)
+    def agent(self, release=0):
+        """Each release has another default currency, and another name for its refunds."""
+        usual, name = CURRENCIES[release % 3], REFUND_NAMES[release % 2]
 
-        @tool(approval=True)
-        async def refund(ctx: ToolContext, cents: int) -> str:
+        @tool
+        async def pay(ctx: ToolContext, cents: int) -> object:
+            """Pay."""
+            return await self.effect(ctx, "pay", cents, "", release)
+
+        @tool(name=name, aliases=[each for each in REFUND_NAMES if each != name], approval=True)
+        async def refund(ctx: ToolContext, cents: int, currency: str = usual) -> object:
             """Refund."""
-            return await self.effect(ctx, "refund", cents)
+            return await self.effect(ctx, "refund", cents, currency, release)
 
         @tool(effect="read")
         def look(key: str) -> str:
@@ -75,21 +104,59 @@ class World:
         return Agent(
             "chief",
             model=model,
-            tools=[pay, refund, look, file_tools, clerk, Skills(self.folder / "skills")],
+            tools=[pay, refund, look, file_tools, execute, clerk, Skills(self.folder / "skills")],
             budget=Budget(steps=40),
             compaction=Compaction(trigger=3500, keep=400),
         )
 
     def runtime(self, drive):
-        self.chief = self.agent()
+        release, has_policy = self.release()
+        self.chief = self.agent(release)
+
+        def policy(request):
+            is_payment = request.tool == "pay" and drive == "all"  # the tour may undo what any release allowed
+            return "deny" if is_payment and is_forbidden(request.arguments["cents"], release) else "allow"
+
         return Runtime(
             self.store,
             agents=[self.chief],
+            policy=policy if has_policy else None,
             resources={Sandbox: lambda run: local(self.files(run.root_thread))},
             limits=[SpendLimit(usd=LIMIT, per="caller", window="total")],
             learning=Learning(model=ScriptedModel(propose), every=None, per_day=1000),
             drive=drive,
         )
+
+
+def is_forbidden(cents, release):
+    """Every release's policy forbids some payments, and others beside."""
+    return cents % 8 in (0, 1 + release % 2)
+
+
+async def suffer(mishap, act):
+    """Have the effect, and then go wrong."""
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        act()
+        writer.close()
+
+    async def leave():
+        sys.exit(2)
+
+    if mishap == "lost reply":
+        async with await asyncio.start_server(serve, "127.0.0.1") as bank, aiohttp.ClientSession() as session:
+            await session.post(f"http://127.0.0.1:{bank.sockets[0].getsockname()[1]}")
+    act()
+    if mishap == "exit in a task":
+        await asyncio.gather(leave())
+    if mishap == "lazy error":
+        return (1 // each for each in [0])
+    if mishap == "refused next":
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            await asyncio.open_connection(*unused.getsockname())
+    raise KeyError("receipt")
 
 
 class Billing(ScriptedModel):
@@ -111,17 +178,38 @@ def decide(request):
         return call("recall", query=last.text.split()[1])
     if getattr(last, "tool", "") == "recall":
         return f"{last.text} {WHOLE}"
+    if last.text.startswith("Command "):
+        return call("execute", command=last.text.removeprefix("Command "))
+    if last.text.startswith("Pay "):
+        return call("pay", cents=int(last.text.split()[1]))
+    if getattr(last, "tool", "") == "execute":
+        return WHOLE
+    refund = next(each.name for each in request.tools if each.name in REFUND_NAMES)
+    if last.text.startswith("Refund "):
+        return call(refund, cents=int(last.text.split()[1]))
+    if again := retry(request, refund):
+        return again
     dice = random.Random(f"{request.thread} {place} {last.text}")
     if dice.random() < (0.25 if last.role == "tool" else 0.05):
         return dice.choice([f"All done. {WHOLE}"] * 4 + [Turn("All d", stop="length"), ""])
     choices = [
         lambda: call("pay", cents=dice.randrange(10**9)),
-        lambda: call("refund", cents=dice.randrange(10**9)),
+        lambda: call(refund, cents=dice.randrange(10**9)),
         *[lambda: call("look", key=f"k{dice.randrange(10**8):08}z")] * 2,
         *[lambda: call("write_file", path=f"{dice.randrange(10**9)}.txt", content="by the agent\n")] * 2,
         *[lambda: call("clerk", task=f"Task {dice.random()}")] * (request.instructions != "clerk"),
     ]
     return Turn("Working.", [dice.choice(choices)() for _ in range(dice.choice([1, 1, 2, 3]))], delay=0.005)
+
+
+def retry(request, refund):
+    """The last turn's payment or refund once more, if it did not succeed, under the name that its tool has today."""
+    calls = {each.id: each for message in request.messages for each in getattr(message, "calls", ())}
+    for message in itertools.takewhile(lambda each: each.role == "tool", reversed(request.messages)):
+        made = calls.get(message.call)
+        if message.outcome in ("failed", "interrupted") and made and made.name in ("pay", *REFUND_NAMES):
+            return call("pay" if made.name == "pay" else refund, made.arguments)
+    return None
 
 
 def propose(request):
@@ -140,9 +228,12 @@ def supervise(folder, store, fault):
     world.agent()
     while os.getppid() == parent:
         if (worker := os.fork()) == 0:
+            release = world.release()
             with world.runtime("all"):
                 world.note("workers", os.getpid())
-                signal.pause()
+                while world.release() == release:
+                    time.sleep(0.02)
+            os._exit(0)
         while os.getppid() == parent and os.waitpid(worker, os.WNOHANG) == (0, 0):
             time.sleep(0.02)
     os.killpg(0, signal.SIGKILL)  # the test is gone, and this group is ours alone
