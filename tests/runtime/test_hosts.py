@@ -25,7 +25,7 @@ def test_runtimes_work_side_by_side_and_in_turn_under_gevent(store):
 {PRELUDE}
 def ask():
     "Ask the other runtime."
-    return second.run(parrot(), "nested").output
+    return second.run(parrot(), "nested", detached=True).output
 
 with Runtime(store + "2") as second:
     with Runtime(store) as first:

@@ -81,7 +81,8 @@ class Life:
         opening = self._runtime._opening
         resources = {key: self._noting(provider) for key, provider in opening.settings.resources.items()}
         given = {each.name: getattr(opening.settings, each.name) for each in dataclasses.fields(Settings) if each.init}
-        opening.settings = _Settings(**given | {"resources": resources}, life=self)
+        given["resources"] = resources
+        opening.settings = _Settings(**given, life=self)
         self._generators: list[Generator[Any, Any, Any]] = []
         self._stores: list[Store] = []
         self._writing: list[Execution] = []
