@@ -73,8 +73,9 @@ class SchemaArguments(Arguments):
         if problems := self._problems(given):
             raise ValueError("; ".join(problems))
         specs = self.schema["properties"].items()
-        filled = {name: spec["default"] for name, spec in specs if spec.get("default") is not None} | given
-        return given if self._problems(filled) else filled
+        filled: dict[str, Any] = {name: spec["default"] for name, spec in specs if spec.get("default") is not None}
+        filled |= given
+        return dict(given) if self._problems(filled) else filled
 
     def pin(self, text: str, pinned: str = "") -> str:
         parsed, given = self.parse(text, pinned), json_arguments(text)
