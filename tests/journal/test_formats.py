@@ -19,11 +19,12 @@ from backstay.journal.records import Records
 from tests.cli.conftest import cli
 from tests.journal.format1 import app as first
 from tests.journal.format2 import app as second
+from tests.journal.format3 import app as third
 from tests.postgres import ordinary_store
 from tests.waiting import until
 
 __all__ = ["cli", "ordinary_store"]
-FORMATS = (1, 2)
+FORMATS = (1, 2, 3)
 
 
 def unpacked(number, folder):
@@ -74,12 +75,7 @@ def test_an_old_store_is_whole_and_goes_on(cli, tmp_path, request, number, route
         store = tmp_path / "new/copy.db"
     assert old.read_bytes() == before or "migrated" in route
     with Runtime(store, drive="none") as rt:
-        assert {run.id: run.status for run in rt.runs()} == seen["runs"] and rt.usage().usd == seen["usd"]
-        assert [each.id for each in rt.threads()] == list(seen["exports"])
-        for thread, text in seen["exports"].items():
-            now = rt.export(thread, exact=True)
-            assert is_within(*([json.loads(line) for line in each.splitlines()] for each in (text, now)))
-            rt.messages(thread)
+        check_whole(rt, seen)
         held = [run for run in rt.runs() if run.reason == "restored"]
         assert bool(held) == ("backed up" in route)
         for run in held:
@@ -89,6 +85,34 @@ def test_an_old_store_is_whole_and_goes_on(cli, tmp_path, request, number, route
     go_on_with_runs(store, tmp_path, seen)
     if number > 1:
         go_on_with_records(store, tmp_path, seen)
+
+
+@pytest.mark.parametrize("route", ["opened", "migrated"])
+def test_a_store_of_format_3_keeps_its_hold_its_policy_and_its_approved_values(cli, tmp_path, request, route):
+    store = old = unpacked(3, tmp_path)
+    seen = json.loads(old.with_name("seen.json").read_text())
+    if route == "migrated":
+        store = request.getfixturevalue("ordinary_store")
+        assert cli("migrate", store, "--store", old).code == 0
+    third.shipped.clear()
+    with Runtime(store, drive="none") as rt:
+        check_whole(rt, seen)
+        assert (rt.get("inner").enclosing, rt.get("acme~waiting").reason) == ("outer", "restored")
+        rt.resume("acme~waiting")
+        rt.approve(*rt.approvals(), by="ops")
+    with third.runtime(store) as rt:
+        until(lambda: rt.get("acme~waiting").reason == "policy_missing")
+    with third.runtime(store, policy=third.POLICY) as rt:
+        assert (rt.wait("acme~waiting").output, third.shipped) == ("Shipped.", [seen["label"]])
+
+
+def check_whole(rt, seen):
+    assert {run.id: run.status for run in rt.runs()} == seen["runs"] and rt.usage().usd == seen["usd"]
+    assert [each.id for each in rt.threads()] == list(seen["exports"])
+    for thread, text in seen["exports"].items():
+        now = rt.export(thread, exact=True)
+        assert is_within(*([json.loads(line) for line in each.splitlines()] for each in (text, now)))
+        rt.messages(thread)
 
 
 def go_on_with_runs(store, folder, seen):

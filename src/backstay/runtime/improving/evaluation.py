@@ -186,9 +186,15 @@ class Series:
         return Pair(case.id, repeat, old, await self.trial("new", self._agents[1], case, repeat))
 
     async def trial(self, side: str, agent: Agent, case: Case, repeat: int) -> Trial:
-        version = await self._version(side, agent, case)
-        key = _digest(self.id, side, version, repeat, vars(case), list(self._scorers), sorted(self._simulators))
-        if (trial := await self._engine.store.read(lambda db: TRIALS.get(db, "", key))) is None:
+        fields = {name: value for name, value in vars(case).items() if not name.startswith("_")}
+        task = (repeat, fields, list(self._scorers), sorted(self._simulators))
+        key = _digest(self.id, side, await self._version(side, agent, case), *task)
+
+        def stored(db: Connection) -> Trial | None:
+            # Format 2 kept a trial without the version of its agent.
+            return TRIALS.get(db, "", key) or TRIALS.get(db, "", _digest(self.id, side, *task))
+
+        if (trial := await self._engine.store.read(stored)) is None:
             trial = Trial(case.id, repeat, note=self.stopped)
             try:
                 trial = trial if self.stopped else await self._attempt(key, agent, case, trial)
