@@ -62,12 +62,27 @@ class Compacted(Body, frozen=True, tag="compacted"):
 # Written by any process.
 
 
+class UnreadMessage(Value, frozen=True):
+    """A message that its run never read. `first` is the position at which that run was submitted.
+
+    It is `screened` if that run had prompt hooks, and then its text is shown only once hooks have passed it.
+    One that a fork has inherited has no `run`, and its `first` is 0.
+    """
+
+    run: str
+    first: int
+    ending: Ending
+    screened: bool
+    parts: tuple[Content, ...]
+
+
 class Imported(Body, frozen=True, tag="imported"):
     messages: tuple[Message, ...]
     uncertain: tuple[Interruption, ...] = ()
     compacted: Compacted | None = None
     notes: dict[str, str] | None = None
     changed: tuple[str, ...] = ()
+    unread: tuple[UnreadMessage, ...] = ()
 
 
 class Submitted(Body, frozen=True, tag="submitted"):
@@ -161,7 +176,7 @@ class Woken(Body, frozen=True, tag="woken"):
 
 
 class Preempted(Body, frozen=True, tag="preempted"):
-    """A run above this subagent's has an unread message, so no gated call may start here."""
+    """A run above this one was sent a message. No gated call may start here until that has been read."""
 
 
 class Crashed(Body, frozen=True, tag="crashed"):
@@ -196,6 +211,7 @@ class Forked(Body, frozen=True, tag="forked"):
 
     thread: str
     position: int
+    unread: tuple[UnreadMessage, ...] = ()
 
 
 class ChoreSet(Body, frozen=True, tag="chore_set"):
@@ -227,6 +243,7 @@ class Rewound(Body, frozen=True, tag="rewound"):
     compacted: Compacted | None = None
     changed: tuple[str, ...] = ()
     notes: dict[str, str] | None = None
+    unread: tuple[UnreadMessage, ...] = ()
 
 
 class CompactionFailed(Body, frozen=True, tag="compaction_failed"):

@@ -201,6 +201,9 @@ class Runner(Protocol):
 
     async def recall(self, started: e.CallStarted) -> Bodies: ...
 
+    async def is_unread_above(self, run: str) -> bool:
+        """Return whether a run above this one, as its parent or by enclosing it, has an unread message."""
+
 
 class Stragglers(Protocol):
     """The writes of a thread, and of its subagents, that could not be stopped and are still running."""
