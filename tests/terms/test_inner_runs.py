@@ -8,7 +8,8 @@ import threading
 
 import pytest
 
-from backstay import Agent, AsyncRuntime, Budget, Caller, Price, Rule, Rules, RunAlreadyEnded, SpendLimit, tool
+from backstay import Agent, AsyncRuntime, Budget, Caller, Hook, Price, Rule, Rules, RunAlreadyEnded, SpendLimit, tool
+from backstay.evaluation import Case, evaluate
 from backstay.testing import ScriptedModel, call
 from tests.waiting import PATIENCE, until
 
@@ -163,6 +164,7 @@ def test_an_inner_run_has_only_the_seconds_that_are_left(rt):
 DOOMED = """
 import os, sys
 from backstay import Agent, Budget, Price, Runtime
+from backstay.evaluation import Case, evaluate
 from backstay.testing import ScriptedModel, call
 
 def die(request):
@@ -191,3 +193,63 @@ def test_the_enclosing_run_does_not_wait_for_the_reservation_of_a_dead_inner_run
     assert subprocess.run([sys.executable, "-c", DOOMED, str(store)]).returncode == 9
     rt = runtime(Agent("outer", model=dear().model, budget=Budget(usd=0.05)))
     assert rt.wait("outer", timeout=PATIENCE).reason == "usd"
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+@pytest.mark.parametrize("moment", ["before it is made", "while it works", "while it waits"])
+def test_a_message_to_the_enclosing_run_holds_back_its_gated_calls(rt, refund, paid, moment, depth):
+    made = []
+
+    def send(now):
+        if now == moment:
+            rt.send("outer", "No, stop")
+
+    @tool(effect="read")
+    def look() -> None:
+        """Look."""
+        send("while it works")
+
+    inner = scripted(call(look), call(refund), tools=[look, refund], name="clerk")
+    inner = scripted(call("clerk", task="Go"), tools=[inner]) if depth else inner
+
+    def work():
+        send("before it is made")
+        made.append(rt.run(inner, "Go"))
+        send("while it waits")
+
+    assert rt.run(enclosing(work), "Go", run_id="outer").output == "Done."
+    rt.wait(made[0], timeout=PATIENCE)
+    assert (rt.approvals(), paid) == ([], [])
+    assert "unread_message" in [each.reason for each in (rt.get(made[0]), *rt.runs(parent=made[0].id))]
+
+
+def test_it_may_ask_once_the_enclosing_run_has_read_the_message(rt, refund):
+    made, is_read = [], threading.Event()
+
+    @tool(effect="read")
+    def look() -> None:
+        """Look."""
+        is_read.wait(PATIENCE)
+
+    def work():
+        made.append(rt.start(scripted(call(look), call(refund), tools=[look, refund]), "Go"))
+        rt.send("outer", "Thanks")
+
+    rt.run(enclosing(work), "Go", run_id="outer")
+    is_read.set()
+    assert rt.wait(made[0], timeout=PATIENCE).status == "waiting"
+
+
+def test_inside_a_trial_it_only_reads_and_calls_nobody_back(runtime, pay, paid):
+    ended, made = [], []
+    rt = runtime(on_end=lambda run: ended.append(run.id))
+
+    def review(text):
+        made.append(rt.run(scripted(call(pay), tools=[pay]), "Go"))
+
+    agent = scripted(name="outer", hooks=[Hook("prompt", review)])
+    (trial,) = evaluate(rt, agent, [Case("Go", "Done.", caller=ANN)]).trials
+    assert (trial.score, made[0].output, made[0].caller.id, paid) == (1, "Done.", "", [])
+    real = rt.run(scripted(), "Go")
+    until(lambda: ended)
+    assert ended == [real.id]

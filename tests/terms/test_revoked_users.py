@@ -85,3 +85,23 @@ def test_a_user_who_is_added_again_with_fewer_roles_cannot_resume_a_run_with_the
     rt.users.add("ann", tenant="acme")
     with pytest.raises(NotAllowed, match="lost the role 'admin'"):
         rt.as_caller(ANN).resume(run.id)
+
+
+@pytest.mark.parametrize("loss", ["revoked", "demoted"])
+def test_the_grants_of_an_approver_end_with_their_right_to_approve(rt, refund, paid, loss):
+    bob = Caller("bob", roles=["approver"], tenant="acme")
+    rt.users.add("bob", tenant="acme", roles=bob.roles)
+    runs = [rt.run(scripted(call(refund), tools=[refund]), "Go", caller=ANN) for _ in range(2)]
+    for run, giver in zip(runs, (bob, Caller("eve", tenant="acme")), strict=True):
+        rt.approve(run.approvals[0], by=giver, grant=True)
+        rt.wait(run)
+    if loss == "revoked":
+        rt.users.revoke("bob", tenant="acme")
+    else:
+        rt.users.add("bob", tenant="acme", roles=["member"])
+    assert [len(rt.grants(run.thread)) for run in runs] == [0, 1]
+    again = Agent("clerk", model=ScriptedModel(lambda request: call(refund)), tools=[refund])
+    waiting = rt.run(again, "Again", caller=ANN, thread=runs[0].thread)
+    with pytest.raises(NotAllowed, match="bob"):
+        rt.as_caller(bob).approve(waiting.approvals[0].id)
+    assert paid == ["refund", "refund"]

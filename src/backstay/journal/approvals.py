@@ -70,8 +70,10 @@ def pending(
     return (ApprovalRecord(*row) for row in db.execute(query, (now, *values)))
 
 
-def grants(db: Connection, root: str) -> list[ApprovalRecord]:
-    return [ApprovalRecord(*row) for row in db.execute(f"{_SELECT} WHERE root = ? AND granted ORDER BY key", (root,))]
+def grants(db: Connection, root: str | None) -> list[ApprovalRecord]:
+    """Return the approvals whose grants stand, under one thread or in the whole store."""
+    where, values = matching({"root = ?": root})
+    return [ApprovalRecord(*row) for row in db.execute(f"{_SELECT} WHERE {where} AND granted ORDER BY key", values)]
 
 
 def question(db: Connection, approval: ApprovalRecord) -> tuple[Asked, float]:

@@ -53,9 +53,7 @@ class Calling:
             whole = "was cut off by the output limit" if run.reply.stop == "length" else "was not completed"
             return Move([unfinished_call(call, f"your reply {whole}, so none of its calls ran")])
         if tool is None and call.consent and not call.consent[0].preview.startswith(_TOOL_GONE):
-            if run.inbox or run.preempted:
-                return _withdrawal(run, call)
-            return Move([_tool_gone(call, call.consent[0])])
+            return await self._withdrawal(run, call) or Move([_tool_gone(call, call.consent[0])])
         if tool is None:
             known = [each.name for each in self._setup.tools.offered(state.notes)]
             text = f"Not started: there is no tool named {call.call.name[:100]!r}.{nearest(call.call.name, known)}"
@@ -113,8 +111,8 @@ class Calling:
             return Move([lost if call.started else ended(call, "denied", refusal)])
         if run.inbox or run.preempted:
             is_gated = isinstance(verdict, e.Asked) or verdict.gated or call.decided is not None
-            if is_gated or (run.preempted and tool._agent):
-                return _withdrawal(run, call)
+            if (is_gated or tool._agent) and (withdrawal := await self._withdrawal(run, call, is_gated=is_gated)):
+                return withdrawal
         if isinstance(verdict, e.Asked):
             return Move([verdict, *await self._other_questions(state, run, call)])
         tool = verdict.stand_in or tool
@@ -142,6 +140,15 @@ class Calling:
             return self._delegate(state, call, tool, started)
         perform = functools.partial(self._performing.perform, call, started, tool, provided, state.notes)
         return Move([started], paid.caps, started.call, perform)
+
+    async def _withdrawal(self, run: RunState, call: CallState, *, is_gated: bool = True) -> Move | None:
+        """Return the move that withdraws the turn's calls if a message is unread, and otherwise None.
+
+        If the message is for a run above, this one stops too, since it cannot read it and the other may wait for it.
+        """
+        if run.preempted and await self._setup.runner.is_unread_above(run.id):
+            return Move([*unread.withdraw_calls(run, call), unread.PREEMPTED])
+        return Move(unread.withdraw_calls(run, call)) if run.inbox and is_gated else None
 
     def _intent(self, run: RunState, call: CallState, tool: Tool, allowed: Allowed, usd: float) -> e.CallStarted:
         key = call.started.key if call.started else allowed.key or self._key_prefix + call.call.id
@@ -217,12 +224,6 @@ def _break_loop(state: State, run: RunState, call: CallState) -> Move:
         f"The model called {call.call.name} {repeated}, and went on after it was told. Start a run to redirect it."
     )
     return Move([refusal, e.Halted("stopped", "loop", message)])
-
-
-def _withdrawal(run: RunState, call: CallState) -> Move:
-    """Withdraw the turn's calls. A subagent stops too, since the run above reads its message only after that."""
-    bodies = unread.withdraw_calls(run, call)
-    return Move([*bodies, unread.PREEMPTED] if run.preempted else bodies)
 
 
 def _tool_gone(call: CallState, asked: e.Asked) -> e.Asked:

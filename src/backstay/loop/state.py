@@ -46,19 +46,6 @@ class CallState(msgspec.Struct, frozen=True):
     overtaken: bool = False  # its attempt may yet be made, by an owner that is not provably dead
 
 
-class UnreadMessage(msgspec.Struct, frozen=True):
-    """A message that its run never read. `first` is the position at which that run was submitted.
-
-    It is `screened` if that run had prompt hooks, and then its text is shown only once hooks have passed it.
-    """
-
-    run: str
-    first: int
-    ending: e.Ending
-    screened: bool
-    parts: tuple[Content, ...]
-
-
 class RunState(msgspec.Struct):
     """Its fields hold only immutable values, so a shallow copy is a full one."""
 
@@ -73,7 +60,7 @@ class RunState(msgspec.Struct):
     title: str | None = None
     instructions: str | None = None
     inbox: tuple[tuple[Content, ...], ...] = ()
-    # Whether a hook has refused the oldest message of the inbox, and whether a run above has an unread message.
+    # Whether a hook has refused the oldest message of the inbox, and whether a run above was sent a message.
     refused: bool = False
     preempted: bool = False
     # Its latest calls since its first write, and the thread's `calls_made` when the model was told that it loops.
@@ -155,7 +142,7 @@ class State(msgspec.Struct):
     uncertain: tuple[e.Interruption, ...] = ()
     news: tuple[str, ...] = ()
     # What ended runs left unread, oldest first. No hook has seen it yet, so it is not among the `messages`.
-    unread: tuple[UnreadMessage, ...] = ()
+    unread: tuple[e.UnreadMessage, ...] = ()
     # The places that its calls have changed most recently.
     changed: tuple[str, ...] = ()
     notes: dict[str, str] = msgspec.field(default_factory=dict)
@@ -187,7 +174,11 @@ class State(msgspec.Struct):
         withheld = (Text(withholding.WITHHELD),)
         return [*self.messages, *(UserMessage(withheld if each.screened else each.parts) for each in self.unread)]
 
-    def unread_before(self, run: RunState) -> list[UnreadMessage]:
+    def has_unread(self, run: str) -> bool:
+        """Return whether a message that was sent to this run, which may have ended, has not reached the model."""
+        return bool(run in self.runs and self.runs[run].inbox) or any(each.run == run for each in self.unread)
+
+    def unread_before(self, run: RunState) -> list[e.UnreadMessage]:
         """Return the messages of earlier runs that this run must read before its own prompt."""
         return [] if run.heard else [each for each in self.unread if each.first < run.first]
 
@@ -270,13 +261,13 @@ class State(msgspec.Struct):
             case e.Ended() if run and run.inbox:
                 inbox = run.inbox[1:] if run.refused else run.inbox
                 left = [
-                    UnreadMessage(run.id, run.first, body.status, "prompt" in run.screened, parts) for parts in inbox
+                    e.UnreadMessage(run.id, run.first, body.status, "prompt" in run.screened, parts) for parts in inbox
                 ]
                 self.unread = tuple(sorted([*self.unread, *left], key=lambda each: each.first))
             case e.Resumed() if run:
                 self.unread = tuple(each for each in self.unread if each.run != run.id)
-            case e.Rewound():
-                self.unread = tuple(each for each in self.unread if each.run not in body.runs)
+            case e.Imported() | e.Rewound():
+                self.unread = body.unread
             case e.Carried() if run:
                 oldest, self.unread, run.refused = self.unread[0], self.unread[1:], False
                 if not body.withheld:

@@ -9,7 +9,7 @@ from backstay.core.messages import storable, text_of
 from backstay.journal import entries as e
 from backstay.loop.decide import ended, unfinished_call
 from backstay.loop.seams import Move, Screen
-from backstay.loop.state import CallState, RunState, UnreadMessage
+from backstay.loop.state import CallState, RunState
 
 PREEMPTED = e.Halted(
     "stopped",
@@ -44,7 +44,7 @@ def withdraw_calls(run: RunState, gated: CallState | None = None) -> list[e.Body
     return bodies
 
 
-async def carry_over(messages: list[UnreadMessage], screen: Screen) -> Move:
+async def carry_over(messages: list[e.UnreadMessage], screen: Screen) -> Move:
     """Let the first of these messages, which ended runs left unread, into the model's context.
 
     A hook that stops the message withholds it, but does not stop this run, which did not send it.

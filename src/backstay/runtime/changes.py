@@ -1,6 +1,6 @@
 """What any process may do to a run: submit, steer, halt, resume, delete. Each function runs within one write."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -103,38 +103,54 @@ def submit(change: Amendment, new: Submission) -> RunRecord:
     return record
 
 
-def _inherit_preemption(change: Amendment, child: RunRecord) -> None:
-    """Tell a subagent that is being started or resumed if a run above it has an unread message."""
-    if child.parent is None:
-        return
-    parent = change.state(_record(change.db, child.parent).thread).runs.get(child.parent)
-    if parent and (parent.inbox or parent.preempted):
-        run = change.state(child.thread).run(child.id)
+def runs_above(db: Connection, record: RunRecord) -> Iterator[RunRecord]:
+    """Yield the runs that this one works for, as a subagent or by being made inside them, nearest first."""
+    above = record.parent or (record.enclosure and record.enclosure.run)
+    if above and (found := runs.find(db, above)):
+        yield found
+        yield from runs_above(db, found)
+
+
+def is_unread_above(change: Amendment, record: RunRecord) -> bool:
+    """Return whether a run that this one works for has an unread message. It only reads."""
+    return any(change.state(each.thread).has_unread(each.id) for each in runs_above(change.db, record))
+
+
+def _inherit_preemption(change: Amendment, record: RunRecord) -> None:
+    """Tell a run that is being started or resumed if a run above it has an unread message."""
+    if is_unread_above(change, record):
+        run = change.state(record.thread).run(record.id)
         if run and not run.preempted:
-            change.add(child.thread, child.id, [e.Preempted()], wake=False)
+            change.add(record.thread, record.id, [e.Preempted()], wake=False)
 
 
 def steer(change: Amendment, record: RunRecord, parts: tuple[Content, ...]) -> None:
-    """Give a run a message. What it or a subagent has asked a person is withdrawn, so that the model reads it now."""
+    """Give a run a message. What it or a run below has asked a person is withdrawn, so the model reads it now."""
     run = change.state(record.thread).runs.get(record.id)
     if run is None or run.halt:
         raise RunAlreadyEnded(f"Run {record.id} has ended. Start a new run with thread={record.thread!r}.")
     if len(run.inbox) >= MAX_QUEUED:
         raise ThreadBusy(f"Run {record.id} has {MAX_QUEUED} messages waiting, which is the limit. Let it read them.")
-    withdraws = _preempt_subagents(change, record) or unread.has_open_request(run)
+    for inner in runs.inside(change.db, record):
+        if inner.status in runs.UNFINISHED and _preempt(change, [*runs.unfinished_below(change.db, inner.id), inner]):
+            change.halted.append(inner)
+    withdraws = _preempt(change, runs.unfinished_below(change.db, record.id)) or unread.has_open_request(run)
     change.add(record.thread, record.id, [e.Sent(parts), *(unread.withdraw_calls(run) if withdraws else ())])
 
 
-def _preempt_subagents(change: Amendment, record: RunRecord) -> bool:
-    """Keep a run's subagents from starting gated calls, and stop those that wait for a person. Return if any did."""
+def _preempt(change: Amendment, tree: list[RunRecord]) -> bool:
+    """Keep these runs, deepest first, from starting gated calls. Stop those that wait for a person, and say if any did.
+
+    Each gets an entry even if it was told before, so that a call which was checked meanwhile misses its commit.
+    """
     stopping: set[str] = set()
-    for child in runs.unfinished_below(change.db, record.id):
-        run = change.state(child.thread).runs[child.id]
-        if child.id in stopping or unread.has_open_request(run):
-            stopping.update(ancestors(child.id))
-            change.add(child.thread, child.id, [e.Preempted(), *unread.withdraw_calls(run), unread.PREEMPTED])
-        elif not run.preempted:
-            change.add(child.thread, child.id, [e.Preempted()], wake=False)
+    for record in tree:
+        run = change.state(record.thread).runs[record.id]
+        if record.id in stopping or unread.has_open_request(run):
+            stopping.update((record.id, *ancestors(record.id)))
+            change.add(record.thread, record.id, [e.Preempted(), *unread.withdraw_calls(run), unread.PREEMPTED])
+        else:
+            change.add(record.thread, record.id, [e.Preempted()], wake=False)
     return bool(stopping)
 
 
@@ -174,6 +190,7 @@ def resume(change: Amendment, record: RunRecord, how: e.Resumed, *, is_driven: b
         why = "a later run has used its thread" if record.status in ("stopped", "failed") else f"it is {record.status}"
         raise RunAlreadyEnded(f"Run {record.id} cannot be resumed: {why}. Start a run with thread={record.thread!r}.")
     change.add(record.thread, record.id, [how])
+    _inherit_preemption(change, record)
 
 
 def delete(db: Connection, thread: ThreadRecord, store: Store) -> list[str]:

@@ -20,11 +20,11 @@ from backstay.guard.consent import fingerprint
 from backstay.guard.gate import may_decide
 from backstay.guard.policy import CallRequest, Policy
 from backstay.guard.rules import Rules
-from backstay.journal import approvals, clock, runs, threads
+from backstay.journal import approvals, clock, runs
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.store import Connection
-from backstay.runtime import inputs
+from backstay.runtime import inputs, revocations
 from backstay.runtime.access import find_run, full_id, holds, may_see
 from backstay.runtime.changes import Amendment
 from backstay.runtime.views import Approval, approval_view
@@ -76,6 +76,7 @@ class Desk:
         asked, _ = approvals.question(db, record)
         _check_open(change, record, approval_view(db, record))
         self._check_decider(db, record, decision.by, asked.arguments)
+        revocations.check(db, decision.by)
         _check_kind(asked, decision)
         if decision.arguments is not None:
             self._check_decider(db, record, decision.by, decision.arguments)
@@ -94,10 +95,7 @@ class Desk:
     def revoke(self, change: Amendment, grant: str, by: Caller) -> None:
         record = self.find(change.db, grant)
         if record.granted:
-            # On each thread at work too, so that a call which was checked under the grant misses its commit.
-            tree = (change.thread(record.root), *threads.below(change.db, record.root))
-            for thread in (each for each in tree if each.run or each.id == record.thread):
-                change.add(thread.id, "", [e.Revoked(record.id, by)])
+            revocations.end_grant(change, record, by)
 
     def may_approve(self, db: Connection, record: ApprovalRecord, arguments: str = "") -> bool:
         """For one that the viewer sees. Approvers that the policy names come before the viewer's role."""

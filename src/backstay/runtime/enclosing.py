@@ -82,6 +82,7 @@ def submit(change: Amendment, outer: OuterRun, new: Submission) -> RunRecord:
     body = msgspec.structs.replace(
         new.body,
         root_agent=payer.root_agent,
+        notify=() if is_trial(account) else new.body.notify,
         terms=terms.tightened(new.body.terms),
         enclosure=Enclosure(record.id, account, payer.label or new.body.group, outer.agents),
     )

@@ -124,13 +124,15 @@ def _is_hopeless(engine: Engine, run: Run, waited: float) -> bool:
 async def send(engine: Engine, record: RunRecord, parts: tuple[Content, ...]) -> None:
     """Give a run a message, and take the run on if that ends its wait for a person."""
 
-    def write(change: Amendment) -> tuple[RunRecord, Agent | None] | None:
+    def write(change: Amendment) -> tuple[tuple[RunRecord, Agent | None] | None, list[RunRecord]]:
         was_waiting = runs.status(change.db, root_of(record.id)) == "waiting"
         changes.steer(change, record, parts)
-        return _woken_root(engine, change, record.id) if was_waiting else None
+        return _woken_root(engine, change, record.id) if was_waiting else None, change.halted
 
     async def accept() -> None:
-        if woken := await engine.hub.change(record.thread, write):
+        woken, halted = await engine.hub.change(record.thread, write)
+        engine.dispatcher.wind_down(halted)
+        if woken:
             engine.dispatcher.assign(*woken)
 
     await engine.hub.surely(accept())

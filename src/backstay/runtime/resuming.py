@@ -4,9 +4,10 @@ from msgspec.structs import replace
 
 from backstay.core.budget import Budget
 from backstay.core.errors import ThreadBusy
-from backstay.journal import clock, holds, notices, runs
+from backstay.journal import clock, holds, notices, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.runs import RunRecord
+from backstay.journal.store import Connection
 from backstay.journal.terms import Terms
 from backstay.runtime.changes import Amendment
 
@@ -28,6 +29,15 @@ def renew_terms(change: Amendment, record: RunRecord, given: Terms, *, rebind: b
     if not new.policy and holds.find(change.db, record.id) == "policy_missing":
         holds.remove(change.db, record.id)
     return new
+
+
+def needs_policy(db: Connection, record: RunRecord) -> bool:
+    """Return whether a run, which may have ended long ago, was last bound to a policy."""
+    thread = threads.find(db, record.thread)
+    assert thread
+    bodies = (entry.body for entry in threads.read(db, thread, record.first - 1, of_run=record.id))
+    *_, terms = (body.terms for body in bodies if isinstance(body, e.Submitted | e.Bound))
+    return terms.policy
 
 
 def pass_budget_inwards(change: Amendment, record: RunRecord, budget: Budget) -> None:

@@ -1,10 +1,11 @@
 """What follows from revoking a user, or one of their roles. Each function runs within one transaction."""
 
-from backstay.core.caller import Caller
+from backstay.core.caller import NOBODY, Caller
 from backstay.core.errors import NotAllowed
 from backstay.core.messages import Value
+from backstay.journal import approvals, runs, threads
 from backstay.journal import entries as e
-from backstay.journal import runs
+from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
 from backstay.runtime import changes
@@ -22,18 +23,20 @@ _REVOKED = Records("revocation", Revocation)
 
 
 def revoke_user(change: Amendment, user: Caller) -> None:
-    """Cancel the user's unfinished runs, and refuse further ones."""
+    """Cancel the user's unfinished runs, end their grants, and refuse further ones."""
     lost = {*_find(change.db, user).roles, *user.roles}
     _REVOKED.put(change.db, user.tenant or "", user.id, Revocation(tuple(sorted(lost)), whole=True))
     _cancel_runs(change, user, "Its user was revoked.")
+    _end_grants(change, user)
 
 
 def set_roles(change: Amendment, old: Caller | None, user: Caller) -> None:
-    """Admit a user with these roles. Cancel their unfinished runs that hold one which they have lost."""
+    """Admit a user with these roles. End their unfinished runs and grants that hold one which they have lost."""
     lost = {*_find(change.db, user).roles, *(old.roles if old else ())} - set(user.roles)
     if lost:
         _REVOKED.put(change.db, user.tenant or "", user.id, Revocation(tuple(sorted(lost))))
         _cancel_runs(change, user, "Its user has lost a role that it ran with.")
+        _end_grants(change, user)
     else:
         _REVOKED.remove(change.db, user.tenant or "", user.id)
 
@@ -54,6 +57,21 @@ def check(db: Connection, caller: Caller) -> None:
     """Raise `NotAllowed` if nothing may run for this caller with these roles."""
     if why := refusal(db, caller):
         raise NotAllowed(why)
+
+
+def end_grant(change: Amendment, record: ApprovalRecord, by: Caller) -> None:
+    """End a grant. Each thread at work gets the entry, so that a call which was checked under it misses its commit."""
+    for thread in (change.thread(record.root), *threads.below(change.db, record.root)):
+        if thread.run or thread.id == record.thread:
+            change.add(thread.id, "", [e.Revoked(record.id, by)])
+
+
+def _end_grants(change: Amendment, user: Caller) -> None:
+    for record in approvals.grants(change.db, root=None):
+        decision = approvals.decision(change.db, record)
+        giver = decision[0].by if decision else None
+        if giver and giver.is_same(user) and refusal(change.db, giver):
+            end_grant(change, record, by=NOBODY)
 
 
 def _find(db: Connection, user: Caller) -> Revocation:

@@ -71,8 +71,8 @@ class AsyncUsers(Facet):
     async def revoke(self, name: str, *, tenant: str | None = None) -> None:
         """Remove a user, with all their tokens, links and browser sessions. Their threads stay.
 
-        Their unfinished runs are cancelled and their schedules paused. Nothing runs for them until they are added
-        again.
+        Their unfinished runs are cancelled, their grants ended and their schedules paused. Nothing runs for them until
+        they are added again.
         """
 
         def write(change: Amendment) -> None:

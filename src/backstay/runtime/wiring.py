@@ -111,7 +111,8 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
         stragglers=stragglers,
         watcher=tracing.watcher_for(info, endpoints, content=settings.capture_content),
     )
-    if is_trial(run.id):  # not by `place.trial`: the proposer's run has none, nor has a trial that a crash left
+    # Not by `place.trial`: the proposer's run has none, nor has an inner run or a trial that a crash left.
+    if is_trial(payer.run):
         setup = replace(setup, notify=(), at_end=None)
     return place.trial.adapt(setup) if place.trial else setup
 
@@ -198,6 +199,13 @@ class Subagents:
         if await self._hub.change(started.child, halt):
             return await self._follow(started, None)
         return [e.CallEnded(started.call, started.tool, (Text("Not started: the run ended first."),), "not_started")]
+
+    async def is_unread_above(self, run: str) -> bool:
+        def read(db: Connection) -> bool:
+            record = runs.find(db, run)
+            return record is not None and changes.is_unread_above(Amendment(db, {}), record)
+
+        return await self._hub.store.read(read)
 
     async def _follow(self, started: e.CallStarted, agent: Agent | None) -> Bodies:
         child, below = started.child or "", self._below
