@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from backstay import Caller, Runtime, UndoItem, UndoReport
+from backstay import Caller, Rules, Runtime, UndoItem, UndoReport
 from backstay.cli import apps, asking, stored
 from backstay.cli.display import DIFF_STYLES
 from backstay.cli.options import Common, Decider, RunId, Yes, argument, flag, option
@@ -113,7 +113,10 @@ def turn(common: Common, rt: Runtime, verb: Verb, id: str, choices: Choices, by:
 
 
 def _turn(common: Common, verb: Verb, given: str | None, choices: Choices, decider: Decider) -> int:
-    with apps.looking(apps.load(common), agents=True) as rt:
+    settings = apps.load(common)
+    if common.app is None:  # With no tools it reaches only files, which whoever runs the command can change anyway.
+        settings = dataclasses.replace(settings, policy=Rules())
+    with apps.looking(settings, agents=True) as rt:
         id = _named(rt, given, verb)
         try:
             return turn(common, rt, verb, id, choices, decider.caller())

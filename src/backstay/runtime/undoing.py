@@ -23,7 +23,7 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.draft import load
 from backstay.loop.feed import News, pause
-from backstay.runtime import inputs
+from backstay.runtime import inputs, resuming
 from backstay.runtime.access import find_run, find_thread, full_id, may_see
 from backstay.runtime.changes import Amendment
 from backstay.runtime.engine import Engine
@@ -213,6 +213,11 @@ async def _check_policy(engine: Engine, wish: Wish, scope: _Scope, shop: Worksho
     if who.tenant not in (None, top.caller.tenant):
         raise NotAllowed(f"{who.id} belongs to another tenant than run {top.id}. Ask someone of its own.")
     if policy is None:
+        if bound := await engine.store.read(lambda db: [r.id for r in scope.tops if resuming.needs_policy(db, r)]):
+            raise NotAllowed(
+                f"Run {bound[0]} was accepted under a policy, and this runtime has none to ask about the undo. "
+                "Give it policy=. If the policy is gone for good, policy=Rules() allows everything."
+            )
         return
     how = {"id": wish.id, "redo": wish.redo, "rewind": wish.rewind, "force": bool(wish.force)}
     requests = [CallRequest(who, top.agent, "undo", "write", how)] + [
@@ -343,6 +348,14 @@ def _before(db: Connection, run: RunRecord) -> tuple[int, Any]:
     return max([run.first, *(each.last for each in ahead)]), None
 
 
+def pointer_before(db: Connection, run: RunRecord) -> e.Forked:
+    """Return the first entry of a fork that has the conversation as this run found it."""
+    position, _ = _before(db, run)
+    then = load(db, find_thread(db, run.thread, None)._replace(head=position))
+    unread = tuple(replace(each, run="", first=0) for each in then.unread if each.first < run.first)
+    return e.Forked(run.thread, position, unread)
+
+
 def fork(change: Amendment, id: str, viewer: Caller | None, thread: str) -> None:
     run = _top_run(change.db, id, viewer)
     source = find_thread(change.db, run.thread, viewer)
@@ -351,7 +364,7 @@ def fork(change: Amendment, id: str, viewer: Caller | None, thread: str) -> None
     threads.create(
         change.db, thread, Caller(source.caller, tenant=source.tenant or None), clock.now(), source=source.id
     )
-    pointer = e.Forked(source.id, _before(change.db, run)[0])
+    pointer = pointer_before(change.db, run)
     threads.append(change.db, change.thread(thread).key, [e.Entry(1, clock.now(), "", pointer)])
 
 

@@ -108,10 +108,11 @@ async def drive_chore(hub: Hub, state: State, agent_of: AgentOf, closing: Callab
             return tops, deeds.read(db, tops), None
         then = load(db, record._replace(head=asked.rewind_to))
         messages = tuple(then.messages) if state.compacted or then.compacted else None
+        unread = tuple(each for each in then.unread if each.run not in asked.runs)
         return (
             tops,
             deeds.read(db, tops),
-            e.Rewound(asked.runs, then.length, messages, then.compacted, then.changed, then.notes),
+            e.Rewound(asked.runs, then.length, messages, then.compacted, then.changed, then.notes, unread),
         )
 
     async def append(bodies: Sequence[e.Body], *, leaving: bool = False) -> None:

@@ -77,10 +77,10 @@ def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller
     sent, *later = (each for each in bodies if isinstance(each, e.Sent))
     if later:
         raise InvalidInput(f"Run {record.id} was sent more messages on its way, so its prompt is not its whole task.")
-    position, snapshot = undoing._before(db, record)
+    _, snapshot = undoing._before(db, record)
     added = next((each.added for each in bodies if isinstance(each, e.Heard)), ())
     calls = [*calls_of(db, record.id), *case.calls]
-    return Start(asked, sent.parts, e.Forked(record.thread, position), calls, snapshot, added)
+    return Start(asked, sent.parts, undoing.pointer_before(db, record), calls, snapshot, added)
 
 
 @dataclass(frozen=True)
