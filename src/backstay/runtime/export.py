@@ -61,6 +61,8 @@ class _CallerView:
         if isinstance(body, e.Imported | e.Rewound) and body.messages:
             self._withholds_summaries |= any(message.screened for message in body.messages)
             body = replace(body, messages=tuple(for_caller(message) for message in body.messages))
+        if isinstance(body, e.Imported | e.Rewound):
+            body = replace(body, unread=tuple(replace(m, parts=()) if m.screened else m for m in body.unread))
         if self._withholds_summaries and isinstance(body, e.Compacted):
             return replace(body, view=None)
         if self._withholds_summaries and isinstance(body, e.Imported | e.Rewound) and body.compacted:

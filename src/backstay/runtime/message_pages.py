@@ -109,6 +109,10 @@ class Conversation:
                 if request := _last_request(db, each, low if each is span else END):
                     fold.begin_at(db, request)
                     break
+            else:
+                for first in threads.read(db, span.thread, 0, 1):
+                    if isinstance(first.body, e.Forked):
+                        state.unread = first.body.unread
             return fold
 
         fold = await read_thread(self._store, span.thread, begin)
