@@ -5,6 +5,7 @@ import contextlib
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -253,3 +254,27 @@ def test_inside_a_trial_it_only_reads_and_calls_nobody_back(runtime, pay, paid):
     real = rt.run(scripted(), "Go")
     until(lambda: ended)
     assert ended == [real.id]
+
+
+def test_a_thread_pool_passes_the_enclosing_run_on_to_that_work_alone(rt):
+    def ask(prompt):
+        return rt.run(scripted(), prompt)
+
+    made = []
+    with ThreadPoolExecutor(1) as pool:
+        run = rt.run(enclosing(lambda: made.extend(pool.map(ask, ["One", "Two"]))), "Go", caller=ANN)
+        unrelated = pool.submit(ask, prompt="Three").result()
+    assert ({(each.caller, each.enclosing) for each in made}, run.usage.steps) == ({(ANN, run.id)}, 4)
+    assert (unrelated.caller.id, unrelated.enclosing) == ("", None)
+
+
+def test_its_approval_shows_the_messages_queued_behind_the_enclosing_run(rt, refund):
+    shown = []
+
+    def work():
+        rt.run(scripted(call(refund), tools=[refund]), "Go")
+        rt.start(scripted(name="next"), "Wrong order!", thread="chat", detached=True)
+        shown.extend(rt.approvals()[0].queued_messages)
+
+    rt.run(enclosing(work), "Go", thread="chat")
+    assert shown == ["Wrong order!"]

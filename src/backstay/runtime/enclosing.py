@@ -6,8 +6,12 @@ above it, and an entry in the index by which a cancellation finds it.
 """
 
 import contextvars
+import functools
 import hashlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 
@@ -43,6 +47,34 @@ class OuterRun:
 
 # Set for a run's tools, hooks and providers, and for the tasks and threads that inherit their context.
 current: contextvars.ContextVar[OuterRun | None] = contextvars.ContextVar("backstay_outer_run", default=None)
+
+
+def enter(outer: OuterRun) -> None:
+    """Make this run enclose whatever the current task goes on to start, also through a thread pool."""
+    _follow_into_pools()
+    current.set(outer)
+
+
+@functools.cache
+def _follow_into_pools() -> None:
+    """Have thread pools pass the enclosing run on to their work, since they do not pass on the context."""
+    submit_plainly = ThreadPoolExecutor.submit
+
+    @functools.wraps(submit_plainly)
+    def submit(self: ThreadPoolExecutor, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if outer := current.get():
+            return submit_plainly(self, _work_within, outer, work, *args, **kwargs)
+        return submit_plainly(self, work, *args, **kwargs)
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
+
+
+def _work_within(outer: OuterRun, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = current.set(outer)
+    try:
+        return work(*args, **kwargs)
+    finally:
+        current.reset(token)
 
 
 def caller_within(outer: OuterRun, viewer: Caller | None, given: Caller | str | None) -> Caller:
@@ -96,12 +128,11 @@ def submit(change: Amendment, outer: OuterRun, new: Submission) -> RunRecord:
 
 def check_not_cancelled(change: Amendment, outer: str) -> None:
     """Raise if the enclosing run, or one above it, was cancelled. Its tool may still be running in a thread."""
-    for record in filter(None, (runs.find(change.db, each) for each in (outer, *ancestors(outer)))):
+    nearest = runs.find(change.db, outer)
+    for record in (nearest, *changes.runs_above(change.db, nearest)) if nearest else ():
         run = change.state(record.thread).runs.get(record.id)
         if record.status == "cancelled" or (run and run.halt and run.halt.status == "cancelled"):
             raise RunAlreadyEnded(f"Run {record.id} was cancelled, so nothing more runs inside it. {_DETACH}")
-        if record.enclosure and not record.parent:
-            check_not_cancelled(change, record.enclosure.run)
 
 
 def _budgets_now(change: Amendment, outer: OuterRun) -> tuple[OuterBudget, ...]:

@@ -23,9 +23,11 @@ from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.draft import load
+from backstay.loop.state import RunState
 from backstay.loop.withholding import WITHHELD
 from backstay.runtime import usage
 from backstay.runtime.access import owner_of
+from backstay.runtime.changes import runs_above
 from backstay.runtime.titles import title_of
 from backstay.runtime.usage import Usage
 
@@ -224,18 +226,18 @@ def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
         decided_by=decided.by if decided else None,
         decided_at=moment(decided_at) if decided_at else None,
         reason=decided.reason if decided else "",
-        queued_messages=_queued_messages(db, record, asked, run.caller) if record.status == "pending" else (),
+        queued_messages=_queued_messages(db, run, asked) if record.status == "pending" else (),
     )
 
 
-def _queued_messages(db: Connection, record: ApprovalRecord, asked: e.Asked, caller: Caller) -> tuple[str, ...]:
-    """Return the caller's latest unread messages on the thread of a pending approval, oldest first."""
-    # A message to the run itself withdraws any other kind of request, so most threads need not be loaded.
-    if asked.kind != "interrupted" and not runs.newest(db, limit=1, thread=record.root, status="queued"):
-        return ()
-    thread = threads.find(db, record.root)
-    assert thread
-    own = [run for run in load(db, thread).runs.values() if run.submitted.caller.is_same(caller)]
+def _queued_messages(db: Connection, asker: RunRecord, asked: e.Asked) -> tuple[str, ...]:
+    """Return the caller's latest unread messages on the threads of this run and of those above it."""
+    own: list[RunState] = []
+    for id in dict.fromkeys(each.thread for each in (asker, *runs_above(db, asker)) if not each.parent):
+        # A message to the run itself withdraws any other kind of request, so most threads need not be loaded.
+        is_worth_loading = asked.kind == "interrupted" or runs.newest(db, limit=1, thread=id, status="queued")
+        if is_worth_loading and (thread := threads.find(db, id)):
+            own += [run for run in load(db, thread).runs.values() if run.submitted.caller.is_same(asker.caller)]
     messages = [WITHHELD if "prompt" in run.screened else text_of(parts) for run in own for parts in run.inbox]
     return tuple(excerpt(text) for text in messages[-MAX_QUEUED_SHOWN:])
 

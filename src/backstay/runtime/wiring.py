@@ -85,7 +85,7 @@ def setup_for(hub: Hub, launcher: Launcher, thread: str, run: RunState, place: P
     terms = (place.terms if parent else asked.terms).tightened(terms_of(settings.limits, settings.policy))
     below = Place(None, place.root_thread, (*above, agent), budgets, trial=place.trial, terms=terms)
     limits = [limit.as_spend_limit() for limit in terms.limits]
-    enclosing.current.set(enclosing.OuterRun(run, info.caller, _outer_agents(asked, below), budgets, terms))
+    enclosing.enter(enclosing.OuterRun(run, info.caller, _outer_agents(asked, below), budgets, terms))
     resources = Resources(hub.providers, info, hub.spawn, hub.admitting(place.root_thread))
     gate = Gate(info, below.above, asked.approval, settings.policy, resources, hub.store)
     composer, window = Composer(agent, info, resources, gate), Window(agent, hub.endpoints.resolve, gate.offers)
