@@ -235,7 +235,6 @@ class Dispatcher:
         try:
             claim = functools.partial(self._claim, thread, run_id, place)
             state, ours, hold = await self._hub.change(thread, claim, durable=False)
-            self._unreadable.pop(thread, None)
             feed.fail(ThreadBusy(holds.UNDO_MESSAGE) if hold and state.chore else None)
             if hold:
                 feed.tell(News.STATUS)
@@ -259,6 +258,7 @@ class Dispatcher:
                 self._hub.remember(state := driver.state)
             elif place and run_id in state.runs and self.is_open:  # the parent was taken over, but not this subagent
                 await asyncio.sleep(_UNQUEUED_EVERY)
+            self._unreadable.pop(thread, None)
             done = state.run(run_id)
             if done and self.assigned.get(run_id) is assignment:  # or it has been resumed or decided meanwhile
                 if done.ended:
@@ -274,7 +274,7 @@ class Dispatcher:
             if not isinstance(error, StoreError):
                 log.error("%s cannot be driven: %s", run_id, describe(error))
             if isinstance(error, StoreDamaged | StoreTooNew) and thread in self._roots:
-                self._set_aside(thread, error)
+                self._set_aside(thread, error, was_claimed=state is not None)
             else:
                 await asyncio.sleep(0.5 if self._phase == "open" else 0)  # or the next scan would be at it at once
         finally:
@@ -283,12 +283,13 @@ class Dispatcher:
             self._let_go(thread)
         return state
 
-    def _set_aside(self, thread: str, error: Exception) -> None:
+    def _set_aside(self, thread: str, error: Exception, *, was_claimed: bool) -> None:
         """Keep a thread that cannot be read here out of the others' way, and free for a worker that can read it."""
-        if thread not in self._unreadable:
+        is_news = thread not in self._unreadable
+        if is_news:
             log.error("%s", error)
-            if not self._stragglers.get(thread):
-                self.give_back(thread)
+        if (is_news or was_claimed) and not self._stragglers.get(thread):
+            self.give_back(thread)
         self._unreadable[thread] = time.monotonic() + _RECONSIDER_EVERY + len(self._unreadable) / _REREAD_A_SECOND
         self._hub.nudge.set()
 

@@ -13,7 +13,7 @@ from backstay.core.agent import Agent
 from backstay.core.budget import DEFAULT_STEPS, Budget
 from backstay.core.caller import RunInfo
 from backstay.core.endpoint import Endpoint
-from backstay.core.errors import StoreError
+from backstay.core.errors import StoreError, StoreTooNew
 from backstay.core.messages import Outcome, Text
 from backstay.core.model import Models
 from backstay.core.names import CHILD, ancestors, is_trial
@@ -186,6 +186,8 @@ class Subagents:
         while True:
             try:
                 return await self._follow(started, agent) if await self._hub.change(None, submit) else []
+            except StoreTooNew:
+                raise  # Only a newer worker can go on with the subagent, and so with its parent.
             except StoreError as error:
                 self._hub.feed(self._below.root_thread).fail(error)
                 await asyncio.sleep(0.5)
