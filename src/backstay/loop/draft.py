@@ -37,27 +37,22 @@ def load(db: Connection, thread: ThreadRecord, known: State | None = None) -> St
 
 def inherited(db: Connection, pointer: e.Entry) -> e.Entry:
     """A fork's first entry, as the conversation that it points to. Forks of forks are followed without recursion."""
-    sources: list[ThreadRecord] = []
+    sources: list[tuple[ThreadRecord, e.Forked]] = []
     first = pointer
     while isinstance(first.body, e.Forked):
         if (source := threads.find(db, first.body.thread)) is None:
             raise StoreDamaged(
                 f"The store is damaged: a fork's thread {first.body.thread!r} is gone. Restore a backup."
             )
-        sources.append(source._replace(head=first.body.position))
+        sources.append((source._replace(head=first.body.position), first.body))
         first = next(threads.read(db, source, 0, 1))
-    for source in reversed(sources):
+    for source, fork in reversed(sources):
         state = State(source.id, source.key, whole=True)
         state.apply(first)
         state = load(db, source, state)
-        first = e.Entry(
-            1,
-            pointer.at,
-            "",
-            e.Imported(
-                (*state.messages, *state.unsent()), state.uncertain, state.compacted, state.notes, state.changed
-            ),
-        )
+        messages = (*state.messages, *state.unsent())
+        body = e.Imported(messages, state.uncertain, state.compacted, state.notes, state.changed, fork.unread)
+        first = e.Entry(1, pointer.at, "", body)
     return first
 
 
