@@ -1,6 +1,7 @@
 """An invalid value is sent back to the model, though a laxer member of its union would take it."""
 
 import datetime
+import enum
 import json
 from collections import deque
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, RootModel, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, RootModel, create_model, model_validator
 from typing_extensions import TypedDict
 
 from backstay import Hook, Replace
@@ -182,3 +183,56 @@ def test_a_tool_is_not_called_with_the_laxer_member(rt):
     calls = call(book, first=BAD), call(book, first=GOOD, back=[BAD]), call(book, first=GOOD, back=[GOOD])
     run = rt.run(scripted(*calls, "Done.", tools=[book]), "Go")
     assert (outcomes(rt, run), booked) == (["not_started", "not_started", "ok"], [(FLIGHT, {"back": [FLIGHT]})])
+
+
+class Status(enum.Enum):
+    FOUND = "found"
+
+
+class Found(BaseModel):
+    status: Literal["found"]
+    data: Flight
+
+
+class FoundByEnum(BaseModel):
+    status: Status
+    data: Flight
+
+
+class Rejected(BaseModel):
+    status: Literal["rejected"]
+    data: dict[str, Any]
+
+
+class OpenNumber(Number):
+    model_config = ConfigDict(extra="allow")
+
+
+class Packed(BaseModel):
+    inner: Json[Flight | NoFlight]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Found | Rejected, {"status": "rejected", "data": BAD}),
+        (FoundByEnum | Rejected, {"status": "rejected", "data": BAD}),
+        (Flight | OpenNumber, {"number": "AK1", "gate": "B4"}),
+    ],
+    ids=["a tag above a dict", "an enum as a tag", "a member that keeps other keys"],
+)
+def test_a_valid_member_is_taken_though_it_resembles_another(rt, kind, value):
+    run = rt.run(scripted({"value": value}, output=kind), "Go")
+    assert run.output.model_dump() == value
+
+
+def test_a_field_that_holds_json_as_text_is_checked_inside(rt):
+    run = rt.run(scripted({"inner": json.dumps(BAD)}, {"inner": json.dumps(GOOD)}, output=Packed), "Go")
+    assert run.output.inner == Flight(number="AK1", date=DAY)
+
+
+@pytest.mark.parametrize("lax", [Anything, dict[str, str]])
+def test_a_misspelt_key_does_not_make_it_a_member_that_takes_any_key(rt, lax):
+    misspelt = {"number": "AK1", "dates": "2025-01-10"}
+    run = rt.run(scripted({"value": misspelt}, {"value": GOOD}, output=Flight | lax), "Go")
+    assert outcomes(rt, run)[0] != "ok" and len(outcomes(rt, run)) == 2

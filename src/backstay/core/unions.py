@@ -97,6 +97,8 @@ class _Walk:
             if (id(schema), path) not in self._unions:
                 self._unions[id(schema), path] = self._union(schema, value, path)
             return self._unions[id(schema), path]
+        if schema["type"] == "json":  # It reads a string that holds JSON.
+            return self.fit(schema.get("schema") or _ANY, _parsed(value), path)
         if isinstance(value, dict):
             return self._object(schema, value, path)
         fit = _Fit()
@@ -106,11 +108,18 @@ class _Walk:
         return fit
 
     def _unwrapped(self, schema: Schema) -> Schema:
+        """Return the schema that reads the value. A record is given the settings of the class around it."""
+        config: Schema = {}
         while True:
+            config = schema.get("config", config)
+            if schema["type"] in _RECORDS:
+                return {**schema, "config": config}
             if schema["type"] == "definition-ref":
                 schema = self._check.definitions[schema["schema_ref"]]
             elif schema["type"] == "chain":
                 schema = schema["steps"][0]
+            elif schema["type"] == "json":
+                return schema
             elif inner := next((schema[key] for key in _INNER if isinstance(schema.get(key), dict)), None):
                 schema = inner
             else:
@@ -158,11 +167,7 @@ class _Walk:
 
     def _quoted(self, members: list[Schema], text: str, path: Path) -> _Fit:
         """Find a record that was written inside a string, where a member such as `str` takes it unchecked."""
-        if not text.lstrip().startswith(("{", "[")):
-            return _Fit()
-        try:
-            value = pydantic_core.from_json(text)
-        except ValueError:
+        if (value := _parsed(text)) is None:
             return _Fit()
         for member in members:
             fit = _Walk(self._check).fit(member, value, path)
@@ -171,17 +176,43 @@ class _Walk:
         return _Fit()
 
 
+def _parsed(value: object) -> object:
+    """Return the JSON object or array that a string holds, or None."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("{", "["))):
+        return None
+    try:
+        return pydantic_core.from_json(value)
+    except ValueError:
+        return None
+
+
 def _was_meant(rival: _Fit, errors: list[ErrorDetails], chosen: _Fit, path: Path) -> bool:
     """Say whether the value was meant for a member that rejects it, rather than for the one that accepts it."""
-    wrong_tags = {(*path, *error["loc"]) for error in errors if error["type"] == "literal_error"}
-    if wrong_tags & chosen.declared and len(rival.declared) <= len(chosen.declared):
-        return False
+    wrong_tags = {(*path, *error["loc"]) for error in errors if error["type"] in ("literal_error", "enum")}
+    if tags := wrong_tags & chosen.declared:
+        # What lies deeper than the tag says nothing: the member that it names may keep a plain dict there.
+        depth = min(map(len, tags))
+        if _count_to(depth, rival.declared) <= _count_to(depth, chosen.declared):
+            return False
     if rival.declared & chosen.dropped:
         return True
     if chosen.dropped and (rival.declared or rival.dropped) and len(rival.declared) >= len(chosen.declared):
         return True
-    is_complete = all(error["type"] != "missing" for error in errors)
-    return bool(rival.declared & chosen.untyped) and (is_complete or not rival.dropped)
+    if not rival.declared & chosen.untyped:
+        return False
+    missing = [str(error["loc"][-1]) for error in errors if error["type"] == "missing" and error["loc"]]
+    return not missing or not rival.dropped or _has_misspelt_key(rival, missing)
+
+
+def _has_misspelt_key(fit: _Fit, missing: list[str]) -> bool:
+    import difflib
+
+    ignored = [str(path[-1])[:_MAX_PATH] for path in fit.dropped]
+    return any(difflib.get_close_matches(name, ignored, n=1) for name in missing[:_MAX_PROBLEMS])
+
+
+def _count_to(depth: int, paths: set[Path]) -> int:
+    return sum(len(path) <= depth for path in paths)
 
 
 def _closeness(fit: _Fit) -> tuple[int, int]:
