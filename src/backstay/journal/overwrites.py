@@ -52,15 +52,19 @@ class OverwriteDetector:
         self._passed = (found.st_mtime_ns, found.st_size)
         return False
 
-    def note(self, *, afresh: bool = False) -> None:
-        """Bring the stamp up to date. Call it after each write, before the next writer's turn."""
-        mark = self._mark()
+    def note(self, index: os.stat_result, *, afresh: bool = False) -> None:
+        """Update the stamp after a write, before the next writer's turn. `index` is the -shm file's status."""
+        mark = self._mark(index)
         if mark == self._noted and not afresh:
             return
         self._noted = mark
         stamp = self._read_stamp()
         if afresh or not (stamp == _OVERWRITTEN or stamp.startswith(mark)):
             self._write_stamp(mark + self._looks())
+
+    def remove_stamp(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stamp.unlink()
 
     def has_foreign_log(self) -> bool:
         """Return whether a log lies beside a database that keeps none, as when a backup replaced a crashed store."""
@@ -92,12 +96,12 @@ class OverwriteDetector:
     def _looks(self) -> bytes:
         return os.stat(self._name).st_size.to_bytes(8) + self._read(self._name, _HEADER_SIZE)
 
-    def _mark(self) -> bytes:
-        return b"".join(_MARK.unpack(self._read(self._index, _MARK.size).ljust(_MARK.size, b"\0")))
+    def _mark(self, index: os.stat_result | None = None) -> bytes:
+        return b"".join(_MARK.unpack(self._read(self._index, _MARK.size, index).ljust(_MARK.size, b"\0")))
 
-    def _read(self, name: str, size: int) -> bytes:
+    def _read(self, name: str, size: int, found: os.stat_result | None = None) -> bytes:
         try:
-            found = os.stat(name)
+            found = found or os.stat(name)
             with descriptors_lock:
                 if (known := _descriptors.get((found.st_dev, found.st_ino))) is None:
                     known = (os.open(name, os.O_RDONLY), self._index)

@@ -48,7 +48,7 @@ class SqliteStore:
     async def open(self) -> None:
         await self._writer.submit(self._prepare, bare=True)
         await self.write(self._migrate)
-        await self._writer.submit(lambda _: self._lock.acquire(), bare=True)
+        await self._writer.submit(self._become_owner, bare=True)
         await self._writer.submit(self._begin_watching, bare=True)
         if moved := await self.read(moved_to):  # after the lock, so that a migration sees us or we see it
             raise retired(self._path, moved)
@@ -94,6 +94,12 @@ class SqliteStore:
     def resign(self) -> None:
         self._lock.release()
         clock.leave(self.owner)
+
+    def _become_owner(self, _: sqlite3.Connection) -> None:
+        """An old stamp goes first, because whoever sees a live owner trusts the stamp."""
+        if not self._lock.has_others():
+            self._store_files.forget_stamp()
+        self._lock.acquire()
 
     def _begin_watching(self, db: sqlite3.Connection) -> None:
         """The first to open the store rewrites the file's header, so that no older copy can pass for it."""

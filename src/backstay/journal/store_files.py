@@ -16,6 +16,7 @@ from backstay.journal.owners import OwnerLock
 class StoreFiles:
     def __init__(self, path: Path, lock: OwnerLock) -> None:
         self._path, self._name, self._lock = path, str(path), lock
+        self._log, self._index = f"{path}-wal", f"{path}-shm"
         self._detector = OverwriteDetector(path)
         self._file: os.stat_result | None = None
         self._log_files: dict[str, os.stat_result] = {}
@@ -50,8 +51,12 @@ class StoreFiles:
         if self._is_watched:
             with contextlib.suppress(OSError):  # The write stands, and the next one is checked.
                 if not self._log_files:
-                    self._log_files = {name: os.stat(name) for name in (f"{self._name}-wal", f"{self._name}-shm")}
-                self._detector.note(afresh=afresh)
+                    self._log_files = {name: os.stat(name) for name in (self._log, self._index)}
+                self._detector.note(self._log_files[self._index], afresh=afresh)
+
+    def forget_stamp(self) -> None:
+        """Drop what earlier openings noted. Call it only while nobody else has the store open."""
+        self._detector.remove_stamp()
 
     def forget_log(self) -> None:
         """Call it before the writer disconnects, after which SQLite may remove the log itself."""
@@ -71,7 +76,7 @@ class StoreFiles:
         log_files = self._log_files
         lost = [name for name, known in log_files.items() if _status_if_same(name, known) is None]
         if self._is_watched and self._detector.is_overwritten(found):
-            if f"{self._name}-wal" not in lost:
+            if self._log not in lost:
                 self._detector.set_log_aside()
             return self._detector.error()
         if lost and log_files is self._log_files:  # Otherwise the writer has disconnected meanwhile.
