@@ -84,6 +84,7 @@ class Access:
     def __init__(self, table: Table, session: Session, context: ToolContext) -> None:
         self.name, self.allowed, self.volatile = table.name, table._allow, table._volatile
         self._table, self._session, self._context = table, session, context
+        self._lookups: dict[tuple[str, ...], sa.Select[Any]] = {}
         if (layout := session.layout(tuple(table.name.split(".", 1)))) is None:
             raise DefinitionError(f"The database has no table {self.name!r}. Create it, or correct the declaration.")
         self.layout = layout
@@ -154,14 +155,18 @@ class Access:
         return sa.select().select_from(source).where(*self.conditions(source, self.filter))
 
     def owns(self, row: Row) -> bool:
-        key = keyed(self.layout.key_of(row))
-        return not self.filter or bool(self._session.connection.execute(self._owned, key).first())
+        return self.owns_match(self.layout.key_of(row))
 
-    @functools.cached_property
-    def _owned(self) -> sa.Select[Any]:
-        source, marks = self.layout.source(), keyed(dict.fromkeys(self.layout.key))
-        same = (source.c[name] == sa.bindparam(mark) for name, mark in zip(self.layout.key, marks, strict=True))
-        return self.select(source).where(*same).add_columns(sa.literal_column("1"))
+    def owns_match(self, values: Row) -> bool:
+        """Return whether the filter lets through the row that has these unique values."""
+        if not self.filter:
+            return True
+        names = tuple(values)
+        if names not in self._lookups:
+            source, marks = self.layout.source(), keyed(dict.fromkeys(names))
+            same = (source.c[name] == sa.bindparam(mark) for name, mark in zip(names, marks, strict=True))
+            self._lookups[names] = self.select(source).where(*same).add_columns(sa.literal_column("1"))
+        return bool(self._session.connection.execute(self._lookups[names], keyed(values)).first())
 
     def target(self, row: Row) -> str:
         return self.layout.target(self.name, row)

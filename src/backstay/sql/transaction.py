@@ -12,7 +12,7 @@ from backstay.core.caller import ToolContext
 from backstay.core.errors import DefinitionError, ToolError
 from backstay.core.names import nearest
 from backstay.sql import likeness, triggers
-from backstay.sql.catalog import Link
+from backstay.sql.catalog import Link, Place
 from backstay.sql.session import Session
 from backstay.sql.table import Access, Table
 from backstay.sql.values import Row
@@ -202,14 +202,37 @@ class Transaction:
         needed = {"CASCADE": "delete", "SET NULL": "update"}.get(link.on_delete)
         if needed is None:
             raise ToolError(f"{refusal}. They must be deleted or changed first.")
-        for name in self._tables:
-            if (layout := self._session.layout(tuple(name.split(".", 1)))) and layout.place == link.child:
-                child = self._access(name)
-                may = needed in child.allowed and (needed == "delete" or {*link.nulled} <= {*child.writable})
-                if (may or not self._limited) and layout.key and child.owns(row):
-                    child.check_key()
-                    return child
+        for child in self._declarations(link.child):
+            may = needed in child.allowed and (needed == "delete" or {*link.nulled} <= {*child.writable})
+            if (may or not self._limited) and child.layout.key and child.owns(row):
+                child.check_key()
+                return child
         raise ToolError(f"{refusal}. Deleting it would {needed} them, which you may not do.")
+
+    def _declarations(self, place: Place) -> Iterator[Access]:
+        """Yield each declaration of a table, which may have several names."""
+        for name in self._tables:
+            if (layout := self._session.layout(tuple(name.split(".", 1)))) and layout.place == place:
+                yield self._access(name)
+
+    def _check_references(self, access: Access, before: Row | None, after: Row, assigned: tuple[str, ...]) -> None:
+        """Refuse a reference to a row that is missing or another caller's, in words that do not tell which."""
+        chosen = [name for name in assigned if before is None or before[name] != after[name]]
+        is_missing = self._session.missing_parent(access.layout, after, assigned if before else after)
+        if is_missing or self._refers_to_another_caller(access, after, chosen):
+            raise ToolError("Nothing was changed: a row would refer to one that does not exist.")
+
+    def _refers_to_another_caller(self, access: Access, row: Row, names: list[str]) -> bool:
+        for link in self._session.links(access.layout):
+            wanted = {to: row.get(name) for name, to in link.pairs.items()}
+            if link.child != access.layout.place or None in wanted.values() or not link.pairs.keys() & names:
+                continue
+            if link.pairs.keys() <= access.filter.keys():  # The table's own filter says what it may refer to.
+                continue
+            parents = list(self._declarations(link.parent))
+            if parents and not any(parent.owns_match(wanted) for parent in parents):
+                return True
+        return False
 
     def _note(
         self,
@@ -226,12 +249,8 @@ class Transaction:
             raise ToolError(f"A row of {access.name} has no key, or a trigger overruled the write.")
         if after and not access.owns(after):
             raise ToolError(f"The row would be outside the rows of {access.name} that you may use.")
-        if (
-            after
-            and self._limited
-            and self._session.missing_parent(access.layout, after, assigned if before else after)
-        ):
-            raise ToolError("Nothing was changed: a row would refer to one that does not exist.")
+        if after and self._limited:
+            self._check_references(access, before, after, assigned)
         likenesses = likeness.of_change(self._session, access.layout, before, after)
         self._touched.append(Touched(access, before, after, assigned, effects, likenesses))
         if len(self._touched) > self._most:
