@@ -90,6 +90,20 @@ def test_text_that_starts_like_a_binary_or_holds_controls_is_text(text):
     assert text_of(text.encode()) == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("middle", ["\0", "café\0\n", "\0\0\0\0"])
+def test_stray_zeros_amid_code_do_not_make_it_utf_16(encoding, middle):
+    text = f"# {SENTENCES['cp1252']}\n{CODE}{middle}{CODE}"
+    assert text_of(text.encode(encoding)) == text.replace("\0", "")
+
+
+def test_utf_8_with_a_damaged_byte_after_its_start_is_read_and_edited_as_utf_8():
+    start = f"{RUSSIAN}\n" * 20
+    data = start.encode() + b"\xff limit = 1\n"
+    assert text_of(data) == start + "\ufffd limit = 1\n"
+    assert edited(data, "= 1", "= é", False)[0] == data.replace(b"= 1", "= é".encode())
+
+
 def test_an_archive_of_text_is_not_text():
     archive, content = io.BytesIO(), RUSSIAN.encode()
     with tarfile.open(fileobj=archive, mode="w") as tar:

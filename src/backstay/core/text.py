@@ -16,11 +16,11 @@ ENCODINGS = (
 # One accent or currency sign scores next to nothing in every code page, and this one is by far the commonest.
 _PRIOR: dict[str | None, float] = {"cp1252": 0.025}
 _START = 8192  # zeros further into a file than this, as in a log after a crash, say nothing of its kind
-_SAMPLE_BYTES = 16_384  # chardet scores no more than this
+_SAMPLE_BYTES = 1024  # more tells chardet nothing new, and one damaged byte in it rules out the right encoding
 _NOT_PLAIN = re.compile(
-    rb"[\0\x1b\x80-\xff](?:(?<!\x1b)|\$[^\n]{0,200}+)(?:[\x01-\x7f]{0,40}+[\0\x80-\xff]){0,16384}+[\x01-\x7f]{0,16}"
+    rb"[\x1b\x80-\xff](?:(?<!\x1b)|\$[^\n]{0,200}+)(?:[\x01-\x7f]{0,40}+[\x80-\xff]){0,1024}+[\x01-\x7f]{0,16}"
 )
-_DECLARATION = re.compile(rb"(?i)<\?xml[ -=?-~]*>|<meta[ -=?-~]*charset[ -=?-~]*>|#[ -~]*coding[:=][ -~]*")
+_DECLARATION = re.compile(rb"(?i)<\?xml[ -=?-~]*>|<meta[ -=?-~]*charset[ -=?-~]*>|#[ -~]{,80}coding[:=][ -~]{,40}")
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,10 @@ def sample_of(data: bytes) -> bytes:
 
     Shown all of a program with a few Russian comments, chardet goes by the English around them.
     """
-    if (first_zero := data.find(b"\0")) >= min(_START, max(len(data) - 1, 1)):  # a clipboard ends its text with one
-        data = data[:first_zero]
+    if b"\0" in data[:_START].removesuffix(b"\0"):  # A clipboard ends its text with one.
+        return data[:_START]  # chardet goes by the share of zeros, which cutting would raise.
     sample, end = bytearray(), 0
-    for stretch in _NOT_PLAIN.finditer(data.removesuffix(b"\x1a")):
+    for stretch in _NOT_PLAIN.finditer(data.partition(b"\0")[0].removesuffix(b"\x1a")):
         if not sample and stretch.start() >= 4:
             # Something always comes first, or a text that starts with "BM" would be taken for a bitmap.
             declaration = _DECLARATION.search(data, 0, 1024)
