@@ -7,6 +7,7 @@ import pytest
 
 from backstay.core.messages import Image
 from backstay.core.text import PIECE
+from backstay.loop.failures import UnknownOutcome
 from backstay.sandbox import SandboxError, SandboxUnavailable, execute, from_exec, local
 from backstay.sandbox.editing import diff, edited
 from backstay.sandbox.tools import edit_file, grep, ls, read_file, write_file
@@ -193,6 +194,11 @@ async def test_a_listing_shows_kinds_and_keeps_odd_names_on_one_line(box, root):
     assert await ls(box) == "'a\\nb'\t3\n'caf\\udce9'\t0\ndir/\nlink@\npipe|"
 
 
+def ended(box, code):
+    """A command that could reach the network may have had any effect by the time it is ended."""
+    return fails(code) if box.offline else pytest.raises(UnknownOutcome, match=f"^{code}")
+
+
 async def test_a_command_gives_its_output_live_and_its_exit_code(box):
     live = []
     command = "echo one; echo two >/dev/stderr; printf three; exit 2"
@@ -201,7 +207,7 @@ async def test_a_command_gives_its_output_live_and_its_exit_code(box):
     long = await execute(context(), box, "seq 100000")
     assert long.startswith("1\n2\n") and "bytes left out" in long and long.endswith("100000\n[exit code 0]")
     for timeout in (0.2, 2, 20):  # until the command had the time to start
-        with fails("timed_out") as caught:
+        with ended(box, "timed_out") as caught:
             await execute(context(), box, "echo so far; sleep 100", timeout)
         if "so far" in str(caught.value):
             break
@@ -228,7 +234,7 @@ def test_a_diff_has_the_files_own_line_numbers():
 async def test_a_command_that_keeps_forking_is_stopped(box, monkeypatch):
     for module in ("host", "shell"):
         monkeypatch.setattr(f"backstay.sandbox.{module}.PROCESSES", 20)
-    with fails("limit_exceeded.*processes"):
+    with ended(box, "limit_exceeded.*processes"):
         await execute(context(), box, "for n in $(seq 60); do sleep 100 & done; wait")
 
 
