@@ -60,7 +60,6 @@ def _follow_into_pools() -> None:
     """Have thread pools pass the enclosing run on to their work, since they do not pass on the context."""
     submit_plainly = ThreadPoolExecutor.submit
 
-    @functools.wraps(submit_plainly)
     def submit(self: ThreadPoolExecutor, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         if outer := current.get():
             return submit_plainly(self, _work_within, outer, work, *args, **kwargs)
