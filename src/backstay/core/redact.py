@@ -10,7 +10,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 from urllib.parse import quote
@@ -36,6 +36,8 @@ _CUES = frozenset((*_NAME_CUES, *KEY_CUES, *_URL_CUES, *_PATH_CUES, *_TELEGRAM_C
     "basic ",
     "-----begin ",
 }
+# A key's prefix counts only at the start of a word, which may follow an escape, so a stream holds back no other.
+_MAY_START_WORD = r"(?:(?<![a-z0-9])|(?<=\\[nrt])|(?<=%..)|(?<=[\[\d;]m))"
 # Names are judged in snake case, by how they end. A strong name hides any literal, a weak one only what looks random.
 _SUFFIX = r"(?:_?\d{1,2}|_(?:base|value|string|b64|prod|production|staging|dev|test|live|old|new))?$"
 _STRONG = (
@@ -258,8 +260,13 @@ def _variable_spans(text: str, at: int, final: bool) -> tuple[list[_Span], int]:
 @cache
 def _cue_patterns() -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
     """One finds a cue, and one the start of a cue at the end of the text."""
-    starts = {cue[:length] for cue in _CUES for length in range(1, len(cue))}
-    return re.compile(_any_of(sorted(_CUES)).encode()), re.compile(_any_of(sorted(starts)).encode() + rb"\Z")
+    prefixes = {cue for cue in KEY_CUES if cue[:-1] not in _NAME_CUES}
+    begun = rf"(?:{_start_of(_CUES - prefixes)}|{_MAY_START_WORD}{_start_of(prefixes)})\Z"
+    return re.compile(_any_of(sorted(_CUES)).encode()), re.compile(begun.encode())
+
+
+def _start_of(cues: Iterable[str]) -> str:
+    return _any_of(sorted({cue[:length] for cue in cues for length in range(1, len(cue))}))
 
 
 def _any_of(strings: list[str]) -> str:
