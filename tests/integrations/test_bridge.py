@@ -67,7 +67,7 @@ async def test_a_reply_streams_and_is_counted_at_the_given_price(rt):
                 shown.append(event.text)
                 seen_first.set()
         run = await rt.wait(run)
-    assert shown[0].startswith("H") and "o" not in shown[0] and "".join(shown) == run.output == "Hello"
+    assert shown[0] == "Hel" and "".join(shown) == run.output == "Hello"
     assert (run.usage.input_tokens, run.usage.output_tokens, run.usage.by_model["own:m"].usd) == (1000, 100, 0.002)
     sent = server.requests[0].body
     assert [each["content"] for each in sent["messages"]] == ["Be brief.", "Hi"] and sent["temperature"] == 0.5

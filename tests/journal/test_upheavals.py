@@ -12,10 +12,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from backstay import Runtime, StoreError, StoreTooNew, tool
+from backstay import Budget, ModelError, Runtime, SpendLimit, StoreError, StoreTooNew, ToolContext, tool
 from backstay.journal import clock, schema
 from backstay.journal.opening import opened
 from backstay.journal.records import Records
+from backstay.journal.sqlite import SqliteStore
 from backstay.testing import call
 from tests.journal.test_files import one_run, sql
 from tests.postgres import postgres_server, sqlite_only, store
@@ -250,3 +251,90 @@ def test_a_dead_owner_is_noticed_though_the_databases_clock_has_stepped_back(sto
             return await ours.read(lambda _: ours.is_dead("gone"))
 
     assert asyncio.run(watch()) is False
+
+
+@sqlite_only
+def test_a_retry_comes_though_the_clock_steps_back(store, runtime, step_back):
+    rt, lines = runtime(), [ModelError("Busy.", retryable=True, retry_after=1), "Done"]
+    run = rt.start(scripted(lambda _: lines.pop(0)), "Go")
+    until(lambda: sql(store, "SELECT 1 FROM entries WHERE instr(body, 'retry_at')"))
+    step_back(3600)
+    assert rt.wait(run, timeout=60).output == "Done"
+
+
+@sqlite_only
+def test_a_budget_of_seconds_runs_out_though_the_clock_steps_back(runtime, step_back):
+    @tool(effect="read")
+    async def linger():
+        """Linger."""
+        step_back(3600)
+        await asyncio.Event().wait()
+
+    rt = runtime()
+    run = rt.start(scripted(call(linger), "Done", tools=[linger]), "Go", budget=Budget(seconds=1))
+    assert rt.wait(run, timeout=60).status == "stopped"
+
+
+@sqlite_only
+def test_a_cron_schedule_goes_on_after_the_clock_steps_back(runtime, step_back):
+    rt = runtime(parrot())
+    schedule = rt.schedules.add(parrot().name, "Tick", cron="* * * * * *")
+    until(rt.runs)
+    step_back(3600)
+    before = len(rt.runs())
+    until(lambda: len(rt.runs()) >= before + 2)
+    assert rt.schedules.get(schedule).next_at > datetime.fromtimestamp(time.time() + 3000, UTC)
+
+
+@sqlite_only
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_spend_window_does_not_open_again_when_the_clock_steps_back(runtime, step_back, restarted):
+    step_back(time.time() % 86400 - 600)  # It is ten minutes past midnight.
+    agent, prompt = scripted("Done"), "word " * 8000
+    first = runtime()
+    limits = [SpendLimit(tokens=first.run(agent, prompt).usage.input_tokens)]
+    first.close()
+    rt = runtime(limits=limits)
+    if restarted:
+        rt.close()
+    step_back(3600)
+    if restarted:
+        rt = runtime(limits=limits)
+    assert rt.run(agent, "Go").status == "stopped"
+    step_back(-2 * 86400)
+    assert rt.run(agent, "Go").status == "completed"
+
+
+@sqlite_only
+def test_runtimes_that_open_together_after_an_overwrite_all_work(store, runtime, monkeypatch):
+    one_run(copy := store.with_name("copy.db"))
+    rt = runtime()
+    rt.run(parrot(), "Go")
+    from_another_process("cp", copy, store)
+    rt.close()
+    others, begin_watching = [], SqliteStore._begin_watching
+
+    def open_another_first(self, db):
+        monkeypatch.setattr(SqliteStore, "_begin_watching", begin_watching)
+        with monkeypatch.context() as patch:  # This thread has the writers' turn.
+            patch.setattr("backstay.journal.sqlite._Worker._take_turn", lambda _: None)
+            others.append(runtime(drive="none"))
+        begin_watching(self, db)
+
+    monkeypatch.setattr(SqliteStore, "_begin_watching", open_another_first)
+    rt = runtime(parrot())
+    assert rt.wait(others[0].start(parrot(), "Again"), timeout=60).output == "Again"
+
+
+def test_a_subagent_that_is_too_new_frees_its_parents_slot(store, runtime):
+    def upgrade(ctx: ToolContext):
+        """Upgrade."""
+        append_raw(store, ctx.thread, NEWER[0])
+
+    helper = scripted(call(upgrade), "Done", name="helper", description="Help.", tools=[upgrade])
+    rt = runtime(max_concurrent_runs=1)
+    with pytest.raises(StoreTooNew):
+        rt.wait(rt.start(scripted(call("helper", task="Go"), "Done", tools=[helper]), "Go"), timeout=20)
+    assert rt.wait(rt.start(parrot(), "Next"), timeout=20).output == "Next"
+    owners = "SELECT count(owner) FROM threads"
+    until(lambda: write(store, lambda db: db.execute(owners).fetchone()) == (0,))
