@@ -13,6 +13,7 @@ from backstay.core.agent import Agent
 from backstay.core.errors import BackstayError, RuntimeUnavailable, StoreDamaged, StoreError, StoreTooNew, ThreadBusy
 from backstay.core.log import log
 from backstay.core.model import Models
+from backstay.core.names import ancestors
 from backstay.core.redact import redact
 from backstay.journal import clock, holds, runs, threads
 from backstay.journal import entries as e
@@ -235,6 +236,7 @@ class Dispatcher:
         try:
             claim = functools.partial(self._claim, thread, run_id, place)
             state, ours, hold = await self._hub.change(thread, claim, durable=False)
+            self._unreadable.pop(thread, None)
             feed.fail(ThreadBusy(holds.UNDO_MESSAGE) if hold and state.chore else None)
             if hold:
                 feed.tell(News.STATUS)
@@ -258,7 +260,6 @@ class Dispatcher:
                 self._hub.remember(state := driver.state)
             elif place and run_id in state.runs and self.is_open:  # the parent was taken over, but not this subagent
                 await asyncio.sleep(_UNQUEUED_EVERY)
-            self._unreadable.pop(thread, None)
             done = state.run(run_id)
             if done and self.assigned.get(run_id) is assignment:  # or it has been resumed or decided meanwhile
                 if done.ended:
@@ -274,7 +275,7 @@ class Dispatcher:
             if not isinstance(error, StoreError):
                 log.error("%s cannot be driven: %s", run_id, describe(error))
             if isinstance(error, StoreDamaged | StoreTooNew) and thread in self._roots:
-                self._set_aside(thread, error, was_claimed=state is not None)
+                self._set_aside(thread, error)
             else:
                 await asyncio.sleep(0.5 if self._phase == "open" else 0)  # or the next scan would be at it at once
         finally:
@@ -283,13 +284,12 @@ class Dispatcher:
             self._let_go(thread)
         return state
 
-    def _set_aside(self, thread: str, error: Exception, *, was_claimed: bool) -> None:
+    def _set_aside(self, thread: str, error: Exception) -> None:
         """Keep a thread that cannot be read here out of the others' way, and free for a worker that can read it."""
-        is_news = thread not in self._unreadable
-        if is_news:
+        if thread not in self._unreadable:
             log.error("%s", error)
-        if (is_news or was_claimed) and not self._stragglers.get(thread):
-            self.give_back(thread)
+            if not self._stragglers.get(thread):
+                self.give_back(thread)
         self._unreadable[thread] = time.monotonic() + _RECONSIDER_EVERY + len(self._unreadable) / _REREAD_A_SECOND
         self._hub.nudge.set()
 
@@ -298,6 +298,10 @@ class Dispatcher:
     ) -> tuple[State, bool, holds.Reason | None]:
         """Return the thread's state, whether it is now ours, and the hold that keeps it from us if there is one."""
         record, state = change.thread(thread), change.state(thread)
+        if thread in self._unreadable:  # The cause may be a subagent's thread, which raises here if it still is.
+            for below in threads.below(change.db, thread):
+                if run_id in ancestors(below.id):
+                    change.state(below.id)
         run = state.runs.get(run_id)
         is_ready = record.run == run_id and not (place or (run and run.halt)) and self._hub.is_free(record.owner)
         hold = holds.find(change.db, run_id) if is_ready else None
