@@ -11,7 +11,7 @@ from typing import Any
 from backstay.core.agent import Agent
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller
-from backstay.core.errors import DefinitionError, InvalidInput, RuntimeUnavailable, WaitTimeout
+from backstay.core.errors import DefinitionError, InvalidInput, RuntimeUnavailable, ThreadBusy, WaitTimeout
 from backstay.core.log import log
 from backstay.core.messages import Content
 from backstay.core.model import Models
@@ -95,7 +95,8 @@ async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection]
                     return run
             if thread == engine.dispatcher.calling_thread():
                 raise RuntimeUnavailable(f"This would wait for thread {thread!r} from inside its own run. Use start().")
-            if feed.error:
+            # `ThreadBusy` tells of a held undo, which any process may have dropped since.
+            if feed.error and (run or not isinstance(feed.error, ThreadBusy)):
                 raise feed.error.with_traceback(None)
             if run and late:
                 advice = run.message or "Wait again, or cancel it."
