@@ -84,6 +84,16 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if _SIGNS[event] == "changed" and _is_by_import_system():
         return
     _note(_SIGNS[event])
+    if _SIGNS[event] == "connected" and _loop_sends_unseen():
+        _note("changed")
+
+
+def _loop_sends_unseen() -> bool:
+    """Return whether the running event loop sends from C code, as uvloop and Windows' default loop do."""
+    try:
+        return not isinstance(asyncio.get_running_loop(), asyncio.SelectorEventLoop)
+    except RuntimeError:
+        return False
 
 
 def _is_by_import_system() -> bool:
