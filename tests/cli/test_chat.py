@@ -108,5 +108,5 @@ def test_changes_are_shown_undone_and_redone_in_the_conversation(chat, model):
 
 
 def test_the_docs_name_every_slash_command():
-    page = (ROOT / "docs/terminal-agent.md").read_text()
+    page = (ROOT / "docs/reference/terminal-agent.md").read_text()
     assert [name for name in COMMANDS if f"`{name}`" not in page] == []

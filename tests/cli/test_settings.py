@@ -18,7 +18,7 @@ def write_own(text):
 
 
 def test_the_example_in_the_docs_works(cli, model, monkeypatch):
-    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/terminal-agent.md").read_text(), re.S)[1]
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/reference/terminal-agent.md").read_text(), re.S)[1]
     write_own(example.replace("http://localhost:8080/v1", model.url))
     monkeypatch.setenv("OWN_SERVER_KEY", "own-key")
     assert cli("run", "hi", "--agent", "reviewer").code == 0
