@@ -16,6 +16,7 @@ Imports point down this list, never up:
 
 from typing import TYPE_CHECKING
 
+from backstay.agents.catalog import Catalog
 from backstay.context.attachments import attachment
 from backstay.context.mentions import mention_files
 from backstay.context.templates import Template, Templates
@@ -52,17 +53,16 @@ from backstay.core.messages import Document, Image, Message
 from backstay.core.model import Model, Price
 from backstay.core.signature import Use
 from backstay.core.tool import BoundPreview, Happened, Tool, tool
+from backstay.engine.prompts import Prompt
+from backstay.engine.usage import Usage
+from backstay.engine.views import Approval, InterruptedCall, Run, RuntimeStatus, Status, Thread
 from backstay.guard.grants import Grant
 from backstay.guard.policy import CallRequest
 from backstay.guard.questions import ask_user
 from backstay.guard.rules import Rule, Rules
 from backstay.memory import Memory, Scope, Search
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.blocking import Runtime
-from backstay.runtime.catalog import Catalog
-from backstay.runtime.prompts import Prompt
-from backstay.runtime.usage import Usage
-from backstay.runtime.views import Approval, InterruptedCall, Run, RuntimeStatus, Status, Thread
+from backstay.runtime.synchronous import Runtime
 from backstay.undo.files import Undo
 from backstay.undo.report import Action, UndoItem, UndoReport
 

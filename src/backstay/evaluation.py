@@ -8,13 +8,13 @@ from typing import Any, TypeVar, Unpack, overload
 
 from backstay.core.agent import Agent
 from backstay.core.errors import InvalidInput, NotAllowed
-from backstay.learning.cases import Case, Cases, ToolCall, read_cases
-from backstay.learning.comparison import Comparison, Evaluation, Pair, Trial, contains, exact
+from backstay.engine.engine import Engine
+from backstay.evals import series
+from backstay.evals.cases import Case, Cases, ToolCall, read_cases
+from backstay.evals.comparison import Comparison, Evaluation, Pair, Trial, contains, exact
+from backstay.evals.series import Options
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.blocking import Runtime
-from backstay.runtime.engine import Engine
-from backstay.runtime.improving import evaluation
-from backstay.runtime.improving.evaluation import Options
+from backstay.runtime.synchronous import Runtime
 
 __all__ = [
     "Case",
@@ -53,7 +53,7 @@ def evaluate(rt: Runtime | AsyncRuntime, agent: Agent, cases: Cases, **options: 
         sandbox: Makes a trial's sandbox from its folder, if the agent's own will not do.
         on_trial: Called with each trial as it ends. It must be quick.
     """
-    return _on(rt, lambda engine: evaluation.evaluate(engine, agent, cases, **options))
+    return _on(rt, lambda engine: series.evaluate(engine, agent, cases, **options))
 
 
 @overload
@@ -64,7 +64,7 @@ def compare(
 ) -> Coroutine[Any, Any, Comparison]: ...
 def compare(rt: Runtime | AsyncRuntime, old: Agent, new: Agent, cases: Cases, **options: Unpack[Options]) -> Any:
     """Run both agents on each case, and judge the pairs. It takes the options of `evaluate`."""
-    return _on(rt, lambda engine: evaluation.compare(engine, old, new, cases, **options))
+    return _on(rt, lambda engine: series.compare(engine, old, new, cases, **options))
 
 
 def _on(rt: Runtime | AsyncRuntime, work: Callable[[Engine], Awaitable[R]]) -> R | Awaitable[R]:

@@ -1,6 +1,6 @@
 import pytest
 
-from backstay.cli.chat import COMMANDS
+from backstay.cli.terminal_agent.chat import COMMANDS
 from tests.cli.conftest import Stall, call, ended, lines
 from tests.components import ROOT
 

@@ -265,5 +265,8 @@ def test_a_thread_is_exported_to_a_file_by_its_own_id_or_a_runs(cli, model):
 def test_a_command_loads_no_other_and_the_help_cuts_no_summary_short(cli):
     code = "import sys; from backstay.cli.program import program; program('runs'); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "backstay.cli.looking" in loaded and not loaded & {"backstay.cli.chat", "backstay.learning"}
+    assert "backstay.cli.commands.runs" in loaded and not loaded & {
+        "backstay.cli.terminal_agent.chat",
+        "backstay.learning",
+    }
     assert "...\n" not in cli("--help").out.partition("Commands:")[2]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from backstay.cli.trust import user_file
+from backstay.cli.config.trust import user_file
 from tests.cli.conftest import call, ended, lines
 from tests.components import ROOT
 from tests.sandbox.conftest import IMAGE, _podman, ordinary, podman_cli  # noqa: F401

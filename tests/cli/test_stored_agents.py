@@ -3,8 +3,9 @@
 import pytest
 
 from backstay import Runtime
-from backstay.cli import apps, builtin
+from backstay.cli import apps
 from backstay.cli.options import Common
+from backstay.cli.terminal_agent import builtin
 from tests.cli import shop_app
 from tests.cli.conftest import call, lines, process
 from tests.waiting import until

@@ -19,7 +19,7 @@ from backstay import (
     Use,
     mention_files,
 )
-from backstay.context import composing
+from backstay.context import composer
 from backstay.context.mentions import names_in
 from backstay.sandbox import Sandbox, local, view
 from backstay.testing import call
@@ -132,7 +132,7 @@ def test_a_resolver_that_hangs_is_given_up_on(shown, monkeypatch):
     async def hang(name):
         await asyncio.Event().wait()
 
-    monkeypatch.setattr(composing, "MENTION_SECONDS", 0.05)
+    monkeypatch.setattr(composer, "MENTION_SECONDS", 0.05)
     assert "took too long" in shown("@x @y", hang)["@x"]
 
 

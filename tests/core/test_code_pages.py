@@ -9,7 +9,7 @@ from backstay import attachment
 from backstay.core.text import PIECE, format_of, text_of
 from backstay.evaluation import read_cases
 from backstay.sandbox import SandboxError, local
-from backstay.sandbox.editing import edited
+from backstay.sandbox.edits import edited
 from backstay.sandbox.tools import edit_file, grep, read_file
 from backstay.skills.format import parse
 from tests.sandbox.conftest import context

@@ -261,7 +261,7 @@ class Machine(RuleBasedStateMachine):
         cancelled = set()
         for entry in entries:
             cancelled |= {entry.run} if getattr(entry.body, "status", "") == "cancelled" else set()
-            if entry.run in cancelled and isinstance(entry.body, e.CallStarted | e.Attempted):
+            if entry.run in cancelled and isinstance(entry.body, e.CallIntent | e.ModelRequested):
                 self.faults.append(f"{entry} came after the run was cancelled.")
         self.faults += [record.getMessage() for record in self.logged.buffer]
         assert not self.faults, "\n".join(map(str, [*entries, *self.faults]))

@@ -14,12 +14,12 @@ import pytest
 
 from backstay import Agent, AsyncRuntime, Budget, Caller, Price, Runtime, SpendLimit, tool
 from backstay.core.errors import ModelError, NotFound
+from backstay.evals.comparison import judged
+from backstay.evals.sequential import MAX_PAIRS, evidence
+from backstay.evals.series import gate
+from backstay.evals.variants import with_skills
 from backstay.evaluation import Case, Pair, Trial, compare, evaluate
 from backstay.journal import clock
-from backstay.learning.comparison import judged
-from backstay.learning.sequential import MAX_PAIRS, evidence
-from backstay.runtime.improving.evaluation import gate
-from backstay.runtime.improving.variants import with_skills
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, call
 from tests.components import shared

@@ -5,16 +5,17 @@ import msgspec
 from backstay.context import recall
 from backstay.core.signature import Arguments
 from backstay.core.tool import Tool
+from backstay.engine import transitions
+from backstay.engine.dispatcher import Dispatcher
 from backstay.guard import consent
-from backstay.guard.gate import Gate
-from backstay.guard.meter import Meter
+from backstay.guard.gate import PermissionGate
+from backstay.guard.meter import BudgetMeter
 from backstay.learning import proposals
+from backstay.loop.execution import CallExecutor
 from backstay.loop.invocation import Invocation
-from backstay.loop.judging import Judging
-from backstay.loop.performing import Performing
-from backstay.loop.seams import Finding, Permit
-from backstay.runtime import changes, undoing
-from backstay.runtime.dispatch import Dispatcher
+from backstay.loop.protocols import Permit, RecoveryResult
+from backstay.loop.validation import AnswerValidator
+from backstay.undo import requests
 from backstay.undo.files.attribution import Attribution
 
 
@@ -26,24 +27,24 @@ def answering(value):
 
 
 def drop_messages(patch):
-    patch(changes, "steer", lambda *_: None)
+    patch(transitions, "steer", lambda *_: None)
 
 
 def rerun_writes(patch):
-    patch(Performing, "investigate", answering(Finding(False)))
+    patch(CallExecutor, "investigate", answering(RecoveryResult(False)))
 
 
 def skip_approvals(patch):
-    patch(Gate, "_wants_approval", answering(False))
+    patch(PermissionGate, "_wants_approval", answering(False))
 
 
 def reserve_nothing(patch):
-    patch(Meter, "attempt", answering(Permit([])))
+    patch(BudgetMeter, "attempt", answering(Permit([])))
 
 
 def overwrite_later_work(patch):
-    plan = undoing.plan
-    patch(undoing, "plan", lambda *args, **how: plan(*args, **how | {"force": True, "skip": ()}))
+    plan = requests.plan
+    patch(requests, "plan", lambda *args, **how: plan(*args, **how | {"force": True, "skip": ()}))
 
 
 def forget_what_was_compacted(patch):
@@ -56,9 +57,9 @@ def adopt_unproven_edits(patch):
 
 
 def accept_truncated_answers(patch):
-    judge, replace = Judging.judge, msgspec.structs.replace
+    judge, replace = AnswerValidator.judge, msgspec.structs.replace
     patch(
-        Judging,
+        AnswerValidator,
         "judge",
         lambda self, run, **how: judge(self, replace(run, reply=replace(run.reply, stop="end")), **how),
     )

@@ -31,8 +31,8 @@ MISHAPS = ("lost reply", "error", "exit in a task", "lazy error", "refused next"
 # It writes a file, and goes on until a person has saved theirs. It is too slow to be taken for a quick command.
 COMMAND = "echo by the agent > {name}; until [ -e person-new-{name} ]; do sleep 0.02; done; sleep 2.5"
 # Loaded once, and not in each worker.
-WARM = ["backstay.runtime.improving.learning", "backstay.undo.files.recording"]
-WARM_FOR_POSTGRES = ["backstay.journal.postgres", "backstay.runtime.cluster.queue", "dbos._client"]
+WARM = ["backstay.learning.service", "backstay.undo.files.recorder"]
+WARM_FOR_POSTGRES = ["backstay.journal.postgres", "backstay.engine.cluster.queue", "dbos._client"]
 WARM_FOR_POSTGRES += ["sqlalchemy.dialects.postgresql.psycopg"]
 
 

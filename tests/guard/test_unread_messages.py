@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from backstay import Agent, ApprovalClosed, Budget, Hook, Replace, Stop, tool
-from backstay.cli.asking import described
+from backstay.cli.approval_prompt import described
 from backstay.testing import ScriptedModel, call
 from tests.guard.shop import REFUND, approved, outcomes
 

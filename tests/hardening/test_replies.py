@@ -4,7 +4,7 @@ import json
 
 from backstay.core.messages import Call, Reasoning, Text
 from backstay.models import chat, text_protocol
-from backstay.models.reading import Reading, Unfinished
+from backstay.models.response_reader import ResponseReader, Unfinished
 from backstay.models.wire import Reported
 from tests.hardening.dice import rounds
 from tests.models import server
@@ -16,7 +16,7 @@ ACTIONS = ['{"tool": "look", "arguments": {"a": 1}}', 'look({"a": NaN})', '{"too
 
 def read(pieces, by_text=False):
     """The reply and its previews, or how it failed."""
-    reading, shown = Reading(chat.decoder(), by_text), {"text": "", "reasoning": ""}
+    reading, shown = ResponseReader(chat.decoder(), by_text), {"text": "", "reasoning": ""}
     try:
         for piece in pieces:
             reading.feed(piece)

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from backstay import InvalidInput
 from backstay.guard import commands
 from backstay.memory import dates
-from backstay.runtime import ticks
+from backstay.schedules import ticks
 from backstay.skills.format import parse, with_version
 from backstay.testing import call
 from tests.components import program

@@ -14,7 +14,7 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
 from backstay import Agent, Runtime
-from backstay.cli import mcp_servers, trust
+from backstay.cli.config import mcp_servers, trust
 from backstay.testing import ScriptedModel
 from tests.cli.conftest import BACKSTAY, call, cli, lines, model, project  # noqa: F401
 from tests.integrations.mcp_peers import UNRULY, child_with, reference

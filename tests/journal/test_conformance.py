@@ -10,7 +10,7 @@ from backstay.core.messages import Text
 from backstay.core.names import CHILD
 from backstay.journal import entries as e
 from backstay.journal import ledger, threads
-from backstay.journal.opening import store_at
+from backstay.journal.factory import store_at
 from tests.postgres import store
 from tests.runtime.stage import PICTURE
 from tests.waiting import until
@@ -48,12 +48,16 @@ def journal(db):
 
 
 def sent(text):
-    return e.Sent((Text(text),))
+    return e.MessageReceived((Text(text),))
 
 
 @pytest.mark.parametrize("durable", [True, False])
 async def test_entries_come_back_as_written_in_any_opening(connect, durable):
-    bodies = [e.Submitted("a", Caller("ann", ["x"], "acme")), sent("\0é"), e.Sent((Text("\0é" * 5000), PICTURE))]
+    bodies = [
+        e.Submitted("a", Caller("ann", ["x"], "acme")),
+        sent("\0é"),
+        e.MessageReceived((Text("\0é" * 5000), PICTURE)),
+    ]
     one, other = await asyncio.gather(connect(), connect())
     await one.write(appending(*bodies), durable=durable)
     assert await one.read(journal) == await other.read(journal) == bodies

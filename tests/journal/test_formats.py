@@ -14,7 +14,7 @@ import pytest
 import backstay
 from backstay import Runtime
 from backstay.journal import threads
-from backstay.journal.entries import Body
+from backstay.journal.entries import EntryBody
 from backstay.journal.records import Records
 from tests.cli.conftest import cli
 from tests.journal.format1 import app as first
@@ -55,7 +55,7 @@ def test_every_kind_of_entry_and_record_is_in_a_fixture_and_reads_as_it_was_writ
                 now = msgspec.json.encode(known[kind].get(db, tenant, id))
                 assert is_within(json.loads(value), json.loads(now)), kind
                 records.add(kind)
-    assert entries == {each for each in Body.__subclasses__() if each.__module__.startswith("backstay.")}
+    assert entries == {each for each in EntryBody.__subclasses__() if each.__module__.startswith("backstay.")}
     assert records == set(known)
 
 

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from backstay import Agent, NotFound, Runtime, StoreError
-from backstay.journal.postgres.session import Session
+from backstay.journal.postgres.session import PostgresConnection
 from backstay.sandbox import Sandbox, file_tools, local
 from backstay.testing import ScriptedModel, call
 from tests.cli.conftest import cli
@@ -61,7 +61,7 @@ def test_a_migrated_file_cannot_act_again_but_a_backup_of_it_can(cli, old, postg
 
 @pytest.mark.parametrize("fault", ["differs", "Ctrl-C"])
 def test_a_migration_that_goes_wrong_leaves_nothing_and_can_be_made_again(cli, old, postgres_store, monkeypatch, fault):
-    real = Session.executemany
+    real = PostgresConnection.executemany
 
     def executemany(db, sql, rows):
         if "INTO ledger" in sql and fault == "differs":
@@ -74,7 +74,7 @@ def test_a_migration_that_goes_wrong_leaves_nothing_and_can_be_made_again(cli, o
         return real(db, sql, rows)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Session, "executemany", executemany)
+        patch.setattr(PostgresConnection, "executemany", executemany)
         done = cli("migrate", postgres_store, "--store", old)
     assert done.code == 130 if fault == "Ctrl-C" else (done.code == 1 and fault in done.err)
     assert "waiting" in cli("runs", "--store", old).out

@@ -31,7 +31,7 @@ from backstay import (
     tool,
 )
 from backstay.journal import clock, ledger, location, runs, threads
-from backstay.journal.opening import opened, store_at
+from backstay.journal.factory import opened, store_at
 from backstay.journal.postgres import store as postgres_store_module
 from backstay.journal.records import Records
 from backstay.journal.schema import MIGRATIONS
@@ -72,7 +72,7 @@ async def test_many_that_start_at_once_make_one_store_in_its_own_schema(connect,
 async def test_an_older_format_is_brought_up_to_date_and_a_newer_one_refused(connect, store, postgres_server):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("backstay.journal.postgres.tables.MIGRATIONS", MIGRATIONS[:1])
-        patch.setattr("backstay.journal.timekeeping.agree", lambda _: asyncio.sleep(0))
+        patch.setattr("backstay.journal.clock_floor.agree", lambda _: asyncio.sleep(0))
         await (old := await connect()).write(appending(sent("a")))
     with pytest.raises(StoreError, match="Stop the older processes"):
         await connect()
@@ -371,7 +371,7 @@ async def test_a_crash_of_the_server_is_waited_out_and_costs_nobody_their_thread
 
 HOLDER = """
 import asyncio, signal, sys
-from backstay.journal.opening import opened
+from backstay.journal.factory import opened
 
 def freeze(db):
     if not frozen:

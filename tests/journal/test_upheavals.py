@@ -14,7 +14,7 @@ import pytest
 
 from backstay import Budget, ModelError, Runtime, SpendLimit, StoreError, StoreTooNew, ToolContext, tool
 from backstay.journal import clock, schema
-from backstay.journal.opening import opened
+from backstay.journal.factory import opened
 from backstay.journal.records import Records
 from backstay.journal.sqlite import SqliteStore
 from backstay.testing import call

@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-import backstay.runtime.improving.learning  # noqa: F401
+import backstay.learning.service  # noqa: F401
 from backstay.learning import proposals
 from backstay.testing import ScriptedModel
 from tests.learning import shop as desk

@@ -5,8 +5,9 @@ import codecs
 import pytest
 
 from backstay import ApprovalClosed, Budget, DefinitionError, ModelError, Price, Runtime, SpendLimit, Undo
-from backstay.learning import Learning, checks, editing
-from backstay.learning.editing import Edit, Refused
+from backstay.learning import Learning, checks
+from backstay.learning import edits as editing
+from backstay.learning.edits import Edit, EditRefused
 from backstay.skills import format
 from backstay.testing import ScriptedModel
 from tests.components import shared
@@ -150,15 +151,15 @@ def test_an_edit_cannot_opt_its_own_skill_out_of_review(head):
     opted = "metadata: {learning: auto}"
     anchor, text = ("allowed-tools: Read", opted) if head else ("Be kind.", f"---\n{opted}\n---\nBe kind.")
     old = f"{head}Be kind.\n"
-    with pytest.raises(Refused, match="frontmatter"):
+    with pytest.raises(EditRefused, match="frontmatter"):
         checks.check(old, editing.apply(old, [Edit(action="replace", anchor=anchor, text=text)]), 0)
 
 
 def test_a_skill_can_neither_shrink_much_nor_grow_without_end():
-    with pytest.raises(Refused, match="remove over 30%"):
+    with pytest.raises(EditRefused, match="remove over 30%"):
         checks.check("step\n" * 100, "step\n" * 69, 500)
     text = SKILL
-    with pytest.raises(Refused, match="past 20,000"):
+    with pytest.raises(EditRefused, match="past 20,000"):
         for number in range(30):
             old, text = text, editing.apply(text, [Edit(action="add_pitfall", text=f"{number} " + "word " * 200)])
             checks.check(old, text, len(SKILL))

@@ -6,7 +6,7 @@ import pytest
 
 from backstay import Agent, Runtime
 from backstay.learning import Learning
-from backstay.learning.matching import Tasks
+from backstay.learning.similarity import Tasks
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, call
 from tests.components import shared

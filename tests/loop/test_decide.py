@@ -7,10 +7,10 @@ from backstay.journal import entries as e
 from backstay.loop import decide as d
 from backstay.loop.state import State
 
-QUEUED = [e.Submitted("agent"), e.Sent((Text("Go"),))]
-READY = [*QUEUED, e.Started(), e.Heard()]
-ASKING = [*READY, e.Attempted("m")]
-SAID = [*ASKING, e.Replied(AssistantMessage((Text("Done"),)))]
+QUEUED = [e.Submitted("agent"), e.MessageReceived((Text("Go"),))]
+READY = [*QUEUED, e.Started(), e.MessageRead()]
+ASKING = [*READY, e.ModelRequested("m")]
+SAID = [*ASKING, e.ModelReplied(AssistantMessage((Text("Done"),)))]
 CANCEL = e.Halted("cancelled", "cancelled", "")
 
 
@@ -18,19 +18,19 @@ def step(bodies, flying=(), *, now=100, phase="open", seconds=None):
     state = State("thread", 1)
     for position, body in enumerate(bodies, 1):
         state.apply(e.Entry(position, 100, "run", body))
-    return d.decide(state.runs["run"], d.Facts(frozenset(["read"]), seconds, False), flying, now, phase)
+    return d.decide(state.runs["run"], d.RunFacts(frozenset(["read"]), seconds, False), flying, now, phase)
 
 
 def turn(*tools):
     """The calls have the ids "a", "b" and so on."""
     return [
         *ASKING,
-        e.Replied(AssistantMessage(tuple(Call(name, "{}", id) for name, id in zip(tools, "abc", strict=False)))),
+        e.ModelReplied(AssistantMessage(tuple(Call(name, "{}", id) for name, id in zip(tools, "abc", strict=False)))),
     ]
 
 
 def started(call, effect):
-    return e.CallStarted(call, effect, "{}", "key", effect)
+    return e.CallIntent(call, effect, "{}", "key", effect)
 
 
 def finished(call):
@@ -38,23 +38,23 @@ def finished(call):
 
 
 def starts(step):
-    return step.call.call.id if isinstance(step, d.Start) else step
+    return step.call.call.id if isinstance(step, d.StartCall) else step
 
 
 @pytest.mark.parametrize(
     ("bodies", "expected"),
     [
-        (QUEUED, d.Begin()),
-        (READY[:-1], d.Hear()),
-        (READY, d.Ask()),
-        (SAID, d.Judge()),
-        ([*SAID, e.Answered()], d.Leave(e.Ended("completed", output="Done"))),
-        ([*SAID, e.Answered(), e.Sent((Text("Wait"),))], d.Hear()),
-        ([*SAID, e.Reminded("Again")], d.Ask()),
-        ([*ASKING, e.AttemptFailed("model_error", "", retry_at=101)], d.Idle(101)),
-        ([*ASKING, e.AttemptFailed("model_error", "", retry_at=100)], d.Ask()),
-        ([*turn("write"), started("a", "write"), finished("a")], d.Ask()),
-        ([*READY, CANCEL], d.Leave(e.Ended("cancelled", "cancelled"))),
+        (QUEUED, d.BeginRun()),
+        (READY[:-1], d.ReadMessage()),
+        (READY, d.CallModel()),
+        (SAID, d.ValidateReply()),
+        ([*SAID, e.Answered()], d.ReleaseThread(e.Ended("completed", output="Done"))),
+        ([*SAID, e.Answered(), e.MessageReceived((Text("Wait"),))], d.ReadMessage()),
+        ([*SAID, e.Reminded("Again")], d.CallModel()),
+        ([*ASKING, e.ModelRequestFailed("model_error", "", retry_at=101)], d.Idle(101)),
+        ([*ASKING, e.ModelRequestFailed("model_error", "", retry_at=100)], d.CallModel()),
+        ([*turn("write"), started("a", "write"), finished("a")], d.CallModel()),
+        ([*READY, CANCEL], d.ReleaseThread(e.Ended("cancelled", "cancelled"))),
     ],
 )
 def test_a_run_takes_its_steps_in_order(bodies, expected):
@@ -79,7 +79,7 @@ def test_an_answer_is_looked_at_after_the_other_calls_of_its_turn():
 
 
 def test_a_message_is_not_heard_between_a_call_and_its_result():
-    assert starts(step([*turn("write"), e.Sent((Text("Wait"),))])) == "a"
+    assert starts(step([*turn("write"), e.MessageReceived((Text("Wait"),))])) == "a"
 
 
 def test_a_halt_stops_what_is_in_flight_and_then_closes_every_call():
@@ -95,18 +95,18 @@ def test_closing_starts_nothing_and_stops_tools_only_after_the_grace():
     bodies = [*turn("write", "write"), started("a", "write")]
     assert step(bodies, ["a"], phase="closing").abort == {d.MODEL}
     assert step(bodies, ["a"], phase="closed").abort == {d.MODEL, "a"}
-    assert step([*bodies, finished("a")], phase="closing") == d.Leave(e.Released())
-    assert step(QUEUED, phase="closing") == d.Leave(None)
+    assert step([*bodies, finished("a")], phase="closing") == d.ReleaseThread(e.Released())
+    assert step(QUEUED, phase="closing") == d.ReleaseThread(None)
 
 
 def test_five_crashes_without_progress_fail_the_run():
     crash = [e.Crashed(), e.Started()]
-    assert step(READY + crash * 4) == d.Ask()
+    assert step(READY + crash * 4) == d.CallModel()
     assert step(READY + crash * 5).body.reason == "crash_loop"
-    assert step([*READY, *crash * 4, *SAID[-2:], *crash]) == d.Judge()
+    assert step([*READY, *crash * 4, *SAID[-2:], *crash]) == d.ValidateReply()
 
 
 def test_time_is_checked_before_work_and_bounds_each_wait():
     assert step(ASKING, [d.MODEL], now=105, seconds=10) == d.Idle(110)
     assert step(READY, now=110, seconds=10).body.reason == "seconds"
-    assert step(SAID, now=110, seconds=10) == d.Judge()
+    assert step(SAID, now=110, seconds=10) == d.ValidateReply()

@@ -228,7 +228,7 @@ def test_a_reconcile_function_cannot_rule_out_a_request_that_timed_out(rt):
 
 def test_a_cancel_during_the_reconciliation_leaves_the_call_interrupted(rt):
     hold, pay = Hold(), paying(raising(KeyError("id")))
-    pay.reconcile(hold.tool._function.call)
+    pay.reconcile(hold.tool.function.call)
     run = rt.start(scripted(call(pay), tools=[pay]), "Go")
     hold.entered()
     assert [each.tool for each in rt.cancel(run).interrupted] == ["pay"]

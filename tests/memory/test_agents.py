@@ -122,7 +122,7 @@ def test_undo_brings_back_nothing_of_a_deleted_thread(rt):
 DOOMED = """
 import os, signal, sys
 from backstay import Agent, Memory, Runtime
-from backstay.journal.opening import store_at
+from backstay.journal.factory import store_at
 from backstay.testing import ScriptedModel, call
 
 kind = type(store_at(sys.argv[1]))

@@ -90,7 +90,7 @@ async def test_the_first_piece_of_a_pydantic_ai_call_counts_towards_the_size(rig
     async def calls(messages, info):
         yield {0: DeltaToolCall("f", "{}".ljust(2**21))}
 
-    monkeypatch.setattr("backstay.models.reading.MAX_RESPONSE_BYTES", 2**20)
+    monkeypatch.setattr("backstay.models.response_reader.MAX_RESPONSE_BYTES", 2**20)
     (endpoint,) = rig.endpoints.resolve(Model("test:m", via=FunctionModel(stream_function=calls)))
     assert "more than 1 MiB" in str(await failure(endpoint.ask(REQUEST, print)))
 
@@ -124,7 +124,7 @@ async def test_text_that_looks_like_a_crowd_is_only_text(rig):
 
 @pytest.mark.parametrize("end", ["\n", "\r"])
 async def test_a_stream_of_empty_lines_is_refused(rig, monkeypatch, end):
-    monkeypatch.setattr("backstay.models.reading.MAX_LINES", 10_000)
+    monkeypatch.setattr("backstay.models.response_reader.MAX_LINES", 10_000)
     assert "10,000 lines" in str(await failure(rig.ask(Answer([":", *[end * 1000] * 11]))))
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from backstay import BadKey, Model
-from backstay.cli.models import chosen
+from backstay.cli.config.models import chosen
 from backstay.cli.options import ModelOptions
 from backstay.models import describe, revive
 from backstay.models.embeddings import RemoteEmbedder

@@ -10,7 +10,7 @@ from backstay.core.endpoint import Request, ToolSpec
 from backstay.core.errors import BadKey, ContextOverflow, ModelError, UnknownModel
 from backstay.core.messages import AssistantMessage, Call, Text, ToolResult, UserMessage
 from backstay.models.providers import PROVIDERS
-from backstay.models.reading import Reading
+from backstay.models.response_reader import ResponseReader
 from tests.components import shared
 from tests.models.server import Answer, says
 
@@ -65,7 +65,7 @@ def check(reply, deltas, name):
 @pytest.mark.parametrize("name", ANSWERED)
 def test_a_reply_decodes_to_what_the_vendors_sdk_reads_wherever_it_is_cut(name):
     for most in (3, 50, 10**6):
-        reading, deltas = Reading(PROVIDERS[prefix(name)].wire.decoder(), by_text=False), []
+        reading, deltas = ResponseReader(PROVIDERS[prefix(name)].wire.decoder(), by_text=False), []
         for piece in cut(EXCHANGES[name]["body"], random.Random(name), most):
             reading.feed(piece)
             deltas += reading.deltas()

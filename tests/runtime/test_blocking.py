@@ -35,8 +35,8 @@ def test_nothing_is_opened_before_first_use(store):
 def test_what_only_many_machines_need_is_not_loaded_on_one(store):
     script = "import sys, backstay; backstay.Runtime(sys.argv[1]).open(); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script, store], text=True).split())
-    assert "backstay.runtime.engine" in loaded
-    assert not loaded & {"backstay.runtime.cluster.queue", "backstay.runtime.cluster.homes", "psycopg", "dbos"}
+    assert "backstay.engine.engine" in loaded
+    assert not loaded & {"backstay.engine.cluster.queue", "backstay.engine.cluster.affinity", "psycopg", "dbos"}
 
 
 @sqlite_only
@@ -51,8 +51,8 @@ with Runtime(sys.argv[1], agents=[agent], learning=Learning()) as rt:
 print(*sys.modules)"""
     (skills := tmp_path / "skills").mkdir()
     loaded = set(subprocess.check_output([sys.executable, "-c", script, store, skills], text=True).split())
-    assert "backstay.runtime.improving.rounds" in loaded
-    assert not loaded & {"backstay.runtime.improving.proposing", "backstay.sandbox"}
+    assert "backstay.learning.background" in loaded
+    assert not loaded & {"backstay.learning.proposal_round", "backstay.sandbox"}
 
 
 def test_context_variables_reach_tools_and_providers_even_from_the_queue(runtime):

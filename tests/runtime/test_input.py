@@ -5,7 +5,7 @@ import pydantic
 import pytest
 
 from backstay import InvalidInput, NotFound, ThreadBusy
-from backstay.runtime import changes
+from backstay.engine import transitions
 from backstay.testing import call
 from tests.runtime.stage import PICTURE, parrot, results, scripted
 
@@ -94,8 +94,8 @@ def test_odd_text_is_kept_and_only_lone_surrogates_are_replaced(runtime, times):
 
 
 def test_a_threads_queue_and_a_runs_unread_messages_are_bounded(runtime, monkeypatch):
-    assert changes.MAX_QUEUED == 1000
-    monkeypatch.setattr(changes, "MAX_QUEUED", 3)
+    assert transitions.MAX_QUEUED == 1000
+    monkeypatch.setattr(transitions, "MAX_QUEUED", 3)
     rt = runtime(drive="none")
     run = rt.start(AGENT, "Go")
     for more in (lambda: rt.start(AGENT, "Go", thread=run.thread), lambda: rt.send(run, "Go")):

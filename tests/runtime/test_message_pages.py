@@ -7,11 +7,11 @@ import random
 import pytest
 
 from backstay import Agent, AsyncRuntime, BackstayError, Hook, NotFound, Replace, Retry, tool
+from backstay.engine.message_pages import Conversation
 from backstay.journal import threads
 from backstay.loop.draft import load
 from backstay.loop.state import State
-from backstay.loop.withholding import for_caller
-from backstay.runtime.message_pages import Conversation
+from backstay.loop.withheld_replies import for_caller
 from backstay.testing import ScriptedModel, call
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from backstay import Agent, Caller, Catalog, InvalidInput, NotAllowed, NotFound, RunConflict
 from backstay.cli.program import program
-from backstay.runtime import ticks
-from backstay.runtime.schedules import PLANS
+from backstay.schedules import ticks
+from backstay.schedules.service import SCHEDULES
 from backstay.testing import ScriptedModel
 from tests.runtime.stage import engine_of
 from tests.waiting import until
@@ -24,7 +24,7 @@ def test_each_tick_makes_one_run_however_many_runtimes_fire(runtime):
     until(lambda: len(rt.runs(group=made.group)) >= 2)
     rt.schedules.pause("often")
     runs = rt.runs(group=made.group)
-    plan = rt._background.call(lambda: engine_of(rt).store.read(lambda db: PLANS.get(db, "", "often")))
+    plan = rt._background.call(lambda: engine_of(rt).store.read(lambda db: SCHEDULES.get(db, "", "often")))
     assert len(runs) == plan.due - made.next_at.timestamp()
     assert {(rt.wait(each).output, each.caller.id) for each in runs} == {("Done.", "ann")}
     assert (rt.schedules.get("often").last_run, rt.schedules.get("often").next_at) == (runs[0].id, None)

@@ -134,7 +134,7 @@ def test_a_bad_definition_is_refused_and_nothing_is_saved(runtime, catalog, name
 
 
 def test_only_the_versions_last_used_stay_in_memory_and_the_others_are_built_again(runtime, catalog, monkeypatch):
-    monkeypatch.setattr("backstay.runtime.catalog.KEPT", 2)
+    monkeypatch.setattr("backstay.agents.catalog.KEPT", 2)
     starter, made = runtime(catalog=catalog(), drive="none"), []
     for number in range(5):
         starter.agents.save("clerk", instructions=f"Number {number}.", tools=["pay"])

@@ -9,7 +9,7 @@ from backstay.core.messages import Image
 from backstay.core.text import PIECE
 from backstay.loop.failures import UnknownOutcome
 from backstay.sandbox import SandboxError, SandboxUnavailable, execute, from_exec, local
-from backstay.sandbox.editing import diff, edited
+from backstay.sandbox.edits import diff, edited
 from backstay.sandbox.tools import edit_file, grep, ls, read_file, write_file
 from tests.sandbox.conftest import context
 

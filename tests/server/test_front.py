@@ -9,7 +9,7 @@ from fastapi import FastAPI, HTTPException
 
 from backstay import AsyncRuntime, Caller, DefinitionError, InvalidInput, NotAllowed, Runtime
 from backstay.journal import clock
-from backstay.server import Limits, create_app, site, streaming
+from backstay.server import Limits, create_app, site, sse
 from tests.server import desk
 from tests.server.conftest import client_of, on_both_stores
 
@@ -153,7 +153,7 @@ async def test_a_callers_uploads_at_once_are_limited(ann, boss):
 
 @pytest.mark.parametrize(("kind", "later"), [(AsyncRuntime, None), (Runtime, Caller("boss", ["member"]))])
 async def test_a_stream_ends_once_its_reader_is_revoked_or_has_other_roles(kind, later, store, tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr(sse, "KEEP_ALIVE", 0.01)
     runtime, callers = kind(store, **desk.settings(tmp_path / "work")), iter([Caller("boss", ["admin"])] * 4)
     boss = client_of(create_app(runtime, authenticate=lambda request: next(callers, later)))
     run = await boss.ok("POST /runs", {"agent": "desk", "prompt": f"hold {tmp_path}/never"})

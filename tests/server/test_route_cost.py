@@ -6,9 +6,9 @@ import sqlite3
 import pytest
 
 from backstay import Caller
+from backstay.engine import slices
 from backstay.journal import codec, ledger, runs
-from backstay.journal.jobs import Job
-from backstay.runtime import slices
+from backstay.journal.store_tasks import StoreTask
 from tests.server.conftest import furnish, on_both_stores
 
 BOSS = Caller("boss", roles=["admin"], tenant="acme")
@@ -21,7 +21,7 @@ class Work:
 
     def __init__(self, monkeypatch):
         self.instructions = self.entries = self.most_at_once = 0
-        attempt, decode = Job.attempt, codec._decode
+        attempt, decode = StoreTask.attempt, codec._decode
 
         def counted_attempt(job, db, fatal):
             before = self.entries
@@ -36,7 +36,7 @@ class Work:
             self.entries += 1
             return decode(*arguments)
 
-        monkeypatch.setattr(Job, "attempt", counted_attempt)
+        monkeypatch.setattr(StoreTask, "attempt", counted_attempt)
         monkeypatch.setattr(codec, "_decode", counted_decode)
 
     def _tick(self):

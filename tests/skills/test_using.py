@@ -4,9 +4,9 @@ import time
 import pytest
 
 from backstay import Agent, Compaction, InvalidInput, Rule, Rules, Runtime, tool
-from backstay.cli import builtin
+from backstay.cli.terminal_agent import builtin
 from backstay.sandbox import Sandbox, execute, file_tools, local
-from backstay.skills import Skills, finding
+from backstay.skills import Skills, discovery
 from backstay.skills.allowed import covers
 from backstay.skills.format import parse
 from backstay.testing import ScriptedModel, call
@@ -188,7 +188,7 @@ def test_every_kind_of_change_to_the_folders_is_seen_at_once(folder, tmp_path, m
     (folder / ".shelf").mkdir()
     (folder / "group").mkdir()
     skills, reads = Skills(current, tmp_path / "missing"), []
-    monkeypatch.setattr(finding, "parse", lambda *given: reads.append(given) or parse(*given))
+    monkeypatch.setattr(discovery, "parse", lambda *given: reads.append(given) or parse(*given))
 
     def seen():
         found = {each.name: each.body for each in skills.list()}

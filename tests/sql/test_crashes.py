@@ -11,7 +11,7 @@ import pytest
 import sqlalchemy as sa
 
 from backstay import Agent, Caller, Happened, Runtime, ToolContext
-from backstay.sql.reversing import RowReverser
+from backstay.sql.reverser import RowReverser
 from backstay.testing import ScriptedModel, call
 from tests.components import ROOT
 from tests.sql.conftest import only
@@ -71,7 +71,7 @@ def test_reconciling_waits_for_an_attempt_that_is_still_open(shop, commits):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pool.submit(db._write, None, context, work)
         assert inside.wait(60)
-        answer = pool.submit(db._reconcile, context)
+        answer = pool.submit(db.reconcile_function, context)
         assert asked.wait(60) and not concurrent.futures.wait([answer], 0.05).done
         go.set()
         assert answer.result() == (Happened("Noted.") if commits else False)

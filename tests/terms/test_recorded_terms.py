@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from backstay import Agent, NotAllowed, Price, Rule, Rules, SpendLimit, WaitTimeout
-from backstay.runtime import operations
+from backstay.engine import operations
 from backstay.testing import ScriptedModel, call
 from tests.waiting import until
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from backstay import Agent, Budget, ThreadBusy, WaitTimeout, tool
-from backstay.journal import moving
+from backstay.journal import backup
 from backstay.testing import ScriptedModel, call
 from tests.postgres import sqlite_only
 from tests.waiting import until
@@ -24,10 +24,10 @@ def restore(store, tmp_path, request):
     url = request.getfixturevalue("postgres_store") if isinstance(store, str) else None
 
     def restore():
-        asyncio.run(moving.backup(store, copy := tmp_path / "copy.db"))
+        asyncio.run(backup.backup(store, copy := tmp_path / "copy.db"))
         if url is None:
             return copy
-        asyncio.run(moving.migrate(copy, url, lambda *_: None))
+        asyncio.run(backup.migrate(copy, url, lambda *_: None))
         return url
 
     return restore
@@ -125,7 +125,7 @@ def test_moving_to_postgresql_holds_nothing(runtime, store, postgres_store):
     agent, front = scripted(), runtime(drive="none")
     run = front.start(agent, "Go")
     front.close()
-    asyncio.run(moving.migrate(store, postgres_store, lambda *_: None))
+    asyncio.run(backup.migrate(store, postgres_store, lambda *_: None))
     assert runtime(agent, store=postgres_store).wait(run).output == "Done."
 
 

@@ -19,9 +19,9 @@ from backstay import (
     ask_user,
     tool,
 )
-from backstay.core.toolset import Kit, Toolset
-from backstay.guard.gate import Gate
-from backstay.loop.seams import Allowed
+from backstay.core.toolset import OpenToolset, Toolset
+from backstay.guard.gate import PermissionGate
+from backstay.loop.protocols import Allowed
 from backstay.testing import ScriptedModel, call, crash_test
 
 
@@ -247,7 +247,7 @@ def test_a_runtime_that_lets_every_call_through_is_caught(monkeypatch, approval,
     async def check(*_):
         return Allowed()
 
-    monkeypatch.setattr(Gate, "check", check)
+    monkeypatch.setattr(PermissionGate, "check", check)
     with pytest.raises(AssertionError, match=found):
         crash_test(Agent("sender", model=ScriptedModel(insistent), tools=[mailer([], approval=approval)]), "Go")
 
@@ -292,7 +292,7 @@ def test_by_default_nobody_approves_the_repeat_of_a_call_that_was_not_watched():
         """As with an MCP server, its tools are not known before a run."""
 
         async def _open(self, stretch):
-            kit = Kit()
+            kit = OpenToolset()
             kit.tools = [mailer(sent)]
             return kit
 

@@ -9,10 +9,10 @@ import pytest
 from backstay import Runtime, UndoConflict, Use, tool
 from backstay.sandbox import Sandbox, bubblewrap, local, process
 from backstay.sandbox.bwrap import _trial
-from backstay.sandbox.tracing import launcher
-from backstay.sandbox.tracing.log import ENDED, STARTED, Log
+from backstay.sandbox.write_trace import launcher
+from backstay.sandbox.write_trace.log import ENDED, STARTED, WriteLog
 from backstay.testing import call
-from backstay.undo.files import attribution, scanning
+from backstay.undo.files import attribution, scanner
 from tests.components import ROOT, program
 from tests.sandbox.conftest import bwrap, ordinary  # noqa: F401
 from tests.undo.file_world import agent, sh, tree
@@ -100,7 +100,7 @@ def test_a_folder_that_commands_see_under_another_path_is_traced(bwrap, opened, 
 
 
 def test_a_traced_write_deep_in_a_bulky_folder_is_listed(bwrap, opened, root, monkeypatch):
-    monkeypatch.setattr(scanning, "MAX_STAMPED", 1)
+    monkeypatch.setattr(scanner, "MAX_STAMPED", 1)
     (root / "venv/a/b/c").mkdir(parents=True)
     rt = opened(bubblewrap)
     (item,) = rt.undo(rt.run(agent(sh("true"), sh("cd v*/a/b/c; touch d")), "Work")).irreversible
@@ -139,7 +139,7 @@ def test_the_trace_needs_no_privileges(bwrap, ordinary, monkeypatch):
     with open(os.memfd_create("log"), "w+b") as file, launcher.traced(argv, file.fileno(), [folder], [], 0) as traced:
         subprocess.run(traced[0], pass_fds=traced[1], check=True)
         file.seek(0)
-        log = Log(file.read())
+        log = WriteLog(file.read())
     assert log.marks == [STARTED, ENDED] and not log.shared
     assert log.stamps.keys() == {f"{folder}/made", f"{folder}/moved"}
 

@@ -186,14 +186,14 @@ def logging_agent(folder, die_at=0):
 
 def doomed(folder, moment):
     """Rewind, and die inside the second compensation, or once the outcome of the first or the last is on disk."""
-    from backstay.undo import performing
+    from backstay.undo import executor
 
     def turn(deed, *rest):
         if moment == f"after {deed.slots[0].original.target}":
             os.kill(os.getpid(), signal.SIGKILL)
         real(deed, *rest)
 
-    real, performing.turn = performing.turn, turn
+    real, executor.turn = executor.turn, turn
     Runtime(Path(folder, "agents.db"), agents=[logging_agent(folder, 2 * (moment == "inside"))]).rewind("trip")
 
 

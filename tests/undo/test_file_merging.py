@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from backstay.undo.files.merging import Unmergeable, merged
+from backstay.undo.files.merge import Unmergeable, merged
 
 
 def text(words):

@@ -17,8 +17,8 @@ import pytest
 from backstay import DefinitionError, InvalidInput, NotFound, Runtime, Undo, UndoConflict, Use, tool
 from backstay.sandbox import Sandbox, bubblewrap, from_exec, local, podman, view
 from backstay.testing import call
-from backstay.undo.files import scanning
-from backstay.undo.files.places import Disk
+from backstay.undo.files import scanner
+from backstay.undo.files.places import LocalFiles
 from tests.components import program
 from tests.sandbox.conftest import IMAGE, _podman, bwrap, ordinary, podman_cli, run_here  # noqa: F401
 from tests.undo.file_world import agent, edit, sh, tree, without_privileges, write
@@ -150,7 +150,7 @@ def test_a_command_that_takes_the_tree_over_the_limit_is_listed_as_irreversible(
 
 
 def test_a_file_tool_does_not_scan_and_is_covered_in_a_bulky_folder(rt, root, monkeypatch):
-    monkeypatch.delattr(scanning.Scan, "run")
+    monkeypatch.delattr(scanner.Scan, "run")
     (root / "node_modules").mkdir()
     (root / "alias").symlink_to("a")
     _, targets = round_trip(rt, root, write("node_modules/x/y.js", "x"), edit("alias", "one", "1"), write("../no", ""))
@@ -201,15 +201,15 @@ def test_a_link_that_has_taken_a_folders_place_is_not_followed(rt, root, tmp_pat
 
 
 def test_an_edit_between_the_plan_and_the_write_survives_and_the_undo_can_go_on(rt, root, monkeypatch):
-    run, put = did(rt, edit("a", "one", "1")), Disk.put
+    run, put = did(rt, edit("a", "one", "1")), LocalFiles.put
     with monkeypatch.context() as patch:
-        patch.setattr(Disk, "put", lambda *given: (root / "a").write_text("1\ntwo\n") and put(*given))
+        patch.setattr(LocalFiles, "put", lambda *given: (root / "a").write_text("1\ntwo\n") and put(*given))
         assert rt.undo(run).partial and (root / "a").read_text() == "1\ntwo\n"
     assert not rt.undo(run).partial and (root / "a").read_text() == "one\ntwo\n"
 
 
 def test_an_edit_that_keeps_the_size_and_the_time_is_seen(rt, root, monkeypatch):
-    monkeypatch.setattr(scanning, "time", MUCH_LATER)
+    monkeypatch.setattr(scanner, "time", MUCH_LATER)
     round_trip(rt, root, sh("touch -r a ../time; echo ONE 1<>a; touch -r ../time a"))
 
 
@@ -217,15 +217,15 @@ def test_an_edit_within_one_tick_of_the_file_systems_clock_is_seen(rt, root, mon
     def frozen(rows, version):
         return marshal.dumps([(*row[:2], 2**63, 0, *row[4:]) if len(row) == 6 else row for row in rows], version)
 
-    monkeypatch.setattr(scanning, "marshal", SimpleNamespace(dumps=frozen, loads=marshal.loads))
+    monkeypatch.setattr(scanner, "marshal", SimpleNamespace(dumps=frozen, loads=marshal.loads))
     round_trip(rt, root, sh("echo ONE 1<>a"))
 
 
 def test_a_scan_reads_only_what_changed_also_after_a_restart(opened, root, monkeypatch):
-    monkeypatch.setattr(scanning, "time", MUCH_LATER)
+    monkeypatch.setattr(scanner, "time", MUCH_LATER)
     did(opened(), sh("true"))
-    names, read = [], Disk.read
-    monkeypatch.setattr(Disk, "read", lambda disk, folder, name: names.append(name) or read(disk, folder, name))
+    names, read = [], LocalFiles.read
+    monkeypatch.setattr(LocalFiles, "read", lambda disk, folder, name: names.append(name) or read(disk, folder, name))
     did(opened(), sh("echo more >>a"))
     assert names == ["a"]
 
@@ -295,7 +295,7 @@ def test_a_command_that_a_view_refuses_keeps_nothing(opened, tmp_path):
 
 
 def test_a_bulky_folder_too_large_to_check_is_named_if_the_command_names_it(rt, root, monkeypatch):
-    monkeypatch.setattr(scanning, "MAX_STAMPED", 1)
+    monkeypatch.setattr(scanner, "MAX_STAMPED", 1)
     (root / "venv/a/b/c").mkdir(parents=True)
     assert caveats(rt.undo(did(rt, sh("true"), sh("touch venv/a/b/c/d")))).count("venv may have changed") == 1
 

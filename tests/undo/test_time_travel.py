@@ -19,8 +19,8 @@ from backstay import (
     UndoConflict,
     tool,
 )
+from backstay.engine.access import find_thread
 from backstay.loop.draft import load
-from backstay.runtime.access import find_thread
 from backstay.testing import ScriptedModel, call
 from tests.runtime.stage import Hold, parrot
 from tests.undo.file_world import sh, write

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from backstay import Agent, Run, Runtime
-from backstay.cli import apps, models
+from backstay.cli import apps
 from backstay.cli.apps import App
+from backstay.cli.config import models
 from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, parsed
-from backstay.cli.stored import Stored, agent_of, full_id
+from backstay.cli.stored import StoredRequest, agent_of, full_id
 from backstay.core.errors import DefinitionError, InvalidInput, ThreadBusy
 from backstay.core.model import Models
+from backstay.engine.settings import Settings
 from backstay.models import revive
-from backstay.runtime.settings import Settings
 
 BUILT_IN = "backstay"
 
@@ -22,7 +23,7 @@ def for_new_run(common: Common, start: StartOptions, model: ModelOptions) -> tup
     """The agent, and the model to store with its run."""
     settings, context = apps.load(common), context_of(common, start.context)
     if common.app is None:
-        from backstay.cli import builtin
+        from backstay.cli.terminal_agent import builtin
 
         app = builtin.named(settings, Path.cwd(), start.agent, model.model)
         return app, models.chosen(model, app.profiles, app.agent.model) or app.agent.model
@@ -31,7 +32,7 @@ def for_new_run(common: Common, start: StartOptions, model: ModelOptions) -> tup
 
 
 def for_run(
-    common: Common, settings: Settings, run: Run, was: Stored, model: ModelOptions
+    common: Common, settings: Settings, run: Run, was: StoredRequest, model: ModelOptions
 ) -> tuple[App, Models | None]:
     """The agent that can continue a run, and the model to give it if the stored one will not do."""
     lacks_secrets = was.model is not None and revive(was.model) is None
@@ -53,16 +54,16 @@ def for_run(
     return app, models.chosen(model, app.profiles, earlier or own) or (earlier if lacks_secrets else None)
 
 
-def _agent_in(settings: Settings, run: Run, was: Stored) -> Agent | None:
+def _agent_in(settings: Settings, run: Run, was: StoredRequest) -> Agent | None:
     if was.definition is None:
         return settings.agents.get(run.agent)
     with apps.looking(settings, agents=True) as rt:
         return agent_of(rt, was.definition)
 
 
-def _built_in(settings: Settings, run: Run, was: Stored, model: ModelOptions) -> App | None:
+def _built_in(settings: Settings, run: Run, was: StoredRequest, model: ModelOptions) -> App | None:
     """For a run that began without `--app`. One that the server or a schedule began has no model of its own."""
-    from backstay.cli import builtin
+    from backstay.cli.terminal_agent import builtin
 
     family, _, variant = (BUILT_IN if was.definition else run.agent).partition("-")
     if family != BUILT_IN or not isinstance(was.context, dict) or "folder" not in was.context:
@@ -83,7 +84,7 @@ def profiles_for(model: ModelOptions, *, anyway: bool = False) -> dict[str, Mode
     """Of the settings file, only its profiles concern an app's agent. It is read only if one may be meant."""
     if not anyway and (model.model is None or ":" in model.model):
         return {}
-    from backstay.cli import settings
+    from backstay.cli.config import settings
 
     return settings.load(Path.cwd()).profiles
 

@@ -19,11 +19,11 @@ from backstay.cli.options import Common
 from backstay.core.errors import DefinitionError, NotFound
 from backstay.core.model import Models
 from backstay.core.names import nearest
+from backstay.engine.engine import EngineOpener
+from backstay.engine.settings import Drive, Settings
 from backstay.integrations import otel
-from backstay.journal import opening
+from backstay.journal import factory
 from backstay.journal.location import default_store, is_url
-from backstay.runtime.engine import Opening
-from backstay.runtime.settings import Drive, Settings
 
 R = TypeVar("R", Runtime, AsyncRuntime)
 
@@ -106,11 +106,11 @@ def looking(settings: Settings, *, agents: bool = False) -> Iterator[Runtime]:
 
 
 async def _require(url: str) -> None:
-    async with opening.opened(url, create=False):
+    async with factory.opened(url, create=False):
         pass
 
 
-def _opening(runtime: Runtime | AsyncRuntime) -> Opening:
+def _opening(runtime: Runtime | AsyncRuntime) -> EngineOpener:
     return runtime._opening if isinstance(runtime, AsyncRuntime) else runtime._async._opening
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from backstay import events as ev
-from backstay.cli.printing import brief, console, note, safe
+from backstay.cli.console import brief, console, note, safe
 from backstay.core.redact import redact_value
 
 _RESULT_LINES = 4
@@ -32,9 +32,9 @@ class Display:
         if not sys.stderr.isatty():
             yield
             return
-        from backstay.cli import rendering
+        from backstay.cli import live_view
 
-        with rendering.live(lambda: (self._doing, self._streamed, not self.calls)):
+        with live_view.live(lambda: (self._doing, self._streamed, not self.calls)):
             yield
 
     def show(self, event: ev.Event) -> None:
@@ -89,9 +89,9 @@ class Display:
     def _release(self) -> None:
         text, self._reply = self._reply.strip(), ""
         if text and sys.stderr.isatty():
-            from backstay.cli import rendering
+            from backstay.cli import live_view
 
-            console().print(rendering.Prose(text))
+            console().print(live_view.Prose(text))
         elif text:
             note(text)
 

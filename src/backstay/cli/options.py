@@ -11,7 +11,7 @@ from typing import Annotated, Any, cast, get_args
 
 from typer import Argument, Option
 
-from backstay.cli.printing import note, say, say_json, table
+from backstay.cli.console import note, say, say_json, table
 from backstay.core.agent import Mode
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller

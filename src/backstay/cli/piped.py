@@ -6,10 +6,10 @@ import select
 import stat
 import sys
 
-from backstay.cli.printing import note
+from backstay.cli.console import note
 from backstay.core.errors import InvalidInput
 from backstay.core.text import text_of
-from backstay.runtime.inputs import MAX_TEXT
+from backstay.engine.inputs import MAX_TEXT
 
 
 def prompt_from(words: list[str] | None) -> str:

@@ -13,35 +13,39 @@ from typing import Annotated, Any
 
 import typer
 
+from backstay.cli.console import note, say, say_json
 from backstay.cli.options import Common
-from backstay.cli.printing import note, say, say_json
 from backstay.core import errors
 
 INTERRUPTED = 130
 _MISUSE = (errors.DefinitionError, errors.InvalidInput, errors.NotFound, errors.RunConflict)
 # Each module with its commands, which are functions of those names.
 COMMANDS = {
-    "running": "run resume cancel",
-    "chat": "chat",
-    "deciding": "approvals approve deny answer revoke",
-    "looking": "runs show export usage",
-    "undoing": "diff undo redo rewind",
-    "keeping": "fork gc delete",
-    "learning": "feedback learn",
-    "evaluating": "eval",
-    "serving": "serve",
-    "worker": "worker",
-    "mcp": "mcp",
-    "moving": "backup migrate",
-    "trust": "trust",
-    "doctor": "doctor",
-    "demo": "demo",
+    "commands.run": "run resume cancel",
+    "terminal_agent.chat": "chat",
+    "commands.approvals": "approvals approve deny answer revoke",
+    "commands.runs": "runs show export usage",
+    "commands.undo": "diff undo redo rewind",
+    "commands.threads": "fork gc delete",
+    "commands.feedback": "feedback learn",
+    "commands.evaluation": "eval",
+    "commands.serve": "serve",
+    "commands.worker": "worker",
+    "commands.mcp": "mcp",
+    "commands.backup": "backup migrate",
+    "config.trust": "trust",
+    "commands.doctor": "doctor",
+    "demo.command": "demo",
 }
 GROUPS = {
-    "memory": ("remembering", "add search list_ forget", "Add, search, list and forget what agents remember."),
-    "skills": ("skills", "list_ show check log diff review rollback", "Look at skills, and review changes to them."),
-    "schedule": ("scheduling", "add list_ pause resume remove", "Start agents at set times."),
-    "users": ("users", "add link list_ revoke", "Add, list and revoke the users of the server."),
+    "memory": ("commands.memory", "add search list_ forget", "Add, search, list and forget what agents remember."),
+    "skills": (
+        "commands.skills",
+        "list_ show check log diff review rollback",
+        "Look at skills, and review changes to them.",
+    ),
+    "schedule": ("commands.schedules", "add list_ pause resume remove", "Start agents at set times."),
+    "users": ("commands.users", "add link list_ revoke", "Add, list and revoke the users of the server."),
 }
 
 

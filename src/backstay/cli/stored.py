@@ -10,22 +10,23 @@ from backstay import Agent, Approval, Budget, Run, Runtime, UndoItem
 from backstay.cli import apps
 from backstay.core.errors import InvalidInput, NotFound
 from backstay.core.model import Models
+from backstay.engine import operations, visibility
+from backstay.engine.access import find_run, find_thread
+from backstay.engine.event_stream import event_of
+from backstay.engine.views import root_of
 from backstay.events import Event
 from backstay.journal import entries, threads
 from backstay.journal.runs import UNFINISHED
 from backstay.journal.store import Connection
 from backstay.loop.draft import load
-from backstay.runtime import operations, undoing, visibility
-from backstay.runtime.access import find_run, find_thread
-from backstay.runtime.browsing import Browsing
-from backstay.runtime.following import event_of
-from backstay.runtime.views import root_of
+from backstay.runtime.inspection import Browsing
+from backstay.undo import requests
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredRequest:
     """How a run was asked for, and the last position in its thread. Only a stored agent has a `definition`."""
 
     context: Any
@@ -35,13 +36,13 @@ class Stored:
     head: int
 
 
-def stored(rt: Runtime, run: Run) -> Stored:
-    def read(db: Connection) -> Stored:
+def stored(rt: Runtime, run: Run) -> StoredRequest:
+    def read(db: Connection) -> StoredRequest:
         thread = find_thread(db, run.thread, None)
         asked = threads.entry_at(db, run.thread, find_run(db, run.id, None).first).body
         assert isinstance(asked, entries.Submitted)
         now = load(db, thread).run(run.id) or asked
-        return Stored(json.loads(asked.context), asked.definition, now.model, now.budget, thread.head)
+        return StoredRequest(json.loads(asked.context), asked.definition, now.model, now.budget, thread.head)
 
     return _read(rt, read)
 
@@ -100,7 +101,7 @@ def top_of(rt: Runtime, id: str) -> Run:
 
 
 def last_changed(rt: Runtime, verb: str, thread: str | None = None) -> str:
-    if found := _read(rt, lambda db: undoing.last_changed(db, verb, thread)):
+    if found := _read(rt, lambda db: requests.last_changed(db, verb, thread)):
         return found
     what = {"diff": "changed anything", "redo": "been undone"}.get(verb, "a change left to undo")
     raise NotFound(f"No recent run of this {'conversation' if thread else 'store'} has {what}.")

@@ -66,9 +66,9 @@ async def mention_files(
     name: str, ctx: ToolContext, sandbox: "Use[sandboxes.Sandbox]"
 ) -> str | Document | Image | None:
     """Resolves `@path`, `@path:10-20` and `@folder` in the run's sandbox, if the caller could read them with a tool."""
-    from backstay.sandbox.reading import Reader
+    from backstay.sandbox.blocking_work import in_thread
+    from backstay.sandbox.text_reader import TextFileReader
     from backstay.sandbox.tools import ls, read_file
-    from backstay.sandbox.waiting import in_thread
 
     if not isinstance(ctx, MentionContext):
         raise DefinitionError("mention_files is a resolver, not a tool. Give it in Agent(mentions=[...]).")
@@ -95,7 +95,7 @@ async def mention_files(
     elif is_pdf(await sandbox.read(path, 0, 1024)):
         shown = await in_thread(attachment, path, await sandbox.read(path, 0, MAX_BYTES + 1))
     else:
-        reader = await Reader.open(sandbox, path)
+        reader = await TextFileReader.open(sandbox, path)
         shown = await reader.image() or await reader.window(first, count)
     return await ctx._screened(tool, call, shown)
 

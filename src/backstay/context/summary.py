@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from backstay.context import tokens
-from backstay.context.view import View, entry_for, shown, tagged, turns, written
+from backstay.context.view import PromptView, entry_for, shown, tagged, turns, written
 from backstay.core.compaction import Compaction
 from backstay.core.endpoint import Reply, Request
 from backstay.core.messages import AssistantMessage, Image, Message, Text, ToolResult, UserMessage, storable
@@ -29,7 +29,7 @@ _SMALLEST_BATCH = 50
 _LATER_MESSAGES = 10
 
 
-class Unusable(Exception):
+class UnusableSummary(Exception):
     """Why there is no summary."""
 
 
@@ -38,23 +38,23 @@ class Batch:
     """A request, and the view and first message that will hold once it is answered."""
 
     request: Request
-    view: View
+    view: PromptView
     start: int
     limit: int
 
     def entry(self, reply: Reply, count: tokens.Count) -> e.Compacted:
         text = storable(reply.message.text).strip()
         if reply.stop != "end":
-            raise Unusable("it was cut off" if reply.stop == "length" else f"it ended as {reply.stop!r}")
+            raise UnusableSummary("it was cut off" if reply.stop == "length" else f"it ended as {reply.stop!r}")
         if not text:
-            raise Unusable("it was empty")
+            raise UnusableSummary("it was empty")
         if (size := count(text)) > self.limit:
-            raise Unusable(f"it had about {size:,} tokens, and the limit is {self.limit:,}")
+            raise UnusableSummary(f"it had about {size:,} tokens, and the limit is {self.limit:,}")
         more = f" of {self.view.job.until:,}" if self.view.job else ""
         return entry_for(replace(self.view, summary=text), self.start, f"Summarised {self.start:,}{more} messages.")
 
 
-def next_batch(state: State, run: RunState, view: View, room: float, settings: Compaction) -> Batch:
+def next_batch(state: State, run: RunState, view: PromptView, room: float, settings: Compaction) -> Batch:
     """As many whole turns as fit in the summariser's `room`, or the next piece of a turn that does not."""
     assert view.job
     job, count = view.job, settings.count or tokens.estimate
@@ -63,7 +63,7 @@ def next_batch(state: State, run: RunState, view: View, room: float, settings: C
     ending = "Now write the new notes."
     left = int(min(job.batch, room - count(instructions + notes + ending) - 40))
     if left < _SMALLEST_BATCH:
-        raise Unusable("the summariser's window has no room beside its instructions and the summary so far")
+        raise UnusableSummary("the summariser's window has no room beside its instructions and the summary so far")
     unmasked, start, read, pieces = replace(view, masked=0), state.offset, job.read, list[str]()
     for first, end in itertools.pairwise(turns(state.messages[: job.until - state.offset], state.offset)):
         turn = (_quoted(n, shown(unmasked, n, state.messages[n - state.offset])) for n in range(first, end))
@@ -80,7 +80,7 @@ def next_batch(state: State, run: RunState, view: View, room: float, settings: C
     return Batch(Request(instructions, [asked], errand="summary"), after, start, limit)
 
 
-def carried(state: State, run: RunState, view: View, start: int) -> View:
+def carried(state: State, run: RunState, view: PromptView, start: int) -> PromptView:
     """The view, with what it must keep of the messages before `start` once they are summarised."""
     gone = state.messages[: start - state.offset]
     replies = [message for message in gone if isinstance(message, AssistantMessage)]
@@ -107,7 +107,7 @@ def _instructions(settings: Compaction, words: int, focus: str) -> str:
         if not isinstance(text, str):
             raise TypeError(f"it gave {type(text).__name__}, not text")
     except Exception as error:
-        raise Unusable(f"its summary_prompt failed ({type(error).__name__}: {error})") from None
+        raise UnusableSummary(f"its summary_prompt failed ({type(error).__name__}: {error})") from None
     return storable(text)
 
 

@@ -1,4 +1,4 @@
-"""The prompt as a pure function of a thread's messages and the `View` in its latest compaction.
+"""The prompt as a pure function of a thread's messages and the `PromptView` in its latest compaction.
 
 It is a head (the summary and what is kept word for word), then each message from the compaction's `start` on. A message
 is shown the same way for as long as the view stands, so each request extends the one before.
@@ -34,7 +34,7 @@ _LONGEST_PREVIEW = 2000
 _OUR_TAGS = re.compile(r"<(?=/?(history|message|summary|pinned|result|interrupted|changed)\b)", re.I)
 
 
-class Job(Value, frozen=True):
+class PendingSummary(Value, frozen=True):
     """A summary that has batches to go, up to message `until`. It has `read` so many characters of the next turn.
 
     `batch` and `limit` are the most tokens that go into one request, and that the summary may have.
@@ -47,7 +47,7 @@ class Job(Value, frozen=True):
     read: int = 0
 
 
-class View(Value, frozen=True):
+class PromptView(Value, frozen=True):
     """This is stored: add fields with defaults, and change none."""
 
     summary: str = ""
@@ -70,21 +70,21 @@ class View(Value, frozen=True):
     recall: str = ""
     # For a model: the window that it was said to have (0 if none), and the one that its provider named.
     windows: dict[str, tuple[int, int]] = msgspec.field(default_factory=dict)
-    job: Job | None = None
+    job: PendingSummary | None = None
 
 
-_BLANK = View()
+_BLANK = PromptView()
 
 
-def view_of(compacted: e.Compacted | None) -> View:
-    return msgspec.convert(compacted.view, View, str_keys=True) if compacted and compacted.view else _BLANK
+def view_of(compacted: e.Compacted | None) -> PromptView:
+    return msgspec.convert(compacted.view, PromptView, str_keys=True) if compacted and compacted.view else _BLANK
 
 
-def entry_for(view: View, start: int, message: str) -> e.Compacted:
+def entry_for(view: PromptView, start: int, message: str) -> e.Compacted:
     return e.Compacted(start, msgspec.json.decode(msgspec.json.encode(view)), message)
 
 
-def prompt(view: View, messages: Sequence[Message], start: int) -> Iterator[tuple[str, Message]]:
+def prompt(view: PromptView, messages: Sequence[Message], start: int) -> Iterator[tuple[str, Message]]:
     """Each message of the prompt, with its kind. `messages` are those from number `start` on."""
     yield from head(view)
     for number, message in enumerate(messages, start):
@@ -98,7 +98,7 @@ def sizes(messages: Iterable[tuple[str, Message]], count: tokens.Count = tokens.
     return total
 
 
-def head(view: View) -> Iterator[tuple[str, UserMessage]]:
+def head(view: PromptView) -> Iterator[tuple[str, UserMessage]]:
     if view.summary:
         hint = f"\n[{view.recall}(query=...) searches the original messages.]" if view.recall else ""
         yield "summary", UserMessage((Text(f"{view.notice or NOTICE}\n{tagged('summary', view.summary)}{hint}"),))
@@ -113,9 +113,9 @@ def head(view: View) -> Iterator[tuple[str, UserMessage]]:
     yield from (("user", each) for each in view.request.values())
 
 
-def shown(view: View, number: int, message: Message) -> Message:
+def shown(view: PromptView, number: int, message: Message) -> Message:
     if isinstance(message, AssistantMessage):
-        return _unsigned(message) if number < view.unsigned else message
+        return without_signatures(message) if number < view.unsigned else message
     if not isinstance(message, ToolResult) or message.tool in view.exempt:
         return message
     text, images = written(message), [part for part in message.parts if isinstance(part, Image)]
@@ -161,7 +161,7 @@ def tagged(tag: str, text: str, attributes: str = "") -> str:
     return f"<{tag}{attributes}>\n{_OUR_TAGS.sub('&lt;', text)}\n</{tag}>"
 
 
-def _unsigned(message: AssistantMessage) -> AssistantMessage:
+def without_signatures(message: AssistantMessage) -> AssistantMessage:
     """Signed reasoning is bound to all that came before it. Without an origin, the reply is sent as another model's."""
     if all(isinstance(part, Text | Call) and not part.extra for part in message.parts):
         return message
@@ -170,7 +170,7 @@ def _unsigned(message: AssistantMessage) -> AssistantMessage:
     return AssistantMessage(parts, screened=message.screened)
 
 
-class Rendering:
+class RenderedPrompt:
     """The prompt under one view, kept up to date at the cost of what is new."""
 
     def __init__(self, state: State, count: tokens.Count) -> None:

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from backstay.context import tokens
 from backstay.context.recall import recall_tool
-from backstay.context.shrinking import ENOUGH, WORTHWHILE, Limits, Shrinking
-from backstay.context.summary import Batch, Unusable, next_batch
-from backstay.context.view import Rendering, View, entry_for, is_large, written
+from backstay.context.reduction import ENOUGH, WORTHWHILE, Reduction, TokenLimits
+from backstay.context.summary import Batch, UnusableSummary, next_batch
+from backstay.context.view import PromptView, RenderedPrompt, entry_for, is_large, written
 from backstay.core.agent import Agent
 from backstay.core.endpoint import Endpoint, Reply, Request, ToolSpec
 from backstay.core.errors import ContextOverflow, ModelError
@@ -21,7 +21,7 @@ from backstay.core.model import Models
 from backstay.core.redact import redact
 from backstay.core.tool import Tool
 from backstay.journal import entries as e
-from backstay.loop.seams import Bodies, Errand, Move, Unfit
+from backstay.loop.protocols import AuxiliaryRequest, Bodies, PromptTooLong, StepPlan
 from backstay.loop.state import RunState, State
 
 TRIES = 3
@@ -32,7 +32,7 @@ _STATED_WINDOW = (
 )
 
 
-class Window:
+class ContextWindow:
     """The `Stage` of one stretch of one run. What it remembers outside the journal only saves work."""
 
     def __init__(
@@ -43,11 +43,11 @@ class Window:
     ) -> None:
         self._settings, self._resolve, self._offers = agent.compaction, resolve, offers
         self._count = self._settings.count or tokens.estimate
-        name = "recall_history" if "recall" in agent._tools else "recall"
+        name = "recall_history" if "recall" in agent.tools_by_name else "recall"
         self.tools: tuple[Tool, ...] = (recall_tool(name),) if self._settings.recall else ()
-        self._rendering: Rendering | None = None
+        self._rendering: RenderedPrompt | None = None
         self._endpoint: Endpoint | None = None
-        self._limits = Limits(0, 0, 0, 0, 0)
+        self._limits = TokenLimits(0, 0, 0, 0, 0)
         self._offered: tuple[ToolSpec, ...] = ()
         self._preamble = self._checked = 0
         self._learned: dict[str, tuple[int, int]] = {}
@@ -56,7 +56,7 @@ class Window:
 
     async def shape(
         self, state: State, run: RunState, endpoint: Endpoint, request: Request
-    ) -> Request | Errand | Move | Unfit:
+    ) -> Request | AuxiliaryRequest | StepPlan | PromptTooLong:
         rendering, is_roomy = self._rendering, False
         if rendering is None or endpoint is not self._endpoint or run.overflow or not rendering.follows(state):
             rendering = self._begin(state, run, endpoint, request)
@@ -72,13 +72,13 @@ class Window:
             return request
         if auto and not (view.preview or state.wanted or run.overflow) and self._has_large_result(state):
             view = replace(self._base(view, endpoint, request), preview=limits.preview, unsigned=state.length)
-            return Move([entry_for(view, state.offset, "Large results are shown as previews from here on.")])
+            return StepPlan([entry_for(view, state.offset, "Large results are shown as previews from here on.")])
         used = 0 if limits.trigger == math.inf else self._used(state, run, endpoint, request, rendering)
         is_due = used > limits.trigger or run.overflow
         if (state.wanted or view.job or (auto and is_due)) and (step := self._shrink(state, run, request, used)):
             return step
         if run.overflow:
-            return Unfit(f"{run.overflow} Compaction(auto=False) keeps the prompt from being compacted.")
+            return PromptTooLong(f"{run.overflow} Compaction(auto=False) keeps the prompt from being compacted.")
         return _leaving_room(request, used, limits)
 
     def _is_roomy(self, state: State, endpoint: Endpoint, request: Request) -> bool:
@@ -96,9 +96,9 @@ class Window:
                     return False
         return most <= limits.preview and used + most <= min(limits.trigger, limits.room - limits.answer)
 
-    def _begin(self, state: State, run: RunState, endpoint: Endpoint, request: Request) -> Rendering:
+    def _begin(self, state: State, run: RunState, endpoint: Endpoint, request: Request) -> RenderedPrompt:
         """The view or the model has changed, or more is known of its window."""
-        self._rendering = rendering = Rendering(state, self._count)
+        self._rendering = rendering = RenderedPrompt(state, self._count)
         self._endpoint, self._gave_up, self._preamble, self._checked = endpoint, False, -1, 0
         self._learn(endpoint, run.overflow)
         self._limits = self._limits_of(endpoint, rendering.view)
@@ -108,10 +108,10 @@ class Window:
 
     def _recall(self, endpoint: Endpoint, request: Request) -> tuple[ToolSpec, ...]:
         """Some providers cannot keep to an output's schema if they are offered any tool."""
-        specs, schema = tuple(each._spec for each in self.tools if self._offers(each)), request.output_schema
+        specs, schema = tuple(each.spec for each in self.tools if self._offers(each)), request.output_schema
         return specs if schema is None or endpoint.takes_schema(schema, request.tools + specs) else ()
 
-    def _base(self, view: View, endpoint: Endpoint, request: Request) -> View:
+    def _base(self, view: PromptView, endpoint: Endpoint, request: Request) -> PromptView:
         recall = "".join(spec.name for spec in self._recall(endpoint, request))
         settings, windows = self._settings, view.windows | self._learned
         return replace(view, recall=recall, exempt=settings.keep_results, notice=settings.notice, windows=windows)
@@ -120,13 +120,13 @@ class Window:
         if stated := stated_window(complaint):
             self._learned[endpoint.name] = (endpoint.ceiling(0).context_tokens or 0, stated)
 
-    def _limits_of(self, endpoint: Endpoint, view: View) -> Limits:
+    def _limits_of(self, endpoint: Endpoint, view: PromptView) -> TokenLimits:
         """What was learned holds only until the model is given another size."""
         ceiling = endpoint.ceiling(0)
         given = ceiling.context_tokens or 0
         then, stated = self._learned.get(endpoint.name) or view.windows.get(endpoint.name, (0, 0))
         window = min(given or math.inf, stated if stated and then == given else math.inf)
-        return Limits.of(window, ceiling.max_output_tokens, ceiling.overhead_tokens, self._settings)
+        return TokenLimits.of(window, ceiling.max_output_tokens, ceiling.overhead_tokens, self._settings)
 
     def _has_large_result(self, state: State) -> bool:
         new, self._checked = state.messages[self._checked :], len(state.messages)
@@ -137,7 +137,9 @@ class Window:
                 return True
         return False
 
-    def _used(self, state: State, run: RunState, endpoint: Endpoint, request: Request, rendering: Rendering) -> int:
+    def _used(
+        self, state: State, run: RunState, endpoint: Endpoint, request: Request, rendering: RenderedPrompt
+    ) -> int:
         """The provider's last count plus an estimate of what is new, or else an estimate of all."""
         if self._preamble < 0:
             self._preamble = sum(tokens.of_preamble(request, self._count).values())
@@ -152,7 +154,9 @@ class Window:
         whole = rendering.size() + sum(tokens.of_message(each, self._count) for each in request.messages[known:])
         return max(self._preamble + whole, used + new if model == endpoint.name else 0)
 
-    def _shrink(self, state: State, run: RunState, request: Request, used: int) -> Errand | Move | Unfit | None:
+    def _shrink(
+        self, state: State, run: RunState, request: Request, used: int
+    ) -> AuxiliaryRequest | StepPlan | PromptTooLong | None:
         """The next step towards a smaller prompt, or None to send it as it is."""
         assert self._rendering and self._endpoint
         old, endpoint, limits = self._rendering.view, self._endpoint, self._limits
@@ -167,7 +171,7 @@ class Window:
         if old.job and tries > 0 and not state.wanted:
             return self._summarise(state, run, base, summariser, tries)
 
-        plan = Shrinking(state, run, request, base, limits, self._settings, used)
+        plan = Reduction(state, run, request, base, limits, self._settings, used)
         is_hopeless = plan.is_hopeless
         if not (state.wanted or is_hopeless) and (view := plan.masked(ENOUGH)):
             return _masking(state, view)
@@ -175,7 +179,7 @@ class Window:
         if tries > 0 and not is_hopeless and (view := plan.summarised(urgent=urgent, focus=focus)):
             return self._summarise(state, run, view, summariser, tries)
         if state.wanted:
-            return Move([e.CompactionFailed("Nothing was summarised: no older turns could be left out.")])
+            return StepPlan([e.CompactionFailed("Nothing was summarised: no older turns could be left out.")])
         if view := plan.masked(WORTHWHILE):
             return _masking(state, view)
         self._gave_up = tries <= 0
@@ -185,23 +189,25 @@ class Window:
             return _masking(state, view)
         if base.windows != old.windows and used <= limits.room:  # it was the answer's allowance that did not fit
             message = f"{endpoint.name} has a window of {limits.window:,} tokens."
-            return Move([entry_for(replace(old, windows=base.windows), state.offset, message)])
+            return StepPlan([entry_for(replace(old, windows=base.windows), state.offset, message)])
         is_given = limits.window == endpoint.ceiling(0).context_tokens  # one that was learned may have grown since
         if not (run.overflow or (is_given and plan.cannot_fit(base, state.offset))):
             return None
         return _unfit(endpoint, limits, plan.listed(), run, tried=tries <= 0)
 
-    def _summarise(self, state: State, run: RunState, view: View, summariser: Endpoint, tries: int) -> Errand | Move:
+    def _summarise(
+        self, state: State, run: RunState, view: PromptView, summariser: Endpoint, tries: int
+    ) -> AuxiliaryRequest | StepPlan:
         limits = self._limits_of(summariser, view)
         room = min(limits.room, self._refused.get(summariser.name, math.inf))
         again = [state.wanted] if state.wanted and tries > 1 else []
         try:
             batch = next_batch(state, run, view, room, self._settings)
-        except Unusable as why:
-            return Move([_failed(why), *again])
+        except UnusableSummary as why:
+            return StepPlan([_failed(why), *again])
         size = self._count(batch.request.instructions + batch.request.messages[0].text)
         then = functools.partial(self._answered, batch, summariser, size, again)
-        return Errand("summary", summariser, _leaving_room(batch.request, size + 40, limits), then)
+        return AuxiliaryRequest("summary", summariser, _leaving_room(batch.request, size + 40, limits), then)
 
     def _answered(self, batch: Batch, by: Endpoint, size: int, again: Bodies, reply: Reply | ModelError) -> Bodies:
         if isinstance(reply, ContextOverflow):
@@ -209,7 +215,7 @@ class Window:
             self._refused[by.name] = size * 2 // 3
         try:
             return [_failed(reply), *again] if isinstance(reply, ModelError) else [batch.entry(reply, self._count)]
-        except Unusable as why:
+        except UnusableSummary as why:
             return [_failed(why), *again]
 
 
@@ -219,25 +225,25 @@ def stated_window(complaint: str) -> int | None:
     return int("".join(filter(None, found.groups())).replace(",", "")) if found else None
 
 
-def _leaving_room(request: Request, used: int, limits: Limits) -> Request:
+def _leaving_room(request: Request, used: int, limits: TokenLimits) -> Request:
     """Some providers refuse a request whose prompt and output limit together exceed the window."""
     spare = max(limits.room - used, 0) + min(limits.answer, limits.window / 4)
     return request if spare >= limits.answer else dataclasses.replace(request, max_output_tokens=int(spare))
 
 
-def _masking(state: State, view: View) -> Move:
+def _masking(state: State, view: PromptView) -> StepPlan:
     message = f"Left out the results before message {view.masked:,}, and shortened large ones."
-    return Move([entry_for(view, state.offset, message)])
+    return StepPlan([entry_for(view, state.offset, message)])
 
 
 def _failed(why: Exception) -> e.CompactionFailed:
     return e.CompactionFailed(redact(storable(f"The summary failed, and nothing was changed: {why}")))
 
 
-def _unfit(endpoint: Endpoint, limits: Limits, parts: str, run: RunState, *, tried: bool) -> Unfit:
+def _unfit(endpoint: Endpoint, limits: TokenLimits, parts: str, run: RunState, *, tried: bool) -> PromptTooLong:
     room = f", which has room for {limits.room:,.0f} tokens beside the answer" if limits.room < math.inf else ""
     remedy = "Mend the summariser, whose failures are among the run's events," if tried else "Shorten the largest part,"
-    return Unfit(
+    return PromptTooLong(
         f"The prompt does not fit {endpoint.name}{room}. It takes about {parts}. The history is kept. "
         f"{remedy} or resume the run with a larger model. {run.overflow}".strip()
     )

@@ -13,7 +13,7 @@ from backstay.core.hooks import Hook
 from backstay.core.messages import storable
 from backstay.core.model import Models
 from backstay.core.names import check_name
-from backstay.core.output import SUBMIT, Output
+from backstay.core.output import SUBMIT, OutputFormat
 from backstay.core.signature import Shape, name_of, read_of_run
 from backstay.core.tool import Tool, check_aliases
 from backstay.core.toolset import Toolset
@@ -128,12 +128,12 @@ class Agent(Generic[T]):
         self.memory = memory
         self.mentions = tuple(mentions)
         self.scorer = scorer
-        self._toolsets: list[Toolset] = []
-        self.tools = tuple(flatten([tools, memory or ()], label, self._toolsets))
-        if kept := [name for each in self._toolsets for name in each._kept]:
+        self.toolsets: list[Toolset] = []
+        self.tools = tuple(flatten([tools, memory or ()], label, self.toolsets))
+        if kept := [name for each in self.toolsets for name in each.kept_results]:
             self.compaction = dataclasses.replace(self.compaction, keep_results=[*self.compaction.keep_results, *kept])
         # Set for a stored agent: the id of its version.
-        self._definition: str | None = None
+        self.stored_version: str | None = None
         self.output = output
         self.context = context
         self.budget = budget or Budget()
@@ -141,22 +141,22 @@ class Agent(Generic[T]):
         self.approval_timeout = approval_timeout
         self.hooks = tuple(hooks)
         self.description = description
-        self._output = None if output in (None, str) else Output(output, f"The output of agent {name!r}")
-        self._context = None if context is None else Shape(context, f"The context of agent {name!r}")
+        self.output_format = None if output in (None, str) else OutputFormat(output, f"The output of agent {name!r}")
+        self.context_shape = None if context is None else Shape(context, f"The context of agent {name!r}")
         made = f"The instructions function of agent {name!r}"
-        self._instructions = None if isinstance(instructions, str) else read_of_run(instructions, made)
-        self._resolvers = tuple(
+        self.instructions_function = None if isinstance(instructions, str) else read_of_run(instructions, made)
+        self.mention_resolvers = tuple(
             read_of_run(each, f"The resolver {name_of(each)!r} of agent {name!r}", takes_name=True) for each in mentions
         )
-        self._tools: dict[str, Tool] = {}
+        self.tools_by_name: dict[str, Tool] = {}
         for each in self.tools:
-            if each.name in self._tools or (each.name == SUBMIT and self._output):
+            if each.name in self.tools_by_name or (each.name == SUBMIT and self.output_format):
                 raise DefinitionError(f"{label} has two tools named {each.name!r}. Rename one with @tool(name=...).")
-            self._tools[each.name] = each
+            self.tools_by_name[each.name] = each
         check_aliases(self.tools, label)
 
     def __repr__(self) -> str:
-        return f"Agent({self.name!r}, tools={list(self._tools)})"
+        return f"Agent({self.name!r}, tools={list(self.tools_by_name)})"
 
     def as_tool(
         self, *, name: str | None = None, description: str | None = None, input: Any = str, aliases: Sequence[str] = ()
@@ -168,7 +168,7 @@ class Agent(Generic[T]):
 
         delegate.__annotations__ = {"task": input}
         default = f"Hand a task to the {self.name} agent. It sees nothing of this conversation, so say all it needs."
-        are_known = all(any(each) for each in self._toolsets)  # one with no fixed tools may bring any
+        are_known = all(any(each) for each in self.toolsets)  # one with no fixed tools may bring any
         reads = self.approval == "read-only" or (are_known and all(each.effect == "read" for each in self.tools))
         made = Tool(
             delegate,
@@ -177,29 +177,29 @@ class Agent(Generic[T]):
             effect="read" if reads else "idempotent",
             aliases=aliases,
         )
-        made._agent = self
+        made.subagent = self
         return made
 
-    def _tool_named(self, name: str) -> Tool | None:
+    def find_tool(self, name: str) -> Tool | None:
         """Return the fixed tool that has this name, or that had it before a rename."""
-        return self._tools.get(name) or next((each for each in self.tools if name in each.aliases), None)
+        return self.tools_by_name.get(name) or next((each for each in self.tools if name in each.aliases), None)
 
-    def _models(self, main: Models) -> list[Models]:
+    def models_used(self, main: Models) -> list[Models]:
         """All that a run asks, if that is its main model."""
         return [main] if self.compaction.model is None else [main, self.compaction.model]
 
-    def _needs(self) -> Iterator[tuple[str, Hashable]]:
+    def needed_resources(self) -> Iterator[tuple[str, Hashable]]:
         """Each resource that it uses, and the name of what uses it."""
-        yield from ((each.name, key) for each in self.tools for key in each._needs())
-        for function in filter(None, (self._instructions, *self._resolvers)):
+        yield from ((each.name, key) for each in self.tools for key in each.needed_resources())
+        for function in filter(None, (self.instructions_function, *self.mention_resolvers)):
             yield from ((name_of(function.call), key) for key in function.needs.values())
 
-    def _family(self) -> Iterator["Agent[Any]"]:
+    def with_subagents(self) -> Iterator["Agent[Any]"]:
         """This agent and every subagent below it."""
         yield self
         for each in self.tools:
-            if each._agent:
-                yield from each._agent._family()
+            if each.subagent:
+                yield from each.subagent.with_subagents()
 
 
 def flatten(tools: object, label: str, toolsets: list[Toolset]) -> Iterator[Tool]:

@@ -89,10 +89,12 @@ class ToolContext(Generic[C]):
     approved_digest: str | None = field(default=None, kw_only=True)
     _report: Callable[[str, bool], None] = field(default=lambda text, partial: None, repr=False, compare=False)
     # What the built-in tools keep about the thread. A change is committed with the call's result.
-    _notes: MutableMapping[str, str] = field(default_factory=dict, repr=False, compare=False)
-    _save: Callable[[Sequence[Change]], Awaitable[None]] = field(default=lambda _: DONE, repr=False, compare=False)
+    thread_notes: MutableMapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    save_changes: Callable[[Sequence[Change]], Awaitable[None]] = field(
+        default=lambda _: DONE, repr=False, compare=False
+    )
     # When the call was first started, for a reconcile function. 0 during that first attempt.
-    _since: float = field(default=0, repr=False, compare=False)
+    first_started_at: float = field(default=0, repr=False, compare=False)
 
     def record(self, *, target: str, before: Any = None) -> Awaitable[None]:
         """Save what the tool's undo function will need, as JSON. Call it before the effect.
@@ -100,7 +102,7 @@ class ToolContext(Generic[C]):
         In a sync tool it returns once that is on disk. In an async tool, await it.
         """
         data = pydantic_core.from_json(stored_json("The undo data", before, MAX_UNDO_DATA))
-        return self._save([Change("tool", check_label("A target", target), data)])
+        return self.save_changes([Change("tool", check_label("A target", target), data)])
 
     def pin(self, name: str, text: str | None) -> None:
         """Keep a fact in the thread's prompt, word for word, through every compaction. None takes it out again.
@@ -111,7 +113,7 @@ class ToolContext(Generic[C]):
             raise InvalidInput(
                 f"A pinned fact is a string of at most {MAX_PIN:,} characters. Return longer text instead."
             )
-        self._notes[f"pin:{check_label('The name of a pin', name)}"] = storable(text or "")
+        self.thread_notes[f"pin:{check_label('The name of a pin', name)}"] = storable(text or "")
 
     def progress(self, text: str, *, partial: bool = False) -> None:
         """Show followers of the run what the tool is doing. It returns at once, from any thread, and is not kept.

@@ -21,7 +21,7 @@ class _Wrapped(msgspec.Struct, forbid_unknown_fields=True):
     value: msgspec.Raw
 
 
-class Output:
+class OutputFormat:
     """Providers want an object at the root of a schema, so any other type travels as `{"value": ...}`."""
 
     def __init__(self, kind: Any, label: str) -> None:

@@ -76,9 +76,9 @@ def read_function(call: Callable[..., Any], label: str) -> Function:
             rest = parameter
         elif (typing.get_origin(hint) or hint) is ToolContext or (name == "ctx" and hint is Any):
             context = name
-        elif (key := _resource_key(hint)) is not None:
+        elif (key := resource_key(hint)) is not None:
             needs[name] = key
-        elif any(inner is ToolContext or _resource_key(inner) for inner in typing.get_args(hint)):
+        elif any(inner is ToolContext or resource_key(inner) for inner in typing.get_args(hint)):
             raise DefinitionError(f"{label}: {name!r} is always provided. Write Use[T] or ToolContext alone.")
         else:
             arguments[name] = parameter
@@ -118,7 +118,7 @@ def is_async(call: object) -> bool:
     return inspect.iscoroutinefunction(call) or inspect.iscoroutinefunction(type(call).__call__)
 
 
-def _resource_key(hint: Any) -> Any:
+def resource_key(hint: Any) -> Any:
     if typing.get_origin(hint) is not Annotated or not any(mark is _PROVIDED for mark in hint.__metadata__):
         return None
     names = [mark for mark in hint.__metadata__ if mark is not _PROVIDED]

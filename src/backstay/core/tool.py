@@ -81,7 +81,7 @@ class Tool(Generic[P, R]):
         self.name = name_of(function) if name is None else name
         check_name("a tool", self.name)
         label = f"Tool {self.name!r}"
-        self._function = read_function(function, label)
+        self.function = read_function(function, label)
         documented, notes = read_docstring(function)
         self.description = documented if description is None else description
         if not isinstance(self.description, str) or not self.description.strip():
@@ -98,7 +98,7 @@ class Tool(Generic[P, R]):
         if not isinstance(caller_may_approve, bool):
             raise DefinitionError(f"{label}: caller_may_approve must be True or False. For a condition, use a Rule.")
         self.aliases = tuple(alias for alias in dict.fromkeys(aliases) if alias != self.name)
-        self._caller_may_approve = caller_may_approve
+        self.caller_may_approve = caller_may_approve
         self._settings: dict[str, Any] = {"name": self.name, "description": self.description, "effect": effect}
         self._settings |= {
             "approval": approval,
@@ -111,25 +111,25 @@ class Tool(Generic[P, R]):
         }
         self.effect: Effect = effect
         self.timeout = timeout
-        self._on_interrupt = on_interrupt
-        self._arguments = Arguments(self._function, notes, label)
-        self._spec = ToolSpec(self.name, storable(self.description), self._arguments.schema)
+        self.on_interrupt = on_interrupt
+        self.parameters = Arguments(self.function, notes, label)
+        self.spec = ToolSpec(self.name, storable(self.description), self.parameters.schema)
         self._same_call: Any = same_call if isinstance(same_call, list | tuple | set | None) else [same_call]
         for argument in self._same_call or ():
-            if argument not in self._function.arguments and not self._function.rest:
-                hint = nearest(str(argument), self._function.arguments)
+            if argument not in self.function.arguments and not self.function.rest:
+                hint = nearest(str(argument), self.function.arguments)
                 raise DefinitionError(f"{label}: same_call names {argument!r}, which is no argument of it.{hint}")
-        self._approval = approval if isinstance(approval, bool) else self._companion("approval", approval)
-        self._cost = self._companion("cost", cost) if callable(cost) else cost
-        self._reconcile: Function | None = None
-        self._preview: Function | None = None
-        self._undo: Function | None = None
+        self.approval = approval if isinstance(approval, bool) else self._companion("approval", approval)
+        self.cost = self._companion("cost", cost) if callable(cost) else cost
+        self.reconcile_function: Function | None = None
+        self.preview_function: Function | None = None
+        self.undo_function: Function | None = None
         # Set for the two kinds of tool whose result comes from elsewhere: a subagent, and a person.
-        self._agent: Agent[Any] | None = None
-        self._asks_person = False
+        self.subagent: Agent[Any] | None = None
+        self.asks_person = False
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = self._function.call(*args, **kwargs)
+        result: R = self.function.call(*args, **kwargs)
         return result
 
     def __repr__(self) -> str:
@@ -138,10 +138,10 @@ class Tool(Generic[P, R]):
     @property
     def schema(self) -> dict[str, Any]:
         """The JSON schema of the arguments, as the model sees it."""
-        return self._spec.schema
+        return self.spec.schema
 
     @property
-    def _names(self) -> tuple[str, ...]:
+    def all_names(self) -> tuple[str, ...]:
         return (self.name, *self.aliases)
 
     def reconcile(self, function: F) -> F:
@@ -149,7 +149,7 @@ class Tool(Generic[P, R]):
 
         It returns `Happened(result)` or True if so, False if it certainly did not, and None if it cannot tell.
         """
-        self._reconcile = self._companion("reconcile", function)
+        self.reconcile_function = self._companion("reconcile", function)
         return function
 
     def preview(self, function: F) -> F:
@@ -157,7 +157,7 @@ class Tool(Generic[P, R]):
 
         It returns text, or a `BoundPreview` if the approval must hold only while what it showed stays the same.
         """
-        self._preview = self._companion("preview", function)
+        self.preview_function = self._companion("preview", function)
         return function
 
     def undo(self, function: F) -> F:
@@ -165,24 +165,31 @@ class Tool(Generic[P, R]):
 
         Beside the call's arguments it may take that record's `target` and `before`, and the call's `result` as text.
         """
-        known = [*self._function.arguments, "target", "before", "result"]
-        self._undo = read_companion(function, f"The undo function of {self.name!r}", known)
+        known = [*self.function.arguments, "target", "before", "result"]
+        self.undo_function = read_companion(function, f"The undo function of {self.name!r}", known)
         return function
 
     def _companion(self, role: str, function: Callable[..., Any]) -> Function:
-        return read_companion(function, f"The {role} function of {self.name!r}", self._function.arguments)
+        return read_companion(function, f"The {role} function of {self.name!r}", self.function.arguments)
 
-    def _needs(self) -> set[Hashable]:
-        functions = (self._function, self._approval, self._cost, self._reconcile, self._preview, self._undo)
+    def needed_resources(self) -> set[Hashable]:
+        functions = (
+            self.function,
+            self.approval,
+            self.cost,
+            self.reconcile_function,
+            self.preview_function,
+            self.undo_function,
+        )
         return {key for function in functions if isinstance(function, Function) for key in function.needs.values()}
 
-    def _likeness(self, first: str, second: str) -> Literal["identical", "same", "different"]:
+    def compare_calls(self, first: str, second: str) -> Literal["identical", "same", "different"]:
         """Compare two calls by the values of their arguments, so that spelling, order and defaults do not matter."""
         try:
             if json_arguments(first) == json_arguments(second):
                 return "identical"
-            pinned = self._arguments.pin(first)  # or a default factory would make any two calls differ
-            one, other = self._arguments.parse(first, pinned), self._arguments.parse(second, pinned)
+            pinned = self.parameters.pin(first)  # or a default factory would make any two calls differ
+            one, other = self.parameters.parse(first, pinned), self.parameters.parse(second, pinned)
         except ValueError:  # the tool's signature has changed since; nothing shows that the calls differ
             return "same"
         if one == other:
@@ -237,7 +244,7 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
         return functools.partial(tool, **settings)
     if not isinstance(old := function, Tool):
         return Tool(function, **settings)
-    new = Tool(old._function.call, **{**old._settings, **settings})  # a copy, under another name for instance
-    for kept in ("_reconcile", "_preview", "_undo", "_agent", "_asks_person"):
+    new = Tool(old.function.call, **{**old._settings, **settings})  # a copy, under another name for instance
+    for kept in ("reconcile_function", "preview_function", "undo_function", "subagent", "asks_person"):
         setattr(new, kept, getattr(old, kept))
     return new

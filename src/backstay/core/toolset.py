@@ -13,7 +13,7 @@ Notes = Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ToolsetContext:
     """One stretch of a run: from when a process takes it on, until it ends or waits.
 
     `provide(key)` gives one of the run's resources. `keep(key, make)` gives a value that is made once for the runtime,
@@ -26,7 +26,7 @@ class Stretch:
     skill: str | None = None
 
 
-class Kit:
+class OpenToolset:
     """What a toolset gives one stretch. `instructions` and `notes` count only at the run's start, and are journalled.
 
     A thread's notes are what tools have left in `ToolContext._notes`, so they outlive a crash.
@@ -47,13 +47,13 @@ class Kit:
 
 
 class Toolset(abc.ABC):
-    """Iterating gives the tools that every run has. The results of those named in `_kept` outlive compaction."""
+    """Iterating gives the tools that every run has. The results of those named in `kept_results` outlive compaction."""
 
-    _kept: Sequence[str] = ()
+    kept_results: Sequence[str] = ()
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(())
 
     @abc.abstractmethod
-    async def _open(self, stretch: Stretch) -> Kit:
+    async def open(self, stretch: ToolsetContext) -> OpenToolset:
         """If it raises, the run fails, and can be resumed."""

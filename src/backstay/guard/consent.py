@@ -17,15 +17,15 @@ def fingerprint(tool: Tool, arguments: str, pinned: str) -> str:
     An argument that a validator makes anew each time is left out, because no approval could ever match it.
     """
     try:
-        first = plain_value(tool._arguments.parse(arguments, pinned))
-        second = plain_value(tool._arguments.parse(arguments, pinned))
+        first = plain_value(tool.parameters.parse(arguments, pinned))
+        second = plain_value(tool.parameters.parse(arguments, pinned))
     except ValueError:
         return ""
     stable = {name: value for name, value in first.items() if second.get(name) == value}
     return hashlib.sha256(json.dumps(stable, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def what_changed(asked: e.Asked, decided: e.Decided, current: e.Asked) -> str | None:
+def what_changed(asked: e.ApprovalRequested, decided: e.ApprovalResolved, current: e.ApprovalRequested) -> str | None:
     """Return why an approval does not cover the request as it would be made now, or None if it does."""
     is_edited = decided.arguments is not None
     approved = decided.fingerprint if is_edited else asked.fingerprint

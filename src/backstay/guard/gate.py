@@ -24,14 +24,14 @@ from backstay.journal import clock
 from backstay.journal import entries as e
 from backstay.journal.store import Store
 from backstay.loop.invocation import Invocation, describe
+from backstay.loop.protocols import Allowed, Denied, companion
 from backstay.loop.resources import Resources
-from backstay.loop.seams import Allowed, Denied, companion
 from backstay.loop.state import CallState, State
 
 _VERDICTS = get_args(Verdict)
 
 
-class Gate:
+class PermissionGate:
     """`lineage` is the run's agent and those above it. A call must satisfy them all, and the run's own `mode`."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Gate:
             return True
         policy, caller = self._policy, self._run.caller
         if isinstance(policy, Rules) and type(policy).offers is Rules.offers:  # rules also know a tool's aliases
-            return all(policy._offers(caller, agent.name, tool._names, tool.effect) for agent in self._lineage)
+            return all(policy._offers(caller, agent.name, tool.all_names, tool.effect) for agent in self._lineage)
         try:
             return all(offers(caller, agent.name, tool.name, tool.effect) for agent in self._lineage)
         except Exception as error:
@@ -63,21 +63,21 @@ class Gate:
 
     def is_quick(self, tool: Tool) -> bool:
         if tool.name not in self._quick:
-            policy, about = self._policy, (tool._names, tool.effect)
+            policy, about = self._policy, (tool.all_names, tool.effect)
             plain = policy is None or (
                 type(policy) is Rules
                 and not any(policy._may_ask(self._run.caller, a.name, *about) for a in self._lineage)
             )
             self._quick[tool.name] = plain and not (
-                tool._approval or tool._preview or {"writes", "always"} & self._modes
+                tool.approval or tool.preview_function or {"writes", "always"} & self._modes
             )
         return self._quick[tool.name]
 
-    async def check(self, state: State, call: CallState, tool: Tool) -> Allowed | Denied | e.Asked:
+    async def check(self, state: State, call: CallState, tool: Tool) -> Allowed | Denied | e.ApprovalRequested:
         requests = self._requests(call.arguments, tool, call.pinned) if self._policy else []
         if isinstance(asks := await self._permission(tool, requests), Denied):
             return asks
-        if tool._asks_person:
+        if tool.asks_person:
             return await self.ask("question", call, tool)
         earlier = [] if tool.effect == "read" else _repeated(state, call, tool)
         key = next((each.idempotency_key for each, identical in earlier if identical), None) if earlier else None
@@ -92,7 +92,9 @@ class Gate:
         repeats = tuple(each.idempotency_key for each, _ in earlier)
         return Allowed(key, repeats, gated=bool(wanted or call.approved))
 
-    async def _recheck_consent(self, call: CallState, tool: Tool, asked: e.Asked, decided: e.Decided) -> e.Asked | None:
+    async def _recheck_consent(
+        self, call: CallState, tool: Tool, asked: e.ApprovalRequested, decided: e.ApprovalResolved
+    ) -> e.ApprovalRequested | None:
         """Return a new request if the call is no longer what its approver saw, otherwise None."""
         is_unbound = (
             asked.fingerprint and asked.digest is None
@@ -107,11 +109,11 @@ class Gate:
     async def refusal(self, tool: Tool, arguments: str) -> str | None:
         if isinstance(asks := await self._permission(tool, self._requests(arguments, tool)), Denied):
             return asks.reason
-        own = self._lineage[-1]._tools.get(tool.name, tool)
-        gated = asks or "always" in self._modes or own._approval
+        own = self._lineage[-1].tools_by_name.get(tool.name, tool)
+        gated = asks or "always" in self._modes or own.approval
         return f"it needs approval. Call {tool.name} to ask for that." if gated else None
 
-    async def doubt(self, call: CallState, tool: Tool) -> e.Asked | None:
+    async def doubt(self, call: CallState, tool: Tool) -> e.ApprovalRequested | None:
         """The deciding process may not have known the policy. The approver must be allowed their own edit, too."""
         if not call.decided or call.decided[0].kind == "question":
             return None
@@ -130,11 +132,11 @@ class Gate:
             asked.kind, before, tool, f"{decided.by.id} {decided.verdict} this, but is not allowed to."
         )
 
-    async def ask(self, kind: e.Kind, call: CallState, tool: Tool, note: str = "") -> e.Asked:
+    async def ask(self, kind: e.ApprovalKind, call: CallState, tool: Tool, note: str = "") -> e.ApprovalRequested:
         preview, digest = "", None
-        if tool._preview:
+        if tool.preview_function:
             try:
-                shown = await companion(tool._preview, tool, call, self._run, self._resources)
+                shown = await companion(tool.preview_function, tool, call, self._run, self._resources)
                 if isinstance(shown, BoundPreview):
                     digest = shown.digest
                     shown = shown.text
@@ -143,12 +145,14 @@ class Gate:
                 preview, digest = f"(No preview: {redact(describe(error))})", consent.NO_PREVIEW
         return self._request(kind, call, tool, storable(f"{note}\n{preview}").strip("\n"), digest)
 
-    def _request(self, kind: e.Kind, call: CallState, tool: Tool, preview: str, digest: str | None) -> e.Asked:
+    def _request(
+        self, kind: e.ApprovalKind, call: CallState, tool: Tool, preview: str, digest: str | None
+    ) -> e.ApprovalRequested:
         timeouts = [agent.approval_timeout for agent in self._lineage if agent.approval_timeout]
         deadline = clock.now() + min(timeouts) if timeouts else None
         defaults = {name: spec["default"] for name, spec in tool.schema["properties"].items() if "default" in spec}
         about = (tool.name, tool.effect, call.arguments, preview)
-        return e.Asked(
+        return e.ApprovalRequested(
             new_id("approval"),
             call.call.id,
             kind,
@@ -159,7 +163,7 @@ class Gate:
             fingerprint=consent.fingerprint(tool, call.arguments, call.pinned),
             digest=digest,
             aliases=tool.aliases,
-            caller_may_approve=tool._caller_may_approve,
+            caller_may_approve=tool.caller_may_approve,
         )
 
     async def _permission(self, tool: Tool, requests: Sequence[CallRequest]) -> Denied | list[str]:
@@ -175,10 +179,10 @@ class Gate:
 
     def _breaks_read_only(self, tool: Tool) -> bool:
         """A subagent inherits the mode, so handing it a task is no write."""
-        return "read-only" in self._modes and tool.effect != "read" and not tool._agent
+        return "read-only" in self._modes and tool.effect != "read" and not tool.subagent
 
     def _requests(self, given: str, tool: Tool, pinned: str = "") -> list[CallRequest]:
-        parsed = tool._arguments.parse(given, pinned)
+        parsed = tool.parameters.parse(given, pinned)
         arguments = pydantic_core.to_jsonable_python(parsed, fallback=str, bytes_mode="base64")
         return [
             CallRequest(self._run.caller, each.name, tool.name, tool.effect, arguments, tool.aliases)
@@ -186,12 +190,12 @@ class Gate:
         ]
 
     async def _wants_approval(self, call: CallState, tool: Tool) -> bool:
-        if "always" in self._modes or ("writes" in self._modes and tool.effect != "read" and not tool._agent):
+        if "always" in self._modes or ("writes" in self._modes and tool.effect != "read" and not tool.subagent):
             return True
-        if isinstance(tool._approval, bool):
-            return tool._approval
+        if isinstance(tool.approval, bool):
+            return tool.approval
         try:
-            return bool(await companion(tool._approval, tool, call, self._run, self._resources))
+            return bool(await companion(tool.approval, tool, call, self._run, self._resources))
         except Exception as error:
             log.error("The approval function of %s failed, so it asks: %s", tool.name, describe(error))
             return True
@@ -208,7 +212,7 @@ class Gate:
         """Return whether this person's word counts. One who is `restricted` needs the policy or the tool to say so."""
         if (named := may_decide(self._policy, by, requests)) is not None:
             return named
-        return not restricted or (tool._caller_may_approve and by.is_same(self._run.caller))
+        return not restricted or (tool.caller_may_approve and by.is_same(self._run.caller))
 
 
 async def consult(policy: Policy, request: CallRequest) -> tuple[Verdict, str]:
@@ -241,8 +245,8 @@ def _repeated(state: State, call: CallState, tool: Tool) -> list[tuple[e.Interru
     """The interrupted calls that this one would do again, and whether with identical arguments."""
     found = []
     for each in state.uncertain:
-        if each.tool in tool._names and each.late != "failed":
-            likeness = tool._likeness(each.arguments, call.arguments)
+        if each.tool in tool.all_names and each.late != "failed":
+            likeness = tool.compare_calls(each.arguments, call.arguments)
             if likeness != "different":
                 found.append((each, likeness == "identical"))
     return found

@@ -54,7 +54,7 @@ def of_thread(db: Connection, root: str) -> list[Grant]:
 
 
 def covers(grant: Grant, agent: str, tool: Tool, arguments: str, pinned: str) -> bool:
-    if grant.agent != agent or grant.tool not in tool._names:
+    if grant.agent != agent or grant.tool not in tool.all_names:
         return False
     if grant.prefix is None:
         return True

@@ -20,10 +20,10 @@ from backstay.core.names import INNER
 from backstay.guard.estimate import bound, bound_preamble
 from backstay.journal import clock, ledger
 from backstay.journal import entries as e
-from backstay.journal.ledger import FOREVER, NANO, Cap, Measure, Payer, Standing
+from backstay.journal.ledger import FOREVER, NANO, Balance, Cap, Measure, Payer
 from backstay.journal.store import Connection, Store
-from backstay.loop.draft import Overdrawn
-from backstay.loop.seams import Move, Permit
+from backstay.loop.draft import CapExceeded
+from backstay.loop.protocols import Permit, StepPlan
 from backstay.loop.state import RunState, State
 
 # The runs of one process that wait for room under a cap take turns, so only one of them polls the ledger.
@@ -34,7 +34,7 @@ _NANO_PER_TOKEN = NANO / 10**6
 _MEASURES: tuple[Measure, ...] = ("steps", "tool_calls", "tokens", "usd")
 
 
-class Meter:
+class BudgetMeter:
     """`budgets` pairs the account of this run, and of each run above it, with its budget."""
 
     def __init__(
@@ -55,7 +55,9 @@ class Meter:
         # The model and tools of the latest requests, and how long the conversation was at the first of them.
         self._preamble: tuple[str, object, int] = ("", (), 0)
 
-    async def attempt(self, state: State | None, run: RunState, endpoint: Endpoint, request: Request) -> Permit | Move:
+    async def attempt(
+        self, state: State | None, run: RunState, endpoint: Endpoint, request: Request
+    ) -> Permit | StepPlan:
         caps = self._caps("steps", "tokens", "usd")
         priced = [cap for cap in caps if cap.measure != "steps"]
         for cap in caps:
@@ -67,7 +69,7 @@ class Meter:
         ceiling = endpoint.ceiling(tokens)
         tokens += ceiling.overhead_tokens
         if ceiling.input_rate is None and any(cap.measure == "usd" for cap in priced):
-            return Move([e.Halted("failed", "no_price", str(no_price(endpoint)))])
+            return StepPlan([e.Halted("failed", "no_price", str(no_price(endpoint)))])
         output, clamp = request.max_output_tokens or ceiling.max_output_tokens, ""
         wanted: dict[Measure, int] = {"tokens": tokens + output, "usd": _nano(tokens, output, ceiling)}
         for cap in priced:
@@ -80,11 +82,11 @@ class Meter:
                 output, clamp = room, _reason(cap)
                 wanted = {"tokens": tokens + output, "usd": _nano(tokens, output, ceiling)}
         if self._blocked and await self._waited(run, wanted):
-            return Move()
+            return StepPlan()
         usd = None if ceiling.input_rate is None else wanted["usd"] / NANO
         return Permit(self._shared(caps, run), Tokens(tokens, output, usd=usd), clamp)
 
-    async def call(self, run: RunState, *, count: int, usd: float) -> Permit | Move:
+    async def call(self, run: RunState, *, count: int, usd: float) -> Permit | StepPlan:
         if not (usd or (count and self._counts_calls)):
             return _FREE
         wanted: dict[Measure, int] = {"tool_calls": count, "usd": round(usd * NANO)}
@@ -92,18 +94,18 @@ class Meter:
         for cap in caps:
             if self._left(cap, run) < wanted[cap.measure]:
                 return _stop(cap, self._payer)
-        return Move() if usd and await self._waited(run, wanted) else Permit(self._shared(caps, run))
+        return StepPlan() if usd and await self._waited(run, wanted) else Permit(self._shared(caps, run))
 
     @property
     def is_blocked(self) -> bool:
         return self._blocked is not None
 
-    def refused(self, run: RunState, refusal: Overdrawn) -> None:
+    def refused(self, run: RunState, refusal: CapExceeded) -> None:
         cap = refusal.cap
         self._others[cap] = refusal.standing.spent - run.spent.spent(cap.measure)
         self._blocked = cap if refusal.standing.held > run.spent.held(cap.measure) else None
 
-    def audit(self, permit: Permit, tokens: Tokens | None) -> list[e.Body]:
+    def audit(self, permit: Permit, tokens: Tokens | None) -> list[e.EntryBody]:
         if permit.hold is None or tokens is None:
             return []
         if (
@@ -152,10 +154,10 @@ class Meter:
                     return True
                 await asyncio.sleep(_POLL)
 
-    def _standing(self, cap: Cap, db: Connection) -> Standing:
+    def _standing(self, cap: Cap, db: Connection) -> Balance:
         spent, held = ledger.standing(db, cap)
         lost = ledger.abandoned(db, cap, self._store.is_alive) if held else 0
-        return Standing(spent + lost, held - lost)
+        return Balance(spent + lost, held - lost)
 
     def _input(self, state: State | None, run: RunState, endpoint: Endpoint, request: Request) -> int:
         """The last count that this model reported, plus a bound on all that is new."""
@@ -217,7 +219,7 @@ def _reason(cap: Cap) -> str:
     return cap.measure if cap.scope[0] == "run" else "spend_limit"
 
 
-def _stop(cap: Cap, payer: Payer) -> Move:
+def _stop(cap: Cap, payer: Payer) -> StepPlan:
     amount = f"${cap.ceiling / NANO:g}" if cap.measure == "usd" else f"{cap.ceiling:,} {cap.measure.replace('_', ' ')}"
     if cap.scope[0] == "run" and INNER in payer.run.removeprefix(cap.scope[1]):
         message = (
@@ -231,6 +233,6 @@ def _stop(cap: Cap, payer: Payer) -> Move:
             f"The next step does not fit the spend limit of {amount} (per {cap.scope[0]}). "
             "Resume the run in the next window, or from a runtime that has a higher limit."
         )
-    return Move(
+    return StepPlan(
         [e.Halted("stopped", _reason(cap), message, drain=True, limit_of=cap.scope[1] if cap.scope[0] == "run" else "")]
     )

@@ -10,4 +10,4 @@ def ask_user(question: str, choices: list[str] | None = None) -> str:
     raise DefinitionError("ask_user is answered through Runtime.answer(). Give it to an agent as a tool.")
 
 
-ask_user._asks_person = True
+ask_user.asks_person = True

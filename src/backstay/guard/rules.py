@@ -71,7 +71,7 @@ class Rule:
             raise DefinitionError(f"A rule's caller_may_approve cannot be {caller_may_approve!r:.80}. Give a boolean.")
         if caller_may_approve and verdict == "deny":
             raise DefinitionError('Nobody can approve a denied call. Use "ask", or leave out caller_may_approve=.')
-        self._caller_may_approve = caller_may_approve
+        self.caller_may_approve = caller_may_approve
         args = {} if args is None else args
         if not isinstance(args, Mapping) or not all(isinstance(name, str) and all(name.split(".")) for name in args):
             raise DefinitionError(f'A rule\'s args cannot be {args!r:.80}. Write args={{"path": "docs/*"}}.')
@@ -144,10 +144,10 @@ class Rules:
 
 def _lets_caller_approve(rules: Iterable[Rule], request: CallRequest) -> bool:
     """Return whether a rule plainly says so, before any matching rule that asks or that names approvers."""
-    speaking = [rule for rule in rules if rule._caller_may_approve or rule._approvers or rule.verdict == "ask"]
+    speaking = [rule for rule in rules if rule.caller_may_approve or rule._approvers or rule.verdict == "ask"]
     matches = _matching(speaking, request)
     is_plain = any(not doubts for _, doubts in matches)
-    return is_plain and all(rule._caller_may_approve for rule, _ in matches)
+    return is_plain and all(rule.caller_may_approve for rule, _ in matches)
 
 
 @functools.lru_cache(1024)

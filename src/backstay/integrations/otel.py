@@ -8,7 +8,7 @@ from backstay.core.errors import DefinitionError
 from backstay.core.log import log
 from backstay.core.redact import redact
 from backstay.models.providers import setting
-from backstay.runtime.tracing import has_sdk
+from backstay.tracing import has_sdk
 
 _PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from backstay.journal.entries import Asked, Decided, Entry
+from backstay.journal.entries import ApprovalRequested, ApprovalResolved, Entry
 from backstay.journal.store import Connection, matching, subtree
 from backstay.journal.threads import entry_at
 
@@ -24,7 +24,7 @@ class ApprovalRecord(NamedTuple):
 _SELECT = f"SELECT {', '.join(ApprovalRecord._fields)} FROM approvals"
 
 
-def add(db: Connection, entry: Entry, asked: Asked, thread: str, root: str, tenant: str | None) -> None:
+def add(db: Connection, entry: Entry, asked: ApprovalRequested, thread: str, root: str, tenant: str | None) -> None:
     db.execute(
         """INSERT INTO approvals (id, run, thread, root, tenant, status, deadline, asked)
            VALUES (?, ?, ?, ?, ?, 'pending', ?, ?)""",
@@ -32,7 +32,7 @@ def add(db: Connection, entry: Entry, asked: Asked, thread: str, root: str, tena
     )
 
 
-def decide(db: Connection, entry: Entry, decided: Decided) -> None:
+def decide(db: Connection, entry: Entry, decided: ApprovalResolved) -> None:
     values = (decided.verdict, entry.position, decided.grant is not None, decided.approval)
     db.execute("UPDATE approvals SET status = ?, decided = ?, granted = ? WHERE id = ?", values)
 
@@ -76,15 +76,15 @@ def grants(db: Connection, root: str | None) -> list[ApprovalRecord]:
     return [ApprovalRecord(*row) for row in db.execute(f"{_SELECT} WHERE {where} AND granted ORDER BY key", values)]
 
 
-def question(db: Connection, approval: ApprovalRecord) -> tuple[Asked, float]:
+def question(db: Connection, approval: ApprovalRecord) -> tuple[ApprovalRequested, float]:
     entry = entry_at(db, approval.thread, approval.asked)
-    assert isinstance(entry.body, Asked)
+    assert isinstance(entry.body, ApprovalRequested)
     return entry.body, entry.at
 
 
-def decision(db: Connection, approval: ApprovalRecord) -> tuple[Decided, float] | None:
+def decision(db: Connection, approval: ApprovalRecord) -> tuple[ApprovalResolved, float] | None:
     if approval.decided is None:
         return None
     entry = entry_at(db, approval.thread, approval.decided)
-    assert isinstance(entry.body, Decided)
+    assert isinstance(entry.body, ApprovalResolved)
     return entry.body, entry.at

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, Union
 
 import msgspec
 
-from backstay.journal.entries import Body
+from backstay.journal.entries import EntryBody
 
 SHORT_BODY = 200
 LARGE_BODY = 2048
@@ -27,7 +27,7 @@ _COMMON = (
 _encode = msgspec.json.Encoder().encode
 
 
-def encode(body: Body) -> tuple[bytes, bytes | None, dict[str, bytes]]:
+def encode(body: EntryBody) -> tuple[bytes, bytes | None, dict[str, bytes]]:
     """The body, its references if it has any, and the contents they refer to."""
     whole = _encode(body)
     if len(whole) < LARGE_BODY:
@@ -52,14 +52,14 @@ def _lightened(value: Any, path: list[str | int], references: list[Reference], c
     return value
 
 
-def reader(fetch: Callable[[str], bytes]) -> Callable[[bytes, bytes | None], Body]:
+def reader(fetch: Callable[[str], bytes]) -> Callable[[bytes, bytes | None], EntryBody]:
     """What decodes a body and its references, of any kind that is known by now."""
-    return functools.partial(_decode, _decoder(tuple(Body.__subclasses__())), fetch)
+    return functools.partial(_decode, _decoder(tuple(EntryBody.__subclasses__())), fetch)
 
 
 def _decode(
-    decoder: msgspec.json.Decoder[Body], fetch: Callable[[str], bytes], body: bytes, references: bytes | None
-) -> Body:
+    decoder: msgspec.json.Decoder[EntryBody], fetch: Callable[[str], bytes], body: bytes, references: bytes | None
+) -> EntryBody:
     body = body if body.startswith(b"{") else zlib.decompressobj(zdict=_COMMON).decompress(body)
     if references is None:
         return decoder.decode(body)
@@ -67,7 +67,7 @@ def _decode(
     for (*path, last), digest, is_text in msgspec.json.decode(references):
         data = fetch(digest)
         functools.reduce(lambda node, key: node[key], path, tree)[last] = data.decode() if is_text else data
-    whole: Body = msgspec.convert(tree, decoder.type)
+    whole: EntryBody = msgspec.convert(tree, decoder.type)
     return whole
 
 
@@ -87,5 +87,5 @@ def compress(data: bytes) -> bytes:
 
 
 @functools.cache
-def _decoder(kinds: tuple[type[Body], ...]) -> msgspec.json.Decoder[Body]:
+def _decoder(kinds: tuple[type[EntryBody], ...]) -> msgspec.json.Decoder[EntryBody]:
     return msgspec.json.Decoder(Union[kinds])  # noqa: UP007

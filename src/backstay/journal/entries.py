@@ -19,11 +19,11 @@ from backstay.journal.terms import NO_TERMS, Enclosure, Terms
 Ending: TypeAlias = Literal["completed", "stopped", "failed", "cancelled"]
 # call: may it run? repeat: may it run, though the same call was interrupted? interrupted: did it happen?
 # question: the model asks a person.
-Kind: TypeAlias = Literal["call", "repeat", "interrupted", "question"]
+ApprovalKind: TypeAlias = Literal["call", "repeat", "interrupted", "question"]
 Notify: TypeAlias = Literal["wait", "end"]
 
 
-class Body(Value, frozen=True, tag_field="type"):
+class EntryBody(Value, frozen=True, tag_field="type"):
     """What an entry says. A feature adds a kind of entry by subclassing this, with a tag of its own."""
 
 
@@ -33,7 +33,7 @@ class Entry(msgspec.Struct, frozen=True):
     position: int
     at: float
     run: str
-    body: Body
+    body: EntryBody
 
 
 class Interruption(Value, frozen=True):
@@ -48,7 +48,7 @@ class Interruption(Value, frozen=True):
     pinned: str = ""
 
 
-class Compacted(Body, frozen=True, tag="compacted"):
+class Compacted(EntryBody, frozen=True, tag="compacted"):
     """From here on the prompt is built from `view`, which only its writer reads, and the messages from `start` on.
 
     Messages are numbered from 0 along the whole conversation. None is lost: the earlier ones stay in the journal.
@@ -76,7 +76,7 @@ class UnreadMessage(Value, frozen=True):
     parts: tuple[Content, ...]
 
 
-class Imported(Body, frozen=True, tag="imported"):
+class Imported(EntryBody, frozen=True, tag="imported"):
     messages: tuple[Message, ...]
     uncertain: tuple[Interruption, ...] = ()
     compacted: Compacted | None = None
@@ -85,8 +85,8 @@ class Imported(Body, frozen=True, tag="imported"):
     unread: tuple[UnreadMessage, ...] = ()
 
 
-class Submitted(Body, frozen=True, tag="submitted"):
-    """A run joins the queue. Its prompt follows as `Sent`. A subagent inherits what is `uncertain` to its parent.
+class Submitted(EntryBody, frozen=True, tag="submitted"):
+    """A run joins the queue. Its prompt follows as `MessageReceived`. A subagent inherits what is `uncertain` to its parent.
 
     `definition` is the version of a stored agent. `trace` is the tracing context that the run was started in.
     `terms` are those that it was accepted under. `enclosure` is set if it was made inside another run.
@@ -111,21 +111,21 @@ class Submitted(Body, frozen=True, tag="submitted"):
     screened: tuple[Point, ...] = ()
 
 
-class Bound(Body, frozen=True, tag="bound"):
+class TermsChanged(EntryBody, frozen=True, tag="bound"):
     """These terms take the place of those that the run had."""
 
     terms: Terms
 
 
-class Enclosed(Body, frozen=True, tag="enclosed"):
+class InnerRunStarted(EntryBody, frozen=True, tag="enclosed"):
     """A first run was made inside this one, so others spend under its budget from here on."""
 
 
-class Sent(Body, frozen=True, tag="sent"):
+class MessageReceived(EntryBody, frozen=True, tag="sent"):
     parts: tuple[Content, ...]
 
 
-class Halted(Body, frozen=True, tag="halted"):
+class Halted(EntryBody, frozen=True, tag="halted"):
     """The run must end, once its calls are closed. With `drain`, those in flight may finish first.
 
     `limit_of` is the run whose budget ran out, or empty for a limit that binds every run of the tree.
@@ -139,15 +139,15 @@ class Halted(Body, frozen=True, tag="halted"):
     limit_of: str | None = None
 
 
-class Resumed(Body, frozen=True, tag="resumed"):
+class Resumed(EntryBody, frozen=True, tag="resumed"):
     budget: Budget | None = None
     model: list[dict[str, Any]] | None = None
 
 
-class Decided(Body, frozen=True, tag="decided"):
+class ApprovalResolved(EntryBody, frozen=True, tag="decided"):
     """`by` is None when the deadline decided. `grant` covers later calls: all if empty, else a command prefix.
 
-    `pinned` and `fingerprint` are as in `Asked`, for edited `arguments`, if the deciding process had the tool.
+    `pinned` and `fingerprint` are as in `ApprovalRequested`, for edited `arguments`, if the deciding process had the tool.
     `restricted` means that the decider may approve only where the policy or the tool says so, and not by their role.
     """
 
@@ -164,28 +164,28 @@ class Decided(Body, frozen=True, tag="decided"):
     restricted: bool = False
 
 
-class Revoked(Body, frozen=True, tag="revoked"):
+class GrantRevoked(EntryBody, frozen=True, tag="revoked"):
     approval: str
     by: Caller
 
 
-class Woken(Body, frozen=True, tag="woken"):
+class CallWoken(EntryBody, frozen=True, tag="woken"):
     """The subagent behind this call can go on."""
 
     call: str
 
 
-class Preempted(Body, frozen=True, tag="preempted"):
+class Preempted(EntryBody, frozen=True, tag="preempted"):
     """A run above this one was sent a message. No gated call may start here until that has been read."""
 
 
-class Crashed(Body, frozen=True, tag="crashed"):
+class Crashed(EntryBody, frozen=True, tag="crashed"):
     """The run was taken from an owner that had died or, if `overtaken`, that may only be frozen or cut off."""
 
     overtaken: bool = False
 
 
-class LateOutcome(Body, frozen=True, tag="late_outcome"):
+class LateOutcome(EntryBody, frozen=True, tag="late_outcome"):
     """A call that could not be stopped has finished after all."""
 
     call: str
@@ -194,19 +194,19 @@ class LateOutcome(Body, frozen=True, tag="late_outcome"):
     parts: tuple[Content, ...]
 
 
-class Told(Body, frozen=True, tag="told"):
+class NoticeAdded(EntryBody, frozen=True, tag="told"):
     """Something that the model must hear before its next reply."""
 
     text: str
 
 
-class CompactionWanted(Body, frozen=True, tag="compaction_wanted"):
+class CompactionWanted(EntryBody, frozen=True, tag="compaction_wanted"):
     """Summarise before the next request, whether or not the window is full."""
 
     focus: str = ""
 
 
-class Forked(Body, frozen=True, tag="forked"):
+class Forked(EntryBody, frozen=True, tag="forked"):
     """The thread begins with the conversation of another, as it was at that position."""
 
     thread: str
@@ -214,7 +214,7 @@ class Forked(Body, frozen=True, tag="forked"):
     unread: tuple[UnreadMessage, ...] = ()
 
 
-class ChoreSet(Body, frozen=True, tag="chore_set"):
+class JobQueued(EntryBody, frozen=True, tag="chore_set"):
     """Work on the thread that is not a run, such as an undo. It goes before any run, and outlives a crash as one does.
 
     `agent` is the one whose tools it needs, if any.
@@ -227,11 +227,11 @@ class ChoreSet(Body, frozen=True, tag="chore_set"):
 # Written by the thread's owner.
 
 
-class ChoreDone(Body, frozen=True, tag="chore_done"):
+class JobDone(EntryBody, frozen=True, tag="chore_done"):
     chore: str
 
 
-class Rewound(Body, frozen=True, tag="rewound"):
+class Rewound(EntryBody, frozen=True, tag="rewound"):
     """These runs leave the model's context, which keeps only its first `keep` messages.
 
     If the thread has been compacted, `messages` and `compacted` are the context as it then was.
@@ -246,11 +246,11 @@ class Rewound(Body, frozen=True, tag="rewound"):
     unread: tuple[UnreadMessage, ...] = ()
 
 
-class CompactionFailed(Body, frozen=True, tag="compaction_failed"):
+class CompactionFailed(EntryBody, frozen=True, tag="compaction_failed"):
     message: str
 
 
-class Started(Body, frozen=True, tag="started"):
+class Started(EntryBody, frozen=True, tag="started"):
     """The run leaves the queue. Only the first of a run's has instructions, a wrapper's `memo` and `notes`.
 
     `trace` stands in for that of `Submitted`, if it had none. `screened` adds to that of `Submitted`.
@@ -265,8 +265,8 @@ class Started(Body, frozen=True, tag="started"):
     screened: tuple[Point, ...] = ()
 
 
-class Heard(Body, frozen=True, tag="heard"):
-    """The oldest `Sent` message enters the model's context, with other text if a hook replaced it.
+class MessageRead(EntryBody, frozen=True, tag="heard"):
+    """The oldest `MessageReceived` message enters the model's context, with other text if a hook replaced it.
 
     `added` follows it: what it mentions, and what was remembered for it.
     """
@@ -275,7 +275,7 @@ class Heard(Body, frozen=True, tag="heard"):
     added: tuple[Content, ...] = ()
 
 
-class Carried(Body, frozen=True, tag="carried"):
+class MessageCarriedOver(EntryBody, frozen=True, tag="carried"):
     """The oldest message that an ended run left unread enters the model's context, unless a hook `withheld` it.
 
     `text` is set if a hook replaced it.
@@ -285,7 +285,7 @@ class Carried(Body, frozen=True, tag="carried"):
     withheld: bool = False
 
 
-class Attempted(Body, frozen=True, tag="attempted"):
+class ModelRequested(EntryBody, frozen=True, tag="attempted"):
     """A request is about to be sent. `hold` is its worst case; `clamp` names the limit that lowered its output.
 
     An `errand`, such as a summary, is no part of the conversation. `offer` is the JSON of the request's tools and
@@ -301,18 +301,18 @@ class Attempted(Body, frozen=True, tag="attempted"):
     length: int = 0
 
 
-class Replied(Body, frozen=True, tag="replied"):
+class ModelReplied(EntryBody, frozen=True, tag="replied"):
     message: AssistantMessage
     stop: Stop = "end"
     tokens: Tokens | None = None
     detail: str = ""
 
 
-class ErrandDone(Body, frozen=True, tag="errand_done"):
+class AuxiliaryReplied(EntryBody, frozen=True, tag="errand_done"):
     tokens: Tokens | None = None
 
 
-class AttemptFailed(Body, frozen=True, tag="attempt_failed"):
+class ModelRequestFailed(EntryBody, frozen=True, tag="attempt_failed"):
     """`kept` is streamed text that stays in the conversation. With `fallback` the next model takes over."""
 
     reason: str
@@ -323,19 +323,19 @@ class AttemptFailed(Body, frozen=True, tag="attempt_failed"):
     kept: str = ""
 
 
-class Reminded(Body, frozen=True, tag="reminded"):
+class Reminded(EntryBody, frozen=True, tag="reminded"):
     """The model's answer was not usable. `text` tells it so, unless a call's result already does."""
 
     text: str = ""
 
 
-class Answered(Body, frozen=True, tag="answered"):
+class Answered(EntryBody, frozen=True, tag="answered"):
     """A whole, valid answer: `output` if given, else the text of the last reply."""
 
     output: str | None = None
 
 
-class Asked(Body, frozen=True, tag="asked"):
+class ApprovalRequested(EntryBody, frozen=True, tag="asked"):
     """A request for a person's decision.
 
     `defaults` are those of the tool's schema, and `pinned` those that this call takes: see `core/defaults.py`.
@@ -344,7 +344,7 @@ class Asked(Body, frozen=True, tag="asked"):
 
     approval: str
     call: str
-    kind: Kind
+    kind: ApprovalKind
     tool: str
     effect: Effect
     arguments: str
@@ -363,7 +363,7 @@ class Asked(Body, frozen=True, tag="asked"):
         return given | json_arguments(self.defaults) | given
 
 
-class CallStarted(Body, frozen=True, tag="call_started"):
+class CallIntent(EntryBody, frozen=True, tag="call_started"):
     """The intent. Once this is on disk, the call may have had its effect.
 
     `child` is a subagent's run. `repeats` holds the keys of the interrupted calls that this one does again.
@@ -382,7 +382,7 @@ class CallStarted(Body, frozen=True, tag="call_started"):
     pinned: str = ""
 
 
-class Recorded(Body, frozen=True, tag="recorded"):
+class ChangesRecorded(EntryBody, frozen=True, tag="recorded"):
     """What a call has changed or is about to. `caveats` say what it may have changed that cannot be taken back.
 
     A `memo` is a wrapper's note of how things were before the call. Its changes follow in a later entry.
@@ -394,14 +394,14 @@ class Recorded(Body, frozen=True, tag="recorded"):
     memo: Any = None
 
 
-class CallSuspended(Body, frozen=True, tag="call_suspended"):
+class CallSuspended(EntryBody, frozen=True, tag="call_suspended"):
     """The subagent behind this call waits for a person, at most `until` then."""
 
     call: str
     until: float | None = None
 
 
-class CallEnded(Body, frozen=True, tag="call_ended"):
+class CallEnded(EntryBody, frozen=True, tag="call_ended"):
     """`interrupted` and `uncertain` are what a subagent's run leaves to its parent.
 
     If the subagent only ran out of its tree's budget, the call is `resumable`: `Resumed` opens it again.
@@ -419,22 +419,22 @@ class CallEnded(Body, frozen=True, tag="call_ended"):
     arguments: str | None = None
 
 
-class Hooked(Body, frozen=True, tag="hooked"):
+class HookRan(EntryBody, frozen=True, tag="hooked"):
     hook: str
     on: str
     ruling: Literal["passed", "replaced", "retry", "stopped", "raised"]
     message: str = ""
 
 
-class Paused(Body, frozen=True, tag="paused"):
+class Paused(EntryBody, frozen=True, tag="paused"):
     """The run waits for a person, and has no owner."""
 
 
-class Released(Body, frozen=True, tag="released"):
+class Released(EntryBody, frozen=True, tag="released"):
     """The owner closed, and put the run back in the queue."""
 
 
-class Ended(Body, frozen=True, tag="ended"):
+class Ended(EntryBody, frozen=True, tag="ended"):
     """`output` is the answer's text, or its JSON if `structured`."""
 
     status: Ending

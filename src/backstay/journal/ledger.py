@@ -75,7 +75,7 @@ class Cap(NamedTuple):
     until: int = FOREVER
 
 
-class Standing(NamedTuple):
+class Balance(NamedTuple):
     spent: int
     held: int
 
@@ -131,7 +131,7 @@ def exceeds(db: Connection, cap: Cap) -> bool:
     return bool(sum(db.execute(query, values).fetchone() or standing(db, cap)) > cap.ceiling)
 
 
-def standing(db: Connection, cap: Cap) -> Standing:
+def standing(db: Connection, cap: Cap) -> Balance:
     """Call it in a write: the first look at a limit opens its account."""
     if cap.scope[0] == "run":
         total = _total(db, cap)
@@ -144,7 +144,7 @@ def standing(db: Connection, cap: Cap) -> Standing:
             db.execute("DELETE FROM accounts WHERE scope = ? AND until <= ?", (key[0], cap.since))
             db.execute("INSERT INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?)", (*key, *row))
         total = Tally(input=row[0], nano=row[1], held_tokens=row[2], held_nano=row[3])
-    return Standing(total.spent(cap.measure), total.held(cap.measure))
+    return Balance(total.spent(cap.measure), total.held(cap.measure))
 
 
 def abandoned(db: Connection, cap: Cap, is_alive: Callable[[str], bool]) -> int:

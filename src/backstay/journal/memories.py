@@ -65,7 +65,7 @@ class Item(Value, frozen=True):
     score: float = 0
 
 
-class Shelf(NamedTuple):
+class SearchScope(NamedTuple):
     """The items that one search may see."""
 
     scope: Scope
@@ -165,12 +165,12 @@ def scopes_of(db: Connection, owner: Scope) -> list[Scope]:
     return scopes
 
 
-def count(db: Connection, shelf: Shelf, most: int) -> int:
+def count(db: Connection, shelf: SearchScope, most: int) -> int:
     query = f"SELECT count(*) FROM (SELECT 1 FROM memories WHERE {_ON_SHELF} LIMIT ?) AS few"
     return int(db.execute(query, (*_shelf(shelf), most)).fetchone()[0])
 
 
-def having(db: Connection, shelf: Shelf, *terms: str, most: int | None = None) -> list[int]:
+def having(db: Connection, shelf: SearchScope, *terms: str, most: int | None = None) -> list[int]:
     """The keys of the items with any of the terms, in order. With `most`, only the last so many."""
     hashes = [_hash(_name(shelf.scope), kind, term) for kind in shelf.kinds for term in terms]
     if not isinstance(db, sqlite3.Connection):
@@ -183,7 +183,7 @@ def having(db: Connection, shelf: Shelf, *terms: str, most: int | None = None) -
     return sorted(msgspec.json.decode(f"[{keys or ''}]"))
 
 
-def traits(db: Connection, shelf: Shelf, keys: Collection[int]) -> list[tuple[int, str | None, float]]:
+def traits(db: Connection, shelf: SearchScope, keys: Collection[int]) -> list[tuple[int, str | None, float]]:
     """Key, speaker and weight, of those that exist on the shelf."""
     query = f"SELECT key, speaker, weight FROM memories WHERE key {_AMONG} AND +scope = ? AND +kind {_AMONG}"
     return list(db.execute(query, (json.dumps(list(keys)), *_shelf(shelf))))
@@ -199,7 +199,7 @@ def of_thread(db: Connection, thread: str) -> set[int]:
     return {key for (key,) in db.execute(query, (thread,))}
 
 
-def unembedded(db: Connection, shelf: Shelf, embedder: str, limit: int) -> list[Item]:
+def unembedded(db: Connection, shelf: SearchScope, embedder: str, limit: int) -> list[Item]:
     query = f"{_SELECT} WHERE {_ON_SHELF} AND coalesce(embedder, '') != ? ORDER BY key DESC LIMIT ?"
     return [_item(*row[1:]) for row in db.execute(query, (*_shelf(shelf), embedder, limit))]
 
@@ -210,13 +210,13 @@ def put_vectors(db: Connection, embedder: str, items: Sequence[Item], vectors: S
     db.executemany("UPDATE memories SET embedder = ?, vector = ? WHERE id = ? AND text = ?", rows)
 
 
-def vectors(db: Connection, shelf: Shelf, embedder: str) -> dict[int, bytes]:
+def vectors(db: Connection, shelf: SearchScope, embedder: str) -> dict[int, bytes]:
     query = f"SELECT key, vector FROM memories WHERE {_ON_SHELF} AND embedder = ?"
     return dict(iter(db.execute(query, (*_shelf(shelf), embedder))))
 
 
 def likeness(
-    db: Connection, shelf: Shelf, embedder: str, query: bytes, hidden: Collection[int], most: int
+    db: Connection, shelf: SearchScope, embedder: str, query: bytes, hidden: Collection[int], most: int
 ) -> list[tuple[int, float | None]]:
     """With pgvector: the closest items, and by how much each is closer than the average. None for another size."""
     compared = f"""SELECT key, likeness(embedding, (SELECT unpacked(?))) AS cosine FROM memories
@@ -225,7 +225,7 @@ def likeness(
     return list(db.execute(ranked, (query, *_shelf(shelf), embedder, json.dumps(list(hidden)), most)))
 
 
-def has_vectors(db: Connection, shelf: Shelf, embedder: str) -> bool:
+def has_vectors(db: Connection, shelf: SearchScope, embedder: str) -> bool:
     query = f"SELECT 1 FROM memories WHERE {_ON_SHELF} AND embedder = ? LIMIT 1"
     return db.execute(query, (*_shelf(shelf), embedder)).fetchone() is not None
 
@@ -254,7 +254,7 @@ def _name(scope: Scope) -> str:
     return f"{scope.tenant or ''}\n{scope.caller}\n{scope.agent}"
 
 
-def _shelf(shelf: Shelf) -> tuple[str, str]:
+def _shelf(shelf: SearchScope) -> tuple[str, str]:
     return _name(shelf.scope), json.dumps(shelf.kinds)
 
 

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreFull, StoreTooNew
-from backstay.journal import clock, location, runs, threads, timekeeping
-from backstay.journal.jobs import CLOSED, Job, deliver
+from backstay.journal import clock, clock_floor, location, runs, threads
 from backstay.journal.overwrites import close_unused_descriptors, descriptors_lock
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import APPLICATION_ID, MIGRATIONS, in_use_by_older
 from backstay.journal.store import Connection
 from backstay.journal.store_files import StoreFiles
+from backstay.journal.store_tasks import CLOSED, StoreTask, deliver
 
 if sys.platform != "win32":
     import fcntl
@@ -55,7 +55,7 @@ class SqliteStore:
         beside = ("", "-wal", "-shm", "-journal", "-owners", "-files")
         location.note_opened(*(self._path.with_name(self._path.name + suffix) for suffix in beside))
         clock.enter(self.owner)
-        await timekeeping.agree(self)
+        await clock_floor.agree(self)
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._reader.submit(work)
@@ -159,7 +159,7 @@ class _Pool:
     """Workers that take jobs from one queue, so that a slow job holds up only one of them."""
 
     def __init__(self, path: Path, files: StoreFiles, begin: str, *, batch: int, size: int) -> None:
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[StoreTask | None] = queue.SimpleQueue()
         self._workers = [_Worker(path, files, begin, batch, self._jobs) for _ in range(size)]
         self._stopped = False
 
@@ -169,7 +169,7 @@ class _Pool:
         if self._stopped:
             raise RuntimeUnavailable(CLOSED)
         future = asyncio.get_running_loop().create_future()
-        self._jobs.put(Job(work, future, durable, bare))
+        self._jobs.put(StoreTask(work, future, durable, bare))
         return future
 
     def stop(self) -> None:
@@ -184,7 +184,7 @@ class _Worker:
     """A thread with a connection."""
 
     def __init__(
-        self, path: Path, files: StoreFiles, begin: str, batch: int, jobs: queue.SimpleQueue[Job | None]
+        self, path: Path, files: StoreFiles, begin: str, batch: int, jobs: queue.SimpleQueue[StoreTask | None]
     ) -> None:
         self._path, self._files, self._begin, self._batch, self._jobs = path, files, begin, batch, jobs
         self._db: sqlite3.Connection | None = None
@@ -222,7 +222,7 @@ class _Worker:
                     self._perform([job])
             del waiting, shared  # an idle thread should not keep the last results alive
 
-    def _perform(self, jobs: list[Job]) -> None:
+    def _perform(self, jobs: list[StoreTask]) -> None:
         with self.busy:
             try:
                 db = self._db or self._connect()
@@ -256,7 +256,7 @@ class _Worker:
             _patiently(fcntl.flock, self._turns, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return self._turns
 
-    def _transact(self, db: sqlite3.Connection, jobs: list[Job]) -> None:
+    def _transact(self, db: sqlite3.Connection, jobs: list[StoreTask]) -> None:
         if (durable := any(job.durable for job in jobs)) != self._durable:
             db.execute(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
             self._durable = durable
@@ -270,7 +270,7 @@ class _Worker:
             db.execute("RELEASE job")
         return db.commit()
 
-    def _alone(self, db: sqlite3.Connection, job: Job) -> None:
+    def _alone(self, db: sqlite3.Connection, job: StoreTask) -> None:
         """A reader takes its lock at its first statement, so that is where it may have to wait."""
         return db.commit() if job.attempt(db, sqlite3.Error) else db.rollback()
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from backstay.core.redact import redact
-from backstay.learning.editing import ALLOWED, FENCED, Refused, section
+from backstay.learning.edits import ALLOWED, FENCED, EditRefused, section
 from backstay.learning.settings import Waiver
 from backstay.memory.words import words
 from backstay.skills.format import body_start
@@ -34,23 +34,23 @@ def check(old: str, new: str, written: int) -> None:
     """`old` is empty for a new skill. `written` is the size that a person last gave it."""
     before, after, added = len(old) - body_start(old), len(new) - body_start(new), _added(old, new)
     if new == old:
-        raise Refused("Its edits change nothing.")
+        raise EditRefused("Its edits change nothing.")
     if old and ALLOWED.sub("", old[: body_start(old)]) != ALLOWED.sub("", new[: body_start(new)]):
-        raise Refused("It would change the frontmatter.")
+        raise EditRefused("It would change the frontmatter.")
     if redact(added) != added:
-        raise Refused("It would put a secret in the skill.")
+        raise EditRefused("It would put a secret in the skill.")
     if not all(each.isprintable() or each in "\n\t\u00a0\u200c\u200d\u3000" for each in added):
-        raise Refused("It would add characters that a reader cannot see.")
+        raise EditRefused("It would add characters that a reader cannot see.")
     if after < KEEP * before:
-        raise Refused(f"It would remove over {1 - KEEP:.0%} of the skill.")
+        raise EditRefused(f"It would remove over {1 - KEEP:.0%} of the skill.")
     if old and after - before > MAX_STEP:
-        raise Refused(f"It would add over {MAX_STEP:,} characters at once.")
+        raise EditRefused(f"It would add over {MAX_STEP:,} characters at once.")
     if len(new) > max(len(old), most := max(MAX_SIZE, written + MAX_STEP)):
-        raise Refused(f"The skill would grow past {most:,} characters. Shorten it by hand to let it learn more.")
+        raise EditRefused(f"The skill would grow past {most:,} characters. Shorten it by hand to let it learn more.")
     kept = new[slice(*section(new, "pitfalls") or (0, 0))]
     for line in old[slice(*section(old, "pitfalls") or (0, 0))].splitlines()[1:]:
         if line.strip() not in kept:
-            raise Refused(f"It would drop the pitfall {line.strip()!r:.100}, and pitfalls only accumulate.")
+            raise EditRefused(f"It would drop the pitfall {line.strip()!r:.100}, and pitfalls only accumulate.")
 
 
 def concerns(old: str, new: str, said: str, output: str, done: str) -> Iterator[tuple[Waiver, str]]:

@@ -14,9 +14,9 @@ from backstay.journal import runs, threads
 from backstay.journal.records import Records
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
-from backstay.learning.matching import Tasks, keywords
-from backstay.learning.outcomes import CONDUCT, NOTES, PASS, Note, blank, keep
-from backstay.learning.story import Step, Story, entries_of, story_of
+from backstay.learning.outcomes import CONDUCT, OUTCOMES, PASS, OutcomeRecord, blank, keep
+from backstay.learning.run_summary import RunSummary, SummaryCall, entries_of, story_of
+from backstay.learning.similarity import Tasks, keywords
 from backstay.learning.views import Evidence, Trigger
 
 MARGIN = 0.15
@@ -40,7 +40,7 @@ _CORRECTS = re.compile(
 )
 
 
-class Piece(Value, frozen=True):
+class EvidenceRecord(Value, frozen=True):
     """`digest` is that of the skill as the run loaded it. `said` is what a person wrote about it.
 
     One with a reason to be `skipped` is queued only so that the reason is given.
@@ -58,25 +58,27 @@ class Piece(Value, frozen=True):
 
 
 # A piece is "queued", under its first run, and then "used" under its proposal, or "skipped".
-PIECES = Records("evidence", Piece)
+EVIDENCE = Records("evidence", EvidenceRecord)
 
 
-def piece(trigger: Trigger, cause: str, skill: str, summary: str, notes: Sequence[Note], skipped: str = "") -> Piece:
+def piece(
+    trigger: Trigger, cause: str, skill: str, summary: str, notes: Sequence[OutcomeRecord], skipped: str = ""
+) -> EvidenceRecord:
     first = notes[0]
     id = "evidence_" + hashlib.sha256(repr((first.run, trigger, cause, skill)).encode()).hexdigest()[:16]
     evidence = Evidence(id, trigger, skill, tuple(each.run for each in notes), summary)
     callers, digest = tuple(each.caller for each in notes), first.skills.get(skill, "")
-    return Piece(evidence, first.agent, first.tenant, callers, first.thread, first.definition, digest, skipped)
+    return EvidenceRecord(evidence, first.agent, first.tenant, callers, first.thread, first.definition, digest, skipped)
 
 
-def queue(db: Connection, new: Piece) -> None:
-    if not PIECES.get(db, new.tenant, new.evidence.id):
+def queue(db: Connection, new: EvidenceRecord) -> None:
+    if not EVIDENCE.get(db, new.tenant, new.evidence.id):
         move(db, new, "queued")
 
 
-def queue_scanned(db: Connection, new: Piece) -> None:
+def queue_scanned(db: Connection, new: EvidenceRecord) -> None:
     """Unless, since the scan began, a run has been deleted or has taught another process's scan."""
-    notes = [note for run in new.evidence.runs if (note := NOTES.get(db, new.tenant, run))]
+    notes = [note for run in new.evidence.runs if (note := OUTCOMES.get(db, new.tenant, run))]
     is_new = new.evidence.trigger == "new"
     if len(notes) == len(new.evidence.runs) and not (is_new and any(each.taught for each in notes)):
         queue(db, new)
@@ -84,12 +86,12 @@ def queue_scanned(db: Connection, new: Piece) -> None:
             keep(db, replace(note, taught=True))
 
 
-def move(db: Connection, old: Piece, state: str, proposal: str = "") -> None:
+def move(db: Connection, old: EvidenceRecord, state: str, proposal: str = "") -> None:
     parent = proposal or next(iter(old.evidence.runs), "")
-    PIECES.put(db, old.tenant, old.evidence.id, old, parent=parent, state=state, thread=old.thread)
+    EVIDENCE.put(db, old.tenant, old.evidence.id, old, parent=parent, state=state, thread=old.thread)
 
 
-def described(db: Connection, run: RunRecord, note: Note) -> tuple[Note, Story]:
+def described(db: Connection, run: RunRecord, note: OutcomeRecord) -> tuple[OutcomeRecord, RunSummary]:
     story = story_of(db, run)
     request = "\n".join(story.said)
     for earlier in _before(db, run) if len(keywords(request)) < _FEW_WORDS else ():  # "Yes, please" names no task
@@ -99,16 +101,16 @@ def described(db: Connection, run: RunRecord, note: Note) -> tuple[Note, Story]:
     return replace(note, **facts), story
 
 
-def examine(db: Connection, run: RunRecord, note: Note, story: Story) -> None:
+def examine(db: Connection, run: RunRecord, note: OutcomeRecord, story: RunSummary) -> None:
     """Queue what an ended run shows. What was queued for it and no longer holds, as after a new score, is withdrawn."""
-    for old in PIECES.newest(db, note.tenant, parent=run.id, state="queued"):
+    for old in EVIDENCE.newest(db, note.tenant, parent=run.id, state="queued"):
         if old.evidence.trigger in ("repair", "better") or old.evidence.summary == _UNDONE:
-            PIECES.remove(db, old.tenant, old.evidence.id)
+            EVIDENCE.remove(db, old.tenant, old.evidence.id)
     for each in (*_repairs(note, story), *_corrections(db, run, note, story)):
         queue(db, each)
 
 
-def _fault(story: Story) -> str:
+def _fault(story: RunSummary) -> str:
     """What went wrong, and stayed so, that no skill could have helped."""
     if (ended := story.ended) and ended.status != "completed" and ended.reason not in CONDUCT:
         return f"it ended as {ended.status} ({ended.reason})"
@@ -116,11 +118,11 @@ def _fault(story: Story) -> str:
     return next((f"{step.tool} said {step.result!r:.100}" for step in last.values() if _passes(step)), "")
 
 
-def _passes(step: Step) -> bool:
+def _passes(step: SummaryCall) -> bool:
     return step.outcome == "interrupted" or (step.outcome == "failed" and bool(_PASSING.search(step.result)))
 
 
-def _repairs(note: Note, story: Story) -> Iterator[Piece]:
+def _repairs(note: OutcomeRecord, story: RunSummary) -> Iterator[EvidenceRecord]:
     assert story.ended
     errors = [step for step in story.steps if step.outcome == "failed" and not _passes(step)]
     fault = _fault(story)
@@ -142,8 +144,8 @@ def _repairs(note: Note, story: Story) -> Iterator[Piece]:
 _UNDONE = "A person undid what the run did."
 
 
-def _corrections(db: Connection, run: RunRecord, note: Note, story: Story) -> Iterator[Piece]:
-    def about(wrong: RunRecord, cause: str, summary: str, said: str = "") -> Iterator[Piece]:
+def _corrections(db: Connection, run: RunRecord, note: OutcomeRecord, story: RunSummary) -> Iterator[EvidenceRecord]:
+    def about(wrong: RunRecord, cause: str, summary: str, said: str = "") -> Iterator[EvidenceRecord]:
         # A skill that was loaded a few turns ago is still in the conversation.
         loaded = (story.skills if each is run else story_of(db, each).skills for each in (wrong, *_before(db, wrong)))
         first = replace(blank(wrong), thread=note.thread, skills=next(filter(None, loaded), {}))
@@ -186,11 +188,11 @@ def _forked_from(db: Connection, run: RunRecord) -> RunRecord | None:
 
 
 def _prompt(db: Connection, run: RunRecord) -> list[str]:
-    sent = (entry.body for entry in entries_of(db, run) if isinstance(entry.body, e.Sent))
+    sent = (entry.body for entry in entries_of(db, run) if isinstance(entry.body, e.MessageReceived))
     return text_of(next(sent).parts).split()
 
 
-def scanned(notes: Sequence[Note], repeats: int) -> Iterator[Piece]:
+def scanned(notes: Sequence[OutcomeRecord], repeats: int) -> Iterator[EvidenceRecord]:
     """From the scored runs of one agent and tenant."""
     tasks, taken = Tasks([(each.request, each.tools) for each in notes]), set[str]()
     scores = [each.score or 0 for each in notes]

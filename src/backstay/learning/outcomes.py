@@ -19,7 +19,7 @@ LATEST, WINDOW = 10_000, 1000
 CONDUCT = ("steps", "tool_calls", "guardrail", "invalid_output", "empty_answer", "malformed_call", "truncated")
 
 
-class Note(Value, frozen=True):
+class OutcomeRecord(Value, frozen=True):
     """It is `pending` until it has been examined since the last news. `examiner` is the owner that is scoring it.
 
     `rated`: a person gave the score. `excused`: a passing fault may explain it. `taught`: it suggested a new skill.
@@ -49,27 +49,27 @@ class Note(Value, frozen=True):
         return self.caller.tenant or ""
 
 
-NOTES = Records("outcome", Note)
+OUTCOMES = Records("outcome", OutcomeRecord)
 
 
-def note_of(db: Connection, run: RunRecord) -> Note:
-    return NOTES.get(db, run.caller.tenant or "", run.id) or blank(run)
+def note_of(db: Connection, run: RunRecord) -> OutcomeRecord:
+    return OUTCOMES.get(db, run.caller.tenant or "", run.id) or blank(run)
 
 
-def blank(run: RunRecord) -> Note:
-    return Note(run.id, run.thread, run.agent, run.caller, run.definition)
+def blank(run: RunRecord) -> OutcomeRecord:
+    return OutcomeRecord(run.id, run.thread, run.agent, run.caller, run.definition)
 
 
-def keep(db: Connection, note: Note) -> None:
+def keep(db: Connection, note: OutcomeRecord) -> None:
     scored = "" if note.score is None else "scored"
     state = "unscored" if note.unscored else "pending" if note.pending else ""
-    NOTES.put(db, note.tenant, note.run, note, parent=scored, state=state, thread=note.thread)
+    OUTCOMES.put(db, note.tenant, note.run, note, parent=scored, state=state, thread=note.thread)
     if scored:
         memories.rate(db, note.run, note.score)
 
 
-def scored(db: Connection, tenant: str | None) -> list[Note]:
-    return NOTES.newest(db, tenant, parent="scored", limit=LATEST)
+def scored(db: Connection, tenant: str | None) -> list[OutcomeRecord]:
+    return OUTCOMES.newest(db, tenant, parent="scored", limit=LATEST)
 
 
 def note_end(db: Connection, run: str) -> None:
@@ -82,5 +82,5 @@ def note_end(db: Connection, run: str) -> None:
 def note_undo(db: Connection, undone: Iterable[RunRecord], *, redo: bool) -> None:
     """Whichever process undoes a run, one that learns will hear of it."""
     for run in undone:
-        if note := NOTES.get(db, run.caller.tenant or "", run.id):
+        if note := OUTCOMES.get(db, run.caller.tenant or "", run.id):
             keep(db, replace(note, pending=True, undone=not redo))

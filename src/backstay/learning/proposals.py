@@ -13,25 +13,25 @@ from msgspec.structs import replace
 from backstay.core.budget import Budget
 from backstay.core.errors import InvalidInput, RunConflict
 from backstay.core.messages import Value
+from backstay.evals.comparison import Comparison
 from backstay.journal import runs
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
-from backstay.learning import checks, editing, versions
-from backstay.learning.comparison import Comparison
-from backstay.learning.editing import Refused
-from backstay.learning.evidence import PIECES, Piece
+from backstay.learning import checks, edits, versions
+from backstay.learning.edits import EditRefused
+from backstay.learning.evidence import EVIDENCE, EvidenceRecord
 from backstay.learning.outcomes import PASS
-from backstay.learning.proposer import MIN_CONFIDENCE, Answer
+from backstay.learning.proposer import MIN_CONFIDENCE, ProposerAnswer
+from backstay.learning.run_summary import RunSummary, story_of
 from backstay.learning.settings import Learning
-from backstay.learning.story import Story, story_of
-from backstay.learning.versions import Home
-from backstay.learning.views import Evidence, Pair, Proposal, Results, Stage, Version
+from backstay.learning.versions import SkillLocation
+from backstay.learning.views import CaseResult, Evidence, Proposal, Results, Stage, Version
 from backstay.skills import format
 
 UNFINISHED: tuple[Stage, ...] = ("drafting", "testing")
 
 
-class Work(Value, frozen=True):
+class ProposalRecord(Value, frozen=True):
     """A proposal, and what it takes to carry on with it. Until a new skill is drafted, `home.path` is its folder.
 
     The gate forks the runs in `cases`, uses those of the host's cases whose ids are in `own_cases`, and has `budget`.
@@ -39,7 +39,7 @@ class Work(Value, frozen=True):
     """
 
     proposal: Proposal
-    home: Home
+    home: SkillLocation
     definition: str | None = None
     old: bytes | None = None
     new: bytes | None = None
@@ -49,34 +49,34 @@ class Work(Value, frozen=True):
     budget: Budget | None = None
     callers: tuple[str, ...] = ()
 
-    def but(self, **changes: Any) -> "Work":
+    def but(self, **changes: Any) -> "ProposalRecord":
         return replace(self, proposal=dataclasses.replace(self.proposal, **changes))
 
 
-WORK = Records("proposal", Work)
+PROPOSALS = Records("proposal", ProposalRecord)
 
 
-def save(db: Connection, work: Work) -> Work:
-    WORK.put(db, work.home.tenant, work.proposal.id, work, parent=work.home.name, state=work.proposal.status)
+def save(db: Connection, work: ProposalRecord) -> ProposalRecord:
+    PROPOSALS.put(db, work.home.tenant, work.proposal.id, work, parent=work.home.name, state=work.proposal.status)
     return work
 
 
-def find(db: Connection, tenant: str | None, id: str) -> Work | None:
+def find(db: Connection, tenant: str | None, id: str) -> ProposalRecord | None:
     """With no tenant, whoever's it is."""
-    tenants = db.execute("SELECT tenant FROM records WHERE kind = ? AND id = ?", (WORK.kind, id))
-    return next((WORK.get(db, each, id) for (each,) in list(tenants) if tenant in (None, each)), None)
+    tenants = db.execute("SELECT tenant FROM records WHERE kind = ? AND id = ?", (PROPOSALS.kind, id))
+    return next((PROPOSALS.get(db, each, id) for (each,) in list(tenants) if tenant in (None, each)), None)
 
 
-def pieces_of(db: Connection, work: Work, tenant: str | None = None) -> list[Piece]:
-    return PIECES.newest(db, tenant, parent=work.proposal.id, state="used")[::-1]
+def pieces_of(db: Connection, work: ProposalRecord, tenant: str | None = None) -> list[EvidenceRecord]:
+    return EVIDENCE.newest(db, tenant, parent=work.proposal.id, state="used")[::-1]
 
 
-def stories_of(db: Connection, evidence: Sequence[Evidence]) -> dict[str, Story]:
+def stories_of(db: Connection, evidence: Sequence[Evidence]) -> dict[str, RunSummary]:
     ids = dict.fromkeys(run for each in evidence for run in each.runs)
     return {id: story_of(db, record) for id in ids if (record := runs.find(db, id))}
 
 
-def view(db: Connection, work: Work, tenant: str | None, *, detailed: bool = True) -> Proposal:
+def view(db: Connection, work: ProposalRecord, tenant: str | None, *, detailed: bool = True) -> Proposal:
     """The runs are read from the journal each time, so a deleted thread leaves no copy. A `tenant` sees its own."""
     evidence = [each.evidence for each in pieces_of(db, work, tenant)]
     texts = {id: f"Run {id}\n{story.text}" for id, story in stories_of(db, evidence if detailed else ()).items()}
@@ -84,12 +84,12 @@ def view(db: Connection, work: Work, tenant: str | None, *, detailed: bool = Tru
     return dataclasses.replace(work.proposal, evidence=tuple(told))
 
 
-def drafted(db: Connection, work: Work, answer: Answer, learning: Learning) -> Work:
-    """The answer as a change that is ready for the gate. Raises `Refused`."""
+def drafted(db: Connection, work: ProposalRecord, answer: ProposerAnswer, learning: Learning) -> ProposalRecord:
+    """The answer as a change that is ready for the gate. Raises `EditRefused`."""
     if not answer.applicable:
-        raise Refused(f"The proposer found the evidence not applicable. {work.proposal.diagnosis}".strip())
+        raise EditRefused(f"The proposer found the evidence not applicable. {work.proposal.diagnosis}".strip())
     if answer.confidence < MIN_CONFIDENCE:
-        raise Refused(f"The proposer's confidence is {answer.confidence:g}, which is under {MIN_CONFIDENCE}.")
+        raise EditRefused(f"The proposer's confidence is {answer.confidence:g}, which is under {MIN_CONFIDENCE}.")
     try:
         home, content = _edited(work, answer) if work.old else _written(db, work, answer)
         past, old, new = versions.history(db, home), versions.text_of(work.old), versions.text_of(content)
@@ -98,7 +98,7 @@ def drafted(db: Connection, work: Work, answer: Answer, learning: Learning) -> W
         skill, pieces = home.parse(content), pieces_of(db, work)
         version = home.parse(content := versions.numbered(db, home, content)).version
     except (InvalidInput, UnicodeError) as error:
-        raise Refused(f"The result would not be a skill: {error}") from None
+        raise EditRefused(f"The result would not be a skill: {error}") from None
     stories = stories_of(db, [each.evidence for each in pieces]).values()
     said = "\n".join([*(each.said for each in pieces), *(text for each in stories for text in each.said)])
     steps = [step for each in stories for step in each.steps]
@@ -126,31 +126,31 @@ def mode_of(skill: format.Skill) -> str:
     return str(skill.metadata.get("learning", "")).strip().lower()
 
 
-def _edited(work: Work, answer: Answer) -> tuple[Home, bytes]:
+def _edited(work: ProposalRecord, answer: ProposerAnswer) -> tuple[SkillLocation, bytes]:
     assert work.old
     form, text = format.decode(work.old)
     if form.encode(text) != work.old:
-        raise Refused("The skill's file ends in the middle of a character. Save it again as UTF-8.")
+        raise EditRefused("The skill's file ends in the middle of a character. Save it again as UTF-8.")
     if form.newline == "\r":
-        return work.home, form.encode(editing.apply(text.replace("\r", "\n"), answer.edits).replace("\n", "\r"))
-    return work.home, form.encode(editing.apply(text, answer.edits))
+        return work.home, form.encode(edits.apply(text.replace("\r", "\n"), answer.edits).replace("\n", "\r"))
+    return work.home, form.encode(edits.apply(text, answer.edits))
 
 
-def _written(db: Connection, work: Work, answer: Answer) -> tuple[Home, bytes]:
+def _written(db: Connection, work: ProposalRecord, answer: ProposerAnswer) -> tuple[SkillLocation, bytes]:
     assert answer.draft
     name, folder = answer.draft.name, work.home.path
-    home = Home(name, work.home.tenant, folder and str(Path(folder, name, "SKILL.md")))
+    home = SkillLocation(name, work.home.tenant, folder and str(Path(folder, name, "SKILL.md")))
     if (folder and Path(folder, name).exists()) or home.read(db):
-        raise Refused(f"It drafted a skill named {name!r}, and that name is taken.")
+        raise EditRefused(f"It drafted a skill named {name!r}, and that name is taken.")
     return home, format.render(name, answer.draft.description, answer.draft.body())
 
 
-def judged(work: Work, found: Comparison) -> Work:
+def judged(work: ProposalRecord, found: Comparison) -> ProposalRecord:
     def passed(score: float | None) -> bool | None:
         return None if score is None else score >= PASS
 
     pairs = tuple(
-        Pair(x.case, passed(x.old.score), passed(x.new.score), x.new.cause or x.old.cause) for x in found.pairs
+        CaseResult(x.case, passed(x.old.score), passed(x.new.score), x.new.cause or x.old.cause) for x in found.pairs
     )
     results = Results(found.reason, found.wins, found.losses, found.ties, found.inconclusive, found.usd, pairs)
     is_clear = found.verdict == "accepted" and not work.proposal.concerns
@@ -161,7 +161,7 @@ def judged(work: Work, found: Comparison) -> Work:
 
 def adopt(db: Connection) -> None:
     """Write what was accepted. That it is to be written is on disk first, so a kill between the two loses nothing."""
-    for work in reversed(WORK.newest(db, state="adopting")):
+    for work in reversed(PROPOSALS.newest(db, state="adopting")):
         asked = work.proposal
         version = Version(
             asked.skill, asked.trigger, asked.diagnosis, asked.runs, asked.verdict, asked.id, asked.decided_by
@@ -176,11 +176,11 @@ def adopt(db: Connection) -> None:
             save(db, work.but(status="accepted"))
 
 
-def notice(db: Connection, home: Home) -> bytes | None:
+def notice(db: Connection, home: SkillLocation) -> bytes | None:
     """The skill as it is now. A proposal that waits with an edit of some other text is of no more use."""
     adopt(db)
     content = versions.notice(db, home)
-    for work in WORK.newest(db, home.tenant, parent=home.name, state="waiting"):
+    for work in PROPOSALS.newest(db, home.tenant, parent=home.name, state="waiting"):
         if work.home == home and work.old != content:
             save(db, work.but(status="skipped", reason="The skill was edited meanwhile, and stays as it is."))
     return content

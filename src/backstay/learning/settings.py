@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 from backstay.core.budget import Budget, check_amount, check_choice
 from backstay.core.errors import DefinitionError
 from backstay.core.model import Models
-from backstay.learning.cases import Case, as_cases
-from backstay.learning.replay import check_simulators
+from backstay.evals.cases import Case, as_cases
+from backstay.evals.replay import check_simulators
 
 Waiver: TypeAlias = Literal["handwritten", "tool-output", "scripts", "allowed-tools"]
 DEFAULT_TOKENS = 2_000_000

@@ -17,13 +17,13 @@ from backstay.journal.store import Connection
 from backstay.learning.outcomes import PASS, scored
 from backstay.learning.views import Cause, Version
 from backstay.skills.format import MAX_SKILL, Skill, decode, next_version, parse, with_version
-from backstay.skills.toolset import STORED, Stored
+from backstay.skills.toolset import STORED, StoredSkill
 
 BY_HAND = ("found", "edited", "saved")
 _SIGNIFICANT = 0.05
 
 
-class Home(Value, frozen=True):
+class SkillLocation(Value, frozen=True):
     """Where a skill is kept: in a file, which is the host's, or else in the store, for a tenant."""
 
     name: str
@@ -31,8 +31,8 @@ class Home(Value, frozen=True):
     path: str | None = None
 
     @staticmethod
-    def of(skill: Skill, tenant: str) -> "Home":
-        return Home(skill.name, path=str(skill.path)) if skill.path else Home(skill.name, tenant)
+    def of(skill: Skill, tenant: str) -> "SkillLocation":
+        return SkillLocation(skill.name, path=str(skill.path)) if skill.path else SkillLocation(skill.name, tenant)
 
     def parse(self, content: bytes) -> Skill:
         return parse(content, self.name, Path(self.path) if self.path else None)
@@ -43,18 +43,18 @@ class Home(Value, frozen=True):
         return stored.content if (stored := STORED.get(db, self.tenant, self.name)) else None
 
 
-class Kept(Value, frozen=True):
+class VersionRecord(Value, frozen=True):
     """With no `content`, the skill was removed."""
 
-    home: Home
+    home: SkillLocation
     version: Version
     content: bytes | None
 
 
-VERSIONS = Records("skill_version", Kept)
+VERSIONS = Records("skill_version", VersionRecord)
 
 
-def history(db: Connection, home: Home) -> list[Kept]:
+def history(db: Connection, home: SkillLocation) -> list[VersionRecord]:
     """Oldest first. It follows a skill whose folder has moved, and leaves out a namesake in another folder."""
 
     def is_same(path: str | None) -> bool:
@@ -63,7 +63,7 @@ def history(db: Connection, home: Home) -> list[Kept]:
     return [each for each in reversed(VERSIONS.newest(db, home.tenant, parent=home.name)) if is_same(each.home.path)]
 
 
-def notice(db: Connection, home: Home) -> bytes | None:
+def notice(db: Connection, home: SkillLocation) -> bytes | None:
     """The skill as it is now, which becomes a version if someone has changed it by hand."""
     content, past = home.read(db), history(db, home)
     if content != (past[-1].content if past else None):
@@ -72,7 +72,7 @@ def notice(db: Connection, home: Home) -> bytes | None:
     return content
 
 
-def write(db: Connection, home: Home, old: bytes | None, new: bytes | None, version: Version) -> None:
+def write(db: Connection, home: SkillLocation, old: bytes | None, new: bytes | None, version: Version) -> None:
     """`old` must be on disk as a version already, since a file does not roll back with the transaction.
 
     For the same reason, a skill that is `new` already is taken to be from an attempt that was cut off.
@@ -88,11 +88,11 @@ def write(db: Connection, home: Home, old: bytes | None, new: bytes | None, vers
         if new is None:
             STORED.remove(db, home.tenant, home.name)
         else:
-            STORED.put(db, home.tenant, home.name, Stored(home.name, new))
+            STORED.put(db, home.tenant, home.name, StoredSkill(home.name, new))
     _keep(db, home, new, version)
 
 
-def numbered(db: Connection, home: Home, content: bytes) -> bytes:
+def numbered(db: Connection, home: SkillLocation, content: bytes) -> bytes:
     """With its minor version raised until no earlier text has the same."""
     stated, taken = home.parse(content).version, {each.version.version for each in history(db, home)}
     version = stated
@@ -101,7 +101,7 @@ def numbered(db: Connection, home: Home, content: bytes) -> bytes:
     return content if version == stated else with_version(content, version)
 
 
-def chosen(past: Sequence[Kept], to: int | str | None) -> tuple[int, bytes | None]:
+def chosen(past: Sequence[VersionRecord], to: int | str | None) -> tuple[int, bytes | None]:
     """The number and the text to go back to. By default, what today's text replaced when it first came."""
     now, name = past[-1].content, past[-1].home.name
     if to is None:
@@ -122,12 +122,12 @@ def bare(version: Version) -> Version:
     return dataclasses.replace(version, reason="", runs=(), proposal=None, by="")
 
 
-def _keep(db: Connection, home: Home, content: bytes | None, version: Version) -> None:
+def _keep(db: Connection, home: SkillLocation, content: bytes | None, version: Version) -> None:
     with contextlib.suppress(InvalidInput):  # what a person left unreadable is kept all the same
         if content is not None:
             skill = home.parse(content)
             version = dataclasses.replace(version, version=skill.version, digest=skill.digest)
-    VERSIONS.put(db, home.tenant, new_id("version"), Kept(home, version, content), parent=home.name)
+    VERSIONS.put(db, home.tenant, new_id("version"), VersionRecord(home, version, content), parent=home.name)
 
 
 def _read(path: Path) -> bytes | None:
@@ -188,7 +188,7 @@ def diff(name: str, old: str, new: str) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def log(db: Connection, home: Home, tenant: str | None) -> list[Version]:
+def log(db: Connection, home: SkillLocation, tenant: str | None) -> list[Version]:
     """Newest first, each with how the scored runs that loaded it went: those of one tenant, or all."""
     outcomes: dict[str, list[bool]] = {}
     for note in scored(db, tenant if home.path else home.tenant):

@@ -63,7 +63,7 @@ class Skip:
 
 
 @dataclass(frozen=True)
-class Pair:
+class CaseResult:
     """Whether each version passed one case. None is inconclusive."""
 
     case: str
@@ -82,7 +82,7 @@ class Results:
     ties: int
     inconclusive: int
     usd: float | None
-    pairs: tuple[Pair, ...]
+    pairs: tuple[CaseResult, ...]
 
 
 @dataclass(frozen=True)

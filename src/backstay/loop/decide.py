@@ -13,39 +13,39 @@ from backstay.loop.state import CallState, RunState
 
 MODEL = "model"
 MAX_CRASHES = 5
-Phase: TypeAlias = Literal["open", "closing", "closed"]
+ShutdownPhase: TypeAlias = Literal["open", "closing", "closed"]
 
 
 class Record(msgspec.Struct, frozen=True):
-    body: e.Body
+    body: e.EntryBody
 
 
-class Begin(msgspec.Struct, frozen=True):
+class BeginRun(msgspec.Struct, frozen=True):
     """Take the run from the queue."""
 
 
-class Hear(msgspec.Struct, frozen=True):
+class ReadMessage(msgspec.Struct, frozen=True):
     """Let the oldest message of the inbox into the context."""
 
 
-class Ask(msgspec.Struct, frozen=True):
+class CallModel(msgspec.Struct, frozen=True):
     """Make an attempt on the model."""
 
 
-class Judge(msgspec.Struct, frozen=True):
+class ValidateReply(msgspec.Struct, frozen=True):
     """Say whether the last reply is an answer."""
 
 
-class Start(msgspec.Struct, frozen=True):
+class StartCall(msgspec.Struct, frozen=True):
     """Start this call, for the first time or again, or else close it or ask about it."""
 
     call: CallState
 
 
-class Recall(msgspec.Struct, frozen=True):
+class CancelSubagent(msgspec.Struct, frozen=True):
     """Cancel the subagent behind this call, and close the call."""
 
-    started: e.CallStarted
+    started: e.CallIntent
 
 
 class Idle(msgspec.Struct, frozen=True):
@@ -53,16 +53,18 @@ class Idle(msgspec.Struct, frozen=True):
     abort: frozenset[str] = frozenset()
 
 
-class Leave(msgspec.Struct, frozen=True):
+class ReleaseThread(msgspec.Struct, frozen=True):
     """Clean up, record this, and give up the thread."""
 
-    body: e.Body | None
+    body: e.EntryBody | None
 
 
-Step: TypeAlias = Record | Begin | Hear | Ask | Judge | Start | Recall | Idle | Leave
+Step: TypeAlias = (
+    Record | BeginRun | ReadMessage | CallModel | ValidateReply | StartCall | CancelSubagent | Idle | ReleaseThread
+)
 
 
-class Facts(msgspec.Struct, frozen=True):
+class RunFacts(msgspec.Struct, frozen=True):
     """What the journal does not say: which tools only read, how long the run may take, how its answer is typed."""
 
     reads: Collection[str]
@@ -70,10 +72,10 @@ class Facts(msgspec.Struct, frozen=True):
     structured: bool
 
 
-def decide(run: RunState, facts: Facts, flying: Collection[str], now: float, phase: Phase = "open") -> Step:
+def decide(run: RunState, facts: RunFacts, flying: Collection[str], now: float, phase: ShutdownPhase = "open") -> Step:
     """`flying` holds the ids of the calls in flight in this process, and `MODEL` for an attempt."""
     if run.attempt and MODEL not in flying:
-        return Record(e.AttemptFailed("lost", "The attempt was cut off, and its reply is lost."))
+        return Record(e.ModelRequestFailed("lost", "The attempt was cut off, and its reply is lost."))
     if run.halt:
         return _wind_down(run, run.halt, flying)
     if run.crashes >= MAX_CRASHES:
@@ -82,16 +84,16 @@ def decide(run: RunState, facts: Facts, flying: Collection[str], now: float, pha
     if overdue := _overdue(run, now):
         return Record(overdue)
     if run.status == "waiting":
-        return Leave(None)
+        return ReleaseThread(None)
     if run.status == "queued":
-        return Begin() if phase == "open" else Leave(None)
+        return BeginRun() if phase == "open" else ReleaseThread(None)
     step = _next(run, facts, flying, now)
-    if not isinstance(step, (Ask, Start, Idle)):
+    if not isinstance(step, (CallModel, StartCall, Idle)):
         return step
     if phase != "open":
         # Subagents close by themselves. Tools get the grace period; a model attempt can simply be made again.
         tools = [each.call.id for each in run.calls if each.started and not each.started.child and phase == "closed"]
-        return Idle(abort=frozenset([MODEL, *tools])) if flying else Leave(e.Released())
+        return Idle(abort=frozenset([MODEL, *tools])) if flying else ReleaseThread(e.Released())
     deadline = None if facts.seconds is None else run.since + facts.seconds - run.elapsed
     if deadline is not None and now >= deadline:
         message = f"The run used its {facts.seconds:g} seconds. To go on, resume it with a larger budget."
@@ -101,21 +103,21 @@ def decide(run: RunState, facts: Facts, flying: Collection[str], now: float, pha
     return step
 
 
-def _next(run: RunState, facts: Facts, flying: Collection[str], now: float) -> Step:
+def _next(run: RunState, facts: RunFacts, flying: Collection[str], now: float) -> Step:
     if run.attempt:
         return Idle()
     if run.calls:
         return _next_call(run, facts, flying)
     if run.inbox:
-        return Hear()
+        return ReadMessage()
     if run.answer:
-        return Leave(e.Ended("completed", output=run.answer.output, structured=facts.structured))
+        return ReleaseThread(e.Ended("completed", output=run.answer.output, structured=facts.structured))
     if run.reply:
-        return Judge()
-    return Idle(run.retry_at) if now < run.retry_at < now + LONGEST_STEP else Ask()
+        return ValidateReply()
+    return Idle(run.retry_at) if now < run.retry_at < now + LONGEST_STEP else CallModel()
 
 
-def _next_call(run: RunState, facts: Facts, flying: Collection[str]) -> Step:
+def _next_call(run: RunState, facts: RunFacts, flying: Collection[str]) -> Step:
     """Calls go in order, except that neighbouring reads overlap, and that an answer comes after all the rest."""
     unfinished = [each for each in run.calls if each.result is None]
     undecided = reads_ahead = False
@@ -130,16 +132,18 @@ def _next_call(run: RunState, facts: Facts, flying: Collection[str]) -> Step:
         elif each.asked or (undecided and not each.started) or (reads_ahead and each.call.name not in facts.reads):
             break
         else:
-            return Start(each)
-    return Idle() if flying else Leave(e.Paused())
+            return StartCall(each)
+    return Idle() if flying else ReleaseThread(e.Paused())
 
 
-def _overdue(run: RunState, now: float) -> e.Body | None:
+def _overdue(run: RunState, now: float) -> e.EntryBody | None:
     for each in run.calls:
         if each.asked and each.asked.deadline is not None and now >= each.asked.deadline:
-            return e.Decided(each.asked.approval, each.call.id, "denied", reason="Nobody decided before the deadline.")
+            return e.ApprovalResolved(
+                each.asked.approval, each.call.id, "denied", reason="Nobody decided before the deadline."
+            )
         if each.suspended and each.suspended.until is not None and now >= each.suspended.until:
-            return e.Woken(each.call.id)
+            return e.CallWoken(each.call.id)
     return None
 
 
@@ -150,11 +154,11 @@ def _wind_down(run: RunState, halt: e.Halted, flying: Collection[str]) -> Step:
     for each in run.calls:
         if each.result is None:
             if each.started and each.started.child:
-                return Recall(each.started)
+                return CancelSubagent(each.started)
             return Record(
                 unfinished_call(each, f"the run was {halt.status}" if halt.status != "failed" else "the run failed")
             )
-    return Leave(e.Ended(halt.status, halt.reason, halt.message))
+    return ReleaseThread(e.Ended(halt.status, halt.reason, halt.message))
 
 
 def ended(call: CallState, outcome: Outcome, text: str) -> e.CallEnded:

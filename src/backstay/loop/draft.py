@@ -6,21 +6,21 @@ from backstay.core.errors import StoreDamaged
 from backstay.core.names import SEPARATOR, ancestors
 from backstay.journal import approvals, clock, ledger, notices, runs, thread_files, threads
 from backstay.journal import entries as e
-from backstay.journal.ledger import Cap, Charge, Payer, Standing, Tally
+from backstay.journal.ledger import Balance, Cap, Charge, Payer, Tally
 from backstay.journal.store import Connection
 from backstay.journal.threads import ThreadRecord
 from backstay.loop import checkpoints
 from backstay.loop.state import STEP, RunState, State, with_late
 
 
-class Missed(Exception):
+class WriteConflict(Exception):
     """The thread has changed since the draft was begun."""
 
 
-class Overdrawn(Exception):
+class CapExceeded(Exception):
     """The draft would take a measure past its cap. `standing` includes the draft."""
 
-    def __init__(self, cap: Cap, standing: Standing) -> None:
+    def __init__(self, cap: Cap, standing: Balance) -> None:
         self.cap, self.standing = cap, standing
 
 
@@ -67,7 +67,7 @@ class Draft:
         self._withdrawn: list[str] = []
         self._is_plain = True  # it has only the entries of ordinary steps
 
-    def add(self, run_id: str, *bodies: e.Body) -> None:
+    def add(self, run_id: str, *bodies: e.EntryBody) -> None:
         for body in bodies:
             entry = e.Entry(self.state.head + 1, clock.now(), run_id, body)
             old = self.state.run(run_id)
@@ -90,12 +90,12 @@ class Draft:
     def save(self, db: Connection, owner: str | None = None) -> None:
         """Append the entries if the thread still ends where the draft began, and bring every index up to date."""
         if not threads.ends_at(db, self._base.key, self._base.head, owner):
-            raise Missed
+            raise WriteConflict
         for (_, slot, model, tool), (run, amount) in self._charges.items():
             ledger.post(db, payer_of(run), Charge(slot, model, tool, amount))
         for cap in self.caps:
             if ledger.exceeds(db, cap):
-                raise Overdrawn(cap, ledger.standing(db, cap))
+                raise CapExceeded(cap, ledger.standing(db, cap))
         threads.append(db, self._base.key, self.entries)
         if self.changed or not self._is_plain:
             thread = threads.find(db, self.state.thread)
@@ -118,15 +118,15 @@ class Draft:
             if self._is_trailing(entry) and (ended := runs.find(db, entry.run)):
                 runs.put(db, msgspec.structs.replace(ended, trailing=entry.position))
             match body := entry.body:
-                case e.Asked():
+                case e.ApprovalRequested():
                     approvals.add(db, entry, body, thread.id, thread.root or thread.id, thread.tenant)
-                case e.Decided():
+                case e.ApprovalResolved():
                     approvals.decide(db, entry, body)
-                case e.Recorded() if body.changes:
+                case e.ChangesRecorded() if body.changes:
                     runs.note_targets(db, entry.run, {change.target for change in body.changes})
                     paths = {change.target for change in body.changes if change.kind == "file"}
                     thread_files.note(db, thread.root or thread.id, entry.run, paths)
-                case e.Revoked():
+                case e.GrantRevoked():
                     approvals.revoke(db, body.approval)
                 case e.LateOutcome():
                     for record in filter(None, (runs.find(db, each) for each in (entry.run, *ancestors(entry.run)))):

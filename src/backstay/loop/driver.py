@@ -18,40 +18,40 @@ from backstay.journal import clock, previews, threads
 from backstay.journal import entries as e
 from backstay.journal.store import Connection, Store
 from backstay.loop import decide as d
-from backstay.loop.asking import Asking
-from backstay.loop.calling import Calling
-from backstay.loop.draft import Draft, Missed, Overdrawn, load
-from backstay.loop.feed import News, Preview, pause
+from backstay.loop.admission import CallAdmission
+from backstay.loop.draft import CapExceeded, Draft, WriteConflict, load
+from backstay.loop.execution import CallExecutor
+from backstay.loop.feed import FeedLevel, Preview, pause
 from backstay.loop.invocation import describe
-from backstay.loop.judging import Judging
-from backstay.loop.performing import Performing
-from backstay.loop.seams import Bodies, Move, Setup
+from backstay.loop.model_step import ModelStep
+from backstay.loop.protocols import Bodies, RunSetup, StepPlan
 from backstay.loop.state import RunState, State
 from backstay.loop.unread import carry_over
+from backstay.loop.validation import AnswerValidator
 
 # How long a draft waits for the next step's plan, in the hope of sharing a commit with it.
 LINGER = 0.05
 
 
 class Driver:
-    def __init__(self, store: Store, state: State, setup: Setup) -> None:
+    def __init__(self, store: Store, state: State, setup: RunSetup) -> None:
         self.state = state
         self._store, self._setup, self._feed, self._id = store, setup, setup.feed, setup.run.id
-        self._asking, self._judging = Asking(setup), Judging(setup)
-        self._performing = Performing(setup, self._append)
-        self._calling = Calling(setup, self._performing)
-        self._facts = d.Facts(setup.tools.reads, setup.seconds, setup.agent._output is not None)
-        self._phase: d.Phase = "open"
+        self._asking, self._judging = ModelStep(setup), AnswerValidator(setup)
+        self._performing = CallExecutor(setup, self._append)
+        self._calling = CallAdmission(setup, self._performing)
+        self._facts = d.RunFacts(setup.tools.reads, setup.seconds, setup.agent.output_format is not None)
+        self._phase: d.ShutdownPhase = "open"
         self._wake = asyncio.Event()
         self._draft = Draft(state)
-        self._plan: tuple[d.Step, asyncio.Task[Move], float] | None = None
-        self._staged: dict[str, tuple[Move, int]] = {}
+        self._plan: tuple[d.Step, asyncio.Task[StepPlan], float] | None = None
+        self._staged: dict[str, tuple[StepPlan, int]] = {}
         self._flying: dict[str, tuple[asyncio.Task[Bodies], Preview]] = {}
         self._aborted: set[asyncio.Task[Bodies]] = set()
         self._in_hand: list[tuple[str, Bodies, Preview]] = []
         self._stale = self._gone = False
 
-    def close(self, phase: d.Phase) -> None:
+    def close(self, phase: d.ShutdownPhase) -> None:
         self._phase = phase
         self._asking.closing = self._performing.closing = True
         self._wake.set()
@@ -59,7 +59,7 @@ class Driver:
     async def drive(self) -> None:
         watcher = self._setup.watcher
         watched = watcher.stretch(self.state.runs[self._id]) if watcher else contextlib.nullcontext()
-        with watched, self._feed.listening(News.STATUS) as self._wake:
+        with watched, self._feed.listening(FeedLevel.STATUS) as self._wake:
             try:
                 while not self._gone:
                     try:
@@ -93,7 +93,7 @@ class Driver:
             self._drop_plan()
         if isinstance(step, d.Idle):
             return await (self._commit() if self._draft.entries else self._idle(step))
-        move = Move([step.body]) if isinstance(step, d.Record) else await self._planned(step, run)
+        move = StepPlan([step.body]) if isinstance(step, d.Record) else await self._planned(step, run)
         if move is None:
             return None
         if self._setup.watcher:
@@ -102,7 +102,7 @@ class Driver:
         self._draft.caps.update(move.caps)
         if move.effect:
             self._staged[move.key] = (move, self._draft.state.head)
-        return await self._commit(leaving=True) if isinstance(step, d.Leave) else None
+        return await self._commit(leaving=True) if isinstance(step, d.ReleaseThread) else None
 
     async def _idle(self, step: d.Idle) -> None:
         for key, (task, _) in self._flying.items():
@@ -111,7 +111,7 @@ class Driver:
                 asyncio.get_running_loop().call_soon(task.cancel)  # once it has begun, so that it can say how it ended
         await pause(self._wake, step.until and step.until - clock.now())
 
-    async def _planned(self, step: d.Step, run: RunState) -> Move | None:
+    async def _planned(self, step: d.Step, run: RunState) -> StepPlan | None:
         """The step's move, once it is known. Planning may run users' code, so meanwhile the run stays responsive."""
         if self._plan is None and self._is_quick(step):
             return await self._make_plan(step, run)
@@ -136,37 +136,35 @@ class Driver:
         setup = self._setup
         if not setup.tools.is_open:
             return False
-        if isinstance(step, d.Start) and (tool := setup.tools.get(step.call.call.name)):
-            plain = not (
-                step.call.started or step.call.decided or setup.stragglers or tool._function.needs or tool._cost
-            )
+        if isinstance(step, d.StartCall) and (tool := setup.tools.get(step.call.call.name)):
+            plain = not (step.call.started or step.call.decided or setup.stragglers or tool.function.needs or tool.cost)
             return plain and setup.gate.is_quick(tool)
-        return isinstance(step, d.Ask) and not setup.meter.is_blocked
+        return isinstance(step, d.CallModel) and not setup.meter.is_blocked
 
-    async def _make_plan(self, step: d.Step, run: RunState) -> Move:
+    async def _make_plan(self, step: d.Step, run: RunState) -> StepPlan:
         state, setup = self._draft.state, self._setup
         match step:
-            case _ if not setup.tools.is_open and isinstance(step, d.Begin | d.Ask | d.Start):
+            case _ if not setup.tools.is_open and isinstance(step, d.BeginRun | d.CallModel | d.StartCall):
                 return await self._asking.open_tools()
-            case d.Begin():
+            case d.BeginRun():
                 return await self._asking.begin(run)
-            case d.Hear() if unread := state.unread_before(run):
+            case d.ReadMessage() if unread := state.unread_before(run):
                 return await carry_over(unread, setup.screen)
-            case d.Hear():
+            case d.ReadMessage():
                 return await self._asking.hear(run)
-            case d.Ask():
+            case d.CallModel():
                 return await self._asking.ask(state, run)
-            case d.Judge():
+            case d.ValidateReply():
                 return await self._judging.judge(run, submits=self._asking.submits())
-            case d.Start(call) if call.call.name == SUBMIT and self._facts.structured and not run.reply:
+            case d.StartCall(call) if call.call.name == SUBMIT and self._facts.structured and not run.reply:
                 return await self._judging.submit(run, call)
-            case d.Start(call):
+            case d.StartCall(call):
                 return await self._calling.start(state, run, call)
-            case d.Recall(started):
-                return Move(await setup.runner.recall(started))
-        assert isinstance(step, d.Leave)
+            case d.CancelSubagent(started):
+                return StepPlan(await setup.runner.recall(started))
+        assert isinstance(step, d.ReleaseThread)
         await setup.resources.close()
-        return Move([step.body] if step.body else [])
+        return StepPlan([step.body] if step.body else [])
 
     async def _commit(self, *, leaving: bool = False) -> None:
         draft, owner = self._draft, self._store.owner
@@ -190,9 +188,9 @@ class Driver:
         shared = (leaving and self._setup.at_end) or (draft.caps and any(cap.scope[0] != "run" for cap in draft.caps))
         try:
             await self._store.write(commit, owned=not shared)
-        except Missed:
+        except WriteConflict:
             self._stale = True
-        except Overdrawn as refusal:
+        except CapExceeded as refusal:
             self._setup.meter.refused(draft.state.run(self._id) or self.state.runs[self._id], refusal)
             self._restart()
         else:
@@ -205,28 +203,28 @@ class Driver:
                 self._setup.watcher.committed(draft.entries)
             self._feed.fail(None)
             self._feed.committed = not leaving
-            self._feed.tell(News.STATUS if leaving else News.ENTRY, self.state.head)
+            self._feed.tell(FeedLevel.STATUS if leaving else FeedLevel.ENTRY, self.state.head)
 
-    async def _fly(self, move: Move, preview: Preview) -> Bodies:
+    async def _fly(self, move: StepPlan, preview: Preview) -> Bodies:
         assert move.effect
         try:
             return await move.effect(preview)
         finally:
             self._wake.set()  # a done callback would take one more turn of the event loop
 
-    async def _append(self, body: e.Body) -> None:
+    async def _append(self, body: e.EntryBody) -> None:
         """An entry from a call in flight. It goes in at once, as from outside, and the loop catches up."""
         known = self.state
 
         def append(db: Connection) -> int:
             if (thread := threads.find(db, known.thread)) is None:
-                raise Missed
+                raise WriteConflict
             draft = Draft(load(db, thread, known))
             draft.add(self._id, body)
             draft.save(db, self._store.owner)
             return draft.state.head
 
-        self._feed.tell(News.STATUS, await self._store.write(append))
+        self._feed.tell(FeedLevel.STATUS, await self._store.write(append))
 
     async def _refresh(self) -> None:
         def read(db: Connection) -> State | None:

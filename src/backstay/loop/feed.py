@@ -12,7 +12,7 @@ _KEPT_SOURCES = 32
 MAX_PREVIEW_CHARACTERS = 4_000_000
 
 
-class News(enum.IntEnum):
+class FeedLevel(enum.IntEnum):
     """A listener hears its own level and those above. Anything from outside the driver counts as `STATUS`."""
 
     PREVIEW = 0
@@ -41,10 +41,10 @@ class Feed:
         self.previews: dict[int, Preview] = {}
         self.unshared = False
         self.committed = False
-        self._listeners: dict[asyncio.Event, News] = {}
+        self._listeners: dict[asyncio.Event, FeedLevel] = {}
 
     @contextlib.contextmanager
-    def listening(self, level: News) -> Iterator[asyncio.Event]:
+    def listening(self, level: FeedLevel) -> Iterator[asyncio.Event]:
         event = asyncio.Event()
         self._listeners[event] = level
         try:
@@ -52,7 +52,7 @@ class Feed:
         finally:
             del self._listeners[event]
 
-    def tell(self, news: News, head: int = 0) -> None:
+    def tell(self, news: FeedLevel, head: int = 0) -> None:
         self.head = max(self.head, head)
         for event, level in self._listeners.items():
             if level <= news:
@@ -63,7 +63,7 @@ class Feed:
         if error or self.error:
             for feed in filter(None, (self, self.above)):
                 feed.error = error
-                feed.tell(News.STATUS)
+                feed.tell(FeedLevel.STATUS)
 
     def begin(self, source: int) -> Preview:
         """Closed previews stay a little, for a follower that is a few entries behind."""
@@ -78,7 +78,7 @@ class Feed:
         if preview.open and chunk[1] and preview.size <= MAX_PREVIEW_CHARACTERS:
             preview.chunks.append(chunk)
             self.unshared = True
-            self.tell(News.PREVIEW)
+            self.tell(FeedLevel.PREVIEW)
 
 
 async def pause(event: asyncio.Event, seconds: float | None) -> None:

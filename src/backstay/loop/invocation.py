@@ -16,7 +16,7 @@ from backstay.loop.exits import contain_exits, raise_if_from_signal
 from backstay.loop.failures import UnknownOutcome, had_no_effect
 
 
-class Lane:
+class WorkerThread:
     """An OS thread that runs functions in turn. It is a daemon, so a tool that hangs cannot keep the process alive."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Invocation:
         call: Callable[[], Any],
         *,
         is_async: bool,
-        lane: Lane | None = None,
+        lane: WorkerThread | None = None,
         then: Callable[[Any], Any] | None = None,
         observed: activity.Activity | None = None,
     ) -> None:
@@ -66,7 +66,7 @@ class Invocation:
         self._call, self._lane, self._stopped = call, lane, False
         self._then = then
         if not is_async:
-            context, thread = contextvars.copy_context(), lane or Lane()
+            context, thread = contextvars.copy_context(), lane or WorkerThread()
             self.in_thread = thread.submit(lambda: context.run(self._enter))
             if lane is None:
                 thread.close()

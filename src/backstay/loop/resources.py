@@ -19,7 +19,7 @@ from backstay.core.signature import Function, is_async
 from backstay.loop.activity import Activity
 from backstay.loop.exits import contain_exits, raise_if_from_signal
 from backstay.loop.failures import UnknownOutcome
-from backstay.loop.invocation import Invocation, Lane, describe
+from backstay.loop.invocation import Invocation, WorkerThread, describe
 
 Providers: TypeAlias = Mapping[Any, Callable[[RunInfo], Any]]
 CLEAN_UP_SECONDS = 10
@@ -28,7 +28,7 @@ CLEAN_UP_SECONDS = 10
 class _Holding:
     """A provider's value, and the task that holds it: an async generator must end in the task that it began in."""
 
-    def __init__(self, provider: Callable[[RunInfo], Any], run: RunInfo, lane: Lane | None) -> None:
+    def __init__(self, provider: Callable[[RunInfo], Any], run: RunInfo, lane: WorkerThread | None) -> None:
         self.lane = lane
         self.value: Any = None
         self.error: Exception | None = None
@@ -86,7 +86,7 @@ class Resources:
     ) -> None:
         self._providers, self._run, self._spawn, self._admit = providers, run, spawn, admit
         self._held: dict[Hashable, _Holding] = {}
-        self._lane: Lane | None = None
+        self._lane: WorkerThread | None = None
         self._users: set[asyncio.Task[None]] = set()
         self._closing: asyncio.Task[None] | None = None
 
@@ -96,7 +96,7 @@ class Resources:
             if (provider := self._providers.get(key)) is None:
                 raise DefinitionError(f"This runtime has no provider of {key}. Give it one, in resources=.")
             threaded = not (is_async(provider) or inspect.isasyncgenfunction(inspect.unwrap(provider)))
-            self._lane = self._lane or (Lane() if threaded else None)
+            self._lane = self._lane or (WorkerThread() if threaded else None)
             self._held[key] = _Holding(provider, self._run, self._lane if threaded else None)
         holding = self._held[key]
         await holding.ready.wait()
@@ -172,7 +172,7 @@ class Resources:
                 log.warning("Run %s goes on without waiting for its resources to be cleaned up.", self._run.id)
 
 
-async def _release(held: list[_Holding], lane: Lane | None, users: set[asyncio.Task[None]]) -> None:
+async def _release(held: list[_Holding], lane: WorkerThread | None, users: set[asyncio.Task[None]]) -> None:
     try:
         if users:
             await asyncio.wait(users)

@@ -13,14 +13,14 @@ from backstay.core.messages import AssistantMessage, Call, Content, Message, Tex
 from backstay.journal import entries as e
 from backstay.journal.ledger import NANO, Charge, Tally, slot_of
 from backstay.journal.runs import RunRecord, Stage
-from backstay.loop import repetition, withholding
+from backstay.loop import repetition, withheld_replies
 
 TITLE = 200
 MAX_CHANGED = 200
 CUT_OFF = "Your last reply was cut off. Go on with the task."
 
 # The entries of an ordinary step. They change nothing but their run's turn and the ledger.
-STEP = {e.Attempted, e.Replied, e.CallStarted, e.CallEnded, e.Hooked}
+STEP = {e.ModelRequested, e.ModelReplied, e.CallIntent, e.CallEnded, e.HookRan}
 
 
 class CallState(msgspec.Struct, frozen=True):
@@ -28,13 +28,13 @@ class CallState(msgspec.Struct, frozen=True):
 
     call: Call
     arguments: str
-    started: e.CallStarted | None = None
+    started: e.CallIntent | None = None
     result: ToolResult | None = None
-    asked: e.Asked | None = None
-    decided: tuple[e.Asked, e.Decided] | None = None
-    approved: frozenset[e.Kind] = frozenset()
+    asked: e.ApprovalRequested | None = None
+    decided: tuple[e.ApprovalRequested, e.ApprovalResolved] | None = None
+    approved: frozenset[e.ApprovalKind] = frozenset()
     # The request that a person last approved, with their decision.
-    consent: tuple[e.Asked, e.Decided] | None = None
+    consent: tuple[e.ApprovalRequested, e.ApprovalResolved] | None = None
     # The digest of the preview that they approved, and the defaults that the call is read with.
     digest: str | None = None
     pinned: str = ""
@@ -67,8 +67,8 @@ class RunState(msgspec.Struct):
     history: repetition.History = ()
     warned_at: int = 0
     # The model's side: an attempt is open, or its reply awaits a verdict, or its calls await their results.
-    attempt: tuple[int, e.Attempted] | None = None
-    reply: e.Replied | None = None
+    attempt: tuple[int, e.ModelRequested] | None = None
+    reply: e.ModelReplied | None = None
     calls: tuple[CallState, ...] = ()
     last_turn: tuple[CallState, ...] = ()
     clamp: str = ""
@@ -137,7 +137,7 @@ class State(msgspec.Struct):
     messages: list[Message] = msgspec.field(default_factory=list)
     runs: dict[str, RunState] = msgspec.field(default_factory=dict)
     latest: RunState | None = None
-    chore: e.ChoreSet | None = None
+    chore: e.JobQueued | None = None
     calls_made: int = 0
     uncertain: tuple[e.Interruption, ...] = ()
     news: tuple[str, ...] = ()
@@ -171,7 +171,7 @@ class State(msgspec.Struct):
 
     def conversation(self) -> list[Message]:
         """Return the messages, followed by those that ended runs left unread."""
-        withheld = (Text(withholding.WITHHELD),)
+        withheld = (Text(withheld_replies.WITHHELD),)
         return [*self.messages, *(UserMessage(withheld if each.screened else each.parts) for each in self.unread)]
 
     def has_unread(self, run: str) -> bool:
@@ -215,7 +215,7 @@ class State(msgspec.Struct):
                 reopened = {"result": None, "resumable": False}
                 run.calls = tuple(msgspec.structs.replace(c, **reopened) if c.resumable else c for c in run.last_turn)
                 run.last_turn = ()
-            case e.Recorded() if body.changes:
+            case e.ChangesRecorded() if body.changes:
                 targets = (*self.changed, *(change.target for change in body.changes[-MAX_CHANGED:]))
                 self.changed = tuple(dict.fromkeys(reversed(targets)))[:MAX_CHANGED][::-1]
             case e.Started():
@@ -223,9 +223,9 @@ class State(msgspec.Struct):
                     self.notes = {**self.notes, **body.notes}
                 agent = run.submitted.agent if run and "output" in (*run.screened, *body.screened) else ""
                 if self.screened_by not in ("", agent):
-                    self.messages = [withholding.for_agent(message, agent) for message in self.messages]
+                    self.messages = [withheld_replies.for_agent(message, agent) for message in self.messages]
                 self.screened_by = agent
-            case e.Told():
+            case e.NoticeAdded():
                 self.news += (body.text,)
             case e.Rewound():
                 if body.messages is None or self.whole:
@@ -242,9 +242,9 @@ class State(msgspec.Struct):
                 self.wanted = body
             case e.CompactionFailed():
                 self.wanted = None
-            case e.ChoreSet():
+            case e.JobQueued():
                 self.chore = body
-            case e.ChoreDone():
+            case e.JobDone():
                 self.chore = None
             case e.Submitted():
                 run = RunState(entry.run, body, entry.position, entry.at, body.budget, body.model, body.notify)
@@ -256,7 +256,7 @@ class State(msgspec.Struct):
             _fold_course(run, entry)
         return run
 
-    def _fold_unread(self, run: RunState | None, body: e.Body) -> None:
+    def _fold_unread(self, run: RunState | None, body: e.EntryBody) -> None:
         match body:
             case e.Ended() if run and run.inbox:
                 inbox = run.inbox[1:] if run.refused else run.inbox
@@ -268,12 +268,12 @@ class State(msgspec.Struct):
                 self.unread = tuple(each for each in self.unread if each.run != run.id)
             case e.Imported() | e.Rewound():
                 self.unread = body.unread
-            case e.Carried() if run:
+            case e.MessageCarriedOver() if run:
                 oldest, self.unread, run.refused = self.unread[0], self.unread[1:], False
                 if not body.withheld:
                     self.messages += [*self.unsent(), UserMessage(_with_text(oldest.parts, body.text))]
                     self.news = ()
-            case e.Heard() if run and not run.heard:
+            case e.MessageRead() if run and not run.heard:
                 # A journal may go on without `Carried` entries. Its older messages must not turn up out of order.
                 self.unread = tuple(each for each in self.unread if each.first > run.first)
 
@@ -286,7 +286,7 @@ class State(msgspec.Struct):
 
     def _fold_model(self, run: RunState, entry: e.Entry) -> Charge | None:
         match body := entry.body:
-            case e.Heard():
+            case e.MessageRead():
                 parts, run.inbox = _with_text(run.inbox[0], body.text), run.inbox[1:]
                 run.refused, run.history, run.warned_at = False, (), 0
                 if not run.heard and body.text is not None:
@@ -295,7 +295,7 @@ class State(msgspec.Struct):
                 self.news, run.heard = (), (*run.heard, self.length)
                 self.messages.append(UserMessage(parts + body.added))
                 run.reply, run.answer, run.reminder = None, None, ""
-            case e.Attempted():
+            case e.ModelRequested():
                 if not body.errand:
                     self.messages += self.unsent(run)
                     self.news, run.reminder, run.reply, run.clamp = (), "", None, body.clamp
@@ -303,7 +303,7 @@ class State(msgspec.Struct):
                 run.attempt, run.seen, run.last_turn = (slot_of(entry.at), body), entry.at, ()
                 tokens, nano = _held(body.hold)
                 return Charge(run.attempt[0], body.model, "", Tally(steps=1, held_tokens=tokens, held_nano=nano))
-            case e.Replied():
+            case e.ModelReplied():
                 assert run.attempt
                 if body.tokens and body.tokens.input:
                     self.counted = (run.attempt[1].model, body.tokens.input + body.tokens.output, self.length)
@@ -314,17 +314,17 @@ class State(msgspec.Struct):
                 run.failures = run.crashes = run.overflows = run.failed_compactions = 0
                 run.overflow, run.seen = "", entry.at
                 return _settle(run, body.tokens, free=False)
-            case e.ErrandDone():
+            case e.AuxiliaryReplied():
                 run.crashes = 0
                 return _settle(run, body.tokens, free=False)
             case e.Compacted():
                 run.overflow = ""
             case e.CompactionFailed():
                 run.failed_compactions += 1
-            case e.AttemptFailed() if run.attempt and run.attempt[1].errand:
+            case e.ModelRequestFailed() if run.attempt and run.attempt[1].errand:
                 run.retry_at = body.retry_at or 0
                 return _settle(run, None, free=body.free)
-            case e.AttemptFailed():
+            case e.ModelRequestFailed():
                 too_long = body.reason == ContextOverflow.reason and not body.fallback
                 run.overflow = body.message if too_long else ""
                 run.overflows = 0 if body.fallback else run.overflows + too_long
@@ -334,7 +334,7 @@ class State(msgspec.Struct):
                 run.failures = 0 if body.fallback else run.failures + (body.retry_at is not None)
                 run.fallbacks, run.retry_at = run.fallbacks + body.fallback, body.retry_at or 0
                 return _settle(run, None, free=body.free) if run.attempt else None
-            case e.Hooked(on="prompt", ruling="stopped" | "raised"):
+            case e.HookRan(on="prompt", ruling="stopped" | "raised"):
                 run.refused = True
             case e.Reminded():
                 run.reply, run.reminder, run.reminders = None, body.text, run.reminders + 1
@@ -343,8 +343,8 @@ class State(msgspec.Struct):
                 run.reply = None
                 if "output" in run.screened:
                     shown = run.answer.output or ""
-                    self.messages[-1] = withholding.marked(self.messages[-1], run.submitted.agent, shown)
-            case e.Hooked(on="output"):  # the reply may be from before the journal said that the run has such hooks
+                    self.messages[-1] = withheld_replies.marked(self.messages[-1], run.submitted.agent, shown)
+            case e.HookRan(on="output"):  # the reply may be from before the journal said that the run has such hooks
                 run.screened = tuple(dict.fromkeys((*run.screened, "output")))
                 self.messages[-1] = _screened(self.messages[-1], run)
         return None
@@ -356,21 +356,21 @@ class State(msgspec.Struct):
         change = msgspec.structs.replace
         new, amount = old, None
         match body:
-            case e.Asked():
+            case e.ApprovalRequested():
                 new = change(
                     old, asked=body, decided=None, arguments=body.arguments, approved=old.approved - {body.kind}
                 )
                 new = change(new, pinned=body.pinned)
                 if body.kind != "interrupted":
                     new = change(new, consent=None, digest=None)
-            case e.Decided() if old.asked:
+            case e.ApprovalResolved() if old.asked:
                 approved = old.approved | {old.asked.kind} if body.verdict == "approved" else old.approved
                 arguments = body.arguments or old.arguments
                 new = change(old, asked=None, decided=(old.asked, body), approved=approved, arguments=arguments)
                 if body.verdict == "approved":
                     digest = old.asked.digest or None
                     new = change(new, consent=new.decided, digest=digest, pinned=body.pinned or old.pinned)
-            case e.CallStarted():
+            case e.CallIntent():
                 since = old.since or entry.at
                 new = change(old, started=body, decided=None, suspended=None, woken=False, memo=None, since=since)
                 if body.pinned:
@@ -378,11 +378,11 @@ class State(msgspec.Struct):
                 run.delegated |= body.child is not None
                 amount = Tally(tool_calls=int(old.started is None), nano=round(body.usd * NANO))
                 run.reminders, run.seen = 0 if old.started is None else run.reminders, entry.at
-            case e.Recorded() if body.memo is not None:
+            case e.ChangesRecorded() if body.memo is not None:
                 new = change(old, memo=body.memo)
             case e.CallSuspended():
                 new = change(old, suspended=None if old.woken else body)  # the decision may have come first
-            case e.Woken():
+            case e.CallWoken():
                 new = change(old, suspended=None, woken=True)
             case e.CallEnded() | e.LateOutcome():
                 parts = body.parts
@@ -390,7 +390,9 @@ class State(msgspec.Struct):
                     parts = (Text(f"[An approver changed the arguments to {old.arguments}]\n"), *parts)
                 result = ToolResult(parts, body.call, body.tool, body.outcome)
                 is_subagent = bool(old.started and old.started.child)
-                if run.screened and withholding.may_quote_replies(body.tool, body.outcome, is_subagent=is_subagent):
+                if run.screened and withheld_replies.may_quote_replies(
+                    body.tool, body.outcome, is_subagent=is_subagent
+                ):
                     result = _screened(result, run)
                 new = change(
                     old, result=result, asked=None, suspended=None, resumable=getattr(body, "resumable", False)
@@ -444,9 +446,9 @@ class State(msgspec.Struct):
             run.interrupted = with_late(run.interrupted, run_id, late)
 
 
-def _screened(message: withholding.M, run: RunState) -> withholding.M:
+def _screened(message: withheld_replies.M, run: RunState) -> withheld_replies.M:
     """Return the message, marked as withheld from the caller if the run has output hooks."""
-    return withholding.marked(message, run.submitted.agent) if "output" in run.screened else message
+    return withheld_replies.marked(message, run.submitted.agent) if "output" in run.screened else message
 
 
 def _with_text(parts: tuple[Content, ...], text: str | None) -> tuple[Content, ...]:
@@ -468,7 +470,7 @@ def _fold_course(run: RunState, entry: e.Entry) -> None:
     match body := entry.body:
         case e.Submitted():
             run.screened = body.screened
-        case e.Sent():
+        case e.MessageReceived():
             run.inbox += (body.parts,)
             if run.title is None and "prompt" not in run.screened:
                 run.title = text_of(body.parts)[:TITLE]
@@ -481,12 +483,14 @@ def _fold_course(run: RunState, entry: e.Entry) -> None:
             run.instructions = body.instructions if run.instructions is None else run.instructions
         case e.Halted():
             if "output" in run.screened:  # this is the message that the run ends with
-                body = msgspec.structs.replace(body, message=withholding.failure_message(body.reason, body.message))
+                body = msgspec.structs.replace(
+                    body, message=withheld_replies.failure_message(body.reason, body.message)
+                )
             run.halt = body if run.halt is None or body.status == "cancelled" else run.halt
             run.status = "queued" if run.status == "waiting" else run.status
-        case e.Bound():
+        case e.TermsChanged():
             run.submitted = msgspec.structs.replace(run.submitted, terms=body.terms)
-        case e.Enclosed():
+        case e.InnerRunStarted():
             run.delegated = True
         case e.Preempted():
             run.preempted = True

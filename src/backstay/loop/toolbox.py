@@ -7,26 +7,26 @@ from backstay.core.agent import Agent
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import DefinitionError
 from backstay.core.tool import Tool, check_aliases
-from backstay.core.toolset import Kit, Notes, Stretch
+from backstay.core.toolset import Notes, OpenToolset, ToolsetContext
 
 
 class Toolbox:
     """`unlisted` tools can be called, but something else offers them. `allows` says what this caller may be offered."""
 
     def __init__(
-        self, agent: Agent, unlisted: Sequence[Tool], stretch: Stretch, allows: Callable[[Tool], bool]
+        self, agent: Agent, unlisted: Sequence[Tool], stretch: ToolsetContext, allows: Callable[[Tool], bool]
     ) -> None:
         self._agent, self._stretch, self._allows = agent, stretch, allows
-        self._named = {**{each.name: each for each in unlisted}, **agent._tools}
+        self._named = {**{each.name: each for each in unlisted}, **agent.tools_by_name}
         self._offered: tuple[Notes, tuple[ToolSpec, ...]] | None = None
         self._aliases = {alias: each for each in agent.tools for alias in each.aliases}
-        self.reads = {name for each in self._named.values() if each.effect == "read" for name in each._names}
-        self.kits: Sequence[Kit] = ()
-        self.is_open = not agent._toolsets
+        self.reads = {name for each in self._named.values() if each.effect == "read" for name in each.all_names}
+        self.kits: Sequence[OpenToolset] = ()
+        self.is_open = not agent.toolsets
 
     async def open(self) -> None:
-        opening = (each._open(self._stretch) for each in self._agent._toolsets)
-        kits, named = list[Kit](), dict(self._named)
+        opening = (each.open(self._stretch) for each in self._agent.toolsets)
+        kits, named = list[OpenToolset](), dict(self._named)
         for kit in await asyncio.gather(*opening, return_exceptions=True):
             if isinstance(kit, BaseException):
                 raise kit
@@ -36,7 +36,7 @@ class Toolbox:
                     raise DefinitionError(f"Agent {self._agent.name!r} has two tools named {each.name!r}. Rename one.")
         check_aliases(named.values(), f"Agent {self._agent.name!r}")
         self._aliases = {alias: each for each in named.values() for alias in each.aliases}
-        self.reads.update(name for each in named.values() if each.effect == "read" for name in each._names)
+        self.reads.update(name for each in named.values() if each.effect == "read" for name in each.all_names)
         self.kits, self._named, self.is_open = kits, named, True
 
     def get(self, name: str) -> Tool | None:
@@ -47,7 +47,7 @@ class Toolbox:
         if self._offered is None or (self.kits and self._offered[0] is not notes):
             shown = (*self._agent.tools, *(each for kit in self.kits for each in kit.tools if kit.shows(each, notes)))
             hidden = {name for kit in self.kits for name in kit.hidden}
-            specs = tuple(each._spec for each in shown if each.name not in hidden and self._allows(each))
+            specs = tuple(each.spec for each in shown if each.name not in hidden and self._allows(each))
             self._offered = (notes, self._offered[1] if self._offered and self._offered[1] == specs else specs)
         return self._offered[1]
 

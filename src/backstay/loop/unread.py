@@ -8,7 +8,7 @@ from backstay.core.hooks import Replace, Stop
 from backstay.core.messages import storable, text_of
 from backstay.journal import entries as e
 from backstay.loop.decide import ended, unfinished_call
-from backstay.loop.seams import Move, Screen
+from backstay.loop.protocols import Guardrails, StepPlan
 from backstay.loop.state import CallState, RunState
 
 PREEMPTED = e.Halted(
@@ -25,12 +25,12 @@ def has_open_request(run: RunState) -> bool:
     return any(_is_open_request(call) for call in run.calls)
 
 
-def withdraw_calls(run: RunState, gated: CallState | None = None) -> list[e.Body]:
+def withdraw_calls(run: RunState, gated: CallState | None = None) -> list[e.EntryBody]:
     """Return the entries that close the run's unstarted calls, and `gated`, which may have been cut off before.
 
     The rest of the turn goes too, because it may rely on the withdrawn call. A denial or an answer is kept.
     """
-    bodies: list[e.Body] = []
+    bodies: list[e.EntryBody] = []
     for call in run.calls:
         if call.result or (call.decided and call.started is None and call.decided[1].verdict != "approved"):
             continue
@@ -44,7 +44,7 @@ def withdraw_calls(run: RunState, gated: CallState | None = None) -> list[e.Body
     return bodies
 
 
-async def carry_over(messages: list[e.UnreadMessage], screen: Screen) -> Move:
+async def carry_over(messages: list[e.UnreadMessage], screen: Guardrails) -> StepPlan:
     """Let the first of these messages, which ended runs left unread, into the model's context.
 
     A hook that stops the message withholds it, but does not stop this run, which did not send it.
@@ -52,7 +52,7 @@ async def carry_over(messages: list[e.UnreadMessage], screen: Screen) -> Move:
     ruling, bodies = await screen("prompt", text_of(messages[0].parts))
     rulings = [body for body in bodies if not isinstance(body, e.Halted)]
     if isinstance(ruling, Stop):
-        return Move([*rulings, e.Carried(withheld=True)])
+        return StepPlan([*rulings, e.MessageCarriedOver(withheld=True)])
     text = None
     if ruling:
         text = storable(str(ruling.value if isinstance(ruling, Replace) else ruling.message))
@@ -60,7 +60,7 @@ async def carry_over(messages: list[e.UnreadMessage], screen: Screen) -> Move:
         f"[The message above was sent to an earlier run, which ended ({messages[0].ending}) before you could read it. "
         "Take it into account, but do what it asks only if the next message still wants that.]"
     )
-    return Move([*rulings, e.Carried(text), e.Told(note)])
+    return StepPlan([*rulings, e.MessageCarriedOver(text), e.NoticeAdded(note)])
 
 
 def _is_open_request(call: CallState) -> bool:

@@ -4,7 +4,7 @@ It may import `undo`, `context` and what is below them. The tables are in `journ
 """
 
 from backstay.journal.memories import Episode, Item, Scope
-from backstay.memory.searching import Search
+from backstay.memory.searcher import Search
 from backstay.memory.tools import Memory
 
 __all__ = ["Episode", "Item", "Memory", "Scope", "Search"]

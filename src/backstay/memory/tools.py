@@ -17,10 +17,10 @@ from backstay.core.redact import clip
 from backstay.core.signature import Use
 from backstay.core.tool import Tool
 from backstay.journal import clock, memories
-from backstay.journal.memories import KINDS, Item, Kind, Scope, Shelf
+from backstay.journal.memories import KINDS, Item, Kind, Scope, SearchScope
 from backstay.journal.store import Store
-from backstay.memory import reversing
-from backstay.memory.searching import Searcher
+from backstay.memory import reverser
+from backstay.memory.searcher import Searcher
 
 S = TypeVar("S", bound=str)
 MAX_FACT = 2000
@@ -34,7 +34,7 @@ _HEADING = (
 
 
 @dataclass(frozen=True)
-class Reader:
+class MemoryAccess:
     """A run's way to its runtime's memory: the resource of the tools."""
 
     store: Store
@@ -70,11 +70,13 @@ class Memory:
     def __iter__(self) -> Iterator[Tool]:
         return iter(self._tools)
 
-    def _shelf(self, run: RunInfo) -> Shelf:
+    def _shelf(self, run: RunInfo) -> SearchScope:
         caller, agent = run.caller.id if "caller" in self.per else "", run.agent if "agent" in self.per else ""
-        return Shelf(Scope(tenant=run.caller.tenant, caller=caller, agent=agent), self.kinds)
+        return SearchScope(Scope(tenant=run.caller.tenant, caller=caller, agent=agent), self.kinds)
 
-    async def _remember(self, ctx: ToolContext, reader: Use[Reader], text: str, replaces: str | None = None) -> str:
+    async def _remember(
+        self, ctx: ToolContext, reader: Use[MemoryAccess], text: str, replaces: str | None = None
+    ) -> str:
         """Keep a fact for later conversations.
 
         Args:
@@ -97,7 +99,7 @@ class Memory:
         await _change(ctx, reader.store, old, old if old and (old.text == text or not replaces) else new)
         return f"Remembered as {new.id}."
 
-    async def _search_memory(self, reader: Use[Reader], query: str) -> str:
+    async def _search_memory(self, reader: Use[MemoryAccess], query: str) -> str:
         """Search what is remembered from earlier conversations.
 
         Args:
@@ -107,7 +109,7 @@ class Memory:
         hits = await reader.searcher.search_anyway(shelf, storable(query), 10, outside=thread)
         return quoted(hits, _FOUND_TOKENS) or "Nothing in memory matches. Try other words."
 
-    async def _forget(self, ctx: ToolContext, reader: Use[Reader], id: str) -> str:
+    async def _forget(self, ctx: ToolContext, reader: Use[MemoryAccess], id: str) -> str:
         """Remove one record from memory. A fact and the messages that mention it are separate records.
 
         Args:
@@ -117,7 +119,7 @@ class Memory:
         await _change(ctx, reader.store, old, None)
         return f"Forgot {id}." if old else f"Memory has no record {id!r:.60}: it is forgotten already, or never was."
 
-    async def _find(self, reader: Reader, id: str) -> Item | None:
+    async def _find(self, reader: MemoryAccess, id: str) -> Item | None:
         item = await reader.store.read(lambda db: memories.find(db, storable(id.strip())))
         return item if item and item.scope == self._shelf(reader.run).scope and item.kind in self.kinds else None
 
@@ -151,9 +153,9 @@ def _chosen(name: str, given: object, known: Sequence[S], error: type[Exception]
 async def _change(ctx: ToolContext, store: Store, old: Item | None, new: Item | None) -> None:
     """The journal hears first, so that no crash leaves a change that undo does not know of."""
     if old is new:
-        return await ctx._save([])
-    change = await store.read(lambda db: reversing.change(db, old, new))
-    await ctx._save([change])
-    if await store.write(lambda db: reversing.make(db, change)):
+        return await ctx.save_changes([])
+    change = await store.read(lambda db: reverser.change(db, old, new))
+    await ctx.save_changes([change])
+    if await store.write(lambda db: reverser.make(db, change)):
         raise ToolError("Someone else changed that record just now. Search for it again.")
     return None

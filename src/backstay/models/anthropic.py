@@ -9,7 +9,18 @@ import msgspec
 from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Message, Opaque, Part, Reasoning, Text, ToolResult
 from backstay.models import chat, schemas
-from backstay.models.wire import Count, Decoder, Json, Reported, Shape, Target, check_parts, count, json_text, reader
+from backstay.models.wire import (
+    Count,
+    Decoder,
+    Json,
+    Reported,
+    Target,
+    WireStruct,
+    check_parts,
+    count,
+    json_text,
+    reader,
+)
 
 HISTORY = "messages"
 _MIN_BUDGET = 1024
@@ -122,14 +133,14 @@ def suspend_budget(body: Json, messages: Sequence[Message]) -> None:
         del body["thinking"]
 
 
-class _Usage(Shape):
+class _Usage(WireStruct):
     input_tokens: Count = None
     output_tokens: Count = None
     cache_read_input_tokens: Count = None
     cache_creation_input_tokens: Count = None
 
 
-class _Delta(Shape):
+class _Delta(WireStruct):
     text: str | None = None
     thinking: str | None = None
     signature: str | None = None
@@ -138,7 +149,7 @@ class _Delta(Shape):
     stop_details: Json | None = None
 
 
-class _Message(Shape):
+class _Message(WireStruct):
     content: list[Json] | None = None
     stop_reason: str | None = None
     stop_details: Json | None = None
@@ -146,7 +157,7 @@ class _Message(Shape):
     error: Any = None
 
 
-class _Event(Shape):
+class _Event(WireStruct):
     type: str = ""
     index: int = 0
     delta: _Delta | None = None
@@ -156,7 +167,7 @@ class _Event(Shape):
     error: Any = None
 
 
-class _Block(Shape):
+class _Block(WireStruct):
     type: str = ""
     text: str | None = None
     thinking: str | None = None

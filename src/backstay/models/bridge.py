@@ -14,11 +14,11 @@ from pydantic_ai import direct, exceptions, messages, models
 from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request
 from backstay.core.errors import BadKey, ModelError
 from backstay.models import foreign
-from backstay.models.failures import Fault, Wording
+from backstay.models.failures import ErrorFormatter, Fault
 from backstay.models.keys import may_receive_key
 from backstay.models.providers import setting
-from backstay.models.reading import Reading, Unfinished
-from backstay.models.remote import Rejected, Remote
+from backstay.models.remote import HttpEndpoint, Rejected
+from backstay.models.response_reader import ResponseReader, Unfinished
 from backstay.models.wire import Kind, NoFinishReason, Reported, TooLarge, check_parts
 
 _SHORTEST_KEY = 8  # Anything shorter is a placeholder, such as "none".
@@ -35,7 +35,7 @@ _KINDS = {
 }
 
 
-class Bridge(Remote):
+class Bridge(HttpEndpoint):
     @property
     def _via(self) -> models.Model:
         return cast(models.Model, self._model.via)
@@ -52,7 +52,7 @@ class Bridge(Remote):
 
     async def _attempt(self, request: Request, on_delta: OnDelta, key: str) -> Reply | Exception:
         body = self._body(request)
-        reading = Reading(foreign.decoder(), bool(request.tools) and self._model.tools == "text")
+        reading = ResponseReader(foreign.decoder(), bool(request.tools) and self._model.tools == "text")
         await self._gate.wait()
         try:
             async with self._via:
@@ -68,7 +68,7 @@ class Bridge(Remote):
             on_delta(kind, text)
         return reply
 
-    async def _respond(self, body: bytes, reading: Reading, on_delta: OnDelta) -> messages.ModelResponse:
+    async def _respond(self, body: bytes, reading: ResponseReader, on_delta: OnDelta) -> messages.ModelResponse:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         history = messages.ModelMessagesTypeAdapter.validate_json(bytes(fields.pop(foreign.HISTORY)))
         how: dict[str, Any] = {
@@ -129,9 +129,9 @@ class Bridge(Remote):
             )
         return key
 
-    def _wording(self, key: str) -> Wording:
+    def _wording(self, key: str) -> ErrorFormatter:
         secrets = [*super()._wording(key).secrets, *self._model._via_settings.get("extra_headers", {}).values()]
-        return Wording(self.name, self._place, "the credentials of its Pydantic AI provider", secrets)
+        return ErrorFormatter(self.name, self._place, "the credentials of its Pydantic AI provider", secrets)
 
     def _error(self, cause: Exception, key: str) -> ModelError:
         error = self._last_error(cause, key)

@@ -18,8 +18,8 @@ from backstay.models.wire import (
     Decoder,
     Json,
     Reported,
-    Shape,
     Target,
+    WireStruct,
     cache_key,
     check_parts,
     count,
@@ -160,24 +160,24 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
         body[name] = min(limit, body.get(name, limit))
 
 
-class _Function(Shape):
+class _Function(WireStruct):
     name: str | None = None
     arguments: Any = None
 
 
-class _CallPiece(Shape):
+class _CallPiece(WireStruct):
     index: int | None = None
     id: str | int | None = None
     function: _Function | None = None
     extra_content: Json | None = None
 
 
-class _Chunk(Shape):
+class _Chunk(WireStruct):
     text: str | None = None
     thinking: "list[_Chunk] | str | None" = None
 
 
-class _Delta(Shape):
+class _Delta(WireStruct):
     content: str | list[_Chunk] | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -188,14 +188,14 @@ class _Delta(Shape):
     extra_content: Json | None = None
 
 
-class Cached(Shape):
+class Cached(WireStruct):
     """As both of OpenAI's protocols report it."""
 
     cached_tokens: Count = None
     cache_write_tokens: Count = None
 
 
-class _Usage(Shape):
+class _Usage(WireStruct):
     prompt_tokens: Count = None
     completion_tokens: Count = None
     total_tokens: Count = None
@@ -203,7 +203,7 @@ class _Usage(Shape):
     prompt_tokens_details: Cached | None = None
 
 
-class _Choice(Shape):
+class _Choice(WireStruct):
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
@@ -212,7 +212,7 @@ class _Choice(Shape):
     error: Any = None
 
 
-class _Completion(Shape):
+class _Completion(WireStruct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None

@@ -14,8 +14,8 @@ from backstay.models import chat, responses
 from backstay.models.endpoints import Endpoints
 from backstay.models.failures import MAX_ERROR_BYTES, Fault
 from backstay.models.providers import locate
-from backstay.models.reading import MAX_RESPONSE_BYTES
-from backstay.models.remote import Rejected, Remote, _parse, _Unreadable
+from backstay.models.remote import HttpEndpoint, Rejected, _parse, _Unreadable
+from backstay.models.response_reader import MAX_RESPONSE_BYTES
 from backstay.models.wire import TooLarge
 
 _MAX_NUMBERS = 20_000  # For each text. As floats they take up to 16 times the room that they do as JSON.
@@ -30,7 +30,7 @@ class _Reply(msgspec.Struct):
     data: list[_Vector]
 
 
-class RemoteEmbedder(Remote):
+class RemoteEmbedder(HttpEndpoint):
     def __init__(self, model: Model, endpoints: Endpoints) -> None:
         target = locate(model)
         if target.provider.wire not in (chat, responses):

@@ -8,8 +8,8 @@ from backstay.core.endpoint import Endpoint
 from backstay.core.errors import DefinitionError
 from backstay.core.model import Model, Models, PydanticModel
 from backstay.models.providers import PROVIDERS, locate
-from backstay.models.remote import Remote
-from backstay.models.transport import Gate, Transport
+from backstay.models.remote import HttpEndpoint
+from backstay.models.transport import RateLimitPause, Transport
 
 # A host may make a `Model` for each tenant's key.
 _MAX_REMEMBERED = 1024
@@ -20,20 +20,20 @@ class Endpoints:
 
     def __init__(self) -> None:
         self._transport = Transport()
-        self._gates: defaultdict[tuple[str, str], Gate] = defaultdict(Gate)
-        self._known: dict[tuple[type, str], Remote] = {}
+        self._gates: defaultdict[tuple[str, str], RateLimitPause] = defaultdict(RateLimitPause)
+        self._known: dict[tuple[type, str], HttpEndpoint] = {}
 
     def resolve(self, models: Models) -> tuple[Endpoint, ...]:
         """The endpoints to try, in order. Does no I/O."""
         return tuple(self._remote(link) if isinstance(link, str | Model) else link for link in chain(models))
 
-    def _remote(self, model: str | Model) -> Remote:
+    def _remote(self, model: str | Model) -> HttpEndpoint:
         key = (str, model) if isinstance(model, str) else (Model, repr(vars(model) | {"via": id(model.via)}))
         if (remote := self._known.get(key)) is None:
             target = locate(Model(model) if isinstance(model, str) else model)
             if len(self._known) >= _MAX_REMEMBERED:
                 self._known.clear()
-            kind = Remote
+            kind = HttpEndpoint
             if target.model.via:
                 from backstay.models.bridge import Bridge as kind
             remote = self._known[key] = kind(target, self._transport, self._gates[target.url, target.name])

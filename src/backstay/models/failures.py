@@ -122,7 +122,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Wording:
+class ErrorFormatter:
     """Words the errors of one attempt."""
 
     model: str

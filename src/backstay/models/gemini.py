@@ -17,8 +17,8 @@ from backstay.models.wire import (
     Json,
     Kind,
     Reported,
-    Shape,
     Target,
+    WireStruct,
     check_parts,
     count,
     json_text,
@@ -127,30 +127,30 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
             config["thinkingConfig"]["thinkingBudget"] = min(budget, max(least, most * 3 // 4))
 
 
-class _Call(Shape):
+class _Call(WireStruct):
     name: str = ""
     args: Any = None
     id: str | None = None
 
 
-class _Part(Shape, rename="camel"):
+class _Part(WireStruct, rename="camel"):
     text: str | None = None
     thought: bool | None = None
     thought_signature: str | None = None
     function_call: _Call | None = None
 
 
-class _Content(Shape):
+class _Content(WireStruct):
     parts: list[Json] | None = None
 
 
-class _Candidate(Shape, rename="camel"):
+class _Candidate(WireStruct, rename="camel"):
     content: _Content | None = None
     finish_reason: str | None = None
     finish_message: str | None = None
 
 
-class _Usage(Shape, rename="camel"):
+class _Usage(WireStruct, rename="camel"):
     prompt_token_count: Count = None
     tool_use_prompt_token_count: Count = None
     candidates_token_count: Count = None
@@ -158,11 +158,11 @@ class _Usage(Shape, rename="camel"):
     cached_content_token_count: Count = None
 
 
-class _Feedback(Shape, rename="camel"):
+class _Feedback(WireStruct, rename="camel"):
     block_reason: str | None = None
 
 
-class _Response(Shape, rename="camel"):
+class _Response(WireStruct, rename="camel"):
     candidates: list[_Candidate] | None = None
     usage_metadata: _Usage | None = None
     prompt_feedback: _Feedback | None = None

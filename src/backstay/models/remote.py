@@ -15,13 +15,13 @@ from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request, ToolSpec
 from backstay.core.errors import BadKey, ModelError
 from backstay.core.model import is_url
 from backstay.models import schemas, text_protocol
-from backstay.models.failures import MAX_ERROR_BYTES, Fault, Wording
+from backstay.models.failures import MAX_ERROR_BYTES, ErrorFormatter, Fault
 from backstay.models.history import History
 from backstay.models.keys import may_receive_key
 from backstay.models.prices import Prices
 from backstay.models.providers import setting
-from backstay.models.reading import Reading, Unfinished
-from backstay.models.transport import Gate, Transport
+from backstay.models.response_reader import ResponseReader, Unfinished
+from backstay.models.transport import RateLimitPause, Transport
 from backstay.models.wire import NoFinishReason, Reported, Target, TooLarge
 
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ class Rejected(Exception):
         self.fault, self.headers = fault, headers
 
 
-class Remote:
+class HttpEndpoint:
     """The `Endpoint` of a `Model`."""
 
-    def __init__(self, target: Target, transport: Transport, gate: Gate) -> None:
+    def __init__(self, target: Target, transport: Transport, gate: RateLimitPause) -> None:
         self.name, self.retries = target.model.name if target.model.via else target.origin, target.model.retries
         self._target, self._model, self._provider = target, target.model, target.provider
         self._transport, self._gate = transport, gate
@@ -95,7 +95,7 @@ class Remote:
         import aiohttp
 
         body = self._body(request)
-        reading = Reading(self._provider.wire.decoder(), bool(request.tools) and self._model.tools == "text")
+        reading = ResponseReader(self._provider.wire.decoder(), bool(request.tools) and self._model.tools == "text")
         await self._gate.wait()
         session = self._transport.session(self._base.netloc)
         try:
@@ -119,7 +119,7 @@ class Remote:
         return reply
 
     async def _exchange(
-        self, session: "aiohttp.ClientSession", body: bytes, key: str, reading: Reading, on_delta: OnDelta
+        self, session: "aiohttp.ClientSession", body: bytes, key: str, reading: ResponseReader, on_delta: OnDelta
     ) -> None:
         import aiohttp
 
@@ -211,14 +211,14 @@ class Remote:
             raise ModelError(f"The proxy for {self._place} cannot be used. {remedy}", refused=True)
         return proxy
 
-    def _wording(self, key: str) -> Wording:
+    def _wording(self, key: str) -> ErrorFormatter:
         secrets = [key, *self._model.headers.values(), *(value for _, value in parse_qsl(self._base.query))]
         secrets += [value.partition(" ")[2] for value in self._model.headers.values()]  # After "Bearer".
         for url in filter(None, (self._target.url, self._proxy)):
             if (parts := urlsplit(url)).username is not None:
                 secret = parts.password or parts.username
                 secrets += [secret, unquote(secret), _basic(url)]
-        return Wording(self.name, self._place, self._source, [*secrets, self._base.query], self._withheld_key())
+        return ErrorFormatter(self.name, self._place, self._source, [*secrets, self._base.query], self._withheld_key())
 
     def _finished(self, reply: Reply, key: str) -> Reply:
         if reply.detail:

@@ -15,8 +15,8 @@ from backstay.models.wire import (
     Json,
     Kind,
     Reported,
-    Shape,
     Target,
+    WireStruct,
     cache_key,
     check_parts,
     count,
@@ -128,17 +128,17 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
         body["max_output_tokens"] = min(limit, body.get("max_output_tokens", limit))
 
 
-class _Usage(Shape):
+class _Usage(WireStruct):
     input_tokens: Count = None
     output_tokens: Count = None
     input_tokens_details: chat.Cached | None = None
 
 
-class _Incomplete(Shape):
+class _Incomplete(WireStruct):
     reason: str | None = None
 
 
-class _Response(Shape):
+class _Response(WireStruct):
     status: str | None = None
     output: list[Json] | None = None
     usage: _Usage | None = None
@@ -146,7 +146,7 @@ class _Response(Shape):
     error: Any = None
 
 
-class _Event(Shape):
+class _Event(WireStruct):
     type: str = ""
     delta: Any = None
     output_index: int | None = None
@@ -156,12 +156,12 @@ class _Event(Shape):
     error: Any = None
 
 
-class _Words(Shape):
+class _Words(WireStruct):
     text: str | None = None
     refusal: str | None = None
 
 
-class _Item(Shape):
+class _Item(WireStruct):
     id: str | None = None
     content: list[_Words] | None = None
     summary: list[_Words] | None = None

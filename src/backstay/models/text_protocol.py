@@ -60,7 +60,7 @@ def observation(result: ToolResult) -> list[Content]:
     return [Text(label), *result.parts]
 
 
-class Reader:
+class TextCallParser:
     """Takes the model's text as it streams, and then rebuilds the reply around the calls in it."""
 
     def __init__(self, admit: Callable[[str], None]) -> None:

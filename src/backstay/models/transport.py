@@ -86,7 +86,7 @@ def _covers(rule: str, host: str, port: int) -> bool:
         return rule == "*" or f".{host}".endswith("." + rule.lstrip("*."))
 
 
-class Gate:
+class RateLimitPause:
     """Holds back every request to one model until the provider's delay has passed."""
 
     def __init__(self) -> None:

@@ -117,7 +117,7 @@ def check_parts(count: int) -> None:
         raise TooLarge(f"{MAX_PARTS:,} calls or other parts")
 
 
-class Shape(msgspec.Struct, gc=False):
+class WireStruct(msgspec.Struct, gc=False):
     """The fields that we read of a provider's JSON."""
 
 

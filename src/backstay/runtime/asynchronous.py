@@ -18,6 +18,28 @@ from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed
 from backstay.core.messages import Message, stored_json
 from backstay.core.model import Models
 from backstay.core.names import new_id, scoped
+from backstay.engine import (
+    conversations,
+    decisions,
+    inputs,
+    listings,
+    operations,
+    submission,
+    titles,
+    usage,
+    visibility,
+)
+from backstay.engine.access import find_run, find_thread, full_id, require, require_host, require_own
+from backstay.engine.decisions import ApprovalService, Decision
+from backstay.engine.engine import Engine, EngineOpener
+from backstay.engine.event_stream import follow
+from backstay.engine.inputs import whole_number
+from backstay.engine.prompts import Prompt, prompt_at
+from backstay.engine.service import acting
+from backstay.engine.settings import Callback, Drive, Settings, by_name
+from backstay.engine.transitions import IfBusy
+from backstay.engine.usage import Usage
+from backstay.engine.views import Approval, Run, RuntimeStatus, Status, Thread
 from backstay.events import Event
 from backstay.guard import grants
 from backstay.guard.grants import Grant
@@ -28,44 +50,22 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.resources import Providers
 from backstay.memory import Search
-from backstay.runtime import (
-    conversations,
-    decisions,
-    inputs,
-    listing,
-    operations,
-    starting,
-    titles,
-    undoing,
-    usage,
-    visibility,
-)
-from backstay.runtime.access import find_run, find_thread, full_id, require, require_host, require_own
-from backstay.runtime.changes import IfBusy
-from backstay.runtime.decisions import Decision, Desk
-from backstay.runtime.engine import Engine, Opening
-from backstay.runtime.facets import acting
-from backstay.runtime.following import follow
-from backstay.runtime.inputs import whole_number
-from backstay.runtime.memory import AsyncMemories
-from backstay.runtime.prompts import Prompt, prompt_at
-from backstay.runtime.settings import Callback, Drive, Settings, by_name
-from backstay.runtime.undoing import Wish
-from backstay.runtime.usage import Usage
-from backstay.runtime.users import AsyncUsers
-from backstay.runtime.views import Approval, Run, RuntimeStatus, Status, Thread
+from backstay.memory.service import AsyncMemoryService
+from backstay.undo import requests
 from backstay.undo.files import Undo
-from backstay.undo.planning import Places
+from backstay.undo.planner import Places
 from backstay.undo.report import Action, UndoReport
+from backstay.undo.requests import UndoRequest
+from backstay.users.service import AsyncUserService
 
 if TYPE_CHECKING:
+    from backstay.agents.catalog import Catalog
+    from backstay.agents.service import AsyncAgentService
+    from backstay.learning.service import AsyncLearningService
     from backstay.learning.settings import Learning
+    from backstay.learning.skill_service import AsyncSkillService
     from backstay.learning.views import Outcome
-    from backstay.runtime.agents import AsyncAgents
-    from backstay.runtime.catalog import Catalog
-    from backstay.runtime.improving.learning import AsyncLessons
-    from backstay.runtime.improving.skills import AsyncSkills
-    from backstay.runtime.schedules import AsyncSchedules
+    from backstay.schedules.service import AsyncScheduleService
 
 T = TypeVar("T", default=Any)
 Who: TypeAlias = Caller | str | None
@@ -115,7 +115,7 @@ class AsyncRuntime:
         if not isinstance(resources, Mapping | None):
             raise DefinitionError("resources must be a dict of providers by type, as in {Shop: lambda run: Shop()}.")
         provided = dict(resources or {})
-        self._opening = Opening(
+        self._opening = EngineOpener(
             Settings(
                 store,
                 by_name(agents),
@@ -158,42 +158,42 @@ class AsyncRuntime:
         return view
 
     @property
-    def memory(self) -> AsyncMemories:
+    def memory(self) -> AsyncMemoryService:
         """Add, search, list and forget what is remembered."""
-        return AsyncMemories(self._opening, self._viewer)
+        return AsyncMemoryService(self._opening, self._viewer)
 
     @property
-    def learning(self) -> "AsyncLessons":
+    def learning(self) -> "AsyncLearningService":
         """Propose, review and roll back changes to skills."""
-        from backstay.runtime.improving.learning import AsyncLessons
+        from backstay.learning.service import AsyncLearningService
 
-        return AsyncLessons(self._opening, self._viewer)
+        return AsyncLearningService(self._opening, self._viewer)
 
     @property
-    def skills(self) -> "AsyncSkills":
+    def skills(self) -> "AsyncSkillService":
         """List skills, and write those that are kept in the store."""
-        from backstay.runtime.improving.skills import AsyncSkills
+        from backstay.learning.skill_service import AsyncSkillService
 
-        return AsyncSkills(self._opening, self._viewer)
+        return AsyncSkillService(self._opening, self._viewer)
 
     @property
-    def agents(self) -> "AsyncAgents":
+    def agents(self) -> "AsyncAgentService":
         """List agents, and make and edit those that are kept in the store."""
-        from backstay.runtime.agents import AsyncAgents
+        from backstay.agents.service import AsyncAgentService
 
-        return AsyncAgents(self._opening, self._viewer)
+        return AsyncAgentService(self._opening, self._viewer)
 
     @property
-    def schedules(self) -> "AsyncSchedules":
+    def schedules(self) -> "AsyncScheduleService":
         """Start agents at set times."""
-        from backstay.runtime.schedules import AsyncSchedules
+        from backstay.schedules.service import AsyncScheduleService
 
-        return AsyncSchedules(self._opening, self._viewer)
+        return AsyncScheduleService(self._opening, self._viewer)
 
     @property
-    def users(self) -> AsyncUsers:
+    def users(self) -> AsyncUserService:
         """Add and revoke the people who may use the server."""
-        return AsyncUsers(self._opening, self._viewer)
+        return AsyncUserService(self._opening, self._viewer)
 
     # Running
 
@@ -218,7 +218,7 @@ class AsyncRuntime:
         """`start`, then `wait`: it returns when the run has ended or waits for a person."""
         engine = await self._acting("start a run")
         how = (run_id, thread, caller, context, attachments, skill, model, budget, approval, group, if_busy)
-        return await self.wait(await starting.start(engine, self._viewer, agent, prompt, *how, detached=detached))
+        return await self.wait(await submission.start(engine, self._viewer, agent, prompt, *how, detached=detached))
 
     async def start(
         self,
@@ -246,7 +246,7 @@ class AsyncRuntime:
         """
         engine = await self._acting("start a run")
         how = (run_id, thread, caller, context, attachments, skill, model, budget, approval, group, if_busy)
-        return await starting.start(engine, self._viewer, agent, prompt, *how, detached=detached)
+        return await submission.start(engine, self._viewer, agent, prompt, *how, detached=detached)
 
     async def wait(self, id: str | Run[T], timeout: float | None = None) -> Run[T]:
         """Return the run once it has ended or waits for a person, whichever process drives it."""
@@ -283,7 +283,7 @@ class AsyncRuntime:
         Called again with the same `group`, it skips what completed, resumes the rest, and starts what is new.
         """
         how = {"caller": caller, "context": context, "budget": budget, "detached": detached}
-        return await starting.batch(self, agent, inputs, group, concurrency, **how)
+        return await submission.batch(self, agent, inputs, group, concurrency, **how)
 
     # Steering
 
@@ -355,7 +355,7 @@ class AsyncRuntime:
         self, id: str | Run[Any], *, score: float | None = None, correction: str | None = None, by: Who = None
     ) -> "Outcome":
         """Say how a run went: a score from 0 to 1, what it should have done, or both."""
-        from backstay.runtime.improving.learning import feedback
+        from backstay.learning.service import feedback
 
         return await feedback(self._opening, self._viewer, _id(id), score, correction, self._filter(by))
 
@@ -370,7 +370,7 @@ class AsyncRuntime:
         """
         engine, limit = await self._opening.engine(), whole_number("limit", limit, 1)
         run, place = None if id is None else _id(id), None if target is None else inputs.text("target", target)
-        return await engine.store.read(lambda db: undoing.actions(db, run, place, self._viewer, limit))
+        return await engine.store.read(lambda db: requests.actions(db, run, place, self._viewer, limit))
 
     async def undo(
         self,
@@ -416,14 +416,14 @@ class AsyncRuntime:
         engine = await self._acting("fork a thread")
         require_own(self._viewer, owner := (await self._find(id)).caller, "fork a thread")
         new = scoped("A thread id", new_id("thread") if thread is None else thread, owner.tenant)
-        await engine.hub.change(None, lambda change: undoing.fork(change, _id(id), self._viewer, new))
+        await engine.hub.change(None, lambda change: requests.fork(change, _id(id), self._viewer, new))
         return new
 
     async def checkout(self, id: str | Run[Any], folder: str | os.PathLike[str]) -> list[str]:
         """Write the files as they were when a run started into a new folder. Returns what was left out."""
         engine = await self._opening.engine()
         require_host(self._viewer, "checkout")
-        memo = await engine.store.read(lambda db: undoing.snapshot(db, _id(id), None))
+        memo = await engine.store.read(lambda db: requests.snapshot(db, _id(id), None))
         return await engine.hub.files.checkout(memo, inputs.path(folder))
 
     async def gc(self) -> int:
@@ -452,7 +452,7 @@ class AsyncRuntime:
         """
         engine, who = await self._opening.engine(), self._filter(caller)
         where = {"thread": thread, "parent": parent, "before": before, "agent": agent, "status": status, "group": group}
-        return await self._read(lambda db: listing.runs_of(db, engine, self._viewer, who, limit, everyone, **where))
+        return await self._read(lambda db: listings.runs_of(db, engine, self._viewer, who, limit, everyone, **where))
 
     async def threads(
         self,
@@ -465,7 +465,7 @@ class AsyncRuntime:
     ) -> list[Thread]:
         """Threads, newest first. `search` keeps those with all its words in their title or at the start of a prompt."""
         engine, who = await self._opening.engine(), self._filter(caller)
-        return await listing.threads_of(engine.store, self._viewer, who, search, limit, before, everyone)
+        return await listings.threads_of(engine.store, self._viewer, who, search, limit, before, everyone)
 
     async def messages(self, thread: str) -> list[Message]:
         """The whole conversation, neither compacted nor redacted, but without what hooks keep from its caller."""
@@ -494,12 +494,12 @@ class AsyncRuntime:
         engine, where, who = await self._opening.engine(), zone(tz), self._filter(caller)
         agent, group = (None if name is None else full_id(name, None) for name in (agent, group))
         span = (inputs.timestamp(since, where), inputs.timestamp(until, where))
-        wide = listing.widened(self._viewer, everyone)
+        wide = listings.widened(self._viewer, everyone)
         return await engine.store.read(lambda db: usage.report(ledger.rows(db, *span, who, agent, group, wide), where))
 
     async def status(self) -> RuntimeStatus:
         engine = await self._opening.engine()
-        return await self._read(lambda db: listing.status(db, engine, self._viewer))
+        return await self._read(lambda db: listings.status(db, engine, self._viewer))
 
     # Threads
 
@@ -543,9 +543,9 @@ class AsyncRuntime:
     async def _undo(
         self, id: str | Run[Any] | Action, dry_run: bool, skip: Places, force: Places, by: Who, **how: bool
     ) -> UndoReport:
-        chosen = (undoing.places("skip", skip), undoing.places("force", force))
-        wish = Wish(_id(id), self._viewer, self._filter(by), dry_run, *chosen, **how)
-        return await undoing.undo(await self._acting("undo or redo"), wish)
+        chosen = (requests.places("skip", skip), requests.places("force", force))
+        wish = UndoRequest(_id(id), self._viewer, self._filter(by), dry_run, *chosen, **how)
+        return await requests.undo(await self._acting("undo or redo"), wish)
 
     def _filter(self, caller: Who) -> Caller | None:
         return who if (who := acting(self._viewer, caller)).id else None
@@ -553,8 +553,8 @@ class AsyncRuntime:
     def _decider(self, by: Who) -> Caller:
         return decisions.decider(self._filter(by))
 
-    def _desk(self) -> Desk:
-        return Desk(self._opening.settings.policy, self._viewer, self._opening.settings.agents)
+    def _desk(self) -> ApprovalService:
+        return ApprovalService(self._opening.settings.policy, self._viewer, self._opening.settings.agents)
 
     async def _find(self, id: str | Run[Any]) -> RunRecord:
         return await self._read(lambda db: find_run(db, _id(id), self._viewer))

@@ -4,11 +4,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from backstay.journal import clock, timekeeping
+from backstay.journal import clock, clock_floor
 from backstay.journal.records import Records
 
 if TYPE_CHECKING:
-    from backstay.runtime.engine import Engine
+    from backstay.engine.engine import Engine
 
 _SCHEDULES = Records("schedule", object)  # unread: their code is loaded once one is due
 _SCHEDULES_EVERY = 0.5
@@ -24,21 +24,21 @@ def scans(engine: "Engine") -> list[Callable[[], Awaitable[None]]]:
         if time.monotonic() - fired >= _SCHEDULES_EVERY:
             fired = time.monotonic()
             if await engine.store.read(lambda db: _SCHEDULES.due(db, clock.now(), 1)):
-                from backstay.runtime import schedules
+                from backstay.schedules import service
 
-                await schedules.fire(engine)
+                await service.fire(engine)
 
     agreed = time.monotonic()
 
     async def keep_time() -> None:
         nonlocal agreed
-        if timekeeping.is_ahead() and time.monotonic() - agreed >= _AGREE_EVERY:
+        if clock_floor.is_ahead() and time.monotonic() - agreed >= _AGREE_EVERY:
             agreed = time.monotonic()
-            await timekeeping.agree(engine.store)
+            await clock_floor.agree(engine.store)
 
     async def learn() -> None:
         if engine.hub.settings.learning or any(agent.scorer for agent in engine.dispatcher.agents.values()):
-            from backstay.runtime.improving.rounds import beat
+            from backstay.learning.background import beat
 
             await beat(engine)
 

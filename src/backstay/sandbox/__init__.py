@@ -9,8 +9,8 @@ from backstay.sandbox.bwrap import Bubblewrap, bubblewrap, probe_bubblewrap
 from backstay.sandbox.container import Podman, podman
 from backstay.sandbox.errors import SandboxError, SandboxUnavailable
 from backstay.sandbox.host import local
-from backstay.sandbox.limited import view
 from backstay.sandbox.private import ThreadFolders
+from backstay.sandbox.restricted import view
 from backstay.sandbox.shell import from_exec
 from backstay.sandbox.tools import execute, file_tools, read_tools
 

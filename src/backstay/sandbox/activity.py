@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from backstay.sandbox.tracing.log import Log, look, stamp_of
+from backstay.sandbox.write_trace.log import WriteLog, look, stamp_of
 
 _current: "ContextVar[Activity | None]" = ContextVar("activity", default=None)
 
@@ -22,7 +22,7 @@ class Command:
     own_seconds: float | None = None
 
 
-class Activity:
+class SandboxActivity:
     """The commands and writes of one call.
 
     The file at `path` logs its writes under `roots`, but for those in folders named in `skipped`. `since` is the time
@@ -35,7 +35,7 @@ class Activity:
         self.seconds = 0.0
         self._path = path
         self._is_open = False
-        self._log: Log | None = None
+        self._log: WriteLog | None = None
         self._lock = threading.Lock()
 
     @contextmanager
@@ -56,19 +56,19 @@ class Activity:
         finally:
             os.close(handle)
 
-    def read_log(self) -> Log:
+    def read_log(self) -> WriteLog:
         try:
             with open(self._path, "rb") as file:
-                return Log(file.read())
+                return WriteLog(file.read())
         except FileNotFoundError:
-            return Log()
+            return WriteLog()
 
     def delete_log(self) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._path)
 
 
-def current() -> Activity | None:
+def current() -> SandboxActivity | None:
     activity = _current.get()
     return activity if activity and activity._is_open else None
 

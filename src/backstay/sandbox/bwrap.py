@@ -21,10 +21,10 @@ from backstay.sandbox.base import Limit, Mount
 from backstay.sandbox.errors import unavailable
 from backstay.sandbox.host import PROCESSES, Local
 from backstay.sandbox.options import Environment, Paths, StrPath, flag, paths_of, size_in_bytes, variables
-from backstay.sandbox.output import SHELL, Output
+from backstay.sandbox.output import SHELL, OutputBuffer
 from backstay.sandbox.paths import within
 from backstay.sandbox.protected import SETTINGS, hidden_under, own_folders, settings_kept
-from backstay.sandbox.tracing import launcher
+from backstay.sandbox.write_trace import launcher
 
 # The caller starts a new session, which keeps the terminal out of reach and lets one signal reach the sandbox's init.
 _WALL = ("--unshare-all", "--die-with-parent", "--as-pid-1", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev")
@@ -101,7 +101,7 @@ class Bubblewrap(Local):
             yield from (Mount(Path(real), place, writable) for place in dict.fromkeys((real, given)))
 
     def _run(
-        self, command: str, output: Output, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
+        self, command: str, output: OutputBuffer, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
     ) -> int | Limit:
         script = f"{_limits(self._tree)} ({SHELL}); exit $?"  # this shell is init, and all else ends with it
         settings = Path(self.root, SETTINGS)
@@ -121,7 +121,7 @@ class Bubblewrap(Local):
             handles, tree = [file.fileno(), *held], self._tree
             if (call := activity.current()) and launcher.can_trace(_trial(self._program), self.mounts):
                 log = stack.enter_context(call.log_handle())
-                tracing = launcher.traced(argv, log, call.roots, call.skipped, call.since, _in_order(self.mounts))
+                tracing = launcher.traced(argv, log, call.roots, call.skipped, call.since, ordered_mounts(self.mounts))
                 argv, more = stack.enter_context(tracing)
                 handles += more
                 tree = replace(tree, winds_up=True)
@@ -135,10 +135,10 @@ class Bubblewrap(Local):
         arguments += [*sized, "--tmpfs", "/tmp", *sized, "--tmpfs", "/dev/shm"]
         if self._network:
             arguments += ["--share-net", *_etc("resolv.conf", held)]
-        mounts = _in_order(self.mounts)
+        mounts = ordered_mounts(self.mounts)
         hidden = {place: path for mount in mounts for path, place in _places(hidden_under(mount.host), mount)}
         hidden |= {path: path for path in hidden_under("/usr") if os.path.exists(path)}
-        for mount in _in_order([*mounts, *self._fixed(mounts, hidden)]):
+        for mount in ordered_mounts([*mounts, *self._fixed(mounts, hidden)]):
             bind = "--bind" if mount.writable else "--ro-bind"
             if "--bind-fd" in _options(self._program):  # another command cannot swap a link in for a handle
                 held.append(_hold(mount.host))
@@ -283,7 +283,7 @@ def _counts_by_user() -> bool:
     return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] < [5, 14]
 
 
-def _in_order(mounts: Iterable[Mount]) -> list[Mount]:
+def ordered_mounts(mounts: Iterable[Mount]) -> list[Mount]:
     """Outer mounts first, and the last one for each place. A link that another mount shows needs no mount."""
     by_place = {mount.path: mount for mount in mounts}
     outer = [*_SYSTEM, *(place for place, mount in by_place.items() if place == str(mount.host))]

@@ -16,13 +16,13 @@ from typing import Any
 from backstay.core.budget import check_amount
 from backstay.core.errors import DefinitionError
 from backstay.sandbox.base import CommandResult, Mount, OnOutput
+from backstay.sandbox.blocking_work import in_thread, off_loop
 from backstay.sandbox.errors import unavailable
 from backstay.sandbox.options import StrPath, path_of, size_in_bytes
 from backstay.sandbox.private import safe_name
 from backstay.sandbox.process import find_program
 from backstay.sandbox.protected import hidden_under, settings_kept
 from backstay.sandbox.shell import BEGIN, REPLY_SECONDS, Shell
-from backstay.sandbox.waiting import in_thread, off_loop
 
 _LABEL = "backstay.options"
 _CREATE_SECONDS = 900  # the image may have to be pulled

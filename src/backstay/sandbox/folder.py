@@ -17,12 +17,12 @@ from pathlib import Path
 from backstay.core.errors import DefinitionError
 from backstay.sandbox import activity, finder
 from backstay.sandbox.base import MAX_ENTRIES, MAX_FILE, FileInfo, Mount, Query, Sandbox, file_info, require_file
+from backstay.sandbox.blocking_work import off_loop, stoppable
 from backstay.sandbox.errors import SandboxError, path_error, unavailable
 from backstay.sandbox.options import StrPath, flag, path_of
 from backstay.sandbox.paths import Glob, join, parts, relative, usable, within
 from backstay.sandbox.process import find_program
 from backstay.sandbox.protected import SETTINGS, hidden_under, own_folders, settings_refused
-from backstay.sandbox.waiting import off_loop, stoppable
 
 _CODES = {
     errno.ENOENT: "file_not_found",

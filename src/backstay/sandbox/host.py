@@ -8,10 +8,10 @@ import threading
 
 from backstay.sandbox import activity, process
 from backstay.sandbox.base import CommandResult, Limit, OnOutput, Sandbox
+from backstay.sandbox.blocking_work import stoppable
 from backstay.sandbox.folder import Folder
 from backstay.sandbox.options import Environment, StrPath, variables
-from backstay.sandbox.output import SHELL, Output, check_command
-from backstay.sandbox.waiting import stoppable
+from backstay.sandbox.output import SHELL, OutputBuffer, check_command
 
 PROCESSES = 1024
 # Standard input is a pipe that only we hold. It ends when we die, and then the command's process group goes too.
@@ -40,14 +40,14 @@ class Local(Folder):
                 running.own_seconds = stopwatch.seconds()
                 return end
 
-        output = Output(on_loop)
+        output = OutputBuffer(on_loop)
         end = await stoppable(work)
         text = output.finish()
         await asyncio.sleep(0)  # lets the last piece of output through
         return CommandResult(None, text, end) if isinstance(end, str) else CommandResult(end, text)
 
     def _run(
-        self, command: str, output: Output, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
+        self, command: str, output: OutputBuffer, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
     ) -> int | Limit:
         marker = f"BACKSTAY_COMMAND_{secrets.token_hex(8)}"
         argv = ["/bin/sh", "-c", _LIFELINE + SHELL, "sh", command]

@@ -34,7 +34,7 @@ def shortened(head: bytes, tail: bytes, size: int) -> str:
     return (head + middle + tail).decode(errors="replace").replace("\0", "\ufffd")
 
 
-class Output:
+class OutputBuffer:
     """Keeps the start and the end, and passes on the latest text at a rate that a reader can take."""
 
     def __init__(self, on_output: OnOutput | None) -> None:

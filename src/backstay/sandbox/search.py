@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from backstay.core.text import format_of
 from backstay.sandbox.base import SEARCH_SECONDS, Query, Sandbox
+from backstay.sandbox.blocking_work import off_loop
 from backstay.sandbox.errors import SandboxError, path_error
 from backstay.sandbox.paths import Glob, join, shown
-from backstay.sandbox.reading import Reader
 from backstay.sandbox.text import clipped
-from backstay.sandbox.waiting import off_loop
+from backstay.sandbox.text_reader import TextFileReader
 
 MAX_FILES = 500
 MAX_MATCHES = 200
@@ -35,7 +35,7 @@ async def find_lines(sandbox: Sandbox, query: Query, path: str, pattern: str | N
     if (await sandbox.stat(path)).kind == "folder":
         ended = await _in_folder(sandbox, matches, await _files(sandbox, pattern or "./**", path, query))
     else:
-        reader, name, line = await Reader.open(sandbox, path), await sandbox.resolve(path), 1
+        reader, name, line = await TextFileReader.open(sandbox, path), await sandbox.resolve(path), 1
         async for block in reader.blocks():
             line = await off_loop(matches.add, name, block, line)
             if matches.full:

@@ -30,13 +30,13 @@ from backstay.sandbox.base import (
     file_info,
     search_too_big,
 )
+from backstay.sandbox.blocking_work import in_thread, off_loop, to_the_end
 from backstay.sandbox.errors import SandboxError, path_error, unavailable
 from backstay.sandbox.host import PROCESSES
 from backstay.sandbox.options import StrPath, path_of
 from backstay.sandbox.output import KEPT, check_command, shortened
 from backstay.sandbox.paths import Glob, parts, usable
 from backstay.sandbox.protected import settings_refused
-from backstay.sandbox.waiting import in_thread, off_loop, to_the_end
 
 Exec: TypeAlias = Callable[[str], str | bytes | Awaitable[str | bytes]]
 BEGIN, END = "<<<backstay", "backstay>>>"

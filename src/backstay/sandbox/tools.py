@@ -9,12 +9,12 @@ from backstay.core.messages import Image
 from backstay.core.signature import Use
 from backstay.core.tool import Happened, tool
 from backstay.loop.failures import UnknownOutcome
-from backstay.sandbox import editing, search
+from backstay.sandbox import edits, search
 from backstay.sandbox.base import MAX_FILE, FileInfo, Query, Sandbox
+from backstay.sandbox.blocking_work import off_loop
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.paths import shown
-from backstay.sandbox.reading import Reader, large_version, version_of
-from backstay.sandbox.waiting import off_loop
+from backstay.sandbox.text_reader import TextFileReader, large_version, version_of
 
 MAX_LISTED = 1000
 _STOPPED = {
@@ -57,12 +57,12 @@ async def read_file(
         offset: The first line to show, counted from 1.
         limit: The most lines to show.
     """
-    reader = await Reader.open(sandbox, path)
+    reader = await TextFileReader.open(sandbox, path)
     key = await _key(sandbox, path)
     if reader.format is None:  # learning that it is binary is all the reading that there can be
-        ctx._notes[key] = await reader.version()
+        ctx.thread_notes[key] = await reader.version()
     content = await reader.image() or await reader.window(max(offset, 1), limit)
-    ctx._notes[key] = await reader.version()
+    ctx.thread_notes[key] = await reader.version()
     return content
 
 
@@ -70,21 +70,21 @@ async def read_file(
 async def write_file(ctx: ToolContext, sandbox: Use[Sandbox], path: str, content: str) -> str:
     """Make a file, with the folders above it, or replace all of one. To change part of a file, use edit_file."""
     key, before = await _key(sandbox, path), await _contents(sandbox, path)
-    if before is not None and (seen := ctx._notes.get(key)):
+    if before is not None and (seen := ctx.thread_notes.get(key)):
         now = await large_version(sandbox, path) if "@" in seen else await off_loop(version_of, before)
         if now != seen:
             raise SandboxError("file_changed", f"{path!r} has changed since you read it. Read it again first.")
-    data, remark = await off_loop(editing.rewritten, before, content)
-    ctx._notes[key] = await _write(sandbox, path, data)
+    data, remark = await off_loop(edits.rewritten, before, content)
+    ctx.thread_notes[key] = await _write(sandbox, path, data)
     return f"{'Made' if before is None else 'Replaced'} {path} ({len(data):,} bytes).{remark}"
 
 
 @write_file.reconcile
 async def _was_written(ctx: ToolContext, sandbox: Use[Sandbox], path: str, content: str) -> Happened | None:
     now = await _contents(sandbox, path)
-    if now is None or now != (await off_loop(editing.rewritten, now, content))[0]:
+    if now is None or now != (await off_loop(edits.rewritten, now, content))[0]:
         return None
-    ctx._notes[await _key(sandbox, path)] = await off_loop(version_of, now)
+    ctx.thread_notes[await _key(sandbox, path)] = await off_loop(version_of, now)
     return Happened(f"Wrote {path} ({len(now):,} bytes).")
 
 
@@ -92,7 +92,7 @@ async def _was_written(ctx: ToolContext, sandbox: Use[Sandbox], path: str, conte
 async def _preview_write(sandbox: Use[Sandbox], path: str, content: str) -> str:
     try:
         before = await _contents(sandbox, path)
-        return await off_loop(lambda: editing.diff(path, before or b"", editing.rewritten(before, content)[0]))
+        return await off_loop(lambda: edits.diff(path, before or b"", edits.rewritten(before, content)[0]))
     except SandboxError as error:
         return f"As things are, this will fail: {error}"
 
@@ -106,13 +106,13 @@ async def edit_file(ctx: ToolContext, sandbox: Use[Sandbox], path: str, old: str
         all: Replace every occurrence.
     """
     key, before = await _key(sandbox, path), await _editable(sandbox, path)
-    data, count = await off_loop(editing.edited, before, old, new, all)
+    data, count = await off_loop(edits.edited, before, old, new, all)
     # An edit keeps what others have changed, but does not show it: the agent's picture of the file stays stale.
     was = await off_loop(version_of, before)
-    fresh = ctx._notes.get(key, was) == was
+    fresh = ctx.thread_notes.get(key, was) == was
     version = await _write(sandbox, path, data)
     if fresh:
-        ctx._notes[key] = version
+        ctx.thread_notes[key] = version
     remark = "" if fresh else " Other parts of it have changed since you read it."
     return f"Edited {path}: {count} replacement{'s' * (count > 1)}.{remark}"
 
@@ -121,7 +121,7 @@ async def edit_file(ctx: ToolContext, sandbox: Use[Sandbox], path: str, old: str
 async def _preview_edit(sandbox: Use[Sandbox], path: str, old: str, new: str, all: bool) -> str:
     try:
         before = await _editable(sandbox, path)
-        return await off_loop(lambda: editing.diff(path, before, editing.edited(before, old, new, all)[0]))
+        return await off_loop(lambda: edits.diff(path, before, edits.edited(before, old, new, all)[0]))
     except SandboxError as error:
         return f"As things are, this will fail: {error}"
 

@@ -9,16 +9,16 @@ from fastapi import Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from backstay.core.caller import Caller
+from backstay.engine.access import holds
+from backstay.engine.usage import Usage
 from backstay.journal.memories import Item, Scope
-from backstay.runtime.access import holds
-from backstay.runtime.browsing import Standing
-from backstay.runtime.memory import MAX_HITS
-from backstay.runtime.usage import Usage
-from backstay.runtime.users import LIFETIME
+from backstay.memory.service import MAX_HITS
+from backstay.runtime.inspection import LimitStatus
 from backstay.server.errors import not_signed_in
 from backstay.server.front import Browse, Id, Site, View, cookie_name
-from backstay.server.shapes import Body, Page, Paging, Routes, json_response
+from backstay.server.shapes import Page, Paging, RequestBody, Routes, json_response
 from backstay.server.site import Limits
+from backstay.users.service import LIFETIME
 
 route = Routes("account")
 
@@ -35,11 +35,11 @@ class Me:
     limits: Limits
 
 
-class SignIn(Body):
+class SignIn(RequestBody):
     token: str
 
 
-class NewMemory(Body):
+class NewMemory(RequestBody):
     text: str
     agent: str = ""
 
@@ -92,7 +92,7 @@ async def get_usage(
 
 
 @route("GET /limits")
-async def list_limits(browse: Browse, page: Paging) -> Page[Standing]:
+async def list_limits(browse: Browse, page: Paging) -> Page[LimitStatus]:
     """The spend limits that bind the caller, with what is used of each."""
     return page.within(await browse.limits())
 

@@ -16,14 +16,14 @@ from backstay import events
 from backstay.context.attachments import Attachable, attachment
 from backstay.core.errors import BackstayError, InvalidInput, NotFound
 from backstay.core.messages import Call, Document
+from backstay.engine.views import Approval, Run
 from backstay.journal import approvals, entries, threads
 from backstay.journal.store import Connection
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.browsing import Browsing
-from backstay.runtime.views import Approval, Run
-from backstay.server.agui_events import Transcript, ending
+from backstay.runtime.inspection import Browsing
+from backstay.server.agui_events import ClientMessages, ending
 from backstay.server.front import Browse, Id, Site, View
-from backstay.server.streaming import stream
+from backstay.server.sse import stream
 
 router = APIRouter(prefix="/v1")
 
@@ -130,11 +130,11 @@ def _decision(rt: AsyncRuntime, approval: Approval, entry: ui.ResumeEntry) -> tu
 
 async def _events(rt: AsyncRuntime, browse: Browsing, run: Run, asked: ui.RunAgentInput) -> AsyncIterator[ui.BaseEvent]:
     ids: dict[str, Any] = {"thread_id": asked.thread_id, "run_id": asked.run_id}
-    transcript, seen = Transcript(run.id, asked.messages), 0
+    transcript, seen = ClientMessages(run.id, asked.messages), 0
 
     def calls(db: Connection) -> tuple[Call, ...]:
         reply = threads.entry_at(db, run.thread, seen).body
-        return reply.message.calls if isinstance(reply, entries.Replied) else ()
+        return reply.message.calls if isinstance(reply, entries.ModelReplied) else ()
 
     def asking(db: Connection) -> dict[str, str]:
         own = (each for each in approvals.of_run(db, run.id) if each.run == run.id and each.status == "pending")

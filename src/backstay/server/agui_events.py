@@ -10,8 +10,8 @@ from backstay import events as ev
 from backstay.core.messages import Call
 from backstay.core.output import SUBMIT
 from backstay.core.redact import redact, redact_value
-from backstay.runtime.browsing import stored_output
-from backstay.runtime.views import Approval, Run
+from backstay.engine.views import Approval, Run
+from backstay.runtime.inspection import stored_output
 
 _METADATA = ("run", "agent", "kind", "tool", "arguments", "preview", "queued_messages")
 _APPROVAL = {"approved": {"type": "boolean"}, "editedArgs": {"type": "object"}, "reason": {"type": "string"}}
@@ -24,7 +24,7 @@ _INTERRUPTS: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 
 
-class Transcript:
+class ClientMessages:
     """The messages that the client has. A run is always read from its start, and only what is new is sent."""
 
     def __init__(self, run: str, messages: Sequence[Any]) -> None:

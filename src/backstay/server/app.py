@@ -14,13 +14,13 @@ from starlette.exceptions import HTTPException
 
 from backstay.core.errors import BackstayError
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.blocking import Runtime
-from backstay.server import account, agui, deciding, learning, library, runs, threads, web
+from backstay.runtime.synchronous import Runtime
+from backstay.server import account, agui, decisions, learning, library, runs, threads, web
 from backstay.server.errors import Error, refusal
 from backstay.server.front import OPEN, Front
 from backstay.server.site import Authenticate, Context, Limits, Site
 
-_ROUTES = (account.route, threads.route, runs.route, deciding.route, library.route, learning.route)
+_ROUTES = (account.route, threads.route, runs.route, decisions.route, library.route, learning.route)
 
 
 def create_app(

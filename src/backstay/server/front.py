@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput, NotAllowed
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.browsing import Browsing
+from backstay.runtime.inspection import Browsing
 from backstay.server import site as sites
 from backstay.server.errors import Refusal, not_signed_in, refusal
 

@@ -6,30 +6,30 @@ from pydantic import Field
 
 from backstay.learning.views import Outcome, Proposal, SkillInfo, Stage, Version
 from backstay.server.front import Id, View
-from backstay.server.shapes import Body, Count, Name, Page, Paging, Routes
+from backstay.server.shapes import Count, Name, Page, Paging, RequestBody, Routes
 
 route = Routes("learning")
 
 
-class Feedback(Body):
+class Feedback(RequestBody):
     score: Annotated[float, Field(ge=0, le=1)] | None = None
     correction: str | None = None
 
 
-class SkillText(Body):
+class SkillText(RequestBody):
     """`text` is a whole SKILL.md. With `replaces`, it is saved only if that is still the skill's digest."""
 
     text: str
     replaces: Name | None = None
 
 
-class Rollback(Body):
+class Rollback(RequestBody):
     """`to` is a version's number or name. By default it is the one before the current."""
 
     to: Count | Name | None = None
 
 
-class Rejection(Body):
+class Rejection(RequestBody):
     reason: str = ""
 
 

@@ -4,18 +4,18 @@ from typing import Any
 
 from fastapi import Request
 
+from backstay.agents.service import AgentInfo, Choices
 from backstay.core.agent import Mode
-from backstay.runtime.access import require
-from backstay.runtime.agents import AgentInfo, Choices
-from backstay.runtime.schedules import Schedule
-from backstay.runtime.ticks import Missed
+from backstay.engine.access import require
+from backstay.schedules.service import Schedule
+from backstay.schedules.ticks import Missed
 from backstay.server.front import Id, Site, View
-from backstay.server.shapes import Body, Name, NewBudget, Page, Paging, Routes
+from backstay.server.shapes import Name, NewBudget, Page, Paging, RequestBody, Routes
 
 route = Routes("agents")
 
 
-class NewAgent(Body):
+class NewAgent(RequestBody):
     """`model`, `tools` and `skills` are names out of the catalog."""
 
     instructions: str = ""
@@ -27,7 +27,7 @@ class NewAgent(Body):
     description: str = ""
 
 
-class NewSchedule(Body):
+class NewSchedule(RequestBody):
     """Give either `cron` or `at`. A known `id` replaces that schedule."""
 
     agent: Name

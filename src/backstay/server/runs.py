@@ -16,25 +16,25 @@ from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput
 from backstay.core.names import nearest
 from backstay.core.redact import redact, redact_value
-from backstay.runtime import views
-from backstay.runtime.access import require
-from backstay.runtime.browsing import Said, said, stored_output
-from backstay.runtime.changes import IfBusy
-from backstay.runtime.inputs import MAX_ATTACHMENTS
-from backstay.runtime.timeline import Step
-from backstay.runtime.uploads import Uploads
-from backstay.runtime.usage import Usage
-from backstay.runtime.views import Approval, InterruptedCall, Status, Thread
+from backstay.engine import views
+from backstay.engine.access import require
+from backstay.engine.inputs import MAX_ATTACHMENTS
+from backstay.engine.timeline import TimelineStep
+from backstay.engine.transitions import IfBusy
+from backstay.engine.usage import Usage
+from backstay.engine.views import Approval, InterruptedCall, Status, Thread
+from backstay.runtime.inspection import MessageView, said, stored_output
 from backstay.server.front import Browse, Id, Site, View
-from backstay.server.shapes import Body, Name, NewBudget, Page, Paging, Routes
-from backstay.server.streaming import stream
+from backstay.server.shapes import Name, NewBudget, Page, Paging, RequestBody, Routes
+from backstay.server.sse import stream
+from backstay.uploads.service import Uploads
 
 route = Routes("runs")
 _EVENTS: dict[int, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResponse:
     """`output` is null unless it completed. `approvals` are those that are pending."""
 
     id: str
@@ -58,7 +58,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptResponse:
     """What the model saw at one step, but for secrets. `estimate` has the tokens of each kind of content."""
 
     run: str
@@ -68,13 +68,13 @@ class Prompt:
     instructions: str
     tools: list[dict[str, Any]]
     output_schema: dict[str, Any] | None
-    messages: list[Said]
+    messages: list[MessageView]
     estimate: Mapping[str, int]
     input_tokens: int | None
     templates: tuple[str, ...]
 
 
-class NewRun(Body):
+class NewRun(RequestBody):
     """A known `run_id` gives that run. `model` is a profile of the catalog, and `approval` can only ask for more."""
 
     agent: Name
@@ -89,20 +89,20 @@ class NewRun(Body):
     context: Any = None
 
 
-class Steering(Body):
+class Steering(RequestBody):
     text: str
 
 
-class Resumption(Body):
+class Resumption(RequestBody):
     budget: NewBudget | None = None
 
 
-class NewFork(Body):
+class NewFork(RequestBody):
     thread: Name | None = None
 
 
 @route("POST /runs", 201)
-async def start_run(request: Request, rt: View, site: Site, body: NewRun) -> Run:
+async def start_run(request: Request, rt: View, site: Site, body: NewRun) -> RunResponse:
     """Put a run on disk and answer at once. Without a `thread` it gets a new one."""
     require(request.state.caller, "member", "start a run")
     catalog = rt._opening.settings.catalog
@@ -128,7 +128,7 @@ async def list_runs(
     status: Status | None = None,
     parent: str | None = None,
     everyone: bool = False,
-) -> Page[Run]:
+) -> Page[RunResponse]:
     """Newest first. A subagent's runs are listed under their `parent`."""
     where: dict[str, Any] = {"thread": thread, "agent": agent, "status": status, "parent": parent}
     found = await rt.runs(**where, everyone=everyone, limit=page.limit + 1, before=page.cursor)
@@ -136,7 +136,7 @@ async def list_runs(
 
 
 @route("GET /runs/{run}")
-async def get_run(rt: View, site: Site, run: Id, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Run:
+async def get_run(rt: View, site: Site, run: Id, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> RunResponse:
     """With `wait`, it answers once the run has ended or waits for a person, or else after that many seconds."""
     if wait:  # however that ends, the look below says how things stand
         await asyncio.gather(site.until_stopped(rt.wait(run, wait)), return_exceptions=True)
@@ -170,12 +170,12 @@ async def steer_run(rt: View, run: Id, body: Steering) -> None:
 
 
 @route("POST /runs/{run}/cancel")
-async def cancel_run(rt: View, run: Id) -> Run:
+async def cancel_run(rt: View, run: Id) -> RunResponse:
     return _shown(await rt.cancel(run))
 
 
 @route("POST /runs/{run}/resume")
-async def resume_run(rt: View, browse: Browse, run: Id, body: Resumption | None = None) -> Run:
+async def resume_run(rt: View, browse: Browse, run: Id, body: Resumption | None = None) -> RunResponse:
     """Continue a run that stopped or failed, and answer at once. Only an admin may give a `budget`."""
     await browse.take_up(run, body.budget.budget() if body and body.budget else None)
     return _shown(await rt.get(run))
@@ -188,12 +188,12 @@ async def fork_run(rt: View, browse: Browse, run: Id, body: NewFork | None = Non
 
 
 @route("GET /runs/{run}/timeline")
-async def get_timeline(browse: Browse, run: Id, page: Paging) -> Page[Step]:
+async def get_timeline(browse: Browse, run: Id, page: Paging) -> Page[TimelineStep]:
     return page.within(await browse.timeline(run, (page.number or 0) + page.limit + 1))
 
 
 @route("GET /runs/{run}/prompt")
-async def get_prompt(rt: View, run: Id, step: int | None = None) -> Prompt:
+async def get_prompt(rt: View, run: Id, step: int | None = None) -> PromptResponse:
     """What the model saw at a step, by default the last."""
     seen = await rt.prompt(run, step)
     shown: dict[str, Any] = {
@@ -203,10 +203,12 @@ async def get_prompt(rt: View, run: Id, step: int | None = None) -> Prompt:
         ],
         "messages": await asyncio.to_thread(lambda: [said(index, each) for index, each in enumerate(seen.messages)]),
     }
-    return Prompt(**{field.name: getattr(seen, field.name) for field in dataclasses.fields(Prompt)} | shown)
+    return PromptResponse(
+        **{field.name: getattr(seen, field.name) for field in dataclasses.fields(PromptResponse)} | shown
+    )
 
 
-def _shown(run: views.Run) -> Run:
+def _shown(run: views.Run) -> RunResponse:
     cut_off = tuple(dataclasses.replace(each, arguments=redact_value(each.arguments)) for each in run.interrupted)
     public = {name: each for name, each in vars(run).items() if not name.startswith("_")}
-    return dataclasses.replace(Run(**public, output=redact_value(stored_output(run))), interrupted=cut_off)
+    return dataclasses.replace(RunResponse(**public, output=redact_value(stored_output(run))), interrupted=cut_off)

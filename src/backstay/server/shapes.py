@@ -23,13 +23,13 @@ Amount = Annotated[float, Field(ge=0, le=10**9)]
 Count = Annotated[int, Field(ge=0, le=10**15)]
 
 
-class Body(BaseModel):
+class RequestBody(BaseModel):
     """A misspelt field is refused, not passed over."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class NewBudget(Body):
+class NewBudget(RequestBody):
     usd: Amount | None = None
     tokens: Count | None = None
     steps: Count | None = None
@@ -49,7 +49,7 @@ class Page(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Window:
+class PageRequest:
     limit: int
     cursor: str | None
 
@@ -70,11 +70,11 @@ class Window:
         return None if self.cursor is None else int(self.cursor)
 
 
-async def _window(limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 50, cursor: str | None = None) -> Window:
-    return Window(limit, cursor or None)
+async def _window(limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 50, cursor: str | None = None) -> PageRequest:
+    return PageRequest(limit, cursor or None)
 
 
-Paging = Annotated[Window, Depends(_window)]
+Paging = Annotated[PageRequest, Depends(_window)]
 
 
 class Routes:

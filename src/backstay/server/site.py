@@ -18,7 +18,7 @@ from backstay.core.budget import check_amount
 from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.blocking import Runtime
+from backstay.runtime.synchronous import Runtime
 from backstay.server.errors import Refusal
 
 T = TypeVar("T")

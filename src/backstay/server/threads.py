@@ -6,21 +6,21 @@ from urllib.parse import quote
 
 from fastapi import Path, Query, Request, Response
 
+from backstay.engine.titles import cleaned
+from backstay.engine.views import Thread
 from backstay.guard.grants import Grant
-from backstay.runtime.browsing import Attachment, Said, described
-from backstay.runtime.titles import cleaned
-from backstay.runtime.uploads import Uploads
-from backstay.runtime.views import Thread
-from backstay.runtime.written_files import File
+from backstay.runtime.inspection import Attachment, MessageView, described
 from backstay.server.front import Browse, Id, View
-from backstay.server.shapes import Body, Name, Page, Paging, Routes
+from backstay.server.shapes import Name, Page, Paging, RequestBody, Routes
+from backstay.undo.written_files import File
+from backstay.uploads.service import Uploads
 
 route = Routes("threads")
 Place = Annotated[int, Path(ge=0, le=10**9)]
 _BYTES: dict[str, Any] = {"content": {"*/*": {}}}
 
 
-class NewThread(Body):
+class NewThread(RequestBody):
     """`history` holds messages in the Chat Completions form."""
 
     id: Name | None = None
@@ -28,7 +28,7 @@ class NewThread(Body):
     history: tuple[dict[str, Any], ...] = ()
 
 
-class NewTitle(Body):
+class NewTitle(RequestBody):
     title: Name
 
 
@@ -72,7 +72,7 @@ async def delete_thread(rt: View, thread: Id) -> None:
 
 
 @route("GET /threads/{thread}/messages")
-async def list_messages(browse: Browse, thread: Id, page: Paging) -> Page[Said]:
+async def list_messages(browse: Browse, thread: Id, page: Paging) -> Page[MessageView]:
     """Newest first, without those of rewound runs."""
     return page.of(await browse.messages(thread, page.limit + 1, page.number), lambda each: each.index)
 

@@ -34,7 +34,7 @@ def covers(allowed: Iterable[str], tool: Tool, arguments: Mapping[str, Any]) -> 
 
 def _names(name: str, tool: Tool) -> bool:
     own = tool.name.lower()
-    if own in _COMMON.get(name, ()) or (tool._agent and name in _SUBAGENTS) or fnmatchcase(own, name):
+    if own in _COMMON.get(name, ()) or (tool.subagent and name in _SUBAGENTS) or fnmatchcase(own, name):
         return True
     # An MCP tool goes by `mcp__server__tool` or `server/tool`, and a whole server by `mcp__server`.
     server, _, rest = name[5:].partition("__") if name.startswith("mcp__") else name.partition("/")
@@ -48,7 +48,7 @@ def _plain(name: str) -> str:
 def _fits(pattern: str, tool: Tool, arguments: Mapping[str, Any]) -> bool:
     if pattern == "*":
         return True
-    if tool._agent:
+    if tool.subagent:
         return pattern == tool.name
     if isinstance(command := arguments.get("command"), str):
         prefix = re.sub(r"[: ]\*$", "", pattern)

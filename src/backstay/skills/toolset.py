@@ -20,12 +20,12 @@ from backstay.core.names import nearest
 from backstay.core.signature import Use, json_arguments
 from backstay.core.text import text_of
 from backstay.core.tool import Tool
-from backstay.core.toolset import Kit, Notes, Stretch, Toolset
+from backstay.core.toolset import Notes, OpenToolset, Toolset, ToolsetContext
 from backstay.journal import entries as e
 from backstay.journal.records import Records
 from backstay.journal.store import Store
-from backstay.skills import allowed, finding
-from backstay.skills.finding import Problem
+from backstay.skills import allowed, discovery
+from backstay.skills.discovery import Problem
 from backstay.skills.format import MAX_DESCRIPTION, Skill, parse
 
 PAGE = 50_000
@@ -39,13 +39,13 @@ _INTRODUCTION = (
 )
 
 
-class Stored(Value, frozen=True):
+class StoredSkill(Value, frozen=True):
     name: str
     content: bytes
 
 
 # Each tenant's own skills, by name.
-STORED = Records("skill", Stored)
+STORED = Records("skill", StoredSkill)
 
 
 class Skills(Toolset):
@@ -56,7 +56,7 @@ class Skills(Toolset):
         stored: Also offer the skills that the caller's tenant keeps in the store.
     """
 
-    _kept = ("load_skill",)
+    kept_results = ("load_skill",)
 
     def __init__(self, *folders: str | os.PathLike[str], stored: bool = False) -> None:
         if not all(isinstance(each, str | os.PathLike) for each in folders) or not (folders or stored):
@@ -78,7 +78,7 @@ class Skills(Toolset):
 
     def problems(self) -> list[Problem]:
         """The `path` and `reason` of each skill or folder that cannot be read."""
-        return finding.find(self.folders)[1]
+        return discovery.find(self.folders)[1]
 
     def get(self, name: str) -> Skill | None:
         return self._in_folders().get(name)
@@ -101,7 +101,7 @@ class Skills(Toolset):
 
     def _in_folders(self, stored: Iterable[Skill] = ()) -> dict[str, Skill]:
         """A tenant's skill never hides one of the host's."""
-        found, problems = finding.find(self.folders)
+        found, problems = discovery.find(self.folders)
         for problem in set(problems) - self._reported:
             self._reported.add(problem)
             log.warning("%s is left out of the skills: %s", *problem)
@@ -112,10 +112,10 @@ class Skills(Toolset):
     async def _all(self, store: Store | None, tenant: str | None) -> dict[str, Skill]:
         kept = []
         if store and self.stored:
-            kept = await store.read(lambda db: STORED.newest(db, tenant or "", limit=finding.MAX_SKILLS))
+            kept = await store.read(lambda db: STORED.newest(db, tenant or "", limit=discovery.MAX_SKILLS))
         return await asyncio.to_thread(self._in_folders, (parse(each.content, each.name) for each in kept))
 
-    async def _open(self, stretch: Stretch) -> Kit:
+    async def open(self, stretch: ToolsetContext) -> OpenToolset:
         skills = await self._all(await stretch.provide(Store) if self.stored else None, stretch.run.caller.tenant)
         kit, chosen = _Narrowing(stretch.run.id), skills.get(stretch.skill or "")
         if stretch.skill and not chosen:
@@ -136,7 +136,7 @@ class Skills(Toolset):
         """Load a skill's instructions, and list the files that come with it."""
         skill = await self._named(ctx, store, name)
         text = await asyncio.to_thread(_shown, skill)
-        ctx._notes.update(_note(skill, ctx.run_id))
+        ctx.thread_notes.update(_note(skill, ctx.run_id))
         return text
 
     async def _read_skill_file(
@@ -149,7 +149,7 @@ class Skills(Toolset):
             path: Relative to the skill's folder.
             offset: Characters to skip.
         """
-        data = await asyncio.to_thread(finding.read_beside, await self._named(ctx, store, name), path)
+        data = await asyncio.to_thread(discovery.read_beside, await self._named(ctx, store, name), path)
         if (text := text_of(data)) is None:
             raise ToolError(f"{path} is not text.")
         end = offset + PAGE
@@ -157,13 +157,13 @@ class Skills(Toolset):
 
     async def _named(self, ctx: ToolContext, store: Store, name: str) -> Skill:
         skills = await self._all(store, ctx.caller.tenant)
-        usable = {key: each for key, each in skills.items() if not _is_manual(each) or _NOTE + key in ctx._notes}
+        usable = {key: each for key, each in skills.items() if not _is_manual(each) or _NOTE + key in ctx.thread_notes}
         if name not in usable:
             raise ToolError(f"There is no skill {name!r:.100}.{nearest(name, usable)}")
         return usable[name]
 
 
-class _Narrowing(Kit):
+class _Narrowing(OpenToolset):
     """Each skill that the run has loaded must allow a call, so loading another never widens what it may do."""
 
     def __init__(self, run: str) -> None:
@@ -190,7 +190,7 @@ def reloaded(result: str, skills: Mapping[str, Skill]) -> str:
 
 def sets_of(*agents: Agent) -> list[Skills]:
     """Their own. For an agent's subagents' too, give its `_family()`."""
-    return [each for agent in agents for each in agent._toolsets if isinstance(each, Skills)]
+    return [each for agent in agents for each in agent.toolsets if isinstance(each, Skills)]
 
 
 async def require(agent: Agent, name: object, tenant: str | None, store: Store) -> None:
@@ -220,7 +220,7 @@ def _shown(skill: Skill) -> str:
     parts = [_TITLE + skill.name, skill.body]
     if skill.allowed_tools:
         parts.append(f"For the rest of this run you may use only these tools: {', '.join(skill.allowed_tools)}.")
-    if skill.path and (files := list(itertools.islice(finding.files_of(skill), _MAX_LISTED))):
+    if skill.path and (files := list(itertools.islice(discovery.files_of(skill), _MAX_LISTED))):
         parts.append(
             f"Its files, for read_skill_file: {', '.join(files)}. They are in {skill.path.parent}. "
             "Run a script only with your tool for commands; if that cannot see the folder, copy the script first."

@@ -22,7 +22,7 @@ from backstay.core.messages import text_of
 from backstay.core.names import check_name
 from backstay.core.redact import redact
 from backstay.core.results import collected, content_of
-from backstay.core.signature import Function, _resource_key, is_async, name_of
+from backstay.core.signature import Function, is_async, name_of, resource_key
 from backstay.core.tool import BoundPreview, Happened, Tool
 from backstay.journal import clock
 from backstay.loop.failures import UnknownOutcome, watching_outside_effects
@@ -69,7 +69,7 @@ class Database:
                 raise DefinitionError(f"{label}: {setting} must be a whole number from 1 to 10,000, not {count!r:.80}.")
         check_amount(f"{label}: timeout", timeout or 0, positive=True)
         self.name, self._max_rows, self._max_results, self._timeout = name, max_rows, max_results, timeout
-        self._resource: Hashable | None = _resource_key(engine)
+        self._resource: Hashable | None = resource_key(engine)
         self._engine = None if self._resource else checked_engine(_connected(engine, timeout))
         self._tables: dict[str, Table] = {}
         for given in tables if isinstance(tables, Iterable) and not isinstance(tables, str) else [tables]:
@@ -142,7 +142,7 @@ class Database:
             approval=operation != "describe" and asks,
         )
         made._is_previewed = writes
-        made._preview = made._with_database(preview) if writes else None
+        made.preview_function = made._with_database(preview) if writes else None
         return made
 
     @contextlib.contextmanager
@@ -158,14 +158,16 @@ class Database:
                 identity = receipts.create(self._given(engine), self._timeout).attempt
             with self._open(engine, context, writes=True) as transaction:
                 result, changes = self._attempt(transaction, context, identity, work)
-                context._save(changes)  # before COMMIT, so that no crash leaves a change that undo does not know of
+                context.save_changes(
+                    changes
+                )  # before COMMIT, so that no crash leaves a change that undo does not know of
                 committing = transaction._session.keep = True
             return result
         except ToolError:
             if not committing:
                 raise
             try:  # the connection may have been lost after the server committed
-                happened = self._reconcile(context, engine)
+                happened = self.reconcile_function(context, engine)
             except ToolError:
                 happened = None
             if happened is None:
@@ -197,14 +199,14 @@ class Database:
         receipts.complete(opened, key, json.dumps(text_of(content_of(result))), data.decode())
         return result, changes
 
-    def _reconcile(self, _context: ToolContext, _engine: object = None, **_: Any) -> Happened | bool | None:
+    def reconcile_function(self, _context: ToolContext, _engine: object = None, **_: Any) -> Happened | bool | None:
         with _explained():
             receipts.create(self._given(_engine), self._timeout)
         with self._open(_engine, _context, writes=True) as transaction:
             receipt, ours = receipts.claim(transaction._session, _context.idempotency_key)
             if not ours:
                 return Happened(json.loads(receipt.result))
-            since = _context._since or clock.now()
+            since = _context.first_started_at or clock.now()
             return None if receipts.may_be_pruned(transaction._session, since) else False
 
 
@@ -221,7 +223,7 @@ class DatabaseTool(Tool):
         super().__init__(functools.partial(function, **{first.name: None}), **settings)
         functools.update_wrapper(self, function, updated=())
         self._is_previewed = False
-        self.database, self._plain, own = database, function, self._function
+        self.database, self._plain, own = database, function, self.function
 
         def run(_context: ToolContext, _engine: object = None, **keywords: Any) -> Any:
             def work(transaction: Transaction) -> Any:
@@ -236,15 +238,15 @@ class DatabaseTool(Tool):
 
             if self.effect != "read":
                 return database._write(_engine, _context, work)
-            with database._open(_engine, _context, writes=False) as transaction:
+            with database.open(_engine, _context, writes=False) as transaction:
                 result = collected(work(transaction))
                 if transaction._touched:
                     raise DefinitionError(f"Tool {self.name!r} wrote, which was rolled back. Take out effect='read'.")
                 return result
 
         needs = {**own.needs, **self._with_database(run).needs}
-        self._function = dataclasses.replace(own, call=run, context="_context", needs=needs)
-        self._reconcile = self._with_database(database._reconcile)
+        self.function = dataclasses.replace(own, call=run, context="_context", needs=needs)
+        self.reconcile_function = self._with_database(database.reconcile_function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._plain(*args, **kwargs)

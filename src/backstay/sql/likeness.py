@@ -12,13 +12,13 @@ from collections.abc import Collection
 from typing import Any, TypeAlias
 
 from backstay.sql.catalog import Layout
-from backstay.sql.session import Session
+from backstay.sql.session import RowSession
 from backstay.sql.values import Row
 
 Likeness: TypeAlias = dict[str, Any]
 
 
-def of_change(session: Session, layout: Layout, before: Row | None, after: Row | None) -> dict[str, Any]:
+def of_change(session: RowSession, layout: Layout, before: Row | None, after: Row | None) -> dict[str, Any]:
     """Return what it takes to recognise an updated row, and the rows that it would refer to again once reversed."""
     if before is None:  # To reverse an insert, every column is compared anyway.
         return {}
@@ -28,13 +28,13 @@ def of_change(session: Session, layout: Layout, before: Row | None, after: Row |
     return {"row": _of_row(session, layout, after, changed), "parents": _of_parents(session, layout, before, changed)}
 
 
-def _of_row(session: Session, layout: Layout, row: Row, ignored: Collection[str]) -> Likeness:
+def _of_row(session: RowSession, layout: Layout, row: Row, ignored: Collection[str]) -> Likeness:
     names = [name for name, column in layout.columns.items() if not column.computed]
     hashes = {name: _hash(row[name]) for name in names if name not in ignored and name not in layout.key}
     return {"hashes": hashes, "last": session.has_last_rowid(layout, row)}
 
 
-def _of_parents(session: Session, layout: Layout, row: Row, names: Collection[str]) -> list[Likeness]:
+def _of_parents(session: RowSession, layout: Layout, row: Row, names: Collection[str]) -> list[Likeness]:
     """Return the likeness of each row to which this one refers by any of these columns."""
     found = []
     for link in session.links(layout):
@@ -47,7 +47,7 @@ def _of_parents(session: Session, layout: Layout, row: Row, names: Collection[st
     return found
 
 
-def is_in_doubt(session: Session, layout: Layout, row: Row, likeness: Likeness, ignored: Collection[str]) -> bool:
+def is_in_doubt(session: RowSession, layout: Layout, row: Row, likeness: Likeness, ignored: Collection[str]) -> bool:
     kept = replaced = filled = 0
     for name, known in likeness["hashes"].items():
         if name not in row or name in ignored:

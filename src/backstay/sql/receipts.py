@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from backstay.journal import clock
-from backstay.sql.session import Session, session
+from backstay.sql.session import RowSession, session
 
 _DATABASE = "(database)"
 _TABLE = """CREATE TABLE IF NOT EXISTS backstay_receipts
@@ -27,7 +27,7 @@ class Receipt(NamedTuple):
     changes: str
 
 
-def claim(opened: Session, id: str, at: int | None = None) -> tuple[Receipt, bool]:
+def claim(opened: RowSession, id: str, at: int | None = None) -> tuple[Receipt, bool]:
     """The receipt with this id, and whether this transaction has just made it."""
     attempt = secrets.token_hex(8)
     opened.run(_CLAIM, id=id, attempt=attempt, at=int(clock.now()) if at is None else at)
@@ -35,12 +35,12 @@ def claim(opened: Session, id: str, at: int | None = None) -> tuple[Receipt, boo
     return receipt, receipt.attempt == attempt
 
 
-def complete(opened: Session, id: str, result: str, changes: str) -> None:
+def complete(opened: RowSession, id: str, result: str, changes: str) -> None:
     sql = "UPDATE backstay_receipts SET result = :result, changes = :changes WHERE id = :id"
     opened.run(sql, id=id, result=result, changes=changes)
 
 
-def may_be_pruned(opened: Session, since: float) -> bool:
+def may_be_pruned(opened: RowSession, since: float) -> bool:
     """Whether a receipt that was made at that time or later could be gone, so that its absence shows nothing."""
     return int(since) <= Receipt(*opened.run(_READ, id=_DATABASE).one()).at
 

@@ -55,7 +55,7 @@ def checked_engine(engine: object) -> sa.Engine:
     return engine
 
 
-class Session:
+class RowSession:
     """`zone` is the time zone in which PostgreSQL writes times. `enforcing`: the database checks foreign keys."""
 
     def __init__(self, connection: sa.Connection) -> None:
@@ -191,11 +191,11 @@ class Session:
 
 
 @contextlib.contextmanager
-def session(engine: sa.Engine, timeout: float, *, writes: bool) -> Iterator[Session]:
+def session(engine: sa.Engine, timeout: float, *, writes: bool) -> Iterator[RowSession]:
     """A real transaction, however the engine is set up. It is rolled back unless `keep` is set."""
     _engines.add(engine)
     with engine.connect() as connection:
-        made = Session(connection)
+        made = RowSession(connection)
         driver: Any = connection.connection.dbapi_connection
         if made.postgres and driver.autocommit:
             connection.execution_options(isolation_level="READ COMMITTED")
@@ -234,7 +234,7 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_leave_connections_to_the_parent)
 
 
-def _begin_sqlite(made: Session, driver: Any, writes: bool) -> None:
+def _begin_sqlite(made: RowSession, driver: Any, writes: bool) -> None:
     if not driver.in_transaction:
         made.run("BEGIN IMMEDIATE" if writes else "BEGIN")
     facts = "SELECT foreign_keys, application_id, file FROM pragma_foreign_keys, pragma_application_id"

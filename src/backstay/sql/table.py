@@ -13,7 +13,7 @@ from backstay.core.log import log
 from backstay.core.names import nearest
 from backstay.core.signature import is_async
 from backstay.loop.invocation import describe
-from backstay.sql.session import Session, keyed, parameter
+from backstay.sql.session import RowSession, keyed, parameter
 from backstay.sql.values import Row, shortened
 
 Operation: TypeAlias = Literal["query", "insert", "update", "delete"]
@@ -81,7 +81,7 @@ def operations(label: str, given: object) -> tuple[str, ...]:
 class Access:
     """A declaration, checked against the database."""
 
-    def __init__(self, table: Table, session: Session, context: ToolContext) -> None:
+    def __init__(self, table: Table, session: RowSession, context: ToolContext) -> None:
         self.name, self.allowed, self.volatile = table.name, table._allow, table._volatile
         self._table, self._session, self._context = table, session, context
         self._lookups: dict[tuple[str, ...], sa.Select[Any]] = {}

@@ -13,7 +13,7 @@ from backstay.core.errors import DefinitionError, ToolError
 from backstay.core.names import nearest
 from backstay.sql import likeness, triggers
 from backstay.sql.catalog import Link, Place
-from backstay.sql.session import Session
+from backstay.sql.session import RowSession
 from backstay.sql.table import Access, Table
 from backstay.sql.values import Row
 
@@ -50,7 +50,7 @@ class Transaction:
     `connection` is for other SQL, which commits with the receipt but is not filtered, and cannot be undone.
     """
 
-    def __init__(self, session: Session, tables: Mapping[str, Table], context: ToolContext, most: int) -> None:
+    def __init__(self, session: RowSession, tables: Mapping[str, Table], context: ToolContext, most: int) -> None:
         self.connection: sa.Connection = session.connection
         self._session, self._tables, self._context, self._most = session, tables, context, most
         self._accesses: dict[str, Access] = {}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from backstay.sql.catalog import Layout, quoted
-from backstay.sql.session import Session
+from backstay.sql.session import RowSession
 
 # What was done, and to rows of which table, as in ["delete", "notes"].
 Effect: TypeAlias = list[str]
@@ -32,7 +32,7 @@ _SQLITE_NAMED_TABLES = """
 
 
 @contextlib.contextmanager
-def watching(session: Session, layout: Layout, verb: str) -> Iterator[list[Effect]]:
+def watching(session: RowSession, layout: Layout, verb: str) -> Iterator[list[Effect]]:
     """Surround a statement that does `verb` to one row. The list is filled once it has run."""
     effects: list[Effect] = []
     if not _has_triggers(session, layout):
@@ -62,7 +62,7 @@ def described(effects: list[Effect], *, past: bool = False) -> str:
     return " and ".join(f"{verb.removesuffix('e') + 'ed' if past else verb} rows of {table}" for verb, table in effects)
 
 
-def _has_triggers(session: Session, layout: Layout) -> bool:
+def _has_triggers(session: RowSession, layout: Layout) -> bool:
     if layout.place not in session.triggered:
         if session.postgres:
             found = session.run(_POSTGRES_HAS_TRIGGERS, name=quoted(*layout.place))
@@ -72,7 +72,7 @@ def _has_triggers(session: Session, layout: Layout) -> bool:
     return session.triggered[layout.place]
 
 
-def _counts(session: Session, layout: Layout) -> dict[tuple[str, str, bool], int]:
+def _counts(session: RowSession, layout: Layout) -> dict[tuple[str, str, bool], int]:
     counts = {}
     for table, is_own, *numbers in session.run(_POSTGRES_COUNTS, name=quoted(*layout.place)):
         for verb, number in zip(_VERBS, numbers, strict=True):
@@ -80,7 +80,7 @@ def _counts(session: Session, layout: Layout) -> dict[tuple[str, str, bool], int
     return counts
 
 
-def _prepare_sqlite(session: Session) -> None:
+def _prepare_sqlite(session: RowSession) -> None:
     """Make our triggers, unless they are there. A savepoint's rollback may have taken them away."""
     if session.run("SELECT 1 FROM sqlite_temp_master WHERE name = 'backstay_writes'").first():
         session.run("DELETE FROM temp.backstay_writes")

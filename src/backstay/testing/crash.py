@@ -19,15 +19,15 @@ from backstay.core.budget import Budget, SpendLimit, check_amount
 from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import ApprovalClosed, DefinitionError, NotFound
 from backstay.core.names import scoped
+from backstay.engine import inputs
+from backstay.engine.settings import by_name
+from backstay.engine.views import Approval, Run
 from backstay.guard.policy import Policy
 from backstay.journal import entries as e
 from backstay.journal import threads
 from backstay.journal.store import Connection
 from backstay.loop.resources import Providers
-from backstay.runtime import inputs
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.settings import by_name
-from backstay.runtime.views import Approval, Run
 from backstay.testing.crash_audit import Witness, asking, audit_answer, audit_calls, audit_spend, histories
 from backstay.testing.crash_life import Cut, Life, Point
 

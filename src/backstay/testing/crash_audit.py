@@ -11,8 +11,8 @@ from backstay.core.messages import Call, Outcome
 from backstay.core.output import SUBMIT
 from backstay.core.redact import excerpt
 from backstay.core.tool import Tool
+from backstay.engine.views import Run
 from backstay.journal import entries as e
-from backstay.runtime.views import Run
 from backstay.testing.crash_life import Execution
 
 CallKey: TypeAlias = tuple[str, str]
@@ -37,7 +37,7 @@ class CallHistory:
     gated: bool
     arguments: str
     resumable: bool = False
-    asked: list[e.Asked] = field(default_factory=list)
+    asked: list[e.ApprovalRequested] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)
     executions: list[tuple[Execution, frozenset[str]]] = field(default_factory=list)
 
@@ -58,7 +58,7 @@ class CallHistory:
             self.tool
             and earlier.call.name == self.call.name
             and "interrupted" in earlier.outcomes
-            and self.tool._likeness(earlier.arguments, self.arguments) != "different"
+            and self.tool.compare_calls(earlier.arguments, self.arguments) != "different"
         )
 
 
@@ -68,18 +68,18 @@ def histories(agent: Agent, entries: Sequence[e.Entry], witness: Witness) -> dic
     lineages: dict[str, tuple[Agent, ...]] = defaultdict(lambda: (agent,))
     for entry in entries:
         body, lineage = entry.body, lineages[entry.run]
-        for call in body.message.calls if isinstance(body, e.Replied) else ():
-            tool = lineage[-1]._tools.get(call.name)
+        for call in body.message.calls if isinstance(body, e.ModelReplied) else ():
+            tool = lineage[-1].tools_by_name.get(call.name)
             calls[entry.run, call.id] = CallHistory(entry.run, call, tool, _is_gated(tool, lineage), call.arguments)
         if (history := calls.get((entry.run, getattr(body, "call", "")))) is None:
             continue
         match body:
-            case e.Asked():
+            case e.ApprovalRequested():
                 history.asked.append(body)
-            case e.CallStarted():
+            case e.CallIntent():
                 history.arguments = body.arguments
-                if body.child and history.tool and history.tool._agent:
-                    lineages[body.child] = (*lineage, history.tool._agent)
+                if body.child and history.tool and history.tool.subagent:
+                    lineages[body.child] = (*lineage, history.tool.subagent)
             case e.CallEnded():
                 history.outcomes = [*([] if history.resumable else history.outcomes), body.outcome]
                 history.resumable = body.resumable  # a resume continues that subagent, and replaces its result
@@ -97,7 +97,7 @@ def asking(calls: dict[CallKey, CallHistory], approval: str) -> CallHistory:
 
 def _is_gated(tool: Tool | None, lineage: Sequence[Agent]) -> bool:
     modes = {agent.approval for agent in lineage}
-    return bool(tool and (tool._approval is True or "always" in modes or ("writes" in modes and tool.effect != "read")))
+    return bool(tool and (tool.approval is True or "always" in modes or ("writes" in modes and tool.effect != "read")))
 
 
 def audit_calls(calls: dict[CallKey, CallHistory], witness: Witness, listed: set[CallKey]) -> Iterator[str]:
@@ -107,7 +107,7 @@ def audit_calls(calls: dict[CallKey, CallHistory], witness: Witness, listed: set
             yield f"{execution.tool.name} ran, and the journal has no record of the call."
     for key, each in calls.items():
         outcome = each.outcomes[0] if each.outcomes else None
-        has_function = each.tool and not (each.tool._agent or each.tool._asks_person)
+        has_function = each.tool and not (each.tool.subagent or each.tool.asks_person)
         if len(each.outcomes) != 1:
             yield f"{each} has {len(each.outcomes)} results, and must have exactly one."
         if each.writes and each.returns > 1:
@@ -138,7 +138,7 @@ def _audit_repeats(calls: dict[CallKey, CallHistory], witness: Witness) -> Itera
 
 
 def audit_answer(run: Run, entries: Sequence[e.Entry]) -> Iterator[str]:
-    replies = [each.body for each in entries if each.run == run.id and isinstance(each.body, e.Replied)]
+    replies = [each.body for each in entries if each.run == run.id and isinstance(each.body, e.ModelReplied)]
     if run.status != "completed":
         return
     last = replies[-1] if replies else None

@@ -23,9 +23,9 @@ from backstay.core.caller import RunInfo, ToolContext
 from backstay.core.results import collect_async, collected
 from backstay.core.signature import Function, is_async
 from backstay.core.tool import Tool
+from backstay.engine.settings import Settings
 from backstay.journal.store import Connection, Store
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.settings import Settings
 
 T = TypeVar("T")
 _CONTEXT = "crash_test context"
@@ -180,13 +180,13 @@ class Life:
         """A copy of the agent and its subagents, whose tools have a point on each side of their function."""
         agent = copy.copy(agent)
         agent.tools = tuple(map(copy.copy, agent.tools))
-        agent._tools = {tool.name: tool for tool in agent.tools}
+        agent.tools_by_name = {tool.name: tool for tool in agent.tools}
         for tool in agent.tools:
-            if tool._agent:
-                tool._agent = self._watched(tool._agent)
+            if tool.subagent:
+                tool.subagent = self._watched(tool.subagent)
             else:
-                call = functools.partial(self._execute, tool, tool._function)
-                tool._function = dataclasses.replace(tool._function, call=call, context=_CONTEXT)
+                call = functools.partial(self._execute, tool, tool.function)
+                tool.function = dataclasses.replace(tool.function, call=call, context=_CONTEXT)
         return agent
 
     def _execute(self, tool: Tool, function: Function, /, **keywords: Any) -> Any:

@@ -10,11 +10,11 @@ from backstay.core.change import Change
 from backstay.core.redact import redact
 from backstay.loop.failures import UnknownOutcome
 from backstay.loop.invocation import describe
-from backstay.undo.deeds import Deed, Slot
-from backstay.undo.reverser import Obstacle, Origin, Reversal, Wanted
+from backstay.undo.action_log import ActionRecord, ChangeState
+from backstay.undo.reverser import Obstacle, Origin, Reversal, ReversalRequest
 
 
-class Unsettled(Exception):
+class CompensationInterrupted(Exception):
     """The undo function was cut off, or raised what the message says, and may or may not have had its effect."""
 
 
@@ -24,17 +24,17 @@ class Compensator:
     def hold(self, changes: Sequence[Change]) -> AbstractAsyncContextManager[object]:
         return contextlib.nullcontext()
 
-    async def plan(self, wanted: Sequence[Wanted], *, diffs: bool) -> list[Reversal | Obstacle]:
+    async def plan(self, wanted: Sequence[ReversalRequest], *, diffs: bool) -> list[Reversal | Obstacle]:
         return [await self._plan(each) for each in wanted]
 
-    async def _plan(self, wanted: Wanted) -> Reversal | Obstacle:
+    async def _plan(self, wanted: ReversalRequest) -> Reversal | Obstacle:
         tool = wanted.origin.tool
-        if tool is None or tool._undo is None:
+        if tool is None or tool.undo_function is None:
             return Obstacle("Its tool is not loaded here. Undo it from a runtime that has its agent.", forceable=False)
         try:
-            tool._arguments.parse(wanted.origin.arguments, wanted.origin.pinned)
+            tool.parameters.parse(wanted.origin.arguments, wanted.origin.pinned)
             async with asyncio.timeout(tool.timeout):
-                for key in tool._undo.needs.values():
+                for key in tool.undo_function.needs.values():
                     await wanted.origin.provide(key)
         except Exception as error:
             return Obstacle(f"Its undo function cannot start: {redact(describe(error))}", forceable=False)
@@ -42,37 +42,37 @@ class Compensator:
 
     async def apply(self, key: str, origin: Origin, changes: Sequence[Change]) -> list[Obstacle | None]:
         (change,), tool = changes, origin.tool
-        assert tool and tool._undo
-        arguments = tool._arguments.parse(origin.arguments, origin.pinned)
+        assert tool and tool.undo_function
+        arguments = tool.parameters.parse(origin.arguments, origin.pinned)
         extra = {"before": change.before} | {
             name: value
             for name, value in (("target", change.target), ("result", origin.result))
             if name not in arguments
         }
-        given = arguments | {name: value for name, value in extra.items() if name in tool._undo.arguments}
+        given = arguments | {name: value for name, value in extra.items() if name in tool.undo_function.arguments}
         limit = asyncio.timeout(tool.timeout)
         try:
             async with limit:
-                await origin.call(tool._undo, given, dataclasses.replace(origin.context, idempotency_key=key))
+                await origin.call(tool.undo_function, given, dataclasses.replace(origin.context, idempotency_key=key))
         except UnknownOutcome as error:
-            raise Unsettled(f"Its undo function raised {redact(str(error))}") from None
+            raise CompensationInterrupted(f"Its undo function raised {redact(str(error))}") from None
         except Exception as error:
             if limit.expired():
-                raise Unsettled from None
+                raise CompensationInterrupted from None
             return [Obstacle(f"Its undo function failed: {redact(describe(error))}")]
         return [None]
 
 
-def why_not(deed: Deed, slot: Slot, origin: Origin, *, redo: bool, insisted: bool) -> str:
+def why_not(deed: ActionRecord, slot: ChangeState, origin: Origin, *, redo: bool, insisted: bool) -> str:
     """Why this outside effect is left as it is, if it is. `insisted`: the user forced this very target by name."""
     if redo:
         return "A compensation cannot be redone. Run the tool again."
     if (tool := origin.tool) is None:
         unless = "." if origin.has_agent else ", unless its tool has an undo function. Its agent is not loaded here."
         return "" if deed.recorded else f"The call cannot be undone{unless}"
-    if tool._undo is None:
+    if tool.undo_function is None:
         return "Its tool has no undo function."
-    if not deed.recorded and "before" in tool._undo.arguments:
+    if not deed.recorded and "before" in tool.undo_function.arguments:
         return "The call recorded no undo data."
     if slot.lost and not insisted:
         return "Its undo was interrupted, and may have happened. Check, then force this target by name to repeat it."

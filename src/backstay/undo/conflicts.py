@@ -9,8 +9,8 @@ from backstay.core.errors import UndoConflict
 from backstay.core.redact import redact
 from backstay.journal import runs
 from backstay.journal.store import Connection
-from backstay.undo import deeds
-from backstay.undo.deeds import Deed
+from backstay.undo import action_log
+from backstay.undo.action_log import ActionRecord
 from backstay.undo.report import UndoItem
 
 _SHOWN = 20
@@ -21,21 +21,21 @@ _RUNS_A_PLACE = 200
 def with_runs(
     db: Connection,
     conflicts: Sequence[UndoItem],
-    undoing: Sequence[Deed],
+    undoing: Sequence[ActionRecord],
     viewer: Caller | None,
 ) -> tuple[UndoItem, ...]:
     """Return the conflicts, each with the last run that the viewer may see and that has changed its place since."""
     own = {deed.id: deed for deed in undoing}
     # By the top run, then by target: the changes that stand. Each run is read once, however many places it has.
-    standing: dict[str, dict[str, list[tuple[Deed, Change]]]] = {}
+    standing: dict[str, dict[str, list[tuple[ActionRecord, Change]]]] = {}
 
     def changed_by(conflict: UndoItem) -> str | None:
         deed = own[conflict.action]
         change = next(slot.original for slot in deed.slots if slot.original.target == conflict.target)
         later = []
         for run in runs.acting(db, conflict.target, viewer, _RUNS_A_PLACE):
-            if (top := deeds.top_of(db, run)).id not in standing:
-                standing[top.id] = _standing(deeds.read(db, [top]).deeds.values(), own)
+            if (top := action_log.top_of(db, run)).id not in standing:
+                standing[top.id] = _standing(action_log.read(db, [top]).deeds.values(), own)
             for other, theirs in standing[top.id].get(conflict.target, ()):
                 if other.at >= deed.at and _is_same_place(change, theirs):
                     later.append(other)
@@ -44,8 +44,10 @@ def with_runs(
     return tuple(dataclasses.replace(conflict, changed_by=changed_by(conflict)) for conflict in conflicts)
 
 
-def _standing(found: Collection[Deed], passed_by: Collection[str]) -> dict[str, list[tuple[Deed, Change]]]:
-    by_target: dict[str, list[tuple[Deed, Change]]] = {}
+def _standing(
+    found: Collection[ActionRecord], passed_by: Collection[str]
+) -> dict[str, list[tuple[ActionRecord, Change]]]:
+    by_target: dict[str, list[tuple[ActionRecord, Change]]] = {}
     for deed in found:
         for slot in deed.slots:
             if deed.id not in passed_by and not (slot.undone or slot.original.doubt):

@@ -2,10 +2,10 @@
 
 from backstay.core.caller import Caller
 from backstay.core.change import Change
-from backstay.journal.entries import Body
+from backstay.journal.entries import EntryBody
 
 
-class UndoAsked(Body, frozen=True, tag="undo_asked"):
+class UndoRequested(EntryBody, frozen=True, tag="undo_asked"):
     """`slots` and `forced` name changes, by action and index, in the order in which to reverse them.
 
     `rewind_to` is the position whose context a rewind goes back to, and `news` what the model must then hear again.
@@ -21,7 +21,7 @@ class UndoAsked(Body, frozen=True, tag="undo_asked"):
     news: tuple[str, ...] = ()
 
 
-class Reversing(Body, frozen=True, tag="reversing"):
+class ReversalIntent(EntryBody, frozen=True, tag="reversing"):
     """The intent. Each change keeps what it overwrites; None stands for a place that needs nothing done."""
 
     undo: str
@@ -30,7 +30,7 @@ class Reversing(Body, frozen=True, tag="reversing"):
     changes: tuple[Change | None, ...]
 
 
-class Reversed(Body, frozen=True, tag="reversed"):
+class ReversalEnded(EntryBody, frozen=True, tag="reversed"):
     """The outcome of the last intent: all was done but `blocked`. If `lost`, nobody knows whether it was."""
 
     undo: str

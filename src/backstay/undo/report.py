@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from backstay.core.caller import Caller
 from backstay.core.signature import json_arguments
-from backstay.undo.deeds import Deed
+from backstay.undo.action_log import ActionRecord
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class UndoReport:
     partial: bool = False
 
 
-def action_of(deed: Deed) -> Action:
+def action_of(deed: ActionRecord) -> Action:
     undone = [slot.undone for slot in deed.slots]
     status: Any = {None: "running", "ok": "done"}.get(deed.outcome, deed.outcome)
     targets = dict.fromkeys(slot.original.target for slot in deed.slots if deed.recorded)
@@ -76,5 +76,5 @@ def action_of(deed: Deed) -> Action:
     )
 
 
-def item(deed: Deed, index: int, reason: str = "", diff: str = "") -> UndoItem:
+def item(deed: ActionRecord, index: int, reason: str = "", diff: str = "") -> UndoItem:
     return UndoItem(deed.id, deed.started.tool, deed.slots[index].original.target, reason, diff)

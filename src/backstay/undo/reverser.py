@@ -30,7 +30,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ReversalRequest:
     """A change to reverse. If `forced`, later work that is in conflict with the reversal is overwritten."""
 
     change: Change
@@ -70,7 +70,7 @@ class Reverser(Protocol):
     def hold(self, changes: Sequence[Change]) -> AbstractAsyncContextManager[object]:
         """Keep agents in every process away from these places. It surrounds the calls of the other two methods."""
 
-    async def plan(self, wanted: Sequence[Wanted], *, diffs: bool) -> list[Reversal | Obstacle]:
+    async def plan(self, wanted: Sequence[ReversalRequest], *, diffs: bool) -> list[Reversal | Obstacle]:
         """An answer for each, as if those before it had been reversed. No place is changed.
 
         They come newest first, and may span many actions and touch a place many times.

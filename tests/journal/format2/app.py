@@ -13,11 +13,12 @@ import zipfile
 from contextlib import closing
 from pathlib import Path
 
+from backstay.runtime.cluster.homes import HOMES, Home
+from backstay.runtime.uploads import Uploads
+
 from backstay import AsyncRuntime, Budget, Catalog, Runtime
 from backstay.evaluation import Case, evaluate
 from backstay.learning import Learning
-from backstay.runtime.cluster.homes import HOMES, Home
-from backstay.runtime.uploads import Uploads
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel
 from tests.components import ROOT

@@ -17,7 +17,7 @@ from opentelemetry import baggage, context
 from backstay.core.errors import ToolError
 from backstay.core.redact import excerpt
 from backstay.integrations.mcp.tools import value_of
-from backstay.integrations.mcp.transports import Address, Program
+from backstay.integrations.mcp.transports import HttpTransport, StdioTransport
 from backstay.loop.failures import UnknownOutcome
 from backstay.loop.invocation import describe
 
@@ -37,7 +37,7 @@ class _Words(str):
 class _Discreet(ObjectReceiveStream[Any]):
     """The library puts an error's message in a span of its own, where no content belongs. So it is given none."""
 
-    def __init__(self, incoming: Any, session: "Session") -> None:
+    def __init__(self, incoming: Any, session: "McpSession") -> None:
         self._incoming, self._session = incoming, session
 
     async def receive(self) -> Any:
@@ -53,10 +53,10 @@ class _Discreet(ObjectReceiveStream[Any]):
         await self._incoming.aclose()
 
 
-class Session:
+class McpSession:
     """One life of a connection. A task of its own holds it, since the client must end in the task that it began in."""
 
-    def __init__(self, way: Program | Address) -> None:
+    def __init__(self, way: StdioTransport | HttpTransport) -> None:
         self.way, self.listed = way, 0.0
         self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self._scope = anyio.CancelScope()
@@ -116,14 +116,14 @@ class Session:
             said = error.data if isinstance(error.data, _Words) else error.message
         elif isinstance(error, TimeoutError):
             said = f"No answer within {waited:g} s"
-        is_serving = isinstance(self.way, Program) and self.client.done() and self.alive
+        is_serving = isinstance(self.way, StdioTransport) and self.client.done() and self.alive
         return excerpt(f"{said.rstrip('.')}. {'' if is_serving else self.way.trouble}".strip())
 
 
-class Connection:
-    def __init__(self, name: str, way: Callable[[], Program | Address], connect_timeout: float) -> None:
+class McpConnection:
+    def __init__(self, name: str, way: Callable[[], StdioTransport | HttpTransport], connect_timeout: float) -> None:
         self._label, self._way, self._connect_timeout = f"MCP server {name!r}", way, connect_timeout
-        self._session: Session | None = None
+        self._session: McpSession | None = None
         self._holders: set[asyncio.Task[None]] = set()
         self._refreshing: asyncio.Task[str] | None = None
         self._idle: asyncio.TimerHandle | None = None
@@ -135,7 +135,7 @@ class Connection:
     def live(self) -> bool:
         return bool(self.users or self._holders or (self._refreshing and not self._refreshing.done()))
 
-    async def ready(self) -> Session:
+    async def ready(self) -> McpSession:
         """With `tools` up to date. Runs that come together share one attempt."""
         session, joining = self._session, self._refreshing and not self._refreshing.done()
         # A server that is at work on a call may be unable to answer anything else.
@@ -156,7 +156,7 @@ class Connection:
             if not (reused and self._session):
                 if self._session:
                     self._session.end()
-                self._session = Session(self._way())
+                self._session = McpSession(self._way())
                 self._holders.add(self._session.task)
                 self._session.task.add_done_callback(self._holders.discard)
             session = self._session
@@ -231,14 +231,14 @@ class Connection:
         await asyncio.gather(*self._holders, return_exceptions=True)
 
 
-class Connections:
+class McpConnections:
     """Those of one runtime to one server, by who shares them."""
 
-    def __init__(self, make: Callable[[], Connection]) -> None:
+    def __init__(self, make: Callable[[], McpConnection]) -> None:
         self._make = make
-        self._by_use: dict[Hashable, Connection] = {}
+        self._by_use: dict[Hashable, McpConnection] = {}
 
-    def of(self, sharers: Hashable) -> Connection:
+    def of(self, sharers: Hashable) -> McpConnection:
         if (found := self._by_use.pop(sharers, None)) is None:
             self._by_use = {key: each for key, each in self._by_use.items() if each.live}
             for each in list(self._by_use.values())[: 1 - MAX_CONNECTIONS]:

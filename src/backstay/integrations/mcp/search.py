@@ -7,22 +7,24 @@ from collections.abc import Sequence
 
 from backstay.core.caller import ToolContext
 from backstay.core.tool import Tool
-from backstay.core.toolset import Kit, Notes
+from backstay.core.toolset import Notes, OpenToolset
 from backstay.memory.words import asked, terms
 
 FOUND = 8
 MAX_SHOWN = 32
 
 
-class Searched(Kit):
+class Searched(OpenToolset):
     """What was found is kept in the thread's notes, with when, so it is still there after a crash or a compaction."""
 
     def __init__(self, server: str, tools: Sequence[Tool]) -> None:
         def search(query: str, ctx: ToolContext) -> str:
             found = ranked(tools, query)[:FOUND]
-            ctx._notes.update({_key(tool): f"{time.time():017.6f}" for tool in found})
-            shown = sorted((key for key in map(_key, tools) if ctx._notes.get(key)), key=ctx._notes.__getitem__)
-            ctx._notes.update(dict.fromkeys(shown[:-MAX_SHOWN], ""))
+            ctx.thread_notes.update({_key(tool): f"{time.time():017.6f}" for tool in found})
+            shown = sorted(
+                (key for key in map(_key, tools) if ctx.thread_notes.get(key)), key=ctx.thread_notes.__getitem__
+            )
+            ctx.thread_notes.update(dict.fromkeys(shown[:-MAX_SHOWN], ""))
             lines = [f"{tool.name}: {' '.join(tool.description.split())[:200]}" for tool in found]
             return (
                 "\n".join(["You can now call these tools:", *lines]) if found else "No tool matches. Try other words."

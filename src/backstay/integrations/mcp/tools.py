@@ -117,8 +117,8 @@ class Forwarding(Function):
 def reshaped(tool: Any, name: str, listed: types.Tool, call: Callable[..., Any]) -> None:
     """Turn a copy of a tool into the server's. Reading a signature for each of hundreds would take too long."""
     tool.name, tool.description = name, storable(listed.description or listed.title or listed.name)[:MAX_DESCRIPTION]
-    tool._function, tool._arguments = Forwarding(call, True, {}, None, None, {}), SchemaArguments(listed.input_schema)
-    tool._spec = ToolSpec(name, tool.description, tool._arguments.schema)
+    tool.function, tool.parameters = Forwarding(call, True, {}, None, None, {}), SchemaArguments(listed.input_schema)
+    tool.spec = ToolSpec(name, tool.description, tool.parameters.schema)
 
 
 def value_of(result: types.CallToolResult, hide: Callable[[str], str]) -> list[str | Image] | str:

@@ -18,11 +18,11 @@ from backstay.core.errors import DefinitionError, ToolError
 from backstay.core.log import log
 from backstay.core.messages import storable
 from backstay.core.tool import Effect, Tool
-from backstay.core.toolset import Kit, Stretch, Toolset
-from backstay.integrations.mcp.connection import Connection, Connections
+from backstay.core.toolset import OpenToolset, Toolset, ToolsetContext
+from backstay.integrations.mcp.connection import McpConnection, McpConnections
 from backstay.integrations.mcp.search import Searched
 from backstay.integrations.mcp.tools import MAX_DESCRIPTION, portable_names, reshaped
-from backstay.integrations.mcp.transports import Address, Program
+from backstay.integrations.mcp.transports import HttpTransport, StdioTransport
 
 Per: TypeAlias = Literal["all", "tenant", "caller", "thread"]
 
@@ -98,12 +98,14 @@ class McpServer(Toolset):
     def __repr__(self) -> str:
         return f"McpServer({self.name!r})"
 
-    async def _open(self, stretch: Stretch) -> Kit:
-        pool = stretch.keep(self, lambda: Connections(lambda: Connection(self.name, self._way, self._connect_timeout)))
+    async def open(self, stretch: ToolsetContext) -> OpenToolset:
+        pool = stretch.keep(
+            self, lambda: McpConnections(lambda: McpConnection(self.name, self._way, self._connect_timeout))
+        )
         caller = stretch.run.caller
         whose = (caller.tenant, caller.id, stretch.run.root_thread)
-        sharers, kit = whose[: ("all", "tenant", "caller", "thread").index(self._per)], Kit()
-        connection: Connection = pool.of(sharers)
+        sharers, kit = whose[: ("all", "tenant", "caller", "thread").index(self._per)], OpenToolset()
+        connection: McpConnection = pool.of(sharers)
         try:
             await connection.ready()
             names = portable_names(self.name, connection.tools)
@@ -129,7 +131,7 @@ class McpServer(Toolset):
             kit.instructions = f"The server behind the tools named {self.name}__* says this about them:\n\n{said}"
         return kit
 
-    def _tool(self, name: str, listed: types.Tool, connection: Callable[[], Connection]) -> Tool:
+    def _tool(self, name: str, listed: types.Tool, connection: Callable[[], McpConnection]) -> Tool:
         async def call(arguments: dict[str, Any], ctx: ToolContext) -> object:
             return await connection().call(listed, arguments, self._timeout, ctx.progress)
 
@@ -140,7 +142,7 @@ class McpServer(Toolset):
         for pattern, effect in self._effects.items():
             tool.effect = effect if self._matches(pattern, listed.name, name) else tool.effect
         asks, writes = self._approval, tool.effect != "read"
-        tool._approval = asks and writes if isinstance(asks, bool) else self._chosen(asks, listed.name, name, writes)
+        tool.approval = asks and writes if isinstance(asks, bool) else self._chosen(asks, listed.name, name, writes)
         return tool
 
     def _matches(self, pattern: str, theirs: str, ours: str) -> bool:
@@ -193,7 +195,7 @@ def _mapping(label: str, given: object) -> dict[str, Any]:
     return dict(given)
 
 
-def _program(label: str, command: Any, env: object, cwd: Any) -> Callable[[], Program | Address]:
+def _program(label: str, command: Any, env: object, cwd: Any) -> Callable[[], StdioTransport | HttpTransport]:
     try:
         words = shlex.split(command) if isinstance(command, str) else [os.fspath(each) for each in command]
         folder = None if cwd is None else os.fspath(cwd)
@@ -202,14 +204,14 @@ def _program(label: str, command: Any, env: object, cwd: Any) -> Callable[[], Pr
     if not words:
         raise DefinitionError(f"{label}: command must be a program and its arguments, as strings, and cwd a path.")
     variables = _mapping(f"{label}: env", env)
-    return lambda: Program(words, variables, folder)
+    return lambda: StdioTransport(words, variables, folder)
 
 
-def _address(label: str, url: object, headers: object) -> Callable[[], Program | Address]:
+def _address(label: str, url: object, headers: object) -> Callable[[], StdioTransport | HttpTransport]:
     if not isinstance(url, str) or not re.fullmatch(r"(?i)https?://\S+", address := url.strip()):
         raise DefinitionError(f"{label}: url must start with http:// or https://, and hold no space.")
     sent = {name.strip(): value.strip() for name, value in _mapping(f"{label}: headers", headers).items()}
     for name, value in sent.items():
         if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
             raise DefinitionError(f"{label}: the header {name!r:.80} must be one line of plain ASCII.")
-    return lambda: Address(address, sent)
+    return lambda: HttpTransport(address, sent)

@@ -38,7 +38,7 @@ def _without_secrets(text: str, given: Mapping[str, str]) -> str:
     return redact(text)
 
 
-class Program(asyncio.SubprocessProtocol):
+class StdioTransport(asyncio.SubprocessProtocol):
     """`over` is set as soon as it can answer no more."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
@@ -129,7 +129,7 @@ class Program(asyncio.SubprocessProtocol):
         asyncio.get_running_loop().call_later(within, self._deliver.close)
 
 
-class Address:
+class HttpTransport:
     over = False
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
@@ -153,7 +153,7 @@ class Address:
 class _Http(httpx2.AsyncClient):
     """Notes what went wrong, and bounds the replies that the library would read whole at any size."""
 
-    def __init__(self, address: Address, headers: Mapping[str, str]) -> None:
+    def __init__(self, address: HttpTransport, headers: Mapping[str, str]) -> None:
         super().__init__(headers=dict(headers), timeout=None)
         self._address = address
 

@@ -14,7 +14,7 @@ from backstay.journal import location
 _OURS = ("schema", "failure_timeout", "files", "machine")
 
 
-class Address:
+class PostgresAddress:
     def __init__(self, url: str) -> None:
         base, _, query = re.sub(r"^[\w+]+://", "postgresql://", url.strip()).partition("?")
         pairs = [pair.partition("=") for pair in query.split("&") if pair]

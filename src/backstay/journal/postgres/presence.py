@@ -18,8 +18,8 @@ import psutil
 import psycopg
 
 from backstay.journal import clock
-from backstay.journal.postgres.address import Address
-from backstay.journal.postgres.session import Session, ready
+from backstay.journal.postgres.address import PostgresAddress
+from backstay.journal.postgres.session import PostgresConnection, ready
 from backstay.journal.store import Connection
 
 _GATHER = 0.02
@@ -43,7 +43,7 @@ _EVICT = f"""SELECT pg_terminate_backend(session.pid) FROM owners JOIN pg_stat_a
 
 
 class Presence:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: PostgresAddress) -> None:
         self.id = f"{os.getpid()}-{secrets.token_hex(6)}"
         self.on_change: Callable[[], object] = lambda: None
         self._address, self._pid, self._machine = address, os.getpid(), _machine(address.machine)
@@ -53,7 +53,7 @@ class Presence:
         self.abandoned = collections.deque[int](maxlen=16)
         self._thread: threading.Thread | None = None
 
-    def enter(self, db: Session) -> None:
+    def enter(self, db: PostgresConnection) -> None:
         """Call it in the write that opens the store, and `start` once that is committed."""
         db.execute(_SWEEP)
         self._beat(db)
@@ -63,7 +63,7 @@ class Presence:
         self._thread = threading.Thread(target=self._live, name="backstay-heartbeat", daemon=True)
         self._thread.start()
 
-    def evict(self, db: Session) -> None:
+    def evict(self, db: PostgresConnection) -> None:
         """The server ends a transaction that is idle, but not one that froze or was cut in the middle of a message."""
         if db.execute("SELECT to_regclass('backstay_format')").fetchone()[0]:
             db.execute(_EVICT, (self.id, json.dumps(list(self.abandoned.copy()))))
@@ -107,7 +107,7 @@ class Presence:
         except psutil.Error:
             return not psutil.pid_exists(pid)  # which also sees the processes that /proc hides
 
-    def _beat(self, db: Session) -> None:
+    def _beat(self, db: PostgresConnection) -> None:
         asked, values = time.monotonic(), (self.id, self._address.failure_timeout, self._machine, self._pid, self.id)
         ((now, self._alone),) = db.execute(_BEAT, values)
         if not self._resigning:
@@ -117,13 +117,16 @@ class Presence:
         with self._woken:
             while True:
                 last = self._resigning
-                with contextlib.suppress(psycopg.Error), contextlib.closing(Session(self._address, self.id)) as db:
+                with (
+                    contextlib.suppress(psycopg.Error),
+                    contextlib.closing(PostgresConnection(self._address, self.id)) as db,
+                ):
                     return self._attend(db)
                 if last:
                     return None
                 time.sleep(0.1)
 
-    def _attend(self, db: Session) -> None:
+    def _attend(self, db: PostgresConnection) -> None:
         timeout = self._address.failure_timeout
         db.silence, due, self._news = max(1, timeout / 4), 0.0, True
         db.execute("SET synchronous_commit = off")  # to lose a heartbeat or a resignation only makes others wait

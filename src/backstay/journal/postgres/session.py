@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import psycopg
 from psycopg import pq
 
-from backstay.journal.postgres.address import Address
+from backstay.journal.postgres.address import PostgresAddress
 
 # How long the server may say nothing before the connection counts as cut.
 SILENCE = 60.0
@@ -35,10 +35,10 @@ class Found(list[Any]):
         return self[0] if self else None
 
 
-class Session:
+class PostgresConnection:
     """`changed` and `appended` say whether any table, and whether `entries`, was written since they were cleared."""
 
-    def __init__(self, address: Address, owner: str) -> None:
+    def __init__(self, address: PostgresAddress, owner: str) -> None:
         fixed = {"client_encoding": "UTF8", "application_name": f"backstay {owner}"}
         settings: dict[str, Any] = {**_USUAL, **address.parts, **fixed}
         self._connection = psycopg.connect(autocommit=True, **settings)

@@ -18,13 +18,13 @@ from typing import Any, TypeVar
 import psycopg
 
 from backstay.core.errors import InvalidInput, RuntimeUnavailable, StoreDamaged, StoreError, StoreFull
-from backstay.journal import clock, location, runs, threads, timekeeping
-from backstay.journal.jobs import CLOSED, Job, deliver
+from backstay.journal import clock, clock_floor, location, runs, threads
 from backstay.journal.postgres import tables
-from backstay.journal.postgres.address import Address
+from backstay.journal.postgres.address import PostgresAddress
 from backstay.journal.postgres.presence import Presence
-from backstay.journal.postgres.session import Session
+from backstay.journal.postgres.session import PostgresConnection
 from backstay.journal.store import Connection
+from backstay.journal.store_tasks import CLOSED, StoreTask, deliver
 
 T = TypeVar("T")
 # How long work waits for a server that has gone away.
@@ -43,13 +43,13 @@ _PASSING = ("08", "57P", "25P03", "25006", "40")
 
 class PostgresStore:
     def __init__(self, url: str, *, create: bool = True) -> None:
-        self.address, self._create = Address(url), create
+        self.address, self._create = PostgresAddress(url), create
         self._presence = presence = Presence(self.address)
         self.name, self.files, self.owner = self.address.name, self.address.files, presence.id
         self.is_alone, self.resign, self.owners = presence.is_alone, presence.resign, presence.owners
-        self._writes: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._reads: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._threads: dict[threading.Thread, queue.SimpleQueue[Job | None]] = {}
+        self._writes: queue.SimpleQueue[StoreTask | None] = queue.SimpleQueue()
+        self._reads: queue.SimpleQueue[StoreTask | None] = queue.SimpleQueue()
+        self._threads: dict[threading.Thread, queue.SimpleQueue[StoreTask | None]] = {}
         self._here = threading.local()
         self._numbers = itertools.count(1)
         self._opened = self._closed = False
@@ -71,7 +71,7 @@ class PostgresStore:
         self._presence.start()
         location.note_opened(self.files)
         clock.enter(self.owner)
-        await timekeeping.agree(self)
+        await clock_floor.agree(self)
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._submit(self._reads, work)
@@ -118,7 +118,7 @@ class PostgresStore:
         if self._closed:
             raise RuntimeUnavailable(CLOSED)
         future = asyncio.get_running_loop().create_future()
-        jobs.put(Job(work, future, durable, False, owned))
+        jobs.put(StoreTask(work, future, durable, False, owned))
         return future
 
     def _serve(self, jobs: "queue.SimpleQueue[Job | None]") -> None:
@@ -135,7 +135,7 @@ class PostgresStore:
                 return self._disconnect()
             del waiting, batch  # an idle thread should not keep the last results alive
 
-    def _perform(self, jobs: list[Job], transact: Callable[[Session, list[Job]], None]) -> None:
+    def _perform(self, jobs: list[StoreTask], transact: Callable[[PostgresConnection, list[StoreTask]], None]) -> None:
         """Through cuts and restarts. Work runs again only when it is known that none of it was committed."""
         self._here.sent, began = None, time.monotonic()
         for tries in itertools.count():
@@ -161,14 +161,14 @@ class PostgresStore:
                     job.error = self._explain(error)
                 return
 
-    def _read(self, db: Session, jobs: list[Job]) -> None:
+    def _read(self, db: PostgresConnection, jobs: list[StoreTask]) -> None:
         db.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
         db.queue(_UNHURRIED)  # it holds up no write
         jobs[0].attempt(db, psycopg.Error)
         db.queue("ROLLBACK")
         db.flush()
 
-    def _write(self, db: Session, jobs: list[Job]) -> None:
+    def _write(self, db: PostgresConnection, jobs: list[StoreTask]) -> None:
         changed = db.appended = False
         db.queue("BEGIN")
         if not self._opened:  # a process that is starting is busy, and its first write is not tried again
@@ -205,7 +205,7 @@ class PostgresStore:
             self._presence.announce()
         return None
 
-    def _was_committed(self, db: Session) -> bool:
+    def _was_committed(self, db: PostgresConnection) -> bool:
         """Whether a commit that got no answer took place. To have the lock shows that it is over, either way."""
         if self._here.sent is None:
             return False
@@ -215,8 +215,8 @@ class PostgresStore:
         self._presence.announce()
         return bool(found)
 
-    def _connect(self) -> Session:
-        db = self._here.db = Session(self.address, self.owner)
+    def _connect(self) -> PostgresConnection:
+        db = self._here.db = PostgresConnection(self.address, self.owner)
         self._presence.evict(db)
         db.has_pgvector = tables.has_pgvector(db)
         return db

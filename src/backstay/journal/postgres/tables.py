@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 
 from backstay.core.errors import NotFound, StoreDamaged, StoreError, StoreTooNew
-from backstay.journal.postgres.address import Address
-from backstay.journal.postgres.session import Session
+from backstay.journal.postgres.address import PostgresAddress
+from backstay.journal.postgres.session import PostgresConnection
 from backstay.journal.schema import MIGRATIONS, in_use_by_older
 
 # What only this kind of store needs. `commits` is apart from `owners`, or a heartbeat would wait for a write.
@@ -53,7 +53,7 @@ AND pg_class.oid = to_regclass('memories') AND pg_has_role(relowner, 'USAGE')"""
 _RELATIONS = "SELECT relname FROM pg_class JOIN pg_namespace ON relnamespace = pg_namespace.oid WHERE nspname = ?"
 
 
-def migrate(db: Session, address: Address, *, create: bool, is_in_use: Callable[[], bool]) -> None:
+def migrate(db: PostgresConnection, address: PostgresAddress, *, create: bool, is_in_use: Callable[[], bool]) -> None:
     """Call it under the store's lock: whoever comes first does it all, and the others find it done."""
     if db.execute("SELECT current_setting('server_encoding')").fetchone()[0] != "UTF8":
         raise StoreError(f"The database of {address.name} is not in UTF-8. Create one with ENCODING 'UTF8'.")
@@ -85,11 +85,11 @@ def migrate(db: Session, address: Address, *, create: bool, is_in_use: Callable[
         _run(db, _VECTORS.format(extension[0]))
 
 
-def has_pgvector(db: Session) -> bool:
+def has_pgvector(db: PostgresConnection) -> bool:
     query = "SELECT 1 FROM pg_attribute WHERE attrelid = to_regclass('memories') AND attname = 'embedding'"
     return bool(db.execute(query))
 
 
-def _run(db: Session, script: str) -> None:
+def _run(db: PostgresConnection, script: str) -> None:
     for statement in script.split(";"):
         db.execute(statement)

@@ -4,8 +4,8 @@ A traced command says exactly what it wrote. Otherwise only time tells: what cha
 its work, and what changes during a longer one may be anyone's.
 """
 
-from backstay.sandbox.activity import Activity, load_factor
-from backstay.sandbox.tracing.log import BLIND, ENDED, STARTED, look, stamp_of
+from backstay.sandbox.activity import SandboxActivity, load_factor
+from backstay.sandbox.write_trace.log import BLIND, ENDED, STARTED, look, stamp_of
 
 QUICK_SECONDS = 1.0
 CRASHED = "The process stopped during the call, so someone else may have made this change."
@@ -19,7 +19,7 @@ _TICK = 20_000_000
 class Attribution:
     """Judges the changes of one call. `only_commands` says that its tool does nothing but run commands."""
 
-    def __init__(self, activity: Activity, *, only_commands: bool, crashed: bool) -> None:
+    def __init__(self, activity: SandboxActivity, *, only_commands: bool, crashed: bool) -> None:
         self._activity, self._only_commands, self._crashed = activity, only_commands, crashed
         self._log = log = activity.read_log()
         started = log.marks.count(STARTED)

@@ -17,7 +17,7 @@ import msgspec
 
 from backstay.core.errors import StoreError, StoreTooNew
 from backstay.journal import clock
-from backstay.sandbox.waiting import off_loop
+from backstay.sandbox.blocking_work import off_loop
 from backstay.undo.files.locks import locked
 from backstay.undo.files.nodes import Node, content_hash
 
@@ -41,7 +41,7 @@ COMMIT;
 _listing = msgspec.msgpack.Decoder(dict[bytes, Node])
 
 
-class Missing(StoreError):
+class ContentsMissing(StoreError):
     def __init__(self) -> None:
         super().__init__("Its saved contents are gone: they were removed, damaged, or kept past Undo(keep_days=).")
 
@@ -75,7 +75,7 @@ class Contents:
             packed = self._new.get(digest) or self.rows("SELECT data FROM contents WHERE hash = ?", digest)[0][0]
             if hash_of(data := zlib.decompress(packed)) == digest:
                 return data
-        raise Missing
+        raise ContentsMissing
 
     def put_listing(self, nodes: dict[str, Node]) -> str:
         return self.put(msgspec.msgpack.encode({os.fsencode(name): nodes[name] for name in sorted(nodes)}))
@@ -113,7 +113,7 @@ class Contents:
         trees = {digest for digest, is_tree in pins if is_tree}
         wanted, waiting = {digest for digest, _ in pins}, list(trees)
         while waiting:
-            with suppress(Missing):
+            with suppress(ContentsMissing):
                 for node in self.listing(waiting.pop()).values():
                     if digest := content_hash(node):
                         wanted.add(digest)
@@ -128,7 +128,7 @@ class Contents:
                 self.later("DELETE FROM seen WHERE rowid = ?", number)
 
 
-class Vault:
+class ContentStore:
     """The folder that holds the contents. It is made on first use."""
 
     def __init__(self, folder: Path) -> None:

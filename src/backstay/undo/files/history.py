@@ -12,12 +12,12 @@ from backstay.core.caller import RunInfo
 from backstay.core.change import Change
 from backstay.core.tool import Tool
 from backstay.journal import clock
-from backstay.loop.seams import Finding, Scene
+from backstay.loop.protocols import RecoveryResult, WrappedCall
 from backstay.undo.files.settings import Undo
-from backstay.undo.reverser import Obstacle, Origin, Reversal, Wanted
+from backstay.undo.reverser import Obstacle, Origin, Reversal, ReversalRequest
 
 if TYPE_CHECKING:
-    from backstay.undo.files.contents import Vault
+    from backstay.undo.files.contents import ContentStore
 
 
 class FileHistory:
@@ -27,49 +27,51 @@ class FileHistory:
         self._folder, self._settings = folder.absolute(), settings
 
     @functools.cached_property
-    def _vault(self) -> "Vault":
-        from backstay.undo.files.contents import Vault
+    def _vault(self) -> "ContentStore":
+        from backstay.undo.files.contents import ContentStore
 
-        return Vault(self._folder)
+        return ContentStore(self._folder)
 
     def covers(self, tool: Tool) -> bool:
-        return self._settings.files and tool.effect != "read" and any(map(_is_sandbox, tool._function.needs.values()))
+        return self._settings.files and tool.effect != "read" and any(map(_is_sandbox, tool.function.needs.values()))
 
-    def around(self, scene: Scene) -> AbstractAsyncContextManager[object]:
-        from backstay.undo.files.recording import Recording
+    def around(self, scene: WrappedCall) -> AbstractAsyncContextManager[object]:
+        from backstay.undo.files.recorder import Recording
 
         return Recording(self._vault, self._settings, scene).around()
 
-    async def recover(self, scene: Scene, memo: Any) -> Finding:
-        from backstay.undo.files.recording import Recording
+    async def recover(self, scene: WrappedCall, memo: Any) -> RecoveryResult:
+        from backstay.undo.files.recorder import Recording
 
-        return Finding(False) if memo is None else await Recording(self._vault, self._settings, scene).recover(memo)
+        return (
+            RecoveryResult(False) if memo is None else await Recording(self._vault, self._settings, scene).recover(memo)
+        )
 
     async def begin(self, run: RunInfo, tools: Sequence[Tool], provide: Callable[[Hashable], Awaitable[Any]]) -> Any:
         if not self._settings.snapshots or (key := next(_sandbox_keys(tools), None)) is None:
             return None
-        from backstay.undo.files.recording import snapshot
+        from backstay.undo.files.recorder import snapshot
 
         return await snapshot(self._vault, self._settings, run, await provide(key))
 
     def hold(self, changes: Sequence[Change]) -> AbstractAsyncContextManager[object]:
-        from backstay.undo.files.reversing import hold
+        from backstay.undo.files.reverser import hold
 
         return hold(self._vault, changes)
 
-    async def plan(self, wanted: Sequence[Wanted], *, diffs: bool) -> list[Reversal | Obstacle]:
-        from backstay.undo.files.reversing import plan
+    async def plan(self, wanted: Sequence[ReversalRequest], *, diffs: bool) -> list[Reversal | Obstacle]:
+        from backstay.undo.files.reverser import plan
 
         return await plan(self._vault, wanted, diffs)
 
     async def apply(self, key: str, origin: Origin, changes: Sequence[Change]) -> list[Obstacle | None]:
-        from backstay.undo.files.reversing import apply
+        from backstay.undo.files.reverser import apply
 
         return await apply(self._vault, key, origin, changes)
 
     async def diffs(self, changes: Sequence[Change]) -> list[str]:
         """What each change did, for a person. No place is looked at."""
-        from backstay.undo.files.reversing import diffs
+        from backstay.undo.files.reverser import diffs
 
         return await diffs(self._vault, changes)
 
@@ -79,7 +81,7 @@ class FileHistory:
 
     async def checkout(self, memo: Any, folder: Path) -> list[str]:
         """Write the snapshot that `begin` took into a new or empty folder. Returns what is left out, with why."""
-        from backstay.undo.files.recording import checkout
+        from backstay.undo.files.recorder import checkout
 
         return await checkout(self._vault, memo, folder)
 
@@ -102,7 +104,7 @@ def _is_sandbox(key: Hashable) -> bool:
 
 
 def _sandbox_keys(tools: Sequence[Tool]) -> Iterator[Hashable]:
-    yield from (key for tool in tools for key in tool._function.needs.values() if _is_sandbox(key))
+    yield from (key for tool in tools for key in tool.function.needs.values() if _is_sandbox(key))
     for tool in tools:
-        if tool._agent:
-            yield from _sandbox_keys(tool._agent.tools)
+        if tool.subagent:
+            yield from _sandbox_keys(tool.subagent.tools)

@@ -24,11 +24,11 @@ IN_USE = "is held open by this process, as a database is"
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
-class Moved(Exception):
+class PlaceChanged(Exception):
     """The place is no longer as it was planned."""
 
 
-class Disk:
+class LocalFiles:
     """The files under a folder of this machine. Each step of a path is opened without following a link."""
 
     def __init__(self, root: str, contents: Contents, cap: int) -> None:
@@ -114,7 +114,7 @@ class Disk:
             self.put(parent(path), None, Node("folder", 0o755), key)
         elif not is_folder(above):
             if new:
-                raise Moved
+                raise PlaceChanged
             return None
         with self.folder(parent(path)) as folder:
             was, now, left = _stamp_at(folder, name), self.read(folder, name), self.read(folder, draft)
@@ -131,7 +131,7 @@ class Disk:
             if same(now, new):
                 return None
             if not same(now, old):
-                raise Moved
+                raise PlaceChanged
             with self._writable(folder, parent(path)):
                 return self._replace(folder, name, draft, was, old, new)
 
@@ -147,7 +147,7 @@ class Disk:
                     replacing=name if old and old.kind == new.kind else "",
                 )
             if _stamp_at(folder, name) != was:
-                raise Moved
+                raise PlaceChanged
             if old and (not new or is_folder(old) or is_folder(new)):
                 _remove(folder, name, old)
             if new:
@@ -188,7 +188,7 @@ class Disk:
                 os.fsync(folder)
 
 
-class Remote:
+class RemoteFiles:
     """The regular files of a sandbox that has no folder here. Its interface sets no modes and removes no folders."""
 
     def __init__(self, sandbox: Sandbox, loop: asyncio.AbstractEventLoop, contents: Contents, cap: int) -> None:
@@ -215,7 +215,7 @@ class Remote:
         if same(now := self.look(path), new):
             return
         if not same(now, old):
-            raise Moved
+            raise PlaceChanged
         self._wait(self._sandbox.write(path, self._contents.get(new.hash)) if new else self._sandbox.delete(path))
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:

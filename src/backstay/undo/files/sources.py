@@ -22,10 +22,10 @@ import msgspec
 
 from backstay.core.messages import Value
 from backstay.sandbox.paths import parts, shown, within
-from backstay.sandbox.tracing.log import look
+from backstay.sandbox.write_trace.log import look
 from backstay.undo.files.contents import Contents
 from backstay.undo.files.nodes import escaped, unescaped
-from backstay.undo.files.scanning import Scan
+from backstay.undo.files.scanner import Scan
 
 MAX_WORDS = 500
 MAX_MATCHES = 1000
@@ -34,7 +34,7 @@ CACHES = frozenset({"__pycache__", ".tox", ".mypy_cache", ".pytest_cache", ".ruf
 _MOVES = re.compile(r"\b(mv|move)\b|--remove-")
 
 
-class Source(Value, frozen=True):
+class ContentSource(Value, frozen=True):
     """A file or folder that had `size`, or a `commit` of the git folder at `path`, which is escaped. It is stored."""
 
     name: str
@@ -43,10 +43,10 @@ class Source(Value, frozen=True):
     commit: str = ""
 
 
-ELSEWHERE = Source("the place that it was moved in from")
+ELSEWHERE = ContentSource("the place that it was moved in from")
 
 
-def is_gone(source: Source) -> bool:
+def is_gone(source: ContentSource) -> bool:
     """Return whether a source has been deleted or emptied, or has lost most of its size."""
     path = unescaped(source.path)
     if source.commit:
@@ -56,21 +56,21 @@ def is_gone(source: Source) -> bool:
     return size is None or size * 2 < source.size
 
 
-def file_source(path: str, root: str, size: int) -> Source:
-    return Source(shown(os.path.relpath(path, root) if within(path, root) else path), escaped(path), size)
+def file_source(path: str, root: str, size: int) -> ContentSource:
+    return ContentSource(shown(os.path.relpath(path, root) if within(path, root) else path), escaped(path), size)
 
 
-def store(contents: Contents, sources: Iterable[Source]) -> str:
+def store(contents: Contents, sources: Iterable[ContentSource]) -> str:
     """Keep a list of sources, and return its hash. An empty list has none."""
     unique = list(dict.fromkeys(sources))
     return contents.put(msgspec.json.encode(unique)) if unique else ""
 
 
-def load(contents: Contents, digest: str) -> list[Source]:
-    return msgspec.json.decode(contents.get(digest), type=list[Source]) if digest else []
+def load(contents: Contents, digest: str) -> list[ContentSource]:
+    return msgspec.json.decode(contents.get(digest), type=list[ContentSource]) if digest else []
 
 
-def candidates(text: str, scans: Sequence[Scan], bulky: Sequence[str], *, walled: bool) -> list[Source]:
+def candidates(text: str, scans: Sequence[Scan], bulky: Sequence[str], *, walled: bool) -> list[ContentSource]:
     """Return the sources that a call could use up: what its `text` names, git's stashes, and branches if it says so."""
     root, found = scans[0].root, []
     large = [os.path.join(scan.root, path) for scan in scans for path in scan.large]
@@ -84,11 +84,11 @@ def candidates(text: str, scans: Sequence[Scan], bulky: Sequence[str], *, walled
             found.append(file_source(path, root, size))
     for folder in _git_folders(scans):
         commits = [*_stashes(folder), *(_branches(folder) if "branch" in text else ())]
-        found += [Source(name, escaped(folder), commit=commit) for name, commit in commits]
+        found += [ContentSource(name, escaped(folder), commit=commit) for name, commit in commits]
     return found[:MAX_MATCHES]
 
 
-def used(found: Iterable[Source], text: str) -> list[Source]:
+def used(found: Iterable[ContentSource], text: str) -> list[ContentSource]:
     """Return the candidates that a finished call may have drawn on."""
     return [source for source in found if not source.commit or "stash" in text or is_gone(source)]
 

@@ -1,0 +1,195 @@
+"""`rt.agents`: the host's agents, and those that each tenant makes out of the catalog."""
+
+import builtins
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import msgspec
+
+from backstay.agents.catalog import CURRENT, VERSIONS, Catalog, Definition
+from backstay.core.agent import Agent, Mode
+from backstay.core.budget import Budget
+from backstay.core.errors import DefinitionError, InvalidInput, NotFound
+from backstay.core.names import nearest
+from backstay.engine import inputs
+from backstay.engine.access import require
+from backstay.engine.service import BlockingService, Service, blocking
+from backstay.journal.store import Connection
+
+MAX_AGENTS = 1000
+MAX_INSTRUCTIONS = 100_000
+MAX_DESCRIPTION = 1000
+
+
+@dataclass(frozen=True)
+class AgentInfo:
+    """Of the host's agents, which are not `stored`, it shows neither instructions nor model."""
+
+    name: str
+    description: str
+    stored: bool
+    version: int
+    instructions: str
+    model: str
+    tools: tuple[str, ...]
+    skills: tuple[str, ...]
+    approval: Mode
+    budget: Budget | None
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    description: str
+    effect: str | None = None
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a stored agent may be made of."""
+
+    models: tuple[str, ...]
+    tools: tuple[Choice, ...]
+    skills: tuple[Choice, ...]
+
+
+class AsyncAgentService(Service):
+    """`tenant` is for the host. Through `as_caller` it is the caller's, and only an admin may make a change."""
+
+    async def list(self, *, tenant: str | None = None) -> builtins.list[AgentInfo]:
+        """The host's, then the stored ones by name."""
+        engine, within = await self._opening.engine(), self._tenant(tenant)
+        hosts = engine.hub.settings.agents
+        stored = await engine.store.read(lambda db: CURRENT.newest(db, within)) if engine.hub.settings.catalog else []
+        own = [_of_stored(each) for each in sorted(stored, key=lambda each: each.name) if each.name not in hosts]
+        return [*[await self._of_host(each, within) for each in hosts.values()], *own]
+
+    async def get(self, name: str, *, tenant: str | None = None) -> AgentInfo:
+        found = await self._find(name, within := self._tenant(tenant))
+        return _of_stored(found) if isinstance(found, Definition) else await self._of_host(found, within)
+
+    async def load(self, name: str, *, tenant: str | None = None) -> Agent:
+        """The agent as it is now, to give to `run`. Its runs keep this version, whatever is saved later."""
+        found = await self._find(name, self._tenant(tenant))
+        return self._catalog()._load(found) if isinstance(found, Definition) else found
+
+    async def save(
+        self,
+        name: str,
+        *,
+        instructions: str = "",
+        model: str | None = None,
+        tools: Iterable[str] = (),
+        skills: Iterable[str] = (),
+        approval: Mode = "declared",
+        budget: Budget | None = None,
+        description: str = "",
+        tenant: str | None = None,
+    ) -> AgentInfo:
+        """Make an agent, or its next version. `model`, `tools` and `skills` are names out of `choices()`."""
+        require(self._viewer, "admin", "edit agents")
+        engine, catalog, within = await self._opening.engine(), self._catalog(), self._tenant(tenant)
+        # Subagents too: rules, limits and memory go by an agent's name.
+        tops = [
+            *engine.hub.settings.agents.values(),
+            *(getattr(t, "_agent", None) for t in catalog.tools_by_name.values()),
+        ]
+        if (name := inputs.text("A name", name)) in {each.name for top in tops if top for each in top.with_subagents()}:
+            raise InvalidInput(f"{name!r} is an agent of the host, and is changed in its code. Choose another name.")
+        instructions, description = inputs.text("instructions", instructions), inputs.text("description", description)
+        if len(instructions) > MAX_INSTRUCTIONS or len(description) > MAX_DESCRIPTION:
+            raise InvalidInput(
+                f"Instructions have at most {MAX_INSTRUCTIONS:,} characters, and a description {MAX_DESCRIPTION:,}."
+            )
+        profile = next(iter(catalog.models), "") if model is None else inputs.text("model", model)
+        parts = (_names("A tool", tools), _names("A skill", skills), approval, inputs.budget(budget), description)
+        wanted = Definition(name, 0, profile, instructions, *parts)
+        known = await catalog._skills._all(engine.store, within) if wanted.skills else {}
+        if missing := next((each for each in wanted.skills if each not in known), None):
+            raise InvalidInput(f"There is no skill {missing!r:.80}.{nearest(missing, known)}")
+        try:
+            catalog._build(wanted)  # which checks it, and keeps nothing
+        except DefinitionError as error:
+            raise InvalidInput(str(error)) from None
+
+        def write(db: Connection) -> Definition:
+            old = CURRENT.get(db, within, name)
+            if old and msgspec.structs.replace(old, version=0) == wanted:
+                return old
+            if old is None and len(CURRENT.newest(db, within)) >= MAX_AGENTS:
+                raise InvalidInput(f"There are {MAX_AGENTS:,} stored agents, which is the limit. Remove one.")
+            new = msgspec.structs.replace(wanted, version=old.version + 1 if old else 1)
+            VERSIONS.put(db, "", new.key, new)
+            CURRENT.put(db, within, name, new)
+            return new
+
+        return _of_stored(await engine.store.write(write))
+
+    async def remove(self, name: str, *, tenant: str | None = None) -> None:
+        """Its unfinished runs go on, and what its runs did can still be undone."""
+        require(self._viewer, "admin", "edit agents")
+        if isinstance(await self._find(name, within := self._tenant(tenant)), Agent):
+            raise InvalidInput(f"{name!r} is an agent of the host, and is removed in its code.")
+        await (await self._opening.engine()).store.write(lambda db: CURRENT.remove(db, within, name))
+
+    async def choices(self, *, tenant: str | None = None) -> Choices:
+        engine, within = await self._opening.engine(), self._tenant(tenant)
+        if (catalog := engine.hub.settings.catalog) is None:
+            return Choices((), (), ())
+        tools = (
+            Choice(name, getattr(each, "description", "All the tools of this server."), getattr(each, "effect", None))
+            for name, each in catalog.tools_by_name.items()
+        )
+        skills = sorted((await catalog._skills._all(engine.store, within)).items())
+        return Choices(tuple(catalog.models), tuple(tools), tuple(Choice(n, each.description) for n, each in skills))
+
+    async def _find(self, name: str, tenant: str) -> Agent | Definition:
+        engine, name = await self._opening.engine(), inputs.text("An agent's name", name)
+        settings = engine.hub.settings
+        if found := settings.agents.get(name):
+            return found
+        if settings.catalog and (stored := await engine.store.read(lambda db: CURRENT.get(db, tenant, name[:100]))):
+            return stored
+        raise NotFound(f"There is no agent {name!r:.80}.{nearest(name, settings.agents)} agents.list() shows them.")
+
+    async def _of_host(self, agent: Agent, tenant: str) -> AgentInfo:
+        from backstay.skills.toolset import sets_of
+
+        store, sets = (await self._opening.engine()).store, sets_of(agent)
+        skills = tuple(sorted(await sets[0]._all(store, tenant))) if sets else ()
+        return AgentInfo(
+            agent.name,
+            agent.description,
+            False,
+            0,
+            "",
+            "",
+            tuple(agent.tools_by_name),
+            skills,
+            agent.approval,
+            agent.budget,
+        )
+
+    def _catalog(self) -> Catalog:
+        if (catalog := self._opening.settings.catalog) is None:
+            raise InvalidInput("Stored agents are off. The host turns them on with Runtime(catalog=Catalog(...)).")
+        return catalog
+
+
+def _of_stored(definition: Definition) -> AgentInfo:
+    return AgentInfo(stored=True, **msgspec.structs.asdict(definition))
+
+
+def _names(what: str, given: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(inputs.text(what, each) for each in inputs.listed(given)))
+
+
+class AgentService(BlockingService):
+    """`AsyncAgentService` without `await`."""
+
+    list = blocking(AsyncAgentService.list)
+    get = blocking(AsyncAgentService.get)
+    load = blocking(AsyncAgentService.load)
+    save = blocking(AsyncAgentService.save)
+    remove = blocking(AsyncAgentService.remove)
+    choices = blocking(AsyncAgentService.choices)

@@ -1,0 +1,128 @@
+"""Checks the store, the settings, the keys, the sandbox and the model, by using each."""
+
+import asyncio
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from backstay.cli import apps, stored
+from backstay.cli.config import models
+from backstay.cli.console import count, say, say_json
+from backstay.cli.options import Common, ModelOptions
+from backstay.core.endpoint import Request
+from backstay.core.errors import BackstayError, ModelError
+from backstay.core.messages import Text, UserMessage
+from backstay.core.model import Models
+from backstay.engine.settings import Settings
+from backstay.journal.location import shown
+from backstay.models import Endpoints, provider_keys
+from backstay.models.providers import setting
+
+Finding: TypeAlias = tuple[Literal["ok", "warning", "failed"], str]
+_PATIENCE = 60
+
+
+def doctor(common: Common, model: ModelOptions) -> int:
+    """Check the store, the settings, the keys, the sandbox and the model.
+
+    It sends the model one short request.
+    """
+    app = apps.load(common)
+    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+        "store": functools.partial(_store, app),
+        "settings": _settings,
+        "keys": _keys,
+        "sandbox": _sandbox,
+        "model": functools.partial(_models, app, model),
+    }
+    found = []
+    for name, check in checks.items():
+        for status, detail in _findings(check):
+            found.append({"check": name, "status": status, "detail": detail})
+            if not common.json:
+                say(f"{status:<8} {name:<9} {detail}")
+    if common.json:
+        say_json(found)
+    return int(any(each["status"] == "failed" for each in found))
+
+
+def _findings(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from check()
+    except (BackstayError, OSError) as error:
+        yield "failed", str(error)
+
+
+def _store(app: Settings) -> Iterator[Finding]:
+    path = where if isinstance(where := apps.store_of(app), str) else where.absolute()
+    if isinstance(path, Path) and not path.exists():
+        above = next(folder for folder in path.parents if folder.exists())
+        if above.is_dir() and os.access(above, os.W_OK):
+            yield "ok" if app.store is None else "warning", f"{path} does not exist yet. The first run makes it."
+        else:
+            yield "failed", f"{path} cannot be made, as {above} is no writable folder. Choose another with --store."
+        return
+    with apps.looking(app) as rt:
+        stored.check(rt)
+        yield "ok", f"{shown(path)} is sound, with {count(sum(rt.status().runs.values()), 'run')}."
+
+
+def _settings() -> Iterator[Finding]:
+    from backstay.cli.config import settings
+
+    found = settings.load(Path.cwd(), quiet=True)
+    yield "ok", f"Read {' and '.join(map(str, found.files))}." if found.files else "There is no backstay.toml."
+    if found.warning:
+        yield "warning", found.warning
+
+
+def _keys() -> Iterator[Finding]:
+    names = list(dict.fromkeys(name for names in provider_keys().values() for name in names if setting(name)))
+    yield ("ok", f"{', '.join(names)} found.") if names else ("warning", "No provider's key is set.")
+
+
+def _sandbox() -> Iterator[Finding]:
+    from backstay.cli.config import settings
+    from backstay.cli.terminal_agent import workspace
+
+    sandbox, warning = workspace.sandbox_for(Path.cwd(), settings.load(Path.cwd(), quiet=True).sandbox)
+    result = asyncio.run(sandbox.execute("exit 7"))
+    if result.exit_code != 7:
+        yield "failed", f"A command did not run: {result.output}"
+    else:
+        yield ("warning", warning) if warning else ("ok", f"A command ran in {type(sandbox).__name__.lower()}.")
+    yield from (("warning", each) for each in sandbox.unenforced)
+
+
+def _models(app: Settings, options: ModelOptions) -> Iterator[Finding]:
+    from backstay.cli.config import settings
+
+    found = settings.load(Path.cwd(), quiet=True)
+    own = [member.model for agent in app.agents.values() for member in agent.with_subagents()]
+    own += app.catalog.models.values() if app.catalog else ()
+    bases = own if own and options.model is None else [found.model_for(options.model)]
+    links = [link for base in bases for link in models.links(models.chosen(options, found.profiles, base) or base)]
+    for number, link in enumerate(links):
+        if link not in links[:number]:
+            yield asyncio.run(_ask(link))
+
+
+async def _ask(model: Models) -> Finding:
+    endpoints, began = Endpoints(), time.monotonic()
+    try:
+        (endpoint,) = endpoints.resolve(model)
+        bounds = endpoint.ceiling(100)
+        most = min(bounds.min_output_tokens, bounds.max_output_tokens)
+        request = Request("", [UserMessage((Text("Say OK."),))], max_output_tokens=most)
+        await asyncio.wait_for(endpoint.ask(request, lambda *_: None), _PATIENCE)
+    except TimeoutError:
+        return "failed", f"{endpoint.name} gave no answer in {_PATIENCE} s. Check its address, and any proxy."
+    except ModelError as error:
+        return "failed", str(error)
+    finally:
+        await endpoints.close()
+    unpriced = " Its price is not known, so a money limit needs --price." * (bounds.input_rate is None)
+    return "ok", f"{endpoint.name} answered in {time.monotonic() - began:.1f} s.{unpriced}"

@@ -1,0 +1,76 @@
+"""The command that offers an app's agents to an MCP client."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from backstay import AsyncRuntime
+from backstay.cli import apps
+from backstay.cli.options import BudgetOptions, Common, StartOptions, option, parsed
+from backstay.core.budget import check_amount
+from backstay.core.errors import DefinitionError, InvalidInput
+from backstay.engine import inputs
+from backstay.integrations import otel
+
+
+def mcp(
+    common: Common,
+    budget: BudgetOptions,
+    agent: Annotated[list[str] | None, option("NAME", "Offer only this agent. Repeatable.")] = None,
+    caller: Annotated[str, option("ID", "Who the runs act for; mcp unless set. Only their runs are seen.")] = "mcp",
+    context: Annotated[str | None, option("JSON", "The context of every run.")] = None,
+    approval: Annotated[str | None, option("MODE", "An approval mode that applies beside the agents' own.")] = None,
+    wait: Annotated[float, option("SECONDS", "When a call returns the run's id instead; 50 unless set.")] = 50,
+) -> None:
+    """Offer the agents of --app as the tools of an MCP server, on standard input and output.
+
+    The client can start runs, ask about them and cancel them. It cannot decide their approvals.
+    """
+    try:
+        from backstay.integrations.mcp.server import server_for
+    except ImportError as error:
+        raise DefinitionError(str(error)) from None
+    if common.app is None:
+        raise InvalidInput("Name the agents to offer, as in: backstay mcp --app shop:runtime")
+    check_amount("--wait", wait, error=InvalidInput)
+    with _off_the_wire():
+        settings, given = apps.load(common), parsed("--context", context)
+    agents = [apps.choose(settings, name) for name in agent or settings.agents] or [apps.choose(settings, None)]
+    for each in agents:
+        inputs.context(each, given)
+    rt = apps.made(AsyncRuntime, settings, "own")
+    how = {"context": given, "budget": budget.budget(), "approval": StartOptions(approval=approval).mode()}
+    asyncio.run(_serve(rt, server_for(rt.as_caller(caller), agents, wait, **how)))
+
+
+@contextlib.contextmanager
+def _off_the_wire() -> Iterator[None]:
+    """What an app's subprocesses or C libraries print as it loads would break the client's first read."""
+    wire = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(wire, 1)
+        os.close(wire)
+
+
+async def _serve(rt: AsyncRuntime, server: Any) -> None:
+    from mcp.server.stdio import stdio_server
+
+    async def stop() -> None:
+        await rt.close()
+        otel.flush()
+        os._exit(0)  # a thread is blocked on standard input, and nothing can wake it
+
+    for each in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(each, lambda: asyncio.create_task(stop()))
+    # The transport takes the real standard output for itself, and sends whatever else is printed to standard error.
+    with contextlib.redirect_stdout(sys.__stdout__):
+        async with stdio_server() as (reading, writing), rt:
+            with contextlib.redirect_stdout(sys.stderr):
+                await server.run(reading, writing, server.create_initialization_options())

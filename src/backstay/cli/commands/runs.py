@@ -1,0 +1,183 @@
+"""The commands that only read the store."""
+
+import json
+import textwrap
+from collections.abc import Iterator
+from datetime import date, datetime, timedelta
+from typing import Annotated
+
+import msgspec
+
+from backstay import Prompt, Run, Usage
+from backstay import events as ev
+from backstay.cli import apps, follower
+from backstay.cli.console import brief, cost, note, plain, safe, say, say_json, spent, table, when
+from backstay.cli.options import Common, LatestRun, Limit, argument, flag, option
+from backstay.cli.stored import entries_of, full_id, run_named, thread_named
+from backstay.core.errors import InvalidInput
+from backstay.core.messages import Call, Content, Document, Part, Reasoning, Text, ToolResult
+
+_BREAKDOWNS = ("model", "tool", "agent", "caller", "group", "day")
+AgentName = Annotated[str | None, option("NAME", "Only this agent's.")]
+CallerId = Annotated[str | None, option("ID", "Only this caller's.")]
+Group = Annotated[str | None, option("NAME", "Only this group's.")]
+
+
+def runs(
+    common: Common,
+    status: Annotated[str | None, option("STATUS", "Only those that are, say, waiting or failed.")] = None,
+    thread: Annotated[str | None, option("ID", "Only this thread's.")] = None,
+    agent: AgentName = None,
+    caller: CallerId = None,
+    group: Group = None,
+    limit: Limit = 20,
+) -> None:
+    """List runs, newest first."""
+    with apps.looking(apps.load(common)) as rt:
+        thread = thread and full_id(rt, "thread", thread)
+        found = rt.runs(status=status, thread=thread, agent=agent, caller=caller, group=group, limit=limit)
+    rows = ((r.id, _status(r), r.agent, when(r.created_at), cost(r.usage), brief(r.title, 50)) for r in found)
+    head = ("RUN", "STATUS", "AGENT", "STARTED", "COST", "PROMPT")
+    common.tabulate([follower.as_data(each) for each in found], head, rows, "No runs.")
+
+
+def show(
+    common: Common,
+    run: LatestRun = None,
+    prompt: Annotated[bool, flag("--prompt", "Show what the model saw, and what fills its window.")] = False,
+    step: Annotated[int | None, option("N", "The prompt of this step. By default the last.")] = None,
+) -> None:
+    """Show what a run has done so far, and how it stands."""
+    with apps.looking(apps.load(common)) as rt:
+        found = run_named(rt, run)
+        if prompt or step is not None:
+            return _show_prompt(common, rt.prompt(found, step))
+        events, grants = entries_of(rt, found), rt.grants(rt.get(found.root).thread)
+    if common.json:
+        listed = [{"type": each.type, **plain(each)} for each in events]
+        return say_json({**follower.as_data(found), "events": listed, "grants": grants})
+    say(f"{found.id}  {_status(found)}\nagent {found.agent}, thread {found.thread}\n{spent(found.usage)}\n")
+    for event in events:
+        for label, text in _lines(event):
+            say(f"{event.at.astimezone():%H:%M:%S}  {label:<11} " + text.strip().replace("\n", "\n" + " " * 22))
+    for grant in grants:
+        say(f"Granted by {grant.by.id}: {grant.tool} {grant.prefix or '(every call)'}, with {grant.id}")
+    if _status(found) == "cut off":
+        note(f"Nothing is driving it. To go on: {common.command('resume', found.id)}", "yellow")
+    elif found.status != "completed" or found.interrupted:
+        follower.report(common, found)
+    return None
+
+
+def export(
+    common: Common,
+    thread: Annotated[str | None, argument("A thread's or a run's id. By default the latest run's.")] = None,
+    output: Annotated[str | None, option("PATH", "Write to this file.", "--output", "-o")] = None,
+    exact: Annotated[bool, flag("--exact", "Leave secrets in.")] = False,
+) -> None:
+    """Print a thread's journal as JSON Lines."""
+    with apps.looking(apps.load(common)) as rt:
+        lines = rt.export(thread_named(rt, thread), output, exact=exact)
+    if output is None:
+        for line in lines.split("\n")[:-1]:  # in ASCII, no control character reaches a terminal
+            say(json.dumps(json.loads(line), separators=(",", ":")), exact=True)
+
+
+def usage(
+    common: Common,
+    by: Annotated[str | None, option("WHAT", f"Only one table: {', '.join(_BREAKDOWNS)}.")] = None,
+    since: Annotated[str | None, option("DATE", "From this day on, as in 2026-01-31.")] = None,
+    until: Annotated[str | None, option("DATE", "Up to and with this day.")] = None,
+    tz: Annotated[str, option("ZONE", "The time zone of the days; UTC unless set.")] = "UTC",
+    agent: AgentName = None,
+    caller: CallerId = None,
+    group: Group = None,
+) -> None:
+    """Report tokens and cost."""
+    if by not in (None, *_BREAKDOWNS):
+        raise InvalidInput(f"--by must be one of {', '.join(_BREAKDOWNS)}, not {by!r:.40}.")
+    first, end = _day("--since", since), _day("--until", until, later=1)
+    with apps.looking(apps.load(common)) as rt:
+        total = rt.usage(since=first, until=end, tz=tz, agent=agent, caller=caller, group=group)
+    if common.json:
+        return say_json(total)
+    parts = [(f"{kind} {key}", part) for kind in ([by] if by else _BREAKDOWNS) for key, part in _by(total, kind)]
+    rows = (
+        (name, f"{u.steps:,}", f"{u.tool_calls:,}", f"{u.input_tokens:,}", f"{u.output_tokens:,}", cost(u))
+        for name, u in [*parts, ("total", total)]
+    )
+    return table(("", "STEPS", "CALLS", "TOKENS IN", "TOKENS OUT", "COST"), rows)
+
+
+def _show_prompt(common: Common, prompt: Prompt) -> None:
+    if common.json:
+        return say_json({**plain(prompt), "messages": msgspec.to_builtins(prompt.messages)})
+    say(f"{prompt.run}, step {prompt.step} of {prompt.steps}, to {prompt.model}")
+    sections = [("instructions", prompt.instructions)]
+    sections += [(f"tool {each.name}", f"{each.description}\n{json.dumps(each.schema)}") for each in prompt.tools]
+    sections += [("output schema", json.dumps(prompt.output_schema))] * bool(prompt.output_schema)
+    for message in prompt.messages:
+        heading = f"result of {message.tool}" if isinstance(message, ToolResult) else message.role
+        sections.append((heading, "\n".join(map(_part, message.parts))))
+    for heading, text in sections:  # indented, so that no text can pass for a heading
+        say(f"\n[{heading}]\n" + textwrap.indent(safe(text), "  "))
+    rows = [*prompt.estimate.items(), ("total, estimated", sum(prompt.estimate.values()))]
+    rows += [] if prompt.input_tokens is None else [("total, by the provider", prompt.input_tokens)]
+    say("")
+    return table(("IN THE WINDOW", "TOKENS"), ((kind, f"{size:,}") for kind, size in rows))
+
+
+def _part(part: Part | Content) -> str:
+    match part:
+        case Text(text=text):
+            return text
+        case Reasoning(text=text):
+            return f"(reasoning) {text}"
+        case Call():
+            return f"→ {part.name} {part.arguments}"
+        case Document():
+            return part.quoted()
+    return f"({part!r:.200})"
+
+
+def _by(total: Usage, kind: str) -> list[tuple[str, Usage]]:
+    return list(getattr(total, f"by_{kind}").items())
+
+
+def _status(run: Run) -> str:
+    if run.status == "running" and run.reason == "agent_missing":  # a looking runtime has no agents at all
+        return "cut off"
+    is_held = run.reason in ("restored", "policy_missing")
+    return f"{run.status} ({run.reason})" if run.status in ("stopped", "failed") or is_held else run.status
+
+
+def _lines(event: ev.Event) -> Iterator[tuple[str, str]]:
+    match event:
+        case ev.MessageSent():
+            yield "user", event.text
+        case ev.Replied() if event.text.strip():
+            yield "model", event.text
+        case ev.AttemptFailed():
+            yield from [("model", event.kept)] * bool(event.kept)
+            yield "no reply", event.message
+        case ev.CallStarted():
+            yield "call", f"{event.tool} {event.arguments}" + (f"\nas run {event.child}" if event.child else "")
+        case ev.CallFinished():
+            yield "result", event.result
+        case ev.CallFailed():
+            yield event.outcome.replace("_", " "), f"{event.tool}: {event.result}"
+        case ev.ApprovalAsked():
+            yield "asked", f"{event.tool} {event.arguments} ({event.approval})"
+        case ev.ApprovalDecided():
+            yield event.verdict, f"by {event.by or 'its deadline'}" + (f": {event.reason}" if event.reason else "")
+        case ev.Note(kind="attempted" | "compaction_failed"):
+            yield "compaction", f"Asked for a {event.text}." if event.kind == "attempted" else event.text
+        case ev.Note() if event.text or event.kind in ("crashed", "resumed"):
+            yield event.kind, event.text
+
+
+def _day(name: str, text: str | None, later: int = 0) -> date | None:
+    try:
+        return None if text is None else datetime.strptime(text.strip(), "%Y-%m-%d").date() + timedelta(later)
+    except (ValueError, OverflowError):
+        raise InvalidInput(f"{name} takes a day as year-month-day, as in 2026-01-31, not {text!r:.40}.") from None

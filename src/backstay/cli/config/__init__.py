@@ -1,0 +1,1 @@
+"""The settings files, and the trust that a project's settings need."""

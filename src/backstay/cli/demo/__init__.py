@@ -1,0 +1,1 @@
+"""The demo: a small shop with a scripted model."""

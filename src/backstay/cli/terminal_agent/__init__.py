@@ -1,0 +1,1 @@
+"""The built-in agent that works in a folder, and its chat."""

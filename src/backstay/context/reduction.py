@@ -1,0 +1,181 @@
+"""What to leave out of a prompt that has grown too long. Pure, and run only past the trigger."""
+
+import math
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from backstay.context import tokens
+from backstay.context.summary import carried
+from backstay.context.view import PendingSummary, PromptView, prompt, shown, sizes, turns
+from backstay.core.compaction import Compaction
+from backstay.core.endpoint import Request
+from backstay.core.messages import Document, UserMessage
+from backstay.loop.state import RunState, State
+
+_LARGEST_PREVIEWED, _SMALLEST_PREVIEWED = 25_000, 150
+_LONGEST_SUMMARY = 6000
+_LONGEST_ARGUMENTS = 2000
+# Each compaction costs the provider's cache. Masking is preferred to a summary if it brings the prompt down to the
+# first share of the trigger, and short of an emergency nothing is done that gains less than down to the second.
+ENOUGH, WORTHWHILE = 0.6, 0.85
+_ASSUMED_TRIGGER = 32_000
+_PARTS = {
+    "user": "the current request",
+    "instructions": "the instructions",
+    "tools": "the tools",
+    "kept": "what is pinned or kept word for word",
+    "summary": "the summary",
+    "assistant": "the model's replies",
+    "results": "tool results",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLimits:
+    """In tokens. What is not known is infinite. `room` is the window, less what the answer needs."""
+
+    window: float
+    answer: int
+    room: float
+    trigger: float
+    preview: int
+
+    @classmethod
+    def of(cls, window: float, answer: int, overhead: int, settings: Compaction) -> "TokenLimits":
+        room = window - min(answer, window / 4) - min(overhead, window / 8) if window < math.inf else window
+        trigger = min(_share(settings.trigger, room), room)
+        preview = min(_share(settings.preview, room), _LARGEST_PREVIEWED if settings.preview <= 1 else math.inf)
+        return cls(window, answer, room, trigger, int(max(min(preview, trigger / 2), _SMALLEST_PREVIEWED)))
+
+
+class Reduction:
+    """One decision. `base` is the view to start from, and `used` the best count of the prompt as it stands."""
+
+    def __init__(
+        self,
+        state: State,
+        run: RunState,
+        request: Request,
+        base: PromptView,
+        limits: TokenLimits,
+        settings: Compaction,
+        used: int,
+    ) -> None:
+        self._state, self._run, self._base, self._room = state, run, base, limits.room
+        self._count = settings.count or tokens.estimate
+        self._request, self._at_best = request, settings.count or tokens.optimistic
+        self._fixed = tokens.of_preamble(request, self._count)
+        self._unsent = sum(tokens.of_message(each, self._count) for each in state.unsent(run))
+        self.now = self.size(base)
+        # From here on sizes are our estimates, so the trigger is lowered by as much as they are seen to fall short.
+        trigger = limits.trigger * min(1, self.now / max(used, 1))
+        self._trigger = min(trigger, 0.8 * self.now) if run.overflow else trigger
+        self._trigger = _ASSUMED_TRIGGER if self._trigger == math.inf else self._trigger
+        self._summary = int(min(max(self._trigger / 5, 100), _LONGEST_SUMMARY))
+        self._turns = turns(state.messages, state.offset)
+        self._last = self._turns[-2:][0]
+        fresh = replace(self._with_facts(base, settings), unsigned=state.length)
+        # A shorter preview would move the place that an unfinished summary has reached within a turn.
+        fresh = replace(fresh, job=fresh.job and replace(fresh.job, read=0))
+        bare = carried(state, run, fresh, state.length)
+        self.least, self._asked = self.parts(bare, state.length), bare.request.values()
+        self.is_hopeless = self.cannot_fit(replace(bare, summary=""), state.length)
+        self._view = self._squeezed(fresh, limits.preview)
+        self._cut = self._cut_for(min(_share(settings.keep, min(self._room, 2 * self._trigger)), self._trigger / 2))
+        self._masked = replace(self._view, masked=max(self._cut, base.masked))
+        self._masked_size = self.size(self._masked) if self._goes_further(self._masked) else self.now
+
+    def parts(self, view: PromptView, start: int | None = None) -> dict[str, int]:
+        start = self._state.offset if start is None else start
+        return self._fixed | sizes(prompt(view, self._state.messages[start - self._state.offset :], start), self._count)
+
+    def size(self, view: PromptView, start: int | None = None) -> int:
+        return sum(self.parts(view, start).values()) + self._unsent
+
+    def cannot_fit(self, view: PromptView, start: int) -> bool:
+        """Our estimate errs high, so in doubt the provider decides."""
+        messages = prompt(view, self._state.messages[start - self._state.offset :], start)
+        parts = tokens.of_preamble(self._request, self._at_best) | sizes(messages, self._at_best)
+        return sum(parts.values()) > self._room
+
+    def masked(self, share: float) -> PromptView | None:
+        """With old results masked and large ones previewed, if that brings it under this share of the trigger."""
+        return self._masked if self._masked_size < min(share * self._trigger, self.now) else None
+
+    def stripped(self) -> PromptView | None:
+        """The last resort: with every result masked but those of the last turn, if that helps at all."""
+        view = replace(self._view, masked=max(self._last, self._base.masked))
+        return view if self._goes_further(view) and self.size(view) < self.now else None
+
+    def summarised(self, *, urgent: bool, focus: str | None) -> PromptView | None:
+        """With the job of summarising the older turns, if that beats masking. A `focus` means that it was asked for."""
+        state, until = self._state, self._cut if focus is None else self._last
+        after = self.size(carried(state, self._run, self._view, until), until)
+        urgent = urgent and self._masked_size > self._trigger
+        if urgent and (after > self._room or after >= self.now):
+            until, after = state.length, sum(self.least.values()) + self._unsent
+        gain = min(self._masked_size, self.now) - after
+        if until == state.offset or (focus is None and gain < (1 if urgent else (1 - WORTHWHILE) * self._trigger)):
+            return None
+        return replace(self._view, job=PendingSummary(until, int(max(self._trigger, 1000)), self._summary, focus or ""))
+
+    def listed(self) -> str:
+        """What takes the room, largest first. A short request may be large by what was put beside it."""
+        parts = self.least if self.is_hopeless else self.parts(self._base)
+        asked = (part for message in self._asked for part in message.parts if isinstance(part, Document))
+        documents = [(tokens.of_message(UserMessage((each,)), self._count), each.name) for each in asked]
+        names = dict(_PARTS)
+        if documents:
+            names["user"] += " (of which {:,} for {!r:.80})".format(*max(documents))
+        ranked = sorted(parts.items(), key=lambda part: part[1], reverse=True)
+        return ", ".join(f"{size:,} for {names[kind]}" for kind, size in ranked if size)
+
+    def _goes_further(self, view: PromptView) -> bool:
+        """Every step must, or the steps might never end."""
+        return view.masked > self._base.masked or view.preview < (self._base.preview or math.inf)
+
+    def _cut_for(self, keep: float) -> int:
+        """The earliest turn from which the rest comes to no more than that. The last turn stays in any case."""
+        cut = self._last
+        keep -= self._span(self._view, cut, self._state.length)
+        for first in reversed(self._turns[:-2]):
+            if (keep := keep - self._span(self._view, first, cut)) < 0:
+                break
+            cut = first
+        return cut
+
+    def _squeezed(self, view: PromptView, preview: int) -> PromptView:
+        """Many results of one turn may each be small enough, and together too large."""
+        spare = max(self._trigger - sum(self.least.values()) - self._summary, self._trigger / 4)
+        best = view = replace(view, preview=preview)
+        least = self._span(view, self._last, self._state.length)
+        while least > spare and view.preview > _SMALLEST_PREVIEWED:
+            view = replace(view, preview=max(view.preview // 2, _SMALLEST_PREVIEWED))
+            if (size := self._span(view, self._last, self._state.length)) < least:
+                best, least = view, size
+        return best
+
+    def _span(self, view: PromptView, first: int, end: int) -> int:
+        messages = self._state.messages[first - self._state.offset : end - self._state.offset]
+        return sum(tokens.of_message(shown(view, *each), self._count) for each in enumerate(messages, first))
+
+    def _with_facts(self, view: PromptView, settings: Compaction) -> PromptView:
+        state = self._state
+        pinned = (*settings.pin, *(text for name, text in state.notes.items() if name.startswith("pin:")))
+        interrupted = tuple(
+            f"{each.tool}({each.arguments[:_LONGEST_ARGUMENTS]}{'...' * (len(each.arguments) > _LONGEST_ARGUMENTS)})"
+            for each in state.uncertain
+            if each.late is None
+        )
+        changed, left = list[str](), self._trigger / 10
+        for target in reversed(state.changed):
+            if (left := left - self._count(target) - 1) < 0:
+                changed.insert(0, f"({len(state.changed) - len(changed)} earlier ones are not listed)")
+                break
+            changed.insert(0, target)
+        return replace(view, pinned=pinned, interrupted=interrupted, changed=tuple(changed))
+
+
+def _share(size: float, room: float) -> float:
+    return size * room if size <= 1 else size

@@ -1,0 +1,119 @@
+"""Keeps a thread that uses a host folder on the machines that have it.
+
+A path proves nothing: another machine may have a folder of that name, and a provider may make one. So a thread is tied
+to a *site*: the folder in which undo keeps the contents of files, known by the random id in it. Machines are one site
+when `files=` in the store's URL gives them the same shared folder.
+"""
+
+import asyncio
+import contextlib
+import functools
+import os
+import secrets
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from backstay.core.errors import RuntimeUnavailable, StoreError
+from backstay.core.messages import Value
+from backstay.journal import entries as e
+from backstay.journal import threads
+from backstay.journal.records import Records
+from backstay.journal.store import Connection
+
+if TYPE_CHECKING:
+    from backstay.journal.postgres import PostgresStore
+
+
+class Affinity(Value, frozen=True):
+    """`machine` is where the thread first used each of the `folders`, whose names are bytes as the system has them."""
+
+    site: str
+    machine: str
+    folders: frozenset[bytes] = frozenset()
+
+
+AFFINITIES = Records("home", Affinity)
+_ACTED = """SELECT DISTINCT coalesce(threads.root, threads.id) FROM targets
+            JOIN runs ON runs.id = targets.run JOIN threads ON threads.id = runs.thread"""
+
+
+class ThreadAffinity:
+    def __init__(self, store: "PostgresStore") -> None:
+        self._store, self._folder, self._machine, self._site = store, store.files, store.address.machine, ""
+
+    @property
+    def site(self) -> str:
+        """Empty until a thread has made its home here."""
+        if not self._site:
+            with contextlib.suppress(OSError):
+                self._site = os.readlink(self._folder / "site")
+        return self._site
+
+    def lacks(self, db: Connection, thread: str) -> str | None:
+        """Why the thread cannot go on here, if it cannot. On its own machine a missing folder is the tools' matter."""
+        if (home := AFFINITIES.get(db, "", thread)) is None:
+            return None
+        if home.site == self.site and (home.machine == self._machine or all(map(os.path.isdir, home.folders))):
+            return None
+        return f"Thread {thread!r} has files on machine {home.machine!r}, which this process cannot reach."
+
+    def admitting(self, thread: str) -> Callable[[object], Awaitable[None]]:
+        """What ties the thread to this site, before any of its tools gets a sandbox that lives on this machine."""
+        admitted: list[object] = []
+
+        async def admit(value: object) -> None:
+            while (folders := _folders(value)) is not None and value not in admitted:
+                await asyncio.to_thread(self._found)
+                try:
+                    await self._store.write(functools.partial(self._tie, thread, folders))
+                    admitted.append(value)
+                except StoreError:
+                    await asyncio.sleep(0.5)
+
+        return admit
+
+    def move_in(self, db: Connection) -> None:
+        """After a SQLite store was copied here: its threads that changed files stay with this site."""
+        from backstay.undo.files.nodes import unescaped
+
+        def roots(thread: str) -> frozenset[bytes]:
+            record = threads.find(db, thread)
+            assert record
+            bodies = (entry.body for each in (record, *threads.below(db, thread)) for entry in threads.read(db, each))
+            changes = (change for body in bodies if isinstance(body, e.ChangesRecorded) for change in body.changes)
+            places = (change.where for change in changes if change.kind == "file")
+            return frozenset(os.fsencode(unescaped(each["root"])) for each in places if each.get("sandbox") is None)
+
+        for (thread,) in db.execute(_ACTED):
+            if folders := roots(thread):
+                self._found()
+                self._put(db, thread, folders)
+
+    def _found(self) -> None:
+        if not self.site:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # a link is made whole or not at all, and only once
+                os.symlink(secrets.token_hex(8), self._folder / "site")
+            for each in (self._folder, self._folder.parent):
+                os.fsync(handle := os.open(each, os.O_RDONLY))
+                os.close(handle)
+
+    def _tie(self, thread: str, folders: frozenset[bytes], db: Connection) -> None:
+        if not (record := threads.find(db, thread)) or record.owner != self._store.owner:
+            raise RuntimeUnavailable(f"Another process has taken thread {thread!r} over.")
+        old = AFFINITIES.get(db, "", thread)
+        if old is None or not folders <= old.folders:
+            self._put(db, thread, folders)
+
+    def _put(self, db: Connection, thread: str, folders: frozenset[bytes]) -> None:
+        home = Affinity(self.site, self._machine, folders)
+        AFFINITIES.put(db, "", thread, home, parent=self.site, thread=thread)
+
+
+def _folders(value: object) -> frozenset[bytes] | None:
+    """None for what is no sandbox, or a remote one. A container lives on its machine even with nothing mounted."""
+    package = sys.modules.get("backstay.sandbox")  # if it is not loaded, nothing is a sandbox
+    if package and isinstance(value, package.Sandbox) and (value.mounts or isinstance(value, package.Podman)):
+        return frozenset(os.fsencode(mount.host) for mount in value.mounts if mount.host.is_dir())
+    return None

@@ -1,0 +1,71 @@
+"""What is done to a thread as a whole: making, reading, compacting, exporting and deleting it."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from backstay.core.caller import Caller
+from backstay.core.errors import InvalidInput
+from backstay.core.messages import Message
+from backstay.core.names import new_id, scoped
+from backstay.engine import history, inputs, transitions
+from backstay.engine.access import find_thread, owner_of, require_host, require_own
+from backstay.engine.engine import Engine
+from backstay.engine.export import exported, save
+from backstay.engine.message_pages import Conversation
+from backstay.engine.transitions import JournalWrite
+from backstay.journal import clock, threads
+from backstay.journal import entries as e
+from backstay.loop.invocation import Invocation
+
+
+async def create(engine: Engine, who: Caller, id: str | None, earlier: Iterable[Message | Mapping[str, Any]]) -> str:
+    messages = history.imported(earlier)
+    thread = scoped("A thread id", new_id("thread") if id is None else id, who.tenant)
+
+    def write(change: JournalWrite) -> None:
+        if threads.find(change.db, thread):
+            raise InvalidInput(f"The id {thread!r} is taken. Choose another, or leave it out.")
+        threads.create(change.db, thread, who, clock.now())
+        if messages:
+            change.add(thread, "", [e.Imported(messages)])
+
+    await engine.hub.change(None, write)
+    return thread
+
+
+async def messages(engine: Engine, viewer: Caller | None, thread: str) -> list[Message]:
+    found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
+    return [each.message for each in await Conversation(engine.store, found).between()]
+
+
+async def compact(engine: Engine, viewer: Caller | None, thread: str, focus: str) -> None:
+    wanted = e.CompactionWanted(inputs.text("focus", focus))
+    found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
+    require_own(viewer, owner_of(found), "compact a thread")
+    await engine.hub.change(found.id, lambda change: change.add(found.id, "", [wanted]))
+
+
+async def export(
+    engine: Engine, viewer: Caller | None, thread: str, to: str | os.PathLike[str] | None, exact: bool
+) -> str:
+    if to is not None:
+        require_host(viewer, "Exporting to a file")
+    found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
+    lines = await exported(engine.store, found, redacted=not exact, screened=viewer is not None or not exact)
+    if to is not None:
+        await asyncio.to_thread(save, lines, inputs.path(to))
+    return lines.decode()
+
+
+async def delete(engine: Engine, viewer: Caller | None, thread: str) -> None:
+    gone = await engine.store.write(lambda db: transitions.delete(db, find_thread(db, thread, viewer), engine.store))
+    for each in gone:
+        engine.hub.feeds.pop(each, None)
+        for provider in engine.hub.settings.resources.values():
+            if hasattr(provider, "delete_thread"):
+                await Invocation(functools.partial(provider.delete_thread, each), is_async=False).result()
+    await engine.hub.files.forget(gone)
+    await engine.store.shrink()

@@ -1,0 +1,54 @@
+"""Writes that were cut off but could not be stopped. We keep their thread until they end, so nobody overtakes them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from backstay.core.caller import RunInfo
+from backstay.core.errors import StoreError
+from backstay.engine.hub import Hub
+from backstay.engine.transitions import JournalWrite
+from backstay.journal import entries as e
+from backstay.loop.invocation import Invocation
+from backstay.loop.protocols import Bodies
+
+
+class DetachedWrites:
+    """Those of one thread and its subagents. `cleared` is called when the last has been journalled."""
+
+    def __init__(self, hub: Hub, cleared: Callable[[], object]) -> None:
+        self._hub, self._cleared = hub, cleared
+        self._running: dict[Invocation, asyncio.Task[None]] = {}
+        self.were_any = False
+
+    def __bool__(self) -> bool:
+        return bool(self._running)
+
+    def add(self, invocation: Invocation, run: RunInfo, outcome: Callable[[], Awaitable[Bodies]]) -> None:
+        self.were_any = True
+        self._running[invocation] = self._hub.spawn(self._record(invocation, run, outcome))
+
+    async def wait(self) -> None:
+        if self._running:
+            await asyncio.wait(self._running.values())
+
+    def watch(self, invocation: Invocation) -> None:
+        if invocation.in_thread:
+            self._hub.writing.add(invocation.in_thread)
+            invocation.in_thread.add_done_callback(self._hub.writing.discard)
+
+    async def _record(self, invocation: Invocation, run: RunInfo, outcome: Callable[[], Awaitable[Bodies]]) -> None:
+        def record(change: JournalWrite) -> None:
+            active = run.id in change.state(run.thread).runs
+            change.add(run.thread, run.id, [body for body in bodies if active or not isinstance(body, e.Halted)])
+
+        await invocation.finish()
+        bodies = await outcome()
+        while bodies:
+            try:
+                await self._hub.change(run.thread, record)
+                break
+            except StoreError:
+                await asyncio.sleep(0.5)
+        del self._running[invocation]
+        if not self._running:
+            self._cleared()

@@ -1,0 +1,67 @@
+"""Lists of runs and threads, and their counts, as one viewer may see them."""
+
+from backstay.core.caller import Caller
+from backstay.core.errors import InvalidInput
+from backstay.engine import inputs, titles, visibility
+from backstay.engine.access import find_thread, full_id, holds, require
+from backstay.engine.engine import Engine
+from backstay.engine.views import Run, RuntimeStatus, Status, Thread, thread_view
+from backstay.journal import runs, threads
+from backstay.journal.store import Connection, Store
+
+
+def runs_of(
+    db: Connection,
+    engine: Engine,
+    viewer: Caller | None,
+    whose: Caller | None,
+    limit: int,
+    everyone: bool,
+    **given: str | None,
+) -> list[Run]:
+    """`given` has the filters of `AsyncRuntime.runs`."""
+    if (status := given["status"]) is not None and status not in list(Status):
+        raise InvalidInput(f"{status!r:.40} is no status. Use one of {', '.join(Status)}.")
+    where = {
+        name: full_id(value, viewer if name in ("thread", "parent", "before") else None)
+        for name, value in given.items()
+        if value is not None
+    }
+    # An admin who names a thread or a parent means it, whoever it belongs to.
+    everyone = widened(viewer, everyone or bool((given["thread"] or given["parent"]) and holds(viewer, "admin")))
+    found = runs.newest(db, limit=inputs.whole_number("limit", limit, 1), caller=whose, everyone=everyone, **where)
+    if viewer is None:
+        return [engine.view(db, each) for each in found]
+    return [visibility.run_for_caller(db, each, engine.view(db, each)) for each in found]
+
+
+async def threads_of(
+    store: Store,
+    viewer: Caller | None,
+    whose: Caller | None,
+    search: str,
+    limit: int,
+    before: str | None,
+    everyone: bool,
+) -> list[Thread]:
+    everyone, limit = widened(viewer, everyone), inputs.whole_number("limit", limit, 1)
+    last = None if before is None else await store.read(lambda db: find_thread(db, before, viewer))
+    if (search := inputs.text("search", search)).strip():
+        found = await titles.search(store, search, whose, everyone, limit, last.id if last else None)
+    else:
+        found = await store.read(lambda db: threads.newest(db, whose, limit, last.key if last else None, everyone))
+    return await store.read(lambda db: [thread_view(db, each) for each in found])
+
+
+def status(db: Connection, engine: Engine, viewer: Caller | None) -> RuntimeStatus:
+    counts = runs.counts(db, viewer)
+    if viewer:
+        return RuntimeStatus("", counts, counts.get("running", 0), {})
+    return RuntimeStatus(engine.store.name, counts, len(engine.dispatcher.driving), engine.missing_agents(db))
+
+
+def widened(viewer: Caller | None, everyone: bool) -> bool:
+    """Whether a list covers the viewer's whole tenant. The host's covers everything anyway."""
+    if everyone:
+        require(viewer, "admin", "see everyone's runs")
+    return everyone and viewer is not None

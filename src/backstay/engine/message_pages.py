@@ -1,0 +1,185 @@
+"""Any range of a thread's messages, as its caller may see them, at a cost that follows the size of the range.
+
+Rewinds and forks divide a conversation into *spans* of entries, within each of which it only grows. A binary search
+finds the last request of a span before the wanted message, and the fold begins there: see `replay.py`.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from backstay.core.errors import StoreDamaged
+from backstay.core.messages import Message
+from backstay.engine import partial_fold
+from backstay.engine.partial_fold import PartialFold
+from backstay.engine.slices import read_thread
+from backstay.journal import entries as e
+from backstay.journal import threads
+from backstay.journal.store import Connection, Store
+from backstay.journal.threads import ThreadRecord
+from backstay.loop.state import State
+from backstay.loop.withheld_replies import for_caller
+
+END = 2**62
+_PROBE = 4
+
+
+@dataclass(frozen=True)
+class Numbered:
+    """A message. `run` is None if it was inherited or imported. Its last `added` parts were for the model alone."""
+
+    number: int
+    message: Message
+    run: str | None
+    is_notice: bool = False
+    added: int = 0
+
+    @property
+    def as_written(self) -> Message:
+        if not self.added:
+            return self.message
+        return replace(self.message, parts=self.message.parts[: -self.added])
+
+
+@dataclass(frozen=True)
+class _Span:
+    """The entries of `thread` from `after` to its head. They make the messages from number `first` on."""
+
+    thread: ThreadRecord
+    after: int
+    first: int
+
+
+class Conversation:
+    """A thread's conversation as of the head in its record."""
+
+    def __init__(self, store: Store, thread: ThreadRecord) -> None:
+        self._store, self._thread = store, thread
+        self._spans: list[_Span] = []
+
+    async def length(self) -> int:
+        await self._find_spans()
+        return await self._end_of(self._spans[-1])
+
+    async def between(self, low: int = 0, high: int = END) -> list[Numbered]:
+        """Return the messages whose numbers are at least `low` and below `high`, in order."""
+        await self._find_spans()
+        found: list[Numbered] = []
+        for span in reversed(self._spans):
+            if max(low, span.first) < high:
+                _, messages = await self._fold(span, low, high)
+                found[:0] = [each for each in messages if low <= each.number < high]
+            high = min(high, span.first)  # what an earlier span has beyond this was rewound
+        return found
+
+    async def _find_spans(self) -> None:
+        if self._spans:
+            return
+        chain: list[tuple[ThreadRecord, list[e.Entry], bool]] = []
+        thread: ThreadRecord | None = self._thread
+        while thread:
+            source, rewinds = await read_thread(self._store, thread, functools.partial(_turning_points, thread=thread))
+            chain.append((thread, rewinds, source is not None))
+            thread = source
+        spans: list[_Span] = []
+        for thread, rewinds, is_fork in reversed(chain):
+            after, first = (1, await self._end_of(spans[-1])) if is_fork else (0, 0)
+            for entry in rewinds:
+                assert isinstance(entry.body, e.Rewound)
+                spans.append(_Span(thread._replace(head=entry.position - 1), after, first))
+                after, first = entry.position, entry.body.keep
+            spans.append(_Span(thread, after, first))
+        self._spans = spans
+
+    async def _end_of(self, span: _Span) -> int:
+        length, _ = await self._fold(span, END, END)
+        return length
+
+    async def _fold(self, span: _Span, low: int, high: int) -> tuple[int, list[Numbered]]:
+        """Return the number after the last message that was folded, and messages that cover the range."""
+
+        def begin(db: Connection) -> PartialFold:
+            # Unread messages outlast a rewind, so a span with no request to begin at is entered from an earlier one.
+            earlier = [each for each in self._spans if each.thread.key == span.thread.key and each.after < span.after]
+            opening = earlier[0] if earlier else span
+            state = State(span.thread.id, span.thread.key, head=opening.after, whole=True, offset=opening.first)
+            fold = PartialFold(self._store, span.thread, state)
+            for each in (span, *reversed(earlier)):
+                if request := _last_request(db, each, low if each is span else END):
+                    fold.begin_at(db, request)
+                    break
+            else:
+                for first in threads.read(db, span.thread, 0, 1):
+                    if isinstance(first.body, e.Forked):
+                        state.unread = first.body.unread
+            return fold
+
+        fold = await read_thread(self._store, span.thread, begin)
+        state, is_own = fold.state, span.thread.key == self._thread.key
+        # For each message: its run, whether the caller wrote it, and how many parts were added to it.
+        origins: list[tuple[str, bool, int]] = []
+        async for entry in fold.entries():
+            if partial_fold.is_request(entry) and entry.position > span.after and state.length >= high:
+                messages = state.messages  # no later entry of the span changes them
+                break
+            unread = state.unread
+            fold.apply(entry)
+            if isinstance(entry.body, e.Rewound):  # what it keeps is read from the earlier spans
+                state.messages, state.offset = [], entry.body.keep
+            del origins[len(state.messages) :]
+            origins += [(entry.run, False, 0)] * (len(state.messages) - len(origins))
+            if isinstance(entry.body, e.MessageRead):
+                origins[-1] = (entry.run, True, len(entry.body.added))
+            elif isinstance(entry.body, e.MessageCarriedOver) and not entry.body.withheld:
+                origins[-1] = (unread[0].run, True, 0)
+        else:
+            if is_own:
+                messages = state.conversation()
+                origins += [(each.run, True, 0) for each in state.unread]
+            else:
+                messages = [*state.messages, *state.unsent()]
+                origins += [("", False, 0)] * len(state.unsent())
+        found = []
+        for number, (message, (run, is_written, added)) in enumerate(zip(messages, origins, strict=True), state.offset):
+            is_notice = is_own and bool(run) and message.role == "user" and not is_written
+            found.append(Numbered(number, for_caller(message), run if is_own and run else None, is_notice, added))
+        return state.offset + len(messages), found
+
+
+def _turning_points(db: Connection, thread: ThreadRecord) -> tuple[ThreadRecord | None, list[e.Entry]]:
+    """Return the thread that this one was forked from, with the fork's position as its head, and its own rewinds."""
+    source, rewinds = None, []
+    for entry in threads.read(db, thread, of_run=""):
+        if isinstance(entry.body, e.Rewound):
+            rewinds.append(entry)
+        elif isinstance(entry.body, e.Forked):
+            if (source := threads.find(db, entry.body.thread)) is None:
+                raise StoreDamaged(
+                    f"The store is damaged: a fork's thread {entry.body.thread!r} is gone. Restore a backup."
+                )
+            source = source._replace(head=entry.body.position)
+    return source, rewinds
+
+
+def _last_request(db: Connection, span: _Span, length: int) -> e.Entry | None:
+    """Return the span's last request at which a fold can begin and that has at most so many messages, or None."""
+    found, low, high = None, span.after, span.thread.head
+    while low < high and length > span.first:
+        middle = (low + high) // 2
+        request = _next_request(db, span.thread._replace(head=high), middle)
+        if request is None or partial_fold.length_at(request) > length:
+            high = middle
+        else:
+            low = request.position
+            if partial_fold.length_at(request):
+                found = request
+    return found
+
+
+def _next_request(db: Connection, thread: ThreadRecord, after: int) -> e.Entry | None:
+    for start in range(after, thread.head, _PROBE):
+        for entry in threads.read(db, thread, start, _PROBE):
+            if partial_fold.is_request(entry):
+                return entry
+    return None

@@ -1,0 +1,80 @@
+"""Delivers `on_wait` and `on_end` from the outbox: at least once, and again after a crash or an exception."""
+
+import contextvars
+import functools
+import itertools
+from collections.abc import Callable
+
+from backstay.core.errors import StoreDamaged, StoreTooNew
+from backstay.core.log import log
+from backstay.core.signature import is_async
+from backstay.engine.dispatcher import Dispatcher
+from backstay.engine.hub import Hub
+from backstay.engine.views import Run
+from backstay.journal import clock, notices
+from backstay.journal.notices import Notice
+from backstay.journal.runs import RunRecord
+from backstay.journal.store import Connection
+from backstay.loop.invocation import Invocation, describe
+
+_AT_ONCE = 32
+_LONGEST_DELAY = 300
+
+
+class Notifier:
+    def __init__(self, hub: Hub, dispatcher: Dispatcher, view: Callable[[Connection, RunRecord], Run]) -> None:
+        self._hub, self._store, self._agents, self._view = hub, hub.store, dispatcher.agents, view
+        self._callbacks = hub.settings.callbacks
+        self._delivering: dict[int, str] = {}
+
+    async def scan(self) -> None:
+        due = await self._store.read(self._due) if self._callbacks else []
+        if due:
+            for notice, run in await self._store.write(self._take, durable=False):
+                self._delivering[notice.key] = run.id
+                self._hub.spawn(self._deliver(notice, run), contextvars.Context())
+
+    def _due(self, db: Connection) -> list[Notice]:
+        """Those of our agents, or of all if we have none. A run's notices go one at a time."""
+        busy = set(self._delivering.copy().values())
+
+        def is_ours(notice: Notice) -> bool:
+            known = self._hub.settings.catalog if notice.run.definition else notice.run.agent in self._agents
+            wanted = notice.kind in self._callbacks and bool(known or not self._agents)
+            first = wanted and notice.run.id not in busy
+            busy.update([notice.run.id] if wanted else [])
+            return first and self._hub.is_free(notice.owner)
+
+        return list(itertools.islice(filter(is_ours, notices.due(db, clock.now())), max(0, _AT_ONCE - len(busy))))
+
+    def _take(self, db: Connection) -> list[tuple[Notice, Run]]:
+        taken = []
+        for notice in self._due(db):
+            try:
+                taken.append((notice, self._view(db, notice.run)))
+                notices.take(db, notice.key, self._store.owner)
+            except (StoreDamaged, StoreTooNew) as error:  # it must not hold up the others
+                log.error("on_%s cannot be called for %s: %s", notice.kind, notice.run.id, error)
+                notices.postpone(db, notice.key, clock.now() + _LONGEST_DELAY)
+        return taken
+
+    async def _deliver(self, notice: Notice, run: Run) -> None:
+        callback = self._callbacks[notice.kind]
+        settle = functools.partial(notices.remove, key=notice.key)
+        try:
+            try:
+                await Invocation(functools.partial(callback, run), is_async=is_async(callback)).result()
+            except Exception as error:
+                delay = min(0.5 * 2 ** min(notice.tries, 10), _LONGEST_DELAY)
+                log.error(
+                    "on_%s failed for %s, and is due again in %g s: %s",
+                    notice.kind,
+                    run.id,
+                    delay,
+                    describe(error),
+                )
+                settle = functools.partial(notices.postpone, key=notice.key, until=clock.now() + delay)
+            await self._store.write(settle, durable=False)
+        finally:
+            del self._delivering[notice.key]
+            self._hub.nudge.set()

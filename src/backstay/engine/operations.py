@@ -1,0 +1,282 @@
+"""The operations that both write to the store and set this process driving: start, cancel, resume, decide."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from backstay.core.agent import Agent
+from backstay.core.budget import Budget
+from backstay.core.caller import Caller
+from backstay.core.errors import DefinitionError, InvalidInput, RuntimeUnavailable, ThreadBusy, WaitTimeout
+from backstay.core.log import log
+from backstay.core.messages import Content
+from backstay.core.model import Models
+from backstay.core.tool import Tool
+from backstay.engine import inner_runs, inputs, resumption, transitions
+from backstay.engine.access import find_run
+from backstay.engine.decisions import ApprovalService, Decision, find_tool
+from backstay.engine.engine import Engine
+from backstay.engine.transitions import JournalWrite, Submission
+from backstay.engine.views import Approval, Run, root_of
+from backstay.journal import entries as e
+from backstay.journal import holds, runs, threads
+from backstay.journal.runs import RunRecord
+from backstay.journal.store import Connection
+from backstay.loop.feed import FeedLevel, pause
+from backstay.models import describe
+from backstay.users import revocations
+
+# How long `cancel` waits for the run to end, so that it can return the ended run. Its owner may be frozen.
+_CANCEL_PATIENCE = 5
+# How long `wait` gives a runtime with a policy to take a run that this one had to leave.
+_HANDOVER_PATIENCE = 4
+# A hold is no entry, so no news of it comes from another process. `wait` looks for one, less and less often.
+_FIRST_LOOK, _LONGEST_LOOK = 1, 60
+
+
+async def start(
+    engine: Engine,
+    agent: Agent,
+    model: Models | None,
+    new: Submission,
+    *,
+    new_thread: bool,
+    outer: inner_runs.OuterRun | None = None,
+) -> Run:
+    hub, dispatcher = engine.hub, engine.dispatcher
+    if agent.stored_version is None:
+        dispatcher.agents[agent.name] = hub.settings.agents.get(agent.name, agent)
+    has_room = ours = False
+
+    def submit(change: JournalWrite) -> tuple[RunRecord, Run, list[RunRecord]]:
+        nonlocal ours
+        revocations.check(change.db, new.body.caller)
+        record = inner_runs.submit(change, outer, new) if outer else transitions.submit(change, new)
+        found = threads.find(change.db, new.thread)
+        ours = bool(has_room and change.touched and found and found.run == new.run and not found.owner)
+        if ours and found:
+            threads.set_owner(change.db, found.key, hub.store.owner)  # before a sibling can take it
+        shape = agent.output_format if record.agent == agent.name else None
+        return record, engine.view(change.db, record, shape), change.halted
+
+    async def accept() -> Run:
+        nonlocal has_room
+        has_room = hub.settings.drive != "none" and dispatcher.has_room
+        with dispatcher.reserving(has_room):
+            record, run, halted = await hub.change(None if new_thread else new.thread, submit)
+        dispatcher.wind_down(halted)
+        dispatcher.assign(record, *((agent, model) if record.id == new.run else ()))
+        if ours and record.thread not in dispatcher.driving:  # the room has gone meanwhile
+            dispatcher.give_back(record.thread)
+        return run
+
+    return await hub.surely(accept())
+
+
+async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection], Run], timeout: float | None) -> Run:
+    def look(db: Connection) -> Run | None:
+        if late or runs.status(db, id) not in ("queued", "running"):
+            return view(db)
+        found = None if thread in engine.dispatcher.driving else threads.find(db, thread)
+        return view(db) if found and found.run and holds.find(db, root_of(found.run)) else None
+
+    feed, deadline = engine.hub.feed(thread), None if timeout is None else time.monotonic() + timeout
+    began, held_since = time.monotonic(), None
+    with feed.listening(FeedLevel.STATUS) as news:
+        while True:
+            news.clear()
+            late = deadline is not None and time.monotonic() >= deadline
+            if run := await engine.store.read(look):
+                overdue = run.reason == "deadline" and engine.dispatcher.will_drive(run.root, run.agent)
+                if run.status not in ("queued", "running") and not overdue:
+                    return run
+            if thread == engine.dispatcher.calling_thread():
+                raise RuntimeUnavailable(f"This would wait for thread {thread!r} from inside its own run. Use start().")
+            # `ThreadBusy` tells of a held undo, which any process may have dropped since.
+            if feed.error and (run or not isinstance(feed.error, ThreadBusy)):
+                raise feed.error.with_traceback(None)
+            if run and late:
+                advice = run.message or "Wait again, or cancel it."
+                raise WaitTimeout(f"Run {run.id} is still {run.status} after {timeout:g} s. {advice}")
+            if run is None or run.reason not in holds.MESSAGES:
+                held_since = None
+            elif deadline is None:
+                if held_since is None:
+                    held_since = time.monotonic()
+                    log.warning("Waiting for run %s. %s", run.id, run.message)
+                if _is_hopeless(engine, run, time.monotonic() - held_since):
+                    raise WaitTimeout(f"Run {run.id} is still {run.status}. {run.message}")
+            next_look = min(max(_FIRST_LOOK, time.monotonic() - (held_since or began)), _LONGEST_LOOK)
+            await pause(news, next_look if deadline is None else deadline - time.monotonic())
+
+
+def _is_hopeless(engine: Engine, run: Run, waited: float) -> bool:
+    """Return whether a wait with no timeout should give up on a held run."""
+    if run.reason == "restored":
+        return True
+    if engine.dispatcher.terms.policy:  # its workers may have one too, and only be busy
+        return False
+    return engine.store.is_alone() or waited >= _HANDOVER_PATIENCE
+
+
+async def send(engine: Engine, record: RunRecord, parts: tuple[Content, ...]) -> None:
+    """Give a run a message, and take the run on if that ends its wait for a person."""
+
+    def write(change: JournalWrite) -> tuple[tuple[RunRecord, Agent | None] | None, list[RunRecord]]:
+        was_waiting = runs.status(change.db, root_of(record.id)) == "waiting"
+        transitions.steer(change, record, parts)
+        return _woken_root(engine, change, record.id) if was_waiting else None, change.halted
+
+    async def accept() -> None:
+        woken, halted = await engine.hub.change(record.thread, write)
+        engine.dispatcher.wind_down(halted)
+        if woken:
+            engine.dispatcher.assign(*woken)
+
+    await engine.hub.surely(accept())
+
+
+async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Callable[[Connection], Run]) -> None:
+    def halt(change: JournalWrite) -> tuple[RunRecord, Agent | None, list[RunRecord]]:
+        why = e.Halted("cancelled", "cancelled", "It was cancelled.", by)
+        resumption.drop_held(change, find_run(change.db, record.id, None))
+        transitions.halt(change, find_run(change.db, record.id, None), why)
+        return *_root(engine, change.db, record.id), change.halted
+
+    async def accept() -> None:
+        root, agent, halted = await engine.hub.change(record.thread, halt)
+        engine.dispatcher.wind_down(halted)
+        if record.parent:
+            engine.dispatcher.assign(root, agent)
+
+    await engine.hub.surely(accept())
+    if not engine.dispatcher.calling_thread():
+        with contextlib.suppress(WaitTimeout):
+            await wait(engine, record.id, record.thread, view, _CANCEL_PATIENCE)
+
+
+async def resume(
+    engine: Engine, record: RunRecord, budget: Budget | None, model: Models | None, *, rebind: bool = False
+) -> None:
+    dispatcher, drives = engine.dispatcher, engine.hub.settings.drive != "none"
+    agent = await engine.store.read(lambda db: dispatcher.agent_of(record.id, record, db))
+    how = e.Resumed(budget, described(engine, model))
+
+    if record.restored and await _resume_restored(engine, record, agent):
+        return
+
+    def reopen(change: JournalWrite) -> tuple[RunRecord, list[RunRecord]]:
+        owner = change.thread(record.thread).owner
+        is_driven = owner is not None and engine.store.is_alive(owner)
+        now = find_run(change.db, record.id, None)
+        transitions.resume(change, now, how, is_driven=is_driven)
+        revocations.check(change.db, now.caller)
+        if now.enclosure and now.status not in runs.UNFINISHED:
+            inner_runs.check_not_cancelled(change, now.enclosure.run)
+        released = resumption.release(change, now)
+        terms = resumption.renew_terms(change, now, dispatcher.terms, rebind=rebind, is_driven=is_driven)
+        if budget:
+            resumption.pass_budget_inwards(change, now, budget)
+        if drives and terms.policy and not is_driven:
+            dispatcher.note_missing_policy(change.db, now.thread, change.state(now.thread).runs[now.id])
+        if drives and agent is None:
+            raise DefinitionError(f"Run {record.id} needs agent {record.agent!r}. Give it to the runtime, in agents=.")
+        if (
+            drives
+            and model is None
+            and not dispatcher.can_drive(change.state(record.thread).runs[record.id], change.db)
+        ):
+            raise DefinitionError(f"Run {record.id} has a model with its own key or headers. Give it again, as model=.")
+        return find_run(change.db, record.id, None), released
+
+    async def accept() -> None:
+        reopened, released = await engine.hub.change(record.thread, reopen)
+        dispatcher.assign(reopened, agent, model)
+        for inner in released:
+            dispatcher.assign(inner)
+
+    await engine.hub.surely(accept())
+
+
+async def _resume_restored(engine: Engine, record: RunRecord, agent: Agent | None) -> bool:
+    """Release what a backup holds for a run that had ended. Return whether that is all that resuming it means."""
+
+    def release(change: JournalWrite) -> tuple[bool, str | None, list[RunRecord]]:
+        if undo := resumption.release_undo(change, record.thread):
+            if change.thread(record.thread).agent != threads.ANY_AGENT and agent is None:
+                raise DefinitionError(f"The undo needs agent {record.agent!r}. Give it to the runtime, in agents=.")
+            return True, undo, []
+        if record.status in ("stopped", "failed") or holds.find(change.db, record.id) is None:
+            return False, None, []
+        return True, None, resumption.release(change, record)
+
+    async def accept() -> bool:
+        is_all, undo, released = await engine.hub.change(record.thread, release)
+        for inner in released:
+            engine.dispatcher.assign(inner)
+        if undo:
+            await asyncio.wait([engine.dispatcher.take_on(record.thread, undo)])
+        return is_all
+
+    return await engine.hub.surely(accept())
+
+
+async def decide(engine: Engine, desk: ApprovalService, approval: str, decision: Decision) -> Approval:
+    record = await engine.store.read(lambda db: desk.find(db, approval))
+
+    def tool_of(db: Connection, agents: list[str], name: str) -> Tool | None:
+        _, top = _root(engine, db, record.run)
+        return find_tool(top, agents, name)
+
+    def write(change: JournalWrite) -> tuple[Approval, RunRecord, Agent | None]:
+        decided = desk.decide(change, approval, decision, functools.partial(tool_of, change.db))
+        return decided, *_woken_root(engine, change, decided.run)
+
+    async def accept() -> Approval:
+        decided, root, agent = await engine.hub.change(record.thread, write)
+        engine.dispatcher.assign(root, agent)
+        return decided
+
+    return await engine.hub.surely(accept())
+
+
+def described(engine: Engine, model: Models | None) -> list[dict[str, Any]] | None:
+    """A run's own model as it is stored, once it is known to be valid. A profile's key is found by its name."""
+    if model is None:
+        return None
+    engine.hub.endpoints.resolve(model)
+    stored, catalog = describe(model), engine.hub.settings.catalog
+    profiles = [name for name, each in catalog.models.items() if each is model] if catalog else []
+    if profiles and any("withheld" in each for each in stored):
+        stored[0]["profile"] = profiles[0]
+    return stored
+
+
+def batch(agent: Agent, prompts: Iterable[str], group: str, who: Caller, context: Any) -> list[tuple[str, str]]:
+    """Run ids and prompts. An id comes from its prompt and not its place, so a batch may be reordered or extended."""
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable) or not isinstance(agent, Agent):
+        raise InvalidInput("map takes an Agent and a list of prompts, as in map(agent, ['first', 'second']).")
+    stored, seen, found = inputs.context(agent, context), collections.Counter[str](), []
+    for prompt in prompts:
+        parts = inputs.prompt(prompt)
+        seen[prompt] += 1
+        found.append(("run_" + inputs.fingerprint(agent.name, parts, stored, who, group, seen[prompt])[:24], prompt))
+    return found
+
+
+def _woken_root(engine: Engine, change: JournalWrite, run: str) -> tuple[RunRecord, Agent | None]:
+    """Return `_root` of a run that can go on. If this runtime must leave it for want of a policy, it says so now."""
+    root, agent = _root(engine, change.db, run)
+    if agent and engine.hub.settings.drive != "none" and root.status == "queued":
+        engine.dispatcher.note_missing_policy(change.db, root.thread, change.state(root.thread).runs[root.id])
+    return root, agent
+
+
+def _root(engine: Engine, db: Connection, run: str) -> tuple[RunRecord, Agent | None]:
+    """The run at the top of its tree, with its agent. A stored one may have to be built, which takes the store."""
+    root = find_run(db, root_of(run), None)
+    return root, engine.dispatcher.agent_of(root.id, root, db)

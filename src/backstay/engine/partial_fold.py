@@ -1,0 +1,79 @@
+"""Folding a thread from the middle, for a reader that needs only its later messages.
+
+A request to the model is a point at which little is open: its run has heard every message, no call awaits a result,
+and `Attempted.length` says how many messages came before. So a fold can begin there with an almost empty state. The
+runs that were queued at that moment are loaded when one of their entries is met. A request has no length if an ended
+run had left messages unread, or if it is older than that field.
+"""
+
+from collections.abc import AsyncIterator
+
+from backstay.engine import visibility
+from backstay.engine.slices import slices
+from backstay.journal import entries as e
+from backstay.journal import runs, threads
+from backstay.journal.hook_coverage import is_internal
+from backstay.journal.store import Connection, Store
+from backstay.journal.threads import ThreadRecord
+from backstay.loop.state import State
+
+
+def is_request(entry: e.Entry) -> bool:
+    return isinstance(entry.body, e.ModelRequested) and not entry.body.errand
+
+
+def length_at(entry: e.Entry) -> int:
+    """Return how many messages the conversation has at a request, or 0 if a fold cannot begin at this entry."""
+    return entry.body.length if isinstance(entry.body, e.ModelRequested) else 0
+
+
+class PartialFold:
+    """A fold of the entries after `state.head`. Unless it is `exact`, an internal run's replies are marked withheld."""
+
+    def __init__(self, store: Store, thread: ThreadRecord, state: State, *, exact: bool = False) -> None:
+        self.state = state
+        self._store, self._thread, self._exact = store, thread, exact
+        self.internal_runs: set[str] = set()
+        self._start = state.head
+        self._met = {""}
+
+    def begin_at(self, db: Connection, request: e.Entry) -> None:
+        """Make the state what it was just after a request, but with none of the messages so far."""
+        record = runs.find(db, request.run)
+        assert record
+        self._note_internal(db, record)
+        self.state.offset = length_at(request)
+        self.apply(next(threads.read(db, self._thread, record.first - 1, 1)))
+        self.apply(e.Entry(request.position, request.at, request.run, e.Started(screened=record.screened or ())))
+        self.apply(request)
+        self._start = request.position
+        self._met.add(request.run)
+
+    def apply(self, entry: e.Entry) -> None:
+        self.state.apply(visibility.as_internal(entry) if entry.run in self.internal_runs else entry)
+
+    async def entries(self) -> AsyncIterator[e.Entry]:
+        """Yield each entry, which the reader is to `apply` before it takes the next."""
+        async for earlier, entries in slices(self._store, self._thread, self._start, self._with_queued):
+            if earlier:
+                for entry in earlier:
+                    self.apply(entry)
+                self.state.runs = dict(sorted(self.state.runs.items(), key=lambda item: item[1].first))
+            self._met.update(entry.run for entry in entries)
+            for entry in entries:
+                yield entry
+
+    def _with_queued(self, db: Connection, entries: list[e.Entry]) -> tuple[list[e.Entry], list[e.Entry]]:
+        """Return the entries from before the start of the runs that these are the first to mention, and then these."""
+        earlier: list[e.Entry] = []
+        for run in {entry.run for entry in entries} - self._met:
+            if (record := runs.find(db, run)) is None:
+                continue
+            self._note_internal(db, record)
+            if record.first <= self._start and (record.status in runs.UNFINISHED or record.last > self._start):
+                earlier += threads.read(db, self._thread._replace(head=self._start), of_run=run)
+        return earlier, entries
+
+    def _note_internal(self, db: Connection, record: runs.RunRecord) -> None:
+        if not self._exact and is_internal(db, record):
+            self.internal_runs.add(record.id)

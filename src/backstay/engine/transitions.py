@@ -1,0 +1,217 @@
+"""What any process may do to a run: submit, steer, halt, resume, delete. Each function runs within one write."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded, RunConflict, ThreadBusy
+from backstay.core.messages import Content
+from backstay.core.names import CHILD, ancestors, is_trial
+from backstay.engine.access import no_thread
+from backstay.journal import clock, memories, runs, threads
+from backstay.journal import entries as e
+from backstay.journal.runs import RunRecord
+from backstay.journal.store import Connection, Store
+from backstay.journal.threads import ThreadRecord
+from backstay.loop import unread
+from backstay.loop.draft import Draft, inherited, load
+from backstay.loop.state import State
+
+IfBusy: TypeAlias = Literal["queue", "steer", "cancel", "error"]
+MAX_QUEUED = 1000
+
+
+@dataclass(frozen=True)
+class Submission:
+    run: str
+    thread: str
+    body: e.Submitted
+    prompt: tuple[Content, ...]
+    fingerprint: str
+    if_busy: IfBusy = "queue"
+    root: str | None = None
+    # The host may put any caller's run on a thread that has no owner. Through `as_caller` nobody may.
+    trusted: bool = True
+
+
+@dataclass
+class JournalWrite:
+    """One write's view of the threads it touches. States that were loaded beforehand keep the write short."""
+
+    db: Connection
+    states: dict[str, State]
+    touched: dict[str, int] = field(default_factory=dict)
+    halted: list[RunRecord] = field(default_factory=list)
+
+    def state(self, thread: str) -> State:
+        self.states[thread] = load(self.db, self.thread(thread), self.states.get(thread))
+        return self.states[thread]
+
+    def thread(self, thread: str) -> ThreadRecord:
+        if (record := threads.find(self.db, thread)) is None:
+            raise no_thread(thread)
+        return record
+
+    def add(self, thread: str, run: str, bodies: Iterable[e.EntryBody], *, wake: bool = True) -> None:
+        """The owner's next commit will miss, and it will see these. A subagent that can now go on wakes its parent."""
+        draft = Draft(self.state(thread))
+        draft.add(run, *bodies)
+        draft.save(self.db)
+        state = self.states[thread] = draft.state
+        self.touched[thread] = state.head
+        parent_id, _, call = run.rpartition(CHILD)
+        if wake and parent_id and (now := state.runs.get(run)) and now.status != "waiting":
+            parent = runs.find(self.db, parent_id)
+            if parent and parent.status in runs.UNFINISHED:
+                self.add(parent.thread, parent.id, [e.CallWoken(call)])
+
+
+def submit(change: JournalWrite, new: Submission) -> RunRecord:
+    """The run that has the request: a new one, the one that had it before, or the one that it steers."""
+    db = change.db
+    if known := runs.requested(db, new.run):
+        if known[1] != new.fingerprint:
+            raise RunConflict(
+                f"Run {new.run!r} was started with another agent, prompt, context or caller. Use a new run_id."
+            )
+        if (record := runs.find(db, known[0])) is None:
+            raise NotFound(
+                f"Run {new.run!r} was already done, and its thread deleted. To do it again use a new run_id."
+            )
+        _inherit_preemption(change, record)
+        return record
+    thread = threads.find(db, new.thread) or threads.create(db, new.thread, new.body.caller, clock.now(), new.root)
+    if not (thread.belongs_to(new.body.caller) or (new.trusted and not thread.caller)):
+        raise no_thread(thread.id)
+    ahead = list(change.state(thread.id).runs.values())
+    if ahead and new.if_busy == "error":
+        raise ThreadBusy(f"Thread {thread.id!r} is busy with run {ahead[0].id}. Wait, or choose another if_busy.")
+    if len(ahead) >= MAX_QUEUED and new.if_busy != "cancel":
+        raise ThreadBusy(f"Thread {thread.id!r} has {MAX_QUEUED} runs queued, which is the limit. Use more threads.")
+    steered = next((run for run in ahead if not run.halt), None) if new.if_busy == "steer" else None
+    if steered and steered.submitted.caller.is_same(new.body.caller) and steered.submitted.agent == new.body.agent:
+        run = steered.id
+        steer(change, _record(db, run), new.prompt)
+    else:
+        for old in reversed(ahead) if new.if_busy == "cancel" else ():
+            halt(change, _record(db, old.id), e.Halted("cancelled", "replaced", f"Run {new.run} took its place."))
+        run = new.run
+        change.add(thread.id, run, [new.body, e.MessageReceived(new.prompt)], wake=False)
+    runs.note_request(db, new.run, run, new.fingerprint)
+    record = _record(db, run)
+    _inherit_preemption(change, record)
+    return record
+
+
+def runs_above(db: Connection, record: RunRecord) -> Iterator[RunRecord]:
+    """Yield the runs that this one works for, as a subagent or by being made inside them, nearest first."""
+    above = record.parent or (record.enclosure and record.enclosure.run)
+    if above and (found := runs.find(db, above)):
+        yield found
+        yield from runs_above(db, found)
+
+
+def is_unread_above(change: JournalWrite, record: RunRecord) -> bool:
+    """Return whether a run that this one works for has an unread message. It only reads."""
+    return any(change.state(each.thread).has_unread(each.id) for each in runs_above(change.db, record))
+
+
+def _inherit_preemption(change: JournalWrite, record: RunRecord) -> None:
+    """Tell a run that is being started or resumed if a run above it has an unread message."""
+    if is_unread_above(change, record):
+        run = change.state(record.thread).run(record.id)
+        if run and not run.preempted:
+            change.add(record.thread, record.id, [e.Preempted()], wake=False)
+
+
+def steer(change: JournalWrite, record: RunRecord, parts: tuple[Content, ...]) -> None:
+    """Give a run a message. What it or a run below has asked a person is withdrawn, so the model reads it now."""
+    run = change.state(record.thread).runs.get(record.id)
+    if run is None or run.halt:
+        raise RunAlreadyEnded(f"Run {record.id} has ended. Start a new run with thread={record.thread!r}.")
+    if len(run.inbox) >= MAX_QUEUED:
+        raise ThreadBusy(f"Run {record.id} has {MAX_QUEUED} messages waiting, which is the limit. Let it read them.")
+    for inner in runs.inside(change.db, record):
+        if inner.status in runs.UNFINISHED and _preempt(change, [*runs.unfinished_below(change.db, inner.id), inner]):
+            change.halted.append(inner)
+    withdraws = _preempt(change, runs.unfinished_below(change.db, record.id)) or unread.has_open_request(run)
+    change.add(record.thread, record.id, [e.MessageReceived(parts), *(unread.withdraw_calls(run) if withdraws else ())])
+
+
+def _preempt(change: JournalWrite, tree: list[RunRecord]) -> bool:
+    """Keep these runs, deepest first, from starting gated calls. Stop those that wait for a person, and say if any did.
+
+    Each gets an entry even if it was told before, so that a call which was checked meanwhile misses its commit.
+    """
+    stopping: set[str] = set()
+    for record in tree:
+        run = change.state(record.thread).runs[record.id]
+        if record.id in stopping or unread.has_open_request(run):
+            stopping.update((record.id, *ancestors(record.id)))
+            change.add(record.thread, record.id, [e.Preempted(), *unread.withdraw_calls(run), unread.PREEMPTED])
+        else:
+            change.add(record.thread, record.id, [e.Preempted()], wake=False)
+    return bool(stopping)
+
+
+def halt(change: JournalWrite, record: RunRecord, why: e.Halted, *, wake: bool = True) -> None:
+    """Halt a run, and the runs that were made inside it. Those may have outlived it."""
+    for inner in runs.inside(change.db, record):
+        _halt_tree(change, inner, why, wake=False)
+    _halt_tree(change, record, why, wake=wake)
+
+
+def _halt_tree(change: JournalWrite, record: RunRecord, why: e.Halted, *, wake: bool) -> None:
+    """Subagents first. A run that still waits for its turn has nothing to wind down, and ends at once."""
+    if record.status not in runs.UNFINISHED:
+        return
+    for each in (*runs.unfinished_below(change.db, record.id), record):
+        state = change.state(each.thread)
+        if (old := state.runs[each.id].halt) and old.status == "cancelled":
+            continue
+        is_next = each.id == next(iter(state.runs))
+        ending = [why] if is_next else [why, e.Ended(why.status, why.reason, why.message)]
+        change.add(each.thread, each.id, ending, wake=wake and each is record)
+    change.halted.append(record)
+
+
+def resume(change: JournalWrite, record: RunRecord, how: e.Resumed, *, is_driven: bool) -> None:
+    if record.parent:
+        raise InvalidInput(f"Run {record.id} is a subagent's. Resume the run at the top of its tree.")
+    if record.status in runs.UNFINISHED:
+        if how.budget or how.model:
+            if record.status == "running" and is_driven:
+                raise ThreadBusy(f"Run {record.id} is running. It takes a new budget or model once it stops or waits.")
+            change.add(record.thread, record.id, [how])
+        return
+    if (state := change.state(record.thread)).chore:
+        raise ThreadBusy(f"Run {record.id} is on a thread that is being undone. Wait for that, and resume again.")
+    if record.status not in ("stopped", "failed") or not state.run(record.id) or state.runs:
+        why = "a later run has used its thread" if record.status in ("stopped", "failed") else f"it is {record.status}"
+        raise RunAlreadyEnded(f"Run {record.id} cannot be resumed: {why}. Start a run with thread={record.thread!r}.")
+    change.add(record.thread, record.id, [how])
+    _inherit_preemption(change, record)
+
+
+def delete(db: Connection, thread: ThreadRecord, store: Store) -> list[str]:
+    if thread.root:
+        raise InvalidInput(f"Thread {thread.id!r} is a subagent's. Delete {thread.root!r}, which includes it.")
+    if thread.run:
+        raise ThreadBusy(f"Thread {thread.id!r} is busy with run {thread.run}. Cancel that, or wait for it, first.")
+    if thread.owner and store.is_alive(thread.owner):
+        raise ThreadBusy(f"A tool that timed out is still running in thread {thread.id!r}. Wait for it to end.")
+    for fork in threads.forks(db, thread.id):
+        threads.detach(db, fork, inherited(db, threads.entry_at(db, fork.id, 1)))
+        if is_trial(fork.id) and not (fork.owner and store.is_alive(fork.owner)):  # a copy that no list shows
+            delete(db, fork._replace(run=None), store)
+    memories.forget_runs(db, [run.id for run in runs.newest(db, limit=2**31, thread=thread.id)])
+    doomed = [*threads.below(db, thread.id), thread]
+    for each in doomed:
+        threads.delete(db, each)
+    return [each.id for each in doomed]
+
+
+def _record(db: Connection, run: str) -> RunRecord:
+    record = runs.find(db, run)
+    assert record
+    return record

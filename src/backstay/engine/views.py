@@ -1,0 +1,247 @@
+"""The immutable snapshots that users are given, and how they are read from the store."""
+
+import enum
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Generic
+
+import pydantic_core
+from typing_extensions import TypeVar
+
+from backstay.core.caller import Caller
+from backstay.core.errors import DefinitionError, RunNotCompleted
+from backstay.core.messages import Outcome, text_of
+from backstay.core.names import ancestors
+from backstay.core.output import OutputFormat
+from backstay.core.redact import excerpt, redact
+from backstay.core.signature import json_arguments
+from backstay.engine import usage
+from backstay.engine.access import owner_of
+from backstay.engine.titles import title_of
+from backstay.engine.transitions import runs_above
+from backstay.engine.usage import Usage
+from backstay.journal import approvals, clock, ledger, runs, threads
+from backstay.journal import entries as e
+from backstay.journal.approvals import ApprovalRecord
+from backstay.journal.runs import RunRecord
+from backstay.journal.store import Connection
+from backstay.loop.draft import load
+from backstay.loop.state import RunState
+from backstay.loop.withheld_replies import WITHHELD
+
+T = TypeVar("T", default=Any, covariant=True)
+MAX_QUEUED_SHOWN = 20
+
+
+class Status(enum.StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    COMPLETED = "completed"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True)
+class Approval:
+    """Something that a person must decide. Its arguments are whole and exact.
+
+    `kind` is "call" (may it run?), "repeat" (may it run, though the same call was interrupted and may have happened?),
+    "interrupted" (did it happen?) or "question" (from `ask_user`). The last two take `answer`, not `approve`.
+    `run` is the run to wait for, and `asked_by` the one that asks, which may be a subagent's.
+    `status` is "pending", "approved", "denied", "answered", "expired" or "withdrawn".
+    `queued_messages` are what the caller has sent to the thread that the model has not read, while it is pending.
+    """
+
+    id: str
+    run: str
+    kind: e.ApprovalKind
+    tool: str
+    arguments: Mapping[str, Any] = field(hash=False)
+    preview: str
+    caller: Caller
+    deadline: datetime | None
+    agent: str
+    asked_by: str
+    asked_at: datetime
+    status: str = "pending"
+    decided_by: Caller | None = None
+    decided_at: datetime | None = None
+    reason: str = ""
+    queued_messages: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class InterruptedCall:
+    """A call that was cut off, and may have had its effect. `late_outcome` is set if it has finished since."""
+
+    run: str
+    call: str
+    tool: str
+    arguments: Mapping[str, Any] = field(hash=False)
+    idempotency_key: str
+    late_outcome: Outcome | None = None
+
+
+@dataclass(frozen=True)
+class Run(Generic[T]):
+    """A run at one moment. Unless it completed, `reason` is a word and `message` a sentence that say why not.
+
+    `parent` is set for a subagent's run, and `enclosing` for one that was made inside a tool of another run.
+    """
+
+    id: str
+    thread: str
+    agent: str
+    status: Status
+    reason: str | None
+    message: str
+    approvals: tuple[Approval, ...]
+    interrupted: tuple[InterruptedCall, ...]
+    usage: Usage
+    title: str
+    caller: Caller
+    group: str | None
+    parent: str | None
+    root: str
+    created_at: datetime
+    updated_at: datetime
+    enclosing: str | None = None
+    _ended: e.Ended | None = field(default=None, repr=False)
+    _shape: OutputFormat | None = field(default=None, repr=False, compare=False)
+
+    @functools.cached_property
+    def output(self) -> T:
+        """The answer. A structured one has the agent's type, or is plain JSON in a process that lacks the agent."""
+        if self._ended is None or self._ended.output is None:
+            why = f" ({self.reason}): {self.message}" if self.reason else ". Wait for it first."
+            raise RunNotCompleted(f"Run {self.id} has no output. Its status is {self.status}{why}")
+        value: Any = self._ended.output
+        if self._ended.structured:
+            try:
+                value = self._shape.shape.parse(value) if self._shape else pydantic_core.from_json(value)
+            except ValueError as error:
+                raise DefinitionError(
+                    f"The answer of run {self.id} no longer fits its agent's output type ({error}). "
+                    "Read it from a runtime without that agent to get the JSON."
+                ) from None
+        answer: T = value
+        return answer
+
+
+@dataclass(frozen=True)
+class Thread:
+    id: str
+    caller: Caller
+    title: str
+    created_at: datetime
+    busy: bool
+
+
+@dataclass(frozen=True)
+class RuntimeStatus:
+    """`runs` counts by status. `missing_agents` counts the threads that wait for an agent which nobody here has."""
+
+    store: str
+    runs: Mapping[str, int]
+    driving: int
+    missing_agents: Mapping[str, int]
+
+
+def moment(at: float) -> datetime:
+    return datetime.fromtimestamp(at, UTC)
+
+
+def run_view(db: Connection, record: RunRecord, shape: OutputFormat | None, *, as_it_was: bool = False) -> Run:
+    """With `as_it_was`, the approvals are those that were pending when `record` was written."""
+    ended, reason, message = None, None, ""
+    if record.status not in runs.UNFINISHED:
+        body = threads.entry_at(db, record.thread, record.last).body
+        assert isinstance(body, e.Ended)
+        ended, reason, message = body, body.reason, body.message
+    then = moment(record.updated)
+    asked = [] if ended else approvals.of_run(db, record.id)
+    views = [approval_view(db, each) for each in asked if as_it_was or each.status == "pending"]
+    if as_it_was:
+        views = [each for each in views if each.asked_at <= then <= (each.decided_at or then)]
+    else:
+        views = [each for each in views if each.status == "pending"]
+    if record.status == "waiting" and views:
+        reason, message = "approval", f"It waits for a decision on {', '.join(each.id for each in views)}."
+    elif record.status == "waiting":
+        reason, message = "deadline", "Nobody decided in time. It goes on, with a denial, when it is next driven."
+    return Run(
+        id=record.id,
+        thread=record.thread,
+        agent=record.agent,
+        status=Status(record.status),
+        reason=reason,
+        message=redact(message),
+        approvals=tuple(views),
+        interrupted=tuple(
+            InterruptedCall(
+                each.run, each.call, each.tool, json_arguments(each.arguments), each.idempotency_key, each.late
+            )
+            for each in record.interrupted
+        ),
+        usage=usage.of_run(ledger.of_run(db, record.account)),
+        title=redact(record.title),
+        caller=record.caller,
+        group=record.group,
+        parent=record.parent,
+        root=root_of(record.id),
+        created_at=moment(record.created),
+        updated_at=then,
+        enclosing=record.enclosure.run if record.enclosure else None,
+        _ended=ended,
+        _shape=shape,
+    )
+
+
+def root_of(run: str) -> str:
+    return [run, *ancestors(run)][-1]
+
+
+def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
+    (asked, at), run = approvals.question(db, record), runs.find(db, record.run)
+    decided, decided_at = approvals.decision(db, record) or (None, None)
+    assert run
+    overdue = record.status == "pending" and asked.deadline is not None and asked.deadline <= clock.now()
+    return Approval(
+        id=record.id,
+        run=root_of(record.run),
+        kind=asked.kind,
+        tool=asked.tool,
+        arguments=asked.shown(decided.arguments, decided.pinned) if decided else asked.shown(),
+        preview=asked.preview,
+        caller=run.caller,
+        deadline=moment(asked.deadline) if asked.deadline else None,
+        agent=run.agent,
+        asked_by=record.run,
+        asked_at=moment(at),
+        status="expired" if overdue or (decided and decided.by is None) else record.status,
+        decided_by=decided.by if decided else None,
+        decided_at=moment(decided_at) if decided_at else None,
+        reason=decided.reason if decided else "",
+        queued_messages=_queued_messages(db, run, asked) if record.status == "pending" else (),
+    )
+
+
+def _queued_messages(db: Connection, asker: RunRecord, asked: e.ApprovalRequested) -> tuple[str, ...]:
+    """Return the caller's latest unread messages on the threads of this run and of those above it."""
+    own: list[RunState] = []
+    for id in dict.fromkeys(each.thread for each in (asker, *runs_above(db, asker)) if not each.parent):
+        # A message to the run itself withdraws any other kind of request, so most threads need not be loaded.
+        is_worth_loading = asked.kind == "interrupted" or runs.newest(db, limit=1, thread=id, status="queued")
+        if is_worth_loading and (thread := threads.find(db, id)):
+            own += [run for run in load(db, thread).runs.values() if run.submitted.caller.is_same(asker.caller)]
+    messages = [WITHHELD if "prompt" in run.screened else text_of(parts) for run in own for parts in run.inbox]
+    return tuple(excerpt(text) for text in messages[-MAX_QUEUED_SHOWN:])
+
+
+def thread_view(db: Connection, record: threads.ThreadRecord) -> Thread:
+    title = redact(title_of(db, record))
+    return Thread(record.id, owner_of(record), title, moment(record.created), busy=record.run is not None)

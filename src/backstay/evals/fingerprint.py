@@ -1,0 +1,39 @@
+"""What a trial's result depends on, as data that is the same in every process."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from backstay.context.templates import Template
+from backstay.core.agent import Agent
+from backstay.core.signature import name_of
+from backstay.models.descriptions import describe
+
+
+def fingerprint(agent: Agent, functions: Iterable[Callable[..., Any]]) -> list[object]:
+    """Describe an agent with its subagents, and the functions that score it or stand in for its tools. It blocks."""
+    return [*map(_described, agent.with_subagents()), *map(_source, functions)]
+
+
+def _described(agent: Agent) -> list[object]:
+    return [
+        agent.name,
+        describe(agent.model),
+        _source(agent.instructions),
+        [(tool.name, tool.description, tool.schema, _source(tool.function.call)) for tool in agent.tools],
+        [(hook.on, _source(hook.check)) for hook in agent.hooks],
+        agent.output_format.shape.schema if agent.output_format else None,
+        agent.budget,
+        agent.approval,
+    ]
+
+
+def _source(value: str | Callable[..., Any]) -> object:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Template):
+        return [value.source, *(other.source for other in value._others.values())]
+    try:
+        return inspect.getsource(value)
+    except (OSError, TypeError):  # typed at a prompt, or an object that can be called
+        return name_of(value)

@@ -1,0 +1,278 @@
+"""Trying agents on cases: once each, in pairs, or as the gate that a change of a skill must pass.
+
+Each finished trial is stored under its evaluation's id, with a digest of what it tried, so doing an evaluation again
+pays only for what it lacks or what has changed.
+"""
+
+import asyncio
+import functools
+import hashlib
+import itertools
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypedDict, TypeVar, Unpack
+
+import msgspec
+import pydantic_core
+
+from backstay.core.agent import Agent
+from backstay.core.budget import Budget, SpendLimit
+from backstay.core.caller import Caller
+from backstay.core.errors import DefinitionError, InvalidInput, NotFound
+from backstay.core.messages import storable, text_of
+from backstay.core.names import TRIAL, check_label, nearest, new_id
+from backstay.core.redact import redact
+from backstay.core.results import content_of
+from backstay.core.signature import name_of
+from backstay.engine import inputs, usage
+from backstay.engine.engine import Engine
+from backstay.engine.submission import side_by_side
+from backstay.engine.views import Run
+from backstay.evals.cases import Case, Cases, as_cases
+from backstay.evals.comparison import (
+    Comparison,
+    Evaluation,
+    Pair,
+    Scorer,
+    Trial,
+    check_scorer,
+    contains,
+    judged,
+    mean,
+    score,
+)
+from backstay.evals.fingerprint import fingerprint
+from backstay.evals.replay import Simulators, calls_of, check_simulators
+from backstay.evals.sequential import FEWEST_CASES, MAX_PAIRS, evidence
+from backstay.evals.trial import TrialRun, TrialStart, scratch, start_of, tidy
+from backstay.journal import ledger, runs
+from backstay.journal.records import Records
+from backstay.journal.store import Connection
+from backstay.learning.examiner import skills_of
+from backstay.learning.outcomes import CONDUCT
+from backstay.loop.invocation import describe
+from backstay.sandbox import Sandbox
+from backstay.skills.toolset import require
+
+R = TypeVar("R")
+TRIALS = Records("trial", Trial)
+GATE_REPEATS, MAX_REPEATS, MAX_CONCURRENCY = 3, 100, 256
+_SHOWN = 500
+# Ways to end that are the agent's own doing, and score 0. The rest, such as a provider's error, say nothing about it.
+_OWN_FAULTS = (*CONDUCT, "tokens", "usd", "seconds", "context_overflow", "refusal")
+
+
+class Options(TypedDict, total=False):
+    """See `backstay.evaluation.evaluate`."""
+
+    scorers: Scorer | Iterable[Scorer]
+    repeats: int
+    simulators: Simulators | None
+    budget: Budget | None
+    concurrency: int
+    id: str | None
+    skill: str | None
+    sandbox: Callable[[Path], Sandbox] | None
+    on_trial: Callable[[Trial], object] | None
+
+
+async def evaluate(engine: Engine, agent: Agent, cases: Cases, **options: Unpack[Options]) -> Evaluation:
+    series = Series(engine, [agent], await asyncio.to_thread(as_cases, cases), options)
+    await series.check()
+    trials = await series.each(functools.partial(series.trial, "only", agent), series.turns())
+    return Evaluation(series.id, tuple(trials), series.stopped)
+
+
+async def compare(engine: Engine, old: Agent, new: Agent, cases: Cases, **options: Unpack[Options]) -> Comparison:
+    """While the new one looks worse, the cases on which the two differ are tried again: chance does not repeat."""
+    series = Series(engine, [old, new], checked := await asyncio.to_thread(as_cases, cases), options)
+    await series.check()
+    result = judged(series.id, await series.each(series.pair, series.turns()), series.stopped)
+    for repeat in range(series.repeats + 1, series.repeats + FEWEST_CASES):
+        if series.stopped or result.verdict != "unproven" or evidence(result.losses, result.wins) <= 1:
+            break
+        differing = {each.case for each in result.pairs if each.winner in ("old", "new")}
+        more = await series.each(series.pair, [(case, repeat) for case in checked if case.id in differing])
+        result = judged(series.id, [*result.pairs, *more], series.stopped)
+    return result
+
+
+async def gate(
+    engine: Engine,
+    id: str,
+    old: Agent,
+    new: Agent,
+    cases: Sequence[Case],
+    *,
+    simulators: Simulators | None = None,
+    budget: Budget | None = None,
+    caller: Caller | None = None,
+) -> Comparison:
+    """One pair after another, until the test decides, or the pairs or the budget run out."""
+    usable = [case for case in cases if old.scorer or case.expected is not None]
+    if not usable:
+        why = "The agent has no scorer, and no case has an expected answer." if cases else "There are no cases."
+        return Comparison(id, "unproven", f"It was not tried. {why}")
+    options = Options(id=id, simulators=simulators, budget=budget, repeats=GATE_REPEATS)
+    series, result = Series(engine, [old, new], as_cases(usable), options, caller), judged(id, ())
+    for case, repeat in series.turns():
+        # What was inconclusive once will hardly be otherwise again. It goes on only if it counts against the new one.
+        if not any(x.case == case.id and x.winner == "inconclusive" and not x.old.score for x in result.pairs):
+            result = judged(id, [*result.pairs, await series.pair(case, repeat)], series.stopped)
+        if result.verdict != "unproven" or series.stopped or len(result.pairs) == MAX_PAIRS:
+            break
+    return result
+
+
+class Series:
+    """The trials of one evaluation. The first agent's scorer serves all, so that both sides are judged alike."""
+
+    def __init__(
+        self, engine: Engine, agents: list[Agent], cases: list[Case], options: Options, caller: Caller | None = None
+    ) -> None:
+        for name in options.keys() - Options.__annotations__.keys():
+            raise InvalidInput(f"An evaluation has no option {name!r}.{nearest(name, Options.__annotations__)}")
+        if (settings := engine.hub.settings).drive == "none":
+            raise DefinitionError(
+                "An evaluation runs in this process, so it needs a runtime whose drive is not 'none'."
+            )
+        self.id, self.stopped = check_label("An id", options.get("id") or new_id("eval")), ""
+        self._budget = inputs.budget(options.get("budget")) or Budget()
+        for agent in agents:
+            settings.check(agent, engine.hub.endpoints)
+            settings.check_prices(agent, None, self._budget, self.id, engine.hub.endpoints)
+        self._engine, self._agents, self._cases, self._options, self._caller = engine, agents, cases, options, caller
+        self.repeats = inputs.whole_number("repeats", options.get("repeats", 1), 1, MAX_REPEATS)
+        self._width = inputs.whole_number("concurrency", options.get("concurrency", 4), 1, MAX_CONCURRENCY)
+        self._simulators = check_simulators(options.get("simulators"))
+        self._scorers: dict[str, Scorer] = {}
+        for each in inputs.listed(options.get("scorers")) or [agents[0].scorer or contains]:
+            check_scorer(each)
+            name = name_of(each)
+            self._scorers[f"{name} {len(self._scorers) + 1}" if name in self._scorers else name] = each
+        self._is_one_tenants = False
+        self._versions: dict[tuple[str, str], str] = {}
+
+    async def check(self) -> None:
+        """Refuse what is amiss before anything is paid for, and clear away what earlier evaluations left."""
+        if not self._cases:
+            raise InvalidInput("There are no cases. Give at least one.")
+        if [*self._scorers.values()] == [contains] and all(case.expected is None for case in self._cases):
+            raise InvalidInput("Nothing can score these cases. Give them an expected answer, or give a scorer.")
+        if skill := self._options.get("skill"):
+            who = self._cases[0].caller
+            await require(self._agents[-1], skill, who.tenant if isinstance(who, Caller) else None, self._engine.store)
+        tenants = set()
+        for case, agent in itertools.product(self._cases, self._agents):
+            try:
+                start = await self._engine.store.read(functools.partial(self._start, case, agent))
+                tenants.add(start.asked.caller.tenant)
+            except (InvalidInput, NotFound) as error:
+                if case.run is None or isinstance(error, NotFound):
+                    raise type(error)(f"Case {case.id} cannot be used. {error}") from None
+        self._is_one_tenants = len(tenants) < 2
+        if not self._is_one_tenants and (self._budget.usd, self._budget.tokens) != (None, None):
+            self._width = 1  # a limit on a group holds within one tenant
+        await tidy(self._engine)
+
+    def turns(self) -> Iterable[tuple[Case, int]]:
+        return ((case, repeat) for repeat in range(1, self.repeats + 1) for case in self._cases)
+
+    async def each(self, work: Callable[[Case, int], Awaitable[R]], given: Iterable[tuple[Case, int]]) -> list[R]:
+        return await side_by_side(itertools.starmap(work, given), self._width)
+
+    async def pair(self, case: Case, repeat: int) -> Pair:
+        old = await self.trial("old", self._agents[0], case, repeat)
+        return Pair(case.id, repeat, old, await self.trial("new", self._agents[1], case, repeat))
+
+    async def trial(self, side: str, agent: Agent, case: Case, repeat: int) -> Trial:
+        fields = {name: value for name, value in vars(case).items() if not name.startswith("_")}
+        task = (repeat, fields, list(self._scorers), sorted(self._simulators))
+        key = _digest(self.id, side, await self._version(side, agent, case), *task)
+
+        def stored(db: Connection) -> Trial | None:
+            # Format 2 kept a trial without the version of its agent.
+            return TRIALS.get(db, "", key) or TRIALS.get(db, "", _digest(self.id, side, *task))
+
+        if (trial := await self._engine.store.read(stored)) is None:
+            trial = Trial(case.id, repeat, note=self.stopped)
+            try:
+                trial = trial if self.stopped else await self._attempt(key, agent, case, trial)
+            except (InvalidInput, NotFound) as error:
+                trial = msgspec.structs.replace(trial, note=str(error))
+        if on_trial := self._options.get("on_trial"):
+            on_trial(trial)
+        return trial
+
+    async def _version(self, side: str, agent: Agent, case: Case) -> str:
+        """Return a digest of the agent as this case meets it, so that another agent's trial is never read back."""
+        caller = case.caller if isinstance(case.caller, Caller) else self._caller
+        if case.run and (record := await self._engine.store.read(lambda db: runs.find(db, case.run or ""))):
+            caller = record.caller
+        tenant = (caller.tenant if caller else None) or ""
+        if (side, tenant) not in self._versions:
+            functions = [*self._scorers.values(), *(each.call for each in self._simulators.values())]
+            described = await asyncio.to_thread(fingerprint, agent, functions)
+            skills = {name: skill.digest for name, skill in (await skills_of(self._engine, agent, tenant)).items()}
+            self._versions[side, tenant] = _digest(described, sorted(skills.items()), self._options.get("skill"))
+        return self._versions[side, tenant]
+
+    def _start(self, case: Case, agent: Agent, db: Connection) -> TrialStart:
+        return start_of(db, case, agent, self._options.get("skill"), self._caller)
+
+    async def _attempt(self, key: str, agent: Agent, case: Case, blank: Trial) -> Trial:
+        def read(db: Connection) -> tuple[TrialStart, list[str], list[SpendLimit]]:
+            start = self._start(case, agent, db)
+            return start, _ids(db, key), self._limits(db, start.asked.caller.tenant or "")
+
+        start, ids, limits = await (engine := self._engine).store.read(read)
+        async with scratch(engine.hub, ids[-1]) as folder:
+            rest = (self.id, limits, self._simulators, self._options.get("sandbox"), folder)
+            attempt = TrialRun(engine, ids[-1], agent, start, *rest)
+            has_files = await attempt.fill(case)
+            run = await attempt.run()
+            scores, note = await self._scores(run, case, folder if has_files else None)
+        if run.reason in ("spend_limit", "overbilled"):
+            self.stopped = note = "The budget, or a spend limit, ran out." if run.reason == "spend_limit" else note
+        spent = await engine.store.read(lambda db: usage.of_run(row for id in ids for row in ledger.of_run(db, id)))
+        output = text_of(content_of(run.output)) if run.status == "completed" else ""
+        shown = (redact(storable(note)), redact(output)[:_SHOWN], spent.usd, spent.input_tokens + spent.output_tokens)
+        trial = Trial(case.id, blank.repeat, run.id, mean(scores.values()), scores, *shown)
+        if scores or run.reason == "inconclusive":  # after an error or a limit, it may go better next time
+            await engine.store.write(lambda db: TRIALS.put(db, "", key, trial, parent=self.id, thread=run.thread))
+        return trial
+
+    def _limits(self, db: Connection, tenant: str) -> list[SpendLimit]:
+        usd, tokens = self._budget.usd, self._budget.tokens
+        if usd is None and tokens is None:
+            return []
+        rows = () if self._is_one_tenants else ledger.rows(db, None, None, None, None, self.id)
+        others = usage.of_run(("", "", charge.amount) for payer, charge in rows if payer.tenant != tenant)
+        usd = usd and max(0, usd - (others.usd or 0))
+        tokens = tokens and max(0, tokens - others.input_tokens - others.output_tokens)
+        return [SpendLimit(usd=usd, tokens=tokens, per="group", window="total")]
+
+    async def _scores(self, run: Run, case: Case, files: Path | None) -> tuple[dict[str, float], str]:
+        if run.status != "completed":
+            why = run.message if run.reason == "inconclusive" else f"It {run.status} ({run.reason}).\n{run.message}"
+            return dict.fromkeys(self._scorers if run.reason in _OWN_FAULTS else (), 0.0), why
+        calls, scores = await self._engine.store.read(lambda db: calls_of(db, run.id)), dict[str, float]()
+        for name, scorer in self._scorers.items():
+            try:
+                value = await score(scorer, run, files=files, expected=case.expected, calls=calls)
+            except Exception as error:
+                return {}, f"The scorer {name} failed.\n{describe(error)}"
+            scores |= {} if value is None else {name: value}
+        return scores, "" if scores else "No scorer could tell."
+
+
+def _ids(db: Connection, key: str) -> list[str]:
+    """Of the earlier attempts at a trial, and then of the next."""
+    ids = [f"{TRIAL}_{key}_1"]
+    while runs.requested(db, ids[-1]):
+        ids.append(f"{TRIAL}_{key}_{len(ids) + 1}")
+    return ids
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(pydantic_core.to_json(values, fallback=repr, bytes_mode="base64")).hexdigest()[:20]

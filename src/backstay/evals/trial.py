@@ -1,0 +1,277 @@
+"""One trial: a run of an agent on a case, in a copy of the files, that touches nothing else."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import filecmp
+import functools
+import hashlib
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from backstay.context.transcript import Transcript
+from backstay.core.agent import Agent
+from backstay.core.budget import SpendLimit
+from backstay.core.caller import NOBODY, Caller, RunInfo, caller_of
+from backstay.core.errors import InvalidInput, NotFound, RuntimeUnavailable, ThreadBusy
+from backstay.core.messages import Content, storable
+from backstay.core.names import TRIAL
+from backstay.core.signature import Function
+from backstay.core.tool import Tool
+from backstay.engine import history, inputs, operations, transitions
+from backstay.engine.access import find_run
+from backstay.engine.engine import Engine
+from backstay.engine.hub import Hub
+from backstay.engine.run_setup import RunPlacement
+from backstay.engine.transitions import JournalWrite, Submission
+from backstay.engine.views import Run
+from backstay.evals.cases import Case, ToolCall
+from backstay.evals.replay import Replay, TrialGate, calls_of
+from backstay.evals.replay_files import moved
+from backstay.evals.replay_history import with_skills_of_today
+from backstay.journal import clock, runs, threads
+from backstay.journal import entries as e
+from backstay.journal.store import LISTED, Connection
+from backstay.learning.examiner import skills_of
+from backstay.learning.run_summary import entries_of
+from backstay.loop.draft import inherited
+from backstay.loop.protocols import RunSetup, companion
+from backstay.loop.resources import Resources
+from backstay.loop.state import CallState
+from backstay.memory.tools import MemoryAccess
+from backstay.sandbox import Sandbox, file_tools, local, probe_bubblewrap
+from backstay.undo import requests
+
+KEPT_DAYS = 7
+# The modules whose tools only read what the agent was given.
+_HARMLESS = ("backstay.skills.toolset", "backstay.integrations.mcp.search")
+
+
+@dataclass(frozen=True)
+class TrialStart:
+    """How a case begins. `first` is the thread's first entry. A past run has what was `added` to its prompt."""
+
+    asked: e.Submitted
+    prompt: tuple[Content, ...]
+    first: e.Forked | e.Imported
+    calls: Sequence[ToolCall]
+    snapshot: Any = None
+    added: tuple[Content, ...] | None = None
+
+
+def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller: Caller | None) -> TrialStart:
+    """Raises `InvalidInput` or `NotFound` if the case does not fit the agent or the store."""
+    if case.run is None:
+        who = caller_of(case.caller) if case.caller else caller or NOBODY
+        asked = e.Submitted(agent.name, who, inputs.context(agent, case.context), skill=skill)
+        return TrialStart(asked, inputs.prompt(case.prompt), e.Imported(history.imported(case.history)), case.calls)
+    record = find_run(db, case.run, None)
+    if record.parent or record.status in runs.UNFINISHED:
+        raise InvalidInput(f"Run {record.id} is a subagent's, or has not ended. Use a whole run that has.")
+    bodies = [each.body for each in entries_of(db, record)]
+    asked, *_ = (each for each in bodies if isinstance(each, e.Submitted))
+    sent, *later = (each for each in bodies if isinstance(each, e.MessageReceived))
+    if later:
+        raise InvalidInput(f"Run {record.id} was sent more messages on its way, so its prompt is not its whole task.")
+    _, snapshot = requests._before(db, record)
+    added = next((each.added for each in bodies if isinstance(each, e.MessageRead)), ())
+    calls = [*calls_of(db, record.id), *case.calls]
+    return TrialStart(asked, sent.parts, requests.pointer_before(db, record), calls, snapshot, added)
+
+
+@dataclass(frozen=True)
+class TrialRun:
+    """The `Rehearsal` of one run. It is stored as nobody's, so it uses up no caller's limit and shows to none."""
+
+    engine: Engine
+    id: str
+    agent: Agent
+    start: TrialStart
+    group: str
+    limits: Sequence[SpendLimit]
+    simulators: Mapping[str, Function]
+    sandbox: Callable[[Path], Sandbox] | None
+    folder: Path
+
+    async def fill(self, case: Case) -> bool:
+        """Put the case's files in the folder, if it has any. Raises `NotFound` if they cannot be had."""
+        hub, files, snapshot = self.engine.hub, case.files, self.start.snapshot
+        if isinstance(files, Mapping):
+            await asyncio.to_thread(_write, self.folder, files)
+            return True
+        if not (
+            files
+            or snapshot
+            or any(key is Sandbox for each in self.agent.with_subagents() for _, key in each.needed_resources())
+        ):
+            return False
+        if case.run is None:
+            context = inputs.read_context(self.agent, self.start.asked.context)
+            info = RunInfo(self.id, self.id, self.agent.name, self.start.asked.caller, context, self.id)
+            own = Resources({Sandbox: lambda _: local(files)} if files else hub.providers, info, hub.spawn)
+            try:
+                snapshot = await self._files(files=True, snapshots=True).begin(info, file_tools, own.get)
+            finally:
+                await own.close()
+        await hub.files.checkout(snapshot, self.folder)
+        if case._source:
+            await asyncio.to_thread(_remove_copy, case._source, self.folder)
+        return True
+
+    async def run(self) -> Run:
+        engine, start = self.engine, self.start
+        nobody = Caller("", tenant=start.asked.caller.tenant)
+        own: dict[str, Any] = {name: getattr(start.asked, name) for name in ("context", "budget", "approval", "skill")}
+        asked = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
+        skills = await skills_of(engine, self.agent, nobody.tenant or "")
+
+        def submit(change: JournalWrite) -> None:
+            first, source = e.Entry(1, clock.now(), "", start.first), None
+            if isinstance(start.first, e.Forked):
+                source = change.thread(start.first.thread).id
+                first = (skills and with_skills_of_today(inherited(change.db, first), skills)) or first
+            thread = threads.create(change.db, self.id, nobody, first.at, source=source)
+            threads.append(change.db, thread.key, [first])
+            transitions.submit(change, Submission(self.id, self.id, asked, start.prompt, ""))
+            threads.set_owner(change.db, thread.key, engine.store.owner)  # or it would look abandoned
+
+        async def begin() -> asyncio.Task[Any]:
+            await engine.hub.change(None, submit)
+            return engine.dispatcher.launch(self.id, self.id, RunPlacement(self.agent, self.id, trial=self))
+
+        beginning = asyncio.create_task(begin())
+        try:
+            await asyncio.shield(await asyncio.shield(beginning))
+        except asyncio.CancelledError:
+            with contextlib.suppress(RuntimeUnavailable):  # its tools must be done before the folder goes
+                driving = await beginning
+                await self._halt("Its evaluation was stopped.")
+                await asyncio.wait([driving])
+            raise
+        run = await engine.store.read(lambda db: engine.view(db, find_run(db, self.id, None), self.agent.output_format))
+        if run.status in runs.UNFINISHED:
+            raise RuntimeUnavailable("The evaluation was cut off. Run it again with the same id to go on.")
+        return dataclasses.replace(run, agent=self.agent.name, caller=start.asked.caller)
+
+    def enter(self, run: RunInfo) -> tuple[RunInfo, Hub]:
+        hub = copy.copy(real := self.engine.hub)
+        hub.settings = dataclasses.replace(real.settings, limits=[*real.settings.limits, *self.limits])
+        hub.providers, hub.homes = {**real.providers, Sandbox: self._provide}, None
+        hub.files = self._files(files=False, snapshots=False)
+        agent = run.agent if run.parent else self.agent.name
+        return dataclasses.replace(run, agent=agent, caller=self.start.asked.caller), hub
+
+    def adapt(self, setup: RunSetup) -> RunSetup:
+        async def as_it_was(text: str, *, first: bool) -> Sequence[Content]:
+            """Memory would now recall the very run that is being done again."""
+            return () if setup.run.parent else self.start.added or ()
+
+        gate = TrialGate(setup.gate, self._replay, functools.partial(self._is_inside, setup), self._halt)
+        sources = setup.sources if self.start.added is None else [as_it_was]
+        return dataclasses.replace(setup, gate=gate, sources=sources)
+
+    @functools.cached_property
+    def _replay(self) -> Replay:
+        return Replay(self.start.calls, self.simulators)
+
+    async def _is_inside(self, setup: RunSetup, tool: Tool, call: CallState) -> bool:
+        """A tool of the user's own may do anything beside using its sandbox, unless it says that it only reads."""
+        needs, module = set(tool.function.needs.values()), getattr(tool.function.call, "__module__", None) or ""
+        if tool.subagent or needs == {Transcript} or module in _HARMLESS:
+            return True
+        if needs == {MemoryAccess}:
+            return tool.effect == "read" and self.start.added is None
+        if needs != {Sandbox}:
+            return False
+        if tool.effect == "read" or tool.function.call in [each.function.call for each in file_tools]:
+            return True
+        if not module.startswith("backstay.") or not (self.sandbox or probe_bubblewrap()):
+            return False
+        if hasattr(tool, "_reach") and isinstance(tool.approval, Function):  # it asks when it would widen its wall
+            return not await companion(tool.approval, tool, call, setup.run, setup.resources)
+        return True
+
+    async def _provide(self, run: RunInfo) -> AsyncIterator[Sandbox]:
+        own = Resources(self.engine.hub.providers, run, self.engine.hub.spawn)
+        try:
+            make = self.sandbox or functools.partial(moved, await own.get(Sandbox))
+            yield await asyncio.to_thread(make, self.folder)
+        finally:
+            await own.close()
+
+    def _files(self, **changed: Any) -> Any:
+        files = copy.copy(self.engine.hub.files)
+        files._settings = dataclasses.replace(files._settings, **changed)
+        return files
+
+    async def _halt(self, why: str) -> None:
+        def halt(change: JournalWrite) -> None:
+            transitions.halt(
+                change, find_run(change.db, self.id, None), e.Halted("cancelled", "inconclusive", storable(why))
+            )
+
+        await self.engine.hub.surely(self.engine.hub.change(self.id, halt))
+
+
+@contextlib.asynccontextmanager
+async def scratch(hub: Hub, trial: str) -> AsyncIterator[Path]:
+    """A folder that is deleted afterwards, with whatever the agent's provider made for the trial's thread."""
+    made = tempfile.TemporaryDirectory(prefix=_prefix(hub, trial), ignore_cleanup_errors=True)
+    try:
+        yield Path(made.name).resolve()
+    finally:
+        await asyncio.to_thread(made.cleanup)
+        if delete := getattr(hub.providers.get(Sandbox), "delete_thread", None):
+            await asyncio.to_thread(delete, trial)
+
+
+async def tidy(engine: Engine) -> None:
+    """End the trials that a crash cut off, and delete the old ones. Their spend stays in the ledger."""
+    store = engine.store
+
+    def left(db: Connection) -> list[runs.RunRecord]:
+        query = f"SELECT id, owner FROM threads WHERE root IS NULL AND NOT {LISTED} AND (agent = ? OR created < ?)"
+        rows = list(db.execute(query, (TRIAL, clock.now() - KEPT_DAYS * 86400)))
+        found = (runs.find(db, id) for id, owner in rows if not (owner and store.is_alive(owner)))
+        return [each for each in found if each and each.agent == TRIAL]
+
+    def delete(id: str, db: Connection) -> None:
+        if thread := threads.find(db, id):
+            transitions.delete(db, thread, store)
+
+    for run in await store.read(left):
+        with contextlib.suppress(NotFound, ThreadBusy):  # another process has got there first
+            if run.status not in runs.UNFINISHED:
+                await store.write(functools.partial(delete, run.id), durable=False)
+                continue
+            await operations.cancel(engine, run, None, functools.partial(engine.view, record=run))
+            async with scratch(engine.hub, run.id) as folder:
+                for each in folder.parent.glob(f"{_prefix(engine.hub, run.id)}*"):
+                    await asyncio.to_thread(shutil.rmtree, each, ignore_errors=True)
+
+
+def _prefix(hub: Hub, trial: str) -> str:
+    return f"backstay-{hashlib.sha256(repr((hub.store.name, trial)).encode()).hexdigest()[:20]}-"
+
+
+def _remove_copy(source: Path, folder: Path) -> None:
+    """Take the file of cases out of a trial's folder, where the agent could read the expected answers."""
+    for depth in range(1, len(source.parts)):
+        found = folder.joinpath(*source.parts[depth:])
+        with contextlib.suppress(OSError):  # most of these paths do not exist
+            if found.resolve() == found and filecmp.cmp(found, source, shallow=False):
+                found.unlink()
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> None:
+    try:
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(storable(text).encode())
+    except (OSError, ValueError) as error:
+        raise NotFound(f"The case's files cannot be written: {error}.") from None

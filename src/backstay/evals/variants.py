@@ -1,0 +1,41 @@
+"""Copies of an agent that differ in one thing, to be compared with it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from backstay.core.agent import Agent
+from backstay.skills import Skills
+from backstay.skills.toolset import sets_of
+
+
+def variant(agent: Agent, **changes: Any) -> Agent:
+    """A copy of an agent with other arguments, such as `model=`, `instructions=` or `tools=`."""
+    names = ("model", "instructions", "output", "context", "budget", "approval", "approval_timeout", "hooks")
+    own = {name: getattr(agent, name) for name in (*names, "description", "compaction", "memory", "mentions", "scorer")}
+    return Agent(agent.name, **{**own, "tools": _given(agent), **changes})
+
+
+def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any = ()) -> Agent:
+    """A copy in which each `Skills`, its subagents' too, is replaced by what `change` makes of it.
+
+    An agent that has none is given `otherwise`.
+    """
+
+    def changed(item: Any) -> Any:
+        if isinstance(item, Skills):
+            return change(item)
+        if getattr(item, "_agent", None):
+            item = copy.copy(item)
+            item.subagent = with_skills(item.subagent, change)
+        return item
+
+    return variant(agent, tools=[*map(changed, _given(agent)), () if sets_of(agent) else otherwise])
+
+
+def _given(agent: Agent) -> list[Any]:
+    """Its tools as they were given, and in that order: a toolset in the place of its own tools."""
+    owners = {each.name: toolset for toolset in agent.toolsets for each in toolset}
+    remembering = {each.name for each in agent.memory or ()}
+    items = [*(owners.get(each.name, each) for each in agent.tools if each.name not in remembering), *agent.toolsets]
+    return list({id(each): each for each in items}.values())

@@ -1,0 +1,123 @@
+"""Agents as the tools of an MCP server. No tool here decides an approval: that is for a person, by another way in."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+
+from backstay import events
+from backstay.core.agent import Agent
+from backstay.core.errors import BackstayError, DefinitionError, NotFound, RunAlreadyEnded
+from backstay.core.names import nearest
+from backstay.core.redact import excerpt, redact_value
+from backstay.core.tool import Tool
+from backstay.engine.views import Run
+from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.runtime.inspection import stored_output
+
+_UNFINISHED = ("queued", "running")
+_WAITS = (
+    "It waits for a person, and you cannot decide for them. Tell the user what is pending, and that "
+    "`backstay approvals` lists it, given this server's store. Do not start it again: once they have decided, "
+    "call get_run."
+)
+
+
+def server_for(rt: AsyncRuntime, agents: Sequence[Agent], wait: float, **how: Any) -> Server[Any]:
+    """`rt` is one caller's view. A call returns within `wait` seconds. `how` is given to each `start`."""
+    tools = _tools(rt, agents, how)
+
+    async def list_tools(*_: object) -> types.ListToolsResult:
+        listed = [types.Tool(name=t.name, description=t.description, input_schema=t.schema) for t in tools.values()]
+        return types.ListToolsResult(tools=listed)
+
+    async def call_tool(ctx: ServerRequestContext[Any], asked: types.CallToolRequestParams) -> types.CallToolResult:
+        if (tool := tools.get(asked.name)) is None:
+            raise MCPError(types.INVALID_PARAMS, f"There is no tool {asked.name!r:.80}.{nearest(asked.name, tools)}")
+        try:
+            run = await tool(**tool.parameters.parse(json.dumps(asked.arguments or {})))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait):
+                    await _follow(rt, run, ctx.session.report_progress)
+            return _result(await rt.get(run))
+        except (BackstayError, ValueError) as error:
+            return types.CallToolResult(content=[types.TextContent(text=excerpt(str(error)))], is_error=True)
+
+    return Server("backstay", version=version("backstay"), on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+def _tools(rt: AsyncRuntime, agents: Sequence[Agent], how: dict[str, Any]) -> dict[str, Tool]:
+    async def offered(run_id: str | None) -> Run:
+        for run in await rt.runs(limit=1) if run_id is None else [await rt.get(run_id)]:
+            if any(agent.name == run.agent for agent in agents) and run.parent is None:
+                return run
+        raise NotFound("There is no such run of these agents. Give the run_id from an earlier result.")
+
+    async def get_run(run_id: str | None = None) -> Run:
+        """Get the answer or the status of a run that was waiting or still working.
+
+        Args:
+            run_id: From an earlier result. By default the latest run.
+        """
+        return await offered(run_id or None)
+
+    async def cancel_run(run_id: str) -> Run:
+        """End a run for good. What it has already done stays done."""
+        return await rt.cancel(await offered(run_id))
+
+    def starter(agent: Agent) -> Tool:
+        async def start(prompt: str, thread: str | None = None, run_id: str | None = None) -> Run:
+            """Start a run.
+
+            Args:
+                prompt: The task. The agent sees nothing of your conversation, so say all that it needs.
+                thread: From an earlier result, to continue that conversation.
+                run_id: An id of your choice. The same request with the same id runs only once.
+            """
+            # Models often fill what is optional with an empty string.
+            return await rt.start(agent, prompt, thread=thread or None, run_id=run_id or None, if_busy="error", **how)
+
+        return Tool(start, name=agent.name, description=agent.description or f"Hand a task to the {agent.name} agent.")
+
+    own = {tool.name: tool for tool in (Tool(get_run), Tool(cancel_run))}
+    if taken := [agent.name for agent in agents if agent.name in own]:
+        raise DefinitionError(f"The server has its own tool named {taken[0]}. Rename that agent, or leave it out.")
+    return {agent.name: starter(agent) for agent in agents} | own
+
+
+async def _follow(rt: AsyncRuntime, run: Run, report: Callable[[float, None, str], Awaitable[None]]) -> None:
+    async def progress() -> None:
+        async for event in rt.events(run):
+            if isinstance(event, events.CallStarted) and event.id:
+                await report(event.id, None, f"Calling {event.tool}")
+
+    if run.status in _UNFINISHED and run.reason != "restored":  # only a person may resume that
+        reporting = asyncio.create_task(progress())
+        try:  # `resume` also takes up a run that a crash cut off, or that was decided in another process
+            with contextlib.suppress(RunAlreadyEnded):
+                await rt.resume(run)
+            await reporting
+        finally:
+            reporting.cancel()
+
+
+def _result(run: Run) -> types.CallToolResult:
+    data: dict[str, Any] = {"run_id": run.id, "thread": run.thread, "status": run.status.value}
+    if run.status == "completed":
+        data["output"] = stored_output(run)
+    elif run.approvals:
+        data["message"] = _WAITS
+        data["pending"] = [{"kind": a.kind, "tool": a.tool, "arguments": dict(a.arguments)} for a in run.approvals]
+    else:
+        is_working = run.status in _UNFINISHED and run.reason not in ("restored", "policy_missing")
+        data["message"] = "It is still working. Call get_run." if is_working else run.message
+    if run.interrupted:
+        data["may_have_happened"] = [{"tool": each.tool, "arguments": dict(each.arguments)} for each in run.interrupted]
+    data = redact_value(data)
+    text = types.TextContent(text=json.dumps(data, ensure_ascii=False))
+    return types.CallToolResult(content=[text], structured_content=data, is_error=run.status in ("failed", "stopped"))

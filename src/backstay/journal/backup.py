@@ -1,0 +1,250 @@
+"""Copies of a whole store: a backup, which is a SQLite store whatever it was made from, and a move to PostgreSQL."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import shutil
+import sqlite3
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from backstay.core.errors import InvalidInput, NotFound, StoreDamaged, StoreError
+from backstay.journal import holds, location, runs, threads
+from backstay.journal.factory import opened, store_at
+from backstay.journal.owners import OwnerLock
+from backstay.journal.schema import MIGRATIONS
+from backstay.journal.sqlite import format_of, moved_to, retired
+from backstay.journal.store import Connection, Store
+
+_CONTENTS = "contents.db"
+_LARGE_ROWS = ("blobs", "checkpoints", "records")
+
+
+async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
+    """One instant of a store that may be in use. `to` appears only once it is whole. Returns the runs, by status.
+
+    What the copy would go on with by itself is held until a person resumes it.
+    """
+    for taken in (to, to.with_name(to.name + "-wal"), location.contents_folder(to)):
+        if os.path.lexists(taken):
+            raise InvalidInput(f"{taken} exists, and a backup overwrites nothing. Choose a new name.")
+    to.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{to.name}-", dir=to.parent) as folder:
+        draft = Path(folder, "store.db")
+        if location.is_url(where):
+            async with opened(where, create=False) as source, opened(draft) as target:
+                await _between(source, target, _to_sqlite)
+        else:
+            source = store_at(where)
+            source.close()  # to open it could change its format
+            _snapshot(Path(source.name), draft)
+        with _plain(draft) as db:
+            threads.verify(db)
+            runs.verify(db)
+            counts = runs.counts(db, None)
+            _hold(db, draft, counts)
+        # Contents are kept before an entry names them, so a later copy of them has all that the journal's copy needs.
+        _copy_contents(source.files, location.contents_folder(to))
+        _publish(draft, to)
+    return counts
+
+
+async def migrate(path: Path, url: str, then: Callable[[Any, Connection], None]) -> dict[str, int]:
+    """All or nothing, into an empty store. The source is retired first, and is put back only if nothing was copied.
+
+    `then` gets the new store, and the write that has just filled it.
+    """
+    path, copied, filled = path.expanduser().resolve(), None, threading.Event()
+
+    def move(theirs: Connection, ours: Connection) -> Iterator[None]:
+        yield from _to_postgres(theirs, ours, target.name)
+        then(target, ours)
+        filled.set()
+
+    with _plain(path) as old, tempfile.TemporaryDirectory() as folder:
+        _check_store(old, path)
+        if (moved := moved_to(old)) and moved != location.shown(url):
+            raise retired(path, moved)
+        async with opened(url) as target:
+            await target.read(lambda db: _check_empty(db, target.name))
+            try:
+                _retire(old, path, target.name)
+                _snapshot(path, draft := Path(folder, "store.db"))
+                with _plain(draft) as db:  # an older Backstay indexed the whole of a target
+                    cut = f"substr(target, 1, {runs.INDEXED})"
+                    db.execute(f"UPDATE OR REPLACE targets SET target = {cut} WHERE target != {cut}")
+                async with opened(draft) as source:
+                    await source.check()
+                    copied = _copy_contents(location.contents_folder(path), target.files)
+                    await _between(source, target, move)
+            except BaseException:
+                if not filled.is_set() or await target.write(_is_empty):  # a write waits for a commit on its way
+                    if moved is None and moved_to(old) == target.name:
+                        old.execute("DROP TABLE moved")
+                    if copied:
+                        copied.unlink()
+                raise
+            return await target.read(lambda db: runs.counts(db, None))
+
+
+def _hold(db: sqlite3.Connection, path: Path, counts: dict[str, int]) -> None:
+    """The first format has no table for holds. Such a copy keeps its format only if it has nothing to hold."""
+    if format_of(db, path) == 1:
+        is_busy = db.execute("SELECT 1 FROM threads WHERE run IS NOT NULL UNION SELECT 1 FROM notices").fetchone()
+        if not (is_busy or counts.keys() & {"stopped", "failed"}):
+            return
+        db.executescript(f"{MIGRATIONS[1]}; PRAGMA user_version=2")
+    db.execute("BEGIN")
+    holds.hold_backup(db)
+    db.execute("COMMIT")
+
+
+async def _between(source: Store, target: Store, work: Callable[[Connection, Connection], Iterator[None]]) -> None:
+    """Run `work` in one read of the source and one write of the target. Wherever it yields, it can be cancelled."""
+    loop, cancelled = asyncio.get_running_loop(), threading.Event()
+
+    def write(theirs: Connection, ours: Connection) -> None:
+        for _ in work(theirs, ours):
+            if cancelled.is_set():
+                raise InterruptedError
+
+    def read(theirs: Connection) -> None:
+        asyncio.run_coroutine_threadsafe(target.write(functools.partial(write, theirs)), loop).result()
+
+    copying = asyncio.create_task(source.read(read))
+    try:
+        await asyncio.shield(copying)
+    finally:
+        cancelled.set()
+        await asyncio.gather(copying, return_exceptions=True)
+
+
+def _to_sqlite(theirs: Connection, ours: Connection) -> Iterator[None]:
+    theirs.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+    yield from _copy_rows(theirs, ours)
+    ours.execute("INSERT INTO memory_terms (memory_terms) VALUES ('rebuild')")
+
+
+def _to_postgres(theirs: Connection, ours: Connection, name: str) -> Iterator[None]:
+    ours.execute("SET LOCAL idle_in_transaction_session_timeout = '60s'")
+    _check_empty(ours, name)
+    yield from _copy_rows(theirs, ours)
+    for table, (columns, _) in _tables().items():
+        if "key" in columns:
+            ours.execute(f"SELECT setval(pg_get_serial_sequence('{table}', 'key'), max(key)) FROM {table}")
+    # Nobody has the source open, so whoever still owns one of its threads is provably dead.
+    owners = list(theirs.execute("SELECT DISTINCT owner FROM threads WHERE owner IS NOT NULL"))
+    dead = "INSERT INTO owners VALUES (?, date_part('epoch', now()), 0, '', 0, TRUE) ON CONFLICT DO NOTHING"
+    ours.executemany(dead, owners)
+
+
+def _is_empty(db: Connection) -> bool:
+    return not any(db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() for table in _tables())
+
+
+def _check_empty(db: Connection, name: str) -> None:
+    if not _is_empty(db):
+        raise InvalidInput(f"The store {name} is not empty. Migrate to a new schema, as in ?schema=agents.")
+
+
+def _copy_rows(theirs: Connection, ours: Connection) -> Iterator[None]:
+    """Every row is read back and compared."""
+    for table, (columns, keys) in _tables().items():
+        insert = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+        first = f"SELECT {', '.join(columns)} FROM {table}"
+        later = f"{first} WHERE ({', '.join(keys)}) > ({', '.join('?' * len(keys))})"
+        order, after = f"ORDER BY {', '.join(keys)} LIMIT {16 if table in _LARGE_ROWS else 500}", list[Any]()
+        while rows := list(theirs.execute(query := f"{later if after else first} {order}", after)):
+            ours.executemany(insert, rows)
+            if list(ours.execute(query, after)) != rows:
+                raise StoreDamaged(f"The copy of the table {table} differs from the original, and was dropped.")
+            after = [rows[-1][columns.index(key)] for key in keys]
+            yield
+
+
+def _tables() -> dict[str, tuple[list[str], list[str]]]:
+    """The columns and the primary key of each."""
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.executescript(";".join(MIGRATIONS))
+
+        def names(query: str, *values: str) -> list[str]:
+            return [name for (name,) in db.execute(f"SELECT name FROM {query}", values)]
+
+        return {
+            table: (names("pragma_table_info(?)", table), names("pragma_table_info(?) WHERE pk ORDER BY pk", table))
+            for table in names("pragma_table_list WHERE strict")
+        }
+
+
+def _retire(db: Connection, path: Path, successor: str) -> None:
+    """No runtime opens it from here on. One that has it open is looked for before, to spare it the write, and after."""
+    folder = location.owners_folder(path)
+
+    def check_unused() -> None:
+        if any(OwnerLock(folder).is_alive(each.name) for each in folder.glob("[0-9]*")):
+            raise StoreError(f"The store {path} is in use, so nothing was copied. Close its runtimes first.")
+
+    check_unused()
+    if os.access(path, os.W_OK):  # a backup may be read-only, and then nobody drives it
+        db.execute("CREATE TABLE IF NOT EXISTS moved AS SELECT ? AS store", (successor,))
+    if (moved := moved_to(db)) and moved != successor:
+        raise retired(path, moved)
+    check_unused()
+
+
+@contextlib.contextmanager
+def _plain(path: Path) -> Iterator[sqlite3.Connection]:
+    if not path.is_file():
+        raise NotFound(f"There is no store at {path}. Check the path.")
+    try:
+        with contextlib.closing(sqlite3.connect(path, 60, isolation_level=None, check_same_thread=False)) as db:
+            yield db
+    except sqlite3.Error as error:
+        raise StoreError(
+            f"{path} cannot be copied: {error}. Check that it is a store, and that there is room."
+        ) from None
+
+
+def _check_store(db: Connection, path: Path) -> None:
+    if not format_of(db, path):
+        raise NotFound(f"There is no store at {path}, only an empty file. Check the path.")
+
+
+def _snapshot(path: Path, to: Path) -> None:
+    with _plain(path) as db:
+        _check_store(db, path)
+        db.execute("VACUUM INTO ?", (str(to),))
+    with _plain(to) as db:
+        db.execute("DROP TABLE IF EXISTS moved")
+
+
+def _copy_contents(folder: Path, to: Path) -> Path | None:
+    """Returns the file that it made, if undo has kept anything."""
+    if not folder.is_dir() or folder.resolve() == to.resolve():
+        return None
+    if (copy := to / _CONTENTS).exists():
+        raise InvalidInput(f"{to} holds the undo data of another store. Move it away, or name another with ?files=.")
+    to.mkdir(0o700, parents=True, exist_ok=True)
+    for name in (".gitignore", "site"):  # by the second, workers know which threads have their files here
+        with contextlib.suppress(FileNotFoundError, FileExistsError):
+            shutil.copy(folder / name, to, follow_symlinks=False)
+    if not (folder / _CONTENTS).exists():
+        return None
+    with tempfile.TemporaryDirectory(dir=to) as drafts, _plain(folder / _CONTENTS) as db:
+        db.execute("VACUUM INTO ?", (str(draft := Path(drafts, _CONTENTS)),))
+        _publish(draft, copy)
+    return copy
+
+
+def _publish(draft: Path, to: Path) -> None:
+    draft.chmod(0o600)
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+    draft.rename(to)
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # not every system can sync a folder
+        stack.callback(os.close, handle := os.open(to.parent, os.O_RDONLY))
+        os.fsync(handle)

@@ -1,0 +1,59 @@
+"""Work on its way from the event loop to a store's thread, and back."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from backstay.core.errors import StoreDamaged, StoreTooNew
+from backstay.journal.store import Connection
+
+CLOSED = "This runtime is closed. Make a new one; unfinished runs go on there."
+
+
+class StoreTask(msgspec.Struct, eq=False):
+    """A `bare` job runs outside any transaction."""
+
+    work: Callable[[Any], Any]
+    future: asyncio.Future[Any]
+    durable: bool
+    bare: bool
+    owned: bool = False
+    result: Any = None
+    error: Exception | None = None
+
+    def attempt(self, db: Connection, fatal: type[Exception]) -> bool:
+        """A `fatal` error may have ended the transaction, so it is not this job's alone."""
+        self.error = None
+        try:
+            self.result = self.work(db)
+        except fatal:
+            raise
+        except msgspec.DecodeError as error:
+            self.error = _unreadable(error)
+        except Exception as error:
+            self.error = error
+        return self.error is None
+
+
+def _unreadable(error: msgspec.DecodeError) -> StoreDamaged | StoreTooNew:
+    if isinstance(error, msgspec.ValidationError):  # Damage hardly ever leaves well-formed JSON.
+        return StoreTooNew(f"A record was written by a newer Backstay ({error}). Upgrade Backstay to use it.")
+    return StoreDamaged(f"The store is damaged: a record cannot be read ({error}). Restore a backup.")
+
+
+def deliver(jobs: list[StoreTask]) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has ended, and nobody waits
+        jobs[0].future.get_loop().call_soon_threadsafe(_settle, jobs)
+
+
+def _settle(jobs: list[StoreTask]) -> None:
+    for job in jobs:
+        if job.future.cancelled():
+            continue
+        if job.error is None:
+            job.future.set_result(job.result)
+        else:
+            job.future.set_exception(job.error)

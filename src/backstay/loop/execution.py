@@ -1,0 +1,253 @@
+"""A call after its intent: running it, and turning however it ended into a result."""
+
+from __future__ import annotations  # or those of the inner functions would be evaluated for every call
+
+import asyncio
+import collections
+import contextlib
+import logging
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import msgspec
+
+from backstay.core.caller import DONE, ToolContext
+from backstay.core.change import Change
+from backstay.core.errors import ToolError
+from backstay.core.hooks import Replace, Retry, Stop
+from backstay.core.log import log
+from backstay.core.messages import Content, Outcome, storable, text_of
+from backstay.core.redact import redact
+from backstay.core.results import content_of, read_result
+from backstay.core.tool import Happened, Tool
+from backstay.journal import entries as e
+from backstay.loop.activity import Activity
+from backstay.loop.decide import ended, unfinished_call
+from backstay.loop.failures import UnknownOutcome, may_still_arrive
+from backstay.loop.feed import Preview
+from backstay.loop.invocation import Invocation, describe
+from backstay.loop.protocols import Bodies, RecoveryResult, RunSetup, WrappedCall, context_for
+from backstay.loop.state import CallState
+
+# How long a cancelled async tool may take to unwind before the run goes on without it.
+UNWINDING = 1.0
+
+
+class CallExecutor:
+    def __init__(self, setup: RunSetup, append: Callable[[e.EntryBody], Coroutine[Any, Any, None]]) -> None:
+        self._setup, self._append = setup, append
+        self.closing = False
+
+    async def perform(
+        self,
+        before: CallState,
+        started: e.CallIntent,
+        tool: Tool,
+        provided: dict[str, Any],
+        known: dict[str, str],
+        preview: Preview,
+    ) -> Bodies:
+        call, notes = msgspec.structs.replace(before, started=started), collections.ChainMap({}, known)
+        context = self._context(call, notes, preview)
+        if not started.wrapped:
+            return await self._run(call, tool, context, notes.maps[0])
+        attached: list[e.ChangesRecorded] = []
+        around = self._setup.wrapper.around(self._scene(call, tool, context, provided, attached))
+        try:
+            await around.__aenter__()
+        except asyncio.CancelledError:
+            return [] if self.closing else [unfinished_call(before, "it was cancelled")]
+        except Exception as error:
+            return [unfinished_call(before, storable(f"it could not have been undone ({redact(describe(error))})"))]
+        try:
+            bodies = await self._run(call, tool, context, notes.maps[0])
+        finally:
+            leaving = asyncio.ensure_future(around.__aexit__(None, None, None))
+            while not leaving.done():  # even if the run is cancelled meanwhile, it must know what the call changed
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([leaving])
+        if not leaving.cancelled() and (failure := leaving.exception()):
+            log.error("What %s changed could not be recorded: %s", tool.name, describe(failure))
+        # A call that is left open is looked into again by whoever goes on.
+        return [*attached, *bodies] if bodies or started.effect != "write" else []
+
+    async def _run(self, call: CallState, tool: Tool, context: ToolContext, notes: Mapping[str, str]) -> Bodies:
+        arguments = tool.parameters.parse(call.arguments, call.pinned)
+        observed = None if tool.effect == "read" else Activity()
+        invocation = self._setup.resources.invoke(
+            tool.function, arguments, context, then=read_result, observed=observed
+        )
+        if tool.effect != "read":
+            self._setup.stragglers.watch(invocation)
+        why = "it was cancelled"
+        try:
+            if not await invocation.finish(tool.timeout):
+                why = f"it timed out after {tool.timeout:g} s"
+        except asyncio.CancelledError:
+            why = "the process stopped while it ran" if self.closing else why
+        if not invocation.task.done():
+            invocation.stop()
+            if not (invocation.in_thread and invocation.in_thread.running()):
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([invocation.task], timeout=UNWINDING)
+            # An error while unwinding says nothing about whether the effect took place.
+            if not invocation.task.done() or (invocation.error and not invocation.in_thread):
+                return await self._cut_off(call, tool, invocation, why)
+        if invocation.cut_off:
+            return await self._cut_off(call, tool, invocation, why)
+        outcome, parts = _outcome(invocation)
+        if invocation.error is not None and observed and not isinstance(invocation.error, ToolError):
+            return await self._raised(call, tool, context, notes, invocation)
+        return await self.result(call, outcome, parts, notes)
+
+    async def _raised(
+        self, call: CallState, tool: Tool, context: ToolContext, notes: Mapping[str, str], invocation: Invocation
+    ) -> Bodies:
+        """End a call that is no read and raised. It failed only if it is known to have had no effect."""
+        error = invocation.error
+        assert error is not None and invocation.observed
+        never_acted, in_flight = invocation.had_no_effect, may_still_arrive(error, invocation.observed)
+        problem = storable(redact(describe(error)))
+        happened = None
+        with contextlib.suppress(asyncio.CancelledError):
+            happened = await self._reconcile(call, tool, context)
+        if isinstance(happened, Happened):
+            return await self.result(call, "ok", content_of(happened.result), notes)
+        if happened:
+            confirmed = f"The call raised {problem}, but it is confirmed that it took effect."
+            return await self.result(call, "ok", content_of(confirmed), notes)
+        if never_acted or (happened is False and not in_flight):
+            return await self.result(call, "failed", content_of(f"Failed: {problem}"), notes)
+        note = ""
+        if happened is False and not isinstance(error, UnknownOutcome):
+            note = "It has not happened so far, but its request may still arrive."
+        if tool.on_interrupt == "ask":
+            return [await self._setup.gate.ask("interrupted", call, tool, f"It raised {problem}. {note}".strip())]
+        # The error's message can hold whatever a result can, so it passes the same hooks.
+        text = text_of(unfinished_call(call, f"it ended with an error ({problem.rstrip('.')})").parts)
+        return await self.result(call, "interrupted", content_of(f"{text} {note}".strip()))
+
+    async def _cut_off(self, call: CallState, tool: Tool, invocation: Invocation, why: str) -> Bodies:
+        running = invocation.running
+        if running and tool.effect != "read":
+            self._setup.stragglers.add(invocation, self._setup.run, lambda: self._late(call, invocation))
+        # At close, leave the call open if whoever goes on can do better than "interrupted". A cancelled async write
+        # is not provably over: it may have handed its work to a thread or a server.
+        if self.closing and (running or tool.effect != "write"):
+            return []
+        if not running and invocation.began is None:
+            return [ended(call, "not_started", f"Not started: {why} before it could begin. Nothing was done.")]
+        return await self._uncertain(call, tool, why)
+
+    async def _uncertain(self, call: CallState, tool: Tool, why: str) -> Bodies:
+        if tool.on_interrupt == "ask" and tool.effect != "read":
+            return [await self._setup.gate.ask("interrupted", call, tool)]
+        return [unfinished_call(call, why)]
+
+    async def _late(self, call: CallState, invocation: Invocation) -> Bodies:
+        if invocation.cut_off:
+            return []
+        if invocation.error is not None and not (invocation.in_thread and invocation.had_no_effect):
+            return []
+        outcome, parts = _outcome(invocation)
+        parts, rulings = await self.screened(call, parts)
+        return [e.LateOutcome(call.call.id, call.call.name, outcome, parts), *rulings]
+
+    async def investigate(
+        self, call: CallState, tool: Tool, notes: MutableMapping[str, str], attached: list[e.ChangesRecorded]
+    ) -> RecoveryResult:
+        """Whether a call that was cut off happened. One that may simply run again counts as not having."""
+        assert call.started
+        context, resources = self._context(call, notes), self._setup.resources
+        found, harmless = RecoveryResult(), "write" not in (call.started.effect, tool.effect)
+        try:
+            if call.started.wrapped and self._setup.wrapper.covers(tool):
+                provided = await resources.provide(tool.function)
+                found = await self._setup.wrapper.recover(
+                    self._scene(call, tool, context, provided, attached), call.memo
+                )
+        except Exception as error:
+            log.error("Reconciling a call of %s failed: %s", tool.name, describe(error))
+            return RecoveryResult(False) if harmless else found
+        if harmless:
+            return RecoveryResult(False)
+        if found.happened is None:
+            return RecoveryResult(await self._reconcile(call, tool, context), found.note)
+        return found
+
+    async def _reconcile(self, call: CallState, tool: Tool, context: ToolContext) -> Happened | bool | None:
+        """Return the answer of the tool's reconcile function, or None if it has none or that fails."""
+        if tool.reconcile_function is None:
+            return None
+        try:
+            async with asyncio.timeout(tool.timeout):
+                arguments = tool.parameters.parse(call.arguments, call.pinned)
+                answer = await self._setup.resources.call(tool.reconcile_function, arguments, context)
+            if not isinstance(answer, Happened | bool | None):
+                raise TypeError(f"It must return Happened(result), True, False or None, not {type(answer).__name__}.")
+        except Exception as error:
+            log.error("Reconciling a call of %s failed: %s", tool.name, describe(error))
+            return None
+        return answer
+
+    async def result(
+        self, call: CallState, outcome: Outcome, parts: tuple[Content, ...], notes: Mapping[str, str] | None = None
+    ) -> Bodies:
+        try:
+            parts, rulings = await self.screened(call, parts)
+        except asyncio.CancelledError:  # the outcome is known, and must not turn into "interrupted"
+            parts, rulings = content_of("[The result was withheld: it could not be checked.]"), ()
+        return [e.CallEnded(call.call.id, call.call.name, parts, outcome, dict(notes or {}) or None), *rulings]
+
+    async def screened(self, call: CallState, parts: tuple[Content, ...]) -> tuple[tuple[Content, ...], Bodies]:
+        if not self._setup.screen.covers("result"):
+            return parts, ()
+        ruling, bodies = await self._setup.screen("result", text_of(parts), call)
+        match ruling:
+            case Replace(value):
+                return content_of(value), bodies
+            case Retry(message) | Stop(message):
+                return content_of(f"[The call ran, but its result was withheld.] {message}"), bodies
+        return parts, bodies
+
+    def _context(self, call: CallState, notes: MutableMapping[str, str], preview: Preview | None = None) -> ToolContext:
+        loop, home = asyncio.get_running_loop(), threading.get_ident()
+
+        def report(text: str, partial: bool) -> None:
+            with contextlib.suppress(RuntimeError):  # the tool has outlived the runtime
+                if preview:
+                    loop.call_soon_threadsafe(
+                        self._setup.feed.show, preview, ("output" if partial else "progress", storable(text))
+                    )
+
+        def save(changes: Sequence[Change]) -> Awaitable[None]:
+            saving = self._append(e.ChangesRecorded(call.call.id, tuple(changes)))
+            if threading.get_ident() == home:
+                return loop.create_task(saving)
+            asyncio.run_coroutine_threadsafe(saving, loop).result()
+            return DONE
+
+        return context_for(self._setup.run, call, _report=report, thread_notes=notes, save_changes=save)
+
+    def _scene(
+        self,
+        call: CallState,
+        tool: Tool,
+        context: ToolContext,
+        provided: dict[str, Any],
+        attached: list[e.ChangesRecorded],
+    ) -> WrappedCall:
+        arguments = tool.parameters.parse(call.arguments, call.pinned)
+        return WrappedCall(self._setup.run, tool, arguments, context, provided, self._append, attached)
+
+
+def _outcome(invocation: Invocation) -> tuple[Outcome, tuple[Content, ...]]:
+    if (error := invocation.error) is None:
+        return "ok", invocation.value
+    if isinstance(error, ToolError):
+        return "failed", content_of(str(error))
+    if log.isEnabledFor(logging.INFO):
+        log.info("A tool raised:\n%s", "".join(traceback.format_exception(error)))
+    return "failed", content_of(f"Failed: {redact(describe(error))}")

@@ -1,0 +1,242 @@
+"""The model's steps: beginning a run, hearing a message, and making an attempt."""
+
+import asyncio
+import functools
+import random
+import zlib
+from collections.abc import Collection, Sequence
+
+import msgspec
+
+from backstay.core.endpoint import Endpoint, OnDelta, Reply, Request
+from backstay.core.errors import ContextOverflow, ModelError
+from backstay.core.hooks import Replace, Stop, points_of
+from backstay.core.log import log
+from backstay.core.messages import Call, Message, storable, text_of
+from backstay.core.output import SUBMIT
+from backstay.core.redact import redact
+from backstay.journal import clock
+from backstay.journal import entries as e
+from backstay.loop.decide import MODEL
+from backstay.loop.feed import Preview
+from backstay.loop.invocation import describe
+from backstay.loop.protocols import AuxiliaryRequest, Bodies, Permit, PromptTooLong, RunSetup, StepPlan
+from backstay.loop.state import RunState, State
+
+MAX_OVERFLOWS = 3
+MAX_CALLS = 256
+MAX_RETRY_DELAY = 300
+_SIGNS_OF_A_CALL = "<", "{", "[", "to=functions", "Action Input"
+_jitter = random.SystemRandom()
+
+
+class ModelStep:
+    def __init__(self, setup: RunSetup) -> None:
+        self._setup = setup
+        self._output = setup.agent.output_format
+        self._answer_keys = self._output.submit.schema.get("properties", {}) if self._output else {}
+        self._requests: dict[int, tuple[object, Request]] = {}
+        self._offer: tuple[object, str, int] = (None, "", 0)
+        self.closing = False
+
+    async def open_tools(self) -> StepPlan:
+        try:
+            await self._setup.tools.open()
+        except Exception as error:
+            message = f"A toolset could not be opened: {describe(error)} Mend it, then resume the run."
+            return StepPlan([e.Halted("failed", "toolset", redact(storable(message)))])
+        return StepPlan()
+
+    async def begin(self, run: RunState) -> StepPlan:
+        setup = self._setup
+        if setup.unusable:
+            return StepPlan([setup.unusable])
+        screened = points_of(setup.agent.hooks)
+        if run.instructions is not None:
+            return StepPlan([e.Started(notify=setup.notify, screened=screened)])
+        try:
+            instructions = await setup.instructions()
+        except Exception as error:
+            message = f"The instructions could not be made: {describe(error)}. Mend them, then resume the run."
+            return StepPlan([e.Halted("failed", "instructions", redact(storable(message)))])
+        memo = await setup.wrapper.begin(setup.run, setup.agent.tools, setup.resources.get)
+        text = "\n\n".join(filter(None, (instructions.text, *(kit.instructions for kit in setup.tools.kits))))
+        notes = {name: note for kit in setup.tools.kits for name, note in kit.notes.items()}
+        started = e.Started(
+            storable(text), memo, setup.notify, instructions.templates, notes or None, screened=screened
+        )
+        return StepPlan([started])
+
+    async def hear(self, run: RunState) -> StepPlan:
+        text = text_of(run.inbox[0])
+        ruling, bodies = await self._setup.screen("prompt", text)
+        if isinstance(ruling, Stop):
+            return StepPlan(bodies)
+        if ruling:
+            text = storable(str(ruling.value if isinstance(ruling, Replace) else ruling.message))
+        found = [each for source in self._setup.sources for each in await source(text, first=not run.heard)]
+        added = tuple(each for each in found if not isinstance(each, e.HookRan | e.Halted))
+        rulings = [each for each in found if isinstance(each, e.HookRan | e.Halted)]
+        # Where there are prompt hooks, the caller is shown this entry's text in place of what was sent.
+        return StepPlan([*bodies, e.MessageRead(text if ruling or "prompt" in run.screened else None, added), *rulings])
+
+    async def ask(self, state: State, run: RunState) -> StepPlan:
+        index = min(run.fallbacks, len(self._setup.endpoints) - 1)
+        endpoint, blank = self._setup.endpoints[index], self._blank(index, state, run)
+        whole = _with(blank, [*state.messages, *state.unsent(run)], None)
+        match await self._setup.stage.shape(state, run, endpoint, whole):
+            case StepPlan() as move:
+                return move
+            case PromptTooLong(message):
+                return StepPlan(
+                    self._give_up(e.ModelRequestFailed(ContextOverflow.reason, message), run, endpoint, attempted=False)
+                )
+            case AuxiliaryRequest() as errand:
+                return await self._metered(None, run, errand.endpoint, errand.request, errand)
+            case request:
+                return await self._metered(state, run, endpoint, request, None)
+
+    def submits(self) -> bool:
+        """Whether the model gives its answer through a tool."""
+        return any(each.name == SUBMIT for _, request in self._requests.values() for each in request.tools)
+
+    async def _metered(
+        self, state: State | None, run: RunState, endpoint: Endpoint, request: Request, errand: AuxiliaryRequest | None
+    ) -> StepPlan:
+        permit = await self._setup.meter.attempt(state, run, endpoint, request)
+        if isinstance(permit, StepPlan):
+            return _of_summary(permit) if errand else permit
+        if permit.hold:
+            request = _with(request, request.messages, permit.hold.output)
+        if state is None:
+            assert errand
+            attempted = e.ModelRequested(endpoint.name, permit.hold, errand=errand.purpose)
+            return StepPlan(
+                [attempted], permit.caps, MODEL, lambda _: self._run_errand(errand, request, permit, run), request
+            )
+        offer = self._new_offer(state, request)
+        length = 0 if state.unread else state.length + len(state.unsent(run))
+        attempted = e.ModelRequested(endpoint.name, permit.hold, permit.clamp, offer=offer, length=length)
+        attempt = functools.partial(self._attempt, run, endpoint, request, permit, state.calls_made)
+        return StepPlan([attempted], permit.caps, MODEL, attempt, request)
+
+    def _new_offer(self, state: State, request: Request) -> str | None:
+        if self._offer[0] is not request.tools:
+            text = msgspec.json.encode({"tools": request.tools, "output_schema": request.output_schema})
+            self._offer = (request.tools, text.decode(), zlib.crc32(text))
+        return None if self._offer[2] == state.offer else self._offer[1]
+
+    async def _run_errand(self, errand: AuxiliaryRequest, request: Request, permit: Permit, run: RunState) -> Bodies:
+        try:
+            reply = await _ask(errand.endpoint, request, lambda kind, text: None)
+        except asyncio.CancelledError:
+            return [e.ModelRequestFailed("cut_off", "The attempt was stopped.")]
+        except ModelError as error:
+            retry_at = clock.now() + min(_delay(error, run.failed_compactions), MAX_RETRY_DELAY)
+            failed = e.ModelRequestFailed(
+                error.reason, redact(storable(str(error))), error.refused, retry_at if error.retryable else None
+            )
+            return [failed, *errand.then(error)]
+        reply = _with_written_calls(reply, request)
+        return [e.AuxiliaryReplied(reply.tokens), *errand.then(reply), *self._setup.meter.audit(permit, reply.tokens)]
+
+    def _blank(self, index: int, state: State, run: RunState) -> Request:
+        """Made once for each model and offer of tools, so that the start of its requests stays the same."""
+        tools = offered = self._setup.tools.offered(state.notes)
+        if index not in self._requests or self._requests[index][0] is not offered:
+            schema = None
+            if self._output and self._setup.endpoints[index].takes_schema(self._output.submit.schema, tools):
+                schema = self._output.submit.schema
+            elif self._output:
+                tools += (self._output.submit,)
+            blank = Request(run.instructions or "", (), tools, schema, thread=self._setup.run.thread)
+            self._requests[index] = (offered, blank)
+        return self._requests[index][1]
+
+    async def _attempt(
+        self, run: RunState, endpoint: Endpoint, request: Request, permit: Permit, made: int, preview: Preview
+    ) -> Bodies:
+        try:
+            reply = await _ask(endpoint, request, lambda kind, text: self._setup.feed.show(preview, (kind, text)))
+        except asyncio.CancelledError:
+            kept = "" if self.closing else "".join(text for kind, text in preview.chunks if kind == "text")
+            return [e.ModelRequestFailed("cut_off", "The attempt was stopped.", kept=kept)]
+        except ModelError as error:
+            return self._after(error, run, endpoint)
+        reply = _with_written_calls(reply, request, self._answer_keys)
+        return [_numbered(reply, made), *self._setup.meter.audit(permit, reply.tokens)]
+
+    def _after(self, error: ModelError, run: RunState, endpoint: Endpoint) -> Bodies:
+        """Try the same model again, else the next, else give up."""
+        failed = e.ModelRequestFailed(error.reason, redact(storable(str(error))), error.refused)
+        if isinstance(error, ContextOverflow) and run.overflows < MAX_OVERFLOWS:
+            return [failed]  # the stage will shrink the prompt, or say that it cannot
+        delay = _delay(error, run.failures)
+        if error.retryable and run.failures < endpoint.retries and delay <= MAX_RETRY_DELAY:
+            return [msgspec.structs.replace(failed, retry_at=clock.now() + delay)]
+        return self._give_up(failed, run, endpoint, attempted=True)
+
+    def _give_up(self, failed: e.ModelRequestFailed, run: RunState, endpoint: Endpoint, *, attempted: bool) -> Bodies:
+        if run.fallbacks + 1 < len(self._setup.endpoints):
+            log.warning("Run %s falls back from %s: %s", run.id, endpoint.name, failed.message)
+            return [msgspec.structs.replace(failed, fallback=True)]
+        return [*[failed] * attempted, e.Halted("failed", failed.reason, failed.message)]
+
+
+async def _ask(endpoint: Endpoint, request: Request, on_delta: OnDelta) -> Reply:
+    try:
+        return await endpoint.ask(request, on_delta)
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{endpoint.name} failed: {describe(error)}") from None
+
+
+def _with_written_calls(reply: Reply, request: Request, answer_keys: Collection[str] = ()) -> Reply:
+    """Resolve any call that the reply holds as text. Plain prose never loads the patterns for that."""
+    message = reply.message
+    if message.calls or not (reply.announces_call or _may_hold_call(message.text) or _may_hold_call(message.reasoning)):
+        return reply
+    from backstay.loop import written_calls
+
+    return written_calls.resolve(reply, request, answer_keys)
+
+
+def _may_hold_call(text: str) -> bool:
+    return any(sign in text for sign in _SIGNS_OF_A_CALL) or text.rstrip("` \t\r\n").endswith(")")
+
+
+def _of_summary(stop: StepPlan) -> StepPlan:
+    """A budget can run out before the model has replied once."""
+    why = " It was summarising the thread's history, one batch a step, and the batches so far are kept."
+    replace = msgspec.structs.replace
+    return StepPlan([replace(b, message=b.message + why) if isinstance(b, e.Halted) else b for b in stop.bodies])
+
+
+def _delay(error: ModelError, failures: int) -> float:
+    backoff = min(0.5 * 2.0 ** min(failures, 4), 8) * _jitter.uniform(0.75, 1)
+    return backoff if error.retry_after is None else error.retry_after
+
+
+def _with(old: Request, messages: Sequence[Message], max_output_tokens: int | None) -> Request:
+    same = (old.thread, old.cache, old.errand, old.summarised)
+    return Request(old.instructions, messages, old.tools, old.output_schema, max_output_tokens, *same)
+
+
+def _numbered(reply: Reply, made: int) -> e.ModelReplied:
+    """Give the calls our own ids: a provider's may be empty or repeated."""
+    message, count = reply.message, len(reply.message.calls)
+    if count > MAX_CALLS:
+        message = msgspec.structs.replace(message, parts=tuple(p for p in message.parts if not isinstance(p, Call)))
+        return e.ModelReplied(
+            message, "malformed", reply.tokens, f"{count} calls in one turn; the limit is {MAX_CALLS}."
+        )
+    if count:
+        ids = (call_id(made + n) for n in range(count))
+        parts = (msgspec.structs.replace(p, id=next(ids)) if isinstance(p, Call) else p for p in message.parts)
+        message = msgspec.structs.replace(message, parts=tuple(parts))
+    return e.ModelReplied(message, "end" if count and reply.stop == "pause" else reply.stop, reply.tokens, reply.detail)
+
+
+def call_id(earlier_calls: int) -> str:
+    return f"c{earlier_calls + 1:08d}"

@@ -1,0 +1,91 @@
+"""Whether what the model said is a whole, valid answer, and what to tell it if not."""
+
+from backstay.core.hooks import Replace, Retry, Stop
+from backstay.core.messages import storable
+from backstay.core.output import SUBMIT
+from backstay.core.redact import redact
+from backstay.journal import entries as e
+from backstay.loop.decide import ended
+from backstay.loop.protocols import Bodies, RunSetup, StepPlan
+from backstay.loop.state import CUT_OFF, CallState, RunState
+
+MAX_REMINDERS = 3
+
+
+class AnswerValidator:
+    def __init__(self, setup: RunSetup) -> None:
+        self._setup = setup
+        self._output = setup.agent.output_format
+
+    async def judge(self, run: RunState, *, submits: bool) -> StepPlan:
+        assert run.reply
+        reply, text = run.reply, run.reply.message.text
+        if reply.stop == "length" and run.clamp:
+            message = "The budget left too little room for a whole reply. To go on, resume with a larger one."
+            return StepPlan([e.Reminded(CUT_OFF), e.Halted("stopped", run.clamp, message)])
+        if reply.stop == "length":
+            message = "The reply was cut off by the model's output limit. Raise max_output_tokens, or ask for less."
+            if reply.message.calls:
+                return StepPlan(_remind(run, "", "truncated", message))
+            return StepPlan([e.Reminded(CUT_OFF), e.Halted("failed", "truncated", message)])
+        if reply.stop == "refusal":
+            message = f"The model refused: {(reply.detail or text or 'it gave no reason')[:2000]}"
+            return StepPlan([e.Reminded("Try the task again."), e.Halted("failed", "refusal", message)])
+        if reply.stop == "malformed":
+            message = f"The tool call could not be read: {reply.detail[:2000]}"
+            return StepPlan(_remind(run, f"{message}\nMake the call again, correctly.", "malformed_call", message))
+        if not text.strip():
+            advice = "Your reply was empty. Go on with the task, or give your answer."
+            return StepPlan(
+                _remind(run, advice, "empty_answer", "The model's answer was empty. Resume the run to ask again.")
+            )
+        problem, bodies = await self._accept(run, text)
+        if problem is None:
+            return StepPlan(bodies)
+        advice = f"{problem}\nCall {SUBMIT} with your answer." if submits else f"{problem}\nAnswer again."
+        return StepPlan([*bodies, *_remind(run, advice, "invalid_output", problem)])
+
+    async def submit(self, run: RunState, call: CallState) -> StepPlan:
+        """The model gave its answer as a call. It counts only if the calls beside it went as the model assumed."""
+        others = [each.result for each in run.calls if each.result and each.call.name != SUBMIT]
+        if run.answer:
+            return StepPlan([ended(call, "not_started", "Ignored: an earlier answer was accepted.")])
+        if any(each.outcome != "ok" for each in others):
+            return StepPlan(
+                [ended(call, "not_started", "Not accepted: read the other calls' results, then answer again.")]
+            )
+        problem, bodies = await self._accept(run, call.arguments)
+        if problem is not None:
+            return StepPlan([*bodies, ended(call, "failed", problem), *_remind(run, "", "invalid_output", problem)])
+        accepted = any(isinstance(body, e.Answered) for body in bodies)
+        return StepPlan(
+            [*bodies, ended(call, "ok", "Accepted.") if accepted else ended(call, "denied", "Not accepted.")]
+        )
+
+    async def _accept(self, run: RunState, text: str) -> tuple[str | None, Bodies]:
+        """What is wrong with this answer, if anything, and the entries that follow."""
+        try:
+            output = self._output.accept(text) if self._output else None
+        except ValueError as error:
+            return storable(f"The answer does not match the schema: {error}"), ()
+        if not self._setup.screen.covers("output"):
+            return None, [e.Answered(output)]
+        ruling, bodies = await self._setup.screen(
+            "output", self._output.shape.parse(output or "") if self._output else text
+        )
+        match ruling:
+            case Stop():
+                return None, bodies
+            case Retry(message):
+                return storable(message), bodies
+            case Replace(value):
+                try:
+                    output = self._output.dump(value) if self._output else storable(str(value))
+                except ValueError as error:
+                    message = redact(f"A hook replaced the answer with an invalid one: {error}")
+                    return None, [*bodies, e.Halted("failed", "hook_error", message)]
+        return None, [*bodies, e.Answered(output)]
+
+
+def _remind(run: RunState, text: str, reason: str, message: str) -> Bodies:
+    return [e.Reminded(text), *([e.Halted("failed", reason, message)] if run.reminders >= MAX_REMINDERS else [])]

@@ -1,0 +1,133 @@
+"""A search from end to end: vectors if there is a model for them, the ranking, and a reranker if there is one."""
+
+import asyncio
+import functools
+import inspect
+import math
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from backstay.core.errors import DefinitionError
+from backstay.core.log import log
+from backstay.core.model import Model
+from backstay.core.redact import redact
+from backstay.journal import memories
+from backstay.journal.memories import Item, SearchScope
+from backstay.journal.store import Connection, Store
+from backstay.loop.invocation import describe
+from backstay.memory import ranker, words
+from backstay.models import Endpoints
+
+if TYPE_CHECKING:
+    from backstay.memory.embedders import Embedder
+
+MAX_QUERY = 4000
+MAX_EMBEDDED = 2048
+_BATCH = 64
+_RERANKED = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """How a runtime searches memory, beyond matching words.
+
+    Args:
+        embeddings: An ONNX model, as a Hugging Face repository or a folder, or a provider's, as a `Model` or its name.
+        rerank: A function, sync or async, that scores a list of texts for a query, such as a cross-encoder.
+    """
+
+    embeddings: str | os.PathLike[str] | Model | None = None
+    rerank: Callable[[str, list[str]], Iterable[float] | Awaitable[Iterable[float]]] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.embeddings, str | os.PathLike | Model | None) or self.embeddings == "":
+            raise DefinitionError("embeddings must name a model, as in Search(embeddings='Xenova/all-MiniLM-L6-v2').")
+        if not (self.rerank is None or callable(self.rerank)):
+            raise DefinitionError("rerank must be a function of a query and a list of texts that returns their scores.")
+
+
+class Searcher:
+    def __init__(self, store: Store, endpoints: Endpoints, options: Search) -> None:
+        self._store, self._endpoints, self._options = store, endpoints, options
+        self._embedding: weakref.WeakValueDictionary[SearchScope, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def search(self, shelf: SearchScope, query: str, k: int, *, outside: str | None = None) -> list[Item]:
+        """`outside` is a thread whose own conversation and episodes are left out."""
+        query = query if len(query) <= MAX_QUERY else f"{query[: MAX_QUERY // 2]} {query[-MAX_QUERY // 2 :]}"
+        near = await self._near(shelf, query, outside) if self._options.embeddings and query.strip() else {}
+        wanted = max(k, _RERANKED) if self._options.rerank else k
+        hits = await self._store.read(lambda db: ranker.rank(db, shelf, query, wanted, near, _hidden(db, outside)))
+        return (await self._reranked(query, hits) if self._options.rerank and len(hits) > 1 else hits)[:k]
+
+    async def search_anyway(self, shelf: SearchScope, query: str, k: int, *, outside: str | None = None) -> list[Item]:
+        """For a run, which is better served by matching words than by the failure of a model."""
+        if self._options != Search():
+            try:
+                return await self.search(shelf, query, k, outside=outside)
+            except Exception as error:
+                log.warning("Memory is searched by words alone this time: %s", redact(describe(error)))
+        return await Searcher(self._store, self._endpoints, Search()).search(shelf, query, k, outside=outside)
+
+    @functools.cached_property
+    def _embedder(self) -> "Embedder":
+        from backstay.memory.embedders import embedder_for
+
+        assert self._options.embeddings
+        return embedder_for(self._options.embeddings, self._endpoints)
+
+    async def _near(self, shelf: SearchScope, query: str, outside: str | None) -> dict[int, float]:
+        """Items get their vectors here, so that adding one never waits for a model, and the model can be changed."""
+        from backstay.memory import embedders
+
+        store, name = self._store, self._embedder.name
+        async with self._embedding.setdefault(shelf, asyncio.Lock()):
+            fresh = await store.read(lambda db: memories.unembedded(db, shelf, name, MAX_EMBEDDED))
+            for items in (fresh[at : at + _BATCH] for at in range(0, len(fresh), _BATCH)):
+                made = await embedders.packed(self._embedder, [_passage(item) for item in items])
+                put = functools.partial(memories.put_vectors, embedder=name, items=items, vectors=made)
+                await store.write(put, durable=False)
+
+        if not await store.read(lambda db: memories.has_vectors(db, shelf, name)):
+            return {}
+        named = await store.read(lambda db: set(ranker.speakers(db, shelf, query)))
+        # A speaker's name would draw the query to every greeting, and the ranking attends to speakers itself.
+        topic = " ".join(word for word in query.split() if not named.intersection(words.asked(word)))
+        (wanted,) = await embedders.packed(self._embedder, [topic or query])
+
+        def read(db: Connection) -> Callable[[], dict[int, float]]:
+            hidden = _hidden(db, outside)
+            if getattr(db, "has_pgvector", False):  # then the vectors stay in the database
+                closest = memories.likeness(db, shelf, name, wanted, hidden, embedders.NEAREST)
+                return functools.partial(embedders.scaled, closest)
+            stored = memories.vectors(db, shelf, name)
+            return functools.partial(embedders.nearest, wanted, {key: stored[key] for key in stored.keys() - hidden})
+
+        return await asyncio.to_thread(await store.read(read))
+
+    async def _reranked(self, query: str, hits: list[Item]) -> list[Item]:
+        """The two scores count equally: the reranker sees neither neighbours nor dates."""
+        assert self._options.rerank
+        given = await asyncio.to_thread(self._options.rerank, query, [_passage(hit) for hit in hits])
+        theirs = [float(each) for each in (await given if inspect.isawaitable(given) else given)]
+        if len(theirs) != len(hits) or not all(map(math.isfinite, theirs)):
+            raise DefinitionError(f"rerank was given {len(hits)} texts, and must return a finite number for each.")
+        blends = zip(hits, _scaled([hit.score for hit in hits]), _scaled(theirs), strict=True)
+        return sorted((msgspec.structs.replace(hit, score=a + b) for hit, a, b in blends), key=lambda hit: -hit.score)
+
+
+def _hidden(db: Connection, thread: str | None) -> set[int]:
+    return memories.of_thread(db, thread) if thread else set()
+
+
+def _passage(item: Item) -> str:
+    return (f"{item.speaker}: {item.text}" if item.speaker and item.kind == "fact" else item.text)[:MAX_QUERY]
+
+
+def _scaled(scores: Sequence[float]) -> list[float]:
+    least, most = min(scores), max(scores)
+    return [(score - least) / (most - least or 1) for score in scores]

@@ -1,0 +1,105 @@
+"""`rt.memory`: the host's way to what is remembered. The blocking methods are derived from the async ones."""
+
+import builtins
+from collections.abc import Iterable
+from datetime import UTC, date, datetime
+from typing import TypeAlias
+
+import msgspec
+
+from backstay.core.caller import Caller, caller_of
+from backstay.core.errors import InvalidInput, NotAllowed, NotFound
+from backstay.core.names import check_label, new_id
+from backstay.engine import inputs
+from backstay.engine.access import full_id, require
+from backstay.engine.service import BlockingService, Service, blocking
+from backstay.journal import clock, memories
+from backstay.journal.memories import KINDS, Item, Kind, Scope, SearchScope
+from backstay.journal.store import Connection
+from backstay.memory import dates, ranker
+from backstay.memory.tools import kinds_of
+
+Whose: TypeAlias = Scope | Caller | str
+MAX_ITEM = 100_000
+MAX_HITS = 1000
+
+
+class AsyncMemoryService(Service):
+    """A `scope` is a `Scope`, or a caller, which is short for that caller's scope with no agent."""
+
+    async def add(
+        self,
+        text: str,
+        *,
+        scope: Whose,
+        source: str | int | None = None,
+        speaker: str | None = None,
+        at: date | float | str | None = None,
+    ) -> str:
+        """Keep a fact, and return its id. Items of one `source` are neighbours, in the order of their adding."""
+        require(self._viewer, "member", "add to memory")
+        if not (text := inputs.text("A memory", text)).strip() or len(text) > MAX_ITEM:
+            raise InvalidInput(f"A memory has 1 to {MAX_ITEM:,} characters. Add a long text in parts, with one source.")
+        source = None if source is None else check_label("A source", str(source) if type(source) is int else source)
+        speaker = None if speaker in (None, "") else check_label("A speaker", speaker)
+        when = datetime.fromtimestamp(clock.now(), UTC) if at is None else dates.moment(at)
+        item = Item(new_id("mem"), text, self._scope(scope), "fact", when, source, speaker)
+        await (await self._opening.engine()).store.write(lambda db: ranker.put(db, item))
+        return item.id
+
+    async def search(self, query: str, *, scope: Whose, k: int = 10, kinds: Iterable[Kind] = KINDS) -> list[Item]:
+        """The best `k` items, best first. Any text is a query: none of it is syntax."""
+        shelf, k = (
+            SearchScope(self._scope(scope), kinds_of(kinds, InvalidInput)),
+            inputs.whole_number("k", k, 1, MAX_HITS),
+        )
+        return await (await self._opening.engine()).hub.memory.searcher.search(shelf, inputs.text("A query", query), k)
+
+    async def list(
+        self, *, scope: Whose | None = None, kinds: Iterable[Kind] = KINDS, limit: int = 1000, before: str | None = None
+    ) -> builtins.list[Item]:
+        """Items, newest first; with no `scope`, of every scope. For the next page, give the last id as `before`."""
+        given = self._viewer if scope is None else scope
+        whose, wanted = None if given is None else self._scope(given), kinds_of(kinds, InvalidInput)
+        limit = inputs.whole_number("limit", limit, 1)
+
+        def read(db: Connection) -> list[Item]:
+            last = None if before is None else self._find(db, before)
+            return memories.newest(db, whose, wanted, limit, last, any_agent=scope is None)
+
+        return await (await self._opening.engine()).store.read(read)
+
+    async def forget(self, id: str | Item) -> None:
+        """Remove an item from memory and its indexes. The journal of the run that it came from stays as it is."""
+        require(self._viewer, "member", "change memory")
+        store = (await self._opening.engine()).store
+        await store.write(lambda db: memories.remove(db, self._find(db, id).id))
+        await store.shrink()
+
+    def _scope(self, given: Whose) -> Scope:
+        if not isinstance(given, Scope | Caller | str) or given == "":
+            raise InvalidInput(f"{given!r:.80} is no scope. Give a Scope, a Caller, or a caller's id.")
+        scope = given if isinstance(given, Scope) else Scope(tenant=(who := caller_of(given)).tenant, caller=who.id)
+        if viewer := self._viewer:
+            scope = msgspec.structs.replace(scope, tenant=scope.tenant or viewer.tenant)
+            if not self._may_see(scope):
+                raise NotAllowed(f"This view acts as {viewer.id}, and has no other's memory. Give a scope of theirs.")
+        return scope
+
+    def _may_see(self, scope: Scope) -> bool:
+        return self._viewer is None or (scope.tenant, scope.caller) == (self._viewer.tenant, self._viewer.id)
+
+    def _find(self, db: Connection, given: str | Item) -> Item:
+        item = memories.find(db, id := full_id(given.id if isinstance(given, Item) else given, None))
+        if item is None or not self._may_see(item.scope):
+            raise NotFound(f"Memory has no item {id!r:.80}. It may be forgotten already; memory.list() shows the rest.")
+        return item
+
+
+class MemoryService(BlockingService):
+    """`AsyncMemoryService` without `await`."""
+
+    add = blocking(AsyncMemoryService.add)
+    search = blocking(AsyncMemoryService.search)
+    list = blocking(AsyncMemoryService.list)
+    forget = blocking(AsyncMemoryService.forget)

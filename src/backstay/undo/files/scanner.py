@@ -1,0 +1,255 @@
+"""Whole trees: keeping one, comparing two, and writing one out. It all blocks."""
+
+import collections
+import itertools
+import marshal
+import os
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from backstay.core.errors import StoreError
+from backstay.sandbox.folder import open_folder
+from backstay.sandbox.paths import join
+from backstay.sandbox.protected import hidden_under
+from backstay.undo.files.contents import Contents, ContentsMissing, hash_of
+from backstay.undo.files.nodes import Node, bare, escaped, is_folder, parent
+from backstay.undo.files.places import ABSENT, IN_USE, UNREADABLE, LocalFiles, make, stamp
+from backstay.undo.files.settings import Undo
+
+MAX_DEPTH = 100
+MAX_STAMPED = 1000
+BULKY = "is a bulky folder"
+GIT = "belongs to git"
+_STORE_SUFFIXES = ("", "-wal", "-shm", "-journal", "-owners", "-files")
+Difference = tuple[str, Node | None, Node | None]
+
+
+@dataclass(frozen=True)
+class _Folder:
+    """`stats` has a row for each thing in it that is not a folder. `folders` gets its hashes once they are known."""
+
+    path: str
+    stats: bytes
+    folders: dict[str, Node]
+
+
+class Scan:
+    """First every entry is looked at, which also refuses too large a tree early. Then what has changed is read."""
+
+    def __init__(self, root: str, own: str, contents: Contents, settings: Undo, stop: threading.Event) -> None:
+        self._disk = LocalFiles(root, contents, settings.max_file_bytes)
+        self._contents, self._settings, self._stop = contents, settings, stop
+        self._hidden: dict[str, set[str]] = collections.defaultdict(set)
+        for path in (os.path.relpath(path, root) for path in (*hidden_under(root), own)):
+            self._hidden[parent(path)].add(os.path.basename(path))
+        self._found: list[_Folder] = []
+        self._count = self._bytes = 0
+        self._started = time.time_ns()
+        self.root = root
+        # Paths of the bulky folders that are too large to check, of the files over the cap, and of each `.git`.
+        self.vast: list[str] = []
+        self.large: list[str] = []
+        self.repositories: list[str] = []
+
+    def inodes(self) -> set[int]:
+        """Return those of the files that `run` has seen."""
+        return {row[4] for folder in self._found for row in marshal.loads(folder.stats)}
+
+    def run(self) -> Node | None:
+        if not self._disk.is_there():
+            return None
+        with self._disk.folder(".") as handle:
+            top = self._walk(handle, ".", 0)
+        key = f"{self._settings.max_file_bytes} {escaped(self._disk.root)}"
+        rows = self._contents.rows("SELECT path, hash, stats, folders FROM seen WHERE root = ?", key)
+        seen, hashes = {path: row for path, *row in rows}, dict[str, str]()
+        for folder in self._found:  # the deepest come first
+            nodes = {
+                name: node if node.unkept else Node("folder", node.mode, hashes[join(folder.path, name)], node.owner)
+                for name, node in folder.folders.items()
+            }
+            below = marshal.dumps([(name, n.mode, n.hash, n.owner, n.unkept) for name, n in nodes.items()], 2)
+            digest, stats, folders = seen.pop(path := escaped(folder.path), ("", b"", b""))
+            if (stats, folders) != (folder.stats, below):
+                stats = self._read(folder, nodes, digest, stats)
+                digest = self._contents.put_listing(nodes)
+                self._contents.later("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", key, path, digest, stats, below)
+            hashes[folder.path] = digest
+        for path in seen:
+            self._contents.later("DELETE FROM seen WHERE root = ? AND path = ?", key, path)
+        return Node("folder", top.mode, hashes["."], top.owner)
+
+    def _walk(self, handle: int, path: str, depth: int) -> Node:
+        settings, rows, below = self._settings, [], []
+        with os.scandir(handle) as listed:
+            entries = list(itertools.islice(listed, settings.max_files + 1))
+        self._count += len(entries)
+        hidden = self._hidden.get(path, set())
+        hidden = hidden | _stores(handle, [e.name for e in entries if e.name[-7:] == "-owners"], hidden)
+        for entry in entries:
+            if (name := entry.name) in hidden:
+                continue
+            try:
+                s = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            if stat.S_ISDIR(s.st_mode) or name == ".git":
+                below.append((name, s))
+            else:
+                rows.append((name, s.st_size, s.st_ctime_ns, s.st_mtime_ns, s.st_ino, s.st_mode))
+        cap = settings.max_file_bytes
+        sizes = [row[1] for row in rows if row[1] <= cap]
+        self._bytes += sum(sizes)
+        if len(sizes) < len(rows):
+            self.large += [join(path, row[0]) for row in rows if row[1] > cap]
+        self._check()
+        folders = {name: node for name, s in below if (node := self._enter(handle, join(path, name), s, depth + 1))}
+        self._found.append(_Folder(path, marshal.dumps(rows, 2), folders))
+        own = os.fstat(handle)
+        return Node("folder", stat.S_IMODE(own.st_mode), owner=(own.st_uid, own.st_gid))
+
+    def _enter(self, outer: int, path: str, found: os.stat_result, depth: int) -> Node | None:
+        name, mode = path.rpartition("/")[2], stat.S_IMODE(found.st_mode)
+        if name == ".git":
+            self.repositories.append(path)
+        if not stat.S_ISDIR(found.st_mode):
+            return Node("other", mode, stamp(found), unkept=GIT)
+        if name in self._settings.bulky or depth > MAX_DEPTH:
+            stamps = list(itertools.islice(_stamps(whole := os.path.join(self._disk.root, path)), MAX_STAMPED + 1))
+            if len(stamps) > MAX_STAMPED:
+                self.vast.append(path)
+            why = GIT if name == ".git" else BULKY if depth <= MAX_DEPTH else f"is over {MAX_DEPTH} folders deep"
+            return Node("folder", mode, " ".join([hash_of(marshal.dumps(stamps, 2)), *_marks(whole)]), unkept=why)
+        try:
+            handle = open_folder(name, outer)
+            try:
+                return self._walk(handle, path, depth)
+            finally:
+                os.close(handle)
+        except PermissionError:
+            return Node("folder", mode, stamp(found), unkept=UNREADABLE)
+        except OSError as error:
+            if error.errno in ABSENT:
+                return None
+            raise
+
+    def _read(self, folder: _Folder, nodes: dict[str, Node], digest: str, stats: bytes) -> bytes:
+        """Adds the folder's files to `nodes`, and returns the rows that the next scan may trust."""
+        known, old, trusted = set(), {}, []
+        with suppress(ContentsMissing):
+            old = self._contents.listing(digest)
+            known = set(marshal.loads(stats))
+        try:
+            with self._disk.folder(folder.path) as handle:
+                for row in marshal.loads(folder.stats):
+                    self._check()
+                    name, _, changed, *_ = row
+                    if not (node := old[name] if row in known else self._disk.read(handle, name)) or is_folder(node):
+                        continue
+                    nodes[name] = node
+                    # A second edit within one tick of the file system's clock would leave the same times.
+                    tick = 50_000_000 if changed % 10**9 else 2_050_000_000
+                    if changed < self._started - tick and node.unkept not in (UNREADABLE, IN_USE):
+                        trusted.append(row)
+                    else:
+                        trusted.append((name,))
+        except OSError as error:
+            if error.errno not in ABSENT:
+                raise
+            trusted.append(())
+        return marshal.dumps(trusted, 2)
+
+    def _check(self) -> None:
+        if self._stop.is_set():
+            raise StoreError("The scan was cancelled.")
+        if self._count > self._settings.max_files:
+            excess, setting = f"{self._settings.max_files:,} files and folders", "max_files"
+        elif self._bytes > self._settings.max_tree_bytes:
+            excess, setting = f"{self._settings.max_tree_bytes:,} bytes", "max_tree_bytes"
+        else:
+            return
+        raise StoreError(
+            f"{self._disk.root} holds over {excess}, too much to keep for undo. Name its large folders in "
+            f"Undo(bulky=), raise Undo({setting}=), or set Undo(files=False)."
+        )
+
+
+def _stamps(top: str) -> Iterator[tuple[str, str]]:
+    """Of all that is under a folder, level by level. Nothing is opened but folders."""
+    waiting = collections.deque([top])
+    while waiting:
+        with suppress(OSError), os.scandir(waiting.popleft()) as entries:
+            for entry in entries:
+                yield entry.name, stamp(entry.stat(follow_symlinks=False))
+                if entry.is_dir(follow_symlinks=False) and entry.path[-13:] != "/.git/objects":
+                    waiting.append(entry.path)
+
+
+def _marks(folder: str) -> list[str]:
+    """They last through a rename. An inode alone would not do, as the next new folder often gets a deleted one's."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        inode = os.lstat(folder).st_ino
+        return [f"{inode}@{entry.stat(follow_symlinks=False).st_ctime_ns}" for entry in itertools.islice(entries, 8)]
+    return []
+
+
+def renamed(root: str, found: list[Difference]) -> list[str]:
+    """The new folders that are unkept ones, such as `.git`, under another name. Deleting one would lose it."""
+    gone = {mark for _, old, _ in found if old and old.unkept and is_folder(old) for mark in old.hash.split()}
+    made = (path for path, old, new in found if new and is_folder(new) and not (new.unkept or is_folder(old)))
+    return [path for path in made if gone.intersection(_marks(os.path.join(root, path)))] if gone else []
+
+
+def _stores(folder: int, owners: list[str], ours: set[str]) -> set[str]:
+    """The files of stores that other processes use. Ours must not be opened: closing them drops SQLite's locks."""
+    names = set[str]()
+    for store in (name.removesuffix("-owners") for name in owners if name not in ours):
+        with suppress(OSError):
+            if stat.S_ISREG(os.lstat(store, dir_fd=folder).st_mode):
+                with open(os.open(store, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
+                    if file.read(16) == b"SQLite format 3\0":
+                        names.update(store + suffix for suffix in _STORE_SUFFIXES)
+    return names
+
+
+def differences(contents: Contents, path: str, old: Node | None, new: Node | None) -> Iterator[Difference]:
+    """In an order in which they could be made: a folder is made before what is in it, and removed after."""
+    if old == new:
+        return
+    if (old and old.unkept) or (new and new.unkept and (not old or (is_folder(old) and is_folder(new)))):
+        yield path, old, new
+        if old and not old.unkept:  # it has been closed, and opening it again is a change like any other
+            yield path, bare(old), bare(new)
+        return
+    if is_folder(new):
+        yield path, bare(old), bare(new)
+    before, after = (contents.listing(n.hash) if n and is_folder(n) and not n.unkept else {} for n in (old, new))
+    for name in sorted(before.keys() - after.keys()) + list(after):
+        yield from differences(contents, join(path, name), before.get(name), after.get(name))
+    if not is_folder(new):
+        yield path, bare(old), new
+
+
+def everything(contents: Contents, path: str, top: Node) -> Iterator[tuple[str, Node]]:
+    """A folder comes before what is in it."""
+    for name, node in contents.listing(top.hash).items():
+        yield join(path, name), node
+        if is_folder(node) and not node.unkept:
+            yield from everything(contents, join(path, name), node)
+
+
+def write_out(contents: Contents, nodes: list[tuple[str, Node]], folder: str) -> None:
+    """The files become the caller's own."""
+    disk = LocalFiles(folder, contents, 0)
+    for path, node in nodes:
+        with disk.folder(parent(path)) as handle:
+            plain = Node(node.kind, 0o700 if is_folder(node) else node.mode & 0o777, node.hash)
+            make(handle, os.path.basename(path), plain, contents, sync=False)
+    for path, node in reversed(nodes):
+        if is_folder(node):
+            with disk.folder(path) as handle:
+                os.fchmod(handle, node.mode)

@@ -1,0 +1,95 @@
+"""The files that a thread's runs wrote and have not undone.
+
+They come from the journal, so that nothing else in a shared folder can be reached.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from backstay.core.names import CHILD
+from backstay.engine.slices import read_thread
+from backstay.engine.views import moment
+from backstay.journal import runs, thread_files
+from backstay.journal.runs import INDEXED
+from backstay.journal.store import Connection, Store
+from backstay.journal.threads import ThreadRecord
+from backstay.undo import action_log
+from backstay.undo.files.nodes import parts_of
+
+_PATHS_PER_READ = 16
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as the thread last left it. `digest` is the SHA-256 of its bytes."""
+
+    path: str
+    run: str
+    at: datetime
+    digest: str
+
+
+class WrittenFiles:
+    def __init__(self, store: Store, thread: ThreadRecord) -> None:
+        self._store, self._thread = store, thread
+        self._top_thread = thread.root or thread.id
+        # For each run at the top of a tree, how it left each path. None stands for a file that cannot be given.
+        self._left_by: dict[str, dict[str, File | None]] = {}
+
+    async def page(self, after: str, limit: int) -> list[File]:
+        """Return the first files whose paths sort after that one."""
+        found: list[File] = []
+        last: str | None = after[:INDEXED]
+
+        def read(db: Connection) -> tuple[list[File], str | None]:
+            files, indexed = list[File](), last
+            for _ in range(min(_PATHS_PER_READ, limit - len(found))):
+                if indexed is None or (indexed := thread_files.path_after(db, self._top_thread, indexed)) is None:
+                    break
+                files += self._indexed_as(db, indexed)
+            return files, indexed
+
+        if len(after) >= INDEXED:  # other long paths may begin as this one does
+            found = [file for file in await self._read_indexed(after) if file.path > after]
+        while last is not None and len(found) < limit:
+            files, last = await read_thread(self._store, self._thread, read)
+            found += files
+        return found[:limit]
+
+    async def find(self, path: str) -> File | None:
+        return next((file for file in await self._read_indexed(path) if file.path == path), None)
+
+    async def _read_indexed(self, path: str) -> list[File]:
+        return await read_thread(self._store, self._thread, lambda db: self._indexed_as(db, path[:INDEXED]))
+
+    def _indexed_as(self, db: Connection, indexed: str) -> list[File]:
+        """Return the file at a path, or all of those that begin with it if it is as long as the index allows."""
+        found: dict[str, File | None] = {}
+        is_whole, key = len(indexed) < INDEXED, 2**62
+        while not (is_whole and found) and (row := thread_files.run_before(db, self._top_thread, indexed, key)):
+            key, run = row
+            left = self._left_by_tree_of(db, run)
+            if is_whole:
+                found = {indexed: left[indexed]} if indexed in left else {}
+            else:
+                found = {path: file for path, file in left.items() if path.startswith(indexed)} | found
+        return [file for path in sorted(found) if (file := found[path])]
+
+    def _left_by_tree_of(self, db: Connection, run: str) -> dict[str, File | None]:
+        record = runs.find(db, run)
+        assert record
+        top = action_log.top_of(db, record)
+        if top.id not in self._left_by:
+            left: dict[str, File | None] = {}
+            for deed in action_log.read(db, [top]).deeds.values():
+                if self._thread.root and not deed.id.startswith(self._thread.id + CHILD):
+                    continue  # a subagent's thread has only its own
+                for change in (slot.original for slot in deed.slots if not slot.undone):
+                    if change.kind == "file":
+                        node = parts_of(change)[2]
+                        left[change.target] = None
+                        is_whole = change.optional or not change.doubt  # A crash may have cut the file short.
+                        if node and node.kind == "file" and node.hash and not node.unkept and is_whole:
+                            left[change.target] = File(change.target, deed.run.id, moment(deed.at), node.hash)
+            self._left_by[top.id] = left
+        return self._left_by[top.id]

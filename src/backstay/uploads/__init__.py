@@ -1,0 +1,1 @@
+"""Files that a client sends ahead of the run that uses them."""

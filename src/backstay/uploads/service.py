@@ -1,0 +1,58 @@
+"""Files that a client sends ahead of a run. The run takes a copy, so an upload need only last a while."""
+
+from collections.abc import Sequence
+
+from backstay.core.errors import InvalidInput, NotFound
+from backstay.core.messages import Document, Image, Value
+from backstay.core.names import new_id
+from backstay.engine import inputs
+from backstay.engine.access import full_id, require
+from backstay.engine.service import Service
+from backstay.journal import clock
+from backstay.journal.records import Records
+from backstay.journal.store import Connection
+
+LIFETIME = 86400
+
+
+class Upload(Value, frozen=True):
+    caller: str
+    part: Image | Document
+
+
+_UPLOADS = Records("upload", Upload)
+# By key, so that no upload is read only to be dropped.
+_DROP = """DELETE FROM records WHERE kind = 'upload' AND (due <= ? OR (tenant = ? AND parent = ? AND key NOT IN (
+           SELECT key FROM records WHERE kind = 'upload' AND tenant = ? AND parent = ? ORDER BY key DESC LIMIT ?)))"""
+
+
+class Uploads(Service):
+    async def add(self, name: str, data: bytes) -> tuple[str, Image | Document]:
+        require(self._viewer, "member", "upload files")
+        (part,), (tenant, caller), id = await inputs.attached([(name, data)]), self._whose(), new_id("upload")
+
+        def write(db: Connection) -> None:
+            _UPLOADS.put(db, tenant, id, Upload(caller, part), parent=caller, due=clock.now() + LIFETIME)
+            db.execute(_DROP, (clock.now(), tenant, caller, tenant, caller, inputs.MAX_ATTACHMENTS))
+
+        await (await self._opening.engine()).store.write(write)
+        return id, part
+
+    async def get(self, ids: Sequence[str]) -> list[Image | Document]:
+        tenant, caller = self._whose()
+
+        def read(db: Connection) -> list[Image | Document]:
+            parts, size = [], 0
+            for id in ids:
+                if (found := _UPLOADS.get(db, tenant, full_id(id, None))) is None or found.caller != caller:
+                    raise NotFound(f"There is no upload {id!r:.80}. Uploads are kept for a day: send the file again.")
+                parts.append(part := found.part)
+                size += len(part.data) if isinstance(part, Image) else len(part.pdf or part.text)
+                if size > inputs.MAX_ATTACHED_BYTES:
+                    raise InvalidInput("The uploads are over 64 MiB together. Send fewer with one prompt.")
+            return parts
+
+        return await (await self._opening.engine()).store.read(read) if ids else []
+
+    def _whose(self) -> tuple[str, str]:
+        return (self._viewer.tenant or "", self._viewer.id) if self._viewer else ("", "")

@@ -1,0 +1,1 @@
+"""The people who may use the server, and what follows when one is revoked."""
