@@ -2,16 +2,14 @@
 
 Imports point down this list, never up:
 
-    cli  server  testing  integrations  evaluation      ways in and out
-    runtime            the facade; wires everything below
-    learning           feedback, evidence, proposals and the gate
-    skills  sql  memory     what an agent knows; the host's tables; what it remembers
-    undo               actions, and taking them back
-    context            the prompt
-    sandbox  guard     files and shell; permission, approval, budget
-    loop               state, decide, driver
-    models  journal    provider protocols; entries and the store
-    core               Agent, tool, messages, errors: no I/O
+    cli  server  testing  integrations  evaluation    ways in and out
+    runtime                        checks input, and assembles the engine and the features
+    learning  evals  users  schedules  agents  uploads  tracing  skills  memory  sql  undo    the features
+    engine                         accepts runs, dispatches them, controls access, answers queries
+    context  guard  sandbox  events    the prompt; permission, approval and budget; files and commands
+    loop                           state, decide, driver
+    models  journal                provider protocols; entries and the stores
+    core                           agents, tools, messages and errors, with no I/O
 """
 
 from typing import TYPE_CHECKING
@@ -49,6 +47,7 @@ from backstay.core.errors import (
     WaitTimeout,
 )
 from backstay.core.hooks import Hook, HookContext, Replace, Retry, Stop
+from backstay.core.lazy import lazy_exports
 from backstay.core.messages import Document, Image, Message
 from backstay.core.model import Model, Price
 from backstay.core.signature import Use
@@ -69,14 +68,7 @@ from backstay.undo.report import Action, UndoItem, UndoReport
 if TYPE_CHECKING:
     from backstay.learning.settings import Learning
 else:
-
-    def __getattr__(name):
-        if name != "Learning":  # which is loaded late, as most programs do without it
-            raise AttributeError(f"module 'backstay' has no attribute {name!r}")
-        from backstay.learning.settings import Learning
-
-        return Learning
-
+    __getattr__ = lazy_exports(__name__, {"Learning": ".learning.settings"})
 
 __all__ = [
     "Action",

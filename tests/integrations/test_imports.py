@@ -40,5 +40,6 @@ def test_a_run_loads_no_package_of_an_integration(tmp_path):
 
 
 def test_the_commands_load_no_protocol_and_the_api_of_opentelemetry_alone_turns_no_tracing_on(tmp_path):
-    code = f"import backstay.cli.program, backstay.cli.terminal_agent.builtin\nfrom opentelemetry import metrics, trace\n{RUN}"
+    commands = "import backstay.cli.program, backstay.cli.terminal_agent.builtin"
+    code = f"{commands}\nfrom opentelemetry import metrics, trace\n{RUN}"
     assert not loaded(code, tmp_path) & {"backstay.tracing.spans", "mcp", "jsonschema", "ag_ui"}

@@ -13,8 +13,7 @@ import pytest
 
 import backstay
 from backstay import Runtime
-from backstay.journal import threads
-from backstay.journal.entries import EntryBody
+from backstay.journal import codec, threads
 from backstay.journal.records import Records
 from tests.cli.conftest import cli
 from tests.journal.format1 import app as first
@@ -55,7 +54,7 @@ def test_every_kind_of_entry_and_record_is_in_a_fixture_and_reads_as_it_was_writ
                 now = msgspec.json.encode(known[kind].get(db, tenant, id))
                 assert is_within(json.loads(value), json.loads(now)), kind
                 records.add(kind)
-    assert entries == {each for each in EntryBody.__subclasses__() if each.__module__.startswith("backstay.")}
+    assert entries == set(codec.entry_types())
     assert records == set(known)
 
 

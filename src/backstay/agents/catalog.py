@@ -80,8 +80,19 @@ class Catalog:
         self._built = OrderedDict[str, Agent]()
         self._lock = ProcessLock()  # the store's threads use it too
 
-    def _agent(self, key: str, db: Connection | None) -> Agent | None:
-        """None if it was made of something that this catalog lacks, or if it is not built and there is no `db`."""
+    def fixed_tools(self) -> list[Tool]:
+        """Return the tools that are known before any run.
+
+        :meta private:
+        """
+        return [tool for each in self._tools.values() for tool in ([each] if isinstance(each, Tool) else each)]
+
+    def find_agent(self, key: str, db: Connection | None) -> Agent | None:
+        """Return the agent of this version. It is None if the catalog lacks one of its parts, or if it has not been
+        built yet and there is no `db`.
+
+        :meta private:
+        """
         with self._lock:
             if key in self._built:
                 self._built.move_to_end(key)
@@ -92,7 +103,7 @@ class Catalog:
         return None
 
     def _load(self, made: Definition) -> Agent:
-        agent = self._agent(key := made.key, None) or self._build(made)
+        agent = self.find_agent(key := made.key, None) or self._build(made)
         with self._lock:
             agent = self._built.setdefault(key, agent)
             if len(self._built) > KEPT:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from backstay.agents.catalog import CURRENT, VERSIONS, Catalog, Definition
+from backstay.agents.feature import catalog_of
 from backstay.core.agent import Agent, Mode
 from backstay.core.budget import Budget
 from backstay.core.errors import DefinitionError, InvalidInput, NotFound
@@ -59,8 +60,8 @@ class AsyncAgentService(Service):
     async def list(self, *, tenant: str | None = None) -> builtins.list[AgentInfo]:
         """The host's, then the stored ones by name."""
         engine, within = await self._opening.engine(), self._tenant(tenant)
-        hosts = engine.hub.settings.agents
-        stored = await engine.store.read(lambda db: CURRENT.newest(db, within)) if engine.hub.settings.catalog else []
+        hosts = engine.settings.agents
+        stored = await engine.store.read(lambda db: CURRENT.newest(db, within)) if catalog_of(engine.settings) else []
         own = [_of_stored(each) for each in sorted(stored, key=lambda each: each.name) if each.name not in hosts]
         return [*[await self._of_host(each, within) for each in hosts.values()], *own]
 
@@ -91,8 +92,8 @@ class AsyncAgentService(Service):
         engine, catalog, within = await self._opening.engine(), self._catalog(), self._tenant(tenant)
         # Subagents too: rules, limits and memory go by an agent's name.
         tops = [
-            *engine.hub.settings.agents.values(),
-            *(getattr(t, "_agent", None) for t in catalog.tools_by_name.values()),
+            *engine.settings.agents.values(),
+            *(getattr(t, "_agent", None) for t in catalog._tools.values()),
         ]
         if (name := inputs.text("A name", name)) in {each.name for top in tops if top for each in top.with_subagents()}:
             raise InvalidInput(f"{name!r} is an agent of the host, and is changed in its code. Choose another name.")
@@ -134,21 +135,21 @@ class AsyncAgentService(Service):
 
     async def choices(self, *, tenant: str | None = None) -> Choices:
         engine, within = await self._opening.engine(), self._tenant(tenant)
-        if (catalog := engine.hub.settings.catalog) is None:
+        if (catalog := catalog_of(engine.settings)) is None:
             return Choices((), (), ())
         tools = (
             Choice(name, getattr(each, "description", "All the tools of this server."), getattr(each, "effect", None))
-            for name, each in catalog.tools_by_name.items()
+            for name, each in catalog._tools.items()
         )
         skills = sorted((await catalog._skills._all(engine.store, within)).items())
         return Choices(tuple(catalog.models), tuple(tools), tuple(Choice(n, each.description) for n, each in skills))
 
     async def _find(self, name: str, tenant: str) -> Agent | Definition:
         engine, name = await self._opening.engine(), inputs.text("An agent's name", name)
-        settings = engine.hub.settings
+        settings = engine.settings
         if found := settings.agents.get(name):
             return found
-        if settings.catalog and (stored := await engine.store.read(lambda db: CURRENT.get(db, tenant, name[:100]))):
+        if catalog_of(settings) and (stored := await engine.store.read(lambda db: CURRENT.get(db, tenant, name[:100]))):
             return stored
         raise NotFound(f"There is no agent {name!r:.80}.{nearest(name, settings.agents)} agents.list() shows them.")
 
@@ -171,7 +172,7 @@ class AsyncAgentService(Service):
         )
 
     def _catalog(self) -> Catalog:
-        if (catalog := self._opening.settings.catalog) is None:
+        if (catalog := catalog_of(self._opening.settings)) is None:
             raise InvalidInput("Stored agents are off. The host turns them on with Runtime(catalog=Catalog(...)).")
         return catalog
 

@@ -13,8 +13,8 @@ from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptio
 from backstay.cli.stored import StoredRequest, agent_of, full_id
 from backstay.core.errors import DefinitionError, InvalidInput, ThreadBusy
 from backstay.core.model import Models
-from backstay.engine.settings import Settings
 from backstay.models import revive
+from backstay.runtime.options import RuntimeOptions
 
 BUILT_IN = "backstay"
 
@@ -32,7 +32,7 @@ def for_new_run(common: Common, start: StartOptions, model: ModelOptions) -> tup
 
 
 def for_run(
-    common: Common, settings: Settings, run: Run, was: StoredRequest, model: ModelOptions
+    common: Common, settings: RuntimeOptions, run: Run, was: StoredRequest, model: ModelOptions
 ) -> tuple[App, Models | None]:
     """The agent that can continue a run, and the model to give it if the stored one will not do."""
     lacks_secrets = was.model is not None and revive(was.model) is None
@@ -54,14 +54,14 @@ def for_run(
     return app, models.chosen(model, app.profiles, earlier or own) or (earlier if lacks_secrets else None)
 
 
-def _agent_in(settings: Settings, run: Run, was: StoredRequest) -> Agent | None:
+def _agent_in(settings: RuntimeOptions, run: Run, was: StoredRequest) -> Agent | None:
     if was.definition is None:
         return settings.agents.get(run.agent)
     with apps.looking(settings, agents=True) as rt:
         return agent_of(rt, was.definition)
 
 
-def _built_in(settings: Settings, run: Run, was: StoredRequest, model: ModelOptions) -> App | None:
+def _built_in(settings: RuntimeOptions, run: Run, was: StoredRequest, model: ModelOptions) -> App | None:
     """For a run that began without `--app`. One that the server or a schedule began has no model of its own."""
     from backstay.cli.terminal_agent import builtin
 

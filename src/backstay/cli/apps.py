@@ -19,11 +19,12 @@ from backstay.cli.options import Common
 from backstay.core.errors import DefinitionError, NotFound
 from backstay.core.model import Models
 from backstay.core.names import nearest
-from backstay.engine.engine import EngineOpener
-from backstay.engine.settings import Drive, Settings
+from backstay.engine.opener import EngineOpener
+from backstay.engine.settings import Drive
 from backstay.integrations import otel
 from backstay.journal import factory
 from backstay.journal.location import default_store, is_url
+from backstay.runtime.options import RuntimeOptions
 
 R = TypeVar("R", Runtime, AsyncRuntime)
 
@@ -32,13 +33,13 @@ R = TypeVar("R", Runtime, AsyncRuntime)
 class App:
     """An agent and the runtime's settings that it needs. `context` is what the built-in agent's runs start with."""
 
-    settings: Settings
+    settings: RuntimeOptions
     agent: Agent
     context: Any = None
     profiles: Mapping[str, Models] = field(default_factory=dict)
 
 
-def load(common: Common) -> Settings:
+def load(common: Common) -> RuntimeOptions:
     """The app's settings, or else empty ones, with the store that the command is to use."""
     found = find(common.app) if common.app is not None else []
     otel.export()  # after the app, which may have set up an SDK of its own
@@ -53,7 +54,7 @@ def load(common: Common) -> Settings:
     return settings
 
 
-def choose(settings: Settings, name: str | None) -> Agent:
+def choose(settings: RuntimeOptions, name: str | None) -> Agent:
     """One of the app's agents, or else a stored one."""
     if name in settings.agents or (name is None and len(settings.agents) == 1):
         return settings.agents[name or next(iter(settings.agents))]
@@ -69,29 +70,29 @@ def choose(settings: Settings, name: str | None) -> Agent:
     raise DefinitionError(f"{wrong}Choose one with --agent: {', '.join(known)}.")
 
 
-def store_of(settings: Settings) -> Path | str:
+def store_of(settings: RuntimeOptions) -> Path | str:
     """A string is a URL, which may hold a password."""
     where = default_store() if settings.store is None else settings.store
     return str(where) if is_url(where) else Path(where).expanduser()
 
 
-def settings_of(runtime: Runtime | AsyncRuntime) -> Settings:
+def settings_of(runtime: Runtime | AsyncRuntime) -> RuntimeOptions:
     return _opening(runtime).settings
 
 
-def made(kind: type[R], settings: Settings, drive: Drive, **changes: Any) -> R:
+def made(kind: type[R], settings: RuntimeOptions, drive: Drive, **changes: Any) -> R:
     """A runtime with these settings. It opens on first use."""
     runtime = kind()
     _opening(runtime).settings = dataclasses.replace(settings, drive=drive, **changes)
     return runtime
 
 
-def opened(settings: Settings, drive: Drive, **changes: Any) -> Runtime:
+def opened(settings: RuntimeOptions, drive: Drive, **changes: Any) -> Runtime:
     return made(Runtime, settings, drive, **changes)
 
 
 @contextlib.contextmanager
-def looking(settings: Settings, *, agents: bool = False) -> Iterator[Runtime]:
+def looking(settings: RuntimeOptions, *, agents: bool = False) -> Iterator[Runtime]:
     """It drives no run, takes no callback that is due, and makes no store. An undo needs the `agents`' tools."""
     settings = settings if agents else dataclasses.replace(settings, agents={}, catalog=None)
     with contextlib.ExitStack() as stack:
@@ -110,7 +111,7 @@ async def _require(url: str) -> None:
         pass
 
 
-def _opening(runtime: Runtime | AsyncRuntime) -> EngineOpener:
+def _opening(runtime: Runtime | AsyncRuntime) -> EngineOpener[RuntimeOptions]:
     return runtime._opening if isinstance(runtime, AsyncRuntime) else runtime._async._opening
 
 

@@ -50,7 +50,7 @@ def stored(rt: Runtime, run: Run) -> StoredRequest:
 def agent_of(rt: Runtime, definition: str) -> Agent | None:
     """That version of a stored agent, if the runtime's catalog has its parts."""
     catalog = apps.settings_of(rt).catalog
-    return _read(rt, lambda db: catalog._agent(definition, db)) if catalog else None
+    return _read(rt, lambda db: catalog.find_agent(definition, db)) if catalog else None
 
 
 def entries_of(rt: Runtime, run: Run) -> list[Event]:

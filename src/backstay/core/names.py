@@ -13,8 +13,6 @@ SEPARATOR = "~"
 CHILD = SEPARATOR * 2
 # In the ledger, joins a run that was made inside a tool to its enclosing run. No call's id starts with a plus.
 INNER = CHILD + "+"
-# Starts the ids of an evaluation's runs and threads, and names their agent, so that no runtime adopts one.
-TRIAL = SEPARATOR + "trial"
 _PORTABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
@@ -45,9 +43,9 @@ def new_id(kind: str) -> str:
     return f"{kind}_{secrets.token_hex(8)}"
 
 
-def is_trial(id: str) -> bool:
-    """Whether a run or a thread belongs to an evaluation."""
-    return id.startswith(TRIAL)
+def is_internal(id: str) -> bool:
+    """Return whether Backstay made this run or thread for its own use. No user's id starts with the separator."""
+    return id.startswith(SEPARATOR)
 
 
 def ancestors(run: str) -> list[str]:

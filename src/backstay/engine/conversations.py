@@ -32,7 +32,7 @@ async def create(engine: Engine, who: Caller, id: str | None, earlier: Iterable[
         if messages:
             change.add(thread, "", [e.Imported(messages)])
 
-    await engine.hub.change(None, write)
+    await engine.writer.change(None, write)
     return thread
 
 
@@ -45,7 +45,7 @@ async def compact(engine: Engine, viewer: Caller | None, thread: str, focus: str
     wanted = e.CompactionWanted(inputs.text("focus", focus))
     found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
     require_own(viewer, owner_of(found), "compact a thread")
-    await engine.hub.change(found.id, lambda change: change.add(found.id, "", [wanted]))
+    await engine.writer.change(found.id, lambda change: change.add(found.id, "", [wanted]))
 
 
 async def export(
@@ -61,11 +61,14 @@ async def export(
 
 
 async def delete(engine: Engine, viewer: Caller | None, thread: str) -> None:
-    gone = await engine.store.write(lambda db: transitions.delete(db, find_thread(db, thread, viewer), engine.store))
+    gone = await engine.store.write(
+        lambda db: transitions.delete(db, find_thread(db, thread, viewer), engine.store, engine.extensions.delete_hooks)
+    )
     for each in gone:
-        engine.hub.feeds.pop(each, None)
-        for provider in engine.hub.settings.resources.values():
+        engine.feeds.drop(each)
+        for provider in engine.settings.resources.values():
             if hasattr(provider, "delete_thread"):
                 await Invocation(functools.partial(provider.delete_thread, each), is_async=False).result()
-    await engine.hub.files.forget(gone)
+    for clean_up in engine.extensions.cleanup_hooks:
+        await clean_up(gone)
     await engine.store.shrink()

@@ -15,7 +15,7 @@ from backstay.core.errors import ApprovalClosed, InvalidInput, NotAllowed, NotFo
 from backstay.core.names import ancestors
 from backstay.core.signature import json_arguments
 from backstay.core.tool import Tool
-from backstay.engine import inputs
+from backstay.engine import inputs, revocations
 from backstay.engine.access import find_run, full_id, holds, may_see
 from backstay.engine.transitions import JournalWrite
 from backstay.engine.views import Approval, approval_view
@@ -28,7 +28,6 @@ from backstay.journal import approvals, clock, runs
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.store import Connection
-from backstay.users import revocations
 
 
 @dataclass(frozen=True)

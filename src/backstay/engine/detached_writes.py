@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable
 
 from backstay.core.caller import RunInfo
 from backstay.core.errors import StoreError
-from backstay.engine.hub import Hub
+from backstay.engine.tasks import BackgroundTasks
 from backstay.engine.transitions import JournalWrite
+from backstay.engine.writer import JournalWriter
 from backstay.journal import entries as e
 from backstay.loop.invocation import Invocation
 from backstay.loop.protocols import Bodies
@@ -15,8 +16,8 @@ from backstay.loop.protocols import Bodies
 class DetachedWrites:
     """Those of one thread and its subagents. `cleared` is called when the last has been journalled."""
 
-    def __init__(self, hub: Hub, cleared: Callable[[], object]) -> None:
-        self._hub, self._cleared = hub, cleared
+    def __init__(self, tasks: BackgroundTasks, writer: JournalWriter, cleared: Callable[[], object]) -> None:
+        self._tasks, self._writer, self._cleared = tasks, writer, cleared
         self._running: dict[Invocation, asyncio.Task[None]] = {}
         self.were_any = False
 
@@ -25,7 +26,7 @@ class DetachedWrites:
 
     def add(self, invocation: Invocation, run: RunInfo, outcome: Callable[[], Awaitable[Bodies]]) -> None:
         self.were_any = True
-        self._running[invocation] = self._hub.spawn(self._record(invocation, run, outcome))
+        self._running[invocation] = self._tasks.spawn(self._record(invocation, run, outcome))
 
     async def wait(self) -> None:
         if self._running:
@@ -33,8 +34,8 @@ class DetachedWrites:
 
     def watch(self, invocation: Invocation) -> None:
         if invocation.in_thread:
-            self._hub.writing.add(invocation.in_thread)
-            invocation.in_thread.add_done_callback(self._hub.writing.discard)
+            self._tasks.tool_writes.add(invocation.in_thread)
+            invocation.in_thread.add_done_callback(self._tasks.tool_writes.discard)
 
     async def _record(self, invocation: Invocation, run: RunInfo, outcome: Callable[[], Awaitable[Bodies]]) -> None:
         def record(change: JournalWrite) -> None:
@@ -45,7 +46,7 @@ class DetachedWrites:
         bodies = await outcome()
         while bodies:
             try:
-                await self._hub.change(run.thread, record)
+                await self._writer.change(run.thread, record)
                 break
             except StoreError:
                 await asyncio.sleep(0.5)

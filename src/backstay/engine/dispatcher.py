@@ -18,14 +18,20 @@ from backstay.core.redact import redact
 from backstay.engine import inner_runs
 from backstay.engine.cluster import jobs
 from backstay.engine.detached_writes import DetachedWrites
+from backstay.engine.extensions import Extensions
 from backstay.engine.fairness import TenantTurns
-from backstay.engine.hub import Hub
-from backstay.engine.run_setup import RunPlacement, setup_for
+from backstay.engine.feeds import Feeds
+from backstay.engine.locality import Locality
+from backstay.engine.placement import RunPlacement
+from backstay.engine.run_setup import RunAssembler
+from backstay.engine.settings import Settings
+from backstay.engine.tasks import BackgroundTasks
 from backstay.engine.transitions import JournalWrite
-from backstay.journal import clock, holds, runs, threads
+from backstay.engine.writer import JournalWriter
+from backstay.journal import clock, holds, location, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.runs import RunRecord
-from backstay.journal.store import Connection
+from backstay.journal.store import Connection, Store, is_free
 from backstay.journal.terms import terms_of
 from backstay.loop.decide import ShutdownPhase
 from backstay.loop.driver import Driver
@@ -33,7 +39,6 @@ from backstay.loop.feed import FeedLevel
 from backstay.loop.invocation import describe
 from backstay.loop.state import RunState, State
 from backstay.models import revive
-from backstay.undo.context import drive_undo
 
 _REMEMBERED = 1000
 _SUSPECT = 3
@@ -64,11 +69,23 @@ class _Refusal:
 
 
 class Dispatcher:
-    def __init__(self, hub: Hub) -> None:
-        self._hub, self._store, self._settings = hub, hub.store, hub.settings
-        self.agents = dict(hub.settings.agents)
-        self.terms = terms_of(hub.settings.limits, hub.settings.policy)
-        self._stored = [threads.STORED_AGENT] if hub.settings.catalog else []
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        *,
+        tasks: BackgroundTasks,
+        feeds: Feeds,
+        writer: JournalWriter,
+        locality: Locality,
+        extensions: Extensions,
+        assembler: RunAssembler,
+    ) -> None:
+        self._settings, self._store, self._tasks, self._feeds = settings, store, tasks, feeds
+        self._writer, self._locality, self._extensions, self._assembler = writer, locality, extensions, assembler
+        self._is_shared = location.is_url(store.name)
+        self.agents = dict(settings.agents)
+        self.terms = terms_of(settings.limits, settings.policy)
         self.assigned: dict[str, Assignment] = {}
         self.driving: dict[str, asyncio.Task[State | None]] = {}
         self._ended: dict[str, Assignment] = {}
@@ -84,6 +101,10 @@ class Dispatcher:
         self._reserved, self._looked, self._reconsidered = 0, 0.0, 0.0
         # Whether jobs wait in the shared queue. A run that is started here must then not go ahead of them.
         self.backlog = False
+
+    @property
+    def _stored(self) -> list[str]:
+        return [threads.STORED_AGENT] if self._extensions.stored_agents else []
 
     @property
     def is_open(self) -> bool:
@@ -122,7 +143,8 @@ class Dispatcher:
             return assignment.agent
         if asked.definition is None:
             return self.agents.get(asked.agent)
-        return self._settings.catalog._agent(asked.definition, db) if self._settings.catalog else None
+        stored = self._extensions.stored_agents
+        return stored.find_agent(asked.definition, db) if stored else None
 
     def assign(self, record: RunRecord, agent: Agent | None = None, model: Models | None = None) -> None:
         """Take a run on, if this runtime drives at all, and start on it now if there is room."""
@@ -140,7 +162,7 @@ class Dispatcher:
         return thread if task and self.driving.get(thread) is task else None
 
     def give_back(self, thread: str) -> None:
-        self._hub.spawn(self._store.write(functools.partial(self._release, thread), durable=False))
+        self._tasks.spawn(self._store.write(functools.partial(self._release, thread), durable=False))
 
     def take_on(self, thread: str, run: str) -> asyncio.Task[State | None]:
         """A halted run or a chore needs no slot, and any runtime that is asked sees it to its end."""
@@ -158,7 +180,7 @@ class Dispatcher:
         if thread not in self.driving:
             assignment = self.assigned.get(run)
             context = None if place else (assignment.context if assignment else _NO_CONTEXT).copy()
-            self.driving[thread] = self._hub.spawn(self._drive(thread, run, place), context)
+            self.driving[thread] = self._tasks.spawn(self._drive(thread, run, place), context)
             if place is None:
                 self._roots.add(thread)
         return self.driving[thread]
@@ -169,7 +191,7 @@ class Dispatcher:
         if not (self.room and (self.assigned or self._settings.drive == "all")):
             return
         agents, listed = self.names, self.listed
-        if not self._hub.shared:
+        if not self._is_shared:
             driving = list(self._roots)
             await self.adopt(lambda db: self._turns.ordered(threads.ready(db, agents, clock.now()), driving))
             return
@@ -199,7 +221,7 @@ class Dispatcher:
             return [
                 run
                 for run, old in refusals.items()
-                if heads.get(old.thread) != old.head or (old.lacks_files and not self._hub.lacks(db, old.thread))
+                if heads.get(old.thread) != old.head or (old.lacks_files and not self._locality.lacks(db, old.thread))
             ]
 
         pause = max(_RECONSIDER_EVERY, len(self.unfit) / _RECONSIDERED_A_SECOND)
@@ -212,14 +234,17 @@ class Dispatcher:
         def is_in_the_way(thread: str, run: str) -> bool:
             return thread in mine and run not in self.unfit
 
-        is_free, mine = functools.cache(self._hub.is_free), set(self._behind_others.copy().values())
+        may_take, mine = (
+            functools.cache(functools.partial(is_free, self._store)),
+            set(self._behind_others.copy().values()),
+        )
         found = (
             (thread, run)
             for thread, run, agent, owner in ready
             if thread not in self.driving
             and self._unreadable.get(thread, 0) <= time.monotonic()
             and (self.will_drive(run, agent) or is_in_the_way(thread, run))
-            and is_free(owner)
+            and may_take(owner)
         )
         return list(itertools.islice(found, room))
 
@@ -228,14 +253,14 @@ class Dispatcher:
         return run not in self.unfit and (adopts or run in self.assigned)
 
     async def _drive(self, thread: str, run_id: str, place: RunPlacement | None) -> State | None:
-        feed, state, assignment = self._hub.feed(thread), None, self.assigned.get(run_id)
-        feed.above = self._hub.feed(place.root_thread) if place else None
+        feed, state, assignment = self._feeds.get(thread), None, self.assigned.get(run_id)
+        feed.above = self._feeds.get(place.root_thread) if place else None
         if place is None:
             _inside.set((thread, asyncio.current_task()))
         inner_runs.current.set(None)
         try:
             claim = functools.partial(self._claim, thread, run_id, place)
-            state, ours, hold = await self._hub.change(thread, claim, durable=False)
+            state, ours, hold = await self._writer.change(thread, claim, durable=False)
             self._unreadable.pop(thread, None)
             feed.fail(ThreadBusy(holds.UNDO_MESSAGE) if hold and state.chore else None)
             if hold:
@@ -243,13 +268,13 @@ class Dispatcher:
             if hold == "policy_missing":
                 log.warning("Run %s stays queued. %s", run_id, holds.MESSAGES[hold])
             if ours and state.chore:
-                await drive_undo(self._hub, state, self.agent_of, lambda: self._phase != "open")
+                await self._extensions.job_handlers[run_id.partition("_")[0]](state)
                 self.assigned.pop(run_id, None)
             elif ours:
                 run = state.runs[run_id]
                 place = place or await self._place(thread, run)
                 stragglers = self._stragglers_of(place.root_thread)
-                driver = Driver(self._store, state, setup_for(self._hub, self, thread, run, place, stragglers))
+                driver = Driver(self._store, state, self._assembler.setup_for(self, thread, run, place, stragglers))
                 if self._phase != "open":
                     driver.close(self._phase)
                 self._drivers[thread] = driver
@@ -257,7 +282,7 @@ class Dispatcher:
                     await driver.drive()
                 finally:
                     del self._drivers[thread]
-                self._hub.remember(state := driver.state)
+                self._writer.remember(state := driver.state)
             elif place and run_id in state.runs and self.is_open:  # the parent was taken over, but not this subagent
                 await asyncio.sleep(_UNQUEUED_EVERY)
             done = state.run(run_id)
@@ -267,7 +292,7 @@ class Dispatcher:
                 elif done.status == "waiting" and assignment:
                     self._shelve(run_id, assignment)
             if ours:
-                self._hub.nudge.set()
+                self._tasks.wakeup.set()
         except RuntimeUnavailable:
             pass
         except Exception as error:
@@ -291,7 +316,7 @@ class Dispatcher:
             if not self._stragglers.get(thread):
                 self.give_back(thread)
         self._unreadable[thread] = time.monotonic() + _RECONSIDER_EVERY + len(self._unreadable) / _REREAD_A_SECOND
-        self._hub.nudge.set()
+        self._tasks.wakeup.set()
 
     def _claim(
         self, thread: str, run_id: str, place: RunPlacement | None, change: JournalWrite
@@ -303,7 +328,7 @@ class Dispatcher:
                 if run_id in ancestors(below.id):
                     change.state(below.id)
         run = state.runs.get(run_id)
-        is_ready = record.run == run_id and not (place or (run and run.halt)) and self._hub.is_free(record.owner)
+        is_ready = record.run == run_id and not (place or (run and run.halt)) and is_free(self._store, record.owner)
         hold = holds.find(change.db, run_id) if is_ready else None
         if hold == "restored" or (is_ready and run and self.note_missing_policy(change.db, thread, run)):
             self.unfit[run_id] = _Refusal(thread, record.head, lacks_files=False)
@@ -333,14 +358,14 @@ class Dispatcher:
         self._behind_others.pop(run_id, None)
         if record.run != run_id and run_id in state.runs and run_id in self.assigned:
             self._behind_others[run_id] = thread  # so what is ahead of it must be driven too
-        if record.run != run_id or not self._hub.is_free(record.owner) or (self._phase != "open" and not place):
+        if record.run != run_id or not is_free(self._store, record.owner) or (self._phase != "open" and not place):
             return state, False
         run = state.runs.get(run_id)
         if run and not (place or run.halt or self.can_drive(run, change.db)):
             self.unfit[run_id] = _Refusal(thread, record.head, lacks_files=False)
             return state, False
         needs_none = run.halt if run else record.owner == self._store.owner  # an undo that was planned here
-        if not (place or needs_none) and self._hub.lacks(change.db, thread):
+        if not (place or needs_none) and self._locality.lacks(change.db, thread):
             self.unfit[run_id] = _Refusal(thread, record.head, lacks_files=True)
             if record.owner == self._store.owner:
                 threads.set_owner(change.db, record.key, None)
@@ -373,8 +398,8 @@ class Dispatcher:
         assignment = self.assigned.get(run.id) or self._ended.get(run.id)
         if assignment and assignment.model is not None:
             return assignment.model
-        if run.model and "profile" in run.model[0] and self._settings.catalog:
-            return self._settings.catalog.models.get(run.model[0]["profile"])
+        if run.model and "profile" in run.model[0] and self._extensions.stored_agents:
+            return self._extensions.stored_agents.models.get(run.model[0]["profile"])
         return revive(run.model) if run.model else None
 
     async def _place(self, thread: str, run: RunState) -> RunPlacement:
@@ -385,7 +410,7 @@ class Dispatcher:
 
     def _stragglers_of(self, thread: str) -> DetachedWrites:
         if thread not in self._stragglers:
-            self._stragglers[thread] = DetachedWrites(self._hub, lambda: self._let_go(thread))
+            self._stragglers[thread] = DetachedWrites(self._tasks, self._writer, lambda: self._let_go(thread))
         return self._stragglers[thread]
 
     def _let_go(self, thread: str) -> None:

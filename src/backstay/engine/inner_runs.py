@@ -17,7 +17,7 @@ import msgspec
 
 from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput, NotAllowed, RunAlreadyEnded
-from backstay.core.names import CHILD, INNER, ancestors, is_trial
+from backstay.core.names import CHILD, INNER, ancestors, is_internal
 from backstay.engine import transitions
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.journal import clock, runs
@@ -83,7 +83,7 @@ def caller_within(outer: OuterRun, viewer: Caller | None, given: Caller | str | 
     if named is None:
         return own
     if named.is_same(outer.caller) or named == Caller(outer.caller.id):
-        if is_trial(payer_of(outer.run).run) or not named.roles:
+        if is_internal(payer_of(outer.run).run) or not named.roles:
             return own
         if set(named.roles) <= set(own.roles):
             return named
@@ -113,7 +113,7 @@ def submit(change: JournalWrite, outer: OuterRun, new: Submission) -> RunRecord:
     body = msgspec.structs.replace(
         new.body,
         root_agent=payer.root_agent,
-        notify=() if is_trial(account) else new.body.notify,
+        notify=() if is_internal(account) else new.body.notify,
         terms=terms.tightened(new.body.terms),
         enclosure=Enclosure(record.id, account, payer.label or new.body.group, outer.agents),
     )

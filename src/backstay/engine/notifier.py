@@ -9,12 +9,13 @@ from backstay.core.errors import StoreDamaged, StoreTooNew
 from backstay.core.log import log
 from backstay.core.signature import is_async
 from backstay.engine.dispatcher import Dispatcher
-from backstay.engine.hub import Hub
+from backstay.engine.settings import Settings
+from backstay.engine.tasks import BackgroundTasks
 from backstay.engine.views import Run
-from backstay.journal import clock, notices
+from backstay.journal import clock, notices, threads
 from backstay.journal.notices import Notice
 from backstay.journal.runs import RunRecord
-from backstay.journal.store import Connection
+from backstay.journal.store import Connection, Store, is_free
 from backstay.loop.invocation import Invocation, describe
 
 _AT_ONCE = 32
@@ -22,9 +23,16 @@ _LONGEST_DELAY = 300
 
 
 class Notifier:
-    def __init__(self, hub: Hub, dispatcher: Dispatcher, view: Callable[[Connection, RunRecord], Run]) -> None:
-        self._hub, self._store, self._agents, self._view = hub, hub.store, dispatcher.agents, view
-        self._callbacks = hub.settings.callbacks
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        tasks: BackgroundTasks,
+        dispatcher: Dispatcher,
+        view: Callable[[Connection, RunRecord], Run],
+    ) -> None:
+        self._store, self._tasks, self._dispatcher, self._view = store, tasks, dispatcher, view
+        self._callbacks = settings.callbacks
         self._delivering: dict[int, str] = {}
 
     async def scan(self) -> None:
@@ -32,18 +40,18 @@ class Notifier:
         if due:
             for notice, run in await self._store.write(self._take, durable=False):
                 self._delivering[notice.key] = run.id
-                self._hub.spawn(self._deliver(notice, run), contextvars.Context())
+                self._tasks.spawn(self._deliver(notice, run), contextvars.Context())
 
     def _due(self, db: Connection) -> list[Notice]:
         """Those of our agents, or of all if we have none. A run's notices go one at a time."""
-        busy = set(self._delivering.copy().values())
+        busy, names = set(self._delivering.copy().values()), self._dispatcher.names
 
         def is_ours(notice: Notice) -> bool:
-            known = self._hub.settings.catalog if notice.run.definition else notice.run.agent in self._agents
-            wanted = notice.kind in self._callbacks and bool(known or not self._agents)
+            known = (threads.STORED_AGENT if notice.run.definition else notice.run.agent) in names
+            wanted = notice.kind in self._callbacks and (known or not self._dispatcher.agents)
             first = wanted and notice.run.id not in busy
             busy.update([notice.run.id] if wanted else [])
-            return first and self._hub.is_free(notice.owner)
+            return first and is_free(self._store, notice.owner)
 
         return list(itertools.islice(filter(is_ours, notices.due(db, clock.now())), max(0, _AT_ONCE - len(busy))))
 
@@ -77,4 +85,4 @@ class Notifier:
             await self._store.write(settle, durable=False)
         finally:
             del self._delivering[notice.key]
-            self._hub.nudge.set()
+            self._tasks.wakeup.set()

@@ -1,22 +1,21 @@
 """The operations that both write to the store and set this process driving: start, cancel, resume, decide."""
 
 import asyncio
-import collections
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from backstay.core.agent import Agent
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller
-from backstay.core.errors import DefinitionError, InvalidInput, RuntimeUnavailable, ThreadBusy, WaitTimeout
+from backstay.core.errors import DefinitionError, RuntimeUnavailable, ThreadBusy, WaitTimeout
 from backstay.core.log import log
 from backstay.core.messages import Content
 from backstay.core.model import Models
 from backstay.core.tool import Tool
-from backstay.engine import inner_runs, inputs, resumption, transitions
+from backstay.engine import inner_runs, resumption, revocations, transitions
 from backstay.engine.access import find_run
 from backstay.engine.decisions import ApprovalService, Decision, find_tool
 from backstay.engine.engine import Engine
@@ -28,7 +27,6 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.feed import FeedLevel, pause
 from backstay.models import describe
-from backstay.users import revocations
 
 # How long `cancel` waits for the run to end, so that it can return the ended run. Its owner may be frozen.
 _CANCEL_PATIENCE = 5
@@ -47,9 +45,9 @@ async def start(
     new_thread: bool,
     outer: inner_runs.OuterRun | None = None,
 ) -> Run:
-    hub, dispatcher = engine.hub, engine.dispatcher
+    dispatcher = engine.dispatcher
     if agent.stored_version is None:
-        dispatcher.agents[agent.name] = hub.settings.agents.get(agent.name, agent)
+        dispatcher.agents[agent.name] = engine.settings.agents.get(agent.name, agent)
     has_room = ours = False
 
     def submit(change: JournalWrite) -> tuple[RunRecord, Run, list[RunRecord]]:
@@ -59,22 +57,22 @@ async def start(
         found = threads.find(change.db, new.thread)
         ours = bool(has_room and change.touched and found and found.run == new.run and not found.owner)
         if ours and found:
-            threads.set_owner(change.db, found.key, hub.store.owner)  # before a sibling can take it
+            threads.set_owner(change.db, found.key, engine.store.owner)  # before a sibling can take it
         shape = agent.output_format if record.agent == agent.name else None
         return record, engine.view(change.db, record, shape), change.halted
 
     async def accept() -> Run:
         nonlocal has_room
-        has_room = hub.settings.drive != "none" and dispatcher.has_room
+        has_room = engine.settings.drive != "none" and dispatcher.has_room
         with dispatcher.reserving(has_room):
-            record, run, halted = await hub.change(None if new_thread else new.thread, submit)
+            record, run, halted = await engine.writer.change(None if new_thread else new.thread, submit)
         dispatcher.wind_down(halted)
         dispatcher.assign(record, *((agent, model) if record.id == new.run else ()))
         if ours and record.thread not in dispatcher.driving:  # the room has gone meanwhile
             dispatcher.give_back(record.thread)
         return run
 
-    return await hub.surely(accept())
+    return await engine.tasks.shielded(accept())
 
 
 async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection], Run], timeout: float | None) -> Run:
@@ -84,7 +82,7 @@ async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection]
         found = None if thread in engine.dispatcher.driving else threads.find(db, thread)
         return view(db) if found and found.run and holds.find(db, root_of(found.run)) else None
 
-    feed, deadline = engine.hub.feed(thread), None if timeout is None else time.monotonic() + timeout
+    feed, deadline = engine.feeds.get(thread), None if timeout is None else time.monotonic() + timeout
     began, held_since = time.monotonic(), None
     with feed.listening(FeedLevel.STATUS) as news:
         while True:
@@ -132,12 +130,12 @@ async def send(engine: Engine, record: RunRecord, parts: tuple[Content, ...]) ->
         return _woken_root(engine, change, record.id) if was_waiting else None, change.halted
 
     async def accept() -> None:
-        woken, halted = await engine.hub.change(record.thread, write)
+        woken, halted = await engine.writer.change(record.thread, write)
         engine.dispatcher.wind_down(halted)
         if woken:
             engine.dispatcher.assign(*woken)
 
-    await engine.hub.surely(accept())
+    await engine.tasks.shielded(accept())
 
 
 async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Callable[[Connection], Run]) -> None:
@@ -148,12 +146,12 @@ async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Cal
         return *_root(engine, change.db, record.id), change.halted
 
     async def accept() -> None:
-        root, agent, halted = await engine.hub.change(record.thread, halt)
+        root, agent, halted = await engine.writer.change(record.thread, halt)
         engine.dispatcher.wind_down(halted)
         if record.parent:
             engine.dispatcher.assign(root, agent)
 
-    await engine.hub.surely(accept())
+    await engine.tasks.shielded(accept())
     if not engine.dispatcher.calling_thread():
         with contextlib.suppress(WaitTimeout):
             await wait(engine, record.id, record.thread, view, _CANCEL_PATIENCE)
@@ -162,7 +160,7 @@ async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Cal
 async def resume(
     engine: Engine, record: RunRecord, budget: Budget | None, model: Models | None, *, rebind: bool = False
 ) -> None:
-    dispatcher, drives = engine.dispatcher, engine.hub.settings.drive != "none"
+    dispatcher, drives = engine.dispatcher, engine.settings.drive != "none"
     agent = await engine.store.read(lambda db: dispatcher.agent_of(record.id, record, db))
     how = e.Resumed(budget, described(engine, model))
 
@@ -194,12 +192,12 @@ async def resume(
         return find_run(change.db, record.id, None), released
 
     async def accept() -> None:
-        reopened, released = await engine.hub.change(record.thread, reopen)
+        reopened, released = await engine.writer.change(record.thread, reopen)
         dispatcher.assign(reopened, agent, model)
         for inner in released:
             dispatcher.assign(inner)
 
-    await engine.hub.surely(accept())
+    await engine.tasks.shielded(accept())
 
 
 async def _resume_restored(engine: Engine, record: RunRecord, agent: Agent | None) -> bool:
@@ -215,14 +213,14 @@ async def _resume_restored(engine: Engine, record: RunRecord, agent: Agent | Non
         return True, None, resumption.release(change, record)
 
     async def accept() -> bool:
-        is_all, undo, released = await engine.hub.change(record.thread, release)
+        is_all, undo, released = await engine.writer.change(record.thread, release)
         for inner in released:
             engine.dispatcher.assign(inner)
         if undo:
             await asyncio.wait([engine.dispatcher.take_on(record.thread, undo)])
         return is_all
 
-    return await engine.hub.surely(accept())
+    return await engine.tasks.shielded(accept())
 
 
 async def decide(engine: Engine, desk: ApprovalService, approval: str, decision: Decision) -> Approval:
@@ -237,41 +235,29 @@ async def decide(engine: Engine, desk: ApprovalService, approval: str, decision:
         return decided, *_woken_root(engine, change, decided.run)
 
     async def accept() -> Approval:
-        decided, root, agent = await engine.hub.change(record.thread, write)
+        decided, root, agent = await engine.writer.change(record.thread, write)
         engine.dispatcher.assign(root, agent)
         return decided
 
-    return await engine.hub.surely(accept())
+    return await engine.tasks.shielded(accept())
 
 
 def described(engine: Engine, model: Models | None) -> list[dict[str, Any]] | None:
     """A run's own model as it is stored, once it is known to be valid. A profile's key is found by its name."""
     if model is None:
         return None
-    engine.hub.endpoints.resolve(model)
-    stored, catalog = describe(model), engine.hub.settings.catalog
+    engine.endpoints.resolve(model)
+    stored, catalog = describe(model), engine.extensions.stored_agents
     profiles = [name for name, each in catalog.models.items() if each is model] if catalog else []
     if profiles and any("withheld" in each for each in stored):
         stored[0]["profile"] = profiles[0]
     return stored
 
 
-def batch(agent: Agent, prompts: Iterable[str], group: str, who: Caller, context: Any) -> list[tuple[str, str]]:
-    """Run ids and prompts. An id comes from its prompt and not its place, so a batch may be reordered or extended."""
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable) or not isinstance(agent, Agent):
-        raise InvalidInput("map takes an Agent and a list of prompts, as in map(agent, ['first', 'second']).")
-    stored, seen, found = inputs.context(agent, context), collections.Counter[str](), []
-    for prompt in prompts:
-        parts = inputs.prompt(prompt)
-        seen[prompt] += 1
-        found.append(("run_" + inputs.fingerprint(agent.name, parts, stored, who, group, seen[prompt])[:24], prompt))
-    return found
-
-
 def _woken_root(engine: Engine, change: JournalWrite, run: str) -> tuple[RunRecord, Agent | None]:
     """Return `_root` of a run that can go on. If this runtime must leave it for want of a policy, it says so now."""
     root, agent = _root(engine, change.db, run)
-    if agent and engine.hub.settings.drive != "none" and root.status == "queued":
+    if agent and engine.settings.drive != "none" and root.status == "queued":
         engine.dispatcher.note_missing_policy(change.db, root.thread, change.state(root.thread).runs[root.id])
     return root, agent
 

@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from backstay.core.caller import NOBODY, Caller, caller_of
 from backstay.core.errors import NotAllowed
-from backstay.engine.engine import EngineOpener
+from backstay.engine.opener import EngineOpener
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,14 +1,14 @@
 """What any process may do to a run: submit, steer, halt, resume, delete. Each function runs within one write."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded, RunConflict, ThreadBusy
 from backstay.core.messages import Content
-from backstay.core.names import CHILD, ancestors, is_trial
+from backstay.core.names import CHILD, ancestors, is_internal
 from backstay.engine.access import no_thread
-from backstay.journal import clock, memories, runs, threads
+from backstay.journal import clock, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
@@ -193,7 +193,10 @@ def resume(change: JournalWrite, record: RunRecord, how: e.Resumed, *, is_driven
     _inherit_preemption(change, record)
 
 
-def delete(db: Connection, thread: ThreadRecord, store: Store) -> list[str]:
+def delete(
+    db: Connection, thread: ThreadRecord, store: Store, hooks: Sequence[Callable[[Connection, Sequence[str]], None]]
+) -> list[str]:
+    """Delete a thread with its subagents' threads, and return their ids. `hooks` are the features' `delete_hooks`."""
     if thread.root:
         raise InvalidInput(f"Thread {thread.id!r} is a subagent's. Delete {thread.root!r}, which includes it.")
     if thread.run:
@@ -202,9 +205,11 @@ def delete(db: Connection, thread: ThreadRecord, store: Store) -> list[str]:
         raise ThreadBusy(f"A tool that timed out is still running in thread {thread.id!r}. Wait for it to end.")
     for fork in threads.forks(db, thread.id):
         threads.detach(db, fork, inherited(db, threads.entry_at(db, fork.id, 1)))
-        if is_trial(fork.id) and not (fork.owner and store.is_alive(fork.owner)):  # a copy that no list shows
-            delete(db, fork._replace(run=None), store)
-    memories.forget_runs(db, [run.id for run in runs.newest(db, limit=2**31, thread=thread.id)])
+        if is_internal(fork.id) and not (fork.owner and store.is_alive(fork.owner)):  # a copy that no list shows
+            delete(db, fork._replace(run=None), store, hooks)
+    run_ids = [run.id for run in runs.newest(db, limit=2**31, thread=thread.id)]
+    for hook in hooks:
+        hook(db, run_ids)
     doomed = [*threads.below(db, thread.id), thread]
     for each in doomed:
         threads.delete(db, each)

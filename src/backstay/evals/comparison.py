@@ -18,7 +18,7 @@ from backstay.core.messages import Value
 from backstay.core.signature import is_async, name_of
 from backstay.evals.cases import ToolCall
 from backstay.evals.sequential import ENOUGH, FEWEST_CASES, evidence
-from backstay.learning.views import Verdict
+from backstay.evals.verdicts import Verdict
 from backstay.loop.invocation import Invocation
 
 Scorer: TypeAlias = Callable[..., Any]

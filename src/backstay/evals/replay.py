@@ -12,8 +12,8 @@ from backstay.core.tool import Tool
 from backstay.evals.cases import ToolCall
 from backstay.journal import entries as e
 from backstay.journal import runs
+from backstay.journal.run_entries import entries_of
 from backstay.journal.store import Connection
-from backstay.learning.run_summary import entries_of
 from backstay.loop.protocols import Allowed, Denied, Gate
 from backstay.loop.state import CallState, State
 

@@ -41,4 +41,4 @@ class _Moved(Bubblewrap):
         self.mounts = [*mounts, Mount(folder, self._home)]
 
     def _arguments(self, held: list[int]) -> list[str]:
-        return [*super().parameters(held)[:-1], self._home]  # the last is the folder that commands start in
+        return [*super()._arguments(held)[:-1], self._home]  # the last is the folder that commands start in

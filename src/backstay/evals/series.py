@@ -18,15 +18,15 @@ import pydantic_core
 from backstay.core.agent import Agent
 from backstay.core.budget import Budget, SpendLimit
 from backstay.core.caller import Caller
+from backstay.core.concurrency import side_by_side
 from backstay.core.errors import DefinitionError, InvalidInput, NotFound
 from backstay.core.messages import storable, text_of
-from backstay.core.names import TRIAL, check_label, nearest, new_id
+from backstay.core.names import check_label, nearest, new_id
 from backstay.core.redact import redact
 from backstay.core.results import content_of
 from backstay.core.signature import name_of
 from backstay.engine import inputs, usage
 from backstay.engine.engine import Engine
-from backstay.engine.submission import side_by_side
 from backstay.engine.views import Run
 from backstay.evals.cases import Case, Cases, as_cases
 from backstay.evals.comparison import (
@@ -44,15 +44,14 @@ from backstay.evals.comparison import (
 from backstay.evals.fingerprint import fingerprint
 from backstay.evals.replay import Simulators, calls_of, check_simulators
 from backstay.evals.sequential import FEWEST_CASES, MAX_PAIRS, evidence
-from backstay.evals.trial import TrialRun, TrialStart, scratch, start_of, tidy
+from backstay.evals.trial import TRIAL, TrialRun, TrialStart, scratch, start_of, tidy
+from backstay.evals.verdicts import CONDUCT
 from backstay.journal import ledger, runs
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
-from backstay.learning.examiner import skills_of
-from backstay.learning.outcomes import CONDUCT
 from backstay.loop.invocation import describe
 from backstay.sandbox import Sandbox
-from backstay.skills.toolset import require
+from backstay.skills.toolset import require, skills_of
 
 R = TypeVar("R")
 TRIALS = Records("trial", Trial)
@@ -132,15 +131,15 @@ class Series:
     ) -> None:
         for name in options.keys() - Options.__annotations__.keys():
             raise InvalidInput(f"An evaluation has no option {name!r}.{nearest(name, Options.__annotations__)}")
-        if (settings := engine.hub.settings).drive == "none":
+        if engine.settings.drive == "none":
             raise DefinitionError(
                 "An evaluation runs in this process, so it needs a runtime whose drive is not 'none'."
             )
         self.id, self.stopped = check_label("An id", options.get("id") or new_id("eval")), ""
         self._budget = inputs.budget(options.get("budget")) or Budget()
         for agent in agents:
-            settings.check(agent, engine.hub.endpoints)
-            settings.check_prices(agent, None, self._budget, self.id, engine.hub.endpoints)
+            engine.checker.check(agent)
+            engine.checker.check_prices(agent, None, self._budget, self.id)
         self._engine, self._agents, self._cases, self._options, self._caller = engine, agents, cases, options, caller
         self.repeats = inputs.whole_number("repeats", options.get("repeats", 1), 1, MAX_REPEATS)
         self._width = inputs.whole_number("concurrency", options.get("concurrency", 4), 1, MAX_CONCURRENCY)
@@ -213,7 +212,9 @@ class Series:
         if (side, tenant) not in self._versions:
             functions = [*self._scorers.values(), *(each.call for each in self._simulators.values())]
             described = await asyncio.to_thread(fingerprint, agent, functions)
-            skills = {name: skill.digest for name, skill in (await skills_of(self._engine, agent, tenant)).items()}
+            skills = {
+                name: skill.digest for name, skill in (await skills_of(self._engine.store, agent, tenant)).items()
+            }
             self._versions[side, tenant] = _digest(described, sorted(skills.items()), self._options.get("skill"))
         return self._versions[side, tenant]
 
@@ -226,7 +227,7 @@ class Series:
             return start, _ids(db, key), self._limits(db, start.asked.caller.tenant or "")
 
         start, ids, limits = await (engine := self._engine).store.read(read)
-        async with scratch(engine.hub, ids[-1]) as folder:
+        async with scratch(engine, ids[-1]) as folder:
             rest = (self.id, limits, self._simulators, self._options.get("sandbox"), folder)
             attempt = TrialRun(engine, ids[-1], agent, start, *rest)
             has_files = await attempt.fill(case)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import dataclasses
 import filecmp
 import functools
@@ -20,14 +19,13 @@ from backstay.core.budget import SpendLimit
 from backstay.core.caller import NOBODY, Caller, RunInfo, caller_of
 from backstay.core.errors import InvalidInput, NotFound, RuntimeUnavailable, ThreadBusy
 from backstay.core.messages import Content, storable
-from backstay.core.names import TRIAL
+from backstay.core.names import SEPARATOR
 from backstay.core.signature import Function
 from backstay.core.tool import Tool
 from backstay.engine import history, inputs, operations, transitions
 from backstay.engine.access import find_run
 from backstay.engine.engine import Engine
-from backstay.engine.hub import Hub
-from backstay.engine.run_setup import RunPlacement
+from backstay.engine.placement import RunOverrides, RunPlacement
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.engine.views import Run
 from backstay.evals.cases import Case, ToolCall
@@ -36,17 +34,21 @@ from backstay.evals.replay_files import moved
 from backstay.evals.replay_history import with_skills_of_today
 from backstay.journal import clock, runs, threads
 from backstay.journal import entries as e
+from backstay.journal.run_entries import entries_of
 from backstay.journal.store import LISTED, Connection
-from backstay.learning.examiner import skills_of
-from backstay.learning.run_summary import entries_of
 from backstay.loop.draft import inherited
+from backstay.loop.no_wrapper import NoWrapper
 from backstay.loop.protocols import RunSetup, companion
 from backstay.loop.resources import Resources
 from backstay.loop.state import CallState
 from backstay.memory.tools import MemoryAccess
 from backstay.sandbox import Sandbox, file_tools, local, probe_bubblewrap
+from backstay.skills.toolset import skills_of
 from backstay.undo import requests
+from backstay.undo.files import FileHistory
 
+# The start of a trial's id, and the name of its agent in the store. The separator makes it an internal run.
+TRIAL = SEPARATOR + "trial"
 KEPT_DAYS = 7
 # The modules whose tools only read what the agent was given.
 _HARMLESS = ("backstay.skills.toolset", "backstay.integrations.mcp.search")
@@ -86,7 +88,7 @@ def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller
 
 @dataclass(frozen=True)
 class TrialRun:
-    """The `Rehearsal` of one run. It is stored as nobody's, so it uses up no caller's limit and shows to none."""
+    """One run of a trial. It is stored as nobody's, so it uses up no caller's limit and shows to none."""
 
     engine: Engine
     id: str
@@ -100,7 +102,8 @@ class TrialRun:
 
     async def fill(self, case: Case) -> bool:
         """Put the case's files in the folder, if it has any. Raises `NotFound` if they cannot be had."""
-        hub, files, snapshot = self.engine.hub, case.files, self.start.snapshot
+        engine, files, snapshot = self.engine, case.files, self.start.snapshot
+        history_of_files = engine.extensions.get(FileHistory)
         if isinstance(files, Mapping):
             await asyncio.to_thread(_write, self.folder, files)
             return True
@@ -113,12 +116,12 @@ class TrialRun:
         if case.run is None:
             context = inputs.read_context(self.agent, self.start.asked.context)
             info = RunInfo(self.id, self.id, self.agent.name, self.start.asked.caller, context, self.id)
-            own = Resources({Sandbox: lambda _: local(files)} if files else hub.providers, info, hub.spawn)
+            own = Resources({Sandbox: lambda _: local(files)} if files else engine.providers, info, engine.tasks.spawn)
             try:
-                snapshot = await self._files(files=True, snapshots=True).begin(info, file_tools, own.get)
+                snapshot = await history_of_files.with_snapshots().begin(info, file_tools, own.get)
             finally:
                 await own.close()
-        await hub.files.checkout(snapshot, self.folder)
+        await history_of_files.checkout(snapshot, self.folder)
         if case._source:
             await asyncio.to_thread(_remove_copy, case._source, self.folder)
         return True
@@ -128,7 +131,7 @@ class TrialRun:
         nobody = Caller("", tenant=start.asked.caller.tenant)
         own: dict[str, Any] = {name: getattr(start.asked, name) for name in ("context", "budget", "approval", "skill")}
         asked = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
-        skills = await skills_of(engine, self.agent, nobody.tenant or "")
+        skills = await skills_of(engine.store, self.agent, nobody.tenant or "")
 
         def submit(change: JournalWrite) -> None:
             first, source = e.Entry(1, clock.now(), "", start.first), None
@@ -141,8 +144,15 @@ class TrialRun:
             threads.set_owner(change.db, thread.key, engine.store.owner)  # or it would look abandoned
 
         async def begin() -> asyncio.Task[Any]:
-            await engine.hub.change(None, submit)
-            return engine.dispatcher.launch(self.id, self.id, RunPlacement(self.agent, self.id, trial=self))
+            await engine.writer.change(None, submit)
+            overrides = RunOverrides(
+                agent=self.agent.name,
+                caller=start.asked.caller,
+                limits=self.limits,
+                providers={Sandbox: self._provide},
+                adapt=self._adapt,
+            )
+            return engine.dispatcher.launch(self.id, self.id, RunPlacement(self.agent, self.id, overrides=overrides))
 
         beginning = asyncio.create_task(begin())
         try:
@@ -158,22 +168,14 @@ class TrialRun:
             raise RuntimeUnavailable("The evaluation was cut off. Run it again with the same id to go on.")
         return dataclasses.replace(run, agent=self.agent.name, caller=start.asked.caller)
 
-    def enter(self, run: RunInfo) -> tuple[RunInfo, Hub]:
-        hub = copy.copy(real := self.engine.hub)
-        hub.settings = dataclasses.replace(real.settings, limits=[*real.settings.limits, *self.limits])
-        hub.providers, hub.homes = {**real.providers, Sandbox: self._provide}, None
-        hub.files = self._files(files=False, snapshots=False)
-        agent = run.agent if run.parent else self.agent.name
-        return dataclasses.replace(run, agent=agent, caller=self.start.asked.caller), hub
-
-    def adapt(self, setup: RunSetup) -> RunSetup:
+    def _adapt(self, setup: RunSetup) -> RunSetup:
         async def as_it_was(text: str, *, first: bool) -> Sequence[Content]:
             """Memory would now recall the very run that is being done again."""
             return () if setup.run.parent else self.start.added or ()
 
         gate = TrialGate(setup.gate, self._replay, functools.partial(self._is_inside, setup), self._halt)
         sources = setup.sources if self.start.added is None else [as_it_was]
-        return dataclasses.replace(setup, gate=gate, sources=sources)
+        return dataclasses.replace(setup, gate=gate, sources=sources, wrapper=NoWrapper())
 
     @functools.cached_property
     def _replay(self) -> Replay:
@@ -197,17 +199,12 @@ class TrialRun:
         return True
 
     async def _provide(self, run: RunInfo) -> AsyncIterator[Sandbox]:
-        own = Resources(self.engine.hub.providers, run, self.engine.hub.spawn)
+        own = Resources(self.engine.providers, run, self.engine.tasks.spawn)
         try:
             make = self.sandbox or functools.partial(moved, await own.get(Sandbox))
             yield await asyncio.to_thread(make, self.folder)
         finally:
             await own.close()
-
-    def _files(self, **changed: Any) -> Any:
-        files = copy.copy(self.engine.hub.files)
-        files._settings = dataclasses.replace(files._settings, **changed)
-        return files
 
     async def _halt(self, why: str) -> None:
         def halt(change: JournalWrite) -> None:
@@ -215,18 +212,18 @@ class TrialRun:
                 change, find_run(change.db, self.id, None), e.Halted("cancelled", "inconclusive", storable(why))
             )
 
-        await self.engine.hub.surely(self.engine.hub.change(self.id, halt))
+        await self.engine.tasks.shielded(self.engine.writer.change(self.id, halt))
 
 
 @contextlib.asynccontextmanager
-async def scratch(hub: Hub, trial: str) -> AsyncIterator[Path]:
+async def scratch(engine: Engine, trial: str) -> AsyncIterator[Path]:
     """A folder that is deleted afterwards, with whatever the agent's provider made for the trial's thread."""
-    made = tempfile.TemporaryDirectory(prefix=_prefix(hub, trial), ignore_cleanup_errors=True)
+    made = tempfile.TemporaryDirectory(prefix=_prefix(engine, trial), ignore_cleanup_errors=True)
     try:
         yield Path(made.name).resolve()
     finally:
         await asyncio.to_thread(made.cleanup)
-        if delete := getattr(hub.providers.get(Sandbox), "delete_thread", None):
+        if delete := getattr(engine.providers.get(Sandbox), "delete_thread", None):
             await asyncio.to_thread(delete, trial)
 
 
@@ -242,7 +239,7 @@ async def tidy(engine: Engine) -> None:
 
     def delete(id: str, db: Connection) -> None:
         if thread := threads.find(db, id):
-            transitions.delete(db, thread, store)
+            transitions.delete(db, thread, store, engine.extensions.delete_hooks)
 
     for run in await store.read(left):
         with contextlib.suppress(NotFound, ThreadBusy):  # another process has got there first
@@ -250,13 +247,13 @@ async def tidy(engine: Engine) -> None:
                 await store.write(functools.partial(delete, run.id), durable=False)
                 continue
             await operations.cancel(engine, run, None, functools.partial(engine.view, record=run))
-            async with scratch(engine.hub, run.id) as folder:
-                for each in folder.parent.glob(f"{_prefix(engine.hub, run.id)}*"):
+            async with scratch(engine, run.id) as folder:
+                for each in folder.parent.glob(f"{_prefix(engine, run.id)}*"):
                     await asyncio.to_thread(shutil.rmtree, each, ignore_errors=True)
 
 
-def _prefix(hub: Hub, trial: str) -> str:
-    return f"backstay-{hashlib.sha256(repr((hub.store.name, trial)).encode()).hexdigest()[:20]}-"
+def _prefix(engine: Engine, trial: str) -> str:
+    return f"backstay-{hashlib.sha256(repr((engine.store.name, trial)).encode()).hexdigest()[:20]}-"
 
 
 def _remove_copy(source: Path, folder: Path) -> None:

@@ -26,8 +26,8 @@ def check_spelling(rules: Rules, agents: Iterable[Agent], other_tools: Collectio
     tools = [*(tool for agent in family for tool in agent.tools), *other_tools]
     tool_names = {name for tool in tools for name in tool.all_names} | _RUNTIME_NAMES
     for rule in rules._rules:
-        _check_selector("agent", rule.subagent, agent_names)
-        if rule.subagent and not any(_matches(pattern, agent_names) for pattern in rule.subagent):
+        _check_selector("agent", rule._agent, agent_names)
+        if rule._agent and not any(_matches(pattern, agent_names) for pattern in rule._agent):
             continue  # The rule is for another runtime's agent, whose tools are not known here.
         _check_selector("tool", rule._tool, tool_names)
         _check_arguments(rule, tools)

@@ -3,12 +3,12 @@
 import functools
 import hashlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, Union
 
 import msgspec
 
-from backstay.journal.entries import EntryBody
+from backstay.journal.entries import ENTRY_TYPES, EntryBody
 
 SHORT_BODY = 200
 LARGE_BODY = 2048
@@ -25,6 +25,7 @@ _COMMON = (
     b'"tokens":{"input":,"output":,"cache_read":,"usd":0.000}}'
 )
 _encode = msgspec.json.Encoder().encode
+_entry_types = list(ENTRY_TYPES)
 
 
 def encode(body: EntryBody) -> tuple[bytes, bytes | None, dict[str, bytes]]:
@@ -52,9 +53,25 @@ def _lightened(value: Any, path: list[str | int], references: list[Reference], c
     return value
 
 
+def register_entry_types(types: Iterable[type[EntryBody]]) -> None:
+    """Make a feature's entries readable. It happens when Backstay is imported, so any process reads any thread."""
+    _entry_types.extend(types)
+    _decoder.cache_clear()
+
+
+def entry_types() -> tuple[type[EntryBody], ...]:
+    """Return every entry type that this version can read."""
+    return tuple(_entry_types)
+
+
+@functools.cache
+def _decoder() -> msgspec.json.Decoder[EntryBody]:
+    return msgspec.json.Decoder(Union[entry_types()])  # noqa: UP007
+
+
 def reader(fetch: Callable[[str], bytes]) -> Callable[[bytes, bytes | None], EntryBody]:
-    """What decodes a body and its references, of any kind that is known by now."""
-    return functools.partial(_decode, _decoder(tuple(EntryBody.__subclasses__())), fetch)
+    """Return a function that decodes a body and its references. `fetch` gives a blob by its hash."""
+    return functools.partial(_decode, _decoder(), fetch)
 
 
 def _decode(
@@ -84,8 +101,3 @@ def _packed(body: bytes) -> bytes:
 
 def compress(data: bytes) -> bytes:
     return zlib.compress(data, 1)
-
-
-@functools.cache
-def _decoder(kinds: tuple[type[EntryBody], ...]) -> msgspec.json.Decoder[EntryBody]:
-    return msgspec.json.Decoder(Union[kinds])  # noqa: UP007

@@ -24,7 +24,7 @@ Notify: TypeAlias = Literal["wait", "end"]
 
 
 class EntryBody(Value, frozen=True, tag_field="type"):
-    """What an entry says. A feature adds a kind of entry by subclassing this, with a tag of its own."""
+    """What an entry says. Each subclass has a tag of its own, and is listed in `ENTRY_TYPES` or by a feature."""
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -86,8 +86,9 @@ class Imported(EntryBody, frozen=True, tag="imported"):
 
 
 class Submitted(EntryBody, frozen=True, tag="submitted"):
-    """A run joins the queue. Its prompt follows as `MessageReceived`. A subagent inherits what is `uncertain` to its parent.
+    """A run joins the queue. Its prompt follows as `MessageReceived`.
 
+    A subagent inherits what is `uncertain` to its parent.
     `definition` is the version of a stored agent. `trace` is the tracing context that the run was started in.
     `terms` are those that it was accepted under. `enclosure` is set if it was made inside another run.
     `screened` names the points at which its agent has hooks, so that any process knows what to withhold.
@@ -147,7 +148,8 @@ class Resumed(EntryBody, frozen=True, tag="resumed"):
 class ApprovalResolved(EntryBody, frozen=True, tag="decided"):
     """`by` is None when the deadline decided. `grant` covers later calls: all if empty, else a command prefix.
 
-    `pinned` and `fingerprint` are as in `ApprovalRequested`, for edited `arguments`, if the deciding process had the tool.
+    `pinned` and `fingerprint` are as in `ApprovalRequested`, for edited `arguments`, if the deciding process had
+    the tool.
     `restricted` means that the decider may approve only where the policy or the tool says so, and not by their role.
     """
 
@@ -442,3 +444,47 @@ class Ended(EntryBody, frozen=True, tag="ended"):
     message: str = ""
     output: str | None = None
     structured: bool = False
+
+
+# The entry types of the journal itself. A feature lists its own in its `Feature`.
+ENTRY_TYPES: tuple[type[EntryBody], ...] = (
+    Compacted,
+    Imported,
+    Submitted,
+    TermsChanged,
+    InnerRunStarted,
+    MessageReceived,
+    Halted,
+    Resumed,
+    ApprovalResolved,
+    GrantRevoked,
+    CallWoken,
+    Preempted,
+    Crashed,
+    LateOutcome,
+    NoticeAdded,
+    CompactionWanted,
+    Forked,
+    JobQueued,
+    JobDone,
+    Rewound,
+    CompactionFailed,
+    Started,
+    MessageRead,
+    MessageCarriedOver,
+    ModelRequested,
+    ModelReplied,
+    AuxiliaryReplied,
+    ModelRequestFailed,
+    Reminded,
+    Answered,
+    ApprovalRequested,
+    CallIntent,
+    ChangesRecorded,
+    CallSuspended,
+    CallEnded,
+    HookRan,
+    Paused,
+    Released,
+    Ended,
+)

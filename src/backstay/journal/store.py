@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from backstay.core.names import CHILD, TRIAL
+from backstay.core.names import CHILD, SEPARATOR
 
 T = TypeVar("T")
 # The runs and threads of an evaluation are in no list.
-LISTED = f"substr(id, 1, {len(TRIAL)}) != '{TRIAL}'"
+LISTED = f"substr(id, 1, 1) != '{SEPARATOR}'"
 
 
 class Rows(Protocol):
@@ -89,3 +89,8 @@ def matching(conditions: dict[str, object]) -> tuple[str, list[object]]:
     """The conditions whose value is not None, joined. Each has one placeholder."""
     given = {condition: value for condition, value in conditions.items() if value is not None}
     return " AND ".join(given) or "TRUE", list(given.values())
+
+
+def is_free(store: Store, owner: str | None) -> bool:
+    """Return whether this opening of the store may take what that owner holds. Call it from the store's work."""
+    return owner is None or owner == store.owner or not store.is_alive(owner)

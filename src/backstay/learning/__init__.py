@@ -1,9 +1,24 @@
-"""Outcomes of runs, the evidence in them, the edits of skills that it suggests, and the comparison that judges those.
+"""Learning from runs: their outcomes, the evidence in them, proposed edits of skills, and versions of skills."""
 
-Nothing here drives a run: `runtime` does that.
-"""
+from typing import TYPE_CHECKING
 
-from backstay.learning.settings import Learning
-from backstay.learning.views import Evidence, Outcome, Proposal, Report, SkillInfo, Version
+from backstay.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from backstay.learning.settings import Learning
+    from backstay.learning.views import Evidence, Outcome, Proposal, Report, SkillInfo, Version
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "Learning": ".settings",
+            "Evidence": ".views",
+            "Outcome": ".views",
+            "Proposal": ".views",
+            "Report": ".views",
+            "SkillInfo": ".views",
+            "Version": ".views",
+        },
+    )
 
 __all__ = ["Evidence", "Learning", "Outcome", "Proposal", "Report", "SkillInfo", "Version"]

@@ -13,6 +13,7 @@ from backstay.engine.engine import Engine
 from backstay.journal.store import LISTED, Connection
 from backstay.learning import examiner
 from backstay.learning.evidence import EVIDENCE
+from backstay.learning.options import learning_of
 from backstay.learning.proposals import PROPOSALS, UNFINISHED
 from backstay.learning.settings import Learning
 from backstay.loop.invocation import describe
@@ -34,7 +35,7 @@ class _Learner:
 
 
 def learner_of(engine: Engine) -> _Learner:
-    found: _Learner = engine.hub.keep(_Learner, _Learner)
+    found: _Learner = engine.extensions.keep(_Learner, _Learner)
     return found
 
 
@@ -46,12 +47,12 @@ async def beat(engine: Engine) -> None:
         learner.rest_until = time.monotonic() + min(2, 50 * (time.thread_time() - began))
         return is_due
 
-    learner, settings = learner_of(engine), engine.hub.settings
-    if settings.learning and settings.learning.every and settings.drive == "all" and not learner.rounds:
-        learner.rounds = asyncio.create_task(_rounds(engine, settings.learning, settings.learning.every))
-    is_resting = time.monotonic() < learner.rest_until and engine._grace is None
+    learner, learning = learner_of(engine), learning_of(engine.settings)
+    if learning and learning.every and engine.settings.drive == "all" and not learner.rounds:
+        learner.rounds = asyncio.create_task(_rounds(engine, learning, learning.every))
+    is_resting = time.monotonic() < learner.rest_until and not engine.is_closing
     if not is_resting and (learner.settling is None or learner.settling.done()) and await engine.store.read(look):
-        learner.settling = engine.hub.spawn(examiner.settle(engine))
+        learner.settling = engine.tasks.spawn(examiner.settle(engine))
 
 
 async def _rounds(engine: Engine, learning: Learning, every: float) -> None:

@@ -9,13 +9,15 @@ from msgspec.structs import replace
 from backstay.core.caller import Caller
 from backstay.core.messages import Value, text_of
 from backstay.core.redact import excerpt
+from backstay.evals.verdicts import CONDUCT
 from backstay.journal import entries as e
 from backstay.journal import runs, threads
 from backstay.journal.records import Records
+from backstay.journal.run_entries import entries_of
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
-from backstay.learning.outcomes import CONDUCT, OUTCOMES, PASS, OutcomeRecord, blank, keep
-from backstay.learning.run_summary import RunSummary, SummaryCall, entries_of, story_of
+from backstay.learning.outcomes import OUTCOMES, PASS, OutcomeRecord, blank, keep
+from backstay.learning.run_summary import RunSummary, SummaryCall, story_of
 from backstay.learning.similarity import Tasks, keywords
 from backstay.learning.views import Evidence, Trigger
 

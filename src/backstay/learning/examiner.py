@@ -17,15 +17,15 @@ from backstay.evals import comparison
 from backstay.evals.replay import calls_of
 from backstay.journal import entries as e
 from backstay.journal import runs
+from backstay.journal.run_entries import entries_of
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.learning import evidence, outcomes, proposals
+from backstay.learning.options import learning_of
 from backstay.learning.outcomes import OUTCOMES, OutcomeRecord
-from backstay.learning.run_summary import entries_of
 from backstay.learning.versions import SkillLocation
 from backstay.loop.invocation import describe
-from backstay.skills import Skill
-from backstay.skills.toolset import sets_of
+from backstay.skills.toolset import sets_of, skills_of
 
 _BATCH = 1000
 
@@ -34,16 +34,11 @@ def agent_of(engine: Engine, db: Connection, name: str, definition: str | None) 
     return engine.dispatcher.agent_of("", e.Submitted(name, definition=definition), db)
 
 
-async def skills_of(engine: Engine, agent: Agent, tenant: str) -> dict[str, Skill]:
-    found = [await each._all(engine.store, tenant) for each in reversed(sets_of(*agent.with_subagents()))]
-    return {name: skill for each in found for name, skill in each.items()}
-
-
 def pending(engine: Engine, db: Connection) -> list[tuple[OutcomeRecord, Agent]]:
     """What this process can examine, oldest first. With learning off it only scores; if it drives nothing, never."""
-    settings, store = engine.hub.settings, engine.store
+    settings, store = engine.settings, engine.store
     notes = OUTCOMES.newest(db, state="unscored", limit=_BATCH) if settings.drive != "none" else []
-    notes += OUTCOMES.newest(db, state="pending", limit=_BATCH) if settings.learning else []
+    notes += OUTCOMES.newest(db, state="pending", limit=_BATCH) if learning_of(settings) else []
     return [
         (note, agent)
         for note in reversed(notes)
@@ -55,7 +50,7 @@ def pending(engine: Engine, db: Connection) -> list[tuple[OutcomeRecord, Agent]]
 
 async def settle(engine: Engine) -> None:
     """Bring outcomes and evidence up to date."""
-    async with engine.hub.keep(ExaminerLock, ExaminerLock):
+    async with engine.extensions.keep(ExaminerLock, ExaminerLock):
         while due := await engine.store.read(functools.partial(pending, engine)):
             for note, agent in due:
                 await _examine(engine, note, agent)
@@ -89,7 +84,7 @@ async def _examine(engine: Engine, note: OutcomeRecord, agent: Agent) -> None:
         if now.unscored and run == (record or run):  # or it has been resumed, and has ended again
             earned = 0.0 if scorer and run.status != "completed" and not now.excused else score
             now = replace(now, unscored=False, score=now.score if now.rated else earned)
-        if engine.hub.settings.learning and not now.unscored:
+        if learning_of(engine.settings) and not now.unscored:
             now = replace(now, pending=False)
             if sets_of(*agent.with_subagents()):
                 evidence.examine(db, run, now, story)
@@ -123,7 +118,7 @@ def _folder(db: Connection, run: RunRecord) -> Path | None:
 async def scan(engine: Engine, tenant: str | None) -> None:
     """Compare the scored runs of each agent within each tenant, or within the one given."""
     await settle(engine)
-    learning = engine.hub.settings.learning
+    learning = learning_of(engine.settings)
     assert learning
     groups: dict[tuple[str, str], list[OutcomeRecord]] = {}
     for note in await engine.store.read(lambda db: outcomes.scored(db, tenant)):
@@ -137,7 +132,7 @@ async def _scan(engine: Engine, name: str, tenant: str, notes: list[OutcomeRecor
     if agent is None or not sets_of(*agent.with_subagents()):
         return
     found = await asyncio.to_thread(lambda: list(evidence.scanned(notes, repeats)))
-    used, skills = {each for note in notes for each in note.skills}, await skills_of(engine, agent, tenant)
+    used, skills = {each for note in notes for each in note.skills}, await skills_of(engine.store, agent, tenant)
 
     def write(db: Connection) -> None:
         for each in found:

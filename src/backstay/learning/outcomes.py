@@ -15,8 +15,6 @@ from backstay.journal.store import Connection
 PASS = 0.5
 # How many scored runs are looked back on, and how many of those are compared for one agent and tenant.
 LATEST, WINDOW = 10_000, 1000
-# The endings that the agent's own conduct brings about. Any other may be the provider's, the host's or a person's.
-CONDUCT = ("steps", "tool_calls", "guardrail", "invalid_output", "empty_answer", "malformed_call", "truncated")
 
 
 class OutcomeRecord(Value, frozen=True):

@@ -17,7 +17,7 @@ from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.errors import BackstayError, DefinitionError, InvalidInput, ToolError
 from backstay.core.messages import Text
-from backstay.core.names import TRIAL, new_id
+from backstay.core.names import new_id
 from backstay.core.redact import redact
 from backstay.engine import operations, transitions
 from backstay.engine.access import find_run, find_thread
@@ -27,7 +27,7 @@ from backstay.engine.views import Run
 from backstay.evals.cases import Case
 from backstay.evals.sequential import MAX_PAIRS
 from backstay.evals.series import gate
-from backstay.evals.trial import tidy
+from backstay.evals.trial import TRIAL, tidy
 from backstay.evals.variants import with_skills
 from backstay.journal import entries as e
 from backstay.journal import runs, threads
@@ -35,14 +35,14 @@ from backstay.journal.store import Connection
 from backstay.learning import evidence, outcomes, proposals, proposer, versions
 from backstay.learning.edits import EditRefused
 from backstay.learning.evidence import EVIDENCE, EvidenceRecord
-from backstay.learning.examiner import agent_of, skills_of
+from backstay.learning.examiner import agent_of
 from backstay.learning.proposals import PROPOSALS, UNFINISHED, ProposalRecord
 from backstay.learning.settings import Learning
 from backstay.learning.similarity import Tasks
 from backstay.learning.versions import SkillLocation
 from backstay.learning.views import Proposal, Report, Skip, now
 from backstay.skills import Skill, discovery
-from backstay.skills.toolset import sets_of
+from backstay.skills.toolset import sets_of, skills_of
 
 GROUP = "learning"
 # What the proposer reads is kept from the gate, so it does not get all that there is.
@@ -122,7 +122,7 @@ class ProposalRound:
     async def _home(self, agent: Agent, pieces: Sequence[EvidenceRecord]) -> SkillLocation | None:
         """Where the change would go. If it can go nowhere, the evidence is marked as skipped."""
         name, tenant = pieces[0].evidence.skill, pieces[0].tenant
-        skill = (await skills_of(self._engine, agent, tenant)).get(name)
+        skill = (await skills_of(self._engine.store, agent, tenant)).get(name)
         home = (skill and SkillLocation.of(skill, tenant)) if name else _new_home(agent, tenant)
         if home and self._tenant not in (None, home.tenant):
             raise EditRefused("All tenants load this skill, so only the host can propose a change.")
@@ -194,7 +194,7 @@ class ProposalRound:
         return bool(found and (found.owner, found.proposal.status) == (work.owner, work.proposal.status))
 
     async def _draft(self, work: ProposalRecord, agent: Agent) -> ProposalRecord | None:
-        skills = await skills_of(self._engine, agent, work.home.tenant)
+        skills = await skills_of(self._engine.store, agent, work.home.tenant)
         run, budget = await self._ask(work, agent, skills), self._learning.budget
         tokens = run.usage.input_tokens + run.usage.output_tokens
         left = Budget(
@@ -206,7 +206,7 @@ class ProposalRound:
             if not self._is_ours(db, work):
                 return None
             if thread := threads.find(db, run.thread):  # it quotes runs, whose threads may be deleted one day
-                transitions.delete(db, thread, self._store)
+                transitions.delete(db, thread, self._store, self._engine.extensions.delete_hooks)
             if run.status == "completed":
                 return proposals.save(db, self._answered(db, replace(work, budget=left), run.output, skills))
             failed = work.but(status="skipped", reason=f"The proposer gave no usable answer. {run.message}")
@@ -236,9 +236,9 @@ class ProposalRound:
 
     async def _ask(self, work: ProposalRecord, agent: Agent, skills: dict[str, Skill]) -> Run[proposer.ProposerAnswer]:
         """An ordinary run, under an id that follows from the proposal's: it is metered, and paid for once."""
-        engine, settings, id = self._engine, self._engine.hub.settings, f"{TRIAL}_{work.proposal.id}"
+        engine, id = self._engine, f"{TRIAL}_{work.proposal.id}"
         asker = proposer.agent(self._learning.model or agent.model, versions.text_of(work.old))
-        settings.check(asker, engine.hub.endpoints)
+        engine.checker.check(asker)
         shown = await asyncio.to_thread(_files, work.home.parse(work.old)) if work.old else []
         others = [f"{name}: {skill.description}" for name, skill in skills.items() if name != work.home.name]
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from backstay.core.messages import Outcome, text_of
 from backstay.core.redact import clip, excerpt
 from backstay.journal import entries as e
-from backstay.journal import runs, threads
+from backstay.journal import runs
+from backstay.journal.run_entries import entries_of
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.skills.toolset import loaded
@@ -63,11 +64,6 @@ class RunSummary:
 
     def _tell(self, who: str, text: str) -> None:
         self._told.append((who, text))
-
-
-def entries_of(db: Connection, run: RunRecord) -> Iterator[e.Entry]:
-    thread = threads.find(db, run.thread)
-    return threads.read(db, thread, run.first - 1, run.last - run.first + 1, of_run=run.id) if thread else iter(())
 
 
 def story_of(db: Connection, run: RunRecord, story: RunSummary | None = None) -> RunSummary:

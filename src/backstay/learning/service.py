@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from backstay.core.budget import check_choice
 from backstay.core.caller import Caller
 from backstay.core.errors import ApprovalClosed, DefinitionError, InvalidInput, NotFound
-from backstay.core.names import is_trial, nearest, new_id
+from backstay.core.names import is_internal, nearest, new_id
 from backstay.core.redact import excerpt, redact
 from backstay.engine import inputs
 from backstay.engine.access import find_run, full_id, require, require_own
-from backstay.engine.engine import Engine, EngineOpener
+from backstay.engine.engine import Engine
+from backstay.engine.opener import EngineOpener
 from backstay.engine.service import BlockingService, Service, acting, blocking
 from backstay.engine.views import Run, root_of
 from backstay.journal import runs
@@ -22,13 +23,14 @@ from backstay.journal.store import Connection
 from backstay.learning import evidence, examiner, outcomes, proposals, versions
 from backstay.learning.background import learner_of
 from backstay.learning.evidence import EvidenceRecord
+from backstay.learning.options import learning_of
 from backstay.learning.outcomes import OutcomeRecord
 from backstay.learning.proposal_round import ProposalRound
 from backstay.learning.proposals import PROPOSALS, ProposalRecord
 from backstay.learning.settings import Learning
 from backstay.learning.skill_service import Who, home_of
 from backstay.learning.views import Evidence, Outcome, Proposal, Report, Stage, Version
-from backstay.skills.toolset import sets_of
+from backstay.skills.toolset import sets_of, skills_of
 
 MAX_CORRECTION = 4000
 MAX_CORRECTIONS = 20
@@ -66,7 +68,7 @@ class AsyncLearningService(Service):
 
     @property
     def enabled(self) -> bool:
-        return self._opening.settings.learning is not None
+        return learning_of(self._opening.settings) is not None
 
     async def outcome(self, run: str | Run[Any]) -> Outcome | None:
         """How a run went, once its scorer has had its say. None if it has neither a score nor a correction."""
@@ -96,7 +98,7 @@ class AsyncLearningService(Service):
         `request` and `runs` are your own evidence: for a change to `skill`, or with none for a new skill.
         """
         engine, learning = await self._on("propose changes to skills")
-        if engine.hub.settings.drive == "none":
+        if engine.settings.drive == "none":
             raise DefinitionError("Proposing runs agents, so it needs a runtime whose drive is not 'none'.")
         said, ids = _words("A request", request), [_id(each) for each in inputs.listed(runs)]
         if len(ids) > MAX_SOURCES:
@@ -194,7 +196,7 @@ class AsyncLearningService(Service):
 
     async def _on(self, what: str) -> tuple[Engine, Learning]:
         engine = await self._admin(what)
-        if (learning := engine.hub.settings.learning) is None:
+        if (learning := learning_of(engine.settings)) is None:
             raise DefinitionError("Learning is off. Switch it on with Runtime(learning=Learning()).")
         return engine, learning
 
@@ -223,7 +225,7 @@ class AsyncLearningService(Service):
         else:
             raise InvalidInput(f"Name a run, or with agent= one that has Skills: {', '.join(able) or 'there is none'}.")
         agent = await engine.store.read(lambda db: examiner.agent_of(engine, db, first.agent, first.definition))
-        known = await examiner.skills_of(engine, agent, first.tenant) if agent else {}
+        known = await skills_of(engine.store, agent, first.tenant) if agent else {}
         if skill is not None and full_id(skill, None) not in known:
             raise NotFound(f"Agent {first.agent!r} has no skill {skill!r:.80}.{nearest(skill, known)}")
         summary = f"A person asks: {excerpt(said)}" if said else "A person asks that these runs be learned from."
@@ -240,7 +242,7 @@ class LearningService(BlockingService):
 
     @property
     def enabled(self) -> bool:
-        return self._async._opening.settings.learning is not None
+        return learning_of(self._async._opening.settings) is not None
 
     outcome = blocking(AsyncLearningService.outcome)
     scan = blocking(AsyncLearningService.scan)
@@ -269,7 +271,7 @@ def _words(name: str, given: object) -> str:
 
 def _ended(db: Connection, id: str, viewer: Caller | None) -> RunRecord:
     run = find_run(db, id, viewer)
-    if is_trial(run.id):
+    if is_internal(run.id):
         raise InvalidInput(f"Run {run.id} is part of an evaluation, and nothing is learned from those.")
     if run.parent:
         raise InvalidInput(f"Run {run.id} is a subagent's. Name {root_of(run.id)}, which includes it.")

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
+from backstay.agents.feature import catalog_of
 from backstay.core.agent import Agent
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotAllowed, NotFound, RunConflict
@@ -108,12 +109,13 @@ async def home_of(engine: Engine, name: str, tenant: str, *, writer: Caller | No
 
 def folders_of(settings: Settings, agents: Iterable[Agent]) -> list[tuple[Path, ...]]:
     sets = sets_of(*(member for agent in agents for member in agent.with_subagents()))
-    sets += [settings.catalog.skills] if settings.catalog and settings.catalog.skills else []
+    if (catalog := catalog_of(settings)) and catalog.skills:
+        sets.append(catalog.skills)
     return list(dict.fromkeys(each.folders for each in sets))
 
 
 async def _in_folders(engine: Engine) -> dict[str, Skill]:
-    groups = folders_of(engine.hub.settings, engine.dispatcher.agents.values())[::-1]
+    groups = folders_of(engine.settings, engine.dispatcher.agents.values())[::-1]
     return await asyncio.to_thread(lambda: {k: v for folders in groups for k, v in discovery.find(folders)[0].items()})
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
+from backstay.evals.verdicts import Verdict
 from backstay.journal import clock
 
 Trigger: TypeAlias = Literal["new", "repair", "correction", "better"]
 Cause: TypeAlias = Trigger | Literal["found", "edited", "saved", "removed", "rollback"]
 Stage: TypeAlias = Literal["drafting", "testing", "adopting", "waiting", "accepted", "rejected", "skipped"]
-Verdict: TypeAlias = Literal["accepted", "rejected", "unproven"]
 
 
 def now() -> datetime:

@@ -178,14 +178,17 @@ class Driver:
 
         def commit(db: Connection) -> None:
             draft.save(db, owner)
-            if leaving and self._setup.at_end and (run := draft.state.run(self._id)) and run.ended:
-                self._setup.at_end(db, run)
+            if leaving and (run := draft.state.run(self._id)) and run.ended:
+                for hook in self._setup.end_hooks:
+                    hook(db, run)
             if withdraw:
                 previews.withdraw(db, draft.state.thread, streaming)
             if release:
                 threads.set_owner(db, draft.state.key, None)
 
-        shared = (leaving and self._setup.at_end) or (draft.caps and any(cap.scope[0] != "run" for cap in draft.caps))
+        shared = (leaving and self._setup.end_hooks) or (
+            draft.caps and any(cap.scope[0] != "run" for cap in draft.caps)
+        )
         try:
             await self._store.write(commit, owned=not shared)
         except WriteConflict:

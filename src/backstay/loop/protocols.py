@@ -252,7 +252,7 @@ class RunSetup:
     sources: Sequence[ContextSource]
     stage: PromptShaper
     # Called within the commit that ends the run.
-    at_end: Callable[[Connection, RunState], None] | None
+    end_hooks: Sequence[Callable[[Connection, RunState], None]]
     wrapper: CallWrapper
     runner: SubagentRunner
     stragglers: PendingWrites

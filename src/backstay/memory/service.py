@@ -17,6 +17,7 @@ from backstay.journal import clock, memories
 from backstay.journal.memories import KINDS, Item, Kind, Scope, SearchScope
 from backstay.journal.store import Connection
 from backstay.memory import dates, ranker
+from backstay.memory.backend import MemoryBackend
 from backstay.memory.tools import kinds_of
 
 Whose: TypeAlias = Scope | Caller | str
@@ -53,7 +54,11 @@ class AsyncMemoryService(Service):
             SearchScope(self._scope(scope), kinds_of(kinds, InvalidInput)),
             inputs.whole_number("k", k, 1, MAX_HITS),
         )
-        return await (await self._opening.engine()).hub.memory.searcher.search(shelf, inputs.text("A query", query), k)
+        return (
+            await (await self._opening.engine())
+            .extensions.get(MemoryBackend)
+            .searcher.search(shelf, inputs.text("A query", query), k)
+        )
 
     async def list(
         self, *, scope: Whose | None = None, kinds: Iterable[Kind] = KINDS, limit: int = 1000, before: str | None = None

@@ -1,1 +1,1 @@
-"""The facade, and the wiring of everything below it. `blocking` is derived from `asynchronous`."""
+"""`AsyncRuntime` and `Runtime`. They check their input and assemble the engine and the features, and nothing else."""

@@ -1,4 +1,4 @@
-"""`AsyncRuntime`: the public methods. They check their input, and leave the work to the modules beside this one."""
+"""`AsyncRuntime`: the public methods. They check their input, and leave the work to the engine and the features."""
 
 import copy
 import math
@@ -19,6 +19,7 @@ from backstay.core.messages import Message, stored_json
 from backstay.core.model import Models
 from backstay.core.names import new_id, scoped
 from backstay.engine import (
+    batches,
     conversations,
     decisions,
     inputs,
@@ -31,12 +32,13 @@ from backstay.engine import (
 )
 from backstay.engine.access import find_run, find_thread, full_id, require, require_host, require_own
 from backstay.engine.decisions import ApprovalService, Decision
-from backstay.engine.engine import Engine, EngineOpener
+from backstay.engine.engine import Engine
 from backstay.engine.event_stream import follow
 from backstay.engine.inputs import whole_number
+from backstay.engine.opener import EngineOpener
 from backstay.engine.prompts import Prompt, prompt_at
 from backstay.engine.service import acting
-from backstay.engine.settings import Callback, Drive, Settings, by_name
+from backstay.engine.settings import Callback, Drive, by_name
 from backstay.engine.transitions import IfBusy
 from backstay.engine.usage import Usage
 from backstay.engine.views import Approval, Run, RuntimeStatus, Status, Thread
@@ -51,8 +53,10 @@ from backstay.journal.store import Connection
 from backstay.loop.resources import Providers
 from backstay.memory import Search
 from backstay.memory.service import AsyncMemoryService
+from backstay.runtime.features import FEATURES
+from backstay.runtime.options import RuntimeOptions
 from backstay.undo import requests
-from backstay.undo.files import Undo
+from backstay.undo.files import FileHistory, Undo
 from backstay.undo.planner import Places
 from backstay.undo.report import Action, UndoReport
 from backstay.undo.requests import UndoRequest
@@ -116,7 +120,7 @@ class AsyncRuntime:
             raise DefinitionError("resources must be a dict of providers by type, as in {Shop: lambda run: Shop()}.")
         provided = dict(resources or {})
         self._opening = EngineOpener(
-            Settings(
+            RuntimeOptions(
                 store,
                 by_name(agents),
                 provided,
@@ -130,7 +134,8 @@ class AsyncRuntime:
                 learning,
                 catalog,
                 capture_content,
-            )
+            ),
+            FEATURES,
         )
         self._viewer: Caller | None = None
 
@@ -263,7 +268,7 @@ class AsyncRuntime:
         """The run's events after that event id, live, until it has ended or waits. See `backstay.events`."""
         engine, after = await self._opening.engine(), whole_number("after", after, 0, 2**62)
         record = await self._find(id)
-        async for event in follow(engine.store, engine.hub.feed(record.thread), record, after):
+        async for event in follow(engine.store, engine.feeds.get(record.thread), record, after):
             yield event
 
     async def map(
@@ -282,8 +287,20 @@ class AsyncRuntime:
 
         Called again with the same `group`, it skips what completed, resumes the rest, and starts what is new.
         """
-        how = {"caller": caller, "context": context, "budget": budget, "detached": detached}
-        return await submission.batch(self, agent, inputs, group, concurrency, **how)
+        engine = await self._opening.engine()
+        return await batches.run_batch(
+            self,
+            engine.store,
+            agent,
+            inputs,
+            viewer=self._viewer,
+            group=group,
+            concurrency=concurrency,
+            caller=caller,
+            context=context,
+            budget=budget,
+            detached=detached,
+        )
 
     # Steering
 
@@ -312,7 +329,7 @@ class AsyncRuntime:
         if rebind and self._viewer:
             raise NotAllowed("Only the host may rebind a run. Use the runtime itself.")
         await operations.resume(engine, await self._find(id), inputs.budget(budget), model, rebind=rebind)
-        return await (self.get(id) if engine.hub.settings.drive == "none" else self.wait(id))
+        return await (self.get(id) if engine.settings.drive == "none" else self.wait(id))
 
     # Approvals
 
@@ -349,7 +366,7 @@ class AsyncRuntime:
     async def revoke(self, id: str | Grant, *, by: Who = None) -> None:
         """End a grant. Later calls ask again."""
         engine, who = await self._acting("revoke a grant"), self._decider(by)
-        await engine.hub.change(None, lambda change: self._desk().revoke(change, _id(id), who))
+        await engine.writer.change(None, lambda change: self._desk().revoke(change, _id(id), who))
 
     async def feedback(
         self, id: str | Run[Any], *, score: float | None = None, correction: str | None = None, by: Who = None
@@ -416,7 +433,7 @@ class AsyncRuntime:
         engine = await self._acting("fork a thread")
         require_own(self._viewer, owner := (await self._find(id)).caller, "fork a thread")
         new = scoped("A thread id", new_id("thread") if thread is None else thread, owner.tenant)
-        await engine.hub.change(None, lambda change: requests.fork(change, _id(id), self._viewer, new))
+        await engine.writer.change(None, lambda change: requests.fork(change, _id(id), self._viewer, new))
         return new
 
     async def checkout(self, id: str | Run[Any], folder: str | os.PathLike[str]) -> list[str]:
@@ -424,12 +441,12 @@ class AsyncRuntime:
         engine = await self._opening.engine()
         require_host(self._viewer, "checkout")
         memo = await engine.store.read(lambda db: requests.snapshot(db, _id(id), None))
-        return await engine.hub.files.checkout(memo, inputs.path(folder))
+        return await engine.extensions.get(FileHistory).checkout(memo, inputs.path(folder))
 
     async def gc(self) -> int:
         """Drop the file contents that are past their retention. Returns the bytes freed."""
         require_host(self._viewer, "gc")
-        return await (await self._opening.engine()).hub.files.gc()
+        return await (await self._opening.engine()).extensions.get(FileHistory).gc()
 
     # Looking
 

@@ -26,6 +26,7 @@ from backstay.journal.memories import Scope
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
 from backstay.undo import requests
+from backstay.undo.files import FileHistory
 from backstay.undo.files.contents import ContentsMissing
 from backstay.undo.report import UndoItem
 from backstay.undo.written_files import File, WrittenFiles
@@ -140,7 +141,7 @@ class Browsing(Service):
         if (file := await WrittenFiles(*await self._find_thread(thread)).find(path)) is None:
             raise NotFound(f"This thread has written no file {path!r:.200}. List its files to see which it has.")
         try:
-            return await (await self._opening.engine()).hub.files.contents(file.digest)
+            return await (await self._opening.engine()).extensions.get(FileHistory).contents(file.digest)
         except ContentsMissing as error:
             raise NotFound(f"{path!r} cannot be read. {error}") from None
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from backstay.core.caller import Caller
 from backstay.core.errors import RuntimeUnavailable
-from backstay.engine.engine import inherited
+from backstay.engine.opener import inherited
 from backstay.memory.service import MemoryService
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.loop_thread import LoopThread, start_loop

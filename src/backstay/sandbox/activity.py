@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from backstay.sandbox.write_trace.log import WriteLog, look, stamp_of
 
-_current: "ContextVar[Activity | None]" = ContextVar("activity", default=None)
+_current: "ContextVar[SandboxActivity | None]" = ContextVar("activity", default=None)
 
 
 @dataclass

@@ -21,7 +21,7 @@ from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed, NotF
 from backstay.core.hooks import points_of
 from backstay.core.messages import Text, Value, text_of
 from backstay.core.names import SEPARATOR, check_label, new_id, scoped
-from backstay.engine import inputs, transitions
+from backstay.engine import inputs, revocations, transitions
 from backstay.engine.access import full_id, may_see, require
 from backstay.engine.engine import Engine
 from backstay.engine.service import BlockingService, Service, acting, blocking
@@ -33,7 +33,6 @@ from backstay.journal.store import Connection
 from backstay.journal.terms import Terms
 from backstay.schedules import ticks
 from backstay.schedules.ticks import Missed
-from backstay.users import revocations
 
 T = TypeVar("T")
 MAX_EACH = 100
@@ -110,7 +109,8 @@ class AsyncScheduleService(Service):
         check_choice("missed", missed, Missed, InvalidInput)
         name = scoped("A schedule's id", new_id("schedule") if id is None else id, who.tenant)
         group = check_label("A schedule's id", f"schedule:{name}")
-        engine.hub.settings.check_prices(agent, None, budget := inputs.budget(budget), group, engine.hub.endpoints)
+        budget = inputs.budget(budget)
+        engine.checker.check_prices(agent, None, budget, group)
         asked = e.Submitted(agent.name, who, inputs.context(agent, context), budget, group=group)
         asked = msgspec.structs.replace(
             asked,
@@ -194,11 +194,11 @@ async def fire(engine: Engine) -> None:
     def write(change: JournalWrite) -> None:
         now = clock.now()
         for plan in SCHEDULES.due(change.db, now, _AT_ONCE):
-            _tick(change, plan, now, tuple(engine.hub.settings.callbacks), engine.dispatcher.terms)
+            _tick(change, plan, now, tuple(engine.settings.callbacks), engine.dispatcher.terms)
 
     while await engine.store.read(lambda db: SCHEDULES.due(db, clock.now(), 1)):
-        await engine.hub.change(None, write)
-        engine.hub.nudge.set()
+        await engine.writer.change(None, write)
+        engine.tasks.wakeup.set()
 
 
 def pause_all(db: Connection, caller: Caller, why: str) -> None:

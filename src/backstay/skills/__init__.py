@@ -1,10 +1,17 @@
 """Skills in the Agent Skills format: folders with a `SKILL.md`, which a model loads when it needs them.
 
-`format` and `allowed` are pure. `finding` reads folders, and `toolset` brings skills to a run. Nothing here changes a
+`format` and `allowed` are pure. `discovery` reads folders, and `toolset` brings skills to a run. Nothing here changes a
 skill: that is `learning`'s job.
 """
 
-from backstay.skills.format import Skill
-from backstay.skills.toolset import Skills
+from typing import TYPE_CHECKING
+
+from backstay.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from backstay.skills.format import Skill
+    from backstay.skills.toolset import Skills
+else:
+    __getattr__ = lazy_exports(__name__, {"Skill": ".format", "Skills": ".toolset"})
 
 __all__ = ["Skill", "Skills"]

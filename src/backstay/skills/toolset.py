@@ -193,6 +193,11 @@ def sets_of(*agents: Agent) -> list[Skills]:
     return [each for agent in agents for each in agent.toolsets if isinstance(each, Skills)]
 
 
+async def skills_of(store: Store, agent: Agent, tenant: str) -> dict[str, Skill]:
+    found = [await each._all(store, tenant) for each in reversed(sets_of(*agent.with_subagents()))]
+    return {name: skill for each in found for name, skill in each.items()}
+
+
 async def require(agent: Agent, name: object, tenant: str | None, store: Store) -> None:
     """Refuse `run(skill=)` before the run is accepted."""
     if not (sets := sets_of(agent)):

@@ -238,7 +238,7 @@ class DatabaseTool(Tool):
 
             if self.effect != "read":
                 return database._write(_engine, _context, work)
-            with database.open(_engine, _context, writes=False) as transaction:
+            with database._open(_engine, _context, writes=False) as transaction:
                 result = collected(work(transaction))
                 if transaction._touched:
                     raise DefinitionError(f"Tool {self.name!r} wrote, which was rolled back. Take out effect='read'.")

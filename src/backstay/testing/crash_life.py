@@ -23,9 +23,9 @@ from backstay.core.caller import RunInfo, ToolContext
 from backstay.core.results import collect_async, collected
 from backstay.core.signature import Function, is_async
 from backstay.core.tool import Tool
-from backstay.engine.settings import Settings
 from backstay.journal.store import Connection, Store
 from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.runtime.options import RuntimeOptions
 
 T = TypeVar("T")
 _CONTEXT = "crash_test context"
@@ -80,7 +80,9 @@ class Life:
         self._runtime = AsyncRuntime(store, agents=[self.agent], **settings)
         opening = self._runtime._opening
         resources = {key: self._noting(provider) for key, provider in opening.settings.resources.items()}
-        given = {each.name: getattr(opening.settings, each.name) for each in dataclasses.fields(Settings) if each.init}
+        given = {
+            each.name: getattr(opening.settings, each.name) for each in dataclasses.fields(RuntimeOptions) if each.init
+        }
         given["resources"] = resources
         opening.settings = _Settings(**given, life=self)
         self._generators: list[Generator[Any, Any, Any]] = []
@@ -246,7 +248,7 @@ class _Store:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Settings(Settings):
+class _Settings(RuntimeOptions):
     life: Life
 
     def open_store(self) -> Store:

@@ -1,48 +1,43 @@
 """Gives an undo the tools, resources and reversers of this runtime, and drives one that is in the journal."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import NoReturn
 
 from backstay.core.agent import Agent
 from backstay.core.caller import RunInfo, ToolContext
 from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.engine import inputs
-from backstay.engine.hub import Hub
+from backstay.engine.engine import Engine
 from backstay.engine.transitions import JournalWrite
 from backstay.engine.views import root_of
 from backstay.journal import entries as e
-from backstay.journal import memories, runs, threads
+from backstay.journal import runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.draft import WriteConflict, load
 from backstay.loop.resources import Resources
 from backstay.loop.state import State
-from backstay.memory.reverser import MemoryReverser
 from backstay.undo import action_log
-from backstay.undo.action_log import COMPENSATED, ActionLog, ActionRecord
-from backstay.undo.compensation import Compensator
+from backstay.undo.action_log import ActionLog, ActionRecord
 from backstay.undo.entries import UndoRequested
 from backstay.undo.executor import perform
+from backstay.undo.extensions import UndoExtensions
 from backstay.undo.files.history import _is_sandbox
 from backstay.undo.reverser import Origin, Reverser
 
-AgentOf = Callable[[str, RunRecord, Connection], Agent | None]
-
 
 class UndoContext:
-    def __init__(self, hub: Hub, tops: Sequence[RunRecord], agents: dict[str, Agent | None], away: str | None) -> None:
+    def __init__(
+        self, engine: Engine, tops: Sequence[RunRecord], agents: dict[str, Agent | None], away: str | None
+    ) -> None:
         """`away` says where the thread's files are, if they are not here."""
-        self._hub, self._tops, self._agents, self._away = hub, {top.id: top for top in tops}, agents, away
+        self._engine, self._tops, self._agents, self._away = engine, {top.id: top for top in tops}, agents, away
         self._providers = {
-            key: self._refuse if away and _is_sandbox(key) else provider for key, provider in hub.providers.items()
+            key: self._refuse if away and _is_sandbox(key) else provider for key, provider in engine.providers.items()
         }
         self._origins: dict[str, Origin] = {}
-        self._reversers: dict[str, Reverser] = {
-            "file": hub.files,
-            "memory": MemoryReverser(hub.store),
-            COMPENSATED: Compensator(),
-        }
+        self._reversers: dict[str, Reverser] = {}
         self.resources: dict[str, Resources] = {}
 
     def _refuse(self, _: object = None) -> NoReturn:
@@ -51,12 +46,11 @@ class UndoContext:
     def reverser(self, kind: str) -> Reverser:
         if kind == "file" and self._away:
             self._refuse()
-        if kind == "row" and kind not in self._reversers:
-            from backstay.sql.reverser import RowReverser
-
-            self._reversers[kind] = RowReverser()
         if kind not in self._reversers:
-            raise DefinitionError(f"This Backstay cannot reverse a change of kind {kind!r}. Upgrade it.")
+            make = self._engine.extensions.get(UndoExtensions).reversers.get(kind)
+            if make is None:
+                raise DefinitionError(f"This Backstay cannot reverse a change of kind {kind!r}. Upgrade it.")
+            self._reversers[kind] = make()
         return self._reversers[kind]
 
     def origin(self, deed: ActionRecord) -> Origin:
@@ -66,7 +60,7 @@ class UndoContext:
             agent = next((each for each in head.with_subagents() if each.name == run.agent), None) if head else None
             context = inputs.read_context(agent or Agent(run.agent, model=()), deed.submitted.context)
             info = RunInfo(run.id, run.thread, run.agent, run.caller, context, top.thread, run.parent)
-            resources = self.resources.setdefault(run.id, Resources(self._providers, info, self._hub.spawn))
+            resources = self.resources.setdefault(run.id, Resources(self._providers, info, self._engine.tasks.spawn))
             self._origins[deed.id] = Origin(
                 deed.id,
                 agent.find_tool(deed.started.tool) if agent else None,
@@ -82,12 +76,12 @@ class UndoContext:
 
 
 @contextlib.asynccontextmanager
-async def undo_context(hub: Hub, tops: Sequence[RunRecord], agent_of: AgentOf) -> AsyncIterator[UndoContext]:
+async def undo_context(engine: Engine, tops: Sequence[RunRecord]) -> AsyncIterator[UndoContext]:
     def read(db: Connection) -> tuple[dict[str, Agent | None], str | None]:
-        away = next(filter(None, (hub.lacks(db, thread) for thread in {top.thread for top in tops})), None)
-        return {top.id: agent_of(top.id, top, db) for top in tops}, away
+        away = next(filter(None, (engine.locality.lacks(db, thread) for thread in {top.thread for top in tops})), None)
+        return {top.id: engine.dispatcher.agent_of(top.id, top, db) for top in tops}, away
 
-    shop = UndoContext(hub, tops, *await hub.store.read(read))
+    shop = UndoContext(engine, tops, *await engine.store.read(read))
     try:
         yield shop
     finally:
@@ -95,7 +89,7 @@ async def undo_context(hub: Hub, tops: Sequence[RunRecord], agent_of: AgentOf) -
             await resources.close()
 
 
-async def drive_undo(hub: Hub, state: State, agent_of: AgentOf, closing: Callable[[], bool]) -> None:
+async def drive_undo(engine: Engine, state: State) -> None:
     """Finish the thread's undo, and give the thread up."""
 
     def read(db: Connection) -> tuple[list[RunRecord], ActionLog, e.Rewound | None]:
@@ -117,20 +111,21 @@ async def drive_undo(hub: Hub, state: State, agent_of: AgentOf, closing: Callabl
 
     async def append(bodies: Sequence[e.EntryBody], *, leaving: bool = False) -> None:
         def write(change: JournalWrite) -> State:
-            if (record := change.thread(state.thread)).owner != hub.store.owner:
+            if (record := change.thread(state.thread)).owner != engine.store.owner:
                 raise WriteConflict
             change.states[state.thread] = state
             change.add(state.thread, "", bodies)
             if rewound and rewound in bodies:
-                memories.forget_runs(change.db, rewound.runs, facts=False)
+                for hook in engine.extensions.get(UndoExtensions).rewind_hooks:
+                    hook(change.db, rewound.runs)
             if leaving:
                 threads.set_owner(change.db, record.key, None)
             return change.states[state.thread]
 
         nonlocal state
-        state = await hub.change(None, write)
+        state = await engine.writer.change(None, write)
 
-    tops, log, rewound = await hub.store.read(read)
-    async with undo_context(hub, tops, agent_of) as shop:
-        ending = await perform(log, shop, append, closing, rewound)
+    tops, log, rewound = await engine.store.read(read)
+    async with undo_context(engine, tops) as shop:
+        ending = await perform(log, shop, append, lambda: not engine.dispatcher.is_open, rewound)
     await append(ending or [], leaving=True)

@@ -31,6 +31,8 @@ from backstay.undo import action_log, conflicts
 from backstay.undo.action_log import COMPENSATED, ActionLog, ActionRecord
 from backstay.undo.context import UndoContext, undo_context
 from backstay.undo.entries import UndoRequested
+from backstay.undo.extensions import UndoExtensions
+from backstay.undo.files import FileHistory
 from backstay.undo.planner import Places, UndoPlan, names, plan
 from backstay.undo.report import Action, UndoItem, UndoReport, action_of, item
 
@@ -54,7 +56,7 @@ class _Scope:
     """The runs that a wish concerns, its actions, and how the thread stood when they were read."""
 
     tops: list[RunRecord]
-    action_log: list[ActionRecord]
+    deeds: list[ActionRecord]
     head: int
     chore: str | None
     rewind_to: int | None = None
@@ -91,7 +93,7 @@ async def diff(engine: Engine, id: str, viewer: Caller | None = None) -> list[Un
             joined.append((deed, change))
     joined = [(deed, change) for deed, change in joined if change.kind != "file" or change.before != change.after]
     files = [change for _, change in joined if change.kind == "file"]
-    texts = iter(await engine.hub.files.diffs(files) if files else ())
+    texts = iter(await engine.extensions.get(FileHistory).diffs(files) if files else ())
 
     def text(change: Change) -> str:
         if change.kind == "row":  # its sides hold hidden columns
@@ -111,14 +113,13 @@ async def diff(engine: Engine, id: str, viewer: Caller | None = None) -> list[Un
 
 
 async def undo(engine: Engine, wish: UndoRequest) -> UndoReport:
-    hub, agent_of = engine.hub, engine.dispatcher.agent_of
     while True:
         scope = await engine.store.read(lambda db: _scope(db, wish))
         thread = scope.tops[0].thread
         if scope.chore:
             await _see_through(engine, thread, scope.chore)
             continue
-        async with undo_context(hub, scope.tops, agent_of) as shop:
+        async with undo_context(engine, scope.tops) as shop:
             await _check_policy(engine, wish, scope, shop)
             planned = await plan(
                 scope.deeds, shop, redo=wish.redo, skip=wish.skip, force=wish.force, diffs=wish.dry_run
@@ -208,7 +209,7 @@ def _is_overtaken(db: Connection, scope: _Scope) -> bool:
 
 async def _check_policy(engine: Engine, wish: UndoRequest, scope: _Scope, shop: UndoContext) -> None:
     """The asker must be allowed "undo", and each tool whose work it reverses. Asking for it is their approval."""
-    top, policy = scope.tops[0], engine.hub.settings.policy
+    top, policy = scope.tops[0], engine.settings.policy
     who = wish.by or top.caller
     if who.tenant not in (None, top.caller.tenant):
         raise NotAllowed(f"{who.id} belongs to another tenant than run {top.id}. Ask someone of its own.")
@@ -252,8 +253,6 @@ def _arguments(deed: ActionRecord, shop: UndoContext) -> Any:
 
 async def _commit(engine: Engine, wish: UndoRequest, scope: _Scope, planned: UndoPlan) -> str | None:
     """The undo's id, or None if the thread has changed since it was planned."""
-    from backstay.learning.outcomes import note_undo
-
     undo, thread = new_id("undo"), scope.tops[0].thread
     ran = tuple(top.id for top in scope.tops)
     by_id = {deed.id: deed for deed in scope.deeds}
@@ -276,20 +275,21 @@ async def _commit(engine: Engine, wish: UndoRequest, scope: _Scope, planned: Und
         agent = threads.STORED_AGENT if scope.tops[0].definition else scope.tops[0].agent
         change.add(thread, "", [asked, e.JobQueued(undo, agent if needs_agent else threads.ANY_AGENT)])
         threads.set_owner(change.db, record.key, engine.store.owner)
-        note_undo(change.db, scope.tops, redo=wish.redo)
+        for hook in engine.extensions.get(UndoExtensions).request_hooks:
+            hook(change.db, scope.tops, wish.redo)
         return undo
 
     async def accept() -> str | None:
-        if chore := await engine.hub.change(thread, write):
+        if chore := await engine.writer.change(thread, write):
             engine.dispatcher.take_on(thread, chore)
         return chore
 
-    return await engine.hub.surely(accept())
+    return await engine.tasks.shielded(accept())
 
 
 async def _see_through(engine: Engine, thread: str, chore: str) -> None:
     """Wait for an undo to end, and take it over if its owner has died."""
-    feed = engine.hub.feed(thread)
+    feed = engine.feeds.get(thread)
     with feed.listening(FeedLevel.STATUS) as news:
         while True:
             news.clear()

@@ -10,6 +10,7 @@ from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput, NotAllowed, NotFound
 from backstay.core.messages import Value, storable
 from backstay.core.names import SEPARATOR, nearest
+from backstay.engine import revocations
 from backstay.engine.access import ROLES, role_of
 from backstay.engine.engine import Engine
 from backstay.engine.service import BlockingService, Service, blocking
@@ -18,7 +19,6 @@ from backstay.journal import clock
 from backstay.journal.records import Records
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
-from backstay.users import revocations
 
 T = TypeVar("T")
 Kind: TypeAlias = Literal["token", "link", "session"]
@@ -120,11 +120,11 @@ class AsyncUserService(Service):
             return work(change), change.halted
 
         async def accept() -> T:
-            result, halted = await engine.hub.change(None, write)
+            result, halted = await engine.writer.change(None, write)
             engine.dispatcher.wind_down(halted)
             return result
 
-        return await engine.hub.surely(accept())
+        return await engine.tasks.shielded(accept())
 
     async def _store(self) -> Store:
         return (await self._engine()).store

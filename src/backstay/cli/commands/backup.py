@@ -23,13 +23,16 @@ def backup(common: Common, to: Annotated[str, argument("A new file.")]) -> None:
 def migrate(common: Common, to: Annotated[str, argument("A postgresql:// URL.")]) -> None:
     """Copy a SQLite store that is not in use to PostgreSQL, verify the copy, and retire the file."""
     from backstay.engine.cluster.affinity import ThreadAffinity
+    from backstay.undo.migration import pin_threads_with_files
 
     if location.is_url(source := _source(common)) or not location.is_url(to):
         raise InvalidInput(
             "It goes from a file to a URL, as in `backstay migrate --store agents.db postgresql://host/database`. "
             "`backstay backup` makes a file of any store."
         )
-    runs = asyncio.run(moving.migrate(Path(source), to, lambda store, db: ThreadAffinity(store).move_in(db)))
+    runs = asyncio.run(
+        moving.migrate(Path(source), to, lambda store, db: pin_threads_with_files(ThreadAffinity(store), db))
+    )
     _report(common, location.shown(to), runs)
     note(f"{source} keeps its data, but no runtime will open it now: its unfinished runs would act again.")
 

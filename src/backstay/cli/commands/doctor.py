@@ -16,10 +16,10 @@ from backstay.core.endpoint import Request
 from backstay.core.errors import BackstayError, ModelError
 from backstay.core.messages import Text, UserMessage
 from backstay.core.model import Models
-from backstay.engine.settings import Settings
 from backstay.journal.location import shown
 from backstay.models import Endpoints, provider_keys
 from backstay.models.providers import setting
+from backstay.runtime.options import RuntimeOptions
 
 Finding: TypeAlias = tuple[Literal["ok", "warning", "failed"], str]
 _PATIENCE = 60
@@ -56,7 +56,7 @@ def _findings(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
         yield "failed", str(error)
 
 
-def _store(app: Settings) -> Iterator[Finding]:
+def _store(app: RuntimeOptions) -> Iterator[Finding]:
     path = where if isinstance(where := apps.store_of(app), str) else where.absolute()
     if isinstance(path, Path) and not path.exists():
         above = next(folder for folder in path.parents if folder.exists())
@@ -97,7 +97,7 @@ def _sandbox() -> Iterator[Finding]:
     yield from (("warning", each) for each in sandbox.unenforced)
 
 
-def _models(app: Settings, options: ModelOptions) -> Iterator[Finding]:
+def _models(app: RuntimeOptions, options: ModelOptions) -> Iterator[Finding]:
     from backstay.cli.config import settings
 
     found = settings.load(Path.cwd(), quiet=True)

@@ -19,7 +19,7 @@ from backstay.cli.config import models
 from backstay.cli.console import note, say
 from backstay.cli.options import Common, Decider, ModelOptions, option
 from backstay.core.errors import DefinitionError, InvalidInput
-from backstay.engine.settings import Settings
+from backstay.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -50,7 +50,7 @@ def serve(
 
 
 def host(
-    settings: Settings,
+    settings: RuntimeOptions,
     common: Common,
     *,
     address: str,
@@ -123,7 +123,7 @@ async def _run(app: "FastAPI", runtime: AsyncRuntime, listener: socket.socket, a
     await Server(uvicorn.Config(app, ws="none", timeout_graceful_shutdown=GRACE, **quiet)).serve([listener])
 
 
-def _built_in(base: Settings, model: ModelOptions) -> tuple[Settings, Any]:
+def _built_in(base: RuntimeOptions, model: ModelOptions) -> tuple[RuntimeOptions, Any]:
     """The settings, and the context of the runs."""
     from backstay.cli.config import settings
     from backstay.cli.terminal_agent import builtin, workspace

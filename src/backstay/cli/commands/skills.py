@@ -11,7 +11,7 @@ from backstay.cli.console import brief, count, note, say, say_json, table, when
 from backstay.cli.options import Common, Decider, argument, flag, option
 from backstay.core.errors import InvalidInput, NotFound
 from backstay.core.redact import printable
-from backstay.engine.settings import Settings
+from backstay.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
     from backstay.learning import SkillInfo, Version
@@ -155,7 +155,7 @@ def rollback(common: Common, decider: Decider, name: Name, version: Which = None
     common.tell(done, f"{name} is {f'at {done.version} again' if done.text else 'removed'}.")
 
 
-def _settings(common: Common) -> Settings:
+def _settings(common: Common) -> RuntimeOptions:
     """With no app, the built-in agent's skills, for which no model need be set up."""
     from backstay.agents.catalog import Catalog
     from backstay.cli.terminal_agent import builtin

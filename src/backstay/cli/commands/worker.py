@@ -11,8 +11,9 @@ from backstay.cli.console import note, say
 from backstay.cli.options import Common, option
 from backstay.core.budget import check_amount
 from backstay.core.errors import DefinitionError, InvalidInput
-from backstay.engine.engine import EngineOpener
-from backstay.engine.settings import Settings
+from backstay.engine.opener import EngineOpener
+from backstay.runtime.features import FEATURES
+from backstay.runtime.options import RuntimeOptions
 
 
 def worker(
@@ -30,11 +31,11 @@ def worker(
     asyncio.run(_work(dataclasses.replace(settings, drive="all", max_concurrent_runs=width), grace, common.json))
 
 
-async def _work(settings: Settings, grace: float, as_json: bool) -> None:
+async def _work(settings: RuntimeOptions, grace: float, as_json: bool) -> None:
     loop, signalled = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(signalled.set))
-    engine = await EngineOpener(settings).engine()
+    engine = await EngineOpener(settings, FEATURES).engine()
     if as_json:
         say(json.dumps({"worker": engine.store.owner, "store": engine.store.name, "agents": list(settings.agents)}))
     else:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from backstay.core.errors import RuntimeUnavailable, StoreError
 from backstay.core.messages import Value
-from backstay.journal import entries as e
+from backstay.engine.locality import Locality
 from backstay.journal import threads
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
@@ -34,11 +34,9 @@ class Affinity(Value, frozen=True):
 
 
 AFFINITIES = Records("home", Affinity)
-_ACTED = """SELECT DISTINCT coalesce(threads.root, threads.id) FROM targets
-            JOIN runs ON runs.id = targets.run JOIN threads ON threads.id = runs.thread"""
 
 
-class ThreadAffinity:
+class ThreadAffinity(Locality):
     def __init__(self, store: "PostgresStore") -> None:
         self._store, self._folder, self._machine, self._site = store, store.files, store.address.machine, ""
 
@@ -73,22 +71,10 @@ class ThreadAffinity:
 
         return admit
 
-    def move_in(self, db: Connection) -> None:
-        """After a SQLite store was copied here: its threads that changed files stay with this site."""
-        from backstay.undo.files.nodes import unescaped
-
-        def roots(thread: str) -> frozenset[bytes]:
-            record = threads.find(db, thread)
-            assert record
-            bodies = (entry.body for each in (record, *threads.below(db, thread)) for entry in threads.read(db, each))
-            changes = (change for body in bodies if isinstance(body, e.ChangesRecorded) for change in body.changes)
-            places = (change.where for change in changes if change.kind == "file")
-            return frozenset(os.fsencode(unescaped(each["root"])) for each in places if each.get("sandbox") is None)
-
-        for (thread,) in db.execute(_ACTED):
-            if folders := roots(thread):
-                self._found()
-                self._put(db, thread, folders)
+    def pin(self, db: Connection, thread: str, folders: frozenset[bytes]) -> None:
+        """Tie a thread that nobody is driving to these folders of this site."""
+        self._found()
+        self._put(db, thread, folders)
 
     def _found(self) -> None:
         if not self.site:

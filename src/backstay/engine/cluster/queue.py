@@ -18,10 +18,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from backstay.core.errors import DefinitionError, StoreError
 from backstay.core.redact import redact
 from backstay.engine.cluster.jobs import TIMER, VERSION, Jobs
-from backstay.engine.engine import Engine
-from backstay.journal.store import Connection
+from backstay.engine.dispatcher import Dispatcher
+from backstay.engine.extensions import Scan
+from backstay.engine.locality import Locality
+from backstay.engine.tasks import BackgroundTasks
+from backstay.journal.store import Connection, Store, is_free
 from backstay.loop.invocation import Invocation, WorkerThread, describe
-from backstay.schedules import service
 
 if TYPE_CHECKING:
     from dbos import DBOSClient
@@ -37,8 +39,18 @@ _IMPATIENT = {"connect_timeout": "5", "tcp_user_timeout": "5000", "keepalives_id
 
 
 class Queue:
-    def __init__(self, engine: Engine, address: "PostgresAddress") -> None:
-        self._engine, self._hub, self._store, self._dispatcher = engine, engine.hub, engine.store, engine.dispatcher
+    def __init__(
+        self,
+        store: Store,
+        address: "PostgresAddress",
+        *,
+        dispatcher: Dispatcher,
+        tasks: BackgroundTasks,
+        locality: Locality,
+        on_timer: Scan,
+    ) -> None:
+        self._store, self._dispatcher, self._tasks = store, dispatcher, tasks
+        self._locality, self._on_timer = locality, on_timer
         self._address, self._jobs, self._lane = address, Jobs(address.schema), WorkerThread()
         self._client: DBOSClient | None = None
         self._queues: dict[str, Any] = {}
@@ -76,7 +88,7 @@ class Queue:
         return wanted
 
     async def scan(self) -> None:
-        dispatcher, sites = self._dispatcher, {"", self._hub.homes.site if self._hub.homes else ""}
+        dispatcher, sites = self._dispatcher, {"", self._locality.site}
         if not dispatcher.is_open:
             return
         names = [TIMER, *(f"{site}:{agent}" for site in sites for agent in dispatcher.listed)]
@@ -88,10 +100,10 @@ class Queue:
         firsts, due = await self._store.read(lambda db: (self._jobs.firsts(db, names), self._jobs.due(db, names)))
         if due:
             await self._call(functools.partial(self._wake, due))
-            self._hub.nudge.set()
+            self._tasks.wakeup.set()
         ticks = await self._call(functools.partial(self._take, TIMER, 1)) if firsts.pop(TIMER, None) == 0 else []
         if ticks:
-            await service.fire(self._engine)
+            await self._on_timer()
         # Queues share the room evenly. Urgent ones choose first, and chance orders the rest.
         order = sorted(firsts, key=lambda name: (firsts[name] > 0, random.random()))
         dispatcher.backlog = bool(order)
@@ -111,7 +123,7 @@ class Queue:
         """DBOS does not notice a dead worker, but the store does. Now and then all threads are checked regardless."""
 
         def absent(db: Connection) -> list[str]:
-            return [each for each in self._jobs.holders(db, me, driving) if self._hub.is_free(each)]
+            return [each for each in self._jobs.holders(db, me, driving) if is_free(self._store, each)]
 
         def recover(db: Connection) -> None:
             self._jobs.recover(db, [each for each in holders if each != me], me, driving)

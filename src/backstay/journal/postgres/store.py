@@ -113,7 +113,11 @@ class PostgresStore:
             thread.join()
 
     def _submit(
-        self, jobs: "queue.SimpleQueue[Job | None]", work: Callable[[Any], T], durable: bool = True, owned: bool = False
+        self,
+        jobs: "queue.SimpleQueue[StoreTask | None]",
+        work: Callable[[Any], T],
+        durable: bool = True,
+        owned: bool = False,
     ) -> asyncio.Future[T]:
         if self._closed:
             raise RuntimeUnavailable(CLOSED)
@@ -121,7 +125,7 @@ class PostgresStore:
         jobs.put(StoreTask(work, future, durable, False, owned))
         return future
 
-    def _serve(self, jobs: "queue.SimpleQueue[Job | None]") -> None:
+    def _serve(self, jobs: "queue.SimpleQueue[StoreTask | None]") -> None:
         self._here.db, writing = None, jobs is self._writes
         while True:
             waiting = [jobs.get()]

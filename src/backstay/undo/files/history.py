@@ -1,5 +1,6 @@
 """The one object through which a runtime records changes to files and takes them back."""
 
+import dataclasses
 import functools
 import sys
 import typing
@@ -31,6 +32,10 @@ class FileHistory:
         from backstay.undo.files.contents import ContentStore
 
         return ContentStore(self._folder)
+
+    def with_snapshots(self) -> "FileHistory":
+        """Return a history with the same contents that takes snapshots, whatever the runtime's settings say."""
+        return FileHistory(self._folder, dataclasses.replace(self._settings, files=True, snapshots=True))
 
     def covers(self, tool: Tool) -> bool:
         return self._settings.files and tool.effect != "read" and any(map(_is_sandbox, tool.function.needs.values()))

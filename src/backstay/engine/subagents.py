@@ -1,0 +1,125 @@
+"""Starts a run's subagents, and turns how each ended into the result of its parent's call."""
+
+import asyncio
+from dataclasses import replace
+
+import msgspec
+
+from backstay.core.agent import Agent
+from backstay.core.errors import StoreError, StoreTooNew
+from backstay.core.messages import Outcome, Text
+from backstay.core.names import CHILD
+from backstay.engine import transitions
+from backstay.engine.feeds import Feeds
+from backstay.engine.placement import Launcher, RunPlacement
+from backstay.engine.transitions import JournalWrite, Submission
+from backstay.engine.writer import JournalWriter
+from backstay.journal import entries as e
+from backstay.journal import runs, threads
+from backstay.journal.store import Connection, Store
+from backstay.loop.draft import payer_of, root_agent_of
+from backstay.loop.protocols import Bodies
+from backstay.loop.state import RunState, State
+
+
+class Subagents:
+    """A child's run and thread both have the id in its parent's intent, so starting it twice starts it once."""
+
+    def __init__(
+        self,
+        store: Store,
+        writer: JournalWriter,
+        feeds: Feeds,
+        launcher: Launcher,
+        parent: e.Submitted,
+        below: RunPlacement,
+    ) -> None:
+        self._store, self._writer, self._feeds = store, writer, feeds
+        self._launcher, self._parent, self._below = launcher, parent, below
+
+    async def delegate(self, started: e.CallIntent, agent: Agent, prompt: str, state: State) -> Bodies:
+        child, parent = started.child or "", self._parent
+        enclosure = parent.enclosure
+        if enclosure:
+            enclosure = msgspec.structs.replace(enclosure, account=enclosure.account + CHILD + started.call, agents=())
+        body = e.Submitted(
+            agent.name,
+            parent.caller,
+            parent.context,
+            approval=parent.approval,
+            group=parent.group,
+            root_agent=root_agent_of(parent),
+            uncertain=state.uncertain,
+            enclosure=enclosure,
+        )
+
+        def submit(change: JournalWrite) -> bool:
+            above = change.thread(state.thread)
+            if above.agent == threads.ANY_AGENT or above.owner != self._store.owner:  # just halted, or taken over
+                return False
+            transitions.submit(
+                change, Submission(child, child, body, (Text(prompt),), "", root=self._below.root_thread)
+            )
+            if (run := change.state(child).run(child)) and run.ended and _outer_limit(run):
+                change.add(child, child, [e.Resumed()], wake=False)
+            return True
+
+        while True:
+            try:
+                return await self._follow(started, agent) if await self._writer.change(None, submit) else []
+            except StoreTooNew:
+                raise  # Only a newer worker can go on with the subagent, and so with its parent.
+            except StoreError as error:
+                self._feeds.get(self._below.root_thread).fail(error)
+                await asyncio.sleep(0.5)
+
+    async def recall(self, started: e.CallIntent) -> Bodies:
+        def halt(change: JournalWrite) -> bool:
+            if record := runs.find(change.db, started.child or ""):
+                transitions.halt(change, record, e.Halted("cancelled", "cancelled", "Its parent ended."), wake=False)
+            return record is not None
+
+        if await self._writer.change(started.child, halt):
+            return await self._follow(started, None)
+        return [e.CallEnded(started.call, started.tool, (Text("Not started: the run ended first."),), "not_started")]
+
+    async def is_unread_above(self, run: str) -> bool:
+        def read(db: Connection) -> bool:
+            record = runs.find(db, run)
+            return record is not None and transitions.is_unread_above(JournalWrite(db, {}), record)
+
+        return await self._store.read(read)
+
+    async def _follow(self, started: e.CallIntent, agent: Agent | None) -> Bodies:
+        child, below = started.child or "", self._below
+        place = replace(below, agent=agent)
+        state = await asyncio.shield(self._launcher.launch(child, child, place))
+        run = state and state.run(child)
+        if state and run and run.ended:
+            outer = _outer_limit(run)
+            return [_result(started, state, run, run.ended), *([outer] if outer else [])]
+        if run and run.status == "waiting" and agent:
+            return [e.CallSuspended(started.call, run.due)]
+        await asyncio.sleep(0.01)  # it was cut off; the parent decides again, and must not spin
+        return []
+
+
+def _outer_limit(run: RunState) -> e.Halted | None:
+    """What stopped a subagent, if that binds its parent too."""
+    return run.halt if run.halt and run.halt.limit_of not in (None, payer_of(run).run) else None
+
+
+def _result(started: e.CallIntent, state: State, run: RunState, ended: e.Ended) -> e.CallEnded:
+    outcome: Outcome = "ok" if ended.status == "completed" else "failed"
+    text = (
+        ended.output or f"The agent did not finish ({ended.status}): {ended.message} It may have done part of the task."
+    )
+    if ended.status == "cancelled" and started.effect != "read":
+        outcome = "interrupted"
+    for each in run.interrupted:
+        text += f"\n[Its call {each.tool}({each.arguments[:500]}) was interrupted, and may or may not have happened.]"
+    inherited = {(each.run, each.call) for each in run.submitted.uncertain}
+    uncertain = tuple(each for each in state.uncertain if (each.run, each.call) not in inherited)
+    return e.CallEnded(
+        started.call, started.tool, (Text(text),), outcome, None, run.interrupted, uncertain, bool(_outer_limit(run))
+    )

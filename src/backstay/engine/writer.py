@@ -1,0 +1,56 @@
+"""Adds entries to threads from outside their drivers, as a prompt, a decision or a cancellation does."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from backstay.engine.feeds import Feeds
+from backstay.engine.transitions import JournalWrite
+from backstay.journal import threads
+from backstay.journal.store import Connection, Store
+from backstay.loop.draft import load
+from backstay.loop.state import State
+
+T = TypeVar("T")
+_RECENT_THREADS = 256
+_RECENT_SECONDS = 2
+
+
+class JournalWriter:
+    def __init__(self, store: Store, feeds: Feeds) -> None:
+        self._store, self._feeds = store, feeds
+        self._recent: dict[str, tuple[State, float]] = {}
+
+    async def change(self, thread: str | None, work: Callable[[JournalWrite], T], *, durable: bool = True) -> T:
+        """Make one write from outside the loop, and tell this process's listeners. `thread` is folded beforehand."""
+
+        def preload(db: Connection) -> dict[str, State]:
+            return {record.id: load(db, record)} if thread and (record := threads.find(db, thread)) else {}
+
+        def write(db: Connection) -> tuple[T, JournalWrite]:
+            change = JournalWrite(db, dict(states))
+            return work(change), change
+
+        if thread and thread in self._recent:
+            states = {thread: self._recent[thread][0]}
+        else:
+            states = await self._store.read(preload) if thread else {}
+        result, change = await self._store.write(write, durable=durable)
+        for state in change.states.values():
+            self.remember(state)
+        for touched, head in change.touched.items():
+            self._feeds.announce(touched, head)
+        return result
+
+    def remember(self, state: State) -> None:
+        """Keep a thread's state for a moment, so that what comes next on it need not fold it all again."""
+        self._recent.pop(state.thread, None)
+        self._recent[state.thread] = (state, time.monotonic())
+        self.forget_stale()
+
+    def forget_stale(self) -> None:
+        while self._recent:
+            thread, (_, at) = next(iter(self._recent.items()))
+            if len(self._recent) <= _RECENT_THREADS and time.monotonic() - at < _RECENT_SECONDS:
+                return
+            del self._recent[thread]

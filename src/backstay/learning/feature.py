@@ -1,0 +1,53 @@
+"""Learning as a feature: it notes how runs end, scores them, and proposes changes in the background."""
+
+from collections.abc import Sequence
+
+from backstay.core.agent import Agent
+from backstay.engine.engine import Engine
+from backstay.engine.extensions import with_end_hook
+from backstay.engine.feature import Feature
+from backstay.journal.runs import RunRecord
+from backstay.journal.store import Connection
+from backstay.learning.options import learning_of
+from backstay.loop.protocols import RunSetup
+from backstay.undo.extensions import UndoExtensions
+
+
+def register(engine: Engine) -> None:
+    is_on = learning_of(engine.settings) is not None
+
+    def note_the_end(setup: RunSetup) -> RunSetup:
+        if setup.run.parent or not (is_on or setup.agent.scorer):
+            return setup
+        from backstay.learning.outcomes import note_end
+
+        return with_end_hook(setup, lambda db, run: note_end(db, run.id))
+
+    async def score_and_learn() -> None:
+        if is_on or any(agent.scorer for agent in engine.dispatcher.agents.values()):
+            from backstay.learning.background import beat
+
+            await beat(engine)
+
+    extensions = engine.extensions
+    extensions.agent_checks.append(_check_scorer)
+    extensions.setup_hooks.append(note_the_end)
+    extensions.get(UndoExtensions).request_hooks.append(_note_undo)
+    if engine.settings.drive != "none":
+        extensions.scans.append(score_and_learn)
+
+
+def _check_scorer(agent: Agent) -> None:
+    if agent.scorer:
+        from backstay.evals.comparison import check_scorer
+
+        check_scorer(agent.scorer)
+
+
+def _note_undo(db: Connection, undone: Sequence[RunRecord], redo: bool) -> None:
+    from backstay.learning.outcomes import note_undo
+
+    note_undo(db, undone, redo=redo)
+
+
+FEATURE = Feature(register)

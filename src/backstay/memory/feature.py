@@ -1,0 +1,36 @@
+"""Memory as a feature: it recalls before a run, records after it, and forgets what is deleted or rewound."""
+
+import dataclasses
+import functools
+
+from backstay.engine.engine import Engine
+from backstay.engine.extensions import with_end_hook
+from backstay.engine.feature import Feature
+from backstay.journal import memories
+from backstay.loop.protocols import RunSetup
+from backstay.memory.backend import MemoryBackend
+from backstay.memory.reverser import MemoryReverser
+from backstay.memory.tools import MemoryAccess
+from backstay.undo.extensions import UndoExtensions
+
+
+def register(engine: Engine) -> None:
+    backend = MemoryBackend(engine.store, engine.endpoints, engine.settings.feature_options["search"])
+    extensions = engine.extensions
+    extensions.add(backend)
+    extensions.resources[MemoryAccess] = backend.reader
+    extensions.setup_hooks.append(functools.partial(_add_memory, backend))
+    extensions.delete_hooks.append(memories.forget_runs)
+    undo = extensions.get(UndoExtensions)
+    undo.reversers["memory"] = functools.partial(MemoryReverser, engine.store)
+    undo.rewind_hooks.append(functools.partial(memories.forget_runs, facts=False))
+
+
+def _add_memory(backend: MemoryBackend, setup: RunSetup) -> RunSetup:
+    if sources := backend.sources(setup.agent, setup.run):
+        setup = dataclasses.replace(setup, sources=[*setup.sources, *sources])
+    record = backend.at_end(setup.agent, setup.run)
+    return with_end_hook(setup, record) if record else setup
+
+
+FEATURE = Feature(register)

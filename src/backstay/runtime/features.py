@@ -1,0 +1,21 @@
+"""The features of every runtime. To add one, add its line here."""
+
+import pkgutil
+
+from backstay.engine.feature import Feature
+from backstay.journal import codec
+
+# They register in this order, so a feature comes after those that it builds on.
+_LISTED = (
+    "backstay.undo.feature:FEATURE",
+    "backstay.sql.feature:FEATURE",
+    "backstay.memory.feature:FEATURE",
+    "backstay.skills.feature:FEATURE",
+    "backstay.tracing.feature:FEATURE",
+    "backstay.agents.feature:FEATURE",
+    "backstay.schedules.feature:FEATURE",
+    "backstay.learning.feature:FEATURE",
+)
+# A name that is wrong stops `import backstay` here.
+FEATURES: tuple[Feature, ...] = tuple(pkgutil.resolve_name(name) for name in _LISTED)
+codec.register_entry_types(kind for feature in FEATURES for kind in feature.entry_types)

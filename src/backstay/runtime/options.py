@@ -1,0 +1,44 @@
+"""A runtime's options: the engine's settings, and those of the features."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING
+
+from backstay.agents.catalog import Catalog
+from backstay.core.errors import DefinitionError
+from backstay.engine.settings import Settings
+from backstay.memory import Search
+from backstay.undo.files import Undo
+
+if TYPE_CHECKING:
+    from backstay.learning.settings import Learning
+
+
+@dataclass(frozen=True)
+class RuntimeOptions(Settings):
+    """The checked arguments of a runtime."""
+
+    undo: Undo = field(default_factory=Undo)
+    search: Search = field(default_factory=Search)
+    learning: "Learning | None" = None
+    catalog: Catalog | None = None
+    capture_content: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.undo, Undo):
+            raise DefinitionError(f"undo must be an Undo, as in Undo(snapshots=True), not {self.undo!r:.40}.")
+        if self.learning is not None:
+            from backstay.learning import Learning
+
+            if not isinstance(self.learning, Learning):
+                raise DefinitionError(f"learning must be a Learning, as in Learning(), not {self.learning!r:.40}.")
+            object.__setattr__(self, "undo", replace(self.undo, snapshots=self.undo.files))
+        if not isinstance(self.catalog, Catalog | None):
+            raise DefinitionError(
+                f"catalog must be a Catalog, as in Catalog(models={{...}}), not {self.catalog!r:.40}."
+            )
+        if not isinstance(self.search, Search):
+            raise DefinitionError(f"search must be a Search, not {self.search!r:.40}.")
+        of_the_engine = {each.name for each in fields(Settings)}
+        options = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in of_the_engine}
+        object.__setattr__(self, "feature_options", options)

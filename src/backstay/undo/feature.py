@@ -1,0 +1,26 @@
+"""Undo as a feature: it records what calls do to files, and drives the jobs that take actions back."""
+
+import dataclasses
+import functools
+
+from backstay.engine.engine import Engine
+from backstay.engine.feature import Feature
+from backstay.undo.action_log import COMPENSATED
+from backstay.undo.compensation import Compensator
+from backstay.undo.context import drive_undo
+from backstay.undo.entries import ReversalEnded, ReversalIntent, UndoRequested
+from backstay.undo.extensions import UndoExtensions
+from backstay.undo.files import FileHistory
+
+
+def register(engine: Engine) -> None:
+    files = FileHistory(engine.store.files, engine.settings.feature_options["undo"])
+    extensions = engine.extensions
+    extensions.add(files)
+    extensions.add(UndoExtensions(reversers={"file": lambda: files, COMPENSATED: Compensator}))
+    extensions.setup_hooks.append(lambda setup: dataclasses.replace(setup, wrapper=files))
+    extensions.job_handlers["undo"] = functools.partial(drive_undo, engine)
+    extensions.cleanup_hooks.append(files.forget)
+
+
+FEATURE = Feature(register, entry_types=(UndoRequested, ReversalIntent, ReversalEnded))

@@ -1,0 +1,28 @@
+"""Keeps undo working when a store moves from one machine to a database that many share."""
+
+import os
+
+from backstay.engine.cluster.affinity import ThreadAffinity
+from backstay.journal import entries as e
+from backstay.journal import threads
+from backstay.journal.store import Connection
+from backstay.undo.files.nodes import unescaped
+
+_ACTED = """SELECT DISTINCT coalesce(threads.root, threads.id) FROM targets
+            JOIN runs ON runs.id = targets.run JOIN threads ON threads.id = runs.thread"""
+
+
+def pin_threads_with_files(affinity: ThreadAffinity, db: Connection) -> None:
+    """Tie each thread that has changed files to this machine, which has the files and their saved contents."""
+    for (thread,) in db.execute(_ACTED):
+        if folders := _changed_folders(db, thread):
+            affinity.pin(db, thread, folders)
+
+
+def _changed_folders(db: Connection, thread: str) -> frozenset[bytes]:
+    record = threads.find(db, thread)
+    assert record
+    bodies = (entry.body for each in (record, *threads.below(db, thread)) for entry in threads.read(db, each))
+    changes = (change for body in bodies if isinstance(body, e.ChangesRecorded) for change in body.changes)
+    places = (change.where for change in changes if change.kind == "file")
+    return frozenset(os.fsencode(unescaped(each["root"])) for each in places if each.get("sandbox") is None)
