@@ -34,7 +34,7 @@ install: .venv/has-dev
 
 pins: $(filter $(BIN)/uv,$(UV))
 	$(PIN) $(ARGS) --all-extras pyproject.toml -o constraints.txt
-	for source in benchmarks/pins/*.in tests/llama/*.in; do $(PIN) $(ARGS) $$source -o $${source%.in}.txt || exit; done
+	for source in benchmarks/pins/*.in tests/models/llama/*.in; do $(PIN) $(ARGS) $$source -o $${source%.in}.txt || exit; done
 
 python:
 	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \

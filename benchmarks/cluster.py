@@ -16,7 +16,7 @@ import psutil
 
 from backstay import Runtime
 from tests import postgres
-from tests.cluster.crew import Crew
+from tests.engine.cluster.crew import Crew
 from tests.waiting import until
 
 from . import samples

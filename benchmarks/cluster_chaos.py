@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 
-from tests.cluster.chaos import WORKERS, storm
+from tests.engine.cluster.chaos import WORKERS, storm
 
 
 def main():

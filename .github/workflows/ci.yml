@@ -40,5 +40,5 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/backstay/llama
-          key: llama-${{ hashFiles('backstay/.ci/llama', 'backstay/tests/llama/to_gguf.py', 'backstay/tests/llama/requirements.txt') }}
+          key: llama-${{ hashFiles('backstay/.ci/llama', 'backstay/tests/models/llama/to_gguf.py', 'backstay/tests/models/llama/requirements.txt') }}
       - run: backstay/.ci/run

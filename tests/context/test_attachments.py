@@ -9,7 +9,7 @@ from backstay import Budget, Document, Hook, Image, InvalidInput, Price, Replace
 from backstay.context import attachments
 from backstay.testing import ScriptedModel, call
 from tests.context.pdfs import pdf
-from tests.runtime.stage import PICTURE, parrot, scripted
+from tests.engine.stage import PICTURE, parrot, scripted
 
 RUSSIAN = "имя;заметка\nИван;Пожалуйста, проверьте итоговую сумму счёта до пятницы.\n"
 JAPANESE = "名前,メモ\n山田太郎,請求書の合計金額を確認してください。\n"

@@ -24,7 +24,7 @@ from backstay.context.mentions import names_in
 from backstay.sandbox import Sandbox, local, view
 from backstay.testing import call
 from tests.context.pdfs import pdf
-from tests.runtime.stage import PICTURE, scripted
+from tests.engine.stage import PICTURE, scripted
 
 
 @pytest.fixture

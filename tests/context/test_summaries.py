@@ -111,8 +111,8 @@ def test_quoted_text_cannot_leave_its_quotation(rt):
 def test_the_built_in_prompts_can_be_replaced(rt, given):
     rt.compact(thread := chat(rt), "Zahlen")
     rt.run(agent := answering(summary_prompt=given, notice="Bisher:"), "Go", thread=thread)
-    errand, request = agent.model.requests
-    assert errand.instructions.startswith("Fasse") and "Zahlen" in errand.instructions
+    auxiliary, request = agent.model.requests
+    assert auxiliary.instructions.startswith("Fasse") and "Zahlen" in auxiliary.instructions
     assert request.messages[0].text.startswith("Bisher:\n<summary>")
 
 

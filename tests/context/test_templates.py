@@ -8,7 +8,7 @@ import pytest
 
 from backstay import Caller, Compaction, DefinitionError, InvalidInput, RunInfo, Runtime, Template, Templates, Use
 from backstay.testing import ScriptedModel, call
-from tests.runtime.stage import parrot, scripted
+from tests.engine.stage import parrot, scripted
 
 
 def write(folder, files):

@@ -37,8 +37,8 @@ from tests.context.windows import (
     tokens_of,
     worker,
 )
+from tests.engine.stage import Hold, cut_off
 from tests.models.server import Server, says
-from tests.runtime.stage import Hold, cut_off
 
 
 class Unlisted(ScriptedModel):

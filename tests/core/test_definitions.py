@@ -7,7 +7,7 @@ import pytest
 
 from backstay import Agent, Budget, Caller, DefinitionError, Image, InvalidInput, Runtime, ToolContext, Use, tool
 from backstay.testing import call
-from tests.runtime.stage import scripted
+from tests.engine.stage import scripted
 
 
 class Shop:

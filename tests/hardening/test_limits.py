@@ -19,8 +19,8 @@ from backstay import (
 from backstay.sandbox import Sandbox, execute, file_tools, local
 from backstay.sql import Database, Table
 from backstay.testing import call
+from tests.engine.stage import parrot, results, scripted
 from tests.models.server import Answer, Server
-from tests.runtime.stage import parrot, results, scripted
 from tests.sql.world import World, cells, query
 
 MIB = 2**20

@@ -14,8 +14,8 @@ from backstay.skills.format import parse, with_version
 from backstay.testing import call
 from tests.components import program
 from tests.context.windows import worker
+from tests.engine.stage import parrot
 from tests.hardening.dice import rounds, swap_a_value
-from tests.runtime.stage import parrot
 
 SYNTAX = [*"\"'*^:()[]{}+-.,\\%_#  \n\0", " AND ", " NOT ", "NEAR(", "terms:", "ß", "İ", "ﬁ", "发票", "😀", "\u0301"]
 DATES = ["2024", "0", "13", "31", "99", " May ", "feb", "1st", "年", "月", *"-/.:T+Z ", "pm", "٣", "²", "in "]

@@ -11,8 +11,8 @@ from backstay.core.names import CHILD
 from backstay.journal import entries as e
 from backstay.journal import ledger, threads
 from backstay.journal.factory import store_at
+from tests.engine.stage import PICTURE
 from tests.postgres import store
-from tests.runtime.stage import PICTURE
 from tests.waiting import until
 
 __all__ = ["store"]

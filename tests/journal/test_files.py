@@ -25,7 +25,7 @@ from backstay import (
     tool,
 )
 from backstay.testing import ScriptedModel, call
-from tests.runtime.stage import parrot, scripted
+from tests.engine.stage import parrot, scripted
 from tests.waiting import until
 
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")

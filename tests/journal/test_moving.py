@@ -13,9 +13,9 @@ from backstay.journal.postgres.session import PostgresConnection
 from backstay.sandbox import Sandbox, file_tools, local
 from backstay.testing import ScriptedModel, call
 from tests.cli.conftest import cli
+from tests.engine.stage import parrot
 from tests.journal.format1 import app
 from tests.journal.test_formats import unpacked
-from tests.runtime.stage import parrot
 from tests.waiting import until
 
 __all__ = ["cli"]

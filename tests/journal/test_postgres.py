@@ -37,11 +37,11 @@ from backstay.journal.records import Records
 from backstay.journal.schema import MIGRATIONS
 from backstay.testing import call
 from tests.components import missing
+from tests.engine.stage import outcomes, scripted
 from tests.journal.test_conformance import appending, connect, journal, sent
 from tests.memory.test_models import remote, vectors
 from tests.models.server import Server
 from tests.postgres import postgres, server
-from tests.runtime.stage import outcomes, scripted
 from tests.waiting import until
 
 __all__ = ["connect", "postgres"]

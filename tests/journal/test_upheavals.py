@@ -18,9 +18,9 @@ from backstay.journal.factory import opened
 from backstay.journal.records import Records
 from backstay.journal.sqlite import SqliteStore
 from backstay.testing import call
+from tests.engine.stage import parrot, scripted
 from tests.journal.test_files import one_run, sql
 from tests.postgres import postgres_server, sqlite_only, store
-from tests.runtime.stage import parrot, scripted
 from tests.waiting import until
 
 __all__ = ["postgres_server", "store"]

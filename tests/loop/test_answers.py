@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 
 from backstay import Agent, Budget, DefinitionError, ModelError, RunNotCompleted, tool
 from backstay.testing import ScriptedModel, Turn, call
-from tests.runtime.stage import outcomes, results, scripted
+from tests.engine.stage import outcomes, results, scripted
 
 
 class Tree(pydantic.BaseModel):

@@ -9,7 +9,7 @@ from backstay import Memory
 from backstay.sandbox import Sandbox, execute, file_tools, local
 from backstay.sql import Database, Table, Transaction
 from backstay.testing import call
-from tests.runtime.stage import outcomes, results, scripted
+from tests.engine.stage import outcomes, results, scripted
 
 
 @pytest.fixture

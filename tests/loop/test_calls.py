@@ -10,7 +10,7 @@ import pytest
 
 from backstay import Caller, ToolContext, ToolError, tool
 from backstay.testing import Turn, call
-from tests.runtime.stage import PICTURE, outcomes, results, scripted
+from tests.engine.stage import PICTURE, outcomes, results, scripted
 
 
 @dataclass

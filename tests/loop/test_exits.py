@@ -9,7 +9,7 @@ import pytest
 from backstay import AsyncRuntime, Use, tool
 from backstay.testing import call
 from tests.components import ROOT
-from tests.runtime.stage import outcomes, parrot, scripted
+from tests.engine.stage import outcomes, parrot, scripted
 
 
 async def leave():
@@ -90,7 +90,7 @@ SIGNALLED = """
 import asyncio, signal, sys
 from backstay import AsyncRuntime, tool
 from backstay.testing import call
-from tests.runtime.stage import scripted
+from tests.engine.stage import scripted
 
 def handler(*arguments):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

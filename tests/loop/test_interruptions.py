@@ -7,7 +7,7 @@ import pytest
 
 from backstay import Happened, ThreadBusy, WaitTimeout, tool
 from backstay.testing import call
-from tests.runtime.stage import Hold, cut_off, outcomes, results, scripted
+from tests.engine.stage import Hold, cut_off, outcomes, results, scripted
 from tests.waiting import until
 
 KINDS = pytest.mark.parametrize("kind", ["sync", "async"])

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from backstay.testing import call
-from tests.runtime.stage import outcomes, scripted
+from tests.engine.stage import outcomes, scripted
 
 
 @pytest.mark.parametrize(("is_standard", "outcome"), [(True, "failed"), (False, "interrupted")])

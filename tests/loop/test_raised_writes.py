@@ -19,7 +19,7 @@ import requests
 
 from backstay import Happened, ToolError, tool
 from backstay.testing import call
-from tests.runtime.stage import PICTURE, Hold, outcomes, results, scripted
+from tests.engine.stage import PICTURE, Hold, outcomes, results, scripted
 from tests.waiting import until
 
 

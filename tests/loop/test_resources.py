@@ -9,7 +9,7 @@ import pytest
 
 from backstay import Budget, Caller, ToolContext, Use, tool
 from backstay.testing import call
-from tests.runtime.stage import Hold, outcomes, results, scripted
+from tests.engine.stage import Hold, outcomes, results, scripted
 from tests.waiting import until
 
 

@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 from backstay import Hook, Replace
 from backstay.testing import call
-from tests.runtime.stage import outcomes, scripted
+from tests.engine.stage import outcomes, scripted
 
 DAY = datetime.date(2025, 1, 10)
 BAD, GOOD = {"number": "AK1", "date": "Jan 10"}, {"number": "AK1", "date": "2025-01-10"}

@@ -12,7 +12,7 @@ from backstay.core.messages import AssistantMessage, Text
 from backstay.loop.written_calls import resolve
 from backstay.testing import Turn, call
 from tests.components import shared
-from tests.runtime.stage import scripted
+from tests.engine.stage import scripted
 
 ARGUMENTS = '{"order": "7", "cents": 500}'
 JSON = f'{{"name": "refund", "arguments": {ARGUMENTS}}}'

@@ -10,8 +10,8 @@ from backstay import Agent, Budget, Caller, DefinitionError, Hook, Memory, Price
 from backstay.context.tokens import estimate
 from backstay.journal import memories
 from backstay.testing import ScriptedModel, call
+from tests.engine.stage import outcomes, results, scripted
 from tests.postgres import sqlite_only
-from tests.runtime.stage import outcomes, results, scripted
 
 ANN = Scope(caller="ann", agent="agent")
 

@@ -10,9 +10,9 @@ import pytest
 
 from backstay import AsyncRuntime, BadKey, DefinitionError, Memory, Model, ModelError, Scope, Search
 from tests.components import missing
+from tests.engine.stage import parrot
 from tests.models.server import Server, error
 from tests.postgres import sqlite_only
-from tests.runtime.stage import parrot
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 

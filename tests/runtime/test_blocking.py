@@ -10,8 +10,8 @@ import pytest
 
 from backstay import AsyncRuntime, Runtime, RuntimeUnavailable, ToolContext, Use
 from backstay.testing import call
+from tests.engine.stage import parrot, results, scripted
 from tests.postgres import sqlite_only
-from tests.runtime.stage import parrot, results, scripted
 
 request_id = contextvars.ContextVar("request_id", default="none")
 

@@ -8,7 +8,7 @@ import pytest
 
 from backstay import AsyncRuntime, Runtime, RuntimeUnavailable, WaitTimeout, tool
 from backstay.testing import Turn, call
-from tests.runtime.stage import Hold, engine_of, outcomes, parrot, said, scripted
+from tests.engine.stage import Hold, engine_of, outcomes, parrot, said, scripted
 from tests.waiting import until
 
 

@@ -9,7 +9,7 @@ PRELUDE = """
 import asyncio, os, signal, sys, threading
 from backstay import Runtime, tool
 from backstay.testing import call
-from tests.runtime.stage import parrot, scripted
+from tests.engine.stage import parrot, scripted
 store = sys.argv[1]
 """
 

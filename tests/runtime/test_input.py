@@ -7,7 +7,7 @@ import pytest
 from backstay import InvalidInput, NotFound, ThreadBusy
 from backstay.engine import transitions
 from backstay.testing import call
-from tests.runtime.stage import PICTURE, parrot, results, scripted
+from tests.engine.stage import PICTURE, parrot, results, scripted
 
 AGENT = parrot()
 MISTAKES = {

@@ -20,7 +20,7 @@ from backstay import (
 )
 from backstay.sandbox import Sandbox, execute, file_tools, local
 from backstay.testing import ScriptedModel, call
-from tests.runtime.stage import Hold, parrot, scripted
+from tests.engine.stage import Hold, parrot, scripted
 from tests.undo.file_world import agent, edit, sh, tree, write
 
 

@@ -12,7 +12,7 @@ import pytest
 from backstay import Runtime, RuntimeUnavailable, ToolContext, ToolError, UndoConflict, Use, tool
 from backstay.testing import call
 from tests.components import ROOT
-from tests.runtime.stage import parrot, scripted
+from tests.engine.stage import parrot, scripted
 from tests.waiting import until
 
 

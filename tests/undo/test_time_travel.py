@@ -22,7 +22,7 @@ from backstay import (
 from backstay.engine.access import find_thread
 from backstay.loop.draft import load
 from backstay.testing import ScriptedModel, call
-from tests.runtime.stage import Hold, parrot
+from tests.engine.stage import Hold, parrot
 from tests.undo.file_world import sh, write
 from tests.undo.test_actions import doing, heard, opened, root, rt, targets, texts  # noqa: F401
 

@@ -96,7 +96,7 @@ class Dispatcher:
         self._drivers: dict[str, Driver] = {}
         self._suspect = ""
         self._turns = TenantTurns()
-        self._stragglers: dict[str, DetachedWrites] = {}
+        self._detached_writes: dict[str, DetachedWrites] = {}
         self._phase: ShutdownPhase = "open"
         self._reserved, self._looked, self._reconsidered = 0, 0.0, 0.0
         # Whether jobs wait in the shared queue. A run that is started here must then not go ahead of them.
@@ -262,19 +262,21 @@ class Dispatcher:
             claim = functools.partial(self._claim, thread, run_id, place)
             state, ours, hold = await self._writer.change(thread, claim, durable=False)
             self._unreadable.pop(thread, None)
-            feed.fail(ThreadBusy(holds.UNDO_MESSAGE) if hold and state.chore else None)
+            feed.fail(ThreadBusy(holds.UNDO_MESSAGE) if hold and state.job else None)
             if hold:
                 feed.tell(FeedLevel.STATUS)
             if hold == "policy_missing":
                 log.warning("Run %s stays queued. %s", run_id, holds.MESSAGES[hold])
-            if ours and state.chore:
+            if ours and state.job:
                 await self._extensions.job_handlers[run_id.partition("_")[0]](state)
                 self.assigned.pop(run_id, None)
             elif ours:
                 run = state.runs[run_id]
                 place = place or await self._place(thread, run)
-                stragglers = self._stragglers_of(place.root_thread)
-                driver = Driver(self._store, state, self._assembler.setup_for(self, thread, run, place, stragglers))
+                detached_writes = self._detached_writes_of(place.root_thread)
+                driver = Driver(
+                    self._store, state, self._assembler.setup_for(self, thread, run, place, detached_writes)
+                )
                 if self._phase != "open":
                     driver.close(self._phase)
                 self._drivers[thread] = driver
@@ -313,7 +315,7 @@ class Dispatcher:
         """Keep a thread that cannot be read here out of the others' way, and free for a worker that can read it."""
         if thread not in self._unreadable:
             log.error("%s", error)
-            if not self._stragglers.get(thread):
+            if not self._detached_writes.get(thread):
                 self.give_back(thread)
         self._unreadable[thread] = time.monotonic() + _RECONSIDER_EVERY + len(self._unreadable) / _REREAD_A_SECOND
         self._tasks.wakeup.set()
@@ -408,17 +410,17 @@ class Dispatcher:
             agent = await self._store.read(functools.partial(self.agent_of, run.id, run.submitted))
         return RunPlacement(agent, thread, model=self._model(run))
 
-    def _stragglers_of(self, thread: str) -> DetachedWrites:
-        if thread not in self._stragglers:
-            self._stragglers[thread] = DetachedWrites(self._tasks, self._writer, lambda: self._let_go(thread))
-        return self._stragglers[thread]
+    def _detached_writes_of(self, thread: str) -> DetachedWrites:
+        if thread not in self._detached_writes:
+            self._detached_writes[thread] = DetachedWrites(self._tasks, self._writer, lambda: self._let_go(thread))
+        return self._detached_writes[thread]
 
     def _let_go(self, thread: str) -> None:
         """A driver gives its thread up with its last commit, unless a straggler kept it. Then it happens here."""
-        stragglers = self._stragglers.get(thread)
-        if stragglers is not None and not stragglers and thread not in self.driving:
-            del self._stragglers[thread]
-            if stragglers.were_any:
+        detached_writes = self._detached_writes.get(thread)
+        if detached_writes is not None and not detached_writes and thread not in self.driving:
+            del self._detached_writes[thread]
+            if detached_writes.were_any:
                 self.give_back(thread)
 
     def _release(self, thread: str, db: Connection) -> None:

@@ -142,7 +142,7 @@ def _joined(chunks: Sequence[Chunk]) -> Iterator[Chunk]:
 def _track(sources: dict[str, _Source], entry: e.Entry, after: int, screening: HookCoverage) -> _Source | None:
     """Note what the entry opens, and return what it closes."""
     key = getattr(entry.body, "call", "")
-    if isinstance(entry.body, e.ModelRequested | e.CallIntent) and not getattr(entry.body, "errand", ""):
+    if isinstance(entry.body, e.ModelRequested | e.CallIntent) and not getattr(entry.body, "auxiliary", ""):
         withheld = screening.withholds_progress if key else screening.withholds_replies
         sources[key] = _Source(entry, rejoined=entry.position <= after, streams=not withheld)
     elif isinstance(entry.body, e.ModelReplied | e.ModelRequestFailed | e.CallEnded | e.CallSuspended | e.LateOutcome):
@@ -166,7 +166,7 @@ def event_of(entry: e.Entry) -> ev.Event:
             return ev.MessageSent(redact(heard), **head)
         case e.Started():
             return ev.RunStarted(**head)
-        case e.ModelRequested(errand=""):
+        case e.ModelRequested(auxiliary=""):
             return ev.AttemptStarted(body.model, **head)
         case e.ModelReplied(message=message, tokens=tokens):
             used = (tokens.input, tokens.output, tokens.usd) if tokens else (None, None, None)
@@ -197,7 +197,7 @@ def event_of(entry: e.Entry) -> ev.Event:
             text = f"{body.tool}: {body.outcome}: {text_of(body.parts)}"
         case e.HookRan():
             text = f"{body.hook} on the {body.on}: {body.ruling}. {body.message}".strip()
-        case e.Halted(message=text) | e.Reminded(text=text) | e.ModelRequested(errand=text):
+        case e.Halted(message=text) | e.Reminded(text=text) | e.ModelRequested(auxiliary=text):
             pass
         case e.Compacted(message=text) | e.CompactionFailed(message=text):
             pass

@@ -19,7 +19,7 @@ from backstay.loop.state import State
 
 
 def is_request(entry: e.Entry) -> bool:
-    return isinstance(entry.body, e.ModelRequested) and not entry.body.errand
+    return isinstance(entry.body, e.ModelRequested) and not entry.body.auxiliary
 
 
 def length_at(entry: e.Entry) -> int:

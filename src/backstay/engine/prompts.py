@@ -63,7 +63,7 @@ async def prompt_at(store: Store, record: RunRecord, step: int | None, *, exact:
         for entry in entries:
             if isinstance(entry.body, e.Started):
                 started.append(entry.body)
-            elif isinstance(entry.body, e.ModelRequested) and not entry.body.errand:
+            elif isinstance(entry.body, e.ModelRequested) and not entry.body.auxiliary:
                 attempts.append((entry.position, entry.body.model, None))
             elif isinstance(entry.body, e.ModelReplied) and entry.body.tokens:
                 attempts[-1] = (*attempts[-1][:2], entry.body.tokens.input)

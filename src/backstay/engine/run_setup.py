@@ -89,16 +89,16 @@ class RunAssembler:
             resources=resources,
             gate=gate,
             meter=BudgetMeter(payer, budgets, limits, self.store, self._turns),
-            screen=HookRunner(info, agent.hooks),
+            hooks=HookRunner(info, agent.hooks),
             tools=Toolbox(agent, window.tools, for_toolsets, gate.offers),
             instructions=composer.instructions,
             sources=[composer.mentions],
-            stage=window,
+            shaper=window,
             end_hooks=(),
             wrapper=NoWrapper(),
-            runner=Subagents(self.store, self.writer, self.feeds, launcher, asked, below),
-            stragglers=pending_writes,
-            watcher=None,
+            subagents=Subagents(self.store, self.writer, self.feeds, launcher, asked, below),
+            detached_writes=pending_writes,
+            observer=None,
         )
         for hook in self.extensions.setup_hooks:
             setup = hook(setup)

@@ -89,10 +89,10 @@ def steps_of(entries: Iterable[e.Entry]) -> list[TimelineStep]:
             case e.Crashed(), _:
                 end("", "interrupted")
                 steps.append(TimelineStep(*head, "crash", output="The process that drove the run died."))
-            case e.ModelRequested(model=model, errand=errand), _:
-                requests += not errand
-                begin("", TimelineStep(*head, "model", f"{model} ({errand})" if errand else model))
-                steps[-1].step = None if errand else requests
+            case e.ModelRequested(model=model, auxiliary=auxiliary), _:
+                requests += not auxiliary
+                begin("", TimelineStep(*head, "model", f"{model} ({auxiliary})" if auxiliary else model))
+                steps[-1].step = None if auxiliary else requests
             case (e.ModelReplied() | e.AuxiliaryReplied()) as body, _:
                 if step := end("", "ok", excerpt(getattr(event, "text", ""))):
                     step.input = excerpt(getattr(event, "reasoning", ""))

@@ -184,7 +184,7 @@ def resume(change: JournalWrite, record: RunRecord, how: e.Resumed, *, is_driven
                 raise ThreadBusy(f"Run {record.id} is running. It takes a new budget or model once it stops or waits.")
             change.add(record.thread, record.id, [how])
         return
-    if (state := change.state(record.thread)).chore:
+    if (state := change.state(record.thread)).job:
         raise ThreadBusy(f"Run {record.id} is on a thread that is being undone. Wait for that, and resume again.")
     if record.status not in ("stopped", "failed") or not state.run(record.id) or state.runs:
         why = "a later run has used its thread" if record.status in ("stopped", "failed") else f"it is {record.status}"

@@ -117,7 +117,12 @@ class TrialGate:
         give_up: Callable[[str], Awaitable[None]],
     ) -> None:
         self._gate, self._replay, self._is_inside, self._give_up = gate, replay, is_inside, give_up
-        self.offers, self.refusal, self.doubt, self.ask = gate.offers, gate.refusal, gate.doubt, gate.ask
+        self.offers, self.refusal, self.recheck_approver, self.ask = (
+            gate.offers,
+            gate.refusal,
+            gate.recheck_approver,
+            gate.ask,
+        )
 
     def is_quick(self, tool: Tool) -> bool:
         return False

@@ -113,7 +113,7 @@ class PermissionGate:
         gated = asks or "always" in self._modes or own.approval
         return f"it needs approval. Call {tool.name} to ask for that." if gated else None
 
-    async def doubt(self, call: CallState, tool: Tool) -> e.ApprovalRequested | None:
+    async def recheck_approver(self, call: CallState, tool: Tool) -> e.ApprovalRequested | None:
         """The deciding process may not have known the policy. The approver must be allowed their own edit, too."""
         if not call.decided or call.decided[0].kind == "question":
             return None

@@ -222,7 +222,7 @@ class JobQueued(EntryBody, frozen=True, tag="chore_set"):
     `agent` is the one whose tools it needs, if any.
     """
 
-    chore: str
+    job: str = msgspec.field(name="chore")
     agent: str = ""
 
 
@@ -230,7 +230,7 @@ class JobQueued(EntryBody, frozen=True, tag="chore_set"):
 
 
 class JobDone(EntryBody, frozen=True, tag="chore_done"):
-    chore: str
+    job: str = msgspec.field(name="chore")
 
 
 class Rewound(EntryBody, frozen=True, tag="rewound"):
@@ -298,7 +298,7 @@ class ModelRequested(EntryBody, frozen=True, tag="attempted"):
     model: str
     hold: Tokens | None = None
     clamp: str = ""
-    errand: str = ""
+    auxiliary: str = msgspec.field(default="", name="errand")
     offer: str | None = None
     length: int = 0
 

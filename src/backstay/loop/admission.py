@@ -40,7 +40,7 @@ class CallAdmission:
         if isinstance(counted, StepPlan):
             return counted
         tool = self._setup.tools.get(call.call.name)
-        if call.decided and tool and (again := await self._setup.gate.doubt(call, tool)):
+        if call.decided and tool and (again := await self._setup.gate.recheck_approver(call, tool)):
             return StepPlan([again])
         if call.decided and call.decided[0].kind != "interrupted" and call.decided[1].verdict == "denied":
             return StepPlan([_denial(call, call.decided[1])], counted.caps)
@@ -70,11 +70,11 @@ class CallAdmission:
         if call.started.child and tool and tool.subagent:
             return self._delegate(state, call, tool, call.started)
         if call.started.child:
-            return StepPlan(await self._setup.runner.recall(call.started))
+            return StepPlan(await self._setup.subagents.recall(call.started))
         if tool is None or tool.subagent:
             return StepPlan([lost])
-        if tool.effect != "read" and self._setup.stragglers:  # the old attempt may be among them
-            await self._setup.stragglers.wait()
+        if tool.effect != "read" and self._setup.detached_writes:  # the old attempt may be among them
+            await self._setup.detached_writes.wait()
             return StepPlan()
         notes, attached = collections.ChainMap({}, state.notes), list[e.ChangesRecorded]()
         if call.decided:  # if it was asked whether it may run again, it had been found that it can
@@ -118,8 +118,8 @@ class CallAdmission:
         if isinstance(verdict, e.ApprovalRequested):
             return StepPlan([verdict, *await self._other_questions(state, run, call)])
         tool = verdict.stand_in or tool
-        if tool.effect != "read" and setup.stragglers:
-            await setup.stragglers.wait()
+        if tool.effect != "read" and setup.detached_writes:
+            await setup.detached_writes.wait()
             return StepPlan()
         if setup.resources.is_held_up(tool.function):
             return StepPlan(
@@ -150,7 +150,7 @@ class CallAdmission:
 
         If the message is for a run above, this one stops too, since it cannot read it and the other may wait for it.
         """
-        if run.preempted and await self._setup.runner.is_unread_above(run.id):
+        if run.preempted and await self._setup.subagents.is_unread_above(run.id):
             return StepPlan([*unread.withdraw_calls(run, call), unread.PREEMPTED])
         return StepPlan(unread.withdraw_calls(run, call)) if run.inbox and is_gated else None
 
@@ -186,7 +186,7 @@ class CallAdmission:
         async def delegate(_: Preview) -> Bodies:
             assert tool.subagent
             task = text_of(content_of(json_arguments(call.arguments)["task"]))
-            bodies = await self._setup.runner.delegate(started, tool.subagent, task, state)
+            bodies = await self._setup.subagents.delegate(started, tool.subagent, task, state)
             if not (bodies and isinstance(end := bodies[0], e.CallEnded)):
                 return bodies
             parts, rulings = await self._performing.screened(call, end.parts)

@@ -142,8 +142,8 @@ class Draft:
     def _upcoming(self, thread: ThreadRecord) -> tuple[str | None, str | None, float | None]:
         """The chore or run to drive next, whose agent that takes, and from when. A subagent is driven by its parent."""
         at_once = clock.now() - clock.AT_ONCE
-        if chore := self.state.chore:
-            return chore.chore, chore.agent, thread.ready_at if thread.run == chore.chore else at_once
+        if job := self.state.job:
+            return job.job, job.agent, thread.ready_at if thread.run == job.job else at_once
         run = next(iter(self.state.runs.values()), None)
         if run is None:
             return None, None, None

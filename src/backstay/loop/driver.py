@@ -57,7 +57,7 @@ class Driver:
         self._wake.set()
 
     async def drive(self) -> None:
-        watcher = self._setup.watcher
+        watcher = self._setup.observer
         watched = watcher.stretch(self.state.runs[self._id]) if watcher else contextlib.nullcontext()
         with watched, self._feed.listening(FeedLevel.STATUS) as self._wake:
             try:
@@ -96,8 +96,8 @@ class Driver:
         move = StepPlan([step.body]) if isinstance(step, d.Record) else await self._planned(step, run)
         if move is None:
             return None
-        if self._setup.watcher:
-            move = self._setup.watcher.planned(run, move)
+        if self._setup.observer:
+            move = self._setup.observer.planned(run, move)
         self._draft.add(self._id, *move.bodies)
         self._draft.caps.update(move.caps)
         if move.effect:
@@ -137,7 +137,9 @@ class Driver:
         if not setup.tools.is_open:
             return False
         if isinstance(step, d.StartCall) and (tool := setup.tools.get(step.call.call.name)):
-            plain = not (step.call.started or step.call.decided or setup.stragglers or tool.function.needs or tool.cost)
+            plain = not (
+                step.call.started or step.call.decided or setup.detached_writes or tool.function.needs or tool.cost
+            )
             return plain and setup.gate.is_quick(tool)
         return isinstance(step, d.CallModel) and not setup.meter.is_blocked
 
@@ -149,7 +151,7 @@ class Driver:
             case d.BeginRun():
                 return await self._asking.begin(run)
             case d.ReadMessage() if unread := state.unread_before(run):
-                return await carry_over(unread, setup.screen)
+                return await carry_over(unread, setup.hooks)
             case d.ReadMessage():
                 return await self._asking.hear(run)
             case d.CallModel():
@@ -161,14 +163,14 @@ class Driver:
             case d.StartCall(call):
                 return await self._calling.start(state, run, call)
             case d.CancelSubagent(started):
-                return StepPlan(await setup.runner.recall(started))
+                return StepPlan(await setup.subagents.recall(started))
         assert isinstance(step, d.ReleaseThread)
         await setup.resources.close()
         return StepPlan([step.body] if step.body else [])
 
     async def _commit(self, *, leaving: bool = False) -> None:
         draft, owner = self._draft, self._store.owner
-        release = leaving and not self._setup.stragglers
+        release = leaving and not self._setup.detached_writes
         withdraw = leaving
         for _, _, preview in self._in_hand:
             preview.open, withdraw = False, withdraw or preview.shared > 0
@@ -202,8 +204,8 @@ class Driver:
                 preview = self._feed.begin(source)
                 self._flying[key] = (asyncio.create_task(self._fly(move, preview)), preview)
             self._staged.clear()
-            if self._setup.watcher:
-                self._setup.watcher.committed(draft.entries)
+            if self._setup.observer:
+                self._setup.observer.committed(draft.entries)
             self._feed.fail(None)
             self._feed.committed = not leaving
             self._feed.tell(FeedLevel.STATUS if leaving else FeedLevel.ENTRY, self.state.head)

@@ -80,7 +80,7 @@ class CallExecutor:
             tool.function, arguments, context, then=read_result, observed=observed
         )
         if tool.effect != "read":
-            self._setup.stragglers.watch(invocation)
+            self._setup.detached_writes.watch(invocation)
         why = "it was cancelled"
         try:
             if not await invocation.finish(tool.timeout):
@@ -132,7 +132,7 @@ class CallExecutor:
     async def _cut_off(self, call: CallState, tool: Tool, invocation: Invocation, why: str) -> Bodies:
         running = invocation.running
         if running and tool.effect != "read":
-            self._setup.stragglers.add(invocation, self._setup.run, lambda: self._late(call, invocation))
+            self._setup.detached_writes.add(invocation, self._setup.run, lambda: self._late(call, invocation))
         # At close, leave the call open if whoever goes on can do better than "interrupted". A cancelled async write
         # is not provably over: it may have handed its work to a thread or a server.
         if self.closing and (running or tool.effect != "write"):
@@ -202,9 +202,9 @@ class CallExecutor:
         return [e.CallEnded(call.call.id, call.call.name, parts, outcome, dict(notes or {}) or None), *rulings]
 
     async def screened(self, call: CallState, parts: tuple[Content, ...]) -> tuple[tuple[Content, ...], Bodies]:
-        if not self._setup.screen.covers("result"):
+        if not self._setup.hooks.covers("result"):
             return parts, ()
-        ruling, bodies = await self._setup.screen("result", text_of(parts), call)
+        ruling, bodies = await self._setup.hooks("result", text_of(parts), call)
         match ruling:
             case Replace(value):
                 return content_of(value), bodies

@@ -69,7 +69,7 @@ class ModelStep:
 
     async def hear(self, run: RunState) -> StepPlan:
         text = text_of(run.inbox[0])
-        ruling, bodies = await self._setup.screen("prompt", text)
+        ruling, bodies = await self._setup.hooks("prompt", text)
         if isinstance(ruling, Stop):
             return StepPlan(bodies)
         if ruling:
@@ -84,15 +84,15 @@ class ModelStep:
         index = min(run.fallbacks, len(self._setup.endpoints) - 1)
         endpoint, blank = self._setup.endpoints[index], self._blank(index, state, run)
         whole = _with(blank, [*state.messages, *state.unsent(run)], None)
-        match await self._setup.stage.shape(state, run, endpoint, whole):
+        match await self._setup.shaper.shape(state, run, endpoint, whole):
             case StepPlan() as move:
                 return move
             case PromptTooLong(message):
                 return StepPlan(
                     self._give_up(e.ModelRequestFailed(ContextOverflow.reason, message), run, endpoint, attempted=False)
                 )
-            case AuxiliaryRequest() as errand:
-                return await self._metered(None, run, errand.endpoint, errand.request, errand)
+            case AuxiliaryRequest() as auxiliary:
+                return await self._metered(None, run, auxiliary.endpoint, auxiliary.request, auxiliary)
             case request:
                 return await self._metered(state, run, endpoint, request, None)
 
@@ -101,18 +101,23 @@ class ModelStep:
         return any(each.name == SUBMIT for _, request in self._requests.values() for each in request.tools)
 
     async def _metered(
-        self, state: State | None, run: RunState, endpoint: Endpoint, request: Request, errand: AuxiliaryRequest | None
+        self,
+        state: State | None,
+        run: RunState,
+        endpoint: Endpoint,
+        request: Request,
+        auxiliary: AuxiliaryRequest | None,
     ) -> StepPlan:
         permit = await self._setup.meter.attempt(state, run, endpoint, request)
         if isinstance(permit, StepPlan):
-            return _of_summary(permit) if errand else permit
+            return _of_summary(permit) if auxiliary else permit
         if permit.hold:
             request = _with(request, request.messages, permit.hold.output)
         if state is None:
-            assert errand
-            attempted = e.ModelRequested(endpoint.name, permit.hold, errand=errand.purpose)
+            assert auxiliary
+            attempted = e.ModelRequested(endpoint.name, permit.hold, auxiliary=auxiliary.purpose)
             return StepPlan(
-                [attempted], permit.caps, MODEL, lambda _: self._run_errand(errand, request, permit, run), request
+                [attempted], permit.caps, MODEL, lambda _: self._run_auxiliary(auxiliary, request, permit, run), request
             )
         offer = self._new_offer(state, request)
         length = 0 if state.unread else state.length + len(state.unsent(run))
@@ -126,9 +131,11 @@ class ModelStep:
             self._offer = (request.tools, text.decode(), zlib.crc32(text))
         return None if self._offer[2] == state.offer else self._offer[1]
 
-    async def _run_errand(self, errand: AuxiliaryRequest, request: Request, permit: Permit, run: RunState) -> Bodies:
+    async def _run_auxiliary(
+        self, auxiliary: AuxiliaryRequest, request: Request, permit: Permit, run: RunState
+    ) -> Bodies:
         try:
-            reply = await _ask(errand.endpoint, request, lambda kind, text: None)
+            reply = await _ask(auxiliary.endpoint, request, lambda kind, text: None)
         except asyncio.CancelledError:
             return [e.ModelRequestFailed("cut_off", "The attempt was stopped.")]
         except ModelError as error:
@@ -136,9 +143,13 @@ class ModelStep:
             failed = e.ModelRequestFailed(
                 error.reason, redact(storable(str(error))), error.refused, retry_at if error.retryable else None
             )
-            return [failed, *errand.then(error)]
+            return [failed, *auxiliary.then(error)]
         reply = _with_written_calls(reply, request)
-        return [e.AuxiliaryReplied(reply.tokens), *errand.then(reply), *self._setup.meter.audit(permit, reply.tokens)]
+        return [
+            e.AuxiliaryReplied(reply.tokens),
+            *auxiliary.then(reply),
+            *self._setup.meter.audit(permit, reply.tokens),
+        ]
 
     def _blank(self, index: int, state: State, run: RunState) -> Request:
         """Made once for each model and offer of tools, so that the start of its requests stays the same."""
@@ -219,7 +230,7 @@ def _delay(error: ModelError, failures: int) -> float:
 
 
 def _with(old: Request, messages: Sequence[Message], max_output_tokens: int | None) -> Request:
-    same = (old.thread, old.cache, old.errand, old.summarised)
+    same = (old.thread, old.cache, old.auxiliary, old.summarised)
     return Request(old.instructions, messages, old.tools, old.output_schema, max_output_tokens, *same)
 
 

@@ -70,7 +70,7 @@ class Gate(Protocol):
     async def refusal(self, tool: Tool, arguments: str) -> str | None:
         """Why a read that nobody can be asked about may not be made, if it may not."""
 
-    async def doubt(self, call: CallState, tool: Tool) -> e.ApprovalRequested | None:
+    async def recheck_approver(self, call: CallState, tool: Tool) -> e.ApprovalRequested | None:
         """The same question again, if the person who decided it was not allowed to."""
 
     async def ask(self, kind: e.ApprovalKind, call: CallState, tool: Tool, note: str = "") -> e.ApprovalRequested: ...
@@ -246,17 +246,17 @@ class RunSetup:
     resources: Resources
     gate: Gate
     meter: Meter
-    screen: Guardrails
+    hooks: Guardrails
     tools: Toolbox
     instructions: Callable[[], Awaitable[Instructions]]
     sources: Sequence[ContextSource]
-    stage: PromptShaper
+    shaper: PromptShaper
     # Called within the commit that ends the run.
     end_hooks: Sequence[Callable[[Connection, RunState], None]]
     wrapper: CallWrapper
-    runner: SubagentRunner
-    stragglers: PendingWrites
-    watcher: RunObserver | None
+    subagents: SubagentRunner
+    detached_writes: PendingWrites
+    observer: RunObserver | None
 
 
 def context_for(run: RunInfo, call: CallState, **private: Any) -> ToolContext:

@@ -137,7 +137,7 @@ class State(msgspec.Struct):
     messages: list[Message] = msgspec.field(default_factory=list)
     runs: dict[str, RunState] = msgspec.field(default_factory=dict)
     latest: RunState | None = None
-    chore: e.JobQueued | None = None
+    job: e.JobQueued | None = None
     calls_made: int = 0
     uncertain: tuple[e.Interruption, ...] = ()
     news: tuple[str, ...] = ()
@@ -243,9 +243,9 @@ class State(msgspec.Struct):
             case e.CompactionFailed():
                 self.wanted = None
             case e.JobQueued():
-                self.chore = body
+                self.job = body
             case e.JobDone():
-                self.chore = None
+                self.job = None
             case e.Submitted():
                 run = RunState(entry.run, body, entry.position, entry.at, body.budget, body.model, body.notify)
                 self.uncertain += body.uncertain
@@ -296,7 +296,7 @@ class State(msgspec.Struct):
                 self.messages.append(UserMessage(parts + body.added))
                 run.reply, run.answer, run.reminder = None, None, ""
             case e.ModelRequested():
-                if not body.errand:
+                if not body.auxiliary:
                     self.messages += self.unsent(run)
                     self.news, run.reminder, run.reply, run.clamp = (), "", None, body.clamp
                     self.offer = self.offer if body.offer is None else zlib.crc32(body.offer.encode())
@@ -321,7 +321,7 @@ class State(msgspec.Struct):
                 run.overflow = ""
             case e.CompactionFailed():
                 run.failed_compactions += 1
-            case e.ModelRequestFailed() if run.attempt and run.attempt[1].errand:
+            case e.ModelRequestFailed() if run.attempt and run.attempt[1].auxiliary:
                 run.retry_at = body.retry_at or 0
                 return _settle(run, None, free=body.free)
             case e.ModelRequestFailed():

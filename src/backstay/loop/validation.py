@@ -68,9 +68,9 @@ class AnswerValidator:
             output = self._output.accept(text) if self._output else None
         except ValueError as error:
             return storable(f"The answer does not match the schema: {error}"), ()
-        if not self._setup.screen.covers("output"):
+        if not self._setup.hooks.covers("output"):
             return None, [e.Answered(output)]
-        ruling, bodies = await self._setup.screen(
+        ruling, bodies = await self._setup.hooks(
             "output", self._output.shape.parse(output or "") if self._output else text
         )
         match ruling:

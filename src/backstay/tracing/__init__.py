@@ -31,7 +31,7 @@ def current() -> str | None:
     return written()
 
 
-def watcher_for(run: RunInfo, endpoints: tuple[Endpoint, ...], *, content: bool) -> RunObserver | None:
+def observer_for(run: RunInfo, endpoints: tuple[Endpoint, ...], *, content: bool) -> RunObserver | None:
     if not has_sdk():
         return None
     from backstay.tracing.spans import Spans

@@ -16,8 +16,8 @@ def register(engine: Engine) -> None:
     content: bool = engine.settings.feature_options["capture_content"]
 
     def add_observer(setup: RunSetup) -> RunSetup:
-        observer = tracing.watcher_for(setup.run, setup.endpoints, content=content)
-        return dataclasses.replace(setup, watcher=observer) if observer else setup
+        observer = tracing.observer_for(setup.run, setup.endpoints, content=content)
+        return dataclasses.replace(setup, observer=observer) if observer else setup
 
     engine.extensions.submit_hooks.append(_add_parent_span)
     engine.extensions.setup_hooks.append(add_observer)

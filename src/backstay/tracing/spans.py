@@ -182,7 +182,7 @@ class Spans:
         labels, limit = _model(attempt.model), move.request.max_output_tokens
         more: dict[str, Any] = {**self._ids, "gen_ai.agent.name": self._run.agent}
         more |= {"gen_ai.request.max_tokens": limit} if limit else {}
-        more |= {"backstay.errand": attempt.errand} if attempt.errand else {}
+        more |= {"backstay.errand": attempt.auxiliary} if attempt.auxiliary else {}
         more |= content.of_request(move.request) if self._content else {}
         chat = _Operation("chat", labels["gen_ai.request.model"], labels, more, kind=trace.SpanKind.CLIENT)
         bodies: Bodies = ()

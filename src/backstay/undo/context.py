@@ -23,7 +23,7 @@ from backstay.undo.action_log import ActionLog, ActionRecord
 from backstay.undo.entries import UndoRequested
 from backstay.undo.executor import perform
 from backstay.undo.extensions import UndoExtensions
-from backstay.undo.files.history import _is_sandbox
+from backstay.undo.files.history import is_sandbox
 from backstay.undo.reverser import Origin, Reverser
 
 
@@ -34,7 +34,7 @@ class UndoContext:
         """`away` says where the thread's files are, if they are not here."""
         self._engine, self._tops, self._agents, self._away = engine, {top.id: top for top in tops}, agents, away
         self._providers = {
-            key: self._refuse if away and _is_sandbox(key) else provider for key, provider in engine.providers.items()
+            key: self._refuse if away and is_sandbox(key) else provider for key, provider in engine.providers.items()
         }
         self._origins: dict[str, Origin] = {}
         self._reversers: dict[str, Reverser] = {}

@@ -58,7 +58,7 @@ class _Scope:
     tops: list[RunRecord]
     deeds: list[ActionRecord]
     head: int
-    chore: str | None
+    job: str | None
     rewind_to: int | None = None
     news: tuple[str, ...] = ()
 
@@ -116,8 +116,8 @@ async def undo(engine: Engine, wish: UndoRequest) -> UndoReport:
     while True:
         scope = await engine.store.read(lambda db: _scope(db, wish))
         thread = scope.tops[0].thread
-        if scope.chore:
-            await _see_through(engine, thread, scope.chore)
+        if scope.job:
+            await _see_through(engine, thread, scope.job)
             continue
         async with undo_context(engine, scope.tops) as shop:
             await _check_policy(engine, wish, scope, shop)
@@ -133,10 +133,10 @@ async def undo(engine: Engine, wish: UndoRequest) -> UndoReport:
             if planned.report.conflicts:
                 raise conflicts.error((await _with_runs(engine, wish, scope, planned.report)).conflicts)
             return planned.report
-        if chore := await _commit(engine, wish, scope, planned):
-            await _see_through(engine, thread, chore)
-            log = await engine.store.read(functools.partial(action_log.read, tops=scope.tops, until=chore))
-            return await _with_runs(engine, wish, scope, _report(log, chore, planned))
+        if job := await _commit(engine, wish, scope, planned):
+            await _see_through(engine, thread, job)
+            log = await engine.store.read(functools.partial(action_log.read, tops=scope.tops, until=job))
+            return await _with_runs(engine, wish, scope, _report(log, job, planned))
 
 
 def _named(db: Connection, id: str, viewer: Caller | None) -> tuple[RunRecord, ActionLog, list[ActionRecord]]:
@@ -187,8 +187,8 @@ def _scope(db: Connection, wish: UndoRequest) -> _Scope:
     for run in tops:
         if run.status in runs.UNFINISHED:
             raise ThreadBusy(f"Run {run.id} is still {run.status}. Cancel it, or wait for it to end, first.")
-    chore = thread.run if thread.run and runs.find(db, thread.run) is None else None
-    return _Scope(tops, found, thread.head, chore, rewind_to, news)
+    job = thread.run if thread.run and runs.find(db, thread.run) is None else None
+    return _Scope(tops, found, thread.head, job, rewind_to, news)
 
 
 def _still_true(db: Connection, thread: threads.ThreadRecord, position: int, leaving: set[str]) -> tuple[str, ...]:
@@ -264,7 +264,7 @@ async def _commit(engine: Engine, wish: UndoRequest, scope: _Scope, planned: Und
 
     def write(change: JournalWrite) -> str | None:
         record, state = change.thread(thread), change.state(thread)
-        if state.chore:
+        if state.job:
             return None
         going = next(iter(state.runs.values()), None)
         if (going and going.status != "waiting") or (record.owner and engine.store.is_alive(record.owner)):
@@ -280,24 +280,24 @@ async def _commit(engine: Engine, wish: UndoRequest, scope: _Scope, planned: Und
         return undo
 
     async def accept() -> str | None:
-        if chore := await engine.writer.change(thread, write):
-            engine.dispatcher.take_on(thread, chore)
-        return chore
+        if job := await engine.writer.change(thread, write):
+            engine.dispatcher.take_on(thread, job)
+        return job
 
     return await engine.tasks.shielded(accept())
 
 
-async def _see_through(engine: Engine, thread: str, chore: str) -> None:
+async def _see_through(engine: Engine, thread: str, job: str) -> None:
     """Wait for an undo to end, and take it over if its owner has died."""
     feed = engine.feeds.get(thread)
     with feed.listening(FeedLevel.STATUS) as news:
         while True:
             news.clear()
-            if (await engine.store.read(lambda db: find_thread(db, thread, None))).run != chore:
+            if (await engine.store.read(lambda db: find_thread(db, thread, None))).run != job:
                 return
             if feed.error:
                 raise feed.error.with_traceback(None)
-            engine.dispatcher.take_on(thread, chore)
+            engine.dispatcher.take_on(thread, job)
             await pause(news, 0.25)
 
 

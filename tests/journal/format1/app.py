@@ -18,7 +18,6 @@ from pathlib import Path
 from backstay import Agent, Budget, Caller, Compaction, Hook, Memory, ModelError, Price, Runtime, SpendLimit, tool
 from backstay.core.hooks import Replace
 from backstay.journal import threads
-from backstay.journal.entries import Body
 from backstay.sandbox import Sandbox, file_tools, from_exec
 from backstay.testing import ScriptedModel, Turn, call
 
@@ -106,6 +105,8 @@ def fill(rt, folder):
 
 
 def make(folder):
+    from backstay.journal.entries import Body  # as that commit names it
+
     store = folder / "agents.db"
     subprocess.run([sys.executable, __file__, store])
     with runtime(store, folder) as rt:

@@ -13,14 +13,13 @@ import zipfile
 from contextlib import closing
 from pathlib import Path
 
-from backstay.runtime.cluster.homes import HOMES, Home
-from backstay.runtime.uploads import Uploads
-
 from backstay import AsyncRuntime, Budget, Catalog, Runtime
+from backstay.engine.cluster.affinity import AFFINITIES, Affinity
 from backstay.evaluation import Case, evaluate
 from backstay.learning import Learning
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel
+from backstay.uploads.service import Uploads
 from tests.components import ROOT
 from tests.journal.format1 import app as first
 
@@ -75,8 +74,8 @@ def make(folder):
         rt.rename("talk", "Small talk")
     seen["upload"], _ = as_server(store, lambda uploads, _: uploads.add("list.txt", b"lamp"))
     with closing(sqlite3.connect(store)) as db, db:  # as in a backup of PostgreSQL
-        home = Home("0123456789abcdef", "other", frozenset([b"/workspace"]))
-        HOMES.put(db, "", "elsewhere", home, parent=home.site, thread="elsewhere")
+        home = Affinity("0123456789abcdef", "other", frozenset([b"/workspace"]))
+        AFFINITIES.put(db, "", "elsewhere", home, parent=home.site, thread="elsewhere")
         assert db.execute("PRAGMA user_version").fetchone() == (2,)
     with Runtime(store, drive="none") as rt:
         seen["exports"] = {each.id: rt.export(each.id, exact=True) for each in rt.threads()}

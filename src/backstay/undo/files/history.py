@@ -38,7 +38,7 @@ class FileHistory:
         return FileHistory(self._folder, dataclasses.replace(self._settings, files=True, snapshots=True))
 
     def covers(self, tool: Tool) -> bool:
-        return self._settings.files and tool.effect != "read" and any(map(_is_sandbox, tool.function.needs.values()))
+        return self._settings.files and tool.effect != "read" and any(map(is_sandbox, tool.function.needs.values()))
 
     def around(self, scene: WrappedCall) -> AbstractAsyncContextManager[object]:
         from backstay.undo.files.recorder import Recording
@@ -102,14 +102,14 @@ class FileHistory:
         return await self._vault.release("at <= ?", ends, always_sweep=True) if self._folder.is_dir() else 0
 
 
-def _is_sandbox(key: Hashable) -> bool:
+def is_sandbox(key: Hashable) -> bool:
     base = sys.modules.get("backstay.sandbox.base")  # if it is not loaded, no tool can name it
     kind = typing.get_args(key)[0] if typing.get_origin(key) is typing.Annotated else key
     return base is not None and isinstance(kind, type) and issubclass(kind, base.Sandbox)
 
 
 def _sandbox_keys(tools: Sequence[Tool]) -> Iterator[Hashable]:
-    yield from (key for tool in tools for key in tool.function.needs.values() if _is_sandbox(key))
+    yield from (key for tool in tools for key in tool.function.needs.values() if is_sandbox(key))
     for tool in tools:
         if tool.subagent:
             yield from _sandbox_keys(tool.subagent.tools)

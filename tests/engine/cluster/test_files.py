@@ -9,7 +9,7 @@ from backstay import Agent, InvalidInput, Runtime, WaitTimeout
 from backstay.cli.program import program
 from backstay.sandbox import Sandbox, ThreadFolders, file_tools, local
 from backstay.testing import ScriptedModel, call
-from tests.runtime.stage import parrot
+from tests.engine.stage import parrot
 from tests.waiting import until
 
 

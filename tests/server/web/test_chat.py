@@ -3,9 +3,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.web import lab
-from tests.web.conftest import confirm, press, redrawn, say, signed_in
-from tests.web.lab import FIRST, SECOND
+from tests.server.web import lab
+from tests.server.web.conftest import confirm, press, redrawn, say, signed_in
+from tests.server.web.lab import FIRST, SECOND
 
 
 @pytest.fixture(scope="module")

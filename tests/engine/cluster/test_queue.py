@@ -9,7 +9,7 @@ import pytest
 from backstay import Agent, Caller, Catalog, Price, Runtime, SpendLimit, StoreError, tool
 from backstay.journal.postgres import tables
 from backstay.testing import ScriptedModel, call
-from tests.runtime.stage import Hold, outcomes, parrot, scripted
+from tests.engine.stage import Hold, outcomes, parrot, scripted
 from tests.waiting import until
 
 

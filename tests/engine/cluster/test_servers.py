@@ -7,12 +7,22 @@ import sys
 import httpx
 
 from backstay import Runtime
-from tests.cluster import app
 from tests.components import ROOT
+from tests.engine.cluster import app
 
 
 def serve(stack, store, token):
-    command = [sys.executable, "-m", "backstay", "serve", "--port", "0", "--json", "--app", "tests.cluster.app:runtime"]
+    command = [
+        sys.executable,
+        "-m",
+        "backstay",
+        "serve",
+        "--port",
+        "0",
+        "--json",
+        "--app",
+        "tests.engine.cluster.app:runtime",
+    ]
     process = stack.enter_context(subprocess.Popen([*command, "--store", store], cwd=ROOT, stdout=subprocess.PIPE))
     stack.callback(process.kill)
     url = json.loads(process.stdout.readline())["url"].rstrip("/")

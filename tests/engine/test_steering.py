@@ -5,7 +5,7 @@ import pytest
 
 from backstay import Agent, Budget, DefinitionError, RunAlreadyEnded, RunNotCompleted, WaitTimeout
 from backstay.testing import ScriptedModel, Turn, call
-from tests.runtime.stage import Hold, parrot, said, scripted
+from tests.engine.stage import Hold, parrot, said, scripted
 from tests.waiting import until
 
 ESSAY = " ".join(f"word{n}" for n in range(3000))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.cli.conftest import call
-from tests.cli.test_chat import enter, leave
+from tests.cli.terminal_agent.test_chat import enter, leave
 
 KEY = "sk-ant-api03-" + "a1B2" * 10
 

@@ -16,10 +16,10 @@ from datetime import datetime
 
 from backstay import Caller, Runtime
 from tests import postgres
-from tests.cluster import app
-from tests.cluster.crew import Crew, Link
 from tests.durability.provider import PRICE, Provider
 from tests.durability.workers import World
+from tests.engine.cluster import app
+from tests.engine.cluster.crew import Crew, Link
 from tests.waiting import until
 
 PLAN = ("look", "mail", "charge", "stamp")
@@ -61,7 +61,7 @@ class _Storm:
         self.provider = stack.enter_context(Provider(self.script, pause=0))
         settings = {"MODEL": self.provider.url, "WORLD": self.world.path.parent, "LIMIT": self.outcome.limit}
         self.crew = stack.enter_context(
-            Crew("tests.cluster.app:runtime", **{f"CLUSTER_{name}": value for name, value in settings.items()})
+            Crew("tests.engine.cluster.app:runtime", **{f"CLUSTER_{name}": value for name, value in settings.items()})
         )
         self.agent, self.machines = app.clerk(self.provider.url), itertools.count()
         self.front = stack.enter_context(Runtime(self.url(), drive="none"))

@@ -19,7 +19,7 @@ from pydantic_ai.usage import RequestUsage
 from backstay import Agent, AsyncRuntime, Budget, DefinitionError, Image, Model, Price, Runtime, events, tool
 from backstay.testing import ScriptedModel
 from tests.components import shared
-from tests.llama.server import llama_url  # noqa: F401
+from tests.models.llama.server import llama_url  # noqa: F401
 from tests.models.server import DROP, HANG, Answer, Server, chat, chunk, error, sse
 
 KEY = "not-a-real-key-4711"

@@ -11,7 +11,7 @@ from backstay.cli.program import program
 from backstay.schedules import ticks
 from backstay.schedules.service import SCHEDULES
 from backstay.testing import ScriptedModel
-from tests.runtime.stage import engine_of
+from tests.engine.stage import engine_of
 from tests.waiting import until
 
 AGENT = Agent("a", model=ScriptedModel(["Done."]))

@@ -5,8 +5,8 @@ import pytest
 
 from backstay import Caller, InvalidInput, NotFound, RunConflict, ThreadBusy
 from backstay.testing import call
+from tests.engine.stage import PICTURE, Hold, outcomes, parrot, said, scripted
 from tests.postgres import sqlite_only
-from tests.runtime.stage import PICTURE, Hold, outcomes, parrot, said, scripted
 
 REQUEST = {"prompt": "Go", "run_id": "ticket-1", "caller": "ann", "context": {"a": 1, "b": 2}}
 

@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 from backstay import Runtime
 from backstay.cli.program import program
-from tests.cluster import app
 from tests.durability.workers import World
+from tests.engine.cluster import app
 from tests.postgres import store  # noqa: F401
 from tests.waiting import until
 

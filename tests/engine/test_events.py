@@ -5,7 +5,7 @@ import pytest
 
 from backstay import ModelError, NotFound, ToolContext, events, tool
 from backstay.testing import ScriptedModel, Turn, call
-from tests.runtime.stage import Hold, parrot, scripted
+from tests.engine.stage import Hold, parrot, scripted
 
 WORDS = " ".join(f"word{n}" for n in range(30))
 look = tool(name="look", description="Look.", effect="read")(lambda: "start " + "x " * 50_000 + "end")

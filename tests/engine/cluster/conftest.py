@@ -1,9 +1,9 @@
 import pytest
 
-from tests.cluster import app
-from tests.cluster.crew import Crew
 from tests.durability.provider import Provider
 from tests.durability.workers import World
+from tests.engine.cluster import app
+from tests.engine.cluster.crew import Crew
 from tests.postgres import postgres, postgres_server  # noqa: F401
 
 
@@ -38,5 +38,5 @@ def provider():
 def crew(world, provider, monkeypatch):
     monkeypatch.setenv("CLUSTER_MODEL", provider.url)
     monkeypatch.setenv("CLUSTER_WORLD", str(world.path.parent))
-    with Crew("tests.cluster.app:runtime") as workers:
+    with Crew("tests.engine.cluster.app:runtime") as workers:
         yield workers

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cluster.chaos import storm
+from tests.engine.cluster.chaos import storm
 
 
 @pytest.mark.timeout(300)

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.conftest import confirm, press, redrawn, say, signed_in
+from tests.server.web.conftest import confirm, press, redrawn, say, signed_in
 
 # What a page shows, and the link of that page to follow next.
 TOUR = [

@@ -7,7 +7,7 @@ import pytest
 from backstay import Model, WaitTimeout
 from backstay.testing import call
 from tests.durability.provider import Provider
-from tests.runtime.stage import Hold, cut_off, parrot, scripted
+from tests.engine.stage import Hold, cut_off, parrot, scripted
 from tests.waiting import until
 
 

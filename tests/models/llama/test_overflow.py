@@ -4,7 +4,7 @@ from backstay import Agent, Compaction, Model, Runtime
 from backstay.events import AttemptFailed
 from backstay.testing import ScriptedModel
 from tests.context.windows import notes, prose
-from tests.llama.server import llama_url  # noqa: F401
+from tests.models.llama.server import llama_url  # noqa: F401
 
 
 @pytest.mark.parametrize(("provider", "path"), [("openai-chat", "/v1"), ("openai", "/v1"), ("anthropic", "")])

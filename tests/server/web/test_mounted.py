@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from backstay import Agent, Runtime, tool
 from backstay.server import create_app
 from backstay.testing import ScriptedModel, call
-from tests.web.conftest import press, say, watched
+from tests.server.web.conftest import press, say, watched
 
 
 @tool(approval=True)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.llama.server import llama_url  # noqa: F401
+from tests.models.llama.server import llama_url  # noqa: F401
 
 APP = '''
 from backstay import Agent, tool
