@@ -222,6 +222,6 @@ def test_a_schema_is_taken_only_where_that_is_known_to_work():
 
 
 def test_the_manual_lists_every_provider_and_variable(pytestconfig):
-    words = set(re.findall(r"[\w./-]+", (pytestconfig.rootpath / "docs/models.md").read_text()))
+    words = set(re.findall(r"[\w./-]+", (pytestconfig.rootpath / "docs/reference/models.md").read_text()))
     for name, provider in PROVIDERS.items():
         assert {name, *provider.keys, *provider.url_variables, provider.default or name} <= words
