@@ -1,11 +1,45 @@
 """Whatever a release offers is a promise, so it changes only on purpose, and only by growing."""
 
 import re
+import sys
+
+import pytest
 
 import backstay
 from backstay.core import errors
-from tests import surface
+from tests import api_reference, public_names, surface
 from tests.components import ROOT
+
+SAMPLE_API = """
+import dataclasses, enum
+
+__all__ = ["BARE", "Child", "Colour", "DOCUMENTED", "Parent", "function"]
+BARE = (1, 2)
+DOCUMENTED = (3, 4)
+"A constant."
+
+def function(): ...
+
+class Parent:
+    "A class."
+    def work(self):
+        "A method."
+
+@dataclasses.dataclass
+class Child(Parent):
+    secret: int = dataclasses.field(repr=False)
+    hidden: int = dataclasses.field(repr=False, compare=False)
+    def internal(self):
+        ":meta private:"
+    def work(self): ...
+    @property
+    def size(self): ...
+
+class Colour(enum.Enum):
+    RED = 1
+    BLUE = 2
+    "A member."
+"""
 
 
 def test_the_exports_flags_and_routes_are_those_of_the_snapshot():
@@ -14,7 +48,50 @@ def test_the_exports_flags_and_routes_are_those_of_the_snapshot():
 
 
 def test_the_reference_is_up_to_date():
-    assert surface.reference().splitlines() == surface.REFERENCE.read_text("utf-8").splitlines()
+    """Run `python -m tests.surface` after changing a public signature or docstring."""
+    written = {page.name: page.read_text("utf-8") for page in api_reference.FOLDER.iterdir()}
+    assert api_reference.pages() == written
+
+
+def undocumented(names):
+    return [each.name for public in names for each in (public, *public.members) if not each.doc]
+
+
+@pytest.mark.parametrize("module", public_names.MODULES)
+def test_every_public_name_has_a_docstring_of_its_own(module):
+    """The docstring of a constant or an enum member is a string on the line after its assignment."""
+    assert undocumented(public_names.exports(module)) == []
+
+
+@pytest.mark.parametrize("service", public_names.SERVICES)
+def test_every_method_of_a_service_has_a_docstring_of_its_own(service):
+    assert undocumented(public_names.service_members(service)) == []
+
+
+@pytest.fixture
+def sample_api(tmp_path, monkeypatch):
+    """The name of a small module that can be imported."""
+    (tmp_path / "sample_api.py").write_text(SAMPLE_API)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield "sample_api"
+    del sys.modules["sample_api"]
+
+
+def test_hidden_fields_and_private_methods_are_not_public(sample_api):
+    lines = [line for line in surface.exports(sample_api) if line.startswith("Child")]
+    assert lines == ["Child(secret)", "Child.size", "Child.work()"]
+
+
+def test_an_inherited_or_generated_docstring_does_not_count(sample_api):
+    assert undocumented(public_names.exports(sample_api)) == [
+        "BARE",
+        "Child",
+        "Child.size",
+        "Child.work",
+        "Colour",
+        "Colour.RED",
+        "function",
+    ]
 
 
 def test_the_blocking_runtime_has_every_method_of_the_async_one():
@@ -23,12 +100,12 @@ def test_the_blocking_runtime_has_every_method_of_the_async_one():
 
     blocking, asynchronous = backstay.Runtime(), backstay.AsyncRuntime()
     assert public(blocking) == public(asynchronous)
-    for facet in surface.FACETS:
-        assert public(getattr(blocking, facet)) == public(getattr(asynchronous, facet))
+    for service in public_names.SERVICES:
+        assert public(getattr(blocking, service)) == public(getattr(asynchronous, service))
 
 
 def test_the_docs_name_every_command_and_flag():
-    pages = [page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md")]
+    pages = [page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md")]
     common = dict(surface.commands())["backstay"]
     for words, given in surface.commands():
         name = words.split()[min(1, words.count(" "))]
