@@ -11,7 +11,8 @@ import pytest
 
 from tests.components import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"  # its blocks are several files, which test_tutorial.py runs
 FENCE = re.compile(r"^( *)(`{3,})(\w*)[^\n]*\n(.*?)^\1\2 *$", re.DOTALL | re.MULTILINE)
 LINK = re.compile(r"\]\(([^)\s]+)[^)]*\)")
 
@@ -34,20 +35,22 @@ def anchors(text):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def broken_links(page):
+def broken_links(page, within):
+    """Yield the links that lead to no file or heading within a folder."""
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text("utf-8")))
     for link in LINK.findall(prose):
         if re.match(r"[a-z]+:", link):
             continue
         path, _, anchor = unquote(link).partition("#")
         target = page.parent / path if path else page
-        if not target.exists() or (
-            anchor and target.suffix == ".md" and anchor not in anchors(target.read_text("utf-8"))
-        ):
+        exists = target.exists() and target.resolve().is_relative_to(within.resolve())
+        if not exists or (anchor and target.suffix == ".md" and anchor not in anchors(target.read_text("utf-8"))):
             yield link
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program(page.read_text("utf-8"))], ids=named)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != TUTORIAL and program(page.read_text("utf-8"))], ids=named
+)
 def test_the_code_of_a_page_runs(page, tmp_path):
     script, empty = tmp_path / f"page_{page.stem}.py", tmp_path / "empty"
     script.write_text(program(page.read_text("utf-8")), "utf-8")
@@ -67,10 +70,13 @@ def test_the_code_of_a_page_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=named)
 def test_the_relative_links_of_a_page_resolve(page):
-    assert list(broken_links(page)) == []
+    """The site is made of docs/ alone, so a page there cannot link to the rest of the repository."""
+    assert list(broken_links(page, within=ROOT if page.parent == ROOT else ROOT / "docs")) == []
 
 
-def test_a_missing_page_or_heading_counts_as_broken(tmp_path):
+def test_a_missing_or_outside_target_counts_as_broken(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("# One, `two`\n[a](#one-two) [b](page.md#three) [c](gone.md) [d](https://example.com) `[e](f)`")
-    assert list(broken_links(page)) == ["page.md#three", "gone.md"]
+    page.write_text(
+        "# One, `two`\n[a](#one-two) [b](page.md#three) [c](gone.md) [d](https://example.com) `[e](f)` [g](..)"
+    )
+    assert list(broken_links(page, within=tmp_path)) == ["page.md#three", "gone.md", ".."]
