@@ -3,6 +3,7 @@
 #   make demo     a run that is killed in the middle of an action, and resumes (MODEL=provider:name for a real model)
 #   make test     the test suite
 #   make lint     style, formatting, types and layering
+#   make docs     the manual as a searchable site, in site/
 #   make bench    Backstay beside its peers (ARGS=--help)
 #   make install  .venv with the package and the development tools
 #   make pins     bring every pin file in line with its requirements (ARGS=--upgrade for newer versions)
@@ -13,7 +14,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 UV := $(or $(shell command -v uv 2>/dev/null),$(BIN)/uv)
 PIN := "$(UV)" pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: demo test lint bench install pins python
+.PHONY: demo test lint docs bench install pins python
 
 demo: .venv/has-package
 	$(BIN)/backstay demo $(if $(MODEL),--model "$(MODEL)") $(ARGS)
@@ -26,6 +27,10 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+
+docs: .venv/has-docs
+	$(BIN)/zensical build --clean $(ARGS)
+	@echo "To read it at http://localhost:8000, run: $(BIN)/zensical serve"
 
 bench: python
 	"$(PYTHON)" -m benchmarks $(ARGS)
@@ -52,6 +57,10 @@ $(BIN)/uv: | $(BIN)/pip
 	$(INSTALL) --constraint constraints.txt --editable .
 	@touch $@
 
+.venv/has-docs: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --constraint constraints.txt --editable ".[docs]"
+	@touch $@ .venv/has-package
+
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --constraint constraints.txt --editable ".[dev]"
-	@touch $@ .venv/has-package
+	@touch $@ .venv/has-package .venv/has-docs
