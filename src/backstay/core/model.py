@@ -117,7 +117,11 @@ class Model:
                 self._require(name, not getattr(self, name), "given to the Pydantic AI model's provider instead")
 
     @property
-    def _via_settings(self) -> Mapping[str, Any]:
+    def via_settings(self) -> Mapping[str, Any]:
+        """Return the settings of the Pydantic AI model given as `via`, if there is one.
+
+        :meta private:
+        """
         return getattr(self.via, "settings", None) or {}
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, overload
+from typing import Any, Generic, Literal, TypeAlias, overload
 
 from typing_extensions import ParamSpec, TypeVar
 
@@ -23,14 +23,16 @@ from backstay.core.signature import (
     underlying,
 )
 
-if TYPE_CHECKING:
-    from backstay.core.agent import Agent
-
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
 F = TypeVar("F", bound=Callable[..., Any])
 Effect: TypeAlias = Literal["read", "idempotent", "write"]
 OnInterrupt: TypeAlias = Literal["report", "ask"]
+# All that a built-in tool can touch. A trial uses this to decide whether a call may really run.
+#   "definition": it only reads what the agent was defined with, such as its skills or its list of tools.
+#   "files": it only uses the files of its sandbox.
+#   "commands": it also runs commands in its sandbox.
+Confinement: TypeAlias = Literal["definition", "files", "commands"]
 
 
 @dataclass(frozen=True)
@@ -125,8 +127,10 @@ class Tool(Generic[P, R]):
         self.preview_function: Function | None = None
         self.undo_function: Function | None = None
         # Set for the two kinds of tool whose result comes from elsewhere: a subagent, and a person.
-        self.subagent: Agent[Any] | None = None
+        self.subagent: Any = None  # It is an `Agent` or None. Agents are built from tools, so the type is not imported.
         self.asks_person = False
+        # None for a user's tool, which may do anything.
+        self.confined_to: Confinement | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self.function.call(*args, **kwargs)
@@ -245,6 +249,6 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     if not isinstance(old := function, Tool):
         return Tool(function, **settings)
     new = Tool(old.function.call, **{**old._settings, **settings})  # a copy, under another name for instance
-    for kept in ("reconcile_function", "preview_function", "undo_function", "subagent", "asks_person"):
+    for kept in ("reconcile_function", "preview_function", "undo_function", "subagent", "asks_person", "confined_to"):
         setattr(new, kept, getattr(old, kept))
     return new

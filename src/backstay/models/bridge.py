@@ -43,7 +43,7 @@ class Bridge(HttpEndpoint):
     def ceiling(self, input_tokens: int) -> Ceiling:
         """A budget must leave room for the thinking that the model's own settings ask for."""
         ceiling = super().ceiling(input_tokens)
-        own = str({**self._model._via_settings, **self._model.options})
+        own = str({**self._model.via_settings, **self._model.options})
         if not re.search("thinking|reasoning", own):
             return ceiling
         least = max([2048, *(int(tokens) + 256 for tokens in re.findall(r"budget(?:_tokens)?': (\d+)", own))])
@@ -130,7 +130,7 @@ class Bridge(HttpEndpoint):
         return key
 
     def _wording(self, key: str) -> ErrorFormatter:
-        secrets = [*super()._wording(key).secrets, *self._model._via_settings.get("extra_headers", {}).values()]
+        secrets = [*super()._wording(key).secrets, *self._model.via_settings.get("extra_headers", {}).values()]
         return ErrorFormatter(self.name, self._place, "the credentials of its Pydantic AI provider", secrets)
 
     def _error(self, cause: Exception, key: str) -> ModelError:
@@ -143,7 +143,7 @@ class Bridge(HttpEndpoint):
         """Say whether the vendor's client may send one request several times."""
         if "max_retries" in getattr(self._via, "unsupported_settings", ()):
             return True
-        settings = {"max_retries": 0, **self._model._via_settings, **self._model.options}
+        settings = {"max_retries": 0, **self._model.via_settings, **self._model.options}
         return bool(settings["max_retries"] != 0)
 
     def _last_error(self, cause: Exception, key: str) -> ModelError:

@@ -76,7 +76,7 @@ def _sent(parts: Sequence[Part]) -> list[Json]:
 
 def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json:
     """Pydantic AI's `ModelSettings`, and the `parameters` of the request. The model's own settings lie beneath."""
-    model, own = target.model, target.model._via_settings
+    model, own = target.model, target.model.via_settings
     parameters: Json = {"function_tools": tools}
     if request.instructions:
         parameters["instruction_parts"] = [{"content": request.instructions}]

@@ -20,7 +20,7 @@ class Prices:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        options = {**target.model._via_settings, **target.model.options}
+        options = {**target.model.via_settings, **target.model.options}
         self._context = {name: value for name, value in options.items() if isinstance(value, str)}
         self._keeps_for_an_hour = "'1h'" in str([value for name, value in options.items() if "cache" in name])
         self._coming: tuple[int, list[Any]] = (0, [])

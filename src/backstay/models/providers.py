@@ -191,7 +191,7 @@ def _bridged(model: Model, via: PydanticModel) -> Target:
     model = replace(
         model,
         context_tokens=model.context_tokens or getattr(via, "context_window", None),
-        max_output_tokens=model.max_output_tokens or model._via_settings.get("max_tokens"),
+        max_output_tokens=model.max_output_tokens or model.via_settings.get("max_tokens"),
     )
     return _target(model, provider, via.model_name, f"{via.system}:{via.model_name} via Pydantic AI", url)
 

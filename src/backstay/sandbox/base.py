@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from backstay.core.paths import Glob, join
+from backstay.core.sandbox_base import SandboxBase
 from backstay.sandbox.errors import SandboxError, path_error
-from backstay.sandbox.paths import Glob, join, relative
+from backstay.sandbox.paths import relative
 
 MAX_FILE = 16 * 2**20  # to edit or write a file, or to search it as part of a folder
 MAX_ENTRIES = 100_000
@@ -61,7 +63,7 @@ class Query:
     ignore_case: bool
 
 
-class Sandbox(ABC):
+class Sandbox(SandboxBase, ABC):
     """Files under a root, and perhaps commands. Tools ask for it as `Use[Sandbox]`.
 
     A path is relative to the root, or absolute and inside it. Every method follows symbolic links, refuses a path that
@@ -106,6 +108,13 @@ class Sandbox(ABC):
     async def execute(self, command: str, *, timeout: float = 120, on_output: OnOutput | None = None) -> CommandResult:
         """Run a shell command in the root. No process that it started outlives the call."""
         raise SandboxError("permission_denied", "This sandbox runs no commands. Use the file tools.")
+
+    def host_folders(self) -> Sequence[Path] | None:
+        """Return the mounted paths of this machine, or None if there are none.
+
+        :meta private:
+        """
+        return [mount.host for mount in self.mounts] or None
 
     def _relative(self, path: str) -> str:
         """The path from the root, by its text alone."""

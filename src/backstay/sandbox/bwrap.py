@@ -16,13 +16,13 @@ from pathlib import Path
 
 from backstay.core.budget import check_amount
 from backstay.core.errors import DefinitionError
+from backstay.core.paths import within
 from backstay.sandbox import activity, process
 from backstay.sandbox.base import Limit, Mount
 from backstay.sandbox.errors import unavailable
 from backstay.sandbox.host import PROCESSES, Local
 from backstay.sandbox.options import Environment, Paths, StrPath, flag, paths_of, size_in_bytes, variables
 from backstay.sandbox.output import SHELL, OutputBuffer
-from backstay.sandbox.paths import within
 from backstay.sandbox.protected import SETTINGS, hidden_under, own_folders, settings_kept
 from backstay.sandbox.write_trace import launcher
 
@@ -64,6 +64,7 @@ class Bubblewrap(Local):
         if not (probe := _probe(program)) or program is None:
             raise unavailable(f"{probe.reason} {probe.remedy}")
         self._program = program
+        self._start_folder = self.root
         self._tree = process.Tree(processes, memory)
         self._network, self.offline = False, True
         if processes:
@@ -152,7 +153,7 @@ class Bubblewrap(Local):
             arguments += masks[0] if os.path.isdir(path) else masks[1]
         for name, value in (_ENVIRONMENT | self._env).items():
             arguments += ["--setenv", name, value]
-        return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", self.root]
+        return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", self._start_folder]
 
     def _fixed(self, mounts: Sequence[Mount], hidden: dict[str, str]) -> Iterable[Mount]:
         """Mounts that keep protected paths as they are, and where they are."""

@@ -53,6 +53,13 @@ class Podman(Shell):
     def __repr__(self) -> str:
         return f"podman(name={self.name!r})"
 
+    def host_folders(self) -> Sequence[Path]:
+        """Return the mounted paths. A container is tied to its machine even if there are none.
+
+        :meta private:
+        """
+        return [mount.host for mount in self.mounts]
+
     def remove(self) -> None:
         """Delete the container, if there is one. Mounted folders stay. It blocks."""
         with self._lock:

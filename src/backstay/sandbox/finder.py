@@ -9,9 +9,9 @@ import threading
 import time
 from contextlib import suppress
 
+from backstay.core.paths import Glob, join
 from backstay.sandbox import process
 from backstay.sandbox.base import MAX_FILE, MAX_FOUND_BYTES, SEARCH_SECONDS, Query, search_too_big
-from backstay.sandbox.paths import Glob, join
 
 # Bytes that UTF-8 never has in this order. ripgrep cannot match letters in a file that is saved in a code page.
 _NOT_UTF8 = r"(?-u)(?:^|[\x00-\x7f])[\x80-\xbf]|[\xc0-\xff](?:[^\x80-\xbf]|$)|\x1b\$"

@@ -15,12 +15,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from backstay.core.errors import DefinitionError
+from backstay.core.paths import Glob, join, parts, within
 from backstay.sandbox import activity, finder
 from backstay.sandbox.base import MAX_ENTRIES, MAX_FILE, FileInfo, Mount, Query, Sandbox, file_info, require_file
 from backstay.sandbox.blocking_work import off_loop, stoppable
 from backstay.sandbox.errors import SandboxError, path_error, unavailable
 from backstay.sandbox.options import StrPath, flag, path_of
-from backstay.sandbox.paths import Glob, join, parts, relative, usable, within
+from backstay.sandbox.paths import relative, usable
 from backstay.sandbox.process import find_program
 from backstay.sandbox.protected import SETTINGS, hidden_under, own_folders, settings_refused
 
@@ -37,12 +38,13 @@ class Folder(Sandbox):
     def __init__(self, root: StrPath, write_git: bool) -> None:
         if os.name != "posix":
             raise unavailable("A folder of this machine needs Linux or macOS. On Windows, run Backstay under WSL.")
-        self._given = os.path.abspath(os.path.expanduser(path_of("root", root)))
-        self.root = os.path.realpath(self._given)
+        # Another name by which paths may refer to the root: the one it was given as, before links were followed.
+        self._root_alias = os.path.abspath(os.path.expanduser(path_of("root", root)))
+        self.root = os.path.realpath(self._root_alias)
         if not os.path.isdir(self.root):
-            raise DefinitionError(f"The sandbox's root, {self._given}, is not a folder. Make it first.")
+            raise DefinitionError(f"The sandbox's root, {self._root_alias}, is not a folder. Make it first.")
         if self.root in own_folders():
-            raise DefinitionError(f"{self._given} holds Backstay's own files. Give the sandbox another root.")
+            raise DefinitionError(f"{self._root_alias} holds Backstay's own files. Give the sandbox another root.")
         self.mounts = (Mount(Path(self.root), self.root),)
         self._write_git = flag("write_git", write_git)
 
@@ -105,7 +107,7 @@ class Folder(Sandbox):
         return await off_loop(work)
 
     def _relative(self, path: str) -> str:
-        return relative(path, self.root, self._given)
+        return relative(path, self.root, self._root_alias)
 
     def _hidden(self) -> tuple[str, ...]:
         return tuple(os.path.relpath(path, self.root).casefold() + "/" for path in hidden_under(self.root))

@@ -12,9 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from backstay.core.paths import within
 from backstay.sandbox.base import Limit, Mount
 from backstay.sandbox.errors import unavailable
-from backstay.sandbox.paths import within
 
 if TYPE_CHECKING:
     import psutil

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from backstay.core.paths import within
 from backstay.journal.location import data_folder, store_paths
 from backstay.sandbox import activity
 from backstay.sandbox.errors import SandboxError
-from backstay.sandbox.paths import within
 
 SETTINGS = "backstay.toml"
 _MAX_SETTINGS = 2**20

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from backstay.core.errors import DefinitionError
+from backstay.core.paths import Glob, join
 from backstay.sandbox.base import MAX_FILE, FileInfo, Query, Sandbox
 from backstay.sandbox.blocking_work import off_loop
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.options import Paths, paths_of
-from backstay.sandbox.paths import Glob, join
+from backstay.sandbox.paths import parse_glob
 
 
 class RestrictedSandbox(Sandbox):
@@ -86,4 +87,4 @@ def view(backend: Sandbox, *, read: Paths = None, write: Paths = None) -> Sandbo
 
 
 def _with_contents(patterns: list[str]) -> Glob:
-    return Glob(*patterns, *(f"{pattern}/**" for pattern in patterns))
+    return parse_glob(*patterns, *(f"{pattern}/**" for pattern in patterns))

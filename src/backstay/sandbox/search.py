@@ -6,11 +6,12 @@ import re
 import time
 from collections.abc import Iterator
 
+from backstay.core.paths import join
 from backstay.core.text import format_of
 from backstay.sandbox.base import SEARCH_SECONDS, Query, Sandbox
 from backstay.sandbox.blocking_work import off_loop
 from backstay.sandbox.errors import SandboxError, path_error
-from backstay.sandbox.paths import Glob, join, shown
+from backstay.sandbox.paths import parse_glob, shown
 from backstay.sandbox.text import clipped
 from backstay.sandbox.text_reader import TextFileReader
 
@@ -78,7 +79,7 @@ async def _files(sandbox: Sandbox, pattern: str, path: str, query: Query | None)
     elif (await sandbox.stat(path)).kind != "folder":
         raise path_error("not_a_directory", path)
     clean = sandbox._relative(pattern) + "/**" * pattern.endswith("/")
-    whole = Glob(clean if "/" in pattern else f"**/{clean}")
+    whole = parse_glob(clean if "/" in pattern else f"**/{clean}")
     folder, glob = await sandbox.resolve(join(path or ".", whole.start())), whole.under_start()
     try:
         if whole.start() != "." and (await sandbox.stat(folder)).kind != "folder":

@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import TypeAlias, cast
 
 from backstay.core.errors import BackstayError, DefinitionError
+from backstay.core.paths import Glob, parts
 from backstay.core.signature import is_async
 from backstay.sandbox import activity, scripts
 from backstay.sandbox.base import (
@@ -35,7 +36,7 @@ from backstay.sandbox.errors import SandboxError, path_error, unavailable
 from backstay.sandbox.host import PROCESSES
 from backstay.sandbox.options import StrPath, path_of
 from backstay.sandbox.output import KEPT, check_command, shortened
-from backstay.sandbox.paths import Glob, parts, usable
+from backstay.sandbox.paths import usable
 from backstay.sandbox.protected import settings_refused
 
 Exec: TypeAlias = Callable[[str], str | bytes | Awaitable[str | bytes]]

@@ -184,6 +184,10 @@ async def execute(
 read_tools = (ls, read_file, glob, grep)
 file_tools = (ls, read_file, write_file, edit_file, glob, grep)
 
+for _file_tool in file_tools:
+    _file_tool.confined_to = "files"
+execute.confined_to = "commands"
+
 
 def version_key(sandbox: Sandbox, resolved: str) -> str:
     """Where the thread's notes keep the version of a file that the agent last saw."""

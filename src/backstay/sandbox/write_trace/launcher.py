@@ -12,8 +12,8 @@ from importlib.abc import InspectLoader
 from types import CodeType
 from typing import cast
 
+from backstay.core.paths import within
 from backstay.sandbox.base import Mount
-from backstay.sandbox.paths import within
 from backstay.sandbox.write_trace.log import ENDED, STARTED, WriteLog
 
 _BOOT = """
