@@ -125,6 +125,9 @@ class Tool(Generic[P, R]):
         self.cost = self._companion("cost", cost) if callable(cost) else cost
         self.reconcile_function: Function | None = None
         self.preview_function: Function | None = None
+        # A tool that widens its sandbox sets this. Given the sandbox and a call's arguments, it returns the sandbox
+        # that the call may change, so that undo records the other folders too.
+        self.widened_sandbox: Callable[[Any, dict[str, Any]], Any] | None = None
         self.undo_function: Function | None = None
         # Set for the two kinds of tool whose result comes from elsewhere: a subagent, and a person.
         self.subagent: Any = None  # It is an `Agent` or None. Agents are built from tools, so the type is not imported.

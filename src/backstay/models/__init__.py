@@ -5,8 +5,28 @@ Any other provider is reached through a Pydantic AI model: `foreign` is its prot
 May import `core` only. aiohttp is imported by the first request, and genai-prices by the first price that is needed.
 """
 
+from backstay.core.endpoint import Endpoint, Request
+from backstay.core.messages import Call, Reasoning, Text, ToolResult, UserMessage
+from backstay.core.model import Models
 from backstay.models.descriptions import describe, revive
-from backstay.models.endpoints import Endpoints
-from backstay.models.providers import default_model, provider_keys
+from backstay.models.endpoints import Endpoints, chain, same_server
+from backstay.models.providers import default_model, provider_keys, setting
 
-__all__ = ["Endpoints", "default_model", "describe", "provider_keys", "revive"]
+__all__ = [
+    "Call",
+    "Endpoint",
+    "Endpoints",
+    "Models",
+    "Reasoning",
+    "Request",
+    "Text",
+    "ToolResult",
+    "UserMessage",
+    "chain",
+    "default_model",
+    "describe",
+    "provider_keys",
+    "revive",
+    "same_server",
+    "setting",
+]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from backstay.core.endpoint import Endpoint
 from backstay.core.errors import DefinitionError
 from backstay.core.model import Model, Models, PydanticModel
+from backstay.models.keys import origin
 from backstay.models.providers import PROVIDERS, locate
 from backstay.models.remote import HttpEndpoint
 from backstay.models.transport import RateLimitPause, Transport
@@ -41,6 +42,11 @@ class Endpoints:
 
     async def close(self) -> None:
         await self._transport.close()
+
+
+def same_server(first: Model, second: Model) -> bool:
+    """Return whether two models are reached at the same scheme, host and port."""
+    return origin(locate(first).url) == origin(locate(second).url)
 
 
 def chain(models: Models) -> list[str | Model | Endpoint]:

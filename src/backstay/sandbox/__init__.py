@@ -10,6 +10,8 @@ from backstay.sandbox.container import Podman, podman
 from backstay.sandbox.errors import SandboxError, SandboxUnavailable
 from backstay.sandbox.host import local
 from backstay.sandbox.private import ThreadFolders
+from backstay.sandbox.process import find_program
+from backstay.sandbox.protected import own_folders
 from backstay.sandbox.restricted import view
 from backstay.sandbox.shell import from_exec
 from backstay.sandbox.tools import execute, file_tools, read_tools
@@ -27,8 +29,10 @@ __all__ = [
     "bubblewrap",
     "execute",
     "file_tools",
+    "find_program",
     "from_exec",
     "local",
+    "own_folders",
     "podman",
     "probe_bubblewrap",
     "read_tools",
