@@ -33,6 +33,17 @@ def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any
     return variant(agent, tools=[*map(changed, _given(agent)), () if sets_of(agent) else otherwise])
 
 
+def add_skills(agent: Agent, added: Skills) -> Agent:
+    """Return a copy of an agent that has these skills too, in place of any of the same name."""
+
+    def combined(own: Skills) -> Skills:
+        for skill in added.list():
+            own = own._with(skill.name, skill)
+        return own
+
+    return with_skills(agent, combined, otherwise=added)
+
+
 def _given(agent: Agent) -> list[Any]:
     """Its tools as they were given, and in that order: a toolset in the place of its own tools."""
     owners = {each.name: toolset for toolset in agent.toolsets for each in toolset}

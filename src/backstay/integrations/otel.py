@@ -10,6 +10,8 @@ from backstay.core.redact import redact
 from backstay.models.providers import setting
 from backstay.tracing import has_sdk
 
+__all__ = ["export", "flush"]
+
 _PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 

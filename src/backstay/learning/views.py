@@ -1,5 +1,6 @@
 """What users are told of learning. These values are also stored: add fields only with defaults."""
 
+import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -109,6 +110,13 @@ class Proposal:
     created_at: datetime = field(default_factory=now)
 
 
+def skill_diff(name: str, old: str, new: str) -> str:
+    """Return the unified diff between two texts of a skill."""
+    before, after = (text.removesuffix("\n").split("\n") if text else [] for text in (old, new))
+    lines = difflib.unified_diff(before, after, f"a/{name}/SKILL.md", f"b/{name}/SKILL.md", lineterm="")
+    return "".join(f"{line}\n" for line in lines)
+
+
 @dataclass(frozen=True)
 class Version:
     """One step in a skill's history. `scored` runs loaded this text, and `passed` of them.
@@ -133,6 +141,10 @@ class Version:
     scored: int = 0
     passed: int = 0
     dropped: bool = False
+
+    def diff_from(self, other: "Version") -> str:
+        """Return the unified diff that turns another version's text into this one's."""
+        return skill_diff(self.skill, other.text, self.text)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from backstay.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from backstay.skills.discovery import find
     from backstay.skills.format import Skill
     from backstay.skills.toolset import Skills
 else:
-    __getattr__ = lazy_exports(__name__, {"Skill": ".format", "Skills": ".toolset"})
+    __getattr__ = lazy_exports(__name__, {"Skill": ".format", "Skills": ".toolset", "find": ".discovery"})
 
-__all__ = ["Skill", "Skills"]
+__all__ = ["Skill", "Skills", "find"]

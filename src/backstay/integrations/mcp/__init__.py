@@ -5,6 +5,14 @@ try:
 except ImportError as error:
     raise ImportError("MCP needs more packages: pip install 'backstay[mcp]'.") from error
 
+from typing import TYPE_CHECKING
+
+from backstay.core.lazy import lazy_exports
 from backstay.integrations.mcp.toolset import McpServer
 
-__all__ = ["McpServer"]
+if TYPE_CHECKING:
+    from backstay.integrations.mcp.server import server_for
+else:
+    __getattr__ = lazy_exports(__name__, {"server_for": ".server"})
+
+__all__ = ["McpServer", "server_for"]

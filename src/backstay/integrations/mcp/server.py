@@ -16,6 +16,7 @@ from backstay.core.errors import BackstayError, DefinitionError, NotFound, RunAl
 from backstay.core.names import nearest
 from backstay.core.redact import excerpt, redact_value
 from backstay.core.tool import Tool
+from backstay.engine import inputs
 from backstay.engine.views import Run
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.inspection import stored_output
@@ -30,6 +31,8 @@ _WAITS = (
 
 def server_for(rt: AsyncRuntime, agents: Sequence[Agent], wait: float, **how: Any) -> Server[Any]:
     """`rt` is one caller's view. A call returns within `wait` seconds. `how` is given to each `start`."""
+    for agent in agents:
+        inputs.context(agent, how.get("context"))  # a bad context is refused now, and not at the first call
     tools = _tools(rt, agents, how)
 
     async def list_tools(*_: object) -> types.ListToolsResult:
