@@ -230,7 +230,7 @@ def _delay(error: ModelError, failures: int) -> float:
 
 
 def _with(old: Request, messages: Sequence[Message], max_output_tokens: int | None) -> Request:
-    same = (old.thread, old.cache, old.auxiliary, old.summarised)
+    same = (old.thread, old.cache, old.errand, old.summarised)
     return Request(old.instructions, messages, old.tools, old.output_schema, max_output_tokens, *same)
 
 
