@@ -3,6 +3,7 @@
 import contextlib
 import resource
 import shutil
+import sqlite3
 import subprocess
 import threading
 
@@ -64,6 +65,8 @@ def fill_up(disk, when):
 
     def fill_once(now):
         if now == when and not full.is_set():
+            with contextlib.closing(sqlite3.connect(disk.folder / "agents.db")) as db:
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # or the next writes could reuse the log's space
             disk.fill()
             full.set()
 

@@ -5,7 +5,7 @@ import json
 from backstay.core.messages import Call, Reasoning, Text
 from backstay.models import chat, text_protocol
 from backstay.models.response_reader import ResponseReader, Unfinished
-from backstay.models.wire import Reported
+from backstay.models.wire import NoFinishReason, Reported
 from tests.hardening.dice import rounds
 from tests.models import server
 
@@ -21,9 +21,9 @@ def read(pieces, by_text=False):
         for piece in pieces:
             reading.feed(piece)
         reading.end()
-    except (Reported, Unfinished, ValueError):
+        reply = reading.reply("origin")
+    except (NoFinishReason, Reported, Unfinished, ValueError):
         return None, None
-    reply = reading.reply("origin")
     for kind, text in reading.deltas():
         shown[kind] += text
     return reply, shown
