@@ -6,8 +6,7 @@ import pytest
 
 from backstay import ApprovalClosed, Budget, DefinitionError, ModelError, Price, Runtime, SpendLimit, Undo
 from backstay.learning import Learning, checks
-from backstay.learning import edits as editing
-from backstay.learning.edits import Edit, EditRefused
+from backstay.learning.edits import Edit, EditRefused, apply_edits, section
 from backstay.skills import format
 from backstay.testing import ScriptedModel
 from tests.components import shared
@@ -152,7 +151,7 @@ def test_an_edit_cannot_opt_its_own_skill_out_of_review(head):
     anchor, text = ("allowed-tools: Read", opted) if head else ("Be kind.", f"---\n{opted}\n---\nBe kind.")
     old = f"{head}Be kind.\n"
     with pytest.raises(EditRefused, match="frontmatter"):
-        checks.check(old, editing.apply(old, [Edit(action="replace", anchor=anchor, text=text)]), 0)
+        checks.check(old, apply_edits(old, [Edit(action="replace", anchor=anchor, text=text)]), 0)
 
 
 def test_a_skill_can_neither_shrink_much_nor_grow_without_end():
@@ -161,7 +160,7 @@ def test_a_skill_can_neither_shrink_much_nor_grow_without_end():
     text = SKILL
     with pytest.raises(EditRefused, match="past 20,000"):
         for number in range(30):
-            old, text = text, editing.apply(text, [Edit(action="add_pitfall", text=f"{number} " + "word " * 200)])
+            old, text = text, apply_edits(text, [Edit(action="add_pitfall", text=f"{number} " + "word " * 200)])
             checks.check(old, text, len(SKILL))
     checks.check(text, text + "More.\n", len(text))  # what a person wrote may be longer
 
@@ -193,11 +192,11 @@ def test_a_pitfall_can_be_added_to_every_real_skill():
     paths = sorted(shared("skills").rglob("SKILL.md"))
     for path in paths:
         old = format.decode(path.read_bytes())[1]
-        new = editing.apply(old, [Edit(action="add_pitfall", text=LESSON)])
+        new = apply_edits(old, [Edit(action="add_pitfall", text=LESSON)])
         checks.check(old, new, len(old))
         at = next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(old))
         assert new.endswith(old[at:]) and len(new) - len(old) < len(LESSON) + 30, path
-        assert LESSON in new[slice(*editing.section(new, "pitfalls"))], path
+        assert LESSON in new[slice(*section(new, "pitfalls"))], path
         assert not list(checks.concerns(old, new, "", "", "")), path
     assert len(paths) >= 20
 

@@ -1,4 +1,4 @@
-"""What stored agents may be made of, and how a stored definition becomes an agent."""
+"""The catalog of parts for stored agents, which builds an agent from a stored definition."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Definition(Value, frozen=True):
-    """One version of a stored agent. It names its parts, so it holds no key and no code."""
+    """One version of a stored agent. It only names its parts, so it holds no API key and no code."""
 
     name: str
     version: int
@@ -40,18 +40,22 @@ class Definition(Value, frozen=True):
 
     @property
     def key(self) -> str:
+        """A hash of the whole definition, which identifies this version."""
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:32]
 
 
-# Each tenant's agents as they are now, by name; and every version by its key, for the runs that started with it.
+# The current version of each tenant's agents, by name.
 CURRENT = Records("agent", Definition)
+# Every version by its key, for the runs that started with it.
 VERSIONS = Records("agent_version", Definition)
 # How many versions stay built. The others are built again when they are next used.
 KEPT = 256
 
 
 class Catalog:
-    """What the host lets people make agents of, with no code. Any runtime with a catalog drives their runs.
+    """The models, tools and skills from which people can make agents without code.
+
+    Any runtime with a catalog drives the runs of those agents.
 
     Args:
         models: Models by the name of their profile. The first is the default.
@@ -68,7 +72,7 @@ class Catalog:
             raise DefinitionError(f"Catalog(skills=) must be a Skills, as in Skills('skills'), not {skills!r:.40}.")
         self.models = MappingProxyType({check_label("A profile's name", name): each for name, each in models.items()})
         self.skills = skills
-        self._skills = (skills or Skills(stored=True))._limited(None)
+        self._skills = (skills or Skills(stored=True)).limited_to(None)
         toolsets = list[Toolset]()
         self._tools: dict[str, Tool | Toolset] = {}
         given: list[Tool | Toolset] = [*flatten(tools, "The catalog", toolsets), *toolsets]
@@ -80,6 +84,22 @@ class Catalog:
         self._built = OrderedDict[str, Agent]()
         self._lock = ProcessLock()  # the store's threads use it too
 
+    @property
+    def tools_by_name(self) -> Mapping[str, Tool | Toolset]:
+        """The tools and toolsets that a stored agent can choose from.
+
+        :meta private:
+        """
+        return self._tools
+
+    @property
+    def all_skills(self) -> "Skills":
+        """The host's skills together with each tenant's stored ones.
+
+        :meta private:
+        """
+        return self._skills
+
     def fixed_tools(self) -> list[Tool]:
         """Return the tools that are known before any run.
 
@@ -88,8 +108,9 @@ class Catalog:
         return [tool for each in self._tools.values() for tool in ([each] if isinstance(each, Tool) else each)]
 
     def find_agent(self, key: str, db: Connection | None) -> Agent | None:
-        """Return the agent of this version. It is None if the catalog lacks one of its parts, or if it has not been
-        built yet and there is no `db`.
+        """Return the agent of the version with this key.
+
+        The result is None if the catalog lacks one of its parts, or if it has not been built yet and there is no `db`.
 
         :meta private:
         """
@@ -99,34 +120,45 @@ class Catalog:
                 return self._built[key]
         with contextlib.suppress(DefinitionError):
             if db and (definition := VERSIONS.get(db, "", key)):
-                return self._load(definition)
+                return self.load(definition)
         return None
 
-    def _load(self, made: Definition) -> Agent:
-        agent = self.find_agent(key := made.key, None) or self._build(made)
+    def load(self, definition: Definition) -> Agent:
+        """Return the agent for a definition, building it unless it is cached.
+
+        Raises `DefinitionError` if the catalog lacks one of its parts.
+
+        :meta private:
+        """
+        agent = self.find_agent(key := definition.key, None) or self._build(definition)
         with self._lock:
             agent = self._built.setdefault(key, agent)
             if len(self._built) > KEPT:
                 self._built.popitem(last=False)
         return agent
 
-    def _build(self, made: Definition) -> Agent:
-        for kind, names, known in (("model profile", [made.model], self.models), ("tool", made.tools, self._tools)):
+    _load = load
+
+    def _build(self, definition: Definition) -> Agent:
+        for kind, names, known in (
+            ("model profile", [definition.model], self.models),
+            ("tool", definition.tools, self._tools),
+        ):
             for name in names:
                 if name not in known:
                     choices = nearest(name, known) or f" It has: {', '.join(known) or 'none'}."
                     raise DefinitionError(f"The catalog has no {kind} {name!r:.80}.{choices}")
         agent = Agent(
-            made.name,
-            model=self.models[made.model],
-            instructions=made.instructions,
+            definition.name,
+            model=self.models[definition.model],
+            instructions=definition.instructions,
             tools=[
-                [self._tools[name] for name in made.tools],
-                self._skills._limited(made.skills) if made.skills else (),
+                [self._tools[name] for name in definition.tools],
+                self._skills.limited_to(definition.skills) if definition.skills else (),
             ],
-            budget=made.budget,
-            approval=made.approval,
-            description=made.description,
+            budget=definition.budget,
+            approval=definition.approval,
+            description=definition.description,
         )
-        agent.stored_version = made.key
+        agent.stored_version = definition.key
         return agent

@@ -42,9 +42,10 @@ from backstay.evals.comparison import (
     score,
 )
 from backstay.evals.fingerprint import fingerprint
+from backstay.evals.leftovers import TRIAL
 from backstay.evals.replay import Simulators, calls_of, check_simulators
 from backstay.evals.sequential import FEWEST_CASES, MAX_PAIRS, evidence
-from backstay.evals.trial import TRIAL, TrialRun, TrialStart, scratch, start_of, tidy
+from backstay.evals.trial import TrialRun, TrialStart, scratch, start_of, tidy
 from backstay.evals.verdicts import CONDUCT
 from backstay.journal import ledger, runs
 from backstay.journal.records import Records

@@ -19,7 +19,6 @@ from backstay.core.budget import SpendLimit
 from backstay.core.caller import NOBODY, Caller, RunInfo, caller_of
 from backstay.core.errors import InvalidInput, NotFound, RuntimeUnavailable, ThreadBusy
 from backstay.core.messages import Content, storable
-from backstay.core.names import SEPARATOR
 from backstay.core.signature import Function
 from backstay.core.tool import Tool
 from backstay.engine import history, inputs, operations, transitions
@@ -29,13 +28,13 @@ from backstay.engine.placement import RunOverrides, RunPlacement
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.engine.views import Run
 from backstay.evals.cases import Case, ToolCall
+from backstay.evals.leftovers import TRIAL, leftover_trials
 from backstay.evals.replay import Replay, TrialGate, calls_of
-from backstay.evals.replay_files import moved
 from backstay.evals.replay_history import with_skills_of_today
 from backstay.journal import clock, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.run_entries import entries_of
-from backstay.journal.store import LISTED, Connection
+from backstay.journal.store import Connection
 from backstay.loop.draft import inherited
 from backstay.loop.no_wrapper import NoWrapper
 from backstay.loop.protocols import RunSetup, companion
@@ -43,15 +42,10 @@ from backstay.loop.resources import Resources
 from backstay.loop.state import CallState
 from backstay.memory.tools import MemoryAccess
 from backstay.sandbox import Sandbox, file_tools, local, probe_bubblewrap
+from backstay.sandbox.relocation import relocated
 from backstay.skills.toolset import skills_of
 from backstay.undo import requests
 from backstay.undo.files import FileHistory
-
-# The start of a trial's id, and the name of its agent in the store. The separator makes it an internal run.
-TRIAL = SEPARATOR + "trial"
-KEPT_DAYS = 7
-# The modules whose tools only read what the agent was given.
-_HARMLESS = ("backstay.skills.toolset", "backstay.integrations.mcp.search")
 
 
 @dataclass(frozen=True)
@@ -183,25 +177,26 @@ class TrialRun:
 
     async def _is_inside(self, setup: RunSetup, tool: Tool, call: CallState) -> bool:
         """A tool of the user's own may do anything beside using its sandbox, unless it says that it only reads."""
-        needs, module = set(tool.function.needs.values()), getattr(tool.function.call, "__module__", None) or ""
-        if tool.subagent or needs == {Transcript} or module in _HARMLESS:
+        needs = set(tool.function.needs.values())
+        if tool.subagent or needs == {Transcript} or tool.confined_to == "definition":
             return True
         if needs == {MemoryAccess}:
             return tool.effect == "read" and self.start.added is None
         if needs != {Sandbox}:
             return False
-        if tool.effect == "read" or tool.function.call in [each.function.call for each in file_tools]:
+        if tool.effect == "read" or tool.confined_to == "files":
             return True
-        if not module.startswith("backstay.") or not (self.sandbox or probe_bubblewrap()):
+        if tool.confined_to != "commands" or not (self.sandbox or probe_bubblewrap()):
             return False
-        if hasattr(tool, "_reach") and isinstance(tool.approval, Function):  # it asks when it would widen its wall
+        if hasattr(tool, "_reach") and isinstance(tool.approval, Function):
+            # Such a tool asks for approval exactly when the call would widen its sandbox.
             return not await companion(tool.approval, tool, call, setup.run, setup.resources)
         return True
 
     async def _provide(self, run: RunInfo) -> AsyncIterator[Sandbox]:
         own = Resources(self.engine.providers, run, self.engine.tasks.spawn)
         try:
-            make = self.sandbox or functools.partial(moved, await own.get(Sandbox))
+            make = self.sandbox or functools.partial(relocated, await own.get(Sandbox))
             yield await asyncio.to_thread(make, self.folder)
         finally:
             await own.close()
@@ -231,17 +226,11 @@ async def tidy(engine: Engine) -> None:
     """End the trials that a crash cut off, and delete the old ones. Their spend stays in the ledger."""
     store = engine.store
 
-    def left(db: Connection) -> list[runs.RunRecord]:
-        query = f"SELECT id, owner FROM threads WHERE root IS NULL AND NOT {LISTED} AND (agent = ? OR created < ?)"
-        rows = list(db.execute(query, (TRIAL, clock.now() - KEPT_DAYS * 86400)))
-        found = (runs.find(db, id) for id, owner in rows if not (owner and store.is_alive(owner)))
-        return [each for each in found if each and each.agent == TRIAL]
-
     def delete(id: str, db: Connection) -> None:
         if thread := threads.find(db, id):
             transitions.delete(db, thread, store, engine.extensions.delete_hooks)
 
-    for run in await store.read(left):
+    for run in await store.read(lambda db: leftover_trials(db, store)):
         with contextlib.suppress(NotFound, ThreadBusy):  # another process has got there first
             if run.status not in runs.UNFINISHED:
                 await store.write(functools.partial(delete, run.id), durable=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from backstay.core.agent import Agent
+from backstay.core.tool import Tool
 from backstay.skills import Skills
 from backstay.skills.toolset import sets_of
 
@@ -25,7 +26,7 @@ def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any
     def changed(item: Any) -> Any:
         if isinstance(item, Skills):
             return change(item)
-        if getattr(item, "_agent", None):
+        if isinstance(item, Tool) and item.subagent:
             item = copy.copy(item)
             item.subagent = with_skills(item.subagent, change)
         return item
@@ -38,7 +39,7 @@ def add_skills(agent: Agent, added: Skills) -> Agent:
 
     def combined(own: Skills) -> Skills:
         for skill in added.list():
-            own = own._with(skill.name, skill)
+            own = own.with_skill(skill.name, skill)
         return own
 
     return with_skills(agent, combined, otherwise=added)

@@ -10,11 +10,10 @@ from backstay.core.errors import RuntimeUnavailable
 from backstay.core.log import log
 from backstay.core.redact import redact
 from backstay.engine.engine import Engine
-from backstay.journal.store import LISTED, Connection
-from backstay.learning import examiner
-from backstay.learning.evidence import EVIDENCE
+from backstay.evals.leftovers import leftover_trials
+from backstay.journal.store import Connection, Store
+from backstay.learning import evidence, examiner, proposals
 from backstay.learning.options import learning_of
-from backstay.learning.proposals import PROPOSALS, UNFINISHED
 from backstay.learning.settings import Learning
 from backstay.loop.invocation import describe
 
@@ -59,7 +58,7 @@ async def _rounds(engine: Engine, learning: Learning, every: float) -> None:
     """A round begins only after a full wait, so a short script spends nothing that it did not ask for."""
     for number in itertools.count():
         try:
-            if number or await engine.store.read(_has_leftovers):
+            if number or await engine.store.read(lambda db: _has_leftovers(db, engine.store)):
                 await _round(engine, learning, only_leftovers=not number)
         except RuntimeUnavailable:
             return
@@ -68,12 +67,13 @@ async def _rounds(engine: Engine, learning: Learning, every: float) -> None:
         await asyncio.sleep(every)
 
 
-def _has_leftovers(db: Connection) -> bool:
-    """Whether an earlier process may have left proposals, evidence or trials to see to."""
+def _has_leftovers(db: Connection, store: Store) -> bool:
+    """Return whether an earlier process left proposals, evidence or trials for a round to deal with."""
     return bool(
-        any(PROPOSALS.newest(db, state=state, limit=1) for state in (*UNFINISHED, "adopting"))
-        or EVIDENCE.newest(db, state="queued", limit=1)
-        or db.execute(f"SELECT 1 FROM threads WHERE NOT {LISTED} LIMIT 1").fetchone()
+        proposals.to_adopt(db)
+        or proposals.unfinished(db, None)
+        or evidence.queued(db, None)
+        or leftover_trials(db, store)
     )
 
 

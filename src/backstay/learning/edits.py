@@ -23,7 +23,7 @@ class Edit(BaseModel):
     text: str = Field(description="What replaces the anchor, the lines that follow its line, or the pitfall.")
 
 
-def apply(text: str, edits: list[Edit]) -> str:
+def apply_edits(text: str, edits: list[Edit]) -> str:
     if len(edits) > MAX_EDITS:
         raise EditRefused(f"It has {len(edits)} edits, and the limit is {MAX_EDITS}.")
     for edit in edits:

@@ -78,6 +78,11 @@ def queue(db: Connection, new: EvidenceRecord) -> None:
         move(db, new, "queued")
 
 
+def queued(db: Connection, tenant: str | None) -> list[EvidenceRecord]:
+    """Return the queued evidence of one tenant or of all, oldest first."""
+    return EVIDENCE.newest(db, tenant, state="queued")[::-1]
+
+
 def queue_scanned(db: Connection, new: EvidenceRecord) -> None:
     """Unless, since the scan began, a run has been deleted or has taught another process's scan."""
     notes = [note for run in new.evidence.runs if (note := OUTCOMES.get(db, new.tenant, run))]

@@ -16,7 +16,7 @@ from backstay.engine.views import Run
 from backstay.evals import comparison
 from backstay.evals.replay import calls_of
 from backstay.journal import entries as e
-from backstay.journal import runs
+from backstay.journal import leases, runs
 from backstay.journal.run_entries import entries_of
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
@@ -43,7 +43,7 @@ def pending(engine: Engine, db: Connection) -> list[tuple[OutcomeRecord, Agent]]
         (note, agent)
         for note in reversed(notes)
         if (agent := agent_of(engine, db, note.agent, note.definition))
-        and (note.examiner in ("", store.owner) or not store.is_alive(note.examiner))
+        and leases.is_free(store, note.examiner)
         and runs.status(db, note.run) not in runs.UNFINISHED
     ]
 

@@ -25,12 +25,13 @@ from backstay.engine.engine import Engine
 from backstay.engine.transitions import Submission
 from backstay.engine.views import Run
 from backstay.evals.cases import Case
+from backstay.evals.leftovers import TRIAL
 from backstay.evals.sequential import MAX_PAIRS
 from backstay.evals.series import gate
-from backstay.evals.trial import TRIAL, tidy
+from backstay.evals.trial import tidy
 from backstay.evals.variants import with_skills
 from backstay.journal import entries as e
-from backstay.journal import runs, threads
+from backstay.journal import leases, runs, threads
 from backstay.journal.store import Connection
 from backstay.learning import evidence, outcomes, proposals, proposer, versions
 from backstay.learning.edits import EditRefused
@@ -78,12 +79,10 @@ class ProposalRound:
         return Report(waiting, tuple(self._done), tuple(dict.fromkeys([*self._skips, *skips])))
 
     async def resume(self) -> None:
-        def read(db: Connection) -> list[ProposalRecord]:
-            return [each for state in UNFINISHED for each in PROPOSALS.newest(db, self._tenant, state=state)]
 
         await self._store.write(proposals.adopt)
         await tidy(self._engine)
-        for work in await self._store.read(read):
+        for work in await self._store.read(lambda db: proposals.unfinished(db, self._tenant)):
             if self._skill not in (None, work.home.name):
                 continue
             if agent := await self._agent(work.proposal.agent, work.definition):
@@ -113,7 +112,7 @@ class ProposalRound:
                 await self._carry(work, agent)
 
     def _queued(self, db: Connection) -> list[EvidenceRecord]:
-        found = reversed(EVIDENCE.newest(db, self._tenant, state="queued"))
+        found = evidence.queued(db, self._tenant)
         return [each for each in found if self._skill in (None, each.evidence.skill)]
 
     async def _agent(self, name: str, definition: str | None) -> Agent | None:
@@ -163,7 +162,7 @@ class ProposalRound:
             found = PROPOSALS.get(db, work.home.tenant, work.proposal.id)
             if found is None or found.proposal.status not in UNFINISHED:
                 return None
-            is_free = found.owner in ("", self._store.owner) or not self._store.is_alive(found.owner)
+            is_free = leases.is_free(self._store, found.owner)
             return proposals.save(db, replace(found, owner=owner)) if is_free else None
 
         if (held := await self._store.write(functools.partial(hold, self._store.owner))) is None:
@@ -267,12 +266,14 @@ class ProposalRound:
         name, own = work.home.name, self._cases
         old, new = work.home.parse(work.old) if work.old else None, work.home.parse(work.new)
         holders = [
-            each for each in sets_of(*agent.with_subagents()) if name in await each._all(self._store, work.home.tenant)
+            each
+            for each in sets_of(*agent.with_subagents())
+            if name in await each.available(self._store, work.home.tenant)
         ]
 
         def having(skill: Skill | None) -> Agent:
             chosen = holders or sets_of(agent)[:1]
-            return with_skills(agent, lambda each: each._with(name, skill) if each in chosen else each)
+            return with_skills(agent, lambda each: each.with_skill(name, skill) if each in chosen else each)
 
         both = itertools.zip_longest([Case(run=id) for id in work.cases], [x for x in own if x.id in work.own_cases])
         found = await gate(
@@ -303,7 +304,7 @@ def _set_aside(db: Connection, pieces: Sequence[EvidenceRecord], why: str) -> No
 
 def _new_home(agent: Agent, tenant: str) -> SkillLocation | None:
     """A tenant's new skill stays with the tenant if it can."""
-    for skills in (each for each in sets_of(agent) if each._only is None):
+    for skills in (each for each in sets_of(agent) if not each.is_limited):
         folder = next((each for each in skills.folders if not _is_a_skill(each)), None)
         if skills.stored and (tenant or not folder):
             return SkillLocation("", tenant)

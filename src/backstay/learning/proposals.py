@@ -17,15 +17,15 @@ from backstay.evals.comparison import Comparison
 from backstay.journal import runs
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
-from backstay.learning import checks, edits, versions
-from backstay.learning.edits import EditRefused
+from backstay.learning import checks, versions
+from backstay.learning.edits import EditRefused, apply_edits
 from backstay.learning.evidence import EVIDENCE, EvidenceRecord
 from backstay.learning.outcomes import PASS
 from backstay.learning.proposer import MIN_CONFIDENCE, ProposerAnswer
 from backstay.learning.run_summary import RunSummary, story_of
 from backstay.learning.settings import Learning
 from backstay.learning.versions import SkillLocation
-from backstay.learning.views import CaseResult, Evidence, Proposal, Results, Stage, Version
+from backstay.learning.views import CaseResult, Evidence, Proposal, Results, Stage, Version, skill_diff
 from backstay.skills import format
 
 UNFINISHED: tuple[Stage, ...] = ("drafting", "testing")
@@ -65,6 +65,16 @@ def find(db: Connection, tenant: str | None, id: str) -> ProposalRecord | None:
     """With no tenant, whoever's it is."""
     tenants = db.execute("SELECT tenant FROM records WHERE kind = ? AND id = ?", (PROPOSALS.kind, id))
     return next((PROPOSALS.get(db, each, id) for (each,) in list(tenants) if tenant in (None, each)), None)
+
+
+def unfinished(db: Connection, tenant: str | None) -> list[ProposalRecord]:
+    """Return the proposals that are still to be drafted or tested, of one tenant or of all."""
+    return [record for state in UNFINISHED for record in PROPOSALS.newest(db, tenant, state=state)]
+
+
+def to_adopt(db: Connection) -> list[ProposalRecord]:
+    """Return the proposals that are accepted but not yet written to their skills, oldest first."""
+    return PROPOSALS.newest(db, state="adopting")[::-1]
 
 
 def pieces_of(db: Connection, work: ProposalRecord, tenant: str | None = None) -> list[EvidenceRecord]:
@@ -113,7 +123,7 @@ def drafted(db: Connection, work: ProposalRecord, answer: ProposerAnswer, learni
     work = replace(work, home=home, new=content).but(
         skill=home.name,
         version=version,
-        diff=versions.diff(home.name, old, versions.text_of(content)),
+        diff=skill_diff(home.name, old, versions.text_of(content)),
         concerns=tuple(concerns),
         status="testing",
     )
@@ -132,8 +142,8 @@ def _edited(work: ProposalRecord, answer: ProposerAnswer) -> tuple[SkillLocation
     if form.encode(text) != work.old:
         raise EditRefused("The skill's file ends in the middle of a character. Save it again as UTF-8.")
     if form.newline == "\r":
-        return work.home, form.encode(edits.apply(text.replace("\r", "\n"), answer.edits).replace("\n", "\r"))
-    return work.home, form.encode(edits.apply(text, answer.edits))
+        return work.home, form.encode(apply_edits(text.replace("\r", "\n"), answer.edits).replace("\n", "\r"))
+    return work.home, form.encode(apply_edits(text, answer.edits))
 
 
 def _written(db: Connection, work: ProposalRecord, answer: ProposerAnswer) -> tuple[SkillLocation, bytes]:
@@ -161,7 +171,7 @@ def judged(work: ProposalRecord, found: Comparison) -> ProposalRecord:
 
 def adopt(db: Connection) -> None:
     """Write what was accepted. That it is to be written is on disk first, so a kill between the two loses nothing."""
-    for work in reversed(PROPOSALS.newest(db, state="adopting")):
+    for work in to_adopt(db):
         asked = work.proposal
         version = Version(
             asked.skill, asked.trigger, asked.diagnosis, asked.runs, asked.verdict, asked.id, asked.decided_by

@@ -8,8 +8,7 @@ from backstay.core.agent import Agent
 from backstay.core.hooks import Hook, Retry
 from backstay.core.messages import Document
 from backstay.core.model import Models
-from backstay.learning import edits as editing
-from backstay.learning.edits import MAX_EDITS, Edit, EditRefused
+from backstay.learning.edits import MAX_EDITS, Edit, EditRefused, apply_edits
 from backstay.learning.views import Evidence, Proposal
 
 NAME = "backstay-proposer"
@@ -59,7 +58,7 @@ def agent(model: Models, text: str) -> Agent[ProposerAnswer]:
         if not text:
             return None if answer.draft else Retry("There is no skill to edit. Give a draft.")
         try:
-            editing.apply(text, answer.edits)
+            apply_edits(text, answer.edits)
         except EditRefused as refusal:
             return Retry(str(refusal))
         return None

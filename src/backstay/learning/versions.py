@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import math
 import os
 import shutil
@@ -15,7 +14,7 @@ from backstay.core.names import new_id
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
 from backstay.learning.outcomes import PASS, scored
-from backstay.learning.views import Cause, Version
+from backstay.learning.views import Cause, Version, skill_diff
 from backstay.skills.format import MAX_SKILL, Skill, decode, next_version, parse, with_version
 from backstay.skills.toolset import STORED, StoredSkill
 
@@ -182,10 +181,7 @@ def text_of(content: bytes | None) -> str:
     return storable(form.with_lf(text))
 
 
-def diff(name: str, old: str, new: str) -> str:
-    before, after = (text.removesuffix("\n").split("\n") if text else [] for text in (old, new))
-    lines = difflib.unified_diff(before, after, f"a/{name}/SKILL.md", f"b/{name}/SKILL.md", lineterm="")
-    return "".join(f"{line}\n" for line in lines)
+diff = skill_diff
 
 
 def log(db: Connection, home: SkillLocation, tenant: str | None) -> list[Version]:
@@ -197,7 +193,7 @@ def log(db: Connection, home: SkillLocation, tenant: str | None) -> list[Version
     past, found, text, baseline = history(db, home), list[Version](), "", list[bool]()
     for number, kept in enumerate(past, 1):
         own, before, text = outcomes.get(kept.version.digest, []), text, text_of(kept.content)
-        facts = dataclasses.replace(kept.version, number=number, text=text, diff=diff(home.name, before, text))
+        facts = dataclasses.replace(kept.version, number=number, text=text, diff=skill_diff(home.name, before, text))
         dropped, baseline = has_dropped(baseline, own), own or baseline
         found.append(
             dataclasses.replace(facts, current=kept is past[-1], scored=len(own), passed=sum(own), dropped=dropped)

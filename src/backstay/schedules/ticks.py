@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
-from typing import Literal, TypeAlias
 
 from backstay.core.errors import InvalidInput
+from backstay.schedules.records import Missed as Missed
 
-Missed: TypeAlias = Literal["once", "skip", "all"]
 # A tick that is fired later than this many seconds has been missed.
 LATE = 60
 MAX_MADE_UP = 100

@@ -74,6 +74,8 @@ class Skills(Toolset):
                 Tool(self._load_skill, name="load_skill", effect="read"),
                 Tool(self._read_skill_file, name="read_skill_file", effect="read"),
             )
+            for each in self._tools:
+                each.confined_to = "definition"
         return iter(self._tools)
 
     def problems(self) -> list[Problem]:
@@ -87,15 +89,29 @@ class Skills(Toolset):
         """Those in the folders, by name."""
         return [skill for _, skill in sorted(self._in_folders().items())]
 
-    def _with(self, name: str, skill: Skill | None) -> Self:
-        """A copy in which that skill is added, replaced or, given None, left out."""
-        return self._but(_changes={**self._changes, name: skill})
+    def with_skill(self, name: str, skill: Skill | None) -> Self:
+        """Return a copy in which the named skill is added or replaced, or is left out if `skill` is None.
 
-    def _limited(self, names: Iterable[str] | None) -> Self:
-        """A copy with only those skills, if any are named, out of the folders and the tenant's stored ones."""
-        return self._but(_only=None if names is None else frozenset(names), stored=True)
+        :meta private:
+        """
+        return self._copy_with(_changes={**self._changes, name: skill})
 
-    def _but(self, **changes: object) -> Self:
+    def limited_to(self, names: Iterable[str] | None) -> Self:
+        """Return a copy that also offers the tenant's stored skills, and only the named skills if any are named.
+
+        :meta private:
+        """
+        return self._copy_with(_only=None if names is None else frozenset(names), stored=True)
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether only some named skills are offered.
+
+        :meta private:
+        """
+        return self._only is not None
+
+    def _copy_with(self, **changes: object) -> Self:
         vars(changed := copy.copy(self)).update(changes, _tools=())  # the tools are bound to the original
         return changed
 
@@ -109,14 +125,21 @@ class Skills(Toolset):
         chosen = {name: skill for name, skill in found.items() if self._only is None or name in self._only}
         return {name: skill for name, skill in {**chosen, **self._changes}.items() if skill}
 
-    async def _all(self, store: Store | None, tenant: str | None) -> dict[str, Skill]:
+    async def available(self, store: Store | None, tenant: str | None) -> dict[str, Skill]:
+        """Return the skills that a run of this tenant can load, by name.
+
+        :meta private:
+        """
         kept = []
         if store and self.stored:
             kept = await store.read(lambda db: STORED.newest(db, tenant or "", limit=discovery.MAX_SKILLS))
         return await asyncio.to_thread(self._in_folders, (parse(each.content, each.name) for each in kept))
 
+    _all = available
+    _with = with_skill
+
     async def open(self, stretch: ToolsetContext) -> OpenToolset:
-        skills = await self._all(await stretch.provide(Store) if self.stored else None, stretch.run.caller.tenant)
+        skills = await self.available(await stretch.provide(Store) if self.stored else None, stretch.run.caller.tenant)
         kit, chosen = _Narrowing(stretch.run.id), skills.get(stretch.skill or "")
         if stretch.skill and not chosen:
             raise InvalidInput(f"The run was started with the skill {stretch.skill!r}, which is gone.")
@@ -156,7 +179,7 @@ class Skills(Toolset):
         return text[offset:end] + (f"\n[There is more: go on at offset={end}.]" if len(text) > end else "")
 
     async def _named(self, ctx: ToolContext, store: Store, name: str) -> Skill:
-        skills = await self._all(store, ctx.caller.tenant)
+        skills = await self.available(store, ctx.caller.tenant)
         usable = {key: each for key, each in skills.items() if not _is_manual(each) or _NOTE + key in ctx.thread_notes}
         if name not in usable:
             raise ToolError(f"There is no skill {name!r:.100}.{nearest(name, usable)}")
@@ -194,7 +217,7 @@ def sets_of(*agents: Agent) -> list[Skills]:
 
 
 async def skills_of(store: Store, agent: Agent, tenant: str) -> dict[str, Skill]:
-    found = [await each._all(store, tenant) for each in reversed(sets_of(*agent.with_subagents()))]
+    found = [await each.available(store, tenant) for each in reversed(sets_of(*agent.with_subagents()))]
     return {name: skill for each in found for name, skill in each.items()}
 
 
@@ -202,7 +225,7 @@ async def require(agent: Agent, name: object, tenant: str | None, store: Store) 
     """Refuse `run(skill=)` before the run is accepted."""
     if not (sets := sets_of(agent)):
         raise InvalidInput(f"Agent {agent.name!r} has no skills. Add Skills('folder') to its tools.")
-    if not isinstance(name, str) or name not in (skills := await sets[0]._all(store, tenant)):
+    if not isinstance(name, str) or name not in (skills := await sets[0].available(store, tenant)):
         hint = nearest(name, skills) if isinstance(name, str) else ""
         raise InvalidInput(f"Agent {agent.name!r} has no skill {name!r:.80}.{hint} `backstay skills list` shows them.")
 

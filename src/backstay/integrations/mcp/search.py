@@ -35,6 +35,7 @@ class Searched(OpenToolset):
             "Those that are found become available to you."
         )
         self._search = Tool(search, name=f"{server}_search_tools", description=description, effect="read")
+        self._search.confined_to = "definition"
         self.tools = [self._search, *tools]
 
     def shows(self, tool: Tool, notes: Notes) -> bool:
