@@ -188,12 +188,12 @@ def doomed(folder, moment):
     """Rewind, and die inside the second compensation, or once the outcome of the first or the last is on disk."""
     from backstay.undo import executor
 
-    def turn(deed, *rest):
-        if moment == f"after {deed.slots[0].original.target}":
+    def apply_outcome(action, *rest):
+        if moment == f"after {action.changes[0].original.target}":
             os.kill(os.getpid(), signal.SIGKILL)
-        real(deed, *rest)
+        real(action, *rest)
 
-    real, executor.turn = executor.turn, turn
+    real, executor.apply_outcome = executor.apply_outcome, apply_outcome
     Runtime(Path(folder, "agents.db"), agents=[logging_agent(folder, 2 * (moment == "inside"))]).rewind("trip")
 
 

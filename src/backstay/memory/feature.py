@@ -11,7 +11,7 @@ from backstay.loop.protocols import RunSetup
 from backstay.memory.backend import MemoryBackend
 from backstay.memory.reverser import MemoryReverser
 from backstay.memory.tools import MemoryAccess
-from backstay.undo.extensions import UndoExtensions
+from backstay.undo.extensions import ChangeKind, UndoExtensions
 
 
 def register(engine: Engine) -> None:
@@ -22,7 +22,7 @@ def register(engine: Engine) -> None:
     extensions.setup_hooks.append(functools.partial(_add_memory, backend))
     extensions.delete_hooks.append(memories.forget_runs)
     undo = extensions.get(UndoExtensions)
-    undo.reversers["memory"] = functools.partial(MemoryReverser, engine.store)
+    undo.kinds["memory"] = ChangeKind(reverser=lambda: MemoryReverser(engine.store), needs_agent=lambda change: False)
     undo.rewind_hooks.append(functools.partial(memories.forget_runs, facts=False))
 
 

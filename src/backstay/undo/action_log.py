@@ -1,4 +1,4 @@
-"""The action log: a view of the journal, with the standing of every change that an action made."""
+"""The action log: a view of the journal that lists actions, and whether each of their changes is undone."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.undo.entries import ReversalEnded, ReversalIntent, UndoRequested
 
+# The kind of a change that is reversed by its tool's own undo function.
 COMPENSATED = "tool"
 
 
@@ -22,9 +23,9 @@ class ChangeState:
     original: Change
     latest: Change | None
     undone: bool = False
-    lost: bool = False
+    lost: bool = False  # The outcome of its last reversal is unknown.
     forced: bool = False
-    # The undo that last tried to turn it, and what stood in the way.
+    # The undo that last tried to reverse it, when, and why that failed if it did.
     tried_by: str = ""
     tried_at: float = 0
     blocked: str = ""
@@ -32,9 +33,10 @@ class ChangeState:
 
 @dataclass
 class ActionRecord:
-    """A call that was not a read. Without `recorded`, it has one slot that stands for the call as a whole.
+    """A call that was not a read. Unless it `recorded` changes, one change stands for the call as a whole.
 
-    `agents` go from the top of the tree down to the one that made the call.
+    `agents` go from the root of the tree down to the one that made the call. It is `unfinished` if the state before the
+    call was recorded, but not what the call changed.
     """
 
     id: str
@@ -48,92 +50,113 @@ class ActionRecord:
     recorded: bool = False
     unfinished: bool = False
     caveats: list[str] = field(default_factory=list)
-    slots: list[ChangeState] = field(default_factory=list)
+    changes: list[ChangeState] = field(default_factory=list)
 
 
 @dataclass
 class ActionLog:
-    """`deeds` are oldest first, a subagent's in the place of its call. `intent` is one with no outcome yet."""
+    """The actions of some runs, oldest first, with a subagent's actions in the place of its call.
 
-    deeds: dict[str, ActionRecord]
-    asked: UndoRequested | None = None
+    `requested` is the latest undo, `intent` is a reversal that has no outcome yet, and `rewound` holds ids of runs.
+    """
+
+    actions: dict[str, ActionRecord]
+    requested: UndoRequested | None = None
     intent: ReversalIntent | None = None
     rewound: set[str] = field(default_factory=set)
 
 
-def read(db: Connection, tops: Sequence[RunRecord], until: str = "") -> ActionLog:
-    """The actions of these runs of one thread, with their subagents', and what is undone of them, `until` an undo."""
-    log = ActionLog({deed.id: deed for run in tops for deed in _deeds(db, run, (run.agent,))})
-    thread = threads.find(db, tops[0].thread) if tops else None
-    for entry in threads.read(db, thread, min(run.first for run in tops), of_run="") if thread else ():
+def read(db: Connection, roots: Sequence[RunRecord], until: str = "") -> ActionLog:
+    """Return the log of these root runs of one thread and their subagents, as the undo `until` left it if given."""
+    log = ActionLog({action.id: action for run in roots for action in _read_actions(db, run, (run.agent,))})
+    thread = threads.find(db, roots[0].thread) if roots else None
+    if thread is None:
+        return log
+    for entry in threads.read(db, thread, min(run.first for run in roots), of_run=""):
         match body := entry.body:
-            case UndoRequested() if log.asked and log.asked.undo == until:
+            case UndoRequested() if log.requested and log.requested.undo == until:
                 break
             case UndoRequested():
-                log.asked = body
+                log.requested = body
             case ReversalIntent():
                 log.intent = body
             case ReversalEnded():
-                assert log.intent and log.asked
-                if body.action in log.deeds:
-                    turn(log.deeds[body.action], log.intent, body, log.asked, entry.at)
+                assert log.intent and log.requested
+                if body.action in log.actions:
+                    apply_outcome(log.actions[body.action], log.intent, body, log.requested, entry.at)
                 log.intent = None
             case e.Rewound():
                 log.rewound.update(body.runs)
     return log
 
 
-def turn(
-    deed: ActionRecord, intent: ReversalIntent, outcome: ReversalEnded, asked: UndoRequested, at: float = 0
+def apply_outcome(
+    action: ActionRecord, intent: ReversalIntent, outcome: ReversalEnded, requested: UndoRequested, at: float = 0
 ) -> None:
-    blocked, forced = dict(outcome.blocked), {index for action, index in asked.forced if action == deed.id}
+    """Update the states of an action's changes with the outcome of a reversal."""
+    blocked = dict(outcome.blocked)
+    forced = {index for action_id, index in requested.forced if action_id == action.id}
     for index, change in zip(intent.indexes, intent.changes, strict=True):
-        slot = deed.slots[index]
-        slot.tried_by, slot.tried_at, slot.blocked, slot.lost = intent.undo, at, blocked.get(index, ""), outcome.lost
-        if not (slot.blocked or slot.lost):
-            # Redoing a forced undo brings back someone's work. To overwrite that again takes force again.
-            afresh = asked.redo and (change is None or (slot.forced and index not in forced))
-            slot.undone, slot.forced, slot.latest = not asked.redo, index in forced, slot.original if afresh else change
+        state = action.changes[index]
+        state.tried_by = intent.undo
+        state.tried_at = at
+        state.blocked = blocked.get(index, "")
+        state.lost = outcome.lost
+        if state.blocked or state.lost:
+            continue
+        # Redoing a forced undo brings back someone's work. To overwrite that again takes force again.
+        starts_over = requested.redo and (change is None or (state.forced and index not in forced))
+        state.undone = not requested.redo
+        state.forced = index in forced
+        state.latest = state.original if starts_over else change
 
 
-def top_of(db: Connection, run: RunRecord) -> RunRecord:
-    return next((found for each in reversed(ancestors(run.id)) if (found := runs.find(db, each))), run)
+def root_run(db: Connection, run: RunRecord) -> RunRecord:
+    """Return the run at the root of this run's tree of subagents, which may be the run itself."""
+    for ancestor in reversed(ancestors(run.id)):
+        if found := runs.find(db, ancestor):
+            return found
+    return run
 
 
-def _deeds(db: Connection, run: RunRecord, agents: tuple[str, ...]) -> Iterator[ActionRecord]:
+def _read_actions(db: Connection, run: RunRecord, agents: tuple[str, ...]) -> Iterator[ActionRecord]:
     thread = threads.find(db, run.thread)
     assert thread
     calls: dict[str, ActionRecord] = {}
     for entry in threads.read(db, thread, run.first - 1, of_run=run.id):
         body = entry.body
-        deed = calls.get(getattr(body, "call", ""))
+        action = calls.get(getattr(body, "call", ""))
         match body:
             case e.Submitted():
                 submitted = body
-            case e.CallIntent() if body.effect != "read" and (deed is None or body.effect == "write"):
+            case e.CallIntent() if body.effect != "read" and (action is None or body.effect == "write"):
                 # A write starts again only if it did not happen, so nothing of its first attempt counts.
                 calls[body.call] = ActionRecord(f"{run.id}{CHILD}{body.call}", run, submitted, body, entry.at, agents)
-            case e.ChangesRecorded() if deed:
-                _record(deed, body)
-            case e.CallEnded() | e.LateOutcome() if deed:
-                deed.outcome, deed.result = body.outcome, text_of(body.parts)
-    for deed in calls.values():
-        if deed.started.child:
-            yield from _deeds(db, child, (*agents, child.agent)) if (child := runs.find(db, deed.started.child)) else ()
-        elif deed.outcome != "not_started":
-            if not deed.recorded and deed.outcome != "failed":
-                whole = Change(COMPENSATED, deed.started.tool)
-                deed.slots.append(ChangeState(whole, whole))
-            yield deed
+            case e.ChangesRecorded() if action:
+                _record(action, body)
+            case e.CallEnded() | e.LateOutcome() if action:
+                action.outcome, action.result = body.outcome, text_of(body.parts)
+    for action in calls.values():
+        if action.started.child:
+            if child := runs.find(db, action.started.child):
+                yield from _read_actions(db, child, (*agents, child.agent))
+        elif action.outcome != "not_started":
+            if not action.recorded and action.outcome != "failed":
+                whole = Change(COMPENSATED, action.started.tool)
+                action.changes.append(ChangeState(whole, whole))
+            yield action
 
 
-def _record(deed: ActionRecord, body: e.ChangesRecorded) -> None:
-    """An idempotent call that ran again records again. Its first record has the true state before."""
-    known = {slot.original.target for slot in deed.slots if slot.original.kind == COMPENSATED}
-    repeats = deed.started.effect == "idempotent"
+def _record(action: ActionRecord, body: e.ChangesRecorded) -> None:
+    """Add recorded changes to an action.
+
+    An idempotent call that ran again records again. Only its first record has the true state before the call.
+    """
+    known = {state.original.target for state in action.changes if state.original.kind == COMPENSATED}
+    repeats = action.started.effect == "idempotent"
     fresh = (each for each in body.changes if not (repeats and each.kind == COMPENSATED and each.target in known))
-    deed.slots += [ChangeState(change, change) for change in fresh]
-    deed.caveats += body.caveats
-    deed.recorded = True
-    if body.memo is not None or not any(each.kind != "file" for each in body.changes):
-        deed.unfinished = body.memo is not None
+    action.changes += [ChangeState(change, change) for change in fresh]
+    action.caveats += body.caveats
+    action.recorded = True
+    if body.memo is not None or all(each.kind == "file" for each in body.changes):
+        action.unfinished = body.memo is not None

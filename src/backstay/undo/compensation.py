@@ -19,7 +19,10 @@ class CompensationInterrupted(Exception):
 
 
 class Compensator:
-    """Unlike the other reversers it cannot tell what an earlier attempt did, so it is never asked twice."""
+    """The reverser that calls undo functions.
+
+    Unlike the other reversers it cannot tell what an earlier attempt did, so it is never asked twice.
+    """
 
     def hold(self, changes: Sequence[Change]) -> AbstractAsyncContextManager[object]:
         return contextlib.nullcontext()
@@ -41,14 +44,14 @@ class Compensator:
         return Reversal(wanted.change)
 
     async def apply(self, key: str, origin: Origin, changes: Sequence[Change]) -> list[Obstacle | None]:
-        (change,), tool = changes, origin.tool
+        (change,) = changes
+        tool = origin.tool
         assert tool and tool.undo_function
         arguments = tool.parameters.parse(origin.arguments, origin.pinned)
-        extra = {"before": change.before} | {
-            name: value
-            for name, value in (("target", change.target), ("result", origin.result))
-            if name not in arguments
-        }
+        extra = {"before": change.before}
+        for name, value in (("target", change.target), ("result", origin.result)):
+            if name not in arguments:
+                extra[name] = value
         given = arguments | {name: value for name, value in extra.items() if name in tool.undo_function.arguments}
         limit = asyncio.timeout(tool.timeout)
         try:
@@ -63,19 +66,22 @@ class Compensator:
         return [None]
 
 
-def why_not(deed: ActionRecord, slot: ChangeState, origin: Origin, *, redo: bool, insisted: bool) -> str:
-    """Why this outside effect is left as it is, if it is. `insisted`: the user forced this very target by name."""
+def why_irreversible(action: ActionRecord, state: ChangeState, origin: Origin, *, redo: bool, insisted: bool) -> str:
+    """Return why an outside effect cannot be reversed, or "" if it can.
+
+    `insisted` means that the user forced this very target by name.
+    """
     if redo:
         return "A compensation cannot be redone. Run the tool again."
     if (tool := origin.tool) is None:
         unless = "." if origin.has_agent else ", unless its tool has an undo function. Its agent is not loaded here."
-        return "" if deed.recorded else f"The call cannot be undone{unless}"
+        return "" if action.recorded else f"The call cannot be undone{unless}"
     if tool.undo_function is None:
         return "Its tool has no undo function."
-    if not deed.recorded and "before" in tool.undo_function.arguments:
+    if not action.recorded and "before" in tool.undo_function.arguments:
         return "The call recorded no undo data."
-    if slot.lost and not insisted:
+    if state.lost and not insisted:
         return "Its undo was interrupted, and may have happened. Check, then force this target by name to repeat it."
-    if deed.outcome != "ok" and not insisted:
-        return f"The call was not seen to succeed ({deed.outcome}). If it did happen, force this target by name."
+    if action.outcome != "ok" and not insisted:
+        return f"The call was not seen to succeed ({action.outcome}). If it did happen, force this target by name."
     return ""

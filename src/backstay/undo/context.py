@@ -12,7 +12,7 @@ from backstay.engine.engine import Engine
 from backstay.engine.transitions import JournalWrite
 from backstay.engine.views import root_of
 from backstay.journal import entries as e
-from backstay.journal import runs, threads
+from backstay.journal import leases, runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.draft import WriteConflict, load
@@ -28,13 +28,19 @@ from backstay.undo.reverser import Origin, Reverser
 
 
 class UndoContext:
+    """The reversers, tools and resources of one undo. Each is made on first use."""
+
     def __init__(
-        self, engine: Engine, tops: Sequence[RunRecord], agents: dict[str, Agent | None], away: str | None
+        self, engine: Engine, roots: Sequence[RunRecord], agents: dict[str, Agent | None], elsewhere: str | None
     ) -> None:
-        """`away` says where the thread's files are, if they are not here."""
-        self._engine, self._tops, self._agents, self._away = engine, {top.id: top for top in tops}, agents, away
+        """`agents` has the agent of each root run. `elsewhere` says which other machine has the thread's files."""
+        self._engine = engine
+        self._roots = {root.id: root for root in roots}
+        self._agents = agents
+        self._elsewhere = elsewhere
         self._providers = {
-            key: self._refuse if away and is_sandbox(key) else provider for key, provider in engine.providers.items()
+            key: self._refuse if elsewhere and is_sandbox(key) else provider
+            for key, provider in engine.providers.items()
         }
         self._origins: dict[str, Origin] = {}
         self._reversers: dict[str, Reverser] = {}
@@ -44,88 +50,99 @@ class UndoContext:
         raise InvalidInput(f"{self._away} Undo it from that machine.")
 
     def reverser(self, kind: str) -> Reverser:
-        if kind == "file" and self._away:
+        if kind == "file" and self._elsewhere:
             self._refuse()
         if kind not in self._reversers:
-            make = self._engine.extensions.get(UndoExtensions).reversers.get(kind)
-            if make is None:
+            registered = self._engine.extensions.get(UndoExtensions).kinds.get(kind)
+            if registered is None:
                 raise DefinitionError(f"This Backstay cannot reverse a change of kind {kind!r}. Upgrade it.")
-            self._reversers[kind] = make()
+            self._reversers[kind] = registered.reverser()
         return self._reversers[kind]
 
-    def origin(self, deed: ActionRecord) -> Origin:
-        if deed.id not in self._origins:
-            run, top = deed.run, self._tops[root_of(deed.run.id)]
-            head = self._agents[top.id]
-            agent = next((each for each in head.with_subagents() if each.name == run.agent), None) if head else None
-            context = inputs.read_context(agent or Agent(run.agent, model=()), deed.submitted.context)
-            info = RunInfo(run.id, run.thread, run.agent, run.caller, context, top.thread, run.parent)
+    def origin(self, action: ActionRecord) -> Origin:
+        """Return what a reverser needs to know about an action."""
+        if action.id not in self._origins:
+            run = action.run
+            root = self._roots[root_of(run.id)]
+            root_agent = self._agents[root.id]
+            tree = root_agent.with_subagents() if root_agent else ()
+            agent = next((each for each in tree if each.name == run.agent), None)
+            context = inputs.read_context(agent or Agent(run.agent, model=()), action.submitted.context)
+            info = RunInfo(run.id, run.thread, run.agent, run.caller, context, root.thread, run.parent)
             resources = self.resources.setdefault(run.id, Resources(self._providers, info, self._engine.tasks.spawn))
-            self._origins[deed.id] = Origin(
-                deed.id,
-                agent.find_tool(deed.started.tool) if agent else None,
-                deed.started.arguments,
-                deed.result,
-                ToolContext(run.id, run.thread, run.caller, context, deed.started.call, deed.started.key),
+            self._origins[action.id] = Origin(
+                action.id,
+                agent.find_tool(action.started.tool) if agent else None,
+                action.started.arguments,
+                action.result,
+                ToolContext(run.id, run.thread, run.caller, context, action.started.call, action.started.key),
                 resources.get,
                 resources.attempt,
                 has_agent=agent is not None,
-                pinned=deed.started.pinned,
+                pinned=action.started.pinned,
             )
-        return self._origins[deed.id]
+        return self._origins[action.id]
 
 
 @contextlib.asynccontextmanager
-async def undo_context(engine: Engine, tops: Sequence[RunRecord]) -> AsyncIterator[UndoContext]:
-    def read(db: Connection) -> tuple[dict[str, Agent | None], str | None]:
-        away = next(filter(None, (engine.locality.lacks(db, thread) for thread in {top.thread for top in tops})), None)
-        return {top.id: engine.dispatcher.agent_of(top.id, top, db) for top in tops}, away
+async def undo_context(engine: Engine, roots: Sequence[RunRecord]) -> AsyncIterator[UndoContext]:
+    """Open the context for an undo of these root runs, and close its resources afterwards."""
 
-    shop = UndoContext(engine, tops, *await engine.store.read(read))
+    def read(db: Connection) -> tuple[dict[str, Agent | None], str | None]:
+        elsewhere = next(
+            filter(None, (engine.locality.lacks(db, thread) for thread in {root.thread for root in roots})), None
+        )
+        return {root.id: engine.dispatcher.agent_of(root.id, root, db) for root in roots}, elsewhere
+
+    agents, elsewhere = await engine.store.read(read)
+    context = UndoContext(engine, roots, agents, elsewhere)
     try:
-        yield shop
+        yield context
     finally:
-        for resources in shop.resources.values():
+        for resources in context.resources.values():
             await resources.close()
 
 
 async def drive_undo(engine: Engine, state: State) -> None:
-    """Finish the thread's undo, and give the thread up."""
+    """Carry out the thread's queued undo, and then release the thread."""
 
     def read(db: Connection) -> tuple[list[RunRecord], ActionLog, e.Rewound | None]:
         record = threads.find(db, state.thread)
         assert record
         bodies = (entry.body for entry in threads.read(db, record, of_run=""))
-        *_, asked = (body for body in bodies if isinstance(body, UndoRequested))
-        tops = [top for run in asked.runs if (top := runs.find(db, run))]
-        if asked.rewind_to is None:
-            return tops, action_log.read(db, tops), None
-        then = load(db, record._replace(head=asked.rewind_to))
-        messages = tuple(then.messages) if state.compacted or then.compacted else None
-        unread = tuple(each for each in then.unread if each.run not in asked.runs)
+        *_, requested = (body for body in bodies if isinstance(body, UndoRequested))
+        roots = [root for run in requested.runs if (root := runs.find(db, run))]
+        if requested.rewind_to is None:
+            return roots, action_log.read(db, roots), None
+        earlier = load(db, record._replace(head=requested.rewind_to))
+        messages = tuple(earlier.messages) if state.compacted or earlier.compacted else None
+        unread = tuple(each for each in earlier.unread if each.run not in requested.runs)
         return (
-            tops,
-            action_log.read(db, tops),
-            e.Rewound(asked.runs, then.length, messages, then.compacted, then.changed, then.notes, unread),
+            roots,
+            action_log.read(db, roots),
+            e.Rewound(
+                requested.runs, earlier.length, messages, earlier.compacted, earlier.changed, earlier.notes, unread
+            ),
         )
 
-    async def append(bodies: Sequence[e.EntryBody], *, leaving: bool = False) -> None:
+    async def append(bodies: Sequence[e.EntryBody], *, release: bool = False) -> None:
         def write(change: JournalWrite) -> State:
-            if (record := change.thread(state.thread)).owner != engine.store.owner:
+            record = change.thread(state.thread)
+            if not leases.is_ours(engine.store, record.owner):
                 raise WriteConflict
             change.states[state.thread] = state
             change.add(state.thread, "", bodies)
             if rewound and rewound in bodies:
                 for hook in engine.extensions.get(UndoExtensions).rewind_hooks:
                     hook(change.db, rewound.runs)
-            if leaving:
+            if release:
                 threads.set_owner(change.db, record.key, None)
             return change.states[state.thread]
 
         nonlocal state
         state = await engine.writer.change(None, write)
 
-    tops, log, rewound = await engine.store.read(read)
-    async with undo_context(engine, tops) as shop:
-        ending = await perform(log, shop, append, lambda: not engine.dispatcher.is_open, rewound)
-    await append(ending or [], leaving=True)
+    roots, log, rewound = await engine.store.read(read)
+    async with undo_context(engine, roots) as context:
+        ending = await perform(log, context, append, lambda: not engine.dispatcher.is_open, rewound)
+    await append(ending or [], release=True)

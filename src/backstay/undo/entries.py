@@ -1,4 +1,6 @@
-"""The entries of an undo. They go on the thread at the top of the run's tree, and belong to no run."""
+"""The entries of an undo. They go on the thread of the root run, and belong to no run."""
+
+import msgspec
 
 from backstay.core.caller import Caller
 from backstay.core.change import Change
@@ -6,23 +8,27 @@ from backstay.journal.entries import EntryBody
 
 
 class UndoRequested(EntryBody, frozen=True, tag="undo_asked"):
-    """`slots` and `forced` name changes, by action and index, in the order in which to reverse them.
+    """An undo, redo or rewind has been accepted.
 
-    `rewind_to` is the position whose context a rewind goes back to, and `news` what the model must then hear again.
+    `keys` and `forced` name changes by action and index, in the order in which to reverse them. For a rewind,
+    `rewind_to` is the position whose context is restored, and `notices` are what the model must then be told again.
     """
 
     undo: str
     runs: tuple[str, ...]
-    slots: tuple[tuple[str, int], ...]
+    keys: tuple[tuple[str, int], ...] = msgspec.field(name="slots")
     by: Caller | None = None
     redo: bool = False
     forced: tuple[tuple[str, int], ...] = ()
     rewind_to: int | None = None
-    news: tuple[str, ...] = ()
+    notices: tuple[str, ...] = msgspec.field(default=(), name="news")
 
 
 class ReversalIntent(EntryBody, frozen=True, tag="reversing"):
-    """The intent. Each change keeps what it overwrites; None stands for a place that needs nothing done."""
+    """Changes of one action are about to be reversed.
+
+    Each reversing change keeps what it overwrites. None stands for a place that needs nothing done.
+    """
 
     undo: str
     action: str
@@ -31,7 +37,7 @@ class ReversalIntent(EntryBody, frozen=True, tag="reversing"):
 
 
 class ReversalEnded(EntryBody, frozen=True, tag="reversed"):
-    """The outcome of the last intent: all was done but `blocked`. If `lost`, nobody knows whether it was."""
+    """The last intent has been carried out, except for what is `blocked`. If `lost`, its outcome is unknown."""
 
     undo: str
     action: str

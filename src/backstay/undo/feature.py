@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 
+from backstay.core.change import Change
 from backstay.engine.engine import Engine
 from backstay.engine.feature import Feature
 from backstay.undo.action_log import COMPENSATED
 from backstay.undo.compensation import Compensator
 from backstay.undo.context import drive_undo
 from backstay.undo.entries import ReversalEnded, ReversalIntent, UndoRequested
-from backstay.undo.extensions import UndoExtensions
+from backstay.undo.extensions import ChangeKind, UndoExtensions
 from backstay.undo.files import FileHistory
 
 
@@ -17,10 +18,18 @@ def register(engine: Engine) -> None:
     files = FileHistory(engine.store.files, engine.settings.feature_options["undo"])
     extensions = engine.extensions
     extensions.add(files)
-    extensions.add(UndoExtensions(reversers={"file": lambda: files, COMPENSATED: Compensator}))
+    kinds = {
+        "file": ChangeKind(reverser=lambda: files, needs_agent=_is_in_remote_sandbox),
+        COMPENSATED: ChangeKind(reverser=Compensator, needs_agent=lambda change: True),
+    }
+    extensions.add(UndoExtensions(kinds))
     extensions.setup_hooks.append(lambda setup: dataclasses.replace(setup, wrapper=files))
     extensions.job_handlers["undo"] = functools.partial(drive_undo, engine)
     extensions.cleanup_hooks.append(files.forget)
+
+
+def _is_in_remote_sandbox(change: Change) -> bool:
+    return change.where.get("sandbox") is not None
 
 
 FEATURE = Feature(register, entry_types=(UndoRequested, ReversalIntent, ReversalEnded))

@@ -6,8 +6,12 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from backstay.core.caller import Caller
+from backstay.core.paths import matches_target
+from backstay.core.redact import redact
 from backstay.core.signature import json_arguments
 from backstay.undo.action_log import ActionRecord
+
+_MAX_DETAIL = 200
 
 
 @dataclass(frozen=True)
@@ -26,16 +30,16 @@ class Action:
 
     @property
     def target(self) -> str | None:
-        """The first of its targets."""
+        """The first of its targets, or None if it has none."""
         return self.targets[0] if self.targets else None
 
 
 @dataclass(frozen=True)
 class UndoItem:
-    """One place of one action.
+    """One place that one action changed, as an undo or a diff reports it.
 
-    A conflict also says what is there `now`, what `would_be` there if it were forced, and in `changed_by` the last
-    run that has changed the place since, if one has.
+    A conflict also says what is there `now`, what `would_be` there if it were forced, and in `changed_by` the last run
+    that has changed the place since, if one has.
     """
 
     action: str
@@ -47,10 +51,29 @@ class UndoItem:
     would_be: str = ""
     changed_by: str | None = None
 
+    def details(self) -> list[str]:
+        """Return a short line for each thing that is known of a conflict, besides its reason. Secrets are redacted."""
+        lines = []
+        for label, text in (("now", self.now), ("would be", self.would_be)):
+            if text:
+                plain = redact(text)
+                ellipsis = "..." if len(plain) > _MAX_DETAIL else ""
+                lines.append(f"{label}: {plain[:_MAX_DETAIL]!r}{ellipsis}")
+        if self.changed_by:
+            lines.append(f"changed by: {self.changed_by}")
+        return lines
+
+    def matches(self, place: str) -> bool:
+        """Return whether `place`, as given to `skip=` or `force=`, names this item's target."""
+        return matches_target(self.target, place)
+
 
 @dataclass(frozen=True)
 class UndoReport:
-    """After a dry run, `reverted` is what would be. If `partial`, it stopped at `conflicts`: ask again to go on."""
+    """What an undo, redo or rewind did, or after a dry run what it would do.
+
+    If it is `partial`, it stopped at `conflicts`. Resolve them and ask again to continue.
+    """
 
     reverted: tuple[UndoItem, ...] = ()
     irreversible: tuple[UndoItem, ...] = ()
@@ -59,22 +82,26 @@ class UndoReport:
     partial: bool = False
 
 
-def action_of(deed: ActionRecord) -> Action:
-    undone = [slot.undone for slot in deed.slots]
-    status: Any = {None: "running", "ok": "done"}.get(deed.outcome, deed.outcome)
-    targets = dict.fromkeys(slot.original.target for slot in deed.slots if deed.recorded)
+def action_of(action: ActionRecord) -> Action:
+    """Return the public view of an action."""
+    undone = [state.undone for state in action.changes]
+    status: Any = {None: "running", "ok": "done"}.get(action.outcome, action.outcome)
+    if any(undone):
+        status = "undone" if all(undone) else "partly_undone"
+    targets = dict.fromkeys(state.original.target for state in action.changes if action.recorded)
     return Action(
-        deed.id,
-        deed.run.id,
-        deed.run.agent,
-        deed.started.tool,
-        json_arguments(deed.started.arguments),
-        deed.run.caller,
-        datetime.fromtimestamp(deed.at, UTC),
+        action.id,
+        action.run.id,
+        action.run.agent,
+        action.started.tool,
+        json_arguments(action.started.arguments),
+        action.run.caller,
+        datetime.fromtimestamp(action.at, UTC),
         tuple(targets),
-        status if not any(undone) else "undone" if all(undone) else "partly_undone",
+        status,
     )
 
 
-def item(deed: ActionRecord, index: int, reason: str = "", diff: str = "") -> UndoItem:
-    return UndoItem(deed.id, deed.started.tool, deed.slots[index].original.target, reason, diff)
+def item(action: ActionRecord, index: int, reason: str = "", diff: str = "") -> UndoItem:
+    """Return the report's item for one change of an action."""
+    return UndoItem(action.id, action.started.tool, action.changes[index].original.target, reason, diff)

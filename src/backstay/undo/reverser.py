@@ -1,4 +1,4 @@
-"""What it takes to reverse one kind of change."""
+"""The protocol for reversing one kind of change, and the values that it takes and returns."""
 
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -13,9 +13,9 @@ from backstay.core.tool import Tool
 
 @dataclass(frozen=True)
 class Origin:
-    """The action that a change came from. `tool` is None if its agent is not at hand, or has it from a server.
+    """The action that a change came from. `tool` is None if its agent is not loaded, or gets it from a server.
 
-    `provide` gives one of its run's resources, and `call` runs a function with them, on their thread if it is sync.
+    `provide` returns one of its run's resources. `call` runs a function with them, on their thread if it is sync.
     """
 
     action: str
@@ -26,7 +26,7 @@ class Origin:
     provide: Callable[[Hashable], Awaitable[Any]]
     call: Callable[[Function, dict[str, Any], ToolContext], Awaitable[Any]]
     has_agent: bool = False
-    pinned: str = ""  # the defaults that the call ran with
+    pinned: str = ""  # The default arguments that the call ran with.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class ReversalRequest:
 
 @dataclass(frozen=True)
 class Reversal:
-    """`change` leads from the place as it is now, so that it keeps what it overwrites. None: there is nothing to do."""
+    """How to reverse a change. `change` is None if there is nothing to do.
+
+    It starts from the place as it is now, so that it keeps what it overwrites.
+    """
 
     change: Change | None
     diff: str = ""
@@ -67,13 +70,15 @@ def unattributed(change: Change) -> str:
 
 
 class Reverser(Protocol):
+    """Reverses the changes of one kind. A feature registers one in a `ChangeKind`."""
+
     def hold(self, changes: Sequence[Change]) -> AbstractAsyncContextManager[object]:
         """Keep agents in every process away from these places. It surrounds the calls of the other two methods."""
 
     async def plan(self, wanted: Sequence[ReversalRequest], *, diffs: bool) -> list[Reversal | Obstacle]:
-        """An answer for each, as if those before it had been reversed. No place is changed.
+        """Return an answer for each change, as if those before it had been reversed. No place is changed.
 
-        They come newest first, and may span many actions and touch a place many times.
+        The changes come newest first. They may span many actions, and touch one place many times.
         """
 
     async def apply(self, key: str, origin: Origin, changes: Sequence[Change]) -> list[Obstacle | None]:

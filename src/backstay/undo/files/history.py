@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import sys
 import typing
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from backstay.core.caller import RunInfo
 from backstay.core.change import Change
+from backstay.core.sandbox_base import SandboxBase
 from backstay.core.tool import Tool
 from backstay.journal import clock
 from backstay.loop.protocols import RecoveryResult, WrappedCall
@@ -103,9 +103,9 @@ class FileHistory:
 
 
 def is_sandbox(key: Hashable) -> bool:
-    base = sys.modules.get("backstay.sandbox.base")  # if it is not loaded, no tool can name it
+    """Return whether the key of a resource names a sandbox."""
     kind = typing.get_args(key)[0] if typing.get_origin(key) is typing.Annotated else key
-    return base is not None and isinstance(kind, type) and issubclass(kind, base.Sandbox)
+    return isinstance(kind, type) and issubclass(kind, SandboxBase)
 
 
 def _sandbox_keys(tools: Sequence[Tool]) -> Iterator[Hashable]:

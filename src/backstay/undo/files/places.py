@@ -9,10 +9,10 @@ from collections.abc import Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
+from backstay.core.paths import parts
 from backstay.sandbox.base import MAX_FILE, Sandbox
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.folder import copy_attributes, descend, open_folder
-from backstay.sandbox.paths import parts
 from backstay.undo.files.contents import Contents, hash_of
 from backstay.undo.files.nodes import Node, escaped, is_folder, parent, same, unescaped
 

@@ -18,6 +18,7 @@ from backstay.core.caller import RunInfo
 from backstay.core.change import Change
 from backstay.core.errors import InvalidInput, NotFound, StoreError
 from backstay.core.messages import Value, storable
+from backstay.core.paths import parts, within
 from backstay.core.tool import Happened
 from backstay.journal.entries import ChangesRecorded
 from backstay.loop.protocols import RecoveryResult, WrappedCall
@@ -26,7 +27,7 @@ from backstay.sandbox.activity import SandboxActivity
 from backstay.sandbox.base import Mount, Sandbox
 from backstay.sandbox.blocking_work import to_the_end
 from backstay.sandbox.errors import SandboxError
-from backstay.sandbox.paths import parts, shown, within
+from backstay.sandbox.paths import shown
 from backstay.sandbox.tools import edit_file, execute, version_key, write_file
 from backstay.sandbox.write_trace.log import SKIPPED
 from backstay.undo.files import sources

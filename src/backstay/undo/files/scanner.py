@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from backstay.core.errors import StoreError
+from backstay.core.paths import join
 from backstay.sandbox.folder import open_folder
-from backstay.sandbox.paths import join
 from backstay.sandbox.protected import hidden_under
 from backstay.undo.files.contents import Contents, ContentsMissing, hash_of
 from backstay.undo.files.nodes import Node, bare, escaped, is_folder, parent

@@ -21,7 +21,8 @@ from contextlib import suppress
 import msgspec
 
 from backstay.core.messages import Value
-from backstay.sandbox.paths import parts, shown, within
+from backstay.core.paths import parts, within
+from backstay.sandbox.paths import shown
 from backstay.sandbox.write_trace.log import look
 from backstay.undo.files.contents import Contents
 from backstay.undo.files.nodes import escaped, unescaped
