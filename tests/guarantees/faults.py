@@ -6,7 +6,7 @@ from backstay.context import recall
 from backstay.core.signature import Arguments
 from backstay.core.tool import Tool
 from backstay.engine import transitions
-from backstay.engine.dispatcher import Dispatcher
+from backstay.engine.claims import ThreadClaims
 from backstay.guard import consent
 from backstay.guard.gate import PermissionGate
 from backstay.guard.meter import BudgetMeter
@@ -81,7 +81,7 @@ def use_todays_defaults(patch):
 
 
 def drive_without_the_policy(patch):
-    patch(Dispatcher, "note_missing_policy", lambda *_: False)
+    patch(ThreadClaims, "note_missing_policy", lambda *_: False)
 
 
 def blame_the_command_for_every_change(patch):

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from backstay.core.caller import RunInfo
-from backstay.core.errors import StoreError
 from backstay.engine.tasks import BackgroundTasks
 from backstay.engine.transitions import JournalWrite
 from backstay.engine.writer import JournalWriter
 from backstay.journal import entries as e
+from backstay.journal.retry import retry_on_store_error
 from backstay.loop.invocation import Invocation
 from backstay.loop.protocols import Bodies
 
@@ -44,12 +44,8 @@ class DetachedWrites:
 
         await invocation.finish()
         bodies = await outcome()
-        while bodies:
-            try:
-                await self._writer.change(run.thread, record)
-                break
-            except StoreError:
-                await asyncio.sleep(0.5)
+        if bodies:
+            await retry_on_store_error(lambda: self._writer.change(run.thread, record))
         del self._running[invocation]
         if not self._running:
             self._cleared()

@@ -17,6 +17,7 @@ from backstay.core.errors import StoreDamaged, StoreError, StoreTooNew
 from backstay.core.log import log
 from backstay.core.output import OutputFormat
 from backstay.engine.agent_checks import AgentChecker
+from backstay.engine.blockers import BlockerFinder
 from backstay.engine.dispatcher import Dispatcher
 from backstay.engine.extensions import Extensions, Scan
 from backstay.engine.feeds import Feeds
@@ -25,9 +26,9 @@ from backstay.engine.notifier import Notifier
 from backstay.engine.run_setup import RunAssembler
 from backstay.engine.settings import Settings
 from backstay.engine.tasks import BackgroundTasks
-from backstay.engine.views import Run, root_of, run_view
+from backstay.engine.views import Run, run_view
 from backstay.engine.writer import JournalWriter
-from backstay.journal import clock, clock_floor, holds, location, notices, runs, threads
+from backstay.journal import clock_floor, holds, location
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
 from backstay.loop.resources import Providers
@@ -75,6 +76,7 @@ class Engine:
             extensions=self.extensions,
             assembler=self._assembler,
         )
+        self.blockers = BlockerFinder(store, self.dispatcher, self.locality)
         self._notifier = Notifier(
             settings, store, self.tasks, self.dispatcher, functools.partial(self.view, as_it_was=True)
         )
@@ -107,67 +109,9 @@ class Engine:
     ) -> Run:
         agent = self.dispatcher.agent_of(record.id, record, db)
         run = run_view(db, record, shape or (agent.output_format if agent else None), as_it_was=as_it_was)
-        if hold := self._hold(db, record, run):
-            return dataclasses.replace(run, reason=hold[0], message=hold[1])
-        if (
-            record.status not in ("queued", "running")
-            or record.parent
-            or not (thread := threads.find(db, record.thread))
-        ):
-            return run
-        if thread.run != record.id:
-            reason, message = "thread_busy", f"It is queued behind run {thread.run}."
-        elif thread.owner and self.store.is_alive(thread.owner):
-            return run
-        elif elsewhere := self.locality.lacks(db, thread.id):
-            reason, message = "files_elsewhere", f"{elsewhere} It goes on when a worker that has them takes it."
-        elif agent is None:
-            reason = "agent_missing"
-            message = f"Nothing is driving it, and this runtime has no agent {record.agent!r}. Open one that has."
-        elif record.id in self.dispatcher.unfit:
-            reason, message = (
-                "model_missing",
-                "Its own model has a key or headers, which are not stored. Resume it with model=.",
-            )
-        else:
-            return run
-        return dataclasses.replace(run, reason=reason, message=message)
-
-    def _hold(self, db: Connection, record: RunRecord, run: Run) -> tuple[str, str] | None:
-        """Return the reason and the message for a run that is held, or that is queued behind one."""
-        if record.status not in runs.UNFINISHED:
-            if not record.restored:
-                return None
-            if holds.held_undo(db, record.thread):
-                message = holds.UNDO_MESSAGE
-            elif record.status in ("stopped", "failed") and holds.find(db, record.id):
-                message = holds.MESSAGES["restored"]
-            elif notices.held(db, record):
-                message = holds.NOTICE_MESSAGE
-            else:
-                return None
-            return run.reason or "restored", f"{run.message} {message}".strip()
-        held, behind = root_of(record.id), ""
-        reason = holds.find(db, held)
-        if reason is None and record.status == "queued" and not record.parent:
-            thread = threads.find(db, record.thread)
-            if thread and thread.run and thread.run != held and (reason := holds.find(db, thread.run)):
-                held, behind = thread.run, f"It is queued behind {thread.run}. "
-        if reason is None:
-            return None
-        if reason == "policy_missing":
-            will_take = self.dispatcher.terms.policy and self.dispatcher.will_drive(held, record.agent)
-            if will_take or run.reason == "approval":
-                return None
-        message = holds.MESSAGES[reason] if runs.status(db, held) else holds.UNDO_MESSAGE
-        return reason, f"{run.message} {behind}{message}".strip()
-
-    def missing_agents(self, db: Connection) -> dict[str, int]:
-        missing: dict[str, int] = {}
-        for agent, owner, count in threads.backlog(db, clock.now()):
-            if agent and agent not in self.dispatcher.names and not (owner and self.store.is_alive(owner)):
-                missing[agent] = missing.get(agent, 0) + count
-        return missing
+        if blocker := self.blockers.find(db, record, run, has_agent=agent is not None):
+            return dataclasses.replace(run, reason=blocker.reason, message=blocker.message)
+        return run
 
     def stop(self, grace: float) -> None:
         """Start nothing new. `life` ends once running tools have finished, or have had this many seconds."""
@@ -188,7 +132,7 @@ class Engine:
             if self.settings.drive == "all" and not self._shared:  # on many machines, the queue has the timer
                 self._scans.append(_every(_TIMERS_EVERY, self._run_timers))
             self._scans += self.extensions.scans
-            if self._shared and self.dispatcher.listed:
+            if self._shared and self.dispatcher.assignments.adopted_names:
                 from backstay.engine.cluster.queue import Queue
 
                 queue = Queue(
@@ -203,7 +147,7 @@ class Engine:
                 await queue.open()
                 self._scans.append(queue.scan)
             if self.settings.drive == "all" and self.settings.agents:
-                for agent, count in (await self.store.read(self.missing_agents)).items():
+                for agent, count in (await self.store.read(self.blockers.missing_agents)).items():
                     log.warning("%d unfinished runs stay as they are: this runtime has no agent %r.", count, agent)
             if self.settings.drive == "all" and (held := await self.store.read(holds.count_restored)):
                 log.warning("This store is a backup. Runs and schedules that wait to be resumed: %d.", held)

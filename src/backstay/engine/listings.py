@@ -57,7 +57,7 @@ def status(db: Connection, engine: Engine, viewer: Caller | None) -> RuntimeStat
     counts = runs.counts(db, viewer)
     if viewer:
         return RuntimeStatus("", counts, counts.get("running", 0), {})
-    return RuntimeStatus(engine.store.name, counts, len(engine.dispatcher.driving), engine.missing_agents(db))
+    return RuntimeStatus(engine.store.name, counts, len(engine.dispatcher.driving), engine.blockers.missing_agents(db))
 
 
 def widened(viewer: Caller | None, everyone: bool) -> bool:

@@ -12,10 +12,10 @@ from backstay.engine.dispatcher import Dispatcher
 from backstay.engine.settings import Settings
 from backstay.engine.tasks import BackgroundTasks
 from backstay.engine.views import Run
-from backstay.journal import clock, notices, threads
+from backstay.journal import clock, leases, notices, threads
 from backstay.journal.notices import Notice
 from backstay.journal.runs import RunRecord
-from backstay.journal.store import Connection, Store, is_free
+from backstay.journal.store import Connection, Store
 from backstay.loop.invocation import Invocation, describe
 
 _AT_ONCE = 32
@@ -44,14 +44,14 @@ class Notifier:
 
     def _due(self, db: Connection) -> list[Notice]:
         """Those of our agents, or of all if we have none. A run's notices go one at a time."""
-        busy, names = set(self._delivering.copy().values()), self._dispatcher.names
+        busy, names = set(self._delivering.copy().values()), self._dispatcher.assignments.known_names
 
         def is_ours(notice: Notice) -> bool:
             known = (threads.STORED_AGENT if notice.run.definition else notice.run.agent) in names
             wanted = notice.kind in self._callbacks and (known or not self._dispatcher.agents)
             first = wanted and notice.run.id not in busy
             busy.update([notice.run.id] if wanted else [])
-            return first and is_free(self._store, notice.owner)
+            return first and leases.is_free(self._store, notice.owner)
 
         return list(itertools.islice(filter(is_ours, notices.due(db, clock.now())), max(0, _AT_ONCE - len(busy))))
 

@@ -3,15 +3,13 @@
 import asyncio
 import contextlib
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
 from backstay.core.agent import Agent
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller
-from backstay.core.errors import DefinitionError, RuntimeUnavailable, ThreadBusy, WaitTimeout
-from backstay.core.log import log
+from backstay.core.errors import DefinitionError, WaitTimeout
 from backstay.core.messages import Content
 from backstay.core.model import Models
 from backstay.core.tool import Tool
@@ -19,21 +17,17 @@ from backstay.engine import inner_runs, resumption, revocations, transitions
 from backstay.engine.access import find_run
 from backstay.engine.decisions import ApprovalService, Decision, find_tool
 from backstay.engine.engine import Engine
+from backstay.engine.run_waiter import wait as wait
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.engine.views import Approval, Run, root_of
 from backstay.journal import entries as e
-from backstay.journal import holds, runs, threads
+from backstay.journal import holds, leases, runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
-from backstay.loop.feed import FeedLevel, pause
 from backstay.models import describe
 
 # How long `cancel` waits for the run to end, so that it can return the ended run. Its owner may be frozen.
 _CANCEL_PATIENCE = 5
-# How long `wait` gives a runtime with a policy to take a run that this one had to leave.
-_HANDOVER_PATIENCE = 4
-# A hold is no entry, so no news of it comes from another process. `wait` looks for one, less and less often.
-_FIRST_LOOK, _LONGEST_LOOK = 1, 60
 
 
 async def start(
@@ -63,62 +57,16 @@ async def start(
 
     async def accept() -> Run:
         nonlocal has_room
-        has_room = engine.settings.drive != "none" and dispatcher.has_room
+        has_room = engine.settings.drive != "none" and dispatcher.can_start_now
         with dispatcher.reserving(has_room):
             record, run, halted = await engine.writer.change(None if new_thread else new.thread, submit)
         dispatcher.wind_down(halted)
         dispatcher.assign(record, *((agent, model) if record.id == new.run else ()))
         if ours and record.thread not in dispatcher.driving:  # the room has gone meanwhile
-            dispatcher.give_back(record.thread)
+            dispatcher.release(record.thread)
         return run
 
     return await engine.tasks.shielded(accept())
-
-
-async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection], Run], timeout: float | None) -> Run:
-    def look(db: Connection) -> Run | None:
-        if late or runs.status(db, id) not in ("queued", "running"):
-            return view(db)
-        found = None if thread in engine.dispatcher.driving else threads.find(db, thread)
-        return view(db) if found and found.run and holds.find(db, root_of(found.run)) else None
-
-    feed, deadline = engine.feeds.get(thread), None if timeout is None else time.monotonic() + timeout
-    began, held_since = time.monotonic(), None
-    with feed.listening(FeedLevel.STATUS) as news:
-        while True:
-            news.clear()
-            late = deadline is not None and time.monotonic() >= deadline
-            if run := await engine.store.read(look):
-                overdue = run.reason == "deadline" and engine.dispatcher.will_drive(run.root, run.agent)
-                if run.status not in ("queued", "running") and not overdue:
-                    return run
-            if thread == engine.dispatcher.calling_thread():
-                raise RuntimeUnavailable(f"This would wait for thread {thread!r} from inside its own run. Use start().")
-            # `ThreadBusy` tells of a held undo, which any process may have dropped since.
-            if feed.error and (run or not isinstance(feed.error, ThreadBusy)):
-                raise feed.error.with_traceback(None)
-            if run and late:
-                advice = run.message or "Wait again, or cancel it."
-                raise WaitTimeout(f"Run {run.id} is still {run.status} after {timeout:g} s. {advice}")
-            if run is None or run.reason not in holds.MESSAGES:
-                held_since = None
-            elif deadline is None:
-                if held_since is None:
-                    held_since = time.monotonic()
-                    log.warning("Waiting for run %s. %s", run.id, run.message)
-                if _is_hopeless(engine, run, time.monotonic() - held_since):
-                    raise WaitTimeout(f"Run {run.id} is still {run.status}. {run.message}")
-            next_look = min(max(_FIRST_LOOK, time.monotonic() - (held_since or began)), _LONGEST_LOOK)
-            await pause(news, next_look if deadline is None else deadline - time.monotonic())
-
-
-def _is_hopeless(engine: Engine, run: Run, waited: float) -> bool:
-    """Return whether a wait with no timeout should give up on a held run."""
-    if run.reason == "restored":
-        return True
-    if engine.dispatcher.terms.policy:  # its workers may have one too, and only be busy
-        return False
-    return engine.store.is_alone() or waited >= _HANDOVER_PATIENCE
 
 
 async def send(engine: Engine, record: RunRecord, parts: tuple[Content, ...]) -> None:
@@ -168,8 +116,7 @@ async def resume(
         return
 
     def reopen(change: JournalWrite) -> tuple[RunRecord, list[RunRecord]]:
-        owner = change.thread(record.thread).owner
-        is_driven = owner is not None and engine.store.is_alive(owner)
+        is_driven = leases.is_held(engine.store, change.thread(record.thread).owner)
         now = find_run(change.db, record.id, None)
         transitions.resume(change, now, how, is_driven=is_driven)
         revocations.check(change.db, now.caller)
@@ -180,13 +127,13 @@ async def resume(
         if budget:
             resumption.pass_budget_inwards(change, now, budget)
         if drives and terms.policy and not is_driven:
-            dispatcher.note_missing_policy(change.db, now.thread, change.state(now.thread).runs[now.id])
+            dispatcher.claims.note_missing_policy(change.db, now.thread, change.state(now.thread).runs[now.id])
         if drives and agent is None:
             raise DefinitionError(f"Run {record.id} needs agent {record.agent!r}. Give it to the runtime, in agents=.")
         if (
             drives
             and model is None
-            and not dispatcher.can_drive(change.state(record.thread).runs[record.id], change.db)
+            and not dispatcher.assignments.can_drive(change.state(record.thread).runs[record.id], change.db)
         ):
             raise DefinitionError(f"Run {record.id} has a model with its own key or headers. Give it again, as model=.")
         return find_run(change.db, record.id, None), released
@@ -204,20 +151,20 @@ async def _resume_restored(engine: Engine, record: RunRecord, agent: Agent | Non
     """Release what a backup holds for a run that had ended. Return whether that is all that resuming it means."""
 
     def release(change: JournalWrite) -> tuple[bool, str | None, list[RunRecord]]:
-        if undo := resumption.release_undo(change, record.thread):
+        if job := resumption.release_job(change, record.thread):
             if change.thread(record.thread).agent != threads.ANY_AGENT and agent is None:
                 raise DefinitionError(f"The undo needs agent {record.agent!r}. Give it to the runtime, in agents=.")
-            return True, undo, []
+            return True, job, []
         if record.status in ("stopped", "failed") or holds.find(change.db, record.id) is None:
             return False, None, []
         return True, None, resumption.release(change, record)
 
     async def accept() -> bool:
-        is_all, undo, released = await engine.writer.change(record.thread, release)
+        is_all, job, released = await engine.writer.change(record.thread, release)
         for inner in released:
             engine.dispatcher.assign(inner)
-        if undo:
-            await asyncio.wait([engine.dispatcher.take_on(record.thread, undo)])
+        if job:
+            await asyncio.wait([engine.dispatcher.take_on(record.thread, job)])
         return is_all
 
     return await engine.tasks.shielded(accept())
@@ -258,7 +205,7 @@ def _woken_root(engine: Engine, change: JournalWrite, run: str) -> tuple[RunReco
     """Return `_root` of a run that can go on. If this runtime must leave it for want of a policy, it says so now."""
     root, agent = _root(engine, change.db, run)
     if agent and engine.settings.drive != "none" and root.status == "queued":
-        engine.dispatcher.note_missing_policy(change.db, root.thread, change.state(root.thread).runs[root.id])
+        engine.dispatcher.claims.note_missing_policy(change.db, root.thread, change.state(root.thread).runs[root.id])
     return root, agent
 
 

@@ -70,22 +70,22 @@ def release(change: JournalWrite, record: RunRecord) -> list[RunRecord]:
     return going_on
 
 
-def release_undo(change: JournalWrite, thread: str) -> str | None:
-    """Lift the hold on a thread's undo, and return its id if it was held."""
-    if undo := holds.held_undo(change.db, thread):
-        holds.remove(change.db, undo)
+def release_job(change: JournalWrite, thread: str) -> str | None:
+    """Lift the hold on a thread's job, and return its id if it was held."""
+    if job := holds.held_job(change.db, thread):
+        holds.remove(change.db, job)
         change.add(thread, "", [e.Resumed()])
-    return undo
+    return job
 
 
 def drop_held(change: JournalWrite, record: RunRecord) -> None:
-    """Give up what a backup holds for a run that is being cancelled: its notices, and the rest of its thread's undo."""
-    if undo := holds.held_undo(change.db, record.thread):
-        holds.remove(change.db, undo)
+    """Give up what a backup holds for a run that is being cancelled: its notices, and the rest of its thread's job."""
+    if job := holds.held_job(change.db, record.thread):
+        holds.remove(change.db, job)
         told = e.NoticeAdded(
             "A person began to undo or redo changes of yours, and it was cut off. Check before you go on."
         )
-        change.add(record.thread, "", [told, e.JobDone(undo)])
+        change.add(record.thread, "", [told, e.JobDone(job)])
     if holds.find(change.db, record.id):
         for key in notices.held(change.db, record):
             notices.remove(change.db, key)

@@ -15,7 +15,8 @@ from backstay.engine.placement import Launcher, RunPlacement
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.engine.writer import JournalWriter
 from backstay.journal import entries as e
-from backstay.journal import runs, threads
+from backstay.journal import leases, runs, threads
+from backstay.journal.retry import retry_on_store_error
 from backstay.journal.store import Connection, Store
 from backstay.loop.draft import payer_of, root_agent_of
 from backstay.loop.protocols import Bodies
@@ -55,8 +56,8 @@ class Subagents:
 
         def submit(change: JournalWrite) -> bool:
             above = change.thread(state.thread)
-            if above.agent == threads.ANY_AGENT or above.owner != self._store.owner:  # just halted, or taken over
-                return False
+            if above.agent == threads.ANY_AGENT or not leases.is_ours(self._store, above.owner):
+                return False  # The parent has just been halted or taken over.
             transitions.submit(
                 change, Submission(child, child, body, (Text(prompt),), "", root=self._below.root_thread)
             )
@@ -64,14 +65,17 @@ class Subagents:
                 change.add(child, child, [e.Resumed()], wake=False)
             return True
 
-        while True:
-            try:
-                return await self._follow(started, agent) if await self._writer.change(None, submit) else []
-            except StoreTooNew:
-                raise  # Only a newer worker can go on with the subagent, and so with its parent.
-            except StoreError as error:
-                self._feeds.get(self._below.root_thread).fail(error)
-                await asyncio.sleep(0.5)
+        async def attempt() -> Bodies:
+            if not await self._writer.change(None, submit):
+                return []
+            return await self._follow(started, agent)
+
+        def report(error: StoreError) -> None:
+            if isinstance(error, StoreTooNew):
+                raise error  # Only a newer worker can go on with the subagent, and so with its parent.
+            self._feeds.get(self._below.root_thread).fail(error)
+
+        return await retry_on_store_error(attempt, on_error=report)
 
     async def recall(self, started: e.CallIntent) -> Bodies:
         def halt(change: JournalWrite) -> bool:

@@ -8,7 +8,7 @@ from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded, RunCon
 from backstay.core.messages import Content
 from backstay.core.names import CHILD, ancestors, is_internal
 from backstay.engine.access import no_thread
-from backstay.journal import clock, runs, threads
+from backstay.journal import clock, leases, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
@@ -201,11 +201,11 @@ def delete(
         raise InvalidInput(f"Thread {thread.id!r} is a subagent's. Delete {thread.root!r}, which includes it.")
     if thread.run:
         raise ThreadBusy(f"Thread {thread.id!r} is busy with run {thread.run}. Cancel that, or wait for it, first.")
-    if thread.owner and store.is_alive(thread.owner):
+    if leases.is_held(store, thread.owner):
         raise ThreadBusy(f"A tool that timed out is still running in thread {thread.id!r}. Wait for it to end.")
     for fork in threads.forks(db, thread.id):
         threads.detach(db, fork, inherited(db, threads.entry_at(db, fork.id, 1)))
-        if is_internal(fork.id) and not (fork.owner and store.is_alive(fork.owner)):  # a copy that no list shows
+        if is_internal(fork.id) and not leases.is_held(store, fork.owner):  # a copy that no list shows
             delete(db, fork._replace(run=None), store, hooks)
     run_ids = [run.id for run in runs.newest(db, limit=2**31, thread=thread.id)]
     for hook in hooks:

@@ -17,7 +17,7 @@ from backstay.journal import holds, location, runs, threads
 from backstay.journal.factory import opened, store_at
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import MIGRATIONS
-from backstay.journal.sqlite import format_of, moved_to, retired
+from backstay.journal.sqlite import SqliteConnection, format_of, moved_to, retired
 from backstay.journal.store import Connection, Store
 
 _CONTENTS = "contents.db"
@@ -91,7 +91,7 @@ async def migrate(path: Path, url: str, then: Callable[[Any, Connection], None])
             return await target.read(lambda db: runs.counts(db, None))
 
 
-def _hold(db: sqlite3.Connection, path: Path, counts: dict[str, int]) -> None:
+def _hold(db: SqliteConnection, path: Path, counts: dict[str, int]) -> None:
     """The first format has no table for holds. Such a copy keeps its format only if it has nothing to hold."""
     if format_of(db, path) == 1:
         is_busy = db.execute("SELECT 1 FROM threads WHERE run IS NOT NULL UNION SELECT 1 FROM notices").fetchone()
@@ -197,11 +197,12 @@ def _retire(db: Connection, path: Path, successor: str) -> None:
 
 
 @contextlib.contextmanager
-def _plain(path: Path) -> Iterator[sqlite3.Connection]:
+def _plain(path: Path) -> Iterator[SqliteConnection]:
     if not path.is_file():
         raise NotFound(f"There is no store at {path}. Check the path.")
     try:
-        with contextlib.closing(sqlite3.connect(path, 60, isolation_level=None, check_same_thread=False)) as db:
+        db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False, factory=SqliteConnection)
+        with contextlib.closing(db):
             yield db
     except sqlite3.Error as error:
         raise StoreError(

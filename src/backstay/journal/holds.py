@@ -22,7 +22,7 @@ MESSAGES: dict[str, str] = {
         "policy=. To let it go on without one, resume it with rebind=True, or --rebind on the command line."
     ),
 }
-UNDO_MESSAGE = (
+JOB_MESSAGE = (
     "This store is a backup, and an undo on this thread may have gone on after that was made. "
     "Check what it did. Then resume a run of the thread to finish the undo, or cancel one to drop the rest of it."
 )
@@ -50,7 +50,7 @@ def remove(db: Connection, id: str) -> bool:
     return _HOLDS.remove(db, "", id)
 
 
-def held_undo(db: Connection, thread: str) -> str | None:
+def held_job(db: Connection, thread: str) -> str | None:
     """Return the id of the thread's unfinished undo, if that is held."""
     record = threads.find(db, thread)
     if record and record.run and find(db, record.run) and runs.status(db, record.run) is None:
@@ -59,7 +59,7 @@ def held_undo(db: Connection, thread: str) -> str | None:
 
 
 def count_restored(db: Connection) -> int:
-    """Return how many runs, undos and schedules wait for a person because the store is a backup."""
+    """Return how many runs, jobs and schedules wait for a person because the store is a backup."""
     query = """SELECT count(*) FROM records JOIN threads ON threads.id = records.thread
                WHERE kind = 'hold' AND state = 'restored' AND threads.run IS NOT NULL"""
     (held,) = db.execute(query).fetchone()
@@ -77,9 +77,9 @@ def hold_backup(db: Connection) -> None:
     for run in notices.hold_all(db):
         if record := runs.find(db, run):
             _hold_run(db, record)
-    undos = "SELECT id, run FROM threads WHERE run IS NOT NULL AND run NOT IN (SELECT id FROM runs)"
-    for thread, undo in list(db.execute(undos)):
-        put(db, undo, thread, "restored")
+    jobs = "SELECT id, run FROM threads WHERE run IS NOT NULL AND run NOT IN (SELECT id FROM runs)"
+    for thread, job in list(db.execute(jobs)):
+        put(db, job, thread, "restored")
         for record in runs.newest(db, limit=2**31, thread=thread):
             runs.put(db, replace(record, restored=True))
     for schedule in _SCHEDULES.due(db, float("inf"), limit=2**31):

@@ -98,9 +98,10 @@ _POST = f"""
     INSERT INTO ledger (slot, model, tool, {", ".join(Payer._fields + Tally._fields)}) VALUES ({", ".join("?" * 19)})
     ON CONFLICT (run, slot, model, tool)
     DO UPDATE SET {", ".join(f"{name} = ledger.{name} + excluded.{name}" for name in Tally._fields)}"""
-_ACCOUNT = """
+_CHARGED_ACCOUNTS = "scope IN (?, ?, ?, ?, ?) AND until > ? AND since <= ?"
+_CHARGE = f"""
     UPDATE accounts SET tokens = tokens + ?, nano = nano + ?, held_tokens = held_tokens + ?, held_nano = held_nano + ?
-    WHERE scope IN (?, ?, ?, ?, ?) AND until > ? AND since <= ?"""
+    WHERE {_CHARGED_ACCOUNTS}"""
 
 
 def slot_of(at: float) -> int:
@@ -112,7 +113,10 @@ def post(db: Connection, payer: Payer, charge: Charge) -> None:
     db.execute(_POST, (slot, model, tool, *payer, *amount))
     moved = (amount.input + amount.output, amount.nano, amount.held_tokens, amount.held_nano)
     if any(moved):
-        db.execute(_ACCOUNT, (*moved, *_scopes(payer), slot, slot))
+        accounts = (*_scopes(payer), slot, slot)
+        # Two overlapping writes could update accounts in opposite orders, and deadlock.
+        db.lock_table("accounts", if_any=_CHARGED_ACCOUNTS, parameters=accounts)
+        db.execute(_CHARGE, (*moved, *accounts))
 
 
 @functools.lru_cache(1024)

@@ -1,6 +1,5 @@
 """The index of runs, and of the ids under which they were asked for."""
 
-import re
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
@@ -10,6 +9,7 @@ from backstay.core.caller import Caller
 from backstay.core.hooks import Point
 from backstay.core.messages import Value
 from backstay.core.names import CHILD, ancestors
+from backstay.core.paths import target_prefix
 from backstay.journal.entries import Ending, Interruption
 from backstay.journal.records import Records
 from backstay.journal.store import LISTED, Connection, matching, subtree
@@ -189,7 +189,7 @@ def acting(db: Connection, target: str | None, caller: Caller | None, limit: int
     """The newest runs that may have changed a target: one of that name, matching that glob, or under that folder."""
     where, values = matching({"tenant = ?": caller and (caller.tenant or ""), "caller = ?": caller and caller.id})
     if target is not None:
-        literal = re.split(r"[*?[]", target.rstrip("/"))[0][:INDEXED]
+        literal = target_prefix(target)[:INDEXED]
         where += " AND id IN (SELECT run FROM targets WHERE target >= ? AND target < ?)"
         values += [literal, literal + "\U0010ffff"]
     rows = db.execute(f"SELECT record FROM runs WHERE {LISTED} AND {where} ORDER BY key DESC LIMIT ?", (*values, limit))

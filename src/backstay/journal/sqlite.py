@@ -10,9 +10,9 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreFull, StoreTooNew
 from backstay.journal import clock, clock_floor, location, runs, threads
@@ -31,6 +31,16 @@ Ts = TypeVarTuple("Ts")
 LOCK_PATIENCE = 60.0
 _BATCH = 256
 _READERS = 3
+
+
+class SqliteConnection(sqlite3.Connection):
+    """A `Connection` to SQLite. Give it to `sqlite3.connect` as the `factory`."""
+
+    def lock_table(self, table: str, *, if_any: str, parameters: Sequence[Any]) -> None:
+        """Do nothing, since SQLite's writes never overlap."""
+
+    def note_new_entries(self) -> None:
+        """Do nothing, since only a power cut loses an unsynced commit, and that ends every reader too."""
 
 
 class SqliteStore:
@@ -67,7 +77,7 @@ class SqliteStore:
         """SQLite has no way to tell."""
 
     async def shrink(self) -> None:
-        def shrink(db: sqlite3.Connection) -> None:
+        def shrink(db: SqliteConnection) -> None:
             _patiently(db.executescript, "PRAGMA incremental_vacuum")
             for _ in range(20):  # a reader elsewhere may be in the way; then a later checkpoint finishes the job
                 if not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
@@ -95,13 +105,13 @@ class SqliteStore:
         self._lock.release()
         clock.leave(self.owner)
 
-    def _become_owner(self, _: sqlite3.Connection) -> None:
+    def _become_owner(self, _: SqliteConnection) -> None:
         """An old stamp goes first, because whoever sees a live owner trusts the stamp."""
         if not self._lock.has_others():
             self._store_files.forget_stamp()
         self._lock.acquire()
 
-    def _begin_watching(self, db: sqlite3.Connection) -> None:
+    def _begin_watching(self, db: SqliteConnection) -> None:
         """The first to open the store rewrites the file's header, so that no older copy can pass for it."""
         is_first = not self._lock.has_others()
         if is_first:
@@ -110,7 +120,7 @@ class SqliteStore:
                 db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         self._store_files.watch(afresh=is_first)
 
-    def _prepare(self, db: sqlite3.Connection) -> None:
+    def _prepare(self, db: SqliteConnection) -> None:
         """Look before writing anything: the file may be someone else's."""
         if _patiently(format_of, db, self._path) == 0:
             # Each commit writes a page of several tables, and each table takes a page even when it is empty.
@@ -164,7 +174,7 @@ class _Pool:
         self._stopped = False
 
     def submit(
-        self, work: Callable[[sqlite3.Connection], T], *, durable: bool = True, bare: bool = False
+        self, work: Callable[[SqliteConnection], T], *, durable: bool = True, bare: bool = False
     ) -> asyncio.Future[T]:
         if self._stopped:
             raise RuntimeUnavailable(CLOSED)
@@ -187,7 +197,7 @@ class _Worker:
         self, path: Path, files: StoreFiles, begin: str, batch: int, jobs: queue.SimpleQueue[StoreTask | None]
     ) -> None:
         self._path, self._files, self._begin, self._batch, self._jobs = path, files, begin, batch, jobs
-        self._db: sqlite3.Connection | None = None
+        self._db: SqliteConnection | None = None
         self._turns: int | None = None
         self._durable = True
         self.busy = threading.Lock()
@@ -256,7 +266,7 @@ class _Worker:
             _patiently(fcntl.flock, self._turns, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return self._turns
 
-    def _transact(self, db: sqlite3.Connection, jobs: list[StoreTask]) -> None:
+    def _transact(self, db: SqliteConnection, jobs: list[StoreTask]) -> None:
         if (durable := any(job.durable for job in jobs)) != self._durable:
             db.execute(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
             self._durable = durable
@@ -270,18 +280,20 @@ class _Worker:
             db.execute("RELEASE job")
         return db.commit()
 
-    def _alone(self, db: sqlite3.Connection, job: StoreTask) -> None:
+    def _alone(self, db: SqliteConnection, job: StoreTask) -> None:
         """A reader takes its lock at its first statement, so that is where it may have to wait."""
         return db.commit() if job.attempt(db, sqlite3.Error) else db.rollback()
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self) -> SqliteConnection:
         if sqlite3.sqlite_version_info < (3, 38):
             raise StoreError(f"Backstay needs SQLite 3.38 or later, not {sqlite3.sqlite_version}. Use a newer Python.")
         self._files.prepare()
         if self._path.is_file() and self._path.stat().st_size == 1:  # SQLite would take it for empty
             raise _foreign(self._path)
         with descriptors_lock:  # closing a descriptor would drop the locks of any connection that came in between
-            db = self._db = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
+            db = self._db = sqlite3.connect(
+                self._path, timeout=0, isolation_level=None, check_same_thread=False, factory=SqliteConnection
+            )
         # A short log is soon written over, and a sync is cheaper when the file does not grow.
         settings = (
             "synchronous=FULL",

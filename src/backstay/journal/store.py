@@ -24,6 +24,15 @@ class Connection(Protocol):
     def execute(self, sql: str, parameters: Sequence[Any] = ..., /) -> Rows: ...
     def executemany(self, sql: str, parameters: Iterable[Sequence[Any]], /) -> Rows: ...
 
+    def lock_table(self, table: str, *, if_any: str, parameters: Sequence[Any]) -> None:
+        """Take the table's lock until the write ends, if any of its rows meets the condition `if_any`.
+
+        It only excludes other callers of this method. Owned writes need it, since they may overlap.
+        """
+
+    def note_new_entries(self) -> None:
+        """Say that this write adds entries, which other processes may fold as soon as it commits."""
+
 
 class Store(Protocol):
     """Work is done off the event loop. It raises `StoreError`, or whatever `work` raised.
@@ -89,8 +98,3 @@ def matching(conditions: dict[str, object]) -> tuple[str, list[object]]:
     """The conditions whose value is not None, joined. Each has one placeholder."""
     given = {condition: value for condition, value in conditions.items() if value is not None}
     return " AND ".join(given) or "TRUE", list(given.values())
-
-
-def is_free(store: Store, owner: str | None) -> bool:
-    """Return whether this opening of the store may take what that owner holds. Call it from the store's work."""
-    return owner is None or owner == store.owner or not store.is_alive(owner)

@@ -132,6 +132,8 @@ def append(db: Connection, key: int, entries: Sequence[Entry]) -> None:
                 db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, codec.compress(data)))
             db.execute("INSERT INTO blob_uses VALUES (?, ?) ON CONFLICT DO NOTHING", (key, digest))
     db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+    if rows:
+        db.note_new_entries()
 
 
 def read(

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from backstay import Agent, NotAllowed, Price, Rule, Rules, SpendLimit, WaitTimeout
-from backstay.engine import operations
+from backstay.engine import run_waiter
 from backstay.testing import ScriptedModel, call
 from tests.waiting import until
 
@@ -47,7 +47,7 @@ def test_only_a_higher_limit_or_rebinding_lets_a_stopped_run_go_on(runtime):
 
 
 def test_a_worker_with_no_policy_leaves_the_run_for_one_that_has_it(runtime, pay, paid, monkeypatch):
-    monkeypatch.setattr(operations, "_HANDOVER_PATIENCE", 0)
+    monkeypatch.setattr(run_waiter, "_HANDOVER_PATIENCE", 0)
     agent, front = scripted(call(pay), tools=[pay]), runtime(drive="none", policy=NO_PAYING)
     bare = runtime(agent)
     run = front.start(agent, "Go")

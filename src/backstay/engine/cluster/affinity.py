@@ -10,15 +10,16 @@ import contextlib
 import functools
 import os
 import secrets
-import sys
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from backstay.core.errors import RuntimeUnavailable, StoreError
+from backstay.core.errors import RuntimeUnavailable
 from backstay.core.messages import Value
+from backstay.core.sandbox_base import SandboxBase
 from backstay.engine.locality import Locality
-from backstay.journal import threads
+from backstay.journal import leases, threads
 from backstay.journal.records import Records
+from backstay.journal.retry import retry_on_store_error
 from backstay.journal.store import Connection
 
 if TYPE_CHECKING:
@@ -61,13 +62,12 @@ class ThreadAffinity(Locality):
         admitted: list[object] = []
 
         async def admit(value: object) -> None:
-            while (folders := _folders(value)) is not None and value not in admitted:
-                await asyncio.to_thread(self._found)
-                try:
-                    await self._store.write(functools.partial(self._tie, thread, folders))
-                    admitted.append(value)
-                except StoreError:
-                    await asyncio.sleep(0.5)
+            folders = _folders(value)
+            if folders is None or value in admitted:
+                return
+            await asyncio.to_thread(self._found)
+            await retry_on_store_error(lambda: self._store.write(functools.partial(self._tie, thread, folders)))
+            admitted.append(value)
 
         return admit
 
@@ -86,7 +86,7 @@ class ThreadAffinity(Locality):
                 os.close(handle)
 
     def _tie(self, thread: str, folders: frozenset[bytes], db: Connection) -> None:
-        if not (record := threads.find(db, thread)) or record.owner != self._store.owner:
+        if not (record := threads.find(db, thread)) or not leases.is_ours(self._store, record.owner):
             raise RuntimeUnavailable(f"Another process has taken thread {thread!r} over.")
         old = AFFINITIES.get(db, "", thread)
         if old is None or not folders <= old.folders:
@@ -99,7 +99,6 @@ class ThreadAffinity(Locality):
 
 def _folders(value: object) -> frozenset[bytes] | None:
     """None for what is no sandbox, or a remote one. A container lives on its machine even with nothing mounted."""
-    package = sys.modules.get("backstay.sandbox")  # if it is not loaded, nothing is a sandbox
-    if package and isinstance(value, package.Sandbox) and (value.mounts or isinstance(value, package.Podman)):
-        return frozenset(os.fsencode(mount.host) for mount in value.mounts if mount.host.is_dir())
+    if isinstance(value, SandboxBase) and (paths := value.host_folders()) is not None:
+        return frozenset(os.fsencode(path) for path in paths if path.is_dir())
     return None

@@ -22,7 +22,8 @@ from backstay.engine.dispatcher import Dispatcher
 from backstay.engine.extensions import Scan
 from backstay.engine.locality import Locality
 from backstay.engine.tasks import BackgroundTasks
-from backstay.journal.store import Connection, Store, is_free
+from backstay.journal import leases
+from backstay.journal.store import Connection, Store
 from backstay.loop.invocation import Invocation, WorkerThread, describe
 
 if TYPE_CHECKING:
@@ -91,10 +92,12 @@ class Queue:
         dispatcher, sites = self._dispatcher, {"", self._locality.site}
         if not dispatcher.is_open:
             return
-        names = [TIMER, *(f"{site}:{agent}" for site in sites for agent in dispatcher.listed)]
+        names = [TIMER, *(f"{site}:{agent}" for site in sites for agent in dispatcher.assignments.adopted_names)]
         if time.monotonic() - self._recovered >= _RECOVER_EVERY:
             await self._recover()
-        if dispatcher.room and time.monotonic() - self._looked >= _RECOVER_EVERY:  # before the backlog takes the room
+        if (
+            dispatcher.free_slots and time.monotonic() - self._looked >= _RECOVER_EVERY
+        ):  # before the backlog takes the room
             self._looked = time.monotonic()
             await dispatcher.adopt(lambda db: self._jobs.parked(db, names))
         firsts, due = await self._store.read(lambda db: (self._jobs.firsts(db, names), self._jobs.due(db, names)))
@@ -108,9 +111,9 @@ class Queue:
         order = sorted(firsts, key=lambda name: (firsts[name] > 0, random.random()))
         dispatcher.backlog = bool(order)
         for index, name in enumerate(order):
-            if share := min(_BATCH, -(-dispatcher.room // (len(order) - index))):
+            if share := min(_BATCH, -(-dispatcher.free_slots // (len(order) - index))):
                 await self._start(name, share)
-        dispatcher.backlog = bool(order) and not dispatcher.room
+        dispatcher.backlog = bool(order) and not dispatcher.free_slots
 
     async def _start(self, name: str, most: int) -> None:
         with self._dispatcher.reserving(most):
@@ -123,7 +126,7 @@ class Queue:
         """DBOS does not notice a dead worker, but the store does. Now and then all threads are checked regardless."""
 
         def absent(db: Connection) -> list[str]:
-            return [each for each in self._jobs.holders(db, me, driving) if is_free(self._store, each)]
+            return [each for each in self._jobs.holders(db, me, driving) if leases.is_free(self._store, each)]
 
         def recover(db: Connection) -> None:
             self._jobs.recover(db, [each for each in holders if each != me], me, driving)

@@ -23,9 +23,8 @@ _USUAL = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, 
 _SYNCHRONOUS = "SELECT CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END"
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _SPELLINGS = {"json_group_object(": "json_object_agg(", " +scope": " scope", " +kind": " kind"}
-# Two writes that share the store's lock could charge accounts in opposite orders, and deadlock. So each takes a second
-# lock when it finds its first account. A charge that falls in none takes no lock. The number spells "back".
-_IN_TURN = " AND pg_advisory_xact_lock(1650549611, tableoid::int) IS NOT NULL"
+# The first half of the key of every table's advisory lock. The number spells "back".
+_TABLE_LOCKS = 1650549611
 _TYPES = {float: 701, bytes: 17}  # the server infers the others
 _MOST_QUEUED = 1000
 
@@ -75,6 +74,16 @@ class PostgresConnection:
             self.queue(sql, each)
         return Found()
 
+    def lock_table(self, table: str, *, if_any: str, parameters: Sequence[Any]) -> None:
+        """Queue the request for the table's advisory lock. The statements after it wait for it on the server."""
+        self.queue(
+            f"SELECT pg_advisory_xact_lock({_TABLE_LOCKS}, tableoid::int) FROM {table} WHERE {if_any}", parameters
+        )
+
+    def note_new_entries(self) -> None:
+        """Have this write synced, even if it was not asked to be durable."""
+        self.appended = True
+
     def queue(self, sql: str, parameters: Sequence[Any] = ()) -> bool:
         """Returns whether the statement gives rows."""
         if self._queued >= _MOST_QUEUED:
@@ -90,7 +99,6 @@ class PostgresConnection:
         self._pq.send_query_prepared(name, values, [each == 17 for each in types] if 17 in types else None)
         self._queued += 1
         self.changed |= statement.changes
-        self.appended |= statement.appends
         return statement.answers
 
     def flush(self) -> Found:
@@ -141,7 +149,6 @@ class _Statement(NamedTuple):
     lists: list[int]
     answers: bool
     changes: bool
-    appends: bool
 
 
 @functools.lru_cache(2048)
@@ -150,12 +157,10 @@ def _translated(sql: str) -> _Statement:
     sql, numbers = sql.strip().replace(_AMONG, "= ANY(?)"), itertools.count(1)
     for theirs, ours in _SPELLINGS.items():
         sql = sql.replace(theirs, ours)
-    if sql.startswith("UPDATE accounts"):
-        sql += _IN_TURN
     text = re.sub(r"\?", lambda _: f"${next(numbers)}", sql).encode()
     answers = sql.startswith(("SELECT", "WITH")) or "RETURNING" in sql
     changes = bool(re.search(r"\b(INSERT|UPDATE|DELETE)\b", sql))
-    return _Statement(text, lists, answers, changes, sql.startswith("INSERT INTO entries"))
+    return _Statement(text, lists, answers, changes)
 
 
 def _escaped(text: str) -> str:

@@ -2,7 +2,7 @@
 
 A write holds the store's lock, so it runs alone. Owned writes share the lock: each process's are made in turn by its
 one writer, no two processes own the same thread, and a thread changes hands only in a write that runs alone. They
-never check or open a spend limit's account, but they do charge it: those that do take turns (see `session`).
+never check or open a spend limit's account, but they do charge it: those that do take turns (see `ledger.post`).
 """
 
 import asyncio
