@@ -9,7 +9,7 @@ from backstay import Caller, Runtime, RuntimeUnavailable, StoreDamaged
 from backstay.core.messages import Text
 from backstay.core.names import CHILD
 from backstay.journal import entries as e
-from backstay.journal import ledger, threads
+from backstay.journal import ledger, runs, threads
 from backstay.journal.factory import store_at
 from tests.engine.stage import PICTURE
 from tests.postgres import store
@@ -158,6 +158,7 @@ async def test_accounts_follow_the_ledger_and_what_a_dead_owner_holds_is_known(c
 
     def own(db):
         key = threads.create(db, "t", Caller("ann"), 0).key
+        runs.put(db, runs.RunRecord("r", "t", "a", Caller("ann"), "running", "", created=0, updated=0, first=1, last=1))
         threads.schedule(db, key, "r", "a", 0.5)
         threads.set_owner(db, key, one.owner)
 
