@@ -38,7 +38,7 @@ def pages():
     """Return the text of each page, by its file name."""
     exported = {module: public_names.exports(module) for module in public_names.MODULES}
     # A name that both `backstay` and a feature's module export is described on the feature's page, which comes later.
-    homes = {id(each.value): home(module, each) for module, names in exported.items() for each in names}
+    homes = {identity(each): home(module, each) for module, names in exported.items() for each in names}
     top_level = {each.name: each for each in exported["backstay"]}
     errors = [each for each in top_level.values() if each.kind == "exception"]
     runtime = [
@@ -75,8 +75,17 @@ def home(module, public):
     return module_file(module)
 
 
+def identity(public):
+    """Return a key that is the same wherever one object is exported under one name."""
+    return public.name, id(public.value)
+
+
+def is_exported(cls, homes):
+    return (cls.__name__, id(cls)) in homes
+
+
 def link(name, value, homes):
-    return f"[`{name}`]({homes[id(value)]}#{name.lower()})"
+    return f"[`{name}`]({homes[name, id(value)]}#{name.lower()})"
 
 
 def topic_link(file_name):
@@ -91,7 +100,7 @@ def page(title, *blocks):
 
 def index_page(exported, homes):
     def names_on(file_name):
-        names = {each.name for module in exported.values() for each in module if homes[id(each.value)] == file_name}
+        names = {each.name for module in exported.values() for each in module if homes[identity(each)] == file_name}
         return ", ".join(f"`{name}`" for name in sorted(names, key=lambda name: (name.lower(), name)))
 
     titles = {"runtime.md": "The runtime", "backstay.md": "backstay", "errors.md": "Errors"}
@@ -113,7 +122,7 @@ def index_page(exported, homes):
 
 
 def module_page(module, names, homes):
-    here = [each for each in names if homes[id(each.value)] == module_file(module)]
+    here = [each for each in names if homes[identity(each)] == module_file(module)]
     elsewhere = [each for each in names if each not in here and each.kind != "exception"]
     introduction = f"Import these names from `{module}`. See also {topic_link(public_names.MODULES[module])}."
     if elsewhere:
@@ -138,7 +147,7 @@ def service_page(service):
 def error_tree(errors):
     def branch(base, depth):
         for error in errors:
-            if error.value.__base__ is base:
+            if base in error.value.__bases__:
                 yield f"{'    ' * depth}- [`{error.name}`](#{error.name.lower()})"
                 yield from branch(error.value, depth + 1)
 
@@ -153,14 +162,14 @@ def entry(public, homes):
     """Return the blocks of Markdown for an exported name and its members."""
     blocks = description(public, level=2)
     if inspect.isclass(public.value):
-        bases = [link(base.__name__, base, homes) for base in public.value.__bases__ if id(base) in homes]
+        bases = [link(base.__name__, base, homes) for base in public.value.__bases__ if is_exported(base, homes)]
         if bases:
             blocks.append(f"A subclass of {' and '.join(bases)}.")
     blocks.append("\n".join(item(f"`{field.name}`", field.doc) for field in public.fields if field.doc))
     constants = [member for member in public.members if member.kind == "constant"]
     blocks.append("\n".join(item(f"`{member.name}`", member.doc) for member in constants))
     for member in public.members:
-        is_described_under_base = member.defined_in is not public.value and id(member.defined_in) in homes
+        is_described_under_base = member.defined_in is not public.value and is_exported(member.defined_in, homes)
         if member.kind == "constant" or is_described_under_base:
             continue
         blocks += description(member, level=3)
