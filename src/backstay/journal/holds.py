@@ -1,5 +1,6 @@
 """Why a run, or an undo, is being left where it is. A hold is stored, so that every process can say why."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
@@ -34,6 +35,16 @@ _SCHEDULE_MESSAGE = "This store is a backup, and the schedule may have fired aft
 
 _HOLDS: Records[Reason] = Records("hold", str)  # type: ignore[arg-type]
 _SCHEDULES = Records("schedule", dict[str, Any])
+
+
+# A hook pauses a feature's records in a backup, and gives each the state "restored". The key is their kind.
+BackupHooks: TypeAlias = Mapping[str, Callable[[Connection], None]]
+_backup_hooks: dict[str, Callable[[Connection], None]] = {}
+
+
+def register_backup_hooks(hooks: BackupHooks) -> None:
+    """Add a feature's hooks. It happens when Backstay is imported, since a backup is made without an engine."""
+    _backup_hooks.update(hooks)
 
 
 def find(db: Connection, id: str) -> Reason | None:
@@ -82,6 +93,8 @@ def hold_backup(db: Connection) -> None:
         put(db, job, thread, "restored")
         for record in runs.newest(db, limit=2**31, thread=thread):
             runs.put(db, replace(record, restored=True))
+    for hook in _backup_hooks.values():
+        hook(db)
     for schedule in _SCHEDULES.due(db, float("inf"), limit=2**31):
         caller = schedule["asked"].get("caller", {})
         paused = {**schedule, "paused": True, "message": _SCHEDULE_MESSAGE}
