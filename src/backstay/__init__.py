@@ -3,6 +3,7 @@
 Imports point down this list, never up:
 
     cli  server  testing  integrations  evaluation    ways in and out
+    inputs  stores  text  types    public homes of checks, functions and types that are defined below
     runtime                        checks input, and assembles the engine and the features
     learning  evals  users  schedules  agents  uploads  tracing  skills  memory  sql  undo    the features
     engine                         accepts runs, dispatches them, controls access, answers queries
@@ -61,6 +62,7 @@ from backstay.guard.questions import ask_user
 from backstay.guard.rules import Rule, Rules
 from backstay.memory import Memory, Scope, Search
 from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.runtime.options import RuntimeOptions
 from backstay.runtime.synchronous import Runtime
 from backstay.undo.files import Undo
 from backstay.undo.report import Action, UndoItem, UndoReport
@@ -113,6 +115,7 @@ __all__ = [
     "RunInfo",
     "RunNotCompleted",
     "Runtime",
+    "RuntimeOptions",
     "RuntimeStatus",
     "RuntimeUnavailable",
     "Scope",

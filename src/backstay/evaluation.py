@@ -3,16 +3,17 @@
 Each trial has its own copy of the files. An outside tool gives its recorded result or a simulator's, and is not called.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar, Unpack, overload
+from collections.abc import Coroutine
+from typing import Any, Unpack, overload
 
 from backstay.core.agent import Agent
-from backstay.core.errors import InvalidInput, NotAllowed
-from backstay.engine.engine import Engine
+from backstay.core.errors import InvalidInput
+from backstay.engine.service import Service, access
 from backstay.evals import series
 from backstay.evals.cases import Case, Cases, ToolCall, read_cases
 from backstay.evals.comparison import Comparison, Evaluation, Pair, Trial, contains, exact
 from backstay.evals.series import Options
+from backstay.evals.variants import add_skills, variant
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.synchronous import Runtime
 
@@ -20,16 +21,18 @@ __all__ = [
     "Case",
     "Comparison",
     "Evaluation",
+    "Options",
     "Pair",
     "ToolCall",
     "Trial",
+    "add_skills",
     "compare",
     "contains",
     "evaluate",
     "exact",
     "read_cases",
+    "variant",
 ]
-R = TypeVar("R")
 
 
 @overload
@@ -53,7 +56,7 @@ def evaluate(rt: Runtime | AsyncRuntime, agent: Agent, cases: Cases, **options: 
         sandbox: Makes a trial's sandbox from its folder, if the agent's own will not do.
         on_trial: Called with each trial as it ends. It must be quick.
     """
-    return _on(rt, lambda engine: series.evaluate(engine, agent, cases, **options))
+    return _service_of(rt).evaluate(agent, cases, options)
 
 
 @overload
@@ -64,17 +67,22 @@ def compare(
 ) -> Coroutine[Any, Any, Comparison]: ...
 def compare(rt: Runtime | AsyncRuntime, old: Agent, new: Agent, cases: Cases, **options: Unpack[Options]) -> Any:
     """Run both agents on each case, and judge the pairs. It takes the options of `evaluate`."""
-    return _on(rt, lambda engine: series.compare(engine, old, new, cases, **options))
+    return _service_of(rt).compare(old, new, cases, options)
 
 
-def _on(rt: Runtime | AsyncRuntime, work: Callable[[Engine], Awaitable[R]]) -> R | Awaitable[R]:
+class _EvaluationService(Service):
+    """An evaluation acts for any caller, so only the host may ask for one."""
+
+    @access("host", "evaluate agents")
+    async def evaluate(self, agent: Agent, cases: Cases, options: Options) -> Evaluation:
+        return await series.evaluate(await self._engine(), agent, cases, **options)
+
+    @access("host", "evaluate agents")
+    async def compare(self, old: Agent, new: Agent, cases: Cases, options: Options) -> Comparison:
+        return await series.compare(await self._engine(), old, new, cases, **options)
+
+
+def _service_of(rt: Runtime | AsyncRuntime) -> Any:
     if not isinstance(rt, Runtime | AsyncRuntime):
         raise InvalidInput(f"An evaluation takes a Runtime first, not {rt!r:.40}.")
-    inner = rt._async if isinstance(rt, Runtime) else rt
-
-    async def run() -> R:
-        if inner._viewer:
-            raise NotAllowed("An evaluation acts for any caller, so no caller may ask for one. Use the runtime itself.")
-        return await work(await inner._opening.engine())
-
-    return rt._background.call(run) if isinstance(rt, Runtime) else run()
+    return rt.service(_EvaluationService)

@@ -22,7 +22,10 @@ def test_both_runtimes_have_the_same_methods():
         found = {name: getattr(kind, name) for name in public}
         return {name: inspect.signature(getattr(each, "fget", each)).parameters for name, each in found.items()}
 
-    assert methods(Runtime) == methods(AsyncRuntime)
+    blocking, asynchronous = methods(Runtime), methods(AsyncRuntime)
+    del blocking["asynchronous"], blocking["submit"]  # they lead to the event loop, which an AsyncRuntime is on
+    assert blocking.pop("service").keys() == asynchronous.pop("service").keys()
+    assert blocking == asynchronous
 
 
 @sqlite_only

@@ -8,6 +8,7 @@ import pytest
 from backstay import Caller
 from backstay.engine import slices
 from backstay.journal import codec, ledger, runs
+from backstay.journal.sqlite import SqliteConnection
 from backstay.journal.store_tasks import StoreTask
 from tests.server.conftest import furnish, on_both_stores
 
@@ -66,7 +67,7 @@ async def lengthen(rt, thread, numbers):
 def add_other_tenant(store, numbers):
     """Index rows are all that a list reads, so this tenant's runs have no entries."""
     rival = Caller("boss", tenant="rival")
-    with contextlib.closing(sqlite3.connect(store, timeout=60)) as db, db:
+    with contextlib.closing(sqlite3.connect(store, timeout=60, factory=SqliteConnection)) as db, db:
         for number in numbers:
             id = f"rival~{number}"
             runs.put(db, runs.RunRecord(id, id, "desk", rival, "failed", "hello", 0, 0, 1, 1))

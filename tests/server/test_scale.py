@@ -7,6 +7,7 @@ import pytest
 
 from backstay import Caller, Runtime
 from backstay.journal import ledger, runs
+from backstay.journal.sqlite import SqliteConnection
 
 ANN = Caller("ann", tenant="acme")
 READS = {
@@ -34,7 +35,7 @@ def work_of(db, read):
 def test_other_peoples_runs_add_no_work(store, name):
     with Runtime(store):
         pass
-    with contextlib.closing(sqlite3.connect(store)) as db:
+    with contextlib.closing(sqlite3.connect(store, factory=SqliteConnection)) as db:
         add_run(db, "hers", "rare", ANN)
         alone = work_of(db, READS[name])
         for n in range(300):

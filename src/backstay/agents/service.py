@@ -12,9 +12,10 @@ from backstay.core.agent import Agent, Mode
 from backstay.core.budget import Budget
 from backstay.core.errors import DefinitionError, InvalidInput, NotFound
 from backstay.core.names import nearest
+from backstay.core.tool import Tool
 from backstay.engine import inputs
-from backstay.engine.access import require
-from backstay.engine.service import BlockingService, Service, blocking
+from backstay.engine.blocking import BlockingService, blocking
+from backstay.engine.service import Service, access
 from backstay.journal.store import Connection
 
 MAX_AGENTS = 1000
@@ -57,23 +58,35 @@ class Choices:
 class AsyncAgentService(Service):
     """`tenant` is for the host. Through `as_caller` it is the caller's, and only an admin may make a change."""
 
+    @access("viewer")
     async def list(self, *, tenant: str | None = None) -> builtins.list[AgentInfo]:
-        """The host's, then the stored ones by name."""
-        engine, within = await self._opening.engine(), self._tenant(tenant)
+        """Return the host's agents, and then the stored ones by name."""
+        engine, within = await self._engine(), self._tenant(tenant)
         hosts = engine.settings.agents
         stored = await engine.store.read(lambda db: CURRENT.newest(db, within)) if catalog_of(engine.settings) else []
         own = [_of_stored(each) for each in sorted(stored, key=lambda each: each.name) if each.name not in hosts]
         return [*[await self._of_host(each, within) for each in hosts.values()], *own]
 
+    @access("viewer")
     async def get(self, name: str, *, tenant: str | None = None) -> AgentInfo:
+        """Return the description of one agent."""
         found = await self._find(name, within := self._tenant(tenant))
         return _of_stored(found) if isinstance(found, Definition) else await self._of_host(found, within)
 
+    @access("viewer")
     async def load(self, name: str, *, tenant: str | None = None) -> Agent:
-        """The agent as it is now, to give to `run`. Its runs keep this version, whatever is saved later."""
+        """Return the agent as it is now, to give to `run`. Its runs keep this version, whatever is saved later."""
         found = await self._find(name, self._tenant(tenant))
-        return self._catalog()._load(found) if isinstance(found, Definition) else found
+        return self._catalog().load(found) if isinstance(found, Definition) else found
 
+    @access("host")
+    async def load_version(self, definition: str) -> Agent | None:
+        """Return the version of a stored agent that `RunRequest.definition` names, or None if a part is missing."""
+        catalog = catalog_of(self._opening.settings)
+        key = inputs.text("A definition", definition)
+        return await self._read(lambda db: catalog.find_agent(key, db)) if catalog else None
+
+    @access("admin", "edit agents")
     async def save(
         self,
         name: str,
@@ -88,12 +101,11 @@ class AsyncAgentService(Service):
         tenant: str | None = None,
     ) -> AgentInfo:
         """Make an agent, or its next version. `model`, `tools` and `skills` are names out of `choices()`."""
-        require(self._viewer, "admin", "edit agents")
-        engine, catalog, within = await self._opening.engine(), self._catalog(), self._tenant(tenant)
+        engine, catalog, within = await self._engine(), self._catalog(), self._tenant(tenant)
         # Subagents too: rules, limits and memory go by an agent's name.
         tops = [
             *engine.settings.agents.values(),
-            *(getattr(t, "_agent", None) for t in catalog._tools.values()),
+            *(each.subagent for each in catalog.tools_by_name.values() if isinstance(each, Tool)),
         ]
         if (name := inputs.text("A name", name)) in {each.name for top in tops if top for each in top.with_subagents()}:
             raise InvalidInput(f"{name!r} is an agent of the host, and is changed in its code. Choose another name.")
@@ -105,7 +117,7 @@ class AsyncAgentService(Service):
         profile = next(iter(catalog.models), "") if model is None else inputs.text("model", model)
         parts = (_names("A tool", tools), _names("A skill", skills), approval, inputs.budget(budget), description)
         wanted = Definition(name, 0, profile, instructions, *parts)
-        known = await catalog._skills._all(engine.store, within) if wanted.skills else {}
+        known = await catalog.all_skills.available(engine.store, within) if wanted.skills else {}
         if missing := next((each for each in wanted.skills if each not in known), None):
             raise InvalidInput(f"There is no skill {missing!r:.80}.{nearest(missing, known)}")
         try:
@@ -126,26 +138,28 @@ class AsyncAgentService(Service):
 
         return _of_stored(await engine.store.write(write))
 
+    @access("admin", "edit agents")
     async def remove(self, name: str, *, tenant: str | None = None) -> None:
-        """Its unfinished runs go on, and what its runs did can still be undone."""
-        require(self._viewer, "admin", "edit agents")
+        """Remove a stored agent. Its unfinished runs go on, and what its runs did can still be undone."""
         if isinstance(await self._find(name, within := self._tenant(tenant)), Agent):
             raise InvalidInput(f"{name!r} is an agent of the host, and is removed in its code.")
-        await (await self._opening.engine()).store.write(lambda db: CURRENT.remove(db, within, name))
+        await self._write(lambda db: CURRENT.remove(db, within, name))
 
+    @access("viewer")
     async def choices(self, *, tenant: str | None = None) -> Choices:
-        engine, within = await self._opening.engine(), self._tenant(tenant)
+        """Return the models, tools and skills that a stored agent may be made of."""
+        engine, within = await self._engine(), self._tenant(tenant)
         if (catalog := catalog_of(engine.settings)) is None:
             return Choices((), (), ())
         tools = (
             Choice(name, getattr(each, "description", "All the tools of this server."), getattr(each, "effect", None))
-            for name, each in catalog._tools.items()
+            for name, each in catalog.tools_by_name.items()
         )
-        skills = sorted((await catalog._skills._all(engine.store, within)).items())
+        skills = sorted((await catalog.all_skills.available(engine.store, within)).items())
         return Choices(tuple(catalog.models), tuple(tools), tuple(Choice(n, each.description) for n, each in skills))
 
     async def _find(self, name: str, tenant: str) -> Agent | Definition:
-        engine, name = await self._opening.engine(), inputs.text("An agent's name", name)
+        engine, name = await self._engine(), inputs.text("An agent's name", name)
         settings = engine.settings
         if found := settings.agents.get(name):
             return found
@@ -156,8 +170,8 @@ class AsyncAgentService(Service):
     async def _of_host(self, agent: Agent, tenant: str) -> AgentInfo:
         from backstay.skills.toolset import sets_of
 
-        store, sets = (await self._opening.engine()).store, sets_of(agent)
-        skills = tuple(sorted(await sets[0]._all(store, tenant))) if sets else ()
+        store, sets = (await self._engine()).store, sets_of(agent)
+        skills = tuple(sorted(await sets[0].available(store, tenant))) if sets else ()
         return AgentInfo(
             agent.name,
             agent.description,
@@ -194,3 +208,4 @@ class AgentService(BlockingService):
     save = blocking(AsyncAgentService.save)
     remove = blocking(AsyncAgentService.remove)
     choices = blocking(AsyncAgentService.choices)
+    load_version = blocking(AsyncAgentService.load_version)

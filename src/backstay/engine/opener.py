@@ -25,6 +25,7 @@ class EngineOpener(Generic[S]):
         self._closed = False
 
     async def engine(self) -> Engine:
+        """Return the engine once it is open."""
         if self._closed:
             raise RuntimeUnavailable("This runtime is closed. Make a new one; unfinished runs go on there.")
         engine = self._current()
@@ -38,11 +39,19 @@ class EngineOpener(Generic[S]):
         return engine
 
     async def close(self, grace: float) -> None:
+        """Close the engine, if there is one, and refuse to open another."""
         if engine := self._current():
             await engine.close(grace)
         self._closed = True
 
+    async def wait_closed(self) -> None:
+        """Wait until the engine has ended, and raise the error that ended it, if any."""
+        if not self._closed:
+            engine = await self.engine()
+            await asyncio.shield(engine.life)
+
     def _current(self) -> Engine | None:
+        """Return the engine if it can still be used in this process, otherwise None."""
         engine = self._engine
         if engine and engine.pid != os.getpid():
             inherited.append(engine)
@@ -51,8 +60,10 @@ class EngineOpener(Generic[S]):
             inherited.append(engine)
             engine.abandon()
             self._engine = engine = None
-        failed = engine and engine.opened.done() and (engine.opened.cancelled() or engine.opened.exception())
-        return None if engine is None or failed or engine.life.done() else engine
+        if engine is None or engine.life.done():
+            return None
+        failed_to_open = engine.opened.done() and (engine.opened.cancelled() or engine.opened.exception())
+        return None if failed_to_open else engine
 
 
 # Engines whose loop is gone, or is the parent process's. They are never freed: their finalisers would act on that loop.

@@ -44,7 +44,7 @@ class TimelineStep(msgspec.Struct):
 
 
 async def first_steps(store: Store, thread: ThreadRecord, run: RunRecord, count: int) -> list[TimelineStep]:
-    """Return at least so many of a run's steps, if it has them. The entries after their end are not read."""
+    """Return the first `count` steps of a run. The entries after their end are not read."""
     screening = await read_thread(store, thread, lambda db: screening_of(db, run))
 
     def visible(db: Connection, found: list[e.Entry]) -> list[e.Entry]:
@@ -59,7 +59,7 @@ async def first_steps(store: Store, thread: ThreadRecord, run: RunRecord, count:
             if len(steps) == count and all(step.seconds is not None for step in steps):
                 return steps
             next_look = 2 * len(entries)
-    return await asyncio.to_thread(steps_of, entries)
+    return (await asyncio.to_thread(steps_of, entries))[:count]
 
 
 def steps_of(entries: Iterable[e.Entry]) -> list[TimelineStep]:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,9 +11,10 @@ from typing import Any, Generic
 import pydantic_core
 from typing_extensions import TypeVar
 
+from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError, RunNotCompleted
-from backstay.core.messages import Outcome, text_of
+from backstay.core.messages import Message, Outcome, text_of
 from backstay.core.names import ancestors
 from backstay.core.output import OutputFormat
 from backstay.core.redact import excerpt, redact
@@ -22,7 +24,7 @@ from backstay.engine.access import owner_of
 from backstay.engine.titles import title_of
 from backstay.engine.transitions import runs_above
 from backstay.engine.usage import Usage
-from backstay.journal import approvals, clock, ledger, runs, threads
+from backstay.journal import approvals, clock, holds, ledger, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.runs import RunRecord
@@ -36,6 +38,8 @@ MAX_QUEUED_SHOWN = 20
 
 
 class Status(enum.StrEnum):
+    """The status of a run. It is unfinished while it is queued, running or waiting for a person."""
+
     QUEUED = "queued"
     RUNNING = "running"
     WAITING = "waiting"
@@ -131,9 +135,63 @@ class Run(Generic[T]):
         answer: T = value
         return answer
 
+    @property
+    def json_output(self) -> Any:
+        """The answer as text or plain JSON, whatever output type its agent has. It is None unless the run completed."""
+        if self._ended is None or self._ended.output is None:
+            return None
+        return json.loads(self._ended.output) if self._ended.structured else self._ended.output
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether the run has ended with a structured answer, and not with text."""
+        return self._ended is not None and self._ended.structured
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the run has completed, stopped, failed or been cancelled."""
+        return self.status not in runs.UNFINISHED
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the run cannot go on until it is resumed, or gets the policy that it needs. `message` says which."""
+        return self.status in ("queued", "running") and self.reason in holds.MESSAGES
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """What a run was started with.
+
+    `context` is plain JSON. `definition` names the version of a stored agent, for `agents.load_version`. `model`
+    describes the run's own model, if it has one. `head` is the id of the last event in the run's thread.
+    """
+
+    context: Any
+    definition: str | None
+    model: list[dict[str, Any]] | None
+    budget: Budget | None
+    head: int
+
+
+@dataclass(frozen=True)
+class ThreadMessage:
+    """A message with its place in a thread, counted from 0. It is not redacted.
+
+    `as_written` is `message` without the parts that were added for the model alone. `run` is None if the message was
+    inherited or imported. A notice comes from the runtime, and not from a person.
+    """
+
+    index: int
+    message: Message
+    as_written: Message
+    run: str | None
+    is_notice: bool
+
 
 @dataclass(frozen=True)
 class Thread:
+    """A conversation. It is `busy` while one of its runs is unfinished."""
+
     id: str
     caller: Caller
     title: str
@@ -143,21 +201,29 @@ class Thread:
 
 @dataclass(frozen=True)
 class RuntimeStatus:
-    """`runs` counts by status. `missing_agents` counts the threads that wait for an agent which nobody here has."""
+    """The state of a runtime and its store.
+
+    `runs` counts by status. `missing_agents` counts the threads that wait for an agent which this runtime lacks.
+    `worker` is the id under which this runtime owns threads. A caller sees only the counts of their own runs.
+    """
 
     store: str
     runs: Mapping[str, int]
     driving: int
     missing_agents: Mapping[str, int]
+    worker: str = ""
 
 
 def moment(at: float) -> datetime:
+    """Return a Unix time as a datetime in UTC."""
     return datetime.fromtimestamp(at, UTC)
 
 
 def run_view(db: Connection, record: RunRecord, shape: OutputFormat | None, *, as_it_was: bool = False) -> Run:
-    """With `as_it_was`, the approvals are those that were pending when `record` was written."""
-    ended, reason, message = None, None, ""
+    """Return a run's snapshot. With `as_it_was`, its approvals are those pending when `record` was written."""
+    ended = None
+    reason = None
+    message = ""
     if record.status not in runs.UNFINISHED:
         body = threads.entry_at(db, record.thread, record.last).body
         assert isinstance(body, e.Ended)
@@ -202,11 +268,14 @@ def run_view(db: Connection, record: RunRecord, shape: OutputFormat | None, *, a
 
 
 def root_of(run: str) -> str:
+    """Return the id of the run at the top of the tree that a run or an action belongs to."""
     return [run, *ancestors(run)][-1]
 
 
 def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
-    (asked, at), run = approvals.question(db, record), runs.find(db, record.run)
+    """Return an approval's snapshot, with its decision if it has one."""
+    asked, at = approvals.question(db, record)
+    run = runs.find(db, record.run)
     decided, decided_at = approvals.decision(db, record) or (None, None)
     assert run
     overdue = record.status == "pending" and asked.deadline is not None and asked.deadline <= clock.now()
@@ -243,5 +312,6 @@ def _queued_messages(db: Connection, asker: RunRecord, asked: e.ApprovalRequeste
 
 
 def thread_view(db: Connection, record: threads.ThreadRecord) -> Thread:
+    """Return a thread's snapshot, with its title redacted."""
     title = redact(title_of(db, record))
     return Thread(record.id, owner_of(record), title, moment(record.created), busy=record.run is not None)

@@ -12,10 +12,10 @@ from backstay.core.errors import ApprovalClosed, DefinitionError, InvalidInput, 
 from backstay.core.names import is_internal, nearest, new_id
 from backstay.core.redact import excerpt, redact
 from backstay.engine import inputs
-from backstay.engine.access import find_run, full_id, require, require_own
+from backstay.engine.access import find_run, full_id, require_own
+from backstay.engine.blocking import BlockingService, blocking
 from backstay.engine.engine import Engine
-from backstay.engine.opener import EngineOpener
-from backstay.engine.service import BlockingService, Service, acting, blocking
+from backstay.engine.service import Service, access, acting
 from backstay.engine.views import Run, root_of
 from backstay.journal import runs
 from backstay.journal.runs import RunRecord
@@ -38,9 +38,9 @@ MAX_SOURCES = 5
 
 
 async def feedback(
-    opening: EngineOpener, viewer: Caller | None, id: str, score: Any, correction: str | None, by: Caller | None
+    engine: Engine, viewer: Caller | None, id: str, *, score: Any, correction: str | None, by: Caller | None
 ) -> Outcome:
-    require(viewer, "member", "give feedback")
+    """Record a score or a correction for a run that has ended, and return its outcome."""
     if score is not None and not (isinstance(score, numbers.Real) and 0 <= float(score) <= 1):
         raise InvalidInput(f"A score is a number from 0 to 1, or a bool, not {score!r:.40}.")
     said = _words("A correction", "" if correction is None else correction)
@@ -60,31 +60,36 @@ async def feedback(
         outcomes.keep(db, note := evidence.described(db, run, note)[0])
         return _outcome(note)
 
-    return await (await opening.engine()).store.write(write)
+    return await engine.store.write(write)
 
 
 class AsyncLearningService(Service):
     """Through `as_caller`, all but `outcome` takes the role "admin", and stays within the tenant."""
 
     @property
+    @access("viewer")
     def enabled(self) -> bool:
+        """Whether the runtime was given `learning=`."""
         return learning_of(self._opening.settings) is not None
 
+    @access("viewer")
     async def outcome(self, run: str | Run[Any]) -> Outcome | None:
-        """How a run went, once its scorer has had its say. None if it has neither a score nor a correction."""
-        engine = await self._opening.engine()
+        """Return how a run went, once its scorer has run, or None if it has neither a score nor a correction."""
+        engine = await self._engine()
         record = await engine.store.read(lambda db: find_run(db, _id(run), self._viewer))
         if (note := await engine.store.read(lambda db: outcomes.note_of(db, record))).unscored:
             await examiner.settle(engine)
             note = await engine.store.read(lambda db: outcomes.note_of(db, record))
         return _outcome(note) if note.score is not None or note.corrections else None
 
+    @access("admin", "scan runs")
     async def scan(self) -> Report:
         """Queue the evidence in past runs, and return all that is queued. No model is asked."""
-        engine, learning = await self._on("scan runs")
+        engine, learning = await self._engine_and_settings()
         await examiner.scan(engine, self._scope)
         return await ProposalRound(engine, learning, self._scope).report()
 
+    @access("admin", "propose changes to skills")
     async def propose(
         self,
         skill: str | None = None,
@@ -97,7 +102,7 @@ class AsyncLearningService(Service):
 
         `request` and `runs` are your own evidence: for a change to `skill`, or with none for a new skill.
         """
-        engine, learning = await self._on("propose changes to skills")
+        engine, learning = await self._engine_and_settings()
         if engine.settings.drive == "none":
             raise DefinitionError("Proposing runs agents, so it needs a runtime whose drive is not 'none'.")
         said, ids = _words("A request", request), [_id(each) for each in inputs.listed(runs)]
@@ -112,11 +117,12 @@ class AsyncLearningService(Service):
             await turn.propose()
         return await turn.report()
 
+    @access("admin", "see proposals")
     async def proposals(
         self, *, status: Stage | None = None, skill: str | None = None, limit: int = 100, before: str | None = None
     ) -> list[Proposal]:
-        """Newest first. Those that are "waiting" are for a person to decide, and come with their evidence's detail."""
-        engine, limit = await self._admin("see proposals"), inputs.whole_number("limit", limit, 1)
+        """Return proposals, newest first. Those that are "waiting" for a person come with their evidence in detail."""
+        engine, limit = await self._settled_engine(), inputs.whole_number("limit", limit, 1)
         check_choice("status", status or "waiting", Stage, InvalidInput)
         name, last = (None if each is None else full_id(each, None) for each in (skill, before))
 
@@ -126,14 +132,16 @@ class AsyncLearningService(Service):
 
         return await engine.store.read(read)
 
+    @access("admin", "see proposals")
     async def proposal(self, id: str | Proposal) -> Proposal:
-        """One proposal, with its diff, evidence and results."""
-        engine = await self._admin("see proposals")
+        """Return one proposal, with its diff, evidence and results."""
+        engine = await self._settled_engine()
         return await engine.store.read(lambda db: proposals.view(db, self._find(db, id), self._scope))
 
+    @access("admin", "decide proposals")
     async def accept(self, id: str | Proposal, *, by: Who = None) -> Proposal:
         """Adopt a waiting proposal, unless its skill has been edited meanwhile."""
-        engine, who = await self._admin("decide proposals"), acting(self._viewer, by).id
+        engine, who = await self._settled_engine(), acting(self._viewer, by).id
 
         def decide(db: Connection) -> None:
             proposals.save(
@@ -145,9 +153,10 @@ class AsyncLearningService(Service):
             raise (InvalidInput if done.status == "waiting" else ApprovalClosed)(done.reason)
         return done
 
+    @access("admin", "decide proposals")
     async def reject(self, id: str | Proposal, *, by: Who = None, reason: str = "") -> Proposal:
-        """The proposer is shown the edit and the reason next time."""
-        engine, who = await self._admin("decide proposals"), acting(self._viewer, by).id
+        """Reject a waiting proposal. The proposer is shown the edit and the reason next time."""
+        engine, who = await self._settled_engine(), acting(self._viewer, by).id
         why = f"{_by('Rejected', who)} {redact(_words('A reason', reason))}".strip()
 
         def decide(db: Connection) -> Proposal:
@@ -156,20 +165,22 @@ class AsyncLearningService(Service):
 
         return await engine.store.write(decide)
 
+    @access("admin", "see the history of skills")
     async def versions(self, skill: str, *, tenant: str | None = None) -> list[Version]:
-        """A skill's history, newest first, with how the runs that loaded each version went."""
-        engine = await self._admin("see the history of skills")
+        """Return a skill's history, newest first, with how the runs that loaded each version went."""
+        engine = await self._settled_engine()
         home = await home_of(engine, skill, whose := self._tenant(tenant))
         await examiner.settle(engine)
         await engine.store.write(lambda db: proposals.notice(db, home))
         found = await engine.store.read(lambda db: versions.log(db, home, whose or self._scope))
         return [versions.bare(each) for each in found] if self._scope not in (None, home.tenant) else found
 
+    @access("admin", "roll skills back")
     async def rollback(
         self, skill: str, to: int | str | None = None, *, by: Who = None, tenant: str | None = None
     ) -> Version:
-        """Restore a version byte for byte, by its `number` or its `version`. By default, the one before today's."""
-        engine, who = await self._admin("roll skills back"), acting(self._viewer, by).id
+        """Restore a version byte for byte, by its `number` or its `version`. By default it is the previous one."""
+        engine, who = await self._settled_engine(), acting(self._viewer, by).id
         home = await home_of(engine, skill, self._tenant(tenant), writer=self._viewer)
         old = await engine.store.write(lambda db: proposals.notice(db, home))
 
@@ -186,16 +197,15 @@ class AsyncLearningService(Service):
     def _scope(self) -> str | None:
         return (self._viewer.tenant or "") if self._viewer else None
 
-    async def _admin(self, what: str) -> Engine:
-        """It also finishes an adoption that is decided, so that nobody sees one half done."""
-        require(self._viewer, "admin", what)
-        engine = await self._opening.engine()
+    async def _settled_engine(self) -> Engine:
+        """Finish any adoption that is decided, so that nobody sees one half done, and return the engine."""
+        engine = await self._engine()
         if await engine.store.read(lambda db: PROPOSALS.newest(db, state="adopting", limit=1)):
             await engine.store.write(proposals.adopt)
         return engine
 
-    async def _on(self, what: str) -> tuple[Engine, Learning]:
-        engine = await self._admin(what)
+    async def _engine_and_settings(self) -> tuple[Engine, Learning]:
+        engine = await self._settled_engine()
         if (learning := learning_of(engine.settings)) is None:
             raise DefinitionError("Learning is off. Switch it on with Runtime(learning=Learning()).")
         return engine, learning
@@ -242,7 +252,8 @@ class LearningService(BlockingService):
 
     @property
     def enabled(self) -> bool:
-        return learning_of(self._async._opening.settings) is not None
+        """Whether the runtime was given `learning=`."""
+        return bool(self._async.enabled)
 
     outcome = blocking(AsyncLearningService.outcome)
     scan = blocking(AsyncLearningService.scan)

@@ -12,9 +12,10 @@ from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotAllowed, NotFound, RunConflict
 from backstay.core.names import nearest
 from backstay.engine import inputs
-from backstay.engine.access import full_id, holds, require
+from backstay.engine.access import full_id, has_role
+from backstay.engine.blocking import BlockingService, blocking
 from backstay.engine.engine import Engine
-from backstay.engine.service import BlockingService, Service, acting, blocking
+from backstay.engine.service import Service, access, acting
 from backstay.engine.settings import Settings
 from backstay.journal.store import Connection
 from backstay.learning import proposals, versions
@@ -29,24 +30,27 @@ Who: TypeAlias = Caller | str | None
 class AsyncSkillService(Service):
     """`tenant` is for the host. Through `as_caller` it is the caller's, and writing takes the role "admin"."""
 
+    @access("viewer")
     async def list(self, *, tenant: str | None = None) -> builtins.list[SkillInfo]:
-        """Those in folders and the tenant's own, by name."""
-        found = await _all(await self._opening.engine(), self._tenant(tenant))
+        """Return the skills in folders and the tenant's stored skills, by name."""
+        found = await _all(await self._engine(), self._tenant(tenant))
         return [self._info(skill) for _, skill in sorted(found.items())]
 
+    @access("viewer")
     async def get(self, name: str, *, tenant: str | None = None) -> SkillInfo:
-        found = await _all(await self._opening.engine(), self._tenant(tenant))
+        """Return one skill."""
+        found = await _all(await self._engine(), self._tenant(tenant))
         if (name := full_id(name, None)) not in found:
             raise _missing(name, found)
         return self._info(found[name])
 
+    @access("admin", "edit skills")
     async def save(
         self, name: str, text: str, *, replaces: str | None = None, by: Who = None, tenant: str | None = None
     ) -> SkillInfo:
         """Keep a whole SKILL.md in the store, as a new version. With `replaces`, only over the text of that digest."""
-        require(self._viewer, "admin", "edit skills")
         home, who = SkillLocation(full_id(name, None), self._tenant(tenant)), acting(self._viewer, by).id
-        engine, skill = await self._opening.engine(), _checked(home, inputs.text("A skill", text))
+        engine, skill = await self._engine(), _checked(home, inputs.text("A skill", text))
         if home.name in await _in_folders(engine):
             raise NotAllowed(f"The skill {home.name!r} is in a folder. Edit its file, or choose another name.")
 
@@ -63,11 +67,11 @@ class AsyncSkillService(Service):
 
         return self._info(await engine.store.write(write))
 
+    @access("admin", "edit skills")
     async def remove(self, name: str, *, by: Who = None, tenant: str | None = None) -> None:
         """Take a stored skill out of use. Its versions stay, so a rollback brings it back."""
-        require(self._viewer, "admin", "edit skills")
         home, who = SkillLocation(full_id(name, None), self._tenant(tenant)), acting(self._viewer, by).id
-        engine = await self._opening.engine()
+        engine = await self._engine()
         in_folders = await _in_folders(engine)
 
         def write(db: Connection) -> None:
@@ -83,7 +87,7 @@ class AsyncSkillService(Service):
     def _info(self, skill: Skill) -> SkillInfo:
         path = str(Path(*skill.path.parts[-2:]) if self._viewer else skill.path) if skill.path else None
         facts = (skill.name, skill.description, skill.version, skill.digest, skill.allowed_tools or None)
-        return SkillInfo(*facts, versions.text_of(skill.content), path, not path and holds(self._viewer, "admin"))
+        return SkillInfo(*facts, versions.text_of(skill.content), path, not path and has_role(self._viewer, "admin"))
 
 
 class SkillService(BlockingService):

@@ -11,8 +11,9 @@ from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput, NotAllowed, NotFound
 from backstay.core.names import check_label, new_id
 from backstay.engine import inputs
-from backstay.engine.access import full_id, require
-from backstay.engine.service import BlockingService, Service, blocking
+from backstay.engine.access import full_id
+from backstay.engine.blocking import BlockingService, blocking
+from backstay.engine.service import Service, access
 from backstay.journal import clock, memories
 from backstay.journal.memories import KINDS, Item, Kind, Scope, SearchScope
 from backstay.journal.store import Connection
@@ -28,6 +29,7 @@ MAX_HITS = 1000
 class AsyncMemoryService(Service):
     """A `scope` is a `Scope`, or a caller, which is short for that caller's scope with no agent."""
 
+    @access("member", "add to memory")
     async def add(
         self,
         text: str,
@@ -38,32 +40,36 @@ class AsyncMemoryService(Service):
         at: date | float | str | None = None,
     ) -> str:
         """Keep a fact, and return its id. Items of one `source` are neighbours, in the order of their adding."""
-        require(self._viewer, "member", "add to memory")
         if not (text := inputs.text("A memory", text)).strip() or len(text) > MAX_ITEM:
             raise InvalidInput(f"A memory has 1 to {MAX_ITEM:,} characters. Add a long text in parts, with one source.")
         source = None if source is None else check_label("A source", str(source) if type(source) is int else source)
         speaker = None if speaker in (None, "") else check_label("A speaker", speaker)
         when = datetime.fromtimestamp(clock.now(), UTC) if at is None else dates.moment(at)
         item = Item(new_id("mem"), text, self._scope(scope), "fact", when, source, speaker)
-        await (await self._opening.engine()).store.write(lambda db: ranker.put(db, item))
+        await self._write(lambda db: ranker.put(db, item))
         return item.id
 
+    @access("viewer")
     async def search(self, query: str, *, scope: Whose, k: int = 10, kinds: Iterable[Kind] = KINDS) -> list[Item]:
-        """The best `k` items, best first. Any text is a query: none of it is syntax."""
+        """Return the best `k` items, best first. Any text is a query: none of it is syntax."""
         shelf, k = (
             SearchScope(self._scope(scope), kinds_of(kinds, InvalidInput)),
             inputs.whole_number("k", k, 1, MAX_HITS),
         )
         return (
-            await (await self._opening.engine())
+            await (await self._engine())
             .extensions.get(MemoryBackend)
             .searcher.search(shelf, inputs.text("A query", query), k)
         )
 
+    @access("viewer")
     async def list(
         self, *, scope: Whose | None = None, kinds: Iterable[Kind] = KINDS, limit: int = 1000, before: str | None = None
     ) -> builtins.list[Item]:
-        """Items, newest first; with no `scope`, of every scope. For the next page, give the last id as `before`."""
+        """Return items, newest first. Without a `scope`, they are of every scope that this view may see.
+
+        For the next page, give the last id as `before`.
+        """
         given = self._viewer if scope is None else scope
         whose, wanted = None if given is None else self._scope(given), kinds_of(kinds, InvalidInput)
         limit = inputs.whole_number("limit", limit, 1)
@@ -72,14 +78,20 @@ class AsyncMemoryService(Service):
             last = None if before is None else self._find(db, before)
             return memories.newest(db, whose, wanted, limit, last, any_agent=scope is None)
 
-        return await (await self._opening.engine()).store.read(read)
+        return await self._read(read)
 
+    @access("member", "change memory")
     async def forget(self, id: str | Item) -> None:
         """Remove an item from memory and its indexes. The journal of the run that it came from stays as it is."""
-        require(self._viewer, "member", "change memory")
-        store = (await self._opening.engine()).store
+        store = (await self._engine()).store
         await store.write(lambda db: memories.remove(db, self._find(db, id).id))
         await store.shrink()
+
+    @access("viewer")
+    async def scopes(self, caller: Whose) -> builtins.list[Scope]:
+        """Return the scopes in which something is remembered of a caller, whatever the agent."""
+        owner = self._scope(caller)
+        return await self._read(lambda db: memories.scopes_of(db, owner))
 
     def _scope(self, given: Whose) -> Scope:
         if not isinstance(given, Scope | Caller | str) or given == "":
@@ -108,3 +120,4 @@ class MemoryService(BlockingService):
     search = blocking(AsyncMemoryService.search)
     list = blocking(AsyncMemoryService.list)
     forget = blocking(AsyncMemoryService.forget)
+    scopes = blocking(AsyncMemoryService.scopes)

@@ -3,7 +3,7 @@
 import pkgutil
 
 from backstay.engine.feature import Feature
-from backstay.journal import codec
+from backstay.journal import codec, holds
 
 # They register in this order, so a feature comes after those that it builds on.
 _LISTED = (
@@ -19,3 +19,5 @@ _LISTED = (
 # A name that is wrong stops `import backstay` here.
 FEATURES: tuple[Feature, ...] = tuple(pkgutil.resolve_name(name) for name in _LISTED)
 codec.register_entry_types(kind for feature in FEATURES for kind in feature.entry_types)
+for feature in FEATURES:
+    holds.register_backup_hooks(feature.backup_hooks)

@@ -20,9 +20,11 @@ class LoopThread:
     """A running loop. One that is `shared` serves several runtimes, and lasts as long as the process."""
 
     def __init__(self, *, shared: bool = False) -> None:
-        self.pid, self.loop = os.getpid(), asyncio.new_event_loop()
+        self.pid = os.getpid()
+        self.loop = asyncio.new_event_loop()
         self.loop.set_default_executor(_LastingExecutor(thread_name_prefix="asyncio"))
-        self._shared, self._stopping = shared, False
+        self._shared = shared
+        self._stopping = False
         self.thread = threading.Thread(target=self._serve, name="backstay-loop", daemon=True)
         self.thread.start()
 
@@ -41,7 +43,8 @@ class LoopThread:
             while not self._stopping:
                 try:
                     self.loop.run_forever()
-                except (SystemExit, KeyboardInterrupt) as error:  # signals go to the main thread, so this is none
+                except (SystemExit, KeyboardInterrupt) as error:
+                    # Signals go to the main thread, so a callback raised this.
                     log.error("A callback on the runtime's event loop raised %r, which is ignored.", error)
 
 
@@ -65,7 +68,10 @@ def _shared_loop(pid: int) -> LoopThread:
 
 
 class _LastingExecutor(concurrent.futures.ThreadPoolExecutor):
-    """Python shuts every pool down before `atexit` closes the runtime, when tools still have their grace period."""
+    """A pool that still runs functions at exit.
+
+    Python shuts every pool down before `atexit` closes the runtime, when tools still have their grace period.
+    """
 
     def submit(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[R]:
         try:

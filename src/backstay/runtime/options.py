@@ -1,11 +1,16 @@
 """A runtime's options: the engine's settings, and those of the features."""
 
-from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from backstay.agents.catalog import Catalog
+from backstay.core.agent import Agent
 from backstay.core.errors import DefinitionError
 from backstay.engine.settings import Settings
+from backstay.journal.location import default_store, is_url
 from backstay.memory import Search
 from backstay.undo.files import Undo
 
@@ -15,7 +20,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RuntimeOptions(Settings):
-    """The checked arguments of a runtime."""
+    """The checked arguments of a runtime, as `rt.options` gives them.
+
+    Each has the name of its argument. `agents` is a mapping by name, and `callbacks` has `on_wait` and `on_end` under
+    the keys "wait" and "end".
+    """
 
     undo: Undo = field(default_factory=Undo)
     search: Search = field(default_factory=Search)
@@ -32,7 +41,7 @@ class RuntimeOptions(Settings):
 
             if not isinstance(self.learning, Learning):
                 raise DefinitionError(f"learning must be a Learning, as in Learning(), not {self.learning!r:.40}.")
-            object.__setattr__(self, "undo", replace(self.undo, snapshots=self.undo.files))
+            object.__setattr__(self, "undo", dataclasses.replace(self.undo, snapshots=self.undo.files))
         if not isinstance(self.catalog, Catalog | None):
             raise DefinitionError(
                 f"catalog must be a Catalog, as in Catalog(models={{...}}), not {self.catalog!r:.40}."
@@ -42,3 +51,19 @@ class RuntimeOptions(Settings):
         of_the_engine = {each.name for each in fields(Settings)}
         options = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in of_the_engine}
         object.__setattr__(self, "feature_options", options)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some options changed, and checked again."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def location(self) -> Path | str:
+        """Where the store is, also if `store` is None. A string is a URL, which may hold a password."""
+        where = default_store() if self.store is None else self.store
+        return str(where) if is_url(where) else Path(where).expanduser()
+
+    def skill_folders(self, agents: Iterable[Agent] | None = None) -> list[tuple[Path, ...]]:
+        """Return the folders of each `Skills` in the catalog and in these agents, by default the runtime's."""
+        from backstay.learning.skill_service import folders_of
+
+        return folders_of(self, self.agents.values() if agents is None else agents)

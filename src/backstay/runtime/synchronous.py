@@ -1,23 +1,20 @@
 """`Runtime`: an `AsyncRuntime` on a background loop. Its methods are derived from the async ones, with their types."""
 
-import asyncio
-import atexit
 import concurrent.futures
-import contextlib
 import copy
 import functools
-import os
-import threading
-import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from backstay.core.caller import Caller
-from backstay.core.errors import RuntimeUnavailable
-from backstay.engine.opener import inherited
+from backstay.engine.access import Role
+from backstay.engine.blocking import BlockingService, blocking, blocking_class
+from backstay.engine.service import Service
 from backstay.memory.service import MemoryService
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.loop_thread import LoopThread, start_loop
+from backstay.runtime.background import BackgroundLoop
+from backstay.runtime.options import RuntimeOptions
+from backstay.uploads.service import UploadService
 from backstay.users.service import UserService
 
 if TYPE_CHECKING:
@@ -30,113 +27,26 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class _Background:
-    """An event loop on a thread of its own, started on first use in each process."""
-
-    def __init__(self, at_exit: Callable[[], object]) -> None:
-        self._at_exit = at_exit
-        self._lock = threading.Lock()
-        self._running: LoopThread | None = None
-        self._pending: set[concurrent.futures.Future[Any]] = set()
-        self.closed = False
-        _backgrounds.add(self)
-
-    @property
-    def started(self) -> bool:
-        return self._running is not None
-
-    def forget_parent(self) -> None:
-        """After a fork, drop the parent's loop, and the lock that one of the parent's threads may have held."""
-        inherited.append((self._running, self._pending))
-        self._lock, self._running, self._pending = threading.Lock(), None, set()
-
-    def submit(self, work: Callable[[], Awaitable[R]]) -> concurrent.futures.Future[R]:
-        """Context variables cross over, since the loop's callback and its task each copy the caller's."""
-
-        async def run() -> R:
-            return await work()
-
-        with self._lock:
-            if self.closed:
-                raise RuntimeUnavailable("This runtime is closed. Make a new one; unfinished runs go on there.")
-            if self._running is None:
-                self._running = start_loop()
-                atexit.register(self._at_exit)
-            if threading.current_thread() is self._running.thread:
-                raise RuntimeUnavailable(
-                    "A Runtime was called from its own event loop, where it would wait for itself. "
-                    "Make this tool or callback a plain function, or use AsyncRuntime."
-                )
-            future = asyncio.run_coroutine_threadsafe(run(), self._running.loop)
-            self._pending.add(future)
-            future.add_done_callback(self._pending.discard)
-            return future
-
-    def call(self, work: Callable[[], Awaitable[R]]) -> R:
-        future = self.submit(work)
-        try:
-            while not future.done():  # a Ctrl-C that comes just before a wait begins is seen only once it ends
-                with contextlib.suppress(TimeoutError):
-                    future.exception(0.5)
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise RuntimeUnavailable("This runtime was closed meanwhile. Unfinished runs go on in the next.") from None
-        finally:
-            future.cancel()  # after Ctrl-C, stop waiting; the run itself goes on
-
-    def stop(self) -> None:
-        with self._lock:
-            running, self.closed, self._running = self._running, True, None
-        atexit.unregister(self._at_exit)
-        if running:
-            running.stop()
-        for future in self._pending.copy():
-            future.cancel()
-
-
-def _after_fork() -> None:
-    for background in _backgrounds:
-        background.forget_parent()
-
-
-_backgrounds: weakref.WeakSet[_Background] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
-
-
 def _takes_arguments_of(_: Callable[P, object]) -> Callable[[Any], Callable[Concatenate["Runtime", P], None]]:
     return functools.wraps(AsyncRuntime.__init__)
 
 
-def _blocking(
-    method: Callable[Concatenate[AsyncRuntime, P], Coroutine[Any, Any, R]],
-) -> Callable[Concatenate["Runtime", P], R]:
-    @functools.wraps(method)
-    def call(self: "Runtime", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._background.call(lambda: method(self._async, *args, **kwargs))
-
-    return call
-
-
-def _iterating(
-    method: Callable[Concatenate[AsyncRuntime, P], AsyncIterator[R]],
-) -> Callable[Concatenate["Runtime", P], Iterator[R]]:
-    @functools.wraps(method)
-    def iterate(self: "Runtime", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[R]:
-        items = method(self._async, *args, **kwargs)  # if it is dropped early, its loop closes it
-        with contextlib.suppress(StopAsyncIteration):
-            while True:
-                yield self._background.call(items.__anext__)
-
-    return iterate
-
-
-class Runtime:
+class Runtime(BlockingService):
     """`AsyncRuntime` for scripts, Django and notebooks: the same arguments and methods, without `await`."""
+
+    _async: AsyncRuntime
+    _background: BackgroundLoop
 
     @_takes_arguments_of(AsyncRuntime)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._async = AsyncRuntime(*args, **kwargs)
-        self._background = _Background(self.close)
+        super().__init__(AsyncRuntime(*args, **kwargs), BackgroundLoop(at_exit=self.close))
+
+    @classmethod
+    def from_options(cls, options: RuntimeOptions) -> Self:
+        """Return a new runtime with these options. It opens on first use."""
+        runtime = cls()
+        runtime.configure(options)
+        return runtime
 
     def __enter__(self) -> Self:
         try:
@@ -157,81 +67,136 @@ class Runtime:
             self._background.stop()
 
     def as_caller(self, caller: Caller | str) -> Self:
-        """The same runtime, limited to what this caller may see and do. Closing it does nothing."""
+        """Return a view of this runtime that is limited to what a caller may see and do. Closing it does nothing."""
         view = copy.copy(self)
         view._async = self._async.as_caller(caller)
         return view
 
+    def has_role(self, role: Role) -> bool:
+        """Return whether this view's caller has the role or a higher one. The host has every role."""
+        return self._async.has_role(role)
+
+    def require_role(self, role: Role, action: str) -> None:
+        """Raise `NotAllowed` unless `has_role` is true. `action` completes the message "ann may not ..."."""
+        self._async.require_role(role, action)
+
+    @property
+    def options(self) -> RuntimeOptions:
+        """The runtime's checked arguments."""
+        return self._async.options
+
+    def configure(self, options: RuntimeOptions) -> None:
+        """Replace the runtime's options. Call it before first use: an open runtime keeps those that it opened with."""
+        self._async.configure(options)
+
+    @property
+    def asynchronous(self) -> AsyncRuntime:
+        """The `AsyncRuntime` behind this one. Await its methods only in a function that is given to `submit`."""
+        return self._async
+
+    def submit(self, work: Callable[[], Awaitable[R]]) -> concurrent.futures.Future[R]:
+        """Start an async function on the runtime's event loop, and return a future for its result."""
+        return self._background.submit(work)
+
+    def service(self, service: type[Service]) -> Any:
+        """Return a feature's service, with its async methods made blocking."""
+        asynchronous = self._async.service(service)
+        return blocking_class(type(asynchronous))(asynchronous, self._background)
+
+    @property
+    def uploads(self) -> UploadService:
+        """Keep files for a day, for a later run to attach."""
+        return UploadService(self._async.uploads, self._background)
+
     @property
     def memory(self) -> MemoryService:
         """Add, search, list and forget what is remembered."""
-        return MemoryService(self._async.memory, self._background.call)
+        return MemoryService(self._async.memory, self._background)
 
     @property
     def learning(self) -> "LearningService":
         """Propose, review and roll back changes to skills."""
         from backstay.learning.service import LearningService
 
-        return LearningService(self._async.learning, self._background.call)
+        return LearningService(self._async.learning, self._background)
 
     @property
     def skills(self) -> "SkillService":
         """List skills, and write those that are kept in the store."""
         from backstay.learning.skill_service import SkillService
 
-        return SkillService(self._async.skills, self._background.call)
+        return SkillService(self._async.skills, self._background)
 
     @property
     def agents(self) -> "AgentService":
         """List agents, and make and edit those that are kept in the store."""
         from backstay.agents.service import AgentService
 
-        return AgentService(self._async.agents, self._background.call)
+        return AgentService(self._async.agents, self._background)
 
     @property
     def schedules(self) -> "ScheduleService":
         """Start agents at set times."""
         from backstay.schedules.service import ScheduleService
 
-        return ScheduleService(self._async.schedules, self._background.call)
+        return ScheduleService(self._async.schedules, self._background)
 
     @property
     def users(self) -> UserService:
         """Add and revoke the people who may use the server."""
-        return UserService(self._async.users, self._background.call)
+        return UserService(self._async.users, self._background)
 
-    open = _blocking(AsyncRuntime.open)
-    run = _blocking(AsyncRuntime.run)
-    start = _blocking(AsyncRuntime.start)
-    wait = _blocking(AsyncRuntime.wait)
-    get = _blocking(AsyncRuntime.get)
-    events = _iterating(AsyncRuntime.events)
-    map = _blocking(AsyncRuntime.map)
-    send = _blocking(AsyncRuntime.send)
-    cancel = _blocking(AsyncRuntime.cancel)
-    resume = _blocking(AsyncRuntime.resume)
-    approvals = _blocking(AsyncRuntime.approvals)
-    approve = _blocking(AsyncRuntime.approve)
-    deny = _blocking(AsyncRuntime.deny)
-    answer = _blocking(AsyncRuntime.answer)
-    grants = _blocking(AsyncRuntime.grants)
-    revoke = _blocking(AsyncRuntime.revoke)
-    feedback = _blocking(AsyncRuntime.feedback)
-    actions = _blocking(AsyncRuntime.actions)
-    undo = _blocking(AsyncRuntime.undo)
-    redo = _blocking(AsyncRuntime.redo)
-    rewind = _blocking(AsyncRuntime.rewind)
-    fork = _blocking(AsyncRuntime.fork)
-    checkout = _blocking(AsyncRuntime.checkout)
-    gc = _blocking(AsyncRuntime.gc)
-    runs = _blocking(AsyncRuntime.runs)
-    threads = _blocking(AsyncRuntime.threads)
-    messages = _blocking(AsyncRuntime.messages)
-    prompt = _blocking(AsyncRuntime.prompt)
-    usage = _blocking(AsyncRuntime.usage)
-    status = _blocking(AsyncRuntime.status)
-    create_thread = _blocking(AsyncRuntime.create_thread)
-    rename = _blocking(AsyncRuntime.rename)
-    compact = _blocking(AsyncRuntime.compact)
-    export = _blocking(AsyncRuntime.export)
-    delete = _blocking(AsyncRuntime.delete)
+    open = blocking(AsyncRuntime.open)
+    run = blocking(AsyncRuntime.run)
+    start = blocking(AsyncRuntime.start)
+    wait = blocking(AsyncRuntime.wait)
+    get = blocking(AsyncRuntime.get)
+    events = blocking(AsyncRuntime.events)
+    map = blocking(AsyncRuntime.map)
+    send = blocking(AsyncRuntime.send)
+    cancel = blocking(AsyncRuntime.cancel)
+    resume = blocking(AsyncRuntime.resume)
+    approvals = blocking(AsyncRuntime.approvals)
+    approve = blocking(AsyncRuntime.approve)
+    deny = blocking(AsyncRuntime.deny)
+    answer = blocking(AsyncRuntime.answer)
+    grants = blocking(AsyncRuntime.grants)
+    revoke = blocking(AsyncRuntime.revoke)
+    feedback = blocking(AsyncRuntime.feedback)
+    actions = blocking(AsyncRuntime.actions)
+    undo = blocking(AsyncRuntime.undo)
+    redo = blocking(AsyncRuntime.redo)
+    rewind = blocking(AsyncRuntime.rewind)
+    fork = blocking(AsyncRuntime.fork)
+    checkout = blocking(AsyncRuntime.checkout)
+    gc = blocking(AsyncRuntime.gc)
+    runs = blocking(AsyncRuntime.runs)
+    threads = blocking(AsyncRuntime.threads)
+    messages = blocking(AsyncRuntime.messages)
+    prompt = blocking(AsyncRuntime.prompt)
+    usage = blocking(AsyncRuntime.usage)
+    status = blocking(AsyncRuntime.status)
+    create_thread = blocking(AsyncRuntime.create_thread)
+    rename = blocking(AsyncRuntime.rename)
+    compact = blocking(AsyncRuntime.compact)
+    export = blocking(AsyncRuntime.export)
+    delete = blocking(AsyncRuntime.delete)
+    wait_closed = blocking(AsyncRuntime.wait_closed)
+    request = blocking(AsyncRuntime.request)
+    sent_messages = blocking(AsyncRuntime.sent_messages)
+    reply_calls = blocking(AsyncRuntime.reply_calls)
+    timeline = blocking(AsyncRuntime.timeline)
+    approval = blocking(AsyncRuntime.approval)
+    may_approve = blocking(AsyncRuntime.may_approve)
+    pending_calls = blocking(AsyncRuntime.pending_calls)
+    diff = blocking(AsyncRuntime.diff)
+    last_changed = blocking(AsyncRuntime.last_changed)
+    files = blocking(AsyncRuntime.files)
+    read_file = blocking(AsyncRuntime.read_file)
+    thread = blocking(AsyncRuntime.thread)
+    message_page = blocking(AsyncRuntime.message_page)
+    limits = blocking(AsyncRuntime.limits)
+    add_usage = blocking(AsyncRuntime.add_usage)
+    complete_id = blocking(AsyncRuntime.complete_id)
+    ping = blocking(AsyncRuntime.ping)
+    check_store = blocking(AsyncRuntime.check_store)

@@ -19,45 +19,25 @@ from backstay.core.budget import Budget, check_choice, zone
 from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed, NotFound, RunConflict
 from backstay.core.hooks import points_of
-from backstay.core.messages import Text, Value, text_of
+from backstay.core.messages import Text, text_of
 from backstay.core.names import SEPARATOR, check_label, new_id, scoped
 from backstay.engine import inputs, revocations, transitions
-from backstay.engine.access import full_id, may_see, require
+from backstay.engine.access import full_id, may_see
+from backstay.engine.blocking import BlockingService, blocking
 from backstay.engine.engine import Engine
-from backstay.engine.service import BlockingService, Service, acting, blocking
+from backstay.engine.service import Service, access, acting
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.journal import clock
 from backstay.journal import entries as e
-from backstay.journal.records import Records
 from backstay.journal.store import Connection
 from backstay.journal.terms import Terms
 from backstay.schedules import ticks
-from backstay.schedules.ticks import Missed
+from backstay.schedules.records import SCHEDULES, Missed, ScheduleRecord
 
 T = TypeVar("T")
 MAX_EACH = 100
 MAX_PROMPT = 100_000
 _AT_ONCE = 50
-
-
-class ScheduleRecord(Value, frozen=True):
-    """`asked` is how each run is submitted, but that a stored agent's is of its version at the time."""
-
-    id: str
-    asked: e.Submitted
-    prompt: str
-    cron: str | None
-    at: float | None
-    tz: str
-    missed: Missed
-    due: float | None = None
-    paused: bool = False
-    last_run: str | None = None
-    message: str = ""
-    outdated: bool = False  # its caller has lost roles since
-
-
-SCHEDULES = Records("schedule", ScheduleRecord)
 
 
 @dataclass(frozen=True)
@@ -80,6 +60,7 @@ class Schedule:
 
 
 class AsyncScheduleService(Service):
+    @access("member", "make schedules")
     async def add(
         self,
         agent: Agent | str,
@@ -98,8 +79,7 @@ class AsyncScheduleService(Service):
 
         Given again unchanged, a schedule keeps its state, so this may be called each time a program starts.
         """
-        require(self._viewer, "member", "make schedules")
-        engine, who = await self._opening.engine(), acting(self._viewer, caller)
+        engine, who = await self._engine(), acting(self._viewer, caller)
         if not isinstance(agent, Agent):
             agent = await AsyncAgentService(self._opening, self._viewer).load(agent, tenant=who.tenant)
         if self._viewer and budget is not None:
@@ -139,27 +119,33 @@ class AsyncScheduleService(Service):
 
         return _view(await engine.store.write(write))
 
+    @access("viewer")
     async def list(self, *, limit: int = 1000, before: str | None = None) -> builtins.list[Schedule]:
-        """Newest first. A caller sees their own, and an admin the tenant's."""
+        """Return schedules, newest first. A caller sees their own, and an admin the tenant's."""
         viewer, limit = self._viewer, inputs.whole_number("limit", limit, 1)
         tenant = (viewer.tenant or "") if viewer else None
         whose = viewer.id if viewer and not may_see(viewer, Caller("", tenant=viewer.tenant)) else None
-        last, store = None if before is None else full_id(before, viewer), (await self._opening.engine()).store
+        last, store = None if before is None else full_id(before, viewer), (await self._engine()).store
         return [
             *map(
                 _view, await store.read(lambda db: SCHEDULES.newest(db, tenant, parent=whose, before=last, limit=limit))
             )
         ]
 
+    @access("viewer")
     async def get(self, id: str | Schedule) -> Schedule:
-        return _view(await (await self._opening.engine()).store.read(lambda db: self._find(db, id)))
+        """Return one schedule."""
+        return _view(await self._read(lambda db: self._find(db, id)))
 
+    @access("member", "change schedules")
     async def pause(self, id: str | Schedule) -> Schedule:
+        """Stop a schedule from starting runs until it is resumed, and return it."""
         return _view(await self._change(id, functools.partial(_put, paused=True)))
 
+    @access("member", "change schedules")
     async def resume(self, id: str | Schedule) -> Schedule:
-        """A cron expression's ticks that fell in the pause are not made up."""
-        given = (await self._opening.engine()).dispatcher.terms
+        """Let a paused schedule start runs again, and return it. Cron ticks during the pause are not made up."""
+        given = (await self._engine()).dispatcher.terms
 
         def write(db: Connection, plan: ScheduleRecord) -> ScheduleRecord:
             due = _next(plan, clock.now()) if plan.paused and plan.cron else plan.due
@@ -173,13 +159,13 @@ class AsyncScheduleService(Service):
 
         return _view(await self._change(id, write))
 
+    @access("member", "change schedules")
     async def remove(self, id: str | Schedule) -> None:
-        """The runs that it has started go on."""
+        """Remove a schedule. The runs that it has started go on."""
         await self._change(id, lambda db, plan: SCHEDULES.remove(db, plan.asked.caller.tenant or "", plan.id))
 
     async def _change(self, id: str | Schedule, write: Callable[[Connection, ScheduleRecord], T]) -> T:
-        require(self._viewer, "member", "change schedules")
-        return await (await self._opening.engine()).store.write(lambda db: write(db, self._find(db, id)))
+        return await self._write(lambda db: write(db, self._find(db, id)))
 
     def _find(self, db: Connection, id: str | Schedule) -> ScheduleRecord:
         plan = _get(db, name := full_id(id.id if isinstance(id, Schedule) else id, self._viewer))

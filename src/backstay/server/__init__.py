@@ -5,7 +5,7 @@ try:
 except ImportError as error:
     raise ImportError("The server needs more packages: pip install 'backstay[server]'.") from error
 
-from backstay.server.app import create_app
+from backstay.server.app import create_app, stop_streams
 from backstay.server.site import Limits
 
-__all__ = ["Limits", "create_app"]
+__all__ = ["Limits", "create_app", "stop_streams"]

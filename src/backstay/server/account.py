@@ -8,17 +8,14 @@ from urllib.parse import quote
 from fastapi import Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from backstay.core.caller import Caller
-from backstay.engine.access import holds
-from backstay.engine.usage import Usage
-from backstay.journal.memories import Item, Scope
-from backstay.memory.service import MAX_HITS
-from backstay.runtime.inspection import LimitStatus
+from backstay import Caller, Scope, Usage
+from backstay.inputs import MAX_HITS, SESSION_SECONDS
+from backstay.memory import Item
 from backstay.server.errors import not_signed_in
-from backstay.server.front import Browse, Id, Site, View, cookie_name
+from backstay.server.front import Id, Site, View, cookie_name
 from backstay.server.shapes import Page, Paging, RequestBody, Routes, json_response
 from backstay.server.site import Limits
-from backstay.users.service import LIFETIME
+from backstay.types import LimitStatus
 
 route = Routes("account")
 
@@ -47,14 +44,14 @@ class NewMemory(RequestBody):
 @route("GET /health")
 async def health(site: Site) -> dict[str, str]:
     """Whether the store answers."""
-    await (await site.runtime._opening.engine()).store.read(lambda db: db.execute("SELECT 1").fetchone())
+    await site.runtime.ping()
     return {"status": "ok"}
 
 
 @route("GET /sign-in", 303, response_class=Response)
 async def follow_link(request: Request, site: Site, code: str) -> Response:
     """Spend a link's code on a browser session, and go to the web app."""
-    if site.authenticate is None and (found := await site.runtime.users._sign_in(code, "link")):
+    if site.authenticate is None and (found := await site.runtime.users.sign_in(code, ["link"])):
         return _with_cookie(request, RedirectResponse("../", 303), found[1])
     return RedirectResponse("../" if request.state.caller else "../?link=spent", 303)
 
@@ -62,20 +59,21 @@ async def follow_link(request: Request, site: Site, code: str) -> Response:
 @route("POST /session")
 async def sign_in(request: Request, site: Site, body: SignIn) -> Response:
     """Trade a token for a browser session. It answers as `/me` does."""
-    if site.authenticate is None and (found := await site.runtime.users._sign_in(body.token, "token", "link")):
-        return _with_cookie(request, json_response(_me(found[0], True, site.limits)), found[1])
+    if site.authenticate is None and (found := await site.runtime.users.sign_in(body.token)):
+        return _with_cookie(request, json_response(_me(site, found[0], session=True)), found[1])
     raise not_signed_in("That token is not known, or was revoked. `backstay users add` makes a new one.")
 
 
 @route("DELETE /session", 204)
 async def sign_out(request: Request, site: Site) -> Response:
-    await site.runtime.users._sign_out(request.cookies.get(cookie_name(request), ""))
+    await site.runtime.users.sign_out(request.cookies.get(cookie_name(request), ""))
     return _with_cookie(request, Response(None, 204), "")
 
 
 @route("GET /me")
 async def who_am_i(request: Request, site: Site) -> Me:
-    return _me(request.state.caller, site.authenticate is None and cookie_name(request) in request.cookies, site.limits)
+    has_session = site.authenticate is None and cookie_name(request) in request.cookies
+    return _me(site, request.state.caller, session=has_session)
 
 
 @route("GET /usage")
@@ -92,20 +90,18 @@ async def get_usage(
 
 
 @route("GET /limits")
-async def list_limits(browse: Browse, page: Paging) -> Page[LimitStatus]:
+async def list_limits(rt: View, page: Paging) -> Page[LimitStatus]:
     """The spend limits that bind the caller, with what is used of each."""
-    return page.within(await browse.limits())
+    return page.within(await rt.limits())
 
 
 @route("GET /memory")
-async def list_memory(
-    request: Request, rt: View, browse: Browse, page: Paging, q: str = "", agent: str | None = None
-) -> Page[Item]:
+async def list_memory(request: Request, rt: View, page: Paging, q: str = "", agent: str | None = None) -> Page[Item]:
     """The caller's items, newest first. With `q`, the best hits. `agent` keeps those of one agent's scope."""
     scope = Scope(caller=request.state.caller.id, agent=agent or "")
     if q.strip():
         own = Scope(tenant=request.state.caller.tenant, caller=request.state.caller.id)
-        scopes = await browse.memory_scopes(own) if agent is None else [scope]
+        scopes = await rt.memory.scopes(own) if agent is None else [scope]
         wanted = min((page.number or 0) + page.limit + 1, MAX_HITS)
         hits = {hit.id: hit for each in scopes for hit in await rt.memory.search(q, scope=each, k=wanted)}
         return page.within(sorted(hits.values(), key=lambda hit: (-hit.score, hit.id)))
@@ -124,13 +120,14 @@ async def forget(rt: View, item: Id) -> None:
     await rt.memory.forget(item)
 
 
-def _me(caller: Caller, session: bool, limits: Limits) -> Me:
-    can = {"run": holds(caller, "member"), "approve": holds(caller, "approver"), "administer": holds(caller, "admin")}
-    return Me(caller.id, caller.tenant, [*caller.roles], can, session, limits)
+def _me(site: Site, caller: Caller, *, session: bool) -> Me:
+    view = site.runtime.as_caller(caller)
+    can = {"run": view.has_role("member"), "approve": view.has_role("approver"), "administer": view.has_role("admin")}
+    return Me(id=caller.id, tenant=caller.tenant, roles=[*caller.roles], can=can, session=session, limits=site.limits)
 
 
 def _with_cookie(request: Request, response: Response, session: str) -> Response:
-    path, age = quote(request.scope.get("root_path", "")) or "/", LIFETIME["session"] if session else 0
+    path, age = quote(request.scope.get("root_path", "")) or "/", SESSION_SECONDS if session else 0
     secure = request.scope["scheme"] == "https" or request.headers.get("X-Forwarded-Proto") == "https"
     response.set_cookie(cookie_name(request), session, age, path=path, secure=secure, httponly=True, samesite="lax")
     return response

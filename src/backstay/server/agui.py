@@ -12,24 +12,17 @@ from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, Request, Response
 
-from backstay import events
-from backstay.context.attachments import Attachable, attachment
-from backstay.core.errors import BackstayError, InvalidInput, NotFound
-from backstay.core.messages import Call, Document
-from backstay.engine.views import Approval, Run
-from backstay.journal import approvals, entries, threads
-from backstay.journal.store import Connection
-from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.inspection import Browsing
+from backstay import Approval, AsyncRuntime, BackstayError, Document, InvalidInput, NotFound, Run, attachment, events
 from backstay.server.agui_events import ClientMessages, ending
-from backstay.server.front import Browse, Id, Site, View
+from backstay.server.front import Id, Site, View
 from backstay.server.sse import stream
+from backstay.types import Attachable
 
 router = APIRouter(prefix="/v1")
 
 
 @router.post("/agui/{agent}", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
-async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, browse: Browse, site: Site, request: Request) -> Response:
+async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, site: Site, request: Request) -> Response:
     """Start a run, decide its approvals or rejoin it, and stream it as AG-UI events."""
     definition = await rt.agents.load(agent)
     new = list(itertools.takewhile(lambda each: each.role in ("user", "system", "developer"), asked.messages[::-1]))
@@ -39,24 +32,23 @@ async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, browse: Browse, sit
         if latest is None or latest.agent != agent:
             raise NotFound(f"Thread {asked.thread_id!r:.80} has no run of {agent} to go on with. Send a user message.")
         run = latest
-        said = await _not_yet_sent(browse, latest, said)
+        said = await _not_yet_sent(site.runtime, latest, said)
         # A new message may take an approval back, so the model reads it first, and may then ask again.
         await _decide(rt, run, asked.resume or [], approving=not said)
     if said:
         props = asked.forwarded_props if isinstance(asked.forwarded_props, dict) else {}
         context = await site.context_for(request.state.caller, agent, props.get("context"))
         if latest and len(said) > 1:  # a message that got no reply is sent again with the next
-            had = itertools.takewhile(
-                lambda each: each.role == "user", await browse.last_messages(latest.thread, 2 * len(said))
-            )
+            last = await rt.message_page(latest.thread, limit=2 * len(said))
+            had = itertools.takewhile(lambda message: message.role == "user", (each.message for each in last))
             unanswered = "".join(f"\n\n{each.text}\n\n" for each in had)
             said = [each for each in said[:-1] if f"\n\n{_text(each)}\n\n" not in unanswered] + said[-1:]
         prompt, attached = "\n\n".join(map(_text, said)), _attachments(said, asked.context or [])
         if latest is None:
-            await _import(rt, browse, asked.thread_id, asked.messages[: -len(new)])
+            await _import(rt, asked.thread_id, asked.messages[: -len(new)])
         how: dict[str, Any] = {"thread": asked.thread_id, "context": context, "attachments": attached}
         run = await rt.start(definition, prompt, run_id=asked.run_id, if_busy="steer", **how)
-    told = _events(rt, browse, run, asked)
+    told = _events(rt, site.runtime, run, asked)
     return stream(request, (EventEncoder().encode(event).encode() async for event in told))
 
 
@@ -66,9 +58,9 @@ def _text(message: ui.UserMessage | ui.AssistantMessage) -> str:
     return message.content or ""
 
 
-async def _not_yet_sent(browse: Browsing, run: Run, said: list[ui.UserMessage]) -> list[ui.UserMessage]:
+async def _not_yet_sent(host: AsyncRuntime, run: Run, said: list[ui.UserMessage]) -> list[ui.UserMessage]:
     """Return the messages after the last that the run has had. A client may have left out the replies to them."""
-    had = "".join(f"\n\n{text}\n\n" for text in await browse.sent_to(run.id)) if said else ""
+    had = "".join(f"\n\n{text}\n\n" for text in await host.sent_messages(run)) if said else ""
     fresh = itertools.takewhile(lambda each: f"\n\n{_text(each)}\n\n" not in had, reversed(said))
     return list(fresh)[::-1]
 
@@ -89,13 +81,13 @@ def _attachments(said: list[ui.UserMessage], context: list[ui.Context]) -> list[
     return [*found, Document("What the user's screen shows", shown)] if shown else found
 
 
-async def _import(rt: AsyncRuntime, browse: Browsing, thread: str, earlier: list[Any]) -> None:
+async def _import(rt: AsyncRuntime, thread: str, earlier: list[Any]) -> None:
     """Only words are taken from a client: neither instructions nor the results of tools."""
     spoken = [each for each in earlier if each.role in ("user", "assistant") and _text(each)]
     history = [{"role": each.role, "content": _text(each)} for each in spoken]
     if history := list(itertools.dropwhile(lambda each: each["role"] != "user", history)):
         try:
-            await browse.thread(thread)
+            await rt.thread(thread)
         except NotFound:
             await rt.create_thread(id=thread, history=history)
 
@@ -128,17 +120,11 @@ def _decision(rt: AsyncRuntime, approval: Approval, entry: ui.ResumeEntry) -> tu
     raise InvalidInput(f"The payload for {approval.id} must fit its responseSchema. Nothing was decided.")
 
 
-async def _events(rt: AsyncRuntime, browse: Browsing, run: Run, asked: ui.RunAgentInput) -> AsyncIterator[ui.BaseEvent]:
+async def _events(
+    rt: AsyncRuntime, host: AsyncRuntime, run: Run, asked: ui.RunAgentInput
+) -> AsyncIterator[ui.BaseEvent]:
     ids: dict[str, Any] = {"thread_id": asked.thread_id, "run_id": asked.run_id}
     transcript, seen = ClientMessages(run.id, asked.messages), 0
-
-    def calls(db: Connection) -> tuple[Call, ...]:
-        reply = threads.entry_at(db, run.thread, seen).body
-        return reply.message.calls if isinstance(reply, entries.ModelReplied) else ()
-
-    def asking(db: Connection) -> dict[str, str]:
-        own = (each for each in approvals.of_run(db, run.id) if each.run == run.id and each.status == "pending")
-        return {each.id: approvals.question(db, each)[0].call for each in own}
 
     yield ui.RunStartedEvent(**ids)
     try:
@@ -146,13 +132,13 @@ async def _events(rt: AsyncRuntime, browse: Browsing, run: Run, asked: ui.RunAge
             async with contextlib.aclosing(rt.events(run, seen)) as following:  # type: ignore[type-var]
                 async for event in following:
                     seen = event.id or seen
-                    made = await browse.read(calls) if isinstance(event, events.Replied) else ()
+                    made = await host.reply_calls(run, seen) if isinstance(event, events.Replied) else ()
                     for each in transcript.take(event, made):
                         yield each
             run = await rt.get(run)
-            if (run.status == "waiting" and run.approvals) or (run._ended and transcript.ended):
+            if (run.status == "waiting" and run.approvals) or (run.has_ended and transcript.ended):
                 break
             await asyncio.sleep(0.2)  # it was decided meanwhile, or its deadline has passed
-        yield ending(run, await browse.read(asking), ids)
+        yield ending(run, await rt.pending_calls(run), ids)
     except BackstayError as error:
         yield ui.RunErrorEvent(message=str(error), code=type(error).__name__)

@@ -6,12 +6,10 @@ from typing import Any
 
 from ag_ui import core as ui
 
+from backstay import Approval, Run
 from backstay import events as ev
-from backstay.core.messages import Call
-from backstay.core.output import SUBMIT
-from backstay.core.redact import redact, redact_value
-from backstay.engine.views import Approval, Run
-from backstay.runtime.inspection import stored_output
+from backstay.models import Call
+from backstay.text import redact, redact_value
 
 _METADATA = ("run", "agent", "kind", "tool", "arguments", "preview", "queued_messages")
 _APPROVAL = {"approved": {"type": "boolean"}, "editedArgs": {"type": "object"}, "reason": {"type": "string"}}
@@ -49,7 +47,7 @@ class ClientMessages:
             case ev.Reset() | ev.AttemptFailed(kept="") | ev.RunWaiting():
                 yield from self._withdraw()
             case ev.Replied(text=text) | ev.AttemptFailed(kept=text):
-                yield from self._finish(text, [each for each in calls if each.name != SUBMIT])
+                yield from self._finish(text, calls)
             case ev.CallFinished() | ev.CallFailed() if event.call in self._calls:
                 if (id := f"{self._run}:{event.call}") not in self._messages:
                     self._messages[id] = ui.ToolMessage(id=id, tool_call_id=event.call, content=event.result)
@@ -126,7 +124,7 @@ def ending(run: Run, calls: Mapping[str, str], ids: Mapping[str, Any]) -> ui.Bas
         return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedCancelledOutcome())
     if run.status != "completed":
         return ui.RunErrorEvent(message=run.message, code=run.reason)
-    result = redact_value(stored_output(run))
+    result = redact_value(run.json_output)
     return ui.RunFinishedEvent(**ids, result=result, outcome=ui.RunFinishedSuccessOutcome())
 
 

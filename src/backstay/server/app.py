@@ -12,9 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
-from backstay.core.errors import BackstayError
-from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.synchronous import Runtime
+from backstay import AsyncRuntime, BackstayError, Runtime
 from backstay.server import account, agui, decisions, learning, library, runs, threads, web
 from backstay.server.errors import Error, refusal
 from backstay.server.front import OPEN, Front
@@ -57,6 +55,11 @@ def create_app(
     web.include(app)
     vars(app)["openapi"] = functools.cache(lambda: _described(app))
     return app
+
+
+def stop_streams(app: FastAPI) -> None:
+    """End the app's open streams and long polls, which would otherwise hold up a server's shutdown."""
+    app.state.site.stop()
 
 
 async def _refuse(_: Request, error: Exception) -> Response:

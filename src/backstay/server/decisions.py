@@ -5,15 +5,20 @@ from typing import Any
 
 from pydantic import StrictBool
 
-from backstay.core.redact import redact_value
-from backstay.engine.views import Approval
-from backstay.runtime.inspection import Offered
+from backstay import Action, Approval, AsyncRuntime, UndoItem, UndoReport
 from backstay.server.errors import redacted
-from backstay.server.front import Browse, Id, View
+from backstay.server.front import Id, View
 from backstay.server.shapes import Name, Page, Paging, RequestBody, Routes
-from backstay.undo.report import Action, UndoItem, UndoReport
+from backstay.text import redact_value
 
 route = Routes("approvals and undo")
+
+
+@dataclasses.dataclass(frozen=True)
+class Offered(Approval):
+    """An approval, and whether this caller may approve or answer it."""
+
+    may_approve: bool = False
 
 
 class Consent(RequestBody):
@@ -40,22 +45,24 @@ class UndoBody(RequestBody):
 
 
 @route("GET /approvals")
-async def list_approvals(rt: View, browse: Browse, page: Paging) -> Page[Offered]:
+async def list_approvals(rt: View, page: Paging) -> Page[Offered]:
     """The pending ones, oldest first. Their arguments are whole and exact."""
     found = await rt.approvals(limit=page.limit + 1, after=page.cursor)
-    return page.of(await browse.approvals([each.id for each in found]))
+    return page.of(await _offered(rt, found))
 
 
 @route("GET /approvals/{approval}")
-async def get_approval(browse: Browse, approval: Id) -> Offered:
-    return (await browse.approvals([approval]))[0]
+async def get_approval(rt: View, approval: Id) -> Offered:
+    (offered,) = await _offered(rt, [await rt.approval(approval)])
+    return offered
 
 
 @route("GET /runs/{run}/approvals")
-async def list_approvals_of_run(browse: Browse, run: Id, page: Paging) -> Page[Offered]:
+async def list_approvals_of_run(rt: View, run: Id, page: Paging) -> Page[Offered]:
     """All that the run and its subagents have asked, with the decisions."""
     start = page.number or 0
-    return page.of(await browse.approvals_of(run, start, page.limit + 1), lambda _: start + page.limit)
+    found = await rt.approvals(run, start=start, limit=page.limit + 1)
+    return page.of(await _offered(rt, found), lambda _: start + page.limit)
 
 
 @route("POST /approvals/{approval}/approve")
@@ -87,9 +94,9 @@ async def list_actions(rt: View, run: Id, page: Paging) -> Page[Action]:
 
 
 @route("GET /runs/{run}/diff")
-async def get_diff(browse: Browse, run: Id, page: Paging) -> Page[UndoItem]:
+async def get_diff(rt: View, run: Id, page: Paging) -> Page[UndoItem]:
     """What the run changed, place by place."""
-    found = page.within(await browse.diff(run))
+    found = page.within(await rt.diff(run))
     return Page([*redacted(found.items)], found.next)
 
 
@@ -118,6 +125,11 @@ async def undo_action(rt: View, action: Id, body: UndoBody | None = None) -> Und
 @route("POST /actions/{action}/redo")
 async def redo_action(rt: View, action: Id, body: UndoBody | None = None) -> UndoReport:
     return await redo_run(rt, action, body)
+
+
+async def _offered(rt: AsyncRuntime, approvals: list[Approval]) -> list[Offered]:
+    allowed = await rt.may_approve(approvals)
+    return [Offered(**vars(each), may_approve=may) for each, may in zip(approvals, allowed, strict=True)]
 
 
 def _shown(report: UndoReport) -> UndoReport:

@@ -1,5 +1,7 @@
 """What a client is told when a request is refused: one shape, whoever refuses it."""
 
+import logging
+import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from http import HTTPStatus
@@ -8,23 +10,30 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from backstay.core import errors
-from backstay.core.log import log
-from backstay.core.messages import storable
-from backstay.core.redact import redact
-from backstay.loop.invocation import describe
+from backstay import (
+    BackstayError,
+    DefinitionError,
+    InvalidInput,
+    ModelError,
+    NotAllowed,
+    NotFound,
+    RuntimeUnavailable,
+    StoreError,
+    UndoItem,
+)
 from backstay.server.shapes import json_response
-from backstay.undo.report import UndoItem
+from backstay.text import redact, storable
 
+_log = logging.getLogger("backstay")  # It redacts what it is given.
 _STATUS: dict[type, int] = {
-    errors.NotAllowed: 403,
-    errors.NotFound: 404,
-    errors.InvalidInput: 422,
-    errors.DefinitionError: 422,
-    errors.RuntimeUnavailable: 503,
-    errors.StoreError: 503,
-    errors.ModelError: 503,
-    errors.BackstayError: 409,
+    NotAllowed: 403,
+    NotFound: 404,
+    InvalidInput: 422,
+    DefinitionError: 422,
+    RuntimeUnavailable: 503,
+    StoreError: 503,
+    ModelError: 503,
+    BackstayError: 409,
 }
 
 
@@ -37,7 +46,7 @@ class Error:
     conflicts: tuple[UndoItem, ...] = ()
 
 
-class Refusal(errors.BackstayError):
+class Refusal(BackstayError):
     """A refusal that is the server's own, and not the runtime's."""
 
     def __init__(self, status: int, name: str, message: str, headers: Mapping[str, str] | None = None) -> None:
@@ -60,13 +69,13 @@ def refusal(error: Exception) -> Response:
         case RequestValidationError():
             faults = (f"{'.'.join(map(str, each['loc'])):.100}: {each['msg']}" for each in error.errors()[:5])
             status, name, message = 422, "InvalidInput", f"The request does not fit. {'; '.join(faults)}."
-        case errors.StoreError():  # its message names the host's files
-            log.error("%s", error)
+        case StoreError():  # its message names the host's files
+            _log.error("%s", error)
             status, message = 503, "The store cannot be used at the moment. The server's log says why."
-        case errors.BackstayError():
+        case BackstayError():
             status = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
         case _:
-            log.error("A request failed: %s", describe(error), exc_info=error)
+            _log.error("A request failed: %s", "".join(traceback.format_exception_only(error)).strip(), exc_info=error)
             status, name, message = 500, "InternalError", "The request failed. The server's log says why."
     conflicts = redacted(getattr(error, "conflicts", ()))
     return json_response(Error(name, redact(storable(message)), conflicts), status, headers)

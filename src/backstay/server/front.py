@@ -13,10 +13,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from backstay.core.caller import Caller, caller_of
-from backstay.core.errors import InvalidInput, NotAllowed
-from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.inspection import Browsing
+from backstay import AsyncRuntime, Caller, InvalidInput, NotAllowed
 from backstay.server import site as sites
 from backstay.server.errors import Refusal, not_signed_in, refusal
 
@@ -43,13 +40,8 @@ async def _view(request: Request) -> AsyncRuntime:
     return (await _site(request)).runtime.as_caller(request.state.caller)
 
 
-async def _browsing(request: Request) -> Browsing:
-    return Browsing((await _site(request)).runtime._opening, caller_of(request.state.caller))
-
-
 Site = Annotated[sites.Site, Depends(_site)]
 View = Annotated[AsyncRuntime, Depends(_view)]
-Browse = Annotated[Browsing, Depends(_browsing)]
 Id = Annotated[str, AfterValidator(lambda given: given.replace(_SLASH, "/"))]
 
 
@@ -82,7 +74,7 @@ class Front:
                 return body.pop() if body else await receive()
 
             near: list[Callable[..., Awaitable[Any]]] = [listen, answer, lambda: self._caller(request)]
-            hear, say, request.state.caller_now = map(_from_afar, near) if self._site.background else near
+            hear, say, request.state.caller_now = map(_from_afar, near) if self._site.blocking_runtime else near
             await self._site.on_loop(lambda: self._app(scope, hear, say))
         except ClientDisconnect:
             pass
@@ -122,13 +114,20 @@ class Front:
         site = self._site
         if site.authenticate:
             found = await sites.called(site.authenticate, Request(request.scope))
-            return None if found is None else caller_of(found)
+            return None if found is None else _as_caller(found)
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() == "bearer":
-            return await site.on_loop(lambda: site.runtime.users._holder(token, "token"))
+            return await site.on_loop(lambda: site.runtime.users.authenticate(token, "token"))
         if session := request.cookies.get(cookie_name(request)):
-            return await site.on_loop(lambda: site.runtime.users._holder(session, "session"))
+            return await site.on_loop(lambda: site.runtime.users.authenticate(session, "session"))
         return None
+
+
+def _as_caller(found: Caller | str) -> Caller:
+    caller = Caller(found) if isinstance(found, str) else found
+    if not isinstance(caller, Caller) or not caller.id:
+        raise InvalidInput(f"{found!r:.80} names nobody. Give a Caller, or an id as a string.")
+    return caller
 
 
 def cookie_name(request: Request) -> str:

@@ -4,9 +4,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from backstay.learning.views import Outcome, Proposal, SkillInfo, Stage, Version
+from backstay.learning import Outcome, Proposal, SkillInfo, Version
 from backstay.server.front import Id, View
 from backstay.server.shapes import Count, Name, Page, Paging, RequestBody, Routes
+from backstay.types import Stage
 
 route = Routes("learning")
 

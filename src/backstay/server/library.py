@@ -4,13 +4,10 @@ from typing import Any
 
 from fastapi import Request
 
-from backstay.agents.service import AgentInfo, Choices
-from backstay.core.agent import Mode
-from backstay.engine.access import require
-from backstay.schedules.service import Schedule
-from backstay.schedules.ticks import Missed
+from backstay.schedules import Schedule
 from backstay.server.front import Id, Site, View
 from backstay.server.shapes import Name, NewBudget, Page, Paging, RequestBody, Routes
+from backstay.types import AgentInfo, Choices, Missed, Mode
 
 route = Routes("agents")
 
@@ -74,7 +71,7 @@ async def list_schedules(rt: View, page: Paging) -> Page[Schedule]:
 
 @route("POST /schedules", 201)
 async def add_schedule(request: Request, rt: View, site: Site, body: NewSchedule) -> Schedule:
-    require(request.state.caller, "member", "make schedules")  # before the host's function is asked
+    rt.require_role("member", "make schedules")  # before the host's function is asked
     context = await site.context_for(request.state.caller, body.agent, body.context)
     return await rt.schedules.add(**dict(body, context=context))
 

@@ -11,23 +11,15 @@ import msgspec
 from fastapi import Header, Query, Request, Response
 from pydantic import Field
 
-from backstay.core.agent import Mode
-from backstay.core.caller import Caller
-from backstay.core.errors import InvalidInput
-from backstay.core.names import nearest
-from backstay.core.redact import redact, redact_value
-from backstay.engine import views
-from backstay.engine.access import require
-from backstay.engine.inputs import MAX_ATTACHMENTS
-from backstay.engine.timeline import TimelineStep
-from backstay.engine.transitions import IfBusy
-from backstay.engine.usage import Usage
-from backstay.engine.views import Approval, InterruptedCall, Status, Thread
-from backstay.runtime.inspection import MessageView, said, stored_output
-from backstay.server.front import Browse, Id, Site, View
+from backstay import Approval, Caller, InterruptedCall, InvalidInput, Run, Status, Thread, Usage
+from backstay.inputs import MAX_ATTACHMENTS
+from backstay.models import Models
+from backstay.server.front import Id, Site, View
+from backstay.server.messages import MessageView, message_view
 from backstay.server.shapes import Name, NewBudget, Page, Paging, RequestBody, Routes
 from backstay.server.sse import stream
-from backstay.uploads.service import Uploads
+from backstay.text import nearest, redact, redact_value
+from backstay.types import IfBusy, Mode, TimelineStep
 
 route = Routes("runs")
 _EVENTS: dict[int, Any] = {200: {"content": {"text/event-stream": {}}}}
@@ -104,17 +96,14 @@ class NewFork(RequestBody):
 @route("POST /runs", 201)
 async def start_run(request: Request, rt: View, site: Site, body: NewRun) -> RunResponse:
     """Put a run on disk and answer at once. Without a `thread` it gets a new one."""
-    require(request.state.caller, "member", "start a run")
-    catalog = rt._opening.settings.catalog
-    profiles = catalog.models if catalog else {}
-    if body.model is not None and body.model not in profiles:
-        raise InvalidInput(f"There is no model profile {body.model!r}.{nearest(body.model, profiles)} See /v1/catalog.")
+    rt.require_role("member", "start a run")
+    model = None if body.model is None else _profile(site, body.model)
     run = await rt.start(
         await rt.agents.load(body.agent),
         **body.model_dump(include={"prompt", "run_id", "thread", "skill", "approval", "if_busy"}),
         context=await site.context_for(request.state.caller, body.agent, body.context),
-        attachments=await Uploads(rt._opening, rt._viewer).get(body.uploads),
-        model=None if body.model is None else profiles[body.model],
+        attachments=await rt.uploads.get(body.uploads),
+        model=model,
     )
     return _shown(run)
 
@@ -159,7 +148,7 @@ async def follow_run(
             yield b"%sdata: %s\n\n" % (b"id: %d\n" % event.id if event.id else b"", msgspec.json.encode(event))
         yield b'event: end\ndata: {"type":"end"}\n\n'
 
-    await rt._find(run)
+    await rt.get(run)
     return stream(request, frames())
 
 
@@ -175,21 +164,23 @@ async def cancel_run(rt: View, run: Id) -> RunResponse:
 
 
 @route("POST /runs/{run}/resume")
-async def resume_run(rt: View, browse: Browse, run: Id, body: Resumption | None = None) -> RunResponse:
+async def resume_run(rt: View, run: Id, body: Resumption | None = None) -> RunResponse:
     """Continue a run that stopped or failed, and answer at once. Only an admin may give a `budget`."""
-    await browse.take_up(run, body.budget.budget() if body and body.budget else None)
-    return _shown(await rt.get(run))
+    budget = body.budget.budget() if body and body.budget else None
+    if budget:
+        rt.require_role("admin", "change a budget")
+    return _shown(await rt.resume(run, budget=budget, wait=False))
 
 
 @route("POST /runs/{run}/fork", 201)
-async def fork_run(rt: View, browse: Browse, run: Id, body: NewFork | None = None) -> Thread:
+async def fork_run(rt: View, run: Id, body: NewFork | None = None) -> Thread:
     """Make a thread that has the conversation up to just before this run."""
-    return await browse.thread(await rt.fork(run, thread=body.thread if body else None))
+    return await rt.thread(await rt.fork(run, thread=body.thread if body else None))
 
 
 @route("GET /runs/{run}/timeline")
-async def get_timeline(browse: Browse, run: Id, page: Paging) -> Page[TimelineStep]:
-    return page.within(await browse.timeline(run, (page.number or 0) + page.limit + 1))
+async def get_timeline(rt: View, run: Id, page: Paging) -> Page[TimelineStep]:
+    return page.within(await rt.timeline(run, limit=(page.number or 0) + page.limit + 1))
 
 
 @route("GET /runs/{run}/prompt")
@@ -201,14 +192,31 @@ async def get_prompt(rt: View, run: Id, step: int | None = None) -> PromptRespon
         "tools": [
             {"name": each.name, "description": each.description, "parameters": each.schema} for each in seen.tools
         ],
-        "messages": await asyncio.to_thread(lambda: [said(index, each) for index, each in enumerate(seen.messages)]),
+        "messages": await asyncio.to_thread(
+            lambda: [message_view(index, each) for index, each in enumerate(seen.messages)]
+        ),
     }
     return PromptResponse(
         **{field.name: getattr(seen, field.name) for field in dataclasses.fields(PromptResponse)} | shown
     )
 
 
-def _shown(run: views.Run) -> RunResponse:
-    cut_off = tuple(dataclasses.replace(each, arguments=redact_value(each.arguments)) for each in run.interrupted)
-    public = {name: each for name, each in vars(run).items() if not name.startswith("_")}
-    return dataclasses.replace(RunResponse(**public, output=redact_value(stored_output(run))), interrupted=cut_off)
+def _profile(site: Site, name: str) -> Models:
+    """Return the catalog's model of that name."""
+    catalog = site.runtime.options.catalog
+    profiles = catalog.models if catalog else {}
+    if name not in profiles:
+        raise InvalidInput(f"There is no model profile {name!r}.{nearest(name, profiles)} See /v1/catalog.")
+    return profiles[name]
+
+
+def _shown(run: Run) -> RunResponse:
+    """Return a run as it is sent to a client, with secrets redacted."""
+    names = [field.name for field in dataclasses.fields(RunResponse) if field.name not in ("output", "interrupted")]
+    return RunResponse(
+        **{name: getattr(run, name) for name in names},
+        output=redact_value(run.json_output),
+        interrupted=tuple(
+            dataclasses.replace(each, arguments=redact_value(each.arguments)) for each in run.interrupted
+        ),
+    )

@@ -11,9 +11,8 @@ import msgspec
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from backstay.core.budget import Budget
-from backstay.core.errors import InvalidInput
-from backstay.core.messages import storable
+from backstay import Budget, InvalidInput
+from backstay.text import storable
 
 T = TypeVar("T")
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Awaitable[Any]])

@@ -14,11 +14,8 @@ from typing import Any, TypeAlias, TypeVar
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
 
-from backstay.core.budget import check_amount
-from backstay.core.caller import Caller
-from backstay.core.errors import DefinitionError, InvalidInput
-from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.synchronous import Runtime
+from backstay import AsyncRuntime, Caller, DefinitionError, InvalidInput, Runtime
+from backstay.inputs import check_amount
 from backstay.server.errors import Refusal
 
 T = TypeVar("T")
@@ -52,8 +49,8 @@ class Site:
     ) -> None:
         if not isinstance(runtime, Runtime | AsyncRuntime):
             raise DefinitionError(f"create_app takes a Runtime or an AsyncRuntime, not {runtime!r:.80}.")
-        self.runtime = runtime._async if isinstance(runtime, Runtime) else runtime
-        self.background = runtime._background if isinstance(runtime, Runtime) else None
+        self.runtime = runtime.asynchronous if isinstance(runtime, Runtime) else runtime
+        self.blocking_runtime = runtime if isinstance(runtime, Runtime) else None
         self.authenticate, self._context, self.hosts, self.limits = authenticate, context, hosts, limits
         self._open = collections.Counter[Hashable]()
         self._waiting: set[asyncio.Task[Any]] = set()
@@ -63,7 +60,9 @@ class Site:
 
     async def on_loop(self, work: Callable[[], Awaitable[T]]) -> T:
         """On the runtime's event loop, which for a `Runtime` is not the server's."""
-        return await (asyncio.wrap_future(self.background.submit(work)) if self.background else work())
+        if self.blocking_runtime:
+            return await asyncio.wrap_future(self.blocking_runtime.submit(work))
+        return await work()
 
     async def context_for(self, caller: Caller, agent: str, given: Any) -> Any:
         """Tools trust a run's context, so a client's reaches it only through the host's function."""

@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from backstay.core.errors import BackstayError
+from backstay import BackstayError
 from backstay.server.site import Site
 
 KEEP_ALIVE = 15

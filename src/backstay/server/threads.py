@@ -1,22 +1,23 @@
 """Routes for threads: their messages, and the files that go in and come out."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import quote
 
 from fastapi import Path, Query, Request, Response
 
-from backstay.engine.titles import cleaned
-from backstay.engine.views import Thread
-from backstay.guard.grants import Grant
-from backstay.runtime.inspection import Attachment, MessageView, described
-from backstay.server.front import Browse, Id, View
+from backstay import Grant, Image, NotFound, Thread
+from backstay.inputs import check_title
+from backstay.server.front import Id, View
+from backstay.server.messages import Attachment, MessageView, attachments_of, describe_attachment, message_view
 from backstay.server.shapes import Name, Page, Paging, RequestBody, Routes
-from backstay.undo.written_files import File
-from backstay.uploads.service import Uploads
+from backstay.text import redact
+from backstay.types import File
 
 route = Routes("threads")
 Place = Annotated[int, Path(ge=0, le=10**9)]
+_SHOWN_INLINE = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _BYTES: dict[str, Any] = {"content": {"*/*": {}}}
 
 
@@ -46,24 +47,24 @@ async def list_threads(
 
 
 @route("POST /threads", 201)
-async def create_thread(rt: View, browse: Browse, body: NewThread | None = None) -> Thread:
+async def create_thread(rt: View, body: NewThread | None = None) -> Thread:
     body = body or NewThread()
-    title = body.title and cleaned(body.title)
+    title = body.title and check_title(body.title)
     thread = await rt.create_thread(id=body.id, history=body.history)
     if title:
         await rt.rename(thread, title)
-    return await browse.thread(thread)
+    return await rt.thread(thread)
 
 
 @route("GET /threads/{thread}")
-async def get_thread(browse: Browse, thread: Id) -> Thread:
-    return await browse.thread(thread)
+async def get_thread(rt: View, thread: Id) -> Thread:
+    return await rt.thread(thread)
 
 
 @route("PATCH /threads/{thread}")
-async def rename_thread(rt: View, browse: Browse, thread: Id, body: NewTitle) -> Thread:
+async def rename_thread(rt: View, thread: Id, body: NewTitle) -> Thread:
     await rt.rename(thread, body.title)
-    return await browse.thread(thread)
+    return await rt.thread(thread)
 
 
 @route("DELETE /threads/{thread}")
@@ -72,27 +73,39 @@ async def delete_thread(rt: View, thread: Id) -> None:
 
 
 @route("GET /threads/{thread}/messages")
-async def list_messages(browse: Browse, thread: Id, page: Paging) -> Page[MessageView]:
+async def list_messages(rt: View, thread: Id, page: Paging) -> Page[MessageView]:
     """Newest first, without those of rewound runs."""
-    return page.of(await browse.messages(thread, page.limit + 1, page.number), lambda each: each.index)
+    found = await rt.message_page(thread, limit=page.limit + 1, before=page.number)
+
+    def views() -> list[MessageView]:
+        return [message_view(each.index, each.as_written, run=each.run, notice=each.is_notice) for each in found]
+
+    return page.of(await asyncio.to_thread(views), lambda each: each.index)
 
 
 @route("GET /threads/{thread}/messages/{index}/attachments/{number}", responses={200: _BYTES}, response_class=Response)
-async def get_attachment(browse: Browse, thread: Id, index: Place, number: Place) -> Response:
-    about, data = await browse.attachment(thread, index, number)
-    is_picture = about.media_type in ("image/png", "image/jpeg", "image/gif", "image/webp")
-    return Response(data, media_type=about.media_type) if is_picture else _download(about.name, data)
+async def get_attachment(rt: View, thread: Id, index: Place, number: Place) -> Response:
+    found = [each for each in await rt.message_page(thread, limit=1, before=index + 1) if each.index == index]
+    attachments = attachments_of(found[0].as_written) if found else []
+    if number >= len(attachments):
+        raise NotFound(f"Message {index} of this thread has no attachment {number}. Both count from 0.")
+    part = attachments[number]
+    if isinstance(part, Image):
+        if part.media_type in _SHOWN_INLINE:
+            return Response(part.data, media_type=part.media_type)
+        return _download(part.name, part.data)
+    return _download(part.name, part.pdf or (await asyncio.to_thread(redact, part.text)).encode())
 
 
 @route("GET /threads/{thread}/files")
-async def list_files(browse: Browse, thread: Id, page: Paging) -> Page[File]:
+async def list_files(rt: View, thread: Id, page: Paging) -> Page[File]:
     """The files that the thread's runs wrote, unless that was undone, in the order of their paths."""
-    return page.of(await browse.files(thread, page.limit + 1, page.cursor), lambda each: each.path)
+    return page.of(await rt.files(thread, limit=page.limit + 1, after=page.cursor), lambda each: each.path)
 
 
 @route("GET /threads/{thread}/file", responses={200: _BYTES}, response_class=Response)
-async def get_file(browse: Browse, thread: Id, path: str) -> Response:
-    return _download(path, await browse.file(thread, path))
+async def get_file(rt: View, thread: Id, path: str) -> Response:
+    return _download(path, await rt.read_file(thread, path))
 
 
 @route("GET /threads/{thread}/export", responses={200: _BYTES}, response_class=Response)
@@ -109,8 +122,8 @@ async def list_grants(rt: View, thread: Id, page: Paging) -> Page[Grant]:
 @route("POST /uploads", 201, openapi_extra={"requestBody": {"content": {"application/octet-stream": {}}}})
 async def upload(request: Request, rt: View, name: Name) -> Uploaded:
     """Keep a text file, a picture or a PDF for a day, for a run to name in `uploads`. The body is the file's bytes."""
-    id, part = await Uploads(rt._opening, rt._viewer).add(name, await request.body())
-    return Uploaded(**vars(described(part)), id=id)
+    id, part = await rt.uploads.add(name, await request.body())
+    return Uploaded(**vars(describe_attachment(part)), id=id)
 
 
 def _download(path: str, data: bytes) -> Response:

@@ -6,8 +6,9 @@ from backstay.core.errors import InvalidInput, NotFound
 from backstay.core.messages import Document, Image, Value
 from backstay.core.names import new_id
 from backstay.engine import inputs
-from backstay.engine.access import full_id, require
-from backstay.engine.service import Service
+from backstay.engine.access import full_id
+from backstay.engine.blocking import BlockingService, blocking
+from backstay.engine.service import Service, access
 from backstay.journal import clock
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
@@ -16,30 +17,39 @@ LIFETIME = 86400
 
 
 class Upload(Value, frozen=True):
+    """An upload as it is stored."""
+
     caller: str
     part: Image | Document
 
 
 _UPLOADS = Records("upload", Upload)
-# By key, so that no upload is read only to be dropped.
+# Drops expired uploads and a caller's oldest. It goes by key, so that no upload is read only to be dropped.
 _DROP = """DELETE FROM records WHERE kind = 'upload' AND (due <= ? OR (tenant = ? AND parent = ? AND key NOT IN (
            SELECT key FROM records WHERE kind = 'upload' AND tenant = ? AND parent = ? ORDER BY key DESC LIMIT ?)))"""
 
 
-class Uploads(Service):
+class AsyncUploadService(Service):
+    """Each caller has their own uploads, of which the latest 50 are kept."""
+
+    @access("member", "upload files")
     async def add(self, name: str, data: bytes) -> tuple[str, Image | Document]:
-        require(self._viewer, "member", "upload files")
-        (part,), (tenant, caller), id = await inputs.attached([(name, data)]), self._whose(), new_id("upload")
+        """Keep a text file, a picture or a PDF for a day. Return its id, and the attachment that it was read as."""
+        (part,) = await inputs.attached([(name, data)])
+        tenant, caller = self._tenant_and_caller()
+        id = new_id("upload")
 
         def write(db: Connection) -> None:
             _UPLOADS.put(db, tenant, id, Upload(caller, part), parent=caller, due=clock.now() + LIFETIME)
             db.execute(_DROP, (clock.now(), tenant, caller, tenant, caller, inputs.MAX_ATTACHMENTS))
 
-        await (await self._opening.engine()).store.write(write)
+        await self._write(write)
         return id, part
 
+    @access("viewer")
     async def get(self, ids: Sequence[str]) -> list[Image | Document]:
-        tenant, caller = self._whose()
+        """Return the caller's uploads with these ids, to give to a run as `attachments`."""
+        tenant, caller = self._tenant_and_caller()
 
         def read(db: Connection) -> list[Image | Document]:
             parts, size = [], 0
@@ -52,7 +62,14 @@ class Uploads(Service):
                     raise InvalidInput("The uploads are over 64 MiB together. Send fewer with one prompt.")
             return parts
 
-        return await (await self._opening.engine()).store.read(read) if ids else []
+        return await self._read(read) if ids else []
 
-    def _whose(self) -> tuple[str, str]:
+    def _tenant_and_caller(self) -> tuple[str, str]:
         return (self._viewer.tenant or "", self._viewer.id) if self._viewer else ("", "")
+
+
+class UploadService(BlockingService):
+    """`AsyncUploadService` without `await`."""
+
+    add = blocking(AsyncUploadService.add)
+    get = blocking(AsyncUploadService.get)

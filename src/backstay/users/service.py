@@ -7,22 +7,23 @@ from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias, TypeVar
 
 from backstay.core.caller import Caller, caller_of
-from backstay.core.errors import InvalidInput, NotAllowed, NotFound
-from backstay.core.messages import Value, storable
+from backstay.core.errors import InvalidInput, NotFound
+from backstay.core.messages import Value
 from backstay.core.names import SEPARATOR, nearest
-from backstay.engine import revocations
+from backstay.engine import inputs, revocations
 from backstay.engine.access import ROLES, role_of
-from backstay.engine.engine import Engine
-from backstay.engine.service import BlockingService, Service, blocking
+from backstay.engine.blocking import BlockingService, blocking
+from backstay.engine.service import Service, access
 from backstay.engine.transitions import JournalWrite
 from backstay.journal import clock
 from backstay.journal.records import Records
 from backstay.journal.runs import RunRecord
-from backstay.journal.store import Connection, Store
+from backstay.journal.store import Connection
 
 T = TypeVar("T")
 Kind: TypeAlias = Literal["token", "link", "session"]
-LIFETIME: dict[Kind, int] = {"link": 86400, "session": 30 * 86400}
+SESSION_SECONDS = 30 * 86400
+LIFETIME: dict[Kind, int] = {"link": 86400, "session": SESSION_SECONDS}
 MAX_SECRETS = 100
 
 
@@ -40,8 +41,9 @@ _USERS, _SECRETS = Records("user", Caller), Records("secret", Secret)
 class AsyncUserService(Service):
     """A user is a `Caller`, known by name and tenant. These methods are the host's alone."""
 
+    @access("host", "manage users")
     async def add(self, name: str, *, tenant: str | None = None, roles: Iterable[str] | None = None) -> str:
-        """Return a new token, which cannot be read again. A new user is a member unless `roles` says otherwise.
+        """Add a user, by default as a member, and return a new token, which cannot be read again.
 
         A user who exists keeps their other tokens, and their roles unless new ones are given. Their unfinished
         runs that hold a role which they lose are cancelled.
@@ -60,14 +62,17 @@ class AsyncUserService(Service):
 
         return await self._change(write)
 
+    @access("host", "manage users")
     async def link(self, name: str, *, tenant: str | None = None) -> str:
-        """A code that signs one browser in at `/v1/sign-in?code=`, once and within a day."""
-        return await (await self._store()).write(lambda db: _issue(db, _find(db, name, tenant), "link"))
+        """Return a code that signs one browser in at `/v1/sign-in?code=`, once and within a day."""
+        return await self._write(lambda db: _issue(db, _find(db, name, tenant), "link"))
 
+    @access("host", "manage users")
     async def list(self) -> builtins.list[Caller]:
-        """The users of every tenant, oldest first."""
-        return (await (await self._store()).read(_USERS.newest))[::-1]
+        """Return the users of every tenant, oldest first."""
+        return (await self._read(_USERS.newest))[::-1]
 
+    @access("host", "manage users")
     async def revoke(self, name: str, *, tenant: str | None = None) -> None:
         """Remove a user, with all their tokens, links and browser sessions. Their threads stay.
 
@@ -85,7 +90,12 @@ class AsyncUserService(Service):
 
         await self._change(write)
 
-    async def _ensure(self, user: Caller) -> None:
+    @access("host", "manage users")
+    async def ensure(self, user: Caller) -> None:
+        """Add a user without a token, unless one of that name and tenant exists."""
+        user = caller_of(user)
+        user = _user(user.id, user.tenant, user.roles)
+
         def write(change: JournalWrite) -> None:
             if not _USERS.get(change.db, user.tenant or "", user.id):
                 _USERS.put(change.db, user.tenant or "", user.id, user)
@@ -93,27 +103,34 @@ class AsyncUserService(Service):
 
         await self._change(write)
 
-    async def _holder(self, secret: str, kind: Kind) -> Caller | None:
-        return await (await self._store()).read(lambda db: _holder(db, secret, kind))
+    @access("host", "manage users")
+    async def authenticate(self, secret: str, kind: Kind = "token") -> Caller | None:
+        """Return the user who has this "token" or "session", or None if it is unknown, expired or revoked."""
+        return await self._read(lambda db: _holder(db, secret, kind))
 
-    async def _sign_in(self, given: str, *kinds: Kind) -> tuple[Caller, str] | None:
-        """Trade a token or a link's code for a session."""
+    @access("host", "manage users")
+    async def sign_in(self, secret: str, kinds: Iterable[Kind] = ("token", "link")) -> tuple[Caller, str] | None:
+        """Trade a token or a link's code for a session. Return the user and the session, or None if it is unknown."""
+
+        accepted = inputs.listed(kinds)
 
         def write(db: Connection) -> tuple[Caller, str] | None:
-            for kind in kinds:
-                if user := _holder(db, given, kind):
+            for kind in accepted:
+                if user := _holder(db, secret, kind):
                     if kind == "link":
-                        _SECRETS.remove(db, "", _digest(given))
+                        _SECRETS.remove(db, "", _digest(secret))
                     return user, _issue(db, user, "session")
             return None
 
-        return await (await self._store()).write(write)
+        return await self._write(write)
 
-    async def _sign_out(self, session: str) -> None:
-        await (await self._store()).write(lambda db: _SECRETS.remove(db, "", _digest(session)))
+    @access("host", "manage users")
+    async def sign_out(self, session: str) -> None:
+        """End a session."""
+        await self._write(lambda db: _SECRETS.remove(db, "", _digest(session)))
 
     async def _change(self, work: Callable[[JournalWrite], T]) -> T:
-        """Make one write, and see the runs that it cancels to their end."""
+        """Make one write, and have the runs that it cancels driven to their end. Return the result of `work`."""
         engine = await self._engine()
 
         def write(change: JournalWrite) -> tuple[T, builtins.list[RunRecord]]:
@@ -126,14 +143,6 @@ class AsyncUserService(Service):
 
         return await engine.tasks.shielded(accept())
 
-    async def _store(self) -> Store:
-        return (await self._engine()).store
-
-    async def _engine(self) -> Engine:
-        if self._viewer:
-            raise NotAllowed("Users are managed by the host alone. Use the runtime itself, or `backstay users`.")
-        return await self._opening.engine()
-
 
 class UserService(BlockingService):
     """`AsyncUserService` without `await`."""
@@ -142,6 +151,10 @@ class UserService(BlockingService):
     link = blocking(AsyncUserService.link)
     list = blocking(AsyncUserService.list)
     revoke = blocking(AsyncUserService.revoke)
+    ensure = blocking(AsyncUserService.ensure)
+    authenticate = blocking(AsyncUserService.authenticate)
+    sign_in = blocking(AsyncUserService.sign_in)
+    sign_out = blocking(AsyncUserService.sign_out)
 
 
 def _user(name: str, tenant: str | None, roles: Iterable[str]) -> Caller:
@@ -188,7 +201,7 @@ def _holder(db: Connection, secret: str, kind: Kind) -> Caller | None:
 
 def _digest(secret: str) -> str:
     """A secret has 192 random bits, so a slow hash would add nothing."""
-    return hashlib.sha256(storable(secret.strip()).encode()).hexdigest()
+    return hashlib.sha256(inputs.text("A secret", secret).strip().encode()).hexdigest()
 
 
 def _key(user: Caller) -> str:

@@ -19,7 +19,6 @@ from backstay.evaluation import Case, evaluate
 from backstay.learning import Learning
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel
-from backstay.uploads.service import Uploads
 from tests.components import ROOT
 from tests.journal.format1 import app as first
 
@@ -47,7 +46,7 @@ def as_server(store, work):
 
     async def main():
         async with AsyncRuntime(store, drive="none") as rt:
-            return await work(Uploads(rt._opening, first.ANN), rt.users)
+            return await work(rt.as_caller(first.ANN).uploads, rt.users)
 
     return asyncio.run(main())
 
