@@ -1,1 +1,1 @@
-"""Definitions and values: agents, tools, messages, errors. No I/O, and no imports from the rest of Backstay."""
+"""Definitions and values, such as agents, tools, messages and errors. It does no I/O and imports no other package."""

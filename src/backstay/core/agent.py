@@ -1,4 +1,4 @@
-"""An agent: a model, its instructions, its tools and its limits. It holds no state, so it can be shared."""
+"""Defines an agent: a model with its instructions, tools and limits. It holds no state, so runs can share it."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -33,7 +33,7 @@ class Agent(Generic[T]):
         tools: Tools, plain functions, other agents, and collections of these.
         output: The type of the answer, if not text. Anything that pydantic can validate.
         context: The type that each run's JSON context must have.
-        budget: Bounds each run.
+        budget: The limits on each run.
         approval: Which calls wait for a person, beyond those that ask for it themselves.
         approval_timeout: Seconds after which an undecided approval is denied. The default is never.
         hooks: Guardrails on the prompt, on results and on the answer.
@@ -143,8 +143,8 @@ class Agent(Generic[T]):
         self.description = description
         self.output_format = None if output in (None, str) else OutputFormat(output, f"The output of agent {name!r}")
         self.context_shape = None if context is None else Shape(context, f"The context of agent {name!r}")
-        made = f"The instructions function of agent {name!r}"
-        self.instructions_function = None if isinstance(instructions, str) else read_of_run(instructions, made)
+        instructions_label = f"The instructions function of agent {name!r}"
+        self.instructions_function = (None if isinstance(instructions, str) else read_of_run(instructions, instructions_label))
         self.mention_resolvers = tuple(
             read_of_run(each, f"The resolver {name_of(each)!r} of agent {name!r}", takes_name=True) for each in mentions
         )
@@ -161,41 +161,57 @@ class Agent(Generic[T]):
     def as_tool(
         self, *, name: str | None = None, description: str | None = None, input: Any = str, aliases: Sequence[str] = ()
     ) -> Tool:
-        """This agent as another's tool: each call is a durable child run, whose prompt is a `task` of type `input`."""
+        """Return a tool through which another agent can delegate to this one.
+
+        Each call is a durable child run. Its prompt is the call's `task` argument, whose type is `input`.
+        """
 
         def delegate(task: Any) -> None:
             raise DefinitionError(f"{self.name!r} is an agent. Start it with Runtime.run().")
 
         delegate.__annotations__ = {"task": input}
         default = f"Hand a task to the {self.name} agent. It sees nothing of this conversation, so say all it needs."
-        are_known = all(any(each) for each in self.toolsets)  # one with no fixed tools may bring any
-        reads = self.approval == "read-only" or (are_known and all(each.effect == "read" for each in self.tools))
-        made = Tool(
+        # A toolset with no fixed tools may supply any tool at run time.
+        tools_are_known = all(any(each) for each in self.toolsets)
+        reads = self.approval == "read-only" or (tools_are_known and all(each.effect == "read" for each in self.tools))
+        delegating_tool = Tool(
             delegate,
             name=name or self.name,
             description=description or self.description or default,
             effect="read" if reads else "idempotent",
             aliases=aliases,
         )
-        made.subagent = self
-        return made
+        delegating_tool.subagent = self
+        return delegating_tool
 
     def find_tool(self, name: str) -> Tool | None:
-        """Return the fixed tool that has this name, or that had it before a rename."""
+        """Return the fixed tool that has this name, or that had it before a rename.
+
+        :meta private:
+        """
         return self.tools_by_name.get(name) or next((each for each in self.tools if name in each.aliases), None)
 
     def models_used(self, main: Models) -> list[Models]:
-        """All that a run asks, if that is its main model."""
+        """Return all the models that a run may call, given its main model.
+
+        :meta private:
+        """
         return [main] if self.compaction.model is None else [main, self.compaction.model]
 
     def needed_resources(self) -> Iterator[tuple[str, Hashable]]:
-        """Each resource that it uses, and the name of what uses it."""
+        """Yield the name of each tool or function that uses a resource, with that resource's key.
+
+        :meta private:
+        """
         yield from ((each.name, key) for each in self.tools for key in each.needed_resources())
         for function in filter(None, (self.instructions_function, *self.mention_resolvers)):
             yield from ((name_of(function.call), key) for key in function.needs.values())
 
     def with_subagents(self) -> Iterator["Agent[Any]"]:
-        """This agent and every subagent below it."""
+        """Yield this agent and every subagent below it.
+
+        :meta private:
+        """
         yield self
         for each in self.tools:
             if each.subagent:
@@ -203,6 +219,7 @@ class Agent(Generic[T]):
 
 
 def flatten(tools: object, label: str, toolsets: list[Toolset]) -> Iterator[Tool]:
+    """Yield the tools in a nested collection, wrapping functions and agents, and append any toolsets to `toolsets`."""
     if isinstance(tools, Toolset):
         toolsets.append(tools)
     if isinstance(tools, Tool):

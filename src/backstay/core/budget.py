@@ -1,4 +1,4 @@
-"""Limits on one run, and on many."""
+"""Limits on one run (`Budget`) and on many runs (`SpendLimit`)."""
 
 import math
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def check_amount(
     positive: bool = False,
     error: type[BackstayError] = DefinitionError,
 ) -> None:
-    """None means no limit."""
+    """Raise `error` unless the value is a finite number of zero or more, or None, which means no limit."""
     if value is None:
         return
     if (
@@ -34,17 +34,19 @@ def check_amount(
         or value < 0
         or (positive and value == 0)
     ):
-        kind, least = "a whole number" if whole else "a number", "above zero" if positive else "of zero or more"
+        kind = "a whole number" if whole else "a number"
+        least = "above zero" if positive else "of zero or more"
         raise error(f"{name} must be {kind} {least}, or None for no limit, not {value!r}.")
 
 
 def check_choice(name: str, value: object, choices: object, error: type[BackstayError] = DefinitionError) -> None:
+    """Raise `error` unless the value is one of those that the Literal type `choices` allows."""
     if value not in get_args(choices):
         raise error(f"{name} must be one of {', '.join(map(repr, get_args(choices)))}, not {value!r}.")
 
 
 class Budget(Value, frozen=True, kw_only=True):
-    """Bounds a run together with its subagents. `steps` counts model attempts, and is 50 unless set."""
+    """Limits on a run together with its subagents. `steps` counts model attempts, and is 50 unless set."""
 
     usd: float | None = None
     tokens: int | None = None
@@ -57,14 +59,14 @@ class Budget(Value, frozen=True, kw_only=True):
             check_amount(f"Budget({name}=)", value, whole=name not in ("usd", "seconds"))
 
     def __or__(self, other: "Budget | None") -> "Budget":
-        """This budget, with the fields that the other gives overridden."""
+        """Return this budget, overridden by the fields that the other one sets."""
         given = msgspec.structs.asdict(other) if other else {}
         return msgspec.structs.replace(self, **{name: value for name, value in given.items() if value is not None})
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpendLimit:
-    """Bounds all runs of each tenant, caller, agent or group (or of the whole store) in a calendar window."""
+    """A limit on all the runs of each tenant, caller, agent or group, or of the store, in a calendar window."""
 
     usd: float | None = None
     tokens: int | None = None
@@ -83,6 +85,7 @@ class SpendLimit:
 
 
 def zone(tz: str | tzinfo) -> tzinfo:
+    """Return the time zone of that name. Raise DefinitionError if there is none."""
     if isinstance(tz, tzinfo):
         return tz
     try:

@@ -1,6 +1,6 @@
 """Reads the forms in which models write a call as text, for a server that has not turned it into a call.
 
-A *block* is a stretch of calls and of the tags around them. This module reads one block. Whether a block is a call that
+A *block* is a sequence of calls and of the tags around them. This module reads one block. Whether a block is a call that
 the model is making, or an example that it is showing, is decided in `loop/written_calls.py`.
 """
 
@@ -46,7 +46,7 @@ _JSON = json.JSONDecoder()
 
 @dataclass(frozen=True)
 class Block:
-    """`calls` are those that could be read. The block `is_whole` if nothing else of it is left over."""
+    """A block of markup. `calls` holds those that could be read, and `is_whole` says that nothing was left unread."""
 
     calls: list[Call]
     end: int
@@ -220,7 +220,7 @@ def _json_types(schema: Any, root: dict[str, Any], depth: int) -> set[str]:
 
 
 def _typed(value: str, kinds: set[str]) -> object:
-    """These forms write a string bare and any other value as JSON, so only the schema tells "7" from 7."""
+    """Return an argument's value. These forms write strings bare, so only the schema tells "7" from 7."""
     if "null" in kinds and value.strip() in ("null", "None"):
         return None
     if kinds - {"null"} == {"string"}:

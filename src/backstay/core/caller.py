@@ -1,4 +1,4 @@
-"""Who a run acts for, and the facts that it starts with."""
+"""The caller that a run acts for, and what a tool or a function is told about its run."""
 
 from collections.abc import Awaitable, Callable, Generator, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ MAX_UNDO_DATA = 16_000_000
 
 
 class _Done:
+    """An awaitable that finishes at once, and gives no warning if it is never awaited."""
     def __await__(self) -> Generator[None, None, None]:
         yield from ()
 
@@ -27,7 +28,7 @@ DONE = _Done()
 
 
 class Caller(Value, frozen=True):
-    """A person or a service. A run that was started with no caller has one whose id is empty."""
+    """The person or service that a run acts for. A run that was started with no caller has one whose id is empty."""
 
     id: str
     roles: Sequence[str] = ()
@@ -42,7 +43,7 @@ class Caller(Value, frozen=True):
         msgspec.structs.force_setattr(self, "roles", tuple(check_label("A role", role) for role in roles))
 
     def is_same(self, other: "Caller") -> bool:
-        """Roles change over time; the id and the tenant say who it is."""
+        """Return whether both have the same id and tenant. Roles are ignored, because they change over time."""
         return (self.id, self.tenant) == (other.id, other.tenant)
 
 
@@ -50,6 +51,7 @@ NOBODY = Caller("")
 
 
 def caller_of(given: Caller | str) -> Caller:
+    """Return a Caller for a Caller or an id. Raise InvalidInput if it names nobody."""
     caller = Caller(given) if isinstance(given, str) else given
     if not isinstance(caller, Caller) or not caller.id:
         raise InvalidInput(f"{given!r:.80} names nobody. Give a Caller, or an id as a string.")
@@ -58,7 +60,7 @@ def caller_of(given: Caller | str) -> Caller:
 
 @dataclass(frozen=True)
 class RunInfo(Generic[C]):
-    """A run as it was started. It is the same each time the run is driven, in any process.
+    """The facts that a run was started with. They are the same whenever the run continues, in any process.
 
     A subagent's run has a `parent` and a thread of its own. `root_thread` is the same for the whole tree.
     """
@@ -116,7 +118,8 @@ class ToolContext(Generic[C]):
         self.thread_notes[f"pin:{check_label('The name of a pin', name)}"] = storable(text or "")
 
     def progress(self, text: str, *, partial: bool = False) -> None:
-        """Show followers of the run what the tool is doing. It returns at once, from any thread, and is not kept.
+        """Tell those who follow the run what the tool is doing. It returns at once, from any thread, and stores
+        nothing.
 
         With `partial`, the text is a piece of a stream, and a secret is redacted even if it spans two pieces.
         """

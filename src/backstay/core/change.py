@@ -1,4 +1,4 @@
-"""What an action did to one place, in enough detail to take it back."""
+"""Describes what an action did to one target, in enough detail to undo it."""
 
 from typing import Any
 
@@ -6,12 +6,14 @@ from backstay.core.messages import Value
 
 
 class Change(Value, frozen=True):
-    """`kind` names what reverses it ("file", "row", "tool"), which alone reads `before`, `after` and `where`.
+    """One change that an action made.
 
-    They are JSON values. `target` names the place for people, and `where` tells apart places of the same name, such
-    as paths under different roots. With a `doubt`, it is not certain that the action made the change, and it is
-    reversed only when forced. Until then it is a conflict, unless it is `optional`: then the undo goes on without it.
-    `sources` tells its kind where `after` may have come from.
+    `kind` ("file", "row", "tool") names the reverser, which alone reads the JSON values `before`, `after` and `where`.
+    `target` is the name that people see, and `where` tells apart targets of the same name, such as paths under
+    different roots. `sources` tells the reverser where `after` may have come from.
+
+    `doubt` says why it is uncertain that the action made the change. Such a change is reversed only when forced.
+    Otherwise it is a conflict, unless it is `optional`, in which case the undo goes on without it.
     """
 
     kind: str

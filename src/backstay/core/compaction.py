@@ -13,7 +13,7 @@ from backstay.core.model import Models
 class Compaction:
     """Settings for previewing large results, masking old ones and summarising old turns.
 
-    A size is a whole number of tokens, or a fraction of the room: the model's window, less what the answer needs.
+    A size is a whole number of tokens, or a fraction of the model's window less what the answer needs.
 
     Args:
         auto: False compacts only when `Runtime.compact` asks for it.

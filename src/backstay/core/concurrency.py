@@ -1,4 +1,4 @@
-"""Awaiting many things with a bound on how many go at once."""
+"""Awaits many things, with a limit on how many run at once."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable
@@ -8,17 +8,19 @@ R = TypeVar("R")
 
 
 async def side_by_side(work: Iterable[Awaitable[R]], width: int) -> list[R]:
-    """The results in order, with `width` awaited at a time. An error stops the rest, and comes out as itself.
+    """Await the items of `work`, `width` at a time, and return their results in order.
 
-    `work` must be lazy, so that what is never awaited is never made.
+    An error cancels the rest and is raised as it is. `work` must be lazy, so that an awaitable that is never awaited is
+    never created.
     """
-    pending, results = enumerate(work), dict[int, R]()
+    pending = enumerate(work)
+    results: dict[int, R] = {}
 
-    async def serve() -> None:
-        for place, each in pending:
-            results[place] = await each
+    async def worker() -> None:
+        for index, each in pending:
+            results[index] = await each
 
-    tasks = [asyncio.create_task(serve()) for _ in range(max(width, 1))]
+    tasks = [asyncio.create_task(worker()) for _ in range(max(width, 1))]
     try:
         await asyncio.gather(*tasks)
     finally:
@@ -26,4 +28,4 @@ async def side_by_side(work: Iterable[Awaitable[R]], width: int) -> list[R]:
             if not task.cancelling():
                 task.cancel()
         await asyncio.wait(tasks)
-    return [results[place] for place in sorted(results)]
+    return [results[index] for index in sorted(results)]

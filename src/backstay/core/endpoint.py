@@ -1,4 +1,7 @@
-"""What the loop needs from a model: one attempt at a time. The loop retries and falls back, and journals that."""
+"""The interface through which the loop calls a model, one attempt at a time.
+
+The loop does the retrying and the falling back, and records both in the journal.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,13 +16,14 @@ OnDelta: TypeAlias = Callable[[Literal["text", "reasoning"], str], None]
 
 
 class ToolSpec(Value, frozen=True):
+    """What a model is told about a tool. `schema` is the JSON schema of its arguments."""
     name: str
     description: str
     schema: dict[str, Any]
 
 
 class Tokens(Value, frozen=True):
-    """What one attempt used. `input` includes both cache counts, and `output` includes reasoning."""
+    """The usage of one attempt. `input` includes both cache counts, and `output` includes reasoning."""
 
     input: int = 0
     output: int = 0
@@ -30,10 +34,13 @@ class Tokens(Value, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """`cache` is the same dict for each request while a run is driven: an endpoint keeps encoded messages there.
+    """One request to a model.
 
-    `messages` usually extends the last request's, with the same objects, and `tools` is the same tuple.
-    `errand` is set if the request is no part of the conversation. `summarised` counts the replies that it leaves out.
+    `cache` is the same dict for each request while one process drives a run, so an endpoint can keep encoded messages
+    there. `messages` usually extends the previous request's, with the same objects, and `tools` is the same tuple.
+
+    `errand` names the purpose of an auxiliary request, such as a summary, and is empty for a request that is part of
+    the conversation. `summarised` counts the replies that compaction has left out.
     """
 
     instructions: str
@@ -48,8 +55,9 @@ class Request:
 
 
 class Reply(Value, frozen=True):
-    """`tokens` is None if the provider reported none. `detail` explains a refusal or a malformed call.
+    """A model's answer to one request.
 
+    `tokens` is None if the provider reported no usage. `detail` explains a refusal or a malformed call.
     `announces_call` is set if the provider said that the turn holds a call, whether or not it does.
     """
 
@@ -62,9 +70,9 @@ class Reply(Value, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Ceiling:
-    """What bounds the cost of one attempt.
+    """The upper bounds on the cost of one attempt.
 
-    The rates are the dearest that can apply, in dollars per million tokens, or None if the price is unknown.
+    The rates are the highest that can apply, in dollars per million tokens, or None if the price is unknown.
     A request may be limited to any output between the two token counts. `overhead_tokens` covers the text that the
     provider or the protocol adds to a request. `context_tokens` is the size of the window, if that is known.
     """
@@ -79,21 +87,21 @@ class Ceiling:
 
 @runtime_checkable
 class Endpoint(Protocol):
-    """A model that is ready to be asked."""
+    """A model that is ready to take requests."""
 
     @property
     def name(self) -> str:
-        """As in `anthropic:claude-sonnet-5-5`. It is stored, and is the `origin` of the replies."""
+        """A name such as `anthropic:claude-sonnet-5-5`. It is stored, and is the `origin` of the replies."""
 
     @property
     def retries(self) -> int:
-        """How often a retryable failure is tried again before the next model of the chain."""
+        """How many times a retryable failure is retried before falling back to the next model."""
 
     def ceiling(self, input_tokens: int) -> Ceiling:
-        """The bounds for a request of at most this many tokens."""
+        """Return the cost bounds for a request of at most this many tokens."""
 
     def takes_schema(self, schema: dict[str, Any], tools: tuple[ToolSpec, ...]) -> bool:
-        """Whether the provider's own JSON-schema mode works for this output beside these tools."""
+        """Return whether the provider's own JSON-schema mode works for this output together with these tools."""
 
     async def ask(self, request: Request, on_delta: OnDelta) -> Reply:
-        """Make one attempt. Raises `ModelError`."""
+        """Make one attempt and return the reply, passing its pieces to `on_delta`. Raise `ModelError` if it fails."""

@@ -1,4 +1,4 @@
-"""Every error that Backstay raises. Each message names its remedy.
+"""The errors that Backstay raises to its users. Each message names the cause and the fix.
 
 BackstayError
 ├── DefinitionError      an agent, tool, model, budget or resource is declared wrongly
@@ -10,18 +10,20 @@ BackstayError
 ├── RunNotCompleted      `output` was read from a run that has none
 ├── ThreadBusy           the thread has an unfinished run
 ├── ApprovalClosed       the approval was decided, expired or withdrawn
-├── UndoConflict         places have changed since, so nothing was undone
+├── UndoConflict         targets have changed since the action, so nothing was undone
 ├── WaitTimeout          `wait` ran out of time; the run goes on
 ├── RuntimeUnavailable   the runtime is closed, or was called from where it cannot answer
-├── StoreError
-│   ├── StoreFull
-│   ├── StoreDamaged     damaged, or not a store at all
-│   └── StoreTooNew
-├── ModelError
-│   ├── BadKey
-│   ├── UnknownModel
-│   └── ContextOverflow
-└── ToolError            raised by a tool, to speak to the model
+├── StoreError           the store cannot be read or written
+│   ├── StoreFull        its disk is full
+│   ├── StoreDamaged     it is damaged, or is not a store at all
+│   └── StoreTooNew      a newer Backstay wrote it
+├── ModelError           one attempt to call a model failed
+│   ├── BadKey           the API key is missing or was not accepted
+│   ├── UnknownModel     the provider has no model of that name
+│   └── ContextOverflow  the request does not fit the model's context window
+└── ToolError            raised by a tool, with a message for the model
+    └── SandboxError     in backstay.sandbox: a file operation or a command failed
+        └── SandboxUnavailable   the sandbox itself does not work on this machine
 """
 
 from typing import Any, ClassVar
@@ -68,7 +70,7 @@ class ApprovalClosed(BackstayError):
 
 
 class UndoConflict(BackstayError):
-    """Nothing was undone. `conflicts` has an `UndoItem` for each place that stands in the way."""
+    """Nothing was undone, because targets have changed since. `conflicts` has an `UndoItem` for each of them."""
 
     def __init__(self, message: str, conflicts: tuple[Any, ...] = ()) -> None:
         super().__init__(message)
@@ -100,10 +102,11 @@ class StoreTooNew(StoreError):
 
 
 class ModelError(BackstayError):
-    """One attempt to ask a model failed.
+    """One attempt to call a model failed.
 
-    `retryable`: the same request may succeed later, after `retry_after` seconds if the provider named a delay.
-    `refused`: the provider certainly did no work, so the attempt is free. Otherwise its cost is unknown.
+    `retryable` means that the same request may succeed later, after `retry_after` seconds if the provider named a
+    delay. `refused` means that the provider certainly did no work, so the attempt is free. Otherwise its cost is
+    unknown.
     """
 
     reason: ClassVar[str] = "model_error"

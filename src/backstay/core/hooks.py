@@ -13,21 +13,21 @@ Point: TypeAlias = Literal["prompt", "result", "output"]
 
 @dataclass(frozen=True)
 class Replace:
-    """Use this value instead."""
+    """A hook's answer that replaces the value with this one."""
 
     value: Any
 
 
 @dataclass(frozen=True)
 class Retry:
-    """Withhold the value, and send the model back with this message."""
+    """A hook's answer that withholds the value, and asks the model to try again with this message."""
 
     message: str
 
 
 @dataclass(frozen=True)
 class Stop:
-    """Withhold the value, and end the run as `stopped` with this message."""
+    """A hook's answer that withholds the value, and ends the run as `stopped` with this message."""
 
     message: str
 
@@ -37,7 +37,7 @@ Ruling: TypeAlias = Replace | Retry | Stop | None
 
 @dataclass(frozen=True)
 class HookContext:
-    """Where a value comes from. `tool` and `arguments` are set for a call's result."""
+    """Tells a hook where its value comes from. `tool` and `arguments` are set for a call's result."""
 
     run: RunInfo
     tool: str | None = None
@@ -46,7 +46,11 @@ class HookContext:
 
 @dataclass(frozen=True)
 class Hook:
-    """`check(value)` or `check(value, ctx)`, sync or async, returns None to let the value pass."""
+    """A guardrail that checks each prompt, result or output, as `on` says.
+
+    `check(value)` or `check(value, ctx)` may be sync or async. It returns None to let the value pass, or else a
+    `Replace`, a `Retry` or a `Stop`.
+    """
 
     on: Point
     check: Callable[..., Ruling | Awaitable[Ruling]]

@@ -1,4 +1,4 @@
-"""Backstay's logger. Whatever is said through it holds no secret, and nothing that a terminal would obey."""
+"""Backstay's logger. It redacts secrets and escapes terminal control characters in every message."""
 
 import logging
 
@@ -6,7 +6,8 @@ from backstay.core.redact import printable, redact
 
 
 def _clean(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(redact(record.getMessage())), ()
+    record.msg = printable(redact(record.getMessage()))
+    record.args = ()
     return True
 
 

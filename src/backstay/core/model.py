@@ -1,4 +1,4 @@
-"""Which model to ask, and how. `backstay.models` turns this description into an endpoint."""
+"""Describes which model to call, and with which settings. `backstay.models` turns the description into an endpoint."""
 
 import json
 import math
@@ -23,7 +23,7 @@ _RESERVED_OPTIONS = {"model", "messages", "input", "contents", "stream", "n", "p
 
 @dataclass(frozen=True, kw_only=True)
 class Price:
-    """Dollars per million tokens. The cache rates default to the input rate."""
+    """A model's price in dollars per million tokens. The cache rates default to the input rate."""
 
     input: float
     output: float
@@ -38,7 +38,7 @@ class Price:
 
 @runtime_checkable
 class PydanticModel(Protocol):
-    """A model object of Pydantic AI, known by its shape so that nothing has to import that package."""
+    """A model object of Pydantic AI. It is recognised by its attributes, so that nothing has to import that package."""
 
     @property
     def system(self) -> str: ...
@@ -63,7 +63,7 @@ class Model:
         headers: Added to each request. Their values are treated as secrets.
         timeout: Seconds that the provider may stay silent. Pings do not count.
         max_concurrent_requests: The most requests in flight to this model from one runtime.
-        retries: How often a passing failure is tried again before the next model of a chain.
+        retries: How many times a temporary failure is retried before falling back to the next model.
         stream: False asks for the reply in one piece.
         tools: `"text"` describes the tools in the prompt, for a model without tool calling.
         output_mode: How structured output is asked for: by a submit `"tool"`, in the provider's `"native"` JSON-schema
@@ -136,6 +136,7 @@ Models: TypeAlias = str | Model | Endpoint | PydanticModel | Sequence[str | Mode
 
 
 def is_url(url: object) -> bool:
+    """Return whether the value is an http or https URL with a host and a valid port."""
     if not isinstance(url, str) or not re.fullmatch(r"(?i)\s*https?://\S+\s*", url) or not url.strip().isprintable():
         return False
     try:

@@ -1,4 +1,4 @@
-"""A structured answer: the schema that the model is given, and the way back from its JSON to the user's type."""
+"""Handles a structured answer: builds the schema that the model is given, and validates the JSON that it returns."""
 
 import dataclasses
 import re
@@ -22,7 +22,10 @@ class _Wrapped(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class OutputFormat:
-    """Providers want an object at the root of a schema, so any other type travels as `{"value": ...}`."""
+    """The format of an agent's structured answer.
+
+    Providers need an object at the root of a schema, so any other type is wrapped as `{"value": ...}`.
+    """
 
     def __init__(self, kind: Any, label: str) -> None:
         self.shape = Shape(kind, label)
@@ -36,8 +39,9 @@ class OutputFormat:
         self.submit = ToolSpec(SUBMIT, "Give your final answer. Call this once, alone, when the work is done.", schema)
 
     def accept(self, text: str) -> str:
-        """The answer's JSON, if it is valid. Raises ValueError with a message for the model."""
-        text = fenced[1] if (fenced := _FENCED.fullmatch(text.strip())) else text
+        """Validate the model's answer, and return its JSON. Raise ValueError with a message for the model."""
+        if fenced := _FENCED.fullmatch(text.strip()):
+            text = fenced[1]
         if self._wrapped:
             try:
                 text = bytes(msgspec.json.decode(text, type=_Wrapped).value).decode()

@@ -1,8 +1,8 @@
-"""Make text fit to show: without secrets, of bounded length, and harmless to a terminal.
+"""Makes text safe to show: without secrets, of bounded length, and harmless to a terminal.
 
 One scanner serves whole texts and streams. It looks for cues, which are fixed strings such as `passw` or `://`, and
-reads a bounded way round each. A read that meets the end of an unfinished stream decides nothing, and is tried again
-when there is more. So the result cannot depend on where a stream is split.
+reads a bounded distance around each. A read that meets the end of an unfinished stream decides nothing, and is tried
+again when there is more. So the result cannot depend on where a stream is split.
 """
 
 import binascii
@@ -23,7 +23,7 @@ MAX_SECRET = 16_384
 MIN_VARIABLE = 8
 
 _Span: TypeAlias = tuple[int, int]
-_BEHIND = 96  # No decision looks further back from its cue.
+_LOOKBEHIND = 96  # No decision looks further back from its cue.
 
 _NAME_CUES = ("pass", "pwd", "secret", "token", "key", "credential", "auth", "cookie", "sig")
 _URL_CUES = ("://", ":\\/\\/")
@@ -67,14 +67,14 @@ def redact(text: str) -> str:
 
 
 def redact_value(value: Any) -> Any:
-    """A redacted copy of JSON-like data. Strings and numbers under a sensitive key are replaced."""
+    """Return a redacted copy of JSON-like data. Strings and numbers under a sensitive key are replaced."""
     top: list[Any] = []
     stack: list[tuple[Any, Iterator[tuple[Any, Any]], list[Any], bool]] = [(None, enumerate([value]), top, False)]
     entered: set[int] = set()
     while stack:
         source, items, copies, secret = stack[-1]
         for key, item in items:
-            kind = _judge(key) if isinstance(key, str) and len(key) <= _BEHIND else None
+            kind = _sensitivity(key) if isinstance(key, str) and len(key) <= _LOOKBEHIND else None
             hidden = secret or kind == "strong" or (kind == "weak" and isinstance(item, str) and _is_key(key, item))
             if hidden and isinstance(item, str) and not item.startswith("$"):  # data has no variables
                 hidden = not is_harmless(str(key), item)
@@ -119,12 +119,13 @@ class StreamRedactor:
         self._shown = self._cues_at = self._values_at = self._wait = 0
 
     def feed(self, chunk: str) -> str:
+        """Add a chunk, and return the redacted text that is now safe to show."""
         self._text += chunk
         self._wait -= len(chunk)
         return "" if self._wait > 0 else self._release(final=False)
 
     def flush(self) -> str:
-        """The rest. The next chunk begins a new text."""
+        """Return the text that was held back, redacted. The next chunk begins a new text."""
         rest = self._release(final=True)
         self._reset()
         return rest
@@ -133,12 +134,15 @@ class StreamRedactor:
         text = self._text
         cued, cues_at = _Scanner(text, final).scan(self._cues_at)
         known, values_at = _variable_spans(text, self._values_at, final)
-        spans, settled = sorted(self._spans + cued + known), min(cues_at, values_at)
+        spans = sorted(self._spans + cued + known)
+        settled = min(cues_at, values_at)
         out, shown = _masked(text, spans, self._shown, settled)
-        cut = max(0, settled - _BEHIND)
+        cut = max(0, settled - _LOOKBEHIND)
         self._text = text[cut:]
         self._spans = [(start - cut, end - cut) for start, end in spans if start >= settled]
-        self._shown, self._cues_at, self._values_at = shown - cut, cues_at - cut, values_at - cut
+        self._shown = shown - cut
+        self._cues_at = cues_at - cut
+        self._values_at = values_at - cut
         # Reading a long secret again for every small chunk would take quadratic time.
         held = len(text) - settled
         self._wait = held // 8 if held > 256 else 0
@@ -146,12 +150,15 @@ class StreamRedactor:
 
 
 def clip(text: str, limit: int = 4000) -> str:
-    """The head and the tail, with the count left out between them, in `limit` characters if the count fits."""
+    """Shorten a text to `limit` characters, keeping its start and end and saying how much was left out.
+
+    The result is longer only if that note alone does not fit.
+    """
     return text if len(text) <= limit else _abridged(text, text, len(text), limit)
 
 
 def excerpt(text: str, limit: int = 4000) -> str:
-    """Redact, then clip. The middle of a long text is not read, and is counted as it stands."""
+    """Redact a text and then clip it. The middle of a long text is not scanned, and is counted unredacted."""
     margin = MAX_SECRET + 2048
     reach = max(limit, 0) + margin
     if len(text) <= 2 * reach:
@@ -171,17 +178,20 @@ def _abridged(head: str, tail: str, length: int, limit: int) -> str:
 
 
 def printable(text: str) -> str:
-    """For a terminal: keeps newlines and tabs, and shows other controls and bidi overrides as escapes."""
+    """Return the text for a terminal, with control characters and bidi overrides escaped. Newlines and tabs stay."""
     unsafe = regex(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
     return unsafe.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def _spans(text: str) -> list[_Span]:
-    return sorted(_Scanner(text, True).scan(0)[0] + _variable_spans(text, 0, True)[0])
+    return sorted(_Scanner(text, final=True).scan(0)[0] + _variable_spans(text, 0, final=True)[0])
 
 
 def _masked(text: str, spans: list[_Span], at: int, stop: int) -> tuple[str, int]:
-    """The text between two places, with one mark for spans that overlap, and the place that it reaches."""
+    """Return the text from `at` to `stop` with the spans masked, and the position reached.
+
+    Spans that overlap get a single mark.
+    """
     out = []
     for start, end in spans:
         if start >= stop:
@@ -193,7 +203,8 @@ def _masked(text: str, spans: list[_Span], at: int, stop: int) -> tuple[str, int
 
 
 @lru_cache(maxsize=2048)
-def _judge(name: str) -> Literal["strong", "weak"] | None:
+def _sensitivity(name: str) -> Literal["strong", "weak"] | None:
+    """Return how strongly a name suggests that its value is a secret, or None if it does not."""
     snake = regex(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]").sub("_", name).lower()
     if regex(_HARMLESS).search(snake):
         return None
@@ -203,14 +214,14 @@ def _judge(name: str) -> Literal["strong", "weak"] | None:
 
 
 def _is_key(name: str, value: str) -> bool:
-    """Whether a value under a weak name is a secret. Most things called a key or a signature are not."""
+    """Return whether a value under a weak name is a secret. Most things called a key or a signature are not."""
     if regex("key|sig").search(name.lower()):
         return name.isupper() and "_" in name and len(value) >= 16 and _is_mixed(value)
     return _is_mixed(value) and not value.startswith(("/", "http://", "https://"))
 
 
 def _is_mixed(value: str) -> bool:
-    """Whether it is unlike a word, a number or a name in a program."""
+    """Return whether a value is unlike a word, a number or an identifier."""
     if len(value) < 6 or " " in value or not regex("[A-Za-z]").search(value):
         return False
     return bool(regex(r"\d|[!@#$%^&*+]\w").search(value)) or len(regex("[a-z][A-Z]").findall(value)) > 4
@@ -220,7 +231,7 @@ _variables: tuple[dict[Any, Any], tuple[str, ...]] = ({}, ())
 
 
 def _secret_values() -> tuple[str, ...]:
-    """The values of the secret variables, also as JSON and URLs spell them."""
+    """Return the values of the secret environment variables, also as JSON and URLs spell them."""
     global _variables
     # Comparing the undecoded variables is far quicker than reading them.
     raw = getattr(os.environ, "_data", os.environ)
@@ -228,7 +239,7 @@ def _secret_values() -> tuple[str, ...]:
         seen, forms = dict(raw), set()
         for name, given in seen.items():
             name, value = os.fsdecode(name), os.fsdecode(given).strip()[:MAX_SECRET]
-            kind = _judge(name.upper())
+            kind = _sensitivity(name.upper())
             # A password such as "postgres" is also a word, and some of these variables name a file.
             if not kind or len(value) < MIN_VARIABLE or regex("[a-z]{,11}").fullmatch(value):
                 continue
@@ -241,7 +252,7 @@ def _secret_values() -> tuple[str, ...]:
 
 
 def _variable_spans(text: str, at: int, final: bool) -> tuple[list[_Span], int]:
-    """Where the secret variables' values are, and the place from which one may be incomplete."""
+    """Return the spans of the secret variables' values, and the position from which one may be incomplete."""
     spans, settled = [], len(text)
     values = _secret_values()
     for value in () if final else values:
@@ -259,7 +270,7 @@ def _variable_spans(text: str, at: int, final: bool) -> tuple[list[_Span], int]:
 
 @cache
 def _cue_patterns() -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """One finds a cue, and one the start of a cue at the end of the text."""
+    """Return one pattern that finds a cue, and one that finds the start of a cue at the end of the text."""
     prefixes = {cue for cue in KEY_CUES if cue[:-1] not in _NAME_CUES}
     begun = rf"(?:{_start_of(_CUES - prefixes)}|{_MAY_START_WORD}{_start_of(prefixes)})\Z"
     return re.compile(_any_of(sorted(_CUES)).encode()), re.compile(begun.encode())
@@ -280,16 +291,20 @@ def _any_of(strings: list[str]) -> str:
     return f"(?:{'|'.join(branches)})" + ("?" if "" in strings else "")
 
 
-class _Unfinished(Exception):
-    """What follows in the stream could change the answer."""
+class _NeedsMoreText(Exception):
+    """The scanner cannot decide yet, because what follows in the stream could change the answer."""
 
 
 class _Scanner:
+    """Finds secrets in a text. `final` says that no more text will follow.
+
+    Each method for one form of secret returns the secret's span, or None if there is no secret there.
+    """
     def __init__(self, text: str, final: bool) -> None:
         self.text, self.final = text, final
 
     def scan(self, at: int) -> tuple[list[_Span], int]:
-        """The secrets that are cued from this place on, and the place at which to go on when there is more text."""
+        """Return the spans of the secrets cued from `at` on, and the position at which to resume with more text."""
         whole, begun = _cue_patterns()
         lower = self.text.encode("ascii", "replace").lower()
         unfinished = None if self.final else begun.search(lower, max(at, len(lower) - 12))
@@ -303,7 +318,7 @@ class _Scanner:
                     spans += self.path(cue.end())
                 elif word in _PATH_CUES:
                     spans += self.path(cue.start() + word.index("/"))
-            except _Unfinished:
+            except _NeedsMoreText:
                 return spans, cue.start()
             if span:
                 spans.append(span)
@@ -311,15 +326,18 @@ class _Scanner:
         return spans, max(at, stop)
 
     def read(self, pattern: str, at: int, most: int = 128) -> re.Match[str]:
-        """The pattern must match any text, and look at no more than one character beyond what it takes."""
+        """Match a pattern at a position, and raise _NeedsMoreText if the match reaches the end of an open stream.
+
+        The pattern must match any text, and look at no more than one character beyond what it takes.
+        """
         found = regex(pattern).match(self.text, at, at + most)
         assert found
         if found.end() == len(self.text) and not self.final:
-            raise _Unfinished
+            raise _NeedsMoreText
         return found
 
     def before(self, at: int) -> str:
-        return self.text[max(0, at - _BEHIND) : at]
+        return self.text[max(0, at - _LOOKBEHIND) : at]
 
     def secret(self, cue: str, start: int, end: int) -> _Span | None:
         if cue in _NAME_CUES:
@@ -341,12 +359,13 @@ class _Scanner:
         starts_word = not in_word or regex(r"(\\[nrt]|%\w\w|\[[\d;]*m)$").search(before)
         if cue not in KEY_CUES:
             return self.credential(cue, end) if starts_word else None
-        span = self.shaped(cue, start) if starts_word else None
+        span = self.prefixed_key(cue, start) if starts_word else None
         if span is None and cue[:-1] in _NAME_CUES:  # `secret_` may start a key, or a name
             return self.named(start, end - 1)
         return span
 
-    def shaped(self, cue: str, start: int) -> _Span | None:
+    def prefixed_key(self, cue: str, start: int) -> _Span | None:
+        """Find a key that starts with its issuer's prefix."""
         if (pattern := key_pattern(cue, self.read(r"(?a)[\w./-]*", start, 512)[0])) is None:
             return None
         return start, start + len(self.read(pattern, start, MAX_SECRET)[0].rstrip("."))
@@ -356,7 +375,7 @@ class _Scanner:
         return [(at + start, at + end) for start, end in path_tokens(address)]
 
     def bot_token(self, start: int, at: int) -> _Span | None:
-        """Telegram's, which follows the number of the bot."""
+        """Find a Telegram bot token, which follows the number of the bot."""
         if not regex(r"\d{6}").fullmatch(self.before(start)[-6:]):
             return None
         token = self.read(r"(?a)[\w-]*", at)
@@ -369,7 +388,7 @@ class _Scanner:
         return token.span() if len(token[0]) >= 20 and looks_random(token[0]) else None
 
     def login(self, start: int, at: int) -> _Span | None:
-        """The password in `curl -u name:password`."""
+        """Find the password in `curl -u name:password`."""
         if not regex(r"\bcurl\b[^|;&]*\s$").search(self.before(start)):
             return None
         login = self.read(r"""\\*["']?""" + _WORD + "]*", at, 512)
@@ -377,6 +396,7 @@ class _Scanner:
         return None if regex(PLACEHOLDER).fullmatch(password) else (login.end() - len(password), login.end())
 
     def credential(self, scheme: str, at: int) -> _Span | None:
+        """Find the credential that follows `Bearer` or `Basic`."""
         letters = r"(?a)[\w.~+/=|:-]*"
         head = self.read(letters, at)[0].rstrip(".:")
         if scheme == "basic ":
@@ -410,7 +430,7 @@ class _Scanner:
         return start, end + len(footer) if end >= 0 else self.read(r"(?s).*", at, MAX_SECRET).end()
 
     def named(self, start: int, end: int) -> _Span | None:
-        """The value that is given to a sensitive name, in a document, a header, a query, a command or a program."""
+        """Find the value given to a sensitive name in a document, a header, a query, a command or a program."""
         lead = self.read(r"""(?a)([\w-]*)(\\*["']?\]?)([ \t]*)([:=>]*)([ \t]*)""", end)
         rest, closed, gap, sign, space = lead.groups()
         if sign not in (":", "=", ":=", "=>", ">") and (sign or not gap or closed):
@@ -423,8 +443,8 @@ class _Scanner:
         flag, query = name.startswith("--"), context.endswith(("?", "&", "&amp;")) and not gap
         at = lead.end()
         if not (sign or flag):
-            return self.told(at) if name.lower() in ("password", "passphrase") else None
-        if not (kind := _judge(name)):
+            return self.stated_password(at) if name.lower() in ("password", "passphrase") else None
+        if not (kind := _sensitivity(name)):
             return None
         if sign == ">":
             return self.element(name, at) if kind == "strong" and context.endswith("<") and not gap else None
@@ -439,13 +459,18 @@ class _Scanner:
             return span
         # In these places a bare word cannot be a variable or a type.
         literal = query or flag or (sign == "=" and not gap and not space and name.isupper())
-        letters = _WORD + ("&#<>)]*" if query else "]*" if literal else ",;<>]*")
+        if query:
+            letters = _WORD + "&#<>)]*"
+        elif literal:
+            letters = _WORD + "]*"
+        else:
+            letters = _WORD + ",;<>]*"
         value = self.read(letters, at)[0]
         if sign == ":" and value in ("|", "|-", ">-") and kind == "strong":
             return self.block(at + len(value))
         if is_harmless(name, value) or regex(_EXPRESSION).match(value) or (not literal and is_code(value)):
             return None
-        if literal and is_member(value) and _judge(value.rstrip(",)").rpartition(".")[2]) and not query:
+        if literal and is_member(value) and _sensitivity(value.rstrip(",)").rpartition(".")[2]) and not query:
             return None  # as in `connect(API_KEY=settings.API_KEY)`
         if kind == "weak":
             secret = _is_key(name, value) or (query and len(value) >= 20 and _is_mixed(value))
@@ -462,7 +487,7 @@ class _Scanner:
         return at, at + len(value if literal else value.rstrip(".:)]}"))
 
     def continues_as_code(self, at: int, named_in_quotes: bool) -> bool:
-        """Whether what follows a bare word shows that it is in a program, and not in YAML or a file of settings."""
+        """Return whether what follows a bare word shows that it is in a program, and not in a settings file."""
         following = self.read(r"\s*[a-z]{0,4}", at, 64)
         after = self.text[following.end() : following.end() + 1]
         if following[0] in (" if", " or", " else"):
@@ -470,8 +495,8 @@ class _Scanner:
         closes = not following[0].strip() and after in ("}", ")")
         return closes or (not following[0] and (named_in_quotes or (after == ";" and " = " in self.before(at))))
 
-    def told(self, at: int) -> _Span | None:
-        """The last word of "my password is hunter2"."""
+    def stated_password(self, at: int) -> _Span | None:
+        """Find a password that is stated in prose, as in "my password is hunter2"."""
         verb = self.read(r"i?s?:? ?", at)
         if verb[0] not in ("is ", "is: "):
             return None
@@ -480,14 +505,17 @@ class _Scanner:
         return (verb.end(), verb.end() + len(word)) if _is_mixed(word) and not is_term else None
 
     def element(self, name: str, at: int) -> _Span | None:
-        """The text of `<password>...</password>`."""
+        """Find the text of `<password>...</password>`."""
         content = self.read(r"[^<\s]*", at, 2048)
         if self.read(r"<?/?", content.end())[0] != "</" or is_harmless(name, content[0]):
             return None
         return content.span()
 
     def quoted(self, opening: re.Match[str], named_in_quotes: bool) -> _Span | None:
-        """Each time that JSON is put inside a string, its quotes go from n backslashes to 2n + 1."""
+        """Find the contents of a quoted string.
+
+        Each time that JSON is put inside a string, its quotes go from n backslashes to 2n + 1.
+        """
         depth, mark, at = len(opening[1]), opening[2], opening.end()
         if depth not in (0, 1, 3, 7):
             return None
@@ -516,7 +544,7 @@ class _Scanner:
         return self.read(r"[^\r\n'\\]*" if listed else _WORD + "]*", first.end(), MAX_SECRET).span()
 
     def block(self, at: int) -> _Span | None:
-        """A YAML block: the lines that are indented like its first."""
+        """Find a YAML block, which is the lines that are indented like its first."""
         first = self.read(r"\r?\n?( *)", at)
         if not first[1] or "\n" not in first[0]:
             return None
@@ -534,11 +562,11 @@ def _is_secret_string(name: str, value: str) -> bool:
         return False
     if name.lower().endswith("cookie"):  # a plain word is the cookie's name
         return not regex(r"[A-Za-z_.-]{,19}").fullmatch(value)
-    return _judge(name) == "strong" or _is_key(name, value)
+    return _sensitivity(name) == "strong" or _is_key(name, value)
 
 
 def _is_literal(name: str, value: str, placed_like_one: bool) -> bool:
-    """Whether an unquoted value is data, and not a word of prose or an expression."""
+    """Return whether an unquoted value is data, and not a word of prose or an expression."""
     if _is_mixed(value) or (value.isdigit() and len(value) >= 4):
         return True
     ordinary = value.lower() in name.lower() or regex(f"{_TYPE}|{PLACEHOLDER}").fullmatch(value)

@@ -1,4 +1,4 @@
-"""A tool's return value as the content that the model is shown."""
+"""Converts a tool's return value to the content that the model is shown."""
 
 import gc
 import inspect
@@ -36,7 +36,12 @@ def read_result(value: object) -> tuple[Content, ...]:
     if isinstance(value, list | tuple) and any(isinstance(item, Image | Document) for item in value):
         return tuple(part for item in value for part in read_result(item))
     media: list[Image | Document] = []
-    text = value if isinstance(value, str) else "" if value is None else _as_json(value, media)
+    if isinstance(value, str):
+        text = value
+    elif value is None:
+        text = ""
+    else:
+        text = _as_json(value, media)
     if len(text) > MAX_RESULT_CHARACTERS:
         text = f"{text[:MAX_RESULT_CHARACTERS]}\n[{len(text) - MAX_RESULT_CHARACTERS:,} more characters left out]"
     return (Text(storable(str.__str__(text))), *media)
@@ -69,7 +74,7 @@ def _check_length(items: list[object]) -> None:
 
 def _as_json(value: object, media: list[Image | Document]) -> str:
     """Return the value as JSON. The images and documents inside it are moved to `media`."""
-    unread: list[Exception] = []
+    read_errors: list[Exception] = []
 
     def as_data(item: Any) -> object:
         """Convert rows, query sets, views and the like."""
@@ -84,17 +89,17 @@ def _as_json(value: object, media: list[Image | Document]) -> str:
             if inspect.isawaitable(item) or isinstance(item, AsyncIterable):
                 raise TypeError(f"The result holds a {type(item).__name__} that never ran. Await it in the tool.")
         except Exception as error:
-            unread.append(error)
+            read_errors.append(error)
             raise
         return _ADDRESS.sub("", str(item))
 
     try:
         return pydantic_core.to_json(value, fallback=as_data).decode()
     except Exception:
-        if not unread and _holds_iterator(value):
+        if not read_errors and _holds_iterator(value):
             raise
-    if unread:
-        raise unread[0]
+    if read_errors:
+        raise read_errors[0]
     try:
         return _ADDRESS.sub("", repr(value))
     except Exception:

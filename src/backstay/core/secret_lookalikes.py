@@ -1,4 +1,4 @@
-"""Values that stand under a sensitive name and are no secret: placeholders, versions, messages and code."""
+"""Recognises values under a sensitive name that are not secrets: placeholders, versions, messages and code."""
 
 from backstay.core.secret_shapes import regex
 
@@ -35,14 +35,14 @@ _CODE = (
 
 
 def is_harmless(name: str, value: str) -> bool:
-    """Whether a string under a sensitive name is a placeholder, a version, a setting, a message or the name again."""
+    """Return whether a value is a placeholder, a version, a setting, a message or its own name repeated."""
     if len(value) > 200:
         return bool(regex(PLACEHOLDER).fullmatch(value))
     if regex(f"{PLACEHOLDER}|{_VERSION}|{_SETTING}").fullmatch(value):
         return True
     if " " in value and regex(r"[A-Za-z][\w ,.:;!?'’(){}%-]+").fullmatch(value) and regex(_MESSAGE).search(value):
         return True
-    # These three are also what people really choose.
+    # People really do choose these three as passwords.
     if value in ("password", "secret", "pass"):
         return False
     letters = _letters(value)
@@ -50,17 +50,18 @@ def is_harmless(name: str, value: str) -> bool:
 
 
 def is_code(value: str) -> bool:
-    """Whether an unquoted value starts an expression, such as `form?.password` or `!headers.get(`."""
+    """Return whether an unquoted value starts an expression, such as `form?.password` or `!headers.get(`."""
     return bool(regex(_CODE).match(value)) or bool(regex(_CLASS).match(value)) or is_member(value)
 
 
 def is_member(value: str) -> bool:
+    """Return whether a value is an attribute access, such as `settings.API_KEY`."""
     value = value.rstrip(".:,)]}")
     return len(value) < 64 and bool(regex(_MEMBER).fullmatch(value))
 
 
 def is_variable(value: str) -> bool:
-    """Whether it is a name of several words, in camel or snake case."""
+    """Return whether a value is an identifier of several words, in camel or snake case."""
     return bool(regex(r"_*[a-z]+(?:[A-Z][a-z]+|_[a-z]+)+\d?").fullmatch(value))
 
 

@@ -1,4 +1,4 @@
-"""Secrets that are known by their own form: keys with an issuer's prefix, and tokens in the path of a URL."""
+"""Recognises secrets by their form: keys with an issuer's prefix, and tokens in the path of a URL."""
 
 import itertools
 import re
@@ -7,7 +7,9 @@ from functools import cache
 
 regex: Callable[[str], re.Pattern[str]] = cache(re.compile)  # compiled late, to keep the import quick
 
-_DASHED, _PLAIN, _HEX = r"[\w-]{20}", r"[A-Za-z0-9]{20}", r"[0-9a-f]{32}"
+_DASHED = r"[\w-]{20}"
+_PLAIN = r"[A-Za-z0-9]{20}"
+_HEX = r"[0-9a-f]{32}"
 # Prefixes that ordinary names never have, and what must follow them.
 _CERTAIN = {
     "sk- xai- pplx- glpat- glrt- xapp- ya29. github_pat_ bst_": r"(?!ecdsa-|ssh-)(?=[\w-]*[0-9A-Z])[\w-]{16}",
@@ -63,7 +65,7 @@ def _key_forms() -> dict[str, tuple[str, bool]]:
 
 
 def key_pattern(cue: str, start: str) -> str | None:
-    """If a text that starts so is a key with this prefix, return a pattern that takes all of it."""
+    """Return a pattern for the whole key if `start` begins a key with the prefix `cue`, otherwise None."""
     form, is_certain = _key_forms()[cue]
     if not regex(form).match(start):
         return None
@@ -75,7 +77,7 @@ def key_pattern(cue: str, start: str) -> str | None:
 
 
 def looks_random(text: str) -> bool:
-    """Whether it is unlike words, a number or a name in a program. It needs about 16 characters to tell."""
+    """Return whether the text is unlike words, a number or an identifier. It needs about 16 characters to tell."""
     if regex(f"{_UUID}|[0-9a-f]{{20}}").search(text):
         return not text.isdigit()
     if text.islower() or text.isupper():
@@ -89,7 +91,7 @@ def looks_random(text: str) -> bool:
 
 
 def path_tokens(address: str) -> Iterator[tuple[int, int]]:
-    """Yield the places of the tokens in a path, which may follow a host. Identifiers and hashes are not tokens."""
+    """Yield the spans of the tokens in a path, which may follow a host. Identifiers and hashes are not tokens."""
     if end := regex(r":\\*/\\*/|\\[^\\/]").search(address):  # another URL, or an escape such as \n
         address = address[: end.start()]
     if known := regex(_KNOWN_PATHS).search(address):
@@ -115,7 +117,10 @@ def path_tokens(address: str) -> Iterator[tuple[int, int]]:
 
 
 def _is_token_anywhere(name: str) -> bool:
-    """Hashes and UUIDs have letters of one case, titles have many separators, and `cs_...` says what it identifies."""
+    """Return whether a path segment is a token, whatever comes before it.
+
+    Hashes and UUIDs have letters of one case, titles have many separators, and `cs_...` says what it identifies.
+    """
     is_one_case = name.islower() or name.isupper()
     is_title = name.count("-") + name.count("_") > len(name) // 8 or bool(regex("[0-9a-f]{20}").search(name))
     return len(name) >= 32 and not (is_one_case or is_title or regex(r"[a-z]{2,10}[_-]").match(name))

@@ -1,4 +1,4 @@
-"""Reads a function: which parameters the model fills, which the host does, and the schema for the first kind."""
+"""Reads a function's signature: which parameters the model fills, which the runtime fills, and the model's schema."""
 
 import contextlib
 import functools
@@ -33,14 +33,18 @@ from backstay.core.unions import UnionCheck
 T = TypeVar("T")
 _PROVIDED = object()
 Use: TypeAlias = Annotated[T, _PROVIDED]
-"""Marks a parameter that the host provides through `resources=`, and that the model never sees."""
+"""Marks a parameter that the application provides through `resources=`, and that the model never sees."""
 
-_EVERYTHING = ("args", "arguments")
+_ALL_ARGUMENTS = ("args", "arguments")
 
 
 @dataclass(frozen=True)
 class Function:
-    """A user's function, and what goes into each of its parameters."""
+    """A user's function, and what goes into each of its parameters.
+
+    The model fills `arguments` and `rest`, which is the `**kwargs` parameter. `context` and `run` name the parameters
+    that take the `ToolContext` and the `RunInfo`. `needs` gives the resource key of each `Use[T]` parameter.
+    """
 
     call: Callable[..., Any]
     is_async: bool
@@ -51,6 +55,7 @@ class Function:
     run: str | None = None
 
     def keywords(self, arguments: dict[str, Any], context: ToolContext, provided: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the keyword arguments for one call. A parameter that is no argument of the call gets them all."""
         named = {name: arguments.get(name, arguments) for name in self.arguments}
         return {
             **(arguments if self.rest else {}),
@@ -61,11 +66,15 @@ class Function:
 
 
 def read_function(call: Callable[..., Any], label: str) -> Function:
+    """Sort a function's parameters by who fills them. Raise DefinitionError, naming it `label`, if it is unusable."""
     if not callable(call):
         raise DefinitionError(f"{label} must be a function, not {call!r:.80}.")
     if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
         raise DefinitionError(f"{label} is a generator. Return the result, and report progress with ctx.progress().")
-    arguments, needs, rest, context = {}, {}, None, None
+    arguments: dict[str, inspect.Parameter] = {}
+    needs: dict[str, Hashable] = {}
+    rest = None
+    context = None
     for parameter in _parameters(call, label):
         name, hint = parameter.name, parameter.annotation
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
@@ -82,14 +91,17 @@ def read_function(call: Callable[..., Any], label: str) -> Function:
             raise DefinitionError(f"{label}: {name!r} is always provided. Write Use[T] or ToolContext alone.")
         else:
             arguments[name] = parameter
-    return Function(call, is_async(call), arguments, rest, context, needs)
+    return Function(call, is_async=is_async(call), arguments=arguments, rest=rest, context=context, needs=needs)
 
 
 def read_companion(call: Callable[..., Any], label: str, known: Collection[str]) -> Function:
-    """A function that is told about a tool's call. It names the arguments it wants, or takes them all as `args`."""
+    """Read a function that is told about a tool's call, such as its preview or its undo.
+
+    The function names the arguments that it wants, or takes them all as `args`.
+    """
     function = read_function(call, label)
     for name in function.arguments:
-        if name not in known and name not in _EVERYTHING:
+        if name not in known and name not in _ALL_ARGUMENTS:
             raise DefinitionError(
                 f"{label} takes {name!r}, which is no argument of the tool.{nearest(name, known)} "
                 f"Take some of {list(known)}, or `args` for all of them as a dict."
@@ -98,7 +110,10 @@ def read_companion(call: Callable[..., Any], label: str, known: Collection[str])
 
 
 def read_of_run(call: Callable[..., Any], label: str, *, takes_name: bool = False) -> Function:
-    """Instructions, whose first parameter is the run, or a resolver, whose first is a name. `RunInfo` marks the run."""
+    """Read an instructions function, whose first parameter is the run, or a resolver, whose first is a name.
+
+    A parameter that is annotated with `RunInfo` takes the run, wherever it stands.
+    """
     function = read_function(call, label)
     given = function.arguments
     run = next(
@@ -119,6 +134,7 @@ def is_async(call: object) -> bool:
 
 
 def resource_key(hint: Any) -> Any:
+    """Return the resource key that a `Use[T]` annotation names, or None for any other annotation."""
     if typing.get_origin(hint) is not Annotated or not any(mark is _PROVIDED for mark in hint.__metadata__):
         return None
     names = [mark for mark in hint.__metadata__ if mark is not _PROVIDED]
@@ -126,12 +142,15 @@ def resource_key(hint: Any) -> Any:
 
 
 def _parameters(call: Callable[..., Any], label: str) -> list[inspect.Parameter]:
-    """With postponed annotations a type may be local to the code that defines the tool, so look there too."""
+    """Return a function's parameters with their annotations resolved.
+
+    With postponed annotations, a type may be local to the code that defines the tool, so that frame is searched too.
+    """
     parameters = inspect.signature(call).parameters
     bound = call.keywords if isinstance(call, functools.partial) else {}
     hints = {name: Any if p.annotation is p.empty else p.annotation for name, p in parameters.items()}
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("backstay.core."):
+    while frame and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
         frame = frame.f_back
     module = inspect.getmodule(inner := underlying(call))
     names = getattr(inner, "__globals__", vars(module) if module else {})
@@ -146,7 +165,7 @@ def _parameters(call: Callable[..., Any], label: str) -> list[inspect.Parameter]
 
 
 def underlying(call: Callable[..., Any]) -> Any:
-    """What decorators and partials wrap. It stops at a tool."""
+    """Return the function that decorators and partials wrap. Unwrapping stops at a tool."""
     inner = inspect.unwrap(call, stop=lambda each: hasattr(type(each), "reconcile"))
     return underlying(inner.func) if isinstance(inner, functools.partial) else inner
 
@@ -156,7 +175,7 @@ def name_of(call: Callable[..., Any]) -> str:
 
 
 def read_docstring(call: Callable[..., Any]) -> tuple[str, dict[str, str]]:
-    """The description, and that of each parameter, in the Google, NumPy or Sphinx style."""
+    """Return a function's description, and that of each parameter, from a Google, NumPy or Sphinx docstring."""
     text = inspect.getdoc(underlying(call)) or ""
     if "\n" not in text:
         return text, {}
@@ -171,7 +190,7 @@ def read_docstring(call: Callable[..., Any]) -> tuple[str, dict[str, str]]:
 
 
 class _Untitled(GenerateJsonSchema):
-    """A title that repeats a field's name only costs tokens."""
+    """Leaves out the titles of fields, since a title that repeats a field's name only costs tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -191,7 +210,7 @@ class Shape:
             self.schema |= self.schema["$defs"][self.schema.pop("$ref").rpartition("/")[2]]
 
     def parse(self, text: str | bytes) -> Any:
-        """Raises ValueError with a message that a model can act on."""
+        """Validate JSON and return its value. Raise ValueError with a message that a model can act on."""
         try:
             return self.adapter.validator.validate_json(text)
         except pydantic.ValidationError as error:
@@ -232,7 +251,7 @@ class Arguments:
             _has_optional_field(self.schema) or len(self._names) > len(self.schema.get("required", ()))
         )
         self._rest = Shape(dict[str, function.rest.annotation], label) if function.rest else None  # type: ignore[name-defined]
-        self._hosts = {*getattr(function.call, "keywords", ()), *function.needs, function.context}
+        self._provided_names = {*getattr(function.call, "keywords", ()), *function.needs, function.context}
 
     def parse(self, text: str, pinned: str = "") -> dict[str, Any]:
         """Validate a call's arguments, and return them by name. Omitted ones take their `pinned` defaults."""
@@ -240,7 +259,7 @@ class Arguments:
         named = {name: getattr(parsed, field) for field, name in self._names.items()}
         if not self._rest:
             return named
-        if taken := self._hosts & parsed.model_extra.keys():
+        if taken := self._provided_names & parsed.model_extra.keys():
             raise ValueError(f"{min(map(str, taken))}: Extra inputs are not permitted")
         return {**self._rest.parse(pydantic_core.to_json(parsed.model_extra)), **named}
 
@@ -313,6 +332,6 @@ def _has_optional_field(schema: object) -> bool:
 
 
 def json_arguments(text: str) -> dict[str, Any]:
-    """A call's arguments as plain JSON values, read by the same parser that validated them."""
+    """Return a call's arguments as plain JSON values, read by the same parser that validated them."""
     arguments: dict[str, Any] = pydantic_core.from_json(text.strip() or "{}")
     return arguments

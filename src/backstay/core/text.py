@@ -1,4 +1,4 @@
-"""The one place where the bytes of a file become text. chardet names the encoding. No I/O."""
+"""Decodes the bytes of a file as text, with chardet to detect the encoding. No other module does this."""
 
 import codecs
 import re
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 PIECE = 4 * 2**20  # large files are read in pieces of this size
 
-# The fewer there are to choose from, the less often a short file is taken for the wrong one.
+# The fewer encodings chardet may choose from, the less often it gets a short file wrong.
 ENCODINGS = (
     *("ascii", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258", "cp866", "cp874"),
@@ -15,8 +15,8 @@ ENCODINGS = (
 )
 # One accent or currency sign scores next to nothing in every code page, and this one is by far the commonest.
 _PRIOR: dict[str | None, float] = {"cp1252": 0.025}
-_START = 8192  # zeros further into a file than this, as in a log after a crash, say nothing of its kind
-_SAMPLE_BYTES = 1024  # more tells chardet nothing new, and one damaged byte in it rules out the right encoding
+_START = 8192  # Zero bytes later than this, as in a log after a crash, do not make a file binary.
+_SAMPLE_BYTES = 1024  # A larger sample tells chardet nothing new, and one damaged byte rules out the right encoding.
 _NOT_PLAIN = re.compile(
     rb"[\x1b\x80-\xff](?:(?<!\x1b)|\$[^\n]{0,200}+)(?:[\x01-\x7f]{0,40}+[\x80-\xff]){0,1024}+[\x01-\x7f]{0,16}"
 )
@@ -38,13 +38,14 @@ class Format:
 
     @property
     def errors(self) -> str:
+        """The codec error handler that lets undecodable bytes survive a round trip."""
         return "surrogatepass" if self.is_wide else "surrogateescape"
 
     def decoder(self) -> codecs.IncrementalDecoder:
         return codecs.getincrementaldecoder(self.encoding)(self.errors)
 
     def decode(self, data: bytes) -> tuple[str, bytes]:
-        """The text, and the bytes of a character that the end of the file cuts off. May raise `UnicodeError`."""
+        """Return the text, and the bytes of a character that the end of the file cuts off. May raise `UnicodeError`."""
         decoder = self.decoder()
         return decoder.decode(data.removeprefix(self.bom)), decoder.getstate()[0]
 
@@ -56,13 +57,22 @@ class Format:
         return self.with_lf(data.removeprefix(self.bom).decode(self.encoding, "replace"))
 
     def with_lf(self, text: str) -> str:
-        """A lone CR ends a line only in a file that has no other line end."""
+        """Return the text with LF line ends. A lone CR ends a line only in a file that has no other line end."""
         text = text.replace("\r\n", "\n")
         return text.replace("\r", "\n") if self.newline == "\r" else text
 
     def describe(self) -> str:
-        marks = [self.encoding] * (self.encoding != "utf-8") + ["BOM"] * bool(self.bom)
-        return ", ".join(marks + {"\r\n": ["CRLF"], "\r": ["CR"]}.get(self.newline, []))
+        """Return how this format differs from plain UTF-8 with LF, such as "cp1252, CRLF"."""
+        marks = []
+        if self.encoding != "utf-8":
+            marks.append(self.encoding)
+        if self.bom:
+            marks.append("BOM")
+        if self.newline == "\r\n":
+            marks.append("CRLF")
+        elif self.newline == "\r":
+            marks.append("CR")
+        return ", ".join(marks)
 
 
 def format_of(data: bytes) -> Format | None:
@@ -70,7 +80,7 @@ def format_of(data: bytes) -> Format | None:
     encoding = _encoding_of(sample_of(data))
     if encoding is None:
         return None
-    if encoding == "ascii":  # what an edit adds to it is UTF-8
+    if encoding == "ascii":  # Text that an edit adds is then saved as UTF-8.
         encoding = "utf-8"
     if encoding in ("utf-16", "utf-32"):  # these codecs would write the machine's byte order, and not the file's
         encoding += "-le" if data[0] == 0xFF else "-be"
@@ -94,21 +104,22 @@ def normalized(text: str) -> str:
 
 
 def sample_of(data: bytes) -> bytes:
-    """Return the stretches of a file that are not plain ASCII, after the encoding that it declares, if any.
+    """Return the parts of a file that are not plain ASCII, after the encoding that it declares, if any.
 
     Shown all of a program with a few Russian comments, chardet goes by the English around them.
     """
     if b"\0" in data[:_START].removesuffix(b"\0"):  # A clipboard ends its text with one.
         return data[:_START]  # chardet goes by the share of zeros, which cutting would raise.
     sample, end = bytearray(), 0
-    for stretch in _NOT_PLAIN.finditer(data.partition(b"\0")[0].removesuffix(b"\x1a")):
-        if not sample and stretch.start() >= 4:
+    for passage in _NOT_PLAIN.finditer(data.partition(b"\0")[0].removesuffix(b"\x1a")):
+        if not sample and passage.start() >= 4:
             # Something always comes first, or a text that starts with "BM" would be taken for a bitmap.
             declaration = _DECLARATION.search(data, 0, 1024)
             sample += (declaration[0] if declaration else b"") + b"\n\n\n\n"
         # Cuts are at multiples of four, so that none splits a character of UTF-16 or UTF-32.
-        start, end = max(end, stretch.start() - 16) // 4 * 4, (stretch.end() + 3) // 4 * 4
-        sample += stretch.string[start:end]
+        start = max(end, passage.start() - 16) // 4 * 4
+        end = (passage.end() + 3) // 4 * 4
+        sample += passage.string[start:end]
         if len(sample) >= _SAMPLE_BYTES:
             break
     return bytes(sample[:_SAMPLE_BYTES])

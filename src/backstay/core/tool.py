@@ -1,4 +1,4 @@
-"""A tool: a function that a model may call, and what the runtime must know to call it safely."""
+"""Defines a tool: a function that a model may call, with what the runtime must know to call it safely."""
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -58,7 +58,10 @@ class BoundPreview:
 
 
 class Tool(Generic[P, R]):
-    """Made by `@tool`. Calling it calls the plain function, as a unit test would."""
+    """A function that a model may call. Make one with `@tool`, which documents the settings.
+
+    Calling it directly calls the plain function, as a unit test would.
+    """
 
     def __init__(
         self,
@@ -101,8 +104,8 @@ class Tool(Generic[P, R]):
             raise DefinitionError(f"{label}: caller_may_approve must be True or False. For a condition, use a Rule.")
         self.aliases = tuple(alias for alias in dict.fromkeys(aliases) if alias != self.name)
         self.caller_may_approve = caller_may_approve
-        self._settings: dict[str, Any] = {"name": self.name, "description": self.description, "effect": effect}
-        self._settings |= {
+        self._settings: dict[str, Any] = {
+"name": self.name, "description": self.description, "effect": effect,
             "approval": approval,
             "same_call": same_call,
             "timeout": timeout,
@@ -149,6 +152,10 @@ class Tool(Generic[P, R]):
 
     @property
     def all_names(self) -> tuple[str, ...]:
+        """The tool's name, followed by its aliases.
+
+        :meta private:
+        """
         return (self.name, *self.aliases)
 
     def reconcile(self, function: F) -> F:
@@ -180,6 +187,10 @@ class Tool(Generic[P, R]):
         return read_companion(function, f"The {role} function of {self.name!r}", self.function.arguments)
 
     def needed_resources(self) -> set[Hashable]:
+        """Return the keys of the resources that the tool or any of its registered functions uses.
+
+        :meta private:
+        """
         functions = (
             self.function,
             self.approval,
@@ -191,13 +202,20 @@ class Tool(Generic[P, R]):
         return {key for function in functions if isinstance(function, Function) for key in function.needs.values()}
 
     def compare_calls(self, first: str, second: str) -> Literal["identical", "same", "different"]:
-        """Compare two calls by the values of their arguments, so that spelling, order and defaults do not matter."""
+        """Compare two calls by the values of their arguments, so that spelling, order and defaults do not matter.
+
+        Return "identical" if all the arguments are equal, "same" if those in `same_call` are, and otherwise
+        "different".
+
+        :meta private:
+        """
         try:
             if json_arguments(first) == json_arguments(second):
                 return "identical"
-            pinned = self.parameters.pin(first)  # or a default factory would make any two calls differ
-            one, other = self.parameters.parse(first, pinned), self.parameters.parse(second, pinned)
-        except ValueError:  # the tool's signature has changed since; nothing shows that the calls differ
+            pinned = self.parameters.pin(first)  # Otherwise a default factory would make any two calls differ.
+            one = self.parameters.parse(first, pinned)
+            other = self.parameters.parse(second, pinned)
+        except ValueError:  # The tool's signature has changed since, so nothing shows that the calls differ.
             return "same"
         if one == other:
             return "identical"
@@ -249,9 +267,11 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     """
     if function is None:
         return functools.partial(tool, **settings)
-    if not isinstance(old := function, Tool):
+    if not isinstance(function, Tool):
         return Tool(function, **settings)
-    new = Tool(old.function.call, **{**old._settings, **settings})  # a copy, under another name for instance
+    old = function
+    # This makes a copy, for instance under another name.
+    new = Tool(old.function.call, **{**old._settings, **settings})
     for kept in ("reconcile_function", "preview_function", "undo_function", "subagent", "asks_person", "confined_to"):
         setattr(new, kept, getattr(old, kept))
     return new

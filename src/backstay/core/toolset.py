@@ -1,4 +1,4 @@
-"""Toolsets that depend on the run. Any other toolset is just an iterable of tools."""
+"""Defines toolsets whose tools depend on the run. Any other toolset is simply an iterable of tools."""
 
 import abc
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
@@ -14,10 +14,10 @@ Notes = Mapping[str, str]
 
 @dataclass(frozen=True)
 class ToolsetContext:
-    """One stretch of a run: from when a process takes it on, until it ends or waits.
+    """What a toolset is opened with. It is valid from when a process takes the run on until the run ends or waits.
 
-    `provide(key)` gives one of the run's resources. `keep(key, make)` gives a value that is made once for the runtime,
-    and whose `close()` is awaited when that ends. `skill` is the one that the run was started with.
+    `provide(key)` returns one of the run's resources. `keep(key, make)` returns a value that is made once for the
+    runtime, and whose `close()` is awaited when the runtime closes. `skill` is the skill that the run was started with.
     """
 
     run: RunInfo
@@ -27,27 +27,31 @@ class ToolsetContext:
 
 
 class OpenToolset:
-    """What a toolset gives one stretch. `instructions` and `notes` count only at the run's start, and are journalled.
+    """What a toolset gives a run, until the run ends or waits.
 
-    A thread's notes are what tools have left in `ToolContext._notes`, so they outlive a crash.
+    `instructions` and `notes` are used only at the run's start, and are written to the journal. The methods are passed
+    the thread's notes, which tools write through `ToolContext.thread_notes` and which survive a crash.
     """
 
     tools: Sequence[Tool] = ()
-    hidden: Sequence[str] = ()  # fixed tools that are of no use in this stretch
+    hidden: Sequence[str] = ()  # The names of fixed tools that are of no use while this toolset is open.
     instructions: str = ""
     notes: Notes = MappingProxyType({})
 
     def shows(self, tool: Tool, notes: Notes) -> bool:
-        """Whether the model is sent one of this kit's `tools`. It may call one that it is not sent."""
+        """Return whether the model is sent one of this toolset's `tools`. It may call one that it is not sent."""
         return True
 
     def refusal(self, tool: Tool, arguments: str, notes: Notes) -> str | None:
-        """Why a call of any of the agent's tools is denied, if it is."""
+        """Return why a call of any of the agent's tools is denied, or None if this toolset allows it."""
         return None
 
 
 class Toolset(abc.ABC):
-    """Iterating gives the tools that every run has. The results of those named in `kept_results` outlive compaction."""
+    """A source of tools that is opened for each run. Iterating over it yields the tools that every run has.
+
+    Compaction keeps the results of the tools that `kept_results` names.
+    """
 
     kept_results: Sequence[str] = ()
 
@@ -55,5 +59,5 @@ class Toolset(abc.ABC):
         return iter(())
 
     @abc.abstractmethod
-    async def open(self, stretch: ToolsetContext) -> OpenToolset:
-        """If it raises, the run fails, and can be resumed."""
+    async def open(self, context: ToolsetContext, /) -> OpenToolset:
+        """Return the tools for one run. If this raises, the run fails and can be resumed."""

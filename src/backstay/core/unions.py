@@ -93,7 +93,7 @@ class _Walk:
         """Return how the schema reads the value, whether or not it accepts it."""
         schema = self._unwrapped(schema)
         if schema["type"] in ("union", "tagged-union"):
-            # Without this memory, a recursive union would be walked once for each combination of its members.
+            # Without this cache, a recursive union would be walked once for each combination of its members.
             if (id(schema), path) not in self._unions:
                 self._unions[id(schema), path] = self._union(schema, value, path)
             return self._unions[id(schema), path]
@@ -187,7 +187,7 @@ def _parsed(value: object) -> object:
 
 
 def _was_meant(rival: _Fit, errors: list[ErrorDetails], chosen: _Fit, path: Path) -> bool:
-    """Say whether the value was meant for a member that rejects it, rather than for the one that accepts it."""
+    """Return whether the value was meant for a member that rejects it, rather than for the one that accepts it."""
     wrong_tags = {(*path, *error["loc"]) for error in errors if error["type"] in ("literal_error", "enum")}
     if tags := wrong_tags & chosen.declared:
         # What lies deeper than the tag says nothing: the member that it names may keep a plain dict there.
