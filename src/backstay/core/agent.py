@@ -144,7 +144,9 @@ class Agent(Generic[T]):
         self.output_format = None if output in (None, str) else OutputFormat(output, f"The output of agent {name!r}")
         self.context_shape = None if context is None else Shape(context, f"The context of agent {name!r}")
         instructions_label = f"The instructions function of agent {name!r}"
-        self.instructions_function = (None if isinstance(instructions, str) else read_of_run(instructions, instructions_label))
+        self.instructions_function = (
+            None if isinstance(instructions, str) else read_of_run(instructions, instructions_label)
+        )
         self.mention_resolvers = tuple(
             read_of_run(each, f"The resolver {name_of(each)!r} of agent {name!r}", takes_name=True) for each in mentions
         )

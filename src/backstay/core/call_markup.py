@@ -1,7 +1,7 @@
 """Reads the forms in which models write a call as text, for a server that has not turned it into a call.
 
-A *block* is a sequence of calls and of the tags around them. This module reads one block. Whether a block is a call that
-the model is making, or an example that it is showing, is decided in `loop/written_calls.py`.
+A *block* is a sequence of calls and of the tags around them. This module reads one block. Whether a block is a call
+that the model is making, or an example that it is showing, is decided in `loop/written_calls.py`.
 """
 
 import ast

@@ -20,6 +20,7 @@ MAX_UNDO_DATA = 16_000_000
 
 class _Done:
     """An awaitable that finishes at once, and gives no warning if it is never awaited."""
+
     def __await__(self) -> Generator[None, None, None]:
         yield from ()
 

@@ -17,6 +17,7 @@ OnDelta: TypeAlias = Callable[[Literal["text", "reasoning"], str], None]
 
 class ToolSpec(Value, frozen=True):
     """What a model is told about a tool. `schema` is the JSON schema of its arguments."""
+
     name: str
     description: str
     schema: dict[str, Any]

@@ -97,6 +97,7 @@ def _printable_name(name: object) -> str:
 
 class Reasoning(Value, frozen=True, tag="reasoning"):
     """The model's reasoning, as far as its provider shows it."""
+
     text: str
     extra: dict[str, Any] | None = None
 
@@ -152,6 +153,7 @@ class _Message(Value, frozen=True, tag_field="role"):
 
 class UserMessage(_Message, frozen=True, tag="user"):
     """A message from the user, made of text, images and documents."""
+
     parts: tuple[Content, ...]
     screened: Screened | None = None
 

@@ -300,6 +300,7 @@ class _Scanner:
 
     Each method for one form of secret returns the secret's span, or None if there is no secret there.
     """
+
     def __init__(self, text: str, final: bool) -> None:
         self.text, self.final = text, final
 
@@ -440,7 +441,8 @@ class _Scanner:
         name = before[len(context) :] + self.text[start:end] + rest
         if context.endswith("\\") and name[0] in "nrt":
             context, name = "\n", name[1:]
-        flag, query = name.startswith("--"), context.endswith(("?", "&", "&amp;")) and not gap
+        flag = name.startswith("--")
+        query = context.endswith(("?", "&", "&amp;")) and not gap
         at = lead.end()
         if not (sign or flag):
             return self.stated_password(at) if name.lower() in ("password", "passphrase") else None

@@ -105,7 +105,9 @@ class Tool(Generic[P, R]):
         self.aliases = tuple(alias for alias in dict.fromkeys(aliases) if alias != self.name)
         self.caller_may_approve = caller_may_approve
         self._settings: dict[str, Any] = {
-"name": self.name, "description": self.description, "effect": effect,
+            "name": self.name,
+            "description": self.description,
+            "effect": effect,
             "approval": approval,
             "same_call": same_call,
             "timeout": timeout,

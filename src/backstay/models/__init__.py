@@ -1,8 +1,10 @@
-"""Speaks to model providers: four protocols, each a pure encoder and decoder, over one transport.
+"""Calls model providers through four protocols, each a pure encoder and decoder, over one transport.
 
-Any other provider is reached through a Pydantic AI model: `foreign` is its protocol, and `bridge` its transport.
+Any other provider is reached through a Pydantic AI model, for which `foreign` is the protocol and `bridge` the
+transport.
 
-May import `core` only. aiohttp is imported by the first request, and genai-prices by the first price that is needed.
+This package may import only `core`. It imports aiohttp at the first request, and genai-prices when a price is first
+needed.
 """
 
 from backstay.core.endpoint import Endpoint, Request

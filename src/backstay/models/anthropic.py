@@ -1,4 +1,4 @@
-"""Anthropic Messages."""
+"""The Anthropic Messages protocol."""
 
 import re
 from collections.abc import Sequence
@@ -80,19 +80,19 @@ def assistant(target: Target, parts: Sequence[Part]) -> list[Json]:
                 blocks.append({"type": "thinking", "thinking": part.text, "signature": signature})
             case Opaque():
                 blocks.append(part.extra)
-    while blocks[-1].get("type") in ("thinking", "redacted_thinking"):  # A turn may not end in thought.
+    while blocks[-1].get("type") in ("thinking", "redacted_thinking"):  # A turn may not end with thinking.
         blocks.pop()
     return [{"role": "assistant", "content": blocks}]
 
 
 def is_paused(parts: Sequence[Part]) -> bool:
-    """Whether the turn ends at a server tool's call or result, from where the model goes on by itself."""
+    """Return whether the turn ends at a server tool's call or result, from which the model continues by itself."""
     return bool(parts) and isinstance(last := parts[-1], Opaque) and "tool" in str(last.extra.get("type"))
 
 
 def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json:
     model, effort = target.model, target.effort
-    # One mark follows the end of the conversation. The other lets new threads share the tools and instructions.
+    # One cache mark follows the conversation's end. The other lets new threads share the tools and instructions.
     mark = model.options.get("cache_control", {"type": "ephemeral"})
     body: Json = {"model": target.name, "stream": model.stream, "max_tokens": target.max_output, "cache_control": mark}
     if request.instructions.strip():
@@ -127,20 +127,23 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
 
 
 def suspend_budget(body: Json, messages: Sequence[Message]) -> None:
-    """With a thinking budget, a turn that is still calling tools must have kept the thinking that it began with."""
+    """Turn a thinking budget off while a turn is still calling tools.
+
+    With a budget, the provider requires the thinking that the turn began with, and that has been left out.
+    """
     last = next((message for message in reversed(messages) if isinstance(message, AssistantMessage)), None)
     if last and last.calls and "budget_tokens" in body.get("thinking", {}):
         del body["thinking"]
 
 
-class _Usage(WireStruct):
+class _AnthropicUsage(WireStruct):
     input_tokens: Count = None
     output_tokens: Count = None
     cache_read_input_tokens: Count = None
     cache_creation_input_tokens: Count = None
 
 
-class _Delta(WireStruct):
+class _AnthropicDelta(WireStruct):
     text: str | None = None
     thinking: str | None = None
     signature: str | None = None
@@ -149,25 +152,25 @@ class _Delta(WireStruct):
     stop_details: Json | None = None
 
 
-class _Message(WireStruct):
+class _AnthropicMessage(WireStruct):
     content: list[Json] | None = None
     stop_reason: str | None = None
     stop_details: Json | None = None
-    usage: _Usage | None = None
+    usage: _AnthropicUsage | None = None
     error: Any = None
 
 
-class _Event(WireStruct):
+class _AnthropicEvent(WireStruct):
     type: str = ""
     index: int = 0
-    delta: _Delta | None = None
+    delta: _AnthropicDelta | None = None
     content_block: Json | None = None
-    message: _Message | None = None
-    usage: _Usage | None = None
+    message: _AnthropicMessage | None = None
+    usage: _AnthropicUsage | None = None
     error: Any = None
 
 
-class _Block(WireStruct):
+class _AnthropicBlock(WireStruct):
     type: str = ""
     text: str | None = None
     thinking: str | None = None
@@ -176,15 +179,18 @@ class _Block(WireStruct):
     name: str | None = None
 
 
-_read_event, _read_message, _read_input = reader(_Event), reader(_Message), reader(Json)
+_read_event = reader(_AnthropicEvent)
+_read_message = reader(_AnthropicMessage)
+_read_input = reader(Json)
 
 
 class AnthropicDecoder(Decoder):
     def __init__(self) -> None:
         super().__init__()
-        self._blocks: dict[int, tuple[Json, _Block, list[str], list[str]]] = {}  # With its pieces and its signature's.
+        # Each block is kept raw and parsed, with the pieces of its text and of its signature.
+        self._blocks: dict[int, tuple[Json, _AnthropicBlock, list[str], list[str]]] = {}
         self._begun = 0
-        self._usage = _Usage()
+        self._usage = _AnthropicUsage()
         self._streamed = True
 
     def event(self, data: bytes) -> bool:
@@ -199,7 +205,7 @@ class AnthropicDecoder(Decoder):
             self._count(event.message.usage)
         elif event.type == "message_delta":
             self._count(event.usage)
-            self._end(event.delta or _Delta())
+            self._end(event.delta or _AnthropicDelta())
         elif event.type == "message_stop":
             self.finished = self.closed = True
         return event.type.startswith(("content_block", "message"))
@@ -212,17 +218,18 @@ class AnthropicDecoder(Decoder):
             self._start(index, block)
         self._count(message.usage)
         self._end(message)
-        self.finished, self._streamed = True, False
+        self.finished = True
+        self._streamed = False
 
     def _start(self, index: int, raw: Json) -> None:
-        block = msgspec.convert(raw, _Block)
+        block = msgspec.convert(raw, _AnthropicBlock)
         self._blocks[index] = raw, block, [], [block.signature or ""]
         self._begun += 1
         check_parts(self._begun)
         if block.type in ("text", "thinking"):
-            self._extend(index, _Delta(block.text, block.thinking))
+            self._extend(index, _AnthropicDelta(block.text, block.thinking))
 
-    def _extend(self, index: int, delta: _Delta) -> None:
+    def _extend(self, index: int, delta: _AnthropicDelta) -> None:
         _, block, pieces, signed = self._blocks[index]
         if block.type == "text" and delta.text:
             pieces.append(delta.text)
@@ -235,14 +242,14 @@ class AnthropicDecoder(Decoder):
         if delta.signature:
             signed.append(delta.signature)
 
-    def _count(self, usage: _Usage | None) -> None:
-        for name in _Usage.__struct_fields__:
+    def _count(self, usage: _AnthropicUsage | None) -> None:
+        for name in _AnthropicUsage.__struct_fields__:
             if (value := getattr(usage, name, None)) is not None:
                 setattr(self._usage, name, value)
         fresh, output, read, written = map(count, msgspec.structs.astuple(self._usage))
         self.tokens = Tokens(fresh + read + written, output, read, written) if fresh or output else None
 
-    def _end(self, end: _Delta | _Message) -> None:
+    def _end(self, end: _AnthropicDelta | _AnthropicMessage) -> None:
         if end.stop_reason:
             self.finish(end.stop_reason, str((end.stop_details or {}).get("explanation") or ""))
 
@@ -251,7 +258,8 @@ class AnthropicDecoder(Decoder):
         for raw, block, pieces, signed in self._blocks.values():
             text, signature = "".join(pieces), "".join(signed)
             if block.type == "text":
-                parts += [Text(text)] if text else []
+                if text:
+                    parts.append(Text(text))
             elif block.type == "thinking":
                 parts.append(Reasoning(text, {"signature": signature} if signature else None))
             elif block.type == "tool_use":

@@ -1,4 +1,4 @@
-"""A Pydantic AI model as an endpoint. It takes the transport's place; everything else is as for any other model."""
+"""Makes a Pydantic AI model an endpoint. It replaces the transport, and everything else works as for any model."""
 
 import asyncio
 import dataclasses
@@ -41,7 +41,7 @@ class Bridge(HttpEndpoint):
         return cast(models.Model, self._model.via)
 
     def ceiling(self, input_tokens: int) -> Ceiling:
-        """A budget must leave room for the thinking that the model's own settings ask for."""
+        """Return the cost bounds, with room for the thinking that the model's own settings ask for."""
         ceiling = super().ceiling(input_tokens)
         own = str({**self._model.via_settings, **self._model.options})
         if not re.search("thinking|reasoning", own):
@@ -52,51 +52,61 @@ class Bridge(HttpEndpoint):
 
     async def _attempt(self, request: Request, on_delta: OnDelta, key: str) -> Reply | Exception:
         body = self._body(request)
-        reading = ResponseReader(foreign.decoder(), bool(request.tools) and self._model.tools == "text")
-        await self._gate.wait()
+        reader = ResponseReader(foreign.decoder(), bool(request.tools) and self._model.tools == "text")
+        await self._pause.wait()
         try:
             async with self._via:
                 await self._transport.keep(self._via)
-                response = await self._respond(body, reading, on_delta)
-            reading.decoder.whole(_RESPONSE.dump_json(response))
-            reply = reading.reply(self._target.origin, needs_reason=self._model.stream and bool(self._via.provider))
+                response = await self._respond(body, reader, on_delta)
+            reader.decoder.whole(_RESPONSE.dump_json(response))
+            reply = reader.reply(self._target.origin, needs_reason=self._model.stream and bool(self._via.provider))
         except Reported as error:
             return Rejected(Fault.read(error.error), {})
         except Exception as error:  # Each vendor's client has errors of its own.
             return _rejected(error) or error
-        for kind, text in reading.deltas():
+        for kind, text in reader.deltas():
             on_delta(kind, text)
         return reply
 
-    async def _respond(self, body: bytes, reading: ResponseReader, on_delta: OnDelta) -> messages.ModelResponse:
+    async def _respond(self, body: bytes, reader: ResponseReader, on_delta: OnDelta) -> messages.ModelResponse:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         history = messages.ModelMessagesTypeAdapter.validate_json(bytes(fields.pop(foreign.HISTORY)))
-        how: dict[str, Any] = {
-            "model_request_parameters": _PARAMETERS.validate_json(bytes(fields.pop("parameters"))),
-            "model_settings": {name: msgspec.json.decode(value) for name, value in fields.items()},
-            "instrument": False,  # The run has a span for this request already.
-        }
-        now, patience = asyncio.get_running_loop().time, self._model.timeout
-        async with asyncio.timeout(patience) as silence:
+        parameters = _PARAMETERS.validate_json(bytes(fields.pop("parameters")))
+        settings: Any = {name: msgspec.json.decode(value) for name, value in fields.items()}
+        now = asyncio.get_running_loop().time
+        timeout = self._model.timeout
+        # Pydantic AI's instrumentation is off, because the run already has a span for this request.
+        async with asyncio.timeout(timeout) as silence:
             if self._model.stream and getattr(self._via, "stream_function", True):
                 with suppress(NotImplementedError):  # Some models answer only in one piece.
-                    async with direct.model_request_stream(self._via, history, **how) as stream:
+                    async with direct.model_request_stream(
+                        self._via,
+                        history,
+                        model_settings=settings,
+                        model_request_parameters=parameters,
+                        instrument=False,
+                    ) as stream:
                         try:
                             async for event in stream:
-                                silence.reschedule(now() + patience)
+                                silence.reschedule(now() + timeout)
                                 check_parts(getattr(event, "index", 0) + 1)
-                                reading.piece(*_piece(event))
-                                for kind, text in reading.deltas():
+                                reader.piece(*_piece(event))
+                                for kind, text in reader.deltas():
                                     on_delta(kind, text)
                         except (NotImplementedError, exceptions.UserError) as error:
                             # The request was served, so it is neither free nor sent again in one piece.
                             raise RuntimeError(str(error)) from None
-                        self._check_arguments(stream.get(), how["model_request_parameters"])
-                        return self._whole(stream.get())
-            return await direct.model_request(self._via, history, **how)
+                        self._check_arguments(stream.get(), parameters)
+                        return self._require_complete(stream.get())
+            return await direct.model_request(
+                self._via, history, model_settings=settings, model_request_parameters=parameters, instrument=False
+            )
 
-    def _whole(self, response: messages.ModelResponse) -> messages.ModelResponse:
-        """Pydantic AI takes a stream that just stops for a whole reply, and at times makes up a reason for it."""
+    def _require_complete(self, response: messages.ModelResponse) -> messages.ModelResponse:
+        """Return the response, or raise Unfinished if its stream was cut off.
+
+        Pydantic AI treats a stream that just stops as complete, and sometimes invents a finish reason for it.
+        """
         said = (response.provider_details or {}).keys() & {"finish_reason", "refusal"}
         if self._via.provider and not (said or (response.finish_reason and response.usage.has_values())):
             raise Unfinished
@@ -123,15 +133,15 @@ class Bridge(HttpEndpoint):
         is_providers = len(key) >= _SHORTEST_KEY and any(key == setting(name) for name in provider.keys)
         if is_providers and url and not may_receive_key(provider, url):
             raise BadKey(
-                f"{self.name} would send the key in {provider.keys[0]} to {self._place}. Give its Pydantic AI provider "
-                f"another api_key=, or name that server in {provider.url_variables[0]}.",
+                f"{self.name} would send the key in {provider.keys[0]} to {self._display_url}. Give its Pydantic AI "
+                f"provider another api_key=, or name that server in {provider.url_variables[0]}.",
                 refused=True,
             )
         return key
 
-    def _wording(self, key: str) -> ErrorFormatter:
-        secrets = [*super()._wording(key).secrets, *self._model.via_settings.get("extra_headers", {}).values()]
-        return ErrorFormatter(self.name, self._place, "the credentials of its Pydantic AI provider", secrets)
+    def _formatter(self, key: str) -> ErrorFormatter:
+        secrets = [*super()._formatter(key).secrets, *self._model.via_settings.get("extra_headers", {}).values()]
+        return ErrorFormatter(self.name, self._display_url, "the credentials of its Pydantic AI provider", secrets)
 
     def _error(self, cause: Exception, key: str) -> ModelError:
         error = self._last_error(cause, key)
@@ -140,7 +150,7 @@ class Bridge(HttpEndpoint):
         return error
 
     def _client_retries(self) -> bool:
-        """Say whether the vendor's client may send one request several times."""
+        """Return whether the vendor's client may send one request several times."""
         if "max_retries" in getattr(self._via, "unsupported_settings", ()):
             return True
         settings = {"max_retries": 0, **self._model.via_settings, **self._model.options}
@@ -149,7 +159,7 @@ class Bridge(HttpEndpoint):
     def _last_error(self, cause: Exception, key: str) -> ModelError:
         if isinstance(cause, Rejected | TimeoutError | TooLarge | Unfinished | NoFinishReason):
             return super()._error(cause, key)
-        why = self._wording(key).quote(f"{type(cause).__name__}: {cause}")
+        why = self._formatter(key).quote(f"{type(cause).__name__}: {cause}")
         if isinstance(cause, exceptions.ModelAPIError | OSError):
             unsent = getattr(cause, "phase", None) in ("pool", "connect")
             remedy = "Check the network and the provider's address, or add a fallback model."
@@ -159,7 +169,7 @@ class Bridge(HttpEndpoint):
 
 
 def _piece(event: messages.ModelResponseStreamEvent) -> tuple[Kind | None, str]:
-    """What an event adds: its kind, or None if it is not shown, and its text."""
+    """Return the kind and the text that an event adds. The kind is None if the text is not shown."""
     part = getattr(event, "delta", None) or (event.part if isinstance(event, messages.PartStartEvent) else None)
     match part:
         case messages.TextPart(content=text) | messages.TextPartDelta(content_delta=text):
@@ -170,7 +180,7 @@ def _piece(event: messages.ModelResponseStreamEvent) -> tuple[Kind | None, str]:
 
 
 def _rejected(error: Exception) -> Rejected | None:
-    """The provider's own answer, if it gave one."""
+    """Return the provider's own error, if it gave one."""
     if not isinstance(error, exceptions.ModelAPIError):
         return None
     kind = next((words for each, words in _KINDS.items() if isinstance(error, each)), "")

@@ -1,4 +1,4 @@
-"""OpenAI Chat Completions, with the dialects of the servers that copy it."""
+"""The OpenAI Chat Completions protocol, with the dialects of the servers that copy it."""
 
 import re
 from base64 import b64encode
@@ -33,7 +33,7 @@ _THINK_TAGS = {"start": {"<think>": "reasoning"}, "reasoning": {"</think>": "tex
 # Where each kind of OpenRouter's `reasoning_details` keeps its words.
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 _MAX_REFUSAL = 16_000  # Far more than is quoted of it.
-_MAX_LOOKS = 16  # At whether one call's arguments are whole, as each goes through them all.
+_MAX_COMPLETENESS_CHECKS = 16  # Each check of whether a call's arguments are complete reads all of them.
 
 
 def path(target: Target) -> str:
@@ -74,18 +74,18 @@ def user(target: Target, results: Sequence[ToolResult], parts: Sequence[Content]
 
 
 def result_text(result: ToolResult) -> str:
-    """OpenAI's protocols have no error flag, so the text has to say it."""
+    """Return a result's text. OpenAI's protocols have no error flag, so a failure is marked in the text."""
     text = "\n".join(part.text for part in result.parts if isinstance(part, Text))
     return text if result.outcome == "ok" else f"Error: {text}"
 
 
 def media(result: ToolResult) -> list[Image | Document]:
-    """By now every `Document` is a PDF: `history` has made text of the others."""
+    """Return a result's images and PDFs. `history` has already turned other documents into text."""
     return [part for part in result.parts if not isinstance(part, Text)]
 
 
 def encoded(part: Image | Document) -> tuple[str, str]:
-    """The media type, and the bytes in base64."""
+    """Return a file's media type, and its bytes in base64."""
     kind, data = (part.media_type, part.data) if isinstance(part, Image) else ("application/pdf", part.pdf)
     return kind, b64encode(data).decode()
 
@@ -95,7 +95,7 @@ def data_url(part: Image | Document) -> str:
 
 
 def pdf_file(part: Document) -> Json:
-    """OpenAI tells a file's type by the end of its name."""
+    """Return a PDF as OpenAI takes it. OpenAI tells a file's type by the end of its name."""
     return {"filename": re.sub(r"(?i)\.pdf$", "", part.name) + ".pdf", "file_data": data_url(part)}
 
 
@@ -160,65 +160,65 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
         body[name] = min(limit, body.get(name, limit))
 
 
-class _Function(WireStruct):
+class _ChatFunction(WireStruct):
     name: str | None = None
     arguments: Any = None
 
 
-class _CallPiece(WireStruct):
+class _ChatCallPiece(WireStruct):
     index: int | None = None
     id: str | int | None = None
-    function: _Function | None = None
+    function: _ChatFunction | None = None
     extra_content: Json | None = None
 
 
-class _Chunk(WireStruct):
+class _ChatChunk(WireStruct):
     text: str | None = None
-    thinking: "list[_Chunk] | str | None" = None
+    thinking: "list[_ChatChunk] | str | None" = None
 
 
-class _Delta(WireStruct):
-    content: str | list[_Chunk] | None = None
+class _ChatDelta(WireStruct):
+    content: str | list[_ChatChunk] | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     reasoning_details: list[Json] | None = None
-    tool_calls: list[_CallPiece] | None = None
+    tool_calls: list[_ChatCallPiece] | None = None
     function_call: Any = None
     extra_content: Json | None = None
 
 
-class Cached(WireStruct):
-    """As both of OpenAI's protocols report it."""
+class CachedTokens(WireStruct):
+    """The cache counts, as both of OpenAI's protocols report them."""
 
     cached_tokens: Count = None
     cache_write_tokens: Count = None
 
 
-class _Usage(WireStruct):
+class _ChatUsage(WireStruct):
     prompt_tokens: Count = None
     completion_tokens: Count = None
     total_tokens: Count = None
     prompt_cache_hit_tokens: Count = None
-    prompt_tokens_details: Cached | None = None
+    prompt_tokens_details: CachedTokens | None = None
 
 
-class _Choice(WireStruct):
-    delta: _Delta | None = None
-    message: _Delta | None = None
+class _ChatChoice(WireStruct):
+    delta: _ChatDelta | None = None
+    message: _ChatDelta | None = None
     finish_reason: str | None = None
     native_finish_reason: Any = None
-    usage: _Usage | None = None
+    usage: _ChatUsage | None = None
     error: Any = None
 
 
-class _Completion(WireStruct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+class _ChatCompletion(WireStruct):
+    choices: list[_ChatChoice] | None = None
+    usage: _ChatUsage | None = None
     error: Any = None
 
 
-_read = reader(_Completion)
+_read = reader(_ChatCompletion)
 
 
 @dataclass
@@ -227,7 +227,7 @@ class _OpenCall:
     name: str = ""
     arguments: list[str] = field(default_factory=list)
     extra: Json | None = None
-    looks: int = 0
+    checks: int = 0
 
 
 class ChatDecoder(Decoder):
@@ -235,7 +235,8 @@ class ChatDecoder(Decoder):
         super().__init__()
         self._content = Sections(_THINK_TAGS)
         self._reasoning: list[str] = []
-        self._reasoning_field, self._has_said = "", False
+        self._reasoning_field = ""
+        self._has_text = False
         self._details: list[tuple[Json, list[str]]] = []  # Each with the pieces of its words.
         self._calls: list[_OpenCall] = []
         self._by_index: dict[int | None, _OpenCall] = {}
@@ -246,7 +247,7 @@ class ChatDecoder(Decoder):
             self.finished = self.closed = True
             return True
         choice = self._choice(_read(data))
-        return choice is not None and (self._take(choice.delta or _Delta()) or bool(choice.finish_reason))
+        return choice is not None and (self._take(choice.delta or _ChatDelta()) or bool(choice.finish_reason))
 
     def whole(self, data: bytes) -> None:
         choice = self._choice(_read(data))
@@ -257,7 +258,7 @@ class ChatDecoder(Decoder):
         self._take(choice.message)
         self.finished = True
 
-    def _choice(self, completion: _Completion) -> _Choice | None:
+    def _choice(self, completion: _ChatCompletion) -> _ChatChoice | None:
         choice = completion.choices[0] if completion.choices else None
         if usage := completion.usage or (choice.usage if choice else None):
             self.tokens = _tokens(usage) or self.tokens
@@ -272,20 +273,20 @@ class ChatDecoder(Decoder):
             self.finished = True
         return choice
 
-    def _take(self, delta: _Delta) -> bool:
+    def _take(self, delta: _ChatDelta) -> bool:
         if delta.reasoning_content:
-            self._think(delta.reasoning_content, "reasoning_content")
+            self._add_reasoning(delta.reasoning_content, "reasoning_content")
         elif delta.reasoning:
-            self._think(delta.reasoning, "reasoning")
+            self._add_reasoning(delta.reasoning, "reasoning")
         for detail in delta.reasoning_details or ():
             self._add_detail(detail)
         if isinstance(delta.content, list):
             for chunk in delta.content:
-                inner = [_Chunk(chunk.thinking)] if isinstance(chunk.thinking, str) else chunk.thinking or ()
-                self._think("".join(piece.text or "" for piece in inner), "content")
-                self._say(chunk.text or "")
+                inner = [_ChatChunk(chunk.thinking)] if isinstance(chunk.thinking, str) else chunk.thinking or ()
+                self._add_reasoning("".join(piece.text or "" for piece in inner), "content")
+                self._add_text(chunk.text or "")
         elif delta.content:
-            self._say(delta.content)
+            self._add_text(delta.content)
         if delta.refusal and len(self.detail) < _MAX_REFUSAL:
             self.stop, self.detail = "refusal", self.detail + delta.refusal
         self.announces_call |= bool(delta.function_call)  # The protocol's older form, which is not read.
@@ -294,12 +295,12 @@ class ChatDecoder(Decoder):
         self._extra = delta.extra_content or self._extra
         return any(msgspec.structs.astuple(delta))
 
-    def _say(self, text: str, *, last: bool = False) -> None:
-        self._has_said = True
+    def _add_text(self, text: str, *, last: bool = False) -> None:
+        self._has_text = True
         for section, piece in self._content.feed(text, last=last):
             self.deltas.append(("text" if section == "text" else "reasoning", piece))
 
-    def _think(self, text: str, name: str) -> None:
+    def _add_reasoning(self, text: str, name: str) -> None:
         if text:
             self._reasoning.append(text)
             self._reasoning_field = name
@@ -316,8 +317,9 @@ class ChatDecoder(Decoder):
             self._details.append((piece, [said]))
         check_parts(max(len(self._details), len(last)))
 
-    def _add_call(self, piece: _CallPiece) -> None:
-        function, call_id = piece.function or _Function(), "" if piece.id is None else str(piece.id)
+    def _add_call(self, piece: _ChatCallPiece) -> None:
+        function = piece.function or _ChatFunction()
+        call_id = "" if piece.id is None else str(piece.id)
         call = self._by_index.get(piece.index)
         if call is None and not (call_id or function.name) and self._calls and piece.index is None:
             call = self._calls[-1]
@@ -325,15 +327,16 @@ class ChatDecoder(Decoder):
             call = self._by_index[piece.index] = _OpenCall(call_id)
             self._calls.append(call)
             check_parts(len(self._calls))
-        call.id, call.name = call.id or call_id, call.name or function.name or ""
+        call.id = call.id or call_id
+        call.name = call.name or function.name or ""
         if function.arguments not in (None, ""):
             call.arguments.append(json_text(function.arguments))
         if piece.extra_content:
             call.extra = {"extra_content": piece.extra_content}
 
     def parts(self) -> list[Part]:
-        if self._has_said:
-            self._say("", last=True)
+        if self._has_text:
+            self._add_text("", last=True)
         parts: list[Part] = [Reasoning("".join(words), {"detail": detail}) for detail, words in self._details]
         if self._reasoning and not any(isinstance(part, Reasoning) and part.text for part in parts):
             parts.append(Reasoning("".join(self._reasoning), {"field": self._reasoning_field}))
@@ -346,8 +349,11 @@ class ChatDecoder(Decoder):
         return parts + [Call(c.name, "".join(c.arguments), provider_id=c.id, extra=c.extra) for c in self._calls]
 
 
-def _starts_another(call: _OpenCall, call_id: str, function: _Function) -> bool:
-    """Some servers give every call the same index, or none. Others repeat the id and name in every piece."""
+def _starts_another(call: _OpenCall, call_id: str, function: _ChatFunction) -> bool:
+    """Return whether a piece starts a new call.
+
+    Some servers give every call the same index, or none. Others repeat the id and the name in every piece.
+    """
     if not (function.name and call.name):
         return False
     if call_id and call.id and call_id != call.id:
@@ -356,12 +362,13 @@ def _starts_another(call: _OpenCall, call_id: str, function: _Function) -> bool:
         return True
     if not (json_text(function.arguments).startswith("{") and call.arguments and call.arguments[-1][-1] in "} \t\r\n"):
         return False
-    call.looks += 1
-    return call.looks <= _MAX_LOOKS and is_object("".join(call.arguments))
+    call.checks += 1
+    return call.checks <= _MAX_COMPLETENESS_CHECKS and is_object("".join(call.arguments))
 
 
-def _tokens(usage: _Usage) -> Tokens | None:
-    cached, prompt = usage.prompt_tokens_details or Cached(), count(usage.prompt_tokens)
+def _tokens(usage: _ChatUsage) -> Tokens | None:
+    cached = usage.prompt_tokens_details or CachedTokens()
+    prompt = count(usage.prompt_tokens)
     # Google and xAI leave thinking out of `completion_tokens`, but bill it and count it in the total.
     output = max(count(usage.completion_tokens), count(usage.total_tokens) - prompt)
     read = count(cached.cached_tokens or usage.prompt_cache_hit_tokens)

@@ -1,4 +1,4 @@
-"""A run's own `model=` as JSON that is safe to store, and back again."""
+"""Converts a run's own `model=` to JSON that is safe to store, and back again."""
 
 import json
 import re
@@ -16,7 +16,10 @@ _SECRET_OPTION = re.compile(r'(api[_-]?key|authorization|[_"]token|secret|passwo
 
 
 def describe(models: Models) -> list[dict[str, Any]]:
-    """For each model, the settings that differ from the defaults. `withheld` names those that may hold a secret."""
+    """Return, for each model, the settings that differ from the defaults.
+
+    Settings that may hold a secret are left out, and are named under `withheld`.
+    """
     return [_describe(Model(link) if isinstance(link, str) else link) for link in chain(models)]
 
 
@@ -40,7 +43,7 @@ def _describe(model: Model | Endpoint) -> dict[str, Any]:
 
 
 def revive(description: Sequence[Mapping[str, Any]]) -> Models | None:
-    """The models that were described, or None if anything was withheld or is not understood."""
+    """Return the models that `describe` described, or None if anything was withheld or is not understood."""
     if any("withheld" in settings for settings in description):
         return None
     try:

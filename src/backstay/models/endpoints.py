@@ -1,4 +1,4 @@
-"""Turns what a user writes as `model=` into endpoints that share one runtime's connections and pace."""
+"""Turns what a user writes as `model=` into endpoints that share one runtime's connections and rate limits."""
 
 import sys
 from collections import defaultdict
@@ -12,20 +12,20 @@ from backstay.models.providers import PROVIDERS, locate
 from backstay.models.remote import HttpEndpoint
 from backstay.models.transport import RateLimitPause, Transport
 
-# A host may make a `Model` for each tenant's key.
+# The cache is bounded, because an application may make a `Model` for each tenant's key.
 _MAX_REMEMBERED = 1024
 
 
 class Endpoints:
-    """One for each runtime."""
+    """Makes and caches the endpoints of one runtime."""
 
     def __init__(self) -> None:
         self._transport = Transport()
-        self._gates: defaultdict[tuple[str, str], RateLimitPause] = defaultdict(RateLimitPause)
+        self._pauses: defaultdict[tuple[str, str], RateLimitPause] = defaultdict(RateLimitPause)
         self._known: dict[tuple[type, str], HttpEndpoint] = {}
 
     def resolve(self, models: Models) -> tuple[Endpoint, ...]:
-        """The endpoints to try, in order. Does no I/O."""
+        """Return the endpoints to try, in order. It does no I/O."""
         return tuple(self._remote(link) if isinstance(link, str | Model) else link for link in chain(models))
 
     def _remote(self, model: str | Model) -> HttpEndpoint:
@@ -37,10 +37,11 @@ class Endpoints:
             kind = HttpEndpoint
             if target.model.via:
                 from backstay.models.bridge import Bridge as kind
-            remote = self._known[key] = kind(target, self._transport, self._gates[target.url, target.name])
+            remote = self._known[key] = kind(target, self._transport, self._pauses[target.url, target.name])
         return remote
 
     async def close(self) -> None:
+        """Close the connections of all the endpoints."""
         await self._transport.close()
 
 
@@ -50,6 +51,7 @@ def same_server(first: Model, second: Model) -> bool:
 
 
 def chain(models: Models) -> list[str | Model | Endpoint]:
+    """Return a `model=` value as a flat list of the models to try, in order."""
     given: Sequence[object] = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
     return [link for each in given or (None,) for link in _links(each)]
 
@@ -62,7 +64,7 @@ def _links(given: object) -> list[str | Model | Endpoint]:
             "model= takes 'provider:name', a Model, a Pydantic AI model, or a list of at least one of them to fall "
             f"back through. The providers are {', '.join(PROVIDERS)}."
         )
-    # Taken apart, so that each attempt is journalled, and is charged at its own model's price.
+    # A FallbackModel is split up, so that each attempt is journalled and is charged at its own model's price.
     if (fallback := sys.modules.get("pydantic_ai.models.fallback")) and isinstance(given, fallback.FallbackModel):
         return chain(given.models)
     return [Model(f"{given.system}:{given.model_name}"[:256], via=given)]

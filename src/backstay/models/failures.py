@@ -1,4 +1,4 @@
-"""What a provider's error means, and how to say it without giving away a secret. No I/O."""
+"""Classifies a provider's error, and formats it without revealing a secret. It does no I/O."""
 
 import json
 import re
@@ -13,9 +13,33 @@ from backstay.core.messages import storable
 MAX_DELAY = 300
 MAX_ERROR_BYTES = 64 * 1024
 _MAX_QUOTE = 600
-# The statuses that turn a request away. Any other, such as a 408 or a 502, may come after the model has done the work.
-_TURNED_AWAY = {301, 302, 307, 308, 400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 422, 429, 431, 529}
-# A 503 may be a gateway's, after a reset. It proves something only with the model server's own words for being full.
+# These statuses mean that a request was rejected before any work. Any other, such as a 408 or a 502, may come after the
+# model has done the work.
+_REJECTED_STATUSES = {
+    301,
+    302,
+    307,
+    308,
+    400,
+    401,
+    402,
+    403,
+    404,
+    405,
+    406,
+    407,
+    410,
+    411,
+    413,
+    414,
+    415,
+    422,
+    429,
+    431,
+    529,
+}
+# A 503 may come from a gateway after a reset. It proves that no work was done only if it has the model server's own
+# words for being overloaded.
 _NO_CAPACITY = r"overloaded|high demand|over capacity|loading model"
 # A filter or a parser that fails on what the model wrote is reported with those statuses too.
 _AFTER_WORK = r"content[ _](filter|management|policy)|guardrail|moderation|output (was )?blocked|inspection_?failed"
@@ -42,7 +66,7 @@ _INVALID = (
     r"invalid_(request|argument|prompt)|permission_error|content_filter|(content|bio)_policy|policy_violation"
     r"|data_residency|(invalid|unsupported|empty)_(base64_)?image|image_(file_)?(too_|parse_)"
 )
-# The first that a provider's words match.
+# The first remedy whose pattern matches the provider's message is used.
 _REMEDIES = {
     r"reasoning_effort.{0,200}/v1/responses": "Name the model openai:NAME, with base_url= and api_key= for Azure.",
     r"verified to generate reasoning summar": 'Or use Model(..., options={"reasoning": {"summary": None}}).',
@@ -82,6 +106,7 @@ class Fault:
         return cls(status, message, error)
 
     def says(self, pattern: str) -> bool:
+        """Return whether the error's labels or its message match the pattern."""
         labels = [self.fields.get(name, "") for name in ("code", "type", "status")]
         if isinstance(details := self.fields.get("details"), dict):  # Anthropic's finer code.
             labels.append(details.get("error_code"))
@@ -96,26 +121,28 @@ class Fault:
 
     @property
     def is_unserved(self) -> bool:
-        """The error proves that the model did no work on the request."""
+        """Whether the error proves that the model did no work on the request."""
         shows_work = self.fields.get("usage") or self.fields.get("failed_generation") or self.says(_AFTER_WORK)
         if self.status is None or shows_work:
             return False
-        is_shed = self.status == 503 and bool(self.fields) and self.says(_NO_CAPACITY)
-        return self.status in _TURNED_AWAY or is_shed or (self.status == 500 and self.says(_NO_TOOLS))
+        is_overloaded = self.status == 503 and bool(self.fields) and self.says(_NO_CAPACITY)
+        return self.status in _REJECTED_STATUSES or is_overloaded or (self.status == 500 and self.says(_NO_TOOLS))
 
     @property
     def is_stale_reasoning(self) -> bool:
-        """The request would pass without the signed or encrypted reasoning of earlier turns."""
+        """Whether the request would succeed without the signed or encrypted reasoning of earlier turns."""
         return self.status == 400 and self.is_unserved and self.says(_STALE_REASONING)
 
     @property
     def is_out_of_credit(self) -> bool:
-        """Google names a day's quota only in the details, and still asks for a wait of seconds."""
+        """Whether credit or quota is used up. Google names a daily quota only in the details, and asks for a short
+        wait.
+        """
         return self.says(_NO_CREDIT) or bool(re.search(r"'quotaId': '\w{0,99}PerDay", str(self.fields.get("details"))))
 
     @property
     def malformed_call(self) -> str:
-        """Groq checks calls itself, and reports the model's mistake as an error."""
+        """The description of an invalid tool call, or "". Groq checks calls itself, and reports one as an error."""
         if self.fields.get("code") not in ("tool_use_failed", "output_parse_failed", "json_validate_failed"):
             return ""
         return f"{self.message} The attempt was: {self.fields.get('failed_generation', '')}"
@@ -123,7 +150,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class ErrorFormatter:
-    """Words the errors of one attempt."""
+    """Builds the error messages for one attempt."""
 
     model: str
     place: str
@@ -132,7 +159,7 @@ class ErrorFormatter:
     withheld_key: str = ""  # Why the key in the environment was not sent, and what to do about it.
 
     def quote(self, text: str, limit: int = _MAX_QUOTE) -> str:
-        """Someone else's words, on one line, bounded, without secrets or the pieces of them that providers echo."""
+        """Return a server's text on one short line, without secrets or the pieces of them that providers echo."""
         text = storable(text[:MAX_ERROR_BYTES])
         for secret in sorted(filter(None, self.secrets), key=len, reverse=True):
             pattern = re.escape(secret)
@@ -146,31 +173,32 @@ class ErrorFormatter:
         return text if len(text) <= limit else text[:limit] + "…"
 
     def error(self, fault: Fault, headers: Mapping[str, str]) -> ModelError:
+        """Return the ModelError for a provider's error, with whether to retry and how to fix it."""
         status, code = fault.status, fault.code
         refused = fault.is_unserved
-        said = f"{self.model} answered {f'HTTP {status}' if status else 'with an error'}"
-        said += f': "{words}".' if (words := self.quote(fault.message)) else "."
-        is_ours = code is None or (400 <= code < 500 and code != 429)
-        if code == 401 or (is_ours and fault.says(_BAD_KEY)):
+        summary = f"{self.model} answered {f'HTTP {status}' if status else 'with an error'}"
+        summary += f': "{words}".' if (words := self.quote(fault.message)) else "."
+        is_client_error = code is None or (400 <= code < 500 and code != 429)
+        if code == 401 or (is_client_error and fault.says(_BAD_KEY)):
             remedy = self.withheld_key or f"Check {self.key_source}."
-            return BadKey(f"{said} {remedy}", refused=refused)
+            return BadKey(f"{summary} {remedy}", refused=refused)
         if code == 413 or (code != 429 and fault.says(_OVERFLOW)):
-            return ContextOverflow(f"{said} Send less, or use a model with a larger window.", refused=refused)
+            return ContextOverflow(f"{summary} Send less, or use a model with a larger window.", refused=refused)
         if (
-            is_ours
+            is_client_error
             and not fault.says(_NO_TOOLS)
             and (fault.says(_UNKNOWN_MODEL) or (code == 404 and fault.says("model")))
         ):
-            return UnknownModel(f"{said} Check the model's name, and that your key may use it.", refused=refused)
-        retryable = code in (408, 409, 429) or code >= 500 if code else not fault.says(_INVALID)
+            return UnknownModel(f"{summary} Check the model's name, and that your key may use it.", refused=refused)
+        retryable = (code in (408, 409, 429) or code >= 500) if code else not fault.says(_INVALID)
         retryable = retryable and not (fault.is_out_of_credit or fault.says(_NEVER_FITS))
         retryable = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable)
         delay = _delay(fault, headers) if retryable else None
         if delay and delay > MAX_DELAY:
             remedy = f"It asks for a wait of {delay:,.0f} s. Resume the run then, or add a fallback model."
-            return ModelError(f"{said} {remedy}", retry_after=delay, refused=refused)
+            return ModelError(f"{summary} {remedy}", retry_after=delay, refused=refused)
         remedy = self._remedy(fault, retryable)
-        return ModelError(f"{said} {remedy}", retryable=retryable, retry_after=delay, refused=refused)
+        return ModelError(f"{summary} {remedy}", retryable=retryable, retry_after=delay, refused=refused)
 
     def _remedy(self, fault: Fault, retryable: bool) -> str:
         if remedy := next((remedy for words, remedy in _REMEDIES.items() if fault.says(words)), None):
@@ -187,6 +215,7 @@ class ErrorFormatter:
 
 
 def _delay(fault: Fault, headers: Mapping[str, str]) -> float | None:
+    """Return the seconds that the provider asks the client to wait, if it says."""
     if match := re.fullmatch(r"\d{1,12}(\.\d+)?", headers.get("retry-after-ms", "")):
         return float(match[0]) / 1000
     if match := re.fullmatch(r"\d{1,12}(\.\d+)?", after := headers.get("retry-after", "")):

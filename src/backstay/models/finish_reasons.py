@@ -1,4 +1,4 @@
-"""What each word that a server ends a reply with means. Gateways pass on the words of the provider behind them."""
+"""The meanings of the finish reasons that servers send. Gateways pass on those of the provider behind them."""
 
 from typing import Literal, TypeAlias
 

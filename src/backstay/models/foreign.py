@@ -1,4 +1,4 @@
-"""Pydantic AI's messages, in their JSON form, as one more protocol. No I/O, and no import of Pydantic AI."""
+"""Treats the JSON form of Pydantic AI's messages as one more protocol. It does no I/O and does not import it."""
 
 from collections.abc import Sequence
 
@@ -75,7 +75,7 @@ def _sent(parts: Sequence[Part]) -> list[Json]:
 
 
 def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json:
-    """Pydantic AI's `ModelSettings`, and the `parameters` of the request. The model's own settings lie beneath."""
+    """Return Pydantic AI's `ModelSettings` and the request's `parameters`. They override the model's own settings."""
     model, own = target.model, target.model.via_settings
     parameters: Json = {"function_tools": tools}
     if request.instructions:
@@ -101,7 +101,7 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
 
 
 class ResponseDecoder(Decoder):
-    """Pydantic AI puts a stream together itself, so a `ModelResponse` always comes whole."""
+    """Decodes a `ModelResponse`, which always arrives complete because Pydantic AI assembles the stream itself."""
 
     def event(self, data: bytes) -> bool:
         self.whole(data)
@@ -115,17 +115,18 @@ class ResponseDecoder(Decoder):
         if any(counts):
             usd = float(usage["cost"]) if usage.get("cost") is not None else None
             self.tokens = Tokens(counts[0], counts[1], counts[2], counts[3], usd)
-        reason, said = response.get("finish_reason"), str(details.get("refusal") or details.get("finish_reason") or "")
+        reason = response.get("finish_reason")
+        explanation = str(details.get("refusal") or details.get("finish_reason") or "")
         if response.get("state") == "suspended":
             raise Reported({"type": "invalid_request", "message": "The reply was left running in the background."})
         # Pydantic AI has no reason for a word that it does not know, and takes some bad ones for "stop".
         own = str(details.get("finish_reason") or "")
-        if reason == "error" and "malformed" in said.lower():
-            self.stop, self.detail = "malformed", said
+        if reason == "error" and "malformed" in explanation.lower():
+            self.stop, self.detail = "malformed", explanation
         elif reason == "error":
-            raise Reported(f"The reply ended with an error. {said}")
+            raise Reported(f"The reply ended with an error. {explanation}")
         elif reason:
-            self.finish(reason, said)
+            self.finish(reason, explanation)
         if own and self.stop == "end" and (not reason or finish_reasons.meaning(own)):
             self.finish(own)
         self.finished = self.closed = True

@@ -1,4 +1,4 @@
-"""Gemini's generateContent."""
+"""The Gemini generateContent protocol."""
 
 import re
 from base64 import b64encode
@@ -127,30 +127,30 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
             config["thinkingConfig"]["thinkingBudget"] = min(budget, max(least, most * 3 // 4))
 
 
-class _Call(WireStruct):
+class _GeminiCall(WireStruct):
     name: str = ""
     args: Any = None
     id: str | None = None
 
 
-class _Part(WireStruct, rename="camel"):
+class _GeminiPart(WireStruct, rename="camel"):
     text: str | None = None
     thought: bool | None = None
     thought_signature: str | None = None
-    function_call: _Call | None = None
+    function_call: _GeminiCall | None = None
 
 
-class _Content(WireStruct):
+class _GeminiContent(WireStruct):
     parts: list[Json] | None = None
 
 
-class _Candidate(WireStruct, rename="camel"):
-    content: _Content | None = None
+class _GeminiCandidate(WireStruct, rename="camel"):
+    content: _GeminiContent | None = None
     finish_reason: str | None = None
     finish_message: str | None = None
 
 
-class _Usage(WireStruct, rename="camel"):
+class _GeminiUsage(WireStruct, rename="camel"):
     prompt_token_count: Count = None
     tool_use_prompt_token_count: Count = None
     candidates_token_count: Count = None
@@ -158,25 +158,26 @@ class _Usage(WireStruct, rename="camel"):
     cached_content_token_count: Count = None
 
 
-class _Feedback(WireStruct, rename="camel"):
+class _GeminiFeedback(WireStruct, rename="camel"):
     block_reason: str | None = None
 
 
-class _Response(WireStruct, rename="camel"):
-    candidates: list[_Candidate] | None = None
-    usage_metadata: _Usage | None = None
-    prompt_feedback: _Feedback | None = None
+class _GeminiResponse(WireStruct, rename="camel"):
+    candidates: list[_GeminiCandidate] | None = None
+    usage_metadata: _GeminiUsage | None = None
+    prompt_feedback: _GeminiFeedback | None = None
     error: Any = None
 
 
-_read, _read_array = reader(_Response), reader(list[_Response])
+_read = reader(_GeminiResponse)
+_read_array = reader(list[_GeminiResponse])
 
 
 class GeminiDecoder(Decoder):
     def __init__(self) -> None:
         super().__init__()
         self._parts: list[Part] = []
-        # The stretch of text or thought that is still growing.
+        # The text or reasoning part that is still being streamed.
         self._kind: Kind = "text"
         self._pieces: list[str] = []
         self._extra: Json | None = None
@@ -190,7 +191,7 @@ class GeminiDecoder(Decoder):
         if not self.finished:
             raise Reported(data)
 
-    def _take(self, response: _Response) -> bool:
+    def _take(self, response: _GeminiResponse) -> bool:
         if response.error:
             raise Reported(response.error)
         if (usage := response.usage_metadata) and usage.prompt_token_count:
@@ -198,11 +199,13 @@ class GeminiDecoder(Decoder):
             output = count(usage.candidates_token_count, usage.thoughts_token_count)
             self.tokens = Tokens(prompt, output, count(usage.cached_content_token_count))
         if blocked := response.prompt_feedback and response.prompt_feedback.block_reason:
-            self.stop, self.detail, self.finished = "refusal", f"The prompt was blocked: {blocked}", True
+            self.stop = "refusal"
+            self.detail = f"The prompt was blocked: {blocked}"
+            self.finished = True
         if not response.candidates:
             return False
         candidate = response.candidates[0]
-        for part in (candidate.content or _Content()).parts or ():
+        for part in (candidate.content or _GeminiContent()).parts or ():
             self._add(part)
             check_parts(len(self._parts))
         if (reason := candidate.finish_reason) in _FAILURES:
@@ -216,7 +219,7 @@ class GeminiDecoder(Decoder):
         return True
 
     def _add(self, raw: Json) -> None:
-        part = msgspec.convert(raw, _Part)
+        part = msgspec.convert(raw, _GeminiPart)
         extra = {_SIGNATURE: part.thought_signature} if part.thought_signature else None
         if call := part.function_call:
             self._close()

@@ -27,14 +27,14 @@ from backstay.models.wire import NO_ANSWER, Json, Target
 
 _encode = msgspec.json.Encoder().encode
 _OPENING = UserMessage((Text("(The conversation begins.)"),))
-_GO_ON = UserMessage((Text("Continue."),))
+_CONTINUE = UserMessage((Text("Continue."),))
 _PORTABLE_NAME = re.compile(r"[A-Za-z_][\w-]{0,63}", re.A)
 
 
 class History:
     """The encoded turns of one conversation, for one model and one set of tools.
 
-    A turn is a stretch of the model's messages, or a stretch of results and user messages. The `distrusted`
+    A turn is a sequence of the model's messages, or a sequence of results and user messages. The `distrusted`
     messages, keyed by identity, are sent as if another model had written them.
     """
 
@@ -43,8 +43,10 @@ class History:
         self.distrusted = distrusted
         self._target = target
         self._wire = target.provider.wire
-        self._by_text = bool(tools) and target.model.tools == "text"
-        self._tools = [] if self._by_text else [msgspec.Raw(_encode(self._wire.tool(spec))) for spec in tools]
+        self._uses_text_protocol = bool(tools) and target.model.tools == "text"
+        self._tools = (
+            [] if self._uses_text_protocol else [msgspec.Raw(_encode(self._wire.tool(spec))) for spec in tools]
+        )
         self._takes_pdf = target.provider.pdf is not None
         self._instructions: str | None = None
         self._system = b""
@@ -56,10 +58,11 @@ class History:
         self._owners: dict[str, str] = {}  # A provider's id, to our id of the first call that had it.
 
     def body(self, request: Request) -> bytes:
+        """Return the request's JSON body, encoding only the turns that have changed since the last one."""
         target, wire = self._target, self._wire
         if not self._takes_pdf and request.messages:
             _refuse_pdf(target, request.messages[-1])
-        if self._by_text:
+        if self._uses_text_protocol:
             request = replace(request, instructions=text_protocol.instructions(request.instructions, self.tools))
         if request.instructions != self._instructions:
             self._instructions, self._system = request.instructions, _items(wire.system(request.instructions))
@@ -74,13 +77,13 @@ class History:
         return b"".join([start, (self._system + self._turns[0])[1:], *self._turns[1:], b"]}"])
 
     def _framed(self, given: Sequence[Message]) -> list[Message]:
-        """A conversation starts and ends with the user's side. Only Anthropic goes on from its own paused turn."""
+        """Return the messages so that they start and end with the user. Only Anthropic resumes its own paused turn."""
         messages = list(given)
         if not messages or isinstance(messages[0], AssistantMessage):
             messages.insert(0, _OPENING)
         last = messages[-1]
         if isinstance(last, AssistantMessage) and not (self._is_own(last) and self._is_paused(last.parts)):
-            messages.append(_GO_ON)
+            messages.append(_CONTINUE)
         return messages
 
     def _is_own(self, message: AssistantMessage) -> bool:
@@ -110,11 +113,12 @@ class History:
         parts: list[Part] = []
         for message in messages:
             if not self._is_own(message) or (message.calls and not self.tools):
-                parts += [Text(message.text)] if message.text.strip() else []
+                if message.text.strip():
+                    parts.append(Text(message.text))
                 parts += [self._call(Call(call.name, call.arguments, call.id)) for call in message.calls]
             else:
                 parts += [self._call(part) if isinstance(part, Call) else part for part in message.parts]
-        if self._by_text:
+        if self._uses_text_protocol:
             parts = [text_protocol.written(parts)]
         elif not self.tools:  # Some providers refuse calls to tools that the request does not declare.
             parts = [Text(f"\n(Called {p.name} with {p.arguments})") if isinstance(p, Call) else p for p in parts]
@@ -124,9 +128,13 @@ class History:
         )
 
     def _call(self, call: Call) -> Call:
-        provider, theirs = self._target.provider, call.provider_id
+        provider = self._target.provider
+        theirs = call.provider_id
         usable = self._is_call_id(theirs) and self._owners.setdefault(theirs, call.id) == call.id
-        self._ids[call.id] = theirs if usable else call.id if provider.needs_call_ids else ""
+        if usable:
+            self._ids[call.id] = theirs
+        else:
+            self._ids[call.id] = call.id if provider.needs_call_ids else ""
         return Call(_portable(call.name), _json_object(call.arguments), self._ids[call.id], extra=call.extra)
 
     def _user(self, messages: list[Message]) -> list[Json]:
@@ -151,7 +159,8 @@ class History:
         for part in parts:
             match part:
                 case Text():
-                    shown += [part] if part.text and not part.text.isspace() else []
+                    if part.text and not part.text.isspace():
+                        shown.append(part)
                 case Document(pdf=b""):
                     shown.append(Text(part.quoted()))
                 case Document() if not self._takes_pdf:
@@ -164,7 +173,7 @@ class History:
 
 
 def _refuse_pdf(target: Target, last: Message) -> None:
-    """Only a PDF that has just been attached fails, so that a thread that holds one can go on."""
+    """Raise ModelError if the last message has a PDF. Earlier ones are allowed, so that the thread can go on."""
     for part in last.parts if isinstance(last, UserMessage) else ():
         if isinstance(part, Document) and part.pdf:
             raise ModelError(
@@ -189,7 +198,7 @@ def _portable(name: str) -> str:
 
 
 def _json_object(arguments: str) -> str:
-    """Providers parse the arguments of old calls too, and refuse the whole request if they are broken."""
+    """Return the arguments as a valid JSON object. Providers refuse a whole request if an old call's are invalid."""
     try:
         msgspec.json.decode(arguments, type=dict)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -198,7 +207,10 @@ def _json_object(arguments: str) -> str:
 
 
 def _merge(body: Json, options: Mapping[str, Any]) -> None:
-    """Objects merge, `tools` adds to ours, and None removes a field. `options` itself is never changed or shared."""
+    """Merge options into a body. Objects merge, `tools` is appended to, and None removes a field.
+
+    `options` itself is never changed or shared.
+    """
     for name, value in options.items():
         if value is None:
             body.pop(name, None)

@@ -1,4 +1,4 @@
-"""Where a provider's key from the environment may be sent."""
+"""Decides where a provider's key from the environment may be sent."""
 
 from functools import lru_cache
 from urllib.parse import unquote, urlsplit
@@ -9,7 +9,7 @@ from backstay.models.wire import Provider
 
 
 def may_receive_key(provider: Provider, url: str) -> bool:
-    """Say whether a URL is at the provider's own address, or at the one in its base-URL variable."""
+    """Return whether a URL is at the provider's own address, or at the one in its base-URL variable."""
     if _is_providers(url, provider.url, provider.other_hosts):
         return True
     named = (setting(variable) for variable in provider.url_variables)
@@ -33,7 +33,7 @@ def _is_providers(url: str, own: str, other_hosts: tuple[str, ...]) -> bool:
 
 @lru_cache(maxsize=256)
 def _is_under(url: str, address: str) -> bool:
-    """The path counts too, since one gateway may serve many accounts."""
+    """Return whether a URL is at or under an address. The path counts, since one gateway may serve many accounts."""
     if not is_url(address) or origin(url) != origin(address):
         return False
     steps = unquote(urlsplit(url).path).split("/")

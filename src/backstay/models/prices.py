@@ -1,4 +1,4 @@
-"""What tokens cost: the user's own price, or the one that genai-prices lists."""
+"""Prices tokens at the user's own price, or at the one that genai-prices lists."""
 
 import ipaddress
 import re
@@ -16,16 +16,17 @@ _HALF_HOUR = 1800
 
 
 class Prices:
-    """The sums are done here, in floats: genai-prices takes 0.3 ms for one, which is as long as a whole step."""
+    """The prices of one model. Costs are computed here, since genai-prices takes 0.3 ms, as long as a whole step."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
         options = {**target.model.via_settings, **target.model.options}
         self._context = {name: value for name, value in options.items() if isinstance(value, str)}
         self._keeps_for_an_hour = "'1h'" in str([value for name, value in options.items() if "cache" in name])
-        self._coming: tuple[int, list[Any]] = (0, [])
+        self._upcoming: tuple[int, list[Any]] = (0, [])
 
     def usd(self, tokens: Tokens) -> float | None:
+        """Return the cost of these tokens in dollars, or None if the price is unknown."""
         price, fee = self._target.model.price, 0.0
         if price is None and self._listing:
             listed = self._listed_at(time.time())
@@ -37,8 +38,8 @@ class Prices:
         total = fresh * price.input + tokens.cache_read * read + tokens.cache_write * write
         return (total + tokens.output * price.output) / 1e6 + fee
 
-    def dearest(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
-        """The highest input and output rates that a request of up to this size can meet within a day."""
+    def highest_rates(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
+        """Return the highest input and output rates that can apply within a day to a request of up to this size."""
         if given := self._target.model.price:
             return max(given.input, *_cache_rates(given)), given.output
         if not self._listing:
@@ -50,17 +51,17 @@ class Prices:
 
     @cached_property
     def window(self) -> int | None:
-        """A server nearby may run a listed model with any window."""
-        if (given := self._target.model.context_tokens) or _is_nearby(urlsplit(self._target.url).hostname or ""):
+        """The model's context window, if known. The listed one is not used for a local server, which may set any."""
+        if (given := self._target.model.context_tokens) or _is_local(urlsplit(self._target.url).hostname or ""):
             return given
         return getattr(self._listing, "context_window", None)
 
     def _within_a_day(self) -> list[Any]:
         now = int(time.time() // _HALF_HOUR)
-        if self._coming[0] != now:
+        if self._upcoming[0] != now:
             listed = (self._listed_at((now + step) * _HALF_HOUR) for step in range(50))
-            self._coming = now, list({repr(prices): prices for prices in listed}.values())
-        return self._coming[1]
+            self._upcoming = now, list({repr(prices): prices for prices in listed}.values())
+        return self._upcoming[1]
 
     def _listed_at(self, timestamp: float) -> Any:
         return self._listing.get_prices(datetime.fromtimestamp(timestamp, UTC), self._context)
@@ -70,15 +71,20 @@ class Prices:
         fresh, output, read, write, long_write = (_rate(listed, f"{name}_mtok", size) for name in names)
         if fresh is None and any(vars(listed).values()):  # Priced in other units. A free model lists nothing.
             return None
-        write = long_write or write if self._keeps_for_an_hour else write
+        if self._keeps_for_an_hour and long_write:
+            write = long_write
         return Price(input=fresh or 0, output=output or 0, cache_read=read, cache_write=write)
 
     @cached_property
     def _listing(self) -> Any:
-        """The model's entry. Loading the list takes 0.1 s and 9 MB, so it is left alone where it cannot help."""
-        target, provider, name = self._target, self._target.provider, self._target.name.removeprefix("models/")
+        """The model's entry in genai-prices. Loading the list takes 0.1 s and 9 MB, so it is loaded only if it can
+        help.
+        """
+        target = self._target
+        provider = target.provider
+        name = target.name.removeprefix("models/")
         places: list[tuple[str | None, str | None]] = []
-        if not target.official and not _is_nearby(urlsplit(target.url).hostname or ""):
+        if not target.official and not _is_local(urlsplit(target.url).hostname or ""):
             places.append((None, target.url))
         if provider.prices and (target.official or re.match(provider.family, target.name)):
             places.append((provider.prices, None))
@@ -104,7 +110,7 @@ def _cache_rates(price: Price) -> tuple[float, float]:
     return price.input if read is None else read, price.input if write is None else write
 
 
-def _is_nearby(host: str) -> bool:
+def _is_local(host: str) -> bool:
     try:
         return not ipaddress.ip_address(host).is_global
     except ValueError:

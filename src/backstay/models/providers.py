@@ -141,12 +141,12 @@ _UNKNOWN_SERVER_OUTPUT = 4096
 
 
 def provider_keys() -> dict[str, tuple[str, ...]]:
-    """For each provider that needs a key, the variables that may hold it."""
+    """Return, for each provider that needs a key, the environment variables that may hold it."""
     return {name: provider.keys for name, provider in PROVIDERS.items() if not provider.local}
 
 
 def default_model() -> str:
-    """`BACKSTAY_MODEL`, else a model of the first provider whose key is set."""
+    """Return `BACKSTAY_MODEL`, or else the default model of the first provider whose key is set."""
     if chosen := setting("BACKSTAY_MODEL"):
         return chosen
     usable = {name: provider for name, provider in PROVIDERS.items() if provider.default}
@@ -160,11 +160,15 @@ def default_model() -> str:
 
 
 def setting(*variables: str) -> str:
-    """The first of these variables that is set, without the space or quotes that an env file may leave around it."""
+    """Return the first of these environment variables that is set, without surrounding space or quotes.
+
+    If none is set, return an empty string.
+    """
     return next(filter(None, (os.environ.get(name, "").strip().strip("\"'") for name in variables)), "")
 
 
 def locate(model: Model) -> Target:
+    """Return where and how a model is called. Raise DefinitionError if its provider or its address is unknown."""
     if model.via is not None:
         return _bridged(model, model.via)
     prefix, _, name = (part.strip() for part in model.name.partition(":"))
@@ -180,7 +184,9 @@ def locate(model: Model) -> Target:
 
 
 def _bridged(model: Model, via: PydanticModel) -> Target:
-    """Its replies have an origin of their own, since what they carry for the provider is in Pydantic AI's form."""
+    """Return the target of a Pydantic AI model. It has its own origin, as its replies carry data in that library's
+    form.
+    """
     known = PROVIDERS.get(via.system) or Provider(foreign, "", (), prices=via.system, call_ids=r"[\w-]{1,64}")
     provider = replace(
         known, wire=foreign, overhead=1000, needs_call_ids=True, schema_models="(?!)", schema_models_with_tools="(?!)"
@@ -203,7 +209,17 @@ def _target(model: Model, provider: Provider, name: str, origin: str, url: str) 
     max_output = model.max_output_tokens or min(usual, (model.context_tokens or 2 * usual) // 2 or 1)
     effort = quirks.effort(name, model.reasoning)
     temperature = quirks.temperature(name, model.temperature, effort)
-    return Target(model, provider, name, origin, url, official, max_output, effort, temperature)
+    return Target(
+        model=model,
+        provider=provider,
+        name=name,
+        origin=origin,
+        url=url,
+        official=official,
+        max_output=max_output,
+        effort=effort,
+        temperature=temperature,
+    )
 
 
 def with_scheme(provider: Provider, address: str) -> str:

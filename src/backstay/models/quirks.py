@@ -1,4 +1,4 @@
-"""Settings that particular models refuse, known by the start of their names. The first pattern that matches counts."""
+"""Settings that particular models refuse. Models are matched by the start of their names, and the first match wins."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _EFFORTS: dict[str, tuple[str | None, ...]] = {
     r"|gemini-(3[\d.]*-pro|pro|3\.[7-9]|[4-9])": ("low", "low", "medium", "high"),
     r"gpt-5($|-)|gemini-(2\.5-pro|3|flash)": ("minimal", "low", "medium", "high"),
 }
-# The efforts beside which a model takes a temperature, if it does not beside all.
+# For models that accept a temperature only at some efforts, those efforts.
 _WITH_TEMPERATURE: dict[str, tuple[str | None, ...]] = {
     r"claude-(opus-4-[7-9]|[a-z]+-[5-9])|gpt-5\.\d+-(chat|pro)|gpt-5\.1-codex": (),
     r"claude|gpt-5(-chat|\.[1-4](?!\d))": (None, "none"),
@@ -34,16 +34,18 @@ _OUTPUTS = {
 
 
 def effort(name: str, asked: str | None) -> str | None:
-    """The nearest that the model takes. Many cannot stop thinking, so "off" is then as little as they allow."""
+    """Return the nearest reasoning effort that the model accepts. If it cannot stop thinking, "off" is its lowest."""
     return asked and (_row(_EFFORTS, name) or _USUAL)[_ASKED.index(asked)]
 
 
 def temperature(name: str, asked: float | None, effort: str | None) -> float | None:
+    """Return the temperature, or None if the model refuses one at this effort."""
     efforts = _row(_WITH_TEMPERATURE, name)
     return asked if efforts is None or effort in efforts else None
 
 
 def max_output(name: str) -> int | None:
+    """Return the model's output limit, if it is lower than its provider's usual one."""
     return _row(_OUTPUTS, name)
 
 

@@ -1,4 +1,4 @@
-"""A model behind an HTTP API: one attempt, from request to reply or `ModelError`."""
+"""Calls a model over HTTP. One attempt turns a request into a reply or a `ModelError`."""
 
 import asyncio
 import re
@@ -30,17 +30,27 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # What working on JSON of an unforeseen shape can raise.
-_MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError, msgspec.MsgspecError)
+_BAD_JSON_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    RecursionError,
+    OverflowError,
+    msgspec.MsgspecError,
+)
 _MAX_DETAIL = 4000
 _DEFAULT_HOLD_SECONDS = 1.0
 _DRAIN_SECONDS = 0.25
 
 
-class _Unreadable(Exception):
+class Unreadable(Exception):
     """The response is not in the provider's protocol."""
 
 
 class Rejected(Exception):
+    """The provider answered with an error."""
+
     def __init__(self, fault: Fault, headers: Mapping[str, str]) -> None:
         self.fault, self.headers = fault, headers
 
@@ -48,17 +58,20 @@ class Rejected(Exception):
 class HttpEndpoint:
     """The `Endpoint` of a `Model`."""
 
-    def __init__(self, target: Target, transport: Transport, gate: RateLimitPause) -> None:
-        self.name, self.retries = target.model.name if target.model.via else target.origin, target.model.retries
-        self._target, self._model, self._provider = target, target.model, target.provider
-        self._transport, self._gate = transport, gate
+    def __init__(self, target: Target, transport: Transport, pause: RateLimitPause) -> None:
+        self.name = target.model.name if target.model.via else target.origin
+        self.retries = target.model.retries
+        self._target = target
+        self._model = target.model
+        self._provider = target.provider
+        self._transport, self._pause = transport, pause
         limit = self._model.max_concurrent_requests
-        self._slots = gate.slots(limit) if limit else nullcontext()
+        self._slots = pause.slots(limit) if limit else nullcontext()
         self._prices = Prices(target)
         self._base = base = urlsplit(target.url)
         path, _, query = self._provider.wire.path(target).partition("?")
-        self._place = f"{base.scheme}://{base.netloc.rpartition('@')[2]}{base.path}{path}"
-        self._url = f"{self._place}?{'&'.join(filter(None, (query, base.query)))}".removesuffix("?")
+        self._display_url = f"{base.scheme}://{base.netloc.rpartition('@')[2]}{base.path}{path}"
+        self._url = f"{self._display_url}?{'&'.join(filter(None, (query, base.query)))}".removesuffix("?")
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.name}>"
@@ -67,8 +80,15 @@ class HttpEndpoint:
         overhead = self._provider.overhead + (len(text_protocol.RULES) if self._model.tools == "text" else 0)
         least = 256 if self._model.reasoning in (None, "off") else 2048
         most = self._target.max_output
-        input_rate, output_rate = self._prices.dearest(input_tokens + overhead)
-        return Ceiling(input_rate, output_rate, most, min(least, most), overhead, self._prices.window)
+        input_rate, output_rate = self._prices.highest_rates(input_tokens + overhead)
+        return Ceiling(
+            input_rate=input_rate,
+            output_rate=output_rate,
+            max_output_tokens=most,
+            min_output_tokens=min(least, most),
+            overhead_tokens=overhead,
+            context_tokens=self._prices.window,
+        )
 
     def takes_schema(self, schema: dict[str, Any], tools: tuple[ToolSpec, ...]) -> bool:
         if self._model.output_mode == "tool" or (tools and self._model.tools == "text"):
@@ -83,49 +103,50 @@ class HttpEndpoint:
         async with self._slots:
             outcome = await self._attempt(request, on_delta, key)
             if isinstance(outcome, Rejected) and outcome.fault.is_stale_reasoning:
-                # Refused outright, so it was free. Later requests of the run leave out the same reasoning.
+                # The request was refused outright, so it was free. Later requests leave out the same reasoning.
                 request.cache[self] = History(self._target, request.tools, {id(m): m for m in request.messages})
                 outcome = await self._attempt(request, on_delta, key)
             if isinstance(outcome, Reply):
                 return self._finished(outcome, key)
-            # Raised here, outside any handler, so that it carries no other exception, which might hold the key.
+            # This is raised outside any handler, so that it carries no other exception, which might hold the key.
             raise self._error(outcome, key)
 
     async def _attempt(self, request: Request, on_delta: OnDelta, key: str) -> Reply | Exception:
         import aiohttp
 
         body = self._body(request)
-        reading = ResponseReader(self._provider.wire.decoder(), bool(request.tools) and self._model.tools == "text")
-        await self._gate.wait()
+        reader = ResponseReader(self._provider.wire.decoder(), bool(request.tools) and self._model.tools == "text")
+        await self._pause.wait()
         session = self._transport.session(self._base.netloc)
         try:
             try:
-                await self._exchange(session, body, key, reading, on_delta)
-                _parse(reading.end)
+                await self._exchange(session, body, key, reader, on_delta)
+                parse_safely(reader.end)
             except (Reported, Rejected) as error:
-                rejected = Rejected(_parse(Fault.read, error.error), {}) if isinstance(error, Reported) else error
+                rejected = Rejected(parse_safely(Fault.read, error.error), {}) if isinstance(error, Reported) else error
                 if not (detail := rejected.fault.malformed_call):
                     return rejected
-                reading.decoder.stop, reading.decoder.detail = "malformed", detail
-            reply = _parse(lambda: reading.reply(self.name, needs_reason=self._model.stream))
+                reader.decoder.stop, reader.decoder.detail = "malformed", detail
+            reply = parse_safely(lambda: reader.reply(self.name, needs_reason=self._model.stream))
         except NoFinishReason as error:
             return error
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, _Unreadable, TooLarge) as error:
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, Unreadable, TooLarge) as error:
             return error
         except Unfinished as error:
-            return error if reading.start[:1] != b"<" else _Unreadable("it is a web page")
-        for kind, text in reading.deltas():
+            return error if reader.start[:1] != b"<" else Unreadable("it is a web page")
+        for kind, text in reader.deltas():
             on_delta(kind, text)
         return reply
 
     async def _exchange(
-        self, session: "aiohttp.ClientSession", body: bytes, key: str, reading: ResponseReader, on_delta: OnDelta
+        self, session: "aiohttp.ClientSession", body: bytes, key: str, reader: ResponseReader, on_delta: OnDelta
     ) -> None:
         import aiohttp
 
-        now, patience = asyncio.get_running_loop().time, self._model.timeout
+        now = asyncio.get_running_loop().time
+        timeout = self._model.timeout
         headers = self._headers(key)
-        async with asyncio.timeout(patience) as silence:
+        async with asyncio.timeout(timeout) as silence:
             try:
                 response = await session.post(
                     self._url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
@@ -133,19 +154,19 @@ class HttpEndpoint:
             except ValueError as error:  # Such as a host name that cannot be encoded.
                 if isinstance(error, aiohttp.ClientError):
                     raise
-                raise aiohttp.InvalidURL(self._place) from None
+                raise aiohttp.InvalidURL(self._display_url) from None
             async with response:
-                self._transport.met(self._base.netloc, response.headers.get("server", ""))
+                self._transport.note_server(self._base.netloc, response.headers.get("server", ""))
                 if response.status >= 300:
                     start = b""
                     with suppress(aiohttp.ClientError):
                         while len(start) < MAX_ERROR_BYTES and (data := await response.content.readany()):
                             start += data
-                    raise Rejected(_parse(Fault.read, start, response.status), response.headers)
-                while not reading.decoder.closed and (data := await response.content.readany()):
-                    if _parse(reading.feed, data) and not reading.decoder.closed:
-                        silence.reschedule(now() + patience)
-                    for kind, text in reading.deltas():
+                    raise Rejected(parse_safely(Fault.read, start, response.status), response.headers)
+                while not reader.decoder.closed and (data := await response.content.readany()):
+                    if parse_safely(reader.feed, data) and not reader.decoder.closed:
+                        silence.reschedule(now() + timeout)
+                    for kind, text in reader.deltas():
                         on_delta(kind, text)
                 if not response.content.is_eof():  # Only a connection that was read to its end is used again.
                     silence.reschedule(None)
@@ -160,7 +181,7 @@ class HttpEndpoint:
                 distrusted = history.distrusted if history else {}
                 history = request.cache[self] = History(self._target, request.tools, distrusted)
             return history.body(request)
-        except _MISSHAPEN as error:
+        except _BAD_JSON_ERRORS as error:
             cause = type(error).__name__
         request.cache.pop(self, None)
         remedy = "Check the model's options, and that the instructions and the tools' schemas are valid JSON text."
@@ -173,7 +194,7 @@ class HttpEndpoint:
             return ""
         if not (key.isascii() and key.isprintable()):
             raise BadKey(
-                f"The key for {self.name} has a character that no key has. Check {self._source}.", refused=True
+                f"The key for {self.name} has a character that no key has. Check {self._key_source}.", refused=True
             )
         if key or given is not None or provider.local or self._model.base_url or not self._target.official:
             return key
@@ -183,11 +204,11 @@ class HttpEndpoint:
         return key
 
     @property
-    def _source(self) -> str:
+    def _key_source(self) -> str:
         return f"the key in {' or '.join(self._provider.keys) if self._model.api_key is None else 'api_key='}"
 
     def _withheld_key(self) -> str:
-        """Say how to give this server a key, if the provider's variable is not used for it."""
+        """Return a sentence on how to give this server a key, if the provider's variable is not used for it."""
         provider = self._provider
         if self._model.api_key is not None or not provider.keys or may_receive_key(provider, self._target.url):
             return ""
@@ -200,7 +221,7 @@ class HttpEndpoint:
         name = self._provider.key_header
         headers = {name: key} if name and key else self._provider.wire.headers(key)
         if self._base.username is not None:
-            headers["authorization"] = f"Basic {_basic(self._target.url)}"
+            headers["authorization"] = f"Basic {_basic_credentials(self._target.url)}"
         return {"content-type": "application/json", **headers, **{k.lower(): v for k, v in self._model.headers.items()}}
 
     @cached_property
@@ -208,21 +229,23 @@ class HttpEndpoint:
         proxy = self._transport.proxy(self._url)
         if proxy and not is_url(proxy):
             remedy = "Set HTTPS_PROXY to an http:// or https:// URL, or add the host to NO_PROXY."
-            raise ModelError(f"The proxy for {self._place} cannot be used. {remedy}", refused=True)
+            raise ModelError(f"The proxy for {self._display_url} cannot be used. {remedy}", refused=True)
         return proxy
 
-    def _wording(self, key: str) -> ErrorFormatter:
+    def _formatter(self, key: str) -> ErrorFormatter:
         secrets = [key, *self._model.headers.values(), *(value for _, value in parse_qsl(self._base.query))]
         secrets += [value.partition(" ")[2] for value in self._model.headers.values()]  # After "Bearer".
         for url in filter(None, (self._target.url, self._proxy)):
             if (parts := urlsplit(url)).username is not None:
                 secret = parts.password or parts.username
-                secrets += [secret, unquote(secret), _basic(url)]
-        return ErrorFormatter(self.name, self._place, self._source, [*secrets, self._base.query], self._withheld_key())
+                secrets += [secret, unquote(secret), _basic_credentials(url)]
+        return ErrorFormatter(
+            self.name, self._display_url, self._key_source, [*secrets, self._base.query], self._withheld_key()
+        )
 
     def _finished(self, reply: Reply, key: str) -> Reply:
         if reply.detail:
-            reply = msgspec.structs.replace(reply, detail=self._wording(key).quote(reply.detail, _MAX_DETAIL))
+            reply = msgspec.structs.replace(reply, detail=self._formatter(key).quote(reply.detail, _MAX_DETAIL))
         if reply.tokens and (usd := self._prices.usd(reply.tokens)) is not None:
             reply = msgspec.structs.replace(reply, tokens=msgspec.structs.replace(reply.tokens, usd=usd))
         return reply
@@ -230,14 +253,17 @@ class HttpEndpoint:
     def _error(self, cause: Exception, key: str) -> ModelError:
         import aiohttp
 
-        wording, name = self._wording(key), self.name
+        formatter = self._formatter(key)
+        name = self.name
         if isinstance(cause, Rejected):
-            error = wording.error(cause.fault, cause.headers)
+            error = formatter.error(cause.fault, cause.headers)
             if cause.fault.code == 429 and error.retryable:
-                self._gate.hold(_DEFAULT_HOLD_SECONDS if error.retry_after is None else error.retry_after)
+                self._pause.hold(_DEFAULT_HOLD_SECONDS if error.retry_after is None else error.retry_after)
             return error
-        why = wording.quote(str(cause) or type(cause).__name__)
-        unreached = f"{name} cannot be reached at {self._place}{' through the proxy' if self._proxy else ''} ({why})."
+        why = formatter.quote(str(cause) or type(cause).__name__)
+        unreached = (
+            f"{name} cannot be reached at {self._display_url}{' through the proxy' if self._proxy else ''} ({why})."
+        )
         match cause:
             case aiohttp.ClientConnectorCertificateError():
                 return ModelError(f"{unreached} To trust a private authority, set SSL_CERT_FILE.", refused=True)
@@ -250,8 +276,10 @@ class HttpEndpoint:
                 message = f"{name} sent nothing for {self._model.timeout:g} s. If it is just slow, raise its timeout=."
             case TooLarge():
                 return ModelError(f"{name} sent more than {cause} in one reply. Give it a max_output_tokens=.")
-            case _Unreadable():
-                message = f"The reply of {name} cannot be read ({why}). Check that {self._place} speaks its protocol."
+            case Unreadable():
+                message = (
+                    f"The reply of {name} cannot be read ({why}). Check that {self._display_url} speaks its protocol."
+                )
             case Unfinished():
                 message = f"{name} ended its response before the reply was complete. Try again, or check base_url."
             case NoFinishReason():
@@ -262,14 +290,14 @@ class HttpEndpoint:
         return ModelError(message, retryable=True)
 
 
-def _parse(step: Callable[..., T], *arguments: object) -> T:
-    """Run a pure step on what the server sent, which may be anything."""
+def parse_safely(step: Callable[..., T], *arguments: object) -> T:
+    """Run a parser on what the server sent, which may be anything. Raise Unreadable if it fails."""
     try:
         return step(*arguments)
-    except _MISSHAPEN as error:
-        raise _Unreadable(str(error)) from None
+    except _BAD_JSON_ERRORS as error:
+        raise Unreadable(str(error)) from None
 
 
-def _basic(url: str) -> str:
+def _basic_credentials(url: str) -> str:
     parts = urlsplit(url)
     return b64encode(f"{unquote(parts.username or '')}:{unquote(parts.password or '')}".encode()).decode()

@@ -1,4 +1,4 @@
-"""From the bytes of a response to a reply: server-sent events or one JSON document, cut anywhere. No I/O."""
+"""Turns the bytes of a response into a reply. They may be server-sent events or one JSON document, split anywhere."""
 
 import json
 import re
@@ -22,7 +22,7 @@ class Unfinished(Exception):
 
 
 class ResponseReader:
-    """One response. Its first byte decides how it is read, since servers mislabel it and ignore `stream`."""
+    """Reads one response. Its first byte decides how, since servers mislabel responses and ignore `stream`."""
 
     def __init__(self, decoder: Decoder, by_text: bool) -> None:
         self.decoder = decoder
@@ -39,7 +39,7 @@ class ResponseReader:
         self._half: dict[Kind, str] = {"text": "", "reasoning": ""}
 
     def feed(self, data: bytes) -> bool:
-        """Take more of the body, and say whether it showed life. Pings, comments and padding do not."""
+        """Read more of the body, and return whether it shows progress. Pings, comments and padding do not."""
         self._grow(len(data))
         if self._is_stream is None:
             self.start = data = _PADDING.sub(b"", self.start + data)
@@ -61,7 +61,7 @@ class ResponseReader:
         return self._lines(lines)
 
     def piece(self, kind: Kind | None, text: str) -> None:
-        """In place of `feed`, take a piece of a stream that someone else decodes. One of no kind is not shown."""
+        """Take a piece of a stream that another library decodes, in place of `feed`. One of no kind is not shown."""
         self._grow(len(text), 1)
         self._is_stream = True
         if kind:
@@ -76,7 +76,7 @@ class ResponseReader:
             raise TooLarge(f"{MAX_LINES:,} lines")
 
     def _lines(self, lines: list[bytes]) -> bool:
-        alive = False
+        progressed = False
         for line in lines:
             if line.startswith(b"data:"):
                 self._data += line[5:].lstrip() + b"\n"
@@ -91,13 +91,13 @@ class ResponseReader:
                     raise Reported(data)
                 if data and event not in (b"ping", b"keepalive") and not self.decoder.closed:
                     self.decoder.admit(data)
-                    alive |= self.decoder.event(data)
+                    progressed |= self.decoder.event(data)
             elif self._stray or line.startswith(b"{"):  # Gemini breaks a stream off with an error in bare JSON.
                 self._stray += line
-        return alive
+        return progressed
 
     def end(self) -> None:
-        """The body is over."""
+        """Finish reading the body. Raise Unfinished if the reply is incomplete."""
         rest, self._pending = b"".join(self._pending), []
         if self._is_stream is False:
             self.decoder.admit(rest)
@@ -111,7 +111,7 @@ class ResponseReader:
             raise Reported(bytes(self._stray)) if b'"error"' in self._stray else Unfinished
 
     def deltas(self) -> list[tuple[Kind, str]]:
-        """The previews that have come since the last call."""
+        """Return the streamed pieces that have arrived since the last call."""
         self._collect()
         ready, self._ready = self._ready, []
         return ready

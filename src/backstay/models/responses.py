@@ -1,4 +1,4 @@
-"""OpenAI Responses, used statelessly: nothing is stored at the provider, and reasoning travels encrypted."""
+"""The OpenAI Responses protocol, used statelessly: the provider stores nothing, and reasoning is sent encrypted."""
 
 import re
 from collections.abc import Sequence
@@ -128,43 +128,43 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
         body["max_output_tokens"] = min(limit, body.get("max_output_tokens", limit))
 
 
-class _Usage(WireStruct):
+class _ResponsesUsage(WireStruct):
     input_tokens: Count = None
     output_tokens: Count = None
-    input_tokens_details: chat.Cached | None = None
+    input_tokens_details: chat.CachedTokens | None = None
 
 
-class _Incomplete(WireStruct):
+class _ResponsesIncomplete(WireStruct):
     reason: str | None = None
 
 
-class _Response(WireStruct):
+class _ResponsesBody(WireStruct):
     status: str | None = None
     output: list[Json] | None = None
-    usage: _Usage | None = None
-    incomplete_details: _Incomplete | None = None
+    usage: _ResponsesUsage | None = None
+    incomplete_details: _ResponsesIncomplete | None = None
     error: Any = None
 
 
-class _Event(WireStruct):
+class _ResponsesEvent(WireStruct):
     type: str = ""
     delta: Any = None
     output_index: int | None = None
     summary_index: int | None = None
     item: Json | None = None
-    response: _Response | None = None
+    response: _ResponsesBody | None = None
     error: Any = None
 
 
-class _Words(WireStruct):
+class _ResponsesText(WireStruct):
     text: str | None = None
     refusal: str | None = None
 
 
-class _Item(WireStruct):
+class _ResponsesItem(WireStruct):
     id: str | None = None
-    content: list[_Words] | None = None
-    summary: list[_Words] | None = None
+    content: list[_ResponsesText] | None = None
+    summary: list[_ResponsesText] | None = None
     encrypted_content: str | None = None
     phase: str | None = None
     call_id: str | None = None
@@ -172,7 +172,8 @@ class _Item(WireStruct):
     arguments: Any = ""
 
 
-_read_event, _read_response = reader(_Event), reader(_Response)
+_read_event = reader(_ResponsesEvent)
+_read_response = reader(_ResponsesBody)
 
 
 class ResponsesDecoder(Decoder):
@@ -180,7 +181,7 @@ class ResponsesDecoder(Decoder):
         super().__init__()
         self._done: list[tuple[int, Json]] = []
         self._output: list[Json] = []
-        self._said: list[str] = []
+        self._streamed_text: list[str] = []
         self._begun = 0
 
     def event(self, data: bytes) -> bool:
@@ -190,7 +191,7 @@ class ResponsesDecoder(Decoder):
         if (kind := _DELTAS.get(event.type)) and isinstance(event.delta, str):
             self.deltas.append((kind, event.delta))
             if kind == "text":
-                self._said.append(event.delta)
+                self._streamed_text.append(event.delta)
         elif event.type == "response.reasoning_summary_part.added" and event.summary_index:
             self.deltas.append(("reasoning", _BETWEEN))
         elif event.type == "response.output_item.added":
@@ -201,8 +202,10 @@ class ResponsesDecoder(Decoder):
             self._done.append((event.output_index or 0, event.item))
             check_parts(len(self._done))
         elif event.type in _ENDS and event.response:
-            said = event.type.removeprefix("response.")
-            self._end(event.response, said if said in ("incomplete", "failed") else event.response.status or said)
+            outcome = event.type.removeprefix("response.")
+            self._end(
+                event.response, outcome if outcome in ("incomplete", "failed") else event.response.status or outcome
+            )
         return event.type.startswith("response.") and event.type != "response.in_progress"
 
     def whole(self, data: bytes) -> None:
@@ -211,7 +214,7 @@ class ResponsesDecoder(Decoder):
             raise Reported(data)
         self._end(response, response.status or "done")
 
-    def _end(self, response: _Response, status: str) -> None:
+    def _end(self, response: _ResponsesBody, status: str) -> None:
         if response.error or status not in ("completed", "incomplete", "done"):
             raise Reported(response.error or f"The response's status is {status}")
         self.has_reason = status != "done"
@@ -219,9 +222,13 @@ class ResponsesDecoder(Decoder):
         if status == "incomplete" or reason:
             self.stop, self.detail = ("refusal", "content_filter") if reason == "content_filter" else ("length", "")
         if (usage := response.usage) and count(usage.input_tokens, usage.output_tokens):
-            cached = usage.input_tokens_details or chat.Cached()
-            counts = usage.input_tokens, usage.output_tokens, cached.cached_tokens, cached.cache_write_tokens
-            self.tokens = Tokens(*map(count, counts))
+            cached = usage.input_tokens_details or chat.CachedTokens()
+            self.tokens = Tokens(
+                input=count(usage.input_tokens),
+                output=count(usage.output_tokens),
+                cache_read=count(cached.cached_tokens),
+                cache_write=count(cached.cache_write_tokens),
+            )
         self._output = response.output or []
         check_parts(len(self._output))
         self.finished = self.closed = True
@@ -234,14 +241,16 @@ class ResponsesDecoder(Decoder):
             parts.append(part := self._part(item, keeps_id))
             keeps_id |= isinstance(part, Reasoning) and bool(part.extra)
         parts = [part for part in parts if not isinstance(part, Text) or part.text]
-        if self._said and not any(isinstance(part, Text) for part in parts):  # Cut off before its item was done.
-            parts.append(Text("".join(self._said)))
+        if self._streamed_text and not any(
+            isinstance(part, Text) for part in parts
+        ):  # Cut off before its item was done.
+            parts.append(Text("".join(self._streamed_text)))
         return parts
 
     def _part(self, raw: Json, keeps_id: bool) -> Part:
         if raw.get("type") not in ("message", "function_call", "reasoning"):
             return Opaque(raw)
-        item = msgspec.convert(raw, _Item)
+        item = msgspec.convert(raw, _ResponsesItem)
         extra: Json = {"id": item.id} if item.id and keeps_id else {}
         if raw["type"] != "reasoning" and raw.get("status") == "incomplete" and self.stop == "end":
             self.stop = "length"

@@ -1,4 +1,4 @@
-"""The part of JSON Schema that every provider's schema mode enforces."""
+"""Converts a JSON schema to the subset that every provider's schema mode enforces."""
 
 from typing import Any
 
@@ -10,7 +10,9 @@ _LIMITS = {"properties": 100, "anyOf": 16, "enum": 250}
 
 
 def strict(schema: Json) -> Json | None:
-    """The schema with its objects closed and its references inlined, or None if a strict mode might refuse it."""
+    """Return the schema with its objects closed and its references inlined, or None if a strict mode might
+    refuse it.
+    """
     left = dict(_LIMITS)
 
     def close(node: Any, depth: int) -> Json:
@@ -43,7 +45,7 @@ def strict(schema: Json) -> Json | None:
 
 
 def named(schema: Json) -> Json:
-    """The schema as both of OpenAI's protocols take it."""
+    """Return the schema as both of OpenAI's protocols take it."""
     closed = strict(schema)
     return {"name": "output", "schema": closed or schema, "strict": closed is not None}
 

@@ -7,9 +7,10 @@ _MAX_LEADING_SPACE = 1024
 
 
 class Sections:
-    """`markers` maps a section to the lower-case markers that end it, each to the section that it opens.
+    """Splits one streamed text into named sections.
 
-    The markers of `start` count only before any other text. Without one of them, the section is `text`.
+    `markers` maps each section to the lower-case markers that end it, and each marker to the section that it opens. The
+    markers of `start` count only before any other text. Without one of them, the section is `text`.
     """
 
     def __init__(self, markers: Mapping[str, Mapping[str, str]]) -> None:
@@ -23,7 +24,7 @@ class Sections:
         return "".join(self._pieces.get(section, ()))
 
     def feed(self, text: str, *, last: bool = False) -> list[tuple[str, str]]:
-        """The pieces that are now certain, each with its section."""
+        """Add text, and return the pieces whose section is now certain, each with that section."""
         self._held += text
         if self.section == "start" and not self._begin(last):
             return []
@@ -50,7 +51,9 @@ class Sections:
         return True
 
     def _open(self, section: str, rest: str) -> None:
-        self.section, self._held, self._opening = section, rest, True
+        self.section = section
+        self._held = rest
+        self._opening = True
 
     def _release(self, end: int, found: list[tuple[str, str]]) -> None:
         piece, self._held = self._held[:end], self._held[end:]
@@ -61,6 +64,6 @@ class Sections:
 
 
 def _overlap(text: str, markers: Mapping[str, str]) -> int:
-    """How many characters at the end of the text could be the start of a marker. None repeats its first character."""
+    """Return how many characters at the text's end could start a marker. No marker repeats its first character."""
     starts = ((marker, text.rfind(marker[0], 1 - len(marker))) for marker in markers)
     return max((len(text) - at for marker, at in starts if at >= 0 and marker.startswith(text[at:].lower())), default=0)

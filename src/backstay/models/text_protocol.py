@@ -48,10 +48,12 @@ def instructions(own: str, tools: Sequence[ToolSpec]) -> str:
 
 
 def written(parts: Sequence[Part]) -> Text:
-    """A turn as the model should have written it."""
+    """Return a turn as the model should have written it."""
     thought = "".join(part.text for part in parts if isinstance(part, Reasoning) and part.extra == _THOUGHT)
     actions = [f'ACTION: {{"tool": "{p.name}", "arguments": {p.arguments}}}' for p in parts if isinstance(p, Call)]
-    text, thought = text_of(tuple(parts)).strip(), thought and f"THOUGHT: {thought.strip()}"
+    text = text_of(tuple(parts)).strip()
+    if thought:
+        thought = f"THOUGHT: {thought.strip()}"
     return Text("\n".join(filter(None, [text, thought, *actions] if actions else [thought, f"ANSWER: {text}"])))
 
 
@@ -102,12 +104,12 @@ class TextCallParser:
 
 
 def _ends_inside_an_example(text: str) -> bool:
-    """Say whether the text has prose, and then a code fence that is still open."""
+    """Return whether the text has prose, and then a code fence that is still open."""
     return text.count("```") % 2 == 1 and not text.lstrip().startswith("```")
 
 
 def _call(action: str) -> Call | None:
-    """Reads the form that was asked for, also inside a code fence, and `name {...}` or `name({...})`."""
+    """Return the call in an action, or None. It may be in the requested form, fenced, `name {...}` or `name({...})`."""
     match = re.match(r"[\s`]*(?:json\b)?\s*(?:([A-Za-z_][\w-]*)[\s(]*)?(?=\{)", action[:500])
     if not match:
         return None

@@ -1,4 +1,4 @@
-"""The HTTP connections of a runtime, and the pace at which each model is asked."""
+"""The HTTP connections of a runtime, and the pauses that rate limits impose on each model."""
 
 import asyncio
 import ipaddress
@@ -18,9 +18,11 @@ _MAX_KEPT = 256
 
 
 class Transport:
+    """The HTTP sessions that all the endpoints of one runtime share."""
+
     def __init__(self) -> None:
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
-        self._hang_up: set[str] = set()  # Hosts whose connections are not used twice.
+        self._no_reuse: set[str] = set()  # Hosts whose connections are not used twice.
         self._proxies: dict[str, str] | None = None
         self._kept: dict[int, AbstractAsyncContextManager[object]] = {}
         self._closed = False
@@ -28,33 +30,37 @@ class Transport:
     def session(self, host: str) -> "aiohttp.ClientSession":
         if self._closed:
             raise ModelError("The runtime is closed. Open another to go on.", refused=True)
-        hangs_up = host in self._hang_up
-        if hangs_up not in self._sessions:
+        force_close = host in self._no_reuse
+        if force_close not in self._sessions:
             import aiohttp
 
-            self._sessions[hangs_up] = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, force_close=hangs_up),
+            self._sessions[force_close] = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, force_close=force_close),
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers={"user-agent": "backstay"},
             )
-        return self._sessions[hangs_up]
+        return self._sessions[force_close]
 
     async def keep(self, client: AbstractAsyncContextManager[object]) -> None:
-        """Hold someone else's client open, and let go at the end: its connections work only on this event loop."""
+        """Keep another library's client open until the transport closes, as its connections belong to this
+        event loop.
+        """
         if id(client) not in self._kept and not self._closed:
             self._kept[id(client)] = client
             await client.__aenter__()
             if len(self._kept) > _MAX_KEPT:
                 await self._kept.pop(next(iter(self._kept))).__aexit__(None, None, None)
 
-    def met(self, host: str, server: str) -> None:
-        """llama.cpp hangs up just after a stream without saying so, which would fail the next request on the line."""
+    def note_server(self, host: str, server: str) -> None:
+        """Stop reusing connections to llama.cpp, which silently closes one after a stream and so fails the next
+        request.
+        """
         if server == "llama.cpp":
-            self._hang_up.add(host)
+            self._no_reuse.add(host)
 
     def proxy(self, url: str) -> str | None:
-        """The proxy for a URL. The variables are read once: aiohttp's `trust_env` would read them for each request."""
+        """Return the proxy for a URL. The variables are read once, where aiohttp would read them for each request."""
         from urllib import request  # aiohttp imports it too.
 
         if self._proxies is None:
@@ -78,7 +84,7 @@ class Transport:
 
 
 def _covers(rule: str, host: str, port: int) -> bool:
-    """Whether an entry of NO_PROXY names this host: `*`, a domain, an address or a network, perhaps with a port."""
+    """Return whether a NO_PROXY entry names this host: `*`, a domain, an address or a network, perhaps with a port."""
     rule = (rule.removesuffix(f":{port}") or rule).strip("[]")
     try:
         return ipaddress.ip_address(host) in ipaddress.ip_network(rule, strict=False)
@@ -90,15 +96,15 @@ class RateLimitPause:
     """Holds back every request to one model until the provider's delay has passed."""
 
     def __init__(self) -> None:
-        self._opens = 0.0
+        self._resumes_at = 0.0
         self._slots: dict[int, asyncio.Semaphore] = {}
 
     def slots(self, limit: int) -> asyncio.Semaphore:
         return self._slots.setdefault(limit, asyncio.Semaphore(limit))
 
     def hold(self, seconds: float) -> None:
-        self._opens = max(self._opens, time.monotonic() + seconds)
+        self._resumes_at = max(self._resumes_at, time.monotonic() + seconds)
 
     async def wait(self) -> None:
-        while (left := self._opens - time.monotonic()) > 0:
-            await asyncio.sleep(left + random.uniform(0, min(left / 10, 1)))  # So that not all come back at once.
+        while (left := self._resumes_at - time.monotonic()) > 0:
+            await asyncio.sleep(left + random.uniform(0, min(left / 10, 1)))  # The jitter spreads the requests out.

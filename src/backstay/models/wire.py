@@ -1,4 +1,4 @@
-"""What a protocol must provide, and the few things that all of them use. No I/O."""
+"""The interface that each protocol implements, and what the protocols share. It does no I/O."""
 
 import hashlib
 import json
@@ -30,19 +30,36 @@ _STRING = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?')
 
 
 class Wire(Protocol):
-    """A protocol, as a module. The turns it is given have been made sendable by `history`."""
+    """The functions of a protocol's module. `history` has already put the turns in a form that can be sent."""
 
     HISTORY: str  # The field of the body that holds the turns.
 
-    def path(self, target: "Target") -> str: ...
-    def headers(self, key: str) -> dict[str, str]: ...
-    def tool(self, spec: ToolSpec) -> Json: ...
-    def system(self, instructions: str) -> list[Json]: ...
-    def user(self, target: "Target", results: Sequence[ToolResult], parts: Sequence[Content]) -> list[Json]: ...
-    def assistant(self, target: "Target", parts: Sequence[Part]) -> list[Json]: ...
-    def settings(self, target: "Target", request: Request, tools: list[msgspec.Raw]) -> Json: ...
-    def bound(self, target: "Target", body: Json, limit: int | None) -> None: ...
-    def decoder(self) -> "Decoder": ...
+    def path(self, target: "Target") -> str:
+        """Return the path to add to the base URL."""
+
+    def headers(self, key: str) -> dict[str, str]:
+        """Return the headers that carry the key."""
+
+    def tool(self, spec: ToolSpec) -> Json:
+        """Return a tool's declaration."""
+
+    def system(self, instructions: str) -> list[Json]:
+        """Return the items that carry the instructions, if they go among the turns."""
+
+    def user(self, target: "Target", results: Sequence[ToolResult], parts: Sequence[Content]) -> list[Json]:
+        """Return the items for a turn of tool results and user content."""
+
+    def assistant(self, target: "Target", parts: Sequence[Part]) -> list[Json]:
+        """Return the items for a turn of the model."""
+
+    def settings(self, target: "Target", request: Request, tools: list[msgspec.Raw]) -> Json:
+        """Return the request's body without its turns."""
+
+    def bound(self, target: "Target", body: Json, limit: int | None) -> None:
+        """Lower the body's output limit to `limit`, in place."""
+
+    def decoder(self) -> "Decoder":
+        """Return a decoder for one reply."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +71,7 @@ class Provider:
     keys: tuple[str, ...]
     _: KW_ONLY
     url_variables: tuple[str, ...] = ()
-    other_hosts: tuple[str, ...] = ()  # Its own, beside that of `url`. A leading dot stands for any subdomain.
+    other_hosts: tuple[str, ...] = ()  # Its hosts other than that of `url`. A leading dot stands for any subdomain.
     root: str = ""  # Added to a base URL that has no path.
     key_header: str = ""  # In place of the protocol's own.
     local: bool = False  # Needs no key and has no price.
@@ -63,12 +80,12 @@ class Provider:
     default: str = ""
     max_output: int = 8192
     overhead: int = 300
-    schema_models: str = "(?!)"  # Those whose JSON-schema mode works,
-    schema_models_with_tools: str = "(?!)"  # and works beside tools.
+    schema_models: str = "(?!)"  # Models whose JSON-schema mode works.
+    schema_models_with_tools: str = "(?!)"  # Models whose JSON-schema mode works together with tools.
     call_ids: str = r"[\w.:-]{1,40}"
     needs_call_ids: bool = True
     cache_key: bool = False  # Takes `prompt_cache_key`.
-    pdf: Literal["file", "document_url", None] = "file"  # A server that we do not know may answer for itself.
+    pdf: Literal["file", "document_url", None] = "file"  # An unknown server is sent the file, and may refuse it itself.
     # The rest are dialects of Chat Completions.
     reasoning: Callable[[str], Json] = lambda effort: {"reasoning_effort": effort}
     limit_field: str = "max_tokens"
@@ -122,9 +139,10 @@ class WireStruct(msgspec.Struct, gc=False):
 
 
 class Decoder(ABC):
-    """Reads one reply. Previews collect in `deltas`, for the caller to take away.
+    """Decodes one reply. Streamed pieces collect in `deltas`, which the caller empties.
 
-    `finished`: the response has reached its end. `closed`: nothing more will come. `has_reason`: it said why it ended.
+    `finished` means that the response has reached its end, `closed` that nothing more will come, and `has_reason` that
+    the response said why it ended.
     """
 
     def __init__(self) -> None:
@@ -139,7 +157,7 @@ class Decoder(ABC):
         self._room = MAX_VALUES
 
     def finish(self, reason: str, explanation: str = "") -> None:
-        """Take a finish reason. Only one that is known to be good leaves the turn whole, and none undoes a bad one."""
+        """Record a finish reason. Only a known good reason leaves the turn complete, and none overrides a bad one."""
         finish = finish_reasons.meaning(reason)
         if finish is None or finish == "failure":
             raise Reported(f"The reply ended with the finish reason {reason[:100]!r}, so it may not be whole")
@@ -151,7 +169,7 @@ class Decoder(ABC):
             self.detail = (explanation or reason) if finish in ("refusal", "malformed") else ""
 
     def admit(self, text: bytes | str) -> None:
-        """Count the values in JSON that is about to be parsed, here or by whoever gets the reply."""
+        """Count the values in JSON that is about to be parsed, here or later. Raise TooLarge if there are too many."""
         data = text.encode(errors="replace") if isinstance(text, str) else text
         if _values(data) > _ENVELOPE:
             self._room -= max(0, _values(_STRING.sub(b"", data, MAX_VALUES)) - _ENVELOPE)
@@ -160,15 +178,15 @@ class Decoder(ABC):
 
     @abstractmethod
     def event(self, data: bytes) -> bool:
-        """Take one event of a stream, and say whether it was a sign of life."""
+        """Decode one event of a stream, and return whether it shows progress, which resets the timeout."""
 
     @abstractmethod
     def whole(self, data: bytes) -> None:
-        """Take a reply that was not streamed."""
+        """Decode a reply that was not streamed."""
 
     @abstractmethod
     def parts(self) -> list[Part]:
-        """The turn, once everything has been taken."""
+        """Return the parts of the turn, once everything has been decoded."""
 
     def reply(self, origin: str, *, needs_reason: bool = True) -> Reply:
         """Return the reply. Without a finish reason it is taken only if it holds calls, and all are whole."""
@@ -196,7 +214,7 @@ def _has_whole_calls(parts: Sequence[Part]) -> bool:
 
 
 def is_object(text: str) -> bool:
-    """Say whether the text is one whole JSON object."""
+    """Return whether the text is one whole JSON object."""
     try:
         return bytes(msgspec.json.decode(text, type=msgspec.Raw)).startswith(b"{")
     except (msgspec.DecodeError, UnicodeError):
@@ -208,7 +226,7 @@ def _with_arguments(call: Call) -> Call:
 
 
 def reader(shape: type[T]) -> Callable[[bytes], T]:
-    """A JSON parser that also takes broken UTF-8, and half a surrogate pair whose other half may be yet to come."""
+    """Return a JSON parser that also accepts invalid UTF-8, and half a surrogate pair whose other half may follow."""
     decode = msgspec.json.Decoder(shape).decode
 
     def read(data: bytes) -> T:
@@ -221,12 +239,12 @@ def reader(shape: type[T]) -> Callable[[bytes], T]:
 
 
 def json_text(arguments: object) -> str:
-    """Arguments as JSON text, whether they came as text or as a value."""
+    """Return arguments as JSON text, whether they came as text or as a value."""
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
 
 
 def count(*values: Count) -> int:
-    """The sum of token counts, any of which may be missing or absurd."""
+    """Return the sum of token counts, any of which may be missing, negative or absurdly large."""
     total = 0
     for value in values:
         if value and value > 0:
@@ -235,7 +253,10 @@ def count(*values: Count) -> int:
 
 
 def cache_key(target: Target, request: Request) -> Json:
-    """Steers a thread's requests to one cache. Hashed, since a thread's id may be long or name a person."""
+    """Return the field that routes a thread's requests to one cache. The id is hashed, as it may name a person.
+
+    Hashing also bounds its length.
+    """
     if not (request.thread and target.official and target.provider.cache_key):
         return {}
     return {"prompt_cache_key": hashlib.sha256(request.thread.encode()).hexdigest()[:32]}

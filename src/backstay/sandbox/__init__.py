@@ -1,7 +1,8 @@
-"""Files and commands for an agent, behind a wall. It imports only `core` and `journal`.
+"""Gives an agent files and commands, isolated from the rest of the machine.
 
-`base` is the interface. `host` and `bwrap` build on `folder`, which reaches files directly; `container` builds on
-`shell`, which reaches them by commands. `tools` works through the interface alone, so it is the same on all of them.
+`base` is the interface. `host` and `bwrap` build on `folder`, which accesses files directly. `container` builds on
+`shell`, which accesses them by running commands. `tools` uses only the interface, so the tools behave the same on every
+backend.
 """
 
 from backstay.sandbox.base import CommandResult, FileInfo, Mount, Sandbox

@@ -1,4 +1,4 @@
-"""What sandboxes can tell about the call that is using them, so that undo can tell its changes from other people's."""
+"""Records the commands and writes of the call that is using a sandbox, so that undo can tell them from others'."""
 
 import os
 import threading
@@ -25,7 +25,7 @@ class Command:
 class SandboxActivity:
     """The commands and writes of one call.
 
-    The file at `path` logs its writes under `roots`, but for those in folders named in `skipped`. `since` is the time
+    The file at `path` logs its writes under `roots`, except those in folders named in `skipped`. `since` is the time
     just before the files were first looked at.
     """
 
@@ -42,11 +42,13 @@ class SandboxActivity:
     def recording(self) -> Iterator[None]:
         """Make this the activity of the current task, and of the tasks and threads that it starts."""
         _current.set(self)
-        self._is_open, began = True, time.monotonic()
+        self._is_open = True
+        began = time.monotonic()
         try:
             yield
         finally:  # This may run in another task, which cannot reset the variable.
-            self._is_open, self.seconds = False, time.monotonic() - began
+            self._is_open = False
+            self.seconds = time.monotonic() - began
 
     @contextmanager
     def log_handle(self) -> Iterator[int]:
@@ -69,12 +71,14 @@ class SandboxActivity:
 
 
 def current() -> SandboxActivity | None:
+    """Return the activity that is being recorded for the current task, if there is one."""
     activity = _current.get()
     return activity if activity and activity._is_open else None
 
 
 @contextmanager
 def running_command() -> Iterator[Command]:
+    """Time a command, and add it to the current activity."""
     command = Command(began=time.time_ns())
     if activity := current():
         activity.commands.append(command)
@@ -89,10 +93,12 @@ def running_command() -> Iterator[Command]:
 @contextmanager
 def writing(path: str, *, renamed_from: str = "") -> Iterator[None]:
     """Log a write that this process makes at a path of this machine, if it succeeds."""
-    activity, found = current(), look(path)
+    activity = current()
+    found = look(path)
     yield
     if activity:
-        with activity._lock, suppress(OSError), activity.log_handle() as handle:  # A write that is not logged is left.
+        # If logging fails, undo does not count the write as this call's.
+        with activity._lock, suppress(OSError), activity.log_handle() as handle:
             log = activity._log = activity._log or activity.read_log()
             shared = log.is_written_by_another(path, found, activity.since)
             if renamed_from:

@@ -1,4 +1,4 @@
-"""The interface of every backend."""
+"""The interface that every sandbox backend implements."""
 
 import stat
 import time
@@ -24,7 +24,7 @@ OnOutput: TypeAlias = Callable[[str], None]
 
 @dataclass(frozen=True)
 class FileInfo:
-    """`mode` holds the permission bits, and `modified` is in seconds since 1970."""
+    """A file's metadata. `mode` holds the permission bits, and `modified` is in seconds since 1970."""
 
     name: str
     kind: Kind
@@ -35,9 +35,10 @@ class FileInfo:
 
 @dataclass(frozen=True)
 class CommandResult:
-    """`output` is stdout and stderr together, with the middle left out if it is long.
+    """How a command ended, and what it printed.
 
-    `stopped` names the limit that ended the command, if one did. Then there is no `exit_code`.
+    `output` is stdout and stderr together, with the middle left out if it is long. `stopped` names the limit that ended
+    the command, if one did, and `exit_code` is then None.
     """
 
     exit_code: int | None
@@ -56,7 +57,7 @@ class Mount:
 
 @dataclass(frozen=True)
 class Query:
-    """What to look for in a line."""
+    """What a search looks for in each line."""
 
     pattern: str
     regex: bool
@@ -64,7 +65,7 @@ class Query:
 
 
 class Sandbox(SandboxBase, ABC):
-    """Files under a root, and perhaps commands. Tools ask for it as `Use[Sandbox]`.
+    """A tree of files under a root, and optionally a place to run commands. Tools ask for it as `Use[Sandbox]`.
 
     A path is relative to the root, or absolute and inside it. Every method follows symbolic links, refuses a path that
     ends up outside the root, and fails with a `SandboxError`. A cancelled call has no effect after it has returned.
@@ -75,38 +76,43 @@ class Sandbox(SandboxBase, ABC):
     mounts: Sequence[Mount] = ()
     """The folders of this machine that the sandbox's paths lead to."""
     walled: bool = False
-    """Whether commands are known to be kept from the rest of this machine."""
+    """Whether commands are known to be isolated from the rest of this machine."""
     offline: bool = False
-    """Whether commands are known to reach no network, so that one that is ended has changed nothing but files."""
+    """Whether commands are known to reach no network, so that a stopped command can have changed only files."""
     can_execute: bool = False
+    """Whether the sandbox runs commands."""
     unenforced: Sequence[str] = ()
     """A sentence for each limit that this machine cannot enforce in full."""
 
     @abstractmethod
     async def resolve(self, path: str) -> str:
-        """The path from the root, with links followed. It need not exist."""
+        """Return the path relative to the root, with links followed. It need not exist."""
 
     @abstractmethod
-    async def stat(self, path: str) -> FileInfo: ...
+    async def stat(self, path: str) -> FileInfo:
+        """Return the metadata of a file or a folder."""
 
     @abstractmethod
     async def entries(self, path: str = ".") -> list[FileInfo]:
-        """Up to 100,000 entries of a folder, in any order. Links among them are not followed."""
+        """Return up to 100,000 entries of a folder, in any order. Links among them are not followed."""
 
     @abstractmethod
     async def read(self, path: str, start: int = 0, size: int = MAX_FILE) -> bytes:
-        """`size` bytes of a regular file, or fewer if it ends before that."""
+        """Return `size` bytes of a regular file from the offset `start`, or fewer if the file ends before that."""
 
     @abstractmethod
     async def write(self, path: str, data: bytes) -> None:
-        """Replace a file in one step and keep its mode, or make it and the folders above it."""
+        """Replace a file atomically and keep its mode, or create it and the folders above it."""
 
     @abstractmethod
     async def delete(self, path: str) -> None:
         """Delete a regular file."""
 
     async def execute(self, command: str, *, timeout: float = 120, on_output: OnOutput | None = None) -> CommandResult:
-        """Run a shell command in the root. No process that it started outlives the call."""
+        """Run a shell command in the root, and return how it ended. No process that it started outlives the call.
+
+        `timeout` is in seconds. `on_output` is called with the output as it arrives.
+        """
         raise SandboxError("permission_denied", "This sandbox runs no commands. Use the file tools.")
 
     def host_folders(self) -> Sequence[Path] | None:
@@ -117,14 +123,16 @@ class Sandbox(SandboxBase, ABC):
         return [mount.host for mount in self.mounts] or None
 
     def _relative(self, path: str) -> str:
-        """The path from the root, by its text alone."""
+        """Return the path relative to the root, going by its text alone."""
         return relative(path, self.root)
 
-    # A search asks these two. They work for any backend, and ours replace them with faster ones.
+    # Searches call these two methods. They work for any backend, and the built-in ones have faster versions.
 
     async def _candidates(self, folder: str, glob: Glob, query: Query | None) -> list[str]:
-        """The regular files under a resolved folder, from that folder. Those that cannot match may be left out."""
-        found, waiting, deadline = [], ["."], time.monotonic() + SEARCH_SECONDS
+        """Return the regular files under a resolved folder, relative to it. Those that cannot match may be left out."""
+        found = []
+        waiting = ["."]
+        deadline = time.monotonic() + SEARCH_SECONDS
         while waiting:
             if time.monotonic() > deadline:
                 raise search_too_big()
@@ -142,7 +150,7 @@ class Sandbox(SandboxBase, ABC):
         return found
 
     async def _read_some(self, paths: Sequence[str]) -> list[bytes]:
-        """The contents of the first one or more candidates. One that cannot be read counts as empty."""
+        """Return the contents of the first one or more of these files. One that cannot be read counts as empty."""
         try:
             return [await self.read(paths[0])]
         except SandboxError:
@@ -150,11 +158,13 @@ class Sandbox(SandboxBase, ABC):
 
 
 def file_info(name: str, mode: int, size: int, modified: float) -> FileInfo:
+    """Return a FileInfo for the values of a `stat` call, whose `mode` also holds the file's type."""
     kinds: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
     return FileInfo(name, kinds.get(stat.S_IFMT(mode), "other"), size, stat.S_IMODE(mode), modified)
 
 
 def require_file(info: FileInfo, path: str) -> None:
+    """Raise a SandboxError unless this is a regular file."""
     if info.kind != "file":
         raise path_error("is_directory" if info.kind == "folder" else "not_a_file", path)
 

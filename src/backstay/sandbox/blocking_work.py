@@ -1,4 +1,4 @@
-"""Waiting for work that must not outlive the task that asked for it."""
+"""Runs blocking work in threads, so that it never outlives the task that asked for it."""
 
 import asyncio
 import contextvars
@@ -11,7 +11,11 @@ T = TypeVar("T")
 
 
 def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-    """Each call has its own thread: a command may hold it for an hour, and bubblewrap dies with it."""
+    """Start a function in a new thread, and return its future.
+
+    There is no pool, because a command may hold its thread for an hour, and bubblewrap dies with the thread that
+    started it.
+    """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -26,7 +30,7 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]
 
 
 async def to_the_end(work: Awaitable[T], on_cancel: Callable[[], object] = lambda: None) -> T:
-    """Hold back a cancellation, however often it is repeated, until the work has ended."""
+    """Await the work, and delay any cancellation until the work has ended."""
     task = asyncio.ensure_future(work)
     cancelled = None
     while not task.done():
@@ -38,15 +42,16 @@ async def to_the_end(work: Awaitable[T], on_cancel: Callable[[], object] = lambd
     if cancelled is None:
         return task.result()
     if not task.cancelled():
-        task.exception()  # marks it as seen
+        task.exception()  # This keeps asyncio from logging the exception as never retrieved.
     raise cancelled
 
 
 async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
+    """Run a function in a thread and return its result. A cancellation waits for the function to end."""
     return await to_the_end(in_thread(function, *arguments))
 
 
 async def stoppable(function: Callable[[threading.Event], T]) -> T:
-    """Like `off_loop`, for a function that watches an event to learn of a cancellation."""
+    """Run a function as `off_loop` does, and pass it an event that is set on cancellation."""
     stop = threading.Event()
     return await to_the_end(in_thread(function, stop), stop.set)

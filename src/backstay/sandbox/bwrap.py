@@ -1,4 +1,4 @@
-"""Commands behind a wall of Linux namespaces, made by bubblewrap for each command."""
+"""A backend that isolates each command in Linux namespaces, which bubblewrap sets up."""
 
 import copy
 import functools
@@ -27,7 +27,17 @@ from backstay.sandbox.protected import SETTINGS, hidden_under, own_folders, sett
 from backstay.sandbox.write_trace import launcher
 
 # The caller starts a new session, which keeps the terminal out of reach and lets one signal reach the sandbox's init.
-_WALL = ("--unshare-all", "--die-with-parent", "--as-pid-1", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev")
+_ISOLATION = (
+    "--unshare-all",
+    "--die-with-parent",
+    "--as-pid-1",
+    "--cap-drop",
+    "ALL",
+    "--proc",
+    "/proc",
+    "--dev",
+    "/dev",
+)
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
 # What programs need from /etc. The rest stays out, as it may hold secrets.
 _ETC = (
@@ -43,7 +53,7 @@ _TOO_OLD = "Linux before 5.14 cannot limit a sandbox's own processes, so they ar
 
 @dataclass(frozen=True)
 class Probe:
-    """Whether bubblewrap works on this machine. It is true if so; otherwise it says why not, and what to do."""
+    """Whether bubblewrap works on this machine. It is truthy if so. Otherwise `reason` and `remedy` explain."""
 
     ok: bool
     reason: str = ""
@@ -54,7 +64,7 @@ class Probe:
 
 
 class Bubblewrap(Local):
-    """Made by `bubblewrap`."""
+    """A folder of this machine whose commands are isolated by bubblewrap. Make one with `bubblewrap`."""
 
     walled = True
 
@@ -66,9 +76,12 @@ class Bubblewrap(Local):
         self._program = program
         self._start_folder = self.root
         self._tree = process.Tree(processes, memory)
-        self._network, self.offline = False, True
-        if processes:
-            self.unenforced = (_TOO_OLD,) if _counts_by_user() else (_AS_ROOT,) if os.getuid() == 0 else ()
+        self._network = False
+        self.offline = True
+        if processes and _counts_by_user():
+            self.unenforced = (_TOO_OLD,)
+        elif processes and os.getuid() == 0:
+            self.unenforced = (_AS_ROOT,)
 
     def widened(
         self,
@@ -79,24 +92,36 @@ class Bubblewrap(Local):
         network: bool = False,
         write_git: bool = False,
     ) -> "Bubblewrap":
-        """A copy that allows this much more, as for one approved command. Backstay's own files stay out of reach."""
+        """Return a copy that also allows these things, as for one approved command.
+
+        The arguments are those of `bubblewrap`. Backstay's own files stay out of reach.
+        """
         wider = copy.copy(self)
-        unseen = [new for new in self._extra(read, False) if not any(within(new.path, m.path) for m in self.mounts)]
-        wider.mounts = list({m.path: m for m in (*self.mounts, *unseen, *self._extra(write, True))}.values())
+        unseen = [
+            new
+            for new in self._extra_mounts(read, writable=False)
+            if not any(within(new.path, m.path) for m in self.mounts)
+        ]
+        wider.mounts = list(
+            {m.path: m for m in (*self.mounts, *unseen, *self._extra_mounts(write, writable=True))}.values()
+        )
         wider._env = self._env | variables(env)
         wider._network = flag("network", network) or self._network
         wider.offline = not wider._network
         wider._write_git = flag("write_git", write_git) or self._write_git
         return wider
 
-    def _extra(self, paths: Paths, writable: bool) -> Iterable[Mount]:
+    def _extra_mounts(self, paths: Paths, writable: bool) -> Iterable[Mount]:
+        """Yield the mounts for more paths. Raise DefinitionError for a path that would break the isolation."""
         for path in paths_of("write" if writable else "read", paths):
             given = os.path.normpath(os.path.join(self.root, os.path.expanduser(path)))
             if not os.path.exists(given):
                 raise DefinitionError(f"{given!r} does not exist, so the sandbox cannot be given it. Make it first.")
             real = os.path.realpath(given)
             if real == "/" or within(real, "/proc") or any(within(real, own) for own in own_folders()):
-                raise DefinitionError(f"{given} would open the wall or Backstay's own files. Name a narrower folder.")
+                raise DefinitionError(
+                    f"{given} would break the isolation or expose Backstay's files. Name a narrower folder."
+                )
             if any(m.writable and within(given, m.path) and not within(real, str(m.host)) for m in self.mounts):
                 raise DefinitionError(f"{given} is a link that the agent may have made. If you mean {real}, name that.")
             yield from (Mount(Path(real), place, writable) for place in dict.fromkeys((real, given)))
@@ -104,7 +129,8 @@ class Bubblewrap(Local):
     def _run(
         self, command: str, output: OutputBuffer, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
     ) -> int | Limit:
-        script = f"{_limits(self._tree)} ({SHELL}); exit $?"  # this shell is init, and all else ends with it
+        # This shell is the init process, so every other process ends with it.
+        script = f"{_limits(self._tree)} ({SHELL}); exit $?"
         settings = Path(self.root, SETTINGS)
         mounted = settings.is_file() and not settings.is_symlink()
         with settings_kept([] if mounted else [settings.parent]) as notes, ExitStack() as stack:
@@ -113,25 +139,27 @@ class Bubblewrap(Local):
             try:
                 arguments = self._arguments(held)
             except OSError as error:
-                raise unavailable(f"The wall could not be built, so the command did not run: {error}.") from None
-            # Through a file, since any user can read a command line, and the variables may be secrets.
+                raise unavailable(f"Isolation could not be set up, so the command did not run: {error}.") from None
+            # The options go through a file, since any user can read a command line and the variables may be secrets.
             file = stack.enter_context(open(os.memfd_create("arguments"), "w+b"))
             file.write(b"".join(os.fsencode(argument) + b"\0" for argument in arguments))
             file.seek(0)
             argv = [self._program, "--args", str(file.fileno()), "/bin/sh", "-c", script, "sh", command]
-            handles, tree = [file.fileno(), *held], self._tree
+            handles = [file.fileno(), *held]
+            tree = self._tree
             if (call := activity.current()) and launcher.can_trace(_trial(self._program), self.mounts):
                 log = stack.enter_context(call.log_handle())
                 tracing = launcher.traced(argv, log, call.roots, call.skipped, call.since, ordered_mounts(self.mounts))
                 argv, more = stack.enter_context(tracing)
                 handles += more
-                tree = replace(tree, winds_up=True)
+                tree = replace(tree, handles_sigterm=True)
             end = process.run(argv, output.add, stop, timeout, tree, stopwatch, env={}, pass_fds=handles)
         output.add("".join(notes).encode())
         return end
 
     def _arguments(self, held: list[int]) -> list[str]:
-        arguments = [*_WALL, *_system(), *_etc(_ETC, held)]
+        """Return bubblewrap's options for one command. The handles that they refer to are appended to `held`."""
+        arguments = [*_ISOLATION, *_system(), *_etc(_ETC, held)]
         sized = ["--size", str(self._tree.memory)] if self._tree.memory and "--size" in _options(self._program) else []
         arguments += [*sized, "--tmpfs", "/tmp", *sized, "--tmpfs", "/dev/shm"]
         if self._network:
@@ -139,24 +167,27 @@ class Bubblewrap(Local):
         mounts = ordered_mounts(self.mounts)
         hidden = {place: path for mount in mounts for path, place in _places(hidden_under(mount.host), mount)}
         hidden |= {path: path for path in hidden_under("/usr") if os.path.exists(path)}
-        for mount in ordered_mounts([*mounts, *self._fixed(mounts, hidden)]):
+        for mount in ordered_mounts([*mounts, *self._protective_mounts(mounts, hidden)]):
             bind = "--bind" if mount.writable else "--ro-bind"
-            if "--bind-fd" in _options(self._program):  # another command cannot swap a link in for a handle
-                held.append(_hold(mount.host))
+            # Another command could swap a link in for a path, but not for a handle.
+            if "--bind-fd" in _options(self._program):
+                held.append(_open_handle(mount.host))
                 arguments += [f"{bind}-fd", str(held[-1]), mount.path]
             else:
                 arguments += [bind, str(mount.host), mount.path]
         for place, path in hidden.items():
             if any(within(place, other) for other in hidden if other != place) or not os.path.exists(path):
                 continue
-            masks = ["--tmpfs", place, "--remount-ro", place], ["--ro-bind", "/dev/null", place]
-            arguments += masks[0] if os.path.isdir(path) else masks[1]
+            if os.path.isdir(path):
+                arguments += ["--tmpfs", place, "--remount-ro", place]
+            else:
+                arguments += ["--ro-bind", "/dev/null", place]
         for name, value in (_ENVIRONMENT | self._env).items():
             arguments += ["--setenv", name, value]
         return [*arguments, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", self._start_folder]
 
-    def _fixed(self, mounts: Sequence[Mount], hidden: dict[str, str]) -> Iterable[Mount]:
-        """Mounts that keep protected paths as they are, and where they are."""
+    def _protective_mounts(self, mounts: Sequence[Mount], hidden: dict[str, str]) -> Iterable[Mount]:
+        """Yield the mounts that keep protected paths from being changed or moved."""
         names = [SETTINGS] if self._write_git else [SETTINGS, ".git"]
         writable = [mount for mount in mounts if mount.writable]
         read_only = {os.path.realpath(mount.host / name) for mount in writable for name in names}
@@ -166,7 +197,8 @@ class Bubblewrap(Local):
             yield from (Mount(Path(path), place, False) for path, place in _places(read_only, mount))
             for path, _ in _places(hidden.values(), mount):
                 _reserve(path)
-            # A folder that is a mount cannot be renamed, which would carry what is in it out from under its cover.
+            # Renaming a folder would move a protected path out from under its mount. A folder that is itself a mount
+            # cannot be renamed.
             above = {str(up) for path in (*closed, *hidden.values(), self.root) for up in Path(path).parents}
             for path, place in _places(filter(os.path.isdir, above), mount):
                 if place != mount.path and not any(
@@ -186,7 +218,9 @@ def bubblewrap(
     memory: int | str | None = "4g",
     processes: int | None = PROCESSES,
 ) -> Bubblewrap:
-    """A folder of this machine. Commands see it at its own path, with the system's programs and nothing else.
+    """Return a sandbox on a folder of this machine, with isolated commands.
+
+    Commands see the folder at its own path, together with the system's programs and nothing else.
 
     Args:
         read: More paths that commands may read, such as a toolchain. One inside the root becomes read-only.
@@ -199,12 +233,13 @@ def bubblewrap(
     """
     check_amount("processes", processes, whole=True, positive=True)
     narrow = Bubblewrap(root, size_in_bytes(memory), processes)
-    narrow.mounts = [*narrow.mounts, *narrow._extra(read, False)]  # unlike `widened`, this may close part of the root
+    # Unlike in `widened`, a path here may make part of the root read-only.
+    narrow.mounts = [*narrow.mounts, *narrow._extra_mounts(read, writable=False)]
     return narrow.widened(write=write, env=env, network=network, write_git=write_git)
 
 
 def probe_bubblewrap() -> Probe:
-    """Try bubblewrap, as `bubblewrap()` does before its first use."""
+    """Return whether bubblewrap works here, by the same test that `bubblewrap()` makes before its first use."""
     return _probe(process.find_program("bwrap"))
 
 
@@ -213,7 +248,7 @@ _working: set[str] = set()
 
 def _probe(program: str | None) -> Probe:
     if sys.platform != "linux":
-        return Probe(False, "bubblewrap needs Linux.", "Use podman(...), or local(root), which has no wall.")
+        return Probe(False, "bubblewrap needs Linux.", "Use podman(...), or local(root), which has no isolation.")
     if program is None:
         return Probe(False, "bubblewrap is not installed: there is no bwrap on PATH.", _INSTALL)
     if program not in _working:
@@ -222,25 +257,26 @@ def _probe(program: str | None) -> Probe:
         except (OSError, subprocess.TimeoutExpired) as error:
             return Probe(False, f"{program} does not run: {error}.", _INSTALL)
         if tried.returncode:
-            said = tried.stderr.decode(errors="replace").strip()[:500]
-            return Probe(False, f"bubblewrap cannot make a sandbox here ({said}).", _remedy(said))
+            stderr = tried.stderr.decode(errors="replace").strip()[:500]
+            return Probe(False, f"bubblewrap cannot make a sandbox here ({stderr}).", _remedy(stderr))
         _working.add(program)
     return Probe(True)
 
 
 def _trial(program: str) -> tuple[str, ...]:
-    return program, *_WALL, *_system(), "/bin/sh", "-c", ":"
+    """Return a command line that sets up the isolation and does nothing in it."""
+    return program, *_ISOLATION, *_system(), "/bin/sh", "-c", ":"
 
 
-def _remedy(said: str) -> str:
-    if "uid map" in said or "RTM_NEWADDR" in said:
+def _remedy(stderr: str) -> str:
+    if "uid map" in stderr or "RTM_NEWADDR" in stderr:
         return (
             "AppArmor probably keeps it from user namespaces, as on Ubuntu 24.04. Give bwrap a profile with the "
             "`userns` rule, or run `sysctl kernel.apparmor_restrict_unprivileged_userns=0`."
         )
     return (
         "It needs user namespaces: run `sysctl user.max_user_namespaces=15000 kernel.unprivileged_userns_clone=1`. "
-        "Inside a container, allow them and mounting /proc, or let the container be the wall and use local(root)."
+        "Inside a container, allow them and mounting /proc, or rely on its isolation and use local(root)."
     )
 
 
@@ -258,7 +294,10 @@ def _system() -> tuple[str, ...]:
 
 
 def _etc(names: str, held: list[int]) -> list[str]:
-    """Files are copied in, since a mount for each would double the time that a command takes to start."""
+    """Return the options that expose these parts of /etc.
+
+    Files are copied in, since a mount for each would double the time that a command takes to start.
+    """
     arguments: list[str] = []
     for path in (path for name in names.split() for path in glob.glob(f"/etc/{name}")):
         if os.path.isdir(path):
@@ -272,7 +311,10 @@ def _etc(names: str, held: list[int]) -> list[str]:
 
 
 def _limits(tree: process.Tree) -> str:
-    """Data is limited, not address space, of which Node, Go and Java reserve far more than they use."""
+    """Return the shell commands that set the resource limits.
+
+    They limit data and not address space, of which Node, Go and Java reserve far more than they use.
+    """
     memory = f"ulimit -d {tree.memory // 1024};" if tree.memory else ""
     most = None if _counts_by_user() else tree.processes
     processes = f"ulimit -u {most} || ulimit -p {most};" if most else ""
@@ -280,12 +322,15 @@ def _limits(tree: process.Tree) -> str:
 
 
 def _counts_by_user() -> bool:
-    """An older Linux counts all the user's threads against the limit, so on a desktop no command could start."""
+    """Return whether Linux counts all the user's threads against a limit, so that on a desktop nothing could start."""
     return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] < [5, 14]
 
 
 def ordered_mounts(mounts: Iterable[Mount]) -> list[Mount]:
-    """Outer mounts first, and the last one for each place. A link that another mount shows needs no mount."""
+    """Return the mounts with the outer ones first, keeping the last one for each path.
+
+    A link that another mount already shows needs no mount.
+    """
     by_place = {mount.path: mount for mount in mounts}
     outer = [*_SYSTEM, *(place for place, mount in by_place.items() if place == str(mount.host))]
     return [
@@ -296,12 +341,12 @@ def ordered_mounts(mounts: Iterable[Mount]) -> list[Mount]:
 
 
 def _places(paths: Iterable[str], mount: Mount) -> list[tuple[str, str]]:
-    """Those paths that a mount shows, each with its place in the sandbox."""
+    """Return those of the paths that a mount exposes, each with its path in the sandbox."""
     host = str(mount.host)
     return [(path, mount.path + path[len(host) :]) for path in paths if within(path, host)]
 
 
-def _hold(path: Path) -> int:
+def _open_handle(path: Path) -> int:
     handle = os.open(path, os.O_PATH)
     if os.readlink(f"/proc/self/fd/{handle}") != str(path):
         os.close(handle)
@@ -315,7 +360,11 @@ def _close(handles: list[int]) -> None:
 
 
 def _reserve(path: str) -> None:
-    """Only what exists can be covered, and a planted journal would be played into the store. An empty one is inert."""
+    """Create an empty file or folder at a hidden path, so that a mount can cover it.
+
+    Otherwise a command could plant a journal file there, which SQLite would replay into the store. An empty one has no
+    effect.
+    """
     with suppress(FileExistsError, FileNotFoundError):
         if path in own_folders() or path.endswith(("-owners", "-files")):
             os.makedirs(path, 0o700)

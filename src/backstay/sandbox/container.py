@@ -1,4 +1,4 @@
-"""A named podman container that is kept between runs."""
+"""A backend in a named podman container that is kept between runs."""
 
 import hashlib
 import json
@@ -31,7 +31,10 @@ _INIT = 'mkdir -m 1777 /tmp; mkdir -p "$0"; trap exit TERM; while :; do sleep 36
 
 
 class Podman(Shell):
-    """Made by `podman`. Files are reached through the container too, so they have its owners and its mounts."""
+    """A podman container. Make one with `podman`.
+
+    Files are accessed through the container too, so they have its owners and its mounts.
+    """
 
     walled = True
     _piece = 4 * 2**20
@@ -61,16 +64,16 @@ class Podman(Shell):
         return [mount.host for mount in self.mounts]
 
     def remove(self) -> None:
-        """Delete the container, if there is one. Mounted folders stay. It blocks."""
+        """Delete the container, if there is one, and block until that is done. Mounted folders are kept."""
         with self._lock:
             self._id = None
             if found := self._inspect():
                 if _LABEL not in (found["Config"]["Labels"] or {}):
                     raise unavailable(f"Backstay did not make the container {self.name}. Remove it with `podman rm`.")
-                self._must("rm", "--force", "--ignore", "--volumes", found["Id"])
+                self._run_or_raise("rm", "--force", "--ignore", "--volumes", found["Id"])
 
     async def execute(self, command: str, *, timeout: float = 120, on_output: OnOutput | None = None) -> CommandResult:
-        await self._found()
+        await self._ensure_ready()
         stack = ExitStack()
         try:
             folders = [mount.host for mount in self.mounts if mount.writable]
@@ -81,28 +84,30 @@ class Podman(Shell):
         return replace(result, output=result.output + "".join(notes))
 
     async def _ask(self, script: str, path: str = ".", seconds: float = REPLY_SECONDS, /, **values: object) -> bytes:
-        await self._found()
+        await self._ensure_ready()
         return await super()._ask(script, path, seconds, **values)
 
-    async def _found(self) -> None:
+    async def _ensure_ready(self) -> None:
         if self._id is None:
-            await in_thread(self._ready)  # before a call's clock starts, as the image may have to be pulled
+            # This comes before a call's timeout starts, as the image may have to be pulled.
+            await in_thread(self._start)
 
     def _exec(self, script: str, seconds: float) -> bytes:
-        # A cover over a store would fall off in a kept container as soon as SQLite replaced the file.
+        # A mount that hid a store would stop hiding it as soon as SQLite replaced the file, because the container is
+        # kept.
         for mount in self.mounts:
             if hidden := hidden_under(mount.host):
                 raise unavailable(
                     f"The mount {mount.host} holds Backstay's own {hidden[0]}. Keep that elsewhere, or mount less."
                 )
         for known in (self._id, None):
-            argv = ("exec", "--interactive", known or self._ready(), "sh", "-s")
+            argv = ("exec", "--interactive", known or self._start(), "sh", "-s")
             done = self._podman(*argv, script=script, seconds=seconds)
             if BEGIN.encode() in done.stdout:  # otherwise nothing ran, so it is safe to try again
                 return done.stdout
-        raise unavailable(f"Nothing can be run in the container {self.name}: {_said(done)}")
+        raise unavailable(f"Nothing can be run in the container {self.name}: {_stderr_of(done)}")
 
-    def _ready(self) -> str:
+    def _start(self) -> str:
         with self._lock:
             found = self._inspect()
             if found is None:
@@ -110,14 +115,14 @@ class Podman(Shell):
                 own = f"--name={self.name}", f"--label={_LABEL}={self._digest}", "--stop-timeout=0"
                 made = self._podman("create", *own, *self._options, seconds=_CREATE_SECONDS)
                 if (found := self._inspect()) is None:  # it is no failure if another process made it first
-                    raise unavailable(f"podman could not make the container {self.name}: {_said(made)}")
+                    raise unavailable(f"podman could not make the container {self.name}: {_stderr_of(made)}")
             if (found["Config"]["Labels"] or {}).get(_LABEL) != self._digest:
                 raise unavailable(
                     f"The container {self.name} was made with other options. Give the same ones, choose another name, "
                     "or delete it with remove()."
                 )
             if not found["State"]["Running"]:
-                self._must("unpause" if found["State"]["Paused"] else "start", found["Id"])
+                self._run_or_raise("unpause" if found["State"]["Paused"] else "start", found["Id"])
             dropped = [name for name, field in self._limits.items() if not found["HostConfig"].get(field)]
             self.unenforced = [
                 f"The {name} limit of the container {self.name} is not enforced. Rootless podman needs cgroup v2, with "
@@ -132,20 +137,21 @@ class Podman(Shell):
     def _inspect(self) -> dict[str, Any] | None:
         done = self._podman("container", "inspect", self.name)
         if done.returncode and b"no such" not in done.stderr.lower():
-            raise unavailable(f"podman does not work here: {_said(done)} Check `podman info`.")
+            raise unavailable(f"podman does not work here: {_stderr_of(done)} Check `podman info`.")
         # podman also takes a name for the start of an id.
         return next((one for one in json.loads(done.stdout or "[]") if one["Name"] == self.name), None)
 
-    def _must(self, *arguments: str) -> None:
+    def _run_or_raise(self, *arguments: str) -> None:
         if (done := self._podman(*arguments)).returncode:
-            raise unavailable(f"podman could not {arguments[0]} the container {self.name}: {_said(done)}")
+            raise unavailable(f"podman could not {arguments[0]} the container {self.name}: {_stderr_of(done)}")
 
     def _podman(
         self, *arguments: str, script: str = "", seconds: float = REPLY_SECONDS
     ) -> "subprocess.CompletedProcess[bytes]":
         if (program := find_program("podman", self.mounts)) is None:
             raise unavailable("podman is not installed. Install it with `apt install podman` or `brew install podman`.")
-        argv, pipe = [program, *arguments], subprocess.PIPE
+        argv = [program, *arguments]
+        pipe = subprocess.PIPE
         with subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True) as process:
             assert process.stdin is not None
             held = os.dup(process.stdin.fileno())
@@ -171,7 +177,9 @@ def podman(
     cpus: float | None = None,
     run_args: Sequence[str] | None = None,
 ) -> Podman:
-    """A container that is made on first use and kept. It is started again if stopped, and made again if gone.
+    """Return a sandbox in a container that is created on first use and then kept.
+
+    The container is started again if it has stopped, and created again if it is gone.
 
     Args:
         name: Any text. Derive it from the run or the thread, and a resumed run finds its own container.
@@ -188,7 +196,12 @@ def podman(
     if isinstance(mounts, Mapping):
         mounts = [f"{os.fspath(host)}:{path}" for host, path in mounts.items()]
     mounted = [_mount(one) for one in ([mounts] if isinstance(mounts, str | Path | Mount) else mounts or ())]
-    workdir = path_of("workdir", workdir) if workdir else mounted[0].path if mounted else "/workspace"
+    if workdir:
+        workdir = path_of("workdir", workdir)
+    elif mounted:
+        workdir = mounted[0].path
+    else:
+        workdir = "/workspace"
     chosen = {"network": network, "user": user, "memory": size_in_bytes(memory), "cpus": cpus and float(cpus)}
     options = [f"--{option}={value}" for option, value in chosen.items() if value is not None]
     options += sorted(f"--volume={one.host}:{one.path}:{'rw' if one.writable else 'ro'}" for one in mounted)
@@ -216,5 +229,5 @@ def _mount(given: object) -> Mount:
     return Mount(Path(host), os.path.normpath(found[2]), found[3] != "ro")
 
 
-def _said(done: "subprocess.CompletedProcess[bytes]") -> str:
+def _stderr_of(done: "subprocess.CompletedProcess[bytes]") -> str:
     return done.stderr.decode(errors="replace").strip()[-1000:]

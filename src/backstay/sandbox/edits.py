@@ -1,4 +1,4 @@
-"""The new bytes of a file that is edited or written over. No I/O."""
+"""Computes the new bytes of a file that is edited or overwritten. It does no I/O."""
 
 import bisect
 import difflib
@@ -15,6 +15,7 @@ from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.text import clipped, decoding
 
 MAX_REPLACEMENTS = 100_000
+_LISTED_MATCHES = 20
 _NEAREST_LINES = 20_000
 _DIFF_LINES = 1000
 
@@ -26,7 +27,10 @@ class _Replacement(NamedTuple):
 
 
 def edited(data: bytes, old: str, new: str, everywhere: bool) -> tuple[bytes, int]:
-    """The file with the replacements, and their number. Matching is done with LF; the cuts are made in the original."""
+    """Return the file with the replacements made, and their number.
+
+    Matching uses LF line ends, but the replacements are made in the original text.
+    """
     if (form := format_of(data)) is None:
         raise SandboxError("binary_file", "The file is not text, so it cannot be edited.")
     with decoding():
@@ -34,24 +38,33 @@ def edited(data: bytes, old: str, new: str, everywhere: bool) -> tuple[bytes, in
     plain, old, new = form.with_lf(text), form.with_lf(old), form.with_lf(new)
     if not old or old == new:
         raise SandboxError("invalid_edit", "`old` is empty or equal to `new`. To make a file, use write_file.")
-    starts = list(
-        itertools.islice(_starts(plain, old, len(old) if everywhere else 1), MAX_REPLACEMENTS + 1 if everywhere else 21)
-    )
+    if everywhere:
+        starts = list(itertools.islice(_starts(plain, old, step=len(old)), MAX_REPLACEMENTS + 1))
+    else:
+        starts = list(itertools.islice(_starts(plain, old, step=1), _LISTED_MATCHES + 1))
     if not starts:
         raise SandboxError("string_not_found", f"The file does not hold `old`. {_nearest(plain, old)}")
     if len(starts) > 1 and not everywhere:
-        lines = ", ".join(str(plain.count("\n", 0, start) + 1) for start in starts[:20]) + ", …" * (len(starts) > 20)
+        lines = ", ".join(str(plain.count("\n", 0, start) + 1) for start in starts[:_LISTED_MATCHES])
+        if len(starts) > _LISTED_MATCHES:
+            lines += ", …"
         raise SandboxError("string_not_unique", f"`old` is at lines {lines}. Add the text around it, or set `all`.")
     if len(starts) > MAX_REPLACEMENTS or len(plain) + len(starts) * (len(new) - len(old)) > MAX_FILE:
         raise SandboxError("too_large", f"That is over {MAX_REPLACEMENTS:,} replacements or 16 MiB. Use a command.")
     crlfs = array("q", (found.start() - n for n, found in enumerate(re.finditer("\r\n", text))))
-    replacements, line_end = list[_Replacement](), -1
+    replacements: list[_Replacement] = []
+    line_end = -1
     for start in starts:
         begin, end = (place + bisect.bisect_left(crlfs, place) for place in (start, start + len(old)))
         if line_end < begin:
             line_end = found if (found := text.find("\n", begin)) >= 0 else len(text)
         # A file with mixed line ends keeps those of the line that is edited.
-        newline = form.newline if line_end == len(text) else "\r\n" if text.endswith("\r", 0, line_end) else "\n"
+        if line_end == len(text):
+            newline = form.newline
+        elif text.endswith("\r", 0, line_end):
+            newline = "\r\n"
+        else:
+            newline = "\n"
         replacements.append(_Replacement(begin, end, new.replace("\n", newline)))
     try:
         return _replaced(form, data.removesuffix(cut_off), text, replacements) + cut_off, len(starts)
@@ -65,7 +78,8 @@ def edited(data: bytes, old: str, new: str, everywhere: bool) -> tuple[bytes, in
 
 def _replaced(form: Format, data: bytes, text: str, replacements: list[_Replacement]) -> bytes:
     """Return `data`, which decodes to `text`, with the replacements made and every other byte as it was."""
-    pieces, done = list[str](), 0
+    pieces: list[str] = []
+    done = 0
     for begin, end, new in replacements:
         pieces += [text[done:begin], new]
         done = end
@@ -77,7 +91,9 @@ def _replaced(form: Format, data: bytes, text: str, replacements: list[_Replacem
     def encoded(piece: str) -> bytes:
         return piece.encode(form.encoding, form.errors)
 
-    result, done, place = bytearray(form.bom), 0, len(form.bom)
+    result = bytearray(form.bom)
+    done = 0
+    place = len(form.bom)
     for begin, end, new in replacements:
         match_at = place + len(encoded(text[done:begin]))
         result += data[place:match_at] + encoded(new)
@@ -93,7 +109,7 @@ def _replaced(form: Format, data: bytes, text: str, replacements: list[_Replacem
 
 
 def rewritten(before: bytes | None, content: str) -> tuple[bytes, str]:
-    """The content in the format of the file that it replaces, and a remark if that could not be."""
+    """Return the content in the format of the file that it replaces, and a remark if that format cannot hold it."""
     form = (format_of(before) if before else None) or Format()
     if "\r" not in content:
         content = content.replace("\n", form.newline)
@@ -106,7 +122,7 @@ def rewritten(before: bytes | None, content: str) -> tuple[bytes, str]:
 
 
 def diff(path: str, before: bytes, after: bytes) -> str:
-    """A unified diff of bounded size, for a person."""
+    """Return a unified diff of bounded size, for a person to read."""
     old, new = (_lines(data) for data in (before, after))
     same = next((n for n, (one, other) in enumerate(zip(old, new, strict=False)) if one != other), None)
     skip = max(0, (min(len(old), len(new)) if same is None else same) - 3)
@@ -117,8 +133,10 @@ def diff(path: str, before: bytes, after: bytes) -> str:
     for n, line in enumerate(lines):
         if line.startswith("@@"):
             lines[n] = re.sub(r"(?<=[-+])\d+", lambda number: str(int(number[0]) + skip), line)
-    rest = ["[more lines may differ]"] * (max(len(old), len(new)) > end)
-    return "\n".join([clipped(line, 2000) for line in lines] + rest)
+    lines = [clipped(line, 2000) for line in lines]
+    if max(len(old), len(new)) > end:
+        lines.append("[more lines may differ]")
+    return "\n".join(lines)
 
 
 def _lines(data: bytes) -> list[str]:
@@ -136,12 +154,15 @@ def _starts(text: str, wanted: str, step: int) -> Iterator[int]:
 
 
 def _nearest(text: str, wanted: str) -> str:
-    """Shared runs of three characters pick a few places cheaply, and difflib picks the best of those."""
+    """Return a sentence for the model that shows the part of the text most like `wanted`.
+
+    Shared trigrams pick a few candidates cheaply, and difflib picks the best of those.
+    """
     lines = text.split("\n", _NEAREST_LINES)[:_NEAREST_LINES]
     wanted = wanted.strip("\n")
     height = min(wanted.count("\n") + 1, len(lines))
-    runs = _runs(wanted[:20_000])
-    sums = [0, *itertools.accumulate(len(runs & _runs(line.strip()[:200])) for line in lines)]
+    trigrams = _trigrams(wanted[:20_000])
+    sums = [0, *itertools.accumulate(len(trigrams & _trigrams(line.strip()[:200])) for line in lines)]
     places = heapq.nlargest(10, range(len(lines) - height + 1), key=lambda n: sums[n + height] - sums[n])
 
     def likeness(n: int) -> float:
@@ -154,5 +175,5 @@ def _nearest(text: str, wanted: str) -> str:
     return f"The nearest match is at line {best + 1}:\n{shown}"
 
 
-def _runs(text: str) -> set[str]:
+def _trigrams(text: str) -> set[str]:
     return {text[n : n + 3] for n in range(len(text) - 2)}

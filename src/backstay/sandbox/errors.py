@@ -1,4 +1,4 @@
-"""How a sandbox fails. Both errors are tool errors, so a tool that lets one pass gives the model its message."""
+"""The errors of a sandbox. Both are tool errors, so a tool that does not catch one gives the model its message."""
 
 from backstay.core.errors import ToolError
 
@@ -13,7 +13,7 @@ _MEANINGS = {
 
 
 class SandboxError(ToolError):
-    """An operation failed. The message starts with `code`, such as `file_not_found`."""
+    """A sandbox operation failed. The message starts with `code`, such as `file_not_found`."""
 
     def __init__(self, code: str, detail: str) -> None:
         super().__init__(code, detail)
@@ -25,7 +25,7 @@ class SandboxError(ToolError):
 
 
 class SandboxUnavailable(SandboxError):
-    """The backend cannot be used here, or as it is set up."""
+    """The backend cannot be used on this machine, or with these settings."""
 
 
 def unavailable(detail: str) -> SandboxUnavailable:

@@ -18,6 +18,7 @@ _NOT_UTF8 = r"(?-u)(?:^|[\x00-\x7f])[\x80-\xbf]|[\xc0-\xff](?:[^\x80-\xbf]|$)|\x
 
 
 def find(folder: str, glob: Glob, query: Query | None, ripgrep: str | None, stop: threading.Event) -> list[str]:
+    """Return the files under a folder that may match, relative to it. `ripgrep` is that program's path, if any."""
     if ripgrep and (found := _ask_ripgrep(ripgrep, folder, glob, query, stop)) is not None:
         return found
     return _walk(folder, glob, query, stop)
@@ -32,7 +33,11 @@ def _ask_ripgrep(program: str, folder: str, glob: Glob, query: Query | None, sto
     if query is None:
         return _names([*argv, "--files", "."], folder, stop)
     argv += ["--files-with-matches", f"--max-filesize={MAX_FILE}"]
-    flags = ["--ignore-case"] * query.ignore_case + ["--fixed-strings"] * (not query.regex)
+    flags = []
+    if query.ignore_case:
+        flags.append("--ignore-case")
+    if not query.regex:
+        flags.append("--fixed-strings")
     if query.regex and "$" in query.pattern:
         flags.append("--crlf")
     found = _names([*argv, *flags, f"--regexp={query.pattern}", "."], folder, stop)
@@ -42,7 +47,7 @@ def _ask_ripgrep(program: str, folder: str, glob: Glob, query: Query | None, sto
 
 
 def _names(argv: list[str], folder: str, stop: threading.Event) -> list[str] | None:
-    """None if ripgrep could not tell, as with a look-behind, which it does not know."""
+    """Run ripgrep and return the names that it prints, or None if it fails, as it does on a look-behind."""
     names = bytearray()
 
     def keep(data: bytes) -> bool:
@@ -58,7 +63,10 @@ def _names(argv: list[str], folder: str, stop: threading.Event) -> list[str] | N
 
 
 def _walk(folder: str, glob: Glob, query: Query | None, stop: threading.Event) -> list[str]:
-    found, waiting, size, deadline = [], ["."], 0, time.monotonic() + SEARCH_SECONDS
+    found = []
+    waiting = ["."]
+    size = 0
+    deadline = time.monotonic() + SEARCH_SECONDS
     while waiting and not stop.is_set():
         here = waiting.pop()
         with suppress(OSError), os.scandir(os.path.join(folder, here)) as entries:

@@ -1,4 +1,4 @@
-"""The files of a folder on this machine.
+"""A backend for the files of a folder on this machine.
 
 A path is resolved, then checked, then opened one folder at a time without following links. So a command that swaps a
 link in between can make the call fail, but cannot lead it elsewhere.
@@ -35,6 +35,8 @@ _CODES = {
 
 
 class Folder(Sandbox):
+    """A folder of this machine, with file operations but no commands."""
+
     def __init__(self, root: StrPath, write_git: bool) -> None:
         if os.name != "posix":
             raise unavailable("A folder of this machine needs Linux or macOS. On Windows, run Backstay under WSL.")
@@ -88,13 +90,14 @@ class Folder(Sandbox):
         def work(stop: threading.Event) -> list[str]:
             found = finder.find(os.path.join(self.root, folder), glob, query, find_program("rg", self.mounts), stop)
             hidden = self._hidden()
-            return [path for path in found if not _among(join(folder, path), hidden)] if hidden else found
+            return [path for path in found if not _is_hidden(join(folder, path), hidden)] if hidden else found
 
         return await stoppable(work)
 
     async def _read_some(self, paths: Sequence[str]) -> list[bytes]:
         def work() -> list[bytes]:
-            contents, room = list[bytes](), MAX_FILE
+            contents: list[bytes] = []
+            room = MAX_FILE
             for path in paths:
                 try:
                     contents.append(self._read(path, 0, MAX_FILE))
@@ -110,21 +113,23 @@ class Folder(Sandbox):
         return relative(path, self.root, self._root_alias)
 
     def _hidden(self) -> tuple[str, ...]:
+        """Return the prefixes, relative to the root and case-folded, of the paths that hold Backstay's own files."""
         return tuple(os.path.relpath(path, self.root).casefold() + "/" for path in hidden_under(self.root))
 
     def _resolve(self, path: str) -> str:
         try:
             real = os.path.realpath(os.path.join(self.root, self._relative(path)))
-        except (OSError, RecursionError):  # a link that changed under our eyes, or a very long chain of them
+        except (OSError, RecursionError):  # A link changed meanwhile, or there is a very long chain of them.
             raise path_error("invalid_path", path) from None
-        if not within(real, self.root) or _loops(real):
+        if not within(real, self.root) or _is_link_loop(real):
             raise path_error("invalid_path", path)
         resolved = os.path.relpath(real, self.root)
-        if _among(resolved, self._hidden()):
+        if _is_hidden(resolved, self._hidden()):
             raise SandboxError("permission_denied", f"{path!r:.300} is one of Backstay's own files. Leave it alone.")
         return resolved
 
     def _writable(self, path: str) -> str:
+        """Resolve a path, and raise a SandboxError if it may not be changed."""
         resolved = self._resolve(path)
         real = os.path.join(self.root, resolved)
         names = parts(resolved.casefold()) + parts(self._relative(path).casefold())
@@ -132,14 +137,14 @@ class Folder(Sandbox):
             raise settings_refused()
         if not self._write_git and (".git" in names or within(real, os.path.realpath(f"{self.root}/.git"))):
             raise SandboxError("permission_denied", f"{path!r:.300} is part of .git, which is read-only here.")
-        closed = (str(mount.host) for mount in self.mounts if not mount.writable)
-        if any(within(real, one) and within(one, self.root) for one in closed):
+        read_only = (str(mount.host) for mount in self.mounts if not mount.writable)
+        if any(within(real, one) and within(one, self.root) for one in read_only):
             raise path_error("permission_denied", path)
         return resolved
 
     @contextmanager
     def _open(self, resolved: str, make: bool = False) -> Iterator[tuple[int, str]]:
-        """The folder that holds a path, and its name there. The system's errors become ours."""
+        """Yield a handle on the folder that holds a path, and its name there. An OSError becomes a SandboxError."""
         *above, name = parts(resolved) or ["."]
         try:
             with descend(self.root, above, make=make) as folder:
@@ -151,13 +156,15 @@ class Folder(Sandbox):
             raise SandboxError(code, f"{resolved!r:.300}: {error.strerror}.") from None
 
     def _entries(self, path: str) -> list[FileInfo]:
-        resolved, hidden, found = self._resolve(path), self._hidden(), []
+        resolved = self._resolve(path)
+        hidden = self._hidden()
+        found = []
         with self._open(resolved) as (outer, name):
             folder = open_folder(name, outer)
             try:
                 with os.scandir(folder) as entries:
                     for entry in itertools.islice(entries, MAX_ENTRIES):
-                        if not _among(join(resolved, entry.name), hidden):
+                        if not _is_hidden(join(resolved, entry.name), hidden):
                             with suppress(FileNotFoundError):
                                 found.append(_info(entry.name, folder))
             finally:
@@ -180,8 +187,8 @@ class Folder(Sandbox):
                 require_file(file_info(name, old.st_mode, 0, 0), path)
                 if not (old.st_mode & 0o222 and os.access(name, os.W_OK, dir_fd=folder)):
                     raise path_error("permission_denied", path)
-            draft = f".backstay-{secrets.token_hex(8)}.tmp"
-            handle = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666, dir_fd=folder)
+            temporary = f".backstay-{secrets.token_hex(8)}.tmp"
+            handle = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666, dir_fd=folder)
             try:
                 with open(handle, "wb") as file:
                     file.write(data)
@@ -193,12 +200,12 @@ class Folder(Sandbox):
                         os.fchmod(handle, old.st_mode & 0o7777)
                     os.fsync(handle)
                 if not stop.is_set():
-                    os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+                    os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
                     with suppress(OSError):  # not every file system can sync a folder
                         os.fsync(folder)
             finally:
                 with suppress(FileNotFoundError):
-                    os.unlink(draft, dir_fd=folder)
+                    os.unlink(temporary, dir_fd=folder)
 
 
 def copy_attributes(folder: int, name: str, handle: int) -> None:
@@ -211,12 +218,12 @@ def copy_attributes(folder: int, name: str, handle: int) -> None:
                     os.setxattr(handle, attribute, os.getxattr(path, attribute, follow_symlinks=False))
 
 
-def _among(path: str, hidden: tuple[str, ...]) -> bool:
-    """Case is ignored, as some file systems ignore it."""
+def _is_hidden(path: str, hidden: tuple[str, ...]) -> bool:
+    """Return whether a path is one of the hidden ones or under one. Case is ignored, as some file systems ignore it."""
     return f"{path.casefold()}/".startswith(hidden)
 
 
-def _loops(path: str) -> bool:
+def _is_link_loop(path: str) -> bool:
     try:
         os.stat(path)
     except OSError as error:
@@ -225,12 +232,13 @@ def _loops(path: str) -> bool:
 
 
 def open_folder(name: str, outer: int | None = None) -> int:
+    """Return a handle on a folder, refusing a link. `outer` is the handle of the folder that holds it."""
     return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=outer)
 
 
 @contextmanager
 def descend(root: str, names: Sequence[str], *, make: bool = False) -> Iterator[int]:
-    """A handle on a folder under the root, reached one name at a time and through no link."""
+    """Yield a handle on a folder under the root, opened one name at a time without following links."""
     folder = open_folder(root)
     try:
         for name in names:

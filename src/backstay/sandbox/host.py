@@ -1,4 +1,4 @@
-"""Commands on this machine, with no wall."""
+"""A backend that runs commands on this machine, with no isolation."""
 
 import asyncio
 import os
@@ -14,11 +14,14 @@ from backstay.sandbox.options import Environment, StrPath, variables
 from backstay.sandbox.output import SHELL, OutputBuffer, check_command
 
 PROCESSES = 1024
-# Standard input is a pipe that only we hold. It ends when we die, and then the command's process group goes too.
-_LIFELINE = "exec 3<&0 </dev/null; ( (read _ <&3; kill -9 0) >/dev/null 2>&1 & ); exec 3<&-; "
+# Standard input is a pipe that only this process holds. If this process dies, the pipe closes, and the command's
+# process group is killed.
+_KILL_IF_ORPHANED = "exec 3<&0 </dev/null; ( (read _ <&3; kill -9 0) >/dev/null 2>&1 & ); exec 3<&-; "
 
 
 class Local(Folder):
+    """A folder of this machine whose commands run with the user's own rights. Make one with `local`."""
+
     can_execute = True
 
     def __init__(self, root: StrPath, env: Environment, write_git: bool) -> None:
@@ -50,7 +53,7 @@ class Local(Folder):
         self, command: str, output: OutputBuffer, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
     ) -> int | Limit:
         marker = f"BACKSTAY_COMMAND_{secrets.token_hex(8)}"
-        argv = ["/bin/sh", "-c", _LIFELINE + SHELL, "sh", command]
+        argv = ["/bin/sh", "-c", _KILL_IF_ORPHANED + SHELL, "sh", command]
         env = {**os.environ, **self._env, marker: "1"}
         tree = process.Tree(PROCESSES, marker=marker)
         return process.run(
@@ -59,7 +62,9 @@ class Local(Folder):
 
 
 def local(root: StrPath, *, env: Environment = None, write_git: bool = False) -> Sandbox:
-    """A folder of this machine. The file tools stay inside it, but commands have no wall: they can do what you can.
+    """Return a sandbox on a folder of this machine, with no isolation for commands.
+
+    The file tools stay inside the folder, but a command can do whatever you can.
 
     Args:
         env: Variables for commands, on top of this process's own.

@@ -1,4 +1,4 @@
-"""What users give the backends, checked. A value that could be misread is refused, as it might open a wall."""
+"""Validates the options of the backends. An ambiguous value is refused, since it might weaken the isolation."""
 
 import os
 import re
@@ -31,7 +31,7 @@ def flag(name: str, given: object) -> bool:
 
 
 def variables(env: Environment) -> dict[str, str]:
-    """A mapping gives values. A list gives names, whose values are this process's own."""
+    """Return the variables for commands. A mapping gives values, and a list names those to take from this process."""
     found = {}
     for name in _listed(env):
         if not (isinstance(name, str) and re.fullmatch("[^=\0]+", name)):
@@ -45,6 +45,7 @@ def variables(env: Environment) -> dict[str, str]:
 
 
 def size_in_bytes(size: int | str | None) -> int | None:
+    """Return a memory limit in bytes, given a number or a size such as "512m"."""
     if isinstance(size, str):
         if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(?:i?b)?", size.strip().lower())):
             raise DefinitionError(f"memory must be a number of bytes or a size such as '512m' or '4g', not {size!r}.")
@@ -56,5 +57,9 @@ def size_in_bytes(size: int | str | None) -> int | None:
 
 
 def _listed(given: object) -> list[object]:
-    """From None, one value, or several."""
-    return [] if given is None else [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    """Return None, one value or several values as a list."""
+    if given is None:
+        return []
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [given]

@@ -1,4 +1,4 @@
-"""A command's text and its output, within bounds. No I/O."""
+"""Checks a command's text and collects its output, within size limits. It does no I/O."""
 
 import codecs
 import math
@@ -29,6 +29,7 @@ def check_command(command: str, timeout: float) -> None:
 
 
 def shortened(head: bytes, tail: bytes, size: int) -> str:
+    """Return the start and the end of `size` bytes of output as text, with a note of how much is left out."""
     left_out = size - len(head) - len(tail)
     middle = f"\n[{left_out:,} bytes left out]\n".encode() if left_out > 0 else b""
     return (head + middle + tail).decode(errors="replace").replace("\0", "\ufffd")
@@ -45,7 +46,10 @@ class OutputBuffer:
         self._sent = 0.0
 
     def add(self, data: bytes) -> bool:
-        """Returns whether more is welcome. Call it with nothing now and then, to pass on what is held back."""
+        """Add output, and return whether it is still within the limit.
+
+        Call this with no data now and then, to pass on the text that is being held back.
+        """
         room = KEPT - len(self._head)
         self._head += data[:room]
         self._tail = (self._tail + data[room:])[-KEPT:]

@@ -1,4 +1,4 @@
-"""A provider that gives each thread a folder of its own."""
+"""A resource provider that gives each thread a folder of its own."""
 
 import hashlib
 import os
@@ -16,7 +16,9 @@ from backstay.sandbox.options import StrPath, path_of
 
 
 class ThreadFolders:
-    """Give it as `resources={Sandbox: ThreadFolders(parent)}`. A folder is deleted with its thread.
+    """Gives each thread a sandbox on its own folder, which is deleted with the thread.
+
+    Pass it as `resources={Sandbox: ThreadFolders(parent)}`.
 
     Args:
         parent: Where the folders are made. Use one for each store.
@@ -35,10 +37,11 @@ class ThreadFolders:
         return self._backend(folder)
 
     def folder(self, thread: str) -> Path:
-        """Where a thread's files are, or will be."""
+        """Return the folder that holds a thread's files. It may not exist yet."""
         return self._parent / safe_name(thread)
 
     def delete_thread(self, thread: str) -> None:
+        """Delete a thread's folder. The runtime calls this when the thread is deleted."""
         folder = self.folder(thread)
         if not os.path.lexists(folder):
             return
@@ -51,6 +54,6 @@ class ThreadFolders:
 
 
 def safe_name(text: str) -> str:
-    """A name for a folder or a container that differs for each text, even where case is ignored."""
+    """Return a name for a folder or a container that differs for each text, even where case is ignored."""
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
     return "-".join([*re.findall("[A-Za-z0-9]+", text[:40]), digest])

@@ -1,4 +1,4 @@
-"""Runs a program on this machine within limits, and ends every process that it started. It all blocks."""
+"""Runs a program on this machine within limits, and ends every process that it started. Every function blocks."""
 
 import os
 import selectors
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.05
 WATCH_SECONDS = 0.2
 KILL_SECONDS = 10
-WIND_UP_SECONDS = 2
+TERMINATE_SECONDS = 2
 MAX_SLOWDOWN = 10
 
 
@@ -31,13 +31,14 @@ class Tree:
     """The limits on a program together with its descendants.
 
     `marker` is a variable in their environment, by which those that lost their parent are found. Without one, the
-    program is trusted to leave nothing behind when it exits. If it `winds_up`, it ends its descendants on SIGTERM.
+    program is trusted to leave nothing behind when it exits. `handles_sigterm` says that it ends its descendants
+    itself on SIGTERM.
     """
 
     processes: int | None = None
     memory: int | None = None
     marker: str | None = None
-    winds_up: bool = False
+    handles_sigterm: bool = False
 
 
 class Stopwatch:
@@ -65,7 +66,10 @@ class Stopwatch:
 
 
 def find_program(name: str, mounts: Iterable[Mount] = ()) -> str | None:
-    """Look on PATH, but not where an agent can write: the program runs outside the wall."""
+    """Return the path of a program on PATH, or None.
+
+    Folders that an agent can write through `mounts` are skipped, since the program will run without isolation.
+    """
     writable = [str(mount.host) for mount in mounts if mount.writable]
     for folder in filter(os.path.isabs, os.get_exec_path()):
         if found := shutil.which(name, path=folder):
@@ -84,7 +88,10 @@ def run(
     stopwatch: Stopwatch | None = None,
     **options: Any,
 ) -> int | Limit:
-    """Returns the exit code, or the limit that ended it. `sink` gets the output, and says whether to go on."""
+    """Run a program, and return its exit code or the limit that ended it.
+
+    `sink` is given the output, and returns whether to go on.
+    """
     options = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, **options}
     try:
         process = subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True, **options)
@@ -95,20 +102,20 @@ def run(
         pipe = process.stdout.fileno()
         selector.register(pipe, selectors.EVENT_READ)
         try:
-            limit = _follow(process, selector, sink, stop, timeout, tree, stopwatch)
+            limit = _supervise(process, selector, sink, stop, timeout, tree, stopwatch)
         finally:
-            if tree.winds_up and process.poll() is None:
+            if tree.handles_sigterm and process.poll() is None:
                 process.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(WIND_UP_SECONDS)
+                    process.wait(TERMINATE_SECONDS)
             if process.poll() is None or tree.marker:
-                _end(process.pid, tree, reaped=process.returncode is not None)
+                _kill_tree(process.pid, tree, reaped=process.returncode is not None)
         while limit != "output" and selector.get_map() and selector.select(0) and (data := os.read(pipe, 2**16)):
             limit = limit if sink(data) else "output"
     return limit or (process.returncode if process.returncode >= 0 else 128 - process.returncode)
 
 
-def _follow(
+def _supervise(
     process: "subprocess.Popen[bytes]",
     selector: selectors.BaseSelector,
     sink: Callable[[bytes], bool],
@@ -117,7 +124,8 @@ def _follow(
     tree: Tree,
     stopwatch: Stopwatch | None,
 ) -> Limit | None:
-    deadline, watched = time.monotonic() + timeout, time.monotonic()
+    watched = time.monotonic()
+    deadline = watched + timeout
     while process.poll() is None:
         data = b""
         if not selector.get_map():
@@ -142,6 +150,7 @@ def _follow(
 
 
 def _members(leader: int, tree: Tree, reaped: bool = False) -> "set[psutil.Process]":
+    """Return the program's descendants, including those that only the marker or the session identifies."""
     import psutil
 
     members: set[psutil.Process] = set()
@@ -159,6 +168,7 @@ def _members(leader: int, tree: Tree, reaped: bool = False) -> "set[psutil.Proce
 
 
 def _exceeded(members: "set[psutil.Process]", tree: Tree) -> Limit | None:
+    """Return the limit that the processes exceed, if any."""
     import psutil
 
     def total(measure: Callable[[psutil.Process], int]) -> int:
@@ -176,23 +186,23 @@ def _exceeded(members: "set[psutil.Process]", tree: Tree) -> Limit | None:
     return None
 
 
-def _end(leader: int, tree: Tree, reaped: bool) -> None:
+def _kill_tree(leader: int, tree: Tree, reaped: bool) -> None:
     import psutil
 
-    def alive(member: psutil.Process) -> bool:
+    def kill_if_alive(member: psutil.Process) -> bool:
         with suppress(psutil.Error):
             member.kill()
             return member.status() != psutil.STATUS_ZOMBIE
         return False
 
     with suppress(OSError):
-        os.killpg(leader, signal.SIGSTOP)  # so that the tree holds still while it is listed
+        os.killpg(leader, signal.SIGSTOP)  # This keeps the processes from forking while they are listed.
     members = _members(leader, tree, reaped)
     with suppress(OSError):
         os.killpg(leader, signal.SIGKILL)
     deadline = time.monotonic() + KILL_SECONDS
     while time.monotonic() < deadline:
-        members = set(filter(alive, members)) or set(filter(alive, _members(leader, tree, reaped=True)))
+        members = set(filter(kill_if_alive, members)) or set(filter(kill_if_alive, _members(leader, tree, reaped=True)))
         if not members:
             return
         time.sleep(0.002)

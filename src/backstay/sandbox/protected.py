@@ -1,4 +1,4 @@
-"""Backstay's own files, which an agent must not read (stores, the user's settings) or change (`backstay.toml`)."""
+"""Protects Backstay's own files. An agent must not read stores or the user's settings, or change `backstay.toml`."""
 
 import os
 import secrets
@@ -17,13 +17,14 @@ _MAX_SETTINGS = 2**20
 
 
 def own_folders() -> list[str]:
+    """Return the folders that hold Backstay's data and the user's settings, which no sandbox exposes."""
     import platformdirs
 
     return [os.path.realpath(path) for path in (data_folder(), platformdirs.user_config_path("backstay"))]
 
 
 def hidden_under(folder: str | Path) -> list[str]:
-    """The hidden paths in a folder, whether they exist or not. Ask each time, since a store may open later."""
+    """Return the hidden paths in a folder, whether they exist or not. Do not cache this: a store may open later."""
     paths = [*own_folders(), *map(str, store_paths(str(folder)))]
     return [path for path in paths if within(path, str(folder))]
 
@@ -34,7 +35,7 @@ def settings_refused() -> SandboxError:
 
 @contextmanager
 def settings_kept(folders: Iterable[Path]) -> Iterator[list[str]]:
-    """Take back what a command did to the settings file, where no mount could stop it. Yields notes for the model.
+    """Undo a command's change to the settings file, where no mount could prevent it. Yield notes for the model.
 
     What is found in its place is renamed, not deleted, as a person may have saved it meanwhile.
     """

@@ -1,4 +1,4 @@
-"""A backend seen through a list of paths."""
+"""A sandbox that limits another to a list of paths."""
 
 from collections.abc import Sequence
 
@@ -12,40 +12,45 @@ from backstay.sandbox.paths import parse_glob
 
 
 class RestrictedSandbox(Sandbox):
-    """What counts is where a path leads, so a link gives no more than its target would."""
+    """Made by `view`. Paths are checked after they are resolved, so a link gives no more access than its target."""
 
     def __init__(self, backend: Sandbox, read: list[str], write: list[str]) -> None:
-        self.root, self.mounts, self.walled = backend.root, backend.mounts, backend.walled
+        self.root = backend.root
+        self.mounts = backend.mounts
+        self.walled = backend.walled
         self._backend = backend
-        self._readable, self._writable = _with_contents(read + write), _with_contents(write)
+        self._readable = _with_contents(read + write)
+        self._writable = _with_contents(write)
         self._allowed = f"You may read {read + write} and write {write}."
 
     async def resolve(self, path: str) -> str:
         resolved = await self._backend.resolve(path)
-        if not self._shows(resolved, is_folder=True):
+        if not self._is_visible(resolved, is_folder=True):
             raise self._denied(path)
         return resolved
 
     async def stat(self, path: str) -> FileInfo:
         resolved = await self.resolve(path)
         info = await self._backend.stat(resolved)
-        if not self._shows(resolved, info.kind == "folder"):
+        if not self._is_visible(resolved, info.kind == "folder"):
             raise self._denied(path)
         return info
 
     async def entries(self, path: str = ".") -> list[FileInfo]:
         folder = await self.resolve(path)
         entries = await self._backend.entries(folder)
-        return await off_loop(lambda: [e for e in entries if self._shows(join(folder, e.name), e.kind == "folder")])
+        return await off_loop(
+            lambda: [e for e in entries if self._is_visible(join(folder, e.name), e.kind == "folder")]
+        )
 
     async def read(self, path: str, start: int = 0, size: int = MAX_FILE) -> bytes:
-        return await self._backend.read(await self._within(path, self._readable), start, size)
+        return await self._backend.read(await self._resolve_allowed(path, self._readable), start, size)
 
     async def write(self, path: str, data: bytes) -> None:
-        await self._backend.write(await self._within(path, self._writable), data)
+        await self._backend.write(await self._resolve_allowed(path, self._writable), data)
 
     async def delete(self, path: str) -> None:
-        await self._backend.delete(await self._within(path, self._writable))
+        await self._backend.delete(await self._resolve_allowed(path, self._writable))
 
     def _relative(self, path: str) -> str:
         return self._backend._relative(path)
@@ -57,13 +62,13 @@ class RestrictedSandbox(Sandbox):
     async def _read_some(self, paths: Sequence[str]) -> list[bytes]:
         return await self._backend._read_some(paths)
 
-    async def _within(self, path: str, allowed: Glob) -> str:
+    async def _resolve_allowed(self, path: str, allowed: Glob) -> str:
         resolved = await self._backend.resolve(path)
         if not allowed.matches(resolved):
             raise self._denied(path)
         return resolved
 
-    def _shows(self, path: str, is_folder: bool) -> bool:
+    def _is_visible(self, path: str, is_folder: bool) -> bool:
         return path == "." or self._readable.matches(path) or (is_folder and self._readable.may_match_under(path))
 
     def _denied(self, path: str) -> SandboxError:
@@ -71,7 +76,7 @@ class RestrictedSandbox(Sandbox):
 
 
 def view(backend: Sandbox, *, read: Paths = None, write: Paths = None) -> Sandbox:
-    """The backend limited to some files, folders or glob patterns, given from its root. It runs no commands.
+    """Return the backend limited to some files, folders or glob patterns, relative to its root. It runs no commands.
 
     What may be written may be read. By default everything may be read and nothing written.
     """

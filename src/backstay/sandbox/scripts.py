@@ -15,7 +15,9 @@ CODES = {
     74: "permission_denied",
     75: "invalid_path",
 }
-NO_ROOT, IS_SETTINGS, TOO_SLOW = 76, 77, 78
+NO_ROOT = 76
+IS_SETTINGS = 77
+TOO_SLOW = 78
 
 # Sets $p to $path with its links followed, and $above to the nearest folder of it that exists.
 PRELUDE = f"""
@@ -97,9 +99,9 @@ size=$(stat -c %s "$job/out" 2>/dev/null) || size=$start
 echo "$size"; tail -c +$((start + 1)) "$job/out" 2>/dev/null | head -c $((size - start))
 """
 
-# A watcher holds the limits, and also ends the command if it can no longer fork, or if the caller has died. That shows
-# when nobody takes the spaces that it writes to the caller's output (4), or when an input that is `held` (5) ends.
-# A limit is noted as an empty file, which a full disk still takes.
+# A watcher enforces the limits. It also ends the command if it can no longer fork, or if the caller has died. The
+# caller counts as dead when nobody reads the spaces that the watcher writes to its output (descriptor 4), or when a
+# `held` input (descriptor 5) ends. An exceeded limit is recorded as an empty file, which works even on a full disk.
 EXECUTE = f"""{_JOB}
 mkdir -m 700 "$job" && mkfifo "$job/pipe" && true >"$job/out" || {{ rm -rf "$job"; exit 1; }}
 exec 3>&1 >/dev/null 2>&1

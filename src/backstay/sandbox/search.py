@@ -1,4 +1,4 @@
-"""Finding files by name and lines by content, in the same way on every backend."""
+"""Finds files by name and lines by content, in the same way on every backend."""
 
 import itertools
 import math
@@ -24,6 +24,7 @@ _WINDOW = 2**18  # characters; backtracking takes memory for each one that a mat
 
 
 async def find_files(sandbox: Sandbox, pattern: str, path: str) -> str:
+    """Return the result of the `glob` tool."""
     files = await _files(sandbox, pattern, path, None)
     found = await off_loop(lambda: [shown(file) for file in itertools.islice(files, MAX_FILES + 1)])
     if len(found) > MAX_FILES:
@@ -32,11 +33,14 @@ async def find_files(sandbox: Sandbox, pattern: str, path: str) -> str:
 
 
 async def find_lines(sandbox: Sandbox, query: Query, path: str, pattern: str | None) -> str:
+    """Return the result of the `grep` tool."""
     matches = await off_loop(_Matches, query)
     if (await sandbox.stat(path)).kind == "folder":
         ended = await _in_folder(sandbox, matches, await _files(sandbox, pattern or "./**", path, query))
     else:
-        reader, name, line = await TextFileReader.open(sandbox, path), await sandbox.resolve(path), 1
+        reader = await TextFileReader.open(sandbox, path)
+        name = await sandbox.resolve(path)
+        line = 1
         async for block in reader.blocks():
             line = await off_loop(matches.add, name, block, line)
             if matches.full:
@@ -46,14 +50,17 @@ async def find_lines(sandbox: Sandbox, query: Query, path: str, pattern: str | N
         matches.lines[-1] = f"[Only the first {MAX_MATCHES} are shown. Narrow the search.]"
     elif not ended:
         matches.lines.append(f"[Stopped after {SEARCH_SECONDS} s, before the end. Narrow the search.]")
-    hint = " The pattern was taken literally; set `regex` for a regular expression."
-    return "\n".join(matches.lines) or "No matches." + hint * (
-        not query.regex and bool(re.search(r"[|\\*^]", query.pattern))
-    )
+    if matches.lines:
+        return "\n".join(matches.lines)
+    if not query.regex and re.search(r"[|\\*^]", query.pattern):
+        return "No matches. The pattern was taken literally; set `regex` for a regular expression."
+    return "No matches."
 
 
 async def _in_folder(sandbox: Sandbox, matches: "_Matches", files: Iterator[str]) -> bool:
-    waiting, deadline = list[str](), time.monotonic() + SEARCH_SECONDS
+    """Search the files in batches, and return whether the search ended before its deadline."""
+    waiting: list[str] = []
+    deadline = time.monotonic() + SEARCH_SECONDS
 
     def advance(contents: list[bytes]) -> None:
         for data in contents:
@@ -69,7 +76,7 @@ async def _in_folder(sandbox: Sandbox, matches: "_Matches", files: Iterator[str]
 
 
 async def _files(sandbox: Sandbox, pattern: str, path: str, query: Query | None) -> Iterator[str]:
-    """The files that match a glob, in order. Taking them costs time, so do that off the loop."""
+    """Return the files that match a glob, in order. Iterating takes time, so do it off the event loop."""
     if not 0 < len(pattern) <= MAX_PATTERN or pattern.startswith("!"):
         raise SandboxError(
             "invalid_pattern", f"Give a glob of 1 to {MAX_PATTERN} characters that does not start with !."
@@ -78,9 +85,12 @@ async def _files(sandbox: Sandbox, pattern: str, path: str, query: Query | None)
         path = "."
     elif (await sandbox.stat(path)).kind != "folder":
         raise path_error("not_a_directory", path)
-    clean = sandbox._relative(pattern) + "/**" * pattern.endswith("/")
+    clean = sandbox._relative(pattern)
+    if pattern.endswith("/"):
+        clean += "/**"
     whole = parse_glob(clean if "/" in pattern else f"**/{clean}")
-    folder, glob = await sandbox.resolve(join(path or ".", whole.start())), whole.under_start()
+    folder = await sandbox.resolve(join(path or ".", whole.start()))
+    glob = whole.under_start()
     try:
         if whole.start() != "." and (await sandbox.stat(folder)).kind != "folder":
             return iter(())
@@ -114,7 +124,7 @@ class _Matches:
             flags = regex.MULTILINE | (regex.IGNORECASE if query.ignore_case else 0)
             self._pattern = regex.compile(pattern if query.regex else regex.escape(pattern), flags)
         except (regex.error, RecursionError, ValueError) as error:
-            raise SandboxError("invalid_pattern", f"{error}. Mend the expression, or leave `regex` off.") from None
+            raise SandboxError("invalid_pattern", f"{error}. Fix the expression, or leave `regex` off.") from None
         self._anchored = query.regex and bool(re.search(r"\$|\\[Zz]", pattern))
         self.lines: list[str] = []
 
@@ -123,8 +133,9 @@ class _Matches:
         return len(self.lines) > MAX_MATCHES
 
     def add(self, name: str, text: str, number: int) -> int:
-        """Search text whose first line has this number. Returns the number of the line after it."""
-        place, counted, deadline = 0, 0, time.thread_time() + MATCH_SECONDS + len(text) / 2**20
+        """Search text whose first line has this number, and return the number of the line after it."""
+        place = counted = 0
+        deadline = time.thread_time() + MATCH_SECONDS + len(text) / 2**20
 
         def search(start: int, end: int, anchored: bool = False) -> int | None:
             try:
@@ -150,6 +161,6 @@ class _Matches:
 
 
 def _unrolled(pattern: str) -> int:
-    """At least the number of copies that compiling makes for counted repeats, which multiply when nested."""
+    """Return an upper bound on the copies that compiling makes for counted repeats, which multiply when nested."""
     counts = [(bool(group), max(int(count), 1)) for group, count in re.findall(r"(\)\s*)?\{(\d+)", pattern)]
     return math.prod(n for group, n in counts if group) * (1 + sum(n for group, n in counts if not group))

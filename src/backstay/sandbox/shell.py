@@ -1,4 +1,4 @@
-"""A sandbox that is only reached by running commands in it: over SSH, in a cloud or in a container."""
+"""A backend that is accessed only by running commands in it, as over SSH, in a cloud or in a container."""
 
 import asyncio
 import base64
@@ -46,6 +46,8 @@ _GRACE_SECONDS = 5
 
 
 class Shell(Sandbox):
+    """Implements every operation as a shell script, which `send(script, seconds)` runs on the other side."""
+
     can_execute = True
     _piece = 60_000  # bytes of data in one command; Linux takes 128 KiB in an argument
     _holds_input = False  # whether a script's standard input stays open for as long as this process lives
@@ -93,12 +95,15 @@ class Shell(Sandbox):
     async def _execute(
         self, command: str, timeout: float, on_output: OnOutput | None, stop: asyncio.Event, running: activity.Command
     ) -> CommandResult:
-        token, deadline = secrets.token_hex(8), time.monotonic() + timeout + _GRACE_SECONDS
+        token = secrets.token_hex(8)
+        deadline = time.monotonic() + timeout + _GRACE_SECONDS
         values = {"token": token, "command": command, "ticks": math.ceil(timeout * 10), "processes": PROCESSES}
-        values["held"] = "1" * self._holds_input
+        values["held"] = "1" if self._holds_input else ""
         job = asyncio.ensure_future(self._ask(scripts.EXECUTE, ".", timeout + REPLY_SECONDS, **values))
         stopping = asyncio.ensure_future(stop.wait())
-        decoder, seen, pause = codecs.getincrementaldecoder("utf-8")("replace"), 0, 0.5
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        seen = 0
+        pause = 0.5
         try:
             while True:
                 await asyncio.wait([job, stopping], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
@@ -110,9 +115,10 @@ class Shell(Sandbox):
                     await asyncio.wait([job], timeout=REPLY_SECONDS)
                     break
                 if on_output:
-                    with suppress(SandboxError):  # the result says so, if the trouble lasts
+                    with suppress(SandboxError):  # If the failure lasts, the command's result reports it.
                         size, _, data = (await self._ask(scripts.PEEK, token=token, start=seen)).partition(b"\n")
-                        seen, pause = int(size), 1 if data else min(pause * 1.5, 5)
+                        seen = int(size)
+                        pause = 1 if data else min(pause * 1.5, 5)
                         if text := decoder.decode(data):
                             on_output(text)
             if not job.done():
@@ -147,12 +153,17 @@ class Shell(Sandbox):
         return await off_loop(lambda: [base64.b64decode(content) for content in reply.split(b".")[:-1]])
 
     async def _ask(self, script: str, path: str = ".", seconds: float = REPLY_SECONDS, /, **values: object) -> bytes:
-        """The reply travels as base64 between two marks, so that banners and terminals cannot spoil it."""
+        """Run a script with `values` as its variables, and return its output.
+
+        The reply travels as base64 between two marks, so that login banners and terminals cannot corrupt it.
+        """
         values = {"root": self.root, "path": self._relative(path), **values}
         given = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in values.items())
         body = f"unset {' '.join(values)}; {given}\n{scripts.PRELUDE}\n{script}\n"
         whole = f"echo '{BEGIN}'; {{ ({body}) 2>&1 </dev/null; printf '\\n%s' $?; }} | base64; echo '{END}'"
-        whole = f"{{ {whole}; }} 4>&1{' 5<&0; exit' * self._holds_input}"
+        whole = f"{{ {whole}; }} 4>&1"
+        if self._holds_input:
+            whole += " 5<&0; exit"
         try:
             async with asyncio.timeout(seconds):
                 reply = await self._send(whole, seconds)
@@ -173,12 +184,13 @@ class Shell(Sandbox):
 
 
 def from_exec(run: Exec, root: StrPath) -> Sandbox:
-    """A backend made from a function, sync or async, that runs a shell command somewhere and returns its output.
+    """Return a sandbox that works through `run`, a function that runs a shell command and returns its output.
 
-    The other side needs Linux with GNU coreutils or BusyBox. The function must allow several calls at once.
+    The other side needs Linux with GNU coreutils or BusyBox. The function may be sync or async, and must allow several
+    calls at once.
 
     Args:
-        root: The folder over there in which the agent works.
+        root: The folder on the other side in which the agent works.
     """
     if not callable(run):
         raise DefinitionError(f"from_exec takes a function that runs a command, and then the root, not {run!r:.80}.")
@@ -200,10 +212,13 @@ def from_exec(run: Exec, root: StrPath) -> Sandbox:
 
 
 def _for_grep(query: Query | None) -> tuple[str, str]:
-    """Flags and a pattern with which a grep that sees only bytes finds every file that may match, if there are any."""
+    """Return flags and a pattern with which a byte-wise grep finds every file that may match.
+
+    Both are empty if grep cannot narrow this search.
+    """
     if query is None or not query.pattern.isascii():
         return "", ""
-    case = "i" * query.ignore_case
+    case = "i" if query.ignore_case else ""
     if not query.regex:
         return f"-E{case}", re.sub(r"[\\.\[^$*+?(){|]", r"\\\g<0>", query.pattern)
     unanchored = re.sub(r"(?<!\\)\$$", "", query.pattern)  # a CR may come before the line's end
@@ -211,6 +226,7 @@ def _for_grep(query: Query | None) -> tuple[str, str]:
 
 
 def _unwrap(reply: str | bytes) -> tuple[bytes, int]:
+    """Return the output and the exit code in a script's reply."""
     text = reply if isinstance(reply, str) else reply.decode(errors="replace")
     _, began, rest = text.rpartition(BEGIN)
     encoded, ended, _ = rest.partition(END)

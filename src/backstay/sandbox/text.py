@@ -1,4 +1,4 @@
-"""What the file tools do with text: refuse a file that turns out not to be any, and shorten a long line."""
+"""Text handling that the file tools share: refusing a file that turns out to be binary, and shortening lines."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from backstay.sandbox.errors import SandboxError
 
 @contextlib.contextmanager
 def decoding() -> Iterator[None]:
+    """Turn a decoding error into a SandboxError with the code "binary_file"."""
     try:
         yield
     except UnicodeDecodeError as error:
@@ -15,7 +16,10 @@ def decoding() -> Iterator[None]:
 
 
 def clipped(line: str, most: int, around: int = 0) -> str:
+    """Return at most `most` characters of a line, near the position `around`, with a mark at each cut."""
     if len(line) <= most:
         return line
     start = max(0, min(around - most // 4, len(line) - most))
-    return "[…]" * (start > 0) + line[start : start + most] + "[…]" * (start + most < len(line))
+    before = "[…]" if start > 0 else ""
+    after = "[…]" if start + most < len(line) else ""
+    return before + line[start : start + most] + after

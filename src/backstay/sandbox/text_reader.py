@@ -18,7 +18,7 @@ MAX_COUNTED = 64 * 2**20  # lines are counted this far into a file, or as far as
 
 
 class TextFileReader:
-    """One pass over a file. `head` is its first piece."""
+    """Reads a file once, from its start. `head` is its first piece."""
 
     def __init__(self, sandbox: Sandbox, path: str, head: bytes) -> None:
         self._sandbox, self._path, self._head = sandbox, path, head
@@ -33,6 +33,7 @@ class TextFileReader:
         return await off_loop(cls, sandbox, path, await sandbox.read(path, 0, PIECE))
 
     async def image(self) -> Image | None:
+        """Return the file as an image, or None if it is not one."""
         if image_type(self._head) is None or (self.format and self._head.isascii()):  # text may start with GIF8
             return None
         data = self._head
@@ -43,13 +44,17 @@ class TextFileReader:
         return Image(data)
 
     async def blocks(self) -> AsyncIterator[str]:
-        """Whole lines, each ending in LF, until the file or the time ends. A line is cut after 4 Mi characters."""
+        """Yield blocks of whole lines that end in LF, until the file ends or time runs out.
+
+        A line is cut after 4 Mi characters.
+        """
         if (form := self.format) is None:
             raise SandboxError("binary_file", f"{self._path!r} is neither text nor a PNG, JPEG, GIF or WebP image.")
-        decoder, deadline = form.decoder(), time.monotonic() + SEARCH_SECONDS
+        decoder = form.decoder()
+        deadline = time.monotonic() + SEARCH_SECONDS
         only_ascii = self._head.isascii() and form.encoding == "utf-8"
 
-        def digest(data: bytes) -> str:
+        def decode_piece(data: bytes) -> str:
             nonlocal decoder, only_ascii
             if only_ascii and not data.isascii():  # the first piece that says anything about the encoding
                 only_ascii = False
@@ -63,18 +68,20 @@ class TextFileReader:
             self.ended = len(data) < PIECE
             if self.ended:
                 text = form.with_lf(text + decoder.getstate()[0].decode(form.encoding, "replace"))
-                return text + "\n" * (text[-1:] not in ("", "\n"))
+                return text + "\n" if text and not text.endswith("\n") else text
             block, end, rest = text.rpartition("\r" if form.newline == "\r" else "\n")
             self._held = rest[:PIECE]
             return form.with_lf(block + end)
 
-        yield await off_loop(digest, self._head)
+        yield await off_loop(decode_piece, self._head)
         while not self.ended and time.monotonic() < deadline:
-            yield await off_loop(digest, await self._sandbox.read(self._path, self.size, PIECE))
+            yield await off_loop(decode_piece, await self._sandbox.read(self._path, self.size, PIECE))
 
     async def window(self, offset: int, limit: int) -> str:
-        """Numbered lines, and a last line that says where they are in the file."""
-        shown, count, room = list[str](), 0, MAX_SHOWN
+        """Return numbered lines, followed by a line that says where they are in the file."""
+        shown: list[str] = []
+        count = 0
+        room = MAX_SHOWN
 
         def take(block: str) -> None:
             nonlocal count, room
@@ -102,7 +109,7 @@ class TextFileReader:
         return "\n".join([*shown, f"[Lines {offset}-{last} of {total}{form}{more}]"])
 
     async def version(self) -> str:
-        """A hash if all of the file was read, and otherwise its size and time."""
+        """Return a hash of the file if all of it was read, and otherwise its size and modification time."""
         if len(self._head) < PIECE:
             return await off_loop(version_of, self._head)
         if self.ended and self.size <= MAX_FILE:

@@ -1,4 +1,4 @@
-"""The tools that an agent works with. Their docstrings are what the model reads."""
+"""The sandbox tools that an agent is given. Their docstrings are what the model reads."""
 
 from typing import Annotated
 
@@ -59,7 +59,7 @@ async def read_file(
     """
     reader = await TextFileReader.open(sandbox, path)
     key = await _key(sandbox, path)
-    if reader.format is None:  # learning that it is binary is all the reading that there can be
+    if reader.format is None:  # A binary file cannot be read further, so this counts as having read it.
         ctx.thread_notes[key] = await reader.version()
     content = await reader.image() or await reader.window(max(offset, 1), limit)
     ctx.thread_notes[key] = await reader.version()
@@ -107,14 +107,15 @@ async def edit_file(ctx: ToolContext, sandbox: Use[Sandbox], path: str, old: str
     """
     key, before = await _key(sandbox, path), await _editable(sandbox, path)
     data, count = await off_loop(edits.edited, before, old, new, all)
-    # An edit keeps what others have changed, but does not show it: the agent's picture of the file stays stale.
+    # An edit keeps what others have changed without showing it, so the version that the agent saw stays old.
     was = await off_loop(version_of, before)
     fresh = ctx.thread_notes.get(key, was) == was
     version = await _write(sandbox, path, data)
     if fresh:
         ctx.thread_notes[key] = version
     remark = "" if fresh else " Other parts of it have changed since you read it."
-    return f"Edited {path}: {count} replacement{'s' * (count > 1)}.{remark}"
+    noun = "replacements" if count > 1 else "replacement"
+    return f"Edited {path}: {count} {noun}.{remark}"
 
 
 @edit_file.preview
@@ -178,7 +179,10 @@ async def execute(
         if sandbox.offline:
             raise error
         raise UnknownOutcome(str(error))  # it may have been waiting for the reply to a request that was served
-    return result.output + "\n" * (result.output[-1:] not in ("", "\n")) + f"[exit code {result.exit_code}]"
+    output = result.output
+    if output and not output.endswith("\n"):
+        output += "\n"
+    return f"{output}[exit code {result.exit_code}]"
 
 
 read_tools = (ls, read_file, glob, grep)
@@ -190,7 +194,7 @@ execute.confined_to = "commands"
 
 
 def version_key(sandbox: Sandbox, resolved: str) -> str:
-    """Where the thread's notes keep the version of a file that the agent last saw."""
+    """Return the key in the thread's notes for the version of a file that the agent last saw."""
     return f"file:{sandbox.root}/{shown(resolved.removeprefix('./'))}"
 
 

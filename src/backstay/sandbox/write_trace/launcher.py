@@ -1,4 +1,4 @@
-"""Starting a program under the tracer, where this machine allows that."""
+"""Starts a program under the tracer, where this machine allows that."""
 
 import functools
 import importlib.util
@@ -77,7 +77,9 @@ def traced(
 
 @functools.cache
 def _works(trial: tuple[str, ...]) -> bool:
-    """It does not on an older Linux, with a setuid bwrap, or inside another program that listens to seccomp."""
+    """Return whether tracing works. It fails on an older Linux, with a setuid bwrap, or under another seccomp
+    listener.
+    """
     is_python = os.path.basename(_PYTHON).startswith("python")
     if not is_python or os.uname().machine not in ("x86_64", "aarch64") or sys.maxsize < 2**32:
         return False

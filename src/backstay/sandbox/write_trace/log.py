@@ -50,7 +50,7 @@ class WriteLog:
         return found is not None and not stat.S_ISDIR(found.st_mode) and found.st_ctime_ns >= since
 
     def deleted_saves(self) -> list[str]:
-        """Return the files that someone else wrote and that are gone, but for those that were only renamed."""
+        """Return the files that someone else wrote and that are gone, except those that were only renamed."""
         standing = {stamp[0] for path in self.shared if (stamp := self.stamps[path])}
         return sorted(path for path in self.shared if path in self._inodes and self._inodes[path] not in standing)
 
@@ -68,6 +68,7 @@ def append(handle: int, record: str | tuple[bytes, Stamp, bool]) -> None:
 
 
 def look(path: str) -> os.stat_result | None:
+    """Return a path's status without following a link, or None if it cannot be read."""
     try:
         return os.lstat(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""Telling a command's writes from other people's, by matching its system calls with what inotify reports."""
+"""Tells a command's writes from other people's, by matching its system calls with what inotify reports."""
 
 import os
 import stat
@@ -32,14 +32,14 @@ class Ownership:
         self._carried: dict[str, list[str]] = {}
         self._is_blind = False
 
-    def go_blind(self) -> None:
+    def mark_incomplete(self) -> None:
         """Note that the command may have written more than the log shows."""
         if not self._is_blind:
             self._is_blind = True
             append(self._handle, BLIND)
 
     def expect(self, call: Syscall) -> None:
-        """Note what a paused call is about to do. One that is bound to fail is passed by."""
+        """Note what a paused call is about to do. One that is certain to fail is ignored."""
         self.read_events()
         if call.kind in ("open", "openat2", "creat"):
             self._open(call)
@@ -64,7 +64,7 @@ class Ownership:
             self._touch(call, path, 0)
             self._chmodded.add(path)
         else:
-            self.go_blind()
+            self.mark_incomplete()
 
     def read_events(self) -> None:
         """Account for all that has happened at the paths that the command has written."""
@@ -125,19 +125,20 @@ class Ownership:
         return any(self._skipped.isdisjoint(rest.split("/")[:-1]) for rest in inner)
 
     def _touch(self, call: Syscall, path: str, events: int, *, shared: bool = False) -> None:
+        """Note that a call is about to change a path, and which inotify events that will cause."""
         if not self._covers(path):
             self._note_skipped(path)
             return
         is_watched = self._watch(path)
         if path not in self._expected:
             found = look(path)
-            is_twin = found is not None and found.st_ino in self._inodes and path not in self._log.stamps
-            shared = shared or (not is_twin and self._log.is_written_by_another(path, found, self._since))
+            is_hard_link = found is not None and found.st_ino in self._inodes and path not in self._log.stamps
+            shared = shared or (not is_hard_link and self._log.is_written_by_another(path, found, self._since))
             if found is not None and found.st_nlink > 1:
                 self._inodes.add(found.st_ino)
             self._log.note(self._handle, path, stamp_of(found), shared=False)
         if shared or not is_watched:
-            self._share(path)
+            self._mark_shared(path)
         self._expected.setdefault(path, {})[call.thread] = events
 
     def _note_skipped(self, path: str) -> None:
@@ -166,21 +167,21 @@ class Ownership:
             start += 16 + size
             if mask & _OVERFLOW:
                 for path in self._expected:
-                    self._share(path)
+                    self._mark_shared(path)
             elif (path := f"{self._folders.get(watch)}/{name}") in self._expected:
                 changed[path] = changed.get(path, 0) | mask
                 if not self._explain(path, mask, cookie):
-                    self._share(path)
+                    self._mark_shared(path)
                 for inner in self._carried.pop(path, []) if mask & (_MOVED_FROM | _MOVED_TO) else []:
                     if inner in self._expected:
                         changed[inner] = _MOVED_TO
                         if not self._watch(inner):
-                            self._share(inner)
+                            self._mark_shared(inner)
         for path, mask in changed.items():
             old, new = self._log.stamps[path], self._stamp(path)
             has_new_mode = old and new and old[0] == new[0] and old[1] != new[1] and not stat.S_ISDIR(new[1])
             if has_new_mode and not mask & _NAMING and path not in self._chmodded:
-                self._share(path)
+                self._mark_shared(path)
 
     def _explain(self, path: str, mask: int, cookie: int) -> bool:
         """Return whether one of the command's calls accounts for an event."""
@@ -200,7 +201,8 @@ class Ownership:
                 return True
         return False
 
-    def _share(self, path: str) -> None:
+    def _mark_shared(self, path: str) -> None:
+        """Log that someone else may have written the path too."""
         if path not in self._log.shared:
             self._log.note(self._handle, path, self._log.stamps[path], shared=True)
 

@@ -10,7 +10,7 @@ from backstay.sandbox.write_trace.ownership import Ownership
 from backstay.sandbox.write_trace.syscalls import Syscall, install_filter, libc
 
 _DIE_WITH_PARENT, _ADOPT_ORPHANS = 1, 36
-_REST_MILLISECONDS = 5
+_THROTTLE_MILLISECONDS = 5
 _CANNOT_START = 126
 
 
@@ -27,7 +27,7 @@ def main(
     try:
         ownership = Ownership(handle, roots, skipped, since)
     except OSError:  # The user has no inotify instance left. The log then shows that the command was not traced.
-        _become(argv)
+        _exec(argv)
     listener = program.start()
     append(handle, STARTED)
     _follow(program, listener, mounts, ownership)
@@ -36,7 +36,7 @@ def main(
     os._exit(program.exit_code)
 
 
-def _become(argv: list[str]) -> None:
+def _exec(argv: list[str]) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would inherit that.
         signal.signal(number, signal.SIG_DFL)
     os.execve(argv[0], argv, {})
@@ -46,15 +46,15 @@ def _follow(program: "_Program", listener: int, mounts: dict[str, str], ownershi
     poll = select.poll()
     for handle in (listener, program.ended, ownership.inotify):
         poll.register(handle, select.POLLIN)
-    is_resting = False
-    while program.ended not in (ready := dict(poll.poll(_REST_MILLISECONDS if is_resting else None))):
+    is_throttled = False
+    while program.ended not in (ready := dict(poll.poll(_THROTTLE_MILLISECONDS if is_throttled else None))):
         if ready.get(listener, 0) & select.POLLIN:
             _answer(listener, mounts, ownership)
         else:
             ownership.read_events()
         # Each write is an event, so a busy file would otherwise keep this process busy too.
-        is_resting = ownership.inotify in ready
-        poll.modify(ownership.inotify, 0 if is_resting else select.POLLIN)
+        is_throttled = ownership.inotify in ready
+        poll.modify(ownership.inotify, 0 if is_throttled else select.POLLIN)
 
 
 def _answer(listener: int, mounts: dict[str, str], ownership: Ownership) -> None:
@@ -67,12 +67,12 @@ def _answer(listener: int, mounts: dict[str, str], ownership: Ownership) -> None
     except (FileNotFoundError, ProcessLookupError):  # It names a closed handle, or its caller is gone.
         pass
     except (OSError, OverflowError):
-        ownership.go_blind()
+        ownership.mark_incomplete()
     call.resume()
 
 
 class _Program:
-    """A filter binds the thread that installs it, so the program is started from a thread that only waits for it."""
+    """The traced program. A seccomp filter applies to the thread that installs it, so a new thread starts it."""
 
     def __init__(self, argv: list[str]) -> None:
         self._argv = argv
@@ -100,7 +100,7 @@ class _Program:
             self._listener = install_filter()
             if (pid := os.fork()) == 0:
                 os.setpgid(0, 0)
-                _become(self._argv)
+                _exec(self._argv)
         except OSError as error:
             os.write(2, os.fsencode(f"{self._argv[0]} could not be started: {error}.\n"))
             os._exit(_CANNOT_START)
