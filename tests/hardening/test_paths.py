@@ -5,8 +5,8 @@ import os
 
 import pytest
 
+from backstay.core.paths import Glob
 from backstay.sandbox import SandboxError, from_exec, local, view
-from backstay.sandbox.paths import Glob
 from tests.hardening.dice import rounds
 from tests.sandbox.conftest import run_here
 

@@ -112,12 +112,14 @@ async def test_requests_in_flight_are_limited_and_a_cancelled_one_frees_its_plac
     rig.server.answers = [Answer([go_on, chat("Hello")])]
     asking = [asyncio.create_task(rig.ask(max_concurrent_requests=2, temperature=n)) for n in range(5)]
     await rig.server.seen(2)
-    await asyncio.sleep(0.05)
-    assert len(rig.server.requests) == 2
-    asking.pop(0).cancel()
+    # A request to another model starts last, so it would arrive after any that the limit had let through.
+    asking.append(asyncio.create_task(rig.ask(name="openai-chat:other")))
     await rig.server.seen(3)
+    assert [request.body["model"] for request in rig.server.requests] == ["m", "m", "other"]
+    asking.pop(0).cancel()
+    await rig.server.seen(4)
     go_on.set()
-    assert len(await asyncio.gather(*asking)) == 4
+    assert len(await asyncio.gather(*asking)) == 5
 
 
 async def test_the_pool_has_no_limit_of_its_own(rig):

@@ -1,4 +1,4 @@
-"""Each wall holds, shown on files and servers that the test makes. `local` shows that the same command gets through."""
+"""Isolation holds, on files and servers that the test makes. `local` shows that the same command gets through."""
 
 import asyncio
 import collections
@@ -170,7 +170,7 @@ async def test_the_settings_cannot_be_made_or_pointed_elsewhere(root):
     assert (root / "backstay.toml").read_text() == "mine"
 
 
-async def test_a_program_in_the_root_is_never_run_outside_the_wall(root, monkeypatch):
+async def test_a_program_in_the_root_is_never_run_without_isolation(root, monkeypatch):
     for name in ("rg", "bwrap"):
         (root / name).write_text(f"#!/bin/sh\ntouch {root}/ran\n")
         (root / name).chmod(0o755)

@@ -29,7 +29,7 @@ async def test_a_container_is_kept_started_again_and_made_again(podman_cli):
     assert await box.entries() == []
 
 
-async def test_the_walls_of_a_container_hold(podman_cli, ordinary, port, monkeypatch):
+async def test_the_isolation_of_a_container_holds(podman_cli, ordinary, port, monkeypatch):
     work, data, home = ordinary.folder(), ordinary.folder(), ordinary.folder()
     (data / "given").write_text("given\n")
     (home / "diary").write_text("private\n")
