@@ -26,7 +26,10 @@ def endpoint(name, **settings):
 
 
 def test_the_exports_are_pinned():
-    assert backstay.models.__all__ == ["Endpoints", "default_model", "describe", "provider_keys", "revive"]
+    assert " ".join(backstay.models.__all__) == (
+        "Call Endpoint Endpoints Models Reasoning Request Text ToolResult UserMessage "
+        "chain default_model describe provider_keys revive same_server setting"
+    )
 
 
 def test_a_chain_resolves_in_order_and_only_once():

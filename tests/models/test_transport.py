@@ -209,7 +209,7 @@ async def test_the_key_is_read_for_each_request(rig, monkeypatch, name, variable
 )
 async def test_the_vendors_variable_moves_the_api(rig, monkeypatch, name, variable):
     monkeypatch.setenv(variable, rig.server.url.removeprefix("http://") if name == "ollama" else f"{rig.server.url}/")
-    assert rig.endpoint(f"{name}:m", base_url=None)._place.startswith(rig.server.url)  # Never ask the real one.
+    assert rig.endpoint(f"{name}:m", base_url=None)._display_url.startswith(rig.server.url)  # Never ask the real one.
     assert (await rig.ask(says(name), name=f"{name}:m", base_url=None)).message.text == "Hello"
 
 

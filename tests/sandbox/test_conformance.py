@@ -81,7 +81,7 @@ async def test_a_faulty_backend_fails_the_suite(root):
 def test_the_exports_are_pinned():
     assert " ".join(backstay.sandbox.__all__) == (
         "Bubblewrap CommandResult FileInfo Mount Podman Sandbox SandboxError SandboxUnavailable ThreadFolders "
-        "bubblewrap execute file_tools from_exec local podman probe_bubblewrap read_tools view"
+        "bubblewrap execute file_tools find_program from_exec local own_folders podman probe_bubblewrap read_tools view"
     )
     assert backstay.testing.sandbox.__all__ == ["CHECKS", "check_sandbox"]
     assert {tool.name: (tool.effect, list(tool.schema["properties"])) for tool in backstay.sandbox.file_tools} == {

@@ -190,6 +190,7 @@ class ToolResult(_Message, frozen=True, tag="tool"):
 
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResult
+"""One message of a conversation. Its `role` is "user", "assistant" or "tool", and `text` joins its text parts."""
 
 
 def text_of(parts: tuple[Any, ...]) -> str:

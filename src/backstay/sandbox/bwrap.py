@@ -120,7 +120,7 @@ class Bubblewrap(Local):
             real = os.path.realpath(given)
             if real == "/" or within(real, "/proc") or any(within(real, own) for own in own_folders()):
                 raise DefinitionError(
-                    f"{given} would break the isolation or expose Backstay's files. Name a narrower folder."
+                    f"{given} would break the isolation or expose Backstay's own files. Name a narrower folder."
                 )
             if any(m.writable and within(given, m.path) and not within(real, str(m.host)) for m in self.mounts):
                 raise DefinitionError(f"{given} is a link that the agent may have made. If you mean {real}, name that.")

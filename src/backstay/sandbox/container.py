@@ -73,6 +73,7 @@ class Podman(Shell):
                 self._run_or_raise("rm", "--force", "--ignore", "--volumes", found["Id"])
 
     async def execute(self, command: str, *, timeout: float = 120, on_output: OnOutput | None = None) -> CommandResult:
+        """Run a shell command in the container, and return how it ended. A change to `backstay.toml` is undone."""
         await self._ensure_ready()
         stack = ExitStack()
         try:

@@ -54,9 +54,12 @@ class Folder(Sandbox):
         return f"{type(self).__name__.lower()}({self.root!r})"
 
     async def resolve(self, path: str) -> str:
+        """Return the path relative to the root, with links followed. It need not exist."""
         return usable(await off_loop(self._resolve, path))
 
     async def stat(self, path: str) -> FileInfo:
+        """Return the metadata of a file or a folder."""
+
         def work() -> FileInfo:
             with self._open(self._resolve(path)) as (folder, name):
                 return _info(name, folder)
@@ -64,12 +67,16 @@ class Folder(Sandbox):
         return await off_loop(work)
 
     async def entries(self, path: str = ".") -> list[FileInfo]:
+        """Return up to 100,000 entries of a folder, in any order. Backstay's own files are left out."""
         return await off_loop(self._entries, path)
 
     async def read(self, path: str, start: int = 0, size: int = MAX_FILE) -> bytes:
+        """Return `size` bytes of a regular file from the offset `start`, or fewer if the file ends before that."""
         return await off_loop(lambda: self._read(self._resolve(path), start, size))
 
     async def write(self, path: str, data: bytes) -> None:
+        """Replace a file atomically and keep its mode, or create it and the folders above it."""
+
         def work(stop: threading.Event) -> None:
             resolved = self._writable(path)
             with activity.writing(os.path.join(self.root, resolved)):
@@ -78,6 +85,8 @@ class Folder(Sandbox):
         await stoppable(work)
 
     async def delete(self, path: str) -> None:
+        """Delete a regular file."""
+
         def work() -> None:
             resolved = self._writable(path)
             with activity.writing(os.path.join(self.root, resolved)), self._open(resolved) as (folder, name):

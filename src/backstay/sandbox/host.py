@@ -29,6 +29,7 @@ class Local(Folder):
         self._env = variables(env)
 
     async def execute(self, command: str, *, timeout: float = 120, on_output: OnOutput | None = None) -> CommandResult:
+        """Run a shell command in the root, and return how it ended. No process that it started outlives the call."""
         check_command(command, timeout)
         loop = asyncio.get_running_loop()
 

@@ -6,8 +6,6 @@ import re
 
 from backstay.core.errors import InvalidInput
 from backstay.core.paths import Glob
-from backstay.core.paths import join as join
-from backstay.core.paths import parts as parts
 from backstay.core.paths import within as within
 from backstay.sandbox.errors import SandboxError, path_error
 

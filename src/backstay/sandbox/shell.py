@@ -59,18 +59,23 @@ class Shell(Sandbox):
         self._send = send
 
     async def resolve(self, path: str) -> str:
+        """Return the path relative to the root, with links followed. It need not exist."""
         return usable("/".join(parts(os.fsdecode(await self._ask(scripts.RESOLVE, path)))) or ".")
 
     async def stat(self, path: str) -> FileInfo:
+        """Return the metadata of a file or a folder."""
         return _infos(await self._ask(scripts.STAT, path))[0]
 
     async def entries(self, path: str = ".") -> list[FileInfo]:
+        """Return up to 100,000 entries of a folder, in any order. Links among them are not followed."""
         return await off_loop(_infos, await self._ask(scripts.ENTRIES, path))
 
     async def read(self, path: str, start: int = 0, size: int = MAX_FILE) -> bytes:
+        """Return `size` bytes of a regular file from the offset `start`, or fewer if the file ends before that."""
         return await self._ask(scripts.READ, path, start=start, size=size)
 
     async def write(self, path: str, data: bytes) -> None:
+        """Replace a file atomically and keep its mode, or create it and the folders above it."""
         draft = f".backstay-{secrets.token_hex(8)}.tmp"
         try:
             for start in range(0, len(data) or 1, self._piece):
@@ -84,9 +89,11 @@ class Shell(Sandbox):
             raise
 
     async def delete(self, path: str) -> None:
+        """Delete a regular file."""
         await to_the_end(self._ask(scripts.DELETE, path))
 
     async def execute(self, command: str, *, timeout: float = 120, on_output: OnOutput | None = None) -> CommandResult:
+        """Run a shell command in the root, and return how it ended. No process that it started outlives the call."""
         check_command(command, timeout)
         stop = asyncio.Event()
         with activity.running_command() as running:

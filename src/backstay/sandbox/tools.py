@@ -186,7 +186,9 @@ async def execute(
 
 
 read_tools = (ls, read_file, glob, grep)
+"""The tools that only read: `ls`, `read_file`, `glob` and `grep`."""
 file_tools = (ls, read_file, write_file, edit_file, glob, grep)
+"""The read tools together with `write_file` and `edit_file`. They run no commands."""
 
 for _file_tool in file_tools:
     _file_tool.confined_to = "files"
