@@ -14,11 +14,11 @@ SAID = [*ASKING, e.ModelReplied(AssistantMessage((Text("Done"),)))]
 CANCEL = e.Halted("cancelled", "cancelled", "")
 
 
-def step(bodies, flying=(), *, now=100, phase="open", seconds=None):
+def step(bodies, in_flight=(), *, now=100, phase="open", seconds=None):
     state = State("thread", 1)
     for position, body in enumerate(bodies, 1):
         state.apply(e.Entry(position, 100, "run", body))
-    return d.decide(state.runs["run"], d.RunFacts(frozenset(["read"]), seconds, False), flying, now, phase)
+    return d.decide(state.runs["run"], d.RunFacts(frozenset(["read"]), seconds, False), in_flight, now, phase)
 
 
 def turn(*tools):
@@ -78,7 +78,7 @@ def test_an_answer_is_looked_at_after_the_other_calls_of_its_turn():
     assert starts(step(turn("submit_answer", "write"))) == "b"
 
 
-def test_a_message_is_not_heard_between_a_call_and_its_result():
+def test_a_message_is_not_read_between_a_call_and_its_result():
     assert starts(step([*turn("write"), e.MessageReceived((Text("Wait"),))])) == "a"
 
 

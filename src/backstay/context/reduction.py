@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from backstay.context import tokens
+from backstay.context import setbacks, tokens
 from backstay.context.summary import carried
 from backstay.context.view import PendingSummary, PromptView, prompt, shown, sizes, turns
 from backstay.core.compaction import Compaction
@@ -70,7 +70,7 @@ class Reduction:
         self.now = self.size(base)
         # From here on sizes are our estimates, so the trigger is lowered by as much as they are seen to fall short.
         trigger = limits.trigger * min(1, self.now / max(used, 1))
-        self._trigger = min(trigger, 0.8 * self.now) if run.overflow else trigger
+        self._trigger = min(trigger, 0.8 * self.now) if setbacks.overflow(run) else trigger
         self._trigger = _ASSUMED_TRIGGER if self._trigger == math.inf else self._trigger
         self._summary = int(min(max(self._trigger / 5, 100), _LONGEST_SUMMARY))
         self._turns = turns(state.messages, state.offset)

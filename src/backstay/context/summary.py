@@ -84,7 +84,7 @@ def carried(state: State, run: RunState, view: PromptView, start: int) -> Prompt
     """The view, with what it must keep of the messages before `start` once they are summarised."""
     gone = state.messages[: start - state.offset]
     replies = [message for message in gone if isinstance(message, AssistantMessage)]
-    heard = {*run.heard[:1], *run.heard[-_LATER_MESSAGES:]}
+    heard = {*run.read_numbers[:1], *run.read_numbers[-_LATER_MESSAGES:]}
     request = {number: message for number, message in view.request.items() if number in heard}
     request |= {n: each for n, each in enumerate(gone, state.offset) if n in heard and isinstance(each, UserMessage)}
     results = dict(view.results)

@@ -65,6 +65,13 @@ class Template:
         bound._values = {**self._values, **values}
         return bound
 
+    def sources(self) -> list[str]:
+        """Return its text, followed by the text of each template that it can include.
+
+        :meta private:
+        """
+        return [self.source, *(other.source for other in self._others.values())]
+
     @property
     def _label(self) -> str:
         return f"{self.name}@{self.version}"

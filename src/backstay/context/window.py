@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from backstay.context import tokens
+from backstay.context import setbacks, tokens
 from backstay.context.recall import recall_tool
 from backstay.context.reduction import ENOUGH, WORTHWHILE, Reduction, TokenLimits
 from backstay.context.summary import Batch, UnusableSummary, next_batch
@@ -24,7 +24,9 @@ from backstay.journal import entries as e
 from backstay.loop.protocols import AuxiliaryRequest, Bodies, PromptTooLong, StepPlan
 from backstay.loop.state import RunState, State
 
+# How often each summariser is tried, and how often a prompt is shrunk for one model, before the next reply.
 TRIES = 3
+MAX_OVERFLOWS = 3
 _SIZE = r"(\d[\d,]{2,11})"
 _STATED_WINDOW = (
     rf"> {_SIZE} maximum|{_SIZE} maximum context length|(?:maximum (?:context|prompt) length|context (?:size|length)"
@@ -54,11 +56,17 @@ class ContextWindow:
         self._refused: dict[str, int] = {}
         self._gave_up = False
 
+    def may_shrink(self, run: RunState) -> bool:
+        """Return whether to try the same model again, now that it has found a prompt too long."""
+        return setbacks.count_overflows(run) < MAX_OVERFLOWS
+
     async def shape(
         self, state: State, run: RunState, endpoint: Endpoint, request: Request
     ) -> Request | AuxiliaryRequest | StepPlan | PromptTooLong:
-        rendering, is_roomy = self._rendering, False
-        if rendering is None or endpoint is not self._endpoint or run.overflow or not rendering.follows(state):
+        overflow = setbacks.overflow(run) if run.setbacks else ""
+        rendering = self._rendering
+        is_roomy = False
+        if rendering is None or endpoint is not self._endpoint or overflow or not rendering.follows(state):
             rendering = self._begin(state, run, endpoint, request)
         elif (is_roomy := self._is_roomy(state, endpoint, request)) and not state.compacted:
             return request
@@ -70,21 +78,23 @@ class ContextWindow:
             request = Request(request.instructions, messages, self._offered, *shared, "", view.replies)
         if is_roomy and not view.job:
             return request
-        if auto and not (view.preview or state.wanted or run.overflow) and self._has_large_result(state):
+        if auto and not (view.preview or state.shaper_request or overflow) and self._has_large_result(state):
             view = replace(self._base(view, endpoint, request), preview=limits.preview, unsigned=state.length)
             return StepPlan([entry_for(view, state.offset, "Large results are shown as previews from here on.")])
         used = 0 if limits.trigger == math.inf else self._used(state, run, endpoint, request, rendering)
-        is_due = used > limits.trigger or run.overflow
-        if (state.wanted or view.job or (auto and is_due)) and (step := self._shrink(state, run, request, used)):
+        is_due = used > limits.trigger or overflow
+        if (state.shaper_request or view.job or (auto and is_due)) and (
+            step := self._shrink(state, run, request, used)
+        ):
             return step
-        if run.overflow:
-            return PromptTooLong(f"{run.overflow} Compaction(auto=False) keeps the prompt from being compacted.")
+        if overflow:
+            return PromptTooLong(f"{overflow} Compaction(auto=False) keeps the prompt from being compacted.")
         return _leaving_room(request, used, limits)
 
     def _is_roomy(self, state: State, endpoint: Endpoint, request: Request) -> bool:
         """On most steps the lengths of the new texts are enough to show that nothing is due."""
         (model, used, covered), limits, most = state.counted, self._limits, 0
-        if model != endpoint.name or state.wanted or self._settings.count:
+        if model != endpoint.name or state.shaper_request or self._settings.count:
             return False
         for message in request.messages[covered - state.offset :]:
             for part in message.parts:
@@ -100,7 +110,7 @@ class ContextWindow:
         """The view or the model has changed, or more is known of its window."""
         self._rendering = rendering = RenderedPrompt(state, self._count)
         self._endpoint, self._gave_up, self._preamble, self._checked = endpoint, False, -1, 0
-        self._learn(endpoint, run.overflow)
+        self._learn(endpoint, setbacks.overflow(run))
         self._limits = self._limits_of(endpoint, rendering.view)
         offered = (*request.tools, *self._recall(endpoint, request)) if rendering.view.recall else request.tools
         self._offered = self._offered if offered == self._offered else offered
@@ -149,7 +159,7 @@ class ContextWindow:
             for each in request.messages[known - (state.length - covered) :]:
                 new += tokens.of_message(each, self._count)
             # An earlier run may have had other instructions and tools.
-            if (run.heard and covered > run.heard[0]) or used + new + self._preamble <= self._limits.room:
+            if (run.read_numbers and covered > run.read_numbers[0]) or used + new + self._preamble <= self._limits.room:
                 return used + new
         whole = rendering.size() + sum(tokens.of_message(each, self._count) for each in request.messages[known:])
         return max(self._preamble + whole, used + new if model == endpoint.name else 0)
@@ -160,25 +170,28 @@ class ContextWindow:
         """The next step towards a smaller prompt, or None to send it as it is."""
         assert self._rendering and self._endpoint
         old, endpoint, limits = self._rendering.view, self._endpoint, self._limits
-        base, urgent = self._base(old, endpoint, request), bool(run.overflow) or used > limits.room
-        if self._gave_up and not (urgent or state.wanted):
+        base = self._base(old, endpoint, request)
+        overflow = setbacks.overflow(run)
+        failures = setbacks.count_failed_compactions(run)
+        urgent = bool(overflow) or used > limits.room
+        if self._gave_up and not (urgent or state.shaper_request):
             return None
         models = self._settings.model
         chain = (endpoint,) if models is None else self._resolve(models)
         # By default the summariser is the run's own model, so a fallback brings another.
-        tries = TRIES * (len(chain) if models else run.fallbacks + 1) - run.failed_compactions
-        summariser = chain[min(run.failed_compactions // TRIES, len(chain) - 1)]
-        if old.job and tries > 0 and not state.wanted:
+        tries = TRIES * (len(chain) if models else run.fallbacks + 1) - failures
+        summariser = chain[min(failures // TRIES, len(chain) - 1)]
+        if old.job and tries > 0 and not state.shaper_request:
             return self._summarise(state, run, base, summariser, tries)
 
         plan = Reduction(state, run, request, base, limits, self._settings, used)
         is_hopeless = plan.is_hopeless
-        if not (state.wanted or is_hopeless) and (view := plan.masked(ENOUGH)):
+        if not (state.shaper_request or is_hopeless) and (view := plan.masked(ENOUGH)):
             return _masking(state, view)
-        focus = state.wanted.focus if state.wanted else None
+        focus = state.shaper_request.focus if state.shaper_request else None
         if tries > 0 and not is_hopeless and (view := plan.summarised(urgent=urgent, focus=focus)):
             return self._summarise(state, run, view, summariser, tries)
-        if state.wanted:
+        if state.shaper_request:
             return StepPlan([e.CompactionFailed("Nothing was summarised: no older turns could be left out.")])
         if view := plan.masked(WORTHWHILE):
             return _masking(state, view)
@@ -191,7 +204,7 @@ class ContextWindow:
             message = f"{endpoint.name} has a window of {limits.window:,} tokens."
             return StepPlan([entry_for(replace(old, windows=base.windows), state.offset, message)])
         is_given = limits.window == endpoint.ceiling(0).context_tokens  # one that was learned may have grown since
-        if not (run.overflow or (is_given and plan.cannot_fit(base, state.offset))):
+        if not (overflow or (is_given and plan.cannot_fit(base, state.offset))):
             return None
         return _unfit(endpoint, limits, plan.listed(), run, tried=tries <= 0)
 
@@ -200,14 +213,17 @@ class ContextWindow:
     ) -> AuxiliaryRequest | StepPlan:
         limits = self._limits_of(summariser, view)
         room = min(limits.room, self._refused.get(summariser.name, math.inf))
-        again = [state.wanted] if state.wanted and tries > 1 else []
+        again = [state.shaper_request] if state.shaper_request and tries > 1 else []
         try:
             batch = next_batch(state, run, view, room, self._settings)
         except UnusableSummary as why:
             return StepPlan([_failed(why), *again])
         size = self._count(batch.request.instructions + batch.request.messages[0].text)
         then = functools.partial(self._answered, batch, summariser, size, again)
-        return AuxiliaryRequest("summary", summariser, _leaving_room(batch.request, size + 40, limits), then)
+        request = _leaving_room(batch.request, size + 40, limits)
+        return AuxiliaryRequest(
+            "summary", summariser, request, then, earlier_failures=setbacks.count_failed_compactions(run)
+        )
 
     def _answered(self, batch: Batch, by: Endpoint, size: int, again: Bodies, reply: Reply | ModelError) -> Bodies:
         if isinstance(reply, ContextOverflow):
@@ -245,5 +261,5 @@ def _unfit(endpoint: Endpoint, limits: TokenLimits, parts: str, run: RunState, *
     remedy = "Mend the summariser, whose failures are among the run's events," if tried else "Shorten the largest part,"
     return PromptTooLong(
         f"The prompt does not fit {endpoint.name}{room}. It takes about {parts}. The history is kept. "
-        f"{remedy} or resume the run with a larger model. {run.overflow}".strip()
+        f"{remedy} or resume the run with a larger model. {setbacks.overflow(run)}".strip()
     )

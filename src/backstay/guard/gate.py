@@ -27,6 +27,7 @@ from backstay.loop.invocation import Invocation, describe
 from backstay.loop.protocols import Allowed, Denied, companion
 from backstay.loop.resources import Resources
 from backstay.loop.state import CallState, State
+from backstay.loop.state.call import Decided
 
 _VERDICTS = get_args(Verdict)
 
@@ -82,23 +83,21 @@ class PermissionGate:
         earlier = [] if tool.effect == "read" else _repeated(state, call, tool)
         key = next((each.idempotency_key for each, identical in earlier if identical), None) if earlier else None
         harmless = tool.effect == "idempotent" and key is not None
-        if earlier and not (harmless or call.started or "repeat" in call.approved):
+        if earlier and not (harmless or call.intent or "repeat" in call.approved):
             return await self.ask("repeat", call, tool)
         wanted = not call.approved and (asks or await self._wants_approval(call, tool))
         if wanted and not await self._is_granted(call, tool, requests):
             return await self.ask("call", call, tool, asks[0] if asks else "")
-        if call.consent and (again := await self._recheck_consent(call, tool, *call.consent)):
+        if call.consent and (again := await self._recheck_consent(call, tool, call.consent)):
             return again
         repeats = tuple(each.idempotency_key for each, _ in earlier)
         return Allowed(key, repeats, gated=bool(wanted or call.approved))
 
-    async def _recheck_consent(
-        self, call: CallState, tool: Tool, asked: e.ApprovalRequested, decided: e.ApprovalResolved
-    ) -> e.ApprovalRequested | None:
+    async def _recheck_consent(self, call: CallState, tool: Tool, approval: Decided) -> e.ApprovalRequested | None:
         """Return a new request if the call is no longer what its approver saw, otherwise None."""
-        is_unbound = (
-            asked.fingerprint and asked.digest is None
-        )  # Its preview was plain text, and need not be made again.
+        asked, decided = approval.request, approval.decision
+        # A preview that was plain text binds nothing, and need not be made again.
+        is_unbound = asked.fingerprint and asked.digest is None
         if is_unbound and not consent.what_changed(asked, decided, self._request(asked.kind, call, tool, "", None)):
             return None
         current = await self.ask(asked.kind, call, tool)
@@ -115,9 +114,9 @@ class PermissionGate:
 
     async def recheck_approver(self, call: CallState, tool: Tool) -> e.ApprovalRequested | None:
         """The deciding process may not have known the policy. The approver must be allowed their own edit, too."""
-        if not call.decided or call.decided[0].kind == "question":
+        if not isinstance(call.phase, Decided) or call.phase.request.kind == "question":
             return None
-        asked, decided = call.decided
+        asked, decided = call.phase.request, call.phase.decision
         if not (self._policy or asked.caller_may_approve):
             return None
         before, requests = msgspec.structs.replace(call, arguments=asked.arguments, pinned=asked.pinned), []

@@ -134,6 +134,14 @@ class Rules:
         speaking = _matching([rule for rule in selected if rule._approvers], request)
         return all(_admits(rule._approvers, by.roles) for rule, _ in speaking) if speaking else None
 
+    @property
+    def names_approvers(self) -> bool:
+        """Whether any rule names its approvers.
+
+        :meta private:
+        """
+        return any(rule._approvers for rule in self._rules)
+
     def _may_ask(self, caller: Caller, agent: str, names: _ToolNames, effect: Effect) -> bool:
         return any(rule.verdict == "ask" for rule in _selected(self._rules, caller, agent, names, effect))
 

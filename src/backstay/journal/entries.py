@@ -1,6 +1,10 @@
-"""The entries of a thread. This is the stored format: add types, and fields with defaults, but change none."""
+"""The entries of a thread.
 
-from typing import Any, Literal, TypeAlias
+This is the stored format: add types, and fields with defaults, but change none. A tag or a stored field name may differ
+from the name in the code.
+"""
+
+from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
 
@@ -17,8 +21,8 @@ from backstay.core.tool import Effect
 from backstay.journal.terms import NO_TERMS, Enclosure, Terms
 
 Ending: TypeAlias = Literal["completed", "stopped", "failed", "cancelled"]
-# call: may it run? repeat: may it run, though the same call was interrupted? interrupted: did it happen?
-# question: the model asks a person.
+# What a person is asked. "call": may the call run? "repeat": may it run, although the same call was interrupted?
+# "interrupted": did the call happen? "question": the model has a question of its own.
 ApprovalKind: TypeAlias = Literal["call", "repeat", "interrupted", "question"]
 Notify: TypeAlias = Literal["wait", "end"]
 
@@ -28,7 +32,7 @@ class EntryBody(Value, frozen=True, tag_field="type"):
 
 
 class Entry(msgspec.Struct, frozen=True):
-    """Positions count from 1 without gaps. `run` is empty for an entry about the thread itself."""
+    """One entry of a thread. Positions count from 1 without gaps. `run` is empty if it is about the thread itself."""
 
     position: int
     at: float
@@ -59,7 +63,7 @@ class Compacted(EntryBody, frozen=True, tag="compacted"):
     message: str = ""
 
 
-# Written by any process.
+# Any process may write the following entries.
 
 
 class UnreadMessage(Value, frozen=True):
@@ -77,6 +81,8 @@ class UnreadMessage(Value, frozen=True):
 
 
 class Imported(EntryBody, frozen=True, tag="imported"):
+    """The thread begins with these messages, and with what else a conversation carries from run to run."""
+
     messages: tuple[Message, ...]
     uncertain: tuple[Interruption, ...] = ()
     compacted: Compacted | None = None
@@ -113,7 +119,7 @@ class Submitted(EntryBody, frozen=True, tag="submitted"):
 
 
 class TermsChanged(EntryBody, frozen=True, tag="bound"):
-    """These terms take the place of those that the run had."""
+    """These terms replace the ones that the run had."""
 
     terms: Terms
 
@@ -123,6 +129,8 @@ class InnerRunStarted(EntryBody, frozen=True, tag="enclosed"):
 
 
 class MessageReceived(EntryBody, frozen=True, tag="sent"):
+    """A message from the caller joins the run's inbox. It is the prompt, or a later message that steers the run."""
+
     parts: tuple[Content, ...]
 
 
@@ -141,16 +149,19 @@ class Halted(EntryBody, frozen=True, tag="halted"):
 
 
 class Resumed(EntryBody, frozen=True, tag="resumed"):
+    """The run goes on, with this budget and model if they are given. An ended run returns to the queue."""
+
     budget: Budget | None = None
     model: list[dict[str, Any]] | None = None
 
 
 class ApprovalResolved(EntryBody, frozen=True, tag="decided"):
-    """`by` is None when the deadline decided. `grant` covers later calls: all if empty, else a command prefix.
+    """A request has been decided.
 
-    `pinned` and `fingerprint` are as in `ApprovalRequested`, for edited `arguments`, if the deciding process had
-    the tool.
-    `restricted` means that the decider may approve only where the policy or the tool says so, and not by their role.
+    `by` is None if the deadline decided. `grant` covers later calls: all of them if it is empty, and otherwise the
+    commands with that prefix. `pinned` and `fingerprint` are as in `ApprovalRequested`, for edited `arguments`, if the
+    deciding process had the tool. `restricted` means that the decider may approve only where the policy or the tool
+    says so, and not by their role.
     """
 
     approval: str
@@ -167,6 +178,8 @@ class ApprovalResolved(EntryBody, frozen=True, tag="decided"):
 
 
 class GrantRevoked(EntryBody, frozen=True, tag="revoked"):
+    """The grant that came with this approval covers no further calls."""
+
     approval: str
     by: Caller
 
@@ -197,13 +210,13 @@ class LateOutcome(EntryBody, frozen=True, tag="late_outcome"):
 
 
 class NoticeAdded(EntryBody, frozen=True, tag="told"):
-    """Something that the model must hear before its next reply."""
+    """The model must be sent this text before its next reply."""
 
     text: str
 
 
 class CompactionWanted(EntryBody, frozen=True, tag="compaction_wanted"):
-    """Summarise before the next request, whether or not the window is full."""
+    """The conversation is to be summarised before the next request, whether or not the window is full."""
 
     focus: str = ""
 
@@ -217,19 +230,21 @@ class Forked(EntryBody, frozen=True, tag="forked"):
 
 
 class JobQueued(EntryBody, frozen=True, tag="chore_set"):
-    """Work on the thread that is not a run, such as an undo. It goes before any run, and outlives a crash as one does.
+    """Work that is not a run, such as an undo, is queued on the thread.
 
-    `agent` is the one whose tools it needs, if any.
+    It goes before any run, and outlives a crash as a run does. `agent` is the one whose tools it needs, if any.
     """
 
     job: str = msgspec.field(name="chore")
     agent: str = ""
 
 
-# Written by the thread's owner.
+# Only the thread's owner writes the following entries.
 
 
 class JobDone(EntryBody, frozen=True, tag="chore_done"):
+    """The queued job has ended."""
+
     job: str = msgspec.field(name="chore")
 
 
@@ -249,11 +264,13 @@ class Rewound(EntryBody, frozen=True, tag="rewound"):
 
 
 class CompactionFailed(EntryBody, frozen=True, tag="compaction_failed"):
+    """A compaction failed, and the prompt stays as it was."""
+
     message: str
 
 
 class Started(EntryBody, frozen=True, tag="started"):
-    """The run leaves the queue. Only the first of a run's has instructions, a wrapper's `memo` and `notes`.
+    """The run leaves the queue. Only its first such entry has `instructions`, `notes` and the call wrapper's `memo`.
 
     `trace` stands in for that of `Submitted`, if it had none. `screened` adds to that of `Submitted`.
     """
@@ -288,11 +305,12 @@ class MessageCarriedOver(EntryBody, frozen=True, tag="carried"):
 
 
 class ModelRequested(EntryBody, frozen=True, tag="attempted"):
-    """A request is about to be sent. `hold` is its worst case; `clamp` names the limit that lowered its output.
+    """A request is about to be sent to the model.
 
-    An `errand`, such as a summary, is no part of the conversation. `offer` is the JSON of the request's tools and
-    output schema, if they differ from those of the attempt before. `length` is how many messages the conversation
-    has with this request, so that a reader can begin to fold here.
+    `hold` is the most that it can use, and `clamp` names the limit that lowered its output. `auxiliary` is the purpose
+    of a request that is no part of the conversation, such as a summary. `offer` is the JSON of the request's tools and
+    output schema, if they differ from those of the attempt before. `length` is how many messages the conversation has
+    with this request, so that a reader can begin to fold here.
     """
 
     model: str
@@ -304,6 +322,8 @@ class ModelRequested(EntryBody, frozen=True, tag="attempted"):
 
 
 class ModelReplied(EntryBody, frozen=True, tag="replied"):
+    """The model has replied to the open request. `detail` explains a refusal or a malformed call."""
+
     message: AssistantMessage
     stop: Stop = "end"
     tokens: Tokens | None = None
@@ -311,11 +331,17 @@ class ModelReplied(EntryBody, frozen=True, tag="replied"):
 
 
 class AuxiliaryReplied(EntryBody, frozen=True, tag="errand_done"):
+    """The model has replied to an auxiliary request. Any result of that is in the entries that follow."""
+
     tokens: Tokens | None = None
 
 
 class ModelRequestFailed(EntryBody, frozen=True, tag="attempt_failed"):
-    """`kept` is streamed text that stays in the conversation. With `fallback` the next model takes over."""
+    """A request to the model failed, or could not be made.
+
+    It is `free` if the provider cannot have billed it. `kept` is streamed text that stays in the conversation. With
+    `fallback`, the next model of the chain takes over.
+    """
 
     reason: str
     message: str
@@ -332,13 +358,13 @@ class Reminded(EntryBody, frozen=True, tag="reminded"):
 
 
 class Answered(EntryBody, frozen=True, tag="answered"):
-    """A whole, valid answer: `output` if given, else the text of the last reply."""
+    """The run has a whole, valid answer. It is `output` if that is given, and otherwise the last reply's text."""
 
     output: str | None = None
 
 
 class ApprovalRequested(EntryBody, frozen=True, tag="asked"):
-    """A request for a person's decision.
+    """A person is asked to decide about a call.
 
     `defaults` are those of the tool's schema, and `pinned` those that this call takes: see `core/defaults.py`.
     `fingerprint` stands for the validated values, and `digest` for what a `BoundPreview` covered.
@@ -360,13 +386,13 @@ class ApprovalRequested(EntryBody, frozen=True, tag="asked"):
     caller_may_approve: bool = False
 
     def shown(self, edited: str | None = None, pinned: str = "") -> dict[str, Any]:
-        """Every argument that the call would run with: those that were given, and then the defaults."""
+        """Return every argument that the call would run with: those that were given, and then the defaults."""
         given = fill_in(json_arguments(edited or self.arguments), decode_defaults(pinned or self.pinned))
         return given | json_arguments(self.defaults) | given
 
 
 class CallIntent(EntryBody, frozen=True, tag="call_started"):
-    """The intent. Once this is on disk, the call may have had its effect.
+    """A call is about to start. Once this is on disk, the call may have had its effect.
 
     `child` is a subagent's run. `repeats` holds the keys of the interrupted calls that this one does again.
     `pinned` holds the defaults that the omitted arguments took.
@@ -385,9 +411,9 @@ class CallIntent(EntryBody, frozen=True, tag="call_started"):
 
 
 class ChangesRecorded(EntryBody, frozen=True, tag="recorded"):
-    """What a call has changed or is about to. `caveats` say what it may have changed that cannot be taken back.
+    """A call has changed these things, or is about to. `caveats` name what it may have changed irreversibly.
 
-    A `memo` is a wrapper's note of how things were before the call. Its changes follow in a later entry.
+    A `memo` is the call wrapper's record of how things were before the call. The changes then follow in a later entry.
     """
 
     call: str
@@ -397,17 +423,18 @@ class ChangesRecorded(EntryBody, frozen=True, tag="recorded"):
 
 
 class CallSuspended(EntryBody, frozen=True, tag="call_suspended"):
-    """The subagent behind this call waits for a person, at most `until` then."""
+    """The subagent behind this call waits for a person, but no longer than `until`."""
 
     call: str
     until: float | None = None
 
 
 class CallEnded(EntryBody, frozen=True, tag="call_ended"):
-    """`interrupted` and `uncertain` are what a subagent's run leaves to its parent.
+    """A call has its result.
 
-    If the subagent only ran out of its tree's budget, the call is `resumable`: `Resumed` opens it again.
-    A denied call has no intent, so its `arguments` are here, for the audit.
+    `interrupted` and `uncertain` are what a subagent's run leaves to its parent. If the subagent only ran out of its
+    tree's budget, the call is `resumable`, and `Resumed` opens it again. A denied call has no intent, so its
+    `arguments` are here for the audit.
     """
 
     call: str
@@ -422,6 +449,8 @@ class CallEnded(EntryBody, frozen=True, tag="call_ended"):
 
 
 class HookRan(EntryBody, frozen=True, tag="hooked"):
+    """A hook has ruled on a value at the point `on`."""
+
     hook: str
     on: str
     ruling: Literal["passed", "replaced", "retry", "stopped", "raised"]
@@ -437,7 +466,7 @@ class Released(EntryBody, frozen=True, tag="released"):
 
 
 class Ended(EntryBody, frozen=True, tag="ended"):
-    """`output` is the answer's text, or its JSON if `structured`."""
+    """The run has ended. `output` is the answer's text, or its JSON if `structured`."""
 
     status: Ending
     reason: str | None = None
@@ -446,45 +475,54 @@ class Ended(EntryBody, frozen=True, tag="ended"):
     structured: bool = False
 
 
-# The entry types of the journal itself. A feature lists its own in its `Feature`.
-ENTRY_TYPES: tuple[type[EntryBody], ...] = (
-    Compacted,
-    Imported,
-    Submitted,
-    TermsChanged,
-    InnerRunStarted,
-    MessageReceived,
-    Halted,
-    Resumed,
-    ApprovalResolved,
-    GrantRevoked,
-    CallWoken,
-    Preempted,
-    Crashed,
-    LateOutcome,
-    NoticeAdded,
-    CompactionWanted,
-    Forked,
-    JobQueued,
-    JobDone,
-    Rewound,
-    CompactionFailed,
-    Started,
-    MessageRead,
-    MessageCarriedOver,
-    ModelRequested,
-    ModelReplied,
-    AuxiliaryReplied,
-    ModelRequestFailed,
-    Reminded,
-    Answered,
-    ApprovalRequested,
-    CallIntent,
-    ChangesRecorded,
-    CallSuspended,
-    CallEnded,
-    HookRan,
-    Paused,
-    Released,
-    Ended,
+# The entry types of the journal itself, by what they are about. `loop/state/` folds each group with one exhaustive
+# `match`. A feature lists its own types in its `Feature`.
+
+ThreadEntry: TypeAlias = (
+    Imported
+    | Forked
+    | Rewound
+    | NoticeAdded
+    | CompactionWanted
+    | Compacted
+    | CompactionFailed
+    | JobQueued
+    | JobDone
+    | GrantRevoked
 )
+RunEntry: TypeAlias = (
+    Submitted
+    | MessageReceived
+    | Started
+    | Paused
+    | Released
+    | Crashed
+    | Halted
+    | Ended
+    | Resumed
+    | TermsChanged
+    | InnerRunStarted
+    | Preempted
+)
+TurnEntry: TypeAlias = (
+    MessageRead
+    | MessageCarriedOver
+    | ModelRequested
+    | ModelReplied
+    | AuxiliaryReplied
+    | ModelRequestFailed
+    | Reminded
+    | Answered
+    | HookRan
+)
+CallEntry: TypeAlias = (
+    ApprovalRequested
+    | ApprovalResolved
+    | CallIntent
+    | ChangesRecorded
+    | CallSuspended
+    | CallWoken
+    | CallEnded
+    | LateOutcome
+)
+ENTRY_TYPES: tuple[type[EntryBody], ...] = get_args(ThreadEntry | RunEntry | TurnEntry | CallEntry)

@@ -1,4 +1,4 @@
-"""A call before its intent: all that is checked before it may start, for the first time or again."""
+"""Plans a call: all that is checked before it may start, for the first time or again."""
 
 import asyncio
 import collections
@@ -18,70 +18,84 @@ from backstay.core.signature import Function, json_arguments
 from backstay.core.tool import Tool
 from backstay.journal import entries as e
 from backstay.loop import repetition, unread
-from backstay.loop.decide import ended, unfinished_call
+from backstay.loop.call_endings import ended, unfinished_call
 from backstay.loop.execution import CallExecutor
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
 from backstay.loop.protocols import Allowed, Bodies, Denied, RecoveryResult, RunSetup, StepPlan, companion
 from backstay.loop.state import CallState, RunState, State
+from backstay.loop.state.call import Decided, Proposed
 
 MAX_DEPTH = 5
 _TOOL_GONE = "Asked again: this call was approved but cannot run, because the agent no longer has its tool."
 
 
 class CallAdmission:
-    def __init__(self, setup: RunSetup, performing: CallExecutor) -> None:
-        self._setup, self._performing = setup, performing
+    """Decides whether each call of a run may start. `CallExecutor` runs those that may."""
+
+    def __init__(self, setup: RunSetup, executor: CallExecutor) -> None:
+        self._setup = setup
+        self._executor = executor
         self._key_prefix = secrets.token_hex(12)
 
-    async def start(self, state: State, run: RunState, call: CallState) -> StepPlan:
-        """A call counts against the budget once, whether it starts or is turned away."""
-        counted = await self._setup.meter.call(run, count=int(call.started is None), usd=0)
-        if isinstance(counted, StepPlan):
-            return counted
-        tool = self._setup.tools.get(call.call.name)
-        if call.decided and tool and (again := await self._setup.gate.recheck_approver(call, tool)):
-            return StepPlan([again])
-        if call.decided and call.decided[0].kind != "interrupted" and call.decided[1].verdict == "denied":
-            return StepPlan([_denial(call, call.decided[1])], counted.caps)
-        move = await (self._again if call.started else self._first)(state, run, call)
-        return msgspec.structs.replace(move, caps=[*move.caps, *counted.caps]) if move.bodies and counted.caps else move
+    async def plan_call(self, state: State, run: RunState, call: CallState) -> StepPlan:
+        """Return the plan that starts the call, ends it, or asks a person about it.
 
-    async def _first(self, state: State, run: RunState, call: CallState) -> StepPlan:
+        A call counts against the budget once, whether it starts or is turned away.
+        """
+        permit = await self._setup.meter.call(run, count=int(call.intent is None), usd=0)
+        if isinstance(permit, StepPlan):
+            return permit
         tool = self._setup.tools.get(call.call.name)
+        if isinstance(call.phase, Decided):
+            if tool and (new_request := await self._setup.gate.recheck_approver(call, tool)):
+                return StepPlan([new_request])
+            if call.phase.request.kind != "interrupted" and call.phase.decision.verdict == "denied":
+                return StepPlan([_denial(call, call.phase.decision)], permit.caps)
+        if call.intent:
+            plan = await self._plan_restart(state, run, call, tool)
+        else:
+            plan = await self._plan_first_start(state, run, call, tool)
+        if plan.bodies and permit.caps:
+            return msgspec.structs.replace(plan, caps=[*plan.caps, *permit.caps])
+        return plan
+
+    async def _plan_first_start(self, state: State, run: RunState, call: CallState, tool: Tool | None) -> StepPlan:
         if run.reply:
-            whole = "was cut off by the output limit" if run.reply.stop == "length" else "was not completed"
-            return StepPlan([unfinished_call(call, f"your reply {whole}, so none of its calls ran")])
-        if tool is None and call.consent and not call.consent[0].preview.startswith(_TOOL_GONE):
-            return await self._withdrawal(run, call) or StepPlan([_tool_gone(call, call.consent[0])])
+            fault = "was cut off by the output limit" if run.reply.stop == "length" else "was not completed"
+            return StepPlan([unfinished_call(call, f"your reply {fault}, so none of its calls ran")])
+        if tool is None and call.consent and not call.consent.request.preview.startswith(_TOOL_GONE):
+            return await self._withdrawal(run, call) or StepPlan([_tool_gone(call, call.consent.request)])
         if tool is None:
             known = [each.name for each in self._setup.tools.offered(state.notes)]
             text = f"Not started: there is no tool named {call.call.name[:100]!r}.{nearest(call.call.name, known)}"
             return StepPlan([ended(call, "not_started", f"{text} The tools are: {', '.join(known) or 'none'}.")])
-        if call.decided and call.decided[0].kind == "question":
-            return StepPlan(await self._performing.result(call, "ok", content_of(call.decided[1].answer)))
+        if isinstance(call.phase, Decided) and call.phase.request.kind == "question":
+            return StepPlan(await self._executor.result(call, "ok", content_of(call.phase.decision.answer)))
         return await self._admit(state, run, call, tool)
 
-    async def _again(self, state: State, run: RunState, call: CallState) -> StepPlan:
-        """The call was started, and is not in flight. It runs again only if that is known to be safe."""
-        assert call.started
-        tool = self._setup.tools.get(call.call.name)
+    async def _plan_restart(self, state: State, run: RunState, call: CallState, tool: Tool | None) -> StepPlan:
+        """Plan a call that was started and is not in flight. It runs again only if that is known to be safe."""
+        assert call.intent
         lost = unfinished_call(call, "the process stopped while it ran")
-        if call.started.child and tool and tool.subagent:
-            return self._delegate(state, call, tool, call.started)
-        if call.started.child:
-            return StepPlan(await self._setup.subagents.recall(call.started))
+        if call.intent.child and tool and tool.subagent:
+            return self._delegate(state, call, tool, call.intent)
+        if call.intent.child:
+            return StepPlan(await self._setup.subagents.recall(call.intent))
         if tool is None or tool.subagent:
             return StepPlan([lost])
-        if tool.effect != "read" and self._setup.detached_writes:  # the old attempt may be among them
+        if tool.effect != "read" and self._setup.detached_writes:  # The earlier start may be among them.
             await self._setup.detached_writes.wait()
             return StepPlan()
-        notes, attached = collections.ChainMap({}, state.notes), list[e.ChangesRecorded]()
-        if call.decided:  # if it was asked whether it may run again, it had been found that it can
-            found = RecoveryResult(call.decided[1].answer if call.decided[0].kind == "interrupted" else False)
+        notes = collections.ChainMap({}, state.notes)
+        attached: list[e.ChangesRecorded] = []
+        if isinstance(call.phase, Decided):
+            # A person is asked whether a call may run again only once it is known not to have happened.
+            was_asked_if_it_happened = call.phase.request.kind == "interrupted"
+            found = RecoveryResult(call.phase.decision.answer if was_asked_if_it_happened else False)
         else:
-            found = await self._performing.investigate(call, tool, notes, attached)
-            if found.happened is False and call.overtaken and "write" in (call.started.effect, tool.effect):
+            found = await self._executor.investigate(call, tool, notes, attached)
+            if found.happened is False and call.overtaken and "write" in (call.intent.effect, tool.effect):
                 found = RecoveryResult(
                     None, "It has not happened so far, but the worker that began it may still do it."
                 )
@@ -90,15 +104,18 @@ class CallAdmission:
         if found.happened is None:
             return StepPlan([*attached, ended(call, lost.outcome, f"{text_of(lost.parts)} {found.note}".strip())])
         if found.happened is False:
-            move = await self._admit(state, run, call, tool)
-            settled = move.bodies and isinstance(move.bodies[0], e.CallIntent | e.CallEnded)
-            return msgspec.structs.replace(move, bodies=[*attached, *move.bodies]) if settled else move
+            plan = await self._admit(state, run, call, tool)
+            settled = plan.bodies and isinstance(plan.bodies[0], e.CallIntent | e.CallEnded)
+            return msgspec.structs.replace(plan, bodies=[*attached, *plan.bodies]) if settled else plan
         confirmed = "The call was interrupted, but it is confirmed that it took effect."
         parts = content_of(confirmed if found.happened is True else found.happened.result)
-        return StepPlan([*attached, *await self._performing.result(call, "ok", parts, notes.maps[0])])
+        return StepPlan([*attached, *await self._executor.result(call, "ok", parts, notes.maps[0])])
 
     async def _admit(self, state: State, run: RunState, call: CallState, tool: Tool) -> StepPlan:
-        """Validate, check, provide and pay, in that order. Then the intent can be committed."""
+        """Validate the arguments, check permission, provide resources and reserve the cost, in that order.
+
+        Return the plan that commits the intent, or else the plan for the first of these that fails.
+        """
         setup = self._setup
         try:
             call = _with_pinned_defaults(state, call, tool)
@@ -110,9 +127,9 @@ class CallAdmission:
         if isinstance(verdict, Denied):
             refusal = f"Denied: {verdict.reason} It did not run."
             lost = unfinished_call(call, f"it was cut off, and may not run again ({verdict.reason})")
-            return StepPlan([lost if call.started else ended(call, "denied", refusal)])
+            return StepPlan([lost if call.intent else ended(call, "denied", refusal)])
         if run.inbox or run.preempted:
-            is_gated = isinstance(verdict, e.ApprovalRequested) or verdict.gated or call.decided is not None
+            is_gated = isinstance(verdict, e.ApprovalRequested) or verdict.gated or isinstance(call.phase, Decided)
             if (is_gated or tool.subagent) and (withdrawal := await self._withdrawal(run, call, is_gated=is_gated)):
                 return withdrawal
         if isinstance(verdict, e.ApprovalRequested):
@@ -134,19 +151,20 @@ class CallAdmission:
                 usd = await companion(usd, tool, call, setup.run, setup.resources)
             check_amount("Its cost", "nothing" if usd is None else usd)
         except Exception as error:
-            log.warning("Run %s could not prepare %s: %s", run.id, tool.name, problem := redact(describe(error)))
+            problem = redact(describe(error))
+            log.warning("Run %s could not prepare %s: %s", run.id, tool.name, problem)
             return StepPlan([unfinished_call(call, storable(f"what it needs is not available ({problem})"))])
         paid = await setup.meter.call(run, count=0, usd=usd)
         if isinstance(paid, StepPlan):
             return paid
-        started = self._intent(run, call, tool, verdict, usd)
+        intent = self._intent(run, call, tool, verdict, usd)
         if tool.subagent:
-            return self._delegate(state, call, tool, started)
-        perform = functools.partial(self._performing.perform, call, started, tool, provided, state.notes)
-        return StepPlan([started], paid.caps, started.call, perform)
+            return self._delegate(state, call, tool, intent)
+        perform = functools.partial(self._executor.perform, call, intent, tool, provided, state.notes)
+        return StepPlan([intent], paid.caps, key=intent.call, effect=perform)
 
     async def _withdrawal(self, run: RunState, call: CallState, *, is_gated: bool = True) -> StepPlan | None:
-        """Return the move that withdraws the turn's calls if a message is unread, and otherwise None.
+        """Return the plan that withdraws the turn's calls if a message is unread, and otherwise None.
 
         If the message is for a run above, this one stops too, since it cannot read it and the other may wait for it.
         """
@@ -155,21 +173,27 @@ class CallAdmission:
         return StepPlan(unread.withdraw_calls(run, call)) if run.inbox and is_gated else None
 
     def _intent(self, run: RunState, call: CallState, tool: Tool, allowed: Allowed, usd: float) -> e.CallIntent:
-        key = call.started.key if call.started else allowed.key or self._key_prefix + call.call.id
+        key = call.intent.key if call.intent else allowed.key or self._key_prefix + call.call.id
         child = f"{run.id}{CHILD}{call.call.id}" if tool.subagent else None
-        how = (tool.effect, usd, child, allowed.repeats, self._setup.wrapper.covers(tool))
-        return e.CallIntent(call.call.id, tool.name, call.arguments, key, *how, pinned=call.pinned)
+        return e.CallIntent(
+            call.call.id,
+            tool.name,
+            call.arguments,
+            key,
+            effect=tool.effect,
+            usd=usd,
+            child=child,
+            repeats=allowed.repeats,
+            wrapped=self._setup.wrapper.covers(tool),
+            pinned=call.pinned,
+        )
 
     async def _other_questions(self, state: State, run: RunState, asking: CallState) -> list[e.ApprovalRequested]:
-        """Ask about the rest of the turn now, so that a person sees it whole and the run waits once."""
+        """Return the requests for the rest of the turn, so that a person sees it whole and the run waits once."""
         questions = []
         for call in run.calls:
             tool = self._setup.tools.get(call.call.name)
-            if (
-                tool
-                and call.call is not asking.call
-                and not (call.started or call.result or call.decided or call.asked)
-            ):
+            if tool and call.call is not asking.call and isinstance(call.phase, Proposed):
                 with contextlib.suppress(ValueError):
                     pinned = _with_pinned_defaults(state, call, tool)
                     if _is_loop(run, call, tool):
@@ -182,35 +206,36 @@ class CallAdmission:
         reason = self._setup.tools.refusal(tool, call.arguments, state.notes)
         return Denied(reason) if reason else await self._setup.gate.check(state, call, tool)
 
-    def _delegate(self, state: State, call: CallState, tool: Tool, started: e.CallIntent) -> StepPlan:
+    def _delegate(self, state: State, call: CallState, tool: Tool, intent: e.CallIntent) -> StepPlan:
         async def delegate(_: Preview) -> Bodies:
             assert tool.subagent
             task = text_of(content_of(json_arguments(call.arguments)["task"]))
-            bodies = await self._setup.subagents.delegate(started, tool.subagent, task, state)
+            bodies = await self._setup.subagents.delegate(intent, tool.subagent, task, state)
             if not (bodies and isinstance(end := bodies[0], e.CallEnded)):
                 return bodies
-            parts, rulings = await self._performing.screened(call, end.parts)
+            parts, rulings = await self._executor.apply_result_hooks(call, end.parts)
             return [msgspec.structs.replace(end, parts=parts), *rulings, *bodies[1:]]
 
-        return StepPlan([started], (), started.call, delegate)
+        return StepPlan([intent], key=intent.call, effect=delegate)
 
 
 def _with_pinned_defaults(state: State, call: CallState, tool: Tool) -> CallState:
-    """Validate the call, and pin its defaults. An identical repeat takes those of the interrupted call."""
+    """Validate the call, and return it with its defaults pinned. A repeat takes those of the interrupted call."""
     pinned = call.pinned
-    for earlier in () if pinned else state.uncertain:
-        may_match = earlier.pinned and earlier.late != "failed" and earlier.tool in tool.all_names
-        if may_match and tool.compare_calls(earlier.arguments, call.arguments) == "identical":
-            pinned = earlier.pinned
+    if not pinned:
+        for earlier in state.uncertain:
+            may_match = earlier.pinned and earlier.late != "failed" and earlier.tool in tool.all_names
+            if may_match and tool.compare_calls(earlier.arguments, call.arguments) == "identical":
+                pinned = earlier.pinned
     pinned = tool.parameters.pin(call.arguments, pinned)
     return call if pinned == call.pinned else msgspec.structs.replace(call, pinned=pinned)
 
 
 def _is_loop(run: RunState, call: CallState, tool: Tool) -> bool:
-    """A read may be polled, and a call that a person has approved is meant."""
-    if tool.effect == "read" or call.started or call.consent:
+    """Return whether the call repeats a write too often. A read may be polled, and an approved call is meant."""
+    if tool.effect == "read" or call.intent or call.consent:
         return False
-    return repetition.is_loop(run.history, call.call.name, call.arguments)
+    return repetition.is_loop(run.recent_calls, call.call.name, call.arguments)
 
 
 def _break_loop(state: State, run: RunState, call: CallState) -> StepPlan:
@@ -235,14 +260,14 @@ def _tool_gone(call: CallState, asked: e.ApprovalRequested) -> e.ApprovalRequest
     advice = f"Deny it, or give the renamed tool aliases=[{asked.tool!r}] and approve it again."
     preview = f"{_TOOL_GONE} {advice}\n{asked.preview}".strip("\n")
     again = msgspec.structs.replace(asked, approval=new_id("approval"), preview=preview)
-    if call.consent and call.consent[1].arguments:
-        fingerprint = call.consent[1].fingerprint
+    if call.consent and call.consent.decision.arguments:
+        fingerprint = call.consent.decision.fingerprint
         return msgspec.structs.replace(again, arguments=call.arguments, pinned=call.pinned, fingerprint=fingerprint)
     return again
 
 
 def _denial(call: CallState, decided: e.ApprovalResolved) -> e.CallEnded:
-    why = f"Denied{' by a person' if decided.by else ''}."
-    if call.started and call.started.effect == "idempotent":
+    why = "Denied by a person." if decided.by else "Denied."
+    if call.intent and call.intent.effect == "idempotent":
         return unfinished_call(call, f"it was cut off, and may not run again ({why} {decided.reason})")
     return ended(call, "denied", f"{why} It did not run. {decided.reason}".strip())

@@ -1,22 +1,36 @@
-"""What a run does next. Pure: the same state gives the same step, in any process."""
+"""Decides what a run does next. It is pure: the same state gives the same step, in any process."""
 
 from collections.abc import Collection
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, assert_never
 
 import msgspec
 
-from backstay.core.messages import Outcome, Text
 from backstay.core.output import SUBMIT
 from backstay.journal import entries as e
 from backstay.journal.clock import LONGEST_STEP
+from backstay.loop.call_endings import unfinished_call
 from backstay.loop.state import CallState, RunState
+from backstay.loop.state.call import (
+    AwaitingApproval,
+    AwaitingSubagent,
+    Decided,
+    Finished,
+    Proposed,
+    Started,
+    Wait,
+    Woken,
+)
 
+# What is in flight goes by a key. A call's key is its id, and this is the key of a request to the model.
 MODEL = "model"
 MAX_CRASHES = 5
+# While a runtime is "closing", nothing starts and tools may finish. Once it is "closed", they are stopped too.
 ShutdownPhase: TypeAlias = Literal["open", "closing", "closed"]
 
 
 class Record(msgspec.Struct, frozen=True):
+    """Add this entry, which needs no planning."""
+
     body: e.EntryBody
 
 
@@ -25,152 +39,182 @@ class BeginRun(msgspec.Struct, frozen=True):
 
 
 class ReadMessage(msgspec.Struct, frozen=True):
-    """Let the oldest message of the inbox into the context."""
+    """Add the oldest message of the inbox to the conversation."""
 
 
 class CallModel(msgspec.Struct, frozen=True):
-    """Make an attempt on the model."""
+    """Send a request to the model."""
 
 
 class ValidateReply(msgspec.Struct, frozen=True):
-    """Say whether the last reply is an answer."""
+    """Check whether the last reply is an answer."""
 
 
 class StartCall(msgspec.Struct, frozen=True):
-    """Start this call, for the first time or again, or else close it or ask about it."""
+    """Start this call, for the first time or again, or else end it or ask a person about it."""
 
     call: CallState
 
 
 class CancelSubagent(msgspec.Struct, frozen=True):
-    """Cancel the subagent behind this call, and close the call."""
+    """Cancel the subagent behind this call, and end the call."""
 
-    started: e.CallIntent
+    intent: e.CallIntent
 
 
 class Idle(msgspec.Struct, frozen=True):
+    """Stop what is in flight under the keys in `abort`. Then wait for something to happen, or until this time."""
+
     until: float | None = None
     abort: frozenset[str] = frozenset()
 
 
 class ReleaseThread(msgspec.Struct, frozen=True):
-    """Clean up, record this, and give up the thread."""
+    """Clean up, add this entry if there is one, and give up the thread."""
 
     body: e.EntryBody | None
 
 
-Step: TypeAlias = (
-    Record | BeginRun | ReadMessage | CallModel | ValidateReply | StartCall | CancelSubagent | Idle | ReleaseThread
-)
+PlannedStep: TypeAlias = BeginRun | ReadMessage | CallModel | ValidateReply | StartCall | CancelSubagent | ReleaseThread
+Step: TypeAlias = PlannedStep | Record | Idle
 
 
 class RunFacts(msgspec.Struct, frozen=True):
-    """What the journal does not say: which tools only read, how long the run may take, how its answer is typed."""
+    """What the journal does not say: which tools only read, how long the run may take, and if its answer is typed."""
 
     reads: Collection[str]
     seconds: float | None
     structured: bool
 
 
-def decide(run: RunState, facts: RunFacts, flying: Collection[str], now: float, phase: ShutdownPhase = "open") -> Step:
-    """`flying` holds the ids of the calls in flight in this process, and `MODEL` for an attempt."""
-    if run.attempt and MODEL not in flying:
+def decide(
+    run: RunState, facts: RunFacts, in_flight: Collection[str], now: float, shutdown: ShutdownPhase = "open"
+) -> Step:
+    """Return the run's next step. `in_flight` holds the keys of the effects that are running in this process."""
+    # First comes whatever keeps the run from its ordinary work.
+    if run.attempt and MODEL not in in_flight:
         return Record(e.ModelRequestFailed("lost", "The attempt was cut off, and its reply is lost."))
     if run.halt:
-        return _wind_down(run, run.halt, flying)
+        return _wind_down(run, run.halt, in_flight)
     if run.crashes >= MAX_CRASHES:
         message = f"Its process died {run.crashes} times in a row with no progress. Fix the cause, then resume it."
         return Record(e.Halted("failed", "crash_loop", message))
-    if overdue := _overdue(run, now):
-        return Record(overdue)
+    due = run.due if run.calls else None
+    if due is not None and now >= due:
+        return Record(_expiry(run, now))
     if run.status == "waiting":
         return ReleaseThread(None)
     if run.status == "queued":
-        return BeginRun() if phase == "open" else ReleaseThread(None)
-    step = _next(run, facts, flying, now)
-    if not isinstance(step, (CallModel, StartCall, Idle)):
+        return BeginRun() if shutdown == "open" else ReleaseThread(None)
+
+    step = _next_step(run, facts, in_flight, now)
+    if not isinstance(step, (Idle, CallModel, StartCall)):
         return step
-    if phase != "open":
-        # Subagents close by themselves. Tools get the grace period; a model attempt can simply be made again.
-        tools = [each.call.id for each in run.calls if each.started and not each.started.child and phase == "closed"]
-        return Idle(abort=frozenset([MODEL, *tools])) if flying else ReleaseThread(e.Released())
-    deadline = None if facts.seconds is None else run.since + facts.seconds - run.elapsed
+
+    # The step would take time, so it gives way to a shutdown and to the run's time limit.
+    if shutdown != "open":
+        return _shut_down(run, in_flight, shutdown)
+    deadline = None if facts.seconds is None else run.running_since + facts.seconds - run.elapsed
     if deadline is not None and now >= deadline:
         message = f"The run used its {facts.seconds:g} seconds. To go on, resume it with a larger budget."
         return Record(e.Halted("stopped", "seconds", message))
-    if isinstance(step, Idle) and ((due := run.due) or deadline):
-        return Idle(min(filter(None, (step.until, deadline, due))))
+    if (due or deadline) and isinstance(step, Idle):
+        return Idle(until=min(time for time in (step.until, deadline, due) if time))
     return step
 
 
-def _next(run: RunState, facts: RunFacts, flying: Collection[str], now: float) -> Step:
+def _next_step(run: RunState, facts: RunFacts, in_flight: Collection[str], now: float) -> Step:
+    """Return the next step of a run that nothing holds back."""
     if run.attempt:
         return Idle()
     if run.calls:
-        return _next_call(run, facts, flying)
+        return _next_call(run, facts, in_flight)
     if run.inbox:
         return ReadMessage()
     if run.answer:
         return ReleaseThread(e.Ended("completed", output=run.answer.output, structured=facts.structured))
     if run.reply:
         return ValidateReply()
-    return Idle(run.retry_at) if now < run.retry_at < now + LONGEST_STEP else CallModel()
+    if now < run.retry_at < now + LONGEST_STEP:
+        return Idle(until=run.retry_at)
+    return CallModel()
 
 
-def _next_call(run: RunState, facts: RunFacts, flying: Collection[str]) -> Step:
-    """Calls go in order, except that neighbouring reads overlap, and that an answer comes after all the rest."""
-    unfinished = [each for each in run.calls if each.result is None]
-    undecided = reads_ahead = False
-    if len(unfinished) > 1:
-        unfinished.sort(key=lambda each: each.call.name == SUBMIT)
-        undecided = any(each.asked for each in unfinished)
-    for each in unfinished:
-        if each.started and (each.call.id in flying or each.suspended):
-            if each.started.effect != "read":
+def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> Step:
+    """Return the step that starts the turn's next call, or else the step that waits.
+
+    Calls go in order, except that neighbouring reads overlap, and that an answer comes after all the rest. No call
+    starts for the first time while a person has yet to decide about any call of the turn.
+    """
+    calls = run.calls
+    awaits_person = False
+    if len(calls) > 1:
+        calls = tuple(sorted(calls, key=lambda call: call.call.name == SUBMIT))
+        awaits_person = any(call.open_request for call in calls)
+
+    follows_a_read = False
+    for call in calls:
+        match call.phase:
+            case Started() | Proposed() | Decided() | Woken():
+                is_under_way = call.call.id in in_flight
+            case AwaitingSubagent():
+                is_under_way = True
+            case AwaitingApproval():
                 break
-            reads_ahead = True
-        elif each.asked or (undecided and not each.started) or (reads_ahead and each.call.name not in facts.reads):
+            case Finished():
+                continue
+            case _:
+                assert_never(call.phase)
+        if call.intent and is_under_way:
+            if call.intent.effect != "read":
+                break
+            follows_a_read = True
+        elif (awaits_person and not call.intent) or (follows_a_read and call.call.name not in facts.reads):
             break
         else:
-            return StartCall(each)
-    return Idle() if flying else ReleaseThread(e.Paused())
+            return StartCall(call)
+    return Idle() if in_flight else ReleaseThread(e.Paused())
 
 
-def _overdue(run: RunState, now: float) -> e.EntryBody | None:
-    for each in run.calls:
-        if each.asked and each.asked.deadline is not None and now >= each.asked.deadline:
-            return e.ApprovalResolved(
-                each.asked.approval, each.call.id, "denied", reason="Nobody decided before the deadline."
-            )
-        if each.suspended and each.suspended.until is not None and now >= each.suspended.until:
-            return e.CallWoken(each.call.id)
-    return None
+def _expiry(run: RunState, now: float) -> e.EntryBody:
+    """Return the entry that ends the first wait whose deadline has passed. There must be one."""
+    call, wait = next(
+        (each.call, each.phase)
+        for each in run.calls
+        if isinstance(each.phase, Wait) and each.phase.deadline and now >= each.phase.deadline
+    )
+    match wait:
+        case AwaitingApproval(request):
+            return e.ApprovalResolved(request.approval, call.id, "denied", reason="Nobody decided before the deadline.")
+        case AwaitingSubagent():
+            return e.CallWoken(call.id)
+        case _:
+            assert_never(wait)
 
 
-def _wind_down(run: RunState, halt: e.Halted, flying: Collection[str]) -> Step:
-    """Every call gets its result, so that the thread can take another prompt."""
-    if flying:
-        return Idle(abort=frozenset(() if halt.drain else flying))
-    for each in run.calls:
-        if each.result is None:
-            if each.started and each.started.child:
-                return CancelSubagent(each.started)
-            return Record(
-                unfinished_call(each, f"the run was {halt.status}" if halt.status != "failed" else "the run failed")
-            )
+def _shut_down(run: RunState, in_flight: Collection[str], shutdown: ShutdownPhase) -> Step:
+    """Return the next step towards putting the run back in the queue.
+
+    A request to the model is stopped at once, since it can simply be made again. Tools get the grace period, and
+    subagents close by themselves.
+    """
+    if not in_flight:
+        return ReleaseThread(e.Released())
+    abort = {MODEL}
+    if shutdown == "closed":
+        abort.update(call.call.id for call in run.calls if call.intent and not call.intent.child)
+    return Idle(abort=frozenset(abort))
+
+
+def _wind_down(run: RunState, halt: e.Halted, in_flight: Collection[str]) -> Step:
+    """Return the next step towards ending the run. Every call gets a result, so the thread can take another prompt."""
+    if in_flight:
+        return Idle() if halt.drain else Idle(abort=frozenset(in_flight))
+    for call in run.calls:
+        if call.result:
+            continue
+        if call.intent and call.intent.child:
+            return CancelSubagent(call.intent)
+        why = "the run failed" if halt.status == "failed" else f"the run was {halt.status}"
+        return Record(unfinished_call(call, why))
     return ReleaseThread(e.Ended(halt.status, halt.reason, halt.message))
-
-
-def ended(call: CallState, outcome: Outcome, text: str) -> e.CallEnded:
-    arguments = call.arguments if outcome == "denied" else None
-    return e.CallEnded(call.call.id, call.call.name, (Text(text),), outcome, arguments=arguments)
-
-
-def unfinished_call(call: CallState, why: str) -> e.CallEnded:
-    """The result of a call that will not run to its end."""
-    if call.started is None:
-        return ended(call, "not_started", f"Not started: {why}. Nothing was done.")
-    if call.started.effect == "read":
-        return ended(call, "failed", f"Failed: {why}.")
-    advice = "It may or may not have happened. Check before you rely on it, and do not simply repeat it."
-    return ended(call, "interrupted", f"Interrupted: {why}. {advice}")

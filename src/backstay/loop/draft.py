@@ -10,7 +10,11 @@ from backstay.journal.ledger import Balance, Cap, Charge, Payer, Tally
 from backstay.journal.store import Connection
 from backstay.journal.threads import ThreadRecord
 from backstay.loop import checkpoints
-from backstay.loop.state import STEP, RunState, State, with_late
+from backstay.loop.state import RunState, State
+from backstay.loop.state.conversation import with_late_outcome
+
+# The entries of an ordinary step. They change nothing but their run's turn and the ledger, so no index needs them.
+_ORDINARY = {e.ModelRequested, e.ModelReplied, e.CallIntent, e.CallEnded, e.HookRan}
 
 
 class WriteConflict(Exception):
@@ -21,11 +25,12 @@ class CapExceeded(Exception):
     """The draft would take a measure past its cap. `standing` includes the draft."""
 
     def __init__(self, cap: Cap, standing: Balance) -> None:
-        self.cap, self.standing = cap, standing
+        self.cap = cap
+        self.standing = standing
 
 
 def load(db: Connection, thread: ThreadRecord, known: State | None = None) -> State:
-    """The thread's state now. Only what `known` lacks is read, and `known` is left as it is."""
+    """Return the thread's current state. Only the entries that `known` lacks are read, and `known` is not changed."""
     if known and known.key == thread.key:
         state = known.copy()
     else:
@@ -36,7 +41,7 @@ def load(db: Connection, thread: ThreadRecord, known: State | None = None) -> St
 
 
 def inherited(db: Connection, pointer: e.Entry) -> e.Entry:
-    """A fork's first entry, as the conversation that it points to. Forks of forks are followed without recursion."""
+    """Return a fork's first entry as the conversation that it points to. Forks of forks need no recursion."""
     sources: list[tuple[ThreadRecord, e.Forked]] = []
     first = pointer
     while isinstance(first.body, e.Forked):
@@ -57,35 +62,39 @@ def inherited(db: Connection, pointer: e.Entry) -> e.Entry:
 
 
 class Draft:
+    """Entries on top of a committed state. `state` has them folded in, and `caps` are the limits they must keep."""
+
     def __init__(self, base: State) -> None:
         self.state = base.copy()
         self.entries: list[e.Entry] = []
         self.caps: set[Cap] = set()
+        # The runs whose rows in the index must be written, each with the last entry that changed its row.
         self.changed: dict[str, tuple[RunState, e.Entry]] = {}
         self._base = base
         self._charges: dict[tuple[str, int, str, str], tuple[RunState, Tally]] = {}
         self._withdrawn: list[str] = []
-        self._is_plain = True  # it has only the entries of ordinary steps
+        self._is_ordinary = True
 
     def add(self, run_id: str, *bodies: e.EntryBody) -> None:
+        """Add these entries of a run, and fold them. Nothing is written until `save`."""
         for body in bodies:
             entry = e.Entry(self.state.head + 1, clock.now(), run_id, body)
             old = self.state.run(run_id)
             run, charge = self.state.apply(entry)
             self.entries.append(entry)
-            self._is_plain &= type(body) in STEP
+            self._is_ordinary &= type(body) in _ORDINARY
             if run is None:
                 continue
-            if old is None or (_differs(old, run) and not (old.ended and run.ended)):
+            if old is None or (_index_differs(old, run) and not (old.ended and run.ended)):
                 self.changed[run_id] = (run, entry)
             if charge:
                 key = (run.id, charge.slot, charge.model, charge.tool)
-                self._charges[key] = (
-                    run,
-                    charge.amount.plus(self._charges[key][1]) if key in self._charges else charge.amount,
-                )
-            if old and isinstance(body, (e.CallEnded, e.LateOutcome)) and (call := old.call(body.call)) and call.asked:
-                self._withdrawn.append(call.asked.approval)
+                earlier = self._charges.get(key)
+                self._charges[key] = (run, charge.amount.plus(earlier[1]) if earlier else charge.amount)
+            if old and isinstance(body, (e.CallEnded, e.LateOutcome)):
+                call = old.call(body.call)
+                if call and (request := call.open_request):
+                    self._withdrawn.append(request.approval)
 
     def save(self, db: Connection, owner: str | None = None) -> None:
         """Append the entries if the thread still ends where the draft began, and bring every index up to date."""
@@ -97,12 +106,13 @@ class Draft:
             if ledger.exceeds(db, cap):
                 raise CapExceeded(cap, ledger.standing(db, cap))
         threads.append(db, self._base.key, self.entries)
-        if self.changed or not self._is_plain:
+        if self.changed or not self._is_ordinary:
             thread = threads.find(db, self.state.thread)
             assert thread
             self._index(db, thread)
             if (upcoming := self._upcoming(thread)) != (thread.run, thread.agent, thread.ready_at):
-                threads.schedule(db, thread.key, *upcoming)
+                work, agent, ready_at = upcoming
+                threads.schedule(db, thread.key, work, agent, ready_at)
         if self.state.compacted is not self._base.compacted:
             checkpoints.save(db, self.state)
         for approval in self._withdrawn:
@@ -130,7 +140,7 @@ class Draft:
                     approvals.revoke(db, body.approval)
                 case e.LateOutcome():
                     for record in filter(None, (runs.find(db, each) for each in (entry.run, *ancestors(entry.run)))):
-                        known = with_late(record.interrupted, entry.run, body)
+                        known = with_late_outcome(record.interrupted, entry.run, body)
                         runs.put(db, msgspec.structs.replace(record, interrupted=known))
 
     def _is_trailing(self, entry: e.Entry) -> bool:
@@ -140,7 +150,10 @@ class Draft:
         return entry.run not in self.changed or entry.position > self.changed[entry.run][1].position
 
     def _upcoming(self, thread: ThreadRecord) -> tuple[str | None, str | None, float | None]:
-        """The chore or run to drive next, whose agent that takes, and from when. A subagent is driven by its parent."""
+        """Return the job or run to drive next, the agent that it needs, and the time from which it is ready.
+
+        A subagent's thread is never ready, because its parent drives it.
+        """
         at_once = clock.now() - clock.AT_ONCE
         if job := self.state.job:
             return job.job, job.agent, thread.ready_at if thread.run == job.job else at_once
@@ -151,23 +164,33 @@ class Draft:
         agent = threads.ANY_AGENT if run.halt else needed
         if thread.root:
             return run.id, agent, None
-        return run.id, agent, run.due if run.status == "waiting" else min(thread.ready_at or at_once, at_once)
+        if run.status == "waiting":
+            return run.id, agent, run.due
+        return run.id, agent, min(thread.ready_at or at_once, at_once)
 
 
-def _differs(old: RunState, new: RunState) -> bool:
-    """In what the index of runs holds."""
+def _index_differs(old: RunState, new: RunState) -> bool:
+    """Return whether the run has changed in what the index of runs holds."""
     return old.status != new.status or old.title != new.title or old.interrupted != new.interrupted
 
 
 def payer_of(run: RunState) -> Payer:
-    asked = run.submitted
-    who = (asked.caller.tenant or "", asked.caller.id)
-    if enclosure := asked.enclosure:
-        return Payer(enclosure.account, *who, asked.agent, root_agent_of(asked), enclosure.group or "")
-    return Payer(run.id, *who, asked.agent, root_agent_of(asked), asked.group or "")
+    """Return the accounts that the run's spending is posted to."""
+    submitted, enclosure = run.submitted, run.submitted.enclosure
+    return Payer(
+        run=enclosure.account if enclosure else run.id,
+        tenant=submitted.caller.tenant or "",
+        caller=submitted.caller.id,
+        agent=submitted.agent,
+        root_agent=root_agent_of(submitted),
+        label=(enclosure.group if enclosure else submitted.group) or "",
+    )
 
 
-def root_agent_of(asked: e.Submitted) -> str:
-    """What a limit for each agent goes by. Tenants choose their stored agents' names, so those are kept apart."""
-    tenant = asked.caller.tenant if asked.definition else None
-    return asked.root_agent or (f"{tenant}{SEPARATOR}{asked.agent}" if tenant else asked.agent)
+def root_agent_of(submitted: e.Submitted) -> str:
+    """Return the name that a limit for each agent goes by.
+
+    Tenants choose the names of their stored agents, so those are kept apart.
+    """
+    tenant = submitted.caller.tenant if submitted.definition else None
+    return submitted.root_agent or (f"{tenant}{SEPARATOR}{submitted.agent}" if tenant else submitted.agent)

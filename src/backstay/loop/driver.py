@@ -2,12 +2,18 @@
 
 1. Steps are planned against a draft. Nothing is done in the world until the draft that announces it is on disk.
 2. A commit is conditional. If another process got in first, the draft is dropped, and the steps are decided again.
-3. What an attempt or a call returned is kept in hand until a commit has it, so no miss or full disk loses it.
+3. What an effect returned is kept until a commit has it, so neither a conflict nor a full disk loses it.
+
+So an effect is first *staged* in the draft, then *in flight* as a task, and then *uncommitted* until its entries are
+on disk.
 """
 
 import asyncio
 import contextlib
 import time
+from typing import assert_never
+
+import msgspec
 
 from backstay.core.errors import StoreError, StoreTooNew
 from backstay.core.log import log
@@ -26,263 +32,354 @@ from backstay.loop.invocation import describe
 from backstay.loop.model_step import ModelStep
 from backstay.loop.protocols import Bodies, RunSetup, StepPlan
 from backstay.loop.state import RunState, State
+from backstay.loop.state.call import AwaitingApproval, Proposed
 from backstay.loop.unread import carry_over
 from backstay.loop.validation import AnswerValidator
 
 # How long a draft waits for the next step's plan, in the hope of sharing a commit with it.
 LINGER = 0.05
+# How often a run's time limit is checked while a plan is being made.
+_TIME_CHECK_SECONDS = 0.1
+_STORE_RETRY_SECONDS = 0.5
+# The key of the entry that fails a run after an unexpected error, which is kept like an effect's entries.
+_INTERNAL_ERROR = ""
+
+
+class _PendingPlan(msgspec.Struct, frozen=True):
+    """A plan that is being made. At `commit_at`, on the monotonic clock, the draft is committed without it."""
+
+    step: d.PlannedStep
+    task: asyncio.Task[StepPlan]
+    commit_at: float
+
+
+class _RunningEffect(msgspec.Struct, frozen=True):
+    task: asyncio.Task[Bodies]
+    preview: Preview
+
+
+class _FinishedEffect(msgspec.Struct, frozen=True):
+    key: str
+    bodies: Bodies
+    preview: Preview
 
 
 class Driver:
+    """Drives the run of `setup` on a thread that this process owns. `state` is the thread as last committed."""
+
     def __init__(self, store: Store, state: State, setup: RunSetup) -> None:
         self.state = state
-        self._store, self._setup, self._feed, self._id = store, setup, setup.feed, setup.run.id
-        self._asking, self._judging = ModelStep(setup), AnswerValidator(setup)
-        self._performing = CallExecutor(setup, self._append)
-        self._calling = CallAdmission(setup, self._performing)
-        self._facts = d.RunFacts(setup.tools.reads, setup.seconds, setup.agent.output_format is not None)
-        self._phase: d.ShutdownPhase = "open"
-        self._wake = asyncio.Event()
+        self._store = store
+        self._setup = setup
+        self._feed = setup.feed
+        self._run_id = setup.run.id
+        self._facts = d.RunFacts(setup.tools.reads, setup.seconds, structured=setup.agent.output_format is not None)
+
+        self._model = ModelStep(setup)
+        self._validator = AnswerValidator(setup)
+        self._executor = CallExecutor(setup, self._append)
+        self._admission = CallAdmission(setup, self._executor)
+
         self._draft = Draft(state)
-        self._plan: tuple[d.Step, asyncio.Task[StepPlan], float] | None = None
+        self._pending_plan: _PendingPlan | None = None
+        # Each staged plan is kept with the position of the entry that announces its effect.
         self._staged: dict[str, tuple[StepPlan, int]] = {}
-        self._flying: dict[str, tuple[asyncio.Task[Bodies], Preview]] = {}
+        self._in_flight: dict[str, _RunningEffect] = {}
         self._aborted: set[asyncio.Task[Bodies]] = set()
-        self._in_hand: list[tuple[str, Bodies, Preview]] = []
-        self._stale = self._gone = False
+        self._uncommitted: list[_FinishedEffect] = []
+
+        self._wake = asyncio.Event()
+        self._shutdown: d.ShutdownPhase = "open"
+        self._is_stale = False
+        self._is_done = False
 
     def close(self, phase: d.ShutdownPhase) -> None:
-        self._phase = phase
-        self._asking.closing = self._performing.closing = True
+        """Tell the driver that the runtime is closing, so that it puts the run back in the queue."""
+        self._shutdown = phase
+        self._model.closing = self._executor.closing = True
         self._wake.set()
 
     async def drive(self) -> None:
-        watcher = self._setup.observer
-        watched = watcher.stretch(self.state.runs[self._id]) if watcher else contextlib.nullcontext()
-        with watched, self._feed.listening(FeedLevel.STATUS) as self._wake:
+        """Take steps until the run ends, waits, or is no longer this process's to drive."""
+        observer = self._setup.observer
+        observed = observer.stretch(self.state.runs[self._run_id]) if observer else contextlib.nullcontext()
+        with observed, self._feed.listening(FeedLevel.STATUS) as self._wake:
             try:
-                while not self._gone:
+                while not self._is_done:
                     try:
                         await self._advance()
                     except Exception as error:
-                        await self._survive(error)
+                        await self._handle_error(error)
             finally:
-                self.close("closed")
-                self._drop_plan()
-                for task, preview in self._flying.values():
-                    preview.open = False
-                    task.cancel()
-                self._feed.fail(None)
-                if self._flying:
-                    await asyncio.wait([task for task, _ in self._flying.values()])
-                await self._setup.resources.close()
+                await self._clean_up()
 
     async def _advance(self) -> None:
+        """Decide one step, and add it to the draft. The draft is committed once there is nothing more to add."""
         self._wake.clear()
-        if self._stale or self._feed.head > self.state.head:
-            return await self._refresh()
-        for key, (task, preview) in list(self._flying.items()):
-            if task.done():
-                del self._flying[key]
-                self._aborted.discard(task)
-                self._in_hand.append((key, () if task.cancelled() else task.result(), preview))
-                self._take_in(*self._in_hand[-1][:2])
-        run = self._draft.state.runs[self._id]
-        step = d.decide(run, self._facts, self._flying.keys() | self._staged.keys(), clock.now(), self._phase)
-        if self._plan and self._plan[0] != step:
+        if self._is_stale or self._feed.head > self.state.head:
+            await self._reload()
+            return
+        if self._in_flight:
+            self._collect_finished()
+
+        run = self._draft.state.runs[self._run_id]
+        step = d.decide(run, self._facts, self._in_flight.keys() | self._staged.keys(), clock.now(), self._shutdown)
+        if self._pending_plan and self._pending_plan.step != step:
             self._drop_plan()
+
         if isinstance(step, d.Idle):
-            return await (self._commit() if self._draft.entries else self._idle(step))
-        move = StepPlan([step.body]) if isinstance(step, d.Record) else await self._planned(step, run)
-        if move is None:
-            return None
-        if self._setup.observer:
-            move = self._setup.observer.planned(run, move)
-        self._draft.add(self._id, *move.bodies)
-        self._draft.caps.update(move.caps)
-        if move.effect:
-            self._staged[move.key] = (move, self._draft.state.head)
-        return await self._commit(leaving=True) if isinstance(step, d.ReleaseThread) else None
-
-    async def _idle(self, step: d.Idle) -> None:
-        for key, (task, _) in self._flying.items():
-            if key in step.abort and task not in self._aborted:
-                self._aborted.add(task)
-                asyncio.get_running_loop().call_soon(task.cancel)  # once it has begun, so that it can say how it ended
-        await pause(self._wake, step.until and step.until - clock.now())
-
-    async def _planned(self, step: d.Step, run: RunState) -> StepPlan | None:
-        """The step's move, once it is known. Planning may run users' code, so meanwhile the run stays responsive."""
-        if self._plan is None and self._is_quick(step):
-            return await self._make_plan(step, run)
-        if self._plan is None:
-            task = asyncio.create_task(self._make_plan(step, run))
-            self._plan = (step, task, time.monotonic() + LINGER)
-            await asyncio.sleep(0)  # which is all that most plans need
-            if not task.done():
-                task.add_done_callback(self._wake_up)
-        _, task, linger = self._plan
-        if task.done():
-            self._plan = None
-            return task.result()
-        if self._draft.entries and time.monotonic() >= linger:
-            await self._commit()
+            await (self._commit() if self._draft.entries else self._idle(step))
+            return
+        if isinstance(step, d.Record):
+            plan = StepPlan([step.body])
+        elif self._pending_plan is None and self._is_quick(step):
+            plan = await self._make_plan(step, run)
+        elif finished := await self._plan_in_background(step, run):
+            plan = finished
         else:
-            await pause(self._wake, linger - time.monotonic() if self._draft.entries else self._facts.seconds and 0.1)
-        return None
+            return
 
-    def _is_quick(self, step: d.Step) -> bool:
-        """Whether its plan waits for nothing and nobody, and so needs no task of its own."""
+        if self._setup.observer:
+            plan = self._setup.observer.planned(run, plan)
+        self._draft.add(self._run_id, *plan.bodies)
+        self._draft.caps.update(plan.caps)
+        if plan.effect:
+            self._staged[plan.key] = (plan, self._draft.state.head)
+        if isinstance(step, d.ReleaseThread):
+            await self._commit(leaving=True)
+
+    # Planning
+
+    async def _make_plan(self, step: d.PlannedStep, run: RunState) -> StepPlan:
+        state, setup = self._draft.state, self._setup
+        if not setup.tools.is_open and isinstance(step, d.BeginRun | d.CallModel | d.StartCall):
+            return await self._model.open_tools()
+        match step:
+            case d.CallModel():
+                return await self._model.plan_request(state, run)
+            case d.StartCall():
+                if step.call.call.name == SUBMIT and self._facts.structured and not run.reply:
+                    return await self._validator.plan_submission(run, step.call)
+                return await self._admission.plan_call(state, run, step.call)
+            case d.BeginRun():
+                return await self._model.plan_start(run)
+            case d.ReadMessage():
+                if unread := state.unread_before(run):
+                    return await carry_over(unread, setup.hooks)
+                return await self._model.plan_reading(run)
+            case d.ValidateReply():
+                return await self._validator.plan_reply(run, submits=self._model.answers_by_tool())
+            case d.CancelSubagent():
+                return StepPlan(await setup.subagents.recall(step.intent))
+            case d.ReleaseThread():
+                await setup.resources.close()
+                return StepPlan([step.body] if step.body else [])
+            case _:
+                assert_never(step)
+
+    def _is_quick(self, step: d.PlannedStep) -> bool:
+        """Return whether the step's plan waits for nothing and nobody, and so needs no task of its own."""
         setup = self._setup
         if not setup.tools.is_open:
             return False
         if isinstance(step, d.StartCall) and (tool := setup.tools.get(step.call.call.name)):
-            plain = not (
-                step.call.started or step.call.decided or setup.detached_writes or tool.function.needs or tool.cost
-            )
-            return plain and setup.gate.is_quick(tool)
+            may_wait = setup.detached_writes or tool.function.needs or tool.cost
+            return isinstance(step.call.phase, Proposed) and not may_wait and setup.gate.is_quick(tool)
         return isinstance(step, d.CallModel) and not setup.meter.is_blocked
 
-    async def _make_plan(self, step: d.Step, run: RunState) -> StepPlan:
-        state, setup = self._draft.state, self._setup
-        match step:
-            case _ if not setup.tools.is_open and isinstance(step, d.BeginRun | d.CallModel | d.StartCall):
-                return await self._asking.open_tools()
-            case d.BeginRun():
-                return await self._asking.begin(run)
-            case d.ReadMessage() if unread := state.unread_before(run):
-                return await carry_over(unread, setup.hooks)
-            case d.ReadMessage():
-                return await self._asking.hear(run)
-            case d.CallModel():
-                return await self._asking.ask(state, run)
-            case d.ValidateReply():
-                return await self._judging.judge(run, submits=self._asking.submits())
-            case d.StartCall(call) if call.call.name == SUBMIT and self._facts.structured and not run.reply:
-                return await self._judging.submit(run, call)
-            case d.StartCall(call):
-                return await self._calling.start(state, run, call)
-            case d.CancelSubagent(started):
-                return StepPlan(await setup.subagents.recall(started))
-        assert isinstance(step, d.ReleaseThread)
-        await setup.resources.close()
-        return StepPlan([step.body] if step.body else [])
+    async def _plan_in_background(self, step: d.PlannedStep, run: RunState) -> StepPlan | None:
+        """Return the step's plan if it is ready. Otherwise wait a little and return None, to decide again.
+
+        Planning may run users' code. It has a task of its own, so that the run can be cancelled meanwhile.
+        """
+        if self._pending_plan is None:
+            task = asyncio.create_task(self._make_plan(step, run))
+            self._pending_plan = _PendingPlan(step, task, commit_at=time.monotonic() + LINGER)
+            await asyncio.sleep(0)  # Most plans need no more than this.
+            if not task.done():
+                task.add_done_callback(lambda _: self._wake.set())
+        pending = self._pending_plan
+        if pending.task.done():
+            self._pending_plan = None
+            return pending.task.result()
+        if not self._draft.entries:
+            await pause(self._wake, None if self._facts.seconds is None else _TIME_CHECK_SECONDS)
+        elif (seconds_left := pending.commit_at - time.monotonic()) > 0:
+            await pause(self._wake, seconds_left)
+        else:
+            await self._commit()
+        return None
+
+    def _drop_plan(self) -> None:
+        if self._pending_plan:
+            self._pending_plan.task.cancel()
+            self._pending_plan = None
+
+    # Committing
 
     async def _commit(self, *, leaving: bool = False) -> None:
+        """Commit the draft, and start its effects. If `leaving`, the same commit gives up the thread."""
         draft, owner = self._draft, self._store.owner
-        release = leaving and not self._setup.detached_writes
-        withdraw = leaving
-        for _, _, preview in self._in_hand:
-            preview.open, withdraw = False, withdraw or preview.shared > 0
-        streaming = (
-            [source for source, preview in self._feed.previews.items() if self._is_flying(preview)] if withdraw else []
-        )
+        releases_thread = leaving and not self._setup.detached_writes
+        withdraws_previews = leaving
+        for finished in self._uncommitted:
+            finished.preview.open = False
+            withdraws_previews |= finished.preview.shared > 0
+        still_streaming = self._streaming_sources() if withdraws_previews else []
 
         def commit(db: Connection) -> None:
             draft.save(db, owner)
-            if leaving and (run := draft.state.run(self._id)) and run.ended:
+            if leaving and (run := draft.state.run(self._run_id)) and run.ended:
                 for hook in self._setup.end_hooks:
                     hook(db, run)
-            if withdraw:
-                previews.withdraw(db, draft.state.thread, streaming)
-            if release:
+            if withdraws_previews:
+                previews.withdraw(db, draft.state.thread, still_streaming)
+            if releases_thread:
                 threads.set_owner(db, draft.state.key, None)
 
-        shared = (leaving and self._setup.end_hooks) or (
+        touches_shared_rows = (leaving and self._setup.end_hooks) or (
             draft.caps and any(cap.scope[0] != "run" for cap in draft.caps)
         )
         try:
-            await self._store.write(commit, owned=not shared)
+            await self._store.write(commit, owned=not touches_shared_rows)
         except WriteConflict:
-            self._stale = True
+            self._is_stale = True
+            return
         except CapExceeded as refusal:
-            self._setup.meter.refused(draft.state.run(self._id) or self.state.runs[self._id], refusal)
-            self._restart()
-        else:
-            self.state, self._draft, self._in_hand, self._gone = draft.state, Draft(draft.state), [], leaving
-            for key, (move, source) in self._staged.items():
-                preview = self._feed.begin(source)
-                self._flying[key] = (asyncio.create_task(self._fly(move, preview)), preview)
-            self._staged.clear()
-            if self._setup.observer:
-                self._setup.observer.committed(draft.entries)
-            self._feed.fail(None)
-            self._feed.committed = not leaving
-            self._feed.tell(FeedLevel.STATUS if leaving else FeedLevel.ENTRY, self.state.head)
+            self._setup.meter.refused(draft.state.run(self._run_id) or self.state.runs[self._run_id], refusal)
+            self._restart_draft()
+            return
 
-    async def _fly(self, move: StepPlan, preview: Preview) -> Bodies:
-        assert move.effect
-        try:
-            return await move.effect(preview)
-        finally:
-            self._wake.set()  # a done callback would take one more turn of the event loop
+        self.state = draft.state
+        self._draft = Draft(draft.state)
+        self._uncommitted = []
+        self._is_done = leaving
+        for key, (plan, position) in self._staged.items():
+            preview = self._feed.begin(position)
+            self._in_flight[key] = _RunningEffect(asyncio.create_task(self._run_effect(plan, preview)), preview)
+        self._staged.clear()
+        if self._setup.observer:
+            self._setup.observer.committed(draft.entries)
+        if self._feed.error:
+            self._feed.fail(None)
+        self._feed.committed = not leaving
+        self._feed.tell(FeedLevel.STATUS if leaving else FeedLevel.ENTRY, self.state.head)
 
     async def _append(self, body: e.EntryBody) -> None:
-        """An entry from a call in flight. It goes in at once, as from outside, and the loop catches up."""
+        """Commit an entry for a call in flight. It goes in at once, as if from outside, and the driver catches up."""
         known = self.state
 
         def append(db: Connection) -> int:
             if (thread := threads.find(db, known.thread)) is None:
                 raise WriteConflict
             draft = Draft(load(db, thread, known))
-            draft.add(self._id, body)
+            draft.add(self._run_id, body)
             draft.save(db, self._store.owner)
             return draft.state.head
 
         self._feed.tell(FeedLevel.STATUS, await self._store.write(append))
 
-    async def _refresh(self) -> None:
+    async def _reload(self) -> None:
+        """Fold what others have committed. Stop if the run has ended, or if this process has lost the thread."""
+
         def read(db: Connection) -> State | None:
             thread = threads.find(db, self.state.thread)
             return load(db, thread, self.state) if thread and thread.owner == self._store.owner else None
 
-        heard = self._feed.head
+        announced = self._feed.head
         state = await self._store.read(read)
-        self._stale = False
-        if state is None or self._id not in state.runs:
-            self._gone = True
-        else:
-            self._feed.head = min(heard, state.head) if self._feed.head == heard else self._feed.head
-            self.state = state
-            self._restart()
+        self._is_stale = False
+        if state is None or self._run_id not in state.runs:
+            self._is_done = True
+            return
+        if self._feed.head == announced:  # An announced position that the store lacks must not be awaited for ever.
+            self._feed.head = min(announced, state.head)
+        self.state = state
+        self._restart_draft()
 
-    def _restart(self) -> None:
+    def _restart_draft(self) -> None:
+        """Drop all that was planned, and begin a draft that holds only what finished effects returned."""
         self._drop_plan()
         self._staged.clear()
         self._draft = Draft(self.state)
-        for key, bodies, _ in self._in_hand:
-            self._take_in(key, bodies)
+        for finished in self._uncommitted:
+            self._add_to_draft(finished)
 
-    def _take_in(self, key: str, bodies: Bodies) -> None:
-        """Unless the journal has it already: a commit that reported an error may still have reached the disk."""
-        run = self._draft.state.runs[self._id]
-        if key == "" or (run.attempt if key == d.MODEL else (call := run.call(key)) and not call.asked):
-            self._draft.add(self._id, *bodies)
+    # Effects
 
-    async def _survive(self, error: Exception) -> None:
-        """While the store fails, say so and keep trying. Any other error is a fault, and fails the run."""
-        if isinstance(error, StoreTooNew) and all(task.done() for task, _ in self._flying.values()):
-            raise error  # Only a newer worker can go on with it.
-        self._stale = True
+    async def _run_effect(self, plan: StepPlan, preview: Preview) -> Bodies:
+        assert plan.effect
+        try:
+            return await plan.effect(preview)
+        finally:
+            self._wake.set()  # A done callback would take one more turn of the event loop.
+
+    def _collect_finished(self) -> None:
+        for key, effect in list(self._in_flight.items()):
+            if effect.task.done():
+                del self._in_flight[key]
+                self._aborted.discard(effect.task)
+                finished = _FinishedEffect(key, () if effect.task.cancelled() else effect.task.result(), effect.preview)
+                self._uncommitted.append(finished)
+                self._add_to_draft(finished)
+
+    def _add_to_draft(self, finished: _FinishedEffect) -> None:
+        """Add a finished effect's entries to the draft, unless they are already committed.
+
+        They may be, because a commit that reported an error can still have reached the disk.
+        """
+        run = self._draft.state.runs[self._run_id]
+        if finished.key == d.MODEL:
+            is_awaited = run.attempt is not None
+        elif finished.key == _INTERNAL_ERROR:
+            is_awaited = True
+        else:
+            call = run.call(finished.key)
+            is_awaited = call is not None and not isinstance(call.phase, AwaitingApproval)
+        if is_awaited:
+            self._draft.add(self._run_id, *finished.bodies)
+
+    async def _idle(self, step: d.Idle) -> None:
+        for key, effect in self._in_flight.items():
+            if key in step.abort and effect.task not in self._aborted:
+                self._aborted.add(effect.task)
+                # The task is cancelled only once it has begun, so that it can say how it ended.
+                asyncio.get_running_loop().call_soon(effect.task.cancel)
+        await pause(self._wake, None if step.until is None else step.until - clock.now())
+
+    def _streaming_sources(self) -> list[int]:
+        """Return the positions of the entries whose effects are in flight, and whose previews must stay."""
+        streaming = [effect.preview for effect in self._in_flight.values()]
+        return [position for position, preview in self._feed.previews.items() if preview in streaming]
+
+    # Errors and the end
+
+    async def _handle_error(self, error: Exception) -> None:
+        """While the store fails, report that and keep trying. Any other error is a bug, and fails the run."""
+        if isinstance(error, StoreTooNew) and all(effect.task.done() for effect in self._in_flight.values()):
+            raise error  # Only a newer worker can go on with the run.
+        self._is_stale = True
         problem = redact(storable(describe(error)))
-        if not isinstance(error, StoreError) and not any(key == "" for key, _, _ in self._in_hand):
-            log.error("Run %s met an unexpected error: %s", self._id, problem)
-            self._in_hand = [("", [e.Halted("failed", "internal_error", problem)], Preview())]
+        is_failing = any(finished.key == _INTERNAL_ERROR for finished in self._uncommitted)
+        if not isinstance(error, StoreError) and not is_failing:
+            log.error("Run %s met an unexpected error: %s", self._run_id, problem)
+            halted = e.Halted("failed", "internal_error", problem)
+            self._uncommitted = [_FinishedEffect(_INTERNAL_ERROR, [halted], Preview())]
             return
         if self._feed.error is None:
-            log.error("Run %s cannot go on for now: %s", self._id, problem)
+            log.error("Run %s cannot go on for now: %s", self._run_id, problem)
         self._feed.fail(error if isinstance(error, StoreError) else StoreError(problem))
-        self._gone = self._phase != "open"
+        self._is_done = self._shutdown != "open"
         self._wake.clear()
-        await pause(self._wake, 0 if self._gone else 0.5)
+        await pause(self._wake, 0 if self._is_done else _STORE_RETRY_SECONDS)
 
-    def _is_flying(self, preview: Preview) -> bool:
-        return any(preview is each for _, each in self._flying.values())
-
-    def _drop_plan(self) -> None:
-        if self._plan:
-            self._plan[1].cancel()
-            self._plan = None
-
-    def _wake_up(self, _: object) -> None:
-        self._wake.set()
+    async def _clean_up(self) -> None:
+        self.close("closed")
+        self._drop_plan()
+        for effect in self._in_flight.values():
+            effect.preview.open = False
+            effect.task.cancel()
+        self._feed.fail(None)
+        if self._in_flight:
+            await asyncio.wait([effect.task for effect in self._in_flight.values()])
+        await self._setup.resources.close()

@@ -1,6 +1,6 @@
-"""A call after its intent: running it, and turning however it ended into a result."""
+"""Runs a call whose intent is committed, and turns however it ended into a result."""
 
-from __future__ import annotations  # or those of the inner functions would be evaluated for every call
+from __future__ import annotations  # Otherwise the inner functions' annotations are evaluated for every call.
 
 import asyncio
 import collections
@@ -24,7 +24,7 @@ from backstay.core.results import content_of, read_result
 from backstay.core.tool import Happened, Tool
 from backstay.journal import entries as e
 from backstay.loop.activity import Activity
-from backstay.loop.decide import ended, unfinished_call
+from backstay.loop.call_endings import ended, unfinished_call
 from backstay.loop.failures import UnknownOutcome, may_still_arrive
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import Invocation, describe
@@ -32,29 +32,34 @@ from backstay.loop.protocols import Bodies, RecoveryResult, RunSetup, WrappedCal
 from backstay.loop.state import CallState
 
 # How long a cancelled async tool may take to unwind before the run goes on without it.
-UNWINDING = 1.0
+UNWIND_SECONDS = 1.0
 
 
 class CallExecutor:
+    """Runs the calls of one run. `append` commits an entry at once, for a call that is still in flight."""
+
     def __init__(self, setup: RunSetup, append: Callable[[e.EntryBody], Coroutine[Any, Any, None]]) -> None:
-        self._setup, self._append = setup, append
+        self._setup = setup
+        self._append = append
         self.closing = False
 
     async def perform(
         self,
         before: CallState,
-        started: e.CallIntent,
+        intent: e.CallIntent,
         tool: Tool,
         provided: dict[str, Any],
-        known: dict[str, str],
+        thread_notes: dict[str, str],
         preview: Preview,
     ) -> Bodies:
-        call, notes = msgspec.structs.replace(before, started=started), collections.ChainMap({}, known)
+        """Run the call, inside the wrapper if that covers it. Return its entries, or none to leave it open."""
+        call = msgspec.structs.replace(before, intent=intent)
+        notes = collections.ChainMap({}, thread_notes)  # The first map receives what this call writes.
         context = self._context(call, notes, preview)
-        if not started.wrapped:
+        if not intent.wrapped:
             return await self._run(call, tool, context, notes.maps[0])
         attached: list[e.ChangesRecorded] = []
-        around = self._setup.wrapper.around(self._scene(call, tool, context, provided, attached))
+        around = self._setup.wrapper.around(self._wrapped_call(call, tool, context, provided, attached))
         try:
             await around.__aenter__()
         except asyncio.CancelledError:
@@ -65,13 +70,13 @@ class CallExecutor:
             bodies = await self._run(call, tool, context, notes.maps[0])
         finally:
             leaving = asyncio.ensure_future(around.__aexit__(None, None, None))
-            while not leaving.done():  # even if the run is cancelled meanwhile, it must know what the call changed
+            while not leaving.done():  # Even a run that is cancelled meanwhile must know what the call changed.
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([leaving])
         if not leaving.cancelled() and (failure := leaving.exception()):
             log.error("What %s changed could not be recorded: %s", tool.name, describe(failure))
-        # A call that is left open is looked into again by whoever goes on.
-        return [*attached, *bodies] if bodies or started.effect != "write" else []
+        # A write that is left open is investigated by the next owner, who records its changes.
+        return [*attached, *bodies] if bodies or intent.effect != "write" else []
 
     async def _run(self, call: CallState, tool: Tool, context: ToolContext, notes: Mapping[str, str]) -> Bodies:
         arguments = tool.parameters.parse(call.arguments, call.pinned)
@@ -86,29 +91,31 @@ class CallExecutor:
             if not await invocation.finish(tool.timeout):
                 why = f"it timed out after {tool.timeout:g} s"
         except asyncio.CancelledError:
-            why = "the process stopped while it ran" if self.closing else why
+            if self.closing:
+                why = "the process stopped while it ran"
         if not invocation.task.done():
             invocation.stop()
             if not (invocation.in_thread and invocation.in_thread.running()):
                 with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait([invocation.task], timeout=UNWINDING)
+                    await asyncio.wait([invocation.task], timeout=UNWIND_SECONDS)
             # An error while unwinding says nothing about whether the effect took place.
             if not invocation.task.done() or (invocation.error and not invocation.in_thread):
-                return await self._cut_off(call, tool, invocation, why)
+                return await self._end_cut_off(call, tool, invocation, why)
         if invocation.cut_off:
-            return await self._cut_off(call, tool, invocation, why)
+            return await self._end_cut_off(call, tool, invocation, why)
         outcome, parts = _outcome(invocation)
         if invocation.error is not None and observed and not isinstance(invocation.error, ToolError):
-            return await self._raised(call, tool, context, notes, invocation)
+            return await self._end_after_error(call, tool, context, notes, invocation)
         return await self.result(call, outcome, parts, notes)
 
-    async def _raised(
+    async def _end_after_error(
         self, call: CallState, tool: Tool, context: ToolContext, notes: Mapping[str, str], invocation: Invocation
     ) -> Bodies:
-        """End a call that is no read and raised. It failed only if it is known to have had no effect."""
+        """End a call that raised and is not a read. It has failed only if it is known to have had no effect."""
         error = invocation.error
         assert error is not None and invocation.observed
-        never_acted, in_flight = invocation.had_no_effect, may_still_arrive(error, invocation.observed)
+        never_acted = invocation.had_no_effect
+        in_flight = may_still_arrive(error, invocation.observed)
         problem = storable(redact(describe(error)))
         happened = None
         with contextlib.suppress(asyncio.CancelledError):
@@ -129,11 +136,12 @@ class CallExecutor:
         text = text_of(unfinished_call(call, f"it ended with an error ({problem.rstrip('.')})").parts)
         return await self.result(call, "interrupted", content_of(f"{text} {note}".strip()))
 
-    async def _cut_off(self, call: CallState, tool: Tool, invocation: Invocation, why: str) -> Bodies:
+    async def _end_cut_off(self, call: CallState, tool: Tool, invocation: Invocation, why: str) -> Bodies:
+        """End a call that timed out or was cancelled, or leave it open for the next owner."""
         running = invocation.running
         if running and tool.effect != "read":
-            self._setup.detached_writes.add(invocation, self._setup.run, lambda: self._late(call, invocation))
-        # At close, leave the call open if whoever goes on can do better than "interrupted". A cancelled async write
+            self._setup.detached_writes.add(invocation, self._setup.run, lambda: self._late_outcome(call, invocation))
+        # At close, leave the call open if the next owner can do better than "interrupted". A cancelled async write
         # is not provably over: it may have handed its work to a thread or a server.
         if self.closing and (running or tool.effect != "write"):
             return []
@@ -146,27 +154,29 @@ class CallExecutor:
             return [await self._setup.gate.ask("interrupted", call, tool)]
         return [unfinished_call(call, why)]
 
-    async def _late(self, call: CallState, invocation: Invocation) -> Bodies:
+    async def _late_outcome(self, call: CallState, invocation: Invocation) -> Bodies:
+        """Return the entries for a write that ended after it was given up, or none if its outcome is unknown."""
         if invocation.cut_off:
             return []
         if invocation.error is not None and not (invocation.in_thread and invocation.had_no_effect):
             return []
         outcome, parts = _outcome(invocation)
-        parts, rulings = await self.screened(call, parts)
+        parts, rulings = await self.apply_result_hooks(call, parts)
         return [e.LateOutcome(call.call.id, call.call.name, outcome, parts), *rulings]
 
     async def investigate(
         self, call: CallState, tool: Tool, notes: MutableMapping[str, str], attached: list[e.ChangesRecorded]
     ) -> RecoveryResult:
-        """Whether a call that was cut off happened. One that may simply run again counts as not having."""
-        assert call.started
+        """Find out whether a call that was cut off happened. One that is safe to repeat counts as not having."""
+        assert call.intent
         context, resources = self._context(call, notes), self._setup.resources
-        found, harmless = RecoveryResult(), "write" not in (call.started.effect, tool.effect)
+        found = RecoveryResult()
+        harmless = "write" not in (call.intent.effect, tool.effect)
         try:
-            if call.started.wrapped and self._setup.wrapper.covers(tool):
+            if call.intent.wrapped and self._setup.wrapper.covers(tool):
                 provided = await resources.provide(tool.function)
                 found = await self._setup.wrapper.recover(
-                    self._scene(call, tool, context, provided, attached), call.memo
+                    self._wrapped_call(call, tool, context, provided, attached), call.wrapper_state
                 )
         except Exception as error:
             log.error("Reconciling a call of %s failed: %s", tool.name, describe(error))
@@ -195,13 +205,17 @@ class CallExecutor:
     async def result(
         self, call: CallState, outcome: Outcome, parts: tuple[Content, ...], notes: Mapping[str, str] | None = None
     ) -> Bodies:
+        """Return the entries that end the call with this result, once the result hooks have seen it."""
         try:
-            parts, rulings = await self.screened(call, parts)
-        except asyncio.CancelledError:  # the outcome is known, and must not turn into "interrupted"
+            parts, rulings = await self.apply_result_hooks(call, parts)
+        except asyncio.CancelledError:  # The outcome is known, and must not turn into "interrupted".
             parts, rulings = content_of("[The result was withheld: it could not be checked.]"), ()
         return [e.CallEnded(call.call.id, call.call.name, parts, outcome, dict(notes or {}) or None), *rulings]
 
-    async def screened(self, call: CallState, parts: tuple[Content, ...]) -> tuple[tuple[Content, ...], Bodies]:
+    async def apply_result_hooks(
+        self, call: CallState, parts: tuple[Content, ...]
+    ) -> tuple[tuple[Content, ...], Bodies]:
+        """Return a result as the hooks leave it, and the entries for their rulings."""
         if not self._setup.hooks.covers("result"):
             return parts, ()
         ruling, bodies = await self._setup.hooks("result", text_of(parts), call)
@@ -213,10 +227,10 @@ class CallExecutor:
         return parts, bodies
 
     def _context(self, call: CallState, notes: MutableMapping[str, str], preview: Preview | None = None) -> ToolContext:
-        loop, home = asyncio.get_running_loop(), threading.get_ident()
+        loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
         def report(text: str, partial: bool) -> None:
-            with contextlib.suppress(RuntimeError):  # the tool has outlived the runtime
+            with contextlib.suppress(RuntimeError):  # The tool may have outlived the runtime.
                 if preview:
                     loop.call_soon_threadsafe(
                         self._setup.feed.show, preview, ("output" if partial else "progress", storable(text))
@@ -224,14 +238,14 @@ class CallExecutor:
 
         def save(changes: Sequence[Change]) -> Awaitable[None]:
             saving = self._append(e.ChangesRecorded(call.call.id, tuple(changes)))
-            if threading.get_ident() == home:
+            if threading.get_ident() == loop_thread:
                 return loop.create_task(saving)
             asyncio.run_coroutine_threadsafe(saving, loop).result()
             return DONE
 
         return context_for(self._setup.run, call, _report=report, thread_notes=notes, save_changes=save)
 
-    def _scene(
+    def _wrapped_call(
         self,
         call: CallState,
         tool: Tool,

@@ -1,10 +1,11 @@
-"""The model's steps: beginning a run, hearing a message, and making an attempt."""
+"""Plans the model's steps: starting a run, reading a message, and sending a request."""
 
 import asyncio
 import functools
 import random
 import zlib
 from collections.abc import Collection, Sequence
+from typing import assert_never
 
 import msgspec
 
@@ -12,7 +13,7 @@ from backstay.core.endpoint import Endpoint, OnDelta, Reply, Request
 from backstay.core.errors import ContextOverflow, ModelError
 from backstay.core.hooks import Replace, Stop, points_of
 from backstay.core.log import log
-from backstay.core.messages import Call, Message, storable, text_of
+from backstay.core.messages import Call, Message, Part, storable, text_of
 from backstay.core.output import SUBMIT
 from backstay.core.redact import redact
 from backstay.journal import clock
@@ -23,31 +24,36 @@ from backstay.loop.invocation import describe
 from backstay.loop.protocols import AuxiliaryRequest, Bodies, Permit, PromptTooLong, RunSetup, StepPlan
 from backstay.loop.state import RunState, State
 
-MAX_OVERFLOWS = 3
 MAX_CALLS = 256
 MAX_RETRY_DELAY = 300
-_SIGNS_OF_A_CALL = "<", "{", "[", "to=functions", "Action Input"
+_SIGNS_OF_A_CALL = ("<", "{", "[", "to=functions", "Action Input")
 _jitter = random.SystemRandom()
 
 
 class ModelStep:
+    """Plans and sends the model requests of one run, and retries or falls back when they fail."""
+
     def __init__(self, setup: RunSetup) -> None:
         self._setup = setup
         self._output = setup.agent.output_format
         self._answer_keys = self._output.submit.schema.get("properties", {}) if self._output else {}
+        # For each model of the chain: the tools that were offered, and a request with them but with no messages.
         self._requests: dict[int, tuple[object, Request]] = {}
+        # The tools of the latest request, with the JSON of its offer and the checksum of that.
         self._offer: tuple[object, str, int] = (None, "", 0)
         self.closing = False
 
     async def open_tools(self) -> StepPlan:
+        """Open the agent's toolsets. Return a plan that fails the run if that fails, and otherwise an empty one."""
         try:
             await self._setup.tools.open()
         except Exception as error:
-            message = f"A toolset could not be opened: {describe(error)} Mend it, then resume the run."
+            message = f"A toolset could not be opened: {describe(error)} Fix it, then resume the run."
             return StepPlan([e.Halted("failed", "toolset", redact(storable(message)))])
         return StepPlan()
 
-    async def begin(self, run: RunState) -> StepPlan:
+    async def plan_start(self, run: RunState) -> StepPlan:
+        """Plan taking the run from the queue. Its instructions are made the first time, and then kept."""
         setup = self._setup
         if setup.unusable:
             return StepPlan([setup.unusable])
@@ -57,50 +63,59 @@ class ModelStep:
         try:
             instructions = await setup.instructions()
         except Exception as error:
-            message = f"The instructions could not be made: {describe(error)}. Mend them, then resume the run."
+            message = f"The instructions could not be made: {describe(error)}. Fix them, then resume the run."
             return StepPlan([e.Halted("failed", "instructions", redact(storable(message)))])
         memo = await setup.wrapper.begin(setup.run, setup.agent.tools, setup.resources.get)
         text = "\n\n".join(filter(None, (instructions.text, *(kit.instructions for kit in setup.tools.kits))))
         notes = {name: note for kit in setup.tools.kits for name, note in kit.notes.items()}
         started = e.Started(
-            storable(text), memo, setup.notify, instructions.templates, notes or None, screened=screened
+            instructions=storable(text),
+            memo=memo,
+            notify=setup.notify,
+            templates=instructions.templates,
+            notes=notes or None,
+            screened=screened,
         )
         return StepPlan([started])
 
-    async def hear(self, run: RunState) -> StepPlan:
+    async def plan_reading(self, run: RunState) -> StepPlan:
+        """Plan reading the oldest message of the inbox, with the hooks' rulings and what the sources add to it."""
         text = text_of(run.inbox[0])
         ruling, bodies = await self._setup.hooks("prompt", text)
         if isinstance(ruling, Stop):
             return StepPlan(bodies)
         if ruling:
             text = storable(str(ruling.value if isinstance(ruling, Replace) else ruling.message))
-        found = [each for source in self._setup.sources for each in await source(text, first=not run.heard)]
+        found = [each for source in self._setup.sources for each in await source(text, first=not run.read_numbers)]
         added = tuple(each for each in found if not isinstance(each, e.HookRan | e.Halted))
         rulings = [each for each in found if isinstance(each, e.HookRan | e.Halted)]
         # Where there are prompt hooks, the caller is shown this entry's text in place of what was sent.
         return StepPlan([*bodies, e.MessageRead(text if ruling or "prompt" in run.screened else None, added), *rulings])
 
-    async def ask(self, state: State, run: RunState) -> StepPlan:
+    async def plan_request(self, state: State, run: RunState) -> StepPlan:
+        """Plan the next request to the model, or whatever the shaper or the budget says must come first."""
         index = min(run.fallbacks, len(self._setup.endpoints) - 1)
-        endpoint, blank = self._setup.endpoints[index], self._blank(index, state, run)
-        whole = _with(blank, [*state.messages, *state.unsent(run)], None)
+        endpoint = self._setup.endpoints[index]
+        empty = self._empty_request(index, state, run)
+        whole = _with_messages(empty, [*state.messages, *state.unsent(run)], max_output_tokens=None)
         match await self._setup.shaper.shape(state, run, endpoint, whole):
-            case StepPlan() as move:
-                return move
-            case PromptTooLong(message):
-                return StepPlan(
-                    self._give_up(e.ModelRequestFailed(ContextOverflow.reason, message), run, endpoint, attempted=False)
-                )
+            case Request() as request:
+                return await self._plan_within_budget(state, run, endpoint, request, auxiliary=None)
             case AuxiliaryRequest() as auxiliary:
-                return await self._metered(None, run, auxiliary.endpoint, auxiliary.request, auxiliary)
-            case request:
-                return await self._metered(state, run, endpoint, request, None)
+                return await self._plan_within_budget(None, run, auxiliary.endpoint, auxiliary.request, auxiliary)
+            case StepPlan() as plan:
+                return plan
+            case PromptTooLong(message):
+                failed = e.ModelRequestFailed(ContextOverflow.reason, message)
+                return StepPlan(self._give_up(failed, run, endpoint, attempted=False))
+            case other:
+                assert_never(other)
 
-    def submits(self) -> bool:
-        """Whether the model gives its answer through a tool."""
+    def answers_by_tool(self) -> bool:
+        """Return whether the model gives its answer through a tool."""
         return any(each.name == SUBMIT for _, request in self._requests.values() for each in request.tools)
 
-    async def _metered(
+    async def _plan_within_budget(
         self,
         state: State | None,
         run: RunState,
@@ -110,38 +125,44 @@ class ModelStep:
     ) -> StepPlan:
         permit = await self._setup.meter.attempt(state, run, endpoint, request)
         if isinstance(permit, StepPlan):
-            return _of_summary(permit) if auxiliary else permit
+            return _explain_summary_stop(permit) if auxiliary else permit
         if permit.hold:
-            request = _with(request, request.messages, permit.hold.output)
+            request = _with_messages(request, request.messages, permit.hold.output)
         if state is None:
             assert auxiliary
             attempted = e.ModelRequested(endpoint.name, permit.hold, auxiliary=auxiliary.purpose)
             return StepPlan(
-                [attempted], permit.caps, MODEL, lambda _: self._run_auxiliary(auxiliary, request, permit, run), request
+                [attempted],
+                permit.caps,
+                key=MODEL,
+                effect=lambda _: self._run_auxiliary(auxiliary, request, permit),
+                request=request,
             )
         offer = self._new_offer(state, request)
         length = 0 if state.unread else state.length + len(state.unsent(run))
         attempted = e.ModelRequested(endpoint.name, permit.hold, permit.clamp, offer=offer, length=length)
         attempt = functools.partial(self._attempt, run, endpoint, request, permit, state.calls_made)
-        return StepPlan([attempted], permit.caps, MODEL, attempt, request)
+        return StepPlan([attempted], permit.caps, key=MODEL, effect=attempt, request=request)
 
     def _new_offer(self, state: State, request: Request) -> str | None:
+        """Return the JSON of the request's tools and output schema, or None if the journal has it already."""
         if self._offer[0] is not request.tools:
             text = msgspec.json.encode({"tools": request.tools, "output_schema": request.output_schema})
             self._offer = (request.tools, text.decode(), zlib.crc32(text))
         return None if self._offer[2] == state.offer else self._offer[1]
 
-    async def _run_auxiliary(
-        self, auxiliary: AuxiliaryRequest, request: Request, permit: Permit, run: RunState
-    ) -> Bodies:
+    async def _run_auxiliary(self, auxiliary: AuxiliaryRequest, request: Request, permit: Permit) -> Bodies:
         try:
-            reply = await _ask(auxiliary.endpoint, request, lambda kind, text: None)
+            reply = await _send(auxiliary.endpoint, request, lambda kind, text: None)
         except asyncio.CancelledError:
             return [e.ModelRequestFailed("cut_off", "The attempt was stopped.")]
         except ModelError as error:
-            retry_at = clock.now() + min(_delay(error, run.failed_compactions), MAX_RETRY_DELAY)
+            retry_at = clock.now() + min(_retry_delay(error, auxiliary.earlier_failures), MAX_RETRY_DELAY)
             failed = e.ModelRequestFailed(
-                error.reason, redact(storable(str(error))), error.refused, retry_at if error.retryable else None
+                error.reason,
+                redact(storable(str(error))),
+                free=error.refused,
+                retry_at=retry_at if error.retryable else None,
             )
             return [failed, *auxiliary.then(error)]
         reply = _with_written_calls(reply, request)
@@ -151,8 +172,8 @@ class ModelStep:
             *self._setup.meter.audit(permit, reply.tokens),
         ]
 
-    def _blank(self, index: int, state: State, run: RunState) -> Request:
-        """Made once for each model and offer of tools, so that the start of its requests stays the same."""
+    def _empty_request(self, index: int, state: State, run: RunState) -> Request:
+        """Return a request with no messages. It is kept, so that the start of each request stays the same."""
         tools = offered = self._setup.tools.offered(state.notes)
         if index not in self._requests or self._requests[index][0] is not offered:
             schema = None
@@ -165,24 +186,24 @@ class ModelStep:
         return self._requests[index][1]
 
     async def _attempt(
-        self, run: RunState, endpoint: Endpoint, request: Request, permit: Permit, made: int, preview: Preview
+        self, run: RunState, endpoint: Endpoint, request: Request, permit: Permit, earlier_calls: int, preview: Preview
     ) -> Bodies:
         try:
-            reply = await _ask(endpoint, request, lambda kind, text: self._setup.feed.show(preview, (kind, text)))
+            reply = await _send(endpoint, request, lambda kind, text: self._setup.feed.show(preview, (kind, text)))
         except asyncio.CancelledError:
             kept = "" if self.closing else "".join(text for kind, text in preview.chunks if kind == "text")
             return [e.ModelRequestFailed("cut_off", "The attempt was stopped.", kept=kept)]
         except ModelError as error:
-            return self._after(error, run, endpoint)
+            return self._after_error(error, run, endpoint)
         reply = _with_written_calls(reply, request, self._answer_keys)
-        return [_numbered(reply, made), *self._setup.meter.audit(permit, reply.tokens)]
+        return [_numbered(reply, earlier_calls), *self._setup.meter.audit(permit, reply.tokens)]
 
-    def _after(self, error: ModelError, run: RunState, endpoint: Endpoint) -> Bodies:
-        """Try the same model again, else the next, else give up."""
-        failed = e.ModelRequestFailed(error.reason, redact(storable(str(error))), error.refused)
-        if isinstance(error, ContextOverflow) and run.overflows < MAX_OVERFLOWS:
-            return [failed]  # the stage will shrink the prompt, or say that it cannot
-        delay = _delay(error, run.failures)
+    def _after_error(self, error: ModelError, run: RunState, endpoint: Endpoint) -> Bodies:
+        """Return the entries that retry the same model, or else fall back to the next, or else fail the run."""
+        failed = e.ModelRequestFailed(error.reason, redact(storable(str(error))), free=error.refused)
+        if isinstance(error, ContextOverflow) and self._setup.shaper.may_shrink(run):
+            return [failed]  # The shaper will shrink the prompt, or say that it cannot.
+        delay = _retry_delay(error, run.failures)
         if error.retryable and run.failures < endpoint.retries and delay <= MAX_RETRY_DELAY:
             return [msgspec.structs.replace(failed, retry_at=clock.now() + delay)]
         return self._give_up(failed, run, endpoint, attempted=True)
@@ -191,10 +212,11 @@ class ModelStep:
         if run.fallbacks + 1 < len(self._setup.endpoints):
             log.warning("Run %s falls back from %s: %s", run.id, endpoint.name, failed.message)
             return [msgspec.structs.replace(failed, fallback=True)]
-        return [*[failed] * attempted, e.Halted("failed", failed.reason, failed.message)]
+        halted = e.Halted("failed", failed.reason, failed.message)
+        return [failed, halted] if attempted else [halted]
 
 
-async def _ask(endpoint: Endpoint, request: Request, on_delta: OnDelta) -> Reply:
+async def _send(endpoint: Endpoint, request: Request, on_delta: OnDelta) -> Reply:
     try:
         return await endpoint.ask(request, on_delta)
     except ModelError:
@@ -217,25 +239,38 @@ def _may_hold_call(text: str) -> bool:
     return any(sign in text for sign in _SIGNS_OF_A_CALL) or text.rstrip("` \t\r\n").endswith(")")
 
 
-def _of_summary(stop: StepPlan) -> StepPlan:
-    """A budget can run out before the model has replied once."""
+def _explain_summary_stop(stop: StepPlan) -> StepPlan:
+    """Add to a budget's stop that the run was summarising, since the model may not have replied even once."""
     why = " It was summarising the thread's history, one batch a step, and the batches so far are kept."
-    replace = msgspec.structs.replace
-    return StepPlan([replace(b, message=b.message + why) if isinstance(b, e.Halted) else b for b in stop.bodies])
+    bodies = [
+        msgspec.structs.replace(body, message=body.message + why) if isinstance(body, e.Halted) else body
+        for body in stop.bodies
+    ]
+    return StepPlan(bodies)
 
 
-def _delay(error: ModelError, failures: int) -> float:
+def _retry_delay(error: ModelError, failures: int) -> float:
     backoff = min(0.5 * 2.0 ** min(failures, 4), 8) * _jitter.uniform(0.75, 1)
     return backoff if error.retry_after is None else error.retry_after
 
 
-def _with(old: Request, messages: Sequence[Message], max_output_tokens: int | None) -> Request:
-    same = (old.thread, old.cache, old.errand, old.summarised)
-    return Request(old.instructions, messages, old.tools, old.output_schema, max_output_tokens, *same)
+def _with_messages(old: Request, messages: Sequence[Message], max_output_tokens: int | None) -> Request:
+    """Return a copy of the request. It is made for every step, for which `dataclasses.replace` is too slow."""
+    return Request(
+        old.instructions,
+        messages,
+        old.tools,
+        old.output_schema,
+        max_output_tokens,
+        old.thread,
+        old.cache,
+        old.errand,
+        old.summarised,
+    )
 
 
-def _numbered(reply: Reply, made: int) -> e.ModelReplied:
-    """Give the calls our own ids: a provider's may be empty or repeated."""
+def _numbered(reply: Reply, earlier_calls: int) -> e.ModelReplied:
+    """Return the reply's entry, with ids of our own for its calls. A provider's may be empty or repeated."""
     message, count = reply.message, len(reply.message.calls)
     if count > MAX_CALLS:
         message = msgspec.structs.replace(message, parts=tuple(p for p in message.parts if not isinstance(p, Call)))
@@ -243,11 +278,17 @@ def _numbered(reply: Reply, made: int) -> e.ModelReplied:
             message, "malformed", reply.tokens, f"{count} calls in one turn; the limit is {MAX_CALLS}."
         )
     if count:
-        ids = (call_id(made + n) for n in range(count))
-        parts = (msgspec.structs.replace(p, id=next(ids)) if isinstance(p, Call) else p for p in message.parts)
+        parts: list[Part] = []
+        for part in message.parts:
+            if isinstance(part, Call):
+                parts.append(msgspec.structs.replace(part, id=call_id(earlier_calls)))
+                earlier_calls += 1
+            else:
+                parts.append(part)
         message = msgspec.structs.replace(message, parts=tuple(parts))
     return e.ModelReplied(message, "end" if count and reply.stop == "pause" else reply.stop, reply.tokens, reply.detail)
 
 
 def call_id(earlier_calls: int) -> str:
+    """Return the id of the call that follows this many calls of its thread."""
     return f"c{earlier_calls + 1:08d}"

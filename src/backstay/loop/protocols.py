@@ -1,4 +1,4 @@
-"""How features reach the loop, and everything that driving one run takes."""
+"""The protocols through which features reach the loop, and `RunSetup`, which holds them for one run."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -29,22 +29,24 @@ Bodies: TypeAlias = Sequence[e.EntryBody]
 
 
 class StepPlan(msgspec.Struct, frozen=True):
-    """Entries to commit, within `caps`. Only once they are on disk does `effect` start, under the name `key`.
+    """The entries to commit for a step, within `caps`. Once they are on disk, `effect` starts under `key`.
 
-    A move with no entries has only waited for something, and the step is decided again.
+    A plan with no entries has only waited for something, and the step is decided again.
     """
 
     bodies: Bodies = ()
     caps: Sequence[Cap] = ()
     key: str = ""
     effect: Callable[[Preview], Coroutine[Any, Any, Bodies]] | None = None
-    request: Request | None = None  # what the effect sends, if it is an attempt
+    request: Request | None = None  # What the effect sends, if it is a request to the model.
 
 
 class Allowed(msgspec.Struct, frozen=True):
-    """`key` is set if the call must carry an earlier call's idempotency key. A `stand_in` runs in the tool's place.
+    """The call may start.
 
-    `gated` means that it may run only because a person approved or granted it.
+    `key` is set if it must carry an earlier call's idempotency key, and `repeats` holds the keys of the interrupted
+    calls that it does again. A `stand_in` runs in the tool's place. `gated` means that it may run only because a person
+    approved or granted it.
     """
 
     key: str | None = None
@@ -54,60 +56,75 @@ class Allowed(msgspec.Struct, frozen=True):
 
 
 class Denied(msgspec.Struct, frozen=True):
+    """The call may not start. The model is told the reason."""
+
     reason: str
 
 
 class Gate(Protocol):
-    """The check before a call."""
+    """Checks each call before it starts."""
 
-    def offers(self, tool: Tool) -> bool: ...
+    def offers(self, tool: Tool) -> bool:
+        """Return whether the model may be offered this tool."""
 
     def is_quick(self, tool: Tool) -> bool:
-        """Whether checking a call of it runs none of the user's code."""
+        """Return whether checking a call of this tool runs none of the user's code."""
 
-    async def check(self, state: State, call: CallState, tool: Tool) -> Allowed | Denied | e.ApprovalRequested: ...
+    async def check(self, state: State, call: CallState, tool: Tool) -> Allowed | Denied | e.ApprovalRequested:
+        """Allow the call, deny it, or return the request that a person must decide first."""
 
     async def refusal(self, tool: Tool, arguments: str) -> str | None:
-        """Why a read that nobody can be asked about may not be made, if it may not."""
+        """Return why a read that nobody can be asked about may not be made, or None if it may."""
 
     async def recheck_approver(self, call: CallState, tool: Tool) -> e.ApprovalRequested | None:
-        """The same question again, if the person who decided it was not allowed to."""
+        """Return a new approval request if the approver was not authorized, and otherwise None."""
 
-    async def ask(self, kind: e.ApprovalKind, call: CallState, tool: Tool, note: str = "") -> e.ApprovalRequested: ...
+    async def ask(self, kind: e.ApprovalKind, call: CallState, tool: Tool, note: str = "") -> e.ApprovalRequested:
+        """Return a request of this kind about the call, with `note` above its preview."""
 
 
 class Permit(msgspec.Struct, frozen=True):
+    """Leave to spend, within `caps`. `hold` is what to reserve, and `clamp` names the limit that lowered the output."""
+
     caps: Sequence[Cap]
     hold: Tokens | None = None
     clamp: str = ""
 
 
 class Meter(Protocol):
-    """Budgets. A permit is only a proposal: the commit checks its caps. A `StepPlan` stops the run, or has waited."""
+    """Keeps a run within its budgets.
+
+    A `Permit` is only a proposal, because the commit checks its caps. A `StepPlan` in its place either stops the run,
+    or is empty because the meter has waited.
+    """
 
     async def attempt(
         self, state: State | None, run: RunState, endpoint: Endpoint, request: Request
     ) -> Permit | StepPlan:
-        """`state` is None for an errand, of which no part has been counted before."""
+        """Permit a request to the model. `state` is None for an auxiliary one, of which nothing was counted before."""
 
-    async def call(self, run: RunState, *, count: int, usd: float) -> Permit | StepPlan: ...
+    async def call(self, run: RunState, *, count: int, usd: float) -> Permit | StepPlan:
+        """Permit `count` more tool calls, which cost `usd`."""
 
     @property
     def is_blocked(self) -> bool:
-        """Whether it is about to wait for others' holds."""
+        """Whether the next permit must wait for other runs' holds."""
 
-    def refused(self, run: RunState, refusal: CapExceeded) -> None: ...
+    def refused(self, run: RunState, refusal: CapExceeded) -> None:
+        """Take note that the store refused a commit for exceeding a cap."""
 
     def audit(self, permit: Permit, tokens: Tokens | None) -> Bodies:
-        """What follows from an attempt having used this much."""
+        """Return the entries that follow from a request having used this much."""
 
 
 class Guardrails(Protocol):
-    """Guardrails. Returns the ruling on a value, with the entries that record it and halt the run if need be."""
+    """Runs an agent's hooks."""
 
-    def covers(self, point: Point) -> bool: ...
+    def covers(self, point: Point) -> bool:
+        """Return whether the agent has hooks at this point."""
 
-    async def __call__(self, point: Point, value: Any, call: CallState | None = None) -> tuple[Ruling, Bodies]: ...
+    async def __call__(self, point: Point, value: Any, call: CallState | None = None) -> tuple[Ruling, Bodies]:
+        """Return the ruling on a value, with the entries that record it and that halt the run if need be."""
 
 
 class AuxiliaryRequest(msgspec.Struct, frozen=True):
@@ -117,6 +134,8 @@ class AuxiliaryRequest(msgspec.Struct, frozen=True):
     endpoint: Endpoint
     request: Request
     then: Callable[[Reply | ModelError], Bodies]
+    # How often this work has already failed, which sets the delay before a retry.
+    earlier_failures: int = 0
 
 
 class PromptTooLong(msgspec.Struct, frozen=True):
@@ -131,10 +150,13 @@ class PromptShaper(Protocol):
     @property
     def tools(self) -> Sequence[Tool]: ...
 
+    def may_shrink(self, run: RunState) -> bool:
+        """Return whether to try the same model again, now that it has found a prompt too long."""
+
     async def shape(
         self, state: State, run: RunState, endpoint: Endpoint, request: Request
     ) -> Request | AuxiliaryRequest | StepPlan | PromptTooLong:
-        """The request to send, or what must come first, after which it is asked again.
+        """Return the request to send, or else what must come first, after which this is called again.
 
         The given messages are `state.messages`, then `state.unsent`. Those that are new since the last request must
         stay the last ones, one for one. A draft may be dropped, so whatever must be remembered goes in an entry.
@@ -142,14 +164,14 @@ class PromptShaper(Protocol):
 
 
 class Instructions(msgspec.Struct, frozen=True):
-    """`templates` names those that the text was rendered from, with their versions."""
+    """A run's instructions. `templates` names those that the text was rendered from, with their versions."""
 
     text: str
     templates: tuple[str, ...] = ()
 
 
 class ContextSource(Protocol):
-    """What to put beside a message from the caller. `first`: it is the run's prompt.
+    """Gives what to put beside a message from the caller. `first` is true for the run's prompt.
 
     A source that has run hooks also returns the entries for their rulings.
     """
@@ -175,33 +197,40 @@ class WrappedCall:
 
 @dataclass(frozen=True)
 class RecoveryResult:
-    """Whether a call that a crash cut off took effect, as a reconcile function would say. The model reads `note`."""
+    """Whether a call that was cut off took effect, as a reconcile function would say. The model reads `note`."""
 
     happened: Happened | bool | None = None
     note: str = ""
 
 
 class CallWrapper(Protocol):
-    """What surrounds a call, between its intent and its result."""
+    """Surrounds a call, between its intent and its result."""
 
-    def covers(self, tool: Tool) -> bool: ...
+    def covers(self, tool: Tool) -> bool:
+        """Return whether calls of this tool are to be wrapped."""
 
-    def around(self, scene: WrappedCall) -> AbstractAsyncContextManager[object]:
-        """If entering fails, the call never starts. It is left normally however the call ends, and must not raise."""
+    def around(self, call: WrappedCall) -> AbstractAsyncContextManager[object]:
+        """Return the context in which the call runs.
 
-    async def recover(self, scene: WrappedCall, memo: Any) -> RecoveryResult:
-        """After a crash. `memo` is the last one that `around` saved, or None if it saved none."""
+        If entering it fails, the call never starts. It is left normally however the call ends, and leaving must not
+        raise.
+        """
+
+    async def recover(self, call: WrappedCall, memo: Any) -> RecoveryResult:
+        """Find out what a call did before a crash. `memo` is the last one that `around` saved, or None."""
 
     async def begin(self, run: RunInfo, tools: Sequence[Tool], provide: Callable[[Hashable], Awaitable[Any]]) -> Any:
-        """A JSON memo to keep with the start of a run, or None."""
+        """Return a JSON memo to keep with the start of a run, or None."""
 
 
 class SubagentRunner(Protocol):
-    """Subagents. Each method returns the entries for the parent's call, or none if it was cut off."""
+    """Runs subagents. The entries that it returns are for the parent's call, and there are none if it was cut off."""
 
-    async def delegate(self, started: e.CallIntent, agent: Agent, prompt: str, state: State) -> Bodies: ...
+    async def delegate(self, intent: e.CallIntent, agent: Agent, prompt: str, state: State) -> Bodies:
+        """Start the subagent's run or go on with it, until it ends or waits."""
 
-    async def recall(self, started: e.CallIntent) -> Bodies: ...
+    async def recall(self, intent: e.CallIntent) -> Bodies:
+        """Cancel the subagent's run."""
 
     async def is_unread_above(self, run: str) -> bool:
         """Return whether a run above this one, as its parent or by enclosing it, has an unread message."""
@@ -213,28 +242,34 @@ class PendingWrites(Protocol):
     def __bool__(self) -> bool: ...
 
     def watch(self, invocation: Invocation) -> None:
-        """A write has begun. While it runs, this process must not look dead."""
+        """Take note that a write has begun. While it runs, this process must not look dead."""
 
     def add(self, invocation: Invocation, run: RunInfo, outcome: Callable[[], Awaitable[Bodies]]) -> None:
-        """`outcome` is awaited, and journalled, when the function ends."""
+        """Keep a write that could not be stopped. When it ends, the entries from `outcome` are committed."""
 
-    async def wait(self) -> None: ...
+    async def wait(self) -> None:
+        """Wait for these writes to end."""
 
 
 class RunObserver(Protocol):
-    """Sees one stretch of a run go by. It must not raise."""
+    """Observes a run while one driver drives it. It must not raise."""
 
-    def stretch(self, run: RunState) -> AbstractContextManager[object]: ...
+    def stretch(self, run: RunState) -> AbstractContextManager[object]:
+        """Return a context that lasts for as long as the driver drives the run."""
 
-    def planned(self, run: RunState, move: StepPlan) -> StepPlan:
-        """The same move, perhaps with its effect wrapped. It may yet be dropped."""
+    def planned(self, run: RunState, plan: StepPlan) -> StepPlan:
+        """Return the same plan, perhaps with its effect wrapped. The plan may yet be dropped."""
 
-    def committed(self, entries: Sequence[e.Entry]) -> None: ...
+    def committed(self, entries: Sequence[e.Entry]) -> None:
+        """Take note that these entries are on disk."""
 
 
 @dataclass(frozen=True)
 class RunSetup:
-    """`unusable` is set if the stored run cannot go on under today's definition of its agent."""
+    """Everything that driving one run takes.
+
+    `unusable` is set if the stored run cannot go on under today's definition of its agent.
+    """
 
     run: RunInfo
     agent: Agent
@@ -260,7 +295,8 @@ class RunSetup:
 
 
 def context_for(run: RunInfo, call: CallState, **private: Any) -> ToolContext:
-    key = call.started.key if call.started else ""
+    """Return the `ToolContext` for a call. `private` holds the fields that only a running tool needs."""
+    key = call.intent.key if call.intent else ""
     return ToolContext(
         run.id,
         run.thread,
@@ -268,12 +304,12 @@ def context_for(run: RunInfo, call: CallState, **private: Any) -> ToolContext:
         run.context,
         call.call.id,
         key,
-        approved_digest=call.digest,
-        first_started_at=call.since,
+        approved_digest=call.approved_digest,
+        first_started_at=call.first_started_at,
         **private,
     )
 
 
 async def companion(function: Function, tool: Tool, call: CallState, run: RunInfo, resources: Resources) -> Any:
-    """Ask one of a tool's other functions about a call. It gets arguments of its own, which it may change."""
+    """Call one of a tool's other functions, such as its preview. It gets its own copy of the arguments."""
     return await resources.call(function, tool.parameters.parse(call.arguments, call.pinned), context_for(run, call))

@@ -7,9 +7,10 @@ the message stays with the thread, and the next run passes it through its prompt
 from backstay.core.hooks import Replace, Stop
 from backstay.core.messages import storable, text_of
 from backstay.journal import entries as e
-from backstay.loop.decide import ended, unfinished_call
+from backstay.loop.call_endings import ended, unfinished_call
 from backstay.loop.protocols import Guardrails, StepPlan
 from backstay.loop.state import CallState, RunState
+from backstay.loop.state.call import Decided
 
 PREEMPTED = e.Halted(
     "stopped",
@@ -32,24 +33,25 @@ def withdraw_calls(run: RunState, gated: CallState | None = None) -> list[e.Entr
     """
     bodies: list[e.EntryBody] = []
     for call in run.calls:
-        if call.result or (call.decided and call.started is None and call.decided[1].verdict != "approved"):
+        is_settled = isinstance(call.phase, Decided) and call.phase.decision.verdict != "approved"
+        if call.result or (is_settled and call.intent is None):
             continue
-        if call.started is None:
+        if call.intent is None:
             bodies.append(unfinished_call(call, _WHY))
         elif _is_open_request(call) or (gated and call.call.id == gated.call.id):
-            if call.started.effect == "write":  # A write gets this far only if it is known not to have happened.
+            if call.intent.effect == "write":  # A write gets this far only if it is known not to have happened.
                 bodies.append(ended(call, "not_started", f"Not started: {_WHY}. Nothing was done."))
             else:
                 bodies.append(unfinished_call(call, f"it was cut off, and {_WHY}"))
     return bodies
 
 
-async def carry_over(messages: list[e.UnreadMessage], screen: Guardrails) -> StepPlan:
+async def carry_over(messages: list[e.UnreadMessage], hooks: Guardrails) -> StepPlan:
     """Let the first of these messages, which ended runs left unread, into the model's context.
 
     A hook that stops the message withholds it, but does not stop this run, which did not send it.
     """
-    ruling, bodies = await screen("prompt", text_of(messages[0].parts))
+    ruling, bodies = await hooks("prompt", text_of(messages[0].parts))
     rulings = [body for body in bodies if not isinstance(body, e.Halted)]
     if isinstance(ruling, Stop):
         return StepPlan([*rulings, e.MessageCarriedOver(withheld=True)])
@@ -64,4 +66,4 @@ async def carry_over(messages: list[e.UnreadMessage], screen: Guardrails) -> Ste
 
 
 def _is_open_request(call: CallState) -> bool:
-    return call.asked is not None and call.asked.kind != "interrupted"
+    return call.open_request is not None and call.open_request.kind != "interrupted"

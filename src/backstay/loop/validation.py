@@ -1,23 +1,27 @@
-"""Whether what the model said is a whole, valid answer, and what to tell it if not."""
+"""Checks whether what the model said is a whole, valid answer, and what to tell it if it is not."""
 
 from backstay.core.hooks import Replace, Retry, Stop
 from backstay.core.messages import storable
 from backstay.core.output import SUBMIT
 from backstay.core.redact import redact
 from backstay.journal import entries as e
-from backstay.loop.decide import ended
+from backstay.loop.call_endings import ended
 from backstay.loop.protocols import Bodies, RunSetup, StepPlan
-from backstay.loop.state import CUT_OFF, CallState, RunState
+from backstay.loop.state import CallState, RunState
+from backstay.loop.state.turn_fold import CUT_OFF
 
 MAX_REMINDERS = 3
 
 
 class AnswerValidator:
+    """Plans what follows from a reply or a call that may be the run's answer."""
+
     def __init__(self, setup: RunSetup) -> None:
         self._setup = setup
         self._output = setup.agent.output_format
 
-    async def judge(self, run: RunState, *, submits: bool) -> StepPlan:
+    async def plan_reply(self, run: RunState, *, submits: bool) -> StepPlan:
+        """Accept the last reply, remind the model, or halt. `submits` says that it should answer with a call."""
         assert run.reply
         reply, text = run.reply, run.reply.message.text
         if reply.stop == "length" and run.clamp:
@@ -45,8 +49,8 @@ class AnswerValidator:
         advice = f"{problem}\nCall {SUBMIT} with your answer." if submits else f"{problem}\nAnswer again."
         return StepPlan([*bodies, *_remind(run, advice, "invalid_output", problem)])
 
-    async def submit(self, run: RunState, call: CallState) -> StepPlan:
-        """The model gave its answer as a call. It counts only if the calls beside it went as the model assumed."""
+    async def plan_submission(self, run: RunState, call: CallState) -> StepPlan:
+        """Plan an answer that came as a call. It counts only if the other calls of its turn succeeded."""
         others = [each.result for each in run.calls if each.result and each.call.name != SUBMIT]
         if run.answer:
             return StepPlan([ended(call, "not_started", "Ignored: an earlier answer was accepted.")])
@@ -57,13 +61,12 @@ class AnswerValidator:
         problem, bodies = await self._accept(run, call.arguments)
         if problem is not None:
             return StepPlan([*bodies, ended(call, "failed", problem), *_remind(run, "", "invalid_output", problem)])
-        accepted = any(isinstance(body, e.Answered) for body in bodies)
-        return StepPlan(
-            [*bodies, ended(call, "ok", "Accepted.") if accepted else ended(call, "denied", "Not accepted.")]
-        )
+        if any(isinstance(body, e.Answered) for body in bodies):
+            return StepPlan([*bodies, ended(call, "ok", "Accepted.")])
+        return StepPlan([*bodies, ended(call, "denied", "Not accepted.")])
 
     async def _accept(self, run: RunState, text: str) -> tuple[str | None, Bodies]:
-        """What is wrong with this answer, if anything, and the entries that follow."""
+        """Return what is wrong with this answer, or None, and the entries that follow from it."""
         try:
             output = self._output.accept(text) if self._output else None
         except ValueError as error:
@@ -88,4 +91,7 @@ class AnswerValidator:
 
 
 def _remind(run: RunState, text: str, reason: str, message: str) -> Bodies:
-    return [e.Reminded(text), *([e.Halted("failed", reason, message)] if run.reminders >= MAX_REMINDERS else [])]
+    """Return the entries that send `text` to the model, and that fail the run if it has had too many reminders."""
+    if run.reminders >= MAX_REMINDERS:
+        return [e.Reminded(text), e.Halted("failed", reason, message)]
+    return [e.Reminded(text)]
