@@ -19,6 +19,7 @@ from urllib.parse import unquote
 
 from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError
+from backstay.core.paths import matches_wildcard
 from backstay.core.tool import Effect
 from backstay.guard.commands import is_simple
 from backstay.guard.policy import CallRequest, Verdict
@@ -193,7 +194,7 @@ def _names(label: str, given: _Names) -> tuple[str, ...]:
 
 
 def _admits(globs: tuple[str, ...], names: Sequence[str]) -> bool:
-    return not globs or any(name == glob or fnmatchcase(name, glob) for glob in globs for name in names)
+    return not globs or any(matches_wildcard(name, glob) for glob in globs for name in names)
 
 
 def _reach(value: Any, path: list[str], test: _Test) -> _Fit:
