@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from backstay import Budget, NotFound, ToolContext, tool
+from backstay import Budget, NotFound, Tool, ToolContext, tool
 from backstay.journal import threads
 from backstay.loop import checkpoints
 from backstay.loop.draft import load
@@ -134,7 +134,8 @@ class Replay:
 
 def test_real_runs_joined_into_one_thread_always_fit_and_can_all_be_recalled(rt):
     replay, thread, recorded = Replay(), rt.create_thread(), list(trajectories())
-    agent = worker(replay.answer, 8000, tools=[replay.act], instructions=recorded[0][0]["content"], summary=prose(2000))
+    act = Tool(replay.act, effect="read")  # One recorded model polls 64 times, which a write would be stopped for.
+    agent = worker(replay.answer, 8000, tools=[act], instructions=recorded[0][0]["content"], summary=prose(2000))
     # All of them take about 45 s of CPU, so outside CI it is just enough for 5,000 messages.
     for messages in (each for n, each in enumerate(recorded) if os.environ.get("CI") or n % 9 < 5):
         for prompt in replay.prompts(messages):

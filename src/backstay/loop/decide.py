@@ -114,7 +114,7 @@ def decide(
     # The step would take time, so it gives way to a shutdown and to the run's time limit.
     if shutdown != "open":
         return _shut_down(run, in_flight, shutdown)
-    deadline = None if facts.seconds is None else run.running_since + facts.seconds - run.elapsed
+    deadline = None if facts.seconds is None else run.since + facts.seconds - run.elapsed
     if deadline is not None and now >= deadline:
         message = f"The run used its {facts.seconds:g} seconds. To go on, resume it with a larger budget."
         return Record(e.Halted("stopped", "seconds", message))

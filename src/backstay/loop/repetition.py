@@ -38,6 +38,8 @@ def is_loop(history: History, tool: str, arguments: str) -> bool:
     """Return whether this call has already been made `MAX_REPEATS` times with one result, and nothing new between."""
     if len(history) < MAX_REPEATS:
         return False
+    if history.index(history[-1]) == len(history) - 1:  # The last call was new, as it usually is.
+        return False
     call = _call_checksum(tool, arguments)
     results = []
     for index in reversed(range(len(history))):

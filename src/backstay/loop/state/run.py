@@ -83,7 +83,7 @@ class RunState(msgspec.Struct):
     delegated: bool = False
     # The seconds that it ran before it last left the queue, when that was, and when its owner last wrote an entry.
     elapsed: float = 0
-    running_since: float = 0
+    since: float = 0
     last_seen: float = 0
 
     def call(self, call: str) -> CallState | None:

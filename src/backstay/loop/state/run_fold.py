@@ -84,7 +84,7 @@ def _show_to_agent(state: Conversation, run: RunState | None, started: e.Started
 
 def _start(run: RunState, started: e.Started, at: float) -> None:
     run.status = "running"
-    run.running_since = run.last_seen = at
+    run.since = run.last_seen = at
     run.screened += tuple(point for point in started.screened if point not in run.screened)
     run.notify = tuple({*run.notify, *started.notify})
     if started.trace:
@@ -95,7 +95,7 @@ def _start(run: RunState, started: e.Started, at: float) -> None:
 
 def _stop_running(run: RunState, status: Stage, at: float) -> None:
     if run.status == "running":
-        run.elapsed += max(0, at - run.running_since)
+        run.elapsed += max(0, at - run.since)
     run.status = status
 
 

@@ -44,6 +44,7 @@ class State(Conversation):
         """Fold one entry. Return its run as it now is, and what the entry costs."""
         self.head = entry.position
         body = entry.body
+        run: RunState | None
         if type(body) is e.Submitted:
             run = new_run(entry, body)
         elif run := self.runs.get(entry.run) or self.run(entry.run):
