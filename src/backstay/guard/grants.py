@@ -10,7 +10,7 @@ from backstay.core.defaults import decode_defaults, fill_in
 from backstay.core.errors import InvalidInput
 from backstay.core.signature import json_arguments
 from backstay.core.tool import Tool
-from backstay.guard.commands import starts_with
+from backstay.guard.commands import END, is_simple, starts_with
 from backstay.journal import approvals, runs
 from backstay.journal.store import Connection
 
@@ -33,6 +33,11 @@ class Grant:
     at: datetime
     # Its giver could approve only where the policy or the tool says so, and not by their role.
     _restricted: bool = field(default=False, repr=False, compare=False)
+
+    @staticmethod
+    def for_command(command: str) -> str | None:
+        """Return the `grant=` that covers exactly this command, or None if only a simple command could be granted."""
+        return command.strip() + END if is_simple(command) else None
 
 
 def of_thread(db: Connection, root: str) -> list[Grant]:
