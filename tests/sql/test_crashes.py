@@ -5,18 +5,19 @@ import datetime
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 import sqlalchemy as sa
 
 from backstay import Agent, Caller, Happened, Runtime, ToolContext
+from backstay.journal import clock
 from backstay.sql.reverser import RowReverser
 from backstay.testing import ScriptedModel, call
 from tests.components import ROOT
 from tests.sql.conftest import only
 from tests.sql.test_tools import database
 from tests.sql.world import insert, update
+from tests.waiting import until
 
 
 def test_a_kill_at_any_boundary_of_a_write_or_an_undo_leaves_no_half_state(empty):
@@ -45,7 +46,9 @@ def test_a_crashed_write_whose_receipt_was_pruned_does_not_run_again(shop, tmp_p
     store, db = tmp_path / "crashed.db", database(shop)
     assert subprocess.run([sys.executable, "-c", DIE_AFTER_THE_COMMIT, shop.url, store]).returncode == -9
     assert db.prune_receipts(datetime.timedelta(0)) == 1
-    time.sleep(1 - time.time() % 1)  # pruning counts in seconds, and it is the call's time that must matter, not now
+    # Pruning counts in seconds, and it is the call's time that must matter, not that of the recovery.
+    pruned_at = int(clock.now())
+    until(lambda: int(clock.now()) > pruned_at)
     agent = Agent("clerk", model=ScriptedModel([insert("memos"), "Done."]), tools=[db])
     with Runtime(store) as rt:
         run = rt.run(agent, "Go", run_id="r")
@@ -90,8 +93,7 @@ def test_a_write_that_commits_after_its_timeout_can_be_undone(shop):
 
     run = shop.run(slow, call(slow))
     go.set()
-    while not shop.rt.get(run.id).interrupted[0].late_outcome:
-        time.sleep(0.01)
+    until(lambda: shop.rt.get(run.id).interrupted[0].late_outcome)
     assert shop.dump() != before
     shop.rt.undo(run.id)
     assert shop.dump() == before

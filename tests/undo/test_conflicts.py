@@ -46,14 +46,14 @@ def test_forcing_keeps_other_later_edits_and_redo_brings_back_the_rest(rt, root)
 
 def test_a_conflict_says_what_is_there_what_would_be_and_which_run_changed_it(rt, root):
     run = did(rt, edit("a", "one", "1"), edit("b", "one", "1"), write("new", "x"))
-    later = did(rt, sh("sed -i s/1/uno/ a; printf '\\0' >new"))
+    later = did(rt, sh("sed -i s/1/uno/ a; printf '\\0\\0\\0' >new"))
     (root / "b").write_text((root / "b").read_text().replace("1", "mine"))
     with pytest.raises(UndoConflict, match=f"now: 'uno'\n +would be: 'one'\n +changed by: {later.id}") as caught:
         rt.undo(run)
     assert caught.value.conflicts == rt.undo(run, dry_run=True).conflicts
     said = {each.target: (each.now, each.would_be, each.changed_by) for each in caught.value.conflicts}
     assert said["a"] == ("uno", "one", later.id) and said["b"] == ("mine", "one", None)
-    assert said["new"][0].endswith("1 bytes]") and said["new"][1:] == ("[nothing]", later.id)
+    assert said["new"][0].endswith("3 bytes]") and said["new"][1:] == ("[nothing]", later.id)
 
 
 def test_a_write_and_its_undo_keep_a_files_extended_attributes(rt, root):

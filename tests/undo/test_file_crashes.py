@@ -27,7 +27,7 @@ with Runtime(store, resources={Sandbox: lambda run: local(root)}) as rt:
 def other(tmp_path, monkeypatch):
     """Starts a process with a store of its own, whose command has made `theirs` and waits for ../go."""
     (tmp_path / "root/inner").mkdir(parents=True)
-    monkeypatch.setattr("backstay.undo.files.locks._PATIENCE", 0.01)
+    monkeypatch.setattr("backstay.undo.files.locks._NOTIFY_AFTER_SECONDS", 0.01)
     started = []
 
     def start(root):

@@ -365,7 +365,7 @@ def test_with_no_host_folder_the_file_tools_are_covered_through_the_sandbox(open
     run = did(rt, edit("a", "one", "1"), write("new/file", "x"), write("./~x", "x"), sh("rm b"))
     (root / "a").write_text("1\ntwo\n")
     with Runtime(store) as bare:
-        assert "not at hand" in refused(bare, run.id, root)["a"]
+        assert "not available" in refused(bare, run.id, root)["a"]
     report = rt.undo(run)
     assert (root / "a").read_text() == "one\ntwo\n" and tree(root / "new") == {} and not (root / "~x").exists()
     assert "not a folder of this machine" in caveats(report) and "new folder new stays" in caveats(report)

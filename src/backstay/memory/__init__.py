@@ -1,6 +1,8 @@
 """What agents remember across threads: facts, conversations and episodes, each within one scope.
 
-It may import `undo`, `context` and what is below them. The tables are in `journal.memories`.
+`tools` has what an agent is given, and `service` is `rt.memory`. `backend` recalls before a run, and `recorder` stores
+after it. `searcher` runs a search, with `ranker` for words and `embedders` for meaning. `reverser` lets undo take
+changes back. The tables are in `memories`.
 """
 
 from backstay.journal.memories import Episode, Item, Scope

@@ -26,8 +26,8 @@ NEAREST = 1000
 class LocalEmbedder:
     """A sentence-transformers model with mean pooling. It is loaded on first use, and runs on one thread."""
 
-    def __init__(self, where: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(where)
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(location)
         self._loaded: tuple[Any, Any] | None = None
         self._loading = ProcessLock()
 
@@ -35,9 +35,11 @@ class LocalEmbedder:
         return await asyncio.to_thread(lambda: [self._embed(text) for text in texts])
 
     def _embed(self, text: str) -> Any:
-        """One at a time: on a CPU, padding costs more than a batch saves."""
+        """Return the vector of one text. Texts are not batched: on a CPU, padding costs more than a batch saves."""
         with self._loading:
-            session, tokenizer = self._loaded = self._loaded or self._load()
+            if self._loaded is None:
+                self._loaded = self._load()
+            session, tokenizer = self._loaded
         found = tokenizer.encode(text)
         inputs = {"input_ids": found.ids, "attention_mask": found.attention_mask, "token_type_ids": found.type_ids}
         output = session.run(
@@ -51,8 +53,9 @@ class LocalEmbedder:
             import onnxruntime  # type: ignore[import-untyped]
             import tokenizers
         except ImportError:
-            how = "pip install 'backstay[embeddings]' onnxruntime"  # which the newest Python may have no build of
-            raise DefinitionError(f"A local model needs more packages: {how}.") from None
+            # onnxruntime is named too, because the newest Python may have no build of it.
+            command = "pip install 'backstay[embeddings]' onnxruntime"
+            raise DefinitionError(f"A local model needs more packages: {command}.") from None
 
         def file(name: str) -> str:
             if (folder := Path(self.name).expanduser()).is_dir():
@@ -61,8 +64,10 @@ class LocalEmbedder:
             return cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(self.name, name)
 
         try:
-            tokenizer, options = tokenizers.Tokenizer.from_file(file("tokenizer.json")), onnxruntime.SessionOptions()
-            tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(_MAX_TOKENS)
+            tokenizer = tokenizers.Tokenizer.from_file(file("tokenizer.json"))
+            tokenizer.padding = None
+            tokenizer.truncation = tokenizers.Truncation(_MAX_TOKENS)
+            options = onnxruntime.SessionOptions()
             options.intra_op_num_threads = 1
             session = onnxruntime.InferenceSession(file("onnx/model.onnx"), options, ["CPUExecutionProvider"])
         except Exception as error:
@@ -77,18 +82,20 @@ Embedder = LocalEmbedder | RemoteEmbedder
 
 
 def embedder_for(given: str | os.PathLike[str] | Model, endpoints: Endpoints) -> Embedder:
+    """Return a provider's embedder for a `Model` or a name such as "openai:...", and otherwise a local one."""
     model = Model(given) if isinstance(given, str) and re.match(r"[\w-]{2,}:", given) else given
     return RemoteEmbedder(model, endpoints) if isinstance(model, Model) else LocalEmbedder(model)
 
 
 async def packed(embedder: Embedder, texts: Sequence[str]) -> list[bytes]:
-    """Unit vectors, as they are stored."""
+    """Return the texts' vectors as they are stored: of unit length, in 16-bit floats."""
     vectors = np.array(await embedder.embed(texts), np.float64)
     units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return [row.tobytes() for row in units.astype("<f2")]
 
 
 def nearest(query: bytes, vectors: Mapping[int, bytes]) -> dict[int, float]:
+    """Return the keys of the vectors that are closest to the query, best first, with their `scaled` scores."""
     keys = list(vectors)
     if not keys or any(len(vector) != len(query) for vector in vectors.values()):
         return scaled([(key, None) for key in keys])
@@ -99,9 +106,12 @@ def nearest(query: bytes, vectors: Mapping[int, bytes]) -> dict[int, float]:
 
 
 def scaled(closest: Sequence[tuple[int, float | None]]) -> dict[int, float]:
-    """By how much the closest items are closer than the average one: 1 for the best. None could not be compared."""
-    leads = {key: above + 1e-6 for key, above in closest if above is not None}
-    if len(leads) < len(closest):
+    """Return scores from 0 to 1 for the items that are closer than average, with 1 for the best.
+
+    `closest` says by how much each is closer. None stands for a vector of another size, which is an error.
+    """
+    margins = {key: above + 1e-6 for key, above in closest if above is not None}
+    if len(margins) < len(closest):
         raise ModelError("The embedding model now gives vectors of another size. Give it a new name, or new options.")
-    best = max(leads.values(), default=0)
-    return {key: lead / best for key, lead in leads.items() if lead > 0}
+    best = max(margins.values(), default=0)
+    return {key: margin / best for key, margin in margins.items() if margin > 0}

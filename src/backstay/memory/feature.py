@@ -18,7 +18,7 @@ def register(engine: Engine) -> None:
     backend = MemoryBackend(engine.store, engine.endpoints, engine.settings.feature_options["search"])
     extensions = engine.extensions
     extensions.add(backend)
-    extensions.resources[MemoryAccess] = backend.reader
+    extensions.resources[MemoryAccess] = backend.access
     extensions.setup_hooks.append(functools.partial(_add_memory, backend))
     extensions.delete_hooks.append(memories.forget_runs)
     undo = extensions.get(UndoExtensions)

@@ -1,7 +1,8 @@
-"""Keeps a run's conversation and episode, within the commit that ends it."""
+"""Stores a run's conversation and episode, within the commit that ends it."""
 
 import textwrap
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from backstay.core.caller import RunInfo
 from backstay.core.messages import text_of
@@ -21,43 +22,68 @@ MAX_CALLS = 50
 PASSAGE = 1000
 
 
-def record(shelf: SearchScope, info: RunInfo, db: Connection, run: RunState) -> None:
-    """Only what got past the hooks is kept, with secrets redacted. After a resume, only what is new is added."""
-    found = threads.find(db, thread := info.thread)
-    assert found and run.ended
-    entries = list(threads.read(db, found, run.first - 1, of_run=run.id))
+class _Utterance(NamedTuple):
+    entry: e.Entry
+    speaker: str
+    text: str
+
+
+def record(scope: SearchScope, info: RunInfo, db: Connection, run: RunState) -> None:
+    """Store what was said in a run that has ended, and its episode.
+
+    Only what passed the hooks is kept, with secrets redacted. After a resume, only what is new is added.
+    """
+    thread = threads.find(db, info.thread)
+    assert thread
+    entries = list(threads.read(db, thread, run.first - 1, of_run=run.id))
     endings = [entry.position for entry in entries if isinstance(entry.body, e.Ended)]
-    known, said = max(endings[:-1], default=0), _said(entries, "another agent" if info.parent else "user")
-    record = runs.find(db, run.id)
-    if record and is_internal(db, record):  # the hooks of the run that it works for have yet to see its answer
-        said = [each for each in said if each[1] != "assistant"]
-    for entry, speaker, text in said if "conversation" in shelf.kinds else ():
-        for passage in _passages(text) if entry.position > known else ():
+    stored_until = max(endings[:-1], default=0)
+    messages = _messages(entries, "another agent" if info.parent else "user")
+    stored_run = runs.find(db, run.id)
+    if stored_run and is_internal(db, stored_run):  # The hooks of the run that it works for have yet to see its answer.
+        messages = [each for each in messages if each.speaker != "assistant"]
+    if "conversation" in scope.kinds:
+        for entry, speaker, text in messages:
+            if entry.position <= stored_until:
+                continue
             at = datetime.fromtimestamp(entry.at, UTC)
-            ranker.put(db, Item(new_id("mem"), passage, shelf.scope, "conversation", at, thread, speaker, run.id))
-    old = memories.episode_of(db, run.id)
-    was_forgotten = old is None and said and said[0][0].position < known
-    if "episode" in shelf.kinds and said and said[0][2].strip() and not was_forgotten:
-        calls = {body.call: body.tool for entry in entries if isinstance(body := entry.body, e.CallIntent)}
-        usd = sum(tally.nano for _, _, tally in ledger.of_run(db, payer_of(run).run)) / ledger.NANO
-        request, score = excerpt(said[0][2], PASSAGE), old.episode.score if old and old.episode else None
-        episode = Episode(request, tuple(calls.values())[:MAX_CALLS], run.ended.status, usd, score)
-        id, at = old.id if old else new_id("mem"), datetime.fromtimestamp(run.created, UTC)
-        ranker.put(db, Item(id, request, shelf.scope, "episode", at, run=run.id, episode=episode))
+            for passage in _passages(text):
+                item = Item(new_id("mem"), passage, scope.scope, "conversation", at, info.thread, speaker, run.id)
+                ranker.put(db, item)
+    if "episode" in scope.kinds and messages and messages[0].text.strip():
+        old = memories.episode_of(db, run.id)
+        was_forgotten = old is None and messages[0].entry.position < stored_until
+        if not was_forgotten:
+            ranker.put(db, _episode(db, scope, run, entries, messages[0].text, old))
 
 
-def _said(entries: list[e.Entry], asker: str) -> list[tuple[e.Entry, str, str]]:
-    """The caller's messages as the model heard them, without what was put beside them, and the answer."""
+def _episode(
+    db: Connection, scope: SearchScope, run: RunState, entries: list[e.Entry], prompt: str, old: Item | None
+) -> Item:
+    """Return the item for a run's episode. It keeps the id and the score of the one from before a resume."""
+    assert run.ended
+    tools = {body.call: body.tool for entry in entries if isinstance(body := entry.body, e.CallIntent)}
+    usd = sum(tally.nano for _, _, tally in ledger.of_run(db, payer_of(run).run)) / ledger.NANO
+    request = excerpt(prompt, PASSAGE)
+    score = old.episode.score if old and old.episode else None
+    episode = Episode(request, tuple(tools.values())[:MAX_CALLS], run.ended.status, usd, score)
+    id = old.id if old else new_id("mem")
+    at = datetime.fromtimestamp(run.created, UTC)
+    return Item(id, request, scope.scope, "episode", at, run=run.id, episode=episode)
+
+
+def _messages(entries: list[e.Entry], asker: str) -> list[_Utterance]:
+    """Return the caller's messages as the model was given them, without added context, and the answer."""
     sent = (entry.body for entry in entries if isinstance(entry.body, e.MessageReceived))
-    said = []
+    messages = []
     for entry in entries:
         match entry.body:
             case e.MessageRead(text):
                 own = text_of(next(sent).parts[:1])
-                said.append((entry, asker, own if text is None else text))
+                messages.append(_Utterance(entry, asker, own if text is None else text))
             case e.Ended(output=str(output)):
-                said.append((entry, "assistant", output))
-    return said
+                messages.append(_Utterance(entry, "assistant", output))
+    return messages
 
 
 def _passages(text: str) -> list[str]:

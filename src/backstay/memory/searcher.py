@@ -1,4 +1,4 @@
-"""A search from end to end: vectors if there is a model for them, the ranking, and a reranker if there is one."""
+"""Runs a search: by vectors if there is a model for them, then the ranking, then a reranker if there is one."""
 
 import asyncio
 import functools
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 MAX_QUERY = 4000
 MAX_EMBEDDED = 2048
 _BATCH = 64
-_RERANKED = 30
+_MIN_RERANKED = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,26 +52,32 @@ class Search:
 
 
 class Searcher:
-    def __init__(self, store: Store, endpoints: Endpoints, options: Search) -> None:
-        self._store, self._endpoints, self._options = store, endpoints, options
-        self._embedding: weakref.WeakValueDictionary[SearchScope, asyncio.Lock] = weakref.WeakValueDictionary()
+    """Searches one runtime's memory."""
 
-    async def search(self, shelf: SearchScope, query: str, k: int, *, outside: str | None = None) -> list[Item]:
-        """`outside` is a thread whose own conversation and episodes are left out."""
+    def __init__(self, store: Store, endpoints: Endpoints, options: Search) -> None:
+        self._store = store
+        self._endpoints = endpoints
+        self._options = options
+        self._embedding_locks: weakref.WeakValueDictionary[SearchScope, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def search(self, scope: SearchScope, query: str, k: int, *, outside: str | None = None) -> list[Item]:
+        """Return the best `k` items for a query. The conversation and episodes of the thread `outside` are left out."""
         query = query if len(query) <= MAX_QUERY else f"{query[: MAX_QUERY // 2]} {query[-MAX_QUERY // 2 :]}"
-        near = await self._near(shelf, query, outside) if self._options.embeddings and query.strip() else {}
-        wanted = max(k, _RERANKED) if self._options.rerank else k
-        hits = await self._store.read(lambda db: ranker.rank(db, shelf, query, wanted, near, _hidden(db, outside)))
+        near = await self._near(scope, query, outside) if self._options.embeddings and query.strip() else {}
+        wanted = max(k, _MIN_RERANKED) if self._options.rerank else k
+        hits = await self._store.read(lambda db: ranker.rank(db, scope, query, wanted, near, _hidden(db, outside)))
         return (await self._reranked(query, hits) if self._options.rerank and len(hits) > 1 else hits)[:k]
 
-    async def search_anyway(self, shelf: SearchScope, query: str, k: int, *, outside: str | None = None) -> list[Item]:
-        """For a run, which is better served by matching words than by the failure of a model."""
+    async def search_with_fallback(
+        self, scope: SearchScope, query: str, k: int, *, outside: str | None = None
+    ) -> list[Item]:
+        """Search, and fall back to matching words if a model fails. That serves a run better than an error."""
         if self._options != Search():
             try:
-                return await self.search(shelf, query, k, outside=outside)
+                return await self.search(scope, query, k, outside=outside)
             except Exception as error:
                 log.warning("Memory is searched by words alone this time: %s", redact(describe(error)))
-        return await Searcher(self._store, self._endpoints, Search()).search(shelf, query, k, outside=outside)
+        return await Searcher(self._store, self._endpoints, Search()).search(scope, query, k, outside=outside)
 
     @functools.cached_property
     def _embedder(self) -> "Embedder":
@@ -80,43 +86,50 @@ class Searcher:
         assert self._options.embeddings
         return embedder_for(self._options.embeddings, self._endpoints)
 
-    async def _near(self, shelf: SearchScope, query: str, outside: str | None) -> dict[int, float]:
-        """Items get their vectors here, so that adding one never waits for a model, and the model can be changed."""
+    async def _near(self, scope: SearchScope, query: str, outside: str | None) -> dict[int, float]:
+        """Return the keys of the items that are closest in meaning, best first, with their scores.
+
+        Items get their vectors here, so that adding one never waits for a model, and the model can be changed.
+        """
         from backstay.memory import embedders
 
-        store, name = self._store, self._embedder.name
-        async with self._embedding.setdefault(shelf, asyncio.Lock()):
-            fresh = await store.read(lambda db: memories.unembedded(db, shelf, name, MAX_EMBEDDED))
+        store = self._store
+        name = self._embedder.name
+        async with self._embedding_locks.setdefault(scope, asyncio.Lock()):
+            fresh = await store.read(lambda db: memories.unembedded(db, scope, name, MAX_EMBEDDED))
             for items in (fresh[at : at + _BATCH] for at in range(0, len(fresh), _BATCH)):
-                made = await embedders.packed(self._embedder, [_passage(item) for item in items])
-                put = functools.partial(memories.put_vectors, embedder=name, items=items, vectors=made)
+                vectors = await embedders.packed(self._embedder, [_passage(item) for item in items])
+                put = functools.partial(memories.put_vectors, embedder=name, items=items, vectors=vectors)
                 await store.write(put, durable=False)
 
-        if not await store.read(lambda db: memories.has_vectors(db, shelf, name)):
+        if not await store.read(lambda db: memories.has_vectors(db, scope, name)):
             return {}
-        named = await store.read(lambda db: set(ranker.speakers(db, shelf, query)))
+        named = await store.read(lambda db: set(ranker.speakers(db, scope, query)))
         # A speaker's name would draw the query to every greeting, and the ranking attends to speakers itself.
         topic = " ".join(word for word in query.split() if not named.intersection(words.asked(word)))
         (wanted,) = await embedders.packed(self._embedder, [topic or query])
 
         def read(db: Connection) -> Callable[[], dict[int, float]]:
             hidden = _hidden(db, outside)
-            if getattr(db, "has_pgvector", False):  # then the vectors stay in the database
-                closest = memories.likeness(db, shelf, name, wanted, hidden, embedders.NEAREST)
+            if getattr(db, "has_pgvector", False):  # Then the vectors are compared in the database.
+                closest = memories.likeness(db, scope, name, wanted, hidden, embedders.NEAREST)
                 return functools.partial(embedders.scaled, closest)
-            stored = memories.vectors(db, shelf, name)
+            stored = memories.vectors(db, scope, name)
             return functools.partial(embedders.nearest, wanted, {key: stored[key] for key in stored.keys() - hidden})
 
         return await asyncio.to_thread(await store.read(read))
 
     async def _reranked(self, query: str, hits: list[Item]) -> list[Item]:
-        """The two scores count equally: the reranker sees neither neighbours nor dates."""
+        """Return the hits in a new order, by the sum of their own score and the reranker's.
+
+        The two count equally, because the reranker sees neither neighbours nor dates.
+        """
         assert self._options.rerank
         given = await asyncio.to_thread(self._options.rerank, query, [_passage(hit) for hit in hits])
-        theirs = [float(each) for each in (await given if inspect.isawaitable(given) else given)]
-        if len(theirs) != len(hits) or not all(map(math.isfinite, theirs)):
+        rerank_scores = [float(each) for each in (await given if inspect.isawaitable(given) else given)]
+        if len(rerank_scores) != len(hits) or not all(map(math.isfinite, rerank_scores)):
             raise DefinitionError(f"rerank was given {len(hits)} texts, and must return a finite number for each.")
-        blends = zip(hits, _scaled([hit.score for hit in hits]), _scaled(theirs), strict=True)
+        blends = zip(hits, _scaled([hit.score for hit in hits]), _scaled(rerank_scores), strict=True)
         return sorted((msgspec.structs.replace(hit, score=a + b) for hit, a, b in blends), key=lambda hit: -hit.score)
 
 
@@ -125,9 +138,11 @@ def _hidden(db: Connection, thread: str | None) -> set[int]:
 
 
 def _passage(item: Item) -> str:
+    """Return the text that a model is given for an item."""
     return (f"{item.speaker}: {item.text}" if item.speaker and item.kind == "fact" else item.text)[:MAX_QUERY]
 
 
 def _scaled(scores: Sequence[float]) -> list[float]:
+    """Return the scores scaled to lie from 0 to 1."""
     least, most = min(scores), max(scores)
     return [(score - least) / (most - least or 1) for score in scores]

@@ -1,4 +1,7 @@
-"""Text as the terms that it is found by. Pure. Stored indexes depend on `terms`: a change needs a migration."""
+"""Splits text into the terms that it is found by. No I/O.
+
+Stored indexes depend on `terms`, so a change to it needs a migration.
+"""
 
 import functools
 import re
@@ -38,17 +41,22 @@ _ENDINGS = (
 
 
 def terms(text: str) -> list[str]:
-    """What an item is found by. In a script without spaces, that is each character and each pair."""
+    """Return the terms that an item is indexed by. In a script without spaces, those are each character and pair."""
     return [term if term in COMMON else stem(term) for term in words(text)]
 
 
 def asked(query: str) -> list[str]:
-    """The distinct terms of a query, without the commonest words unless it has no others."""
+    """Return the distinct terms of a query, without the commonest words unless it has no others."""
     found = words(query, singles=False)
     return list(dict.fromkeys([stem(word) for word in found if word not in COMMON] or found))
 
 
 def words(text: str, *, singles: bool = True) -> list[str]:
+    """Return the words of a text, in lower case and without accents.
+
+    A script without spaces gives pairs of characters, and single characters too. Without `singles`, only a character
+    that stands alone or is a Chinese one is given by itself.
+    """
     if text.isascii():
         return re.findall("[a-z0-9]+", text.lower())
     plain = re.sub(_IGNORED, "", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
@@ -61,9 +69,11 @@ def words(text: str, *, singles: bool = True) -> list[str]:
 
 @functools.lru_cache(maxsize=2**14)
 def stem(word: str) -> str:
+    """Return what the forms of an English word have in common."""
     word = _BASES.get(word, word)
-    for ending, replacement in _ENDINGS if word.isascii() and word.isalpha() and len(word) < 30 else ():
-        word = re.sub(ending, replacement, word)
+    if word.isascii() and word.isalpha() and len(word) < 30:
+        for ending, replacement in _ENDINGS:
+            word = re.sub(ending, replacement, word)
     return word
 
 

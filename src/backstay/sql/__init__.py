@@ -1,6 +1,6 @@
 """Tools over the host's own SQLite or PostgreSQL tables.
 
-Each write commits with a receipt, so it happens exactly once, and journals its rows, so it can be undone.
+Each write commits with a receipt, so it happens exactly once, and its rows go into the journal, so it can be undone.
 """
 
 from typing import TYPE_CHECKING

@@ -5,7 +5,7 @@ One more row, `_DATABASE`, holds a random name for the database, and the time up
 """
 
 import secrets
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -28,7 +28,7 @@ class Receipt(NamedTuple):
 
 
 def claim(opened: RowSession, id: str, at: int | None = None) -> tuple[Receipt, bool]:
-    """The receipt with this id, and whether this transaction has just made it."""
+    """Return the receipt with this id, and whether this transaction has just made it."""
     attempt = secrets.token_hex(8)
     opened.run(_CLAIM, id=id, attempt=attempt, at=int(clock.now()) if at is None else at)
     receipt = Receipt(*opened.run(_READ, id=id).one())
@@ -36,36 +36,42 @@ def claim(opened: RowSession, id: str, at: int | None = None) -> tuple[Receipt, 
 
 
 def complete(opened: RowSession, id: str, result: str, changes: str) -> None:
+    """Store a write's result and changes in its receipt."""
     sql = "UPDATE backstay_receipts SET result = :result, changes = :changes WHERE id = :id"
     opened.run(sql, id=id, result=result, changes=changes)
 
 
 def may_be_pruned(opened: RowSession, since: float) -> bool:
-    """Whether a receipt that was made at that time or later could be gone, so that its absence shows nothing."""
+    """Return whether a receipt made at that time or later could be gone, so that its absence shows nothing."""
     return int(since) <= Receipt(*opened.run(_READ, id=_DATABASE).one()).at
 
 
 def identity(engine: sa.Engine, timeout: float) -> Receipt | None:
+    """Return the row that names the database, or None if it has no receipts table yet."""
     with session(engine, timeout, writes=False) as opened:
-        row: Any = opened.layout(("backstay_receipts",)) and opened.run(_READ, id=_DATABASE).first()
+        if not opened.layout(("backstay_receipts",)):
+            return None
+        row = opened.run(_READ, id=_DATABASE).first()
         return Receipt(*row) if row else None
 
 
 def create(engine: sa.Engine, timeout: float) -> Receipt:
+    """Create the receipts table if it is missing, and return the row that names the database."""
     if known := identity(engine, timeout):
         return known
     with session(engine, timeout, writes=True) as opened:
-        if opened.postgres:  # IF NOT EXISTS alone fails when two run at once
+        if opened.postgres:  # IF NOT EXISTS alone fails when two run at once.
             opened.run("SELECT pg_advisory_xact_lock(hashtext('backstay_receipts'))")
         if not opened.layout(("backstay_receipts",)):
             opened.run(_TABLE)
-        opened.keep = True
+        opened.should_commit = True
         return claim(opened, _DATABASE, 0)[0]
 
 
 def prune(engine: sa.Engine, timeout: float, before: int) -> int:
+    """Delete the receipts that were made up to a time, and return how many."""
     create(engine, timeout)
     with session(engine, timeout, writes=True) as opened:
-        opened.keep = True
+        opened.should_commit = True
         opened.run("UPDATE backstay_receipts SET at = :at WHERE id = :id AND at < :at", id=_DATABASE, at=before)
         return int(opened.run(_PRUNE, id=_DATABASE, at=before).rowcount)

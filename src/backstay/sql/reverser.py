@@ -1,11 +1,11 @@
-"""Reversing row changes. A plan makes its changes for real and rolls them back, so the database itself judges them."""
+"""Reverses changes to rows. A plan makes its changes for real and rolls them back, so the database checks them."""
 
 import asyncio
 import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -15,41 +15,55 @@ from backstay.core.errors import DefinitionError, ToolError
 from backstay.sql import likeness, receipts, triggers
 from backstay.sql.database import Database, DatabaseTool
 from backstay.sql.session import RowSession, problem, session
-from backstay.sql.table import Access
+from backstay.sql.table import TableAccess
 from backstay.sql.values import Row, restored
 from backstay.undo.reverser import Obstacle, Origin, Reversal, ReversalRequest
 
 Answer = Reversal | Obstacle
-Accesses = dict[tuple[str, str], Access]  # by action and table, for one transaction
+Accesses = dict[tuple[str, str], TableAccess]  # By action and table, for one transaction.
 # What a change's `where` says about that one write, and not about its place.
-_OWN_FACTS = ("receipt", "diff", "likenesses", "effects")
-_SHOWN = 200
+_WRITE_FACTS = ("receipt", "diff", "likenesses", "effects")
+_MAX_SHOWN = 200
 _FAILURES = (sa.exc.StatementError, DefinitionError, ToolError)
 
 
+class _Location(NamedTuple):
+    engine: sa.Engine
+    timeout: float
+
+
 class RowReverser:
+    """The `Reverser` of the kind "row"."""
+
     def hold(self, changes: Sequence[Change]) -> contextlib.AbstractAsyncContextManager[object]:
-        """Nothing is held in between: `apply` locks each row, and checks it again."""
+        """Hold nothing between `plan` and `apply`, because `apply` locks each row and checks it again."""
         return contextlib.nullcontext()
 
     async def plan(self, wanted: Sequence[ReversalRequest], *, diffs: bool) -> list[Answer]:
+        """Plan the changes of each database together, in one transaction that is rolled back."""
         answers: dict[int, Answer] = {}
-        groups: dict[Any, tuple[sa.Engine, float, dict[int, ReversalRequest]]] = {}
-        for n, each in enumerate(wanted):
-            found = await _locate(each.origin, each.change)
+        groups: dict[tuple[sa.URL, str], tuple[_Location, list[int]]] = {}
+        for index, request in enumerate(wanted):
+            found = await _locate(request.origin, request.change)
             if isinstance(found, Obstacle):
-                answers[n] = found
+                answers[index] = found
             else:
-                groups.setdefault((found[0].url, each.change.where["identity"]), (*found, {}))[2][n] = each
-        for engine, timeout, group in groups.values():
-            planned = await asyncio.to_thread(_plan, engine, timeout, list(group.values()), diffs)
-            answers.update(zip(group, planned, strict=True))
-        return [answers[n] for n in range(len(wanted))]
+                _, indexes = groups.setdefault((found.engine.url, request.change.where["identity"]), (found, []))
+                indexes.append(index)
+        for location, indexes in groups.values():
+            requests = [wanted[index] for index in indexes]
+            planned = await asyncio.to_thread(_plan, location.engine, location.timeout, requests, diffs)
+            answers.update(zip(indexes, planned, strict=True))
+        return [answers[index] for index in range(len(wanted))]
 
     async def apply(self, key: str, origin: Origin, changes: Sequence[Change]) -> list[Obstacle | None]:
-        """All or none, as the action was."""
-        found = await _locate(origin, changes[0]) if changes else None
-        outcome = await asyncio.to_thread(_apply, *found, key, origin, changes) if isinstance(found, tuple) else found
+        """Make all the changes or none, as the action did."""
+        if not changes:
+            return []
+        found = await _locate(origin, changes[0])
+        if isinstance(found, Obstacle):
+            return [found] * len(changes)
+        outcome = await asyncio.to_thread(_apply, found.engine, found.timeout, key, origin, changes)
         return [outcome] * len(changes)
 
 
@@ -58,26 +72,32 @@ def _database(origin: Origin) -> Database:
     return origin.tool.database
 
 
-async def _locate(origin: Origin, change: Change) -> tuple[sa.Engine, float] | Obstacle:
+async def _locate(origin: Origin, change: Change) -> _Location | Obstacle:
     name = change.where["database"]
     if not isinstance(origin.tool, DatabaseTool):
-        return Obstacle(f"This process does not know the database {name!r}. Load the app that defines it.", False)
+        return Obstacle(
+            f"This process does not know the database {name!r}. Load the app that defines it.", forceable=False
+        )
     database = origin.tool.database
     try:
-        engine = database._given(await origin.provide(database._resource) if database._resource else None)
-    except Exception as error:  # a provider may raise anything, and its message may hold a URL
+        engine = database._resolve_engine(await origin.provide(database._resource) if database._resource else None)
+    except Exception as error:  # A provider may raise anything, and its message may hold a URL.
         why = f"The engine of database {name!r} could not be provided ({type(error).__name__})."
-        return Obstacle(f"{why} Load the app with its resources.", False)
-    return engine, database._timeout
+        return Obstacle(f"{why} Load the app with its resources.", forceable=False)
+    return _Location(engine, database._timeout)
 
 
 def _obstacle(error: Exception) -> Obstacle:
-    known = isinstance(error, sa.exc.StatementError) and f"It cannot be put back: {problem(error)}."
-    return Obstacle(known or str(error), forceable=False)
+    if isinstance(error, sa.exc.StatementError):
+        return Obstacle(f"It cannot be put back: {problem(error)}.", forceable=False)
+    return Obstacle(str(error), forceable=False)
 
 
 def _pruned_until(engine: sa.Engine, timeout: float, change: Change) -> int:
-    """In another database, or without its receipts, a write that has no receipt would seem not to have happened."""
+    """Return the time up to which receipts were pruned. Raise if this is not the database that was changed.
+
+    In another database, or without its receipts, a write would seem not to have happened.
+    """
     identity = receipts.identity(engine, timeout)
     if not identity or identity.attempt != change.where["identity"]:
         raise DefinitionError(
@@ -97,72 +117,77 @@ def _plan(engine: sa.Engine, timeout: float, wanted: list[ReversalRequest], diff
         with session(engine, timeout, writes=True) as opened:
             opened.check_deferred()
             for each in wanted:
-                proof = each.change.where.get("receipt")
-                if proof and proof["id"] not in attempts:  # once, as a receipt holds all the rows of its write
-                    attempts[proof["id"]] = receipts.claim(opened, proof["id"])[0].attempt
-                committed = not proof or attempts[proof["id"]] == proof["attempt"]
-                unknown, step = not committed and proof["at"] <= pruned, json.dumps(proof, sort_keys=True)
+                receipt = each.change.where.get("receipt")
+                if receipt and receipt["id"] not in attempts:  # One receipt covers all the rows of its write.
+                    attempts[receipt["id"]] = receipts.claim(opened, receipt["id"])[0].attempt
+                committed = not receipt or attempts[receipt["id"]] == receipt["attempt"]
+                unknown = not committed and receipt["at"] <= pruned
+                step = json.dumps(receipt, sort_keys=True)
                 if unknown and not each.forced:
                     answers.append(Obstacle("Its receipt was pruned, so nothing shows that the write happened."))
-                elif not (committed or unknown) or (proof and step in seen):  # a repeat saves the same changes
+                elif not (committed or unknown) or (receipt and step in seen):  # A repeat saves the same changes.
                     answers.append(Reversal(None))
                 else:
                     seen.add(step)
-                    answers.append(_try(opened, accesses, each, diffs))
+                    answers.append(_plan_change(opened, accesses, each, diffs))
     except _FAILURES as error:
         return [_obstacle(error)] * len(wanted)
     return answers
 
 
-def _try(opened: RowSession, accesses: Accesses, wanted: ReversalRequest, diffs: bool) -> Answer:
+def _plan_change(opened: RowSession, accesses: Accesses, wanted: ReversalRequest, diffs: bool) -> Answer:
     change = wanted.change
     try:
         with opened.savepoint():
-            access, row = _look(opened, accesses, wanted.origin, change)
-            return _rehearse(opened, access, row, wanted, diffs)
-    except _Refused as refused:
+            access, row = _read_row(opened, accesses, wanted.origin, change)
+            return _try_reversal(opened, access, row, wanted, diffs)
+    except _TrialRefused as refused:
         return _with_sides(refused.obstacle, access, row, change)
     except _FAILURES as error:
         return _obstacle(error)
 
 
-class _Refused(Exception):
-    """Takes back what a rehearsal has done so far."""
+class _TrialRefused(Exception):
+    """Carries an obstacle out of a savepoint, which rolls back what `_try_reversal` has done so far."""
 
     def __init__(self, obstacle: Obstacle) -> None:
         self.obstacle = obstacle
 
 
-def _rehearse(opened: RowSession, access: Access, row: Row | None, wanted: ReversalRequest, diffs: bool) -> Reversal:
-    change, caveats = wanted.change, []
+def _try_reversal(
+    opened: RowSession, access: TableAccess, row: Row | None, wanted: ReversalRequest, diffs: bool
+) -> Reversal:
+    """Reverse one change in the open transaction, and return that reversal. Raise `_TrialRefused` if it cannot be."""
+    change = wanted.change
+    caveats = []
     if earlier := change.where.get("effects"):
         caveats.append(f"A trigger also {triggers.described(earlier, past=True)}, which was not recorded.")
-    back = _way_back(access, row, change, wanted.forced)
-    if isinstance(back, Obstacle):
-        raise _Refused(back)
-    if isinstance(back, Reversal):
-        return dataclasses.replace(back, caveats=tuple(caveats))
-    if obstacle := _blocked(opened, access, row, back, wanted.forced):
-        raise _Refused(obstacle)
-    if not wanted.forced and (obstacle := _stranger(opened, access, row, wanted)):
-        raise _Refused(obstacle)
-    made, effects = _make(opened, access, back)
+    reversal = _reversing_change(access, row, change, wanted.forced)
+    if isinstance(reversal, Obstacle):
+        raise _TrialRefused(reversal)
+    if isinstance(reversal, Reversal):
+        return dataclasses.replace(reversal, caveats=tuple(caveats))
+    if obstacle := _foreign_key_obstacle(opened, access, row, reversal, wanted.forced):
+        raise _TrialRefused(obstacle)
+    if not wanted.forced and (obstacle := _reused_key(opened, access, row, wanted)):
+        raise _TrialRefused(obstacle)
+    written, effects = _write_row(opened, access, reversal)
     if _harmful(effects) and not wanted.forced:
-        raise _Refused(Obstacle(f"A trigger would {triggers.described(_harmful(effects))}."))
-    facts: dict[str, Any] = {"likenesses": likeness.of_change(opened, access.layout, row, made)}
+        raise _TrialRefused(Obstacle(f"A trigger would {triggers.described(_harmful(effects))}."))
+    facts: dict[str, Any] = {"likenesses": likeness.of_change(opened, access.layout, row, written)}
     if effects:
         facts["effects"] = effects
         caveats.append(f"Putting it back makes a trigger {triggers.described(effects)}.")
-    back = msgspec.structs.replace(back, where=back.where | facts)
-    return Reversal(back, access.diff(change.target, row, made) if diffs else "", tuple(caveats))
+    reversal = msgspec.structs.replace(reversal, where=reversal.where | facts)
+    return Reversal(reversal, access.diff(change.target, row, written) if diffs else "", tuple(caveats))
 
 
 def _harmful(effects: list[triggers.Effect]) -> list[triggers.Effect]:
-    """A new row, as in an audit log, overwrites nobody's work."""
+    """Return the effects that can overwrite someone's work. A new row, as in an audit log, cannot."""
     return [each for each in effects if each[0] != "insert"]
 
 
-def _stranger(opened: RowSession, access: Access, row: Row | None, wanted: ReversalRequest) -> Obstacle | None:
+def _reused_key(opened: RowSession, access: TableAccess, row: Row | None, wanted: ReversalRequest) -> Obstacle | None:
     """Return an obstacle if the row, or one that it would refer to, may be a new one under an old key."""
     known = wanted.change.where.get("likenesses", {})
     if row and "row" in known and likeness.is_in_doubt(opened, access.layout, row, known["row"], access.volatile):
@@ -172,24 +197,22 @@ def _stranger(opened: RowSession, access: Access, row: Row | None, wanted: Rever
         tables = _database(wanted.origin)._tables
         declared = tables.get(f"{schema}.{name}") or tables.get(name)
         layout = opened.layout((schema, name))
-        parent = layout and each["key"].keys() <= layout.columns.keys() and opened.peek(layout, each["key"])
-        if (
-            layout
-            and parent
-            and likeness.is_in_doubt(opened, layout, parent, each, declared._volatile if declared else ())
-        ):
+        if layout is None or not each["key"].keys() <= layout.columns.keys():
+            continue
+        parent = opened.peek(layout, each["key"])
+        if parent and likeness.is_in_doubt(opened, layout, parent, each, declared._volatile if declared else ()):
             return Obstacle(f"The row of {name} that it would refer to may be a new one that has taken the key.")
     return None
 
 
-def _with_sides(obstacle: Obstacle, access: Access, row: Row | None, change: Change) -> Obstacle:
-    """Say what is there now, and what forcing would put there. Hidden columns appear in neither."""
+def _with_sides(obstacle: Obstacle, access: TableAccess, row: Row | None, change: Change) -> Obstacle:
+    """Return the obstacle with what is there now, and what forcing would put there, without hidden columns."""
 
     def text(side: Row | None) -> str:
         if side is None:
             return "no row"
         values = access.shown(side).items()
-        return ", ".join(f"{name} = {json.dumps(value, ensure_ascii=False)[:_SHOWN]}" for name, value in values)
+        return ", ".join(f"{name} = {json.dumps(value, ensure_ascii=False)[:_MAX_SHOWN]}" for name, value in values)
 
     forced = None if change.before is None else {**(row or {}), **change.before}
     diff = access.diff(change.target, row, forced)
@@ -197,7 +220,9 @@ def _with_sides(obstacle: Obstacle, access: Access, row: Row | None, change: Cha
 
 
 def _apply(engine: sa.Engine, timeout: float, key: str, origin: Origin, changes: Sequence[Change]) -> Obstacle | None:
-    committing, accesses = False, Accesses()
+    """Make the changes in one transaction with a receipt. Return what kept them from being made, or None."""
+    committing = False
+    accesses: Accesses = {}
     try:
         _pruned_until(engine, timeout, changes[0])
         with session(engine, timeout, writes=True) as opened:
@@ -205,35 +230,39 @@ def _apply(engine: sa.Engine, timeout: float, key: str, origin: Origin, changes:
                 return None
             opened.check_deferred()  # As in the plan, so that deferred triggers are seen too.
             for change in changes:
-                access, row = _look(opened, accesses, origin, change)
+                access, row = _read_row(opened, accesses, origin, change)
                 if (row is None) != (change.before is None) or _differing(access, row, change.before, change.after):
                     return Obstacle(f"{change.target} changed just now, so this action was left whole.")
-                if obstacle := _blocked(opened, access, row, change, forced=True):
+                if obstacle := _foreign_key_obstacle(opened, access, row, change, forced=True):
                     return obstacle
                 known = change.where.get("likenesses", {}).get("row")
                 if row and known and likeness.is_in_doubt(opened, access.layout, row, known, access.volatile):
                     return Obstacle(f"{change.target} changed just now, so this action was left whole.")
-                _, effects = _make(opened, access, change)
+                _, effects = _write_row(opened, access, change)
                 if unplanned := [each for each in _harmful(effects) if each not in change.where.get("effects", ())]:
                     return Obstacle(f"A trigger would {triggers.described(unplanned)}, so this action was left whole.")
-            committing = opened.keep = True
+            opened.should_commit = True
+            committing = True
     except _FAILURES as error:
-        if committing and getattr(error, "connection_invalidated", False):  # its receipt says whether it committed
+        if committing and getattr(error, "connection_invalidated", False):  # Its receipt says whether it committed.
             return _apply(engine, timeout, key, origin, changes)
         return _obstacle(error)
     return None
 
 
-def _look(opened: RowSession, accesses: Accesses, origin: Origin, change: Change) -> tuple[Access, Row | None]:
-    """The table and the row as they are now."""
-    where, tables = change.where, _database(origin)._tables
+def _read_row(opened: RowSession, accesses: Accesses, origin: Origin, change: Change) -> tuple[TableAccess, Row | None]:
+    """Return a change's table, and its row as it is now. The row is locked."""
+    where = change.where
+    tables = _database(origin)._tables
     if where["table"] not in tables:
         raise DefinitionError(f"The table {where['table']!r} is no longer declared. Declare it again.")
-    if where["zone"] != opened.zone:  # times with zones must be written as they were then, to compare equal
+    if where["zone"] != opened.zone:  # Times with zones must be written as they were then, to compare equal.
         opened.run("SELECT set_config('TimeZone', :zone, true)", zone=where["zone"])
         opened.zone = None
-    if not (access := accesses.get(use := (origin.action, where["table"]))):
-        access = accesses[use] = Access(tables[where["table"]], opened, origin.context)
+    use = (origin.action, where["table"])
+    if use not in accesses:
+        accesses[use] = TableAccess(tables[where["table"]], opened, origin.context)
+    access = accesses[use]
     needed = {*(change.before or ()), *(change.after or ())}
     if needed - {*access.layout.columns} or {*where["key"]} != {*access.layout.key}:
         raise DefinitionError(f"The table {access.name!r} has lost a column or changed its key since.")
@@ -243,63 +272,92 @@ def _look(opened: RowSession, accesses: Accesses, origin: Origin, change: Change
     return access, row
 
 
-def _differing(access: Access, row: Row | None, expected: Row | None, other: Row | None) -> list[str]:
-    """An update, which has an `other` side, concerns its own columns. An insert or a delete concerns all."""
+def _differing(access: TableAccess, row: Row | None, expected: Row | None, other: Row | None) -> list[str]:
+    """Return the columns in which a row is not as expected.
+
+    For an update, which has an `other` side, only its own columns count. For an insert or a delete, all do.
+    """
     if row is None or expected is None:
         return []
-    names = expected if other is not None else _own(access, row)
+    names = expected if other is not None else _stored_columns(access, row)
     return [name for name in names if row[name] != expected.get(name) and name not in access.volatile]
 
 
-def _own(access: Access, row: Row) -> Row:
+def _stored_columns(access: TableAccess, row: Row) -> Row:
     return {name: value for name, value in row.items() if not access.layout.columns[name].computed}
 
 
-def _way_back(access: Access, row: Row | None, change: Change, forced: bool) -> Change | Answer:
-    def leading(before: Row | None, after: Row | None) -> Change:
-        where = {name: value for name, value in change.where.items() if name not in _OWN_FACTS}
+def _reversing_change(access: TableAccess, row: Row | None, change: Change, forced: bool) -> Change | Answer:
+    """Return the change that restores a row, or else the answer: that nothing needs doing, or an obstacle."""
+
+    def change_between(before: Row | None, after: Row | None) -> Change:
+        where = {name: value for name, value in change.where.items() if name not in _WRITE_FACTS}
         return msgspec.structs.replace(change, before=before, after=after, where=where)
 
     before, after = change.before, change.after
     if row is None:
         if before is None:
             return Reversal(None)
-        return leading(None, before) if after is None else Obstacle("The row has been deleted since.", False)
-    away = [name for name, value in (before or {}).items() if row[name] != value]
-    if before is not None and not away:
+        return (
+            change_between(None, before)
+            if after is None
+            else Obstacle("The row has been deleted since.", forceable=False)
+        )
+    to_restore = [name for name, value in (before or {}).items() if row[name] != value]
+    if before is not None and not to_restore:
         return Reversal(None)
     if after is None and not forced:
         same = not _differing(access, row, before, None)
         return Reversal(None) if same else Obstacle("Another row has taken its key since.")
-    changed = [name for name in _differing(access, row, after, before) if before is None or name in away]
+    changed = [name for name in _differing(access, row, after, before) if before is None or name in to_restore]
     if changed and not forced:
         named = dict.fromkeys(name if name in access.readable else "a hidden column" for name in changed)
         return Obstacle(f"Someone has changed {', '.join(named)} since.")
     if before is None:
-        return leading(_own(access, row), None)
-    return leading({name: row[name] for name in away}, {name: before[name] for name in away})
+        return change_between(_stored_columns(access, row), None)
+    return change_between({name: row[name] for name in to_restore}, {name: before[name] for name in to_restore})
 
 
-def _blocked(opened: RowSession, access: Access, row: Row | None, change: Change, forced: bool) -> Obstacle | None:
-    """The database would let a delete cascade, and with its foreign keys off would let it leave orphans."""
+def _foreign_key_obstacle(
+    opened: RowSession, access: TableAccess, row: Row | None, change: Change, forced: bool
+) -> Obstacle | None:
+    """Return an obstacle if the change would break a reference to this row or from it.
+
+    The database would let a delete cascade, and with its foreign keys off would let it leave orphans.
+    """
     layout, after = access.layout, change.after
-    for link in opened.links(layout):
-        if row and link.parent == layout.place and (after is None or after.keys() & link.pairs.values()):
-            if link.blind and (after or link.on_delete not in ("RESTRICT", "NO ACTION")):
-                return Obstacle(f"Row security may hide rows of {link.child[1]} that refer to it.", False)
-            if opened.child(layout, row, link):
-                return Obstacle(f"Rows of {link.child[1]} now refer to it. Delete or change them first.", False)
-    parent = after and opened.missing_parent(layout, {**(row or {}), **after}, after)
-    if parent and (opened.enforcing or not forced):
-        return Obstacle(f"It would refer to a row of {parent} that is gone.", forceable=not opened.enforcing)
+    for foreign_key in opened.foreign_keys(layout):
+        if (
+            row
+            and foreign_key.parent == layout.full_name
+            and (after is None or after.keys() & foreign_key.pairs.values())
+        ):
+            if foreign_key.may_hide_rows and (after or foreign_key.on_delete not in ("RESTRICT", "NO ACTION")):
+                return Obstacle(
+                    f"Row security may hide rows of {foreign_key.child[1]} that refer to it.", forceable=False
+                )
+            if opened.child(layout, row, foreign_key):
+                return Obstacle(
+                    f"Rows of {foreign_key.child[1]} now refer to it. Delete or change them first.", forceable=False
+                )
+    parent = opened.missing_parent(layout, {**(row or {}), **after}, after) if after else None
+    if parent and (opened.enforces_foreign_keys or not forced):
+        return Obstacle(
+            f"It would refer to a row of {parent} that is gone.", forceable=not opened.enforces_foreign_keys
+        )
     return None
 
 
-def _make(opened: RowSession, access: Access, change: Change) -> tuple[Row | None, list[triggers.Effect]]:
+def _write_row(opened: RowSession, access: TableAccess, change: Change) -> tuple[Row | None, list[triggers.Effect]]:
     """Return the row as the change leaves it, and what triggers did to other rows."""
     layout, key = access.layout, change.where["key"]
     values = {name: restored(value) for name, value in (change.after or {}).items()}
-    verb = "delete" if change.after is None else "insert" if change.before is None else "update"
+    if change.after is None:
+        verb = "delete"
+    elif change.before is None:
+        verb = "insert"
+    else:
+        verb = "update"
     with triggers.watching(opened, layout, verb) as effects:
         if verb == "delete":
             opened.delete(layout, key)

@@ -49,10 +49,13 @@ class Table:
     ) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():
             raise DefinitionError(f"{name!r:.80} is no table's name. Give a string, as in Table('orders').")
-        self.name, self.description, self._where = name, description, where
+        self.name = name
+        self.description = description
+        self._where = where
         label = f"Table {name!r}"
         self._read = None if read is None else _names(f"{label}: read", read)
-        self._hide, self._volatile = _names(f"{label}: hide", hide), _names(f"{label}: volatile", volatile)
+        self._hide = _names(f"{label}: hide", hide)
+        self._volatile = _names(f"{label}: volatile", volatile)
         self._write = None if write is True else _names(f"{label}: write", write or ())
         usual = ("query",) if self._write == () else ("query", "insert", "update")
         self._allow = operations(f"{label}: allow", usual if allow is None else allow)
@@ -72,18 +75,23 @@ def _names(label: str, given: object) -> tuple[str, ...]:
 
 
 def operations(label: str, given: object) -> tuple[str, ...]:
+    """Check an option that lists operations, and return it as a tuple."""
     names = _names(label, given)
     if unknown := [name for name in names if name not in get_args(Operation)]:
         raise DefinitionError(f"{label} has {unknown[0]!r}. Choose from {', '.join(get_args(Operation))}.")
     return names
 
 
-class Access:
-    """A declaration, checked against the database."""
+class TableAccess:
+    """A `Table` for one caller in one transaction, checked against the database."""
 
     def __init__(self, table: Table, session: RowSession, context: ToolContext) -> None:
-        self.name, self.allowed, self.volatile = table.name, table._allow, table._volatile
-        self._table, self._session, self._context = table, session, context
+        self.name = table.name
+        self.allowed = table._allow
+        self.volatile = table._volatile
+        self._table = table
+        self._session = session
+        self._context = context
         self._lookups: dict[tuple[str, ...], sa.Select[Any]] = {}
         if (layout := session.layout(tuple(table.name.split(".", 1)))) is None:
             raise DefinitionError(f"The database has no table {self.name!r}. Create it, or correct the declaration.")
@@ -103,6 +111,7 @@ class Access:
             self.check_key()
 
     def check_key(self) -> None:
+        """Raise `DefinitionError` unless the table has a visible primary key, which writing needs."""
         if not self.layout.key or {*self.layout.key} - {*self.readable}:
             raise DefinitionError(
                 f"Table {self.name!r} can be written only if it has a primary key that is not hidden, and no "
@@ -115,7 +124,7 @@ class Access:
                 raise DefinitionError(f"Table {self.name!r} has no column {name!r}. Correct its declaration.")
 
     def check(self, names: Iterable[str], known: Collection[str], verb: str) -> None:
-        """A hidden column gets the same answer as one that does not exist."""
+        """Raise `ToolError` for a name that is not known. A hidden column gets the same error as a missing one."""
         for name in names:
             if name not in known:
                 hint = f"{nearest(name, known)} The columns are: {', '.join(known)}."
@@ -123,6 +132,7 @@ class Access:
 
     @functools.cached_property
     def filter(self) -> Mapping[str, Any]:
+        """The column values that select the caller's rows. It is empty if all rows are theirs."""
         where = self._table._where
         try:
             found = where(self._context) if callable(where) else where
@@ -143,8 +153,11 @@ class Access:
         return _scalars(self.filter)
 
     def conditions(self, source: Any, wanted: Mapping[str, Any]) -> list[sa.ColumnElement[bool]]:
+        """Return the SQL conditions for a mapping from columns to a value, a list of values or a `select`."""
+
         def condition(name: str, value: Any) -> Any:
-            bound, column = self.layout.columns[name].bound, source.c[name]
+            bound = self.layout.columns[name].bound
+            column = source.c[name]
             if isinstance(value, _MANY):
                 return column.in_(value if isinstance(value, sa.SelectBase) else [parameter(bound(v)) for v in value])
             return column.is_(None) if value is None else column == parameter(bound(value))
@@ -152,9 +165,11 @@ class Access:
         return [condition(name, value) for name, value in wanted.items()]
 
     def select(self, source: Any) -> sa.Select[Any]:
+        """Return a query for the caller's rows, with no columns yet."""
         return sa.select().select_from(source).where(*self.conditions(source, self.filter))
 
     def owns(self, row: Row) -> bool:
+        """Return whether a row is among the caller's."""
         return self.owns_match(self.layout.key_of(row))
 
     def owns_match(self, values: Row) -> bool:
@@ -163,8 +178,12 @@ class Access:
             return True
         names = tuple(values)
         if names not in self._lookups:
-            source, marks = self.layout.source(), keyed(dict.fromkeys(names))
-            same = (source.c[name] == sa.bindparam(mark) for name, mark in zip(names, marks, strict=True))
+            source = self.layout.source()
+            parameters = keyed(dict.fromkeys(names))
+            same = (
+                source.c[name] == sa.bindparam(parameter_name)
+                for name, parameter_name in zip(names, parameters, strict=True)
+            )
             self._lookups[names] = self.select(source).where(*same).add_columns(sa.literal_column("1"))
         return bool(self._session.connection.execute(self._lookups[names], keyed(values)).first())
 
@@ -172,10 +191,14 @@ class Access:
         return self.layout.target(self.name, row)
 
     def shown(self, row: Row) -> Row:
+        """Return a row as the model sees it: its readable columns, with long values shortened."""
         return {name: shortened(self.layout.columns[name].shown(row[name])) for name in self.readable if name in row}
 
     def diff(self, target: str, before: Row | None, after: Row | None) -> str:
-        """Unified, with a line for each visible column. JSON's quoting keeps a value from posing as further lines."""
+        """Return a unified diff with a line for each visible column.
+
+        JSON's quoting keeps a value from posing as further lines.
+        """
         old, new = before or {}, after or {}
         lines = [f"--- {target if before else '/dev/null'}", f"+++ {target if after else '/dev/null'}"]
         for name in self.readable:

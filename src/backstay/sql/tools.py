@@ -14,8 +14,8 @@ from backstay.core.errors import ToolError
 from backstay.core.names import nearest
 from backstay.sql import triggers
 from backstay.sql.session import parameter
-from backstay.sql.table import Access, Table
-from backstay.sql.transaction import Conditions, Touched, Transaction
+from backstay.sql.table import Table, TableAccess
+from backstay.sql.transaction import Conditions, RowWrite, Transaction
 from backstay.sql.values import Row
 
 MAX_PAGE = 200_000
@@ -52,7 +52,7 @@ AtMost: TypeAlias = Annotated[int, Field(ge=1, description="If more rows match, 
 def describe(tx: Transaction, table: str | None = None) -> dict[str, Any]:
     """Show the columns of one table, or of all, and what you may do with them."""
 
-    def about(access: Access) -> dict[str, Any]:
+    def about(access: TableAccess) -> dict[str, Any]:
         def column(name: str) -> str:
             facts = access.layout.columns[name]
             notes = {
@@ -65,7 +65,7 @@ def describe(tx: Transaction, table: str | None = None) -> dict[str, Any]:
             return ", ".join([facts.type or "any", *(note for note, true in notes.items() if true)])
 
         found = {"allowed": access.allowed, "columns": {name: column(name) for name in access.readable}}
-        return {"description": told, **found} if (told := tx._tables[access.name].description) else found
+        return {"description": text, **found} if (text := tx._tables[access.name].description) else found
 
     names = _allowing("describe", tx._tables) if table is None else [table]
     return {"tables": {name: about(_access(tx, name, "describe")) for name in names}, "values": _VALUES}
@@ -83,7 +83,8 @@ def query(
     most: int,
 ) -> dict[str, Any]:
     """Read rows. If there are more, the result has the next_offset to ask for."""
-    access, limit = _access(tx, table, "query"), min(limit, most)
+    access = _access(tx, table, "query")
+    limit = min(limit, most)
     access.check([*columns, *(order.column for order in order_by)], access.readable, "read")
     source = access.layout.source()
     ordered = [(source.c[o.column].desc() if o.descending else source.c[o.column].asc()).nulls_last() for o in order_by]
@@ -92,7 +93,8 @@ def query(
     found = tx._session.read(
         select.limit(limit + 1).offset(offset), source, [*dict.fromkeys(columns or access.readable)]
     )
-    rows, size = [], 0
+    rows = []
+    size = 0
     for row in found[:limit]:
         if size < MAX_PAGE:
             rows.append(access.shown(row))
@@ -103,77 +105,89 @@ def query(
 def insert(tx: Transaction, table: str, rows: Annotated[list[list[Cell]], Field(min_length=1)]) -> str:
     """Add rows, all or none. Each is a list of columns with their values."""
     access = _access(tx, table, "insert")
-    if len(rows) > tx._most:
-        raise ToolError(f"One call may add at most {tx._most} rows.")
+    if len(rows) > tx._max_rows:
+        raise ToolError(f"One call may add at most {tx._max_rows} rows.")
     for values in (_values(access, cells) for cells in rows):
         for name in access.writable:
             column = access.layout.columns[name]
             if not (column.nullable or column.filled or name in values or name in access.fixed):
                 raise ToolError(f"Nothing was changed: {name} needs a value.")
         tx.insert(table, values)
-    return _summary(tx._touched)
+    return _summary(tx._writes)
 
 
 def update(tx: Transaction, table: str, where: Where, set: list[Cell], at_most: AtMost = 1) -> str:
     """Set columns in the rows that match."""
     access = _access(tx, table, "update")
-    tx._update(access, _conditions(access, where), _values(access, set), min(at_most, tx._most))
-    return _summary(tx._touched)
+    tx._update(access, _conditions(access, where), _values(access, set), min(at_most, tx._max_rows))
+    return _summary(tx._writes)
 
 
 def delete(tx: Transaction, table: str, where: Where, at_most: AtMost = 1) -> str:
     """Delete the rows that match, with the rows that depend on them."""
     access = _access(tx, table, "delete")
-    tx._delete(access, _conditions(access, where), min(at_most, tx._most))
-    return _summary(tx._touched)
+    tx._delete(access, _conditions(access, where), min(at_most, tx._max_rows))
+    return _summary(tx._writes)
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (describe, query, insert, update, delete)}
+# Each key is an operation, and ends the name of its tool.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "describe": describe,
+    "query": query,
+    "insert": insert,
+    "update": update,
+    "delete": delete,
+}
 
 
 def offered(tables: Mapping[str, Table]) -> list[str]:
+    """Return the operations that at least one of the tables allows."""
     return [operation for operation in FUNCTIONS if _allowing(operation, tables)]
 
 
 def description(operation: str, tables: Mapping[str, Table]) -> str:
+    """Return what the model is told about an operation's tool."""
     return f"{inspect.getdoc(FUNCTIONS[operation])} Tables: {', '.join(_allowing(operation, tables))}."
 
 
-def preview(touched: Sequence[Touched]) -> str:
-    def diff(each: Touched) -> str:
+def preview(writes: Sequence[RowWrite]) -> str:
+    """Return what an approver is shown of these writes: a diff for each row, and what triggers would do."""
+
+    def diff(each: RowWrite) -> str:
         access, after = each.access, each.after
-        if each.before is None and after and (drawn := {*access.layout.key} - {*each.assigned}):
-            unkeyed = {name: value for name, value in after.items() if name not in drawn}
-            return access.diff(f"{access.name}/(new)", None, unkeyed or after)  # the real write draws another key
+        if each.before is None and after and (generated := {*access.layout.key} - {*each.assigned}):
+            unkeyed = {name: value for name, value in after.items() if name not in generated}
+            return access.diff(f"{access.name}/(new)", None, unkeyed or after)  # The real write gets another key.
         return access.diff(access.target(each.row), each.before, after)
 
-    effects = sorted({(verb, table) for each in touched for verb, table in each.effects})
+    effects = sorted({(verb, table) for each in writes for verb, table in each.effects})
     note = f"A trigger would also {triggers.described([list(each) for each in effects])}.\n" if effects else ""
-    return "".join(map(diff, touched)) + note or "No row matches."
+    return "".join(map(diff, writes)) + note or "No row matches."
 
 
 def digest(tx: Transaction) -> str:
-    """Stand for the rows that a write found, as the approver sees them, and for the rows that it cascaded to."""
+    """Return a hash of the rows that a write matched, as the approver sees them, and of those it cascaded to."""
     matched = [
         (access.name, {name: row[name] for name in access.readable if name not in access.volatile})
         for access, row in tx._matched
     ]
-    reached = sorted(each.access.layout.same(each.before) for each in tx._touched if each.before)
+    reached = sorted(each.access.layout.row_identity(each.before) for each in tx._writes if each.before)
     return hashlib.sha256(json.dumps([matched, reached]).encode()).hexdigest()[:32]
 
 
 def _allowing(operation: str, tables: Mapping[str, Table]) -> list[str]:
+    """Return the names of the tables that allow an operation. Any table that allows one can be described."""
     return [name for name, t in tables.items() if operation in t._allow or (t._allow and operation == "describe")]
 
 
-def _access(tx: Transaction, table: str, operation: str) -> Access:
+def _access(tx: Transaction, table: str, operation: str) -> TableAccess:
     if table not in (known := _allowing(operation, tx._tables)):
         raise ToolError(f"You may not {operation} {table[:100]!r}.{nearest(table, known)} Tables: {', '.join(known)}.")
-    tx._limited = True
+    tx._is_model_call = True
     return tx._access(table)
 
 
-def _values(access: Access, cells: Sequence[Cell]) -> Row:
+def _values(access: TableAccess, cells: Sequence[Cell]) -> Row:
     values = {cell.column: cell.value for cell in cells}
     access.check(values, access.writable, "write")
     if len(values) < len(cells):
@@ -181,11 +195,12 @@ def _values(access: Access, cells: Sequence[Cell]) -> Row:
     return {name: access.layout.columns[name].checked(value) for name, value in values.items()}
 
 
-def _conditions(access: Access, where: Sequence[Condition]) -> Conditions:
+def _conditions(access: TableAccess, where: Sequence[Condition]) -> Conditions:
     access.check([each.column for each in where], access.readable, "read")
 
     def condition(source: Any, name: str, op: str, value: Any) -> Any:
-        column, facts = source.c[name], access.layout.columns[name]
+        column = source.c[name]
+        facts = access.layout.columns[name]
         if isinstance(value, list) != (op == "in") or (value is None and op not in ("=", "!=")):
             raise ToolError(
                 f"The condition on {name} is wrong: in, and only in, takes a list; only = and != take null."
@@ -205,9 +220,14 @@ def _conditions(access: Access, where: Sequence[Condition]) -> Conditions:
     return lambda source: [condition(source, each.column, each.op, each.value) for each in where]
 
 
-def _summary(touched: Sequence[Touched]) -> str:
+def _summary(writes: Sequence[RowWrite]) -> str:
     done: dict[str, list[str]] = {}
-    for each in touched:
-        verb = "Inserted" if each.before is None else "Deleted" if each.after is None else "Updated"
+    for each in writes:
+        if each.before is None:
+            verb = "Inserted"
+        elif each.after is None:
+            verb = "Deleted"
+        else:
+            verb = "Updated"
         done.setdefault(verb, []).append(each.access.target(each.row))
     return " ".join(f"{verb} {', '.join(targets)}." for verb, targets in done.items()) or "No row matches."

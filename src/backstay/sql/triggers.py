@@ -1,14 +1,14 @@
-"""What the triggers and rules that one statement fires do to rows other than its own.
+"""Finds what the triggers and rules that one statement fires do to rows other than its own.
 
 PostgreSQL counts each transaction's writes by table. On SQLite, temporary triggers of our own note them, and are gone
-when the transaction ends. A table that has no trigger costs one look at the catalog.
+when the transaction ends. For a table that has no trigger, this costs one query of the catalog.
 """
 
 import contextlib
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from backstay.sql.catalog import Layout, quoted
+from backstay.sql.catalog import TableLayout, quoted
 from backstay.sql.session import RowSession
 
 # What was done, and to rows of which table, as in ["delete", "notes"].
@@ -32,7 +32,7 @@ _SQLITE_NAMED_TABLES = """
 
 
 @contextlib.contextmanager
-def watching(session: RowSession, layout: Layout, verb: str) -> Iterator[list[Effect]]:
+def watching(session: RowSession, layout: TableLayout, verb: str) -> Iterator[list[Effect]]:
     """Surround a statement that does `verb` to one row. The list is filled once it has run."""
     effects: list[Effect] = []
     if not _has_triggers(session, layout):
@@ -49,10 +49,10 @@ def watching(session: RowSession, layout: Layout, verb: str) -> Iterator[list[Ef
         _prepare_sqlite(session)
         yield effects
         noted = session.run("DELETE FROM temp.backstay_writes RETURNING verb, name, row").all()
-        own_rows = {row for _, table, row in noted if table == layout.place[1]}
-        others = [(done, table) for done, table, _ in noted if table != layout.place[1] or len(own_rows) > 1]
-        if len(own_rows) > 1 and (verb, layout.place[1]) in others:
-            others.remove((verb, layout.place[1]))
+        own_rows = {row for _, table, row in noted if table == layout.full_name[1]}
+        others = [(done, table) for done, table, _ in noted if table != layout.full_name[1] or len(own_rows) > 1]
+        if len(own_rows) > 1 and (verb, layout.full_name[1]) in others:
+            others.remove((verb, layout.full_name[1]))
         effects += map(list, set(others))
     effects.sort()
 
@@ -62,19 +62,20 @@ def described(effects: list[Effect], *, past: bool = False) -> str:
     return " and ".join(f"{verb.removesuffix('e') + 'ed' if past else verb} rows of {table}" for verb, table in effects)
 
 
-def _has_triggers(session: RowSession, layout: Layout) -> bool:
-    if layout.place not in session.triggered:
+def _has_triggers(session: RowSession, layout: TableLayout) -> bool:
+    if layout.full_name not in session.triggered:
         if session.postgres:
-            found = session.run(_POSTGRES_HAS_TRIGGERS, name=quoted(*layout.place))
+            found = session.run(_POSTGRES_HAS_TRIGGERS, name=quoted(*layout.full_name))
         else:
-            found = session.run(_SQLITE_HAS_TRIGGERS, name=layout.place[1])
-        session.triggered[layout.place] = bool(found.scalar())
-    return session.triggered[layout.place]
+            found = session.run(_SQLITE_HAS_TRIGGERS, name=layout.full_name[1])
+        session.triggered[layout.full_name] = bool(found.scalar())
+    return session.triggered[layout.full_name]
 
 
-def _counts(session: RowSession, layout: Layout) -> dict[tuple[str, str, bool], int]:
+def _counts(session: RowSession, layout: TableLayout) -> dict[tuple[str, str, bool], int]:
+    """Return the transaction's writes so far, by verb, by table, and by whether that is this table."""
     counts = {}
-    for table, is_own, *numbers in session.run(_POSTGRES_COUNTS, name=quoted(*layout.place)):
+    for table, is_own, *numbers in session.run(_POSTGRES_COUNTS, name=quoted(*layout.full_name)):
         for verb, number in zip(_VERBS, numbers, strict=True):
             counts[verb, table, is_own] = int(number)
     return counts

@@ -47,7 +47,7 @@ class UndoContext:
         self.resources: dict[str, Resources] = {}
 
     def _refuse(self, _: object = None) -> NoReturn:
-        raise InvalidInput(f"{self._away} Undo it from that machine.")
+        raise InvalidInput(f"{self._elsewhere} Undo it from that machine.")
 
     def reverser(self, kind: str) -> Reverser:
         if kind == "file" and self._elsewhere:
@@ -112,18 +112,16 @@ async def drive_undo(engine: Engine, state: State) -> None:
         bodies = (entry.body for entry in threads.read(db, record, of_run=""))
         *_, requested = (body for body in bodies if isinstance(body, UndoRequested))
         roots = [root for run in requested.runs if (root := runs.find(db, run))]
+        log = action_log.read(db, roots)
         if requested.rewind_to is None:
-            return roots, action_log.read(db, roots), None
+            return roots, log, None
         earlier = load(db, record._replace(head=requested.rewind_to))
         messages = tuple(earlier.messages) if state.compacted or earlier.compacted else None
         unread = tuple(each for each in earlier.unread if each.run not in requested.runs)
-        return (
-            roots,
-            action_log.read(db, roots),
-            e.Rewound(
-                requested.runs, earlier.length, messages, earlier.compacted, earlier.changed, earlier.notes, unread
-            ),
+        rewound = e.Rewound(
+            requested.runs, earlier.length, messages, earlier.compacted, earlier.changed, earlier.notes, unread
         )
+        return roots, log, rewound
 
     async def append(bodies: Sequence[e.EntryBody], *, release: bool = False) -> None:
         def write(change: JournalWrite) -> State:

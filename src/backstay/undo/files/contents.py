@@ -1,7 +1,8 @@
-"""The contents of files, once each by hash and compressed, in a SQLite file beside the store.
+"""Stores the contents of files, compressed and once each by hash, in a SQLite file beside the store.
 
-A folder's listing is contents too, so one hash names a whole tree. What no pin leads to is swept away. Whoever reads
-or adds holds the folder's lock shared, and a sweep holds it alone, so nothing goes between being found and pinned.
+A folder's listing is stored as contents too, so one hash names a whole tree. A pin keeps a hash, and all that is
+reachable from it, for one call. A sweep deletes everything else. Readers and writers hold the folder's lock shared, and
+a sweep holds it exclusively, so nothing is deleted between being found and being pinned.
 """
 
 import hashlib
@@ -23,7 +24,7 @@ from backstay.undo.files.nodes import Node, content_hash
 
 T = TypeVar("T")
 _FILE = "contents.db"
-_BATCH = 8 * 2**20
+_BATCH_BYTES = 8 * 2**20
 # A pin with no time belongs to a call that has not ended. `seen` is the scans' cache, and `opened` holds the true modes
 # of read-only folders while an undo writes in them.
 _SCHEMA = """
@@ -38,10 +39,12 @@ CREATE TABLE IF NOT EXISTS opened (root TEXT, path TEXT, mode INTEGER, PRIMARY K
 PRAGMA user_version=1;
 COMMIT;
 """
-_listing = msgspec.msgpack.Decoder(dict[bytes, Node])
+_listing_decoder = msgspec.msgpack.Decoder(dict[bytes, Node])
 
 
 class ContentsMissing(StoreError):
+    """The contents with some hash are not in the store, or do not match it."""
+
     def __init__(self) -> None:
         super().__init__("Its saved contents are gone: they were removed, damaged, or kept past Undo(keep_days=).")
 
@@ -51,7 +54,7 @@ def hash_of(data: bytes) -> str:
 
 
 class Contents:
-    """One stretch of work, on one thread. What it adds is on disk after `commit`."""
+    """One connection to the stored contents, for one thread. Writes are buffered until `commit`."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
@@ -63,14 +66,16 @@ class Contents:
         return digest in self._new or bool(self.rows("SELECT 1 FROM contents WHERE hash = ?", digest))
 
     def put(self, data: bytes) -> str:
+        """Store the bytes, and return their hash."""
         if not self.has(digest := hash_of(data)):
             self._new[digest] = zlib.compress(data, 1)
             self._size += len(self._new[digest])
-            if self._size > _BATCH:
+            if self._size > _BATCH_BYTES:
                 self.commit()
         return digest
 
     def get(self, digest: str) -> bytes:
+        """Return the bytes with this hash, or raise `ContentsMissing`."""
         with suppress(IndexError, zlib.error):
             packed = self._new.get(digest) or self.rows("SELECT data FROM contents WHERE hash = ?", digest)[0][0]
             if hash_of(data := zlib.decompress(packed)) == digest:
@@ -78,25 +83,31 @@ class Contents:
         raise ContentsMissing
 
     def put_listing(self, nodes: dict[str, Node]) -> str:
+        """Store a folder's entries by name, and return their hash."""
         return self.put(msgspec.msgpack.encode({os.fsencode(name): nodes[name] for name in sorted(nodes)}))
 
     def listing(self, digest: str) -> dict[str, Node]:
-        return {os.fsdecode(name): node for name, node in _listing.decode(self.get(digest)).items()}
+        """Return the entries of the folder with this hash, by name."""
+        return {os.fsdecode(name): node for name, node in _listing_decoder.decode(self.get(digest)).items()}
 
     def pin(self, thread: str, call: str, nodes: Iterable[Node | None]) -> None:
+        """Keep the contents of these nodes for a call. The pins do not expire before `start_retention`."""
         for node in nodes:
             if node and node.hash and not node.unkept:
                 row = (thread, call, node.hash, node.kind == "folder")
-                self.later("INSERT OR REPLACE INTO pins VALUES (?, ?, ?, ?, NULL)", *row)
+                self.queue_write("INSERT OR REPLACE INTO pins VALUES (?, ?, ?, ?, NULL)", *row)
 
-    def settle(self, thread: str, call: str) -> None:
-        """The retention of the call's pins starts now."""
-        self.later("UPDATE pins SET at = ? WHERE thread = ? AND call = ? AND at IS NULL", clock.now(), thread, call)
+    def start_retention(self, thread: str, call: str) -> None:
+        """Start counting `Undo(keep_days=)` for the call's pins."""
+        self.queue_write(
+            "UPDATE pins SET at = ? WHERE thread = ? AND call = ? AND at IS NULL", clock.now(), thread, call
+        )
 
     def rows(self, query: str, *values: Any) -> list[Any]:
         return self._db.execute(query, values).fetchall()
 
-    def later(self, statement: str, *values: Any) -> None:
+    def queue_write(self, statement: str, *values: Any) -> None:
+        """Add a statement to the next commit."""
         self._statements.append((statement, values))
 
     def commit(self) -> None:
@@ -109,23 +120,24 @@ class Contents:
             self._new, self._size, self._statements = {}, 0, []
 
     def sweep(self) -> None:
+        """Queue the deletion of all contents and cached scans that no pin leads to."""
         pins = self.rows("SELECT DISTINCT hash, is_tree FROM pins")
         trees = {digest for digest, is_tree in pins if is_tree}
-        wanted, waiting = {digest for digest, _ in pins}, list(trees)
-        while waiting:
+        wanted, unread_trees = {digest for digest, _ in pins}, list(trees)
+        while unread_trees:
             with suppress(ContentsMissing):
-                for node in self.listing(waiting.pop()).values():
+                for node in self.listing(unread_trees.pop()).values():
                     if digest := content_hash(node):
                         wanted.add(digest)
                     elif not node.unkept and node.hash not in trees:
                         trees.add(node.hash)
-                        waiting.append(node.hash)
+                        unread_trees.append(node.hash)
         for (digest,) in self.rows("SELECT hash FROM contents"):
             if digest not in wanted and digest not in trees:
-                self.later("DELETE FROM contents WHERE hash = ?", digest)
+                self.queue_write("DELETE FROM contents WHERE hash = ?", digest)
         for number, digest in self.rows("SELECT rowid, hash FROM seen"):
             if digest not in trees:
-                self.later("DELETE FROM seen WHERE rowid = ?", number)
+                self.queue_write("DELETE FROM seen WHERE rowid = ?", number)
 
 
 class ContentStore:
@@ -136,14 +148,15 @@ class ContentStore:
         self._file = os.path.join(self.folder, _FILE)
 
     @asynccontextmanager
-    async def held(self, *, alone: bool = False) -> AsyncIterator[None]:
+    async def held(self, *, exclusive: bool = False) -> AsyncIterator[None]:
+        """Hold the folder's lock, which is shared unless `exclusive`."""
         if not os.path.isdir(self.folder):
             await off_loop(self._make)
-        async with locked({self.folder: alone}):
+        async with locked({self.folder: exclusive}):
             yield
 
     async def use(self, work: Callable[[Contents], T]) -> T:
-        """Do the work off the loop, and commit it."""
+        """Run `work` off the event loop, commit what it wrote, and return its result."""
 
         def run() -> T:
             with self._open() as contents:
@@ -155,14 +168,14 @@ class ContentStore:
             return await off_loop(run)
 
     async def release(self, condition: str, values: Sequence[Any], *, always_sweep: bool) -> int:
-        """Drop the pins that meet the condition with one of the values, and sweep. Returns the bytes freed."""
+        """Drop the pins that meet the SQL condition with one of the values, and sweep. Return the bytes freed."""
 
         def run() -> int:
             size = os.path.getsize(self._file)
             with self._open() as contents:
                 found = [one for one in values if contents.rows(f"SELECT 1 FROM pins WHERE {condition} LIMIT 1", one)]
                 for one in found:
-                    contents.later(f"DELETE FROM pins WHERE {condition}", one)
+                    contents.queue_write(f"DELETE FROM pins WHERE {condition}", one)
                 contents.commit()
                 if found or always_sweep:
                     contents.sweep()
@@ -171,12 +184,12 @@ class ContentStore:
 
         if not os.path.exists(self._file):
             return 0
-        async with self.held(alone=True):
+        async with self.held(exclusive=True):
             return await off_loop(run)
 
     def _make(self) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)
-        with suppress(OSError):  # not every system can sync a folder
+        with suppress(OSError):  # Not every system can sync a folder.
             handle = os.open(os.path.dirname(self.folder), os.O_RDONLY)
             try:
                 os.fsync(handle)
@@ -190,7 +203,8 @@ class ContentStore:
                 if (version := db.execute("PRAGMA user_version").fetchone()[0]) > 1:
                     raise StoreTooNew(f"{self._file} was written by a newer Backstay. Upgrade it.")
                 if not version:
-                    Path(self.folder, ".gitignore").write_text("*\n")  # it holds secrets, and may lie in a project
+                    # The folder can hold secrets, and may be inside a repository.
+                    Path(self.folder, ".gitignore").write_text("*\n")
                     db.executescript(_SCHEMA)
                 for setting in ("journal_mode=TRUNCATE", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON"):
                     db.execute(f"PRAGMA {setting}")

@@ -1,4 +1,4 @@
-"""Changes and conflicts in files, as text of bounded size for a person."""
+"""Describes changes and conflicts in files, as text of bounded size for a person."""
 
 import os
 
@@ -15,13 +15,15 @@ MAX_SIDE = 2000
 
 
 class Descriptions:
-    """Describes the places of one report, until their text has used up its room."""
+    """Describes the places of one report, with about `MAX_DIFFS` characters for all of them."""
 
     def __init__(self, contents: Contents) -> None:
-        self._contents, self._room = contents, MAX_DIFFS
+        self._contents = contents
+        self._characters_left = MAX_DIFFS
 
     def diff(self, target: str, old: Node | None, new: Node | None) -> str:
-        if self._room <= 0:
+        """Return a unified diff, or a summary in brackets of what is not text."""
+        if self._characters_left <= 0:
             return "[There are too many diffs to show this one.]"
         lines = []
         if self._kind(old) != self._kind(new):
@@ -32,8 +34,8 @@ class Descriptions:
             sizes = f"[{len(one):,} bytes -> {len(other):,} bytes]"
             lines.append((edits.diff(target, one, other) if is_text else "") or sizes)
         text = "\n".join(lines)
-        self._room -= min(len(text), MAX_DIFF)
-        return text[:MAX_DIFF] + "\n[more lines differ]" * (len(text) > MAX_DIFF)
+        self._characters_left -= min(len(text), MAX_DIFF)
+        return text if len(text) <= MAX_DIFF else text[:MAX_DIFF] + "\n[more lines differ]"
 
     def side(self, node: Node | None, diff: str, sign: str) -> str:
         """Return one side of a diff: its lines with that sign, or else what kind of thing it is."""
@@ -41,7 +43,7 @@ class Descriptions:
         lines = [line[1:] for line in changed if line.startswith(sign)]
         if lines:
             text = "\n".join(lines)
-            return text[:MAX_SIDE] + "\n[more lines]" * (len(text) > MAX_SIDE)
+            return text if len(text) <= MAX_SIDE else text[:MAX_SIDE] + "\n[more lines]"
         if node and node.kind == "file":
             return "[no such lines]" if len(changed) > 1 else f"[{self._kind(node)}, {len(self._bytes(node)):,} bytes]"
         return f"[{self._kind(node)}]"

@@ -22,13 +22,18 @@ if TYPE_CHECKING:
 
 
 class FileHistory:
-    """A `Wrapper`, and the `Reverser` of the kind "file". `folder` holds the contents, and is made on first use."""
+    """The loop's `Wrapper` around calls that write files, and the `Reverser` of the kind "file".
+
+    `folder` holds the contents, and is made on first use. The methods import what they need late, so that a runtime
+    without a sandbox never loads it.
+    """
 
     def __init__(self, folder: Path, settings: Undo) -> None:
-        self._folder, self._settings = folder.absolute(), settings
+        self._folder = folder.absolute()
+        self._settings = settings
 
     @functools.cached_property
-    def _vault(self) -> "ContentStore":
+    def _content_store(self) -> "ContentStore":
         from backstay.undo.files.contents import ContentStore
 
         return ContentStore(self._folder)
@@ -38,68 +43,74 @@ class FileHistory:
         return FileHistory(self._folder, dataclasses.replace(self._settings, files=True, snapshots=True))
 
     def covers(self, tool: Tool) -> bool:
+        """Return whether calls of this tool are recorded: those that may write to a sandbox."""
         return self._settings.files and tool.effect != "read" and any(map(is_sandbox, tool.function.needs.values()))
 
-    def around(self, scene: WrappedCall) -> AbstractAsyncContextManager[object]:
+    def around(self, call: WrappedCall) -> AbstractAsyncContextManager[object]:
+        """Return a context that records what the call changes while it is open."""
         from backstay.undo.files.recorder import Recording
 
-        return Recording(self._vault, self._settings, scene).around()
+        return Recording(self._content_store, self._settings, call).around()
 
-    async def recover(self, scene: WrappedCall, memo: Any) -> RecoveryResult:
+    async def recover(self, call: WrappedCall, memo: Any) -> RecoveryResult:
+        """Record what a call changed before its process died, and return whether it happened."""
         from backstay.undo.files.recorder import Recording
 
-        return (
-            RecoveryResult(False) if memo is None else await Recording(self._vault, self._settings, scene).recover(memo)
-        )
+        if memo is None:  # The memo is saved before the tool starts, so the tool never ran.
+            return RecoveryResult(False)
+        return await Recording(self._content_store, self._settings, call).recover(memo)
 
     async def begin(self, run: RunInfo, tools: Sequence[Tool], provide: Callable[[Hashable], Awaitable[Any]]) -> Any:
+        """Take a run's starting snapshot and return it. Return None if snapshots are off or it has no sandbox."""
         if not self._settings.snapshots or (key := next(_sandbox_keys(tools), None)) is None:
             return None
         from backstay.undo.files.recorder import snapshot
 
-        return await snapshot(self._vault, self._settings, run, await provide(key))
+        return await snapshot(self._content_store, self._settings, run, await provide(key))
 
     def hold(self, changes: Sequence[Change]) -> AbstractAsyncContextManager[object]:
         from backstay.undo.files.reverser import hold
 
-        return hold(self._vault, changes)
+        return hold(self._content_store, changes)
 
     async def plan(self, wanted: Sequence[ReversalRequest], *, diffs: bool) -> list[Reversal | Obstacle]:
         from backstay.undo.files.reverser import plan
 
-        return await plan(self._vault, wanted, diffs)
+        return await plan(self._content_store, wanted, diffs)
 
     async def apply(self, key: str, origin: Origin, changes: Sequence[Change]) -> list[Obstacle | None]:
         from backstay.undo.files.reverser import apply
 
-        return await apply(self._vault, key, origin, changes)
+        return await apply(self._content_store, key, origin, changes)
 
     async def diffs(self, changes: Sequence[Change]) -> list[str]:
-        """What each change did, for a person. No place is looked at."""
+        """Return a diff of each change, for a person. Only the stored contents are read."""
         from backstay.undo.files.reverser import diffs
 
-        return await diffs(self._vault, changes)
+        return await diffs(self._content_store, changes)
 
     async def contents(self, digest: str) -> bytes:
-        """A file's bytes by their hash. Raises `Missing` if they are no longer kept."""
-        return await self._vault.use(lambda contents: contents.get(digest))
+        """Return a file's bytes by their hash. Raise `ContentsMissing` if they are no longer kept."""
+        return await self._content_store.use(lambda contents: contents.get(digest))
 
     async def checkout(self, memo: Any, folder: Path) -> list[str]:
-        """Write the snapshot that `begin` took into a new or empty folder. Returns what is left out, with why."""
+        """Write the snapshot that `begin` took into a new or empty folder. Return what is left out, and why."""
         from backstay.undo.files.recorder import checkout
 
-        return await checkout(self._vault, memo, folder)
+        return await checkout(self._content_store, memo, folder)
 
     async def forget(self, threads: Sequence[str]) -> None:
         """Delete the contents that only these threads needed."""
         if self._folder.is_dir():
-            await self._vault.release("thread = ?", threads, always_sweep=False)
+            await self._content_store.release("thread = ?", threads, always_sweep=False)
 
     async def gc(self) -> int:
-        """Delete the contents that nothing within the retention needs. Returns the bytes freed."""
+        """Delete the contents that nothing within the retention period needs. Return the bytes freed."""
+        if not self._folder.is_dir():
+            return 0
         days = self._settings.keep_days
-        ends = [] if days is None else [clock.now() - days * 86400]
-        return await self._vault.release("at <= ?", ends, always_sweep=True) if self._folder.is_dir() else 0
+        cutoffs = [] if days is None else [clock.now() - days * 86400]
+        return await self._content_store.release("at <= ?", cutoffs, always_sweep=True)
 
 
 def is_sandbox(key: Hashable) -> bool:

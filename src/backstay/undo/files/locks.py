@@ -10,43 +10,55 @@ from pathlib import PurePath
 if sys.platform != "win32":
     import fcntl
 
-_PATIENCE = 1.0
+_NOTIFY_AFTER_SECONDS = 1.0
 _held: set[int] = set()
 
 
-def over(roots: Iterable[str]) -> dict[str, bool]:
-    """Each root alone, and the folders above it shared. So nested roots exclude each other, and siblings do not."""
-    alone = dict.fromkeys(roots, True)
-    return {str(above): False for root in alone for above in PurePath(root).parents} | alone
+def locks_for(roots: Iterable[str]) -> dict[str, bool]:
+    """Return the locks to take for these roots: exclusive on each, and shared on the folders above it.
+
+    So nested roots exclude each other, and siblings do not.
+    """
+    exclusive = dict.fromkeys(roots, True)
+    return {str(above): False for root in exclusive for above in PurePath(root).parents} | exclusive
 
 
 @asynccontextmanager
 async def locked(folders: Mapping[str, bool], on_wait: Callable[[], object] = lambda: None) -> AsyncIterator[None]:
-    """True is exclusive. All are taken or none, so no order of asking can deadlock."""
-    waited, pause = 0.0, 0.001
-    while (handles := _take(folders)) is None:
-        if waited < _PATIENCE <= waited + pause:
+    """Lock the folders, exclusively where the value is True. `on_wait` is called once if that takes a while.
+
+    All locks are taken or none, so no order of asking can deadlock.
+    """
+    waited = 0.0
+    pause = 0.001
+    while (handles := _try_lock(folders)) is None:
+        if waited < _NOTIFY_AFTER_SECONDS <= waited + pause:
             on_wait()
         await asyncio.sleep(pause)
-        waited, pause = waited + pause, min(pause * 2, 0.02)
+        waited += pause
+        pause = min(pause * 2, 0.02)
     try:
         yield
     finally:
         _release(handles)
 
 
-def _take(folders: Mapping[str, bool]) -> list[int] | None:
+def _try_lock(folders: Mapping[str, bool]) -> list[int] | None:
+    """Take all the locks and return their handles, or take none and return None."""
+    if sys.platform == "win32":
+        return []
     handles: list[int] = []
     seen = set()
     try:
-        for path in sorted(folders, key=lambda path: (not folders[path], path)) if sys.platform != "win32" else ():
+        for path in sorted(folders, key=lambda path: (not folders[path], path)):
             try:
-                handles.append(handle := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
-            except (FileNotFoundError, NotADirectoryError, PermissionError):  # then nobody can scan it either
+                handle = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            except (FileNotFoundError, NotADirectoryError, PermissionError):  # Then nobody can scan it either.
                 continue
+            handles.append(handle)
             _held.add(handle)
             found = os.fstat(handle)
-            if (found.st_dev, found.st_ino) not in seen:  # a folder with two names must not wait for itself
+            if (found.st_dev, found.st_ino) not in seen:  # A folder with two names must not wait for itself.
                 seen.add((found.st_dev, found.st_ino))
                 fcntl.flock(handle, (fcntl.LOCK_EX if folders[path] else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     except OSError as error:

@@ -12,17 +12,21 @@ from typing import NamedTuple
 from backstay.core.text import Format, format_of
 from backstay.sandbox.base import MAX_FILE
 
-_CLOSE_LOOK = 40_000  # pairs of lines; a larger stretch with no unique line in common counts as changed throughout
-_ALIKE = 0.5
+# A region with more pairs of lines than this, and no unique line in common, counts as changed throughout.
+_MAX_LINE_PAIRS = 40_000
+_MIN_SIMILARITY = 0.5
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
 class Unmergeable(Exception):
-    """The message ends the sentence "It has been changed since, and"."""
+    """The versions cannot be merged. The message ends the sentence "It has been changed since, and"."""
 
 
 class _Hunk(NamedTuple):
-    """`lines` replace those of the base from `start` to `end`. Among equal lines it may lie from `low` to `high`."""
+    """One edit: `lines` replace those of the base from `start` to `end`.
+
+    Among repeated lines its position is ambiguous, and it may lie anywhere from `low` to `high`.
+    """
 
     start: int
     end: int
@@ -36,32 +40,37 @@ def merged(base: bytes, ours: bytes, theirs: bytes, *, force: bool = False) -> b
     versions = (base, ours, theirs)
     if max(map(len, versions)) > MAX_FILE:
         raise Unmergeable("it is over 16 MiB, too large to merge")
-    forms = [form for data in versions if (form := format_of(data))]
-    if len(forms) < len(versions):
+    formats = [form for data in versions if (form := format_of(data))]
+    if len(formats) < len(versions):
         raise Unmergeable("it is not text, so the changes cannot be merged")
-    wide = any(form.is_wide for form in forms)
-    encodings = {form.encoding for form, data in zip(forms, versions, strict=True) if wide or not data.isascii()}
+    wide = any(form.is_wide for form in formats)
+    encodings = {form.encoding for form, data in zip(formats, versions, strict=True) if wide or not data.isascii()}
     if len(encodings) > 1 and (wide or not _share_an_encoded_line(versions)):
         raise Unmergeable("its encoding has changed, so the changes cannot be merged")
     plain = Format(encodings.pop() if wide else "latin-1")
     try:
         texts = [
-            data[len(f.bom) :].decode(plain.encoding, "surrogatepass") for f, data in zip(forms, versions, strict=True)
+            data[len(f.bom) :].decode(plain.encoding, "surrogatepass")
+            for f, data in zip(formats, versions, strict=True)
         ]
     except UnicodeDecodeError:
         raise Unmergeable("it is not text throughout, so the changes cannot be merged") from None
-    bom = forms[2].bom if forms[0].bom == forms[1].bom else forms[1].bom
-    merge = _forced if force else _merged
+    bom = formats[2].bom if formats[0].bom == formats[1].bom else formats[1].bom
+    merge = _force_lines if force else _merge_lines
     return bom + "".join(merge(*map(_LINE.findall, texts))).encode(plain.encoding, "surrogatepass")
 
 
 def _share_an_encoded_line(versions: tuple[bytes, ...]) -> bool:
-    """Whether a line that is not ASCII has the same bytes throughout. An edit can change the guess of a code page."""
+    """Return whether some line that is not ASCII has the same bytes in all versions that have such lines.
+
+    That shows that the encoding is unchanged, though an edit can change which code page is guessed.
+    """
     lines = [{line for line in data.splitlines() if not line.isascii()} for data in versions if not data.isascii()]
     return bool(set.intersection(*lines))
 
 
-def _merged(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
+def _merge_lines(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
+    """Return the lines with both sides' edits, or raise `Unmergeable` if those conflict."""
     if {*base}.isdisjoint(theirs):
         raise Unmergeable("none of its lines is left")
     later = _hunks(base, theirs)
@@ -70,22 +79,24 @@ def _merged(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
     near: list[list[_Hunk]] = [[], []]
     for hunk, side in sorted(hunks, key=lambda pair: pair[0].low):
         near = [[one for one in each if one.high >= hunk.low] for each in near]
-        if any(_clash(hunk, one) for one in near[1 - side]):
+        if any(_in_conflict(hunk, one) for one in near[1 - side]):
             raise Unmergeable(f"the changes overlap near line {hunk.start + 1}")
         near[side].append(hunk)
-    lines, done = list[str](), 0
+    lines: list[str] = []
+    done = 0
     for hunk, _ in sorted(hunks):
         lines += base[done : hunk.start] + hunk.lines
         done = hunk.end
     lines += base[done:]
-    if _LINE.findall("".join(lines)) != lines:  # a last line with no end is no longer last
+    if _LINE.findall("".join(lines)) != lines:  # A last line without a line ending is no longer last.
         raise Unmergeable("the changes overlap at its end")
     return lines
 
 
-def _forced(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
+def _force_lines(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
+    """Return the lines with all our edits, and with those of theirs that touch other lines."""
     with suppress(Unmergeable):
-        return _merged(base, ours, theirs)
+        return _merge_lines(base, ours, theirs)
     if len(base) != len(theirs) and len(base) > 1 and {*base}.isdisjoint(theirs):  # The file has been replaced.
         return ours
     own = _hunks(base, ours)
@@ -101,7 +112,8 @@ def _forced(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
                 restored = {line for one in near for line in one.lines if line.strip()}
                 lines = [line for line in lines if line not in restored]
             hunks.append((start, end, 1, lines))
-    merged, done = list[str](), 0
+    merged: list[str] = []
+    done = 0
     for start, end, _, lines in sorted(hunks, key=lambda hunk: hunk[:3]):
         merged += base[done:start] + lines
         done = end
@@ -112,7 +124,8 @@ def _forced(base: list[str], ours: list[str], theirs: list[str]) -> list[str]:
 
 def _without(hunk: _Hunk, insertions: dict[int, list[str]]) -> _Hunk:
     """Return a hunk without the lines at its edges that the other side inserts there too."""
-    lines, first, last = hunk.lines, insertions.get(hunk.start), insertions.get(hunk.end)
+    lines = hunk.lines
+    first, last = insertions.get(hunk.start), insertions.get(hunk.end)
     if first and lines[: len(first)] == first:
         lines = lines[len(first) :]
     if last and lines[-len(last) :] == last:
@@ -124,7 +137,7 @@ def _pieces(base: list[str], hunk: _Hunk) -> Iterator[tuple[int, int, list[str]]
     """Split a hunk into the edits of single lines and the insertions among them, so that few are in conflict."""
     old, new = base[hunk.start : hunk.end], hunk.lines
     i = j = 0
-    for next_i, next_j in [*_alike(old, new), (len(old), len(new))]:
+    for next_i, next_j in [*_similar_lines(old, new), (len(old), len(new))]:
         for line in range(hunk.start + i, hunk.start + next_i):
             yield line, line + 1, new[j : min(j + 1, next_j)]
             j = min(j + 1, next_j)
@@ -135,9 +148,9 @@ def _pieces(base: list[str], hunk: _Hunk) -> Iterator[tuple[int, int, list[str]]
         i, j = next_i + 1, next_j + 1
 
 
-def _alike(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+def _similar_lines(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     """Return pairs of an old line and the new one that it most likely became, in order."""
-    if len(old) * len(new) > _CLOSE_LOOK // 10:
+    if len(old) * len(new) > _MAX_LINE_PAIRS // 10:
         return []
     scores = [
         (difflib.SequenceMatcher(None, one.strip()[:200], other.strip()[:200]).ratio(), -abs(i - j), i, j)
@@ -146,23 +159,30 @@ def _alike(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     ]
     pairs: list[tuple[int, int]] = []
     for score, _, i, j in sorted(scores, reverse=True):
-        if score >= _ALIKE and all((i - other_i) * (j - other_j) > 0 for other_i, other_j in pairs):
+        if score >= _MIN_SIMILARITY and all((i - other_i) * (j - other_j) > 0 for other_i, other_j in pairs):
             pairs.append((i, j))
     return sorted(pairs)
 
 
-def _clash(one: _Hunk, other: _Hunk) -> bool:
-    """They touch at least. That is all right unless their order is open, or they may be one edit made twice."""
+def _in_conflict(one: _Hunk, other: _Hunk) -> bool:
+    """Return whether two hunks that touch are in conflict.
+
+    They are if they overlap, if their order is ambiguous, or if they may be one edit made twice.
+    """
     overlap = one.low < other.high and other.low < one.high
     return overlap or (one.start == one.end and other.start == other.end) or not {*one.lines}.isdisjoint(other.lines)
 
 
 def _hunks(base: list[str], new: list[str]) -> list[_Hunk]:
-    hunks, i, j = [], 0, 0
+    """Return the edits that lead from `base` to `new`."""
+    hunks = []
+    i = j = 0
     for next_i, next_j in [*_matches(base, new), (len(base), len(new))]:
         if (i, j) != (next_i, next_j):
-            lines, low, high = new[j:next_j], i, next_i
-            if block := base[i:next_i] if not lines else lines if i == next_i else []:
+            lines, removed = new[j:next_j], base[i:next_i]
+            low, high = i, next_i
+            if not (lines and removed):  # A pure insertion or deletion can slide along lines that repeat it.
+                block = lines or removed
                 while low > 0 and base[low - 1] == block[(low - 1 - i) % len(block)]:
                     low -= 1
                 while high < len(base) and base[high] == block[(high - next_i) % len(block)]:
@@ -173,7 +193,10 @@ def _hunks(base: list[str], new: list[str]) -> list[_Hunk]:
 
 
 def _matches(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
-    """Unique lines are matched first, since difflib alone can take hours over a long file."""
+    """Yield the indexes of the lines that are unchanged, in order.
+
+    Unique lines are matched first, since difflib alone can take hours over a long file.
+    """
     i = j = 0
     for end_i, end_j in [*_anchors(old, new), (len(old), len(new))]:
         while i < end_i and j < end_j and old[i] == new[j]:
@@ -182,7 +205,7 @@ def _matches(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
         tail = 0
         while tail < min(end_i - i, end_j - j) and old[end_i - tail - 1] == new[end_j - tail - 1]:
             tail += 1
-        if 0 < (end_i - tail - i) * (end_j - tail - j) <= _CLOSE_LOOK:
+        if 0 < (end_i - tail - i) * (end_j - tail - j) <= _MAX_LINE_PAIRS:
             matcher = difflib.SequenceMatcher(None, old[i : end_i - tail], new[j : end_j - tail], autojunk=False)
             yield from ((i + a + n, j + b + n) for a, b, size in matcher.get_matching_blocks() for n in range(size))
         yield from zip(range(end_i - tail, min(end_i + 1, len(old))), itertools.count(end_j - tail))
@@ -190,15 +213,21 @@ def _matches(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
 
 
 def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """The longest run, in the same order, of lines that occur once in each."""
+    """Return the longest sequence of lines that occur once in each version and in the same order.
+
+    It is found by patience sorting, and given as pairs of indexes.
+    """
     in_old, in_new = collections.Counter(old), collections.Counter(new)
     places = {line: j for j, line in enumerate(new) if in_old[line] == in_new[line] == 1}
-    tops, pairs, previous = list[int](), {}, {}
+    pile_ends: list[int] = []
+    pairs, previous = {}, {}
     for i, j in ((i, places[line]) for i, line in enumerate(old) if line in places):
-        pile = bisect.bisect_left(tops, j)
-        pairs[j], previous[j] = i, tops[pile - 1] if pile else -1
-        tops[pile : pile + 1] = [j]
-    run, j = [], tops[-1] if tops else -1
+        pile = bisect.bisect_left(pile_ends, j)
+        pairs[j] = i
+        previous[j] = pile_ends[pile - 1] if pile else -1
+        pile_ends[pile : pile + 1] = [j]
+    run = []
+    j = pile_ends[-1] if pile_ends else -1
     while j >= 0:
         run.append((pairs[j], j))
         j = previous[j]

@@ -36,7 +36,7 @@ class Place(Value, frozen=True):
 
 
 def escaped(path: str) -> str:
-    """A file's name may be any bytes, and JSON carries only text."""
+    """Return a path as ASCII text, because a file's name may be any bytes and JSON carries only text."""
     return quote(os.fsencode(path), safe="/ ")
 
 
@@ -56,19 +56,20 @@ def is_folder(node: Node | None) -> bool:
     return node is not None and node.kind == "folder"
 
 
-def bare(node: Node | None) -> Node | None:
-    """A folder without what is in it, as a change has it."""
+def without_listing(node: Node | None) -> Node | None:
+    """Return a node as a change has it: a folder without its entries, and anything else as it is."""
     return Node("folder", node.mode, owner=node.owner) if node and node.kind == "folder" else node
 
 
 def same(one: Node | None, other: Node | None) -> bool:
-    """Owners are put back where that is allowed, but never compared."""
+    """Return whether two nodes are equal. Owners are restored where that is allowed, but never compared."""
     if one is None or other is None:
         return one is other
     return (one.kind, one.mode, one.hash) == (other.kind, other.mode, other.hash)
 
 
 def content_hash(node: Node | None) -> str | None:
+    """Return the hash of a file's bytes or a link's text, and None for anything else."""
     return node.hash if node and node.kind in ("file", "link") else None
 
 
@@ -77,11 +78,22 @@ def change_of(target: str, place: Place, before: Node | None, after: Node | None
 
 
 def parts_of(change: Change) -> tuple[Place, Node | None, Node | None]:
+    """Return the place of a change to a file, and its nodes before and after."""
     stored: Any = (change.where, change.before, change.after)
     parts: tuple[Place, Node | None, Node | None] = msgspec.convert(stored, tuple[Place, Node | None, Node | None])
     return parts
 
 
-def some(texts: list[str]) -> list[str]:
+def abridged(texts: list[str]) -> list[str]:
+    """Return the first `MAX_NAMED` texts, followed by a count of the rest if there are more."""
     rest = len(texts) - MAX_NAMED
-    return texts[:MAX_NAMED] + [f"and {rest:,} more"] * (rest > 0)
+    if rest <= 0:
+        return list(texts)
+    return [*texts[:MAX_NAMED], f"and {rest:,} more"]
+
+
+def snapshot_root(snapshot: Any) -> str | None:
+    """Return the folder that a run's starting snapshot was taken of, or None if it holds no files."""
+    if not snapshot or not snapshot.get("trees"):
+        return None
+    return unescaped(snapshot["trees"][0]["place"]["root"])

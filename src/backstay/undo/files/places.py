@@ -1,4 +1,4 @@
-"""Looking at one path, and putting something there: on this machine, or through a sandbox. It all blocks."""
+"""Reads and replaces what is at one path, on this machine or through a sandbox. Every call blocks."""
 
 import asyncio
 import errno
@@ -31,17 +31,22 @@ class PlaceChanged(Exception):
 class LocalFiles:
     """The files under a folder of this machine. Each step of a path is opened without following a link."""
 
-    def __init__(self, root: str, contents: Contents, cap: int) -> None:
-        self.root, self._contents, self._cap = root, contents, cap
+    def __init__(self, root: str, contents: Contents, max_bytes: int) -> None:
+        self.root = root
+        self._contents = contents
+        self._max_bytes = max_bytes
         self._unsynced: set[str] = set()
 
-    def is_there(self) -> bool:
+    def exists(self) -> bool:
+        """Return whether the root is still a folder, with no link in its path."""
         return os.path.isdir(self.root) and os.path.realpath(self.root) == self.root
 
     def folder(self, path: str) -> AbstractContextManager[int]:
+        """Open a folder under the root, and yield its descriptor."""
         return descend(self.root, parts(path))
 
     def look(self, path: str) -> Node | None:
+        """Return what is at a path, and store its contents."""
         try:
             with self.folder(parent(path)) as folder:
                 return self.read(folder, os.path.basename(path))
@@ -53,7 +58,7 @@ class LocalFiles:
             raise
 
     def read(self, folder: int, name: str) -> Node | None:
-        """Keeps the contents that it finds."""
+        """Return what has this name in an open folder, and store its contents."""
         try:
             found = os.lstat(name, dir_fd=folder)
             mode, owner = stat.S_IMODE(found.st_mode), (found.st_uid, found.st_gid)
@@ -74,18 +79,25 @@ class LocalFiles:
     def _why_not_read(self, found: os.stat_result) -> str:
         if not stat.S_ISREG(found.st_mode):
             return SPECIAL
-        return TOO_LARGE if found.st_size > self._cap else IN_USE * ((found.st_dev, found.st_ino) in self._in_use)
+        if found.st_size > self._max_bytes:
+            return TOO_LARGE
+        return IN_USE if (found.st_dev, found.st_ino) in self._in_use else ""
 
     @functools.cached_property
     def _in_use(self) -> set[tuple[int, int]]:
-        """Closing any handle on a file drops this process's locks on it, which can ruin a SQLite database."""
+        """The devices and inodes of the files that this process has open for reading and writing.
+
+        They must not be opened: closing any handle on a file drops the process's locks on it, which can corrupt a
+        SQLite database.
+        """
         import fcntl
 
         files = set()
         for handle in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
             with suppress(OSError):
                 if fcntl.fcntl(handle, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR:
-                    files.add(((found := os.fstat(handle)).st_dev, found.st_ino))
+                    found = os.fstat(handle)
+                    files.add((found.st_dev, found.st_ino))
         return files
 
     def names(self, path: str) -> list[str]:
@@ -98,7 +110,10 @@ class LocalFiles:
             raise
 
     def may_change(self, path: str) -> bool:
-        """A folder of our own can be opened up, and one that is not there will be ours."""
+        """Return whether this process can replace what is at a path.
+
+        A read-only folder that it owns can be made writable, and it will own a folder that it has yet to create.
+        """
         try:
             with self.folder(parent(path)) as folder:
                 if os.fstatvfs(folder).f_flag & os.ST_RDONLY:
@@ -108,8 +123,12 @@ class LocalFiles:
             return error.errno in ABSENT
 
     def put(self, path: str, old: Node | None, new: Node | None, key: str) -> None:
-        """The new thing is made under another name, which the same `key` finds again after a crash, and renamed."""
-        name, draft = os.path.basename(path), f".backstay-{hash_of(os.fsencode(f'{key} {path}'))[:16]}.tmp"
+        """Replace `old` with `new`, or raise `PlaceChanged` if neither is there.
+
+        The new node is created as a draft and then renamed. After a crash, the same `key` finds the draft again.
+        """
+        name = os.path.basename(path)
+        draft = f".backstay-{hash_of(os.fsencode(f'{key} {path}'))[:16]}.tmp"
         if (above := self.look(parent(path))) is None and new and not old and path != ".":
             self.put(parent(path), None, Node("folder", 0o755), key)
         elif not is_folder(above):
@@ -117,36 +136,32 @@ class LocalFiles:
                 raise PlaceChanged
             return None
         with self.folder(parent(path)) as folder:
-            was, now, left = _stamp_at(folder, name), self.read(folder, name), self.read(folder, draft)
+            old_stamp = _stamp_at(folder, name)
+            now = self.read(folder, name)
+            leftover = self.read(folder, draft)
             self._unsynced.add(parent(path))
             if new and is_folder(new) and is_folder(old) and same(now, old):
                 return _set_mode(folder, name, new.mode)
             # A folder and a file cannot be swapped in one step, so a crash can leave only the draft.
-            if old and now is None and left and same(left, new) and is_folder(old) != is_folder(new):
+            if old and now is None and leftover and same(leftover, new) and is_folder(old) != is_folder(new):
                 with self._writable(folder, parent(path)):
                     return os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-            if left:
+            if leftover:
                 with self._writable(folder, parent(path)):
-                    _remove(folder, draft, left)
+                    _remove(folder, draft, leftover)
             if same(now, new):
                 return None
             if not same(now, old):
                 raise PlaceChanged
             with self._writable(folder, parent(path)):
-                return self._replace(folder, name, draft, was, old, new)
+                return self._replace(folder, name, draft, old_stamp, old, new)
 
-    def _replace(self, folder: int, name: str, draft: str, was: str, old: Node | None, new: Node | None) -> None:
+    def _replace(self, folder: int, name: str, draft: str, old_stamp: str, old: Node | None, new: Node | None) -> None:
         try:
             if new:
-                make(
-                    folder,
-                    draft,
-                    new,
-                    self._contents,
-                    sync=True,
-                    replacing=name if old and old.kind == new.kind else "",
-                )
-            if _stamp_at(folder, name) != was:
+                replacing = name if old and old.kind == new.kind else ""
+                create(folder, draft, new, self._contents, sync=True, replacing=replacing)
+            if _stamp_at(folder, name) != old_stamp:
                 raise PlaceChanged
             if old and (not new or is_folder(old) or is_folder(new)):
                 _remove(folder, name, old)
@@ -160,39 +175,47 @@ class LocalFiles:
 
     @contextmanager
     def _writable(self, folder: int, path: str) -> Iterator[None]:
+        """Make a read-only folder writable for a while. Its mode is stored first, in case of a crash."""
         if _is_writable(folder):
             yield
             return
         mode = stat.S_IMODE(os.fstat(folder).st_mode)
-        self._contents.later("INSERT OR REPLACE INTO opened VALUES (?, ?, ?)", escaped(self.root), escaped(path), mode)
+        self._contents.queue_write(
+            "INSERT OR REPLACE INTO opened VALUES (?, ?, ?)", escaped(self.root), escaped(path), mode
+        )
         self._contents.commit()
         try:
             os.fchmod(folder, mode | stat.S_IWUSR)
             yield
         finally:
-            self.close_folders()
+            self.restore_folder_modes()
 
-    def close_folders(self) -> None:
-        """Make the folders that `put` opened up read-only again, also after a crash."""
+    def restore_folder_modes(self) -> None:
+        """Make the folders that `put` made writable read-only again, also after a crash."""
         for path, mode in self._contents.rows("SELECT path, mode FROM opened WHERE root = ?", escaped(self.root)):
             with suppress(OSError), self.folder(unescaped(path)) as folder:
                 if stat.S_IMODE(os.fstat(folder).st_mode) == mode | stat.S_IWUSR:
                     os.fchmod(folder, mode)
                     os.fsync(folder)
-            self._contents.later("DELETE FROM opened WHERE root = ? AND path = ?", escaped(self.root), path)
+            self._contents.queue_write("DELETE FROM opened WHERE root = ? AND path = ?", escaped(self.root), path)
             self._contents.commit()
 
     def sync(self) -> None:
+        """Flush the folders in which `put` has made changes."""
         while self._unsynced:
-            with suppress(OSError), self.folder(self._unsynced.pop()) as folder:  # it is gone, or cannot be synced
+            # The folder may be gone, or its file system may be unable to sync it.
+            with suppress(OSError), self.folder(self._unsynced.pop()) as folder:
                 os.fsync(folder)
 
 
 class RemoteFiles:
     """The regular files of a sandbox that has no folder here. Its interface sets no modes and removes no folders."""
 
-    def __init__(self, sandbox: Sandbox, loop: asyncio.AbstractEventLoop, contents: Contents, cap: int) -> None:
-        self._sandbox, self._loop, self._contents, self._cap = sandbox, loop, contents, min(cap, MAX_FILE)
+    def __init__(self, sandbox: Sandbox, loop: asyncio.AbstractEventLoop, contents: Contents, max_bytes: int) -> None:
+        self._sandbox = sandbox
+        self._loop = loop
+        self._contents = contents
+        self._max_bytes = min(max_bytes, MAX_FILE)
 
     def look(self, path: str) -> Node | None:
         try:
@@ -201,7 +224,7 @@ class RemoteFiles:
             info = self._wait(self._sandbox.stat(path))
             if info.kind == "folder":
                 return Node("folder")
-            if info.kind == "file" and info.size <= self._cap:
+            if info.kind == "file" and info.size <= self._max_bytes:
                 return Node("file", hash=self._contents.put(self._wait(self._sandbox.read(path))))
             return Node("other", 0, f"{info.size} {info.modified}", unkept=TOO_LARGE if info.size else SPECIAL)
         except SandboxError as error:
@@ -223,10 +246,12 @@ class RemoteFiles:
 
 
 def stamp(found: os.stat_result) -> str:
+    """Return text that changes whenever the file does."""
     return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
-def make(folder: int, name: str, node: Node, contents: Contents, *, sync: bool, replacing: str = "") -> None:
+def create(folder: int, name: str, node: Node, contents: Contents, *, sync: bool, replacing: str = "") -> None:
+    """Create a node in an open folder. It gets the extended attributes of the file that it is `replacing`."""
     if node.kind == "link":
         os.symlink(contents.get(node.hash), os.fsencode(name), dir_fd=folder)
         with suppress(OSError):
@@ -244,8 +269,9 @@ def make(folder: int, name: str, node: Node, contents: Contents, *, sync: bool, 
         mode = node.mode
         try:
             os.fchown(handle, *node.owner or (-1, -1))
-        except OSError:  # another's program must not come back as one that runs with our rights
-            mode &= ~(stat.S_ISUID | stat.S_ISGID) if node.kind == "file" else mode
+        except OSError:  # Another user's program must not come back as one that runs with our rights.
+            if node.kind == "file":
+                mode &= ~(stat.S_ISUID | stat.S_ISGID)
         if replacing:
             copy_attributes(folder, replacing, handle)
         os.fchmod(handle, mode)
@@ -267,7 +293,10 @@ def _stamp_at(folder: int, name: str) -> str:
 
 
 def _remove(folder: int, name: str, node: Node) -> None:
-    (os.rmdir if is_folder(node) else os.unlink)(name, dir_fd=folder)
+    if is_folder(node):
+        os.rmdir(name, dir_fd=folder)
+    else:
+        os.unlink(name, dir_fd=folder)
 
 
 def _set_mode(folder: int, name: str, mode: int) -> None:

@@ -1,4 +1,4 @@
-"""Whole trees: keeping one, comparing two, and writing one out. It all blocks."""
+"""Stores a whole tree of files, compares two trees, and writes one out. Every call blocks."""
 
 import collections
 import itertools
@@ -16,8 +16,8 @@ from backstay.core.paths import join
 from backstay.sandbox.folder import open_folder
 from backstay.sandbox.protected import hidden_under
 from backstay.undo.files.contents import Contents, ContentsMissing, hash_of
-from backstay.undo.files.nodes import Node, bare, escaped, is_folder, parent
-from backstay.undo.files.places import ABSENT, IN_USE, UNREADABLE, LocalFiles, make, stamp
+from backstay.undo.files.nodes import Node, escaped, is_folder, parent, without_listing
+from backstay.undo.files.places import ABSENT, IN_USE, UNREADABLE, LocalFiles, create, stamp
 from backstay.undo.files.settings import Undo
 
 MAX_DEPTH = 100
@@ -30,7 +30,11 @@ Difference = tuple[str, Node | None, Node | None]
 
 @dataclass(frozen=True)
 class _Folder:
-    """`stats` has a row for each thing in it that is not a folder. `folders` gets its hashes once they are known."""
+    """A folder as the walk found it.
+
+    `stats` has a marshalled row for each entry that is not a folder: its name, size, ctime, mtime, inode and mode. The
+    nodes in `folders` have no hashes yet, unless they are not kept.
+    """
 
     path: str
     stats: bytes
@@ -38,92 +42,117 @@ class _Folder:
 
 
 class Scan:
-    """First every entry is looked at, which also refuses too large a tree early. Then what has changed is read."""
+    """One scan of a tree. It leaves out `own_folder`, where undo keeps the contents.
 
-    def __init__(self, root: str, own: str, contents: Contents, settings: Undo, stop: threading.Event) -> None:
+    It first stats every entry, which also refuses too large a tree early. Then it reads what has changed since the last
+    scan.
+    """
+
+    def __init__(self, root: str, own_folder: str, contents: Contents, settings: Undo, stop: threading.Event) -> None:
         self._disk = LocalFiles(root, contents, settings.max_file_bytes)
-        self._contents, self._settings, self._stop = contents, settings, stop
+        self._contents = contents
+        self._settings = settings
+        self._stop = stop
         self._hidden: dict[str, set[str]] = collections.defaultdict(set)
-        for path in (os.path.relpath(path, root) for path in (*hidden_under(root), own)):
+        for path in (os.path.relpath(path, root) for path in (*hidden_under(root), own_folder)):
             self._hidden[parent(path)].add(os.path.basename(path))
         self._found: list[_Folder] = []
         self._count = self._bytes = 0
         self._started = time.time_ns()
         self.root = root
         # Paths of the bulky folders that are too large to check, of the files over the cap, and of each `.git`.
-        self.vast: list[str] = []
+        self.unchecked: list[str] = []
         self.large: list[str] = []
         self.repositories: list[str] = []
 
     def inodes(self) -> set[int]:
-        """Return those of the files that `run` has seen."""
+        """Return the inodes of the files that `run` has seen."""
         return {row[4] for folder in self._found for row in marshal.loads(folder.stats)}
 
     def run(self) -> Node | None:
-        if not self._disk.is_there():
+        """Store the tree, and return the node of its root, or None if the root is gone."""
+        if not self._disk.exists():
             return None
         with self._disk.folder(".") as handle:
-            top = self._walk(handle, ".", 0)
+            root_node = self._walk(handle, ".", 0)
         key = f"{self._settings.max_file_bytes} {escaped(self._disk.root)}"
         rows = self._contents.rows("SELECT path, hash, stats, folders FROM seen WHERE root = ?", key)
-        seen, hashes = {path: row for path, *row in rows}, dict[str, str]()
-        for folder in self._found:  # the deepest come first
+        seen = {path: row for path, *row in rows}
+        hashes: dict[str, str] = {}
+        for folder in self._found:  # A folder comes after those in it.
             nodes = {
                 name: node if node.unkept else Node("folder", node.mode, hashes[join(folder.path, name)], node.owner)
                 for name, node in folder.folders.items()
             }
-            below = marshal.dumps([(name, n.mode, n.hash, n.owner, n.unkept) for name, n in nodes.items()], 2)
-            digest, stats, folders = seen.pop(path := escaped(folder.path), ("", b"", b""))
+            below = marshal.dumps(
+                [(name, node.mode, node.hash, node.owner, node.unkept) for name, node in nodes.items()], 2
+            )
+            path = escaped(folder.path)
+            digest, stats, folders = seen.pop(path, ("", b"", b""))
             if (stats, folders) != (folder.stats, below):
                 stats = self._read(folder, nodes, digest, stats)
                 digest = self._contents.put_listing(nodes)
-                self._contents.later("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", key, path, digest, stats, below)
+                self._contents.queue_write("REPLACE INTO seen VALUES (?, ?, ?, ?, ?)", key, path, digest, stats, below)
             hashes[folder.path] = digest
         for path in seen:
-            self._contents.later("DELETE FROM seen WHERE root = ? AND path = ?", key, path)
-        return Node("folder", top.mode, hashes["."], top.owner)
+            self._contents.queue_write("DELETE FROM seen WHERE root = ? AND path = ?", key, path)
+        return Node("folder", root_node.mode, hashes["."], root_node.owner)
 
     def _walk(self, handle: int, path: str, depth: int) -> Node:
-        settings, rows, below = self._settings, [], []
+        settings = self._settings
+        rows, below = [], []
         with os.scandir(handle) as listed:
             entries = list(itertools.islice(listed, settings.max_files + 1))
         self._count += len(entries)
         hidden = self._hidden.get(path, set())
-        hidden = hidden | _stores(handle, [e.name for e in entries if e.name[-7:] == "-owners"], hidden)
+        owners = [entry.name for entry in entries if entry.name[-7:] == "-owners"]
+        hidden = hidden | _store_files(handle, owners, hidden)
         for entry in entries:
             if (name := entry.name) in hidden:
                 continue
             try:
-                s = entry.stat(follow_symlinks=False)
+                found = entry.stat(follow_symlinks=False)
             except FileNotFoundError:
                 continue
-            if stat.S_ISDIR(s.st_mode) or name == ".git":
-                below.append((name, s))
+            if stat.S_ISDIR(found.st_mode) or name == ".git":
+                below.append((name, found))
             else:
-                rows.append((name, s.st_size, s.st_ctime_ns, s.st_mtime_ns, s.st_ino, s.st_mode))
-        cap = settings.max_file_bytes
-        sizes = [row[1] for row in rows if row[1] <= cap]
+                rows.append((name, found.st_size, found.st_ctime_ns, found.st_mtime_ns, found.st_ino, found.st_mode))
+        max_bytes = settings.max_file_bytes
+        sizes = [row[1] for row in rows if row[1] <= max_bytes]
         self._bytes += sum(sizes)
         if len(sizes) < len(rows):
-            self.large += [join(path, row[0]) for row in rows if row[1] > cap]
+            self.large += [join(path, row[0]) for row in rows if row[1] > max_bytes]
         self._check()
-        folders = {name: node for name, s in below if (node := self._enter(handle, join(path, name), s, depth + 1))}
+        folders = {
+            name: node for name, found in below if (node := self._enter(handle, join(path, name), found, depth + 1))
+        }
         self._found.append(_Folder(path, marshal.dumps(rows, 2), folders))
         own = os.fstat(handle)
         return Node("folder", stat.S_IMODE(own.st_mode), owner=(own.st_uid, own.st_gid))
 
     def _enter(self, outer: int, path: str, found: os.stat_result, depth: int) -> Node | None:
-        name, mode = path.rpartition("/")[2], stat.S_IMODE(found.st_mode)
+        """Walk a subfolder and return its node. One that is not kept gets only a stamp, which shows a change."""
+        name = path.rpartition("/")[2]
+        mode = stat.S_IMODE(found.st_mode)
         if name == ".git":
             self.repositories.append(path)
         if not stat.S_ISDIR(found.st_mode):
             return Node("other", mode, stamp(found), unkept=GIT)
         if name in self._settings.bulky or depth > MAX_DEPTH:
-            stamps = list(itertools.islice(_stamps(whole := os.path.join(self._disk.root, path)), MAX_STAMPED + 1))
+            whole = os.path.join(self._disk.root, path)
+            stamps = list(itertools.islice(_stamps(whole), MAX_STAMPED + 1))
             if len(stamps) > MAX_STAMPED:
-                self.vast.append(path)
-            why = GIT if name == ".git" else BULKY if depth <= MAX_DEPTH else f"is over {MAX_DEPTH} folders deep"
-            return Node("folder", mode, " ".join([hash_of(marshal.dumps(stamps, 2)), *_marks(whole)]), unkept=why)
+                self.unchecked.append(path)
+            if name == ".git":
+                why = GIT
+            elif depth > MAX_DEPTH:
+                why = f"is over {MAX_DEPTH} folders deep"
+            else:
+                why = BULKY
+            return Node(
+                "folder", mode, " ".join([hash_of(marshal.dumps(stamps, 2)), *_fingerprints(whole)]), unkept=why
+            )
         try:
             handle = open_folder(name, outer)
             try:
@@ -138,7 +167,10 @@ class Scan:
             raise
 
     def _read(self, folder: _Folder, nodes: dict[str, Node], digest: str, stats: bytes) -> bytes:
-        """Adds the folder's files to `nodes`, and returns the rows that the next scan may trust."""
+        """Add the folder's files to `nodes`, and return the rows that the next scan may trust.
+
+        `digest` and `stats` are the last scan's. A file whose row is unchanged is not read again.
+        """
         known, old, trusted = set(), {}, []
         with suppress(ContentsMissing):
             old = self._contents.listing(digest)
@@ -148,7 +180,8 @@ class Scan:
                 for row in marshal.loads(folder.stats):
                     self._check()
                     name, _, changed, *_ = row
-                    if not (node := old[name] if row in known else self._disk.read(handle, name)) or is_folder(node):
+                    node = old[name] if row in known else self._disk.read(handle, name)
+                    if node is None or is_folder(node):
                         continue
                     nodes[name] = node
                     # A second edit within one tick of the file system's clock would leave the same times.
@@ -164,6 +197,7 @@ class Scan:
         return marshal.dumps(trusted, 2)
 
     def _check(self) -> None:
+        """Raise `StoreError` if the scan has been cancelled, or the tree is over a limit."""
         if self._stop.is_set():
             raise StoreError("The scan was cancelled.")
         if self._count > self._settings.max_files:
@@ -178,34 +212,42 @@ class Scan:
         )
 
 
-def _stamps(top: str) -> Iterator[tuple[str, str]]:
-    """Of all that is under a folder, level by level. Nothing is opened but folders."""
-    waiting = collections.deque([top])
-    while waiting:
-        with suppress(OSError), os.scandir(waiting.popleft()) as entries:
+def _stamps(folder: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and stamp of everything under a folder, level by level. Only folders are opened."""
+    unlisted = collections.deque([folder])
+    while unlisted:
+        with suppress(OSError), os.scandir(unlisted.popleft()) as entries:
             for entry in entries:
                 yield entry.name, stamp(entry.stat(follow_symlinks=False))
                 if entry.is_dir(follow_symlinks=False) and entry.path[-13:] != "/.git/objects":
-                    waiting.append(entry.path)
+                    unlisted.append(entry.path)
 
 
-def _marks(folder: str) -> list[str]:
-    """They last through a rename. An inode alone would not do, as the next new folder often gets a deleted one's."""
+def _fingerprints(folder: str) -> list[str]:
+    """Return values that identify a folder even after it is renamed.
+
+    Its inode alone would not do, as the next new folder often gets a deleted one's.
+    """
     with suppress(OSError), os.scandir(folder) as entries:
         inode = os.lstat(folder).st_ino
         return [f"{inode}@{entry.stat(follow_symlinks=False).st_ctime_ns}" for entry in itertools.islice(entries, 8)]
     return []
 
 
-def renamed(root: str, found: list[Difference]) -> list[str]:
-    """The new folders that are unkept ones, such as `.git`, under another name. Deleting one would lose it."""
-    gone = {mark for _, old, _ in found if old and old.unkept and is_folder(old) for mark in old.hash.split()}
+def renamed_bulky_folders(root: str, found: list[Difference]) -> list[str]:
+    """Return the new folders that are unkept ones, such as `.git`, under another name. Deleting one would lose it."""
+    gone = {
+        fingerprint for _, old, _ in found if old and old.unkept and is_folder(old) for fingerprint in old.hash.split()
+    }
     made = (path for path, old, new in found if new and is_folder(new) and not (new.unkept or is_folder(old)))
-    return [path for path in made if gone.intersection(_marks(os.path.join(root, path)))] if gone else []
+    return [path for path in made if gone.intersection(_fingerprints(os.path.join(root, path)))] if gone else []
 
 
-def _stores(folder: int, owners: list[str], ours: set[str]) -> set[str]:
-    """The files of stores that other processes use. Ours must not be opened: closing them drops SQLite's locks."""
+def _store_files(folder: int, owners: list[str], ours: set[str]) -> set[str]:
+    """Return the names of the files in a folder that belong to other processes' stores.
+
+    Those of `ours` must not be opened, because closing them drops SQLite's locks.
+    """
     names = set[str]()
     for store in (name.removesuffix("-owners") for name in owners if name not in ours):
         with suppress(OSError):
@@ -217,38 +259,43 @@ def _stores(folder: int, owners: list[str], ours: set[str]) -> set[str]:
 
 
 def differences(contents: Contents, path: str, old: Node | None, new: Node | None) -> Iterator[Difference]:
-    """In an order in which they could be made: a folder is made before what is in it, and removed after."""
+    """Yield what differs between two trees, in an order in which the changes could be made.
+
+    A folder is created before what is in it, and removed after.
+    """
     if old == new:
         return
     if (old and old.unkept) or (new and new.unkept and (not old or (is_folder(old) and is_folder(new)))):
         yield path, old, new
-        if old and not old.unkept:  # it has been closed, and opening it again is a change like any other
-            yield path, bare(old), bare(new)
+        if old and not old.unkept:  # It has become unreadable. Restoring its mode is a change like any other.
+            yield path, without_listing(old), without_listing(new)
         return
     if is_folder(new):
-        yield path, bare(old), bare(new)
-    before, after = (contents.listing(n.hash) if n and is_folder(n) and not n.unkept else {} for n in (old, new))
+        yield path, without_listing(old), without_listing(new)
+    before, after = (
+        contents.listing(node.hash) if node and is_folder(node) and not node.unkept else {} for node in (old, new)
+    )
     for name in sorted(before.keys() - after.keys()) + list(after):
         yield from differences(contents, join(path, name), before.get(name), after.get(name))
     if not is_folder(new):
-        yield path, bare(old), new
+        yield path, without_listing(old), new
 
 
-def everything(contents: Contents, path: str, top: Node) -> Iterator[tuple[str, Node]]:
-    """A folder comes before what is in it."""
-    for name, node in contents.listing(top.hash).items():
+def all_nodes(contents: Contents, path: str, root_node: Node) -> Iterator[tuple[str, Node]]:
+    """Yield the path and node of everything in a stored tree. A folder comes before what is in it."""
+    for name, node in contents.listing(root_node.hash).items():
         yield join(path, name), node
         if is_folder(node) and not node.unkept:
-            yield from everything(contents, join(path, name), node)
+            yield from all_nodes(contents, join(path, name), node)
 
 
 def write_out(contents: Contents, nodes: list[tuple[str, Node]], folder: str) -> None:
-    """The files become the caller's own."""
+    """Create the nodes under `folder`. They belong to this process's user, whoever owned the originals."""
     disk = LocalFiles(folder, contents, 0)
     for path, node in nodes:
         with disk.folder(parent(path)) as handle:
             plain = Node(node.kind, 0o700 if is_folder(node) else node.mode & 0o777, node.hash)
-            make(handle, os.path.basename(path), plain, contents, sync=False)
+            create(handle, os.path.basename(path), plain, contents, sync=False)
     for path, node in reversed(nodes):
         if is_folder(node):
             with disk.folder(path) as handle:

@@ -1,4 +1,4 @@
-"""What undo keeps of files, and for how long."""
+"""The settings of undo for files."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,16 +15,16 @@ LARGEST_FILE = 512 * 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class Undo:
-    """Give it as `Runtime(undo=Undo(...))`.
+    """What undo keeps of files, and for how long. Give it as `Runtime(undo=Undo(...))`.
 
     Args:
         files: Record what tools do to a sandbox's files.
         snapshots: Also record all its files at the start of each run, so that they can be checked out later.
         keep_days: How long `gc` leaves the contents that an action or a snapshot needs. None is for ever.
-        bulky: Names of folders, at any depth, in which commands are not followed. `.git` is always one.
+        bulky: Names of folders, at any depth, whose changes by commands are not recorded. `.git` is always one.
         max_file_bytes: The contents of a larger file are not kept. At most 512 MiB.
         max_files: A command does not run in a tree with more files and folders than this, outside the bulky ones.
-        max_tree_bytes: Nor in one whose files, those that would be kept, add up to more than this.
+        max_tree_bytes: A command does not run in a tree whose files to keep add up to more bytes than this.
     """
 
     files: bool = True

@@ -36,7 +36,10 @@ _MOVES = re.compile(r"\b(mv|move)\b|--remove-")
 
 
 class ContentSource(Value, frozen=True):
-    """A file or folder that had `size`, or a `commit` of the git folder at `path`, which is escaped. It is stored."""
+    """A file or folder that had `size`, or a `commit` of the git folder at `path`.
+
+    `path` is escaped. These values are stored: add fields only with defaults.
+    """
 
     name: str
     path: str = ""
@@ -44,7 +47,7 @@ class ContentSource(Value, frozen=True):
     commit: str = ""
 
 
-ELSEWHERE = ContentSource("the place that it was moved in from")
+MOVED_IN = ContentSource("the place that it was moved in from")
 
 
 def is_gone(source: ContentSource) -> bool:
@@ -58,27 +61,29 @@ def is_gone(source: ContentSource) -> bool:
 
 
 def file_source(path: str, root: str, size: int) -> ContentSource:
+    """Return the source for a file or folder, named relative to `root` if it is under it."""
     return ContentSource(shown(os.path.relpath(path, root) if within(path, root) else path), escaped(path), size)
 
 
-def store(contents: Contents, sources: Iterable[ContentSource]) -> str:
+def store_sources(contents: Contents, sources: Iterable[ContentSource]) -> str:
     """Keep a list of sources, and return its hash. An empty list has none."""
     unique = list(dict.fromkeys(sources))
     return contents.put(msgspec.json.encode(unique)) if unique else ""
 
 
-def load(contents: Contents, digest: str) -> list[ContentSource]:
+def load_sources(contents: Contents, digest: str) -> list[ContentSource]:
     return msgspec.json.decode(contents.get(digest), type=list[ContentSource]) if digest else []
 
 
-def candidates(text: str, scans: Sequence[Scan], bulky: Sequence[str], *, walled: bool) -> list[ContentSource]:
+def candidates(text: str, scans: Sequence[Scan], bulky: Sequence[str], *, isolated: bool) -> list[ContentSource]:
     """Return the sources that a call could use up: what its `text` names, git's stashes, and branches if it says so."""
-    root, found = scans[0].root, []
+    root = scans[0].root
+    found = []
     large = [os.path.join(scan.root, path) for scan in scans for path in scan.large]
-    for path in _named(text, root):
+    for path in _paths_named(text, root):
         found += [file_source(one, root, _size(one) or 0) for one in large if within(one, path)]
         inner = [parts(os.path.relpath(path, scan.root)) for scan in scans if within(path, scan.root)]
-        is_unkept = all(set(names).intersection(bulky) for names in inner) if inner else not walled
+        is_unkept = all(set(names).intersection(bulky) for names in inner) if inner else not isolated
         is_program = os.path.basename(os.path.dirname(path)) in ("bin", ".bin")
         is_data = not is_program and not any(CACHES.intersection(names) for names in inner)
         if is_unkept and is_data and (size := _size(path)):
@@ -96,8 +101,8 @@ def used(found: Iterable[ContentSource], text: str) -> list[ContentSource]:
 
 def file_clock() -> int:
     """Return a time that no file made from here on can be older than. Linux gives files a clock that lags ours."""
-    coarse = 5
-    return time.clock_gettime_ns(coarse) if sys.platform == "linux" else time.time_ns() - 1000
+    clock_realtime_coarse = 5
+    return time.clock_gettime_ns(clock_realtime_coarse) if sys.platform == "linux" else time.time_ns() - 1000
 
 
 def was_moved_in(path: str, since: int, inodes: set[int], text: str) -> bool:
@@ -113,11 +118,11 @@ def was_moved_in(path: str, since: int, inodes: set[int], text: str) -> bool:
 
 
 def _is_before(moment: int, since: int) -> bool:
-    """Some file systems keep only whole seconds."""
+    """Return whether a file's time is certainly before `since`. Some file systems keep only whole seconds."""
     return moment < since - (2 * 10**9 if moment % 10**9 == 0 else 0)
 
 
-def _named(text: str, root: str) -> Iterator[str]:
+def _paths_named(text: str, root: str) -> Iterator[str]:
     """Yield each path that a word of the text could stand for, from the root or from a folder that it enters."""
     words = re.findall(r"[^\s'\"`;&|<>(),=]+", text)
     with suppress(ValueError):
@@ -132,7 +137,8 @@ def _named(text: str, root: str) -> Iterator[str]:
         folder, name = os.path.split(os.path.join(start, word))
         with suppress(ValueError, re.error):
             for path in itertools.islice(glob.iglob(os.path.join(glob.escape(folder), name)), MAX_MATCHES):
-                if not any(within(real := os.path.realpath(path), system) for system in ("/dev", "/proc", "/sys")):
+                real = os.path.realpath(path)
+                if not any(within(real, system) for system in ("/dev", "/proc", "/sys")):
                     yield real
 
 
@@ -152,29 +158,30 @@ def _git_folders(scans: Sequence[Scan]) -> set[str]:
     for scan in scans:
         above = ["/" + "/".join([*parts(scan.root)[:depth], ".git"]) for depth in range(len(parts(scan.root)))]
         for path in (*above, *(os.path.join(scan.root, path) for path in scan.repositories)):
-            if pointer := _text(path).removeprefix("gitdir:").strip():  # It is a worktree or a submodule.
+            if pointer := _read_text(path).removeprefix("gitdir:").strip():  # It is a worktree or a submodule.
                 path = os.path.join(os.path.dirname(path), pointer)
-                path = os.path.join(path, _text(os.path.join(path, "commondir")).strip())
+                path = os.path.join(path, _read_text(os.path.join(path, "commondir")).strip())
             if os.path.isdir(path):
                 folders.add(os.path.realpath(path))
     return folders
 
 
 def _stashes(folder: str) -> list[tuple[str, str]]:
-    commits = re.findall(r"^\w+ ([0-9a-f]+) ", _text(os.path.join(folder, "logs/refs/stash")), re.MULTILINE)
+    commits = re.findall(r"^\w+ ([0-9a-f]+) ", _read_text(os.path.join(folder, "logs/refs/stash")), re.MULTILINE)
     return [(f"the git stash {commit[:7]}", commit) for commit in commits]
 
 
 def _branches(folder: str) -> list[tuple[str, str]]:
-    packed = re.findall(r"^([0-9a-f]+) refs/heads/(.+)", _text(os.path.join(folder, "packed-refs")), re.MULTILINE)
-    tips, heads = {name: commit for commit, name in packed}, os.path.join(folder, "refs/heads")
+    packed = re.findall(r"^([0-9a-f]+) refs/heads/(.+)", _read_text(os.path.join(folder, "packed-refs")), re.MULTILINE)
+    tips = {name: commit for commit, name in packed}
+    heads = os.path.join(folder, "refs/heads")
     for above, _, names in os.walk(heads):
         for path in (os.path.join(above, name) for name in names):
-            tips[os.path.relpath(path, heads)] = _text(path).strip()
+            tips[os.path.relpath(path, heads)] = _read_text(path).strip()
     return [(f"the git branch {shown(name)}", commit) for name, commit in tips.items() if commit.isalnum()]
 
 
-def _text(path: str) -> str:
+def _read_text(path: str) -> str:
     with suppress(OSError, ValueError):
         if stat.S_ISREG(os.lstat(path).st_mode):
             with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
@@ -188,7 +195,8 @@ def _birth_time(path: str) -> int | None:
         seconds = getattr(look(path), "st_birthtime", None)
         return None if seconds is None else int(seconds * 10**9)
     current_folder, no_follow, birth = -100, 0x100, 0x800
-    result, statx = ctypes.create_string_buffer(256), getattr(_libc(), "statx", None)
+    result = ctypes.create_string_buffer(256)
+    statx = getattr(_libc(), "statx", None)
     if statx is None or statx(current_folder, os.fsencode(path), no_follow, birth, result):
         return None
     seconds, nanoseconds = struct.unpack_from("qI", result, 80)
