@@ -1,7 +1,8 @@
-"""The `backstay` command. It may import anything, and nothing imports it.
+"""The `backstay` command. It uses only Backstay's public API, and no other package imports it.
 
-`program` declares the commands, and the modules that it names hold them. All that is printed goes through
-`printing`. rich, prompt_toolkit and the sandbox are imported only when they are needed.
+`command_table` lists the commands, `commands/` holds them, and `program` runs one. `config/` reads the settings files,
+`terminal_agent/` is the built-in agent with its chat, and `demo/` is the demo. All output goes through `console`.
+rich, prompt_toolkit and the sandbox are imported only when they are needed.
 """
 
 from backstay.cli.program import main

@@ -1,88 +1,94 @@
-"""Finds the agent for a command: one of `--app`, the built-in one, or a stored one."""
+"""Finds the agent for a command, which is one of `--app`, the built-in one or a stored one, and starts its run."""
 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from backstay import Agent, Run, Runtime
+from backstay import Agent, DefinitionError, InvalidInput, Run, Runtime, RuntimeOptions, ThreadBusy
 from backstay.cli import apps
 from backstay.cli.apps import App
 from backstay.cli.config import models
-from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, parsed
-from backstay.cli.stored import StoredRequest, agent_of, full_id
-from backstay.core.errors import DefinitionError, InvalidInput, ThreadBusy
-from backstay.core.model import Models
-from backstay.models import revive
-from backstay.runtime.options import RuntimeOptions
-
-BUILT_IN = "backstay"
+from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, parse_json
+from backstay.models import Models, revive
+from backstay.types import RunRequest
 
 
 def for_new_run(common: Common, start: StartOptions, model: ModelOptions) -> tuple[App, Models | None]:
-    """The agent, and the model to store with its run."""
-    settings, context = apps.load(common), context_of(common, start.context)
+    """Return the agent for a new run, and the model to store with the run."""
+    settings = apps.load(common)
+    context = parse_context(common, start.context)
     if common.app is None:
         from backstay.cli.terminal_agent import builtin
 
-        app = builtin.named(settings, Path.cwd(), start.agent, model.model)
+        app = builtin.app_by_name(settings, Path.cwd(), name=start.agent, model=model.model)
         return app, models.chosen(model, app.profiles, app.agent.model) or app.agent.model
-    app = App(settings, apps.choose(settings, start.agent), context, profiles_for(model))
+    app = App(settings, apps.choose_agent(settings, start.agent), context=context, profiles=profiles_for(model))
     return app, models.chosen(model, app.profiles, app.agent.model)
 
 
 def for_run(
-    common: Common, settings: RuntimeOptions, run: Run, was: StoredRequest, model: ModelOptions
+    common: Common, settings: RuntimeOptions, run: Run, request: RunRequest, model: ModelOptions
 ) -> tuple[App, Models | None]:
-    """The agent that can continue a run, and the model to give it if the stored one will not do."""
-    lacks_secrets = was.model is not None and revive(was.model) is None
-    if agent := _agent_in(settings, run, was):
-        app = App(settings, agent, profiles=profiles_for(model, anyway=lacks_secrets))
-    elif found := _built_in(settings, run, was, model):
-        app = found
+    """Return the agent that can continue a run, and the model to give it, or None if the stored one will do."""
+    lacks_secrets = request.model is not None and revive(request.model) is None
+    if agent := _agent_of(settings, run, request):
+        app = App(settings, agent, profiles=profiles_for(model, always=lacks_secrets))
+    elif built_in := _built_in_app(settings, run, request, model):
+        app = built_in
     else:
-        how = dataclasses.replace(common, app="MODULE:NAME").command("resume", run.id)
+        command = dataclasses.replace(common, app="MODULE:NAME").command("resume", run.id)
         raise DefinitionError(
-            f"Run {run.id} needs agent {run.agent!r}, which is not at hand. A runtime that has it goes on with the "
-            f"run, or use: {how}"
+            f"Run {run.id} needs agent {run.agent!r}, which is not available here. A runtime that has it continues "
+            f"the run, or use: {command}"
         )
-    own = app.agent.model
-    earlier = models.restored(was.model, [own, *app.profiles.values()]) if was.model else own
+    default = app.agent.model
+    earlier = models.restored(request.model, [default, *app.profiles.values()]) if request.model else default
     if earlier is None and model.model is None:
-        how = common.command("resume", run.id, "--model", "NAME")
-        raise DefinitionError(f"The model of run {run.id} has a secret, which was not stored. Give it again: {how}")
-    return app, models.chosen(model, app.profiles, earlier or own) or (earlier if lacks_secrets else None)
+        command = common.command("resume", run.id, "--model", "NAME")
+        raise DefinitionError(f"The model of run {run.id} has a secret, which was not stored. Give it again: {command}")
+    if chosen := models.chosen(model, app.profiles, earlier or default):
+        return app, chosen
+    return app, earlier if lacks_secrets else None
 
 
-def _agent_in(settings: RuntimeOptions, run: Run, was: StoredRequest) -> Agent | None:
-    if was.definition is None:
+def _agent_of(settings: RuntimeOptions, run: Run, request: RunRequest) -> Agent | None:
+    """Return the run's agent if the app has it. For a stored agent, that is the version which the run began with."""
+    if request.definition is None:
         return settings.agents.get(run.agent)
-    with apps.looking(settings, agents=True) as rt:
-        return agent_of(rt, was.definition)
+    with apps.open_idle(settings, with_agents=True) as rt:
+        return rt.agents.load_version(request.definition) if settings.catalog else None
 
 
-def _built_in(settings: RuntimeOptions, run: Run, was: StoredRequest, model: ModelOptions) -> App | None:
-    """For a run that began without `--app`. One that the server or a schedule began has no model of its own."""
+def _built_in_app(settings: RuntimeOptions, run: Run, request: RunRequest, model: ModelOptions) -> App | None:
+    """Return the built-in agent in the run's folder, or None if the run did not begin without `--app`."""
     from backstay.cli.terminal_agent import builtin
 
-    family, _, variant = (BUILT_IN if was.definition else run.agent).partition("-")
-    if family != BUILT_IN or not isinstance(was.context, dict) or "folder" not in was.context:
+    # A stored agent is made of the parts of the built-in agent itself, and not of a variant.
+    agent_name = builtin.NAME if request.definition else run.agent
+    family, _, variant = agent_name.partition("-")
+    if family != builtin.NAME or not isinstance(request.context, dict) or "folder" not in request.context:
         return None
-    name = was.model[0]["name"] if was.model else model.model
-    app = builtin.app(settings, Path(was.context["folder"]), variant or None, name)
-    agent = _agent_in(app.settings, run, was)
+    # A run that the server or a schedule began has no model of its own.
+    model_name = request.model[0]["name"] if request.model else model.model
+    app = builtin.app(settings, Path(request.context["folder"]), name=variant or None, model=model_name)
+    agent = _agent_of(app.settings, run, request)
     return dataclasses.replace(app, agent=agent) if agent else None
 
 
-def context_of(common: Common, given: str | None) -> Any:
+def parse_context(common: Common, given: str | None) -> Any:
+    """Return the value of `--context`, which only an app's agent takes."""
     if common.app is None and given is not None:
         raise InvalidInput("--context is for an agent of your own. Name it with --app.")
-    return parsed("--context", given)
+    return parse_json("--context", given)
 
 
-def profiles_for(model: ModelOptions, *, anyway: bool = False) -> dict[str, Models]:
-    """Of the settings file, only its profiles concern an app's agent. It is read only if one may be meant."""
-    if not anyway and (model.model is None or ":" in model.model):
+def profiles_for(model: ModelOptions, *, always: bool = False) -> dict[str, Models]:
+    """Return the profiles of the settings file, which are all of it that concerns an app's agent.
+
+    Unless `always` is set, the file is read only if `--model` may name a profile.
+    """
+    if not always and (model.model is None or ":" in model.model):
         return {}
     from backstay.cli.config import settings
 
@@ -94,13 +100,15 @@ def start(
     rt: Runtime,
     app: App,
     prompt: str,
+    *,
     model: Models | None,
     options: StartOptions,
     budget: BudgetOptions,
     run_id: str | None = None,
     attachments: Sequence[str] = (),
 ) -> Run:
-    thread = None if options.thread is None else full_id(rt, "thread", options.thread)
+    """Start a run of the app's agent with the command's options, and return it without waiting."""
+    thread = None if options.thread is None else rt.complete_id("thread", options.thread)
     try:
         return rt.start(
             app.agent,
@@ -114,9 +122,10 @@ def start(
             model=model,
             budget=budget.budget(),
             approval=options.mode(),
-            if_busy="error",  # it would queue behind a run that this command does not drive
+            if_busy="error",  # Otherwise it would queue behind a run that this command does not drive.
         )
     except ThreadBusy:
         busy = rt.runs(thread=thread, limit=1)[0]
-        resume, cancel = (common.command(verb, busy.id) for verb in ("resume", "cancel"))
+        resume = common.command("resume", busy.id)
+        cancel = common.command("cancel", busy.id)
         raise ThreadBusy(f"Thread {thread} has a run that is {busy.status}. First `{resume}` or `{cancel}`.") from None

@@ -1,15 +1,13 @@
-"""Puts an approval before a person: in a listing, or as a question in the terminal."""
+"""Shows an approval request to the user, and asks questions in the terminal."""
 
 import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator
 
-from backstay import Approval, Runtime
-from backstay.cli.console import note, safe, when
-from backstay.cli.options import Common, Decider, parsed
-from backstay.core.errors import ApprovalClosed, InvalidInput, NotAllowed
-from backstay.guard.commands import END, is_simple
+from backstay import Approval, ApprovalClosed, Grant, InvalidInput, NotAllowed, Runtime
+from backstay.cli.console import format_time, note, sanitize
+from backstay.cli.options import Common, Decider, parse_json
 
 _HEADINGS = {
     "call": "{agent} wants to call {tool}",
@@ -21,38 +19,42 @@ _STYLES = {"  │ +": "green", "  │ -": "red", "  │ @": "cyan", "  ! I": "bo
 
 
 def can_ask() -> bool:
+    """Return whether there is a terminal to ask the user in."""
     return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
 
 
 def described(approval: Approval) -> Iterator[str]:
-    """Every argument in full, not redacted. Each line of text is marked, so none can pass for another argument."""
+    """Yield the lines that describe an approval request, with every argument in full and not redacted.
+
+    Each line of a longer text is marked, so that none can pass for another argument.
+    """
     caller = f" (for {approval.caller.id})" if approval.caller.id else ""
-    yield safe(_HEADINGS[approval.kind].format(agent=approval.agent + caller, tool=approval.tool))
+    yield sanitize(_HEADINGS[approval.kind].format(agent=approval.agent + caller, tool=approval.tool))
     for name, value in approval.arguments.items():
-        label = visible(json.dumps(name, ensure_ascii=False)[1:-1])
+        label = escape_invisible(json.dumps(name, ensure_ascii=False)[1:-1])
         if isinstance(value, str) and "\n" in value:
             yield f"  {label}:"
-            yield from (f"    │ {visible(line)}" for line in value.split("\n"))
+            yield from (f"    │ {escape_invisible(line)}" for line in value.split("\n"))
         else:
-            bare = isinstance(value, str) and value and value == value.strip()
-            yield f"  {label}: {visible(value if bare else json.dumps(value, ensure_ascii=False))}"
+            is_unquoted = isinstance(value, str) and value and value == value.strip()
+            yield f"  {label}: {escape_invisible(value if is_unquoted else json.dumps(value, ensure_ascii=False))}"
     if approval.preview:
-        yield from (f"  │ {visible(line)}" for line in approval.preview.split("\n"))
+        yield from (f"  │ {escape_invisible(line)}" for line in approval.preview.split("\n"))
     for message in approval.queued_messages:
         yield "  ! In the queue behind this call, and not read by the model yet:"
-        yield from (f"    │ {visible(line)}" for line in message.split("\n"))
+        yield from (f"    │ {escape_invisible(line)}" for line in message.split("\n"))
     if approval.deadline:
-        yield f"  It is denied unless decided by {when(approval.deadline)}."
+        yield f"  It is denied unless decided by {format_time(approval.deadline)}."
 
 
-def present(lines: Iterable[str], heading: str) -> None:
-    """What is `described`, with its first line in the style `heading`, and its diff in colour."""
+def present(lines: Iterable[str], heading_style: str) -> None:
+    """Print the lines of a description, with the first in `heading_style` and any diff in colour."""
     for number, line in enumerate(lines):
-        note(line, _STYLES.get(line[:5], "") if number else heading, exact=True)
+        note(line, _STYLES.get(line[:5], "") if number else heading_style, exact=True)
 
 
 def ask(rt: Runtime, approval: Approval) -> bool:
-    """False if the person leaves it for later, or may not decide it."""
+    """Ask the user to decide an approval. Return False if they leave it for later or may not decide it."""
     present(described(approval), "bold yellow")
     while True:
         try:
@@ -68,67 +70,81 @@ def ask(rt: Runtime, approval: Approval) -> bool:
 
 
 def confirm(question: str) -> bool:
+    """Ask a question, and return whether the answer is yes."""
     return choose(f"{question} [y]es, [n]o", "yes", "no") == "yes"
 
 
-def go_ahead(common: Common, question: str) -> bool:
-    """For a command that has `--yes`, and was not given it."""
+def confirm_or_require_yes(common: Common, question: str) -> bool:
+    """Ask for a command that has `--yes` and was not given it. With no terminal, raise an error that says to add it."""
     if common.json or not can_ask():
         raise InvalidInput("Nothing was changed: there is no terminal to ask in. To go ahead, add --yes.")
     return confirm(question)
 
 
 def choose(question: str, *words: str) -> str:
-    """Ctrl-D picks the last word."""
+    """Ask until the user types one of the words or its first letter, and return that word. Ctrl-D picks the last."""
     try:
-        return _choice(question, *words)
+        return _read_choice(question, *words)
     except EOFError:
         note("")
         return words[-1]
 
 
 def _decide(rt: Runtime, approval: Approval) -> bool:
+    """Ask for a decision and record it. Return False if the user leaves it for later."""
     by = Decider().caller()
     if approval.kind == "question":
-        while not (answer := typed("Your answer")):
+        while not (answer := read_line("Your answer")):
             pass
         rt.answer(approval.id, answer, by=by)
         return True
     if approval.kind == "interrupted":
-        if (choice := _choice("Did it happen? [y]es, [n]o, [l]ater", "yes", "no", "later")) != "later":
+        if (choice := _read_choice("Did it happen? [y]es, [n]o, [l]ater", "yes", "no", "later")) != "later":
             rt.answer(approval.id, choice == "yes", by=by)
         return choice != "later"
-    # Allowing a shell as a whole would allow anything, so a command is granted only by its own words.
-    command = approval.arguments.get("command")
-    lasting = approval.kind == "call" and (command is None or is_simple(command))
-    always = f"[a]lways this {'tool' if command is None else 'command'}, " * lasting
-    choices = ["yes", "no", "edit", "later", *["always"] * lasting]
-    match choice := _choice(f"Allow? [y]es, [n]o, {always}[e]dit, [l]ater", *choices):
-        case "yes" | "always":
-            grant: bool | str = choice == "always"
-            if grant and command:
-                grant = command.strip() + END
+    grant = _grant_for(approval)
+    if grant:
+        question = f"Allow? [y]es, [n]o, [a]lways this {'tool' if grant is True else 'command'}, [e]dit, [l]ater"
+        choice = _read_choice(question, "yes", "no", "always", "edit", "later")
+    else:
+        choice = _read_choice("Allow? [y]es, [n]o, [e]dit, [l]ater", "yes", "no", "edit", "later")
+    match choice:
+        case "yes":
+            rt.approve(approval.id, by=by)
+        case "always":
             rt.approve(approval.id, by=by, grant=grant)
         case "no":
-            rt.deny(approval.id, by=by, reason=typed("Why not? The model reads this (optional)"))
+            rt.deny(approval.id, by=by, reason=read_line("Why not? The model reads this (optional)"))
         case "edit":
-            changes = parsed("That", typed("The arguments to change, as JSON"))
+            changes = parse_json("That", read_line("The arguments to change, as JSON"))
             if not isinstance(changes, dict):
                 raise InvalidInput('Give a JSON object, as in {"key": "value"}.')
             rt.approve(approval.id, by=by, args={**approval.arguments, **changes})
     return choice != "later"
 
 
-def _choice(question: str, *words: str) -> str:
+def _grant_for(approval: Approval) -> bool | str:
+    """Return the grant that "always" would give, or False if none is offered."""
+    if approval.kind != "call":
+        return False
+    command = approval.arguments.get("command")
+    if command is None:
+        return True
+    # Allowing a shell as a whole would allow anything, so a command is granted only by its own words.
+    return Grant.for_command(command) or False
+
+
+def _read_choice(question: str, *words: str) -> str:
     while True:
-        said = typed(question).lower()
+        said = read_line(question).lower()
         for word in words:
             if said in (word, word[0]):
                 return word
 
 
-def typed(question: str) -> str:
-    with contextlib.suppress(ImportError):  # what was typed before the question is no answer to it
+def read_line(question: str) -> str:
+    """Ask a question, and return the line that is typed. Raise `EOFError` at Ctrl-D."""
+    with contextlib.suppress(ImportError):  # What was typed before the question is no answer to it.
         import termios
 
         termios.tcflush(sys.stdin, termios.TCIFLUSH)
@@ -138,6 +154,9 @@ def typed(question: str) -> str:
     return line.decode(sys.stdin.encoding, "replace").strip()
 
 
-def visible(text: str) -> str:
-    """Stricter than `printable`: a character of no width could hide what is being approved."""
+def escape_invisible(text: str) -> str:
+    """Escape every character that cannot be seen.
+
+    This is stricter than `printable`, because a character of no width could hide what is being approved.
+    """
     return "".join(each if each.isprintable() or each == "\t" else ascii(each)[1:-1] for each in text)

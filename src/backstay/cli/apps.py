@@ -1,8 +1,6 @@
-"""Loads `--app`, and opens a runtime that drives no more than a command asks for."""
+"""Loads `--app`, and opens a runtime that drives no more runs than a command asks for."""
 
-import asyncio
 import contextlib
-import dataclasses
 import importlib
 import os
 import sys
@@ -12,26 +10,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
-from backstay import Agent, AsyncRuntime, Runtime
+from backstay import Agent, AsyncRuntime, DefinitionError, NotFound, Runtime, RuntimeOptions, RuntimeUnavailable
 from backstay.cli.options import Common
-from backstay.core.errors import DefinitionError, NotFound
-from backstay.core.model import Models
-from backstay.core.names import nearest
-from backstay.engine.opener import EngineOpener
-from backstay.engine.settings import Drive
 from backstay.integrations import otel
-from backstay.journal import factory
-from backstay.journal.location import default_store, is_url
-from backstay.runtime.options import RuntimeOptions
-
-R = TypeVar("R", Runtime, AsyncRuntime)
+from backstay.models import Models
+from backstay.stores import require_store
+from backstay.text import nearest
+from backstay.types import Drive
 
 
 @dataclass(frozen=True)
 class App:
-    """An agent and the runtime's settings that it needs. `context` is what the built-in agent's runs start with."""
+    """An agent, with the runtime's options that it needs and the context that its runs start with."""
 
     settings: RuntimeOptions
     agent: Agent
@@ -40,27 +32,34 @@ class App:
 
 
 def load(common: Common) -> RuntimeOptions:
-    """The app's settings, or else empty ones, with the store that the command is to use."""
-    found = find(common.app) if common.app is not None else []
-    otel.export()  # after the app, which may have set up an SDK of its own
-    if isinstance(found, Agent) or (isinstance(found, list | tuple) and all(isinstance(a, Agent) for a in found)):
-        found = AsyncRuntime(agents=[found] if isinstance(found, Agent) else found)
+    """Return the options of the app's runtime, or the defaults if there is no app, with the command's store."""
+    found = [] if common.app is None else import_object(common.app)
+    otel.export()  # This comes after the app, which may have set up an SDK of its own.
+    if isinstance(found, Agent):
+        found = [found]
+    if isinstance(found, list | tuple) and all(isinstance(each, Agent) for each in found):
+        found = AsyncRuntime(agents=found)
     if not isinstance(found, Runtime | AsyncRuntime):
         raise DefinitionError(f"{common.app} is a {type(found).__name__}. Name a Runtime, an agent or a list of them.")
-    settings = settings_of(found)
-    settings = settings if common.store is None else dataclasses.replace(settings, store=common.store)
-    # A tool may use the app's own runtime, which must not adopt other runs either.
-    _opening(found).settings = dataclasses.replace(settings, drive="own")
+    settings = found.options
+    if common.store is not None:
+        settings = settings.replace(store=common.store)
+    # A tool may use the app's own runtime, which must not adopt other runs either. One that the app opened as it
+    # was imported keeps its options.
+    with contextlib.suppress(RuntimeUnavailable):
+        found.configure(settings.replace(drive="own"))
     return settings
 
 
-def choose(settings: RuntimeOptions, name: str | None) -> Agent:
-    """One of the app's agents, or else a stored one."""
-    if name in settings.agents or (name is None and len(settings.agents) == 1):
-        return settings.agents[name or next(iter(settings.agents))]
+def choose_agent(settings: RuntimeOptions, name: str | None) -> Agent:
+    """Return the app's agent or the stored agent of that name. With no name, return the app's only agent."""
+    if name is not None and name in settings.agents:
+        return settings.agents[name]
+    if name is None and len(settings.agents) == 1:
+        return next(iter(settings.agents.values()))
     known = list(settings.agents)
     if settings.catalog:
-        with contextlib.suppress(NotFound), looking(settings, agents=True) as rt:  # there may be no store yet
+        with contextlib.suppress(NotFound), open_idle(settings, with_agents=True) as rt:  # There may be no store yet.
             known = [each.name for each in rt.agents.list()]
             if name in known:
                 return rt.agents.load(name)
@@ -70,56 +69,37 @@ def choose(settings: RuntimeOptions, name: str | None) -> Agent:
     raise DefinitionError(f"{wrong}Choose one with --agent: {', '.join(known)}.")
 
 
-def store_of(settings: RuntimeOptions) -> Path | str:
-    """A string is a URL, which may hold a password."""
-    where = default_store() if settings.store is None else settings.store
-    return str(where) if is_url(where) else Path(where).expanduser()
-
-
-def settings_of(runtime: Runtime | AsyncRuntime) -> RuntimeOptions:
-    return _opening(runtime).settings
-
-
-def made(kind: type[R], settings: RuntimeOptions, drive: Drive, **changes: Any) -> R:
-    """A runtime with these settings. It opens on first use."""
-    runtime = kind()
-    _opening(runtime).settings = dataclasses.replace(settings, drive=drive, **changes)
-    return runtime
-
-
-def opened(settings: RuntimeOptions, drive: Drive, **changes: Any) -> Runtime:
-    return made(Runtime, settings, drive, **changes)
+def open_runtime(settings: RuntimeOptions, *, drive: Drive, **changes: Any) -> Runtime:
+    """Return a runtime with these options and changes. It opens its store on first use."""
+    return Runtime.from_options(settings.replace(drive=drive, **changes))
 
 
 @contextlib.contextmanager
-def looking(settings: RuntimeOptions, *, agents: bool = False) -> Iterator[Runtime]:
-    """It drives no run, takes no callback that is due, and makes no store. An undo needs the `agents`' tools."""
-    settings = settings if agents else dataclasses.replace(settings, agents={}, catalog=None)
+def open_idle(settings: RuntimeOptions, *, with_agents: bool = False) -> Iterator[Runtime]:
+    """Open a runtime that drives no run, takes no callback that is due, and creates no store.
+
+    It has the app's agents and catalog only if `with_agents` is set, as for an undo, which needs their tools.
+    """
+    if not with_agents:
+        settings = settings.replace(agents={}, catalog=None)
     with contextlib.ExitStack() as stack:
-        if isinstance(path := store_of(settings), str):
-            asyncio.run(_require(path))
-        elif not path.exists():
+        location = settings.location
+        if isinstance(location, str):
+            require_store(location)
+        elif not location.exists():
             if settings.store is not None or os.environ.get("BACKSTAY_STORE", "").strip():
-                raise NotFound(f"There is no store at {path}. Check the path; only a new run makes a store.")
-            empty = stack.enter_context(tempfile.TemporaryDirectory())  # this project has had no run yet
-            settings = dataclasses.replace(settings, store=Path(empty, "empty.db"))
-        yield stack.enter_context(opened(settings, "none", callbacks={}))
+                raise NotFound(f"There is no store at {location}. Check the path; only a new run makes a store.")
+            empty = stack.enter_context(tempfile.TemporaryDirectory())  # This project has had no run yet.
+            settings = settings.replace(store=Path(empty, "empty.db"))
+        yield stack.enter_context(open_runtime(settings, drive="none", callbacks={}))
 
 
-async def _require(url: str) -> None:
-    async with factory.opened(url, create=False):
-        pass
-
-
-def _opening(runtime: Runtime | AsyncRuntime) -> EngineOpener[RuntimeOptions]:
-    return runtime._opening if isinstance(runtime, AsyncRuntime) else runtime._async._opening
-
-
-def find(spec: str) -> object:
+def import_object(spec: str) -> object:
+    """Return the object that `MODULE:NAME` or `FILE.py:NAME` names."""
     where, _, name = spec.strip().rpartition(":")
     if not where or not all(part.isidentifier() for part in name.split(".")):
         where, name = spec.strip(), ""
-    found: Any = _module(where)
+    found: Any = _import_module(where)
     usable = [key for key, value in vars(found).items() if isinstance(value, Runtime | AsyncRuntime | Agent)]
     if not name:
         raise DefinitionError(f"--app needs a name too, as in {where}:{usable[-1] if usable else 'runtime'}.")
@@ -130,15 +110,18 @@ def find(spec: str) -> object:
     return found
 
 
-def _module(where: str) -> ModuleType:
+def _import_module(where: str) -> ModuleType:
+    """Import a module by its name, looking in the current folder first, or by the path of its file."""
     sys.path.insert(0, os.getcwd())
-    name, path = where, None
+    name = where
+    path = None
     if where.endswith(".py") or os.sep in where:
-        if not (path := Path(where).expanduser().absolute()).is_file():
+        path = Path(where).expanduser().absolute()
+        if not path.is_file():
             raise DefinitionError(f"--app: there is no file {path}. Check the path.")
-        top = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-        name = ".".join(path.relative_to(top).with_suffix("").parts)
-        sys.path.insert(0, str(top))
+        import_root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+        name = ".".join(path.relative_to(import_root).with_suffix("").parts)
+        sys.path.insert(0, str(import_root))
     try:
         module = importlib.import_module(name)
     except (Exception, SystemExit) as error:

@@ -1,4 +1,4 @@
-"""All that a command prints. Results go to standard output, and everything else to standard error."""
+"""Everything that a command prints. Results go to standard output, and the rest to standard error."""
 
 import dataclasses
 import functools
@@ -10,30 +10,35 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from backstay.core.redact import printable, redact, redact_value
-from backstay.engine.usage import Usage
+from backstay import Usage
+from backstay.text import printable, redact, redact_value
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 
-def safe(text: str) -> str:
+def sanitize(text: str) -> str:
+    """Return the text with its secrets redacted and its control characters escaped."""
     return printable(redact(text))
 
 
-def brief(text: str, most: int = 100) -> str:
-    """One line, redacted before it is cut."""
-    line = " ".join(safe(text).split())
-    return line if len(line) <= most else line[: most - 1] + "…"
+def one_line(text: str, max_length: int = 100) -> str:
+    """Return the text on one line of limited length. It is redacted first, so a cut leaves no part of a secret."""
+    line = " ".join(sanitize(text).split())
+    return line if len(line) <= max_length else line[: max_length - 1] + "…"
 
 
 def say(text: str, *, exact: bool = False) -> None:
-    """`sys.stdout` leads to standard error during a command, so that an app's own prints stay out of the result."""
-    print(text if exact else safe(text), file=sys.__stdout__, flush=True)
+    """Print a result on standard output, sanitized unless `exact` is set.
+
+    During a command `sys.stdout` leads to standard error, so that an app's own prints stay out of the result.
+    """
+    print(text if exact else sanitize(text), file=sys.__stdout__, flush=True)
 
 
 def note(text: str, style: str = "", *, exact: bool = False) -> None:
-    text = text if exact else safe(text)
+    """Print a message on standard error, sanitized unless `exact` is set. Only a terminal gets the style."""
+    text = text if exact else sanitize(text)
     if sys.stderr.isatty():
         console().out(text, style=style, highlight=False)
     else:
@@ -42,50 +47,62 @@ def note(text: str, style: str = "", *, exact: bool = False) -> None:
 
 @functools.cache
 def console() -> "Console":
+    """Return the rich console for standard error."""
     from rich.console import Console
 
     return Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
 
 
 def say_json(value: Any, *, exact: bool = False) -> None:
-    """It is all ASCII, so it holds no control characters either."""
-    say(json.dumps(plain(value) if exact else redact_value(plain(value)), indent=2), exact=True)
+    """Print a result as JSON, redacted unless `exact` is set. It is all ASCII, so it holds no control characters."""
+    data = to_json_data(value)
+    say(json.dumps(data if exact else redact_value(data), indent=2), exact=True)
 
 
-def plain(value: Any) -> Any:
+def to_json_data(value: Any) -> Any:
+    """Return a value as dicts, lists and scalars, without the private fields of dataclasses."""
     match value:
         case msgspec.Struct():
-            return plain(msgspec.structs.asdict(value))
+            return to_json_data(msgspec.structs.asdict(value))
         case Mapping():
-            return {key: plain(item) for key, item in value.items()}
+            return {key: to_json_data(item) for key, item in value.items()}
         case list() | tuple():
-            return [plain(item) for item in value]
+            return [to_json_data(item) for item in value]
         case datetime():
             return value.isoformat()
         case _ if dataclasses.is_dataclass(value):
-            return plain({f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.name[0] != "_"})
+            names = [field.name for field in dataclasses.fields(value) if not field.name.startswith("_")]
+            return {name: to_json_data(getattr(value, name)) for name in names}
     return value
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [list(head), *([brief(str(cell), 250) for cell in row] for row in rows)]
+def say_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a result as a table with aligned columns."""
+    lines = [list(head), *([one_line(str(cell), 250) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         say("  ".join(map(str.ljust, line, widths)).rstrip(), exact=True)
 
 
-def when(moment: datetime) -> str:
+def format_time(moment: datetime) -> str:
+    """Return a time in the local zone, to the minute."""
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return a number with its noun, as in "1 run" or "2 runs"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def cost(usage: Usage) -> str:
-    return "unpriced" if usage.usd is None else f"${usage.usd:,.4f}" + " and unpriced" * bool(usage.unpriced)
+def format_cost(usage: Usage) -> str:
+    """Return the cost in dollars, and say so if some of it has no known price."""
+    if usage.usd is None:
+        return "unpriced"
+    dollars = f"${usage.usd:,.4f}"
+    return f"{dollars} and unpriced" if usage.unpriced else dollars
 
 
-def spent(usage: Usage) -> str:
+def format_usage(usage: Usage) -> str:
+    """Return the steps, the tokens and the cost on one line."""
     tokens = f"{count(usage.input_tokens, 'token')} in, {usage.output_tokens:,} out"
-    return f"{count(usage.steps, 'step')}, {tokens}, {cost(usage)}"
+    return f"{count(usage.steps, 'step')}, {tokens}, {format_cost(usage)}"

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from backstay import events as ev
-from backstay.cli.console import brief, console, note, safe
-from backstay.core.redact import redact_value
+from backstay import events
+from backstay.cli.console import console, note, one_line, sanitize
+from backstay.text import redact_value
 
 _RESULT_LINES = 4
 _DIFF_LINES = 40
@@ -18,76 +18,90 @@ DIFF_STYLES = {"+": "green", "-": "red"}
 
 
 class Display:
-    """`whole` gives a call's arguments by its id, for when those of its event were cut."""
+    """Prints the events of one run. `calls` holds the arguments of the calls that are running, by id.
 
-    def __init__(self, whole: Callable[[str], str]) -> None:
+    `full_arguments` returns a call's arguments by its id, for when those in its event were cut short.
+    """
+
+    def __init__(self, full_arguments: Callable[[str], str]) -> None:
         self.calls: dict[str, dict[str, Any]] = {}
-        self._whole = whole
-        self._reply = ""  # held back until it is clear that it is not the answer
-        self._failure = ""  # shown if another attempt follows; otherwise the run's own message says it
-        self._streamed, self._doing = "", "thinking"
+        self._full_arguments = full_arguments
+        self._reply = ""  # It is held back until it is clear that it is not the answer.
+        self._failure = ""  # It is shown if another attempt follows. Otherwise the run's own message says it.
+        self._streamed = ""
+        self._activity = "thinking"
 
     @contextlib.contextmanager
     def live(self) -> Iterator[None]:
+        """Show a spinner and the streaming text while the block runs, if standard error is a terminal."""
         if not sys.stderr.isatty():
             yield
             return
         from backstay.cli import live_view
 
-        with live_view.live(lambda: (self._doing, self._streamed, not self.calls)):
+        with live_view.live(lambda: (self._activity, self._streamed, not self.calls)):
             yield
 
-    def show(self, event: ev.Event) -> None:
-        if isinstance(event, ev.CallStarted | ev.CallFailed | ev.ApprovalAsked | ev.AttemptStarted):
-            self._release()
+    def show(self, event: events.Event) -> None:
+        """Print an event, or update the live view with it."""
+        if isinstance(event, events.CallStarted | events.CallFailed | events.ApprovalAsked | events.AttemptStarted):
+            self._show_reply()
         match event:
-            case ev.TextDelta(text=text) | ev.Progress(text=text):
+            case events.TextDelta(text=text) | events.Progress(text=text):
                 self._streamed = (self._streamed + text)[-_LIVE_CHARACTERS:]
-            case ev.Reset():
+            case events.Reset():
                 self._streamed = ""
-            case ev.Replied(text=text):
-                self._reply, self._streamed = text, ""
-            case ev.AttemptFailed():
-                self._reply, self._streamed, self._failure = event.kept, "", event.message
-            case ev.AttemptStarted() if self._failure:
+            case events.Replied(text=text):
+                self._reply = text
+                self._streamed = ""
+            case events.AttemptFailed():
+                self._reply = event.kept
+                self._streamed = ""
+                self._failure = event.message
+            case events.AttemptStarted() if self._failure:
                 note(f"! {self._failure} Trying {event.model}.", "yellow")
                 self._failure = ""
-            case ev.CallStarted():
-                self.calls[event.call] = arguments = _parsed(event.arguments) or _parsed(self._whole(event.call))
-                self._doing = event.tool
-                note(f"→ {event.tool} {summary(event.tool, arguments)}".rstrip(), "cyan")
-            case ev.CallFinished() | ev.CallFailed():
-                self._ended(event, self.calls.pop(event.call, None))
-            case ev.RunEnded() if event.status != "completed":
-                self._release()
+            case events.CallStarted():
+                arguments = _parse_arguments(event.arguments) or _parse_arguments(self._full_arguments(event.call))
+                self.calls[event.call] = arguments
+                self._activity = event.tool
+                note(f"→ {event.tool} {summarize_call(event.tool, arguments)}".rstrip(), "cyan")
+            case events.CallFinished() | events.CallFailed():
+                self._show_result(event, self.calls.pop(event.call, None))
+            case events.RunEnded() if event.status != "completed":
+                self._show_reply()
                 self._failure = ""
-            case ev.Note(kind="crashed"):
+            case events.Note(kind="crashed"):
                 note("! The last process died. Going on from the journal.", "yellow")
-            case ev.Note(kind="attempted"):
-                self._doing = "summarising"
-            case ev.Note(kind="compacted" | "compaction_failed"):
-                self._doing = "thinking"
-                note(f"· {brief(event.text, 300)}", "dim" if event.kind == "compacted" else "yellow")
-            case ev.Note() if event.text and event.kind != "halted":
-                note(f"! {brief(event.text, 300)}", "yellow")
+            case events.Note(kind="attempted"):
+                self._activity = "summarising"
+            case events.Note(kind="compacted" | "compaction_failed"):
+                self._activity = "thinking"
+                note(f"· {one_line(event.text, 300)}", "dim" if event.kind == "compacted" else "yellow")
+            case events.Note() if event.text and event.kind != "halted":
+                note(f"! {one_line(event.text, 300)}", "yellow")
 
-    def _ended(self, event: ev.CallFinished | ev.CallFailed, arguments: dict[str, Any] | None) -> None:
-        self._streamed, self._doing = "", self._doing if self.calls else "thinking"
-        if isinstance(event, ev.CallFailed):
-            note(f"  ✗ {event.tool} {event.outcome.replace('_', ' ')}: {brief(event.result, 300)}", "red")
-        elif arguments and (change := _change(event.tool, arguments)):
-            show_diff(change[:_DIFF_LINES])
+    def _show_result(self, event: events.CallFinished | events.CallFailed, arguments: dict[str, Any] | None) -> None:
+        self._streamed = ""
+        if not self.calls:
+            self._activity = "thinking"
+        if isinstance(event, events.CallFailed):
+            note(f"  ✗ {event.tool} {event.outcome.replace('_', ' ')}: {one_line(event.result, 300)}", "red")
+        elif arguments and (change := _file_diff(event.tool, arguments)):
+            _show_diff(change[:_DIFF_LINES])
             if len(change) > _DIFF_LINES:
                 note(f"  … {len(change) - _DIFF_LINES:,} more lines", "dim")
         else:
-            lines = safe(event.result).strip("\n").splitlines()
-            if len(lines) > _RESULT_LINES:  # a command's verdict is at its end
+            lines = sanitize(event.result).strip("\n").splitlines()
+            if len(lines) > _RESULT_LINES:  # A command's outcome is at the end of its output.
                 lines = ["…", *lines[-_RESULT_LINES:]] if event.tool == "execute" else [f"{lines[0]} …"]
             for line in lines:
-                note(f"  {line[:160]}{'…' * (len(line) > 160)}", "dim")
+                note(f"  {line[:160]}…" if len(line) > 160 else f"  {line}", "dim")
 
-    def _release(self) -> None:
-        text, self._reply = self._reply.strip(), ""
+    def _show_reply(self) -> None:
+        """Print the model's text that was held back."""
+        text = self._reply.strip()
+        self._reply = ""
         if text and sys.stderr.isatty():
             from backstay.cli import live_view
 
@@ -96,29 +110,34 @@ class Display:
             note(text)
 
 
-def summary(tool: str, arguments: dict[str, Any]) -> str:
-    shown = redact_value({"path": arguments["path"]} if _change(tool, arguments) else arguments)
+def summarize_call(tool: str, arguments: dict[str, Any]) -> str:
+    """Return a call's arguments on one line, redacted. For a call that writes a file, that is only the path."""
+    shown = redact_value({"path": arguments["path"]} if _file_diff(tool, arguments) else arguments)
     words = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in shown.items()]
     if tool == "execute" and next(iter(shown), None) == "command":
         words[0] = str(shown["command"])
-    return brief(" ".join(words), 200)
+    return one_line(" ".join(words), 200)
 
 
-def show_diff(lines: list[str]) -> None:
+def _show_diff(lines: list[str]) -> None:
     for line in lines:
         note(f"  {line[:300]}", DIFF_STYLES.get(line[:1], "dim"))
 
 
-def _change(tool: str, arguments: dict[str, Any]) -> list[str]:
-    """What a call of a file tool writes, as the lines of a diff."""
-    old, new = arguments.get("old", ""), arguments.get("new" if tool == "edit_file" else "content")
-    if tool not in ("edit_file", "write_file") or "path" not in arguments or {type(old), type(new)} != {str}:
+def _file_diff(tool: str, arguments: dict[str, Any]) -> list[str]:
+    """Return what a call of a file tool writes, as the lines of a diff. For any other call, return no lines."""
+    if tool not in ("edit_file", "write_file") or "path" not in arguments:
         return []
-    before, after = (safe(str(text)).splitlines()[:2000] for text in (old, new))
-    return [line for line in list(difflib.unified_diff(before, after, lineterm=""))[2:] if not line.startswith("@@")]
+    old = arguments.get("old", "")
+    new = arguments.get("new" if tool == "edit_file" else "content")
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return []
+    before, after = (sanitize(text).splitlines()[:2000] for text in (old, new))
+    lines = list(difflib.unified_diff(before, after, lineterm=""))
+    return [line for line in lines[2:] if not line.startswith("@@")]  # The first two lines would name the files.
 
 
-def _parsed(arguments: str) -> dict[str, Any]:
+def _parse_arguments(arguments: str) -> dict[str, Any]:
     try:
         found = json.loads(arguments)
     except (ValueError, RecursionError):

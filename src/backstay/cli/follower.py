@@ -1,4 +1,4 @@
-"""Follows one run until it ends or waits, and reports how it came out."""
+"""Follows one run until it ends or waits, and reports its outcome."""
 
 import contextlib
 import json
@@ -8,33 +8,35 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from backstay import Run, Runtime
+from backstay import Run, Runtime, ThreadBusy
 from backstay.cli import approval_prompt
-from backstay.cli.console import note, plain, say, say_json, spent
-from backstay.cli.display import Display, summary
+from backstay.cli.console import format_usage, note, say, say_json, to_json_data
+from backstay.cli.display import Display, summarize_call
 from backstay.cli.options import Common
-from backstay.cli.stored import is_behind_a_run
-from backstay.core.errors import ThreadBusy
-from backstay.core.redact import printable, redact_value
-from backstay.journal import holds
-from backstay.runtime.inspection import stored_output
+from backstay.models import Call
+from backstay.text import printable, redact_value
 
 EXIT_CODES = {"completed": 0, "failed": 1, "cancelled": 1, "waiting": 3, "stopped": 4}
 BUDGET_FIELDS = ("usd", "tokens", "steps", "tool_calls", "seconds")
-_GRACE = 5
+GRACE_SECONDS = 5
 
 
 class Follower:
+    """Shows a run's events, starting after the position `after` in its thread."""
+
     def __init__(self, rt: Runtime, run: Run, after: int = 0) -> None:
-        self._rt, self._run, self.after = rt, run, after
-        self.display = Display(self._arguments)
+        self._rt = rt
+        self._run = run
+        self.after = after
+        self.display = Display(full_arguments=self._full_arguments)
 
     def follow(self, *, ask: bool) -> Run:
-        """With `ask`, approvals are put to the person at the terminal."""
+        """Show events until the run ends or waits, and return it. With `ask`, the user decides its approvals."""
         while True:
-            if (run := self._rt.get(self._run)).reason == "thread_busy" and is_behind_a_run(self._rt, run):
+            run = self._rt.get(self._run)
+            if run.reason == "thread_busy" and self._is_behind_another_run(run):
                 raise ThreadBusy(f"Run {run.id} cannot go on yet. {run.message} Resume or cancel that one first.")
-            if run.status in ("queued", "running") and run.reason in holds.MESSAGES:
+            if run.status in ("queued", "running") and run.is_held:
                 raise ThreadBusy(f"Run {run.id} cannot go on yet. {run.message}")
             with self.display.live():
                 for event in self._rt.events(run, self.after):
@@ -46,71 +48,84 @@ class Follower:
             elif not (ask and run.approvals and approval_prompt.ask(self._rt, run.approvals[0])):
                 return run
 
-    def _arguments(self, call: str) -> str:
-        calls = (each for message in self._rt.messages(self._run.thread) for each in getattr(message, "calls", ()))
-        return next((each.arguments for each in calls if each.id == call), "")
+    def _is_behind_another_run(self, run: Run) -> bool:
+        """Return whether an earlier run is unfinished. An undo does not count, as the runtime finishes it."""
+        return any(not each.has_ended for each in self._rt.runs(thread=run.thread, before=run.id))
+
+    def _full_arguments(self, call: str) -> str:
+        parts = (part for message in self._rt.messages(self._run.thread) for part in message.parts)
+        return next((part.arguments for part in parts if isinstance(part, Call) and part.id == call), "")
 
 
 def drive(common: Common, rt: Runtime, run: Run, after: int) -> int:
-    """Follow, report, and give the exit code. Ctrl-C leaves the run as it is, to be resumed."""
-    follower = Follower(rt, run, after)
+    """Follow a run, print its outcome, and return the exit code. Ctrl-C leaves the run as it is, to be resumed."""
+    follower = Follower(rt, run, after=after)
     try:
         run = follower.follow(ask=approval_prompt.can_ask() and not common.json)
     except KeyboardInterrupt:
-        with _quitting_at_once():
+        with _exit_on_next_interrupt():
             note(f"\nInterrupted. Nothing is lost. To go on: {common.command('resume', run.id)}", "yellow")
             if follower.display.calls:
-                note(f"The running call has {_GRACE} seconds to finish. Press Ctrl-C again to quit now.", "dim")
-            rt.close(_GRACE if follower.display.calls else 0)
+                note(f"The running call has {GRACE_SECONDS} seconds to finish. Press Ctrl-C again to quit now.", "dim")
+            rt.close(GRACE_SECONDS if follower.display.calls else 0)
         raise
     if common.json:
-        say_json(as_data(run))
+        say_json(run_to_json(run))
     elif run.status == "completed":
         say_answer(run)
     report(common, run)
     return EXIT_CODES[run.status]
 
 
-def as_data(run: Run) -> dict[str, Any]:
-    return {**plain(run), "output": stored_output(run)}
+def run_to_json(run: Run) -> dict[str, Any]:
+    """Return a run as `--json` prints it."""
+    return {**to_json_data(run), "output": run.json_output}
 
 
 def say_answer(run: Run) -> None:
-    if run._ended and run._ended.structured:  # redacted as data, so that it stays JSON
-        say(printable(json.dumps(redact_value(stored_output(run)), indent=2, ensure_ascii=False)), exact=True)
+    """Print a completed run's answer, as JSON if it is structured."""
+    if run.is_structured:  # It is redacted as data, so that it stays JSON.
+        say(printable(json.dumps(redact_value(run.json_output), indent=2, ensure_ascii=False)), exact=True)
     else:
         say(run.output)
 
 
 def report(common: Common, run: Run) -> None:
-    """How the run stands, and what to type next."""
+    """Print the run's status, and the command to type next."""
     report_interrupted(run)
-    note(f"{run.id} {run.status}: {spent(run.usage)}", "dim")
+    note(f"{run.id} {run.status}: {format_usage(run.usage)}", "dim")
     if run.status != "waiting" and run.message:
         note(run.message, "yellow")
     for each in run.approvals:
-        note(f"It waits for a person: {each.tool} {summary(each.tool, dict(each.arguments))}", "yellow")
-        reply = {"question": ["answer", each.id, "TEXT"], "interrupted": ["answer", each.id, "YES_OR_NO"]}
-        note(f"  {common.command(*reply.get(each.kind, ['approve', each.id]))}")
+        note(f"It waits for a person: {each.tool} {summarize_call(each.tool, dict(each.arguments))}", "yellow")
+        if each.kind == "question":
+            note(f"  {common.command('answer', each.id, 'TEXT')}")
+        elif each.kind == "interrupted":
+            note(f"  {common.command('answer', each.id, 'YES_OR_NO')}")
+        else:
+            note(f"  {common.command('approve', each.id)}")
         note(f"  {common.command('deny', each.id)}")
     if run.approvals:
         note(f"To read it in full first: {common.command('approvals')}")
     if run.status in ("stopped", "failed"):
-        more = [f"--max-{run.reason.replace('_', '-')}", "MORE"] if run.reason in BUDGET_FIELDS else []
-        note(f"To go on: {common.command('resume', run.id, *more)}")
+        higher_limit = [f"--max-{run.reason.replace('_', '-')}", "MORE"] if run.reason in BUDGET_FIELDS else []
+        note(f"To go on: {common.command('resume', run.id, *higher_limit)}")
 
 
 def report_interrupted(run: Run) -> None:
+    """Warn of each call that was interrupted."""
     for call in run.interrupted:
-        fate = f"has since ended ({call.late_outcome})" if call.late_outcome else "may have happened"
-        note(f"! {call.tool} {summary(call.tool, dict(call.arguments))} was interrupted, and {fate}.", "yellow")
+        outcome = f"has since ended ({call.late_outcome})" if call.late_outcome else "may have happened"
+        note(
+            f"! {call.tool} {summarize_call(call.tool, dict(call.arguments))} was interrupted, and {outcome}.", "yellow"
+        )
 
 
 @contextlib.contextmanager
-def _quitting_at_once() -> Iterator[None]:
-    """Dying is safe at any instant, so a second Ctrl-C does just that."""
-    before = signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+def _exit_on_next_interrupt() -> Iterator[None]:
+    """Make Ctrl-C exit at once. That is safe, because a run survives the death of its process at any instant."""
+    previous = signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, previous)

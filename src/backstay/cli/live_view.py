@@ -1,4 +1,4 @@
-"""What only a terminal gets: Markdown, and the live view. This module is slow to import."""
+"""Output that only a terminal gets: Markdown, and the live view of a run. This module is slow to import."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from rich.segment import Segment
 from rich.spinner import Spinner
 from rich.text import Text
 
-from backstay.cli.console import console, safe
-from backstay.core.redact import printable
+from backstay.cli.console import console, sanitize
+from backstay.text import printable
 
 # rich's own parser reads `<tag>` as HTML and then drops it.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
@@ -21,30 +21,34 @@ _OUTPUT_LINES = 8
 
 @dataclass(frozen=True)
 class Prose:
-    """Markdown, or only its `last` lines."""
+    """Text to render as Markdown. If `last_lines` is set, only that many lines at its end are shown."""
 
     text: str
-    last: int = 0
+    last_lines: int = 0
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         markdown = Markdown("", hyperlinks=False, code_theme="ansi_dark")
-        markdown.parsed = _PARSER.parse(safe(self.text))
-        for line in console.render_lines(markdown, options.update(height=None), pad=False)[-self.last :]:
-            yield from (Segment(printable(part.text), part.style) for part in line)  # an entity may spell a control
+        markdown.parsed = _PARSER.parse(sanitize(self.text))
+        for line in console.render_lines(markdown, options.update(height=None), pad=False)[-self.last_lines :]:
+            # An HTML entity may stand for a control character.
+            yield from (Segment(printable(part.text), part.style) for part in line)
             yield Segment.line()
 
 
-def live(now: Callable[[], tuple[str, str, bool]]) -> Live:
-    """`now` gives what is being done, the text that has streamed, and whether that is the model's."""
+def live(current: Callable[[], tuple[str, str, bool]]) -> Live:
+    """Return a view that refreshes itself.
+
+    `current` returns what the run is doing, the text that has streamed, and whether that text is the model's.
+    """
     spinner = Spinner("dots", style="dim")
 
     def view() -> RenderableType:
-        doing, text, is_prose = now()
-        spinner.update(text=Text(safe(doing), "dim"))
+        activity, text, is_prose = current()
+        spinner.update(text=Text(sanitize(activity), "dim"))
         if not text.strip():
             return spinner
         if is_prose:
-            return Group(Prose(text, max(1, console().height - 3)), spinner)
-        return Group(Text("\n".join(safe(text).splitlines()[-_OUTPUT_LINES:]), "dim", no_wrap=True), spinner)
+            return Group(Prose(text, last_lines=max(1, console().height - 3)), spinner)
+        return Group(Text("\n".join(sanitize(text).splitlines()[-_OUTPUT_LINES:]), "dim", no_wrap=True), spinner)
 
     return Live(console=console(), get_renderable=view, transient=True, refresh_per_second=10)

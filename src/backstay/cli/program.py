@@ -1,8 +1,7 @@
-"""The table of commands, and what becomes of their errors."""
+"""Builds the program from the table of commands, and turns a command's error into a message and an exit code."""
 
 import contextlib
 import dataclasses
-import importlib
 import inspect
 import io
 import logging
@@ -13,74 +12,43 @@ from typing import Annotated, Any
 
 import typer
 
+from backstay import BackstayError, DefinitionError, InvalidInput, NotFound, RunConflict
+from backstay.cli.command_table import COMMAND_SETS, Command
 from backstay.cli.console import note, say, say_json
 from backstay.cli.options import Common
-from backstay.core import errors
 
 INTERRUPTED = 130
-_MISUSE = (errors.DefinitionError, errors.InvalidInput, errors.NotFound, errors.RunConflict)
-# Each module with its commands, which are functions of those names.
-COMMANDS = {
-    "commands.run": "run resume cancel",
-    "terminal_agent.chat": "chat",
-    "commands.approvals": "approvals approve deny answer revoke",
-    "commands.runs": "runs show export usage",
-    "commands.undo": "diff undo redo rewind",
-    "commands.threads": "fork gc delete",
-    "commands.feedback": "feedback learn",
-    "commands.evaluation": "eval",
-    "commands.serve": "serve",
-    "commands.worker": "worker",
-    "commands.mcp": "mcp",
-    "commands.backup": "backup migrate",
-    "config.trust": "trust",
-    "commands.doctor": "doctor",
-    "demo.command": "demo",
-}
-GROUPS = {
-    "memory": ("commands.memory", "add search list_ forget", "Add, search, list and forget what agents remember."),
-    "skills": (
-        "commands.skills",
-        "list_ show check log diff review rollback",
-        "Look at skills, and review changes to them.",
-    ),
-    "schedule": ("commands.schedules", "add list_ pause resume remove", "Start agents at set times."),
-    "users": ("commands.users", "add link list_ revoke", "Add, list and revoke the users of the server."),
-}
+_USAGE_ERRORS = (DefinitionError, InvalidInput, NotFound, RunConflict)
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its code."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    logging.getLogger("backstay").addHandler(_Notes(logging.WARNING))
+    logging.getLogger("backstay").addHandler(_NoteHandler(logging.WARNING))
     logging.getLogger("backstay").propagate = False
-    program(*sys.argv[1:2])(prog_name="backstay")
+    first_word = sys.argv[1] if len(sys.argv) > 1 else ""
+    program(first_word)(prog_name="backstay")
 
 
-def program(first: str = "") -> typer.Typer:
-    """If the `first` word that was typed is a command, no other is loaded."""
+def program(first_word: str = "") -> typer.Typer:
+    """Return the program. If the first word that was typed is a command, only that command's module is loaded."""
     app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-    app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_spread(_top))
-    modules = {name: module for module, names in COMMANDS.items() for name in names.split()}
-    for name in [first] if first in modules or first in GROUPS else [*modules, *GROUPS]:
-        if name in modules:
-            _add(app, modules[name], name)
-        else:
-            module, names, about = GROUPS[name]
-            app.add_typer(group := typer.Typer(no_args_is_help=True, help=about), name=name)
-            _add(group, module, names)
+    app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_for_typer(_top_level))
+    selected = [each for each in COMMAND_SETS if each.handles(first_word)]
+    for command_set in selected or COMMAND_SETS:
+        parent = app
+        if command_set.group:
+            parent = typer.Typer(no_args_is_help=True, help=command_set.help)
+            app.add_typer(parent, name=command_set.group)
+        for name, command in zip(command_set.names, command_set.load(), strict=True):
+            summary = (command.__doc__ or "").partition("\n")[0]  # Typer's own summary is cut to one line's width.
+            parent.command(name, short_help=summary)(_for_typer(command))
     return app
 
 
-def _add(app: typer.Typer, module: str, names: str) -> None:
-    for name in names.split():
-        command = getattr(importlib.import_module(f"backstay.cli.{module}"), name)
-        summary = (command.__doc__ or "").partition("\n")[0]  # typer's own is cut to the width of one line
-        app.command(name.rstrip("_"), short_help=summary)(_spread(command))
-
-
-def _version(wanted: bool) -> None:
+def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
@@ -88,59 +56,66 @@ def _version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _top(
+def _top_level(
     common: Common,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_version)] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     """Run LLM agents that take real actions, safely. To see how, try `backstay demo`."""
 
 
-def _spread(command: Callable[..., int | None]) -> Callable[..., None]:
-    """The command as typer needs it: a parameter whose type is a dataclass becomes one option for each field."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+def _for_typer(command: Command) -> Callable[..., None]:
+    """Return the command as Typer needs it: a parameter whose type is a dataclass becomes one option for each field."""
+    declared = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in declared.items() if dataclasses.is_dataclass(each.annotation)
+    }
 
-    def call(typed: typer.Context, **given: Any) -> None:
+    def call(typer_context: typer.Context, **arguments: Any) -> None:
         for name, group in groups.items():
-            given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
-        after = {name: value for name, value in vars(given["common"]).items() if value not in (None, False)}
-        given["common"] = typed.obj = dataclasses.replace(typed.obj or Common(), **after)
-        if code := _guarded(command, given):
+            arguments[name] = group(**{field.name: arguments.pop(field.name) for field in dataclasses.fields(group)})
+        # The common options may stand before the command's name or after it. Those after it win.
+        later = {name: value for name, value in vars(arguments["common"]).items() if value not in (None, False)}
+        arguments["common"] = typer_context.obj = dataclasses.replace(typer_context.obj or Common(), **later)
+        if code := _run_command(command, arguments):
             raise typer.Exit(code)
 
-    context = inspect.Parameter("typed", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
-    parameters = [context, *(each for name, each in own.items() if name not in groups)]
-    parameters += [each for group in reversed(groups.values()) for each in inspect.signature(group).parameters.values()]
-    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
-    vars(call)["__signature__"] = signature
+    parameters = [inspect.Parameter("typer_context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
+    parameters += [each for name, each in declared.items() if name not in groups]
+    for group in reversed(groups.values()):
+        parameters += inspect.signature(group).parameters.values()
+    vars(call)["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
     call.__annotations__ = {each.name: each.annotation for each in parameters}
-    call.__name__, call.__doc__ = command.__name__, command.__doc__
+    call.__name__ = command.__name__
+    call.__doc__ = command.__doc__
     return call
 
 
-def _guarded(command: Callable[..., int | None], given: dict[str, Any]) -> int | None:
+def _run_command(command: Command, arguments: dict[str, Any]) -> int | None:
+    """Call a command, and report any error that it raises. Return the exit code, where None means 0."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            return command(**given)
+            return command(**arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 1
     except Exception as error:
         if os.environ.get("BACKSTAY_DEBUG"):
             raise
         message = str(error)
-        if not isinstance(error, errors.BackstayError | OSError):
+        if not isinstance(error, BackstayError | OSError):
             message = f"{type(error).__name__}: {error}. Set BACKSTAY_DEBUG=1 to see where."
         elif "price=Price(" in message:
             message += " On the command line: --price 1,5 or --max-tokens."
         note(f"Error: {message}", "red")
-        if given["common"].json:
+        if arguments["common"].json:
             say_json({"error": type(error).__name__, "message": message})
-        return 2 if isinstance(error, _MISUSE) else 1
+        return 2 if isinstance(error, _USAGE_ERRORS) else 1
 
 
-class _Notes(logging.Handler):
+class _NoteHandler(logging.Handler):
+    """Prints the library's warnings on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage(), "yellow")

@@ -1,11 +1,10 @@
-"""Puts a proposal before a person."""
+"""Shows proposed changes of skills to the user, and asks for their decisions."""
 
 from collections.abc import Iterator
 
-from backstay import Caller, Runtime
-from backstay.cli.approval_prompt import choose, present, typed, visible
-from backstay.cli.console import brief, count, note, safe
-from backstay.core.errors import ApprovalClosed
+from backstay import ApprovalClosed, Caller, Runtime
+from backstay.cli.approval_prompt import choose, escape_invisible, present, read_line
+from backstay.cli.console import count, note, one_line, sanitize
 from backstay.learning import Proposal
 
 _PASSED = {True: "passed", False: "failed", None: "inconclusive"}
@@ -13,24 +12,25 @@ _SHOWN_PAIRS = 5
 
 
 def described(proposal: Proposal) -> Iterator[str]:
-    """What a decision needs, on one screen. The diff is whole and exact."""
-    whose = f" of tenant {proposal.tenant}" if proposal.tenant else ""
-    yield safe(f"{proposal.skill}{whose} → {proposal.version}  ({proposal.trigger}, {proposal.id})")
-    yield f"  Why: {brief(proposal.diagnosis, 600)} (confidence {proposal.confidence or 0:g})"
-    yield from (f"  Evidence: {brief(each.summary, 200)} {' '.join(each.runs)}" for each in proposal.evidence)
+    """Yield the lines that a decision needs, to fit one screen. The diff is complete and not redacted."""
+    tenant = f" of tenant {proposal.tenant}" if proposal.tenant else ""
+    yield sanitize(f"{proposal.skill}{tenant} → {proposal.version}  ({proposal.trigger}, {proposal.id})")
+    yield f"  Why: {one_line(proposal.diagnosis, 600)} (confidence {proposal.confidence or 0:g})"
+    yield from (f"  Evidence: {one_line(each.summary, 200)} {' '.join(each.runs)}" for each in proposal.evidence)
     if results := proposal.results:
-        yield f"  Gate: {proposal.verdict}. {brief(results.summary, 300)}"
-        telling = {(each.case, each.old, each.new): each for each in results.pairs if each.old != each.new or each.note}
-        for pair in sorted(telling.values(), key=lambda each: each.new is not False)[:_SHOWN_PAIRS]:
-            went = f"old {_PASSED[pair.old]}, new {_PASSED[pair.new]}. {brief(pair.note)}"
-            yield f"    case {brief(pair.case)}: {went}".rstrip()
-    yield from (f"  │ {visible(line)}" for line in proposal.diff.rstrip("\n").split("\n")[2:])
-    yield from (f"  ! {safe(each)}" for each in proposal.concerns)
+        yield f"  Gate: {proposal.verdict}. {one_line(results.summary, 300)}"
+        notable = {(each.case, each.old, each.new): each for each in results.pairs if each.old != each.new or each.note}
+        for pair in sorted(notable.values(), key=lambda each: each.new is not False)[:_SHOWN_PAIRS]:
+            outcome = f"old {_PASSED[pair.old]}, new {_PASSED[pair.new]}. {one_line(pair.note)}"
+            yield f"    case {one_line(pair.case)}: {outcome}".rstrip()
+    yield from (f"  │ {escape_invisible(line)}" for line in proposal.diff.rstrip("\n").split("\n")[2:])
+    yield from (f"  ! {sanitize(each)}" for each in proposal.concerns)
 
 
 def review(rt: Runtime, proposals: list[Proposal], by: Caller) -> None:
-    for place, proposal in enumerate(proposals, 1):
-        note(f"\nProposal {place} of {len(proposals)}", "dim")
+    """Show each proposal in turn, and adopt or reject it as the user says."""
+    for number, proposal in enumerate(proposals, 1):
+        note(f"\nProposal {number} of {len(proposals)}", "dim")
         present(described(proposal), "bold")
         question = "Adopt it? [y]es, [n]o, [e]vidence, [l]ater, [q]uit"
         while (choice := choose(question, "yes", "no", "evidence", "later", "quit")) == "evidence":
@@ -40,7 +40,7 @@ def review(rt: Runtime, proposals: list[Proposal], by: Caller) -> None:
                 rt.learning.accept(proposal.id, by=by)
                 note(f"{proposal.skill} is now at {proposal.version}.", "green")
             elif choice == "no":
-                rt.learning.reject(proposal.id, by=by, reason=typed("Why not? The proposer reads this (optional)"))
+                rt.learning.reject(proposal.id, by=by, reason=read_line("Why not? The proposer reads this (optional)"))
                 note("Rejected.")
         except ApprovalClosed as error:
             note(str(error), "yellow")
@@ -48,5 +48,5 @@ def review(rt: Runtime, proposals: list[Proposal], by: Caller) -> None:
             break
         if choice == "quit":
             break
-    if left := rt.learning.proposals(status="waiting"):
-        note(f"Still to review: {count(len(left), 'proposal')}.")
+    if remaining := rt.learning.proposals(status="waiting"):
+        note(f"Still to review: {count(len(remaining), 'proposal')}.")

@@ -218,7 +218,7 @@ def test_ctrl_c_leaves_a_run_that_resumes_and_says_how(cli, model):
 
 def test_a_second_ctrl_c_quits_at_once_and_the_call_is_not_repeated(cli, model):
     model.script = [call("ship"), "Done."]
-    patient = "from backstay.cli import following, main; following._GRACE = 1000; main()"
+    patient = "from backstay.cli import follower, main; follower.GRACE_SECONDS = 1000; main()"
     with process("run", *APP, "hi", command=[sys.executable, "-c", patient]) as child:
         next(line for line in child.stderr if "ship" in line)
         until(lambda: lines("shipped"))

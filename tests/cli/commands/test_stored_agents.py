@@ -22,8 +22,8 @@ def save(name, **parts):
 def served(model, project, monkeypatch):
     """The built-in agent's runtime, as `backstay serve` opens it."""
     monkeypatch.setenv("BACKSTAY_MODEL", "openai-chat:test")
-    app = builtin.app(apps.load(Common()), project, None, None)
-    with apps.opened(app.settings, "own") as rt:
+    app = builtin.app(apps.load(Common()), project)
+    with apps.open_runtime(app.settings, drive="own") as rt:
         yield rt, app
 
 
@@ -35,7 +35,7 @@ def test_a_stored_agent_is_run_by_name_and_its_run_goes_on_with_the_version_that
     first, second = (cli("run", *STUDIO, "--agent", "payer", "Go") for _ in range(2))
     save("payer", tools=["jot"])
     assert cli("approve", first.id("approval"), *STUDIO).out == "Paid.\n"
-    assert "not at hand" in cli("approve", second.id("approval"), "--store", "studio.db").err
+    assert "not available here" in cli("approve", second.id("approval"), "--store", "studio.db").err
     assert cli("resume", second.id("run"), *STUDIO).out == "Paid.\n"
     assert cli("undo", *STUDIO, "--yes").code == 0 and lines("refunds") == ["5 till", "5 till", "-5 till"]
 

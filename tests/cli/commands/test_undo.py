@@ -118,8 +118,8 @@ def test_a_run_that_still_waits_is_refused_with_the_way_out(cli, model):
 def test_the_next_run_of_a_thread_finishes_an_undo_that_was_killed(cli, model):
     model.script = [write("x", "x"), write("y", "y"), "Done."]
     cli("run", *model.options, "--thread", "t", "Go")
-    die = "import os; from backstay import cli; from backstay.undo import performing as p; "
-    die += "p.turn = lambda *_: os.kill(os.getpid(), 9); cli.main()"
+    die = "import os; from backstay import cli; from backstay.undo import executor; "
+    die += "executor.apply_outcome = lambda *_: os.kill(os.getpid(), 9); cli.main()"
     assert subprocess.run([sys.executable, "-c", die, "undo", "--yes"]).returncode == -signal.SIGKILL
     assert lines("x") and not lines("y")
     assert cli("run", *model.options, "--thread", "t", "Next").code == 0

@@ -1,9 +1,11 @@
+import json
 import re
 from pathlib import Path
 
 import pytest
 
-from backstay.cli.config.trust import user_file
+from backstay.cli.config import schema
+from backstay.cli.config.files import user_file
 from tests.cli.conftest import call, ended, lines
 from tests.components import ROOT
 from tests.sandbox.conftest import IMAGE, _podman, ordinary, podman_cli  # noqa: F401
@@ -47,6 +49,13 @@ def test_a_file_reads_as_people_save_it(cli, model, encoding):
         ("network = true", "It belongs in [sandbox]"),
         ("[budget]\nmodel = 'x'", "It belongs in the top of the file"),
         ("[sandbox]\nnetwork = 'no'", "sandbox.network must be true or false"),
+        ("[Budget]\nTool-Calls = 1.5", "Budget.Tool-Calls must be a whole number, not 1.5."),
+        ("[budget]\nusd = true", "budget.usd must be a number, not True."),
+        ("budget = 3", "budget must be a table, not 3."),
+        ("model = 3", "model must be text in quotes, not 3."),
+        ("model = 'a'\nModel = 'b'", "Model is given twice."),
+        ("[budget]\nzzz = 1", "The settings here are usd, tokens, steps, tool_calls, seconds."),
+        ("[limits]\nper = 'colour'", "limits.per must be one of"),
         ("[budget]\nusd = -1", "budget: Budget(usd=) must be"),
         ("approval = 'write'", "Did you mean 'writes'?"),
         ("[models.a]\nname = 'openai:x'\napi_key = 'k'", "api_key_env"),
@@ -67,6 +76,12 @@ def test_a_mistake_names_the_file_and_the_key(cli, model, text, message):
     FILE.write_text(text)
     done = cli("run", "hi", *model.options)
     assert (done.code, model.requests) == (2, []) and message in done.err and "backstay.toml" in done.err
+
+
+def test_settings_are_read_as_written_so_that_recorded_trust_keeps_its_hash():
+    FILE.write_text("[undo]\nkeep_days = 5\n[learning]\n[models.a]\nprice = {input = 1, output = 2.0}\n")
+    expected = '{"learning": {}, "models": {"a": {"price": {"input": 1, "output": 2.0}}}, "undo": {"keep_days": 5}}'
+    assert json.dumps(schema.read(FILE), sort_keys=True) == expected
 
 
 def test_a_project_cannot_redirect_a_key_until_it_is_trusted(cli, model, monkeypatch):

@@ -1,4 +1,4 @@
-"""The built-in agent, in real projects behind a real wall."""
+"""The built-in agent, in real projects in a real sandbox."""
 
 import functools
 import os
@@ -169,14 +169,14 @@ def test_it_reads_each_agents_md_of_the_repository(cli, model, project, monkeypa
     assert told.index("Café first\nthen") < told.index("inner rule") and "outside" not in told
 
 
-def test_with_no_wall_it_says_so_and_every_command_asks(cli, model, monkeypatch, tmp_path):
+def test_with_no_isolation_it_says_so_and_every_command_asks(cli, model, monkeypatch, tmp_path):
     (tmp_path / "bin").mkdir()
     for name in ("sh", "bash"):
         (tmp_path / "bin" / name).symlink_to(program(name))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     model.script = [call("write_file", path="a", content="x"), call("execute", command="echo y > b"), "Done."]
     waiting = cli("run", "go")
-    assert "no wall" in waiting.err and "apt install bubblewrap" in waiting.err
+    assert "not isolated" in waiting.err and "apt install bubblewrap" in waiting.err
     assert (waiting.code, lines("a"), lines("b")) == (3, ["x"], [])
     assert cli("approve", waiting.id("approval")).code == 0 and lines("b") == ["y"]
 

@@ -10,14 +10,14 @@ KEY = "sk-ant-api03-" + "a1B2" * 10
 
 def test_attachments_and_mentions_reach_the_model_and_show_prints_each_steps_prompt(cli, model, tmp_path):
     (tmp_path / "outside.txt").write_text("café attached", encoding="utf-16")
-    (tmp_path / "secret.txt").write_text("beyond the wall")
+    (tmp_path / "secret.txt").write_text("outside the folder")
     (tmp_path / "dot.gif").write_bytes(b"GIF89a" + bytes(20))
     Path("near.txt").write_text(f"mentioned {KEY} \x1b[2J")
     model.script = [call("ls"), "Done."]
     files = ["--attach", "../outside.txt", "--attach", "../dot.gif"]
     assert cli("run", *model.options, *files, "See @near.txt and @../secret.txt").code == 0
     sent = str(model.requests[0])
-    assert "café attached" in sent and "mentioned" in sent and "image/gif" in sent and "beyond the wall" not in sent
+    assert "café attached" in sent and "mentioned" in sent and "image/gif" in sent and "outside the folder" not in sent
     first, last = cli("show", "--prompt", "--step", "1").out, cli("show", "--prompt").out
     assert all(text in first for text in ("step 1 of 2", "careful engineer", "[tool ls]", "café attached", "Image("))
     assert "[result of ls]" in last and "[result of ls]" not in first and KEY not in last and "\x1b" not in last

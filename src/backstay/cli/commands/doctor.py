@@ -8,21 +8,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from backstay.cli import apps, stored
+from backstay import BackstayError, ModelError, RuntimeOptions
+from backstay.cli import apps
 from backstay.cli.config import models
 from backstay.cli.console import count, say, say_json
 from backstay.cli.options import Common, ModelOptions
-from backstay.core.endpoint import Request
-from backstay.core.errors import BackstayError, ModelError
-from backstay.core.messages import Text, UserMessage
-from backstay.core.model import Models
-from backstay.journal.location import shown
-from backstay.models import Endpoints, provider_keys
-from backstay.models.providers import setting
-from backstay.runtime.options import RuntimeOptions
+from backstay.models import Endpoints, Models, Request, Text, UserMessage, provider_keys, setting
+from backstay.stores import display_name
 
 Finding: TypeAlias = tuple[Literal["ok", "warning", "failed"], str]
-_PATIENCE = 60
+_TIMEOUT_SECONDS = 60
 
 
 def doctor(common: Common, model: ModelOptions) -> int:
@@ -32,11 +27,11 @@ def doctor(common: Common, model: ModelOptions) -> int:
     """
     app = apps.load(common)
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
-        "store": functools.partial(_store, app),
-        "settings": _settings,
-        "keys": _keys,
-        "sandbox": _sandbox,
-        "model": functools.partial(_models, app, model),
+        "store": functools.partial(_check_store, app),
+        "settings": _check_settings,
+        "keys": _check_keys,
+        "sandbox": _check_sandbox,
+        "model": functools.partial(_check_models, app, model),
     }
     found = []
     for name, check in checks.items():
@@ -50,27 +45,30 @@ def doctor(common: Common, model: ModelOptions) -> int:
 
 
 def _findings(check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    """Yield a check's findings. An error that it raises becomes a last, failed one."""
     try:
         yield from check()
     except (BackstayError, OSError) as error:
         yield "failed", str(error)
 
 
-def _store(app: RuntimeOptions) -> Iterator[Finding]:
-    path = where if isinstance(where := apps.store_of(app), str) else where.absolute()
+def _check_store(app: RuntimeOptions) -> Iterator[Finding]:
+    path = app.location
+    if isinstance(path, Path):
+        path = path.absolute()
     if isinstance(path, Path) and not path.exists():
         above = next(folder for folder in path.parents if folder.exists())
         if above.is_dir() and os.access(above, os.W_OK):
             yield "ok" if app.store is None else "warning", f"{path} does not exist yet. The first run makes it."
         else:
-            yield "failed", f"{path} cannot be made, as {above} is no writable folder. Choose another with --store."
+            yield "failed", f"{path} cannot be made, as {above} is not a writable folder. Choose another with --store."
         return
-    with apps.looking(app) as rt:
-        stored.check(rt)
-        yield "ok", f"{shown(path)} is sound, with {count(sum(rt.status().runs.values()), 'run')}."
+    with apps.open_idle(app) as rt:
+        rt.check_store()
+        yield "ok", f"{display_name(path)} is sound, with {count(sum(rt.status().runs.values()), 'run')}."
 
 
-def _settings() -> Iterator[Finding]:
+def _check_settings() -> Iterator[Finding]:
     from backstay.cli.config import settings
 
     found = settings.load(Path.cwd(), quiet=True)
@@ -79,12 +77,12 @@ def _settings() -> Iterator[Finding]:
         yield "warning", found.warning
 
 
-def _keys() -> Iterator[Finding]:
+def _check_keys() -> Iterator[Finding]:
     names = list(dict.fromkeys(name for names in provider_keys().values() for name in names if setting(name)))
     yield ("ok", f"{', '.join(names)} found.") if names else ("warning", "No provider's key is set.")
 
 
-def _sandbox() -> Iterator[Finding]:
+def _check_sandbox() -> Iterator[Finding]:
     from backstay.cli.config import settings
     from backstay.cli.terminal_agent import workspace
 
@@ -97,32 +95,35 @@ def _sandbox() -> Iterator[Finding]:
     yield from (("warning", each) for each in sandbox.unenforced)
 
 
-def _models(app: RuntimeOptions, options: ModelOptions) -> Iterator[Finding]:
+def _check_models(app: RuntimeOptions, options: ModelOptions) -> Iterator[Finding]:
     from backstay.cli.config import settings
 
     found = settings.load(Path.cwd(), quiet=True)
     own = [member.model for agent in app.agents.values() for member in agent.with_subagents()]
     own += app.catalog.models.values() if app.catalog else ()
     bases = own if own and options.model is None else [found.model_for(options.model)]
-    links = [link for base in bases for link in models.links(models.chosen(options, found.profiles, base) or base)]
-    for number, link in enumerate(links):
-        if link not in links[:number]:
-            yield asyncio.run(_ask(link))
+    chosen = [models.chosen(options, found.profiles, base) or base for base in bases]
+    candidates = [model for each in chosen for model in models.fallback_chain(each)]
+    for number, model in enumerate(candidates):
+        if model not in candidates[:number]:
+            yield asyncio.run(_ask(model))
 
 
 async def _ask(model: Models) -> Finding:
-    endpoints, began = Endpoints(), time.monotonic()
+    """Send the model one short request, and return how that went."""
+    endpoints = Endpoints()
+    began = time.monotonic()
     try:
         (endpoint,) = endpoints.resolve(model)
         bounds = endpoint.ceiling(100)
-        most = min(bounds.min_output_tokens, bounds.max_output_tokens)
-        request = Request("", [UserMessage((Text("Say OK."),))], max_output_tokens=most)
-        await asyncio.wait_for(endpoint.ask(request, lambda *_: None), _PATIENCE)
+        max_tokens = min(bounds.min_output_tokens, bounds.max_output_tokens)
+        request = Request("", [UserMessage((Text("Say OK."),))], max_output_tokens=max_tokens)
+        await asyncio.wait_for(endpoint.ask(request, lambda *_: None), _TIMEOUT_SECONDS)
     except TimeoutError:
-        return "failed", f"{endpoint.name} gave no answer in {_PATIENCE} s. Check its address, and any proxy."
+        return "failed", f"{endpoint.name} gave no answer in {_TIMEOUT_SECONDS} s. Check its address, and any proxy."
     except ModelError as error:
         return "failed", str(error)
     finally:
         await endpoints.close()
-    unpriced = " Its price is not known, so a money limit needs --price." * (bounds.input_rate is None)
+    unpriced = " Its price is not known, so a money limit needs --price." if bounds.input_rate is None else ""
     return "ok", f"{endpoint.name} answered in {time.monotonic() - began:.1f} s.{unpriced}"

@@ -1,33 +1,44 @@
-"""`backstay eval`: an agent on cases, or two versions of it side by side."""
+"""The command that scores an agent on cases, or compares two versions of it."""
 
 import contextlib
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from backstay import Agent, Runtime
-from backstay.cli import agents, apps
-from backstay.cli.console import brief, console, count, note, plain, say, say_json, table
+from backstay import Agent, DefinitionError, InvalidInput, Runtime
+from backstay.cli import agents, apps, lookup
+from backstay.cli.console import console, count, note, one_line, say, say_json, say_table, to_json_data
 from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, argument, option
-from backstay.cli.piped import decoded
-from backstay.cli.stored import run_named
-from backstay.core.errors import DefinitionError, InvalidInput
-from backstay.core.names import new_id
-from backstay.engine.inputs import MAX_TEXT, whole_number
-from backstay.evals.series import Options
-from backstay.evals.variants import variant, with_skills
-from backstay.evaluation import Case, Comparison, Evaluation, Trial, compare, contains, evaluate, exact, read_cases
+from backstay.cli.piped import decode
+from backstay.evaluation import (
+    Case,
+    Comparison,
+    Evaluation,
+    Options,
+    Trial,
+    add_skills,
+    compare,
+    contains,
+    evaluate,
+    exact,
+    read_cases,
+    variant,
+)
+from backstay.inputs import MAX_TEXT, new_id, whole_number
 from backstay.skills import Skills
 
-_WORSE, _STOPPED = 1, 4
+_EXIT_REGRESSION = 1
+_EXIT_STOPPED = 4
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
-class Sides:
+class SideOptions:
+    """The options that describe the agent, and the other one in a comparison."""
+
     agent: Annotated[str | None, option("NAME", "Which agent of the app, or of backstay.toml.")] = None
     instructions: Annotated[str | None, option("FILE", "Use these in place of the agent's.")] = None
     skills: Annotated[str | None, option("FOLDER", "Add these skills, over any of the same name.")] = None
@@ -38,7 +49,9 @@ class Sides:
 
 
 @dataclass(frozen=True)
-class Trials:
+class TrialOptions:
+    """The options that choose the cases, and say how they are run and scored."""
+
     run: Annotated[list[str] | None, option("ID", "A past run to do again. Repeatable.")] = None
     recent: Annotated[int | None, option("N", "Do the agent's last N completed runs again.")] = None
     scorer: Annotated[list[str] | None, option("NAME", "exact, contains or MODULE:NAME. Repeatable.")] = None
@@ -56,8 +69,8 @@ class Trials:
 def eval(
     common: Common,
     model: ModelOptions,
-    sides: Sides,
-    trials: Trials,
+    sides: SideOptions,
+    trials: TrialOptions,
     file: Annotated[str | None, argument("Cases, in JSONL, JSON, YAML or CSV.")] = None,
 ) -> int:
     """Score an agent on cases, or with --vs-... compare two versions of it.
@@ -68,34 +81,43 @@ def eval(
         raise InvalidInput("Give a file of cases, as in `backstay eval cases.jsonl`, or past runs, as in --recent 20.")
     if not (0 <= (trials.min_score or 0) <= 1 and 0 <= (trials.tolerance or 0) <= 1):
         raise InvalidInput("--min-score and --tolerance take a number from 0 to 1, such as 0.8.")
-    cases, id = read_cases(file) if file else [], trials.id or new_id("eval")
-    app, old = _side(common, sides.agent, model, sides.instructions, sides.skills)
+    cases = read_cases(file) if file else []
+    id = trials.id or new_id("eval")
+    app, old = _build_side(
+        common, name=sides.agent, model=model, instructions=sides.instructions, skill_folders=[sides.skills]
+    )
     new = None
-    if any(value for name, value in vars(sides).items() if name.startswith("vs_")):
-        other = dataclasses.replace(model, model=sides.vs_model or model.model)
-        texts = (sides.vs_instructions or sides.instructions, sides.skills, sides.vs_skills)
-        _, new = _side(common, sides.vs_agent or sides.agent, other, *texts)
-    named = {"exact": exact, "contains": contains}
+    if sides.vs_agent or sides.vs_model or sides.vs_instructions or sides.vs_skills:
+        _, new = _build_side(
+            common,
+            name=sides.vs_agent or sides.agent,
+            model=dataclasses.replace(model, model=sides.vs_model or model.model),
+            instructions=sides.vs_instructions or sides.instructions,
+            skill_folders=[sides.skills, sides.vs_skills],
+        )
+    built_in_scorers = {"exact": exact, "contains": contains}
     options = Options(
-        scorers=[named.get(name.lower()) or _imported("--scorer", name) for name in trials.scorer or ()],
+        scorers=[built_in_scorers.get(name.lower()) or _imported("--scorer", name) for name in trials.scorer or ()],
         simulators=_imported("--simulators", trials.simulators) if trials.simulators else None,
-        budget=BudgetOptions(trials.max_usd, trials.max_tokens).budget(),
+        budget=BudgetOptions(max_usd=trials.max_usd, max_tokens=trials.max_tokens).budget(),
         repeats=trials.repeats,
         concurrency=trials.concurrency,
         skill=trials.skill,
         id=id,
     )
-    with apps.opened(app.settings, "own", callbacks={}, learning=None) as rt:
+    with apps.open_runtime(app.settings, drive="own", callbacks={}, learning=None) as rt:
         cases = [dataclasses.replace(c, context=app.context) if not (c.run or c.context) else c for c in cases]
-        cases += _past(rt, old, trials)
-        with _progress(len(cases) * trials.repeats * (2 if new else 1), id) as options["on_trial"]:
+        cases += _cases_from_runs(rt, old, trials)
+        with _progress(total=len(cases) * trials.repeats * (2 if new else 1), id=id) as on_trial:
+            options["on_trial"] = on_trial
             result = compare(rt, old, new, cases, **options) if new else evaluate(rt, old, cases, **options)
     return _report(common, result, trials)
 
 
-def _side(
-    common: Common, name: str | None, model: ModelOptions, instructions: str | None, *folders: str | None
+def _build_side(
+    common: Common, *, name: str | None, model: ModelOptions, instructions: str | None, skill_folders: list[str | None]
 ) -> tuple[apps.App, Agent]:
+    """Return the app, and its agent with the changes that the options ask for."""
     app, chosen = agents.for_new_run(common, StartOptions(agent=name), model)
     agent = variant(app.agent, model=chosen) if chosen else app.agent
     if instructions:
@@ -106,29 +128,26 @@ def _side(
             raise InvalidInput(f"{instructions} cannot be read: {error.strerror}. Name a file of text.") from None
         if len(data) > MAX_TEXT:
             raise InvalidInput(f"{instructions} is over {MAX_TEXT:,} bytes. Give shorter instructions.")
-        agent = variant(agent, instructions=decoded(data, instructions))
-    for folder in filter(None, folders):
+        agent = variant(agent, instructions=decode(data, instructions))
+    for folder in filter(None, skill_folders):
         if not (added := Skills(folder)).list():
             raise InvalidInput(f"{folder} has no skill. Name a folder with a SKILL.md, or with folders that have one.")
-        agent = with_skills(agent, functools.partial(_over, added), otherwise=added)
+        agent = add_skills(agent, added)
     return app, agent
 
 
-def _over(added: Skills, own: Skills) -> Skills:
-    return functools.reduce(lambda both, skill: both._with(skill.name, skill), added.list(), own)
-
-
 def _imported(flag: str, spec: str) -> Any:
+    """Return the object that an option names as MODULE:NAME."""
     try:
-        return apps.find(spec)
+        return apps.import_object(spec)
     except DefinitionError as error:
         cause = str(error).removeprefix("--app").partition(" Its runtimes")[0].lstrip(": ")
         raise InvalidInput(f"{flag} takes MODULE:NAME, and {spec} is not found ({cause})") from None
 
 
-def _past(rt: Runtime, agent: Agent, trials: Trials) -> list[Case]:
-    """What a run answered then is what is expected now."""
-    found = [run_named(rt, id) for id in trials.run or ()]
+def _cases_from_runs(rt: Runtime, agent: Agent, trials: TrialOptions) -> list[Case]:
+    """Return the past runs that the options name as cases, each expecting the answer that it gave then."""
+    found = [lookup.find_run(rt, id) for id in trials.run or ()]
     if trials.recent is not None:
         found += rt.runs(agent=agent.name, status="completed", limit=whole_number("--recent", trials.recent, 1))
     runs = {run.id: run for run in found}.values()
@@ -137,19 +156,21 @@ def _past(rt: Runtime, agent: Agent, trials: Trials) -> list[Case]:
 
 @contextlib.contextmanager
 def _progress(total: int, id: str) -> Iterator[Callable[[Trial], None]]:
+    """Show progress, and yield the function to call with each finished trial."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-    is_terminal, done = sys.stderr.isatty(), list[Trial]()
+    is_terminal = sys.stderr.isatty()
+    done: list[Trial] = []
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
     bar = Progress(*columns, console=console(), transient=True, disable=not is_terminal)
     task = bar.add_task("", total=total)
 
     def advance(trial: Trial) -> None:
         done.append(trial)
-        most = max(total, len(done))  # a comparison may try some cases again
-        bar.update(task, advance=1, total=most, description=_cost(Evaluation(id, tuple(done))))
+        expected = max(total, len(done))  # A comparison may try some cases again.
+        bar.update(task, advance=1, total=expected, description=_cost(Evaluation(id, tuple(done))))
         if not is_terminal:
-            note(f"[{len(done)}/{most}] {brief(trial.case, 60)}: {_number(trial.score)}")
+            note(f"[{len(done)}/{expected}] {one_line(trial.case, 60)}: {_format_score(trial.score)}")
 
     try:
         with bar if is_terminal else contextlib.nullcontext():
@@ -159,31 +180,54 @@ def _progress(total: int, id: str) -> Iterator[Callable[[Trial], None]]:
         raise
 
 
-def _report(common: Common, result: Evaluation | Comparison, trials: Trials) -> int:
+def _report(common: Common, result: Evaluation | Comparison, trials: TrialOptions) -> int:
+    """Print the result, and return the exit code."""
     if isinstance(result, Comparison):
-        names = ["wins", "losses", "ties", "old", "new"]
-        score, tolerance = result.new, 1 if trials.tolerance is None else trials.tolerance
-        worse = result.regression or (score or 0) < max((result.old or 0) - tolerance, trials.min_score or 0) - 1e-9
+        totals = {
+            "wins": result.wins,
+            "losses": result.losses,
+            "ties": result.ties,
+            "old": result.old,
+            "new": result.new,
+        }
+        score = result.new
+        tolerance = 1 if trials.tolerance is None else trials.tolerance
+        least = max((result.old or 0) - tolerance, trials.min_score or 0)
+        worse = result.regression or (score or 0) < least - _ROUNDING
         head = ["CASE", "OLD", "NEW", "WINNER", "NOTE"]
         rows = [
-            [p.case, _number(p.old.score), _number(p.new.score), p.winner, brief(p.new.note or p.old.note, 200)]
+            [
+                p.case,
+                _format_score(p.old.score),
+                _format_score(p.new.score),
+                p.winner,
+                one_line(p.new.note or p.old.note, 200),
+            ]
             for p in result.pairs
         ]
-        summary = f"Old {_number(result.old)}, new {_number(score)}: {result.verdict}. {result.reason}"
+        summary = f"Old {_format_score(result.old)}, new {_format_score(score)}: {result.verdict}. {result.reason}"
     else:
-        names, score = ["score"], result.score
-        worse = (score or 0) < (1 if trials.min_score is None else trials.min_score) - 1e-9
+        score = result.score
+        totals = {"score": score}
+        least = 1 if trials.min_score is None else trials.min_score
+        worse = (score or 0) < least - _ROUNDING
         head = ["CASE", "SCORE", "RUN", "ANSWER OR NOTE"]
         rows = [
-            [t.case, _number(t.score), t.run or "", brief(t.note, 200) or brief(t.output, 60)] for t in result.trials
+            [t.case, _format_score(t.score), t.run or "", one_line(t.note, 200) or one_line(t.output, 60)]
+            for t in result.trials
         ]
-        summary = f"Score {_number(score)} over {count(len(rows), 'trial')}, {result.inconclusive} inconclusive."
-    code = _STOPPED if result.stopped else _WORSE if worse or score is None else 0
-    if common.json:
-        totals = {name: getattr(result, name) for name in (*names, "inconclusive", "usd", "tokens")}
-        say_json({**plain(result), **totals, "passed": not code})
+        summary = f"Score {_format_score(score)} over {count(len(rows), 'trial')}, {result.inconclusive} inconclusive."
+    if result.stopped:
+        code = _EXIT_STOPPED
+    elif worse or score is None:
+        code = _EXIT_REGRESSION
     else:
-        table(head, rows)
+        code = 0
+    if common.json:
+        totals |= {"inconclusive": result.inconclusive, "usd": result.usd, "tokens": result.tokens}
+        say_json({**to_json_data(result), **totals, "passed": not code})
+    else:
+        say_table(head, rows)
         say(f"\n{summary}\nCost: {_cost(result)}.")
     if result.stopped:
         note(f"{result.stopped} To go on, raise it and add --id {result.id}", "yellow")
@@ -192,9 +236,10 @@ def _report(common: Common, result: Evaluation | Comparison, trials: Trials) -> 
     return code
 
 
-def _number(score: float | None) -> str:
+def _format_score(score: float | None) -> str:
     return "-" if score is None else f"{score:.2f}"
 
 
 def _cost(result: Evaluation | Comparison) -> str:
-    return f"{'unpriced' if result.usd is None else f'${result.usd:,.4f}'}, {result.tokens:,} tokens"
+    dollars = "unpriced" if result.usd is None else f"${result.usd:,.4f}"
+    return f"{dollars}, {result.tokens:,} tokens"

@@ -1,16 +1,15 @@
-"""`backstay feedback` and `backstay learn`."""
+"""The commands that rate a run, and learn from past runs."""
 
 import dataclasses
 from pathlib import Path
 from typing import Annotated
 
-from backstay.cli import apps
-from backstay.cli.console import brief, count, note, say, say_json
+from backstay import DefinitionError, InvalidInput
+from backstay.cli import apps, lookup
+from backstay.cli.console import count, note, one_line, say, say_json
 from backstay.cli.options import Common, Decider, LatestRun, argument, flag, option
-from backstay.cli.stored import run_named
-from backstay.core.errors import DefinitionError, InvalidInput
 
-_WORDS = {"good": 1.0, "bad": 0.0}
+_NAMED_SCORES = {"good": 1.0, "bad": 0.0}
 
 
 def feedback(
@@ -22,12 +21,12 @@ def feedback(
 ) -> None:
     """Say how a run went."""
     try:
-        number = None if score is None else float(_WORDS.get(score.strip().lower(), score))
+        number = None if score is None else float(_NAMED_SCORES.get(score.strip().lower(), score))
     except ValueError:
         raise InvalidInput(f"--score must be good, bad, or a number from 0 to 1, not {score!r:.40}.") from None
-    with apps.looking(apps.load(common)) as rt:
-        outcome = rt.feedback(run_named(rt, run), score=number, correction=correction, by=decider.caller())
-    common.tell(outcome, f"Noted for {outcome.run}.")
+    with apps.open_idle(apps.load(common)) as rt:
+        outcome = rt.feedback(lookup.find_run(rt, run), score=number, correction=correction, by=decider.caller())
+    common.print_result(outcome, f"Noted for {outcome.run}.")
 
 
 def learn(
@@ -45,24 +44,27 @@ def learn(
         raise InvalidInput("--dry-run only lists evidence. Leave it out to use --from or --request.")
     settings = apps.load(common)
     if common.app is None:
-        settings, agent = builtin.app(settings, Path.cwd(), agent, None).settings, None
+        settings = builtin.app(settings, Path.cwd(), name=agent).settings
+        agent = None  # The runtime has only that agent.
     if settings.learning is None:
-        how = "Give the app's Runtime learning=Learning()" if common.app else "Add a [learning] table to backstay.toml"
-        raise DefinitionError(f"Learning is off. {how}.")
-    with apps.opened(settings, "own", callbacks={}) as rt:
+        fix = "Give the app's Runtime learning=Learning()" if common.app else "Add a [learning] table to backstay.toml"
+        raise DefinitionError(f"Learning is off. {fix}.")
+    with apps.open_runtime(settings, drive="own", callbacks={}) as rt:
         report = rt.learning.scan()
         if not dry_run:
             if report.evidence and not common.json:
                 note(f"Working on {count(len(report.evidence), 'piece')} of evidence. After Ctrl-C, run this again.")
-            ids = [run_named(rt, each).id for each in runs or ()]
+            ids = [lookup.find_run(rt, each).id for each in runs or ()]
             done = rt.learning.propose(skill, request=request, runs=ids, agent=agent)
             report = dataclasses.replace(done, skipped=report.skipped + done.skipped)
         waiting = rt.learning.proposals(status="waiting")
     if common.json:
         say_json(report)
         return
-    for each in report.evidence if dry_run else ():
-        say(f"{each.skill or 'new skill'}: {each.trigger} from {', '.join(each.runs)}. {brief(each.summary, 200)}")
+    if dry_run:
+        for each in report.evidence:
+            subject = each.skill or "new skill"
+            say(f"{subject}: {each.trigger} from {', '.join(each.runs)}. {one_line(each.summary, 200)}")
     for proposal in (each for each in report.proposals if each.status != "skipped"):
         say(f"{proposal.skill}: {proposal.status}. {proposal.reason}")
     for skip in report.skipped:

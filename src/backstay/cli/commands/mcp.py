@@ -8,12 +8,10 @@ import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from backstay import AsyncRuntime
+from backstay import AsyncRuntime, DefinitionError, InvalidInput
 from backstay.cli import apps
-from backstay.cli.options import BudgetOptions, Common, StartOptions, option, parsed
-from backstay.core.budget import check_amount
-from backstay.core.errors import DefinitionError, InvalidInput
-from backstay.engine import inputs
+from backstay.cli.options import BudgetOptions, Common, StartOptions, option, parse_json
+from backstay.inputs import check_amount
 from backstay.integrations import otel
 
 
@@ -31,32 +29,40 @@ def mcp(
     The client can start runs, ask about them and cancel them. It cannot decide their approvals.
     """
     try:
-        from backstay.integrations.mcp.server import server_for
+        from backstay.integrations.mcp import server_for
     except ImportError as error:
         raise DefinitionError(str(error)) from None
     if common.app is None:
         raise InvalidInput("Name the agents to offer, as in: backstay mcp --app shop:runtime")
     check_amount("--wait", wait, error=InvalidInput)
-    with _off_the_wire():
-        settings, given = apps.load(common), parsed("--context", context)
-    agents = [apps.choose(settings, name) for name in agent or settings.agents] or [apps.choose(settings, None)]
-    for each in agents:
-        inputs.context(each, given)
-    rt = apps.made(AsyncRuntime, settings, "own")
-    how = {"context": given, "budget": budget.budget(), "approval": StartOptions(approval=approval).mode()}
-    asyncio.run(_serve(rt, server_for(rt.as_caller(caller), agents, wait, **how)))
+    with _stdout_to_stderr():
+        settings = apps.load(common)
+    run_context = parse_json("--context", context)
+    if names := agent or list(settings.agents):
+        agents = [apps.choose_agent(settings, name) for name in names]
+    else:
+        agents = [apps.choose_agent(settings, None)]
+    rt = AsyncRuntime.from_options(settings.replace(drive="own"))
+    mode = StartOptions(approval=approval).mode()
+    server = server_for(
+        rt.as_caller(caller), agents, wait=wait, context=run_context, budget=budget.budget(), approval=mode
+    )
+    asyncio.run(_serve(rt, server))
 
 
 @contextlib.contextmanager
-def _off_the_wire() -> Iterator[None]:
-    """What an app's subprocesses or C libraries print as it loads would break the client's first read."""
-    wire = os.dup(1)
+def _stdout_to_stderr() -> Iterator[None]:
+    """Redirect the file descriptor of standard output while the app loads.
+
+    What its subprocesses or C libraries print there would break the client's first read.
+    """
+    saved_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         yield
     finally:
-        os.dup2(wire, 1)
-        os.close(wire)
+        os.dup2(saved_stdout, 1)
+        os.close(saved_stdout)
 
 
 async def _serve(rt: AsyncRuntime, server: Any) -> None:
@@ -65,7 +71,7 @@ async def _serve(rt: AsyncRuntime, server: Any) -> None:
     async def stop() -> None:
         await rt.close()
         otel.flush()
-        os._exit(0)  # a thread is blocked on standard input, and nothing can wake it
+        os._exit(0)  # A thread is blocked on standard input, and nothing can wake it.
 
     for each in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(each, lambda: asyncio.create_task(stop()))

@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from backstay.cli import agents, apps, follower
+from backstay import InvalidInput
+from backstay.cli import agents, apps, follower, lookup
 from backstay.cli.options import (
     BudgetOptions,
     Common,
@@ -15,9 +16,6 @@ from backstay.cli.options import (
     option,
 )
 from backstay.cli.piped import prompt_from
-from backstay.cli.stored import run_named, stored, take_up
-from backstay.core.errors import InvalidInput
-from backstay.journal.runs import UNFINISHED
 
 
 def run(
@@ -36,10 +34,12 @@ def run(
     if not (text := prompt_from(prompt)):
         raise InvalidInput('Say what the agent should do, as in: backstay run "fix the failing test"')
     app, chosen = agents.for_new_run(common, start, model)
-    with apps.opened(app.settings, "own") as rt:
-        started = agents.start(common, rt, app, text, chosen, start, budget, run_id, attach or ())
+    with apps.open_runtime(app.settings, drive="own") as rt:
+        started = agents.start(
+            common, rt, app, text, model=chosen, options=start, budget=budget, run_id=run_id, attachments=attach or ()
+        )
         is_new = started.created_at == started.updated_at
-        return follower.drive(common, rt, started, 0 if is_new else stored(rt, started).head)
+        return follower.drive(common, rt, started, after=0 if is_new else rt.request(started.id).head)
 
 
 def resume(
@@ -54,26 +54,28 @@ def resume(
     It keeps its folder, model, budget and approval mode. A new limit counts what the run has used so far.
     """
     settings = apps.load(common)
-    with apps.looking(settings) as rt:
-        found = run_named(rt, run)
-        was = stored(rt, found)
+    with apps.open_idle(settings) as rt:
+        found = lookup.find_run(rt, run)
+        request = rt.request(found.id)
         if found.status == "completed" and found.reason != "restored":
-            return follower.drive(common, rt, found, was.head)
-    app, chosen = agents.for_run(common, settings, found, was, model)
-    with apps.opened(app.settings, "own") as rt:
-        take_up(rt, found, budget.budget(), chosen, rebind=rebind)
-        return follower.drive(common, rt, found, was.head)
+            return follower.drive(common, rt, found, after=request.head)
+    app, chosen = agents.for_run(common, settings, found, request, model)
+    with apps.open_runtime(app.settings, drive="own") as rt:
+        rt.resume(found, budget=budget.budget(), model=chosen, rebind=rebind, wait=False)
+        return follower.drive(common, rt, found, after=request.head)
 
 
 def cancel(common: Common, run: RunId) -> None:
     """End a run for good, whichever process drives it."""
     settings = apps.load(common)
-    with apps.looking(settings) as rt:
-        found = run_named(rt, run)
-    with apps.opened(settings, "none") as rt:
-        now = rt.cancel(found)
-    if found.status not in UNFINISHED:
-        fate = f"had already ended: it is {now.status}"
+    with apps.open_idle(settings) as rt:
+        found = lookup.find_run(rt, run)
+    with apps.open_runtime(settings, drive="none") as rt:
+        cancelled = rt.cancel(found)
+    if found.has_ended:
+        outcome = f"had already ended: it is {cancelled.status}"
+    elif cancelled.status in ("queued", "running"):
+        outcome = "will end as soon as its process notices"
     else:
-        fate = "will end as soon as its process notices" if now.status in ("queued", "running") else f"is {now.status}"
-    common.tell(follower.as_data(now), f"{now.id} {fate}.")
+        outcome = f"is {cancelled.status}"
+    common.print_result(follower.run_to_json(cancelled), f"{cancelled.id} {outcome}.")

@@ -8,14 +8,23 @@ from typing import Annotated
 
 import msgspec
 
-from backstay import Prompt, Run, Usage
-from backstay import events as ev
-from backstay.cli import apps, follower
-from backstay.cli.console import brief, cost, note, plain, safe, say, say_json, spent, table, when
+from backstay import Document, InvalidInput, Prompt, Run, Usage, events
+from backstay.cli import apps, follower, lookup
+from backstay.cli.console import (
+    format_cost,
+    format_time,
+    format_usage,
+    note,
+    one_line,
+    sanitize,
+    say,
+    say_json,
+    say_table,
+    to_json_data,
+)
 from backstay.cli.options import Common, LatestRun, Limit, argument, flag, option
-from backstay.cli.stored import entries_of, full_id, run_named, thread_named
-from backstay.core.errors import InvalidInput
-from backstay.core.messages import Call, Content, Document, Part, Reasoning, Text, ToolResult
+from backstay.models import Call, Reasoning, Text, ToolResult
+from backstay.types import Content, Part
 
 _BREAKDOWNS = ("model", "tool", "agent", "caller", "group", "day")
 AgentName = Annotated[str | None, option("NAME", "Only this agent's.")]
@@ -33,12 +42,16 @@ def runs(
     limit: Limit = 20,
 ) -> None:
     """List runs, newest first."""
-    with apps.looking(apps.load(common)) as rt:
-        thread = thread and full_id(rt, "thread", thread)
+    with apps.open_idle(apps.load(common)) as rt:
+        if thread:
+            thread = rt.complete_id("thread", thread)
         found = rt.runs(status=status, thread=thread, agent=agent, caller=caller, group=group, limit=limit)
-    rows = ((r.id, _status(r), r.agent, when(r.created_at), cost(r.usage), brief(r.title, 50)) for r in found)
+    rows = (
+        (r.id, _status(r), r.agent, format_time(r.created_at), format_cost(r.usage), one_line(r.title, 50))
+        for r in found
+    )
     head = ("RUN", "STATUS", "AGENT", "STARTED", "COST", "PROMPT")
-    common.tabulate([follower.as_data(each) for each in found], head, rows, "No runs.")
+    common.print_list([follower.run_to_json(each) for each in found], head, rows, "No runs.")
 
 
 def show(
@@ -48,17 +61,18 @@ def show(
     step: Annotated[int | None, option("N", "The prompt of this step. By default the last.")] = None,
 ) -> None:
     """Show what a run has done so far, and how it stands."""
-    with apps.looking(apps.load(common)) as rt:
-        found = run_named(rt, run)
+    with apps.open_idle(apps.load(common)) as rt:
+        found = lookup.find_run(rt, run)
         if prompt or step is not None:
             return _show_prompt(common, rt.prompt(found, step))
-        events, grants = entries_of(rt, found), rt.grants(rt.get(found.root).thread)
+        history = list(rt.events(found, follow=False))
+        grants = rt.grants(rt.get(found.root).thread)
     if common.json:
-        listed = [{"type": each.type, **plain(each)} for each in events]
-        return say_json({**follower.as_data(found), "events": listed, "grants": grants})
-    say(f"{found.id}  {_status(found)}\nagent {found.agent}, thread {found.thread}\n{spent(found.usage)}\n")
-    for event in events:
-        for label, text in _lines(event):
+        listed = [{"type": each.type, **to_json_data(each)} for each in history]
+        return say_json({**follower.run_to_json(found), "events": listed, "grants": grants})
+    say(f"{found.id}  {_status(found)}\nagent {found.agent}, thread {found.thread}\n{format_usage(found.usage)}\n")
+    for event in history:
+        for label, text in _event_lines(event):
             say(f"{event.at.astimezone():%H:%M:%S}  {label:<11} " + text.strip().replace("\n", "\n" + " " * 22))
     for grant in grants:
         say(f"Granted by {grant.by.id}: {grant.tool} {grant.prefix or '(every call)'}, with {grant.id}")
@@ -76,10 +90,10 @@ def export(
     exact: Annotated[bool, flag("--exact", "Leave secrets in.")] = False,
 ) -> None:
     """Print a thread's journal as JSON Lines."""
-    with apps.looking(apps.load(common)) as rt:
-        lines = rt.export(thread_named(rt, thread), output, exact=exact)
+    with apps.open_idle(apps.load(common)) as rt:
+        lines = rt.export(lookup.find_thread(rt, thread), output, exact=exact)
     if output is None:
-        for line in lines.split("\n")[:-1]:  # in ASCII, no control character reaches a terminal
+        for line in lines.split("\n")[:-1]:  # In ASCII, no control character reaches a terminal.
             say(json.dumps(json.loads(line), separators=(",", ":")), exact=True)
 
 
@@ -96,38 +110,42 @@ def usage(
     """Report tokens and cost."""
     if by not in (None, *_BREAKDOWNS):
         raise InvalidInput(f"--by must be one of {', '.join(_BREAKDOWNS)}, not {by!r:.40}.")
-    first, end = _day("--since", since), _day("--until", until, later=1)
-    with apps.looking(apps.load(common)) as rt:
+    first = _parse_day("--since", since)
+    end = _parse_day("--until", until, days_later=1)
+    with apps.open_idle(apps.load(common)) as rt:
         total = rt.usage(since=first, until=end, tz=tz, agent=agent, caller=caller, group=group)
     if common.json:
         return say_json(total)
-    parts = [(f"{kind} {key}", part) for kind in ([by] if by else _BREAKDOWNS) for key, part in _by(total, kind)]
+    kinds = [by] if by else _BREAKDOWNS
+    parts = [(f"{kind} {key}", part) for kind in kinds for key, part in _breakdown(total, kind)]
     rows = (
-        (name, f"{u.steps:,}", f"{u.tool_calls:,}", f"{u.input_tokens:,}", f"{u.output_tokens:,}", cost(u))
+        (name, f"{u.steps:,}", f"{u.tool_calls:,}", f"{u.input_tokens:,}", f"{u.output_tokens:,}", format_cost(u))
         for name, u in [*parts, ("total", total)]
     )
-    return table(("", "STEPS", "CALLS", "TOKENS IN", "TOKENS OUT", "COST"), rows)
+    return say_table(("", "STEPS", "CALLS", "TOKENS IN", "TOKENS OUT", "COST"), rows)
 
 
 def _show_prompt(common: Common, prompt: Prompt) -> None:
     if common.json:
-        return say_json({**plain(prompt), "messages": msgspec.to_builtins(prompt.messages)})
+        return say_json({**to_json_data(prompt), "messages": msgspec.to_builtins(prompt.messages)})
     say(f"{prompt.run}, step {prompt.step} of {prompt.steps}, to {prompt.model}")
     sections = [("instructions", prompt.instructions)]
     sections += [(f"tool {each.name}", f"{each.description}\n{json.dumps(each.schema)}") for each in prompt.tools]
-    sections += [("output schema", json.dumps(prompt.output_schema))] * bool(prompt.output_schema)
+    if prompt.output_schema:
+        sections.append(("output schema", json.dumps(prompt.output_schema)))
     for message in prompt.messages:
         heading = f"result of {message.tool}" if isinstance(message, ToolResult) else message.role
-        sections.append((heading, "\n".join(map(_part, message.parts))))
-    for heading, text in sections:  # indented, so that no text can pass for a heading
-        say(f"\n[{heading}]\n" + textwrap.indent(safe(text), "  "))
+        sections.append((heading, "\n".join(map(_part_text, message.parts))))
+    for heading, text in sections:  # The text is indented, so that none of it can pass for a heading.
+        say(f"\n[{heading}]\n" + textwrap.indent(sanitize(text), "  "))
     rows = [*prompt.estimate.items(), ("total, estimated", sum(prompt.estimate.values()))]
-    rows += [] if prompt.input_tokens is None else [("total, by the provider", prompt.input_tokens)]
+    if prompt.input_tokens is not None:
+        rows.append(("total, by the provider", prompt.input_tokens))
     say("")
-    return table(("IN THE WINDOW", "TOKENS"), ((kind, f"{size:,}") for kind, size in rows))
+    return say_table(("IN THE WINDOW", "TOKENS"), ((kind, f"{size:,}") for kind, size in rows))
 
 
-def _part(part: Part | Content) -> str:
+def _part_text(part: Part | Content) -> str:
     match part:
         case Text(text=text):
             return text
@@ -140,44 +158,53 @@ def _part(part: Part | Content) -> str:
     return f"({part!r:.200})"
 
 
-def _by(total: Usage, kind: str) -> list[tuple[str, Usage]]:
-    return list(getattr(total, f"by_{kind}").items())
+def _breakdown(total: Usage, kind: str) -> list[tuple[str, Usage]]:
+    breakdowns = {
+        "model": total.by_model,
+        "tool": total.by_tool,
+        "agent": total.by_agent,
+        "caller": total.by_caller,
+        "group": total.by_group,
+        "day": total.by_day,
+    }
+    return list(breakdowns[kind].items())
 
 
 def _status(run: Run) -> str:
-    if run.status == "running" and run.reason == "agent_missing":  # a looking runtime has no agents at all
+    if run.status == "running" and run.reason == "agent_missing":  # An idle runtime has no agents at all.
         return "cut off"
-    is_held = run.reason in ("restored", "policy_missing")
-    return f"{run.status} ({run.reason})" if run.status in ("stopped", "failed") or is_held else run.status
+    return f"{run.status} ({run.reason})" if run.status in ("stopped", "failed") or run.is_held else run.status
 
 
-def _lines(event: ev.Event) -> Iterator[tuple[str, str]]:
+def _event_lines(event: events.Event) -> Iterator[tuple[str, str]]:
+    """Yield a label and a text for each line that `show` prints for an event."""
     match event:
-        case ev.MessageSent():
+        case events.MessageSent():
             yield "user", event.text
-        case ev.Replied() if event.text.strip():
+        case events.Replied() if event.text.strip():
             yield "model", event.text
-        case ev.AttemptFailed():
-            yield from [("model", event.kept)] * bool(event.kept)
+        case events.AttemptFailed():
+            if event.kept:
+                yield "model", event.kept
             yield "no reply", event.message
-        case ev.CallStarted():
+        case events.CallStarted():
             yield "call", f"{event.tool} {event.arguments}" + (f"\nas run {event.child}" if event.child else "")
-        case ev.CallFinished():
+        case events.CallFinished():
             yield "result", event.result
-        case ev.CallFailed():
+        case events.CallFailed():
             yield event.outcome.replace("_", " "), f"{event.tool}: {event.result}"
-        case ev.ApprovalAsked():
+        case events.ApprovalAsked():
             yield "asked", f"{event.tool} {event.arguments} ({event.approval})"
-        case ev.ApprovalDecided():
+        case events.ApprovalDecided():
             yield event.verdict, f"by {event.by or 'its deadline'}" + (f": {event.reason}" if event.reason else "")
-        case ev.Note(kind="attempted" | "compaction_failed"):
+        case events.Note(kind="attempted" | "compaction_failed"):
             yield "compaction", f"Asked for a {event.text}." if event.kind == "attempted" else event.text
-        case ev.Note() if event.text or event.kind in ("crashed", "resumed"):
+        case events.Note() if event.text or event.kind in ("crashed", "resumed"):
             yield event.kind, event.text
 
 
-def _day(name: str, text: str | None, later: int = 0) -> date | None:
+def _parse_day(name: str, text: str | None, days_later: int = 0) -> date | None:
     try:
-        return None if text is None else datetime.strptime(text.strip(), "%Y-%m-%d").date() + timedelta(later)
+        return None if text is None else datetime.strptime(text.strip(), "%Y-%m-%d").date() + timedelta(days=days_later)
     except (ValueError, OverflowError):
         raise InvalidInput(f"{name} takes a day as year-month-day, as in 2026-01-31, not {text!r:.40}.") from None

@@ -1,8 +1,7 @@
-"""`backstay serve`: the API and the web app in one process, which also drives the runs."""
+"""The command that serves the API and the web app from one process, which also drives the runs."""
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import json
 import signal
@@ -13,18 +12,16 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any
 
-from backstay import AsyncRuntime, Caller
+from backstay import AsyncRuntime, Caller, DefinitionError, InvalidInput, RuntimeOptions
 from backstay.cli import agents, apps
 from backstay.cli.config import models
 from backstay.cli.console import note, say
 from backstay.cli.options import Common, Decider, ModelOptions, option
-from backstay.core.errors import DefinitionError, InvalidInput
-from backstay.runtime.options import RuntimeOptions
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-GRACE = 10
+GRACE_SECONDS = 10
 
 
 def serve(
@@ -40,16 +37,26 @@ def serve(
 
     Without --app, the built-in agent works on the files of this folder, in a sandbox.
     """
-    settings, fixed = apps.load(common), agents.context_of(common, context)
+    settings = apps.load(common)
+    run_context = agents.parse_context(common, context)
     if common.app is None:
-        settings, fixed = _built_in(settings, model)
+        settings, run_context = _built_in(settings, model)
     elif model != ModelOptions():
         raise InvalidInput("The model options are for the built-in agent. With --app, give the models in its code.")
-    you = Caller(Decider().caller().id, ["admin"])
-    host(settings, common, address=address, port=port, caller=you, context=fixed, hosts=allow_host or (), rate=rate)
+    admin = Caller(Decider().caller().id, ["admin"])
+    serve_until_signal(
+        settings,
+        common,
+        address=address,
+        port=port,
+        caller=admin,
+        context=run_context,
+        hosts=allow_host or (),
+        rate=rate,
+    )
 
 
-def host(
+def serve_until_signal(
     settings: RuntimeOptions,
     common: Common,
     *,
@@ -68,7 +75,7 @@ def host(
         from backstay.server import Limits, create_app
     except ImportError:
         raise DefinitionError("The server needs more packages: pip install 'backstay[server]'.") from None
-    runtime = apps.made(AsyncRuntime, settings, "none" if settings.drive == "none" else "all")
+    runtime = AsyncRuntime.from_options(settings.replace(drive="none" if settings.drive == "none" else "all"))
     limits = Limits() if rate is None else Limits(rate=rate)
 
     async def context_for(_: Caller, agent: str, given: Any) -> Any:
@@ -78,11 +85,13 @@ def host(
 
     app = create_app(runtime, context=context_for, hosts=[address, *hosts], limits=limits)
 
-    async def live(listener: socket.socket) -> None:
+    async def serve_on(listener: socket.socket) -> None:
         async with runtime:
-            await runtime.users._ensure(caller)
+            await runtime.users.ensure(caller)
             name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-            url = f"http://{f'[{name}]' if ':' in name else name}:{listener.getsockname()[1]}"
+            if ":" in name:
+                name = f"[{name}]"
+            url = f"http://{name}:{listener.getsockname()[1]}"
             link = f"{url}/v1/sign-in?code={await runtime.users.link(caller.id, tenant=caller.tenant)}"
 
             def announce() -> None:
@@ -91,19 +100,26 @@ def host(
                 if browser:
                     asyncio.get_running_loop().run_in_executor(None, webbrowser.open, link)
 
-            await _run(app, runtime, listener, announce)
+            await _run_server(app, runtime, listener, announce)
 
     _allow_many_sockets()
-    with _listening(address, port) as listener:
-        asyncio.run(live(listener))
+    with _listen(address, port) as listener:
+        asyncio.run(serve_on(listener))
 
 
-async def _run(app: "FastAPI", runtime: AsyncRuntime, listener: socket.socket, announce: Callable[[], None]) -> None:
+async def _run_server(
+    app: "FastAPI", runtime: AsyncRuntime, listener: socket.socket, announce: Callable[[], None]
+) -> None:
     import uvicorn
 
-    class Server(uvicorn.Server):
+    from backstay.server import stop_streams
+
+    class GracefulServer(uvicorn.Server):
         def capture_signals(self) -> Any:
-            """Uvicorn's own raises the signal again at the end, which would cut off the runtime's orderly close."""
+            """Handle the signals, and announce the server.
+
+            Uvicorn's own method raises the signal again at the end, which would cut off the runtime's orderly close.
+            """
             for each in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(each, self.handle_exit)
             announce()
@@ -111,31 +127,37 @@ async def _run(app: "FastAPI", runtime: AsyncRuntime, listener: socket.socket, a
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             for each in list(self.server_state.connections):
-                if each.transport.get_write_buffer_size():  # a client that does not read would hold up the end
+                if each.transport.get_write_buffer_size():  # A client that does not read would delay the shutdown.
                     each.transport.abort()
-            app.state.site.stop()
+            stop_streams(app)
             await super().shutdown(sockets)
-            signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait for tools
-            await runtime.close(GRACE)
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # A second Ctrl-C does not wait for tools.
+            await runtime.close(GRACE_SECONDS)
 
-    # No access log: it would hold the codes of sign-in links.
-    quiet: dict[str, Any] = {"access_log": False, "log_level": "warning", "server_header": False}
-    await Server(uvicorn.Config(app, ws="none", timeout_graceful_shutdown=GRACE, **quiet)).serve([listener])
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        timeout_graceful_shutdown=GRACE_SECONDS,
+        access_log=False,  # It would hold the codes of sign-in links.
+        log_level="warning",
+        server_header=False,
+    )
+    await GracefulServer(config).serve([listener])
 
 
 def _built_in(base: RuntimeOptions, model: ModelOptions) -> tuple[RuntimeOptions, Any]:
-    """The settings, and the context of the runs."""
+    """Return the options of a runtime for the built-in agent, and the context of its runs."""
     from backstay.cli.config import settings
     from backstay.cli.terminal_agent import builtin, workspace
     from backstay.sandbox import Sandbox
 
     @functools.cache
     def sandbox_in(folder: str) -> Sandbox:
-        """A run that a command began in another folder must go on there."""
+        """Return the sandbox for a folder. A run that a command began in another folder must continue there."""
         return workspace.sandbox_for(Path(folder), settings.load(Path(folder), quiet=True).sandbox)[0]
 
     try:
-        app = builtin.app(base, Path.cwd(), None, model.model)
+        app = builtin.app(base, Path.cwd(), model=model.model)
     except DefinitionError as error:
         if model != ModelOptions():
             raise
@@ -143,12 +165,13 @@ def _built_in(base: RuntimeOptions, model: ModelOptions) -> tuple[RuntimeOptions
         return base, None
     catalog = app.settings.catalog
     if catalog and (chosen := models.chosen(model, app.profiles, app.agent.model)):
-        app.agent.model, catalog.models = chosen, MappingProxyType({**catalog.models, "default": chosen})
+        app.agent.model = chosen
+        catalog.models = MappingProxyType({**catalog.models, "default": chosen})
     resources = {**app.settings.resources, Sandbox: lambda run: sandbox_in((run.context or app.context)["folder"])}
-    return dataclasses.replace(app.settings, resources=resources), app.context
+    return app.settings.replace(resources=resources), app.context
 
 
-def _listening(address: str, port: int) -> socket.socket:
+def _listen(address: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         listener = socket.create_server((address, port), family=family, backlog=2048)
@@ -159,7 +182,7 @@ def _listening(address: str, port: int) -> socket.socket:
 
 
 def _allow_many_sockets() -> None:
-    """The usual limit of 1,024 open files is too few for a thousand streams and their requests to a model."""
+    """Raise the limit on open files. The usual 1,024 is too few for a thousand streams and their model requests."""
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 

@@ -1,43 +1,40 @@
 """The commands under `backstay skills`."""
 
 import contextlib
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from backstay import Runtime
+from backstay import Catalog, InvalidInput, NotFound, Runtime, RuntimeOptions
 from backstay.cli import approval_prompt, apps
-from backstay.cli.console import brief, count, note, say, say_json, table, when
+from backstay.cli.console import count, format_time, note, one_line, say, say_json, say_table
 from backstay.cli.options import Common, Decider, argument, flag, option
-from backstay.core.errors import InvalidInput, NotFound
-from backstay.core.redact import printable
-from backstay.runtime.options import RuntimeOptions
+from backstay.text import printable
 
 if TYPE_CHECKING:
     from backstay.learning import SkillInfo, Version
 
 Name = Annotated[str, argument("A skill's name.")]
-Which = Annotated[str | None, argument("A version, such as 1.2, or its number in the log.")]
+VersionName = Annotated[str | None, argument("A version, such as 1.2, or its number in the log.")]
 Tenant = Annotated[str | None, option("NAME", "Include this tenant's stored skills, and not the host's.")]
 
 
 def list_(common: Common, tenant: Tenant = None) -> None:
     """List the skills."""
-    with _opened(common) as rt:
+    with _open_idle(common) as rt:
         found = rt.skills.list(tenant=tenant)
-    rows = ((each.name, each.version, each.path or "stored", brief(each.description, 80)) for each in found)
-    none = "There are no skills. Put one in .agents/skills/NAME/SKILL.md, or name your app with --app."
-    common.tabulate(found, ("SKILL", "VERSION", "PLACE", "DESCRIPTION"), rows, none)
+    rows = ((each.name, each.version, each.path or "stored", one_line(each.description, 80)) for each in found)
+    if_empty = "There are no skills. Put one in .agents/skills/NAME/SKILL.md, or name your app with --app."
+    common.print_list(found, ("SKILL", "VERSION", "PLACE", "DESCRIPTION"), rows, if_empty)
 
 
-def show(common: Common, name: Name, version: Which = None, tenant: Tenant = None) -> None:
+def show(common: Common, name: Name, version: VersionName = None, tenant: Tenant = None) -> None:
     """Print a skill, or an earlier version of it."""
-    with _opened(common) as rt:
+    with _open_idle(common) as rt:
         if version is None:
             found: SkillInfo | Version = rt.skills.get(name, tenant=tenant)
         else:
-            found = _version(rt.learning.versions(name, tenant=tenant), version)
-    common.tell(found, found.text.removesuffix("\n"))
+            found = _find_version(rt.learning.versions(name, tenant=tenant), version)
+    common.print_result(found, found.text.removesuffix("\n"))
 
 
 def check(
@@ -45,15 +42,18 @@ def check(
     folders: Annotated[list[Path] | None, argument("By default the agents' own.")] = None,
 ) -> int:
     """Say which skills cannot be read, and which depart from the specification. Exits 1 if one cannot be read."""
-    from backstay.learning.skill_service import folders_of
-    from backstay.skills.discovery import find
+    from backstay.skills import find
 
-    given = [[each.parent if each.is_file() else each for each in folders]] if folders else None
-    skills, problems = [], []
-    for group in given or folders_of(settings := _settings(common), settings.agents.values()):
-        found, wrong = find(group)
+    if folders:
+        groups = [tuple(each.parent if each.is_file() else each for each in folders)]
+    else:
+        groups = _settings(common).skill_folders()
+    skills = []
+    problems = []
+    for group in groups:
+        found, unreadable = find(group)
         skills += [each for each in found.values() if each not in skills]
-        problems += [{"path": str(path), "reason": reason} for path, reason in wrong]
+        problems += [{"path": str(path), "reason": reason} for path, reason in unreadable]
     warnings = [{"path": str(skill.path), "reason": reason} for skill in skills for reason in skill.warnings]
     if common.json:
         say_json({"skills": [each.name for each in skills], "problems": problems, "warnings": warnings})
@@ -67,25 +67,25 @@ def check(
 
 def log(common: Common, name: Name, tenant: Tenant = None) -> None:
     """List a skill's versions, with why each came and how its runs went."""
-    with _opened(common) as rt:
+    with _open_idle(common) as rt:
         found = rt.learning.versions(name, tenant=tenant)
     if common.json:
         say_json(found)
         return
     rows = (
         (
-            f"{each.number}{'*' * each.current}",
+            f"{each.number}*" if each.current else each.number,
             each.version or "-",
-            when(each.at),
+            format_time(each.at),
             each.trigger,
             each.verdict or "-",
             each.by or "-",
-            f"{each.passed}/{each.scored}{' DROPPED' * each.dropped}" if each.scored else "-",
-            f"{brief(each.reason, 80)} {' '.join(each.runs)}",
+            _pass_rate(each),
+            f"{one_line(each.reason, 80)} {' '.join(each.runs)}",
         )
         for each in found
     )
-    table(("#", "VERSION", "DATE", "TRIGGER", "VERDICT", "BY", "PASSED", "REASON"), rows)
+    say_table(("#", "VERSION", "DATE", "TRIGGER", "VERDICT", "BY", "PASSED", "REASON"), rows)
     if found[0].dropped:
         back = common.command("skills", "rollback", name, *(["--tenant", tenant] if tenant else []))
         note(f"Runs go significantly worse with this version than with the one before. To go back: {back}", "yellow")
@@ -94,21 +94,23 @@ def log(common: Common, name: Name, tenant: Tenant = None) -> None:
 def diff(
     common: Common,
     name: Annotated[str, argument("A skill's name, or a proposal's id.")],
-    old: Which = None,
-    new: Which = None,
+    old: VersionName = None,
+    new: VersionName = None,
     tenant: Tenant = None,
 ) -> None:
     """Show a proposal, a skill's last change, or the change from one version to another (by default today's)."""
-    from backstay.learning import versions
-
-    with _opened(common) as rt:
+    with _open_idle(common) as rt:
         if name.startswith("proposal_"):
             text = rt.learning.proposal(name).diff
         elif (found := rt.learning.versions(name, tenant=tenant)) and old is None:
             text = found[0].diff
         else:
-            text = versions.diff(name, _version(found, old).text, _version(found, new).text)
-    say_json({"diff": text}) if common.json else say(printable(text.removesuffix("\n")), exact=True)
+            before = _find_version(found, old)
+            text = _find_version(found, new).diff_from(before)
+    if common.json:
+        say_json({"diff": text})
+    else:
+        say(printable(text.removesuffix("\n")), exact=True)
 
 
 def review(
@@ -124,7 +126,7 @@ def review(
 
     if (accept and reject) or (reason and not reject):
         raise InvalidInput("Give --accept, or else --reject, which may have a --reason.")
-    with _opened(common) as rt:
+    with _open_idle(common) as rt:
         if proposal and proposal.startswith("proposal_"):
             found = [rt.learning.proposal(proposal)]
         else:
@@ -132,9 +134,10 @@ def review(
         if accept or reject:
             if not proposal or len(found) != 1:
                 raise InvalidInput(f"Name one proposal, by its id. `{common.command('skills', 'review')}` lists them.")
-            id, by = found[0].id, decider.caller()
+            id = found[0].id
+            by = decider.caller()
             done = rt.learning.accept(id, by=by) if accept else rt.learning.reject(id, by=by, reason=reason)
-            common.tell(done, f"{done.skill} {done.version}: {done.reason}")
+            common.print_result(done, f"{done.skill} {done.version}: {done.reason}")
         elif common.json:
             say_json(found)
         elif not found:
@@ -148,29 +151,36 @@ def review(
                 say(f"  To decide: {decide}\n" if each.status == "waiting" else f"  It is {each.status}. {each.reason}")
 
 
-def rollback(common: Common, decider: Decider, name: Name, version: Which = None, tenant: Tenant = None) -> None:
+def rollback(common: Common, decider: Decider, name: Name, version: VersionName = None, tenant: Tenant = None) -> None:
     """Restore a version byte for byte; by default the one before today's."""
-    with _opened(common) as rt:
+    with _open_idle(common) as rt:
         done = rt.learning.rollback(name, version, by=decider.caller(), tenant=tenant)
-    common.tell(done, f"{name} is {f'at {done.version} again' if done.text else 'removed'}.")
+    common.print_result(done, f"{name} is at {done.version} again." if done.text else f"{name} is removed.")
+
+
+def _pass_rate(version: "Version") -> str:
+    if not version.scored:
+        return "-"
+    rate = f"{version.passed}/{version.scored}"
+    return f"{rate} DROPPED" if version.dropped else rate
 
 
 def _settings(common: Common) -> RuntimeOptions:
-    """With no app, the built-in agent's skills, for which no model need be set up."""
-    from backstay.agents.catalog import Catalog
+    """Return the app's options. With no app, they hold the built-in agent's skills, which need no model."""
     from backstay.cli.terminal_agent import builtin
 
     settings = apps.load(common)
     if common.app is None:
-        return dataclasses.replace(settings, catalog=Catalog(models={}, skills=builtin.skills(Path.cwd())))
+        return settings.replace(catalog=Catalog(models={}, skills=builtin.skills(Path.cwd())))
     return settings
 
 
-def _opened(common: Common) -> contextlib.AbstractContextManager[Runtime]:
-    return apps.looking(_settings(common), agents=True)
+def _open_idle(common: Common) -> contextlib.AbstractContextManager[Runtime]:
+    return apps.open_idle(_settings(common), with_agents=True)
 
 
-def _version(log: "list[Version]", which: str | None) -> "Version":
+def _find_version(log: "list[Version]", which: str | None) -> "Version":
+    """Return the version with that name or number or, if none is given, the newest."""
     for each in log:
         if which is None or which.strip() in (str(each.number), each.version):
             return each

@@ -1,19 +1,15 @@
-"""`backstay worker`: a process that only drives runs."""
+"""The command that starts a process which only drives runs."""
 
 import asyncio
-import dataclasses
 import json
 import signal
 from typing import Annotated
 
+from backstay import AsyncRuntime, DefinitionError, InvalidInput
 from backstay.cli import apps
 from backstay.cli.console import note, say
 from backstay.cli.options import Common, option
-from backstay.core.budget import check_amount
-from backstay.core.errors import DefinitionError, InvalidInput
-from backstay.engine.opener import EngineOpener
-from backstay.runtime.features import FEATURES
-from backstay.runtime.options import RuntimeOptions
+from backstay.inputs import check_amount
 
 
 def worker(
@@ -27,30 +23,35 @@ def worker(
     settings = apps.load(common)
     if not (settings.agents or settings.catalog):
         raise DefinitionError("A worker needs agents. Give --app MODULE:NAME, naming a Runtime(agents=[...]).")
-    width = concurrency or settings.max_concurrent_runs
-    asyncio.run(_work(dataclasses.replace(settings, drive="all", max_concurrent_runs=width), grace, common.json))
+    settings = settings.replace(drive="all", max_concurrent_runs=concurrency or settings.max_concurrent_runs)
+    asyncio.run(_drive_until_signal(AsyncRuntime.from_options(settings), grace=grace, as_json=common.json))
 
 
-async def _work(settings: RuntimeOptions, grace: float, as_json: bool) -> None:
-    loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+async def _drive_until_signal(rt: AsyncRuntime, *, grace: float, as_json: bool) -> None:
+    loop = asyncio.get_running_loop()
+    signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(signalled.set))
-    engine = await EngineOpener(settings, FEATURES).engine()
+    status = await rt.status()
+    agents = list(rt.options.agents)
     if as_json:
-        say(json.dumps({"worker": engine.store.owner, "store": engine.store.name, "agents": list(settings.agents)}))
+        say(json.dumps({"worker": status.worker, "store": status.store, "agents": agents}))
     else:
-        note(f"Driving {', '.join(settings.agents) or 'stored agents'} on {engine.store.name}.")
+        note(f"Driving {', '.join(agents) or 'stored agents'} on {status.store}.")
+    tasks: list[asyncio.Task[None]] = []
 
-    async def stop() -> None:
+    async def close_on_signals() -> None:
+        """Close with the grace period at the first signal, and at once at the second."""
         for seconds in (grace, 0):
             await signalled.wait()
             signalled.clear()
-            engine.stop(seconds)
+            tasks.append(asyncio.create_task(rt.close(seconds)))
             if seconds:
                 note(f"Stopping. Running tools have {seconds:g} s to finish; signal again to cut them off.")
 
-    stopping = asyncio.create_task(stop())
+    tasks.append(asyncio.create_task(close_on_signals()))
     try:
-        await engine.life
+        await rt.wait_closed()
     finally:
-        stopping.cancel()
+        for task in tasks:
+            task.cancel()

@@ -1,4 +1,4 @@
-"""The built-in agent's MCP servers, from the `mcpServers` JSON that other programs read too."""
+"""Reads the built-in agent's MCP servers from the `mcpServers` JSON that other programs read too."""
 
 import json
 import os
@@ -7,16 +7,19 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from backstay import DefinitionError, InvalidInput
 from backstay.cli.config import trust
-from backstay.cli.config.schema import Data, text_of
+from backstay.cli.config.files import Data, project_file, read_text, user_file
 from backstay.cli.console import note
-from backstay.core.errors import DefinitionError, InvalidInput
 
 if TYPE_CHECKING:
     from backstay.integrations.mcp import McpServer
 
-USER_NAME, PROJECT_NAME = "mcp.json", ".mcp.json"
+USER_NAME = "mcp.json"
+PROJECT_NAME = ".mcp.json"
+# Matches a JSON string, so that what looks like a comment or a comma inside one is left alone.
 _STRING = r'("(?:[^"\\\n]|\\.)*"?)'
+# Other programs' names for the same keys.
 _SYNONYMS = {
     "serverurl": "url",
     "httpurl": "url",
@@ -29,72 +32,98 @@ _SYNONYMS = {
 
 
 def read(path: Path) -> dict[str, Data]:
-    """The servers that are not disabled, as they are written. Comments and trailing commas are allowed."""
-    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text_of(path))  # pasted with a README's fence
-    text = re.sub(rf"(?s){_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", lambda m: m[1] or "\n" * m[0].count("\n"), text)
-    text = re.sub(rf"{_STRING}|,(?=\s*[\]}}])", lambda m: m[1] or "", text).strip(" ")
+    """Return the servers of a file that are not disabled, as written. Comments and trailing commas are allowed."""
+    text = _to_strict_json(read_text(path))
     try:
-        found = json.loads(f"{{{text}}}" if text.lstrip()[:1] in ('"', "") else text)  # a fragment, as READMEs show
+        found = json.loads(text)
     except (ValueError, RecursionError) as error:
         hint = " Use plain quotes, not curly ones." if re.search("[“”]", text) else ""
         raise DefinitionError(f"{path} is not valid JSON: {error}.{hint}") from None
     for wrapper in ("mcp", "mcpservers", "servers"):
-        if isinstance(found, dict) and isinstance(inner := _keys(found).get(wrapper), dict):
-            is_server = any(isinstance(_keys(inner).get(key), str | list) for key in ("command", "url"))
-            found = found if is_server else inner
-    if isinstance(found, dict):  # JSON has no comments, so people write them as keys
+        if isinstance(found, dict) and isinstance(inner := _normalize_keys(found).get(wrapper), dict):
+            is_server = any(isinstance(_normalize_keys(inner).get(key), str | list) for key in ("command", "url"))
+            if not is_server:  # A server may itself be named "mcp" or "servers".
+                found = inner
+    if isinstance(found, dict):  # JSON has no comments, so people write them as keys.
         found = {name: each for name, each in found.items() if not name.startswith(("//", "#", "$", "_comment"))}
     if not isinstance(found, dict) or not all(isinstance(each, dict) for each in found.values()):
         raise DefinitionError(f'{path} must hold {{"mcpServers": {{"NAME": {{"command": ...}}}}}}.')
     return {
-        name: each for name, each in found.items() if _is_on(each, "enabled", True) and not _is_on(each, "disabled")
+        name: each
+        for name, each in found.items()
+        if _is_on(each, "enabled", default=True) and not _is_on(each, "disabled")
     }
 
 
-def _is_on(server: Data, switch: str, unset: bool = False) -> bool:
-    return str(_keys(server).get(switch, unset)).strip().lower() in ("true", "yes", "on", "1")
+def _to_strict_json(text: str) -> str:
+    """Remove a README's code fence, comments and trailing commas, and put braces around a fragment."""
+    text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
+    # A comment leaves its line ends behind, so that an error's line number stays right.
+    text = re.sub(rf"(?s){_STRING}|//[^\n]*|/\*.*?(?:\*/|\Z)", lambda m: m[1] or "\n" * m[0].count("\n"), text)
+    text = re.sub(rf"{_STRING}|,(?=\s*[\]}}])", lambda m: m[1] or "", text).strip(" ")
+    is_fragment = text.lstrip()[:1] in ('"', "")
+    return f"{{{text}}}" if is_fragment else text
 
 
-def needing_trust(servers: dict[str, Data]) -> dict[tuple[str, ...], Any]:
-    """All of a project's: a command runs outside the sandbox, and an address is sent variables and files."""
+def _is_on(server: Data, switch: str, *, default: bool = False) -> bool:
+    return str(_normalize_keys(server).get(switch, default)).strip().lower() in ("true", "yes", "on", "1")
+
+
+def needing_trust(servers: dict[str, Data]) -> trust.RiskySettings:
+    """Return the settings that need trust, which are all of a project's servers.
+
+    A command runs outside the sandbox, and an address is sent variables and files.
+    """
     return {("mcpServers", name): values for name, values in servers.items()}
 
 
 def toolsets(folder: Path) -> "list[McpServer]":
-    """The project's server replaces the user's of that name. One that cannot be used is reported and left out."""
-    made, own = {}, trust.user_file().with_name(USER_NAME)
-    for path in filter(None, (own if own.exists() else None, trust.project_file(folder, PROJECT_NAME))):
+    """Return the user's servers and the project's trusted ones, which replace any of the same name.
+
+    A server that cannot be used is reported and left out.
+    """
+    users_path = user_file().with_name(USER_NAME)
+    paths = [users_path] if users_path.exists() else []
+    if projects_path := project_file(folder, PROJECT_NAME):
+        paths.append(projects_path)
+    by_name = {}
+    for path in paths:
         try:
             servers = read(path)
         except (DefinitionError, InvalidInput, OSError) as error:
             note(f"MCP servers are left out: {error}", "yellow")
             continue
-        if servers and path != own and not trust.is_trusted(path, needing_trust(servers)):
+        if servers and path != users_path and not trust.is_trusted(path, needing_trust(servers)):
             note(f"{path} is not trusted, so its servers are ignored. To review them, run `backstay trust`.", "yellow")
             continue
         taken: dict[str, str] = {}
         for name, values in servers.items():
             try:
-                server = _server(name, _keys(values), path.parent, folder)
+                server = _build_server(name, _normalize_keys(values), file_folder=path.parent, folder=folder)
                 if (first := taken.setdefault(server.name, name)) != name:
                     raise DefinitionError(f"its tools would be named like those of {first}. Rename one.")
-                made[server.name] = server
+                by_name[server.name] = server
             except (DefinitionError, InvalidInput, ImportError) as error:
                 note(f"{path}: {name} is left out: {error}", "yellow")
-    return list(made.values())
+    return list(by_name.values())
 
 
-def _keys(table: Data) -> Data:
+def _normalize_keys(table: Data) -> Data:
+    """Return the table with its keys in lower case, without separators or synonyms, and without null values."""
     plain = {re.sub(r"[\s_-]", "", key).lower(): value for key, value in table.items()}
     return {_SYNONYMS.get(key, key): value for key, value in plain.items() if value is not None}
 
 
-def _server(name: str, values: Data, home: Path, folder: Path) -> "McpServer":
+def _build_server(name: str, values: Data, *, file_folder: Path, folder: Path) -> "McpServer":
+    """Return the server that one entry describes, with its variables expanded. `folder` is the working folder."""
     from backstay.integrations.mcp import McpServer
 
-    def variable(match: re.Match[str]) -> str:
+    def expand_variable(match: re.Match[str]) -> str:
         known = {**os.environ, "workspaceFolder": str(folder), "userHome": str(Path.home())}
-        if (value := known.get(match[1]) or (known.get(match[1]) if match[2] is None else match[2])) is None:
+        value, default = known.get(match[1]), match[2]
+        if not value and default is not None:
+            return default
+        if value is None:
             raise DefinitionError(f"{match[0]} has no value. Set a variable, and name it as in ${{API_KEY}}.")
         return value
 
@@ -102,7 +131,7 @@ def _server(name: str, values: Data, home: Path, folder: Path) -> "McpServer":
         if isinstance(value, dict | list):
             raise DefinitionError("a list or an object stands where text belongs.")
         given = value if isinstance(value, str) else json.dumps(value)
-        return re.sub(r"\$\{(?:env:)?([^${}]+?)(?::-([^${}]*))?\}", variable, os.path.expanduser(given))
+        return re.sub(r"\$\{(?:env:)?([^${}]+?)(?::-([^${}]*))?\}", expand_variable, os.path.expanduser(given))
 
     def texts(key: str) -> list[str]:
         given = values.get(key, [])
@@ -114,20 +143,20 @@ def _server(name: str, values: Data, home: Path, folder: Path) -> "McpServer":
         return {name: text(value) for name, value in given.items() if value is not None}
 
     if str(values.get("type", values.get("transport"))).strip().lower() == "sse":
-        raise DefinitionError("the old SSE transport is not spoken. Use its streamable HTTP address, often /mcp.")
+        raise DefinitionError("the old SSE transport is not supported. Use its streamable HTTP address, often /mcp.")
     if "envfile" in values:
         raise DefinitionError('envFile is not read. Name the variables in env, as in {"API_KEY": "${API_KEY}"}.')
     if command := texts("command"):
-        # Not the project's folder, for the user's own servers: `npx` and `python -m` prefer what they find there.
-        cwd = home / text(values.get("cwd", ""))
+        # The user's own servers do not start in the project's folder: `npx` and `python -m` prefer what is there.
+        cwd = file_folder / text(values.get("cwd", ""))
         try:
-            whole = len(command) > 1 or (cwd / command[0]).is_file()
-            command = command if whole else shlex.split(command[0])
+            if len(command) == 1 and not (cwd / command[0]).is_file():
+                command = shlex.split(command[0])
         except (ValueError, OSError) as error:
             raise DefinitionError(f"its command cannot be read ({error}). Put its arguments in args.") from None
-        where: Data = {"command": [*command, *texts("args")], "env": table("env"), "cwd": cwd}
+        transport: Data = {"command": [*command, *texts("args")], "env": table("env"), "cwd": cwd}
     elif "url" in values:
-        where = {"url": text(values["url"]), "headers": table("headers")}
+        transport = {"url": text(values["url"]), "headers": table("headers")}
     else:
         raise DefinitionError("it needs a command or a url.")
     try:
@@ -138,10 +167,10 @@ def _server(name: str, values: Data, home: Path, folder: Path) -> "McpServer":
     portable = re.sub(r"[^A-Za-z0-9-]+", "_", name if name[:1].isalpha() and name.isascii() else f"mcp_{name}")
     return McpServer(
         portable[:32].strip("_"),
-        **where,
+        **transport,
         tools=[*wanted, *(f"!{each}" for each in texts("excludetools"))] if wanted else [],
         trust_hints=_is_on(values, "trusthints"),
         approval=[f"!{each}" for each in texts("autoapprove")] or True,
-        timeout=timeout / 1000 if timeout >= 5000 else timeout,  # some programs count milliseconds
+        timeout=timeout / 1000 if timeout >= 5000 else timeout,  # Some programs count in milliseconds.
         required=False,
     )

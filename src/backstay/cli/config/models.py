@@ -1,25 +1,22 @@
-"""Which model a command uses: from its options, from a profile, or as it was stored with the run."""
+"""Chooses the model for a command: from its options, from a profile, or as it was stored with the run."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from backstay import DefinitionError, InvalidInput, Model, Price
 from backstay.cli.options import ModelOptions
-from backstay.core.endpoint import Endpoint
-from backstay.core.errors import DefinitionError, InvalidInput
-from backstay.core.model import Model, Models, Price
-from backstay.core.names import nearest
-from backstay.models import describe, revive
-from backstay.models.endpoints import chain
-from backstay.models.keys import origin
-from backstay.models.providers import locate
+from backstay.models import Endpoint, Models, chain, describe, revive, same_server
+from backstay.text import nearest
 
 
-def links(models: Models) -> list[Model | Endpoint]:
-    return [Model(link) if isinstance(link, str) else link for link in chain(models)]
+def fallback_chain(models: Models) -> list[Model | Endpoint]:
+    """Return a model and its fallbacks as a list, in which each name has become a `Model`."""
+    return [Model(each) if isinstance(each, str) else each for each in chain(models)]
 
 
-def named(name: str, profiles: Mapping[str, Models]) -> Models:
+def by_name(name: str, profiles: Mapping[str, Models]) -> Models:
+    """Return the profile of that name, or else the name itself if it has the form provider:name."""
     if name not in profiles and ":" not in name:
         raise DefinitionError(
             f"{name!r} is no profile of a trusted backstay.toml.{nearest(name, profiles)} "
@@ -29,14 +26,17 @@ def named(name: str, profiles: Mapping[str, Models]) -> Models:
 
 
 def chosen(options: ModelOptions, profiles: Mapping[str, Models], otherwise: Models) -> Models | None:
-    """None if no option was given. Without `--model`, the other options adjust `otherwise`."""
+    """Return the model that the options ask for, or None if none was given.
+
+    Without `--model`, the other options adjust the model `otherwise`.
+    """
     changes: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
     if not changes:
         return None
-    base = links(named(changes.pop("model"), profiles) if "model" in changes else otherwise)
+    base = fallback_chain(by_name(changes.pop("model"), profiles) if "model" in changes else otherwise)
     if "price" in changes:
-        changes["price"] = _price(changes["price"])
-    models = [_adjusted(link, changes) for link in base if isinstance(link, Model)]
+        changes["price"] = _parse_price(changes["price"])
+    models = [_adjusted(each, changes) for each in base if isinstance(each, Model)]
     if len(models) < len(base):
         raise InvalidInput("The agent's own model has no such settings. Name another with --model.")
     return models
@@ -45,32 +45,47 @@ def chosen(options: ModelOptions, profiles: Mapping[str, Models], otherwise: Mod
 def _adjusted(model: Model, changes: Mapping[str, Any]) -> Model:
     """Apply the options. A key and headers were given for one server, and do not follow `--base-url` to another."""
     adjusted = dataclasses.replace(model, **changes)
-    if "base_url" not in changes or not (model.api_key or model.headers):
-        return adjusted
-    if origin(locate(adjusted).url) == origin(locate(model).url):
+    if "base_url" not in changes or not (model.api_key or model.headers) or same_server(adjusted, model):
         return adjusted
     return dataclasses.replace(adjusted, api_key="" if model.api_key == "" else None, headers={})
 
 
 def restored(description: list[dict[str, Any]], known: Iterable[Models]) -> Models | None:
-    """A run's model. Keys and headers are not stored, so they come from a known model of that name and address."""
-    candidates = [link for models in known for link in links(models) if isinstance(link, Model)]
+    """Return the model that was stored with a run, or None if it cannot be rebuilt.
+
+    Keys and headers are not stored, so they come from a `known` model with the same name and address.
+    """
+    candidates = [each for models in known for each in fallback_chain(models) if isinstance(each, Model)]
+    models = []
+    for stored in description:
+        settings = {key: value for key, value in stored.items() if key not in ("profile", "withheld")}
+        secrets = _secrets_for(stored, candidates)
+        if secrets is None or not (revived := revive([settings])):
+            return None
+        model = fallback_chain(revived)[0]
+        if not isinstance(model, Model):
+            return None
+        models.append(dataclasses.replace(model, **secrets) if secrets else model)
+    return models
+
+
+def _secrets_for(stored: dict[str, Any], candidates: list[Model]) -> dict[str, Any] | None:
+    """Return the settings that were withheld from a stored model, or None if no candidate has them or two disagree."""
+    withheld = stored.get("withheld")
+    if not withheld:
+        return {}
     found = []
-    for settings in map(dict, description):
-        settings.pop("profile", None)
-        withheld, place = settings.pop("withheld", ()), (settings["name"], settings.get("base_url"))
-        same = [each for each in candidates if (each.name, describe(each)[0].get("base_url")) == place]
-        same = [each for each in same if describe(each)[0].get("withheld") == withheld]
-        secrets = [{name: getattr(each, name) for name in withheld} for each in same]
-        if (withheld and not secrets) or any(each != secrets[0] for each in secrets):
-            return None
-        if not (model := revive([settings])) or not isinstance(link := links(model)[0], Model):
-            return None
-        found.append(dataclasses.replace(link, **secrets[0]) if withheld else link)
-    return found
+    for candidate in candidates:
+        described = describe(candidate)[0]
+        is_same_model = candidate.name == stored["name"] and described.get("base_url") == stored.get("base_url")
+        if is_same_model and described.get("withheld") == withheld:
+            found.append({name: getattr(candidate, name) for name in withheld})
+    if not found or any(each != found[0] for each in found):
+        return None
+    return found[0]
 
 
-def _price(text: str) -> Price:
+def _parse_price(text: str) -> Price:
     try:
         first, second = (float(part.strip().removeprefix("$")) for part in text.replace("/", ",").split(","))
         return Price(input=first, output=second)

@@ -1,4 +1,4 @@
-"""The demo: a refund whose worker is killed half-way is paid once, and an undo keeps a person's later edit."""
+"""The demo. A refund whose worker is killed half-way is paid once, and an undo keeps a person's later edit."""
 
 import asyncio
 import contextlib
@@ -9,16 +9,14 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-from backstay import Run, Runtime
-from backstay.cli import agents, apps
+from backstay import InvalidInput, Run, Runtime
+from backstay.cli import agents
 from backstay.cli.config import models
 from backstay.cli.console import count, note, say, say_json
-from backstay.cli.display import summary
+from backstay.cli.display import summarize_call
 from backstay.cli.follower import Follower
 from backstay.cli.options import Common, ModelOptions, flag, option
-from backstay.cli.stored import stored
-from backstay.core.errors import InvalidInput
-from backstay.core.model import Models
+from backstay.models import Models
 
 
 def demo(
@@ -37,15 +35,16 @@ def demo(
         raise InvalidInput("These options are for a real model. Name it with --model.")
     if port is not None and not web:
         raise InvalidInput("--port is for the web app. Add --web.")
-    chosen = models.chosen(model, agents.profiles_for(model), ())
+    chosen = models.chosen(model, agents.profiles_for(model), otherwise=())
     label = f"The model is {model.model}." if chosen else "The model is scripted (--model uses a real one)."
     if web:
         note(f"{label} The tools and the store are real, and are deleted when you stop it.", "dim")
         return _serve(common, chosen, port or 0)
     note(f"{label} The tools, the store and the kill are real.", "dim")
-    _heading(f'A support agent is told: "{shop.PROMPT}"')
+    _heading(f'A support agent is told: "{shop.REFUND_PROMPT}"')
     with tempfile.TemporaryDirectory(prefix="backstay-demo-") as name:
-        folder, killed = Path(name), False
+        folder = Path(name)
+        killed = False
         while (run := _drive(folder, chosen)).status == "waiting":
             if _decide(folder, run):
                 killed = _kill_worker(folder, chosen)
@@ -54,28 +53,33 @@ def demo(
         if paid := shop.payments(folder):
             _heading("The bank's own file says:")
             note("\n".join(f"  {line}" for line in paid))
-        once = killed and len(paid) == 1 and run.status == "completed"
-        proven = once and _undo(folder)
+        paid_once = killed and len(paid) == 1 and run.status == "completed"
+        succeeded = paid_once and _demonstrate_undo(folder)
     if common.json:
-        say_json({"ok": proven, "scripted": not chosen, "killed": killed, "payments": paid, "status": run.status})
-    elif once:
+        say_json({"ok": succeeded, "scripted": not chosen, "killed": killed, "payments": paid, "status": run.status})
+    elif paid_once:
         say("\nThe worker was killed in the middle of the refund, and the refund happened exactly once.")
-        say("The undo took back the agent's changes, and kept the person's." if proven else "The undo went wrong.")
+        say("The undo took back the agent's changes, and kept the person's." if succeeded else "The undo went wrong.")
     else:
-        ending = run.message or "The model never made the refund, so there was nothing to kill." * (not paid)
+        ending = run.message
+        if not (ending or paid):
+            ending = "The model never made the refund, so there was nothing to kill."
         say(f"\nThe demo did not work out: the run is {run.status}, with {count(len(paid), 'refund')}. {ending}")
-    return 0 if proven else 1
+    return 0 if succeeded else 1
 
 
 def _serve(common: Common, model: Models | None, port: int) -> int:
+    """Serve the web app on sample data, until the user stops it."""
     from backstay.cli.commands import serve
     from backstay.cli.demo import sample_data
 
     with tempfile.TemporaryDirectory(prefix="backstay-demo-") as name:
-        asyncio.run(sample_data.furnish(Path(name)))
-        settings = apps.settings_of(sample_data.open_showroom(Path(name), model, delay=0.02))
+        asyncio.run(sample_data.populate(Path(name)))
+        settings = sample_data.build_runtime(Path(name), model, delay=0.02).options
         browser = sys.stderr.isatty() and not common.json
-        serve.host(settings, common, address="127.0.0.1", port=port, caller=sample_data.YOU, browser=browser)
+        serve.serve_until_signal(
+            settings, common, address="127.0.0.1", port=port, caller=sample_data.YOU, browser=browser
+        )
     return 0
 
 
@@ -84,23 +88,27 @@ def _heading(text: str) -> None:
 
 
 def _drive(folder: Path, model: Models | None) -> Run:
+    """Start or continue the refund's run, and return it once it ends or waits."""
     from backstay.cli.demo import shop
 
-    rt, agent = shop.open_shop(folder, model)
+    rt, agent = shop.refund_runtime(folder, model)
     with rt:
         earlier = rt.runs()
-        after = stored(rt, earlier[0]).head if earlier else 0
-        return Follower(rt, rt.start(agent, shop.PROMPT, run_id=shop.RUN), after).follow(ask=False)
+        after = rt.request(earlier[0].id).head if earlier else 0
+        return Follower(rt, rt.start(agent, shop.REFUND_PROMPT, run_id=shop.RUN_ID), after=after).follow(ask=False)
 
 
 def _decide(folder: Path, run: Run) -> bool:
-    """Approve one refund, unless one has been paid. A real model may ask for more."""
+    """Approve one refund unless one has been paid, and deny any other, which a real model may ask for.
+
+    Return whether one was approved.
+    """
     from backstay.cli.demo import shop
 
     granted = None if shop.payments(folder) else run.approvals[0]
     with Runtime(folder / "store.db", drive="none") as rt:
         for each in run.approvals:
-            _heading(f"It waits for a person to approve: {each.tool} {summary(each.tool, dict(each.arguments))}")
+            _heading(f"It waits for a person to approve: {each.tool} {summarize_call(each.tool, dict(each.arguments))}")
             if each is granted:
                 rt.approve(each.id, by="demo")
                 note("  The demo approves for you. A run can wait for days, with no process alive.")
@@ -110,8 +118,8 @@ def _decide(folder: Path, run: Run) -> bool:
     return granted is not None
 
 
-def _undo(folder: Path) -> bool:
-    """Whether the files, read afresh, hold the person's edit and nothing of the agent's."""
+def _demonstrate_undo(folder: Path) -> bool:
+    """Undo an agent's edits after a person's. Return whether the files hold the person's edit and no other."""
     from backstay.cli.demo import shop
 
     def show(heading: str) -> dict[str, str]:
@@ -121,11 +129,11 @@ def _undo(folder: Path) -> bool:
             note(f"  {name}: {', '.join(text.splitlines())}")
         return found
 
-    rt, agent, prices = shop.open_office(folder)
+    rt, agent, prices = shop.pricing_runtime(folder)
     with rt:
         show("Next, the shop's folder holds:")
-        _heading(f'A scripted agent is told: "{shop.SALE}"')
-        run = Follower(rt, rt.start(agent, shop.SALE)).follow(ask=False)
+        _heading(f'A scripted agent is told: "{shop.SALE_PROMPT}"')
+        run = Follower(rt, rt.start(agent, shop.SALE_PROMPT)).follow(ask=False)
         prices.write_text(prices.read_text().replace("tray 15", "tray 19"))
         show("Later a person raises the price of the tray, in the same file:")
         changes = len(rt.undo(run).reverted)
@@ -134,18 +142,19 @@ def _undo(folder: Path) -> bool:
 
 
 def _kill_worker(folder: Path, model: Models | None) -> bool:
+    """Continue the run in another process, and kill that once it has paid. Return whether the kill ended it."""
     import multiprocessing
 
     from backstay.cli.demo import shop
 
-    worker = multiprocessing.get_context("spawn").Process(target=shop.work, args=(folder, model), daemon=True)
-    with contextlib.chdir(folder):  # or Python would import from the user's folder while it starts
+    worker = multiprocessing.get_context("spawn").Process(target=shop.run_worker, args=(folder, model), daemon=True)
+    with contextlib.chdir(folder):  # Otherwise Python would import from the user's folder while it starts.
         worker.start()
     try:
         _heading(f"A worker, process {worker.pid}, takes the run up.")
         while worker.is_alive() and not shop.payments(folder):
             worker.join(0.02)
-        time.sleep(0.3)  # for its last line to be shown
+        time.sleep(0.3)  # This lets its last line be shown.
     finally:
         worker.kill()
         worker.join()

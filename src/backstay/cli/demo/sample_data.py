@@ -1,7 +1,7 @@
 """The shop that `demo --web` serves, and the runs that give each of its pages something to show."""
 
 import random
-import time
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from backstay import (
@@ -16,18 +16,16 @@ from backstay import (
     Run,
     SpendLimit,
     ToolError,
+    mention_files,
     tool,
 )
 from backstay.cli.demo import scripted_model
-from backstay.cli.demo.shop import PRICES, PROMPT, SALE
-from backstay.context.mentions import mention_files
-from backstay.core.model import Models
+from backstay.cli.demo.shop import PRICES, REFUND_PROMPT, SALE_PROMPT
 from backstay.evaluation import Case
-from backstay.journal import ledger
-from backstay.journal.store import Connection
+from backstay.models import Models
 from backstay.sandbox import Sandbox, file_tools, local
 from backstay.skills import Skills
-from backstay.testing.scripted import ScriptedModel
+from backstay.testing import ScriptedModel
 
 YOU = Caller("you", ["admin"])
 _ORDERS = {7: ("a teapot", 4200), 9: ("a tray", 1500), 12: ("six cups", 4800), 15: ("two teapots", 8400)}
@@ -63,7 +61,8 @@ def _item(order_id: int) -> tuple[str, int]:
 @tool(effect="read")
 def get_order(order_id: int) -> str:
     """Look up an order."""
-    return "{}, paid {} cents".format(*_item(order_id))
+    item, cents = _item(order_id)
+    return f"{item}, paid {cents} cents"
 
 
 @tool(approval=True, same_call=["order_id"])
@@ -83,13 +82,14 @@ def _scorer(run: Run, expected: str | None) -> bool | None:
     return None if expected is None else expected in run.output
 
 
-def open_showroom(folder: Path, model: Models | None = None, delay: float = 0) -> AsyncRuntime:
-    """`delay` is the seconds that the scripted models take for each word."""
+def build_runtime(folder: Path, model: Models | None = None, delay: float = 0) -> AsyncRuntime:
+    """Return the shop's runtime. `delay` is the seconds that the scripted models take for each word."""
     large, small = (
         ScriptedModel(lambda request: scripted_model.answer(request, delay), name=f"scripted-{size}", price=price)
         for size, price in (("large", Price(input=3, output=15)), ("small", Price(input=1, output=5)))
     )
-    skills, read_file = Skills(stored=True), next(each for each in file_tools if each.name == "read_file")
+    skills = Skills(stored=True)
+    read_file = next(each for each in file_tools if each.name == "read_file")
     analyst = Agent("analyst", model=model or small, description="Answers from sales.csv.", tools=[read_file])
     assistant = Agent(
         "assistant",
@@ -116,11 +116,12 @@ def open_showroom(folder: Path, model: Models | None = None, delay: float = 0) -
     )
 
 
-async def furnish(folder: Path) -> None:
+async def populate(folder: Path) -> None:
+    """Create the shop's files, and fill its store with runs, skills, memories and a schedule."""
     (folder / "shop").mkdir()
     (folder / "shop" / "prices.txt").write_text(PRICES)
     (folder / "shop" / "sales.csv").write_text("product,units,dollars\ncup,64,512\nteapot,31,1302\ntray,12,180\n")
-    async with open_showroom(folder) as runtime:
+    async with build_runtime(folder) as runtime:
         rt = runtime.as_caller(YOU)
         await rt.skills.save("order-status", _SKILL.format(version="1.0", more=""))
         await rt.skills.save("order-status", _SKILL.format(version="1.1", more=", in two sentences at most"))
@@ -140,24 +141,30 @@ async def furnish(folder: Path) -> None:
         guessed = await rt.run(assistant, "Where is order 9?")
         await rt.feedback(guessed, score=0, correction="Never promise a delivery date. It came three days late.")
         await rt.learning.propose("order-status")
-        paid = await rt.run(assistant, PROMPT)
+        paid = await rt.run(assistant, REFUND_PROMPT)
         await rt.approve(paid.approvals[0])
         await rt.wait(paid)
         await rt.run(assistant, "What sold best last week?")
-        await rt.run(assistant, SALE)
+        await rt.run(assistant, SALE_PROMPT)
         await rt.run(assistant, "Refund order 15, which never arrived.")
         await rt.schedules.add("assistant", "What sold best last week?", cron="0 9 * * 1", tz="Europe/London")
-        await (await runtime._opening.engine()).store.write(_made_up_spend)
+        await _add_made_up_usage(runtime)
 
 
-def _made_up_spend(db: Connection) -> None:
-    """A month of spend for the charts. No run stands behind it, since a run cannot be dated back."""
-    chance = random.Random(7)
+async def _add_made_up_usage(rt: AsyncRuntime) -> None:
+    """Add a month of usage for the charts. It belongs to no run, since a run cannot be dated back."""
+    generator = random.Random(7)
     for days in range(30):
-        for agent, model, most in (("assistant", "scripted-large", 60), ("front-desk", "scripted-small", 25)):
-            steps = chance.randint(most // 3, most)
-            amount = ledger.Tally(steps, steps // 2, 2400 * steps, 180 * steps, nano=steps * most * 160_000)
-            slot = ledger.slot_of(time.time() - days * 86_400)
-            ledger.post(
-                db, ledger.Payer("made-up", "", YOU.id, agent, agent, ""), ledger.Charge(slot, model, "", amount)
+        for agent, model, max_steps in (("assistant", "scripted-large", 60), ("front-desk", "scripted-small", 25)):
+            steps = generator.randint(max_steps // 3, max_steps)
+            await rt.add_usage(
+                agent=agent,
+                model=model,
+                at=datetime.now(UTC) - timedelta(days=days),
+                caller=YOU.id,
+                steps=steps,
+                tool_calls=steps // 2,
+                input_tokens=2400 * steps,
+                output_tokens=180 * steps,
+                usd=steps * max_steps * 0.00016,
             )

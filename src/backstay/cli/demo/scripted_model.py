@@ -2,13 +2,13 @@
 
 import csv
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from backstay.core.endpoint import Request
-from backstay.core.messages import Call, ToolResult, UserMessage
-from backstay.testing.scripted import Turn, call
+from backstay.models import Call, Request, ToolResult, UserMessage
+from backstay.testing import Turn, call
 
 PITFALL = "Do not promise a delivery date. Give the tracking link instead."
 _HELP = """\
@@ -24,14 +24,15 @@ To talk to a real model, run `backstay demo --web --model NAME`."""
 
 
 def answer(request: Request, delay: float) -> Turn:
-    """Each task yields its turns in order, and is replayed up to the results that the run has so far."""
+    """Return the next turn. Each task yields its turns in order, and is replayed up to the run's results so far."""
     start = max(n for n, each in enumerate(request.messages) if isinstance(each, UserMessage))
     prompt = request.messages[start].text
     results = [each for each in request.messages[start:] if isinstance(each, ToolResult)]
     offered = {tool.name for tool in request.tools}
     task = next((task for word, task in _TASKS.items() if word in prompt.lower()), None)
-    turns = list(zip(range(len(results) + 1), task(prompt, [r.text for r in results]), strict=False)) if task else []
-    turn = turns[-1][1] if turns else Turn(_HELP)
+    turn = Turn(_HELP)
+    if task:
+        turn = list(itertools.islice(task(prompt, [each.text for each in results]), len(results) + 1))[-1]
     if results and results[-1].outcome != "ok":
         turn = Turn(f"I stopped, because `{results[-1].tool}` did not go through:\n\n> {results[-1].text}")
     elif lacking := {each.name for each in turn.calls} - offered:
@@ -40,6 +41,7 @@ def answer(request: Request, delay: float) -> Turn:
 
 
 def propose(request: Request) -> dict[str, Any]:
+    """Return the proposer's reply, which adds a pitfall if the evidence is about a delivery date."""
     if "delivery date" not in request.messages[0].text:
         return {"applicable": False}
     diagnosis = "The skill says nothing about delivery dates, so the agent guessed one, and the customer relied on it."
@@ -47,8 +49,8 @@ def propose(request: Request) -> dict[str, Any]:
     return {"applicable": True, "diagnosis": diagnosis, "confidence": 0.8, "edits": edits}
 
 
-def _calling(one: Call, reasoning: str = "") -> Turn:
-    return Turn(calls=[one], reasoning=reasoning)
+def _calling(tool_call: Call, reasoning: str = "") -> Turn:
+    return Turn(calls=[tool_call], reasoning=reasoning)
 
 
 def _order(prompt: str) -> int:

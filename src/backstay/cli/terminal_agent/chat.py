@@ -1,55 +1,28 @@
-"""A conversation in the terminal: one run for each message, all on one thread."""
+"""A conversation in the terminal. Each message starts a run, and all the runs are on one thread."""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Literal
 
-from backstay import Budget, Run, Runtime
-from backstay.cli import agents, approval_prompt, apps
-from backstay.cli import follower as following
+from backstay import BackstayError, Budget, InvalidInput, NotFound, Run, Runtime
+from backstay.cli import agents, approval_prompt, follower, lookup, undo_prompt
 from backstay.cli.apps import App
-from backstay.cli.commands import undo
 from backstay.cli.config import models
-from backstay.cli.console import console, count, note, spent
-from backstay.cli.options import BudgetOptions, Common, Decider, ModelOptions, Prompt, StartOptions, flag
-from backstay.cli.piped import prompt_from
-from backstay.cli.stored import full_id, last_changed, stored, take_up
-from backstay.core.budget import DEFAULT_STEPS
-from backstay.core.errors import BackstayError, InvalidInput, NotFound
-from backstay.core.model import Models
-from backstay.core.names import nearest
-from backstay.journal.runs import UNFINISHED
+from backstay.cli.console import console, count, format_usage, note
+from backstay.cli.options import BudgetOptions, Common, Decider, StartOptions
+from backstay.inputs import DEFAULT_STEPS
+from backstay.models import Models
+from backstay.text import nearest
 
-_RECALLED = 4
-
-
-def chat(
-    common: Common,
-    budget: BudgetOptions,
-    model: ModelOptions,
-    start: StartOptions,
-    prompt: Prompt = None,
-    latest: Annotated[bool, flag("--continue", "Go on with this agent's latest conversation here.")] = False,
-) -> None:
-    """Talk with an agent in the terminal. Limits apply to each message."""
-    first = prompt_from(prompt)
-    if common.json or not approval_prompt.can_ask():
-        raise InvalidInput("chat needs a terminal, and has no JSON. In a script, use `backstay run --thread ID`.")
-    budget.budget(), start.mode()  # a mistake in these should show before the first message is typed
-    app, chosen = agents.for_new_run(common, start, model)
-    with apps.opened(app.settings, "own") as rt:
-        thread = start.thread and full_id(rt, "thread", start.thread)
-        if latest and not thread:
-            here = (run for run in rt.runs(agent=app.agent.name) if stored(rt, run).context == app.context)
-            if (thread := next((run.thread for run in here), None)) is None:
-                raise NotFound("There is no conversation to continue here. Leave --continue out.")
-        Chat(common, rt, app, chosen, dataclasses.replace(start, thread=thread), budget).talk(first)
+_RECENT_RUNS_SHOWN = 4
 
 
 @dataclass
 class Chat:
+    """One conversation. The docstring of each method in `COMMANDS` is what `/help` shows for it."""
+
     common: Common
     rt: Runtime
     app: App
@@ -57,50 +30,54 @@ class Chat:
     options: StartOptions
     budget: BudgetOptions
 
-    def talk(self, first: str) -> None:
+    def talk(self, first_message: str) -> None:
+        """Send the first message, if there is one, and then read messages and commands until the user leaves."""
         from backstay.cli.terminal_agent.editor import reader
 
-        read = reader(apps.store_of(self.app.settings), list(COMMANDS))
-        name = models.links(self.model or self.app.agent.model)[0].name
+        read = reader(self.app.settings.location, list(COMMANDS))
+        name = models.fallback_chain(self.model or self.app.agent.model)[0].name
         note(f"{self.app.agent.name} on {name}. /help lists the commands, and Ctrl-D leaves.", "dim")
         with contextlib.suppress(EOFError):
-            self._guarded(self._recall)
-            if first:
-                self._guarded(lambda: self.send(first))
+            self._reporting_errors(self._show_recent_runs)
+            if first_message:
+                self._reporting_errors(lambda: self.send(first_message))
             while True:
-                self._guarded(lambda: self._take(read().strip()))
+                self._reporting_errors(lambda: self._handle_line(read().strip()))
         if self.options.thread:
             agent = ["--agent", self.options.agent] if self.options.agent else []
             note(f"To come back: {self.common.command('chat', '--thread', self.options.thread, *agent)}", "dim")
 
     def send(self, text: str) -> None:
-        self._withdraw()
-        run = agents.start(self.common, self.rt, self.app, text, self.model, self.options, self.budget)
+        """Start a run for a message, and follow it."""
+        self._cancel_waiting_run()
+        run = agents.start(
+            self.common, self.rt, self.app, text, model=self.model, options=self.options, budget=self.budget
+        )
         self.options = dataclasses.replace(self.options, thread=run.thread)
-        self._follow(run, 0)
+        self._follow(run, after=0)
 
     def resume(self) -> None:
         """Go on with the last run, if it waits, stopped or failed."""
         if not (runs := self._runs(1)):
             raise NotFound("There is nothing to go on with yet.")
-        was = stored(self.rt, runs[0])
-        if (runs[0].agent, was.context) != (self.app.agent.name, self.app.context):
-            how = self.common.command("resume", runs[0].id)
-            raise InvalidInput(f"The last run belongs to another agent or folder. To go on with it: {how}")
-        take_up(self.rt, runs[0], model=self.model)
-        self._follow(runs[0], was.head)
+        request = self.rt.request(runs[0].id)
+        if (runs[0].agent, request.context) != (self.app.agent.name, self.app.context):
+            command = self.common.command("resume", runs[0].id)
+            raise InvalidInput(f"The last run belongs to another agent or folder. To go on with it: {command}")
+        self.rt.resume(runs[0], model=self.model, wait=False)
+        self._follow(runs[0], after=request.head)
 
     def diff(self) -> None:
         """Show the last changes."""
-        undo.show_changes(self.rt, self._changed("diff"))
+        undo_prompt.show_changes(self.rt, self._last_changed("diff"))
 
     def undo(self) -> None:
         """Take back the last changes that still stand. It asks first."""
-        undo.turn(self.common, self.rt, "undo", self._changed("undo"), undo.ConflictOptions(), Decider().caller())
+        self._reverse("undo")
 
     def redo(self) -> None:
         """Reverse the last undo."""
-        undo.turn(self.common, self.rt, "redo", self._changed("redo"), undo.ConflictOptions(), Decider().caller())
+        self._reverse("redo")
 
     def compact(self, focus: str = "") -> None:
         """Summarise the older turns before the next reply. Words after it say what matters most."""
@@ -112,8 +89,9 @@ class Chat:
     def cost(self) -> None:
         """Show what this conversation has cost."""
         used = [run.usage for run in self._runs(10_000)]
-        tokens, usd = sum(u.input_tokens + u.output_tokens for u in used), sum(u.usd or 0 for u in used)
-        unpriced = ", and replies with no known price" * any(u.unpriced for u in used)
+        tokens = sum(each.input_tokens + each.output_tokens for each in used)
+        usd = sum(each.usd or 0 for each in used)
+        unpriced = ", and replies with no known price" if any(each.unpriced for each in used) else ""
         note(f"{count(len(used), 'message')}, {count(tokens, 'token')}, ${usd:,.4f}{unpriced}")
 
     def new(self) -> None:
@@ -131,12 +109,12 @@ class Chat:
         """Leave."""
         raise EOFError
 
-    def _take(self, line: str) -> None:
+    def _handle_line(self, line: str) -> None:
         word, *rest = line.split(maxsplit=1) or [""]
         if word.lower() == "/compact":
             self.compact(*rest)
         elif word.lower() in COMMANDS:
-            if rest:  # sent as a message, it would have the model try to do the command's work
+            if rest:  # If the line were sent as a message, the model would try to do the command's work.
                 raise InvalidInput(f"{word} takes no words after it. Nothing was done or sent.")
             COMMANDS[word.lower()](self)
         elif line.startswith("/") and line[1:].isalpha():
@@ -144,72 +122,82 @@ class Chat:
         elif line:
             self.send(line)
 
-    def _guarded(self, step: Callable[[], None]) -> None:
+    def _reporting_errors(self, step: Callable[[], None]) -> None:
         try:
             step()
         except BackstayError as error:
             note(str(error), "red")
         except KeyboardInterrupt:
-            pass  # at the prompt it only clears the line
+            pass  # At the prompt, Ctrl-C only clears the line.
 
     def _runs(self, limit: int) -> list[Run]:
         return self.rt.runs(thread=self.options.thread, limit=limit) if self.options.thread else []
 
-    def _withdraw(self) -> None:
+    def _cancel_waiting_run(self) -> None:
         for run in self._runs(1):
             if run.status == "waiting":
                 note("The call that waited for you is withdrawn.", "dim")
                 self.rt.cancel(run)
 
-    def _changed(self, verb: str) -> str:
+    def _reverse(self, verb: Literal["undo", "redo"]) -> None:
+        id = self._last_changed(verb)
+        choices = undo_prompt.ConflictOptions()
+        undo_prompt.preview_and_apply(self.common, self.rt, verb, id, choices, by=Decider().caller())
+
+    def _last_changed(self, verb: Literal["diff", "undo", "redo"]) -> str:
         if not self.options.thread:
             raise NotFound("This conversation has changed nothing yet.")
-        found = last_changed(self.rt, verb, self.options.thread)
+        found = lookup.last_changed(self.rt, verb, self.options.thread)
         if verb == "undo" and found == self._runs(1)[0].id:
-            self._withdraw()
+            self._cancel_waiting_run()
         return found
 
-    def _recall(self) -> None:
-        runs = self._runs(_RECALLED)
+    def _show_recent_runs(self) -> None:
+        """Show the end of the conversation so far, and continue its last run if that is unfinished."""
+        runs = self._runs(_RECENT_RUNS_SHOWN)
         for run in reversed(runs):
             note(f"> {run.title}", "bold")
-            self._answer(run)
+            self._show_answer(run)
         if runs and runs[0].reason == "restored":
             note(runs[0].message, "yellow")
-        elif runs and runs[0].status in UNFINISHED:
+        elif runs and not runs[0].has_ended:
             self.resume()
 
     def _follow(self, run: Run, after: int) -> None:
-        follower = following.Follower(self.rt, run, after)
+        run_follower = follower.Follower(self.rt, run, after=after)
         try:
-            while (run := follower.follow(ask=True)).status == "stopped" and (more := self._more(run)):
-                take_up(self.rt, run, more, self.model)
+            run = run_follower.follow(ask=True)
+            while run.status == "stopped" and (budget := self._offer_higher_limit(run)):
+                self.rt.resume(run, budget=budget, model=self.model, wait=False)
+                run = run_follower.follow(ask=True)
         except KeyboardInterrupt:
             self.rt.cancel(run)
-            run = follower.follow(ask=False)
-        self._answer(run)
-        following.report_interrupted(run)
+            run = run_follower.follow(ask=False)
+        self._show_answer(run)
+        follower.report_interrupted(run)
         if run.status != "completed":
             why = "Interrupted." if run.status == "cancelled" else f"{run.message} /resume goes on with it."
             note(why, "yellow")
-        note(spent(run.usage), "dim")
+        note(format_usage(run.usage), "dim")
 
-    def _more(self, run: Run) -> Budget | None:
-        """Offer twice the limit that stopped the run."""
-        if run.reason not in following.BUDGET_FIELDS:
+    def _offer_higher_limit(self, run: Run) -> Budget | None:
+        """Offer twice the limit that stopped the run. Return the new budget, or None if there is none."""
+        if run.reason not in follower.BUDGET_FIELDS:
             return None
-        limit = getattr(Budget(steps=DEFAULT_STEPS) | self.app.agent.budget | stored(self.rt, run).budget, run.reason)
-        more, unit = 2 * limit or 1, run.reason.replace("_", " ").replace("usd", "dollars")
-        wanted = approval_prompt.confirm(f"It has reached its limit of {limit:,} {unit}. Go on, up to {more:,}?")
-        return Budget(**{run.reason: more}) if wanted else None
+        budget = Budget(steps=DEFAULT_STEPS) | self.app.agent.budget | self.rt.request(run.id).budget
+        limit = getattr(budget, run.reason)
+        higher = 2 * limit if limit else 1
+        unit = "dollars" if run.reason == "usd" else run.reason.replace("_", " ")
+        wanted = approval_prompt.confirm(f"It has reached its limit of {limit:,} {unit}. Go on, up to {higher:,}?")
+        return Budget(**{run.reason: higher}) if wanted else None
 
-    def _answer(self, run: Run) -> None:
+    def _show_answer(self, run: Run) -> None:
         from backstay.cli.live_view import Prose
 
         if run.status == "completed" and isinstance(run.output, str):
             console().print(Prose(run.output))
         elif run.status == "completed":
-            following.say_answer(run)
+            follower.say_answer(run)
 
 
 COMMANDS: dict[str, Callable[[Chat], None]] = {

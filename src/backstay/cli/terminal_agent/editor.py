@@ -13,21 +13,26 @@ from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
-from backstay.core.redact import redact
-from backstay.journal.location import data_folder, shown
+from backstay.stores import data_folder, display_name
+from backstay.text import redact
 
 
-class _History(FileHistory):
+class _RedactedHistory(FileHistory):
+    """A history file that holds no secrets."""
+
     def store_string(self, string: str) -> None:
         super().store_string(redact(string))
 
 
 def reader(store: Path | str, commands: list[str]) -> Callable[[], str]:
-    """Each store has a history of its own, in the data folder, where no sandbox shows it."""
+    """Return a function that reads one message.
+
+    Each store has a history of its own. It is kept in the data folder, which no sandbox shows.
+    """
     folder = data_folder() / "history"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    name = shown(store) if isinstance(store, str) else store.absolute()
-    history = _History(folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:16])
+    name = display_name(store) if isinstance(store, str) else store.absolute()
+    history = _RedactedHistory(folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:16])
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session = PromptSession[str](
