@@ -6,7 +6,7 @@ import pytest
 
 from backstay import Agent, Runtime
 from backstay.learning import Learning
-from backstay.learning.similarity import Tasks
+from backstay.learning.similarity import TaskIndex
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, call
 from tests.components import shared
@@ -39,8 +39,8 @@ def test_the_scan_finds_a_run_of_the_same_task(shop, domain):
 
 
 def test_tools_alone_match_nothing_but_they_break_a_tie():
-    tasks = Tasks(
+    tasks = TaskIndex(
         [("cancel my flight", "ab"), ("cancel my flight", "xy"), ("cancel my flight", "ab"), ("add bags", "ab")]
     )
-    assert tasks.like(0) == [2, 1]
-    assert tasks.like(3) == []
+    assert tasks.similar_to(0) == [2, 1]
+    assert tasks.similar_to(3) == []

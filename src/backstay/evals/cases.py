@@ -1,4 +1,4 @@
-"""What an agent is tried on, and how that is read from a file."""
+"""The cases that an agent is evaluated on, and how they are read from files."""
 
 import collections
 import csv
@@ -23,8 +23,10 @@ from backstay.core.text import text_of
 MAX_CASES = 10_000
 MAX_BYTES = 32 * 2**20
 _MAX_YAML = 2 * 2**20  # it is slow to read
-_TITLE_ROWS, _HEAD = 20, 2**16
-_OTHER_NAMES = {
+# A table's header is looked for after up to this many rows of titles, and within this many characters.
+_TITLE_ROWS = 20
+_HEAD = 2**16
+_ALIASES = {
     **dict.fromkeys(("input", "question", "task"), "prompt"),
     **dict.fromkeys(("answer", "expected_answer", "expected_output", "target", "ideal"), "expected"),
     "name": "id",
@@ -34,13 +36,14 @@ _OTHER_NAMES = {
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call and what came of it. In a case, one with no `arguments` answers any call of its tool."""
+    """A tool call and its result. In a case, one with no `arguments` answers any call of its tool."""
 
     tool: str
     arguments: Mapping[str, Any] | None = None
     result: Any = ""
     failed: bool = False
-    # Of a recorded call: its result with any images, if it only read, and if it changed files, as no result can.
+    # These are set for a call from a past run: its result with any images, whether it only read, and whether it
+    # changed files, which replaying its result cannot do. Their names are hashed into the keys of stored trials.
     _parts: tuple[Content, ...] | None = field(default=None, repr=False, compare=False)
     _only_read: bool = field(default=True, repr=False, compare=False)
     _changed_files: bool = field(default=False, repr=False, compare=False)
@@ -80,8 +83,8 @@ Cases: TypeAlias = str | os.PathLike[str] | Iterable[Case | Mapping[str, Any] | 
 _FIELDS = [each.name for each in dataclasses.fields(Case) if not each.name.startswith("_")]
 
 
-def as_cases(given: Cases, home: Path = Path()) -> list[Case]:
-    """Checked, and each with an id of its own. Folders are found from `home`."""
+def as_cases(given: Cases, base: Path = Path()) -> list[Case]:
+    """Return the given cases, checked and each with a unique id. Relative folders are resolved from `base`."""
     if isinstance(given, str | os.PathLike):
         return read_cases(given)
     cases: dict[str, Case] = {}
@@ -90,7 +93,7 @@ def as_cases(given: Cases, home: Path = Path()) -> list[Case]:
         if number > MAX_CASES:
             raise InvalidInput(f"There are over {MAX_CASES:,} cases, which is the limit. Split them.")
         try:
-            case = _checked(item if isinstance(item, Case) else _from_data(item), number, home)
+            case = _checked(item if isinstance(item, Case) else _from_data(item), number, base)
         except (InvalidInput, TypeError, ValueError, RecursionError) as error:
             raise InvalidInput(f"Case {number} cannot be used. {error}") from None
         if cases.setdefault(case.id, case) is not case:
@@ -99,7 +102,7 @@ def as_cases(given: Cases, home: Path = Path()) -> list[Case]:
 
 
 def read_cases(path: str | os.PathLike[str]) -> list[Case]:
-    """From JSON Lines, JSON, YAML, CSV or TSV, in any of the usual encodings."""
+    """Return the cases in a JSON Lines, JSON, YAML, CSV or TSV file, in any of the usual encodings."""
     file = Path(path).expanduser()
     parse = _PARSERS.get(file.suffix.lower())
     try:
@@ -125,11 +128,11 @@ def _from_data(item: object) -> Case:
         return Case(item)
     if not isinstance(item, Mapping):
         raise ValueError(f"Give a prompt, or a mapping with prompt and expected, not {item!r:.40}.")
-    given = {_word(name): value for name, value in item.items() if value not in (None, "")}
-    for name in given.keys() - {*_FIELDS, *_OTHER_NAMES}:  # others are people's own notes
+    given = {_field_name(name): value for name, value in item.items() if value not in (None, "")}
+    for name in given.keys() - {*_FIELDS, *_ALIASES}:  # others are people's own notes
         if name[:4] in {each[:4] for each in _FIELDS} and (hint := nearest(name, {*_FIELDS} - given.keys())):
             raise ValueError(f"{name!r} is no part of a case.{hint}")
-    values = {_OTHER_NAMES[name]: given[name] for name in reversed(_OTHER_NAMES) if name in given}
+    values = {_ALIASES[name]: given[name] for name in reversed(_ALIASES) if name in given}
     values |= {name: given[name] for name in _FIELDS if name in given}
     if isinstance(who := values.get("caller"), Mapping):
         values["caller"] = Caller(**who)
@@ -137,11 +140,11 @@ def _from_data(item: object) -> Case:
     return Case(**values)
 
 
-def _word(name: object) -> str:
+def _field_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
-def _checked(case: Case, number: int, home: Path) -> Case:
+def _checked(case: Case, number: int, base: Path) -> Case:
     own = (case.prompt, case.files, case.context, case.caller, case.history)
     if case.run is not None and (any(own) or not isinstance(case.run, str)):
         raise ValueError("A past run is given by its id, with no prompt, files, context, caller or history.")
@@ -152,7 +155,7 @@ def _checked(case: Case, number: int, home: Path) -> Case:
         for name, text in files.items():
             if not (parts := PurePosixPath(name).parts) or name[0] == "/" or ".." in parts or not isinstance(text, str):
                 raise ValueError(f"files takes texts, by paths that stay inside the folder, but has {name!r:.80}.")
-    elif files is not None and not (files := (home / Path(files).expanduser()).absolute()).is_dir():
+    elif files is not None and not (files := (base / Path(files).expanduser()).absolute()).is_dir():
         raise ValueError(f"Its files, {files}, are no folder. Check the path.")
     calls = [ToolCall(**each) if isinstance(each, Mapping) else each for each in case.calls]
     if not all(isinstance(each, ToolCall) and isinstance(each.arguments, Mapping | None) for each in calls):
@@ -165,26 +168,31 @@ def _checked(case: Case, number: int, home: Path) -> Case:
 
 def _repeated(names: Iterable[str]) -> str | None:
     """Return a part of a case that is named twice, since only one of its values would count."""
-    counts = collections.Counter(name for name in names if name in _FIELDS or name in _OTHER_NAMES)
+    counts = collections.Counter(name for name in names if name in _FIELDS or name in _ALIASES)
     return next((name for name, count in counts.items() if count > 1), None)
 
 
-def _listed(document: Any) -> list[Any]:
+def _items_of(document: Any) -> list[Any]:
+    """Return the cases in a document, which is a list of them, a mapping with "cases", or a single case."""
     if isinstance(document, dict):
-        document = next((value for name, value in document.items() if _word(name) == "cases"), document)
-    return document if isinstance(document, list) else [document] if document else []
+        document = next((value for name, value in document.items() if _field_name(name) == "cases"), document)
+    if isinstance(document, list):
+        return document
+    return [document] if document else []
 
 
-def _json(text: str) -> Iterator[Any]:
-    """One value or many, whatever the file's name says, and however they are spread over lines."""
-    decoder, space, at = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*"), 0
+def _parse_json(text: str) -> Iterator[Any]:
+    """Yield the cases in one JSON value or many, however they are spread over lines."""
+    decoder = json.JSONDecoder()
+    space = re.compile(r"[\s,\ufeff]*")
+    at = 0
     text = re.sub(r"(?m)^[ \t]*(?:#|//).*", "", text)
     while (gap := space.match(text, at)) and gap.end() < len(text):
         document, at = decoder.raw_decode(text, gap.end())
-        yield from _listed(document)
+        yield from _items_of(document)
 
 
-def _yaml(text: str) -> Iterator[Any]:
+def _parse_yaml(text: str) -> Iterator[Any]:
     import yaml
 
     if len(text) > _MAX_YAML:
@@ -192,15 +200,16 @@ def _yaml(text: str) -> Iterator[Any]:
 
     @functools.cache
     def size(node: yaml.Node) -> int:
+        """Return a node's size with its aliases expanded. On the way, check each case and mark its text fields."""
         if isinstance(node, yaml.ScalarNode):
             return len(node.value) + 1
         pairs = node.value if isinstance(node, yaml.MappingNode) else ([each] for each in node.value)
         is_case = node in tops and isinstance(node, yaml.MappingNode)
-        if is_case and (twice := _repeated(_word(key.value) for key, _ in node.value)):
+        if is_case and (twice := _repeated(_field_name(key.value) for key, _ in node.value)):
             raise ValueError(f"The case at line {node.start_mark.line + 1} has {twice} twice. Start each with a dash.")
         for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             # YAML would read an answer such as no, 007 or 1:30 as something else.
-            is_text = _OTHER_NAMES.get(name := _word(key.value), name) in ("prompt", "expected", "id", "run")
+            is_text = _ALIASES.get(name := _field_name(key.value), name) in ("prompt", "expected", "id", "run")
             if is_text and node in tops and isinstance(value, yaml.ScalarNode) and not value.tag.endswith(":null"):
                 value.tag = "tag:yaml.org,2002:str"
         return 1 + sum(size(each) for pair in pairs for each in pair)
@@ -211,25 +220,26 @@ def _yaml(text: str) -> Iterator[Any]:
             tops = {top, *(each for found in lists if isinstance(found, yaml.SequenceNode) for each in found.value)}
             if size(top) > MAX_BYTES:
                 raise ValueError("With its aliases written out, it is over 32 MiB.")
-            yield from _listed(yaml.SafeLoader("").construct_document(top))
+            yield from _items_of(yaml.SafeLoader("").construct_document(top))
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from None
 
 
-def _table(text: str) -> Iterator[Any]:
+def _parse_table(text: str) -> Iterator[Any]:
+    """Yield the rows of a CSV or TSV file, finding its header and its delimiter."""
     reader, head = functools.partial(csv.reader, skipinitialspace=True), text[:_HEAD]
     headers = [
-        (place, -len(row), delimiter)
+        (index, -len(row), delimiter)
         for delimiter in ",;\t"
-        for place, row in enumerate(itertools.islice(reader(io.StringIO(head), delimiter=delimiter), _TITLE_ROWS + 1))
-        if {"prompt", "run"} & {_OTHER_NAMES.get(name, name) for name in map(_word, row)}
+        for index, row in enumerate(itertools.islice(reader(io.StringIO(head), delimiter=delimiter), _TITLE_ROWS + 1))
+        if {"prompt", "run"} & {_ALIASES.get(name, name) for name in map(_field_name, row)}
     ]
     if not headers:
         raise ValueError("Give it a first row that names the columns, one of them prompt or run.")
-    place, _, delimiter = min(headers)
+    index, _, delimiter = min(headers)
     # A row is added at the end: if it does not come back alone, an open quote has swallowed all that follows it.
     rows = reader(io.StringIO(f"{text}\n\0"), delimiter=delimiter)
-    names = [_word(name) for name in next(itertools.islice(rows, place, None))]
+    names = [_field_name(name) for name in next(itertools.islice(rows, index, None))]
     if name := _repeated(names):
         raise ValueError(f"It has two columns named {name}. Rename one.")
     for row in filter(lambda row: row != ["\0"] and "".join(row).strip(), rows):
@@ -245,7 +255,7 @@ def _table(text: str) -> Iterator[Any]:
 
 
 _PARSERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
-    **dict.fromkeys((".yaml", ".yml"), _yaml),
-    **dict.fromkeys((".csv", ".tsv"), _table),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _parse_json),
+    **dict.fromkeys((".yaml", ".yml"), _parse_yaml),
+    **dict.fromkeys((".csv", ".tsv"), _parse_table),
 }

@@ -26,15 +26,18 @@ SCORER_SECONDS = 600
 
 
 def check_scorer(scorer: Any) -> tuple[str, ...]:
-    """What it takes beside the run. That is asked for every run, so the answer is kept, if the scorer can be a key."""
+    """Return the names of the arguments that a scorer takes after the run. Raises `DefinitionError` if it is unfit.
+
+    This is asked for every run, so the answer is cached if the scorer is hashable.
+    """
     try:
-        return _wants(scorer)
+        return _wanted_arguments(scorer)
     except TypeError:
-        return _wants.__wrapped__(scorer)
+        return _wanted_arguments.__wrapped__(scorer)
 
 
 @functools.lru_cache(64)
-def _wants(scorer: Any) -> tuple[str, ...]:
+def _wanted_arguments(scorer: Any) -> tuple[str, ...]:
     try:
         signature = inspect.signature(scorer)
         wanted = tuple(name for name in list(signature.parameters)[1:] if name in ("files", "expected", "calls"))
@@ -49,7 +52,7 @@ def _wants(scorer: Any) -> tuple[str, ...]:
 async def score(
     scorer: Scorer, run: Any, *, files: Path | None = None, expected: Any = None, calls: Sequence[ToolCall] = ()
 ) -> float | None:
-    """None if the scorer cannot tell."""
+    """Call a scorer and return its score from 0 to 1, or None if it cannot tell."""
     given = {"files": files, "expected": expected, "calls": calls}
     call = functools.partial(scorer, run, **{name: given[name] for name in check_scorer(scorer)})
     invocation = Invocation(call, is_async=is_async(scorer))
@@ -66,51 +69,64 @@ async def score(
 
 
 def exact(run: Any, expected: Any) -> bool | None:
-    """Whether the answer is the expected one. Text may differ in case, spacing and a final full stop."""
+    """Score whether the answer is the expected one. Text may differ in case, spacing and a final full stop."""
     if expected is None:
         return None
     if isinstance(run.output, str) and isinstance(expected, str):
-        return _plain(run.output).removesuffix(".") == _plain(expected).removesuffix(".")
-    return bool(_data(run.output) == _data(expected))
+        return _normalized(run.output).removesuffix(".") == _normalized(expected).removesuffix(".")
+    return bool(_as_data(run.output) == _as_data(expected))
 
 
 def contains(run: Any, expected: Any) -> bool | None:
-    """Whether the answer has the expected words or number, or each of a list of them, or the expected fields."""
+    """Score whether the answer has the expected words or number, each of a list of them, or the expected fields."""
     if expected is None:
         return None
     if not isinstance(run.output, str) or isinstance(expected, dict):
-        answer, wanted = _data(run.output), _data(expected)
+        answer, wanted = _as_data(run.output), _as_data(expected)
         if isinstance(answer, dict) and isinstance(wanted, dict):
             return all(name in answer and answer[name] == value for name, value in wanted.items())
         if answer == wanted or isinstance(wanted, dict):
             return bool(answer == wanted)
-    text = _plain(run.output)
-    return all(_has(text, _plain(each)) for each in (expected if isinstance(expected, list | tuple) else [expected]))
+    text = _normalized(run.output)
+    return all(
+        _has_whole(text, _normalized(each)) for each in (expected if isinstance(expected, list | tuple) else [expected])
+    )
 
 
-def _has(text: str, part: str) -> bool:
-    """Whole, so that 42 is not in 142, 42.5 or -42. Chinese and Japanese put no spaces between words."""
+def _has_whole(text: str, part: str) -> bool:
+    """Return whether the text has the part as a whole word or number, so that 42 is not in 142, 42.5 or -42.
+
+    Chinese and Japanese put no spaces between words, so their characters do not count as letters.
+    """
     letter = r"[^\W\u3040-\u9fff]"
-    before = rf"(?<!{letter})" * bool(re.match(letter, part)) + r"(?<!\d[.,])(?<!(?<!\w)-)" * part[:1].isdigit()
-    after = rf"(?!{letter})" * bool(re.match(letter, part[-1:])) + r"(?![.,]\d)" * part[-1:].isdigit()
+    before = after = ""
+    if re.match(letter, part):
+        before += rf"(?<!{letter})"
+    if part[:1].isdigit():
+        before += r"(?<!\d[.,])(?<!(?<!\w)-)"
+    if re.match(letter, part[-1:]):
+        after += rf"(?!{letter})"
+    if part[-1:].isdigit():
+        after += r"(?![.,]\d)"
     return bool(re.search(before + re.escape(part) + after, text))
 
 
-def _plain(value: Any) -> str:
+def _normalized(value: Any) -> str:
     text = value if isinstance(value, str) else pydantic_core.to_json(value).decode()
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def _data(value: Any) -> Any:
+def _as_data(value: Any) -> Any:
     with contextlib.suppress(ValueError):
         return pydantic_core.from_json(value) if isinstance(value, str) else pydantic_core.to_jsonable_python(value)
     return value
 
 
 class Trial(Value, frozen=True):
-    """One run of an agent on a case. `score` is the mean of `scores`, or None if it is inconclusive: `note` says why.
+    """One run of an agent on a case.
 
-    `usd` is None if the model has no known price. `output` is the start of the answer.
+    `score` is the mean of `scores`. It is None if the trial is inconclusive, and then `note` says why. `usd` is None
+    if the model has no known price. `output` is the start of the answer.
     """
 
     case: str
@@ -130,7 +146,7 @@ class Trial(Value, frozen=True):
 
 
 class Evaluation(Value, frozen=True):
-    """`stopped` says which limit ended it early, if one did."""
+    """The trials of one agent on a set of cases. If a limit ended it early, `stopped` says which."""
 
     id: str
     trials: tuple[Trial, ...] = ()
@@ -138,24 +154,29 @@ class Evaluation(Value, frozen=True):
 
     @property
     def score(self) -> float | None:
-        """The mean of the trials that are conclusive."""
+        """The mean score of the conclusive trials, or None if there are none."""
         return mean(each.score for each in self.trials)
 
     @property
     def inconclusive(self) -> int:
+        """The number of trials that have no score."""
         return sum(each.score is None for each in self.trials)
 
     @property
     def usd(self) -> float | None:
+        """What the trials cost in dollars, or None if the model has no known price."""
         costs = [each.usd for each in self.trials if each.usd is not None]
         return sum(costs) if any(costs) or len(costs) == len(self.trials) else None
 
     @property
     def tokens(self) -> int:
+        """The input and output tokens of all trials."""
         return sum(each.tokens for each in self.trials)
 
 
 class Pair(Value, frozen=True):
+    """The trials of the old and the new agent on one repeat of one case."""
+
     case: str
     repeat: int
     old: Trial
@@ -163,13 +184,21 @@ class Pair(Value, frozen=True):
 
     @property
     def winner(self) -> Literal["old", "new", "tie", "inconclusive"]:
+        """Which agent scored higher. It is "inconclusive" if either has no score."""
         if self.old.score is None or self.new.score is None:
             return "inconclusive"
-        return "tie" if abs(gain := self.new.score - self.old.score) < 1e-9 else "new" if gain > 0 else "old"
+        gain = self.new.score - self.old.score
+        if abs(gain) < 1e-9:
+            return "tie"
+        return "new" if gain > 0 else "old"
 
 
 class Comparison(Value, frozen=True):
-    """`old` and `new` are mean scores, in which each case counts once. `evidence` starts at 1, and accepts at 10."""
+    """The result of comparing an old and a new agent on the same cases.
+
+    `evidence` measures how sure it is that the new agent is better. It starts at 1, and must reach 10 for
+    "accepted".
+    """
 
     id: str
     verdict: Verdict
@@ -180,39 +209,47 @@ class Comparison(Value, frozen=True):
 
     @property
     def wins(self) -> int:
+        """The number of pairs in which the new agent scored higher."""
         return self._count("new")
 
     @property
     def losses(self) -> int:
+        """The number of pairs in which the old agent scored higher."""
         return self._count("old")
 
     @property
     def ties(self) -> int:
+        """The number of pairs in which both scored the same."""
         return self._count("tie")
 
     @property
     def inconclusive(self) -> int:
+        """The number of pairs in which either agent has no score."""
         return self._count("inconclusive")
 
     @property
     def old(self) -> float | None:
+        """The old agent's mean score over the conclusive pairs, with each case counted once."""
         return self._mean(lambda each: each.old)
 
     @property
     def new(self) -> float | None:
+        """The new agent's mean score over the conclusive pairs, with each case counted once."""
         return self._mean(lambda each: each.new)
 
     @property
     def usd(self) -> float | None:
-        return self._both().usd
+        """What both agents' trials cost in dollars, or None if the model has no known price."""
+        return self._all_trials().usd
 
     @property
     def tokens(self) -> int:
-        return self._both().tokens
+        """The input and output tokens of both agents' trials."""
+        return self._all_trials().tokens
 
     @property
     def regression(self) -> bool:
-        """Whether the new one is worse by more than chance."""
+        """Whether the new agent is worse by more than chance."""
         return self.verdict == "rejected"
 
     def _mean(self, side: Callable[[Pair], Trial]) -> float | None:
@@ -224,14 +261,18 @@ class Comparison(Value, frozen=True):
     def _count(self, winner: str) -> int:
         return sum(each.winner == winner for each in self.pairs)
 
-    def _both(self) -> Evaluation:
+    def _all_trials(self) -> Evaluation:
         return Evaluation(self.id, tuple(trial for each in self.pairs for trial in (each.old, each.new)))
 
 
 def judged(id: str, pairs: Iterable[Pair], stopped: str = "") -> Comparison:
-    """The same test, run the other way round, rejects."""
+    """Return the comparison that these pairs amount to.
+
+    The sequential test accepts the new agent, and the same test with wins and losses swapped rejects it.
+    """
     so_far = Comparison(id, "unproven", "", pairs=tuple(pairs))
-    wins, losses, open_ = so_far.wins, so_far.losses, [each for each in so_far.pairs if each.winner == "inconclusive"]
+    wins, losses = so_far.wins, so_far.losses
+    inconclusive = [each for each in so_far.pairs if each.winner == "inconclusive"]
     verdict: Verdict = "unproven"
     why = stopped or "That is too little to tell from chance."
     if evidence(losses, wins) >= ENOUGH:
@@ -241,18 +282,19 @@ def judged(id: str, pairs: Iterable[Pair], stopped: str = "") -> Comparison:
             why = stopped or f"Its wins are on fewer than {FEWEST_CASES} different cases."
         elif (so_far.new or 0) < (so_far.old or 0) - 1e-9:
             why = "Its mean score is lower all the same."
-        elif evidence(wins, losses + sum(bool(each.old.score) for each in open_)) < ENOUGH:
-            # Or a change that sends the agent to some other outside tool would never be seen to lose.
+        elif evidence(wins, losses + sum(bool(each.old.score) for each in inconclusive)) < ENOUGH:
+            # Otherwise a change that sends the agent to some other outside tool would never be seen to lose.
             why = stopped or "It could not be scored on cases where the old one did well."
         else:
             verdict, why = "accepted", "It is better."
-    if open_ and verdict == "unproven" and not stopped:
-        first = open_[0].old if open_[0].old.score is None else open_[0].new
-        why += f" Inconclusive: {len(open_)}, such as case {first.case}. {first.cause}"
+    if inconclusive and verdict == "unproven" and not stopped:
+        first = inconclusive[0].old if inconclusive[0].old.score is None else inconclusive[0].new
+        why += f" Inconclusive: {len(inconclusive)}, such as case {first.case}. {first.cause}"
     reason = f"The new one won {wins} and lost {losses} of {len(so_far.pairs)} pairs. {why}"
     return Comparison(id, verdict, reason, evidence(wins, losses), so_far.pairs, stopped)
 
 
 def mean(scores: Iterable[float | None]) -> float | None:
+    """Return the mean of the scores that are not None, or None if there are none."""
     known = [each for each in scores if each is not None]
     return statistics.fmean(known) if known else None

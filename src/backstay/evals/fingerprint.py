@@ -1,4 +1,4 @@
-"""What a trial's result depends on, as data that is the same in every process."""
+"""Describes what a trial's result depends on, as data that is the same in every process."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -11,7 +11,10 @@ from backstay.models.descriptions import describe
 
 
 def fingerprint(agent: Agent, functions: Iterable[Callable[..., Any]]) -> list[object]:
-    """Describe an agent with its subagents, and the functions that score it or stand in for its tools. It blocks."""
+    """Return a description of an agent, its subagents, and the functions that score it or simulate its tools.
+
+    It reads source files, so it blocks. The description is hashed into the keys of stored trials.
+    """
     return [*map(_described, agent.with_subagents()), *map(_source, functions)]
 
 
@@ -35,5 +38,5 @@ def _source(value: str | Callable[..., Any]) -> object:
         return [value.source, *(other.source for other in value._others.values())]
     try:
         return inspect.getsource(value)
-    except (OSError, TypeError):  # typed at a prompt, or an object that can be called
+    except (OSError, TypeError):  # It was typed at a prompt, or is a callable object.
         return name_of(value)

@@ -1,4 +1,4 @@
-"""The calls of a trial. Each is either known to stay inside its copy of the files, or is given a stand-in."""
+"""Handles the calls of a trial. Each is known to stay inside the trial's copy of the files, or gets a stand-in."""
 
 import copy
 import json
@@ -21,9 +21,18 @@ Simulators = Mapping[str, Callable[..., Any]]
 
 
 def calls_of(db: Connection, run: str) -> list[ToolCall]:
-    """Those whose result is known, in the order in which they ended. A subagent's come before the call that made it."""
-    calls, arguments, started, changed = list[ToolCall](), dict[str, str](), dict[str, e.CallIntent](), set[str]()
-    for entry in entries_of(db, record) if (record := runs.find(db, run)) else ():
+    """Return a run's calls whose result is known, in the order in which they ended.
+
+    A subagent's calls come before the call that started it.
+    """
+    record = runs.find(db, run)
+    if record is None:
+        return []
+    calls: list[ToolCall] = []
+    arguments: dict[str, str] = {}
+    started: dict[str, e.CallIntent] = {}
+    changed: set[str] = set()
+    for entry in entries_of(db, record):
         match body := entry.body:
             case e.ModelReplied(message):
                 arguments |= {each.id: each.arguments for each in message.calls}
@@ -33,14 +42,26 @@ def calls_of(db: Connection, run: str) -> list[ToolCall]:
                 changed.add(body.call)
             case e.CallEnded() if not body.resumable:
                 start = started.get(body.call)
-                calls += calls_of(db, start.child) if start and start.child else []
-                if body.outcome in ("ok", "failed", "denied") and (given := _object(arguments[body.call])) is not None:
-                    how = (body.outcome != "ok", body.parts, not start or start.effect == "read", body.call in changed)
-                    calls.append(ToolCall(body.tool, given, text_of(body.parts), *how))
+                if start and start.child:
+                    calls += calls_of(db, start.child)
+                if (
+                    body.outcome in ("ok", "failed", "denied")
+                    and (given := _parse_arguments(arguments[body.call])) is not None
+                ):
+                    call = ToolCall(
+                        tool=body.tool,
+                        arguments=given,
+                        result=text_of(body.parts),
+                        failed=body.outcome != "ok",
+                        _parts=body.parts,
+                        _only_read=not start or start.effect == "read",
+                        _changed_files=body.call in changed,
+                    )
+                    calls.append(call)
     return calls
 
 
-def _object(arguments: str) -> dict[str, Any] | None:
+def _parse_arguments(arguments: str) -> dict[str, Any] | None:
     try:
         return given if isinstance(given := json_arguments(arguments), dict) else None
     except ValueError:
@@ -48,6 +69,7 @@ def _object(arguments: str) -> dict[str, Any] | None:
 
 
 def check_simulators(given: Simulators | None) -> dict[str, Function]:
+    """Return the simulators as functions by tool name. Raises `DefinitionError` if one is unfit."""
     if given is not None and not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
         raise DefinitionError("simulators must be functions by tool name, as in {'refund': lambda order_id: 'Done'}.")
     return {
@@ -57,7 +79,7 @@ def check_simulators(given: Simulators | None) -> dict[str, Function]:
 
 
 class Replay:
-    """The outside world of one trial, its subagents included."""
+    """Stands in for the outside tools of one trial and its subagents, from recorded calls and simulators."""
 
     def __init__(self, recorded: Sequence[ToolCall], simulators: Mapping[str, Function]) -> None:
         self.simulators = simulators
@@ -66,17 +88,21 @@ class Replay:
         self._last_write = -1
 
     def function(self, tool: Tool, arguments: str) -> Function | None:
-        """A simulator goes first: it may keep state, so it must see every call."""
+        """Return the function that stands in for this call, or None if there is none.
+
+        A simulator is preferred to a recorded result, because it may keep state and so must see every call.
+        """
         if tool.name in self.simulators:
             return self.simulators[tool.name]
-        if (place := self._place(tool, arguments)) is None:
+        if (index := self._find_recorded(tool, arguments)) is None:
             return None
 
         async def replay() -> Any:
-            call = self._recorded[place]
+            call = self._recorded[index]
             if call.arguments is not None:
-                self._used.add(place)
-            self._last_write = self._last_write if tool.effect == "read" else place
+                self._used.add(index)
+            if tool.effect != "read":
+                self._last_write = index
             if call.failed:
                 raise ToolError(str(call.result))
             if not call._parts or all(isinstance(part, Text) for part in call._parts):
@@ -85,28 +111,34 @@ class Replay:
 
         return Function(replay, True, {}, None, None, {})
 
-    def _place(self, tool: Tool, arguments: str) -> int | None:
-        """A read gets what was read between the same two writes, if it can. A write's result is given only once."""
-        mine = [(place, each.arguments) for place, each in enumerate(self._recorded) if each.tool == tool.name]
+    def _find_recorded(self, tool: Tool, arguments: str) -> int | None:
+        """Return the index of the recorded call that answers this one, or None.
+
+        A read gets what was read between the same two writes, if possible. A write's result is given only once.
+        """
+        mine = [(index, each.arguments) for index, each in enumerate(self._recorded) if each.tool == tool.name]
         same = [
-            place
-            for place, given in mine
+            index
+            for index, given in mine
             if given is not None and tool.compare_calls(json.dumps(given, default=str), arguments) == "identical"
         ]
-        unused = [place for place in same if place not in self._used]
+        unused = [index for index in same if index not in self._used]
         writes = (
-            place for place, each in enumerate(self._recorded) if place > self._last_write and not each._only_read
+            index for index, each in enumerate(self._recorded) if index > self._last_write and not each._only_read
         )
         end = next(writes, len(self._recorded))
-        now = [place for place in same if self._last_write < place < end] if tool.effect == "read" else unused
-        fitting = [place for place in now if place in unused] + now[-1:] + same[-1:] * (tool.effect != "write")
-        return next(iter(fitting + [place for place, given in mine if given is None]), None)
+        now = [index for index in same if self._last_write < index < end] if tool.effect == "read" else unused
+        candidates = [index for index in now if index in unused] + now[-1:]
+        if tool.effect != "write":
+            candidates += same[-1:]
+        candidates += [index for index, given in mine if given is None]
+        return candidates[0] if candidates else None
 
 
 class TrialGate:
-    """A run's own gate, except that it asks nobody, and lets no outside tool run.
+    """Wraps a run's gate so that it asks nobody for approval and lets no outside tool run.
 
-    Every call passes here, wherever its tool came from. `give_up` ends the trial as inconclusive.
+    Every call passes through it, wherever its tool came from. `give_up` ends the trial as inconclusive.
     """
 
     def __init__(
@@ -116,20 +148,24 @@ class TrialGate:
         is_inside: Callable[[Tool, CallState], Awaitable[bool]],
         give_up: Callable[[str], Awaitable[None]],
     ) -> None:
-        self._gate, self._replay, self._is_inside, self._give_up = gate, replay, is_inside, give_up
-        self.offers, self.refusal, self.recheck_approver, self.ask = (
-            gate.offers,
-            gate.refusal,
-            gate.recheck_approver,
-            gate.ask,
-        )
+        self._gate = gate
+        self._replay = replay
+        self._is_inside = is_inside
+        self._give_up = give_up
+        self.offers = gate.offers
+        self.refusal = gate.refusal
+        self.recheck_approver = gate.recheck_approver
+        self.ask = gate.ask
 
     def is_quick(self, tool: Tool) -> bool:
         return False
 
     async def check(self, state: State, call: CallState, tool: Tool) -> Allowed | Denied | e.ApprovalRequested:
-        stand_in = copy.copy(tool)  # a preview may try the call out, so none of the tool's own functions is kept
-        stand_in.approval, stand_in.preview_function, stand_in.cost = False, None, 0
+        # A preview may try the call out, so none of the tool's own functions is kept.
+        stand_in = copy.copy(tool)
+        stand_in.approval = False
+        stand_in.preview_function = None
+        stand_in.cost = 0
         if isinstance(verdict := await self._gate.check(state, call, stand_in), Denied):
             return verdict
         if tool.name not in self._replay.simulators and await self._is_inside(tool, call):

@@ -1,4 +1,4 @@
-"""The conversation that a trial inherits. A skill loaded in it must read as the version that is on trial. Pure."""
+"""Rewrites the conversation that a trial inherits, so that a skill loaded in it is the version being tested."""
 
 from collections.abc import Mapping
 
@@ -11,8 +11,8 @@ from backstay.skills import Skill
 from backstay.skills.toolset import reloaded
 
 
-def with_skills_of_today(first: e.Entry, skills: Mapping[str, Skill]) -> e.Entry | None:
-    """None if it reads so already."""
+def with_current_skills(first: e.Entry, skills: Mapping[str, Skill]) -> e.Entry | None:
+    """Return a thread's imported first entry with each loaded skill's current text, or None if nothing changes."""
     past = first.body
     assert isinstance(past, e.Imported)
     loads = {each.text for each in past.messages if isinstance(each, ToolResult) and each.tool == "load_skill"}

@@ -7,11 +7,14 @@ of ten, however often one looks, and so the test may stop as soon as it does.
 
 import math
 
-WIN, LOSS, ENOUGH = 1.5, 0.5, 10
+WIN = 1.5
+LOSS = 0.5
+ENOUGH = 10
 MAX_PAIRS = 60
 # The fewest wins that reach ENOUGH. Repeats of fewer cases than that show nothing about other tasks.
 FEWEST_CASES = math.ceil(math.log(ENOUGH, WIN))
 
 
 def evidence(wins: int, losses: int) -> float:
+    """Return the value of a stake of 1 after these wins and losses."""
     return math.exp(min(wins * math.log(WIN) + losses * math.log(LOSS), 100))

@@ -1,7 +1,7 @@
-"""Trying agents on cases: once each, in pairs, or as the gate that a change of a skill must pass.
+"""Runs the trials of an evaluation, a comparison, or the gate that a change to a skill must pass.
 
-Each finished trial is stored under its evaluation's id, with a digest of what it tried, so doing an evaluation again
-pays only for what it lacks or what has changed.
+Each finished trial is stored under its evaluation's id, with a digest of what it tried. Running an evaluation again
+therefore pays only for the trials that are missing or have changed.
 """
 
 import asyncio
@@ -45,7 +45,7 @@ from backstay.evals.fingerprint import fingerprint
 from backstay.evals.leftovers import TRIAL
 from backstay.evals.replay import Simulators, calls_of, check_simulators
 from backstay.evals.sequential import FEWEST_CASES, MAX_PAIRS, evidence
-from backstay.evals.trial import TrialRun, TrialStart, scratch, start_of, tidy
+from backstay.evals.trial import TrialRun, TrialStart, clean_up_trials, scratch_folder, start_of
 from backstay.evals.verdicts import CONDUCT
 from backstay.journal import ledger, runs
 from backstay.journal.records import Records
@@ -56,14 +56,16 @@ from backstay.skills.toolset import require, skills_of
 
 R = TypeVar("R")
 TRIALS = Records("trial", Trial)
-GATE_REPEATS, MAX_REPEATS, MAX_CONCURRENCY = 3, 100, 256
-_SHOWN = 500
+GATE_REPEATS = 3
+MAX_REPEATS = 100
+MAX_CONCURRENCY = 256
+_MAX_OUTPUT = 500
 # Ways to end that are the agent's own doing, and score 0. The rest, such as a provider's error, say nothing about it.
 _OWN_FAULTS = (*CONDUCT, "tokens", "usd", "seconds", "context_overflow", "refusal")
 
 
 class Options(TypedDict, total=False):
-    """See `backstay.evaluation.evaluate`."""
+    """The options of `evaluate` and `compare`, which `backstay.evaluation.evaluate` describes."""
 
     scorers: Scorer | Iterable[Scorer]
     repeats: int
@@ -77,22 +79,28 @@ class Options(TypedDict, total=False):
 
 
 async def evaluate(engine: Engine, agent: Agent, cases: Cases, **options: Unpack[Options]) -> Evaluation:
+    """Try an agent on each case, and return the trials."""
     series = Series(engine, [agent], await asyncio.to_thread(as_cases, cases), options)
     await series.check()
-    trials = await series.each(functools.partial(series.trial, "only", agent), series.turns())
+    trials = await series.run_all(functools.partial(series.trial, "only", agent), series.cases_and_repeats())
     return Evaluation(series.id, tuple(trials), series.stopped)
 
 
 async def compare(engine: Engine, old: Agent, new: Agent, cases: Cases, **options: Unpack[Options]) -> Comparison:
-    """While the new one looks worse, the cases on which the two differ are tried again: chance does not repeat."""
-    series = Series(engine, [old, new], checked := await asyncio.to_thread(as_cases, cases), options)
+    """Try two agents on each case, and return the comparison.
+
+    While the new agent looks worse, the cases on which the two differ are tried again, to tell a regression from
+    chance.
+    """
+    checked = await asyncio.to_thread(as_cases, cases)
+    series = Series(engine, [old, new], checked, options)
     await series.check()
-    result = judged(series.id, await series.each(series.pair, series.turns()), series.stopped)
+    result = judged(series.id, await series.run_all(series.pair, series.cases_and_repeats()), series.stopped)
     for repeat in range(series.repeats + 1, series.repeats + FEWEST_CASES):
         if series.stopped or result.verdict != "unproven" or evidence(result.losses, result.wins) <= 1:
             break
         differing = {each.case for each in result.pairs if each.winner in ("old", "new")}
-        more = await series.each(series.pair, [(case, repeat) for case in checked if case.id in differing])
+        more = await series.run_all(series.pair, [(case, repeat) for case in checked if case.id in differing])
         result = judged(series.id, [*result.pairs, *more], series.stopped)
     return result
 
@@ -108,16 +116,19 @@ async def gate(
     budget: Budget | None = None,
     caller: Caller | None = None,
 ) -> Comparison:
-    """One pair after another, until the test decides, or the pairs or the budget run out."""
+    """Compare two agents one pair at a time, until the test decides or the pairs or the budget run out."""
     usable = [case for case in cases if old.scorer or case.expected is not None]
     if not usable:
         why = "The agent has no scorer, and no case has an expected answer." if cases else "There are no cases."
         return Comparison(id, "unproven", f"It was not tried. {why}")
     options = Options(id=id, simulators=simulators, budget=budget, repeats=GATE_REPEATS)
-    series, result = Series(engine, [old, new], as_cases(usable), options, caller), judged(id, ())
-    for case, repeat in series.turns():
-        # What was inconclusive once will hardly be otherwise again. It goes on only if it counts against the new one.
-        if not any(x.case == case.id and x.winner == "inconclusive" and not x.old.score for x in result.pairs):
+    series = Series(engine, [old, new], as_cases(usable), options, caller)
+    result = judged(id, ())
+    for case, repeat in series.cases_and_repeats():
+        # An inconclusive case will probably stay so. It is repeated only if it counts against the new agent.
+        if not any(
+            pair.case == case.id and pair.winner == "inconclusive" and not pair.old.score for pair in result.pairs
+        ):
             result = judged(id, [*result.pairs, await series.pair(case, repeat)], series.stopped)
         if result.verdict != "unproven" or series.stopped or len(result.pairs) == MAX_PAIRS:
             break
@@ -136,25 +147,30 @@ class Series:
             raise DefinitionError(
                 "An evaluation runs in this process, so it needs a runtime whose drive is not 'none'."
             )
-        self.id, self.stopped = check_label("An id", options.get("id") or new_id("eval")), ""
+        self.id = check_label("An id", options.get("id") or new_id("eval"))
+        self.stopped = ""
         self._budget = inputs.budget(options.get("budget")) or Budget()
         for agent in agents:
             engine.checker.check(agent)
             engine.checker.check_prices(agent, None, self._budget, self.id)
-        self._engine, self._agents, self._cases, self._options, self._caller = engine, agents, cases, options, caller
+        self._engine = engine
+        self._agents = agents
+        self._cases = cases
+        self._options = options
+        self._caller = caller
         self.repeats = inputs.whole_number("repeats", options.get("repeats", 1), 1, MAX_REPEATS)
-        self._width = inputs.whole_number("concurrency", options.get("concurrency", 4), 1, MAX_CONCURRENCY)
+        self._concurrency = inputs.whole_number("concurrency", options.get("concurrency", 4), 1, MAX_CONCURRENCY)
         self._simulators = check_simulators(options.get("simulators"))
         self._scorers: dict[str, Scorer] = {}
         for each in inputs.listed(options.get("scorers")) or [agents[0].scorer or contains]:
             check_scorer(each)
             name = name_of(each)
             self._scorers[f"{name} {len(self._scorers) + 1}" if name in self._scorers else name] = each
-        self._is_one_tenants = False
+        self._is_single_tenant = False
         self._versions: dict[tuple[str, str], str] = {}
 
     async def check(self) -> None:
-        """Refuse what is amiss before anything is paid for, and clear away what earlier evaluations left."""
+        """Refuse bad input before anything is paid for, and clean up what earlier evaluations left."""
         if not self._cases:
             raise InvalidInput("There are no cases. Give at least one.")
         if [*self._scorers.values()] == [contains] and all(case.expected is None for case in self._cases):
@@ -166,26 +182,27 @@ class Series:
         for case, agent in itertools.product(self._cases, self._agents):
             try:
                 start = await self._engine.store.read(functools.partial(self._start, case, agent))
-                tenants.add(start.asked.caller.tenant)
+                tenants.add(start.request.caller.tenant)
             except (InvalidInput, NotFound) as error:
                 if case.run is None or isinstance(error, NotFound):
                     raise type(error)(f"Case {case.id} cannot be used. {error}") from None
-        self._is_one_tenants = len(tenants) < 2
-        if not self._is_one_tenants and (self._budget.usd, self._budget.tokens) != (None, None):
-            self._width = 1  # a limit on a group holds within one tenant
-        await tidy(self._engine)
+        self._is_single_tenant = len(tenants) < 2
+        if not self._is_single_tenant and (self._budget.usd, self._budget.tokens) != (None, None):
+            self._concurrency = 1  # a limit on a group holds within one tenant
+        await clean_up_trials(self._engine)
 
-    def turns(self) -> Iterable[tuple[Case, int]]:
+    def cases_and_repeats(self) -> Iterable[tuple[Case, int]]:
         return ((case, repeat) for repeat in range(1, self.repeats + 1) for case in self._cases)
 
-    async def each(self, work: Callable[[Case, int], Awaitable[R]], given: Iterable[tuple[Case, int]]) -> list[R]:
-        return await side_by_side(itertools.starmap(work, given), self._width)
+    async def run_all(self, work: Callable[[Case, int], Awaitable[R]], given: Iterable[tuple[Case, int]]) -> list[R]:
+        return await side_by_side(itertools.starmap(work, given), self._concurrency)
 
     async def pair(self, case: Case, repeat: int) -> Pair:
         old = await self.trial("old", self._agents[0], case, repeat)
         return Pair(case.id, repeat, old, await self.trial("new", self._agents[1], case, repeat))
 
     async def trial(self, side: str, agent: Agent, case: Case, repeat: int) -> Trial:
+        """Return the stored trial for this side, case and repeat, or run it."""
         fields = {name: value for name, value in vars(case).items() if not name.startswith("_")}
         task = (repeat, fields, list(self._scorers), sorted(self._simulators))
         key = _digest(self.id, side, await self._version(side, agent, case), *task)
@@ -205,7 +222,10 @@ class Series:
         return trial
 
     async def _version(self, side: str, agent: Agent, case: Case) -> str:
-        """Return a digest of the agent as this case meets it, so that another agent's trial is never read back."""
+        """Return a digest of the agent and of the skills that this case would see.
+
+        It is part of a trial's key, so that another agent's trial is never read back.
+        """
         caller = case.caller if isinstance(case.caller, Caller) else self._caller
         if case.run and (record := await self._engine.store.read(lambda db: runs.find(db, case.run or ""))):
             caller = record.caller
@@ -225,51 +245,76 @@ class Series:
     async def _attempt(self, key: str, agent: Agent, case: Case, blank: Trial) -> Trial:
         def read(db: Connection) -> tuple[TrialStart, list[str], list[SpendLimit]]:
             start = self._start(case, agent, db)
-            return start, _ids(db, key), self._limits(db, start.asked.caller.tenant or "")
+            return start, _attempt_ids(db, key), self._limits(db, start.request.caller.tenant or "")
 
-        start, ids, limits = await (engine := self._engine).store.read(read)
-        async with scratch(engine, ids[-1]) as folder:
-            rest = (self.id, limits, self._simulators, self._options.get("sandbox"), folder)
-            attempt = TrialRun(engine, ids[-1], agent, start, *rest)
-            has_files = await attempt.fill(case)
+        engine = self._engine
+        start, ids, limits = await engine.store.read(read)
+        async with scratch_folder(engine, ids[-1]) as folder:
+            attempt = TrialRun(
+                engine=engine,
+                id=ids[-1],
+                agent=agent,
+                start=start,
+                group=self.id,
+                limits=limits,
+                simulators=self._simulators,
+                sandbox=self._options.get("sandbox"),
+                folder=folder,
+            )
+            has_files = await attempt.copy_files(case)
             run = await attempt.run()
             scores, note = await self._scores(run, case, folder if has_files else None)
+        if run.reason == "spend_limit":
+            note = "The budget, or a spend limit, ran out."
         if run.reason in ("spend_limit", "overbilled"):
-            self.stopped = note = "The budget, or a spend limit, ran out." if run.reason == "spend_limit" else note
+            self.stopped = note
         spent = await engine.store.read(lambda db: usage.of_run(row for id in ids for row in ledger.of_run(db, id)))
         output = text_of(content_of(run.output)) if run.status == "completed" else ""
-        shown = (redact(storable(note)), redact(output)[:_SHOWN], spent.usd, spent.input_tokens + spent.output_tokens)
-        trial = Trial(case.id, blank.repeat, run.id, mean(scores.values()), scores, *shown)
+        trial = Trial(
+            case=case.id,
+            repeat=blank.repeat,
+            run=run.id,
+            score=mean(scores.values()),
+            scores=scores,
+            note=redact(storable(note)),
+            output=redact(output)[:_MAX_OUTPUT],
+            usd=spent.usd,
+            tokens=spent.input_tokens + spent.output_tokens,
+        )
         if scores or run.reason == "inconclusive":  # after an error or a limit, it may go better next time
             await engine.store.write(lambda db: TRIALS.put(db, "", key, trial, parent=self.id, thread=run.thread))
         return trial
 
     def _limits(self, db: Connection, tenant: str) -> list[SpendLimit]:
+        """Return the spend limit for a tenant's trials: the budget, less what other tenants' trials have spent."""
         usd, tokens = self._budget.usd, self._budget.tokens
         if usd is None and tokens is None:
             return []
-        rows = () if self._is_one_tenants else ledger.rows(db, None, None, None, None, self.id)
+        rows = () if self._is_single_tenant else ledger.rows(db, None, None, None, None, self.id)
         others = usage.of_run(("", "", charge.amount) for payer, charge in rows if payer.tenant != tenant)
         usd = usd and max(0, usd - (others.usd or 0))
         tokens = tokens and max(0, tokens - others.input_tokens - others.output_tokens)
         return [SpendLimit(usd=usd, tokens=tokens, per="group", window="total")]
 
     async def _scores(self, run: Run, case: Case, files: Path | None) -> tuple[dict[str, float], str]:
+        """Return a run's scores by scorer, and a note that says why if it failed or has none."""
         if run.status != "completed":
             why = run.message if run.reason == "inconclusive" else f"It {run.status} ({run.reason}).\n{run.message}"
             return dict.fromkeys(self._scorers if run.reason in _OWN_FAULTS else (), 0.0), why
-        calls, scores = await self._engine.store.read(lambda db: calls_of(db, run.id)), dict[str, float]()
+        calls = await self._engine.store.read(lambda db: calls_of(db, run.id))
+        scores: dict[str, float] = {}
         for name, scorer in self._scorers.items():
             try:
                 value = await score(scorer, run, files=files, expected=case.expected, calls=calls)
             except Exception as error:
                 return {}, f"The scorer {name} failed.\n{describe(error)}"
-            scores |= {} if value is None else {name: value}
+            if value is not None:
+                scores[name] = value
         return scores, "" if scores else "No scorer could tell."
 
 
-def _ids(db: Connection, key: str) -> list[str]:
-    """Of the earlier attempts at a trial, and then of the next."""
+def _attempt_ids(db: Connection, key: str) -> list[str]:
+    """Return the run ids of the earlier attempts at a trial, followed by the id for the next."""
     ids = [f"{TRIAL}_{key}_1"]
     while runs.requested(db, ids[-1]):
         ids.append(f"{TRIAL}_{key}_{len(ids) + 1}")

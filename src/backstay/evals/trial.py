@@ -30,7 +30,7 @@ from backstay.engine.views import Run
 from backstay.evals.cases import Case, ToolCall
 from backstay.evals.leftovers import TRIAL, leftover_trials
 from backstay.evals.replay import Replay, TrialGate, calls_of
-from backstay.evals.replay_history import with_skills_of_today
+from backstay.evals.replay_history import with_current_skills
 from backstay.journal import clock, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.run_entries import entries_of
@@ -50,9 +50,12 @@ from backstay.undo.files import FileHistory
 
 @dataclass(frozen=True)
 class TrialStart:
-    """How a case begins. `first` is the thread's first entry. A past run has what was `added` to its prompt."""
+    """The state that a case starts from.
 
-    asked: e.Submitted
+    `first` is the thread's first entry. For a past run, `added` is the context that was added to its prompt.
+    """
+
+    request: e.Submitted
     prompt: tuple[Content, ...]
     first: e.Forked | e.Imported
     calls: Sequence[ToolCall]
@@ -61,28 +64,28 @@ class TrialStart:
 
 
 def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller: Caller | None) -> TrialStart:
-    """Raises `InvalidInput` or `NotFound` if the case does not fit the agent or the store."""
+    """Return how a case starts. Raises `InvalidInput` or `NotFound` if it does not fit the agent or the store."""
     if case.run is None:
         who = caller_of(case.caller) if case.caller else caller or NOBODY
-        asked = e.Submitted(agent.name, who, inputs.context(agent, case.context), skill=skill)
-        return TrialStart(asked, inputs.prompt(case.prompt), e.Imported(history.imported(case.history)), case.calls)
+        request = e.Submitted(agent.name, who, inputs.context(agent, case.context), skill=skill)
+        return TrialStart(request, inputs.prompt(case.prompt), e.Imported(history.imported(case.history)), case.calls)
     record = find_run(db, case.run, None)
     if record.parent or record.status in runs.UNFINISHED:
         raise InvalidInput(f"Run {record.id} is a subagent's, or has not ended. Use a whole run that has.")
     bodies = [each.body for each in entries_of(db, record)]
-    asked, *_ = (each for each in bodies if isinstance(each, e.Submitted))
+    request, *_ = (each for each in bodies if isinstance(each, e.Submitted))
     sent, *later = (each for each in bodies if isinstance(each, e.MessageReceived))
     if later:
         raise InvalidInput(f"Run {record.id} was sent more messages on its way, so its prompt is not its whole task.")
     _, snapshot = requests._before(db, record)
     added = next((each.added for each in bodies if isinstance(each, e.MessageRead)), ())
     calls = [*calls_of(db, record.id), *case.calls]
-    return TrialStart(asked, sent.parts, requests.pointer_before(db, record), calls, snapshot, added)
+    return TrialStart(request, sent.parts, requests.pointer_before(db, record), calls, snapshot, added)
 
 
 @dataclass(frozen=True)
 class TrialRun:
-    """One run of a trial. It is stored as nobody's, so it uses up no caller's limit and shows to none."""
+    """The run of one trial. It is stored with no caller, so it uses up no caller's limit and no caller sees it."""
 
     engine: Engine
     id: str
@@ -94,56 +97,57 @@ class TrialRun:
     sandbox: Callable[[Path], Sandbox] | None
     folder: Path
 
-    async def fill(self, case: Case) -> bool:
-        """Put the case's files in the folder, if it has any. Raises `NotFound` if they cannot be had."""
+    async def copy_files(self, case: Case) -> bool:
+        """Put the case's files in the folder, and return whether it has any. Raises `NotFound` if they are missing."""
         engine, files, snapshot = self.engine, case.files, self.start.snapshot
-        history_of_files = engine.extensions.get(FileHistory)
+        file_history = engine.extensions.get(FileHistory)
         if isinstance(files, Mapping):
-            await asyncio.to_thread(_write, self.folder, files)
+            await asyncio.to_thread(_write_files, self.folder, files)
             return True
-        if not (
-            files
-            or snapshot
-            or any(key is Sandbox for each in self.agent.with_subagents() for _, key in each.needed_resources())
-        ):
+        uses_sandbox = any(key is Sandbox for each in self.agent.with_subagents() for _, key in each.needed_resources())
+        if not (files or snapshot or uses_sandbox):
             return False
         if case.run is None:
-            context = inputs.read_context(self.agent, self.start.asked.context)
-            info = RunInfo(self.id, self.id, self.agent.name, self.start.asked.caller, context, self.id)
+            context = inputs.read_context(self.agent, self.start.request.context)
+            info = RunInfo(self.id, self.id, self.agent.name, self.start.request.caller, context, self.id)
             own = Resources({Sandbox: lambda _: local(files)} if files else engine.providers, info, engine.tasks.spawn)
             try:
-                snapshot = await history_of_files.with_snapshots().begin(info, file_tools, own.get)
+                snapshot = await file_history.with_snapshots().begin(info, file_tools, own.get)
             finally:
                 await own.close()
-        await history_of_files.checkout(snapshot, self.folder)
+        await file_history.checkout(snapshot, self.folder)
         if case._source:
-            await asyncio.to_thread(_remove_copy, case._source, self.folder)
+            await asyncio.to_thread(_remove_case_file, case._source, self.folder)
         return True
 
     async def run(self) -> Run:
+        """Submit the run, drive it to its end, and return it."""
         engine, start = self.engine, self.start
-        nobody = Caller("", tenant=start.asked.caller.tenant)
-        own: dict[str, Any] = {name: getattr(start.asked, name) for name in ("context", "budget", "approval", "skill")}
-        asked = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
+        nobody = Caller("", tenant=start.request.caller.tenant)
+        own: dict[str, Any] = {
+            name: getattr(start.request, name) for name in ("context", "budget", "approval", "skill")
+        }
+        request = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
         skills = await skills_of(engine.store, self.agent, nobody.tenant or "")
 
         def submit(change: JournalWrite) -> None:
             first, source = e.Entry(1, clock.now(), "", start.first), None
             if isinstance(start.first, e.Forked):
                 source = change.thread(start.first.thread).id
-                first = (skills and with_skills_of_today(inherited(change.db, first), skills)) or first
+                if skills:
+                    first = with_current_skills(inherited(change.db, first), skills) or first
             thread = threads.create(change.db, self.id, nobody, first.at, source=source)
             threads.append(change.db, thread.key, [first])
-            transitions.submit(change, Submission(self.id, self.id, asked, start.prompt, ""))
-            threads.set_owner(change.db, thread.key, engine.store.owner)  # or it would look abandoned
+            transitions.submit(change, Submission(self.id, self.id, request, start.prompt, ""))
+            threads.set_owner(change.db, thread.key, engine.store.owner)  # Otherwise it would look abandoned.
 
         async def begin() -> asyncio.Task[Any]:
             await engine.writer.change(None, submit)
             overrides = RunOverrides(
                 agent=self.agent.name,
-                caller=start.asked.caller,
+                caller=start.request.caller,
                 limits=self.limits,
-                providers={Sandbox: self._provide},
+                providers={Sandbox: self._provide_sandbox},
                 adapt=self._adapt,
             )
             return engine.dispatcher.launch(self.id, self.id, RunPlacement(self.agent, self.id, overrides=overrides))
@@ -160,15 +164,17 @@ class TrialRun:
         run = await engine.store.read(lambda db: engine.view(db, find_run(db, self.id, None), self.agent.output_format))
         if run.status in runs.UNFINISHED:
             raise RuntimeUnavailable("The evaluation was cut off. Run it again with the same id to go on.")
-        return dataclasses.replace(run, agent=self.agent.name, caller=start.asked.caller)
+        return dataclasses.replace(run, agent=self.agent.name, caller=start.request.caller)
 
     def _adapt(self, setup: RunSetup) -> RunSetup:
-        async def as_it_was(text: str, *, first: bool) -> Sequence[Content]:
-            """Memory would now recall the very run that is being done again."""
+        """Return the run's setup with the trial's gate, and with nothing recorded for undo."""
+
+        async def recorded_context(text: str, *, first: bool) -> Sequence[Content]:
+            """Return the context that the past run had, since memory would now recall that very run."""
             return () if setup.run.parent else self.start.added or ()
 
         gate = TrialGate(setup.gate, self._replay, functools.partial(self._is_inside, setup), self._halt)
-        sources = setup.sources if self.start.added is None else [as_it_was]
+        sources = setup.sources if self.start.added is None else [recorded_context]
         return dataclasses.replace(setup, gate=gate, sources=sources, wrapper=NoWrapper())
 
     @functools.cached_property
@@ -176,7 +182,10 @@ class TrialRun:
         return Replay(self.start.calls, self.simulators)
 
     async def _is_inside(self, setup: RunSetup, tool: Tool, call: CallState) -> bool:
-        """A tool of the user's own may do anything beside using its sandbox, unless it says that it only reads."""
+        """Return whether a call stays inside the trial, and so may really run.
+
+        A user's tool may do anything besides using its sandbox, unless it declares that it only reads.
+        """
         needs = set(tool.function.needs.values())
         if tool.subagent or needs == {Transcript} or tool.confined_to == "definition":
             return True
@@ -193,7 +202,7 @@ class TrialRun:
             return not await companion(tool.approval, tool, call, setup.run, setup.resources)
         return True
 
-    async def _provide(self, run: RunInfo) -> AsyncIterator[Sandbox]:
+    async def _provide_sandbox(self, run: RunInfo) -> AsyncIterator[Sandbox]:
         own = Resources(self.engine.providers, run, self.engine.tasks.spawn)
         try:
             make = self.sandbox or functools.partial(relocated, await own.get(Sandbox))
@@ -211,8 +220,8 @@ class TrialRun:
 
 
 @contextlib.asynccontextmanager
-async def scratch(engine: Engine, trial: str) -> AsyncIterator[Path]:
-    """A folder that is deleted afterwards, with whatever the agent's provider made for the trial's thread."""
+async def scratch_folder(engine: Engine, trial: str) -> AsyncIterator[Path]:
+    """Yield a temporary folder. Afterwards delete it, and any sandbox that was made for the trial's thread."""
     made = tempfile.TemporaryDirectory(prefix=_prefix(engine, trial), ignore_cleanup_errors=True)
     try:
         yield Path(made.name).resolve()
@@ -222,7 +231,7 @@ async def scratch(engine: Engine, trial: str) -> AsyncIterator[Path]:
             await asyncio.to_thread(delete, trial)
 
 
-async def tidy(engine: Engine) -> None:
+async def clean_up_trials(engine: Engine) -> None:
     """End the trials that a crash cut off, and delete the old ones. Their spend stays in the ledger."""
     store = engine.store
 
@@ -236,7 +245,7 @@ async def tidy(engine: Engine) -> None:
                 await store.write(functools.partial(delete, run.id), durable=False)
                 continue
             await operations.cancel(engine, run, None, functools.partial(engine.view, record=run))
-            async with scratch(engine, run.id) as folder:
+            async with scratch_folder(engine, run.id) as folder:
                 for each in folder.parent.glob(f"{_prefix(engine, run.id)}*"):
                     await asyncio.to_thread(shutil.rmtree, each, ignore_errors=True)
 
@@ -245,7 +254,7 @@ def _prefix(engine: Engine, trial: str) -> str:
     return f"backstay-{hashlib.sha256(repr((engine.store.name, trial)).encode()).hexdigest()[:20]}-"
 
 
-def _remove_copy(source: Path, folder: Path) -> None:
+def _remove_case_file(source: Path, folder: Path) -> None:
     """Take the file of cases out of a trial's folder, where the agent could read the expected answers."""
     for depth in range(1, len(source.parts)):
         found = folder.joinpath(*source.parts[depth:])
@@ -254,7 +263,7 @@ def _remove_copy(source: Path, folder: Path) -> None:
                 found.unlink()
 
 
-def _write(folder: Path, files: Mapping[str, str]) -> None:
+def _write_files(folder: Path, files: Mapping[str, str]) -> None:
     try:
         for name, text in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

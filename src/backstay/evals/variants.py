@@ -11,16 +11,16 @@ from backstay.skills.toolset import sets_of
 
 
 def variant(agent: Agent, **changes: Any) -> Agent:
-    """A copy of an agent with other arguments, such as `model=`, `instructions=` or `tools=`."""
+    """Return a copy of an agent with other arguments, such as `model=`, `instructions=` or `tools=`."""
     names = ("model", "instructions", "output", "context", "budget", "approval", "approval_timeout", "hooks")
     own = {name: getattr(agent, name) for name in (*names, "description", "compaction", "memory", "mentions", "scorer")}
-    return Agent(agent.name, **{**own, "tools": _given(agent), **changes})
+    return Agent(agent.name, **{**own, "tools": _given_tools(agent), **changes})
 
 
 def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any = ()) -> Agent:
-    """A copy in which each `Skills`, its subagents' too, is replaced by what `change` makes of it.
+    """Return a copy of an agent in which `change` is applied to each `Skills`, including its subagents'.
 
-    An agent that has none is given `otherwise`.
+    An agent that has no `Skills` is given `otherwise`.
     """
 
     def changed(item: Any) -> Any:
@@ -31,7 +31,7 @@ def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any
             item.subagent = with_skills(item.subagent, change)
         return item
 
-    return variant(agent, tools=[*map(changed, _given(agent)), () if sets_of(agent) else otherwise])
+    return variant(agent, tools=[*map(changed, _given_tools(agent)), () if sets_of(agent) else otherwise])
 
 
 def add_skills(agent: Agent, added: Skills) -> Agent:
@@ -45,9 +45,9 @@ def add_skills(agent: Agent, added: Skills) -> Agent:
     return with_skills(agent, combined, otherwise=added)
 
 
-def _given(agent: Agent) -> list[Any]:
-    """Its tools as they were given, and in that order: a toolset in the place of its own tools."""
+def _given_tools(agent: Agent) -> list[Any]:
+    """Return an agent's tools as they were given and in that order, with each toolset in place of its tools."""
     owners = {each.name: toolset for toolset in agent.toolsets for each in toolset}
-    remembering = {each.name for each in agent.memory or ()}
-    items = [*(owners.get(each.name, each) for each in agent.tools if each.name not in remembering), *agent.toolsets]
+    memory_tools = {each.name for each in agent.memory or ()}
+    items = [*(owners.get(each.name, each) for each in agent.tools if each.name not in memory_tools), *agent.toolsets]
     return list({id(each): each for each in items}.values())

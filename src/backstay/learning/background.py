@@ -1,4 +1,4 @@
-"""The learning that goes on by itself: scoring at each heartbeat, and a round of proposals now and then."""
+"""Background learning: it scores runs at each heartbeat, and starts a round of proposals at intervals."""
 
 import asyncio
 import itertools
@@ -18,14 +18,17 @@ from backstay.learning.settings import Learning
 from backstay.loop.invocation import describe
 
 
-class _Learner:
-    """The background work of one opening. Closing waits for scorers, but not for a round: that goes on next time."""
+class BackgroundLearner:
+    """The state of one engine's background learning.
+
+    Closing waits for scorers, but cancels a round, which continues when a runtime next opens the store.
+    """
 
     def __init__(self) -> None:
-        self.turn = asyncio.Lock()
-        self.settling: asyncio.Task[None] | None = None
+        self.turn = asyncio.Lock()  # Only one round runs at a time.
+        self.scoring: asyncio.Task[None] | None = None
         self.rounds: asyncio.Task[None] | None = None
-        self.rest_until = -math.inf
+        self.next_check = -math.inf
 
     async def close(self) -> None:
         if self.rounds:
@@ -33,33 +36,43 @@ class _Learner:
             await asyncio.wait([self.rounds])
 
 
-def learner_of(engine: Engine) -> _Learner:
-    found: _Learner = engine.extensions.keep(_Learner, _Learner)
+def learner_of(engine: Engine) -> BackgroundLearner:
+    """Return the engine's background learner, creating it on first use."""
+    found: BackgroundLearner = engine.extensions.keep(BackgroundLearner, BackgroundLearner)
     return found
 
 
-async def beat(engine: Engine) -> None:
-    def look(db: Connection) -> bool:
-        """Notes that this process cannot examine may pile up, so a look is followed by a rest of 50 times its cost."""
-        began = time.thread_time()  # by the clock, a busy process would keep putting its scoring off
+async def on_heartbeat(engine: Engine) -> None:
+    """Start the periodic rounds if they are wanted, and start scoring any runs that have ended."""
+
+    def has_pending(db: Connection) -> bool:
+        """Return whether there are outcomes to examine, and put off the next check by 50 times this one's cost.
+
+        Outcomes that this process cannot examine may pile up, which makes the check slow.
+        """
+        # This is CPU time. Measured in elapsed time, a busy process would keep putting its scoring off.
+        began = time.thread_time()
         is_due = bool(examiner.pending(engine, db))
-        learner.rest_until = time.monotonic() + min(2, 50 * (time.thread_time() - began))
+        learner.next_check = time.monotonic() + min(2, 50 * (time.thread_time() - began))
         return is_due
 
     learner, learning = learner_of(engine), learning_of(engine.settings)
     if learning and learning.every and engine.settings.drive == "all" and not learner.rounds:
-        learner.rounds = asyncio.create_task(_rounds(engine, learning, learning.every))
-    is_resting = time.monotonic() < learner.rest_until and not engine.is_closing
-    if not is_resting and (learner.settling is None or learner.settling.done()) and await engine.store.read(look):
-        learner.settling = engine.tasks.spawn(examiner.settle(engine))
+        learner.rounds = asyncio.create_task(_run_rounds(engine, learning, learning.every))
+    is_too_soon = time.monotonic() < learner.next_check and not engine.is_closing
+    if not is_too_soon and (learner.scoring is None or learner.scoring.done()) and await engine.store.read(has_pending):
+        learner.scoring = engine.tasks.spawn(examiner.settle(engine))
 
 
-async def _rounds(engine: Engine, learning: Learning, every: float) -> None:
-    """A round begins only after a full wait, so a short script spends nothing that it did not ask for."""
+async def _run_rounds(engine: Engine, learning: Learning, every: float) -> None:
+    """Finish any leftover work, and then run a round every `every` seconds.
+
+    New proposals begin only after a full wait, so a short script spends nothing that it did not ask for.
+    """
     for number in itertools.count():
         try:
             if number or await engine.store.read(lambda db: _has_leftovers(db, engine.store)):
-                await _round(engine, learning, only_leftovers=not number)
+                await _run_round(engine, learning, only_leftovers=not number)
         except RuntimeUnavailable:
             return
         except Exception as error:
@@ -77,14 +90,14 @@ def _has_leftovers(db: Connection, store: Store) -> bool:
     )
 
 
-async def _round(engine: Engine, learning: Learning, *, only_leftovers: bool) -> None:
-    from backstay.learning.proposal_round import ProposalRound  # which loads the gate and the sandboxes
+async def _run_round(engine: Engine, learning: Learning, *, only_leftovers: bool) -> None:
+    from backstay.learning.proposal_round import ProposalRound  # It loads the gate and the sandboxes.
 
     async with learner_of(engine).turn:
-        turn = ProposalRound(engine, learning, None)
+        proposal_round = ProposalRound(engine, learning, None)
         if only_leftovers:
-            await turn.resume()
+            await proposal_round.resume()
         else:
             await examiner.scan(engine, None)
-            await turn.propose()
-        await turn.report(keep=timedelta(days=7))
+            await proposal_round.propose()
+        await proposal_round.report(keep=timedelta(days=7))

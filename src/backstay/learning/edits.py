@@ -24,13 +24,14 @@ class Edit(BaseModel):
 
 
 def apply_edits(text: str, edits: list[Edit]) -> str:
+    """Return the text with the edits applied in order. Raises `EditRefused` if one cannot be applied."""
     if len(edits) > MAX_EDITS:
         raise EditRefused(f"It has {len(edits)} edits, and the limit is {MAX_EDITS}.")
     for edit in edits:
         if edit.action == "add_pitfall":
             text = _with_pitfall(text, edit.text)
             continue
-        start, end = _place(text, edit)
+        start, end = _find_anchor(text, edit)
         if edit.action == "insert_after":
             start = end = _line_end(text, start + len(text[start:end].rstrip("\r\n")))
         new = edit.text if edit.action == "replace" else "\n" + edit.text.strip("\r\n")
@@ -39,17 +40,18 @@ def apply_edits(text: str, edits: list[Edit]) -> str:
 
 
 def section(text: str, title: str) -> tuple[int, int] | None:
-    """From the first heading that has this word to the last character under it."""
+    """Return the span of the first section whose heading has this word, or None if there is none."""
     masked = FENCED.sub(lambda block: "x" * len(block[0]), text)  # a comment in code is no heading
     headings = list(_HEADING.finditer(masked, body_start(text)))
-    for place, heading in enumerate(headings):
+    for index, heading in enumerate(headings):
         if re.search(rf"\b{title}\b", heading[2], re.IGNORECASE):
-            end = next((each.start() for each in headings[place + 1 :] if len(each[1]) <= len(heading[1])), len(text))
+            end = next((each.start() for each in headings[index + 1 :] if len(each[1]) <= len(heading[1])), len(text))
             return heading.start(), _line_end(text, len(text[:end].rstrip()))
     return None
 
 
-def _place(text: str, edit: Edit) -> tuple[int, int]:
+def _find_anchor(text: str, edit: Edit) -> tuple[int, int]:
+    """Return the span of the edit's anchor, which must occur once in the body or in the `allowed-tools` line."""
     pattern, body = r"\r?\n".join(map(re.escape, re.split(r"\r?\n", edit.anchor))), body_start(text)
     found = [each.span() for each in re.compile(pattern).finditer(text, body)] if edit.anchor.strip() else []
     if not found and edit.anchor.strip() and (line := ALLOWED.search(text, 0, body)):
@@ -76,6 +78,7 @@ def _line_end(text: str, at: int) -> int:
 
 
 def _spliced(text: str, start: int, end: int, new: str) -> str:
-    """New lines end as the one that they join does."""
+    """Replace a span with new text, whose line endings are made to match those of the line that it joins."""
     near = text.find("\n", start) if "\n" in text[start:] else text.rfind("\n")
-    return text[:start] + re.sub(r"\r?\n", "\r\n" if text[near - 1 : near] == "\r" else "\n", new) + text[end:]
+    newline = "\r\n" if text[near - 1 : near] == "\r" else "\n"
+    return text[:start] + re.sub(r"\r?\n", newline, new) + text[end:]

@@ -31,70 +31,78 @@ _BATCH = 1000
 
 
 def agent_of(engine: Engine, db: Connection, name: str, definition: str | None) -> Agent | None:
+    """Return the agent with this name and stored version, or None if this runtime does not have it."""
     return engine.dispatcher.agent_of("", e.Submitted(name, definition=definition), db)
 
 
 def pending(engine: Engine, db: Connection) -> list[tuple[OutcomeRecord, Agent]]:
-    """What this process can examine, oldest first. With learning off it only scores; if it drives nothing, never."""
+    """Return the outcomes that this process can examine, each with its agent, oldest first.
+
+    With learning off, those are only the unscored ones. A runtime that drives no runs does not score.
+    """
     settings, store = engine.settings, engine.store
-    notes = OUTCOMES.newest(db, state="unscored", limit=_BATCH) if settings.drive != "none" else []
-    notes += OUTCOMES.newest(db, state="pending", limit=_BATCH) if learning_of(settings) else []
+    records = OUTCOMES.newest(db, state="unscored", limit=_BATCH) if settings.drive != "none" else []
+    records += OUTCOMES.newest(db, state="pending", limit=_BATCH) if learning_of(settings) else []
     return [
-        (note, agent)
-        for note in reversed(notes)
-        if (agent := agent_of(engine, db, note.agent, note.definition))
-        and leases.is_free(store, note.examiner)
-        and runs.status(db, note.run) not in runs.UNFINISHED
+        (outcome, agent)
+        for outcome in reversed(records)
+        if (agent := agent_of(engine, db, outcome.agent, outcome.definition))
+        and leases.is_free(store, outcome.examiner)
+        and runs.status(db, outcome.run) not in runs.UNFINISHED
     ]
 
 
 async def settle(engine: Engine) -> None:
-    """Bring outcomes and evidence up to date."""
+    """Score and examine ended runs until outcomes and evidence are up to date."""
     async with engine.extensions.keep(ExaminerLock, ExaminerLock):
         while due := await engine.store.read(functools.partial(pending, engine)):
-            for note, agent in due:
-                await _examine(engine, note, agent)
+            for outcome, agent in due:
+                await _examine(engine, outcome, agent)
 
 
 class ExaminerLock(asyncio.Lock):
+    """Lets one task of an engine examine runs at a time."""
+
     async def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing. The engine closes everything that it keeps."""
 
 
-async def _examine(engine: Engine, note: OutcomeRecord, agent: Agent) -> None:
-    store, scorer = engine.store, agent.scorer if note.unscored else None
+async def _examine(engine: Engine, outcome: OutcomeRecord, agent: Agent) -> None:
+    """Score one run if it needs a score, and queue the evidence in it."""
+    store, scorer = engine.store, agent.scorer if outcome.unscored else None
 
     def claim(db: Connection) -> tuple[RunRecord, Run] | None:
-        if OUTCOMES.get(db, note.tenant, note.run) != note or not (record := runs.find(db, note.run)):
+        if OUTCOMES.get(db, outcome.tenant, outcome.run) != outcome or not (record := runs.find(db, outcome.run)):
             return None
-        outcomes.keep(db, replace(note, examiner=store.owner))
+        outcomes.keep(db, replace(outcome, examiner=store.owner))
         return record, engine.view(db, record)
 
     record = score = None
     if scorer:
         if not (claimed := await store.write(claim, durable=False)):
             return
-        record, score = claimed[0], await _score(engine, scorer, *claimed)
+        record, view = claimed
+        score = await _score(engine, scorer, record, view)
 
     def write(db: Connection) -> None:
-        now, run = OUTCOMES.get(db, note.tenant, note.run), runs.find(db, note.run)
-        if now is None or run is None or run.status in runs.UNFINISHED or (now.unscored and not note.unscored):
+        latest, run = OUTCOMES.get(db, outcome.tenant, outcome.run), runs.find(db, outcome.run)
+        if latest is None or run is None or run.status in runs.UNFINISHED or (latest.unscored and not outcome.unscored):
             return
-        now, story = evidence.described(db, run, replace(now, examiner=""))
-        if now.unscored and run == (record or run):  # or it has been resumed, and has ended again
-            earned = 0.0 if scorer and run.status != "completed" and not now.excused else score
-            now = replace(now, unscored=False, score=now.score if now.rated else earned)
-        if learning_of(engine.settings) and not now.unscored:
-            now = replace(now, pending=False)
+        latest, run_summary = evidence.with_summary(db, run, replace(latest, examiner=""))
+        if latest.unscored and run == (record or run):  # Otherwise it was resumed and has ended again.
+            earned = 0.0 if scorer and run.status != "completed" and not latest.excused else score
+            latest = replace(latest, unscored=False, score=latest.score if latest.rated else earned)
+        if learning_of(engine.settings) and not latest.unscored:
+            latest = replace(latest, pending=False)
             if sets_of(*agent.with_subagents()):
-                evidence.examine(db, run, now, story)
-        outcomes.keep(db, now)
+                evidence.examine(db, run, latest, run_summary)
+        outcomes.keep(db, latest)
 
     await store.write(write, durable=False)
 
 
 async def _score(engine: Engine, scorer: comparison.Scorer, record: RunRecord, run: Run) -> float | None:
-    """As in the gate, a run that did not complete is not shown to the scorer."""
+    """Return the scorer's score, or None. As in the gate, a run that did not complete is not shown to the scorer."""
     if record.status != "completed":
         return None
     wanted, read = comparison.check_scorer(scorer), engine.store.read
@@ -108,7 +116,7 @@ async def _score(engine: Engine, scorer: comparison.Scorer, record: RunRecord, r
 
 
 def _folder(db: Connection, run: RunRecord) -> Path | None:
-    """The one that the starting snapshot is of."""
+    """Return the folder that the run's starting snapshot was taken of, if it has one."""
     from backstay.undo.files.nodes import unescaped  # which loads the sandboxes
 
     memo = next((each.body.memo for each in entries_of(db, run) if isinstance(each.body, e.Started)), None)
@@ -121,23 +129,26 @@ async def scan(engine: Engine, tenant: str | None) -> None:
     learning = learning_of(engine.settings)
     assert learning
     groups: dict[tuple[str, str], list[OutcomeRecord]] = {}
-    for note in await engine.store.read(lambda db: outcomes.scored(db, tenant)):
-        groups.setdefault((note.agent, note.tenant), []).append(note)
-    for (name, whose), notes in groups.items():
-        await _scan(engine, name, whose, notes[: outcomes.WINDOW], learning.repeats)
+    for outcome in await engine.store.read(lambda db: outcomes.scored(db, tenant)):
+        groups.setdefault((outcome.agent, outcome.tenant), []).append(outcome)
+    for (name, owner_tenant), records in groups.items():
+        await _scan_agent(engine, name, owner_tenant, records[: outcomes.WINDOW], learning.repeats)
 
 
-async def _scan(engine: Engine, name: str, tenant: str, notes: list[OutcomeRecord], repeats: int) -> None:
-    agent = await engine.store.read(lambda db: agent_of(engine, db, name, notes[0].definition))
+async def _scan_agent(engine: Engine, name: str, tenant: str, records: list[OutcomeRecord], repeats: int) -> None:
+    agent = await engine.store.read(lambda db: agent_of(engine, db, name, records[0].definition))
     if agent is None or not sets_of(*agent.with_subagents()):
         return
-    found = await asyncio.to_thread(lambda: list(evidence.scanned(notes, repeats)))
-    used, skills = {each for note in notes for each in note.skills}, await skills_of(engine.store, agent, tenant)
+    found = await asyncio.to_thread(lambda: list(evidence.find_by_comparison(records, repeats)))
+    used, skills = (
+        {each for outcome in records for each in outcome.skills},
+        await skills_of(engine.store, agent, tenant),
+    )
 
     def write(db: Connection) -> None:
         for each in found:
             skill = skills.get(each.evidence.skill)
-            if each.digest == (skill.digest if skill else ""):  # an earlier version's faults are past mending
+            if each.digest == (skill.digest if skill else ""):  # An earlier version can no longer be fixed.
                 evidence.queue_scanned(db, each)
         for key in used & skills.keys():
             with contextlib.suppress(InvalidInput):

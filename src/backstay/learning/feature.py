@@ -1,4 +1,4 @@
-"""Learning as a feature: it notes how runs end, scores them, and proposes changes in the background."""
+"""Learning as a feature: it records how runs end, scores them, and proposes changes in the background."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from backstay.undo.extensions import UndoExtensions
 def register(engine: Engine) -> None:
     is_on = learning_of(engine.settings) is not None
 
-    def note_the_end(setup: RunSetup) -> RunSetup:
+    def add_end_hook(setup: RunSetup) -> RunSetup:
         if setup.run.parent or not (is_on or setup.agent.scorer):
             return setup
         from backstay.learning.outcomes import note_end
@@ -25,13 +25,13 @@ def register(engine: Engine) -> None:
 
     async def score_and_learn() -> None:
         if is_on or any(agent.scorer for agent in engine.dispatcher.agents.values()):
-            from backstay.learning.background import beat
+            from backstay.learning.background import on_heartbeat
 
-            await beat(engine)
+            await on_heartbeat(engine)
 
     extensions = engine.extensions
     extensions.agent_checks.append(_check_scorer)
-    extensions.setup_hooks.append(note_the_end)
+    extensions.setup_hooks.append(add_end_hook)
     extensions.get(UndoExtensions).request_hooks.append(_note_undo)
     if engine.settings.drive != "none":
         extensions.scans.append(score_and_learn)

@@ -1,4 +1,4 @@
-"""What is known of how runs went. Each note is deleted with its run's thread."""
+"""Stored outcomes of runs. Each is deleted with its run's thread."""
 
 from collections.abc import Iterable
 
@@ -13,14 +13,17 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 
 PASS = 0.5
-# How many scored runs are looked back on, and how many of those are compared for one agent and tenant.
-LATEST, WINDOW = 10_000, 1000
+# How many of the newest scored runs are read, and how many of those are compared for one agent and tenant.
+LATEST = 10_000
+WINDOW = 1000
 
 
 class OutcomeRecord(Value, frozen=True):
-    """It is `pending` until it has been examined since the last news. `examiner` is the owner that is scoring it.
+    """What is known of how one run went.
 
-    `rated`: a person gave the score. `excused`: a passing fault may explain it. `taught`: it suggested a new skill.
+    It is `pending` until it has been examined since it last changed, and `examiner` is the process that is scoring
+    it. It is `rated` if a person gave the score, `excused` if a transient fault may explain it, and `taught` once it
+    has suggested a new skill.
     """
 
     run: str
@@ -51,34 +54,38 @@ OUTCOMES = Records("outcome", OutcomeRecord)
 
 
 def note_of(db: Connection, run: RunRecord) -> OutcomeRecord:
+    """Return the run's stored outcome, or a blank one."""
     return OUTCOMES.get(db, run.caller.tenant or "", run.id) or blank(run)
 
 
 def blank(run: RunRecord) -> OutcomeRecord:
+    """Return an outcome that only identifies the run."""
     return OutcomeRecord(run.id, run.thread, run.agent, run.caller, run.definition)
 
 
-def keep(db: Connection, note: OutcomeRecord) -> None:
-    scored = "" if note.score is None else "scored"
-    state = "unscored" if note.unscored else "pending" if note.pending else ""
-    OUTCOMES.put(db, note.tenant, note.run, note, parent=scored, state=state, thread=note.thread)
+def keep(db: Connection, outcome: OutcomeRecord) -> None:
+    """Store an outcome, and pass its score on to the memories of its run."""
+    scored = "" if outcome.score is None else "scored"
+    state = "unscored" if outcome.unscored else "pending" if outcome.pending else ""
+    OUTCOMES.put(db, outcome.tenant, outcome.run, outcome, parent=scored, state=state, thread=outcome.thread)
     if scored:
-        memories.rate(db, note.run, note.score)
+        memories.rate(db, outcome.run, outcome.score)
 
 
 def scored(db: Connection, tenant: str | None) -> list[OutcomeRecord]:
+    """Return the newest outcomes that have a score, of one tenant or of all."""
     return OUTCOMES.newest(db, tenant, parent="scored", limit=LATEST)
 
 
 def note_end(db: Connection, run: str) -> None:
-    """Called within the commit that ends a run, so that no crash can come between the two."""
+    """Mark a run for scoring. This is called within the commit that ends it, so no crash can come between the two."""
     if record := runs.find(db, run):
-        note = note_of(db, record)
-        keep(db, replace(note, pending=True, unscored=not note.rated))
+        outcome = note_of(db, record)
+        keep(db, replace(outcome, pending=True, unscored=not outcome.rated))
 
 
 def note_undo(db: Connection, undone: Iterable[RunRecord], *, redo: bool) -> None:
-    """Whichever process undoes a run, one that learns will hear of it."""
+    """Record that runs were undone or redone, so that a process with learning on examines them again."""
     for run in undone:
-        if note := OUTCOMES.get(db, run.caller.tenant or "", run.id):
-            keep(db, replace(note, pending=True, undone=not redo))
+        if outcome := OUTCOMES.get(db, run.caller.tenant or "", run.id):
+            keep(db, replace(outcome, pending=True, undone=not redo))

@@ -1,4 +1,7 @@
-"""Takes queued evidence through the proposer and the gate. One owner at a time works on a proposal."""
+"""A round of learning, which takes queued evidence through the proposer and the gate.
+
+Only one process at a time works on a proposal.
+"""
 
 import asyncio
 import contextlib
@@ -28,7 +31,7 @@ from backstay.evals.cases import Case
 from backstay.evals.leftovers import TRIAL
 from backstay.evals.sequential import MAX_PAIRS
 from backstay.evals.series import gate
-from backstay.evals.trial import tidy
+from backstay.evals.trial import clean_up_trials
 from backstay.evals.variants import with_skills
 from backstay.journal import entries as e
 from backstay.journal import leases, runs, threads
@@ -39,19 +42,22 @@ from backstay.learning.evidence import EVIDENCE, EvidenceRecord
 from backstay.learning.examiner import agent_of
 from backstay.learning.proposals import PROPOSALS, UNFINISHED, ProposalRecord
 from backstay.learning.settings import Learning
-from backstay.learning.similarity import Tasks
+from backstay.learning.similarity import TaskIndex
 from backstay.learning.versions import SkillLocation
 from backstay.learning.views import Proposal, Report, Skip, now
 from backstay.skills import Skill, discovery
 from backstay.skills.toolset import sets_of, skills_of
 
 GROUP = "learning"
-# What the proposer reads is kept from the gate, so it does not get all that there is.
-_MAX_PIECES, _MAX_REJECTED, _MAX_BESIDE = 6, 5, 40_000
+# The gate cannot use a run that the proposer has read, so the proposer is given only some of the evidence.
+_MAX_PIECES = 6
+_MAX_REJECTED = 5
+# How many characters of the skill's other files the proposer is shown.
+_MAX_BESIDE = 40_000
 _STEPS = 8
-_ORDER = ("correction", "better", "repair", "new")
-# After any other ending the evidence is queued again: the fault was not in it.
-_HOPELESS = ("invalid_output", "guardrail", "refusal", "truncated", "context_overflow", "empty_answer")
+_TRIGGER_PRIORITY = ("correction", "better", "repair", "new")
+# If the proposer's run fails for any other reason, the evidence was not at fault and is queued again.
+_PERMANENT_FAILURES = ("invalid_output", "guardrail", "refusal", "truncated", "context_overflow", "empty_answer")
 
 
 class ProposalRound:
@@ -65,7 +71,11 @@ class ProposalRound:
         self._skips: list[Skip] = []
 
     async def report(self, keep: timedelta = timedelta()) -> Report:
-        """A piece that is to be skipped leaves the queue here, so its reason is given once: now, or within `keep`."""
+        """Return what the round did and what is still queued.
+
+        Evidence that is marked as skipped leaves the queue here once it is older than `keep`, so that its reason is
+        not reported for ever.
+        """
 
         def write(db: Connection) -> list[EvidenceRecord]:
             queued = self._queued(db)
@@ -79,18 +89,20 @@ class ProposalRound:
         return Report(waiting, tuple(self._done), tuple(dict.fromkeys([*self._skips, *skips])))
 
     async def resume(self) -> None:
+        """Continue the proposals that were left unfinished, and clean up old trials."""
 
         await self._store.write(proposals.adopt)
-        await tidy(self._engine)
-        for work in await self._store.read(lambda db: proposals.unfinished(db, self._tenant)):
-            if self._skill not in (None, work.home.name):
+        await clean_up_trials(self._engine)
+        for record in await self._store.read(lambda db: proposals.unfinished(db, self._tenant)):
+            if self._skill not in (None, record.location.name):
                 continue
-            if agent := await self._agent(work.proposal.agent, work.definition):
-                await self._carry(work, agent)
+            if agent := await self._agent(record.proposal.agent, record.definition):
+                await self._advance(record, agent)
             else:
-                self._skips.append(Skip(work.proposal.id, f"This runtime has no agent {work.proposal.agent!r}."))
+                self._skips.append(Skip(record.proposal.id, f"This runtime has no agent {record.proposal.agent!r}."))
 
     async def propose(self) -> None:
+        """Continue unfinished proposals, and then make one for each skill that has queued evidence."""
         await self.resume()
         groups: dict[tuple[str, ...], list[EvidenceRecord]] = {}
         for each in await self._store.read(self._queued):
@@ -103,13 +115,13 @@ class ProposalRound:
             try:
                 if not (agent := await self._agent(pieces[0].agent, pieces[-1].definition)):
                     raise EditRefused(f"This runtime has no agent {pieces[0].agent!r}.")
-                home = await self._home(agent, pieces)
-                work = await self._store.write(functools.partial(self._begin, home, pieces)) if home else None
+                location = await self._location_for(agent, pieces)
+                record = await self._store.write(functools.partial(self._begin, location, pieces)) if location else None
             except (EditRefused, InvalidInput) as why:
                 self._skips.append(Skip(_subject(pieces[0]), f"{why} The evidence stays queued."))
                 continue
-            if work:
-                await self._carry(work, agent)
+            if record:
+                await self._advance(record, agent)
 
     def _queued(self, db: Connection) -> list[EvidenceRecord]:
         found = evidence.queued(db, self._tenant)
@@ -118,55 +130,77 @@ class ProposalRound:
     async def _agent(self, name: str, definition: str | None) -> Agent | None:
         return await self._store.read(lambda db: agent_of(self._engine, db, name, definition))
 
-    async def _home(self, agent: Agent, pieces: Sequence[EvidenceRecord]) -> SkillLocation | None:
-        """Where the change would go. If it can go nowhere, the evidence is marked as skipped."""
+    async def _location_for(self, agent: Agent, pieces: Sequence[EvidenceRecord]) -> SkillLocation | None:
+        """Return where the change would be written. If there is no such place, mark the evidence as skipped."""
         name, tenant = pieces[0].evidence.skill, pieces[0].tenant
         skill = (await skills_of(self._engine.store, agent, tenant)).get(name)
-        home = (skill and SkillLocation.of(skill, tenant)) if name else _new_home(agent, tenant)
-        if home and self._tenant not in (None, home.tenant):
+        if name:
+            location = SkillLocation.of(skill, tenant) if skill else None
+        else:
+            location = _new_location(agent, tenant)
+        if location and self._tenant not in (None, location.tenant):
             raise EditRefused("All tenants load this skill, so only the host can propose a change.")
-        if home and not (skill and proposals.mode_of(skill) == "off"):
-            return home
-        why = "The skill is gone." if name else f"Agent {agent.name!r} has no Skills with room for a new skill."
-        why = "The skill's metadata says learning: off." if skill else why
-        await self._store.write(lambda db: _set_aside(db, pieces, why))
+        if location and not (skill and proposals.mode_of(skill) == "off"):
+            return location
+        if skill:
+            why = "The skill's metadata says learning: off."
+        elif name:
+            why = "The skill is gone."
+        else:
+            why = f"Agent {agent.name!r} has no Skills with room for a new skill."
+        await self._store.write(lambda db: _mark_skipped(db, pieces, why))
         return None
 
-    def _begin(self, home: SkillLocation, pieces: Sequence[EvidenceRecord], db: Connection) -> ProposalRecord | None:
-        """The evidence leaves the queue in the commit that makes the proposal, so it is used exactly once."""
-        old = proposals.notice(db, home) if home.name else None
-        digest, queued = old and home.parse(old).digest, {each.evidence.id for each in self._queued(db)}
+    def _begin(
+        self, location: SkillLocation, pieces: Sequence[EvidenceRecord], db: Connection
+    ) -> ProposalRecord | None:
+        """Create a proposal from the evidence, or return None if none of it is usable.
+
+        The evidence leaves the queue in the same commit, so it is used exactly once.
+        """
+        old = proposals.notice(db, location) if location.name else None
+        digest = location.parse(old).digest if old else None
+        queued = {each.evidence.id for each in self._queued(db)}
         pieces = [each for each in pieces if each.evidence.id in queued]
         stale = [each for each in pieces if each.evidence.trigger in ("repair", "better") and each.digest != digest]
-        _set_aside(db, stale, "The run loaded another version of the skill than today's.")
-        pieces = sorted((x for x in pieces if x not in stale), key=lambda x: _ORDER.index(x.evidence.trigger))
-        if not (pieces := pieces[:_MAX_PIECES]) or (home.name and old is None):
+        _mark_skipped(db, stale, "The run loaded another version of the skill than today's.")
+        pieces = sorted(
+            (item for item in pieces if item not in stale),
+            key=lambda item: _TRIGGER_PRIORITY.index(item.evidence.trigger),
+        )
+        if not (pieces := pieces[:_MAX_PIECES]) or (location.name and old is None):
             return None
-        for other in PROPOSALS.newest(db, home.tenant, parent=home.name) if home.name else ():
-            if other.home == home and other.proposal.status in (*UNFINISHED, "waiting"):
+        for other in PROPOSALS.newest(db, location.tenant, parent=location.name) if location.name else ():
+            if other.location == location and other.proposal.status in (*UNFINISHED, "waiting"):
                 raise EditRefused(f"Its proposal {other.proposal.id} is still {other.proposal.status}.")
-        recent = PROPOSALS.newest(db, home.tenant, limit=(most := self._learning.per_day))
+        recent = PROPOSALS.newest(db, location.tenant, limit=(most := self._learning.per_day))
         if len(recent) == most and recent[-1].proposal.created_at > now() - timedelta(days=1):
             raise EditRefused(f"Learning(per_day={most}) allows no more proposals for now.")
         first, sources = pieces[0], tuple(dict.fromkeys(run for each in pieces for run in each.evidence.runs))
-        proposal = Proposal(new_id("proposal"), home.name, first.agent, home.tenant or None, first.evidence.trigger)
+        proposal = Proposal(
+            new_id("proposal"), location.name, first.agent, location.tenant or None, first.evidence.trigger
+        )
         for each in pieces:
             evidence.move(db, each, "used", proposal.id)
-        work = ProposalRecord(proposal, home, pieces[-1].definition, old, owner=self._store.owner)
-        names = {x.id or f"tenant {x.tenant}" for each in pieces for x in each.callers if x.id or x.tenant}
-        names |= {name for each in _rejected(db, work) for name in each.callers}
-        return proposals.save(db, replace(work, callers=tuple(sorted(names))).but(runs=sources))
+        record = ProposalRecord(proposal, location, pieces[-1].definition, old, owner=self._store.owner)
+        names = {
+            item.id or f"tenant {item.tenant}" for each in pieces for item in each.callers if item.id or item.tenant
+        }
+        names |= {name for each in _rejected(db, record) for name in each.callers}
+        return proposals.save(db, replace(record, callers=tuple(sorted(names))).but(runs=sources))
 
-    async def _carry(self, work: ProposalRecord, agent: Agent) -> None:
-        def hold(owner: str, db: Connection) -> ProposalRecord | None:
-            found = PROPOSALS.get(db, work.home.tenant, work.proposal.id)
+    async def _advance(self, record: ProposalRecord, agent: Agent) -> None:
+        """Take the proposal's lease, draft and test it as far as is still needed, and release it."""
+
+        def set_owner(owner: str, db: Connection) -> ProposalRecord | None:
+            found = PROPOSALS.get(db, record.location.tenant, record.proposal.id)
             if found is None or found.proposal.status not in UNFINISHED:
                 return None
             is_free = leases.is_free(self._store, found.owner)
             return proposals.save(db, replace(found, owner=owner)) if is_free else None
 
-        if (held := await self._store.write(functools.partial(hold, self._store.owner))) is None:
-            self._skips.append(Skip(work.proposal.id, "Another process is working on it."))
+        if (held := await self._store.write(functools.partial(set_owner, self._store.owner))) is None:
+            self._skips.append(Skip(record.proposal.id, "Another process is working on it."))
             return
         try:
             if held.proposal.status == "drafting":
@@ -174,27 +208,30 @@ class ProposalRound:
             if held and held.proposal.status == "testing":
                 await self._test(held, agent)
         except (DefinitionError, InvalidInput) as error:
-            self._skips.append(Skip(work.proposal.id, f"It goes on once this is put right: {error}"))
+            self._skips.append(Skip(record.proposal.id, f"It goes on once this is put right: {error}"))
         finally:
             with contextlib.suppress(BackstayError):
-                await self._store.write(functools.partial(hold, ""), durable=False)
+                await self._store.write(functools.partial(set_owner, ""), durable=False)
 
         def finish(db: Connection) -> Proposal | None:
             proposals.adopt(db)
-            found = PROPOSALS.get(db, work.home.tenant, work.proposal.id)
+            found = PROPOSALS.get(db, record.location.tenant, record.proposal.id)
             return proposals.view(db, found, self._tenant) if found else None
 
         if done := await self._store.write(finish):
             self._done.append(done)
-            self._skips += [Skip(done.skill or "a new skill", done.reason)] * (done.status == "skipped")
+            if done.status == "skipped":
+                self._skips.append(Skip(done.skill or "a new skill", done.reason))
 
-    def _is_ours(self, db: Connection, work: ProposalRecord) -> bool:
-        found = PROPOSALS.get(db, work.home.tenant, work.proposal.id)
-        return bool(found and (found.owner, found.proposal.status) == (work.owner, work.proposal.status))
+    def _is_ours(self, db: Connection, record: ProposalRecord) -> bool:
+        found = PROPOSALS.get(db, record.location.tenant, record.proposal.id)
+        return bool(found and (found.owner, found.proposal.status) == (record.owner, record.proposal.status))
 
-    async def _draft(self, work: ProposalRecord, agent: Agent) -> ProposalRecord | None:
-        skills = await skills_of(self._engine.store, agent, work.home.tenant)
-        run, budget = await self._ask(work, agent, skills), self._learning.budget
+    async def _draft(self, record: ProposalRecord, agent: Agent) -> ProposalRecord | None:
+        """Ask the proposer and store its answer. Return the new record, or None if another process has taken over."""
+        skills = await skills_of(self._engine.store, agent, record.location.tenant)
+        run = await self._run_proposer(record, agent, skills)
+        budget = self._learning.budget
         tokens = run.usage.input_tokens + run.usage.output_tokens
         left = Budget(
             usd=budget.usd and max(0, budget.usd - (run.usage.usd or 0)),
@@ -202,56 +239,61 @@ class ProposalRound:
         )
 
         def write(db: Connection) -> ProposalRecord | None:
-            if not self._is_ours(db, work):
+            if not self._is_ours(db, record):
                 return None
             if thread := threads.find(db, run.thread):  # it quotes runs, whose threads may be deleted one day
                 transitions.delete(db, thread, self._store, self._engine.extensions.delete_hooks)
             if run.status == "completed":
-                return proposals.save(db, self._answered(db, replace(work, budget=left), run.output, skills))
-            failed = work.but(status="skipped", reason=f"The proposer gave no usable answer. {run.message}")
-            if run.reason in _HOPELESS:
+                return proposals.save(db, self._with_answer(db, replace(record, budget=left), run.output, skills))
+            failed = record.but(status="skipped", reason=f"The proposer gave no usable answer. {run.message}")
+            if run.reason in _PERMANENT_FAILURES:
                 return proposals.save(db, failed)
-            for each in proposals.pieces_of(db, work):
+            for each in proposals.pieces_of(db, record):
                 evidence.move(db, each, "queued")
             failed = proposals.save(db, failed.but(reason=f"{failed.proposal.reason} The evidence stays queued."))
             if not tokens:  # an outage that cost nothing must not use up the day's proposals
-                PROPOSALS.remove(db, work.home.tenant, work.proposal.id)
+                PROPOSALS.remove(db, record.location.tenant, record.proposal.id)
             return failed
 
-        if (next_ := await self._store.write(write)) and next_.proposal.status == "skipped":
-            self._skips.append(Skip(work.home.name or "a new skill", next_.proposal.reason))
-        return next_
+        if (updated := await self._store.write(write)) and updated.proposal.status == "skipped":
+            self._skips.append(Skip(record.location.name or "a new skill", updated.proposal.reason))
+        return updated
 
-    def _answered(
-        self, db: Connection, work: ProposalRecord, answer: proposer.ProposerAnswer, skills: dict[str, Skill]
+    def _with_answer(
+        self, db: Connection, record: ProposalRecord, answer: proposer.ProposerAnswer, skills: dict[str, Skill]
     ) -> ProposalRecord:
-        work = work.but(diagnosis=redact(answer.diagnosis), confidence=answer.confidence)
+        record = record.but(diagnosis=redact(answer.diagnosis), confidence=answer.confidence)
         try:
-            if not work.old and answer.draft and answer.draft.name in skills:
+            if not record.old and answer.draft and answer.draft.name in skills:
                 raise EditRefused(f"It drafted a skill named {answer.draft.name!r}, and that name is taken.")
-            return _with_cases(db, proposals.drafted(db, work, answer, self._learning), self._cases)
+            return _with_cases(db, proposals.apply_answer(db, record, answer, self._learning), self._cases)
         except EditRefused as why:
-            return work.but(status="skipped", reason=redact(str(why)))
+            return record.but(status="skipped", reason=redact(str(why)))
 
-    async def _ask(self, work: ProposalRecord, agent: Agent, skills: dict[str, Skill]) -> Run[proposer.ProposerAnswer]:
-        """An ordinary run, under an id that follows from the proposal's: it is metered, and paid for once."""
-        engine, id = self._engine, f"{TRIAL}_{work.proposal.id}"
-        asker = proposer.agent(self._learning.model or agent.model, versions.text_of(work.old))
-        engine.checker.check(asker)
-        shown = await asyncio.to_thread(_files, work.home.parse(work.old)) if work.old else []
-        others = [f"{name}: {skill.description}" for name, skill in skills.items() if name != work.home.name]
+    async def _run_proposer(
+        self, record: ProposalRecord, agent: Agent, skills: dict[str, Skill]
+    ) -> Run[proposer.ProposerAnswer]:
+        """Run the proposer and return its run.
 
-        def brief(db: Connection) -> str:
-            told = proposals.view(db, work, None).evidence
-            return proposer.brief(shown, others, told, [each.proposal for each in _rejected(db, work)])
+        It is an ordinary run whose id is derived from the proposal's, so it is metered and paid for only once.
+        """
+        engine, id = self._engine, f"{TRIAL}_{record.proposal.id}"
+        proposing_agent = proposer.agent(self._learning.model or agent.model, versions.text_of(record.old))
+        engine.checker.check(proposing_agent)
+        shown = await asyncio.to_thread(_files, record.location.parse(record.old)) if record.old else []
+        others = [f"{name}: {skill.description}" for name, skill in skills.items() if name != record.location.name]
 
-        budget, who = Budget(steps=_STEPS) | self._learning.budget, Caller("", tenant=work.proposal.tenant)
-        asked = e.Submitted(asker.name, who, budget=budget, group=GROUP)
-        new = Submission(id, id, asked, (Text(await self._store.read(brief)),), fingerprint="")
-        await operations.start(engine, asker, None, new, new_thread=False)
+        def prompt_for(db: Connection) -> str:
+            told = proposals.view(db, record, None).evidence
+            return proposer.prompt_for(shown, others, told, [each.proposal for each in _rejected(db, record)])
+
+        budget, who = Budget(steps=_STEPS) | self._learning.budget, Caller("", tenant=record.proposal.tenant)
+        asked = e.Submitted(proposing_agent.name, who, budget=budget, group=GROUP)
+        new = Submission(id, id, asked, (Text(await self._store.read(prompt_for)),), fingerprint="")
+        await operations.start(engine, proposing_agent, None, new, new_thread=False)
 
         def view(db: Connection) -> Run:
-            run = engine.view(db, find_run(db, id, None), asker.output_format)
+            run = engine.view(db, find_run(db, id, None), proposing_agent.output_format)
             if run.status != "failed":
                 return run
             # The proposer's output hook is ours, so what it found wrong is no secret from the reviewer.
@@ -261,34 +303,40 @@ class ProposalRound:
 
         return await operations.wait(engine, id, id, view, None)
 
-    async def _test(self, work: ProposalRecord, agent: Agent) -> None:
-        assert work.new
-        name, own = work.home.name, self._cases
-        old, new = work.home.parse(work.old) if work.old else None, work.home.parse(work.new)
+    async def _test(self, record: ProposalRecord, agent: Agent) -> None:
+        """Compare the old and the new skill in the gate, and store the verdict."""
+        assert record.new
+        name, own = record.location.name, self._cases
+        old, new = record.location.parse(record.old) if record.old else None, record.location.parse(record.new)
         holders = [
             each
             for each in sets_of(*agent.with_subagents())
-            if name in await each.available(self._store, work.home.tenant)
+            if name in await each.available(self._store, record.location.tenant)
         ]
 
-        def having(skill: Skill | None) -> Agent:
+        def agent_with(skill: Skill | None) -> Agent:
             chosen = holders or sets_of(agent)[:1]
             return with_skills(agent, lambda each: each.with_skill(name, skill) if each in chosen else each)
 
-        both = itertools.zip_longest([Case(run=id) for id in work.cases], [x for x in own if x.id in work.own_cases])
+        both = itertools.zip_longest(
+            [Case(run=id) for id in record.cases], [item for item in own if item.id in record.own_cases]
+        )
         found = await gate(
             self._engine,
-            work.proposal.id,
-            having(old),
-            having(new),
+            record.proposal.id,
+            agent_with(old),
+            agent_with(new),
             [each for pair in both for each in pair if each],
             simulators=self._learning.simulators,
-            budget=work.budget,
-            caller=Caller("", tenant=work.proposal.tenant) if work.home.tenant else None,
+            budget=record.budget,
+            caller=Caller("", tenant=record.proposal.tenant) if record.location.tenant else None,
         )
-        await self._store.write(
-            lambda db: self._is_ours(db, work) and proposals.save(db, proposals.judged(work, found))
-        )
+
+        def write(db: Connection) -> None:
+            if self._is_ours(db, record):
+                proposals.save(db, proposals.apply_verdict(record, found))
+
+        await self._store.write(write)
 
 
 def _subject(piece: EvidenceRecord) -> str:
@@ -296,14 +344,14 @@ def _subject(piece: EvidenceRecord) -> str:
     return (piece.evidence.skill or "a new skill") + source
 
 
-def _set_aside(db: Connection, pieces: Sequence[EvidenceRecord], why: str) -> None:
+def _mark_skipped(db: Connection, pieces: Sequence[EvidenceRecord], why: str) -> None:
     queued = {each.evidence.id for each in EVIDENCE.newest(db, state="queued")} if pieces else set()
     for each in (each for each in pieces if each.evidence.id in queued):
         evidence.move(db, replace(each, skipped=why), "queued")
 
 
-def _new_home(agent: Agent, tenant: str) -> SkillLocation | None:
-    """A tenant's new skill stays with the tenant if it can."""
+def _new_location(agent: Agent, tenant: str) -> SkillLocation | None:
+    """Return where a new skill would go, or None. A tenant's new skill is stored for that tenant if it can be."""
     for skills in (each for each in sets_of(agent) if not each.is_limited):
         folder = next((each for each in skills.folders if not _is_a_skill(each)), None)
         if skills.stored and (tenant or not folder):
@@ -317,49 +365,56 @@ def _is_a_skill(folder: Path) -> bool:
 
 
 def _files(skill: Skill) -> list[tuple[str, str]]:
-    """All of SKILL.md, and of the files beside it as many as there is room for."""
+    """Return the name and text of SKILL.md, and of as many of the files beside it as there is room for."""
     shown, room = [("SKILL.md", versions.text_of(skill.content))], _MAX_BESIDE
     for name in itertools.islice(discovery.files_of(skill), 100):
         with contextlib.suppress(ToolError):
             text = redact(versions.text_of(discovery.read_beside(skill, name)))
-            fits = len(text) <= room
-            shown.append((f"{name} (cannot be edited)", text if fits else "[Left out for its size.]"))
-            room -= len(text) * fits
+            if len(text) <= room:
+                room -= len(text)
+            else:
+                text = "[Left out for its size.]"
+            shown.append((f"{name} (cannot be edited)", text))
     return shown
 
 
-def _rejected(db: Connection, work: ProposalRecord) -> list[ProposalRecord]:
-    found = PROPOSALS.newest(db, work.home.tenant, parent=work.home.name or None, state="rejected")
-    alike = (each for each in found if (each.old is None) == (work.old is None))
+def _rejected(db: Connection, record: ProposalRecord) -> list[ProposalRecord]:
+    found = PROPOSALS.newest(db, record.location.tenant, parent=record.location.name or None, state="rejected")
+    alike = (each for each in found if (each.old is None) == (record.old is None))
     return list(itertools.islice(alike, _MAX_REJECTED))
 
 
-def _with_cases(db: Connection, work: ProposalRecord, own: Sequence[Case]) -> ProposalRecord:
-    """Hold out whatever the proposer has seen: its runs, their threads, and any case with the same request."""
-    seen = {*work.proposal.runs, *(run for each in _rejected(db, work) for run in each.proposal.runs)}
-    records = [record for run in seen if (record := runs.find(db, run))]
-    told = [evidence.described(db, each, outcomes.blank(each))[0] for each in records]
-    notes = [
-        x for x in outcomes.scored(db, None if work.home.path else work.home.tenant) if x.agent == work.proposal.agent
+def _with_cases(db: Connection, record: ProposalRecord, own: Sequence[Case]) -> ProposalRecord:
+    """Return the record with the cases for the gate.
+
+    Whatever the proposer has seen is held out: its runs, their threads, and any case with the same request.
+    """
+    seen = {*record.proposal.runs, *(run for each in _rejected(db, record) for run in each.proposal.runs)}
+    seen_runs = [found for id in seen if (found := runs.find(db, id))]
+    told = [evidence.with_summary(db, each, outcomes.blank(each))[0] for each in seen_runs]
+    scored = [
+        item
+        for item in outcomes.scored(db, None if record.location.path else record.location.tenant)
+        if item.agent == record.proposal.agent
     ]
-    if work.old:
-        notes = [each for each in notes if work.home.name in each.skills]
+    if record.old:
+        scored = [each for each in scored if record.location.name in each.skills]
     else:
-        notes = notes[: outcomes.WINDOW]
-        sources = [(x.request, x.tools) for x in told if x.run in work.proposal.runs]
-        tasks = Tasks([*((each.request, each.tools) for each in notes), *sources])
-        alike = {other for place in range(len(sources)) for other in tasks.like(len(notes) + place)}
-        notes = [each for place, each in enumerate(notes) if place in alike]
+        scored = scored[: outcomes.WINDOW]
+        sources = [(item.request, item.tools) for item in told if item.run in record.proposal.runs]
+        tasks = TaskIndex([*((each.request, each.tools) for each in scored), *sources])
+        alike = {other for index in range(len(sources)) for other in tasks.similar_to(len(scored) + index)}
+        scored = [each for index, each in enumerate(scored) if index in alike]
     requests, shown = {tuple(each.request.casefold().split()) for each in told}, {each.thread for each in told}
 
-    def is_fresh(request: str) -> bool:
+    def is_unseen(request: str) -> bool:
         return not request or tuple(request.casefold().split()) not in requests
 
-    def is_open(case: Case) -> bool:
-        """A tenant's skill is the tenant's own text, and must not be run on what is another's."""
+    def is_permitted(case: Case) -> bool:
+        """Return False for another tenant's case, since a tenant's skill must not be run on it."""
         who = run.caller if case.run and (run := runs.find(db, case.run)) else case.caller
-        return not (work.home.tenant and isinstance(who, Caller) and who.tenant != work.home.tenant)
+        return not (record.location.tenant and isinstance(who, Caller) and who.tenant != record.location.tenant)
 
-    forks = tuple(each.run for each in notes if each.thread not in shown and is_fresh(each.request))
-    mine = tuple(each.id for each in own if each.run not in seen and is_fresh(each.prompt) and is_open(each))
-    return replace(work, cases=forks[:MAX_PAIRS], own_cases=mine)
+    forks = tuple(each.run for each in scored if each.thread not in shown and is_unseen(each.request))
+    mine = tuple(each.id for each in own if each.run not in seen and is_unseen(each.prompt) and is_permitted(each))
+    return replace(record, cases=forks[:MAX_PAIRS], own_cases=mine)

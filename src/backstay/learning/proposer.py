@@ -1,4 +1,4 @@
-"""The model that proposes: what it is told, and what it may answer. It has no tools, and writes nothing."""
+"""The proposer: the agent that suggests a change to a skill, its prompt and its answer. It has no tools."""
 
 from collections.abc import Iterable, Sequence
 
@@ -37,7 +37,8 @@ class SkillDraft(BaseModel):
 
     def body(self) -> str:
         steps = "".join(f"{number}. {step.strip()}\n" for number, step in enumerate(self.procedure, 1))
-        pitfalls, checks = ("".join(f"- {x.strip()}\n" for x in each) for each in (self.pitfalls, self.verification))
+        pitfalls = "".join(f"- {pitfall.strip()}\n" for pitfall in self.pitfalls)
+        checks = "".join(f"- {check.strip()}\n" for check in self.verification)
         return f"## Procedure\n\n{steps}\n## Pitfalls\n\n{pitfalls}\n## Verification\n\n{checks}"
 
 
@@ -50,9 +51,12 @@ class ProposerAnswer(BaseModel):
 
 
 def agent(model: Models, text: str) -> Agent[ProposerAnswer]:
-    """`text` is the skill, or empty for a new one. An answer that cannot be applied to it is sent back."""
+    """Return the proposer for a skill's text, which is empty for a new skill.
 
-    def applies(answer: ProposerAnswer) -> Retry | None:
+    An answer that cannot be applied to the text is sent back to the model.
+    """
+
+    def check_edits(answer: ProposerAnswer) -> Retry | None:
         if not answer.applicable or answer.confidence < MIN_CONFIDENCE:
             return None
         if not text:
@@ -63,13 +67,15 @@ def agent(model: Models, text: str) -> Agent[ProposerAnswer]:
             return Retry(str(refusal))
         return None
 
-    return Agent(NAME, model=model, instructions=_INSTRUCTIONS, output=ProposerAnswer, hooks=[Hook("output", applies)])
+    return Agent(
+        NAME, model=model, instructions=_INSTRUCTIONS, output=ProposerAnswer, hooks=[Hook("output", check_edits)]
+    )
 
 
-def brief(
+def prompt_for(
     shown: Iterable[tuple[str, str]], others: Iterable[str], evidence: Sequence[Evidence], rejected: Sequence[Proposal]
 ) -> str:
-    """`shown` are the skill's files, by name. `others` describe the agent's other skills."""
+    """Return the proposer's prompt. `shown` has the skill's files by name, and `others` describes the other skills."""
     documents = [Document(name, text) for name, text in shown]
     task = "Should the skill change?" if documents else "Should there be a new skill?"
     if listed := "\n".join(others):

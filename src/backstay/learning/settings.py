@@ -17,13 +17,15 @@ DEFAULT_TOKENS = 2_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Learning:
-    """Give it as `Runtime(learning=Learning())`. It also turns on starting snapshots.
+    """The settings for learning from runs.
+
+    Switch it on with `Runtime(learning=Learning())`, which also turns on starting snapshots.
 
     Args:
         model: The model that proposes changes. By default the agent's own.
         budget: Dollars and tokens for each proposal, its gate included. 2,000,000 tokens unless either is set.
         per_day: How many proposals may be begun in 24 hours, for the host and for each tenant.
-        every: Seconds between rounds of scanning and proposing, where `drive="all"`. None is only when asked.
+        every: Seconds between rounds of scanning and proposing, where `drive="all"`. With None, only on request.
         cases: Your own cases for the gate, or the path of a file of them.
         simulators: Stand-ins for outside tools in the gate, by the tool's name.
         unreviewed: The kinds of change that need no person once the gate has accepted them.

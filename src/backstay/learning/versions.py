@@ -1,4 +1,7 @@
-"""The only code that writes a skill. It keeps every version, and each function runs within one transaction."""
+"""Writes skills and keeps every version of them. No other code writes a skill.
+
+Each function runs within one transaction.
+"""
 
 import contextlib
 import dataclasses
@@ -7,6 +10,8 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+
+from msgspec import field
 
 from backstay.core.errors import InvalidInput, NotFound, RunConflict
 from backstay.core.messages import Value, storable
@@ -23,7 +28,7 @@ _SIGNIFICANT = 0.05
 
 
 class SkillLocation(Value, frozen=True):
-    """Where a skill is kept: in a file, which is the host's, or else in the store, for a tenant."""
+    """Where a skill is kept: in one of the host's files, or in the store for a tenant."""
 
     name: str
     tenant: str = ""
@@ -37,63 +42,76 @@ class SkillLocation(Value, frozen=True):
         return parse(content, self.name, Path(self.path) if self.path else None)
 
     def read(self, db: Connection) -> bytes | None:
+        """Return the skill's current content, or None if it does not exist."""
         if self.path:
             return _read(Path(self.path))
         return stored.content if (stored := STORED.get(db, self.tenant, self.name)) else None
 
 
 class VersionRecord(Value, frozen=True):
-    """With no `content`, the skill was removed."""
+    """A stored version of a skill. If `content` is None, the skill was removed."""
 
-    home: SkillLocation
+    location: SkillLocation = field(name="home")
     version: Version
     content: bytes | None
+
+    @property
+    def home(self) -> SkillLocation:
+        return self.location
 
 
 VERSIONS = Records("skill_version", VersionRecord)
 
 
-def history(db: Connection, home: SkillLocation) -> list[VersionRecord]:
-    """Oldest first. It follows a skill whose folder has moved, and leaves out a namesake in another folder."""
+def history(db: Connection, location: SkillLocation) -> list[VersionRecord]:
+    """Return a skill's versions, oldest first.
+
+    This follows a skill whose folder has moved, and leaves out a skill of the same name in another folder.
+    """
 
     def is_same(path: str | None) -> bool:
-        return path == home.path or bool(path and home.path and not Path(path).parent.parent.exists())
+        return path == location.path or bool(path and location.path and not Path(path).parent.parent.exists())
 
-    return [each for each in reversed(VERSIONS.newest(db, home.tenant, parent=home.name)) if is_same(each.home.path)]
+    return [
+        each
+        for each in reversed(VERSIONS.newest(db, location.tenant, parent=location.name))
+        if is_same(each.location.path)
+    ]
 
 
-def notice(db: Connection, home: SkillLocation) -> bytes | None:
-    """The skill as it is now, which becomes a version if someone has changed it by hand."""
-    content, past = home.read(db), history(db, home)
+def notice(db: Connection, location: SkillLocation) -> bytes | None:
+    """Return the skill's current content, first storing it as a version if someone has changed it by hand."""
+    content, past = location.read(db), history(db, location)
     if content != (past[-1].content if past else None):
         cause: Cause = "removed" if content is None else "edited" if past else "found"
-        _keep(db, home, content, Version(home.name, cause))
+        _add_version(db, location, content, Version(location.name, cause))
     return content
 
 
-def write(db: Connection, home: SkillLocation, old: bytes | None, new: bytes | None, version: Version) -> None:
-    """`old` must be on disk as a version already, since a file does not roll back with the transaction.
+def write(db: Connection, location: SkillLocation, old: bytes | None, new: bytes | None, version: Version) -> None:
+    """Replace the skill's content `old` with `new`, and store that as a version.
 
-    For the same reason, a skill that is `new` already is taken to be from an attempt that was cut off.
+    `old` must already be committed as a version, since a file does not roll back with the transaction. For the same
+    reason, a skill that already has the content `new` is taken to be from an attempt that was cut off.
     """
-    if (now := home.read(db)) not in (old, new):
-        raise _edited(home.name)
-    if home.path and now != new:
+    if (now := location.read(db)) not in (old, new):
+        raise _edit_conflict(location.name)
+    if location.path and now != new:
         try:
-            _swap(Path(home.path), old, new)
+            _replace_file(Path(location.path), old, new)
         except OSError as error:
-            raise InvalidInput(f"{home.path} cannot be written: {error.strerror}. Put that right first.") from None
-    elif not home.path:
+            raise InvalidInput(f"{location.path} cannot be written: {error.strerror}. Put that right first.") from None
+    elif not location.path:
         if new is None:
-            STORED.remove(db, home.tenant, home.name)
+            STORED.remove(db, location.tenant, location.name)
         else:
-            STORED.put(db, home.tenant, home.name, StoredSkill(home.name, new))
-    _keep(db, home, new, version)
+            STORED.put(db, location.tenant, location.name, StoredSkill(location.name, new))
+    _add_version(db, location, new, version)
 
 
-def numbered(db: Connection, home: SkillLocation, content: bytes) -> bytes:
-    """With its minor version raised until no earlier text has the same."""
-    stated, taken = home.parse(content).version, {each.version.version for each in history(db, home)}
+def numbered(db: Connection, location: SkillLocation, content: bytes) -> bytes:
+    """Return the content with its minor version raised until no earlier version has the same number."""
+    stated, taken = location.parse(content).version, {each.version.version for each in history(db, location)}
     version = stated
     while version in taken:
         version = next_version(version)
@@ -101,8 +119,11 @@ def numbered(db: Connection, home: SkillLocation, content: bytes) -> bytes:
 
 
 def chosen(past: Sequence[VersionRecord], to: int | str | None) -> tuple[int, bytes | None]:
-    """The number and the text to go back to. By default, what today's text replaced when it first came."""
-    now, name = past[-1].content, past[-1].home.name
+    """Return the number and the content of the version to roll back to.
+
+    By default that is the version which the current content replaced when it first appeared.
+    """
+    now, name = past[-1].content, past[-1].location.name
     if to is None:
         number = len(past) - 1 if now is None else [each.content for each in past].index(now)
         if number == 0 and past[0].version.trigger in BY_HAND:
@@ -117,16 +138,18 @@ def chosen(past: Sequence[VersionRecord], to: int | str | None) -> tuple[int, by
 
 
 def bare(version: Version) -> Version:
-    """For a tenant, which is not to learn of others' runs from a skill that they share."""
+    """Return a version without its origin, so that a tenant learns nothing of others' runs from a shared skill."""
     return dataclasses.replace(version, reason="", runs=(), proposal=None, by="")
 
 
-def _keep(db: Connection, home: SkillLocation, content: bytes | None, version: Version) -> None:
-    with contextlib.suppress(InvalidInput):  # what a person left unreadable is kept all the same
+def _add_version(db: Connection, location: SkillLocation, content: bytes | None, version: Version) -> None:
+    with contextlib.suppress(InvalidInput):  # Content that cannot be parsed is kept too.
         if content is not None:
-            skill = home.parse(content)
+            skill = location.parse(content)
             version = dataclasses.replace(version, version=skill.version, digest=skill.digest)
-    VERSIONS.put(db, home.tenant, new_id("version"), VersionRecord(home, version, content), parent=home.name)
+    VERSIONS.put(
+        db, location.tenant, new_id("version"), VersionRecord(location, version, content), parent=location.name
+    )
 
 
 def _read(path: Path) -> bytes | None:
@@ -140,25 +163,30 @@ def _read(path: Path) -> bytes | None:
         raise InvalidInput(f"{path} cannot be read: {error.strerror}. Put that right first.") from None
 
 
-def _swap(path: Path, old: bytes | None, new: bytes | None) -> None:
+def _replace_file(path: Path, old: bytes | None, new: bytes | None) -> None:
+    """Replace or remove a skill's file atomically and durably, unless its content is no longer `old`."""
     if not path.resolve().is_relative_to(path.parent):
         raise InvalidInput(f"{path} leads out of its folder. Remove the link.")
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(".SKILL.md.tmp")  # writers take turns, and the next replaces one that a kill left
-    draft.unlink(missing_ok=True)
+    # One name is enough: writers take turns, and the next one replaces a file that a crash left behind.
+    temporary = target.with_name(".SKILL.md.tmp")
+    temporary.unlink(missing_ok=True)
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             file.write(new or b"")
             file.flush()
             os.fsync(file.fileno())
         if _read(path) != old:  # again, now that the slow part is over
-            raise _edited(path.parent.name)
+            raise _edit_conflict(path.parent.name)
         if old is not None:
-            shutil.copymode(target, draft)
-        path.unlink() if new is None else draft.replace(target)
+            shutil.copymode(target, temporary)
+        if new is None:
+            path.unlink()
+        else:
+            temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # not every system can sync a folder
         folder = os.open(target.parent, os.O_RDONLY)
         try:
@@ -168,12 +196,12 @@ def _swap(path: Path, old: bytes | None, new: bytes | None) -> None:
         target.parent.rmdir()  # only if nothing is left in it
 
 
-def _edited(name: str) -> RunConflict:
+def _edit_conflict(name: str) -> RunConflict:
     return RunConflict(f"The skill {name!r} was edited meanwhile, and stays as it is. Start from its new text.")
 
 
 def text_of(content: bytes | None) -> str:
-    """For reading: its line ends are plain."""
+    """Return a skill's content as text for reading, with plain line endings."""
     try:
         form, text = decode(content or b"")
     except InvalidInput as error:
@@ -184,17 +212,27 @@ def text_of(content: bytes | None) -> str:
 diff = skill_diff
 
 
-def log(db: Connection, home: SkillLocation, tenant: str | None) -> list[Version]:
-    """Newest first, each with how the scored runs that loaded it went: those of one tenant, or all."""
+def log(db: Connection, location: SkillLocation, tenant: str | None) -> list[Version]:
+    """Return a skill's versions, newest first, each with the results of the scored runs that loaded it.
+
+    Only the runs of `tenant` count, or those of all tenants if it is None.
+    """
     outcomes: dict[str, list[bool]] = {}
-    for note in scored(db, tenant if home.path else home.tenant):
-        if note.score is not None and not note.excused and home.name in note.skills:
-            outcomes.setdefault(note.skills[home.name], []).append(note.score >= PASS)
-    past, found, text, baseline = history(db, home), list[Version](), "", list[bool]()
+    for outcome in scored(db, tenant if location.path else location.tenant):
+        if outcome.score is not None and not outcome.excused and location.name in outcome.skills:
+            outcomes.setdefault(outcome.skills[location.name], []).append(outcome.score >= PASS)
+    past = history(db, location)
+    found: list[Version] = []
+    baseline: list[bool] = []
+    text = ""
     for number, kept in enumerate(past, 1):
-        own, before, text = outcomes.get(kept.version.digest, []), text, text_of(kept.content)
-        facts = dataclasses.replace(kept.version, number=number, text=text, diff=skill_diff(home.name, before, text))
-        dropped, baseline = has_dropped(baseline, own), own or baseline
+        own = outcomes.get(kept.version.digest, [])
+        before, text = text, text_of(kept.content)
+        facts = dataclasses.replace(
+            kept.version, number=number, text=text, diff=skill_diff(location.name, before, text)
+        )
+        dropped = has_dropped(baseline, own)
+        baseline = own or baseline
         found.append(
             dataclasses.replace(facts, current=kept is past[-1], scored=len(own), passed=sum(own), dropped=dropped)
         )
@@ -202,12 +240,15 @@ def log(db: Connection, home: SkillLocation, tenant: str | None) -> list[Version
 
 
 def has_dropped(before: Sequence[bool], after: Sequence[bool]) -> bool:
-    """Fisher's exact test, one-sided: so few of all the passes are unlikely to fall in `after` by chance."""
+    """Return whether the pass rate is significantly lower in `after`, by a one-sided Fisher's exact test."""
 
-    def ways(of: int, chosen: int) -> float:
+    def log_choose(of: int, chosen: int) -> float:
         return math.lgamma(of + 1) - math.lgamma(chosen + 1) - math.lgamma(of - chosen + 1)
 
     passes, runs = sum(before) + sum(after), len(before) + len(after)
     splits = range(max(0, passes - len(before)), sum(after) + 1)
-    chance = sum(math.exp(ways(len(after), n) + ways(len(before), passes - n) - ways(runs, passes)) for n in splits)
+    chance = sum(
+        math.exp(log_choose(len(after), n) + log_choose(len(before), passes - n) - log_choose(runs, passes))
+        for n in splits
+    )
     return round(chance, 9) < _SIGNIFICANT

@@ -1,4 +1,4 @@
-"""What users are told of learning. These values are also stored: add fields only with defaults."""
+"""The public values of learning. They are also stored, so add fields only with defaults."""
 
 import difflib
 from collections.abc import Mapping
@@ -20,7 +20,10 @@ def now() -> datetime:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a run went. `skills` has the digest of each skill that it loaded. `by` last gave feedback."""
+    """How a run went.
+
+    `skills` has the digest of each skill that the run loaded, and `by` is who last gave feedback.
+    """
 
     run: str
     score: float | None = None
@@ -32,7 +35,11 @@ class Outcome:
 
 @dataclass(frozen=True)
 class SkillInfo:
-    """`text` is the whole SKILL.md. A stored skill has no `path`, and only such a one is `editable`."""
+    """A skill as it is now.
+
+    `text` is the whole SKILL.md. A skill that is kept in the store has no `path`, and only such a skill is
+    `editable`.
+    """
 
     name: str
     description: str
@@ -46,7 +53,10 @@ class SkillInfo:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A reason to change a skill, or with no `skill` to write one. `detail` is its runs as the proposer reads them."""
+    """A reason to change a skill, or to write a new one if `skill` is empty.
+
+    `detail` shows its runs as the proposer reads them.
+    """
 
     id: str
     trigger: Trigger
@@ -59,13 +69,15 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Skip:
+    """Something that a round of learning passed over, and the reason."""
+
     subject: str
     reason: str
 
 
 @dataclass(frozen=True)
 class CaseResult:
-    """Whether each version passed one case. None is inconclusive."""
+    """Whether the old and the new version passed one case. None means that the trial was inconclusive."""
 
     case: str
     old: bool | None
@@ -75,7 +87,10 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class Results:
-    """`wins` are the pairs in which the new version scored higher, and `losses` those in which the old one did."""
+    """What the gate found when it compared the two versions of a skill.
+
+    `wins` counts the pairs in which the new version scored higher, and `losses` those in which the old one did.
+    """
 
     summary: str
     wins: int
@@ -88,7 +103,10 @@ class Results:
 
 @dataclass(frozen=True)
 class Proposal:
-    """One change to a skill. `verdict` is the gate's, `concerns` say why a person must approve it whatever that is."""
+    """One proposed change to a skill.
+
+    `verdict` is the gate's. `concerns` are the reasons why a person must approve it, whatever the verdict.
+    """
 
     id: str
     skill: str
@@ -119,9 +137,10 @@ def skill_diff(name: str, old: str, new: str) -> str:
 
 @dataclass(frozen=True)
 class Version:
-    """One step in a skill's history. `scored` runs loaded this text, and `passed` of them.
+    """One version in a skill's history.
 
-    `dropped` is set if that is significantly worse than the version before.
+    `scored` is how many scored runs loaded this text, and `passed` is how many of those passed. `dropped` is set if
+    that is significantly worse than for the version before.
     """
 
     skill: str
@@ -149,7 +168,7 @@ class Version:
 
 @dataclass(frozen=True)
 class Report:
-    """The evidence that is queued, the proposals that were worked on, and what was passed over."""
+    """The result of a round of learning: the queued evidence, the proposals worked on, and what was skipped."""
 
     evidence: tuple[Evidence, ...] = ()
     proposals: tuple[Proposal, ...] = ()

@@ -1,6 +1,5 @@
-"""When a schedule is due. Pure."""
+"""Works out when a schedule is due. It does no I/O."""
 
-import functools
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
 
@@ -20,12 +19,12 @@ _NICKNAMES = {
 
 
 def checked(cron: str, tz: tzinfo, now: float, *, seconds: bool) -> str:
-    """The expression in its plain form. With `seconds` it may have a sixth field, in front."""
+    """Check a cron expression and return it in its plain form. With `seconds`, it may start with a sixth field."""
     from cronsim import CronSimError
 
     cron = " ".join(_NICKNAMES.get(cron.strip().lower(), cron).split())
     try:
-        if len(cron) > 200 or cron.count(" ") not in (4, 4 + seconds):
+        if len(cron) > 200 or len(cron.split()) not in ((5, 6) if seconds else (5,)):
             raise CronSimError("it needs five fields")
         next(after(cron, tz, now))
     except (CronSimError, StopIteration, ValueError) as error:
@@ -37,14 +36,16 @@ def checked(cron: str, tz: tzinfo, now: float, *, seconds: bool) -> str:
 
 
 def after(cron: str, tz: tzinfo, moment: float) -> Iterator[float]:
+    """Yield the times of an expression's ticks after a moment."""
     from cronsim import CronSim
 
     times = (each.timestamp() for each in CronSim(cron, datetime.fromtimestamp(moment, tz)))
-    return filter(functools.partial(float.__lt__, float(moment)), times)  # a repeated hour is walked from its start
+    # When the clocks go back, the library goes through the repeated hour from its start.
+    return (time for time in times if time > moment)
 
 
 def runs_owed(cron: str | None, tz: tzinfo, due: float, now: float, missed: Missed) -> int:
-    """How many runs to start for the ticks from `due` to `now`."""
+    """Return how many runs to start for the ticks from `due` to `now`."""
     on_time = _count(cron, tz, due, max(due, now - LATE), now)
     if missed == "all":
         return max(on_time, _count(cron, tz, due, due, now))

@@ -1,7 +1,7 @@
 """Skills in the Agent Skills format: folders with a `SKILL.md`, which a model loads when it needs them.
 
-`format` and `allowed` are pure. `discovery` reads folders, and `toolset` brings skills to a run. Nothing here changes a
-skill: that is `learning`'s job.
+`format` and `allowed` do no I/O. `discovery` reads folders, and `toolset` gives skills to a run. Only `learning` changes
+a skill.
 """
 
 from typing import TYPE_CHECKING

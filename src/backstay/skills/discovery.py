@@ -1,4 +1,4 @@
-"""Skills in folders, and the files beside them. No link leads out of the folders that were given."""
+"""Finds skills in folders, and reads the files beside them. It follows no link out of the given folders."""
 
 import functools
 import os
@@ -15,34 +15,47 @@ MAX_FILE = 16 * 2**20
 _MAX_DEPTH = 4
 _MAX_FOLDERS = 5000
 _SCANS_KEPT = 32
-_TICK, _COARSE_TICK = 10**8, 3 * 10**9
+# Upper bounds on the resolution of file times in nanoseconds: usually, and on disks that count whole seconds.
+_TICK = 10**8
+_COARSE_TICK = 3 * 10**9
 _SKIPPED = ("node_modules", "__pycache__")
 
 
 class Problem(NamedTuple):
+    """A skill or folder that cannot be read, and the reason."""
+
     path: Path
     reason: str
 
 
 def find(folders: Sequence[Path]) -> tuple[dict[str, Skill], list[Problem]]:
-    """By name. Of two skills with one name, the one in the earlier folder counts."""
+    """Return the skills in these folders by name, and the problems that were met.
+
+    If two skills have the same name, the one in the earlier folder is used.
+    """
     last = _last_scan(tuple(folders))
-    if not (last and (scan := last[0]).is_current()):
-        last[:] = [scan := _Scan(folders)]
+    scan = last[0] if last else None
+    if scan is None or not scan.is_current():
+        scan = _Scan(folders)
+        last[:] = [scan]
     return dict(scan.skills), list(scan.problems)
 
 
 @functools.lru_cache(_SCANS_KEPT)
 def _last_scan(_: tuple[Path, ...]) -> "list[_Scan]":
+    """Return the cache slot for these folders: a list that holds their latest scan, if there is one."""
     return []
 
 
 class _Scan:
-    """It holds for as long as every folder, link and file that it looked at has the same stamp."""
+    """One reading of the folders. It is current while every folder, link and file that it saw has the same stamp."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self.skills, self.problems = dict[str, Skill](), list[Problem]()
-        self._stamps, self._began, self._is_sure = dict[str, object](), time.time_ns(), True
+        self.skills: dict[str, Skill] = {}
+        self.problems: list[Problem] = []
+        self._stamps: dict[str, object] = {}
+        self._began = time.time_ns()
+        self._is_cacheable = True
         self._roots = [Path(os.path.realpath(self._watch(each))) for each in folders]
         for path in dict.fromkeys(path for root in self._roots for path in self._skill_files(root)):
             if len(self.skills) == MAX_SKILLS:
@@ -54,17 +67,17 @@ class _Scan:
                 self._report(path, str(error))
             except OSError as error:
                 self._report(path, error.strerror or str(error))
-                self._is_sure = False  # the cause may pass, and change no stamp
+                self._is_cacheable = False  # The cause may go away without changing a stamp.
 
     def is_current(self) -> bool:
-        return self._is_sure and all(_stamp(path) == stamp for path, stamp in self._stamps.items())
+        return self._is_cacheable and all(_stamp(path) == stamp for path, stamp in self._stamps.items())
 
     def _watch(self, path: Path) -> Path:
         stamp = _stamp(path)
         self._stamps.setdefault(str(path), stamp)
         # Two changes within one tick of the file system's clock leave one stamp. Some disks count whole seconds.
         if stamp and self._began - stamp[0] < (_TICK if stamp[0] % 10**9 else _COARSE_TICK):
-            self._is_sure = False
+            self._is_cacheable = False
         return path
 
     def _report(self, path: Path, reason: str) -> None:
@@ -85,7 +98,7 @@ class _Scan:
                 entries = sorted(os.scandir(self._watch(folder)), key=lambda each: each.name)
             except OSError as error:
                 self._report(folder, f"{error.strerror}. Give a folder that holds skills.")
-                self._is_sure &= isinstance(error, FileNotFoundError)
+                self._is_cacheable &= isinstance(error, FileNotFoundError)
                 continue
             if own := next((each for each in entries if each.name.lower() == "skill.md"), None):
                 yield Path(own.path)
@@ -107,7 +120,10 @@ class _Scan:
 
 
 def _stamp(path: str | Path) -> tuple[int, ...] | None:
-    """It starts with the time of the last change. On Windows that is `st_mtime`."""
+    """Return values that change whenever the path does, or None if it is missing.
+
+    The first is the time of the last change. On Windows that is `st_mtime`.
+    """
     try:
         found = os.stat(path)
     except OSError:
@@ -116,7 +132,7 @@ def _stamp(path: str | Path) -> tuple[int, ...] | None:
 
 
 def files_of(skill: Skill) -> Iterator[str]:
-    """The files beside a skill, but for hidden ones."""
+    """Yield the relative paths of the files beside a skill, except hidden ones."""
     if skill.path is None:
         return
     for folder, below, names in os.walk(skill.path.parent):
@@ -126,6 +142,7 @@ def files_of(skill: Skill) -> Iterator[str]:
 
 
 def read_beside(skill: Skill, name: str) -> bytes:
+    """Return the content of a file in a skill's folder. Raises `ToolError` if it is missing, hidden or too large."""
     try:
         if skill.path and (path := (skill.path.parent / name).resolve()).is_file():
             is_hidden = any(part.startswith(".") for part in path.relative_to(skill.path.parent).parts)

@@ -1,4 +1,7 @@
-"""`SKILL.md`: read as people really write it, and written to the letter of the specification. No I/O."""
+"""Reads and writes `SKILL.md`. Reading accepts what people really write, and writing follows the specification.
+
+It does no I/O.
+"""
 
 import functools
 import hashlib
@@ -30,9 +33,11 @@ _PLACES_TRIED = 4
 
 @dataclass(frozen=True)
 class Skill:
-    """`fields` is the whole frontmatter, with every scalar as text. `path` is None for a skill kept in the store.
+    """A parsed `SKILL.md`.
 
-    With no `allowed_tools`, it narrows nothing. `warnings` say where the file departs from the specification.
+    `fields` is the whole frontmatter, with every scalar as text. `path` is None for a skill that is kept in the
+    store. If `allowed_tools` is empty, the skill restricts nothing. `warnings` say where the file departs from the
+    specification.
     """
 
     name: str
@@ -46,21 +51,23 @@ class Skill:
 
     @property
     def metadata(self) -> Mapping[str, Any]:
+        """The `metadata` mapping of the frontmatter, which is empty if there is none."""
         return found if isinstance(found := self.fields.get("metadata"), dict) else {}
 
     @property
     def version(self) -> str:
+        """The version that the skill states, or "1.0"."""
         stated = self.metadata.get("version") or self.fields.get("version")
         return stated if stated and isinstance(stated, str) else "1.0"
 
     @property
     def digest(self) -> str:
-        """Tells versions apart, whatever they call themselves."""
+        """A hash of the content, which tells versions apart whatever version they state."""
         return hashlib.sha256(self.content).hexdigest()[:16]
 
 
 def parse(content: bytes, folder: str, path: Path | None = None) -> Skill:
-    """`folder` is the name of the skill's folder, which stands in for a missing name."""
+    """Return the skill in this content. `folder` is the name of its folder, which is used if it states no name."""
     form, text = decode(content)
     start, end, after = _frontmatter(text)
     warnings = [f"It is saved as {form.describe()}, not plain UTF-8."] if form.bom or form.encoding != "utf-8" else []
@@ -69,16 +76,18 @@ def parse(content: bytes, folder: str, path: Path | None = None) -> Skill:
     name, description = (_as_text(fields.get(key)) for key in ("name", "description"))
     if not (body or description):
         raise InvalidInput("It is empty. Give it a description and instructions.")
-    warnings += _departures(fields, name, description, folder) if after else ["It has no frontmatter."]
+    warnings += _spec_warnings(fields, name, description, folder) if after else ["It has no frontmatter."]
     name = name or folder
     if len(name) > 2 * MAX_NAME or not name.isprintable() or re.search(r"[/\\]|^\.*$", name):
         raise InvalidInput(f"{name!r:.80} cannot name a skill. Use lower-case letters, digits and hyphens.")
     description = description or body.partition("\n")[0].lstrip("# ")[:MAX_DESCRIPTION]
-    return Skill(name, description, _tools(fields.get("allowed-tools")), body, fields, content, path, tuple(warnings))
+    return Skill(
+        name, description, _allowed_tools(fields.get("allowed-tools")), body, fields, content, path, tuple(warnings)
+    )
 
 
 def decode(content: bytes) -> tuple[Format, str]:
-    """The text with its line ends as they are. `Format.encode` gives the same bytes back."""
+    """Return the content's format and its text, with line endings unchanged. `Format.encode` reverses this."""
     if len(content) > MAX_SKILL:
         raise InvalidInput(f"It is over {MAX_SKILL // 1024} KiB. Move the details into files beside it.")
     if (form := format_of(content)) is None:
@@ -90,12 +99,13 @@ def decode(content: bytes) -> tuple[Format, str]:
 
 
 def is_standard_name(name: str) -> bool:
+    """Return whether the specification allows this name."""
     plain = name == unicodedata.normalize("NFKC", name).lower()
     return plain and len(name) <= MAX_NAME and all(word.isalnum() for word in name.split("-"))
 
 
 def render(name: str, description: str, body: str, metadata: Mapping[str, str] | None = None) -> bytes:
-    """A new skill, at version 1.0 unless `metadata` says otherwise."""
+    """Return the content of a new skill, at version 1.0 unless `metadata` says otherwise."""
     if not is_standard_name(name):
         raise InvalidInput(f"{name!r:.80} cannot name a skill. Use up to {MAX_NAME} of a-z, 0-9 and single hyphens.")
     if not 0 < len(description := " ".join(description.split())) <= MAX_DESCRIPTION:
@@ -106,37 +116,41 @@ def render(name: str, description: str, body: str, metadata: Mapping[str, str] |
 
 
 def next_version(version: str) -> str:
-    """1.3 becomes 1.4, and 2.1.1 becomes 2.2.0."""
+    """Return the next minor version: 1.3 becomes 1.4, and 2.1.1 becomes 2.2.0."""
     if not (found := re.match(r"(v?[0-9]{1,9})(?:\.([0-9]{1,9}))?(\.[0-9]+)?", version)):
         return "1.1"
     return f"{found[1]}.{int(found[2] or 0) + 1}{'.0' if found[3] else ''}"
 
 
 def with_version(content: bytes, version: str) -> bytes:
-    """The same bytes, but for the version: changed where the file states it, and else added under `metadata`.
+    """Return the content with only its version changed. If it states none, one is added under `metadata`.
 
-    A file may repeat a key or be no YAML at all, so each likely place is tried until the file reads back as it should.
+    A file may repeat a key or not be YAML at all, so each likely place is tried until the file reads back as it
+    should.
     """
     form, text = decode(content)
-    (start, end, after), nl, value = _frontmatter(text), form.newline, _quoted(version)
+    start, end, after = _frontmatter(text)
+    newline = form.newline
+    value = _quoted(version)
     if not after:
-        return form.encode(f"---{nl}metadata:{nl}  version: {value}{nl}---{nl}{text}")
+        return form.encode(f"---{newline}metadata:{newline}  version: {value}{newline}---{newline}{text}")
 
-    def reading(head: str) -> tuple[Any, dict[str, Any]]:
+    def version_and_rest(head: str) -> tuple[Any, dict[str, Any]]:
         fields = _fields(storable(form.with_lf(head)), [])
         inner = dict(fields.pop("metadata")) if isinstance(fields.get("metadata"), dict) else {}
         stated = inner.pop("version", None), fields.pop("version", None)
         return stated[0] or stated[1], {**fields, "metadata": inner or fields.get("metadata") or None}
 
-    wanted = version, reading(head := text[start:end])[1]
-    for at, stop, new in _places(head, value, nl):
-        if reading(changed := head[:at] + new + head[stop:]) == wanted:
+    head = text[start:end]
+    wanted = version, version_and_rest(head)[1]
+    for at, stop, new in _version_edits(head, value, newline):
+        if version_and_rest(changed := head[:at] + new + head[stop:]) == wanted:
             return form.encode(text[:start] + changed + text[end:])
     raise InvalidInput('Its version cannot be raised. State it on one line under metadata, as in version: "1.0".')
 
 
-def _places(head: str, value: str, nl: str) -> Iterator[tuple[int, int, str]]:
-    """Ways to state a version in this frontmatter, best first, each as a span and what replaces it."""
+def _version_edits(head: str, value: str, newline: str) -> Iterator[tuple[int, int, str]]:
+    """Yield ways to state a version in this frontmatter, best first, each as a span and its replacement."""
 
     def last(pattern: str) -> list[re.Match[str]]:
         return list(re.finditer(pattern, head))[::-1][:_PLACES_TRIED]  # of two keys, the later counts
@@ -144,25 +158,25 @@ def _places(head: str, value: str, nl: str) -> Iterator[tuple[int, int, str]]:
     for each in (*last(_VERSION), *last(_VERSION.replace(r"(?P<gap>[ \t]*)", r"(?P<gap>\s+)"))):
         yield *each.span("old"), value if each["gap"] else f" {value}"
     for each in last(_METADATA + r"(?:#[^\r\n]*)?(?:\r\n|\r|\n)"):
-        yield each.end(), each.end(), f"{_indent(head[each.end() :]) or '  '}version: {value}{nl}"
+        yield each.end(), each.end(), f"{_indent(head[each.end() :]) or '  '}version: {value}{newline}"
     for each in (*last(_METADATA + r"\{"), *last(r"\A\s*\{")):
         yield each.end(), each.end(), f"version: {value}, "
-    yield len(head), len(head), f"{_indent(head)}metadata:{nl}{_indent(head)}  version: {value}{nl}"
-    yield len(head), len(head), f"version: {value}{nl}"
+    yield len(head), len(head), f"{_indent(head)}metadata:{newline}{_indent(head)}  version: {value}{newline}"
+    yield len(head), len(head), f"version: {value}{newline}"
 
 
 def _indent(text: str) -> str:
-    """That of the first line which is neither blank nor a comment."""
+    """Return the indentation of the first line that is neither blank nor a comment."""
     return found[1] if (found := re.search(r"(?:\A|[\r\n])([ \t]*)[^\s#]", text)) else ""
 
 
 def body_start(text: str) -> int:
-    """Where the frontmatter of a decoded skill has ended."""
+    """Return the offset at which a decoded skill's body starts."""
     return _frontmatter(text)[2]
 
 
 def _frontmatter(text: str) -> tuple[int, int, int]:
-    """Where its fields start and end, and where the body starts. All are 0 if there is none."""
+    """Return where the frontmatter's fields start and end, and where the body starts. All are 0 if there is none."""
     if not (opening := _OPENING.match(text)):
         return 0, 0, 0
     closing = _CLOSING.search(text, opening.end())
@@ -172,7 +186,10 @@ def _frontmatter(text: str) -> tuple[int, int, int]:
 
 
 def _fields(text: str, warnings: list[str]) -> dict[str, Any]:
-    """If the whole is not YAML, each field is tried alone, and one that fails is taken as it stands."""
+    """Return the frontmatter's fields.
+
+    If the whole is not valid YAML, each field is parsed alone, and one that still fails is taken as plain text.
+    """
     found = _yaml(text)
     if found is None or any(not isinstance(found.get(key, ""), str) for key in ("name", "description")):
         found, pieces = {}, _KEY.split(text)
@@ -202,27 +219,29 @@ def _yaml(text: str) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def _tools(given: Any) -> tuple[str, ...]:
-    """A list, or a string in which commas part the tools, or else spaces do. Neither counts inside brackets."""
+def _allowed_tools(given: Any) -> tuple[str, ...]:
+    """Return the tools in a list, or in a string that separates them by commas or spaces outside brackets."""
     if isinstance(given, list):
         return tuple(filter(None, map(_as_text, given)))
     text = re.sub(r"^\[(.*)\]$|^- ", r"\1", _as_text(given)).replace(" - ", " ")
     pieces = re.findall(r"(?:[^,(]|\([^)]*\)?)+", text)
     pattern = r"[^\s(]+(?: ?\([^)]*\)?)?"
-    words = (word for piece in pieces for word in ([piece] if _is_one(piece) else re.findall(pattern, piece)))
+    words = (word for piece in pieces for word in ([piece] if _is_single_tool(piece) else re.findall(pattern, piece)))
     return tuple(filter(None, (word.strip(" '\"\n") for word in words)))
 
 
-def _is_one(piece: str) -> bool:
-    """`Server Name/tool` has a space of its own."""
+def _is_single_tool(piece: str) -> bool:
+    """Return whether this is one tool even if it has a space, as `Server Name/tool` does."""
     return piece.count("/") == 1 and "(" not in piece
 
 
 def _as_text(value: Any) -> str:
-    return storable(value if isinstance(value, str) else json.dumps(value) if value else "").strip()
+    if not value:
+        return ""
+    return storable(value if isinstance(value, str) else json.dumps(value)).strip()
 
 
-def _departures(fields: Mapping[str, Any], name: str, description: str, folder: str) -> Iterator[str]:
+def _spec_warnings(fields: Mapping[str, Any], name: str, description: str, folder: str) -> Iterator[str]:
     if not name:
         yield "It has no name, so its folder's is used."
     elif not is_standard_name(name):
@@ -236,6 +255,9 @@ def _departures(fields: Mapping[str, Any], name: str, description: str, folder: 
 
 
 def _quoted(text: str) -> str:
-    """JSON's strings are YAML's too. Other readers take `---` for the end of the frontmatter wherever it stands."""
+    """Return the text as a JSON string, which is also valid YAML.
+
+    Any `---` is escaped, because other readers take it for the end of the frontmatter wherever it stands.
+    """
     printable = "".join(each if each.isprintable() else " " for each in text)
     return json.dumps(printable, ensure_ascii=False).replace("---", "-\\u002d-").replace("---", "-\\u002d-")

@@ -30,9 +30,10 @@ from backstay.skills.format import MAX_DESCRIPTION, Skill, parse
 
 PAGE = 50_000
 _MAX_LISTED = 100
-_NOTE, _TITLE = "skill:", "# Skill: "
-_OWN = ("load_skill", "read_skill_file")
-_ALWAYS = (*_OWN, "recall", "recall_history")
+_NOTE_PREFIX = "skill:"
+_TITLE = "# Skill: "
+_SKILL_TOOLS = ("load_skill", "read_skill_file")
+_ALWAYS_ALLOWED = (*_SKILL_TOOLS, "recall", "recall_history")
 _INTRODUCTION = (
     "Skills are instructions for particular kinds of task. Before you start on a task that one of these covers, "
     "call load_skill with its name, and follow it."
@@ -49,10 +50,10 @@ STORED = Records("skill", StoredSkill)
 
 
 class Skills(Toolset):
-    """The skills in these folders, read anew for each run.
+    """A toolset that offers the skills in these folders. The folders are read again for each run.
 
     Args:
-        folders: Each is a skill, or holds skills. Of two with one name, the earlier folder's counts.
+        folders: Each is a skill or holds skills. If two skills have the same name, the earlier folder's is used.
         stored: Also offer the skills that the caller's tenant keeps in the store.
     """
 
@@ -79,14 +80,15 @@ class Skills(Toolset):
         return iter(self._tools)
 
     def problems(self) -> list[Problem]:
-        """The `path` and `reason` of each skill or folder that cannot be read."""
+        """Return the `path` and `reason` of each skill or folder that cannot be read."""
         return discovery.find(self.folders)[1]
 
     def get(self, name: str) -> Skill | None:
+        """Return the skill with this name from the folders, or None."""
         return self._in_folders().get(name)
 
     def list(self) -> list[Skill]:
-        """Those in the folders, by name."""
+        """Return the skills in the folders, sorted by name."""
         return [skill for _, skill in sorted(self._in_folders().items())]
 
     def with_skill(self, name: str, skill: Skill | None) -> Self:
@@ -94,14 +96,19 @@ class Skills(Toolset):
 
         :meta private:
         """
-        return self._copy_with(_changes={**self._changes, name: skill})
+        changed = self._copy()
+        changed._changes = {**self._changes, name: skill}
+        return changed
 
     def limited_to(self, names: Iterable[str] | None) -> Self:
         """Return a copy that also offers the tenant's stored skills, and only the named skills if any are named.
 
         :meta private:
         """
-        return self._copy_with(_only=None if names is None else frozenset(names), stored=True)
+        changed = self._copy()
+        changed._only = None if names is None else frozenset(names)
+        changed.stored = True
+        return changed
 
     @property
     def is_limited(self) -> bool:
@@ -111,12 +118,16 @@ class Skills(Toolset):
         """
         return self._only is not None
 
-    def _copy_with(self, **changes: object) -> Self:
-        vars(changed := copy.copy(self)).update(changes, _tools=())  # the tools are bound to the original
+    def _copy(self) -> Self:
+        changed = copy.copy(self)
+        changed._tools = ()  # They are bound to the original.
         return changed
 
     def _in_folders(self, stored: Iterable[Skill] = ()) -> dict[str, Skill]:
-        """A tenant's skill never hides one of the host's."""
+        """Return the skills in the folders and the `stored` ones, by name.
+
+        A stored skill never hides one of the host's.
+        """
         found, problems = discovery.find(self.folders)
         for problem in set(problems) - self._reported:
             self._reported.add(problem)
@@ -138,11 +149,16 @@ class Skills(Toolset):
     _all = available
     _with = with_skill
 
-    async def open(self, stretch: ToolsetContext) -> OpenToolset:
-        skills = await self.available(await stretch.provide(Store) if self.stored else None, stretch.run.caller.tenant)
-        kit, chosen = _Narrowing(stretch.run.id), skills.get(stretch.skill or "")
-        if stretch.skill and not chosen:
-            raise InvalidInput(f"The run was started with the skill {stretch.skill!r}, which is gone.")
+    async def open(self, context: ToolsetContext) -> OpenToolset:
+        """List the skills in a run's instructions, and load the one that the run was started with.
+
+        :meta private:
+        """
+        skills = await self.available(await context.provide(Store) if self.stored else None, context.run.caller.tenant)
+        opened = _OpenSkills(context.run.id)
+        chosen = skills.get(context.skill or "")
+        if context.skill and not chosen:
+            raise InvalidInput(f"The run was started with the skill {context.skill!r}, which is gone.")
         listed = [
             f"- {name}: {' '.join(skill.description.split())[:MAX_DESCRIPTION]}"
             for name, skill in sorted(skills.items())
@@ -151,9 +167,10 @@ class Skills(Toolset):
         parts = ["\n".join([_INTRODUCTION, *listed])] if listed else []
         if chosen:
             parts.append(f"Follow this skill, which is already loaded.\n\n{await asyncio.to_thread(_shown, chosen)}")
-            kit.notes = _note(chosen, stretch.run.id)
-        kit.instructions, kit.hidden = "\n\n".join(parts), () if parts else _OWN
-        return kit
+            opened.notes = _note(chosen, context.run.id)
+        opened.instructions = "\n\n".join(parts)
+        opened.hidden = () if parts else _SKILL_TOOLS
+        return opened
 
     async def _load_skill(self, ctx: ToolContext, store: Use[Store], name: str) -> str:
         """Load a skill's instructions, and list the files that come with it."""
@@ -180,49 +197,54 @@ class Skills(Toolset):
 
     async def _named(self, ctx: ToolContext, store: Store, name: str) -> Skill:
         skills = await self.available(store, ctx.caller.tenant)
-        usable = {key: each for key, each in skills.items() if not _is_manual(each) or _NOTE + key in ctx.thread_notes}
+        usable = {
+            key: each for key, each in skills.items() if not _is_manual(each) or _NOTE_PREFIX + key in ctx.thread_notes
+        }
         if name not in usable:
             raise ToolError(f"There is no skill {name!r:.100}.{nearest(name, usable)}")
         return usable[name]
 
 
-class _Narrowing(OpenToolset):
-    """Each skill that the run has loaded must allow a call, so loading another never widens what it may do."""
+class _OpenSkills(OpenToolset):
+    """Enforces `allowed-tools`. Every loaded skill must allow a call, so loading another never widens what may run."""
 
     def __init__(self, run: str) -> None:
         self._run = run
 
     def refusal(self, tool: Tool, arguments: str, notes: Notes) -> str | None:
-        for name, _, tools in _loaded(notes, self._run) if tool.name not in _ALWAYS else ():
+        if tool.name in _ALWAYS_ALLOWED:
+            return None
+        for name, _, tools in _loaded_by(notes, self._run):
             if tools and not allowed.covers(tools, tool, json_arguments(arguments)):
                 return f"the skill {name!r} allows only {', '.join(tools)}."
         return None
 
 
 def loaded(entries: Iterable[e.Entry]) -> dict[str, str]:
-    """The digest of each skill that these entries' runs loaded, by name."""
+    """Return the digest of each skill that these entries' runs loaded, by name."""
     noted = ((each.run, each.body.notes) for each in entries if isinstance(each.body, (e.Started, e.CallEnded)))
-    return {name: digest for run, notes in noted if notes for name, digest, _ in _loaded(notes, run)}
+    return {name: digest for run, notes in noted if notes for name, digest, _ in _loaded_by(notes, run)}
 
 
 def reloaded(result: str, skills: Mapping[str, Skill]) -> str:
-    """What a call of `load_skill` that gave this result would give now."""
+    """Return what the call of `load_skill` that gave this result would give now."""
     skill = skills.get(result.partition("\n")[0].removeprefix(_TITLE))
     return _shown(skill) if skill else result
 
 
 def sets_of(*agents: Agent) -> list[Skills]:
-    """Their own. For an agent's subagents' too, give its `_family()`."""
+    """Return the agents' own `Skills` toolsets. To include subagents, pass `*agent.with_subagents()`."""
     return [each for agent in agents for each in agent.toolsets if isinstance(each, Skills)]
 
 
 async def skills_of(store: Store, agent: Agent, tenant: str) -> dict[str, Skill]:
+    """Return the skills that an agent and its subagents can load for a tenant, by name."""
     found = [await each.available(store, tenant) for each in reversed(sets_of(*agent.with_subagents()))]
     return {name: skill for each in found for name, skill in each.items()}
 
 
 async def require(agent: Agent, name: object, tenant: str | None, store: Store) -> None:
-    """Refuse `run(skill=)` before the run is accepted."""
+    """Raise `InvalidInput` unless the agent has this skill. It checks `run(skill=)` before the run is accepted."""
     if not (sets := sets_of(agent)):
         raise InvalidInput(f"Agent {agent.name!r} has no skills. Add Skills('folder') to its tools.")
     if not isinstance(name, str) or name not in (skills := await sets[0].available(store, tenant)):
@@ -231,20 +253,23 @@ async def require(agent: Agent, name: object, tenant: str | None, store: Store) 
 
 
 def _note(skill: Skill, run: str) -> dict[str, str]:
-    return {_NOTE + skill.name: json.dumps([run, skill.digest, skill.allowed_tools])}
+    return {_NOTE_PREFIX + skill.name: json.dumps([run, skill.digest, skill.allowed_tools])}
 
 
-def _loaded(notes: Notes, run: str) -> Iterator[tuple[str, str, list[str]]]:
+def _loaded_by(notes: Notes, run: str) -> Iterator[tuple[str, str, list[str]]]:
+    """Yield the name, digest and allowed tools of each skill that this run has loaded."""
     for key, note in notes.items():
-        if key.startswith(_NOTE) and (found := json.loads(note))[0] == run:
-            yield key.removeprefix(_NOTE), found[1], found[2]
+        if key.startswith(_NOTE_PREFIX) and (found := json.loads(note))[0] == run:
+            yield key.removeprefix(_NOTE_PREFIX), found[1], found[2]
 
 
 def _is_manual(skill: Skill) -> bool:
+    """Return whether only a person may start this skill."""
     return str(skill.fields.get("disable-model-invocation")).lower() in ("true", "yes")
 
 
 def _shown(skill: Skill) -> str:
+    """Return a skill as the model reads it."""
     parts = [_TITLE + skill.name, skill.body]
     if skill.allowed_tools:
         parts.append(f"For the rest of this run you may use only these tools: {', '.join(skill.allowed_tools)}.")
