@@ -18,8 +18,15 @@ from backstay import Agent, ApprovalClosed, Budget, ModelError, RunAlreadyEnded,
 from backstay.journal import entries as e
 from backstay.testing import ScriptedModel, Turn, call
 from backstay.testing.crash import journal
-from backstay.testing.crash_audit import Witness, asking, audit_answer, audit_calls, audit_spend, histories
-from backstay.testing.crash_life import Cut, Life
+from backstay.testing.crash_audit import (
+    Observations,
+    audit_answer,
+    audit_calls,
+    audit_spend,
+    call_of_approval,
+    histories,
+)
+from backstay.testing.crash_runtime import CrashableRuntime, Crashed
 
 BUDGET = Budget(steps=8, tool_calls=6)
 CALLS = ["read", "write", "again", "fail", "slow", "stuck", "unsure", "gated", "clerk", "unknown"]
@@ -77,7 +84,7 @@ class Machine(RuleBasedStateMachine):
         self.stack.callback(logging.getLogger("backstay").removeHandler, self.logged)
         clerk = Agent("clerk", model=ScriptedModel(self.reply), tools=TOOLS)
         self.agent = Agent("boss", model=ScriptedModel(self.reply), tools=[*TOOLS, clerk], budget=BUDGET)
-        self.witness, self.numbers, self.seen = Witness(), itertools.count(), set()
+        self.witness, self.numbers, self.seen = Observations(), itertools.count(), set()
         self.runs, self.threads, self.final, self.said, self.faults = [], {}, {}, {}, []
         self.fuse = -1
         self.open()
@@ -118,14 +125,14 @@ class Machine(RuleBasedStateMachine):
             return self.fuse == 0
 
         self.opening = opening = object()
-        self.life = Life(self.store, self.agent, burn, on_entry=self.witness.saw, timeout=90)
+        self.life = CrashableRuntime(self.store, self.agent, burn, on_entry=self.witness.record, timeout=90)
         self.stack.callback(self.life.dispose)
 
     def do(self, work, *refusals):
         """The result, or None if it was refused, or cut off so that nobody knows whether it was done."""
         try:
             return self.life.call(work)
-        except Cut:
+        except Crashed:
             self.open()
         except refusals:
             pass
@@ -189,7 +196,7 @@ class Machine(RuleBasedStateMachine):
     def give(self, approval, yes):
         if approval.kind == "interrupted":
             entries = self.surely(lambda rt: journal(rt, self.threads[approval.run]))
-            began = asking(histories(self.agent, entries, self.witness), approval.id).executions != []
+            began = call_of_approval(histories(self.agent, entries, self.witness), approval.id).executions != []
             self.do(lambda rt: rt.answer(approval.id, began, by="ops"), ApprovalClosed)
         else:
             self.witness.approved.update([approval.id] * yes)

@@ -9,7 +9,7 @@ import pytest
 
 from backstay import Agent, Budget, Happened, ModelError, ToolContext, ToolError, tool
 from backstay.testing import ScriptedModel, Turn, call
-from backstay.testing.crash_life import Cut, Life
+from backstay.testing.crash_runtime import CrashableRuntime, Crashed
 from tests.components import shared
 
 RECORDED = {"airline": 136, "retail": 54, "telecom": 108}
@@ -83,10 +83,10 @@ def test_every_recording_replays_to_the_same_transcript(domain, cuts, store):
     while transcripts is None:
         # All conversations go on at once, so each cut catches every one of them at a different place.
         points, cut_at = itertools.count(), chance.randint(10 * size, 20 * size)
-        life = Life(store, replay.agent, lambda _: cuts and next(points) == cut_at, timeout=100)  # noqa: B023
+        life = CrashableRuntime(store, replay.agent, lambda _: cuts and next(points) == cut_at, timeout=100)  # noqa: B023
         try:
             transcripts = life.call(lambda rt: replay.play(rt, life.agent))  # noqa: B023
-        except Cut:
+        except Crashed:
             lives += 1
         finally:
             life.dispose()

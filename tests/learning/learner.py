@@ -34,7 +34,7 @@ def live(folder, store, fatal):
         return desk.scorer(run)
 
     around(Path, "replace")
-    around(proposals, "drafted")
+    around(proposals, "apply_answer")
     shop = Shop(folder, skill=None, store=store)
     shop.proposer = ScriptedModel(lambda request: reach("proposer") or pitfall())
     with shop.open(shop.agent(model=model, scorer=scorer)) as rt:

@@ -44,7 +44,7 @@ from backstay.memory.tools import MemoryAccess
 from backstay.sandbox import Sandbox, file_tools, local, probe_bubblewrap
 from backstay.sandbox.relocation import relocated
 from backstay.skills.toolset import skills_of
-from backstay.undo import requests
+from backstay.undo import forks
 from backstay.undo.files import FileHistory
 
 
@@ -77,10 +77,10 @@ def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller
     sent, *later = (each for each in bodies if isinstance(each, e.MessageReceived))
     if later:
         raise InvalidInput(f"Run {record.id} was sent more messages on its way, so its prompt is not its whole task.")
-    _, snapshot = requests._before(db, record)
+    snapshot = forks.starting_point(db, record).snapshot
     added = next((each.added for each in bodies if isinstance(each, e.MessageRead)), ())
     calls = [*calls_of(db, record.id), *case.calls]
-    return TrialStart(request, sent.parts, requests.pointer_before(db, record), calls, snapshot, added)
+    return TrialStart(request, sent.parts, forks.pointer_before(db, record), calls, snapshot, added)
 
 
 @dataclass(frozen=True)

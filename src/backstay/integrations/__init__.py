@@ -1,1 +1,1 @@
-"""Ways in and out through other people's standards. Each part imports its own library, so nothing is loaded here."""
+"""Integrations with open standards. Each part imports its own library, so nothing is loaded here."""

@@ -1,4 +1,4 @@
-"""An OpenTelemetry SDK for the commands, set up from the standard `OTEL_*` variables."""
+"""Sets up an OpenTelemetry SDK for the command line, from the standard `OTEL_*` variables."""
 
 import os
 import sys
@@ -16,7 +16,10 @@ _PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
 def export() -> None:
-    """Unless the app has its own SDK. The variables may be meant for other programs, so a fault only warns."""
+    """Start exporting traces and metrics as the `OTEL_*` variables say, unless the app has its own SDK.
+
+    The variables may be meant for other programs, so a mistake in them only logs a warning.
+    """
     wanted = {signal: _exporters(signal) for signal in ("traces", "metrics")}
     if not any(wanted.values()) or setting("OTEL_SDK_DISABLED").lower() == "true" or has_sdk():
         return
@@ -29,16 +32,17 @@ def export() -> None:
 
 
 def flush() -> None:
-    """For a process that is about to leave without running its exit handlers."""
+    """Send what has not been exported yet. It is for a process that will exit without running its exit handlers."""
     if has_sdk():
         from opentelemetry import metrics, trace
 
         for provider in (trace.get_tracer_provider(), metrics.get_meter_provider()):
-            getattr(provider, "force_flush", bool)()
+            if force_flush := getattr(provider, "force_flush", None):  # Only an SDK's providers have it.
+                force_flush()
 
 
 def _exporters(signal: str) -> list[str]:
-    """The names of their entry points. With no endpoint or exporter named, nothing is sent anywhere."""
+    """Return the entry point names of a signal's exporters. There are none unless an endpoint or exporter is set."""
     own = f"OTEL_EXPORTER_OTLP_{signal.upper()}"
     default = "otlp" if setting(f"{own}_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT") else "none"
     names = [name.strip() for name in (setting(f"OTEL_{signal.upper()}_EXPORTER") or default).lower().split(",")]
@@ -73,6 +77,8 @@ def _exporter(signal: str, name: str) -> Any:
     from importlib.metadata import entry_points
 
     for point in entry_points(group=f"opentelemetry_{signal}_exporter", name=name):
-        return point.load()(**{"out": sys.stderr} if name == "console" else {})  # standard output is the command's
+        exporter = point.load()
+        # Standard output belongs to the command.
+        return exporter(out=sys.stderr) if name == "console" else exporter()
     fix = "pip install opentelemetry-exporter-otlp-proto-grpc" if "grpc" in name else "use otlp, console or none"
     raise DefinitionError(f"no exporter of {signal} named {name!r} is installed; {fix}.")

@@ -63,7 +63,7 @@ class EvidenceRecord(Value, frozen=True):
     said: str = ""
 
 
-# A piece starts as "queued", with its first run as parent. It ends as "used", with its proposal as parent, or "skipped".
+# A piece starts as "queued", under its first run. It ends as "used", under its proposal, or as "skipped".
 EVIDENCE = Records("evidence", EvidenceRecord)
 
 
@@ -117,7 +117,7 @@ def move(db: Connection, old: EvidenceRecord, state: str, proposal: str = "") ->
     EVIDENCE.put(db, old.tenant, old.evidence.id, old, parent=parent, state=state, thread=old.thread)
 
 
-def with_summary(db: Connection, run: RunRecord, outcome: OutcomeRecord) -> tuple[OutcomeRecord, RunSummary]:
+def described(db: Connection, run: RunRecord, outcome: OutcomeRecord) -> tuple[OutcomeRecord, RunSummary]:
     """Return the outcome with the run's request, tools and skills filled in, and the run's summary."""
     run_summary = summarize(db, run)
     request = "\n".join(run_summary.said)

@@ -88,7 +88,7 @@ async def _examine(engine: Engine, outcome: OutcomeRecord, agent: Agent) -> None
         latest, run = OUTCOMES.get(db, outcome.tenant, outcome.run), runs.find(db, outcome.run)
         if latest is None or run is None or run.status in runs.UNFINISHED or (latest.unscored and not outcome.unscored):
             return
-        latest, run_summary = evidence.with_summary(db, run, replace(latest, examiner=""))
+        latest, run_summary = evidence.described(db, run, replace(latest, examiner=""))
         if latest.unscored and run == (record or run):  # Otherwise it was resumed and has ended again.
             earned = 0.0 if scorer and run.status != "completed" and not latest.excused else score
             latest = replace(latest, unscored=False, score=latest.score if latest.rated else earned)

@@ -22,7 +22,7 @@ from backstay.core.errors import BackstayError, DefinitionError, InvalidInput, T
 from backstay.core.messages import Text
 from backstay.core.names import new_id
 from backstay.core.redact import redact
-from backstay.engine import operations, transitions
+from backstay.engine import operations, run_waiter, transitions
 from backstay.engine.access import find_run, find_thread
 from backstay.engine.engine import Engine
 from backstay.engine.transitions import Submission
@@ -134,9 +134,8 @@ class ProposalRound:
         """Return where the change would be written. If there is no such place, mark the evidence as skipped."""
         name, tenant = pieces[0].evidence.skill, pieces[0].tenant
         skill = (await skills_of(self._engine.store, agent, tenant)).get(name)
-        if name:
-            location = SkillLocation.of(skill, tenant) if skill else None
-        else:
+        location = SkillLocation.of(skill, tenant) if skill else None
+        if not name:
             location = _new_location(agent, tenant)
         if location and self._tenant not in (None, location.tenant):
             raise EditRefused("All tenants load this skill, so only the host can propose a change.")
@@ -301,7 +300,7 @@ class ProposalRound:
             messages = [body.message for body in bodies if isinstance(body, e.Halted)]
             return dataclasses.replace(run, message=messages[-1])
 
-        return await operations.wait(engine, id, id, view, None)
+        return await run_waiter.wait(engine, id, id, view, None)
 
     async def _test(self, record: ProposalRecord, agent: Agent) -> None:
         """Compare the old and the new skill in the gate, and store the verdict."""
@@ -391,7 +390,7 @@ def _with_cases(db: Connection, record: ProposalRecord, own: Sequence[Case]) -> 
     """
     seen = {*record.proposal.runs, *(run for each in _rejected(db, record) for run in each.proposal.runs)}
     seen_runs = [found for id in seen if (found := runs.find(db, id))]
-    told = [evidence.with_summary(db, each, outcomes.blank(each))[0] for each in seen_runs]
+    told = [evidence.described(db, each, outcomes.blank(each))[0] for each in seen_runs]
     scored = [
         item
         for item in outcomes.scored(db, None if record.location.path else record.location.tenant)

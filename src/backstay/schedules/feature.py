@@ -3,6 +3,7 @@
 from backstay.engine.engine import Engine
 from backstay.engine.feature import Feature
 from backstay.journal import clock
+from backstay.schedules.backups import pause_schedules
 from backstay.schedules.records import SCHEDULES
 
 
@@ -16,4 +17,4 @@ def register(engine: Engine) -> None:
     engine.extensions.timers.append(start_due_runs)
 
 
-FEATURE = Feature(register)
+FEATURE = Feature(register, backup_hooks={SCHEDULES.kind: pause_schedules})

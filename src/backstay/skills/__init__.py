@@ -1,7 +1,7 @@
 """Skills in the Agent Skills format: folders with a `SKILL.md`, which a model loads when it needs them.
 
-`format` and `allowed` do no I/O. `discovery` reads folders, and `toolset` gives skills to a run. Only `learning` changes
-a skill.
+`format` and `allowed` do no I/O. `discovery` reads folders, and `toolset` gives skills to a run. Only `learning`
+changes a skill.
 """
 
 from typing import TYPE_CHECKING

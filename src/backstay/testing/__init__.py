@@ -2,6 +2,5 @@
 
 from backstay.testing.crash import crash_test
 from backstay.testing.scripted import ScriptedModel, Turn, call
-from backstay.testing.usage import record_usage
 
-__all__ = ["ScriptedModel", "Turn", "call", "crash_test", "record_usage"]
+__all__ = ["ScriptedModel", "Turn", "call", "crash_test"]

@@ -28,13 +28,20 @@ from backstay.journal import threads
 from backstay.journal.store import Connection
 from backstay.loop.resources import Providers
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.testing.crash_audit import Witness, asking, audit_answer, audit_calls, audit_spend, histories
-from backstay.testing.crash_life import Cut, Life, Point
+from backstay.testing.crash_audit import (
+    Observations,
+    audit_answer,
+    audit_calls,
+    audit_spend,
+    call_of_approval,
+    histories,
+)
+from backstay.testing.crash_runtime import CrashableRuntime, Crashed, CrashPoint
 
 T = TypeVar("T")
 UNCUT = "with no cut"
 _NAME = "crash-test"
-_SHOWN = 4
+_MAX_CUTS_SHOWN = 4
 
 
 def crash_test(
@@ -56,13 +63,13 @@ def crash_test(
 ) -> dict[str, Run[T]]:
     """Cut a run off on each side of every commit and of every tool's function, resume it, and check the guarantees.
 
-    Each call that is no read is also made to raise after its effect, as it would if its reply were lost.
+    Each call that is not a read is also made to raise after its effect, as it would if its reply were lost.
     Raises `AssertionError` with a report if any is broken. Otherwise it returns the finished run of each trial, by
     where it was cut. The arguments that are not listed here mean what they mean to `Runtime` and `Runtime.run`.
 
     Args:
         reset: Puts whatever the tools change back to its start. It is called before each trial.
-        check: Looks at that world after each trial. It fails by raising, or by returning False.
+        check: Checks what the tools changed, after each trial. It fails by raising or returning False.
         decide: Stands in for people: True approves, False denies, a dict approves with those arguments, and a question
             takes its answer. With None a call is approved, a repeat only if the first call did not happen, and a
             question gets its first choice or "yes".
@@ -79,16 +86,16 @@ def crash_test(
     settings = {"resources": resources, "policy": policy, "limits": limits, "timeout": timeout}
     attachments = inputs.listed(attachments)
     request = {"caller": caller, "context": context, "attachments": attachments, "budget": budget}
-    plan = _Plan(agent, prompt, settings, request, reset, check, decide, caller_of(by))
+    plan = _CrashPlan(agent, prompt, settings, request, reset, check, decide, caller_of(by))
 
-    trials = {UNCUT: _Trial(plan, None).perform()}
+    trials = {UNCUT: _CrashTrial(plan, None).perform()}
     if trials[UNCUT].problems:
         raise AssertionError(_report(agent, trials, "even with no cut"))
     for point in dict.fromkeys(each for each in trials[UNCUT].points if each.tool):
-        if (trial := _Trial(plan, point).perform()).cut:
+        if (trial := _CrashTrial(plan, point).perform()).cut:
             trials[trial.cut] = trial
     for number in itertools.count(1):  # a slow step is given a commit of its own, so their number can vary
-        pair = [_Trial(plan, Point(side, number)).perform() for side in ("before", "after")]
+        pair = [_CrashTrial(plan, CrashPoint(side, number)).perform() for side in ("before", "after")]
         trials |= {trial.cut or f"{UNCUT}, again": trial for trial in pair if trial.cut or trial.problems}
         if not any(trial.cut for trial in pair):
             break
@@ -99,7 +106,7 @@ def crash_test(
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _CrashPlan:
     agent: Agent
     prompt: str
     settings: dict[str, Any]
@@ -110,16 +117,18 @@ class _Plan:
     by: Caller
 
 
-class _Trial:
-    """One run on a new store: a life that is cut at `point`, and a second one that must finish the run."""
+class _CrashTrial:
+    """One run on a new store. A first runtime is cut off at `point`, and a second one must finish the run."""
 
-    def __init__(self, plan: _Plan, point: Point | None) -> None:
-        self._plan, self._point, self._witness = plan, point, Witness()
+    def __init__(self, plan: _CrashPlan, point: CrashPoint | None) -> None:
+        self._plan = plan
+        self._point = point
+        self._observed = Observations()
         tenant = caller_of(plan.request["caller"]).tenant if plan.request["caller"] else None
         self._id = scoped("A run id", _NAME, tenant)
         self._accepted = False
         self._decided: set[str] = set()
-        self.points: list[Point] = []
+        self.points: list[CrashPoint] = []
         self.problems: list[str] = []
         self.cut = ""
         self.run: Run | None = None
@@ -130,21 +139,23 @@ class _Trial:
         with contextlib.ExitStack() as stack:
             store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="backstay-"))) / "crash-test.db"
 
-            def live(chosen: Callable[[Point], bool]) -> Life:
-                life = Life(store, self._plan.agent, chosen, on_entry=self._witness.saw, **self._plan.settings)
-                stack.callback(life.dispose)
-                return life
+            def open_runtime(should_crash: Callable[[CrashPoint], bool]) -> CrashableRuntime:
+                runtime = CrashableRuntime(
+                    store, self._plan.agent, should_crash, on_entry=self._observed.record, **self._plan.settings
+                )
+                stack.callback(runtime.dispose)
+                return runtime
 
             try:
                 try:
-                    self._finish(live(self._is_chosen))
-                except Cut:
-                    self._finish(live(lambda _: False))
-            except (_Lost, NotFound, TimeoutError) as error:
+                    self._finish(open_runtime(self._should_crash))
+                except Crashed:
+                    self._finish(open_runtime(lambda _: False))
+            except (_RunLost, NotFound, TimeoutError) as error:
                 self.problems.append(f"The run is lost. {error}")
         return self
 
-    def _is_chosen(self, point: Point) -> bool:
+    def _should_crash(self, point: CrashPoint) -> bool:
         self.points.append(point)
         if point == self._point:
             self.cut = self._describe()
@@ -158,19 +169,22 @@ class _Trial:
             return f"in {tool}, {when} its effect (call {(run + '.' + call).removeprefix(self._id).strip('.~')})"
         return f"{side} commit {commit}"
 
-    def _finish(self, life: Life) -> None:
-        """Do what a host would: ask again for what was not acknowledged, and leave the rest to the runtime."""
+    def _finish(self, runtime: CrashableRuntime) -> None:
+        """Take the run to its end and audit it.
+
+        Like a host, this repeats a request that was not acknowledged, and leaves the rest to the runtime.
+        """
         plan = self._plan
         if not self._accepted:
-            life.call(lambda rt: rt.start(life.agent, plan.prompt, run_id=_NAME, thread=_NAME, **plan.request))
+            runtime.call(lambda rt: rt.start(runtime.agent, plan.prompt, run_id=_NAME, thread=_NAME, **plan.request))
             self._accepted = True
-        while (run := life.call(lambda rt: rt.wait(self._id))).status == "waiting":
+        while (run := runtime.call(lambda rt: rt.wait(self._id))).status == "waiting":
             for approval in run.approvals:
-                self._decide(life, approval)
-        entries = life.call(lambda rt: journal(rt, run.thread))
-        calls = histories(plan.agent, entries, self._witness)
+                self._decide(runtime, approval)
+        entries = runtime.call(lambda rt: journal(rt, run.thread))
+        calls = histories(plan.agent, entries, self._observed)
         self.run = run
-        self.problems += audit_calls(calls, self._witness, {(each.run, each.call) for each in run.interrupted})
+        self.problems += audit_calls(calls, self._observed, {(each.run, each.call) for each in run.interrupted})
         self.problems += audit_answer(run, entries)
         self.problems += audit_spend(run, plan.agent.budget | plan.request["budget"], plan.settings["limits"])
         if run.status == "failed":
@@ -183,47 +197,47 @@ class _Trial:
             said = "".join(traceback.format_exception_only(error)).strip()
             self.problems.append(f"Your check failed at {place.filename}:{place.lineno}: {place.line}\n{said}")
 
-    def _decide(self, life: Life, approval: Approval) -> None:
+    def _decide(self, runtime: CrashableRuntime, approval: Approval) -> None:
         if approval.id in self._decided:
-            raise _Lost(f"It still waits for a decision on {approval.tool} that was accepted.")
+            raise _RunLost(f"It still waits for a decision on {approval.tool} that was accepted.")
         plan = self._plan
-        ruling = _resolved(plan.decide(approval)) if plan.decide else None
-        ruling = self._default(life, approval) if ruling is None else ruling
+        decision = _resolved(plan.decide(approval)) if plan.decide else None
+        decision = self._default_decision(runtime, approval) if decision is None else decision
         with contextlib.suppress(ApprovalClosed):  # its deadline came first
             if approval.kind in ("question", "interrupted"):
-                life.call(lambda rt: rt.answer(approval.id, ruling, by=plan.by))
-            elif ruling is False:
-                life.call(lambda rt: rt.deny(approval.id, by=plan.by))
-            elif ruling is True or isinstance(ruling, Mapping):
-                self._witness.approved.add(approval.id)
-                arguments = ruling if isinstance(ruling, Mapping) else None
-                life.call(lambda rt: rt.approve(approval.id, by=plan.by, args=arguments))
+                runtime.call(lambda rt: rt.answer(approval.id, decision, by=plan.by))
+            elif decision is False:
+                runtime.call(lambda rt: rt.deny(approval.id, by=plan.by))
+            elif decision is True or isinstance(decision, Mapping):
+                self._observed.approved.add(approval.id)
+                arguments = decision if isinstance(decision, Mapping) else None
+                runtime.call(lambda rt: rt.approve(approval.id, by=plan.by, args=arguments))
             else:
                 raise DefinitionError(
-                    f"decide returned {ruling!r:.80} for {approval.tool}. Return True, False or a dict of arguments."
+                    f"decide returned {decision!r:.80} for {approval.tool}. Return True, False or a dict of arguments."
                 )
         self._decided.add(approval.id)
 
-    def _default(self, life: Life, approval: Approval) -> object:
-        """What a person would say who had looked at the world."""
+    def _default_decision(self, runtime: CrashableRuntime, approval: Approval) -> object:
+        """Return what a person would decide who had checked what really happened."""
         if approval.kind == "question":
             return next(iter(approval.arguments.get("choices") or ()), "yes")
         if approval.kind == "call":
             return True
-        calls = histories(self._plan.agent, life.call(lambda rt: journal(rt, self._id)), self._witness)
-        this = asking(calls, approval.id)
+        calls = histories(self._plan.agent, runtime.call(lambda rt: journal(rt, self._id)), self._observed)
+        this = call_of_approval(calls, approval.id)
         if approval.kind == "interrupted":
             return this.returns > 0
-        # A server's tools are not watched, so nobody has seen that the first call did not happen.
+        # An MCP server's tools are not observed, so nobody has seen that the first call did not happen.
         return this.tool is not None and not any(each.returns and this.repeats(each) for each in calls.values())
 
 
-class _Lost(Exception):
+class _RunLost(Exception):
     """The trial cannot go on."""
 
 
 async def journal(runtime: AsyncRuntime, thread: str) -> list[e.Entry]:
-    """The entries of a thread, and then of its subagents' threads."""
+    """Return the entries of a thread, and then those of its subagents' threads."""
 
     def read(db: Connection) -> list[e.Entry]:
         records = filter(None, (threads.find(db, thread), *threads.below(db, thread)))
@@ -233,7 +247,10 @@ async def journal(runtime: AsyncRuntime, thread: str) -> list[e.Entry]:
 
 
 def _resolved(value: object) -> object:
-    """Await it if need be, on another thread, since this one may be inside a running loop."""
+    """Return the value, or its result if it is awaitable.
+
+    It is awaited on another thread, since this one may be inside a running loop.
+    """
 
     async def wait(awaitable: Awaitable[object]) -> object:
         return await awaitable
@@ -244,13 +261,13 @@ def _resolved(value: object) -> object:
         return pool.submit(asyncio.run, wait(value)).result()
 
 
-def _report(agent: Agent, trials: Mapping[str, _Trial], when: str) -> str:
+def _report(agent: Agent, trials: Mapping[str, _CrashTrial], when: str) -> str:
     places: dict[str, list[str]] = defaultdict(list)
     for cut, trial in trials.items():
         for problem in dict.fromkeys(trial.problems):
             places[problem].append(cut if cut.startswith(UNCUT) else f"cut {cut}")
     lines = [f"Agent {agent.name!r} failed its crash test {when}."]
     for problem, cuts in places.items():
-        more = [f"and {len(cuts) - _SHOWN} more"] if len(cuts) > _SHOWN else []
-        lines += ["", problem, *(f"  - {cut}" for cut in (*cuts[:_SHOWN], *more))]
+        more = [f"and {len(cuts) - _MAX_CUTS_SHOWN} more"] if len(cuts) > _MAX_CUTS_SHOWN else []
+        lines += ["", problem, *(f"  - {cut}" for cut in (*cuts[:_MAX_CUTS_SHOWN], *more))]
     return "\n".join(lines)

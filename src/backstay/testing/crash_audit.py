@@ -1,4 +1,4 @@
-"""Holds what a run's journal says against what its tools were seen to do, and names each broken guarantee."""
+"""Compares a run's journal with what its tools were seen to do, and names each broken guarantee."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,24 +13,26 @@ from backstay.core.redact import excerpt
 from backstay.core.tool import Tool
 from backstay.engine.views import Run
 from backstay.journal import entries as e
-from backstay.testing.crash_life import Execution
+from backstay.testing.crash_runtime import Execution
 
 CallKey: TypeAlias = tuple[str, str]
 
 
 @dataclass
-class Witness:
-    """What the test saw for itself. Each execution comes with the approvals that had been given when it began."""
+class Observations:
+    """What the test saw happen. Each execution comes with the approvals that had been given when it began."""
 
     approved: set[str] = field(default_factory=set)
     executions: list[tuple[Execution, frozenset[str]]] = field(default_factory=list)
 
-    def saw(self, execution: Execution) -> None:
+    def record(self, execution: Execution) -> None:
         self.executions.append((execution, frozenset(self.approved)))
 
 
 @dataclass
 class CallHistory:
+    """All that the journal says and that the test saw of one call."""
+
     run: str
     call: Call
     tool: Tool | None
@@ -53,7 +55,7 @@ class CallHistory:
         return bool(self.tool and self.tool.effect == "write")
 
     def repeats(self, earlier: "CallHistory") -> bool:
-        """Whether it asks again for that call, which was interrupted."""
+        """Return whether this call repeats an earlier one that was interrupted."""
         return bool(
             self.tool
             and earlier.call.name == self.call.name
@@ -62,8 +64,8 @@ class CallHistory:
         )
 
 
-def histories(agent: Agent, entries: Sequence[e.Entry], witness: Witness) -> dict[CallKey, CallHistory]:
-    """Every call of a thread and its subagents. A parent's entries must come before its child's."""
+def histories(agent: Agent, entries: Sequence[e.Entry], observed: Observations) -> dict[CallKey, CallHistory]:
+    """Return the history of every call of a thread and its subagents. A parent's entries must precede its child's."""
     calls: dict[CallKey, CallHistory] = {}
     lineages: dict[str, tuple[Agent, ...]] = defaultdict(lambda: (agent,))
     for entry in entries:
@@ -85,13 +87,14 @@ def histories(agent: Agent, entries: Sequence[e.Entry], witness: Witness) -> dic
                 history.resumable = body.resumable  # a resume continues that subagent, and replaces its result
             case e.LateOutcome() if not history.outcomes:
                 history.outcomes.append(body.outcome)
-    for execution, approved in witness.executions:
+    for execution, approved in observed.executions:
         if history := calls.get((execution.run, execution.call)):
             history.executions.append((execution, approved))
     return calls
 
 
-def asking(calls: dict[CallKey, CallHistory], approval: str) -> CallHistory:
+def call_of_approval(calls: dict[CallKey, CallHistory], approval: str) -> CallHistory:
+    """Return the call that requested this approval."""
     return next(each for each in calls.values() if any(asked.approval == approval for asked in each.asked))
 
 
@@ -100,9 +103,9 @@ def _is_gated(tool: Tool | None, lineage: Sequence[Agent]) -> bool:
     return bool(tool and (tool.approval is True or "always" in modes or ("writes" in modes and tool.effect != "read")))
 
 
-def audit_calls(calls: dict[CallKey, CallHistory], witness: Witness, listed: set[CallKey]) -> Iterator[str]:
-    """`listed` holds the calls that the runs report as interrupted."""
-    for execution, _ in witness.executions:
+def audit_calls(calls: dict[CallKey, CallHistory], observed: Observations, listed: set[CallKey]) -> Iterator[str]:
+    """Yield each guarantee that the calls break. `listed` holds the calls that the runs report as interrupted."""
+    for execution, _ in observed.executions:
         if (execution.run, execution.call) not in calls:
             yield f"{execution.tool.name} ran, and the journal has no record of the call."
     for key, each in calls.items():
@@ -123,13 +126,16 @@ def audit_calls(calls: dict[CallKey, CallHistory], witness: Witness, listed: set
         asked = {one.approval for one in each.asked if one.kind in ("call", "repeat")}
         if (each.gated or asked) and any(not asked & approved for _, approved in each.executions):
             yield f"{each} ran without its approval."
-    yield from _audit_repeats(calls, witness)
+    yield from _audit_repeats(calls, observed)
 
 
-def _audit_repeats(calls: dict[CallKey, CallHistory], witness: Witness) -> Iterator[str]:
-    """Once a person has let a repeat through, the doubt is settled, and a further call is a new one."""
+def _audit_repeats(calls: dict[CallKey, CallHistory], observed: Observations) -> Iterator[str]:
+    """Yield a problem for each interrupted write that was repeated without asking.
+
+    Once a person has allowed a repeat, the doubt is settled, and a further call is a new one.
+    """
     in_doubt: list[CallHistory] = []
-    for key in dict.fromkeys((each.run, each.call) for each, _ in witness.executions if each.returned):
+    for key in dict.fromkeys((each.run, each.call) for each, _ in observed.executions if each.returned):
         if (each := calls.get(key)) and each.writes:
             unrelated = [other for other in in_doubt if not each.repeats(other)]
             if len(unrelated) < len(in_doubt) and not any(asked.kind == "repeat" for asked in each.asked):
@@ -138,6 +144,7 @@ def _audit_repeats(calls: dict[CallKey, CallHistory], witness: Witness) -> Itera
 
 
 def audit_answer(run: Run, entries: Sequence[e.Entry]) -> Iterator[str]:
+    """Yield a problem if the run is completed without a whole, readable answer."""
     replies = [each.body for each in entries if each.run == run.id and isinstance(each.body, e.ModelReplied)]
     if run.status != "completed":
         return
@@ -154,6 +161,7 @@ def audit_answer(run: Run, entries: Sequence[e.Entry]) -> Iterator[str]:
 
 
 def audit_spend(run: Run, budget: Budget, limits: Sequence[SpendLimit]) -> Iterator[str]:
+    """Yield a problem for each budget or spend limit that the run exceeded."""
     usage = run.usage
     tokens = usage.input_tokens + usage.output_tokens
     spent = {"usd": usage.usd or 0, "tokens": tokens, "steps": usage.steps, "tool_calls": usage.tool_calls}

@@ -18,7 +18,7 @@ from backstay.core.output import SUBMIT
 
 
 def call(tool: str | Callable[..., Any], arguments: dict[str, Any] | str | None = None, /, **named: Any) -> Call:
-    """A call for a script. Give its arguments by name, or as a string to send exactly that JSON, broken or not."""
+    """Return a tool call for a script. Give its arguments by name, or as a string to send exactly that text."""
     name = tool if isinstance(tool, str) else getattr(tool, "name", None) or tool.__name__
     raw = arguments if isinstance(arguments, str) else pydantic_core.to_json({**(arguments or {}), **named}).decode()
     return Call(name, storable(raw))
@@ -26,7 +26,10 @@ def call(tool: str | Callable[..., Any], arguments: dict[str, Any] | str | None 
 
 @dataclass(frozen=True)
 class Turn:
-    """One reply in full. `delay` is the seconds before each streamed word, or before a reply with no words."""
+    """A scripted reply with all its options.
+
+    `delay` is the seconds to wait before each streamed word, or before a reply that has no words.
+    """
 
     text: str = ""
     calls: Sequence[Call] = ()
@@ -67,18 +70,32 @@ class ScriptedModel:
         self._script: Any = [script] if isinstance(script, str | Call | Turn | Exception | dict) else script
         if isinstance(self._script, Iterator):
             self._script = list(self._script)
-        self._price, self._most = price or Price(input=0, output=0), max_output_tokens
-        self._window, self._summary = context_tokens, summary
+        self._price = price or Price(input=0, output=0)
+        self._max_output_tokens = max_output_tokens
+        self._window = context_tokens
+        self._summary = summary
 
     def ceiling(self, input_tokens: int) -> Ceiling:
-        return Ceiling(self._price.input, self._price.output, self._most, context_tokens=self._window)
+        """Return the model's prices and limits.
+
+        :meta private:
+        """
+        return Ceiling(self._price.input, self._price.output, self._max_output_tokens, context_tokens=self._window)
 
     def takes_schema(self, schema: dict[str, Any], tools: tuple[ToolSpec, ...]) -> bool:
+        """Return False, so that a structured answer is given by a tool call.
+
+        :meta private:
+        """
         return False
 
     async def ask(self, request: Request, on_delta: OnDelta) -> Reply:
+        """Stream and return the script's reply to a request.
+
+        :meta private:
+        """
         self.requests.append(request)
-        if self._window and (read := _read(request)) > self._window:
+        if self._window and (read := _count_tokens(request)) > self._window:
             raise ContextOverflow(f"The prompt is too long: {read} tokens > {self._window} maximum.", refused=True)
         turn = await self._turn(request)
         for kind, text in (("reasoning", turn.reasoning), ("text", turn.text)):
@@ -96,12 +113,12 @@ class ScriptedModel:
         if request.errand and self._summary is not None:
             line = self._summary
         elif not callable(line):
-            place = request.summarised + sum(isinstance(message, AssistantMessage) for message in request.messages)
-            if place >= len(line):
+            index = request.summarised + sum(isinstance(message, AssistantMessage) for message in request.messages)
+            if index >= len(line):
                 raise ModelError(
                     f"The script has {len(line)} replies, and the run wants one more. Add it.", refused=True
                 )
-            line = line[place]
+            line = line[index]
         line = line(request) if callable(line) else line
         match await line if inspect.isawaitable(line) else line:
             case Exception() as error:
@@ -119,12 +136,14 @@ class ScriptedModel:
         raise DefinitionError(f"{line!r:.80} is no line of a script. Use text, call(...), a list of calls or a Turn.")
 
     def _tokens(self, request: Request, message: AssistantMessage) -> Tokens:
-        read = _read(request)
-        written = min(1 + len(msgspec.json.encode(message.parts)) // 8, request.max_output_tokens or self._most)
+        read = _count_tokens(request)
+        written = min(
+            1 + len(msgspec.json.encode(message.parts)) // 8, request.max_output_tokens or self._max_output_tokens
+        )
         return Tokens(read, written, usd=(read * self._price.input + written * self._price.output) / 10**6)
 
 
-def _read(request: Request) -> int:
-    """About four characters a token."""
+def _count_tokens(request: Request) -> int:
+    """Estimate a request's tokens, at four characters each."""
     texts = (getattr(part, "text", getattr(part, "arguments", "")) for m in request.messages for part in m.parts)
     return 1 + (len(request.instructions) + sum(map(len, texts))) // 4

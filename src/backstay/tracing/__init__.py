@@ -1,6 +1,6 @@
 """Runs as OpenTelemetry spans and metrics, by the GenAI conventions.
 
-A host that has an SDK has imported OpenTelemetry. Until then it is not imported here, and a run has no watcher.
+A host that has an SDK has imported OpenTelemetry. Until then it is not imported here, and a run has no observer.
 """
 
 import sys
@@ -14,7 +14,7 @@ _SIGNALS = {"opentelemetry.trace": "get_tracer_provider", "opentelemetry.metrics
 
 
 def has_sdk() -> bool:
-    """The API's own providers do nothing."""
+    """Return whether an OpenTelemetry SDK is installed as a provider. The API's own providers do nothing."""
     for module, name in _SIGNALS.items():
         provider = getattr(sys.modules.get(module), name, None)
         if provider and not type(provider()).__module__.startswith(module):
@@ -23,15 +23,16 @@ def has_sdk() -> bool:
 
 
 def current() -> str | None:
-    """The caller's span, in the form that is journalled."""
+    """Return the current span in the form that is stored in the journal, or None."""
     if not has_sdk():
         return None
-    from backstay.tracing.spans import written
+    from backstay.tracing.spans import current_trace
 
-    return written()
+    return current_trace()
 
 
 def observer_for(run: RunInfo, endpoints: tuple[Endpoint, ...], *, content: bool) -> RunObserver | None:
+    """Return an observer that traces the run, or None if there is no SDK."""
     if not has_sdk():
         return None
     from backstay.tracing.spans import Spans

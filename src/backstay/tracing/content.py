@@ -1,4 +1,4 @@
-"""What was said, in the JSON of the GenAI conventions: redacted, bounded, and without the bytes of attachments."""
+"""Formats messages as the JSON of the GenAI conventions: redacted, clipped, and without the bytes of attachments."""
 
 import json
 from collections.abc import Sequence
@@ -12,23 +12,28 @@ MAX_TEXT = 16_000
 MAX_MESSAGES = 100
 
 
-def text(said: str) -> str:
-    return excerpt(said, MAX_TEXT)
+def text(value: str) -> str:
+    """Return a text, redacted and clipped."""
+    return excerpt(value, MAX_TEXT)
 
 
 def arguments(given: str) -> str:
-    """As a value too, since a secret may be known only by its key."""
+    """Return a call's JSON arguments, redacted and clipped.
+
+    They are parsed first, since a secret may be recognisable only by its key.
+    """
     try:
         return clip(json.dumps(redact_value(json.loads(given)), ensure_ascii=False), MAX_TEXT)
     except (ValueError, RecursionError):
         return text(given)
 
 
-def message(said: Message, **more: str) -> str:
-    parts = [shown for part in said.parts if (shown := _part(part))]
-    if isinstance(said, ToolResult):
-        parts = [{"type": "tool_call_response", "id": said.call, "response": text(said.text)}]
-    return json.dumps({"role": said.role, "parts": parts, **more}, ensure_ascii=False)
+def message(value: Message, **extra: str) -> str:
+    """Return a message as JSON, with any `extra` fields added."""
+    parts = [shown for part in value.parts if (shown := _part(part))]
+    if isinstance(value, ToolResult):
+        parts = [{"type": "tool_call_response", "id": value.call, "response": text(value.text)}]
+    return json.dumps({"role": value.role, "parts": parts, **extra}, ensure_ascii=False)
 
 
 def _part(part: object) -> dict[str, Any] | None:
@@ -40,7 +45,7 @@ def _part(part: object) -> dict[str, Any] | None:
             try:
                 given = json.loads(given)
             except (ValueError, RecursionError):
-                given = str(given)  # broken, or cut
+                given = str(given)  # The JSON is invalid or was clipped.
             return {"type": "tool_call", "id": part.id, "name": redact(part.name[:64]), "arguments": given}
         case Image() | Document():
             return {"type": "text", "content": f"[{type(part).__name__} {redact(part.name)}]"}
@@ -48,7 +53,7 @@ def _part(part: object) -> dict[str, Any] | None:
 
 
 def of_request(request: Request) -> dict[str, str]:
-    """Each message is redacted once, however many requests it is in."""
+    """Return the span attributes for a request. Each message is redacted once, however many requests it is in."""
     known: dict[int, tuple[Message, str]] = request.cache.get(of_request, {})
     recent: Sequence[Message] = request.messages[-MAX_MESSAGES:]
     known = request.cache[of_request] = {id(each): known.get(id(each)) or (each, message(each)) for each in recent}

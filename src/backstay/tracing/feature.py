@@ -1,4 +1,4 @@
-"""Tracing as a feature: it notes the span that a run was started in, and observes the run."""
+"""Tracing as a feature: it records the span that a run was started in, and observes the run."""
 
 import dataclasses
 

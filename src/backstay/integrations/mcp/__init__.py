@@ -1,4 +1,4 @@
-"""The Model Context Protocol: a server's tools for an agent (`McpServer`), and agents as tools (`serving`)."""
+"""The Model Context Protocol: a server's tools for an agent (`McpServer`), and agents as tools (`server_for`)."""
 
 try:
     import mcp as _  # noqa: F401

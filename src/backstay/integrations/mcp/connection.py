@@ -1,4 +1,7 @@
-"""A connection to a server: made on demand, made again after it breaks, and ended when idle. No call is sent twice."""
+"""Connections to MCP servers. Each is made on demand, remade if it breaks, and ended when idle.
+
+No call is sent twice.
+"""
 
 import asyncio
 import contextlib
@@ -30,12 +33,15 @@ FRESH_SECONDS = 5
 _REFUSALS = {types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH}
 
 
-class _Words(str):
+class _HiddenMessage(str):
     """An error's message, carried as its data."""
 
 
-class _Discreet(ObjectReceiveStream[Any]):
-    """The library puts an error's message in a span of its own, where no content belongs. So it is given none."""
+class _ErrorHidingStream(ObjectReceiveStream[Any]):
+    """Moves each error's message into its data.
+
+    The library would put the message in a span of its own, where no content belongs.
+    """
 
     def __init__(self, incoming: Any, session: "McpSession") -> None:
         self._incoming, self._session = incoming, session
@@ -44,9 +50,10 @@ class _Discreet(ObjectReceiveStream[Any]):
         item = await self._incoming.receive()
         if isinstance(reply := getattr(item, "message", None), types.JSONRPCError):
             error = reply.error
-            error.message = self._session.way.hide(error.message)
-            if self._session.client.done():  # until then the library reads errors, and they hold nothing of a run
-                error.message, error.data = "", _Words(error.message)
+            error.message = self._session.transport.redact_secrets(error.message)
+            # During the handshake the library needs to read errors, and they hold nothing of a run.
+            if self._session.client.done():
+                error.message, error.data = "", _HiddenMessage(error.message)
         return item
 
     async def aclose(self) -> None:
@@ -54,50 +61,63 @@ class _Discreet(ObjectReceiveStream[Any]):
 
 
 class McpSession:
-    """One life of a connection. A task of its own holds it, since the client must end in the task that it began in."""
+    """One session with a server, from the handshake until it ends.
 
-    def __init__(self, way: StdioTransport | HttpTransport) -> None:
-        self.way, self.listed = way, 0.0
+    It has a task of its own, since the client must be closed in the task that opened it.
+    """
+
+    def __init__(self, transport: StdioTransport | HttpTransport) -> None:
+        self.transport = transport
+        self.listed_at = 0.0  # Zero means that the tools must be listed again.
         self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self._scope = anyio.CancelScope()
         self.task = asyncio.create_task(self._hold(), context=contextvars.Context())
 
     @property
     def alive(self) -> bool:
-        return not (self.way.over or self._scope.cancel_called or self.task.done())
+        return not (self.transport.is_closed or self._scope.cancel_called or self.task.done())
 
     def end(self) -> None:
         self._scope.cancel()
 
     @contextlib.asynccontextmanager
     async def _streams(self) -> AsyncIterator[Any]:
-        async with self.way.streams() as (incoming, outgoing):
-            yield _Discreet(incoming, self), outgoing
+        async with self.transport.streams() as (incoming, outgoing):
+            yield _ErrorHidingStream(incoming, self), outgoing
 
     async def _hold(self) -> None:
-        async def heard(message: object) -> None:
+        async def on_message(message: object) -> None:
             if isinstance(message, types.ToolListChangedNotification):
-                self.listed = 0
+                self.listed_at = 0
 
-        we = types.Implementation(name="backstay", version=version("backstay"))
+        client_info = types.Implementation(name="backstay", version=version("backstay"))
         # A result that breaks its own schema is still the result of a call that happened.
-        made = Client(self._streams(), message_handler=heard, client_info=we, cache=None, validate_tool_results=False)
+        made = Client(
+            self._streams(),
+            message_handler=on_message,
+            client_info=client_info,
+            cache=None,
+            validate_tool_results=False,
+        )
         try:
             with self._scope:
                 async with made as client:
                     self.client.set_result(client)
-                    with contextlib.suppress(Exception):  # only newer servers want to be asked for this news
+                    with contextlib.suppress(Exception):  # Only newer servers have subscriptions.
                         async with client.listen(tools_list_changed=True) as changes:
                             async for _ in changes:
-                                self.listed = 0
+                                self.listed_at = 0
                     await anyio.sleep_forever()
         except Exception as error:
             if not self.client.done():
                 self.client.set_exception(error)
 
     async def list_tools(self) -> dict[str, types.Tool]:
-        client, cursor, found, count = await asyncio.shield(self.client), None, dict[str, types.Tool](), 0
-        self.listed = time.monotonic()
+        client = await asyncio.shield(self.client)
+        found: dict[str, types.Tool] = {}
+        cursor = None
+        count = 0
+        self.listed_at = time.monotonic()
         while client.server_capabilities.tools is not None:
             page = await client.list_tools(cursor=cursor)
             found |= {tool.name: tool for tool in page.tools}
@@ -108,23 +128,32 @@ class McpSession:
         return found
 
     def explain(self, error: BaseException, waited: float) -> str:
-        """What a living program has printed may be about another caller's call, so it is left out."""
+        """Return a redacted description of a failure.
+
+        What a server that is still running has printed may be about another caller's call, so it is left out.
+        """
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        said = self.way.hide(describe(error))
+        message = self.transport.redact_secrets(describe(error))
         if isinstance(error, MCPError):
-            said = error.data if isinstance(error.data, _Words) else error.message
+            message = error.data if isinstance(error.data, _HiddenMessage) else error.message
         elif isinstance(error, TimeoutError):
-            said = f"No answer within {waited:g} s"
-        is_serving = isinstance(self.way, StdioTransport) and self.client.done() and self.alive
-        return excerpt(f"{said.rstrip('.')}. {'' if is_serving else self.way.trouble}".strip())
+            message = f"No answer within {waited:g} s"
+        is_serving = isinstance(self.transport, StdioTransport) and self.client.done() and self.alive
+        return excerpt(f"{message.rstrip('.')}. {'' if is_serving else self.transport.diagnosis}".strip())
 
 
 class McpConnection:
-    def __init__(self, name: str, way: Callable[[], StdioTransport | HttpTransport], connect_timeout: float) -> None:
-        self._label, self._way, self._connect_timeout = f"MCP server {name!r}", way, connect_timeout
+    """A connection to one server, which starts a new session whenever it needs one."""
+
+    def __init__(
+        self, name: str, transport: Callable[[], StdioTransport | HttpTransport], connect_timeout: float
+    ) -> None:
+        self._label = f"MCP server {name!r}"
+        self._make_transport = transport
+        self._connect_timeout = connect_timeout
         self._session: McpSession | None = None
-        self._holders: set[asyncio.Task[None]] = set()
+        self._session_tasks: set[asyncio.Task[None]] = set()
         self._refreshing: asyncio.Task[str] | None = None
         self._idle: asyncio.TimerHandle | None = None
         self._calls = self.users = 0
@@ -133,13 +162,14 @@ class McpConnection:
 
     @property
     def live(self) -> bool:
-        return bool(self.users or self._holders or (self._refreshing and not self._refreshing.done()))
+        return bool(self.users or self._session_tasks or (self._refreshing and not self._refreshing.done()))
 
     async def ready(self) -> McpSession:
-        """With `tools` up to date. Runs that come together share one attempt."""
-        session, joining = self._session, self._refreshing and not self._refreshing.done()
-        # A server that is at work on a call may be unable to answer anything else.
-        fresh = session and session.listed and (self._calls or time.monotonic() < session.listed + FRESH_SECONDS)
+        """Return a working session, with `tools` up to date. Runs that ask at the same time share one attempt."""
+        session = self._session
+        joining = self._refreshing and not self._refreshing.done()
+        # A server that is busy with a call may be unable to answer anything else.
+        fresh = session and session.listed_at and (self._calls or time.monotonic() < session.listed_at + FRESH_SECONDS)
         with self._in_use():
             if joining or not (session and session.alive and fresh):
                 if not (joining and self._refreshing):
@@ -151,14 +181,15 @@ class McpConnection:
         return self._session
 
     async def _refresh(self) -> str:
+        """List the tools, in a new session if need be. Return what went wrong, or "" on success."""
         while True:
             reused = bool(self._session and self._session.alive)
             if not (reused and self._session):
                 if self._session:
                     self._session.end()
-                self._session = McpSession(self._way())
-                self._holders.add(self._session.task)
-                self._session.task.add_done_callback(self._holders.discard)
+                self._session = McpSession(self._make_transport())
+                self._session_tasks.add(self._session.task)
+                self._session.task.add_done_callback(self._session_tasks.discard)
             session = self._session
             try:
                 async with asyncio.timeout(self._connect_timeout):
@@ -166,7 +197,7 @@ class McpConnection:
                 self.instructions = session.client.result().instructions or ""
                 return ""
             except Exception as error:
-                session.listed = 0
+                session.listed_at = 0
                 if not (reused and self._calls):  # or another run's call would be cut off
                     session.end()
                 if not reused or self._calls:
@@ -175,10 +206,14 @@ class McpConnection:
     async def call(
         self, tool: types.Tool, arguments: dict[str, Any], timeout: float, report: Callable[[str], None]
     ) -> object:
-        """Raises ToolError if the call was not sent or was refused, and UnknownOutcome if its fate is unknown."""
+        """Call a tool and return its result.
 
-        async def heard(progress: float, total: float | None, message: str | None) -> None:
-            report(message or f"{progress:g}{f' of {total:g}' if total else ''}")
+        Raises `ToolError` if the call was not sent or was refused, and `UnknownOutcome` if it may have run.
+        """
+
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            amount = f"{progress:g} of {total:g}" if total else f"{progress:g}"
+            report(message or amount)
 
         try:
             session = await self.ready()
@@ -193,19 +228,20 @@ class McpConnection:
             with self._in_use(), _without_baggage(), anyio.fail_after(timeout):
                 # `Client.call_tool` would send it again, unasked, after some answers.
                 send = session.client.result().session.call_tool
-                result = await send(tool.name, arguments, progress_callback=heard, allow_input_required=True)
+                result = await send(tool.name, arguments, progress_callback=on_progress, allow_input_required=True)
         except Exception as error:
-            session.listed, why = 0, session.explain(error, timeout)
+            session.listed_at = 0
+            why = session.explain(error, timeout)
             if isinstance(error, SessionNotFoundError) or (isinstance(error, MCPError) and error.code in _REFUSALS):
                 raise ToolError(f"{self._label} refused the call. {why}") from None
-            if session.way.over:
+            if session.transport.is_closed:
                 session.end()
             raise UnknownOutcome(f"{self._label} gave no result. {why}".rstrip(".")) from None
         finally:
             self._calls -= 1
         if not isinstance(result, types.CallToolResult):
             raise UnknownOutcome(f"{self._label} gave no result. It wants more input, which is not supported")
-        return value_of(result, session.way.hide)
+        return value_of(result, session.transport.redact_secrets)
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -216,9 +252,9 @@ class McpConnection:
             self.users -= 1
             if self._idle:
                 self._idle.cancel()
-            self._idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.hang_up_if_idle)
+            self._idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.disconnect_if_idle)
 
-    def hang_up_if_idle(self) -> None:
+    def disconnect_if_idle(self) -> None:
         if self._session and not self.users:
             self._session.end()
 
@@ -228,26 +264,29 @@ class McpConnection:
                 pending.cancel()
         if self._session:
             self._session.end()
-        await asyncio.gather(*self._holders, return_exceptions=True)
+        await asyncio.gather(*self._session_tasks, return_exceptions=True)
 
 
 class McpConnections:
-    """Those of one runtime to one server, by who shares them."""
+    """One runtime's connections to one server, keyed by who shares each."""
 
     def __init__(self, make: Callable[[], McpConnection]) -> None:
         self._make = make
-        self._by_use: dict[Hashable, McpConnection] = {}
+        self._by_key: dict[Hashable, McpConnection] = {}
 
-    def of(self, sharers: Hashable) -> McpConnection:
-        if (found := self._by_use.pop(sharers, None)) is None:
-            self._by_use = {key: each for key, each in self._by_use.items() if each.live}
-            for each in list(self._by_use.values())[: 1 - MAX_CONNECTIONS]:
-                each.hang_up_if_idle()
-        self._by_use[sharers] = found = found or self._make()
+    def of(self, key: Hashable) -> McpConnection:
+        """Return the connection for a key. Before making a new one, end the least recently used if there are too
+        many.
+        """
+        if (found := self._by_key.pop(key, None)) is None:
+            self._by_key = {key: each for key, each in self._by_key.items() if each.live}
+            for each in list(self._by_key.values())[: 1 - MAX_CONNECTIONS]:
+                each.disconnect_if_idle()
+        self._by_key[key] = found = found or self._make()
         return found
 
     async def close(self) -> None:
-        await asyncio.gather(*(each.close() for each in self._by_use.values()))
+        await asyncio.gather(*(each.close() for each in self._by_key.values()))
 
 
 @contextlib.contextmanager

@@ -10,16 +10,19 @@ from backstay.core.tool import Tool
 from backstay.core.toolset import Notes, OpenToolset
 from backstay.memory.words import asked, terms
 
-FOUND = 8
+MAX_FOUND = 8
 MAX_SHOWN = 32
 
 
-class Searched(OpenToolset):
-    """What was found is kept in the thread's notes, with when, so it is still there after a crash or a compaction."""
+class SearchableTools(OpenToolset):
+    """A server's tools, each of which is shown only once a search has found it.
+
+    The thread's notes record what was found and when, so that this survives a crash or a compaction.
+    """
 
     def __init__(self, server: str, tools: Sequence[Tool]) -> None:
         def search(query: str, ctx: ToolContext) -> str:
-            found = ranked(tools, query)[:FOUND]
+            found = ranked(tools, query)[:MAX_FOUND]
             ctx.thread_notes.update({_key(tool): f"{time.time():017.6f}" for tool in found})
             shown = sorted(
                 (key for key in map(_key, tools) if ctx.thread_notes.get(key)), key=ctx.thread_notes.__getitem__
@@ -43,16 +46,19 @@ class Searched(OpenToolset):
 
 
 def ranked(tools: Sequence[Tool], query: str) -> list[Tool]:
-    """A rare word counts for more than a common one, and a word of the name for more than one of the description."""
+    """Return the tools that match a query, best first.
+
+    A rare word counts for more than a common one, and a word of the name for more than a word of the description.
+    """
     names = [set(terms(_spaced(tool.name.partition("__")[2]))) for tool in tools]
     texts = [name | set(terms(tool.description)) for name, tool in zip(names, tools, strict=True)]
-    said = set(re.findall(r"[\w-]+", query))
-    scores = [1000.0 * bool(said & {tool.name, tool.name.partition("__")[2]}) for tool in tools]
+    query_words = set(re.findall(r"[\w-]+", query))
+    scores = [1000.0 if query_words & {tool.name, tool.name.partition("__")[2]} else 0.0 for tool in tools]
     for word in asked(_spaced(query[:1000])):
-        places = [place for place, text in enumerate(texts) if word in text]
-        for place in places:
-            scores[place] += math.log(1 + len(tools) / len(places)) * (2 if word in names[place] else 1)
-    return [tools[place] for place in sorted(range(len(tools)), key=lambda place: -scores[place]) if scores[place]]
+        indexes = [index for index, text in enumerate(texts) if word in text]
+        for index in indexes:
+            scores[index] += math.log(1 + len(tools) / len(indexes)) * (2 if word in names[index] else 1)
+    return [tools[index] for index in sorted(range(len(tools)), key=lambda index: -scores[index]) if scores[index]]
 
 
 def _spaced(name: str) -> str:

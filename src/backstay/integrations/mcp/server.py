@@ -1,4 +1,4 @@
-"""Agents as the tools of an MCP server. No tool here decides an approval: that is for a person, by another way in."""
+"""Serves agents as the tools of an MCP server. No tool here decides an approval: a person must do that elsewhere."""
 
 import asyncio
 import contextlib
@@ -22,28 +22,32 @@ from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.inspection import stored_output
 
 _UNFINISHED = ("queued", "running")
-_WAITS = (
+_WAITING_MESSAGE = (
     "It waits for a person, and you cannot decide for them. Tell the user what is pending, and that "
     "`backstay approvals` lists it, given this server's store. Do not start it again: once they have decided, "
     "call get_run."
 )
 
 
-def server_for(rt: AsyncRuntime, agents: Sequence[Agent], wait: float, **how: Any) -> Server[Any]:
-    """`rt` is one caller's view. A call returns within `wait` seconds. `how` is given to each `start`."""
+def server_for(rt: AsyncRuntime, agents: Sequence[Agent], wait: float, **options: Any) -> Server[Any]:
+    """Return an MCP server that has a tool for each agent, and `get_run` and `cancel_run`.
+
+    `rt` is one caller's view of a runtime. A call returns within `wait` seconds, even if its run has not ended.
+    `options` are passed to each `rt.start`.
+    """
     for agent in agents:
-        inputs.context(agent, how.get("context"))  # a bad context is refused now, and not at the first call
-    tools = _tools(rt, agents, how)
+        inputs.context(agent, options.get("context"))  # a bad context is refused now, and not at the first call
+    tools = _tools(rt, agents, options)
 
     async def list_tools(*_: object) -> types.ListToolsResult:
         listed = [types.Tool(name=t.name, description=t.description, input_schema=t.schema) for t in tools.values()]
         return types.ListToolsResult(tools=listed)
 
-    async def call_tool(ctx: ServerRequestContext[Any], asked: types.CallToolRequestParams) -> types.CallToolResult:
-        if (tool := tools.get(asked.name)) is None:
-            raise MCPError(types.INVALID_PARAMS, f"There is no tool {asked.name!r:.80}.{nearest(asked.name, tools)}")
+    async def call_tool(ctx: ServerRequestContext[Any], params: types.CallToolRequestParams) -> types.CallToolResult:
+        if (tool := tools.get(params.name)) is None:
+            raise MCPError(types.INVALID_PARAMS, f"There is no tool {params.name!r:.80}.{nearest(params.name, tools)}")
         try:
-            run = await tool(**tool.parameters.parse(json.dumps(asked.arguments or {})))
+            run = await tool(**tool.parameters.parse(json.dumps(params.arguments or {})))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(wait):
                     await _follow(rt, run, ctx.session.report_progress)
@@ -54,8 +58,8 @@ def server_for(rt: AsyncRuntime, agents: Sequence[Agent], wait: float, **how: An
     return Server("backstay", version=version("backstay"), on_list_tools=list_tools, on_call_tool=call_tool)
 
 
-def _tools(rt: AsyncRuntime, agents: Sequence[Agent], how: dict[str, Any]) -> dict[str, Tool]:
-    async def offered(run_id: str | None) -> Run:
+def _tools(rt: AsyncRuntime, agents: Sequence[Agent], options: dict[str, Any]) -> dict[str, Tool]:
+    async def find_served_run(run_id: str | None) -> Run:
         for run in await rt.runs(limit=1) if run_id is None else [await rt.get(run_id)]:
             if any(agent.name == run.agent for agent in agents) and run.parent is None:
                 return run
@@ -67,13 +71,13 @@ def _tools(rt: AsyncRuntime, agents: Sequence[Agent], how: dict[str, Any]) -> di
         Args:
             run_id: From an earlier result. By default the latest run.
         """
-        return await offered(run_id or None)
+        return await find_served_run(run_id or None)
 
     async def cancel_run(run_id: str) -> Run:
         """End a run for good. What it has already done stays done."""
-        return await rt.cancel(await offered(run_id))
+        return await rt.cancel(await find_served_run(run_id))
 
-    def starter(agent: Agent) -> Tool:
+    def tool_for(agent: Agent) -> Tool:
         async def start(prompt: str, thread: str | None = None, run_id: str | None = None) -> Run:
             """Start a run.
 
@@ -83,17 +87,21 @@ def _tools(rt: AsyncRuntime, agents: Sequence[Agent], how: dict[str, Any]) -> di
                 run_id: An id of your choice. The same request with the same id runs only once.
             """
             # Models often fill what is optional with an empty string.
-            return await rt.start(agent, prompt, thread=thread or None, run_id=run_id or None, if_busy="error", **how)
+            return await rt.start(
+                agent, prompt, thread=thread or None, run_id=run_id or None, if_busy="error", **options
+            )
 
         return Tool(start, name=agent.name, description=agent.description or f"Hand a task to the {agent.name} agent.")
 
     own = {tool.name: tool for tool in (Tool(get_run), Tool(cancel_run))}
     if taken := [agent.name for agent in agents if agent.name in own]:
         raise DefinitionError(f"The server has its own tool named {taken[0]}. Rename that agent, or leave it out.")
-    return {agent.name: starter(agent) for agent in agents} | own
+    return {agent.name: tool_for(agent) for agent in agents} | own
 
 
 async def _follow(rt: AsyncRuntime, run: Run, report: Callable[[float, None, str], Awaitable[None]]) -> None:
+    """Wait until the run ends or waits, reporting each of its calls as progress."""
+
     async def progress() -> None:
         async for event in rt.events(run):
             if isinstance(event, events.CallStarted) and event.id:
@@ -114,7 +122,7 @@ def _result(run: Run) -> types.CallToolResult:
     if run.status == "completed":
         data["output"] = stored_output(run)
     elif run.approvals:
-        data["message"] = _WAITS
+        data["message"] = _WAITING_MESSAGE
         data["pending"] = [{"kind": a.kind, "tool": a.tool, "arguments": dict(a.arguments)} for a in run.approvals]
     else:
         is_working = run.status in _UNFINISHED and run.reason not in ("restored", "policy_missing")

@@ -1,4 +1,4 @@
-"""A server's tool as one of ours: its name, its arguments and its result. Pure."""
+"""Converts the name, arguments and result of an MCP server's tool to Backstay's forms. It does no I/O."""
 
 import base64
 import collections
@@ -27,8 +27,8 @@ from backstay.loop.failures import UnknownOutcome
 MAX_DESCRIPTION = 4000
 MAX_SCHEMA = 100_000
 _PATTERN_SECONDS = 0.1
-# A result that is marked as an error is the server's word that the call failed. But servers also mark in that way what
-# their tools did not catch: the Python SDK's text for a crash, or a client's text for a reply that was lost.
+# An error result normally means that the call failed. But servers also report uncaught exceptions that way, and then the
+# outcome is unknown. This matches the Python SDK's text for a crash, and clients' texts for a reply that was lost.
 _UNCAUGHT = re.compile(
     r"(^|: )Error executing tool [^\s:]+$|timed[ -]?out|[a-z]Timeout|Timeout ?Error|timeout (of|exceeded)|ECONNRESET|"
     r"deadline exceeded|connection (was )?(reset|aborted|closed|lost)|disconnected|socket hang up|fetch failed|"
@@ -40,7 +40,10 @@ _UNPORTABLE = ("$schema", "$id", "anyOf", "oneOf", "allOf", "not", "enum")
 
 
 def portable_names(server: str, names: Collection[str]) -> dict[str, str]:
-    """A name that is too long, or that would stand for two tools, ends in a digest of the original."""
+    """Return a name that every provider accepts for each of a server's tools.
+
+    A name that is too long, or that would stand for two tools, ends in a digest of the original.
+    """
     plain = {name: f"{server}__{re.sub(r'[^A-Za-z0-9_-]', '_', name)}" for name in names}
     uses = collections.Counter(plain.values())
     return {
@@ -52,7 +55,7 @@ def portable_names(server: str, names: Collection[str]) -> dict[str, str]:
 
 
 class SchemaArguments(Arguments):
-    """Checked against the server's schema, with its defaults filled in: a policy judges just what is sent."""
+    """Checks arguments against the server's schema and fills in its defaults, so a policy sees just what is sent."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
         if len(text := storable(json.dumps(schema, ensure_ascii=False))) > MAX_SCHEMA:
@@ -83,7 +86,7 @@ class SchemaArguments(Arguments):
 
     def _problems(self, value: Any) -> list[str]:
         try:  # with an empty registry, no reference is fetched
-            dialect = _bounded(validators.validator_for(self._whole, Draft202012Validator))
+            dialect = _with_safe_patterns(validators.validator_for(self._whole, Draft202012Validator))
             checker = dialect(self._whole, registry=Registry())
             found = list(checker.iter_errors(value))[:10]
         except Exception:  # a schema that only the server understands
@@ -92,8 +95,11 @@ class SchemaArguments(Arguments):
 
 
 @functools.cache
-def _bounded(dialect: Any) -> Any:
-    """A server's pattern must neither hold up the process nor, if it is not understood, turn the other checks off."""
+def _with_safe_patterns(dialect: Any) -> Any:
+    """Return a validator whose `pattern` check has a time limit and skips a pattern that it cannot compile.
+
+    A server's pattern must neither hold up the process nor turn the other checks off.
+    """
 
     def pattern(_: object, wanted: str, value: object, __: object) -> Iterator[ValidationError]:
         try:
@@ -107,31 +113,37 @@ def _bounded(dialect: Any) -> Any:
     return validators.extend(dialect, {"pattern": pattern})  # type: ignore[no-untyped-call]
 
 
-class Forwarding(Function):
+class ForwardingFunction(Function):
     """Takes the arguments as one dict, so that a server may give them any name."""
 
     def keywords(self, arguments: dict[str, Any], context: ToolContext, provided: Mapping[str, Any]) -> dict[str, Any]:
         return {"arguments": arguments, "ctx": context}
 
 
-def reshaped(tool: Any, name: str, listed: types.Tool, call: Callable[..., Any]) -> None:
-    """Turn a copy of a tool into the server's. Reading a signature for each of hundreds would take too long."""
-    tool.name, tool.description = name, storable(listed.description or listed.title or listed.name)[:MAX_DESCRIPTION]
-    tool.function, tool.parameters = Forwarding(call, True, {}, None, None, {}), SchemaArguments(listed.input_schema)
+def configure_tool(tool: Any, name: str, listed: types.Tool, call: Callable[..., Any]) -> None:
+    """Turn a copy of a blank tool into the server's tool. Reading a signature for each of hundreds would be slow."""
+    tool.name = name
+    tool.description = storable(listed.description or listed.title or listed.name)[:MAX_DESCRIPTION]
+    tool.function = ForwardingFunction(call, True, {}, None, None, {})
+    tool.parameters = SchemaArguments(listed.input_schema)
     tool.spec = ToolSpec(name, tool.description, tool.parameters.schema)
 
 
-def value_of(result: types.CallToolResult, hide: Callable[[str], str]) -> list[str | Image] | str:
+def value_of(result: types.CallToolResult, redact_secrets: Callable[[str], str]) -> list[str | Image] | str:
+    """Return a call's text and images. Raises `ToolError` or `UnknownOutcome` if the result is an error."""
     parts = [_part(block) for block in result.content]
-    texts, images = [each for each in parts if isinstance(each, str)], [p for p in parts if isinstance(p, Image)]
-    if result.structured_content is not None and not _repeats(result, texts):
+    texts = [part for part in parts if isinstance(part, str)]
+    images = [part for part in parts if isinstance(part, Image)]
+    if result.structured_content is not None and not _is_duplicated(result, texts):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     text = "\n".join(texts)
     if result.is_error and _UNCAUGHT.search(text):
-        raise UnknownOutcome(hide(text))
+        raise UnknownOutcome(redact_secrets(text))
     if result.is_error:
-        raise ToolError(hide(text) or "The tool failed, and its server did not say why.")
-    return [text, *images] if text and images else [*images] or text
+        raise ToolError(redact_secrets(text) or "The tool failed, and its server did not say why.")
+    if not images:
+        return text
+    return [text, *images] if text else [*images]
 
 
 def _part(block: types.ContentBlock) -> str | Image:
@@ -154,8 +166,11 @@ def _part(block: types.ContentBlock) -> str | Image:
     return f"[{block.type} content is left out: it cannot be shown to the model.]"
 
 
-def _repeats(result: types.CallToolResult, texts: list[str]) -> bool:
-    """Most servers say everything twice: as the same JSON, or as their content inside a wrapper."""
+def _is_duplicated(result: types.CallToolResult, texts: list[str]) -> bool:
+    """Return whether the structured content only repeats the other content.
+
+    Most servers send a result twice: as the same JSON, or as their content inside a wrapper.
+    """
     data = result.structured_content
     for text in texts:
         with contextlib.suppress(ValueError, RecursionError):

@@ -20,8 +20,8 @@ from backstay.core.messages import storable
 from backstay.core.tool import Effect, Tool
 from backstay.core.toolset import OpenToolset, Toolset, ToolsetContext
 from backstay.integrations.mcp.connection import McpConnection, McpConnections
-from backstay.integrations.mcp.search import Searched
-from backstay.integrations.mcp.tools import MAX_DESCRIPTION, portable_names, reshaped
+from backstay.integrations.mcp.search import SearchableTools
+from backstay.integrations.mcp.tools import MAX_DESCRIPTION, configure_tool, portable_names
 from backstay.integrations.mcp.transports import HttpTransport, StdioTransport
 
 Per: TypeAlias = Literal["all", "tenant", "caller", "thread"]
@@ -31,7 +31,7 @@ class McpServer(Toolset):
     """The tools of an MCP server, for an agent's `tools`. Each is named `{name}__{tool}`.
 
     Patterns are globs on the server's own names, or on ours if they begin with `{name}__`. The last that matches
-    decides, and `!` in front says no.
+    decides, and one that starts with `!` excludes.
 
     Args:
         name: Up to 32 letters, digits, `-` and single `_`.
@@ -43,7 +43,7 @@ class McpServer(Toolset):
         tools: Patterns for the tools to use. The default is all.
         effects: The effect of tools, by pattern. Any other is a write.
         trust_hints: Believe the server when it says that a tool only reads, or is idempotent.
-        approval: True to ask a person before each call that is no read, or patterns for the tools that ask.
+        approval: True to ask a person before each call that is not a read, or patterns for the tools that ask.
         cost: Dollars a call, charged to budgets.
         timeout: Seconds for a call, after which a read has failed and anything else is interrupted.
         connect_timeout: Seconds to start, shake hands and list the tools.
@@ -76,10 +76,13 @@ class McpServer(Toolset):
             raise DefinitionError(
                 f"{name!r:.80} cannot name an MCP server. Use up to 32 letters, digits, - and single _."
             )
-        self.name, label = name, f"MCP server {name!r}"
+        self.name = name
+        label = f"MCP server {name!r}"
         if (command is None) == (url is None) or (headers if url is None else env or cwd):
             raise DefinitionError(f"{label} takes either command=, with env= and cwd=, or url=, with headers=.")
-        self._way = _program(label, command, env, cwd) if url is None else _address(label, url, headers)
+        self._make_transport = (
+            _stdio_factory(label, command, env, cwd) if url is None else _http_factory(label, url, headers)
+        )
         self._effects: dict[str, Effect] = dict(_mapping(f"{label}: effects", effects))
         for effect in self._effects.values():
             check_choice(f"{label}: an effect", effect, Effect)
@@ -90,22 +93,35 @@ class McpServer(Toolset):
                 raise DefinitionError(f"{label}: {what} must be a number above zero, not {amount!r:.80}.")
         self._wanted = _patterns(f"{label}: tools", tools)
         self._approval = approval if isinstance(approval, bool) else _patterns(f"{label}: approval", approval)
-        self._trust_hints, self._timeout, self._connect_timeout = trust_hints, timeout, connect_timeout
-        self._per, self._search_over, self._required = per, search_over, required
+        self._trust_hints = trust_hints
+        self._timeout = timeout
+        self._connect_timeout = connect_timeout
+        self._per = per
+        self._search_over = search_over
+        self._required = required
         self._unmatched: set[str] = set()
         self._blank = Tool(lambda: None, name=name, description=label, cost=cost)
 
     def __repr__(self) -> str:
         return f"McpServer({self.name!r})"
 
-    async def open(self, stretch: ToolsetContext) -> OpenToolset:
-        pool = stretch.keep(
-            self, lambda: McpConnections(lambda: McpConnection(self.name, self._way, self._connect_timeout))
+    async def open(self, context: ToolsetContext) -> OpenToolset:
+        """Connect to the server, and return its tools for one run.
+
+        :meta private:
+        """
+        pool = context.keep(
+            self, lambda: McpConnections(lambda: McpConnection(self.name, self._make_transport, self._connect_timeout))
         )
-        caller = stretch.run.caller
-        whose = (caller.tenant, caller.id, stretch.run.root_thread)
-        sharers, kit = whose[: ("all", "tenant", "caller", "thread").index(self._per)], OpenToolset()
-        connection: McpConnection = pool.of(sharers)
+        caller = context.run.caller
+        key = {
+            "all": (),
+            "tenant": (caller.tenant,),
+            "caller": (caller.tenant, caller.id),
+            "thread": (caller.tenant, caller.id, context.run.root_thread),
+        }[self._per]
+        opened = OpenToolset()
+        connection: McpConnection = pool.of(key)
         try:
             await connection.ready()
             names = portable_names(self.name, connection.tools)
@@ -114,54 +130,69 @@ class McpServer(Toolset):
             if self._required:
                 raise
             log.warning("%s", error)
-            kit.instructions = f"The tools of {self.name} are not available now."
-            return kit
+            opened.instructions = f"The tools of {self.name} are not available now."
+            return opened
         tools = []
-        wanted = (each for each in connection.tools.values() if self._chosen(self._wanted, each.name, names[each.name]))
+        wanted = (
+            each for each in connection.tools.values() if self._is_selected(self._wanted, each.name, names[each.name])
+        )
         for listed in wanted:
             try:
-                tools.append(self._tool(names[listed.name], listed, lambda: pool.of(sharers)))
+                tools.append(self._tool(names[listed.name], listed, lambda: pool.of(key)))
             except (ValueError, TypeError, AttributeError, RecursionError) as error:
                 log.warning("%s is left out, as its definition cannot be used: %s", names[listed.name], error)
         if len(tools) > self._search_over:
-            kit = Searched(self.name, tools)
+            opened = SearchableTools(self.name, tools)
         else:
-            kit.tools = tools
-        if tools and (said := storable(connection.instructions).strip()[:MAX_DESCRIPTION]):
-            kit.instructions = f"The server behind the tools named {self.name}__* says this about them:\n\n{said}"
-        return kit
+            opened.tools = tools
+        if tools and (instructions := storable(connection.instructions).strip()[:MAX_DESCRIPTION]):
+            opened.instructions = (
+                f"The server behind the tools named {self.name}__* says this about them:\n\n{instructions}"
+            )
+        return opened
 
     def _tool(self, name: str, listed: types.Tool, connection: Callable[[], McpConnection]) -> Tool:
         async def call(arguments: dict[str, Any], ctx: ToolContext) -> object:
             return await connection().call(listed, arguments, self._timeout, ctx.progress)
 
         tool, hints = copy.copy(self._blank), listed.annotations
-        reshaped(tool, name, listed, call)
+        configure_tool(tool, name, listed, call)
         if hints and self._trust_hints:
-            tool.effect = "read" if hints.read_only_hint else "idempotent" if hints.idempotent_hint else "write"
+            if hints.read_only_hint:
+                tool.effect = "read"
+            elif hints.idempotent_hint:
+                tool.effect = "idempotent"
+            else:
+                tool.effect = "write"
         for pattern, effect in self._effects.items():
-            tool.effect = effect if self._matches(pattern, listed.name, name) else tool.effect
-        asks, writes = self._approval, tool.effect != "read"
-        tool.approval = asks and writes if isinstance(asks, bool) else self._chosen(asks, listed.name, name, writes)
+            if self._matches(pattern, listed.name, name):
+                tool.effect = effect
+        writes = tool.effect != "read"
+        if isinstance(self._approval, bool):
+            tool.approval = self._approval and writes
+        else:
+            tool.approval = self._is_selected(self._approval, listed.name, name, default=writes)
         return tool
 
     def _matches(self, pattern: str, theirs: str, ours: str) -> bool:
         glob = pattern.removeprefix("!")
         return fnmatchcase(theirs, glob) or (glob.startswith(f"{self.name}__") and fnmatchcase(ours, glob))
 
-    def _chosen(self, patterns: Sequence[str], theirs: str, ours: str, usual: bool = True) -> bool:
-        """Patterns that begin with an exception are exceptions from what is usual."""
-        chosen = usual and bool(patterns) and patterns[0].startswith("!")
+    def _is_selected(self, patterns: Sequence[str], theirs: str, ours: str, default: bool = True) -> bool:
+        """Return whether the patterns select a tool. If the first is an exclusion, they start from `default`."""
+        chosen = default and bool(patterns) and patterns[0].startswith("!")
         for pattern in patterns:
-            chosen = not pattern.startswith("!") if self._matches(pattern, theirs, ours) else chosen
+            if self._matches(pattern, theirs, ours):
+                chosen = not pattern.startswith("!")
         return chosen
 
     def _check_guards(self, names: Mapping[str, str]) -> None:
         """Refuse a pattern that plainly misspells an unguarded tool, and warn of any other that matches nothing."""
         guards = {each for each in self._wanted if each.startswith("!")}
-        guards |= set() if isinstance(self._approval, bool) else {e for e in self._approval if not e.startswith("!")}
-        idle = [each for each in guards if not any(self._matches(each, *pair) for pair in names.items())]
-        for each in sorted(idle):
+        if not isinstance(self._approval, bool):
+            guards |= {each for each in self._approval if not each.startswith("!")}
+        unmatched = [each for each in guards if not any(self._matches(each, *pair) for pair in names.items())]
+        for each in sorted(unmatched):
             for theirs, ours in names.items():
                 is_guarded = any(self._matches(guard, theirs, ours) for guard in guards)
                 if not is_guarded and _misspells(each.removeprefix("!").removeprefix(f"{self.name}__"), theirs):
@@ -195,7 +226,7 @@ def _mapping(label: str, given: object) -> dict[str, Any]:
     return dict(given)
 
 
-def _program(label: str, command: Any, env: object, cwd: Any) -> Callable[[], StdioTransport | HttpTransport]:
+def _stdio_factory(label: str, command: Any, env: object, cwd: Any) -> Callable[[], StdioTransport | HttpTransport]:
     try:
         words = shlex.split(command) if isinstance(command, str) else [os.fspath(each) for each in command]
         folder = None if cwd is None else os.fspath(cwd)
@@ -207,7 +238,7 @@ def _program(label: str, command: Any, env: object, cwd: Any) -> Callable[[], St
     return lambda: StdioTransport(words, variables, folder)
 
 
-def _address(label: str, url: object, headers: object) -> Callable[[], StdioTransport | HttpTransport]:
+def _http_factory(label: str, url: object, headers: object) -> Callable[[], StdioTransport | HttpTransport]:
     if not isinstance(url, str) or not re.fullmatch(r"(?i)https?://\S+", address := url.strip()):
         raise DefinitionError(f"{label}: url must start with http:// or https://, and hold no space.")
     sent = {name.strip(): value.strip() for name, value in _mapping(f"{label}: headers", headers).items()}

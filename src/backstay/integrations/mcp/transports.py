@@ -1,4 +1,4 @@
-"""The two ways to a server. Each can say why it broke.
+"""The stdio and HTTP transports to an MCP server. Each has a `diagnosis` that says why it failed.
 
 The library's own stdio transport is not used: it takes a message of any size, misses the exit of a server whose child
 keeps the pipe open, and leaves the server running if this process is killed.
@@ -23,14 +23,17 @@ from backstay.core.redact import MAX_SECRET, MIN_VARIABLE, REDACTED, redact, red
 
 MAX_MESSAGE = 32 * 2**20
 _TOO_LARGE = f"It sent a message of over {MAX_MESSAGE // 2**20} MiB."
-_LAST_WORDS = 1000
+_MAX_PRINTED = 1000
 _GRACE = 1.0
-# Ends the server's process group once its own input closes, as that does however this process ends.
-_KEEPER = 'read _; kill -s TERM -- "-$0" && /bin/sleep 1; kill -s KILL -- "-$0"'
+# This script ends the server's process group when its own input closes, which happens however this process ends.
+_WATCHDOG = 'read _; kill -s TERM -- "-$0" && /bin/sleep 1; kill -s KILL -- "-$0"'
 
 
 def _without_secrets(text: str, given: Mapping[str, str]) -> str:
-    """A server's complaint often quotes the key that it was given, which redaction alone may not know for one."""
+    """Return the text redacted, and without the secrets among the `given` variables or headers.
+
+    A server's error often quotes the key that it was given, which redaction alone may not recognise.
+    """
     shown = redact_value(dict(given))
     for value in sorted((value for name, value in given.items() if shown.get(name) != value), key=len, reverse=True):
         if len(secret := value.strip().rpartition(" ")[2]) >= MIN_VARIABLE:
@@ -39,25 +42,32 @@ def _without_secrets(text: str, given: Mapping[str, str]) -> str:
 
 
 class StdioTransport(asyncio.SubprocessProtocol):
-    """`over` is set as soon as it can answer no more."""
+    """Runs a server as a subprocess. `is_closed` is set as soon as it can no longer answer."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
-        self._command, self._env, self._cwd = command, {**get_default_environment(), **env}, cwd
+        self._command = command
+        self._env = {**get_default_environment(), **env}
+        self._cwd = cwd
         self._deliver, self._incoming = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
-        self._line, self._printed, self._fault = bytearray(), b"", ""
+        self._line = bytearray()
+        self._printed = b""
+        self._fault = ""
         self._process: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
-        self.over = False
+        self.is_closed = False
 
-    def hide(self, text: str) -> str:
+    def redact_secrets(self, text: str) -> str:
         return _without_secrets(text, self._env)
 
     @property
-    def trouble(self) -> str:
+    def diagnosis(self) -> str:
         code = self._process.get_returncode() if self._process else None
-        ending = f"It exited with code {code}." if code and code > 0 else f"Signal {-code} ended it." if code else ""
-        printed = self.hide(self._printed.decode(errors="replace")).strip()[-_LAST_WORDS:]
-        return f"{self._fault or ending} {f'It last printed: {printed}' if printed else ''}".strip()
+        ending = ""
+        if code:
+            ending = f"It exited with code {code}." if code > 0 else f"Signal {-code} ended it."
+        printed = self.redact_secrets(self._printed.decode(errors="replace")).strip()[-_MAX_PRINTED:]
+        output = f"It last printed: {printed}" if printed else ""
+        return f"{self._fault or ending} {output}".strip()
 
     @contextlib.asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
@@ -71,15 +81,15 @@ class StdioTransport(asyncio.SubprocessProtocol):
                 )
                 stack.callback(process.close)
                 self._process, stdin = process, cast(asyncio.WriteTransport, process.get_pipe_transport(0))
-                keeper = await asyncio.create_subprocess_exec(
-                    *("/bin/sh", "-c", _KEEPER, str(process.get_pid())),
+                watchdog = await asyncio.create_subprocess_exec(
+                    *("/bin/sh", "-c", _WATCHDOG, str(process.get_pid())),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     env={},
                     start_new_session=True,
                 )
-                stack.push_async_callback(self._stop, stdin, keeper)
+                stack.push_async_callback(self._stop, stdin, watchdog)
 
             async def write() -> None:
                 async for each in unsent:
@@ -88,18 +98,19 @@ class StdioTransport(asyncio.SubprocessProtocol):
             stack.callback(asyncio.create_task(write()).cancel)
             yield self._incoming, outgoing
 
-    async def _stop(self, stdin: asyncio.WriteTransport, keeper: asyncio.subprocess.Process) -> None:
-        assert keeper.stdin
-        with contextlib.closing(keeper.stdin), anyio.move_on_after(_GRACE, shield=True):
+    async def _stop(self, stdin: asyncio.WriteTransport, watchdog: asyncio.subprocess.Process) -> None:
+        assert watchdog.stdin
+        with contextlib.closing(watchdog.stdin), anyio.move_on_after(_GRACE, shield=True):
             stdin.close()
             await self._exited.wait()
         with anyio.move_on_after(5 * _GRACE, shield=True):
-            await keeper.wait()
+            await watchdog.wait()
             await self._exited.wait()
 
     def pipe_data_received(self, fd: int, data: bytes | bytearray) -> None:
         if fd == 2:
-            self._printed = (self._printed + data)[-_LAST_WORDS - MAX_SECRET :]  # half a secret cannot be known
+            # More is kept than is shown, because redaction cannot recognise half of a secret.
+            self._printed = (self._printed + data)[-_MAX_PRINTED - MAX_SECRET :]
             return
         *ends, rest = data.split(b"\n")
         for end in ends:
@@ -125,24 +136,26 @@ class StdioTransport(asyncio.SubprocessProtocol):
         self._end(0.1)  # its last output is still to be read
 
     def _end(self, within: float) -> None:
-        self.over = True
+        self.is_closed = True
         asyncio.get_running_loop().call_later(within, self._deliver.close)
 
 
 class HttpTransport:
-    over = False
+    """Talks to a server over streamable HTTP."""
+
+    is_closed = False
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         self._url, self._headers = url, headers
-        self.trouble = ""
+        self.diagnosis = ""
 
-    def hide(self, text: str) -> str:
+    def redact_secrets(self, text: str) -> str:
         return _without_secrets(text, self._headers)
 
     @contextlib.asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
         async with (
-            _Http(self, self._headers) as http,
+            _BoundedHttpClient(self, self._headers) as http,
             streamable_http_client(
                 self._url, http_client=http, max_sse_event_size=MAX_MESSAGE, keep_open_on_network_error=True
             ) as streams,
@@ -150,20 +163,21 @@ class HttpTransport:
             yield streams
 
 
-class _Http(httpx2.AsyncClient):
-    """Notes what went wrong, and bounds the replies that the library would read whole at any size."""
+class _BoundedHttpClient(httpx2.AsyncClient):
+    """Records what went wrong, and limits the size of the replies that the library would read whole."""
 
-    def __init__(self, address: HttpTransport, headers: Mapping[str, str]) -> None:
+    def __init__(self, transport: HttpTransport, headers: Mapping[str, str]) -> None:
         super().__init__(headers=dict(headers), timeout=None)
-        self._address = address
+        self._transport = transport
 
-    async def send(self, request: httpx2.Request, **how: Any) -> httpx2.Response:
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         if request.method == "POST":
-            self._address.trouble = ""
-        response = await super().send(request, **how)
+            self._transport.diagnosis = ""
+        response = await super().send(request, **options)
         status, kind = response.status_code, response.headers.get("content-type", "").lower()
         if request.method == "POST" and response.is_error:
-            self._address.trouble = f"It answered HTTP {status}.{' Check the headers.' * (status in (401, 403))}"
+            hint = " Check the headers." if status in (401, 403) else ""
+            self._transport.diagnosis = f"It answered HTTP {status}.{hint}"
         if status == 202 or (response.is_success and kind.startswith("text/event-stream")):
             return response
         body = bytearray()
@@ -171,7 +185,7 @@ class _Http(httpx2.AsyncClient):
             async for piece in response.aiter_bytes():
                 body += piece
                 if len(body) > MAX_MESSAGE:
-                    self._address.trouble = _TOO_LARGE
+                    self._transport.diagnosis = _TOO_LARGE
                     raise httpx2.DecodingError(_TOO_LARGE, request=request)
         response.headers.pop("content-encoding", None)
         whole = httpx2.Response(status, headers=response.headers, content=bytes(body), request=request)

@@ -1,7 +1,7 @@
-"""A runtime that can be cut off as abruptly as by `kill -9`, without leaving the process that holds a test's world.
+"""A runtime that can be cut off as abruptly as by `kill -9`, while the test's process and its state live on.
 
-At the cut its event loop stands still and its store takes nothing more, so no result, `finally` or clean-up of it
-lands. It is thawed only to be disposed of, once the test has looked at the world.
+At the cut, its event loop freezes and its store accepts nothing more, so no result, `finally` block or clean-up of
+it takes effect. It is unfrozen only to be disposed of, once the test has made its checks.
 """
 
 import asyncio
@@ -30,17 +30,17 @@ from backstay.runtime.options import RuntimeOptions
 T = TypeVar("T")
 _CONTEXT = "crash_test context"
 # Seconds for a runtime to close, however short the run's timeout is. Its store's folder is removed next.
-_CLOSING = 30
+_CLOSE_SECONDS = 30
 
 
-class Cut(Exception):
+class Crashed(Exception):
     """The runtime has been cut off."""
 
 
-class Point(NamedTuple):
-    """A place to cut: before or after a life's nth durable commit, or a tool's function in one call.
+class CrashPoint(NamedTuple):
+    """A place to cut: before or after a runtime's nth durable commit, or before or after one call's function.
 
-    At a point whose side is "raised" the runtime lives on, and the function raises in place of returning.
+    If `side` is "raised", the runtime is not cut off, and the function raises instead of returning.
     """
 
     side: str
@@ -52,50 +52,57 @@ class Point(NamedTuple):
 
 @dataclass
 class Execution:
-    """One entry into a tool's function. It has `returned` unless it raised or was cut off."""
+    """One execution of a tool's function. It has `returned` unless it raised or was cut off."""
 
     run: str
     call: str
     tool: Tool
     returned: bool = False
-    over: threading.Event = field(default_factory=threading.Event)
+    ended: threading.Event = field(default_factory=threading.Event)
 
 
-class Life:
-    """One opening of a runtime, on a loop of its own. It is cut at the first point that `chosen` is true of."""
+class CrashableRuntime:
+    """A runtime on its own event loop, which is cut off at the first point for which `should_crash` is true."""
 
     def __init__(
         self,
         store: Path,
         agent: Agent,
-        chosen: Callable[[Point], bool] = lambda _: False,
+        should_crash: Callable[[CrashPoint], bool] = lambda _: False,
         *,
         on_entry: Callable[[Execution], object] = lambda _: None,
         timeout: float = 30,
         **settings: Any,
     ) -> None:
-        self.agent = self._watched(agent)
-        self.point: Point | None = None
-        self._chosen, self._on_entry, self._timeout = chosen, on_entry, timeout
+        self.agent = self._instrumented(agent)
+        self.point: CrashPoint | None = None
+        self._should_crash = should_crash
+        self._on_entry = on_entry
+        self._timeout = timeout
         self._runtime = AsyncRuntime(store, agents=[self.agent], **settings)
         opening = self._runtime._opening
-        resources = {key: self._noting(provider) for key, provider in opening.settings.resources.items()}
+        resources = {key: self._tracking_generators(provider) for key, provider in opening.settings.resources.items()}
         given = {
             each.name: getattr(opening.settings, each.name) for each in dataclasses.fields(RuntimeOptions) if each.init
         }
         given["resources"] = resources
-        opening.settings = _Settings(**given, life=self)
+        opening.settings = _CrashableOptions(**given, runtime=self)
         self._generators: list[Generator[Any, Any, Any]] = []
         self._stores: list[Store] = []
         self._writing: list[Execution] = []
-        self._lock, self._thawed = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._unfrozen = threading.Event()
         self._frozen: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        self._loop, self._ended = asyncio.new_event_loop(), asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._ended = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="backstay-crash-test", daemon=True)
         self._thread.start()
 
     def call(self, work: Callable[[AsyncRuntime], Awaitable[T]]) -> T:
-        """Raises `Cut` if the cut comes first, once this life can do nothing more."""
+        """Run `work` on the runtime and return its result.
+
+        If the cut comes first, raise `Crashed` once the runtime can do nothing more.
+        """
 
         async def run() -> T:
             return await work(self._runtime)
@@ -108,26 +115,27 @@ class Life:
         if future.done():
             return future.result()
         self.kill()
-        raise Cut
+        raise Crashed
 
     def kill(self) -> None:
-        """Cut it now, if it has not been, and let the next life see that it is dead."""
+        """Cut the runtime off now, unless it already is, and let the next runtime see that it is dead."""
         with self._lock:
-            self.point = self.point or Point("now")
+            self.point = self.point or CrashPoint("now")
         self._loop.call_soon_threadsafe(self._freeze)
         self._frozen.result(self._timeout)
         # Nothing can stop a function on a thread, so the cut counts from when the writes under way have ended.
         for execution in self._writing:
-            execution.over.wait(self._timeout)
+            execution.ended.wait(self._timeout)
         while self._stores:
             store = self._stores.pop()
             store.close()
             store.resign()
 
     def dispose(self) -> None:
-        self._thawed.set()
+        """Unfreeze the runtime, close it, and clean up the resources that it left open."""
+        self._unfrozen.set()
         self._loop.call_soon_threadsafe(self._ended.set)
-        self._thread.join(max(self._timeout, _CLOSING))
+        self._thread.join(max(self._timeout, _CLOSE_SECONDS))
         # A closing runtime leaves a resource that a tool still has. The garbage collector would clean it up at some
         # moment of a later trial, in a world that has been reset.
         deadline = time.monotonic() + self._timeout
@@ -137,11 +145,13 @@ class Life:
                     generator.close()
                 time.sleep(0.001)
 
-    def _noting(self, provider: Callable[[RunInfo], Any]) -> Callable[[RunInfo], Any]:
+    def _tracking_generators(self, provider: Callable[[RunInfo], Any]) -> Callable[[RunInfo], Any]:
+        """Wrap a resource provider so that `dispose` can close the generators that it makes."""
+
         @functools.wraps(provider, updated=())
         def provide(run: RunInfo) -> Any:
             made = provider(run)
-            inner = getattr(made, "gen", made) if type(made).__module__ == "contextlib" else made
+            inner = getattr(made, "gen", made) if isinstance(made, contextlib.ContextDecorator) else made
             if inspect.isgenerator(inner):
                 self._generators.append(inner)
             return made
@@ -153,39 +163,41 @@ class Life:
             runner.run(self._ended.wait())
             runner.run(self._runtime.close(grace=0))
 
-    def _pass(self, point: Point | None = None, then: Callable[[], object] = tuple) -> None:
-        """Go on, unless the cut is here or has already come."""
+    def _checkpoint(self, point: CrashPoint | None = None, then: Callable[[], object] = tuple) -> None:
+        """Call `then` and return, unless the cut is at this point or has already happened."""
         with self._lock:
-            if point and not self.point and self._chosen(point):
+            if point and not self.point and self._should_crash(point):
                 if point.side == "raised":
                     raise ConnectionResetError("The reply was lost.")
                 self.point = point
             if not self.point:
                 then()
                 return
-        self._stand_still()
+        self._halt()
 
-    def _stand_still(self) -> NoReturn:
+    def _halt(self) -> NoReturn:
         if threading.current_thread() is self._thread:
             self._freeze()
-        elif not self._thawed.is_set():
+        elif not self._unfrozen.is_set():
             self._loop.call_soon_threadsafe(self._freeze)
-            self._thawed.wait()
+            self._unfrozen.wait()
         raise asyncio.CancelledError
 
     def _freeze(self) -> None:
         if not self._frozen.done():
             self._frozen.set_result(None)
-        self._thawed.wait()
+        self._unfrozen.wait()
 
-    def _watched(self, agent: Agent) -> Agent:
-        """A copy of the agent and its subagents, whose tools have a point on each side of their function."""
+    def _instrumented(self, agent: Agent) -> Agent:
+        """Return a copy of the agent and its subagents whose tools have a crash point on each side of their
+        function.
+        """
         agent = copy.copy(agent)
         agent.tools = tuple(map(copy.copy, agent.tools))
         agent.tools_by_name = {tool.name: tool for tool in agent.tools}
         for tool in agent.tools:
             if tool.subagent:
-                tool.subagent = self._watched(tool.subagent)
+                tool.subagent = self._instrumented(tool.subagent)
             else:
                 call = functools.partial(self._execute, tool, tool.function)
                 tool.function = dataclasses.replace(tool.function, call=call, context=_CONTEXT)
@@ -194,7 +206,7 @@ class Life:
     def _execute(self, tool: Tool, function: Function, /, **keywords: Any) -> Any:
         context: ToolContext = keywords.pop(_CONTEXT)
         execution = Execution(context.run_id, context.call_id, tool)
-        where = (0, tool.name, context.run_id, context.call_id)
+        point = functools.partial(CrashPoint, tool=tool.name, run=context.run_id, call=context.call_id)
 
         def enter() -> None:
             self._on_entry(execution)
@@ -204,52 +216,56 @@ class Life:
         def leave(value: Any) -> Any:
             value = collected(value)  # a generator has its effect only as it is read
             execution.returned = True
-            execution.over.set()
-            self._pass(Point("after", *where))
+            execution.ended.set()
+            self._checkpoint(point("after"))
             if tool.effect != "read":
-                self._pass(Point("raised", *where))
+                self._checkpoint(point("raised"))
             return value
 
         async def finish(awaitable: Awaitable[Any]) -> Any:
             return leave(await awaitable)
 
-        self._pass(Point("before", *where), enter)
+        self._checkpoint(point("before"), enter)
+        if function.context:
+            keywords[function.context] = context
         try:
-            value = function.call(**keywords, **({function.context: context} if function.context else {}))
+            value = function.call(**keywords)
             if isinstance(value, AsyncIterator):
                 value = collect_async(value)
             return finish(value) if inspect.isawaitable(value) else leave(value)
         finally:
-            execution.over.set()
+            execution.ended.set()
 
 
-class _Store:
+class _CrashableStore:
     """The real store, with a point on each side of every durable commit."""
 
-    def __init__(self, inner: Store, life: Life) -> None:
-        self._inner, self._life, self._commits = inner, life, 0
+    def __init__(self, inner: Store, runtime: CrashableRuntime) -> None:
+        self._inner, self._runtime, self._commits = inner, runtime, 0
         self.name, self.owner, self.is_alive = inner.name, inner.owner, inner.is_alive
         self.shrink, self.check, self.close, self.resign = inner.shrink, inner.check, inner.close, inner.resign
         self.open, self.is_alone, self.is_dead = inner.open, inner.is_alone, inner.is_dead
         self.files, self.watch = inner.files, inner.watch
-        life._stores.append(inner)
+        runtime._stores.append(inner)
 
     async def read(self, work: Callable[[Connection], T]) -> T:
-        self._life._pass()
+        self._runtime._checkpoint()
         return await self._inner.read(work)
 
     async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
-        number = self._commits = self._commits + durable
-        self._life._pass(Point("before", number) if durable else None)
+        if durable:
+            self._commits += 1
+        number = self._commits
+        self._runtime._checkpoint(CrashPoint("before", number) if durable else None)
         # This kind of cut cannot lose what the OS has been given, so waiting for the disk would only slow tests down.
         result = await self._inner.write(work, durable=False)
-        self._life._pass(Point("after", number) if durable else None)
+        self._runtime._checkpoint(CrashPoint("after", number) if durable else None)
         return result
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Settings(RuntimeOptions):
-    life: Life
+class _CrashableOptions(RuntimeOptions):
+    runtime: CrashableRuntime
 
     def open_store(self) -> Store:
-        return _Store(super().open_store(), self.life)
+        return _CrashableStore(super().open_store(), self.runtime)
