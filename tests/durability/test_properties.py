@@ -125,13 +125,13 @@ class Machine(RuleBasedStateMachine):
             return self.fuse == 0
 
         self.opening = opening = object()
-        self.life = CrashableRuntime(self.store, self.agent, burn, on_entry=self.witness.record, timeout=90)
-        self.stack.callback(self.life.dispose)
+        self.runtime = CrashableRuntime(self.store, self.agent, burn, on_entry=self.witness.record, timeout=90)
+        self.stack.callback(self.runtime.dispose)
 
     def do(self, work, *refusals):
         """The result, or None if it was refused, or cut off so that nobody knows whether it was done."""
         try:
-            return self.life.call(work)
+            return self.runtime.call(work)
         except Crashed:
             self.open()
         except refusals:
@@ -155,7 +155,7 @@ class Machine(RuleBasedStateMachine):
         n = next(self.numbers)
         text, options = f"#{n} {plan}", {"run_id": f"r{n}", "thread": thread, "if_busy": if_busy}
         self.threads[f"r{n}"] = thread
-        if run := self.do(lambda rt: rt.start(self.life.agent, text, **options), ThreadBusy):
+        if run := self.do(lambda rt: rt.start(self.runtime.agent, text, **options), ThreadBusy):
             self.runs.append(run.id)
             self.said[text] = run.id
 
@@ -208,17 +208,17 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def crash_now(self):
-        self.life.kill()
+        self.runtime.kill()
         self.open()
 
     @rule(grace=st.sampled_from([0, 0.005, 5]))
     def restart(self, grace):
-        life = self.life
+        runtime = self.runtime
         self.do(lambda rt: rt.close(grace))
-        if self.life is life:
+        if self.runtime is runtime:
             self.open()
-            if life.point:  # the cut came in such a write, too late to stop the close
-                life.kill()
+            if runtime.point:  # the cut came in such a write, too late to stop the close
+                runtime.kill()
 
     @rule(seconds=st.sampled_from([0.002, 0.01, 0.04]))
     def let_time_pass(self, seconds):

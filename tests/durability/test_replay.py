@@ -83,13 +83,13 @@ def test_every_recording_replays_to_the_same_transcript(domain, cuts, store):
     while transcripts is None:
         # All conversations go on at once, so each cut catches every one of them at a different place.
         points, cut_at = itertools.count(), chance.randint(10 * size, 20 * size)
-        life = CrashableRuntime(store, replay.agent, lambda _: cuts and next(points) == cut_at, timeout=100)  # noqa: B023
+        runtime = CrashableRuntime(store, replay.agent, lambda _: cuts and next(points) == cut_at, timeout=100)  # noqa: B023
         try:
-            transcripts = life.call(lambda rt: replay.play(rt, life.agent))  # noqa: B023
+            transcripts = runtime.call(lambda rt: replay.play(rt, runtime.agent))  # noqa: B023
         except Crashed:
             lives += 1
         finally:
-            life.dispose()
+            runtime.dispose()
 
     assert size == RECORDED[domain]
     assert lives >= 4 or not cuts

@@ -53,7 +53,7 @@ def forget_what_was_compacted(patch):
 
 
 def adopt_unproven_edits(patch):
-    patch(proposals, "apply_verdict", lambda work, _: work.but(status="adopting"))
+    patch(proposals, "judged", lambda work, _: work.but(status="adopting"))
 
 
 def accept_truncated_answers(patch):

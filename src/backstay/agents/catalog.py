@@ -137,8 +137,6 @@ class Catalog:
                 self._built.popitem(last=False)
         return agent
 
-    _load = load
-
     def _build(self, definition: Definition) -> Agent:
         for kind, names, known in (
             ("model profile", [definition.model], self.models),

@@ -197,7 +197,7 @@ class TrialRun:
             return True
         if tool.confined_to != "commands" or not (self.sandbox or probe_bubblewrap()):
             return False
-        if hasattr(tool, "_reach") and isinstance(tool.approval, Function):
+        if tool.widened_sandbox and isinstance(tool.approval, Function):
             # Such a tool asks for approval exactly when the call would widen its sandbox.
             return not await companion(tool.approval, tool, call, setup.run, setup.resources)
         return True

@@ -333,7 +333,7 @@ class ProposalRound:
 
         def write(db: Connection) -> None:
             if self._is_ours(db, record):
-                proposals.save(db, proposals.apply_verdict(record, found))
+                proposals.save(db, proposals.judged(record, found))
 
         await self._store.write(write)
 

@@ -52,10 +52,6 @@ class ProposalRecord(Value, frozen=True):
     budget: Budget | None = None
     callers: tuple[str, ...] = ()
 
-    @property
-    def home(self) -> SkillLocation:
-        return self.location
-
     def but(self, **changes: Any) -> "ProposalRecord":
         """Return a copy in which these fields of the proposal are changed."""
         return replace(self, proposal=dataclasses.replace(self.proposal, **changes))
@@ -180,7 +176,7 @@ def _new_skill(db: Connection, record: ProposalRecord, answer: ProposerAnswer) -
     return location, format.render(name, answer.draft.description, answer.draft.body())
 
 
-def apply_verdict(record: ProposalRecord, found: Comparison) -> ProposalRecord:
+def judged(record: ProposalRecord, found: Comparison) -> ProposalRecord:
     """Return the record with the gate's results, and the status that follows from them."""
 
     def passed(score: float | None) -> bool | None:

@@ -146,7 +146,6 @@ class Skills(Toolset):
             kept = await store.read(lambda db: STORED.newest(db, tenant or "", limit=discovery.MAX_SKILLS))
         return await asyncio.to_thread(self._in_folders, (parse(each.content, each.name) for each in kept))
 
-    _all = available
     _with = with_skill
 
     async def open(self, context: ToolsetContext) -> OpenToolset:

@@ -20,6 +20,7 @@ from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import ApprovalClosed, DefinitionError, NotFound
 from backstay.core.names import scoped
 from backstay.engine import inputs
+from backstay.engine.service import Service, access
 from backstay.engine.settings import by_name
 from backstay.engine.views import Approval, Run
 from backstay.guard.policy import Policy
@@ -133,7 +134,7 @@ class _CrashTrial:
         self.cut = ""
         self.run: Run | None = None
 
-    def perform(self) -> "_Trial":
+    def perform(self) -> "_CrashTrial":
         if self._plan.reset:
             _resolved(self._plan.reset())
         with contextlib.ExitStack() as stack:
@@ -243,7 +244,13 @@ async def journal(runtime: AsyncRuntime, thread: str) -> list[e.Entry]:
         records = filter(None, (threads.find(db, thread), *threads.below(db, thread)))
         return [entry for record in records for entry in threads.read(db, record)]
 
-    return await (await runtime._opening.engine()).store.read(read)
+    return await runtime.service(_StoreReader).read(read)
+
+
+class _StoreReader(Service):
+    @access("host")
+    async def read(self, work: Callable[[Connection], T]) -> T:
+        return await self._read(work)
 
 
 def _resolved(value: object) -> object:

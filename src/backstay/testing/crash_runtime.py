@@ -80,13 +80,11 @@ class CrashableRuntime:
         self._on_entry = on_entry
         self._timeout = timeout
         self._runtime = AsyncRuntime(store, agents=[self.agent], **settings)
-        opening = self._runtime._opening
-        resources = {key: self._tracking_generators(provider) for key, provider in opening.settings.resources.items()}
-        given = {
-            each.name: getattr(opening.settings, each.name) for each in dataclasses.fields(RuntimeOptions) if each.init
-        }
+        options = self._runtime.options
+        resources = {key: self._tracking_generators(provider) for key, provider in options.resources.items()}
+        given = {each.name: getattr(options, each.name) for each in dataclasses.fields(RuntimeOptions) if each.init}
         given["resources"] = resources
-        opening.settings = _CrashableOptions(**given, runtime=self)
+        self._runtime.configure(_CrashableOptions(**given, runtime=self))
         self._generators: list[Generator[Any, Any, Any]] = []
         self._stores: list[Store] = []
         self._writing: list[Execution] = []

@@ -19,7 +19,6 @@ from backstay.core.tool import Tool
 from backstay.engine import inputs
 from backstay.engine.views import Run
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.inspection import stored_output
 
 _UNFINISHED = ("queued", "running")
 _WAITING_MESSAGE = (
@@ -120,7 +119,7 @@ async def _follow(rt: AsyncRuntime, run: Run, report: Callable[[float, None, str
 def _result(run: Run) -> types.CallToolResult:
     data: dict[str, Any] = {"run_id": run.id, "thread": run.thread, "status": run.status.value}
     if run.status == "completed":
-        data["output"] = stored_output(run)
+        data["output"] = run.json_output
     elif run.approvals:
         data["message"] = _WAITING_MESSAGE
         data["pending"] = [{"kind": a.kind, "tool": a.tool, "arguments": dict(a.arguments)} for a in run.approvals]

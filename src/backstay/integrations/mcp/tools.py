@@ -27,7 +27,7 @@ from backstay.loop.failures import UnknownOutcome
 MAX_DESCRIPTION = 4000
 MAX_SCHEMA = 100_000
 _PATTERN_SECONDS = 0.1
-# An error result normally means that the call failed. But servers also report uncaught exceptions that way, and then the
+# An error result normally means that the call failed. But servers report uncaught exceptions that way too, and then the
 # outcome is unknown. This matches the Python SDK's text for a crash, and clients' texts for a reply that was lost.
 _UNCAUGHT = re.compile(
     r"(^|: )Error executing tool [^\s:]+$|timed[ -]?out|[a-z]Timeout|Timeout ?Error|timeout (of|exceeded)|ECONNRESET|"

@@ -168,16 +168,16 @@ class _BoundedHttpClient(httpx2.AsyncClient):
 
     def __init__(self, transport: HttpTransport, headers: Mapping[str, str]) -> None:
         super().__init__(headers=dict(headers), timeout=None)
-        self._transport = transport
+        self._owner = transport
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         if request.method == "POST":
-            self._transport.diagnosis = ""
+            self._owner.diagnosis = ""
         response = await super().send(request, **options)
         status, kind = response.status_code, response.headers.get("content-type", "").lower()
         if request.method == "POST" and response.is_error:
             hint = " Check the headers." if status in (401, 403) else ""
-            self._transport.diagnosis = f"It answered HTTP {status}.{hint}"
+            self._owner.diagnosis = f"It answered HTTP {status}.{hint}"
         if status == 202 or (response.is_success and kind.startswith("text/event-stream")):
             return response
         body = bytearray()
@@ -185,7 +185,7 @@ class _BoundedHttpClient(httpx2.AsyncClient):
             async for piece in response.aiter_bytes():
                 body += piece
                 if len(body) > MAX_MESSAGE:
-                    self._transport.diagnosis = _TOO_LARGE
+                    self._owner.diagnosis = _TOO_LARGE
                     raise httpx2.DecodingError(_TOO_LARGE, request=request)
         response.headers.pop("content-encoding", None)
         whole = httpx2.Response(status, headers=response.headers, content=bytes(body), request=request)
