@@ -71,13 +71,13 @@ class UndoContext:
             info = RunInfo(run.id, run.thread, run.agent, run.caller, context, root.thread, run.parent)
             resources = self.resources.setdefault(run.id, Resources(self._providers, info, self._engine.tasks.spawn))
             self._origins[action.id] = Origin(
-                action.id,
-                agent.find_tool(action.started.tool) if agent else None,
-                action.started.arguments,
-                action.result,
-                ToolContext(run.id, run.thread, run.caller, context, action.started.call, action.started.key),
-                resources.get,
-                resources.attempt,
+                action=action.id,
+                tool=agent.find_tool(action.started.tool) if agent else None,
+                arguments=action.started.arguments,
+                result=action.result,
+                context=ToolContext(run.id, run.thread, run.caller, context, action.started.call, action.started.key),
+                provide=resources.get,
+                call=resources.attempt,
                 has_agent=agent is not None,
                 pinned=action.started.pinned,
             )
@@ -89,9 +89,8 @@ async def undo_context(engine: Engine, roots: Sequence[RunRecord]) -> AsyncItera
     """Open the context for an undo of these root runs, and close its resources afterwards."""
 
     def read(db: Connection) -> tuple[dict[str, Agent | None], str | None]:
-        elsewhere = next(
-            filter(None, (engine.locality.lacks(db, thread) for thread in {root.thread for root in roots})), None
-        )
+        reasons = (engine.locality.lacks(db, thread) for thread in {root.thread for root in roots})
+        elsewhere = next((reason for reason in reasons if reason), None)
         return {root.id: engine.dispatcher.agent_of(root.id, root, db) for root in roots}, elsewhere
 
     agents, elsewhere = await engine.store.read(read)

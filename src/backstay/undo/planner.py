@@ -52,46 +52,43 @@ async def plan(
     """
     by_id = {action.id: action for action in actions}
     wanted, irreversible = _select(actions, source, redo=redo, force=force)
-    target = {key: by_id[key[0]].changes[key[1]].original.target for key in wanted}
-    skipped_targets = {name: "It is skipped." for name in target.values() if names(skip, name)}
-    latest = {key: change for key in wanted if (change := by_id[key[0]].changes[key[1]].latest)}
-    insisted = {key for key in wanted if force is True or names(force, target[key])}
-    forced = {key for key in insisted if key in latest and latest[key].optional}
-    unattributed_changes = {
-        key: unattributed(change) for key, change in latest.items() if change.optional and key not in forced
-    }
+    states = {(action_id, index): by_id[action_id].changes[index] for action_id, index in wanted}
+    target = {key: state.original.target for key, state in states.items()}
+    latest = {key: state.latest for key, state in states.items() if state.latest}
+    skip_reasons = {name: "It is skipped." for name in target.values() if names(skip, name)}
+    may_force = {key for key in wanted if force is True or names(force, target[key])}
+    forced = {key for key in may_force if key in latest and latest[key].optional}
+    doubtful = {key: unattributed(change) for key, change in latest.items() if change.optional and key not in forced}
     while True:
-        skipped = unattributed_changes | {
-            key: skipped_targets[target[key]] for key in wanted if target[key] in skipped_targets
-        }
+        skipped = doubtful | {key: skip_reasons[target[key]] for key in wanted if target[key] in skip_reasons}
         skipped |= _only_copies(latest, skipped, force)
         keys = [key for key in wanted if key not in skipped]
         async with holding(by_id, keys, source):
             answers = await plan_reversals(by_id, keys, forced, source, diffs=diffs)
         obstacles = {key: each for key, each in answers.items() if isinstance(each, Obstacle)}
-        newly_forced = {
-            key for key, each in obstacles.items() if each.forceable and key in insisted and key not in forced
-        }
-        forced |= newly_forced
-        if newly_forced:
-            continue
-        if skip is not True or not obstacles:
+        forceable = {key for key, each in obstacles.items() if each.forceable and key in may_force}
+        if forceable - forced:
+            forced |= forceable
+        elif skip is True and obstacles:
+            skip_reasons |= {target[key]: each.reason for key, each in obstacles.items()}
+        else:
             break
-        skipped_targets |= {target[key]: each.reason for key, each in obstacles.items()}
-    for key, each in answers.items():
-        if isinstance(each, Reversal):
-            irreversible += [item(by_id[key[0]], key[1], caveat) for caveat in each.caveats]
+    reverted, conflicts = [], []
+    for (action_id, index), answer in answers.items():
+        action = by_id[action_id]
+        if isinstance(answer, Obstacle):
+            conflicts.append(_conflict(action, index, answer))
+        else:
+            remark = _remark(answer, forced=(action_id, index) in forced)
+            reverted.append(item(action, index, remark, answer.diff))
+            irreversible += [item(action, index, caveat) for caveat in answer.caveats]
     report = UndoReport(
-        reverted=tuple(
-            item(by_id[key[0]], key[1], _remark(each, forced=key in forced), each.diff)
-            for key, each in answers.items()
-            if isinstance(each, Reversal)
-        ),
+        reverted=tuple(reverted),
         irreversible=tuple(irreversible),
         skipped=tuple(item(by_id[key[0]], key[1], skipped[key]) for key in wanted if key in skipped),
-        conflicts=tuple(_conflict(by_id[key[0]], key[1], each) for key, each in obstacles.items()),
+        conflicts=tuple(conflicts),
     )
-    return UndoPlan(tuple(keys), tuple(key for key in keys if key in forced), report)
+    return UndoPlan(tuple(keys), forced=tuple(key for key in keys if key in forced), report=report)
 
 
 def _only_copies(changes: dict[Key, Change], skipped: dict[Key, str], force: Places) -> dict[Key, str]:
