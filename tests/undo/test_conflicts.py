@@ -7,8 +7,8 @@ import pytest
 from backstay import UndoConflict
 from backstay.undo.files.merge import merged
 from tests.undo.file_world import edit, sh, write
-from tests.undo.test_merge import text
 from tests.undo.test_files import did, opened, root, rt  # noqa: F401
+from tests.undo.test_merge import text
 
 # ruff: noqa: F811
 

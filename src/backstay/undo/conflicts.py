@@ -59,9 +59,6 @@ def _is_same_place(one: Change, other: Change) -> bool:
     return one.kind == other.kind and (one.kind != "file" or one.where == other.where)
 
 
-details = UndoItem.details
-
-
 def error(conflicts: tuple[UndoItem, ...]) -> UndoConflict:
     """Return the error that lists these conflicts, and says how to get past them."""
     places = list({(each.target, each.reason): each for each in conflicts}.values())

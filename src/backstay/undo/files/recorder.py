@@ -90,8 +90,8 @@ class Recording:
         self._sandboxes = [value for value in call.provided.values() if isinstance(value, Sandbox)]
         if call.tool is execute:  # A sandbox that cannot run commands will refuse the call.
             self._sandboxes = [each for each in self._sandboxes if each.can_execute]
-        if reach := getattr(call.tool, "_reach", None):  # a tool that widens its sandbox says how far
-            self._sandboxes = [reach(each, call.arguments) for each in self._sandboxes]
+        if widened := call.tool.widened_sandbox:  # The call may write outside the sandbox that it was given.
+            self._sandboxes = [widened(each, call.arguments) for each in self._sandboxes]
         self._is_file_tool = call.tool in (write_file, edit_file) and bool(self._sandboxes)
         self._thread = call.run.root_thread
         self._pin_name = f"{call.run.id} {call.context.call_id}"
@@ -217,7 +217,7 @@ class Recording:
             self._written_bulky_folders = {mark.removeprefix(SKIPPED) for mark in marks if mark.startswith(SKIPPED)}
             nodes_after = [self._compare(contents, watched, changes, caveats, lost) for watched in watching]
             if memo.trees and changes:
-                only_commands = self._call.tool is execute or hasattr(self._call.tool, "_reach")
+                only_commands = self._call.tool is execute or self._call.tool.widened_sandbox is not None
                 attribution = Attribution(activity, only_commands=only_commands, crashed=crashed)
                 changes[:] = _attributed(changes, attribution)
                 lost += [sources.file_source(path, activity.roots[0], 0) for path in attribution.deleted_saves()]
