@@ -224,7 +224,7 @@ def _no_schema(label: str, error: Exception) -> DefinitionError:
     cause = str(error).split(". ")[0].splitlines()[0]
     return DefinitionError(
         f"{label} cannot be described as JSON: {cause}. Use types that pydantic knows, "
-        "or mark a parameter that the host provides as Use[T]."
+        "or mark a parameter that your program provides as Use[T]."
     )
 
 

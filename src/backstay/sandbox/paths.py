@@ -5,8 +5,7 @@ import posixpath
 import re
 
 from backstay.core.errors import InvalidInput
-from backstay.core.paths import Glob
-from backstay.core.paths import within as within
+from backstay.core.paths import Glob, within
 from backstay.sandbox.errors import SandboxError, path_error
 
 MAX_PATH = 4096
