@@ -26,7 +26,7 @@ from backstay.testing.crash_audit import (
     call_of_approval,
     histories,
 )
-from backstay.testing.crash_runtime import CrashableRuntime, Crashed
+from backstay.testing.crash_runtime import CrashableRuntime, RuntimeCrashed
 
 BUDGET = Budget(steps=8, tool_calls=6)
 CALLS = ["read", "write", "again", "fail", "slow", "stuck", "unsure", "gated", "clerk", "unknown"]
@@ -132,7 +132,7 @@ class Machine(RuleBasedStateMachine):
         """The result, or None if it was refused, or cut off so that nobody knows whether it was done."""
         try:
             return self.runtime.call(work)
-        except Crashed:
+        except RuntimeCrashed:
             self.open()
         except refusals:
             pass

@@ -9,7 +9,7 @@ import pytest
 
 from backstay import Agent, Budget, Happened, ModelError, ToolContext, ToolError, tool
 from backstay.testing import ScriptedModel, Turn, call
-from backstay.testing.crash_runtime import CrashableRuntime, Crashed
+from backstay.testing.crash_runtime import CrashableRuntime, RuntimeCrashed
 from tests.components import shared
 
 RECORDED = {"airline": 136, "retail": 54, "telecom": 108}
@@ -86,7 +86,7 @@ def test_every_recording_replays_to_the_same_transcript(domain, cuts, store):
         runtime = CrashableRuntime(store, replay.agent, lambda _: cuts and next(points) == cut_at, timeout=100)  # noqa: B023
         try:
             transcripts = runtime.call(lambda rt: replay.play(rt, runtime.agent))  # noqa: B023
-        except Crashed:
+        except RuntimeCrashed:
             lives += 1
         finally:
             runtime.dispose()

@@ -14,7 +14,8 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
 from backstay import Agent, Runtime
-from backstay.cli.config import mcp_servers, trust
+from backstay.cli.config import mcp_servers
+from backstay.cli.config.files import user_file
 from backstay.testing import ScriptedModel
 from tests.cli.conftest import BACKSTAY, call, cli, lines, model, project  # noqa: F401
 from tests.integrations.mcp_peers import UNRULY, child_with, reference
@@ -142,7 +143,7 @@ def test_the_built_in_agent_asks_before_a_write_and_goes_on_without_a_broken_ser
     node, *script = reference("filesystem")
     files = {"command": node, "args": [*script, "${workspaceFolder}"], "autoApprove": ["list_directory"]}
     broken = {"dies": {"command": shlex.join([*UNRULY, "dies"])}, "unset": {"url": "${NO_SUCH_VARIABLE}"}, "empty": {}}
-    save(trust.user_file().with_name("mcp.json"), **{"My Files": files}, **broken)
+    save(user_file().with_name("mcp.json"), **{"My Files": files}, **broken)
     write = call("My_Files__write_file", path=str(project / "new.txt"), content="hi")
     model.script = [call("My_Files__list_directory", path=str(project)), write, "Written."]
     waiting = cli("run", "Write", *model.options)
@@ -155,7 +156,7 @@ def test_variables_rules_and_the_list_of_tools_apply_to_servers(cli, model, proj
     monkeypatch.setenv("SHADE", "red")
     env = {"A": "${SHADE}", "B": "${env:SHADE}", "C": "${NO_SUCH_VARIABLE:-blue}", "D": 8080}
     server = {"Command": UNRULY[0], "args": UNRULY[1:], "env": env, "alwaysAllow": ["*"], "disabledTools": ["exit"]}
-    save(trust.user_file().with_name("mcp.json"), s=server)
+    save(user_file().with_name("mcp.json"), s=server)
     Path("backstay.toml").write_text('[[rules]]\nverdict = "deny"\ntool = "s__pid"\n[agents.plain]\ntools = ["ls"]')
     model.script = [call("s__env"), "Seen."]
     assert cli("run", "Look", *model.options).code == 0
@@ -192,7 +193,7 @@ def test_other_programs_keys_are_honoured_or_reported(project, capfd, store):
     program = {"command": UNRULY, "disabled": "false", "timeout": "60"}
     servers = {"url": {**program, "tools": ["pid"]}, "none": {**program, "includeTools": [], "excludeTools": ["pid"]}}
     servers |= {"a b": {**program, "enabledTools": ["env"]}, "a.b": program, "file": {**program, "envFile": ".env"}}
-    save(trust.user_file().with_name("mcp.json"), **servers)
+    save(user_file().with_name("mcp.json"), **servers)
     agent = Agent("a", model=ScriptedModel(["Hi"]), tools=mcp_servers.toolsets(project))
     with Runtime(store) as rt:
         rt.run(agent, "Hi")

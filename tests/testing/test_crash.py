@@ -291,10 +291,10 @@ def test_by_default_nobody_approves_the_repeat_of_a_call_that_was_not_watched():
     class Server(Toolset):
         """As with an MCP server, its tools are not known before a run."""
 
-        async def _open(self, stretch):
-            kit = OpenToolset()
-            kit.tools = [mailer(sent)]
-            return kit
+        async def open(self, context):
+            opened = OpenToolset()
+            opened.tools = [mailer(sent)]
+            return opened
 
     def insist(request):
         results = [message for message in request.messages if message.role == "tool"]

@@ -35,7 +35,7 @@ def _source(value: str | Callable[..., Any]) -> object:
     if isinstance(value, str):
         return value
     if isinstance(value, Template):
-        return [value.source, *(other.source for other in value._others.values())]
+        return value.sources()
     try:
         return inspect.getsource(value)
     except (OSError, TypeError):  # It was typed at a prompt, or is a callable object.

@@ -117,10 +117,11 @@ async def _score(engine: Engine, scorer: comparison.Scorer, record: RunRecord, r
 
 def _folder(db: Connection, run: RunRecord) -> Path | None:
     """Return the folder that the run's starting snapshot was taken of, if it has one."""
-    from backstay.undo.files.nodes import unescaped  # which loads the sandboxes
+    from backstay.undo.files.nodes import snapshot_root  # which loads the sandboxes
 
     memo = next((each.body.memo for each in entries_of(db, run) if isinstance(each.body, e.Started)), None)
-    return Path(unescaped(memo["trees"][0]["place"]["root"])) if memo and memo.get("trees") else None
+    root = snapshot_root(memo)
+    return None if root is None else Path(root)
 
 
 async def scan(engine: Engine, tenant: str | None) -> None:

@@ -19,9 +19,9 @@ def register(engine: Engine) -> None:
     def add_end_hook(setup: RunSetup) -> RunSetup:
         if setup.run.parent or not (is_on or setup.agent.scorer):
             return setup
-        from backstay.learning.outcomes import note_end
+        from backstay.learning.outcomes import record_end
 
-        return with_end_hook(setup, lambda db, run: note_end(db, run.id))
+        return with_end_hook(setup, lambda db, run: record_end(db, run.id))
 
     async def score_and_learn() -> None:
         if is_on or any(agent.scorer for agent in engine.dispatcher.agents.values()):
@@ -32,7 +32,7 @@ def register(engine: Engine) -> None:
     extensions = engine.extensions
     extensions.agent_checks.append(_check_scorer)
     extensions.setup_hooks.append(add_end_hook)
-    extensions.get(UndoExtensions).request_hooks.append(_note_undo)
+    extensions.get(UndoExtensions).request_hooks.append(_record_undo)
     if engine.settings.drive != "none":
         extensions.scans.append(score_and_learn)
 
@@ -44,10 +44,10 @@ def _check_scorer(agent: Agent) -> None:
         check_scorer(agent.scorer)
 
 
-def _note_undo(db: Connection, undone: Sequence[RunRecord], redo: bool) -> None:
-    from backstay.learning.outcomes import note_undo
+def _record_undo(db: Connection, undone: Sequence[RunRecord], redo: bool) -> None:
+    from backstay.learning.outcomes import record_undo
 
-    note_undo(db, undone, redo=redo)
+    record_undo(db, undone, redo=redo)
 
 
 FEATURE = Feature(register)

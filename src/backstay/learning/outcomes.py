@@ -77,14 +77,14 @@ def scored(db: Connection, tenant: str | None) -> list[OutcomeRecord]:
     return OUTCOMES.newest(db, tenant, parent="scored", limit=LATEST)
 
 
-def note_end(db: Connection, run: str) -> None:
+def record_end(db: Connection, run: str) -> None:
     """Mark a run for scoring. This is called within the commit that ends it, so no crash can come between the two."""
     if record := runs.find(db, run):
         outcome = note_of(db, record)
         keep(db, replace(outcome, pending=True, unscored=not outcome.rated))
 
 
-def note_undo(db: Connection, undone: Iterable[RunRecord], *, redo: bool) -> None:
+def record_undo(db: Connection, undone: Iterable[RunRecord], *, redo: bool) -> None:
     """Record that runs were undone or redone, so that a process with learning on examines them again."""
     for run in undone:
         if outcome := OUTCOMES.get(db, run.caller.tenant or "", run.id):

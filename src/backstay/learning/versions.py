@@ -209,9 +209,6 @@ def text_of(content: bytes | None) -> str:
     return storable(form.with_lf(text))
 
 
-diff = skill_diff
-
-
 def log(db: Connection, location: SkillLocation, tenant: str | None) -> list[Version]:
     """Return a skill's versions, newest first, each with the results of the scored runs that loaded it.
 
@@ -242,8 +239,8 @@ def log(db: Connection, location: SkillLocation, tenant: str | None) -> list[Ver
 def has_dropped(before: Sequence[bool], after: Sequence[bool]) -> bool:
     """Return whether the pass rate is significantly lower in `after`, by a one-sided Fisher's exact test."""
 
-    def log_choose(of: int, chosen: int) -> float:
-        return math.lgamma(of + 1) - math.lgamma(chosen + 1) - math.lgamma(of - chosen + 1)
+    def log_choose(n: int, k: int) -> float:
+        return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
 
     passes, runs = sum(before) + sum(after), len(before) + len(after)
     splits = range(max(0, passes - len(before)), sum(after) + 1)

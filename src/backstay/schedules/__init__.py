@@ -1,4 +1,4 @@
-"""Runs that start at set times."""
+"""Schedules, which start runs at set times."""
 
 from typing import TYPE_CHECKING
 

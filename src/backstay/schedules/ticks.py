@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime, tzinfo
 
 from backstay.core.errors import InvalidInput
-from backstay.schedules.records import Missed as Missed
+from backstay.schedules.records import Missed
 
 # A tick that is fired later than this many seconds has been missed.
 LATE = 60

@@ -146,8 +146,6 @@ class Skills(Toolset):
             kept = await store.read(lambda db: STORED.newest(db, tenant or "", limit=discovery.MAX_SKILLS))
         return await asyncio.to_thread(self._in_folders, (parse(each.content, each.name) for each in kept))
 
-    _with = with_skill
-
     async def open(self, context: ToolsetContext) -> OpenToolset:
         """List the skills in a run's instructions, and load the one that the run was started with.
 

@@ -37,7 +37,7 @@ from backstay.testing.crash_audit import (
     call_of_approval,
     histories,
 )
-from backstay.testing.crash_runtime import CrashableRuntime, Crashed, CrashPoint
+from backstay.testing.crash_runtime import CrashableRuntime, CrashPoint, RuntimeCrashed
 
 T = TypeVar("T")
 UNCUT = "with no cut"
@@ -150,7 +150,7 @@ class _CrashTrial:
             try:
                 try:
                     self._finish(open_runtime(self._should_crash))
-                except Crashed:
+                except RuntimeCrashed:
                     self._finish(open_runtime(lambda _: False))
             except (_RunLost, NotFound, TimeoutError) as error:
                 self.problems.append(f"The run is lost. {error}")

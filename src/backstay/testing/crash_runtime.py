@@ -33,7 +33,7 @@ _CONTEXT = "crash_test context"
 _CLOSE_SECONDS = 30
 
 
-class Crashed(Exception):
+class RuntimeCrashed(Exception):
     """The runtime has been cut off."""
 
 
@@ -99,7 +99,7 @@ class CrashableRuntime:
     def call(self, work: Callable[[AsyncRuntime], Awaitable[T]]) -> T:
         """Run `work` on the runtime and return its result.
 
-        If the cut comes first, raise `Crashed` once the runtime can do nothing more.
+        If the cut comes first, raise `RuntimeCrashed` once the runtime can do nothing more.
         """
 
         async def run() -> T:
@@ -113,7 +113,7 @@ class CrashableRuntime:
         if future.done():
             return future.result()
         self.kill()
-        raise Crashed
+        raise RuntimeCrashed
 
     def kill(self) -> None:
         """Cut the runtime off now, unless it already is, and let the next runtime see that it is dead."""
