@@ -265,8 +265,9 @@ def test_a_thread_is_exported_to_a_file_by_its_own_id_or_a_runs(cli, model):
 def test_a_command_loads_no_other_and_the_help_cuts_no_summary_short(cli):
     code = "import sys; from backstay.cli.program import program; program('runs'); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "backstay.cli.commands.runs" in loaded and not loaded & {
-        "backstay.cli.terminal_agent.chat",
-        "backstay.learning",
-    }
+    assert {each for each in loaded if each.startswith("backstay.cli.commands.")} == {"backstay.cli.commands.runs"}
+    assert "backstay.cli.terminal_agent" not in loaded
+    # Every runtime imports a feature's registration, and nothing more of it.
+    learning = {each for each in loaded if each.startswith("backstay.learning.")}
+    assert learning <= {"backstay.learning.feature", "backstay.learning.options"}
     assert "...\n" not in cli("--help").out.partition("Commands:")[2]
