@@ -51,7 +51,7 @@ def evaluate(rt: Runtime | AsyncRuntime, agent: Agent, cases: Cases, **options: 
         simulators: By tool name, a function of the tool's arguments that stands in for it.
         budget: Its `usd` and `tokens` bound the whole evaluation.
         concurrency: How many runs go at once; 4 unless set.
-        id: Given again, what was scored under it is read back, not run. It is also the runs' `group`.
+        id: Names the evaluation and is its runs' `group`. Trials already scored under it are not run again.
         skill: Applied from the start, in cases that are not past runs.
         sandbox: Makes a trial's sandbox from its folder, if the agent's own will not do.
         on_trial: Called with each trial as it ends. It must be quick.

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import socket
-import time
 
 import httpx
 import pytest
@@ -12,6 +11,7 @@ from backstay import Runtime
 from tests.cli.conftest import call, cli, model, wall
 from tests.server.desk import WORDS
 from tests.server.serving import Served, events_in
+from tests.waiting import until
 
 __all__ = ["cli", "model", "wall"]
 
@@ -78,6 +78,14 @@ def test_a_dropped_client_cancels_nothing_and_one_that_reads_nothing_holds_up_ne
         assert "Traceback" not in served.log and "ERROR" not in served.log
 
 
+def refuses_connections(served):
+    try:
+        httpx.get(f"{served.url}/v1/health")
+    except httpx.TransportError:
+        return True
+    return False
+
+
 def test_sigterm_ends_open_streams_lets_a_tool_finish_and_the_run_goes_on_later(served, tmp_path):
     with served.client() as client:
         run = start(client, f"hold {tmp_path}/go")
@@ -86,7 +94,7 @@ def test_sigterm_ends_open_streams_lets_a_tool_finish_and_the_run_goes_on_later(
             list(itertools.takewhile(lambda each: each["type"] != "call_started", stream))
             served.process.terminate()
             assert list(stream) == []
-        time.sleep(0.3)
+        until(lambda: refuses_connections(served))  # the server has stopped, and the runtime is closing
         assert served.process.poll() is None
         (tmp_path / "go").touch()
         assert served.process.wait(60) == 0 and "Traceback" not in served.log

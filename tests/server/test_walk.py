@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from backstay import Caller
+from backstay.server import create_app
 from tests.server.conftest import client_of, furnish, on_both_stores
 from tests.server.desk import SKILL
 
@@ -97,15 +99,14 @@ async def test_to_another_an_id_looks_like_a_missing_one_and_lists_are_empty(use
         assert (await client.ok("GET /usage", everyone=not inside))["steps"] == 0
 
 
-async def test_a_viewer_changes_nothing_not_even_their_own(rt, boss, routes, things):
-    await rt.users.add("boss", tenant="acme", roles=["viewer"])
+async def test_a_viewer_changes_nothing_not_even_their_own(rt, routes, things):
+    # Demoting the stored user would itself cancel their unfinished runs, and pause their schedules.
+    boss = client_of(create_app(rt, authenticate=lambda request: Caller("boss", ["viewer"], "acme")))
     for line in routes:
         if "/session" not in line and line != "GET /sign-in":
             reads = line.startswith("GET") and "proposals" not in line and "versions" not in line
             answer = await ask(boss, line, things)
             assert answer.status_code == (200 if reads else 403), (line, answer.text)
-    await rt.users.add("boss", tenant="acme", roles=["admin"])
-    await boss.ok(f"POST /schedules/{things['schedule']}/resume")
 
 
 @on_both_stores

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Sequence
-from typing import Generic
+from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
@@ -43,6 +43,12 @@ class EngineOpener(Generic[S]):
         if engine := self._current():
             await engine.close(grace)
         self._closed = True
+
+    def configure(self: "EngineOpener[Any]", settings: Settings) -> None:
+        """Replace the settings. An open engine would keep its own, so that is refused."""
+        if self._current():
+            raise RuntimeUnavailable("This runtime is open, so its options are fixed. Make another with from_options.")
+        self.settings = settings
 
     async def wait_closed(self) -> None:
         """Wait until the engine has ended, and raise the error that ended it, if any."""

@@ -108,12 +108,17 @@ def _lacks_declaration(member: object) -> bool:
 
 
 def _host_only(name: str, member: Any) -> object:
-    declare = access("host", f"use {name}")
+    """Return a class member that refuses every caller."""
+    declare: Callable[[Any], Any] = access("host", f"use {name}")
     if inspect.isfunction(member):
         return declare(member)
     if isinstance(member, property):
-        getter, setter, deleter = (declare(each) if each else None for each in (member.fget, member.fset, member.fdel))
-        return property(getter, setter, deleter, member.__doc__)
+        return property(
+            declare(member.fget) if member.fget else None,
+            declare(member.fset) if member.fset else None,
+            declare(member.fdel) if member.fdel else None,
+            member.__doc__,
+        )
     return property(declare(lambda self: member.__get__(self, type(self))), doc=member.__doc__)
 
 

@@ -17,6 +17,7 @@ from backstay.journal.store import Connection
 
 # The ledger's account for spend outside runs. No run can have this id, which is not printable.
 _OUTSIDE_RUNS = "\x1fadded"
+_DAY = 86400
 _MAX_COUNT = 10**12
 _MAX_USD = 10**6
 
@@ -83,6 +84,8 @@ def add_usage(db: Connection, used: Usage, *, agent: str, model: str, caller: Ca
         output=whole_number("output_tokens", used.output_tokens, 0, _MAX_COUNT),
         nano=round(used.usd * ledger.NANO),
     )
+    if at is not None and not 0 <= at <= clock.now() + _DAY:
+        raise InvalidInput("at must lie between 1970 and today. Give the time when the spend happened.")
     agent = check_label("An agent's name", agent)
     payer = ledger.Payer(_OUTSIDE_RUNS, caller.tenant or "", caller.id, agent, agent, "")
     slot = ledger.slot_of(clock.now() if at is None else at)

@@ -1,6 +1,7 @@
 """A run's entries as steps, each with how long it took and what it cost. Text is redacted and cut, as in events."""
 
 import asyncio
+import functools
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
@@ -19,9 +20,11 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
 
+_MODEL_REQUEST = ""
+
 
 class TimelineStep(msgspec.Struct):
-    """`id` is the event that began it, and `seconds` is null while it is open.
+    """One step of a run. `id` is the event that began it, and `seconds` is None while it is unfinished.
 
     `step` numbers a model call for the run's prompt, `action` is a write's id, and `child` a subagent's run.
     """
@@ -51,75 +54,86 @@ async def first_steps(store: Store, thread: ThreadRecord, run: RunRecord, count:
         return [visibility.visible(db, thread, screening, entry) for entry in found]
 
     entries: list[e.Entry] = []
-    next_look = count
+    next_check = count
     async for found in slices(store, span_of(thread, run), run.first - 1, visible, of_run=run.id):
         entries += found
-        if len(entries) >= next_look:
+        if len(entries) >= next_check:
             steps = (await asyncio.to_thread(steps_of, entries))[:count]
             if len(steps) == count and all(step.seconds is not None for step in steps):
                 return steps
-            next_look = 2 * len(entries)
+            next_check = 2 * len(entries)
     return (await asyncio.to_thread(steps_of, entries))[:count]
 
 
 def steps_of(entries: Iterable[e.Entry]) -> list[TimelineStep]:
+    """Return the steps that a run's entries make, in the order in which they began."""
     steps: list[TimelineStep] = []
-    unfinished: dict[str, TimelineStep] = {}  # by call or approval, and the model's request under ""
-    requests = starts = 0
+    unfinished: dict[str, TimelineStep] = {}  # The key is the id of a call or an approval, or `_MODEL_REQUEST`.
+    requests = 0
+    has_started = False
 
     def begin(key: str, step: TimelineStep) -> None:
-        end(key, "interrupted")  # after a crash a read simply starts again
-        step.status, step.seconds, unfinished[key] = "running", None, step
+        end(key, "interrupted")  # After a crash, a read starts again under the same id.
+        step.status = "running"
+        step.seconds = None
+        unfinished[key] = step
         steps.append(step)
 
     def end(key: str, status: str, output: str = "") -> TimelineStep | None:
         if step := unfinished.pop(key, None):
-            step.status, step.output, step.seconds = status, output, max(0, (event.at - step.at).total_seconds())
+            step.status = status
+            step.output = output
+            step.seconds = max(0, (event.at - step.at).total_seconds())
         return step
 
     for entry in entries:
         event = event_of(entry)
-        head = (entry.position, event.at)
+        new_step = functools.partial(TimelineStep, entry.position, event.at)
         match entry.body, event:
             case _, ev.MessageSent(text=text):
-                steps.append(TimelineStep(*head, "message", input=excerpt(text)))
+                steps.append(new_step("message", input=excerpt(text)))
             case e.Started(), _:
-                steps += [TimelineStep(*head, "resume")] if starts else []
-                starts += 1
+                if has_started:
+                    steps.append(new_step("resume"))
+                has_started = True
             case e.Crashed(), _:
-                end("", "interrupted")
-                steps.append(TimelineStep(*head, "crash", output="The process that drove the run died."))
+                end(_MODEL_REQUEST, "interrupted")
+                steps.append(new_step("crash", output="The process that drove the run died."))
             case e.ModelRequested(model=model, auxiliary=auxiliary), _:
-                requests += not auxiliary
-                begin("", TimelineStep(*head, "model", f"{model} ({auxiliary})" if auxiliary else model))
-                steps[-1].step = None if auxiliary else requests
+                if auxiliary:
+                    begin(_MODEL_REQUEST, new_step("model", name=f"{model} ({auxiliary})"))
+                else:
+                    requests += 1
+                    begin(_MODEL_REQUEST, new_step("model", name=model, step=requests))
             case (e.ModelReplied() | e.AuxiliaryReplied()) as body, _:
-                if step := end("", "ok", excerpt(getattr(event, "text", ""))):
+                if step := end(_MODEL_REQUEST, "ok", excerpt(getattr(event, "text", ""))):
                     step.input = excerpt(getattr(event, "reasoning", ""))
                     if used := body.tokens:
-                        step.input_tokens, step.output_tokens, step.usd = used.input, used.output, used.usd
+                        step.input_tokens = used.input
+                        step.output_tokens = used.output
+                        step.usd = used.usd
             case _, ev.AttemptFailed(message=message):
-                end("", "failed", message)
+                end(_MODEL_REQUEST, "failed", message)
             case e.CallIntent() as body, ev.CallStarted(arguments=arguments):
                 action = None if body.effect == "read" or body.child else f"{entry.run}{CHILD}{body.call}"
-                step = TimelineStep(*head, "call", body.tool, input=arguments, action=action, child=body.child)
+                step = new_step("call", name=body.tool, input=arguments, action=action, child=body.child)
                 step.usd = body.usd or None
                 begin(body.call, step)
             case e.CallEnded(outcome=outcome), (ev.CallFinished() | ev.CallFailed()) as ended:
-                if not end(ended.call, outcome, ended.result):  # it never started
+                if not end(ended.call, outcome, ended.result):  # The call never started.
                     given = getattr(ended, "arguments", "") or ""
-                    steps.append(TimelineStep(*head, "call", ended.tool, outcome, given, ended.result))
+                    steps.append(new_step("call", name=ended.tool, status=outcome, input=given, output=ended.result))
             case _, ev.ApprovalAsked() as asked:
                 begin(
                     asked.approval,
-                    TimelineStep(*head, "approval", asked.tool, "", asked.arguments, approval=asked.approval),
+                    new_step("approval", name=asked.tool, input=asked.arguments, approval=asked.approval),
                 )
             case _, ev.ApprovalDecided() as decided:
                 end(decided.approval, decided.verdict, f"By {decided.by or 'its deadline'}. {decided.reason}".strip())
             case _, ev.RunEnded() as last:
                 for key in list(unfinished):
                     end(key, "withdrawn" if unfinished[key].approval else "interrupted")
-                steps.append(TimelineStep(*head, "end", last.reason or "", last.status, output=last.message))
+                steps.append(new_step("end", name=last.reason or "", status=last.status, output=last.message))
             case _, ev.Note(kind=kind, text=text) if text:
-                steps.append(TimelineStep(*head, "note", kind, output=text))
+                steps.append(new_step("note", name=kind, output=text))
     return steps

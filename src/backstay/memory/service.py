@@ -1,4 +1,4 @@
-"""`rt.memory`: the host's way to what is remembered. The blocking methods are derived from the async ones."""
+"""`rt.memory`: adds, searches, lists and removes what agents remember."""
 
 import builtins
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ from backstay.core.errors import InvalidInput, NotAllowed, NotFound
 from backstay.core.names import check_label, new_id
 from backstay.engine import inputs
 from backstay.engine.access import full_id
-from backstay.engine.blocking import BlockingService, blocking
 from backstay.engine.service import Service, access
+from backstay.engine.sync_wrapper import BlockingService, blocking
 from backstay.journal import clock, memories
 from backstay.journal.memories import KINDS, Item, Kind, Scope, SearchScope
 from backstay.journal.store import Connection
@@ -21,7 +21,7 @@ from backstay.memory import dates, ranker
 from backstay.memory.backend import MemoryBackend
 from backstay.memory.tools import kinds_of
 
-Whose: TypeAlias = Scope | Caller | str
+ScopeLike: TypeAlias = Scope | Caller | str
 MAX_ITEM = 100_000
 MAX_HITS = 1000
 
@@ -34,12 +34,12 @@ class AsyncMemoryService(Service):
         self,
         text: str,
         *,
-        scope: Whose,
+        scope: ScopeLike,
         source: str | int | None = None,
         speaker: str | None = None,
         at: date | float | str | None = None,
     ) -> str:
-        """Keep a fact, and return its id. Items of one `source` are neighbours, in the order of their adding."""
+        """Keep a fact, and return its id. Items of one `source` are neighbours, in the order they were added."""
         if not (text := inputs.text("A memory", text)).strip() or len(text) > MAX_ITEM:
             raise InvalidInput(f"A memory has 1 to {MAX_ITEM:,} characters. Add a long text in parts, with one source.")
         source = None if source is None else check_label("A source", str(source) if type(source) is int else source)
@@ -50,28 +50,29 @@ class AsyncMemoryService(Service):
         return item.id
 
     @access("viewer")
-    async def search(self, query: str, *, scope: Whose, k: int = 10, kinds: Iterable[Kind] = KINDS) -> list[Item]:
+    async def search(self, query: str, *, scope: ScopeLike, k: int = 10, kinds: Iterable[Kind] = KINDS) -> list[Item]:
         """Return the best `k` items, best first. Any text is a query: none of it is syntax."""
-        shelf, k = (
-            SearchScope(self._scope(scope), kinds_of(kinds, InvalidInput)),
-            inputs.whole_number("k", k, 1, MAX_HITS),
-        )
-        return (
-            await (await self._engine())
-            .extensions.get(MemoryBackend)
-            .searcher.search(shelf, inputs.text("A query", query), k)
-        )
+        where = SearchScope(self._scope(scope), kinds_of(kinds, InvalidInput))
+        k = inputs.whole_number("k", k, 1, MAX_HITS)
+        engine = await self._engine()
+        return await engine.extensions.get(MemoryBackend).searcher.search(where, inputs.text("A query", query), k)
 
     @access("viewer")
     async def list(
-        self, *, scope: Whose | None = None, kinds: Iterable[Kind] = KINDS, limit: int = 1000, before: str | None = None
+        self,
+        *,
+        scope: ScopeLike | None = None,
+        kinds: Iterable[Kind] = KINDS,
+        limit: int = 1000,
+        before: str | None = None,
     ) -> builtins.list[Item]:
         """Return items, newest first. Without a `scope`, they are of every scope that this view may see.
 
         For the next page, give the last id as `before`.
         """
         given = self._viewer if scope is None else scope
-        whose, wanted = None if given is None else self._scope(given), kinds_of(kinds, InvalidInput)
+        whose = None if given is None else self._scope(given)
+        wanted = kinds_of(kinds, InvalidInput)
         limit = inputs.whole_number("limit", limit, 1)
 
         def read(db: Connection) -> list[Item]:
@@ -88,19 +89,24 @@ class AsyncMemoryService(Service):
         await store.shrink()
 
     @access("viewer")
-    async def scopes(self, caller: Whose) -> builtins.list[Scope]:
+    async def scopes(self, caller: ScopeLike) -> builtins.list[Scope]:
         """Return the scopes in which something is remembered of a caller, whatever the agent."""
         owner = self._scope(caller)
         return await self._read(lambda db: memories.scopes_of(db, owner))
 
-    def _scope(self, given: Whose) -> Scope:
+    def _scope(self, given: ScopeLike) -> Scope:
+        """Return the scope that was meant. A view may name only the scopes of its own caller."""
         if not isinstance(given, Scope | Caller | str) or given == "":
             raise InvalidInput(f"{given!r:.80} is no scope. Give a Scope, a Caller, or a caller's id.")
-        scope = given if isinstance(given, Scope) else Scope(tenant=(who := caller_of(given)).tenant, caller=who.id)
+        if isinstance(given, Scope):
+            scope = given
+        else:
+            caller = caller_of(given)
+            scope = Scope(tenant=caller.tenant, caller=caller.id)
         if viewer := self._viewer:
             scope = msgspec.structs.replace(scope, tenant=scope.tenant or viewer.tenant)
             if not self._may_see(scope):
-                raise NotAllowed(f"This view acts as {viewer.id}, and has no other's memory. Give a scope of theirs.")
+                raise NotAllowed(f"This view acts as {viewer.id}, and cannot use another's memory. Give its own scope.")
         return scope
 
     def _may_see(self, scope: Scope) -> bool:

@@ -70,8 +70,8 @@ from backstay.events import Event
 from backstay.guard import grants
 from backstay.guard.grants import Grant
 from backstay.guard.policy import Policy
-from backstay.journal import entries as e
 from backstay.journal import ledger
+from backstay.journal.entries import Notify
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.resources import Providers
@@ -143,7 +143,7 @@ class AsyncRuntime(Service):
         catalog: "Catalog | None" = None,
         capture_content: bool = False,
     ) -> None:
-        given: dict[e.Notify, Callback | None] = {"wait": on_wait, "end": on_end}
+        given: dict[Notify, Callback | None] = {"wait": on_wait, "end": on_end}
         callbacks = {kind: callback for kind, callback in given.items() if callback is not None}
         if not isinstance(limits, Iterable):
             limits = [limits] if limits else []
@@ -224,10 +224,10 @@ class AsyncRuntime(Service):
 
     @access("host", "change the runtime's options")
     def configure(self, options: RuntimeOptions) -> None:
-        """Replace the runtime's options. Call it before first use: an open runtime keeps those that it opened with."""
+        """Replace the runtime's options before its first use. Raises `RuntimeUnavailable` once it is open."""
         if not isinstance(options, RuntimeOptions):
             raise DefinitionError(f"This takes RuntimeOptions, not a {type(options).__name__}. Start from rt.options.")
-        self._opening.settings = options
+        self._opening.configure(options)
 
     # Services
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from backstay.core.caller import Caller
 from backstay.engine.access import Role
-from backstay.engine.blocking import BlockingService, blocking, blocking_class
 from backstay.engine.service import Service
+from backstay.engine.sync_wrapper import BlockingService, blocking, blocking_form
 from backstay.memory.service import MemoryService
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.background import BackgroundLoop
@@ -28,6 +28,7 @@ R = TypeVar("R")
 
 
 def _takes_arguments_of(_: Callable[P, object]) -> Callable[[Any], Callable[Concatenate["Runtime", P], None]]:
+    """Return a decorator that gives `Runtime.__init__` the signature of `AsyncRuntime.__init__`."""
     return functools.wraps(AsyncRuntime.__init__)
 
 
@@ -40,6 +41,7 @@ class Runtime(BlockingService):
     @_takes_arguments_of(AsyncRuntime)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(AsyncRuntime(*args, **kwargs), BackgroundLoop(at_exit=self.close))
+        self._is_view = False
 
     @classmethod
     def from_options(cls, options: RuntimeOptions) -> Self:
@@ -61,7 +63,7 @@ class Runtime(BlockingService):
 
     def close(self, grace: float | None = 10) -> None:
         """Start nothing new, and give running tools this many seconds. Unfinished runs go on at the next opening."""
-        if self._async._viewer is None:
+        if not self._is_view:
             if self._background.started:
                 self._background.call(lambda: self._async.close(grace))
             self._background.stop()
@@ -70,6 +72,7 @@ class Runtime(BlockingService):
         """Return a view of this runtime that is limited to what a caller may see and do. Closing it does nothing."""
         view = copy.copy(self)
         view._async = self._async.as_caller(caller)
+        view._is_view = True
         return view
 
     def has_role(self, role: Role) -> bool:
@@ -86,7 +89,7 @@ class Runtime(BlockingService):
         return self._async.options
 
     def configure(self, options: RuntimeOptions) -> None:
-        """Replace the runtime's options. Call it before first use: an open runtime keeps those that it opened with."""
+        """Replace the runtime's options before its first use. Raises `RuntimeUnavailable` once it is open."""
         self._async.configure(options)
 
     @property
@@ -100,8 +103,7 @@ class Runtime(BlockingService):
 
     def service(self, service: type[Service]) -> Any:
         """Return a feature's service, with its async methods made blocking."""
-        asynchronous = self._async.service(service)
-        return blocking_class(type(asynchronous))(asynchronous, self._background)
+        return blocking_form(self._async.service(service), self._background)
 
     @property
     def uploads(self) -> UploadService:

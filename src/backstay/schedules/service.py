@@ -23,9 +23,9 @@ from backstay.core.messages import Text, text_of
 from backstay.core.names import SEPARATOR, check_label, new_id, scoped
 from backstay.engine import inputs, revocations, transitions
 from backstay.engine.access import full_id, may_see
-from backstay.engine.blocking import BlockingService, blocking
 from backstay.engine.engine import Engine
 from backstay.engine.service import Service, access, acting
+from backstay.engine.sync_wrapper import BlockingService, blocking
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.journal import clock
 from backstay.journal import entries as e
@@ -37,12 +37,15 @@ from backstay.schedules.records import SCHEDULES, Missed, ScheduleRecord
 T = TypeVar("T")
 MAX_EACH = 100
 MAX_PROMPT = 100_000
-_AT_ONCE = 50
+_TICKS_PER_WRITE = 50
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """`next_at` is None once it is done, or while it is paused. `runs(group=schedule.group)` lists its runs."""
+    """A schedule at one moment.
+
+    `next_at` is None once it is done, or while it is paused. `runs(group=schedule.group)` lists its runs.
+    """
 
     id: str
     agent: str
@@ -60,6 +63,8 @@ class Schedule:
 
 
 class AsyncScheduleService(Service):
+    """Starts agents at set times. A schedule's runs act for the caller who made it."""
+
     @access("member", "make schedules")
     async def add(
         self,
@@ -79,7 +84,8 @@ class AsyncScheduleService(Service):
 
         Given again unchanged, a schedule keeps its state, so this may be called each time a program starts.
         """
-        engine, who = await self._engine(), acting(self._viewer, caller)
+        engine = await self._engine()
+        who = acting(self._viewer, caller)
         if not isinstance(agent, Agent):
             agent = await AsyncAgentService(self._opening, self._viewer).load(agent, tenant=who.tenant)
         if self._viewer and budget is not None:
@@ -94,14 +100,17 @@ class AsyncScheduleService(Service):
         asked = e.Submitted(agent.name, who, inputs.context(agent, context), budget, group=group)
         asked = msgspec.structs.replace(
             asked,
-            definition=agent.stored_version and "current",
+            definition="current" if agent.stored_version else None,
             terms=engine.dispatcher.terms,
             screened=points_of(agent.hooks),
         )
-        wanted = ScheduleRecord(name, asked, words, *_timing(cron, at, tz, seconds=self._viewer is None), tz, missed)
+        expression, once = _checked_timing(cron, at, tz, seconds=self._viewer is None)
+        wanted = ScheduleRecord(id=name, asked=asked, prompt=words, cron=expression, at=once, tz=tz, missed=missed)
 
         def write(db: Connection) -> ScheduleRecord:
-            old, tenant, now = _get(db, name), who.tenant or "", clock.now()
+            old = _find_record(db, name)
+            tenant = who.tenant or ""
+            now = clock.now()
             if old and self._viewer and not old.asked.caller.is_same(who):
                 raise RunConflict(f"The id {name!r} is taken. Choose another, or leave it out.")
             refusal = revocations.refusal(db, who)
@@ -113,8 +122,8 @@ class AsyncScheduleService(Service):
             if self._viewer and not old and len(SCHEDULES.newest(db, tenant, parent=who.id)) >= MAX_EACH:
                 raise InvalidInput(f"A caller has at most {MAX_EACH} schedules. Remove one.")
             if wanted.at is not None and wanted.at < clock.calendar() - ticks.LATE:
-                raise InvalidInput(f"{_moment(wanted.at, tz)} has passed. Check the time and its zone.")
-            due = _next(wanted, now) if wanted.at is None else clock.time_at(wanted.at)
+                raise InvalidInput(f"{_local_time(wanted.at, tz)} has passed. Check the time and its zone.")
+            due = _next_tick(wanted, now) if wanted.at is None else clock.time_at(wanted.at)
             return _put(db, wanted, due=due, paused=bool(refusal), outdated=bool(refusal), message=refusal or "")
 
         return _view(await engine.store.write(write))
@@ -122,15 +131,13 @@ class AsyncScheduleService(Service):
     @access("viewer")
     async def list(self, *, limit: int = 1000, before: str | None = None) -> builtins.list[Schedule]:
         """Return schedules, newest first. A caller sees their own, and an admin the tenant's."""
-        viewer, limit = self._viewer, inputs.whole_number("limit", limit, 1)
+        viewer = self._viewer
+        limit = inputs.whole_number("limit", limit, 1)
         tenant = (viewer.tenant or "") if viewer else None
         whose = viewer.id if viewer and not may_see(viewer, Caller("", tenant=viewer.tenant)) else None
-        last, store = None if before is None else full_id(before, viewer), (await self._engine()).store
-        return [
-            *map(
-                _view, await store.read(lambda db: SCHEDULES.newest(db, tenant, parent=whose, before=last, limit=limit))
-            )
-        ]
+        last = None if before is None else full_id(before, viewer)
+        found = await self._read(lambda db: SCHEDULES.newest(db, tenant, parent=whose, before=last, limit=limit))
+        return [_view(each) for each in found]
 
     @access("viewer")
     async def get(self, id: str | Schedule) -> Schedule:
@@ -147,31 +154,31 @@ class AsyncScheduleService(Service):
         """Let a paused schedule start runs again, and return it. Cron ticks during the pause are not made up."""
         given = (await self._engine()).dispatcher.terms
 
-        def write(db: Connection, plan: ScheduleRecord) -> ScheduleRecord:
-            due = _next(plan, clock.now()) if plan.paused and plan.cron else plan.due
-            who = self._viewer if self._viewer and self._viewer.is_same(plan.asked.caller) else plan.asked.caller
-            if plan.outdated and self._viewer and who is not self._viewer:
+        def write(db: Connection, record: ScheduleRecord) -> ScheduleRecord:
+            due = _next_tick(record, clock.now()) if record.paused and record.cron else record.due
+            who = self._viewer if self._viewer and self._viewer.is_same(record.asked.caller) else record.asked.caller
+            if record.outdated and self._viewer and who is not self._viewer:
                 raise NotAllowed(f"It would run with roles that {who.id} has lost. Only they can resume it.")
             revocations.check(db, who)
-            terms = plan.asked.terms.renewed(given)
-            asked = msgspec.structs.replace(plan.asked, caller=who, terms=terms)  # with the roles that they have now
-            return _put(db, plan, asked=asked, paused=False, due=due, message="", outdated=False)
+            terms = record.asked.terms.renewed(given)
+            asked = msgspec.structs.replace(record.asked, caller=who, terms=terms)  # `who` has today's roles.
+            return _put(db, record, asked=asked, paused=False, due=due, message="", outdated=False)
 
         return _view(await self._change(id, write))
 
     @access("member", "change schedules")
     async def remove(self, id: str | Schedule) -> None:
         """Remove a schedule. The runs that it has started go on."""
-        await self._change(id, lambda db, plan: SCHEDULES.remove(db, plan.asked.caller.tenant or "", plan.id))
+        await self._change(id, lambda db, record: SCHEDULES.remove(db, record.asked.caller.tenant or "", record.id))
 
     async def _change(self, id: str | Schedule, write: Callable[[Connection, ScheduleRecord], T]) -> T:
         return await self._write(lambda db: write(db, self._find(db, id)))
 
     def _find(self, db: Connection, id: str | Schedule) -> ScheduleRecord:
-        plan = _get(db, name := full_id(id.id if isinstance(id, Schedule) else id, self._viewer))
-        if plan is None or not may_see(self._viewer, plan.asked.caller):
+        record = _find_record(db, name := full_id(id.id if isinstance(id, Schedule) else id, self._viewer))
+        if record is None or not may_see(self._viewer, record.asked.caller):
             raise NotFound(f"There is no schedule {name!r:.80}. `backstay schedule list` shows them.")
-        return plan
+        return record
 
 
 async def fire(engine: Engine) -> None:
@@ -179,8 +186,8 @@ async def fire(engine: Engine) -> None:
 
     def write(change: JournalWrite) -> None:
         now = clock.now()
-        for plan in SCHEDULES.due(change.db, now, _AT_ONCE):
-            _tick(change, plan, now, tuple(engine.settings.callbacks), engine.dispatcher.terms)
+        for record in SCHEDULES.due(change.db, now, _TICKS_PER_WRITE):
+            _tick(change, record, now, tuple(engine.settings.callbacks), engine.dispatcher.terms)
 
     while await engine.store.read(lambda db: SCHEDULES.due(db, clock.now(), 1)):
         await engine.writer.change(None, write)
@@ -188,39 +195,47 @@ async def fire(engine: Engine) -> None:
 
 
 def pause_all(db: Connection, caller: Caller, why: str) -> None:
-    for plan in SCHEDULES.newest(db, caller.tenant or "", parent=caller.id):
-        _put(db, plan, paused=True, message=why, outdated=True)
+    """Pause all of a caller's schedules, because the caller has lost a role or was revoked."""
+    for record in SCHEDULES.newest(db, caller.tenant or "", parent=caller.id):
+        _put(db, record, paused=True, message=why, outdated=True)
 
 
-def _tick(change: JournalWrite, plan: ScheduleRecord, now: float, notify: tuple[e.Notify, ...], terms: Terms) -> None:
-    db, asked, last, tenant = change.db, plan.asked, plan.last_run, plan.asked.caller.tenant
-    if plan.at is not None and plan.at > clock.calendar() + 0.001:  # The clock has stepped back.
-        _put(db, plan, due=max(clock.time_at(plan.at), now + 0.001))
+def _tick(change: JournalWrite, record: ScheduleRecord, now: float, notify: tuple[e.Notify, ...], terms: Terms) -> None:
+    """Submit the runs that a due schedule owes, and move it on to its next tick."""
+    db = change.db
+    asked = record.asked
+    last_run = record.last_run
+    tenant = asked.caller.tenant
+    if record.at is not None and record.at > clock.calendar() + 0.001:  # The clock has stepped back.
+        _put(db, record, due=max(clock.time_at(record.at), now + 0.001))
         return
     current = CURRENT.get(db, tenant or "", asked.agent) if asked.definition else None
     try:
         if asked.definition and current is None:
             raise DefinitionError(f"Its agent {asked.agent!r} was removed.")
-        owed, due = ticks.runs_owed(plan.cron, zone(plan.tz), plan.due or now, now, plan.missed), _next(plan, now)
-    except DefinitionError as error:  # also if this machine does not know the zone
-        _put(db, plan, paused=True, message=str(error))
+        owed = ticks.runs_owed(record.cron, zone(record.tz), record.due or now, now, record.missed)
+        due = _next_tick(record, now)
+    except DefinitionError as error:  # It is also raised if this machine does not know the zone.
+        _put(db, record, paused=True, message=str(error))
         return
     definition = current.key if current else None
     asked = msgspec.structs.replace(asked, notify=notify, definition=definition, terms=asked.terms.tightened(terms))
     for _ in range(owed):
-        last, thread = (scoped("An id", new_id(kind), tenant) for kind in ("run", "thread"))
-        transitions.submit(change, Submission(last, thread, asked, (Text(plan.prompt),), ""))
-    _put(db, plan, due=due, last_run=last, message="" if owed else "The last tick was missed, and skipped.")
+        last_run = scoped("An id", new_id("run"), tenant)
+        thread = scoped("An id", new_id("thread"), tenant)
+        transitions.submit(change, Submission(last_run, thread, asked, (Text(record.prompt),), ""))
+    _put(db, record, due=due, last_run=last_run, message="" if owed else "The last tick was missed, and skipped.")
 
 
-def _definition(plan: ScheduleRecord) -> tuple[object, ...]:
+def _definition(record: ScheduleRecord) -> tuple[object, ...]:
     """Return what `add` was given, without the schedule's state and what follows from the program."""
-    asked = plan.asked
-    what = (asked.agent, asked.definition, asked.caller, asked.context, asked.budget, plan.prompt)
-    return what, plan.cron, plan.at, plan.tz, plan.missed
+    asked = record.asked
+    what = (asked.agent, asked.definition, asked.caller, asked.context, asked.budget, record.prompt)
+    return what, record.cron, record.at, record.tz, record.missed
 
 
-def _timing(cron: object, at: object, tz: str, *, seconds: bool) -> tuple[str | None, float | None]:
+def _checked_timing(cron: object, at: object, tz: str, *, seconds: bool) -> tuple[str | None, float | None]:
+    """Return the cron expression and the single time, of which exactly one is None."""
     if (cron is None) == (at is None):
         raise InvalidInput("Give either a cron expression, as in '0 9 * * MON', or one time, as in '2030-01-31 09:00'.")
     try:
@@ -238,29 +253,41 @@ def _timing(cron: object, at: object, tz: str, *, seconds: bool) -> tuple[str | 
     return None, stamp
 
 
-def _next(plan: ScheduleRecord, now: float) -> float | None:
-    return next(ticks.after(plan.cron, zone(plan.tz), now), None) if plan.cron else None
+def _next_tick(record: ScheduleRecord, now: float) -> float | None:
+    return next(ticks.after(record.cron, zone(record.tz), now), None) if record.cron else None
 
 
-def _get(db: Connection, id: str) -> ScheduleRecord | None:
+def _find_record(db: Connection, id: str) -> ScheduleRecord | None:
     return SCHEDULES.get(db, id.rpartition(SEPARATOR)[0], id)
 
 
 def _put(db: Connection, old: ScheduleRecord, **changed: Any) -> ScheduleRecord:
-    plan, who = msgspec.structs.replace(old, **changed), old.asked.caller
-    SCHEDULES.put(db, who.tenant or "", plan.id, plan, parent=who.id, due=None if plan.paused else plan.due)
-    return plan
+    """Store a schedule with some fields changed, and return it."""
+    record = msgspec.structs.replace(old, **changed)
+    who = old.asked.caller
+    SCHEDULES.put(db, who.tenant or "", record.id, record, parent=who.id, due=None if record.paused else record.due)
+    return record
 
 
-def _moment(stamp: float | None, tz: str) -> datetime | None:
+def _local_time(stamp: float | None, tz: str) -> datetime | None:
     return None if stamp is None else datetime.fromtimestamp(stamp, zone(tz))
 
 
-def _view(plan: ScheduleRecord) -> Schedule:
-    asked, at, due = plan.asked, _moment(plan.at, plan.tz), _moment(None if plan.paused else plan.due, plan.tz)
-    when = (plan.cron, at, plan.tz, plan.missed, plan.paused, due)
+def _view(record: ScheduleRecord) -> Schedule:
     return Schedule(
-        plan.id, asked.agent, plan.prompt, asked.caller, *when, plan.last_run, asked.group or "", plan.message
+        id=record.id,
+        agent=record.asked.agent,
+        prompt=record.prompt,
+        caller=record.asked.caller,
+        cron=record.cron,
+        at=_local_time(record.at, record.tz),
+        tz=record.tz,
+        missed=record.missed,
+        paused=record.paused,
+        next_at=None if record.paused else _local_time(record.due, record.tz),
+        last_run=record.last_run,
+        group=record.asked.group or "",
+        message=record.message,
     )
 
 

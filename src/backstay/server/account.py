@@ -11,10 +11,11 @@ from fastapi.responses import RedirectResponse
 from backstay import Caller, Scope, Usage
 from backstay.inputs import MAX_HITS, SESSION_SECONDS
 from backstay.memory import Item
+from backstay.server.dependencies import Id, State, View
 from backstay.server.errors import not_signed_in
-from backstay.server.front import Id, Site, View, cookie_name
-from backstay.server.shapes import Page, Paging, RequestBody, Routes, json_response
-from backstay.server.site import Limits
+from backstay.server.middleware import cookie_name
+from backstay.server.routing import Page, Paging, RequestBody, Routes, json_response
+from backstay.server.state import Limits
 from backstay.types import LimitStatus
 
 route = Routes("account")
@@ -42,38 +43,38 @@ class NewMemory(RequestBody):
 
 
 @route("GET /health")
-async def health(site: Site) -> dict[str, str]:
-    """Whether the store answers."""
-    await site.runtime.ping()
+async def health(state: State) -> dict[str, str]:
+    """Check that the store answers."""
+    await state.runtime.ping()
     return {"status": "ok"}
 
 
 @route("GET /sign-in", 303, response_class=Response)
-async def follow_link(request: Request, site: Site, code: str) -> Response:
+async def follow_link(request: Request, state: State, code: str) -> Response:
     """Spend a link's code on a browser session, and go to the web app."""
-    if site.authenticate is None and (found := await site.runtime.users.sign_in(code, ["link"])):
+    if state.authenticate is None and (found := await state.runtime.users.sign_in(code, ["link"])):
         return _with_cookie(request, RedirectResponse("../", 303), found[1])
     return RedirectResponse("../" if request.state.caller else "../?link=spent", 303)
 
 
 @route("POST /session")
-async def sign_in(request: Request, site: Site, body: SignIn) -> Response:
+async def sign_in(request: Request, state: State, body: SignIn) -> Response:
     """Trade a token for a browser session. It answers as `/me` does."""
-    if site.authenticate is None and (found := await site.runtime.users.sign_in(body.token)):
-        return _with_cookie(request, json_response(_me(site, found[0], session=True)), found[1])
+    if state.authenticate is None and (found := await state.runtime.users.sign_in(body.token)):
+        return _with_cookie(request, json_response(_me(state, found[0], session=True)), found[1])
     raise not_signed_in("That token is not known, or was revoked. `backstay users add` makes a new one.")
 
 
 @route("DELETE /session", 204)
-async def sign_out(request: Request, site: Site) -> Response:
-    await site.runtime.users.sign_out(request.cookies.get(cookie_name(request), ""))
+async def sign_out(request: Request, state: State) -> Response:
+    await state.runtime.users.sign_out(request.cookies.get(cookie_name(request), ""))
     return _with_cookie(request, Response(None, 204), "")
 
 
 @route("GET /me")
-async def who_am_i(request: Request, site: Site) -> Me:
-    has_session = site.authenticate is None and cookie_name(request) in request.cookies
-    return _me(site, request.state.caller, session=has_session)
+async def who_am_i(request: Request, state: State) -> Me:
+    has_session = state.authenticate is None and cookie_name(request) in request.cookies
+    return _me(state, request.state.caller, session=has_session)
 
 
 @route("GET /usage")
@@ -85,19 +86,19 @@ async def get_usage(
     agent: str | None = None,
     everyone: bool = False,
 ) -> Usage:
-    """What was spent from the start of `since` to the start of `until`."""
+    """Return what was spent from the start of `since` to the start of `until`."""
     return await rt.usage(since=since, until=until, tz=tz, agent=agent, everyone=everyone)
 
 
 @route("GET /limits")
 async def list_limits(rt: View, page: Paging) -> Page[LimitStatus]:
-    """The spend limits that bind the caller, with what is used of each."""
+    """List the spend limits that bind the caller, with what is used of each."""
     return page.within(await rt.limits())
 
 
 @route("GET /memory")
 async def list_memory(request: Request, rt: View, page: Paging, q: str = "", agent: str | None = None) -> Page[Item]:
-    """The caller's items, newest first. With `q`, the best hits. `agent` keeps those of one agent's scope."""
+    """List the caller's items, newest first, or the best hits for `q`. `agent` keeps those of one agent's scope."""
     scope = Scope(caller=request.state.caller.id, agent=agent or "")
     if q.strip():
         own = Scope(tenant=request.state.caller.tenant, caller=request.state.caller.id)
@@ -120,14 +121,16 @@ async def forget(rt: View, item: Id) -> None:
     await rt.memory.forget(item)
 
 
-def _me(site: Site, caller: Caller, *, session: bool) -> Me:
-    view = site.runtime.as_caller(caller)
+def _me(state: State, caller: Caller, *, session: bool) -> Me:
+    view = state.runtime.as_caller(caller)
     can = {"run": view.has_role("member"), "approve": view.has_role("approver"), "administer": view.has_role("admin")}
-    return Me(id=caller.id, tenant=caller.tenant, roles=[*caller.roles], can=can, session=session, limits=site.limits)
+    return Me(id=caller.id, tenant=caller.tenant, roles=[*caller.roles], can=can, session=session, limits=state.limits)
 
 
 def _with_cookie(request: Request, response: Response, session: str) -> Response:
-    path, age = quote(request.scope.get("root_path", "")) or "/", SESSION_SECONDS if session else 0
+    """Set the session cookie on a response, or clear it if `session` is empty."""
+    path = quote(request.scope.get("root_path", "")) or "/"
+    age = SESSION_SECONDS if session else 0
     secure = request.scope["scheme"] == "https" or request.headers.get("X-Forwarded-Proto") == "https"
     response.set_cookie(cookie_name(request), session, age, path=path, secure=secure, httponly=True, samesite="lax")
     return response

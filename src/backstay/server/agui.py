@@ -13,8 +13,8 @@ from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, Request, Response
 
 from backstay import Approval, AsyncRuntime, BackstayError, Document, InvalidInput, NotFound, Run, attachment, events
-from backstay.server.agui_events import ClientMessages, ending
-from backstay.server.front import Id, Site, View
+from backstay.server.agui_events import ClientMessages, final_event
+from backstay.server.dependencies import Id, State, View
 from backstay.server.sse import stream
 from backstay.types import Attachable
 
@@ -22,34 +22,44 @@ router = APIRouter(prefix="/v1")
 
 
 @router.post("/agui/{agent}", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
-async def agui(agent: Id, asked: ui.RunAgentInput, rt: View, site: Site, request: Request) -> Response:
+async def agui(agent: Id, body: ui.RunAgentInput, rt: View, state: State, request: Request) -> Response:
     """Start a run, decide its approvals or rejoin it, and stream it as AG-UI events."""
     definition = await rt.agents.load(agent)
-    new = list(itertools.takewhile(lambda each: each.role in ("user", "system", "developer"), asked.messages[::-1]))
-    said = [each for each in reversed(new) if isinstance(each, ui.UserMessage)]
-    latest = next(iter(await rt.runs(thread=asked.thread_id, limit=1)), None)
-    if asked.resume or not said:
+    new = list(itertools.takewhile(lambda each: each.role in ("user", "system", "developer"), body.messages[::-1]))
+    user_messages = [each for each in reversed(new) if isinstance(each, ui.UserMessage)]
+    latest = next(iter(await rt.runs(thread=body.thread_id, limit=1)), None)
+    if body.resume or not user_messages:
         if latest is None or latest.agent != agent:
-            raise NotFound(f"Thread {asked.thread_id!r:.80} has no run of {agent} to go on with. Send a user message.")
+            raise NotFound(f"Thread {body.thread_id!r:.80} has no run of {agent} to go on with. Send a user message.")
         run = latest
-        said = await _not_yet_sent(site.runtime, latest, said)
+        user_messages = await _not_yet_sent(state.runtime, latest, user_messages)
         # A new message may take an approval back, so the model reads it first, and may then ask again.
-        await _decide(rt, run, asked.resume or [], approving=not said)
-    if said:
-        props = asked.forwarded_props if isinstance(asked.forwarded_props, dict) else {}
-        context = await site.context_for(request.state.caller, agent, props.get("context"))
-        if latest and len(said) > 1:  # a message that got no reply is sent again with the next
-            last = await rt.message_page(latest.thread, limit=2 * len(said))
+        await _decide(rt, run, body.resume or [], approving=not user_messages)
+    if user_messages:
+        props = body.forwarded_props if isinstance(body.forwarded_props, dict) else {}
+        context = await state.context_for(request.state.caller, agent, props.get("context"))
+        if latest and len(user_messages) > 1:  # A client resends a message that got no reply.
+            last = await rt.message_page(latest.thread, limit=2 * len(user_messages))
             had = itertools.takewhile(lambda message: message.role == "user", (each.message for each in last))
             unanswered = "".join(f"\n\n{each.text}\n\n" for each in had)
-            said = [each for each in said[:-1] if f"\n\n{_text(each)}\n\n" not in unanswered] + said[-1:]
-        prompt, attached = "\n\n".join(map(_text, said)), _attachments(said, asked.context or [])
+            user_messages = [
+                each for each in user_messages[:-1] if f"\n\n{_text(each)}\n\n" not in unanswered
+            ] + user_messages[-1:]
+        prompt = "\n\n".join(map(_text, user_messages))
+        attached = _attachments(user_messages, body.context or [])
         if latest is None:
-            await _import(rt, asked.thread_id, asked.messages[: -len(new)])
-        how: dict[str, Any] = {"thread": asked.thread_id, "context": context, "attachments": attached}
-        run = await rt.start(definition, prompt, run_id=asked.run_id, if_busy="steer", **how)
-    told = _events(rt, site.runtime, run, asked)
-    return stream(request, (EventEncoder().encode(event).encode() async for event in told))
+            await _import_history(rt, body.thread_id, body.messages[: -len(new)])
+        run = await rt.start(
+            definition,
+            prompt,
+            run_id=body.run_id,
+            thread=body.thread_id,
+            context=context,
+            attachments=attached,
+            if_busy="steer",
+        )
+    translated = _events(rt, state.runtime, run, body)
+    return stream(request, (EventEncoder().encode(event).encode() async for event in translated))
 
 
 def _text(message: ui.UserMessage | ui.AssistantMessage) -> str:
@@ -58,16 +68,17 @@ def _text(message: ui.UserMessage | ui.AssistantMessage) -> str:
     return message.content or ""
 
 
-async def _not_yet_sent(host: AsyncRuntime, run: Run, said: list[ui.UserMessage]) -> list[ui.UserMessage]:
+async def _not_yet_sent(host: AsyncRuntime, run: Run, user_messages: list[ui.UserMessage]) -> list[ui.UserMessage]:
     """Return the messages after the last that the run has had. A client may have left out the replies to them."""
-    had = "".join(f"\n\n{text}\n\n" for text in await host.sent_messages(run)) if said else ""
-    fresh = itertools.takewhile(lambda each: f"\n\n{_text(each)}\n\n" not in had, reversed(said))
+    had = "".join(f"\n\n{text}\n\n" for text in await host.sent_messages(run)) if user_messages else ""
+    fresh = itertools.takewhile(lambda each: f"\n\n{_text(each)}\n\n" not in had, reversed(user_messages))
     return list(fresh)[::-1]
 
 
-def _attachments(said: list[ui.UserMessage], context: list[ui.Context]) -> list[Attachable]:
+def _attachments(user_messages: list[ui.UserMessage], context: list[ui.Context]) -> list[Attachable]:
+    """Return the files in the messages, and the client's context as a document."""
     found: list[Attachable] = []
-    for part in (part for each in said if isinstance(each.content, list) for part in each.content):
+    for part in (part for each in user_messages if isinstance(each.content, list) for part in each.content):
         if isinstance(part, ui.TextPart):
             continue
         try:
@@ -81,10 +92,10 @@ def _attachments(said: list[ui.UserMessage], context: list[ui.Context]) -> list[
     return [*found, Document("What the user's screen shows", shown)] if shown else found
 
 
-async def _import(rt: AsyncRuntime, thread: str, earlier: list[Any]) -> None:
-    """Only words are taken from a client: neither instructions nor the results of tools."""
-    spoken = [each for each in earlier if each.role in ("user", "assistant") and _text(each)]
-    history = [{"role": each.role, "content": _text(each)} for each in spoken]
+async def _import_history(rt: AsyncRuntime, thread: str, earlier: list[Any]) -> None:
+    """Make a new thread from a client's earlier messages. Its instructions and tool results are not trusted."""
+    with_text = [each for each in earlier if each.role in ("user", "assistant") and _text(each)]
+    history = [{"role": each.role, "content": _text(each)} for each in with_text]
     if history := list(itertools.dropwhile(lambda each: each["role"] != "user", history)):
         try:
             await rt.thread(thread)
@@ -93,14 +104,15 @@ async def _import(rt: AsyncRuntime, thread: str, earlier: list[Any]) -> None:
 
 
 async def _decide(rt: AsyncRuntime, run: Run, answers: list[ui.ResumeEntry], *, approving: bool) -> None:
-    """Every answer is read before any is recorded. One without a payload leaves the decision to someone else."""
-    asked, decisions = {each.id: each for each in await rt.approvals(run)}, []
+    """Check all the answers, and then record them. One without a payload leaves the decision to someone else."""
+    asked = {each.id: each for each in await rt.approvals(run)}
+    decisions = []
     for entry in answers:
         if (approval := asked.get(entry.interrupt_id)) is None:
             raise NotFound(f"{entry.interrupt_id!r:.80} is no interrupt of this thread's latest run.")
         if entry.status == "cancelled" or entry.payload is not None:
             verdict, decide = _decision(rt, approval, entry)
-            is_open = approval.status not in (verdict, "expired", "withdrawn")  # the same answer again is a retry
+            is_open = approval.status not in (verdict, "expired", "withdrawn")  # The same answer again is a retry.
             if is_open and (approving or verdict != "approved"):
                 decisions.append(decide)
     for decide in decisions:
@@ -108,6 +120,7 @@ async def _decide(rt: AsyncRuntime, run: Run, answers: list[ui.ResumeEntry], *, 
 
 
 def _decision(rt: AsyncRuntime, approval: Approval, entry: ui.ResumeEntry) -> tuple[str, Callable[[], Any]]:
+    """Return the verdict in a client's answer, and a function that records it."""
     key = "answer" if approval.kind in ("question", "interrupted") else "approved"
     given = entry.payload if isinstance(entry.payload, dict) else {key: entry.payload}
     if entry.status == "cancelled" or given.get("approved") is False:
@@ -121,10 +134,12 @@ def _decision(rt: AsyncRuntime, approval: Approval, entry: ui.ResumeEntry) -> tu
 
 
 async def _events(
-    rt: AsyncRuntime, host: AsyncRuntime, run: Run, asked: ui.RunAgentInput
+    rt: AsyncRuntime, host: AsyncRuntime, run: Run, body: ui.RunAgentInput
 ) -> AsyncIterator[ui.BaseEvent]:
-    ids: dict[str, Any] = {"thread_id": asked.thread_id, "run_id": asked.run_id}
-    transcript, seen = ClientMessages(run.id, asked.messages), 0
+    """Yield a run's events as AG-UI's, until it has ended or waits. `rt` must have found the run already."""
+    ids: dict[str, Any] = {"thread_id": body.thread_id, "run_id": body.run_id}
+    transcript = ClientMessages(run.id, body.messages)
+    seen = 0
 
     yield ui.RunStartedEvent(**ids)
     try:
@@ -133,12 +148,12 @@ async def _events(
                 async for event in following:
                     seen = event.id or seen
                     made = await host.reply_calls(run, seen) if isinstance(event, events.Replied) else ()
-                    for each in transcript.take(event, made):
+                    for each in transcript.translate(event, made):
                         yield each
             run = await rt.get(run)
             if (run.status == "waiting" and run.approvals) or (run.has_ended and transcript.ended):
                 break
-            await asyncio.sleep(0.2)  # it was decided meanwhile, or its deadline has passed
-        yield ending(run, await rt.pending_calls(run), ids)
+            await asyncio.sleep(0.2)  # The approval was decided meanwhile, or its deadline has passed.
+        yield final_event(run, await rt.pending_calls(run), ids)
     except BackstayError as error:
         yield ui.RunErrorEvent(message=str(error), code=type(error).__name__)

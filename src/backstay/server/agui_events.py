@@ -1,4 +1,4 @@
-"""A run's events as AG-UI's. Pure."""
+"""Translates a run's events into AG-UI's, with no I/O."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,15 +26,16 @@ class ClientMessages:
     """The messages that the client has. A run is always read from its start, and only what is new is sent."""
 
     def __init__(self, run: str, messages: Sequence[Any]) -> None:
-        self._run, self._messages = run, {each.id: each for each in messages}
-        self._reply = self._said = ""
+        self._run = run
+        self._messages = {each.id: each for each in messages}
+        self._reply = self._last_text = ""
         self._open: str | None = None
         self._streamed: dict[str, str] = {}
         self._calls: set[str] = set()
         self.ended = False
 
-    def take(self, event: ev.Event, calls: Sequence[Call] = ()) -> Iterator[ui.BaseEvent]:
-        """`calls` are those of a `Replied`."""
+    def translate(self, event: ev.Event, calls: Sequence[Call] = ()) -> Iterator[ui.BaseEvent]:
+        """Yield the AG-UI events for one event of the run. For a `Replied`, `calls` are its tool calls."""
         self.ended = isinstance(event, ev.RunEnded)
         match event:
             case ev.AttemptStarted():
@@ -54,7 +55,7 @@ class ClientMessages:
                     yield ui.ToolCallResultEvent(message_id=id, tool_call_id=event.call, content=event.result)
             case ev.RunEnded(output=output):
                 yield from self._withdraw()
-                if output and output.strip() != self._said.strip():  # a structured answer, or one that a hook replaced
+                if output and output.strip() != self._last_text.strip():  # It is structured, or a hook replaced it.
                     self._reply = f"{self._run}:{event.id}"
                     yield from self._delta(self._reply, output)
                     yield from self._finish(output, [])
@@ -81,7 +82,7 @@ class ClientMessages:
             yield from (ui.ReasoningMessageEndEvent(message_id=id), ui.ReasoningEndEvent(message_id=id))
 
     def _withdraw(self) -> Iterator[ui.BaseEvent]:
-        """The protocol takes words back only by sending all the messages again."""
+        """Take back the text that was streamed. The protocol can do that only by sending all messages again."""
         yield from self._close()
         if self._streamed:
             self._streamed = {}
@@ -89,34 +90,39 @@ class ClientMessages:
 
     def _finish(self, text: str, calls: Sequence[Call]) -> Iterator[ui.BaseEvent]:
         yield from self._close()
-        id, had, self._said = self._reply, self._messages.get(self._reply), text
+        id = self._reply
+        previous = self._messages.get(id)
+        self._last_text = text
         self._calls |= {each.id for each in calls}
-        made = [ui.ToolCall(id=c.id, function=ui.FunctionCall(name=c.name, arguments=_shown(c))) for c in calls]
-        if thought := self._streamed.get(key := f"{id}:reasoning"):
-            self._messages[key] = ui.ReasoningMessage(id=key, content=thought)
-        if text or made:
-            self._messages[id] = ui.AssistantMessage(id=id, content=text or None, tool_calls=made or None)
+        tool_calls = [
+            ui.ToolCall(id=c.id, function=ui.FunctionCall(name=c.name, arguments=_redacted_arguments(c))) for c in calls
+        ]
+        if reasoning := self._streamed.get(key := f"{id}:reasoning"):
+            self._messages[key] = ui.ReasoningMessage(id=key, content=reasoning)
+        if text or tool_calls:
+            self._messages[id] = ui.AssistantMessage(id=id, content=text or None, tool_calls=tool_calls or None)
         self._streamed = {}
-        if had is None:
-            for each in made:
+        if previous is None:
+            for each in tool_calls:
                 yield ui.ToolCallStartEvent(
                     tool_call_id=each.id, tool_call_name=each.function.name, parent_message_id=id
                 )
                 yield ui.ToolCallArgsEvent(tool_call_id=each.id, delta=each.function.arguments)
                 yield ui.ToolCallEndEvent(tool_call_id=each.id)
-        elif (had.content or "", len(getattr(had, "tool_calls", None) or ())) != (text, len(made)):  # it was cut off
+        elif (previous.content or "", len(getattr(previous, "tool_calls", None) or ())) != (text, len(tool_calls)):
+            # The client's copy of this reply was cut off.
             yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
 
 
-def _shown(call: Call) -> str:
+def _redacted_arguments(call: Call) -> str:
     try:
         return json.dumps(redact_value(json.loads(call.arguments.strip() or "{}")))
     except (ValueError, RecursionError):
         return redact(call.arguments)
 
 
-def ending(run: Run, calls: Mapping[str, str], ids: Mapping[str, Any]) -> ui.BaseEvent:
-    """`calls` has the call that each of the run's own approvals is about."""
+def final_event(run: Run, calls: Mapping[str, str], ids: Mapping[str, Any]) -> ui.BaseEvent:
+    """Return the event that ends the stream. `calls` has the call id for each of the run's own approvals."""
     if run.status == "waiting":
         interrupts = [_interrupt(each, calls.get(each.id)) for each in run.approvals]
         return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedInterruptOutcome(interrupts=interrupts))

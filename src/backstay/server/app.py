@@ -13,12 +13,12 @@ from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
 from backstay import AsyncRuntime, BackstayError, Runtime
-from backstay.server import account, agui, decisions, learning, library, runs, threads, web
+from backstay.server import account, agents, agui, decisions, learning, runs, threads, web
 from backstay.server.errors import Error, refusal
-from backstay.server.front import OPEN, Front
-from backstay.server.site import Authenticate, Context, Limits, Site
+from backstay.server.middleware import OPEN_ROUTES, AdmissionMiddleware
+from backstay.server.state import AppState, Authenticate, Context, Limits
 
-_ROUTES = (account.route, threads.route, runs.route, decisions.route, library.route, learning.route)
+_ROUTES = (account.route, threads.route, runs.route, decisions.route, agents.route, learning.route)
 
 
 def create_app(
@@ -29,48 +29,52 @@ def create_app(
     hosts: Sequence[str] | None = None,
     limits: Limits | None = None,
 ) -> FastAPI:
-    """The API and the web app over a runtime, to serve or to mount. Closing the runtime is left to its owner.
+    """Return an ASGI app with the API and the web app, to serve or to mount. It does not close the runtime.
 
     Args:
-        authenticate: From a request to its `Caller`, or None for a stranger. By default the store's users.
-        context: From the caller, the agent's name and the client's `context` to the run's. By default there is none.
+        authenticate: Returns a request's `Caller`, or None for a stranger. By default the store's users sign in.
+        context: Returns a run's context, given the caller, the agent's name and the client's `context`.
+            By default a run has none.
         hosts: The names that it answers to, beside localhost and addresses. With `authenticate`, by default any.
-        limits: On sizes and rates.
+        limits: The limits on sizes and rates.
     """
-    names = [each.strip().lower() for each in ([hosts] if isinstance(hosts, str) else hosts or ())]
-    site = Site(runtime, authenticate, context, None if authenticate and hosts is None else names, limits or Limits())
+    if isinstance(hosts, str):
+        hosts = [hosts]
+    accepts_any_host = authenticate is not None and hosts is None
+    names = None if accepts_any_host else [each.strip().lower() for each in hosts or ()]
+    state = AppState(runtime, authenticate=authenticate, context=context, hosts=names, limits=limits or Limits())
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        await site.on_loop(site.runtime.open)  # so that unfinished runs go on before anyone asks
+        await state.on_runtime_loop(state.runtime.open)  # Unfinished runs must go on before any request comes.
         yield
 
     app = FastAPI(openapi_url="/v1/openapi.json", docs_url=None, redoc_url=None, lifespan=lifespan)
-    app.state.site = site
-    app.add_middleware(Front, site=site)
+    app.state.backstay = state
+    app.add_middleware(AdmissionMiddleware, state=state)
     for kind in (BackstayError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     for router in (*(each.router for each in _ROUTES), agui.router):
         app.router.routes += router.routes  # `include_router` would analyse each of them again, for every app
     web.include(app)
-    vars(app)["openapi"] = functools.cache(lambda: _described(app))
+    vars(app)["openapi"] = functools.cache(lambda: _openapi_document(app))
     return app
 
 
 def stop_streams(app: FastAPI) -> None:
     """End the app's open streams and long polls, which would otherwise hold up a server's shutdown."""
-    app.state.site.stop()
+    app.state.backstay.stop()
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
     return refusal(error)
 
 
-def _described(app: FastAPI) -> dict[str, Any]:
-    """FastAPI knows the requests. The answers are the runtime's types, which msgspec describes."""
+def _openapi_document(app: FastAPI) -> dict[str, Any]:
+    """Return the OpenAPI document. FastAPI describes the requests, and msgspec the types of the responses."""
     document = get_openapi(title="Backstay", version=version("backstay"), routes=app.routes)
-    answers = {name: answer for each in _ROUTES for name, answer in each.answers.items()}
-    (error, *schemas), named = msgspec.json.schema_components(
+    answers = {name: answer for each in _ROUTES for name, answer in each.responses.items()}
+    (error, *schemas), response_schemas = msgspec.json.schema_components(
         [Error, *(kind for _, kind in answers.values())], ref_template="#/components/schemas/{name}"
     )
     by_name = dict(zip(answers, schemas, strict=True))
@@ -81,7 +85,9 @@ def _described(app: FastAPI) -> dict[str, Any]:
                 responses[str(answers[name][0])]["content"] = {"application/json": {"schema": by_name[name]}}
             responses.pop("422", None)
             responses["default"] = {"description": "Refused", "content": {"application/json": {"schema": error}}}
-            operation["security"] = [] if (method.upper(), path) in OPEN else [{"token": []}]
-    asked = {name: each for name, each in document["components"]["schemas"].items() if "ValidationError" not in name}
+            operation["security"] = [] if (method.upper(), path) in OPEN_ROUTES else [{"token": []}]
+    request_schemas = {
+        name: each for name, each in document["components"]["schemas"].items() if "ValidationError" not in name
+    }
     schemes = {"token": {"type": "http", "scheme": "bearer"}}
-    return {**document, "components": {"schemas": asked | named, "securitySchemes": schemes}}
+    return {**document, "components": {"schemas": request_schemas | response_schemas, "securitySchemes": schemes}}

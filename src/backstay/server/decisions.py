@@ -1,4 +1,4 @@
-"""Routes by which a person decides what may happen, and takes back what did."""
+"""Routes for approvals, grants, actions and undo."""
 
 import dataclasses
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import StrictBool
 
 from backstay import Action, Approval, AsyncRuntime, UndoItem, UndoReport
+from backstay.server.dependencies import Id, View
 from backstay.server.errors import redacted
-from backstay.server.front import Id, View
-from backstay.server.shapes import Name, Page, Paging, RequestBody, Routes
+from backstay.server.routing import Name, Page, Paging, RequestBody, Routes
 from backstay.text import redact_value
 
 route = Routes("approvals and undo")
@@ -46,7 +46,7 @@ class UndoBody(RequestBody):
 
 @route("GET /approvals")
 async def list_approvals(rt: View, page: Paging) -> Page[Offered]:
-    """The pending ones, oldest first. Their arguments are whole and exact."""
+    """List the pending approvals, oldest first. Their arguments are whole and exact."""
     found = await rt.approvals(limit=page.limit + 1, after=page.cursor)
     return page.of(await _offered(rt, found))
 
@@ -59,7 +59,7 @@ async def get_approval(rt: View, approval: Id) -> Offered:
 
 @route("GET /runs/{run}/approvals")
 async def list_approvals_of_run(rt: View, run: Id, page: Paging) -> Page[Offered]:
-    """All that the run and its subagents have asked, with the decisions."""
+    """List all that the run and its subagents have asked, with the decisions."""
     start = page.number or 0
     found = await rt.approvals(run, start=start, limit=page.limit + 1)
     return page.of(await _offered(rt, found), lambda _: start + page.limit)
@@ -88,14 +88,14 @@ async def revoke_grant(rt: View, approval: Id) -> None:
 
 @route("GET /runs/{run}/actions")
 async def list_actions(rt: View, run: Id, page: Paging) -> Page[Action]:
-    """The calls that were not reads, with those of its subagents, oldest first."""
+    """List the calls that were not reads, with those of its subagents, oldest first."""
     found = page.within(await rt.actions(run))
     return Page([dataclasses.replace(a, arguments=redact_value(a.arguments)) for a in found.items], found.next)
 
 
 @route("GET /runs/{run}/diff")
 async def get_diff(rt: View, run: Id, page: Paging) -> Page[UndoItem]:
-    """What the run changed, place by place."""
+    """List what the run changed, place by place."""
     found = page.within(await rt.diff(run))
     return Page([*redacted(found.items)], found.next)
 
@@ -103,18 +103,18 @@ async def get_diff(rt: View, run: Id, page: Paging) -> Page[UndoItem]:
 @route("POST /runs/{run}/undo")
 async def undo_run(rt: View, run: Id, body: UndoBody | None = None) -> UndoReport:
     """Take back all of a run's actions. A dry run shows the diffs and conflicts; otherwise a conflict is a 409."""
-    return _shown(await rt.undo(run, **dict(body or UndoBody())))
+    return _redacted_report(await rt.undo(run, **dict(body or UndoBody())))
 
 
 @route("POST /runs/{run}/redo")
 async def redo_run(rt: View, run: Id, body: UndoBody | None = None) -> UndoReport:
-    return _shown(await rt.redo(run, **dict(body or UndoBody())))
+    return _redacted_report(await rt.redo(run, **dict(body or UndoBody())))
 
 
 @route("POST /runs/{run}/rewind")
 async def rewind(rt: View, run: Id, body: UndoBody | None = None) -> UndoReport:
     """Undo a run and the later ones of its thread, and take them out of the model's context."""
-    return _shown(await rt.rewind(run, **dict(body or UndoBody())))
+    return _redacted_report(await rt.rewind(run, **dict(body or UndoBody())))
 
 
 @route("POST /actions/{action}/undo")
@@ -132,6 +132,6 @@ async def _offered(rt: AsyncRuntime, approvals: list[Approval]) -> list[Offered]
     return [Offered(**vars(each), may_approve=may) for each, may in zip(approvals, allowed, strict=True)]
 
 
-def _shown(report: UndoReport) -> UndoReport:
+def _redacted_report(report: UndoReport) -> UndoReport:
     lists: dict[str, Any] = {name: redacted(items) for name, items in vars(report).items() if name != "partial"}
     return dataclasses.replace(report, **lists)

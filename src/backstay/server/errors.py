@@ -1,4 +1,4 @@
-"""What a client is told when a request is refused: one shape, whoever refuses it."""
+"""Turns every error into one kind of response."""
 
 import logging
 import traceback
@@ -21,7 +21,7 @@ from backstay import (
     StoreError,
     UndoItem,
 )
-from backstay.server.shapes import json_response
+from backstay.server.routing import json_response
 from backstay.text import redact, storable
 
 _log = logging.getLogger("backstay")  # It redacts what it is given.
@@ -51,15 +51,21 @@ class Refusal(BackstayError):
 
     def __init__(self, status: int, name: str, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
-        self.status, self.name, self.headers = status, name, headers
+        self.status = status
+        self.name = name
+        self.headers = headers
 
 
 def not_signed_in(message: str) -> Refusal:
+    """Return the refusal that asks for a bearer token."""
     return Refusal(401, "NotSignedIn", message, {"WWW-Authenticate": "Bearer"})
 
 
 def refusal(error: Exception) -> Response:
-    name, message, headers = type(error).__name__, str(error), getattr(error, "headers", None)
+    """Return the response for an error. What a client must not read goes to the log instead."""
+    name = type(error).__name__
+    message = str(error)
+    headers = getattr(error, "headers", None)
     match error:
         case Refusal():
             status, name = error.status, error.name
@@ -69,7 +75,7 @@ def refusal(error: Exception) -> Response:
         case RequestValidationError():
             faults = (f"{'.'.join(map(str, each['loc'])):.100}: {each['msg']}" for each in error.errors()[:5])
             status, name, message = 422, "InvalidInput", f"The request does not fit. {'; '.join(faults)}."
-        case StoreError():  # its message names the host's files
+        case StoreError():  # Its message names the host's files.
             _log.error("%s", error)
             status, message = 503, "The store cannot be used at the moment. The server's log says why."
         case BackstayError():
@@ -82,6 +88,7 @@ def refusal(error: Exception) -> Response:
 
 
 def redacted(items: Iterable[UndoItem]) -> tuple[UndoItem, ...]:
+    """Return the items with secrets removed from their texts."""
     return tuple(
         replace(
             each,

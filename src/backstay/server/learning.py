@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from backstay.learning import Outcome, Proposal, SkillInfo, Version
-from backstay.server.front import Id, View
-from backstay.server.shapes import Count, Name, Page, Paging, RequestBody, Routes
+from backstay.server.dependencies import Id, View
+from backstay.server.routing import Count, Name, Page, Paging, RequestBody, Routes
 from backstay.types import Stage
 
 route = Routes("learning")
@@ -66,7 +66,7 @@ async def remove_skill(rt: View, skill: Id) -> None:
 
 @route("GET /skills/{skill}/versions")
 async def list_versions(rt: View, skill: Id, page: Paging) -> Page[Version]:
-    """Newest first, each with its diff from the one before."""
+    """List a skill's versions, newest first, each with its diff from the one before."""
     return page.within(await rt.learning.versions(skill))
 
 
@@ -79,7 +79,7 @@ async def roll_back(rt: View, skill: Id, body: Rollback | None = None) -> Versio
 async def list_proposals(
     rt: View, page: Paging, status: Stage | None = None, skill: str | None = None
 ) -> Page[Proposal]:
-    """Newest first. Those with the status "waiting" want a person's review."""
+    """List proposals, newest first. Those with the status "waiting" need a person's review."""
     return page.of(await rt.learning.proposals(status=status, skill=skill, limit=page.limit + 1, before=page.cursor))
 
 

@@ -14,9 +14,9 @@ from pydantic import Field
 from backstay import Approval, Caller, InterruptedCall, InvalidInput, Run, Status, Thread, Usage
 from backstay.inputs import MAX_ATTACHMENTS
 from backstay.models import Models
-from backstay.server.front import Id, Site, View
+from backstay.server.dependencies import Id, State, View
 from backstay.server.messages import MessageView, message_view
-from backstay.server.shapes import Name, NewBudget, Page, Paging, RequestBody, Routes
+from backstay.server.routing import Name, NewBudget, Page, Paging, RequestBody, Routes
 from backstay.server.sse import stream
 from backstay.text import nearest, redact, redact_value
 from backstay.types import IfBusy, Mode, TimelineStep
@@ -51,7 +51,7 @@ class RunResponse:
 
 @dataclass(frozen=True)
 class PromptResponse:
-    """What the model saw at one step, but for secrets. `estimate` has the tokens of each kind of content."""
+    """What the model saw at one step, with secrets redacted. `estimate` has the tokens of each kind of content."""
 
     run: str
     step: int
@@ -94,18 +94,18 @@ class NewFork(RequestBody):
 
 
 @route("POST /runs", 201)
-async def start_run(request: Request, rt: View, site: Site, body: NewRun) -> RunResponse:
-    """Put a run on disk and answer at once. Without a `thread` it gets a new one."""
+async def start_run(request: Request, rt: View, state: State, body: NewRun) -> RunResponse:
+    """Store a run and answer at once. Without a `thread` it gets a new one."""
     rt.require_role("member", "start a run")
-    model = None if body.model is None else _profile(site, body.model)
+    model = None if body.model is None else _profile(state, body.model)
     run = await rt.start(
         await rt.agents.load(body.agent),
         **body.model_dump(include={"prompt", "run_id", "thread", "skill", "approval", "if_busy"}),
-        context=await site.context_for(request.state.caller, body.agent, body.context),
+        context=await state.context_for(request.state.caller, body.agent, body.context),
         attachments=await rt.uploads.get(body.uploads),
         model=model,
     )
-    return _shown(run)
+    return _run_response(run)
 
 
 @route("GET /runs")
@@ -118,18 +118,25 @@ async def list_runs(
     parent: str | None = None,
     everyone: bool = False,
 ) -> Page[RunResponse]:
-    """Newest first. A subagent's runs are listed under their `parent`."""
-    where: dict[str, Any] = {"thread": thread, "agent": agent, "status": status, "parent": parent}
-    found = await rt.runs(**where, everyone=everyone, limit=page.limit + 1, before=page.cursor)
-    return page.of([_shown(each) for each in found])
+    """List runs, newest first. A subagent's runs are listed under their `parent`."""
+    found = await rt.runs(
+        thread=thread,
+        agent=agent,
+        status=status,
+        parent=parent,
+        everyone=everyone,
+        limit=page.limit + 1,
+        before=page.cursor,
+    )
+    return page.of([_run_response(each) for each in found])
 
 
 @route("GET /runs/{run}")
-async def get_run(rt: View, site: Site, run: Id, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> RunResponse:
-    """With `wait`, it answers once the run has ended or waits for a person, or else after that many seconds."""
-    if wait:  # however that ends, the look below says how things stand
-        await asyncio.gather(site.until_stopped(rt.wait(run, wait)), return_exceptions=True)
-    return _shown(await rt.get(run))
+async def get_run(rt: View, state: State, run: Id, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> RunResponse:
+    """Return a run. With `wait`, do so once the run has ended or waits for a person, or after that many seconds."""
+    if wait:  # However the wait ends, the read below gives the run's state.
+        await asyncio.gather(state.until_stopped(rt.wait(run, wait)), return_exceptions=True)
+    return _run_response(await rt.get(run))
 
 
 @route("GET /runs/{run}/events", responses=_EVENTS, response_class=Response)
@@ -140,7 +147,7 @@ async def follow_run(
     after: Annotated[int, Query(ge=0, le=10**15)] = 0,
     last_event_id: Annotated[str, Header(pattern="^[0-9]{0,15}$")] = "",
 ) -> Response:
-    """The events after that id, live. Once the run has ended or waits, the last frame is an `end` event."""
+    """Stream the events after that id, live. Once the run has ended or waits, the last frame is an `end` event."""
 
     async def frames() -> AsyncIterator[bytes]:
         yield b"retry: 1000\n\n"
@@ -148,7 +155,7 @@ async def follow_run(
             yield b"%sdata: %s\n\n" % (b"id: %d\n" % event.id if event.id else b"", msgspec.json.encode(event))
         yield b'event: end\ndata: {"type":"end"}\n\n'
 
-    await rt.get(run)
+    await rt.get(run)  # An unknown run must be refused before the stream starts.
     return stream(request, frames())
 
 
@@ -160,7 +167,7 @@ async def steer_run(rt: View, run: Id, body: Steering) -> None:
 
 @route("POST /runs/{run}/cancel")
 async def cancel_run(rt: View, run: Id) -> RunResponse:
-    return _shown(await rt.cancel(run))
+    return _run_response(await rt.cancel(run))
 
 
 @route("POST /runs/{run}/resume")
@@ -169,7 +176,7 @@ async def resume_run(rt: View, run: Id, body: Resumption | None = None) -> RunRe
     budget = body.budget.budget() if body and body.budget else None
     if budget:
         rt.require_role("admin", "change a budget")
-    return _shown(await rt.resume(run, budget=budget, wait=False))
+    return _run_response(await rt.resume(run, budget=budget, wait=False))
 
 
 @route("POST /runs/{run}/fork", 201)
@@ -185,7 +192,7 @@ async def get_timeline(rt: View, run: Id, page: Paging) -> Page[TimelineStep]:
 
 @route("GET /runs/{run}/prompt")
 async def get_prompt(rt: View, run: Id, step: int | None = None) -> PromptResponse:
-    """What the model saw at a step, by default the last."""
+    """Return what the model saw at a step, by default the last."""
     seen = await rt.prompt(run, step)
     shown: dict[str, Any] = {
         "instructions": redact(seen.instructions),
@@ -201,16 +208,16 @@ async def get_prompt(rt: View, run: Id, step: int | None = None) -> PromptRespon
     )
 
 
-def _profile(site: Site, name: str) -> Models:
+def _profile(state: State, name: str) -> Models:
     """Return the catalog's model of that name."""
-    catalog = site.runtime.options.catalog
+    catalog = state.runtime.options.catalog
     profiles = catalog.models if catalog else {}
     if name not in profiles:
         raise InvalidInput(f"There is no model profile {name!r}.{nearest(name, profiles)} See /v1/catalog.")
     return profiles[name]
 
 
-def _shown(run: Run) -> RunResponse:
+def _run_response(run: Run) -> RunResponse:
     """Return a run as it is sent to a client, with secrets redacted."""
     names = [field.name for field in dataclasses.fields(RunResponse) if field.name not in ("output", "interrupted")]
     return RunResponse(

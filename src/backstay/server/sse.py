@@ -9,46 +9,52 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from backstay import BackstayError
-from backstay.server.site import Site
+from backstay.server.state import AppState
 
 KEEP_ALIVE = 15
 
 
 def stream(request: Request, frames: AsyncIterator[bytes]) -> Response:
-    """It ends with its frames, when the client leaves or is no longer who they were, or when the server stops."""
+    """Return a response that sends the frames.
+
+    It ends with them, when the client leaves, when the caller's identity or roles change, or when the server stops.
+    """
     return _Stream(request, frames)
 
 
 class _Stream(Response):
     def __init__(self, request: Request, frames: AsyncIterator[bytes]) -> None:
-        self._site: Site = request.app.state.site
-        self._state, self._frames = request.state, frames
-        self.media_type, self.status_code, self.background = "text/event-stream", 200, None
+        self._app_state: AppState = request.app.state.site
+        self._request_state = request.state
+        self._frames = frames
+        self.media_type = "text/event-stream"
+        self.status_code = 200
+        self.background = None
         self.init_headers({"X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(frame: bytes) -> None:
             await send({"type": "http.response.body", "body": frame, "more_body": bool(frame)})
 
-        async def pump() -> None:
-            with contextlib.suppress(BackstayError, OSError):  # the client hears why when it comes back
+        async def send_frames() -> None:
+            with contextlib.suppress(BackstayError, OSError):  # The client gets the error when it reconnects.
                 async for frame in self._frames:
                     await write(frame)
 
-        async def watch() -> None:
+        async def wait_for_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
         async def keep_alive() -> None:
             with contextlib.suppress(BackstayError, HTTPException, OSError):
                 await asyncio.sleep(KEEP_ALIVE)
-                while await self._state.caller_now() == self._state.caller:
+                while await self._request_state.caller_now() == self._request_state.caller:
                     await write(b":\n\n")
                     await asyncio.sleep(KEEP_ALIVE)
 
-        with self._site.holding(self._state.caller, "streams", self._site.limits.streams):
+        with self._app_state.hold_slot(self._request_state.caller, "streams", self._app_state.limits.streams):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            tasks = [self._site.until_stopped(each()) for each in (pump, watch, keep_alive)]
+            tasks = [self._app_state.until_stopped(each()) for each in (send_frames, wait_for_disconnect, keep_alive)]
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:

@@ -9,14 +9,14 @@ from fastapi import Path, Query, Request, Response
 
 from backstay import Grant, Image, NotFound, Thread
 from backstay.inputs import check_title
-from backstay.server.front import Id, View
+from backstay.server.dependencies import Id, View
 from backstay.server.messages import Attachment, MessageView, attachments_of, describe_attachment, message_view
-from backstay.server.shapes import Name, Page, Paging, RequestBody, Routes
+from backstay.server.routing import Name, Page, Paging, RequestBody, Routes
 from backstay.text import redact
 from backstay.types import File
 
 route = Routes("threads")
-Place = Annotated[int, Path(ge=0, le=10**9)]
+Index = Annotated[int, Path(ge=0, le=10**9)]
 _SHOWN_INLINE = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _BYTES: dict[str, Any] = {"content": {"*/*": {}}}
 
@@ -42,14 +42,14 @@ class Uploaded(Attachment):
 async def list_threads(
     rt: View, page: Paging, q: Annotated[str, Query(max_length=200)] = "", everyone: bool = False
 ) -> Page[Thread]:
-    """Newest first. `q` keeps those with all its words in their title or at the start of a prompt."""
+    """List threads, newest first. `q` keeps those with all its words in their title or at the start of a prompt."""
     return page.of(await rt.threads(search=q, limit=page.limit + 1, before=page.cursor, everyone=everyone))
 
 
 @route("POST /threads", 201)
 async def create_thread(rt: View, body: NewThread | None = None) -> Thread:
     body = body or NewThread()
-    title = body.title and check_title(body.title)
+    title = check_title(body.title) if body.title else None
     thread = await rt.create_thread(id=body.id, history=body.history)
     if title:
         await rt.rename(thread, title)
@@ -74,7 +74,7 @@ async def delete_thread(rt: View, thread: Id) -> None:
 
 @route("GET /threads/{thread}/messages")
 async def list_messages(rt: View, thread: Id, page: Paging) -> Page[MessageView]:
-    """Newest first, without those of rewound runs."""
+    """List messages, newest first, without those of rewound runs."""
     found = await rt.message_page(thread, limit=page.limit + 1, before=page.number)
 
     def views() -> list[MessageView]:
@@ -84,7 +84,7 @@ async def list_messages(rt: View, thread: Id, page: Paging) -> Page[MessageView]
 
 
 @route("GET /threads/{thread}/messages/{index}/attachments/{number}", responses={200: _BYTES}, response_class=Response)
-async def get_attachment(rt: View, thread: Id, index: Place, number: Place) -> Response:
+async def get_attachment(rt: View, thread: Id, index: Index, number: Index) -> Response:
     found = [each for each in await rt.message_page(thread, limit=1, before=index + 1) if each.index == index]
     attachments = attachments_of(found[0].as_written) if found else []
     if number >= len(attachments):
@@ -99,7 +99,7 @@ async def get_attachment(rt: View, thread: Id, index: Place, number: Place) -> R
 
 @route("GET /threads/{thread}/files")
 async def list_files(rt: View, thread: Id, page: Paging) -> Page[File]:
-    """The files that the thread's runs wrote, unless that was undone, in the order of their paths."""
+    """List the files that the thread's runs wrote, unless that was undone, in the order of their paths."""
     return page.of(await rt.files(thread, limit=page.limit + 1, after=page.cursor), lambda each: each.path)
 
 
@@ -110,7 +110,7 @@ async def get_file(rt: View, thread: Id, path: str) -> Response:
 
 @route("GET /threads/{thread}/export", responses={200: _BYTES}, response_class=Response)
 async def export_thread(rt: View, thread: Id) -> Response:
-    """The thread's entries as JSON Lines."""
+    """Download the thread's entries as JSON Lines."""
     return _download(f"{thread}.jsonl", (await rt.export(thread)).encode())
 
 
@@ -127,6 +127,6 @@ async def upload(request: Request, rt: View, name: Name) -> Uploaded:
 
 
 def _download(path: str, data: bytes) -> Response:
-    """Never shown as a page: a model may have written it."""
+    """Return a file as a download. It is never shown as a page, because a model may have written it."""
     disposition = f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}"
     return Response(data, headers={"Content-Disposition": disposition}, media_type="application/octet-stream")

@@ -7,8 +7,8 @@ from backstay.core.messages import Document, Image, Value
 from backstay.core.names import new_id
 from backstay.engine import inputs
 from backstay.engine.access import full_id
-from backstay.engine.blocking import BlockingService, blocking
 from backstay.engine.service import Service, access
+from backstay.engine.sync_wrapper import BlockingService, blocking
 from backstay.journal import clock
 from backstay.journal.records import Records
 from backstay.journal.store import Connection

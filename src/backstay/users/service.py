@@ -12,8 +12,8 @@ from backstay.core.messages import Value
 from backstay.core.names import SEPARATOR, nearest
 from backstay.engine import inputs, revocations
 from backstay.engine.access import ROLES, role_of
-from backstay.engine.blocking import BlockingService, blocking
 from backstay.engine.service import Service, access
+from backstay.engine.sync_wrapper import BlockingService, blocking
 from backstay.engine.transitions import JournalWrite
 from backstay.journal import clock
 from backstay.journal.records import Records
@@ -28,6 +28,8 @@ MAX_SECRETS = 100
 
 
 class Secret(Value, frozen=True):
+    """The stored hash of a token, a sign-in link's code or a browser session."""
+
     digest: str
     name: str
     tenant: str
@@ -39,7 +41,7 @@ _USERS, _SECRETS = Records("user", Caller), Records("secret", Secret)
 
 
 class AsyncUserService(Service):
-    """A user is a `Caller`, known by name and tenant. These methods are the host's alone."""
+    """A user is a `Caller`, known by name and tenant. Only the host may call these methods."""
 
     @access("host", "manage users")
     async def add(self, name: str, *, tenant: str | None = None, roles: Iterable[str] | None = None) -> str:
@@ -48,7 +50,7 @@ class AsyncUserService(Service):
         A user who exists keeps their other tokens, and their roles unless new ones are given. Their unfinished
         runs that hold a role which they lose are cancelled.
         """
-        user = _user(name, tenant, ["member"] if roles is None else roles)
+        user = _checked_user(name, tenant, ["member"] if roles is None else roles)
 
         def write(change: JournalWrite) -> str:
             db = change.db
@@ -94,7 +96,7 @@ class AsyncUserService(Service):
     async def ensure(self, user: Caller) -> None:
         """Add a user without a token, unless one of that name and tenant exists."""
         user = caller_of(user)
-        user = _user(user.id, user.tenant, user.roles)
+        user = _checked_user(user.id, user.tenant, user.roles)
 
         def write(change: JournalWrite) -> None:
             if not _USERS.get(change.db, user.tenant or "", user.id):
@@ -106,7 +108,7 @@ class AsyncUserService(Service):
     @access("host", "manage users")
     async def authenticate(self, secret: str, kind: Kind = "token") -> Caller | None:
         """Return the user who has this "token" or "session", or None if it is unknown, expired or revoked."""
-        return await self._read(lambda db: _holder(db, secret, kind))
+        return await self._read(lambda db: _user_with_secret(db, secret, kind))
 
     @access("host", "manage users")
     async def sign_in(self, secret: str, kinds: Iterable[Kind] = ("token", "link")) -> tuple[Caller, str] | None:
@@ -116,7 +118,7 @@ class AsyncUserService(Service):
 
         def write(db: Connection) -> tuple[Caller, str] | None:
             for kind in accepted:
-                if user := _holder(db, secret, kind):
+                if user := _user_with_secret(db, secret, kind):
                     if kind == "link":
                         _SECRETS.remove(db, "", _digest(secret))
                     return user, _issue(db, user, "session")
@@ -157,9 +159,9 @@ class UserService(BlockingService):
     sign_out = blocking(AsyncUserService.sign_out)
 
 
-def _user(name: str, tenant: str | None, roles: Iterable[str]) -> Caller:
+def _checked_user(name: str, tenant: str | None, roles: Iterable[str]) -> Caller:
     user = Caller(caller_of(name).id, [roles] if isinstance(roles, str) else [*roles], tenant)
-    if role_of(user) is None:  # or a misspelt "viewer" would be let act
+    if role_of(user) is None:  # Otherwise a misspelt "viewer" would count as a member.
         hint = "".join(nearest(role.lower(), ROLES) for role in user.roles)
         raise InvalidInput(f"A user needs one of the roles {', '.join(ROLES)}, beside any of your own.{hint}")
     return user
@@ -179,20 +181,22 @@ def _pause_schedules(db: Connection, user: Caller, why: str) -> None:
 
 
 def _issue(db: Connection, user: Caller, kind: Kind) -> str:
-    secret, now = f"bst_{secrets.token_hex(24)}", clock.now()
-    alike = _SECRETS.newest(db, "", parent=_key(user), state=kind)
-    if kind == "token" and len(alike) >= MAX_SECRETS:
+    """Make a secret for a user, drop expired and surplus ones, and return it."""
+    secret = f"bst_{secrets.token_hex(24)}"
+    now = clock.now()
+    same_kind = _SECRETS.newest(db, "", parent=_key(user), state=kind)
+    if kind == "token" and len(same_kind) >= MAX_SECRETS:
         raise InvalidInput(
             f"{user.id} has {MAX_SECRETS} tokens, which is the limit. Revoke the user, and add them again."
         )
-    for old in (*alike[MAX_SECRETS - 1 :], *_SECRETS.due(db, now)):
+    for old in (*same_kind[MAX_SECRETS - 1 :], *_SECRETS.due(db, now)):
         _SECRETS.remove(db, "", old.digest)
     new = Secret(_digest(secret), user.id, user.tenant or "", kind, now + LIFETIME[kind] if kind in LIFETIME else None)
     _SECRETS.put(db, "", new.digest, new, parent=_key(user), state=kind, due=new.expires)
     return secret
 
 
-def _holder(db: Connection, secret: str, kind: Kind) -> Caller | None:
+def _user_with_secret(db: Connection, secret: str, kind: Kind) -> Caller | None:
     found = _SECRETS.get(db, "", _digest(secret))
     if found is None or found.kind != kind or (found.expires and found.expires <= clock.now()):
         return None
@@ -200,7 +204,7 @@ def _holder(db: Connection, secret: str, kind: Kind) -> Caller | None:
 
 
 def _digest(secret: str) -> str:
-    """A secret has 192 random bits, so a slow hash would add nothing."""
+    """Return a secret's hash. A secret has 192 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(inputs.text("A secret", secret).strip().encode()).hexdigest()
 
 

@@ -10,7 +10,7 @@ import uvicorn
 from fastapi import FastAPI
 from playwright.sync_api import expect
 
-from backstay import Agent, Runtime, tool
+from backstay import Agent, Caller, Runtime, tool
 from backstay.server import create_app
 from backstay.testing import ScriptedModel, call
 from tests.server.web.conftest import press, say, watched
@@ -22,13 +22,18 @@ def publish() -> str:
     return "Published."
 
 
+def staff(request):
+    name = request.cookies.get("staff")
+    return Caller(name, ["approver"]) if name else None
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     agent = Agent("editor", model=ScriptedModel([call(publish), "It is live."]), tools=[publish])
     with Runtime(tmp_path_factory.mktemp("site") / "store.db", agents=[agent]) as rt:
         host, listener = FastAPI(), socket.create_server(("127.0.0.1", 0))
         host.mount("/tools/agents", create_app(rt))
-        host.mount("/staff", create_app(rt, authenticate=lambda request: request.cookies.get("staff")))
+        host.mount("/staff", create_app(rt, authenticate=staff))
         server = uvicorn.Server(uvicorn.Config(host, ws="none", log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

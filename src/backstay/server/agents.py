@@ -5,8 +5,8 @@ from typing import Any
 from fastapi import Request
 
 from backstay.schedules import Schedule
-from backstay.server.front import Id, Site, View
-from backstay.server.shapes import Name, NewBudget, Page, Paging, RequestBody, Routes
+from backstay.server.dependencies import Id, State, View
+from backstay.server.routing import Name, NewBudget, Page, Paging, RequestBody, Routes
 from backstay.types import AgentInfo, Choices, Missed, Mode
 
 route = Routes("agents")
@@ -70,9 +70,9 @@ async def list_schedules(rt: View, page: Paging) -> Page[Schedule]:
 
 
 @route("POST /schedules", 201)
-async def add_schedule(request: Request, rt: View, site: Site, body: NewSchedule) -> Schedule:
-    rt.require_role("member", "make schedules")  # before the host's function is asked
-    context = await site.context_for(request.state.caller, body.agent, body.context)
+async def add_schedule(request: Request, rt: View, state: State, body: NewSchedule) -> Schedule:
+    rt.require_role("member", "make schedules")  # A viewer must not reach the host's context function.
+    context = await state.context_for(request.state.caller, body.agent, body.context)
     return await rt.schedules.add(**dict(body, context=context))
 
 

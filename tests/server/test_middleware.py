@@ -9,7 +9,7 @@ from fastapi import FastAPI, HTTPException
 
 from backstay import AsyncRuntime, Caller, DefinitionError, InvalidInput, NotAllowed, Runtime
 from backstay.journal import clock
-from backstay.server import Limits, create_app, site, sse
+from backstay.server import Limits, create_app, sse, state
 from tests.server import desk
 from tests.server.conftest import client_of, on_both_stores
 
@@ -113,7 +113,7 @@ async def test_a_body_or_an_upload_over_its_limit_is_refused_without_being_read(
 
 
 async def test_each_caller_has_a_rate_of_their_own(rt, monkeypatch):
-    monkeypatch.setattr(site, "time", stopped := SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(state, "time", stopped := SimpleNamespace(monotonic=lambda: 0))
     app = create_app(rt, limits=Limits(rate=3))
     ann, bob = [client_of(app, await rt.users.add(name)) for name in ("ann", "bob")]
     assert [(await client_of(app).get("/me")).status_code for _ in range(4)] == [401, 401, 401, 429]
@@ -178,7 +178,7 @@ async def test_a_host_mounts_it_under_a_prefix_with_its_own_callers(kind, store,
         assert threading.current_thread() is not threading.main_thread()
         if (name := request.headers.get("X-User")) == "banned":
             raise HTTPException(403, "Banned")
-        return name and Caller(name, tenant="shop")
+        return name and Caller(name, ["approver"], "shop")
 
     async def context(caller, agent, given):
         contexts.append((caller.id, agent, given))

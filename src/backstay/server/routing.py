@@ -1,4 +1,4 @@
-"""How values cross the wire. Routes return the runtime's own snapshots, and their OpenAPI schemas come from these."""
+"""Request bodies, pages and JSON responses. A route's return type gives its OpenAPI schema."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ Count = Annotated[int, Field(ge=0, le=10**15)]
 
 
 class RequestBody(BaseModel):
-    """A misspelt field is refused, not passed over."""
+    """The base of request bodies. An unknown field is refused, so a misspelt one is not ignored."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -36,6 +36,7 @@ class NewBudget(RequestBody):
     seconds: Amount | None = None
 
     def budget(self) -> Budget:
+        """Return the runtime's form of this budget."""
         return Budget(**self.model_dump())
 
 
@@ -49,39 +50,43 @@ class Page(Generic[T]):
 
 @dataclass(frozen=True)
 class PageRequest:
+    """The `limit` and `cursor` of a request for a list."""
+
     limit: int
     cursor: str | None
 
     def of(self, found: Sequence[T], key: Callable[[T], object] = lambda each: getattr(each, "id", None)) -> Page[T]:
-        """From a query that began after the cursor, and asked for one more than the limit."""
+        """Return the page from a query that began after the cursor, and asked for one more than the limit."""
         items = list(found[: self.limit])
         return Page(items, str(key(items[-1])) if len(found) > self.limit else None)
 
     def within(self, whole: Sequence[T]) -> Page[T]:
+        """Return the page from a whole list, in which the cursor is an index."""
         start = self.number or 0
         end = start + self.limit
         return Page(list(whole[start:end]), str(end) if end < len(whole) else None)
 
     @property
     def number(self) -> int | None:
+        """The cursor as an index, or None on the first page."""
         if self.cursor is not None and not (self.cursor.isdecimal() and len(self.cursor) < 10):
             raise InvalidInput("That is no cursor of this list. Give the `next` of its last page.")
         return None if self.cursor is None else int(self.cursor)
 
 
-async def _window(limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 50, cursor: str | None = None) -> PageRequest:
+async def _page_request(limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 50, cursor: str | None = None) -> PageRequest:
     return PageRequest(limit, cursor or None)
 
 
-Paging = Annotated[PageRequest, Depends(_window)]
+Paging = Annotated[PageRequest, Depends(_page_request)]
 
 
 class Routes:
-    """Each route's return type is what it answers with: None is 204, and a `Response` is sent as it is."""
+    """A group of routes, and the decorator that adds one. None is sent as 204, and a `Response` as it is."""
 
     def __init__(self, tag: str) -> None:
         self.router = APIRouter(prefix="/v1", tags=[tag])
-        self.answers: dict[str, tuple[int, Any]] = {}
+        self.responses: dict[str, tuple[int, Any]] = {}
 
     def __call__(self, line: str, status: int = 200, **more: Any) -> Callable[[Endpoint], Endpoint]:
         def add(endpoint: Endpoint) -> Endpoint:
@@ -92,25 +97,27 @@ class Routes:
                     return Response(None, 204)
                 return result if isinstance(result, Response) else json_response(result, status)
 
-            (method, path), name = line.split(), endpoint.__name__
+            method, path = line.split()
+            name = endpoint.__name__
             returns = inspect.signature(endpoint).return_annotation
             code = 204 if returns is None else status
             self.router.add_api_route(
                 path, answer, methods=[method], status_code=code, operation_id=name, response_model=None, **more
             )
             if returns not in (None, Response):
-                self.answers[name] = (code, returns)
+                self.responses[name] = (code, returns)
             return endpoint
 
         return add
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Return a response with the value as JSON."""
     return Response(msgspec.json.encode(_plain(value)), status, headers, "application/json")
 
 
 def _plain(value: Any) -> Any:
-    """Every field is written, also those that the store leaves out when they have their default."""
+    """Return a value as plain data, with the fields that the store leaves out when they have their default."""
     match value:
         case str():
             return storable(str.__str__(value))

@@ -1,4 +1,4 @@
-"""One app's settings, and what it keeps between requests: who has asked how often, and what is still open."""
+"""One app's settings, and what it keeps between requests: request rates, and open streams and uploads."""
 
 import asyncio
 import collections
@@ -26,7 +26,10 @@ _MINUTE = 60
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The bytes of a `body` and of an `upload`, and each caller's requests a minute and open `streams`."""
+    """The server's limits: the bytes of a `body` and an `upload`, and each caller's `rate` and open `streams`.
+
+    `rate` counts requests a minute.
+    """
 
     body: int = 2**20
     upload: int = 20 * 2**20
@@ -38,7 +41,9 @@ class Limits:
             check_amount(f"Limits({name}=)", value or 0, whole=True, positive=True)
 
 
-class Site:
+class AppState:
+    """`runtime` is always the async one, and `blocking_runtime` the `Runtime` around it, if any."""
+
     def __init__(
         self,
         runtime: Runtime | AsyncRuntime,
@@ -51,41 +56,48 @@ class Site:
             raise DefinitionError(f"create_app takes a Runtime or an AsyncRuntime, not {runtime!r:.80}.")
         self.runtime = runtime.asynchronous if isinstance(runtime, Runtime) else runtime
         self.blocking_runtime = runtime if isinstance(runtime, Runtime) else None
-        self.authenticate, self._context, self.hosts, self.limits = authenticate, context, hosts, limits
+        self.authenticate = authenticate
+        self.hosts = hosts
+        self.limits = limits
+        self._context = context
         self._open = collections.Counter[Hashable]()
         self._waiting: set[asyncio.Task[Any]] = set()
         self._stopping = False
-        self._paid_until: dict[Hashable, float] = {}
-        self._swept = time.monotonic()
+        self._used_until: dict[Hashable, float] = {}
+        self._pruned_at = time.monotonic()
 
-    async def on_loop(self, work: Callable[[], Awaitable[T]]) -> T:
-        """On the runtime's event loop, which for a `Runtime` is not the server's."""
+    async def on_runtime_loop(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Await a function on the runtime's event loop, which for a `Runtime` is not the server's."""
         if self.blocking_runtime:
             return await asyncio.wrap_future(self.blocking_runtime.submit(work))
         return await work()
 
     async def context_for(self, caller: Caller, agent: str, given: Any) -> Any:
-        """Tools trust a run's context, so a client's reaches it only through the host's function."""
+        """Return a run's context. Tools trust it, so a client's reaches it only through the host's function."""
         if self._context:
-            return await called(self._context, caller, agent, given)
+            return await call_host(self._context, caller, agent, given)
         if given is not None:
             raise InvalidInput("This server takes no context from clients. Leave it out, or give create_app context=.")
         return None
 
-    def charge(self, who: Hashable) -> None:
-        """Each request costs its share of a minute, and nobody may be more than a minute in debt."""
+    def count_request(self, who: Hashable) -> None:
+        """Count a request towards the rate limit, or refuse it.
+
+        Each request uses up its share of a minute, and nobody may get more than a minute ahead of the clock.
+        """
         now = time.monotonic()
-        if now - self._swept > _MINUTE:
-            self._paid_until, self._swept = {k: until for k, until in self._paid_until.items() if until > now}, now
-        until = max(now, self._paid_until.get(who, now)) + _MINUTE / self.limits.rate
+        if now - self._pruned_at > _MINUTE:
+            self._used_until = {key: until for key, until in self._used_until.items() if until > now}
+            self._pruned_at = now
+        until = max(now, self._used_until.get(who, now)) + _MINUTE / self.limits.rate
         if (early := until - now - _MINUTE) > 1e-6:
             message = f"The limit is {self.limits.rate:,} requests a minute. Try again in {math.ceil(early)} s."
             raise Refusal(429, "TooManyRequests", message, {"Retry-After": str(math.ceil(early))})
-        self._paid_until[who] = until
+        self._used_until[who] = until
 
     @contextlib.contextmanager
-    def holding(self, caller: Caller, what: str, most: int) -> Iterator[None]:
-        """Counts one of the things of which a caller may have only so many at once."""
+    def hold_slot(self, caller: Caller, what: str, most: int) -> Iterator[None]:
+        """Count one of the things of which a caller may have only `most` open at once, or refuse it."""
         if self._open[key := (caller.tenant, caller.id, what)] >= most:
             message = f"{caller.id} has {most:,} {what} open, which is the limit. Let one end first."
             raise Refusal(429, "TooManyRequests", message, {"Retry-After": "1"})
@@ -98,7 +110,7 @@ class Site:
                 del self._open[key]
 
     def until_stopped(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """A task that may wait for long, and that `stop` cancels."""
+        """Start a task that may wait for long, and that `stop` cancels."""
         self._waiting.add(task := asyncio.create_task(work))
         task.add_done_callback(self._waiting.discard)
         if self._stopping:
@@ -106,13 +118,14 @@ class Site:
         return task
 
     def stop(self) -> None:
+        """Cancel the tasks of `until_stopped`, including any that start later."""
         self._stopping = True
         for task in self._waiting:
             task.cancel()
 
 
-async def called(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A host's plain function may block, so it gets a thread."""
+async def call_host(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function of the host, and return its result. A plain function may block, so it gets a thread."""
     is_async = inspect.iscoroutinefunction(function)
     result = function(*arguments) if is_async else await run_in_threadpool(function, *arguments)
     return await result if inspect.isawaitable(result) else result

@@ -48,8 +48,14 @@ def blocking(method: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(method)(iterate if inspect.isasyncgenfunction(inspect.unwrap(method)) else call)
 
 
+def blocking_form(service: object, background: LoopCaller) -> BlockingService:
+    """Return a blocking form of a service for which no blocking class was written."""
+    kind: type = type(service)
+    return _blocking_class(kind)(service, background)
+
+
 @functools.cache
-def blocking_class(service: type) -> type[BlockingService]:
+def _blocking_class(service: type) -> type[BlockingService]:
     """Return a class with the blocking form of each public async method of a service, and its other public members."""
     members: dict[str, object] = {"__doc__": service.__doc__}
     for name in dir(service):
