@@ -137,21 +137,29 @@ nav:
           - reference/api/errors.md
           - reference/api/evaluation.md
           - reference/api/events.md
+          - reference/api/inputs.md
           - reference/api/mcp.md
+          - reference/api/otel.md
           - reference/api/learning.md
           - reference/api/memory.md
+          - reference/api/models.md
           - reference/api/sandbox.md
+          - reference/api/schedules.md
           - reference/api/server.md
           - reference/api/skills.md
           - reference/api/sql.md
+          - reference/api/stores.md
           - reference/api/testing.md
           - reference/api/testing-sandbox.md
+          - reference/api/text.md
+          - reference/api/types.md
       - Services:
           - reference/api/rt-agents.md
           - reference/api/rt-learning.md
           - reference/api/rt-memory.md
           - reference/api/rt-schedules.md
           - reference/api/rt-skills.md
+          - reference/api/rt-uploads.md
           - reference/api/rt-users.md
   - Development:
       - architecture.md

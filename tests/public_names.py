@@ -22,15 +22,22 @@ MODULES = {
     "backstay": "agents.md",
     "backstay.evaluation": "evaluation.md",
     "backstay.events": "events.md",
+    "backstay.inputs": "runs.md",
     "backstay.integrations.mcp": "mcp.md",
+    "backstay.integrations.otel": "tracing.md",
     "backstay.learning": "learning.md",
     "backstay.memory": "memory.md",
+    "backstay.models": "models.md",
     "backstay.sandbox": "sandboxes.md",
+    "backstay.schedules": "schedules.md",
     "backstay.server": "server.md",
     "backstay.skills": "skills.md",
     "backstay.sql": "sql.md",
+    "backstay.stores": "store.md",
     "backstay.testing": "testing.md",
     "backstay.testing.sandbox": "sandboxes.md",
+    "backstay.text": "secrets.md",
+    "backstay.types": "runs.md",
 }
 SERVICES = {
     "agents": "stored-agents.md",
@@ -38,6 +45,7 @@ SERVICES = {
     "memory": "memory.md",
     "schedules": "schedules.md",
     "skills": "skills.md",
+    "uploads": "server.md",
     "users": "server.md",
 }
 

@@ -24,7 +24,7 @@ def stream(request: Request, frames: AsyncIterator[bytes]) -> Response:
 
 class _Stream(Response):
     def __init__(self, request: Request, frames: AsyncIterator[bytes]) -> None:
-        self._app_state: AppState = request.app.state.site
+        self._app_state: AppState = request.app.state.backstay
         self._request_state = request.state
         self._frames = frames
         self.media_type = "text/event-stream"
