@@ -125,7 +125,7 @@ async def locate_skill(engine: Engine, name: str, tenant: str, *, writer: Caller
     kept = await engine.store.read(lambda db: VERSIONS.newest(db, tenant, parent=name, limit=1))
     if name not in found and not kept:
         raise _not_found(name, found)
-    location = SkillLocation.of(found[name], tenant) if name in found else kept[0].home
+    location = SkillLocation.of(found[name], tenant) if name in found else kept[0].location
     if writer and writer.tenant and location.path:
         raise NotAllowed(f"Every tenant loads the skill {name!r}, so only the host may change it.")
     return location
