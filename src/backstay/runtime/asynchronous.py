@@ -123,8 +123,6 @@ class AsyncRuntime(Service):
         capture_content: Whether traces hold prompts, replies, arguments and results, redacted.
     """
 
-    _opening: EngineOpener[RuntimeOptions]
-
     def __init__(
         self,
         store: str | os.PathLike[str] | None = None,
@@ -164,6 +162,7 @@ class AsyncRuntime(Service):
             catalog=catalog,
             capture_content=capture_content,
         )
+        self._opening: EngineOpener[RuntimeOptions]
         super().__init__(EngineOpener(options, FEATURES), viewer=None)
 
     @classmethod
