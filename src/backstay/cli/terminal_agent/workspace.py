@@ -126,7 +126,6 @@ def _sandbox_for_undo(sandbox: Sandbox, arguments: Data) -> Sandbox:
 
 execute.widened_sandbox = _sandbox_for_undo
 execute.confined_to = "commands"
-vars(execute)["_reach"] = _sandbox_for_undo
 
 
 def _widened(sandbox: Sandbox, *, network: bool, read: Paths, write: Paths) -> Sandbox:
