@@ -1,1 +1,1 @@
-"""The journal: entries, the `Store` that keeps them, and its SQLite form. Imports only `core`."""
+"""The journal: entries, the `Store` that keeps them, and its SQLite and PostgreSQL forms. It imports only `core`."""

@@ -9,7 +9,10 @@ from backstay.journal.threads import entry_at
 
 
 class ApprovalRecord(NamedTuple):
-    """`root` is the thread at the top of the run's tree. `asked` and `decided` are positions in `thread`."""
+    """A row of the index of approvals.
+
+    `root` is the thread at the top of the run's tree. `asked` and `decided` are positions in `thread`.
+    """
 
     id: str
     run: str
@@ -25,6 +28,7 @@ _SELECT = f"SELECT {', '.join(ApprovalRecord._fields)} FROM approvals"
 
 
 def add(db: Connection, entry: Entry, asked: ApprovalRequested, thread: str, root: str, tenant: str | None) -> None:
+    """Index a new approval request as pending."""
     db.execute(
         """INSERT INTO approvals (id, run, thread, root, tenant, status, deadline, asked)
            VALUES (?, ?, ?, ?, ?, 'pending', ?, ?)""",
@@ -33,25 +37,29 @@ def add(db: Connection, entry: Entry, asked: ApprovalRequested, thread: str, roo
 
 
 def decide(db: Connection, entry: Entry, decided: ApprovalResolved) -> None:
+    """Index the decision on an approval."""
     values = (decided.verdict, entry.position, decided.grant is not None, decided.approval)
     db.execute("UPDATE approvals SET status = ?, decided = ?, granted = ? WHERE id = ?", values)
 
 
 def withdraw(db: Connection, approval: str) -> None:
+    """Mark an approval as withdrawn, if it is still pending."""
     db.execute("UPDATE approvals SET status = 'withdrawn' WHERE id = ? AND status = 'pending'", (approval,))
 
 
 def revoke(db: Connection, approval: str) -> None:
+    """Mark the grant that an approval gave as ended."""
     db.execute("UPDATE approvals SET granted = FALSE WHERE id = ?", (approval,))
 
 
 def find(db: Connection, approval: str) -> ApprovalRecord | None:
+    """Return the approval with this id, or None."""
     row = db.execute(f"{_SELECT} WHERE id = ?", (approval,)).fetchone()
     return ApprovalRecord(*row) if row else None
 
 
 def of_run(db: Connection, run: str) -> list[ApprovalRecord]:
-    """All that a run and its subagents asked, oldest first."""
+    """Return all the approvals that a run and its subagents requested, oldest first."""
     tree, ids = subtree("run", run)
     return [ApprovalRecord(*row) for row in db.execute(f"{_SELECT} WHERE {tree} ORDER BY key", ids)]
 
@@ -59,6 +67,7 @@ def of_run(db: Connection, run: str) -> list[ApprovalRecord]:
 def pending(
     db: Connection, now: float, tenant: str | None, after: str | None, caller: str | None = None
 ) -> Iterator[ApprovalRecord]:
+    """Return the approvals that can still be decided, oldest first. `after` is the id that ended the last page."""
     where, values = matching(
         {
             "tenant = ?": tenant,
@@ -77,12 +86,14 @@ def grants(db: Connection, root: str | None) -> list[ApprovalRecord]:
 
 
 def question(db: Connection, approval: ApprovalRecord) -> tuple[ApprovalRequested, float]:
+    """Return the request for an approval, and its time."""
     entry = entry_at(db, approval.thread, approval.asked)
     assert isinstance(entry.body, ApprovalRequested)
     return entry.body, entry.at
 
 
 def decision(db: Connection, approval: ApprovalRecord) -> tuple[ApprovalResolved, float] | None:
+    """Return the decision on an approval and its time, or None if there is none."""
     if approval.decided is None:
         return None
     entry = entry_at(db, approval.thread, approval.decided)

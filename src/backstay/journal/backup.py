@@ -25,9 +25,9 @@ _LARGE_ROWS = ("blobs", "checkpoints", "records")
 
 
 async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
-    """One instant of a store that may be in use. `to` appears only once it is whole. Returns the runs, by status.
+    """Copy one instant of a store that may be in use, and return the number of runs in each status.
 
-    What the copy would go on with by itself is held until a person resumes it.
+    `to` appears only once it is complete. Whatever the copy would continue by itself is held until a person resumes it.
     """
     for taken in (to, to.with_name(to.name + "-wal"), location.contents_folder(to)):
         if os.path.lexists(taken):
@@ -37,12 +37,12 @@ async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
         draft = Path(folder, "store.db")
         if location.is_url(where):
             async with opened(where, create=False) as source, opened(draft) as target:
-                await _between(source, target, _to_sqlite)
+                await _copy_between(source, target, _to_sqlite)
         else:
             source = store_at(where)
-            source.close()  # to open it could change its format
+            source.close()  # Only its path is needed, and opening it could change its format.
             _snapshot(Path(source.name), draft)
-        with _plain(draft) as db:
+        with _connect(draft) as db:
             threads.verify(db)
             runs.verify(db)
             counts = runs.counts(db, None)
@@ -54,18 +54,21 @@ async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
 
 
 async def migrate(path: Path, url: str, then: Callable[[Any, Connection], None]) -> dict[str, int]:
-    """All or nothing, into an empty store. The source is retired first, and is put back only if nothing was copied.
+    """Copy a SQLite store into an empty PostgreSQL store, all or nothing. Return the number of runs in each status.
 
-    `then` gets the new store, and the write that has just filled it.
+    The source is retired first, and is put back only if nothing was copied. `then` is called with the new store, within
+    the write that has just filled it.
     """
-    path, copied, filled = path.expanduser().resolve(), None, threading.Event()
+    path = path.expanduser().resolve()
+    copied = None
+    filled = threading.Event()
 
-    def move(theirs: Connection, ours: Connection) -> Iterator[None]:
-        yield from _to_postgres(theirs, ours, target.name)
-        then(target, ours)
+    def move(source_db: Connection, target_db: Connection) -> Iterator[None]:
+        yield from _to_postgres(source_db, target_db, target.name)
+        then(target, target_db)
         filled.set()
 
-    with _plain(path) as old, tempfile.TemporaryDirectory() as folder:
+    with _connect(path) as old, tempfile.TemporaryDirectory() as folder:
         _check_store(old, path)
         if (moved := moved_to(old)) and moved != location.shown(url):
             raise retired(path, moved)
@@ -74,15 +77,15 @@ async def migrate(path: Path, url: str, then: Callable[[Any, Connection], None])
             try:
                 _retire(old, path, target.name)
                 _snapshot(path, draft := Path(folder, "store.db"))
-                with _plain(draft) as db:  # an older Backstay indexed the whole of a target
+                with _connect(draft) as db:  # An older Backstay indexed the whole of a target.
                     cut = f"substr(target, 1, {runs.INDEXED})"
                     db.execute(f"UPDATE OR REPLACE targets SET target = {cut} WHERE target != {cut}")
                 async with opened(draft) as source:
                     await source.check()
                     copied = _copy_contents(location.contents_folder(path), target.files)
-                    await _between(source, target, move)
+                    await _copy_between(source, target, move)
             except BaseException:
-                if not filled.is_set() or await target.write(_is_empty):  # a write waits for a commit on its way
+                if not filled.is_set() or await target.write(_is_empty):  # A write waits for a pending commit.
                     if moved is None and moved_to(old) == target.name:
                         old.execute("DROP TABLE moved")
                     if copied:
@@ -92,7 +95,10 @@ async def migrate(path: Path, url: str, then: Callable[[Any, Connection], None])
 
 
 def _hold(db: SqliteConnection, path: Path, counts: dict[str, int]) -> None:
-    """The first format has no table for holds. Such a copy keeps its format only if it has nothing to hold."""
+    """Put the holds on a backup.
+
+    The first format has no table for holds, so such a copy keeps its format only if it has nothing to hold.
+    """
     if format_of(db, path) == 1:
         is_busy = db.execute("SELECT 1 FROM threads WHERE run IS NOT NULL UNION SELECT 1 FROM notices").fetchone()
         if not (is_busy or counts.keys() & {"stopped", "failed"}):
@@ -103,17 +109,17 @@ def _hold(db: SqliteConnection, path: Path, counts: dict[str, int]) -> None:
     db.execute("COMMIT")
 
 
-async def _between(source: Store, target: Store, work: Callable[[Connection, Connection], Iterator[None]]) -> None:
+async def _copy_between(source: Store, target: Store, work: Callable[[Connection, Connection], Iterator[None]]) -> None:
     """Run `work` in one read of the source and one write of the target. Wherever it yields, it can be cancelled."""
     loop, cancelled = asyncio.get_running_loop(), threading.Event()
 
-    def write(theirs: Connection, ours: Connection) -> None:
-        for _ in work(theirs, ours):
+    def write(source_db: Connection, target_db: Connection) -> None:
+        for _ in work(source_db, target_db):
             if cancelled.is_set():
                 raise InterruptedError
 
-    def read(theirs: Connection) -> None:
-        asyncio.run_coroutine_threadsafe(target.write(functools.partial(write, theirs)), loop).result()
+    def read(source_db: Connection) -> None:
+        asyncio.run_coroutine_threadsafe(target.write(functools.partial(write, source_db)), loop).result()
 
     copying = asyncio.create_task(source.read(read))
     try:
@@ -123,23 +129,23 @@ async def _between(source: Store, target: Store, work: Callable[[Connection, Con
         await asyncio.gather(copying, return_exceptions=True)
 
 
-def _to_sqlite(theirs: Connection, ours: Connection) -> Iterator[None]:
-    theirs.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-    yield from _copy_rows(theirs, ours)
-    ours.execute("INSERT INTO memory_terms (memory_terms) VALUES ('rebuild')")
+def _to_sqlite(source_db: Connection, target_db: Connection) -> Iterator[None]:
+    source_db.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+    yield from _copy_rows(source_db, target_db)
+    target_db.execute("INSERT INTO memory_terms (memory_terms) VALUES ('rebuild')")
 
 
-def _to_postgres(theirs: Connection, ours: Connection, name: str) -> Iterator[None]:
-    ours.execute("SET LOCAL idle_in_transaction_session_timeout = '60s'")
-    _check_empty(ours, name)
-    yield from _copy_rows(theirs, ours)
+def _to_postgres(source_db: Connection, target_db: Connection, name: str) -> Iterator[None]:
+    target_db.execute("SET LOCAL idle_in_transaction_session_timeout = '60s'")
+    _check_empty(target_db, name)
+    yield from _copy_rows(source_db, target_db)
     for table, (columns, _) in _tables().items():
         if "key" in columns:
-            ours.execute(f"SELECT setval(pg_get_serial_sequence('{table}', 'key'), max(key)) FROM {table}")
+            target_db.execute(f"SELECT setval(pg_get_serial_sequence('{table}', 'key'), max(key)) FROM {table}")
     # Nobody has the source open, so whoever still owns one of its threads is provably dead.
-    owners = list(theirs.execute("SELECT DISTINCT owner FROM threads WHERE owner IS NOT NULL"))
+    owners = list(source_db.execute("SELECT DISTINCT owner FROM threads WHERE owner IS NOT NULL"))
     dead = "INSERT INTO owners VALUES (?, date_part('epoch', now()), 0, '', 0, TRUE) ON CONFLICT DO NOTHING"
-    ours.executemany(dead, owners)
+    target_db.executemany(dead, owners)
 
 
 def _is_empty(db: Connection) -> bool:
@@ -151,23 +157,26 @@ def _check_empty(db: Connection, name: str) -> None:
         raise InvalidInput(f"The store {name} is not empty. Migrate to a new schema, as in ?schema=agents.")
 
 
-def _copy_rows(theirs: Connection, ours: Connection) -> Iterator[None]:
-    """Every row is read back and compared."""
+def _copy_rows(source_db: Connection, target_db: Connection) -> Iterator[None]:
+    """Copy every table in pages, and read each page back to compare it. Yield after each page."""
     for table, (columns, keys) in _tables().items():
         insert = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
         first = f"SELECT {', '.join(columns)} FROM {table}"
         later = f"{first} WHERE ({', '.join(keys)}) > ({', '.join('?' * len(keys))})"
-        order, after = f"ORDER BY {', '.join(keys)} LIMIT {16 if table in _LARGE_ROWS else 500}", list[Any]()
-        while rows := list(theirs.execute(query := f"{later if after else first} {order}", after)):
-            ours.executemany(insert, rows)
-            if list(ours.execute(query, after)) != rows:
+        order = f"ORDER BY {', '.join(keys)} LIMIT {16 if table in _LARGE_ROWS else 500}"
+        query = f"{first} {order}"
+        after: list[Any] = []
+        while rows := list(source_db.execute(query, after)):
+            target_db.executemany(insert, rows)
+            if list(target_db.execute(query, after)) != rows:
                 raise StoreDamaged(f"The copy of the table {table} differs from the original, and was dropped.")
             after = [rows[-1][columns.index(key)] for key in keys]
+            query = f"{later} {order}"
             yield
 
 
 def _tables() -> dict[str, tuple[list[str], list[str]]]:
-    """The columns and the primary key of each."""
+    """Return the columns and the primary key of each table."""
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
         db.executescript(";".join(MIGRATIONS))
 
@@ -181,7 +190,10 @@ def _tables() -> dict[str, tuple[list[str], list[str]]]:
 
 
 def _retire(db: Connection, path: Path, successor: str) -> None:
-    """No runtime opens it from here on. One that has it open is looked for before, to spare it the write, and after."""
+    """Mark a store so that no runtime opens it again.
+
+    Runtimes that have it open are looked for before the mark, to spare them the write, and again after it.
+    """
     folder = location.owners_folder(path)
 
     def check_unused() -> None:
@@ -197,7 +209,8 @@ def _retire(db: Connection, path: Path, successor: str) -> None:
 
 
 @contextlib.contextmanager
-def _plain(path: Path) -> Iterator[SqliteConnection]:
+def _connect(path: Path) -> Iterator[SqliteConnection]:
+    """Open a SQLite file directly, with no migration and no owner."""
     if not path.is_file():
         raise NotFound(f"There is no store at {path}. Check the path.")
     try:
@@ -216,32 +229,33 @@ def _check_store(db: Connection, path: Path) -> None:
 
 
 def _snapshot(path: Path, to: Path) -> None:
-    with _plain(path) as db:
+    with _connect(path) as db:
         _check_store(db, path)
         db.execute("VACUUM INTO ?", (str(to),))
-    with _plain(to) as db:
+    with _connect(to) as db:
         db.execute("DROP TABLE IF EXISTS moved")
 
 
 def _copy_contents(folder: Path, to: Path) -> Path | None:
-    """Returns the file that it made, if undo has kept anything."""
+    """Copy the stored contents of files. Return the file that was made, or None if there were none."""
     if not folder.is_dir() or folder.resolve() == to.resolve():
         return None
     if (copy := to / _CONTENTS).exists():
         raise InvalidInput(f"{to} holds the undo data of another store. Move it away, or name another with ?files=.")
     to.mkdir(0o700, parents=True, exist_ok=True)
-    for name in (".gitignore", "site"):  # by the second, workers know which threads have their files here
+    for name in (".gitignore", "site"):  # Workers know by "site" which threads have their files here.
         with contextlib.suppress(FileNotFoundError, FileExistsError):
             shutil.copy(folder / name, to, follow_symlinks=False)
     if not (folder / _CONTENTS).exists():
         return None
-    with tempfile.TemporaryDirectory(dir=to) as drafts, _plain(folder / _CONTENTS) as db:
+    with tempfile.TemporaryDirectory(dir=to) as drafts, _connect(folder / _CONTENTS) as db:
         db.execute("VACUUM INTO ?", (str(draft := Path(drafts, _CONTENTS)),))
         _publish(draft, copy)
     return copy
 
 
 def _publish(draft: Path, to: Path) -> None:
+    """Give a finished file its final name, and sync both the file and its folder."""
     draft.chmod(0o600)
     with draft.open("r+b") as file:
         os.fsync(file.fileno())

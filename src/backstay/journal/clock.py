@@ -28,22 +28,23 @@ def calendar() -> float:
 
 
 def now() -> float:
+    """Return the current time, which does not step back while a store is open."""
     global _floor
-    told = calendar()
+    shown = calendar()
     if not _openings:
-        return told
+        return shown
     passed = CATCHING_UP_RATE * time.monotonic()
     least = _floor + passed
-    if told < least <= told + LONGEST_STEP:
+    if shown < least <= shown + LONGEST_STEP:
         return least
-    _floor = told - passed
-    return told
+    _floor = shown - passed
+    return shown
 
 
 def time_at(moment: float) -> float:
     """Return what `now` will say when the calendar shows this moment."""
-    current, told = now(), calendar()
-    return moment if current <= told else max(moment, current + CATCHING_UP_RATE * (moment - told))
+    current, shown = now(), calendar()
+    return moment if current <= shown else max(moment, current + CATCHING_UP_RATE * (moment - shown))
 
 
 def advance_to(moment: float) -> None:
@@ -53,14 +54,17 @@ def advance_to(moment: float) -> None:
         _floor = moment - CATCHING_UP_RATE * time.monotonic()
 
 
-def follow(owner: str, theirs: float, asked: float) -> None:
-    """The database said `theirs` at some moment since `asked`, a monotonic time. Move no more than that proves."""
+def follow(owner: str, database_time: float, asked_at: float) -> None:
+    """Follow the database's clock, which showed `database_time` at some moment since the monotonic time `asked_at`.
+
+    Our time moves no further than that proves necessary.
+    """
     global _offset, _floor
     is_first = not _followers
     _followers.add(owner)
     ours, answered = calendar(), time.monotonic()
-    _offset = min(max(ours - answered, theirs - answered), theirs - asked)
-    if is_first:  # To go by another clock is no step.
+    _offset = min(max(ours - answered, database_time - answered), database_time - asked_at)
+    if is_first:  # Switching to another clock does not count as a step.
         _floor = -math.inf
 
 
@@ -70,6 +74,7 @@ def enter(owner: str) -> None:
 
 
 def leave(owner: str) -> None:
+    """Note that this owner has closed its store."""
     global _offset, _floor
     _openings.discard(owner)
     _followers.discard(owner)

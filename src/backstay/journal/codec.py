@@ -29,21 +29,22 @@ _entry_types = list(ENTRY_TYPES)
 
 
 def encode(body: EntryBody) -> tuple[bytes, bytes | None, dict[str, bytes]]:
-    """The body, its references if it has any, and the contents they refer to."""
+    """Return a body's bytes, its references to blobs if it has any, and the contents of those blobs by hash."""
     whole = _encode(body)
     if len(whole) < LARGE_BODY:
         return _packed(whole), None, {}
     references: list[Reference] = []
     contents: dict[str, bytes] = {}
-    light = _lightened(msgspec.to_builtins(body, builtin_types=(bytes,), str_keys=True), [], references, contents)
+    light = _extract_blobs(msgspec.to_builtins(body, builtin_types=(bytes,), str_keys=True), [], references, contents)
     return _packed(_encode(light)), _encode(references) if references else None, contents
 
 
-def _lightened(value: Any, path: list[str | int], references: list[Reference], contents: dict[str, bytes]) -> Any:
+def _extract_blobs(value: Any, path: list[str | int], references: list[Reference], contents: dict[str, bytes]) -> Any:
+    """Return the value with None in place of each large item, and add those to `references` and `contents`."""
     if isinstance(value, dict):
-        return {key: _lightened(item, [*path, key], references, contents) for key, item in value.items()}
+        return {key: _extract_blobs(item, [*path, key], references, contents) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_lightened(item, [*path, index], references, contents) for index, item in enumerate(value)]
+        return [_extract_blobs(item, [*path, index], references, contents) for index, item in enumerate(value)]
     if isinstance(value, str | bytes) and len(value) >= LARGE_VALUE:
         data = value.encode() if isinstance(value, str) else value
         digest = hashlib.sha256(data).hexdigest()[:32]
@@ -83,16 +84,19 @@ def _decode(
     tree = msgspec.json.decode(body)
     for (*path, last), digest, is_text in msgspec.json.decode(references):
         data = fetch(digest)
-        functools.reduce(lambda node, key: node[key], path, tree)[last] = data.decode() if is_text else data
+        parent = tree
+        for key in path:
+            parent = parent[key]
+        parent[last] = data.decode() if is_text else data
     whole: EntryBody = msgspec.convert(tree, decoder.type)
     return whole
 
 
 def _packed(body: bytes) -> bytes:
-    """A window no wider than needed: setting up the default one costs more than compressing."""
+    """Compress a body unless it is short. The window is kept small, since setting up the default one is slow."""
     if len(body) < SHORT_BODY:
         return body
-    strategy = zlib.Z_FIXED if len(body) < 2 * SHORT_BODY else zlib.Z_DEFAULT_STRATEGY  # too short for its own codes
+    strategy = zlib.Z_FIXED if len(body) < 2 * SHORT_BODY else zlib.Z_DEFAULT_STRATEGY  # Too short for its own codes.
     packer = zlib.compressobj(
         1, zlib.DEFLATED, min((len(body) + len(_COMMON)).bit_length() + 1, 15), 3, strategy, _COMMON
     )
@@ -100,4 +104,5 @@ def _packed(body: bytes) -> bytes:
 
 
 def compress(data: bytes) -> bytes:
+    """Return the contents of a blob as they are stored."""
     return zlib.compress(data, 1)

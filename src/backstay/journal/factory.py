@@ -1,4 +1,4 @@
-"""Which kind of store a path or a URL names."""
+"""Makes the kind of store that a path or a URL names."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from backstay.journal.store import Store
 
 
 def store_at(where: object, *, create: bool = True) -> Store:
-    """It is not open yet. Without `create`, a URL must name a store that exists."""
+    """Return the store at a path or a URL, not yet open. Without `create`, a URL must name a store that exists."""
     if not isinstance(where, str | os.PathLike) or str(where).strip() in ("", ":memory:") or "\0" in str(where):
         given = location.shown(where) if isinstance(where, str) else where
         raise DefinitionError(f"{given!r:.80} cannot be a store. Give the path of a file; in tests, a temporary one.")
@@ -32,6 +32,7 @@ def store_at(where: object, *, create: bool = True) -> Store:
 
 @contextlib.asynccontextmanager
 async def opened(where: object, *, create: bool = True) -> AsyncIterator[Store]:
+    """Open a store for the length of a block, without an engine."""
     store = store_at(where, create=create)
     try:
         await store.open()

@@ -1,4 +1,4 @@
-"""Why a run, or an undo, is being left where it is. A hold is stored, so that every process can say why."""
+"""Holds, which say why a run or a job is left where it is. They are stored, so that every process can tell why."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
@@ -48,21 +48,22 @@ def register_backup_hooks(hooks: BackupHooks) -> None:
 
 
 def find(db: Connection, id: str) -> Reason | None:
-    """Return the hold on the run or the undo with this id."""
+    """Return the hold on the run or the job with this id, or None."""
     return _HOLDS.get(db, "", id)
 
 
 def put(db: Connection, id: str, thread: str, reason: Reason) -> None:
+    """Put a hold on a run or a job. It is deleted with the thread."""
     _HOLDS.put(db, "", id, reason, state=reason, thread=thread)
 
 
 def remove(db: Connection, id: str) -> bool:
-    """Return whether there was a hold."""
+    """Remove the hold on a run or a job, and return whether there was one."""
     return _HOLDS.remove(db, "", id)
 
 
 def held_job(db: Connection, thread: str) -> str | None:
-    """Return the id of the thread's unfinished undo, if that is held."""
+    """Return the id of the thread's unfinished job if that is held, otherwise None."""
     record = threads.find(db, thread)
     if record and record.run and find(db, record.run) and runs.status(db, record.run) is None:
         return record.run
@@ -70,7 +71,7 @@ def held_job(db: Connection, thread: str) -> str | None:
 
 
 def count_restored(db: Connection) -> int:
-    """Return how many runs, jobs and schedules wait for a person because the store is a backup."""
+    """Return how many runs, jobs and features' records wait for a person because the store is a backup."""
     query = """SELECT count(*) FROM records JOIN threads ON threads.id = records.thread
                WHERE kind = 'hold' AND state = 'restored' AND threads.run IS NOT NULL"""
     (held,) = db.execute(query).fetchone()
@@ -84,7 +85,7 @@ def hold_backup(db: Connection) -> None:
     """
     query = f"SELECT record FROM runs WHERE parent IS NULL AND {LISTED} AND status NOT IN ('completed', 'cancelled')"
     for (row,) in list(db.execute(query)):
-        _hold_run(db, runs.decode(row))  # a stopped or failed one too, which `map` would resume unasked
+        _hold_run(db, runs.decode(row))  # This includes stopped and failed ones, which `map` would resume.
     for run in notices.hold_all(db):
         if record := runs.find(db, run):
             _hold_run(db, record)

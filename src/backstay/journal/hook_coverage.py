@@ -19,14 +19,17 @@ class HookCoverage:
 
     @property
     def withholds_replies(self) -> bool:
+        """Whether the caller may see the model's replies only after hooks have passed them."""
         return self.is_internal or "output" in self.points
 
     @property
     def withholds_progress(self) -> bool:
+        """Whether a tool's progress is kept from the caller, because hooks must pass its result."""
         return "result" in self.points
 
 
 def screening_of(db: Connection, record: RunRecord) -> HookCoverage:
+    """Return the hooks that stand between a run and its caller."""
     return HookCoverage(_points_of(db, record), is_internal(db, record))
 
 

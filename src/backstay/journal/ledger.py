@@ -21,6 +21,8 @@ Measure: TypeAlias = Literal["steps", "tool_calls", "tokens", "usd"]
 
 
 class Tally(NamedTuple):
+    """Amounts that were spent, and amounts that are reserved (`held_`). `nano` is in billionths of a dollar."""
+
     steps: int = 0
     tool_calls: int = 0
     input: int = 0
@@ -33,19 +35,24 @@ class Tally(NamedTuple):
     held_nano: int = 0
 
     def plus(self, other: "Tally") -> "Tally":
+        """Return the sum of both tallies."""
         return Tally._make(map(operator.add, self, other))
 
     def spent(self, measure: Measure) -> int:
+        """Return the amount that was spent, in one measure."""
         if measure == "tokens":
             return self.input + self.output
-        return self.nano if measure == "usd" else self.steps if measure == "steps" else self.tool_calls
+        if measure == "usd":
+            return self.nano
+        return self.steps if measure == "steps" else self.tool_calls
 
     def held(self, measure: Measure) -> int:
+        """Return the amount that is reserved, in one measure."""
         return {"tokens": self.held_tokens, "usd": self.held_nano}.get(measure, 0)
 
 
 class Payer(NamedTuple):
-    """`run` is the account of a run, which is its id unless it was made inside another."""
+    """Who a charge counts for. `run` is the run's account, which is its id unless it was made inside another run."""
 
     run: str
     tenant: str
@@ -55,10 +62,13 @@ class Payer(NamedTuple):
     label: str
 
     def scope(self, per: str) -> tuple[str, ...]:
+        """Return the scope in which a limit with this `per` counts the payer's charges."""
         return (per, *(getattr(self, column) for column in _SCOPES[per]))
 
 
 class Charge(NamedTuple):
+    """An amount for one model or one tool, in the quarter hour that begins at `slot`."""
+
     slot: int
     model: str
     tool: str
@@ -76,6 +86,8 @@ class Cap(NamedTuple):
 
 
 class Balance(NamedTuple):
+    """What has been spent against a cap, and what is reserved."""
+
     spent: int
     held: int
 
@@ -105,10 +117,12 @@ _CHARGE = f"""
 
 
 def slot_of(at: float) -> int:
+    """Return the start of the quarter hour that contains this time."""
     return int(at) // SLOT * SLOT
 
 
 def post(db: Connection, payer: Payer, charge: Charge) -> None:
+    """Add a charge to the ledger, and to every account that it falls in."""
     slot, model, tool, amount = charge
     db.execute(_POST, (slot, model, tool, *payer, *amount))
     moved = (amount.input + amount.output, amount.nano, amount.held_tokens, amount.held_nano)
@@ -125,18 +139,23 @@ def _scopes(payer: Payer) -> tuple[str, ...]:
 
 
 def exceeds(db: Connection, cap: Cap) -> bool:
-    """As `standing`, but in one column: each costs a handover of the interpreter's lock, on every step."""
+    """Return whether what is spent and reserved is over the cap.
+
+    It reads one column and not the whole balance, since each column costs a handover of the interpreter's lock on every
+    step.
+    """
     if cap.scope[0] == "run":
         where, values = _within(cap)
         query = f"SELECT coalesce(sum({_TAKEN[cap.measure]}), 0) FROM ledger WHERE {where}"
     else:
-        taken, values = "nano + held_nano" if cap.measure == "usd" else "tokens + held_tokens", _account(cap)
+        taken = "nano + held_nano" if cap.measure == "usd" else "tokens + held_tokens"
+        values = _account(cap)
         query = f"SELECT {taken} FROM accounts WHERE scope = ? AND until = ? AND since = ?"
     return bool(sum(db.execute(query, values).fetchone() or standing(db, cap)) > cap.ceiling)
 
 
 def standing(db: Connection, cap: Cap) -> Balance:
-    """Call it in a write: the first look at a limit opens its account."""
+    """Return the balance against a cap. Call it in a write, since the first use of a limit opens its account."""
     if cap.scope[0] == "run":
         total = _total(db, cap)
     else:
@@ -152,11 +171,12 @@ def standing(db: Connection, cap: Cap) -> Balance:
 
 
 def abandoned(db: Connection, cap: Cap, is_alive: Callable[[str], bool]) -> int:
-    """How much is held by dead owners. It will be charged in full, so nobody should wait for it."""
+    """Return how much dead owners have reserved. That will be charged in full, so nobody should wait for it."""
     driven = "threads.ready_at IS NOT NULL AND threads.owner"
     owners = [owner for (owner,) in db.execute(f"SELECT DISTINCT owner FROM threads WHERE {driven} IS NOT NULL")]
     where, values = _within(cap)
-    held, lost = "held_nano" if cap.measure == "usd" else "held_tokens", 0
+    held = "held_nano" if cap.measure == "usd" else "held_tokens"
+    lost = 0
     for owner in owners:
         if is_alive(owner):
             continue
@@ -171,7 +191,10 @@ def abandoned(db: Connection, cap: Cap, is_alive: Callable[[str], bool]) -> int:
 
 
 def of_run(db: Connection, run: str) -> list[tuple[str, str, Tally]]:
-    """By model and tool, one of which is empty, for a run's account with its subagents and inner runs."""
+    """Return the totals of a run's account, with its subagents and inner runs, by model and tool.
+
+    In each row either the model or the tool is empty.
+    """
     tree, ids = subtree("run", run)
     rows = db.execute(f"SELECT model, tool, {_SUMS} FROM ledger WHERE {tree} GROUP BY 1, 2", ids)
     return [(model, tool, Tally(*sums)) for model, tool, *sums in rows]
@@ -186,6 +209,7 @@ def rows(
     group: str | None,
     everyone: bool = False,
 ) -> Iterator[tuple[Payer, Charge]]:
+    """Yield the totals that match the filters, by payer, quarter hour, model and tool, and not by run."""
     where, values = matching(
         {
             "slot >= ?": since and slot_of(since),

@@ -12,18 +12,21 @@ _opened: set[str] = set()
 
 
 def data_folder() -> Path:
+    """Return the folder in which Backstay keeps this user's data."""
     import platformdirs
 
     return platformdirs.user_data_path("backstay", appauthor=False)
 
 
 def project_folder() -> Path:
+    """Return the nearest folder that has a project's marker file, or else the working directory."""
     here = Path.cwd()
     marked = (folder for folder in (here, *here.parents) if any((folder / name).exists() for name in _MARKERS))
     return next(marked, here)
 
 
 def default_store() -> str:
+    """Return the store that BACKSTAY_STORE names, or else the current project's own."""
     if chosen := os.environ.get("BACKSTAY_STORE", "").strip():
         return chosen
     project = project_folder()
@@ -32,16 +35,17 @@ def default_store() -> str:
 
 
 def is_url(where: object) -> bool:
-    """Also if it was only meant as one: taken for a path, its password would become the name of a file."""
+    """Return whether this is a URL, or was meant as one. Taken for a path, its password would end up in a file name."""
     return is_miswritten(where) or (isinstance(where, str) and bool(_URL.match(where)))
 
 
 def is_miswritten(where: object) -> bool:
+    """Return whether this looks like a PostgreSQL address, but is not a plain URL string."""
     return bool(_MISWRITTEN.search(str(where))) and not (isinstance(where, str) and _URL.match(where))
 
 
 def shown(where: object) -> str:
-    """A store's path, or its URL with no password and only the settings that say where it is."""
+    """Return a store's path, or its URL with no password and only the settings that say where it is."""
     if not is_url(where):
         return str(where)
     if is_miswritten(where):
@@ -54,18 +58,20 @@ def shown(where: object) -> str:
 
 
 def owners_folder(store: Path) -> Path:
+    """Return the folder of the lock files by which a SQLite store's owners show that they are alive."""
     return store.with_name(store.name + "-owners")
 
 
 def contents_folder(store: Path) -> Path:
-    """Where undo keeps the contents of files."""
+    """Return the folder in which the contents of files are kept for a SQLite store."""
     return store.with_name(store.name + "-files")
 
 
 def note_opened(*paths: Path) -> None:
+    """Remember that these paths belong to a store, so that agents are kept away from them."""
     _opened.update([os.path.join(os.path.realpath(path.parent), path.name) for path in paths])
 
 
 def store_paths(under: str = "") -> list[Path]:
-    """The files and folders of every store that this process has opened, or those whose real path begins so."""
+    """Return the files and folders of every store that this process has opened, whose real path starts with `under`."""
     return [Path(path) for path in sorted(path for path in _opened.copy() if path.startswith(under))]

@@ -26,7 +26,7 @@ MARGIN = 8
 
 
 class Scope(Value, frozen=True, kw_only=True):
-    """Whose memory it is. Two scopes that differ in any field share nothing."""
+    """The tenant, the caller and the agent that a memory belongs to. Scopes that differ in any field share nothing."""
 
     tenant: str | None = None
     caller: str = ""
@@ -41,7 +41,10 @@ class Scope(Value, frozen=True, kw_only=True):
 
 
 class Episode(Value, frozen=True):
-    """How a run went. `calls` names its tools in order, `outcome` is its status, and `usd` includes its subagents."""
+    """A summary of one run.
+
+    `calls` names its tools in order, `outcome` is its status, and `usd` includes its subagents.
+    """
 
     request: str
     calls: tuple[str, ...]
@@ -51,7 +54,10 @@ class Episode(Value, frozen=True):
 
 
 class Item(Value, frozen=True):
-    """Something remembered. `run` is the run that it came from. `score` orders the hits of one search."""
+    """One remembered fact, message or episode.
+
+    `run` is the run that it came from. `score` orders the results of one search.
+    """
 
     id: str
     text: str
@@ -74,14 +80,15 @@ class SearchScope(NamedTuple):
 
 _SELECT = "SELECT key, id, text, scope, kind, at, source, speaker, run, episode FROM memories"
 _AMONG = "IN (SELECT value FROM json_each(?))"
-_ON_SHELF = f"scope = ? AND kind {_AMONG}"
+_IS_VISIBLE = f"scope = ? AND kind {_AMONG}"
 
 
 def put(db: Connection, item: Item, terms: Sequence[str], weight: float, key: int | None = None) -> None:
-    """Add an item after the last of its source, or replace the one of its id. `key` is a place that it once had."""
-    scope, old = _name(item.scope), remove(db, item.id)
+    """Add an item after the last of its source, or replace the one with its id. `key` is a key that it had before."""
+    scope = _name(item.scope)
+    key = remove(db, item.id) or key
     query = "SELECT max(key) FROM memories WHERE scope = ? AND kind = ? AND source = ?"
-    last, key = db.execute(query, (scope, item.kind, item.source)).fetchone()[0], old or key
+    (last,) = db.execute(query, (scope, item.kind, item.source)).fetchone()
     if not last or last % BLOCK >= BLOCK - MARGIN:
         key = (db.execute("SELECT coalesce(max(key), 0) FROM memories").fetchone()[0] // BLOCK + 1) * BLOCK + MARGIN
     elif not key or key // BLOCK != last // BLOCK or db.execute(f"{_SELECT} WHERE key = ?", (key,)).fetchone():
@@ -99,7 +106,7 @@ def put(db: Connection, item: Item, terms: Sequence[str], weight: float, key: in
 
 
 def remove(db: Connection, id: str) -> int | None:
-    """Returns the key that it had."""
+    """Remove an item, and return the key that it had, or None if there was no such item."""
     return next(iter(_remove(db, "id = ?", (id,))), None)
 
 
@@ -118,24 +125,30 @@ def rate(db: Connection, run: str, score: float | None) -> None:
 
 
 def find(db: Connection, id: str) -> Item | None:
+    """Return the item with this id, or None."""
     return _first(db, "id = ?", id)
 
 
 def key_of(db: Connection, id: str) -> int | None:
+    """Return the key of the item with this id, or None."""
     return next((key for (key,) in db.execute("SELECT key FROM memories WHERE id = ?", (id,))), None)
 
 
 def episode_of(db: Connection, run: str) -> Item | None:
+    """Return a run's episode, or None."""
     return _first(db, "run = ? AND kind = 'episode'", run)
 
 
 def fact_saying(db: Connection, scope: Scope, text: str) -> Item | None:
+    """Return the fact in this scope that has exactly this text and no source, or None."""
     return _first(db, "scope = ? AND kind = 'fact' AND source IS NULL AND text = ?", _name(scope), text)
 
 
 def newest(
     db: Connection, scope: Scope | None, kinds: Sequence[Kind], limit: int, before: Item | None, *, any_agent: bool
 ) -> list[Item]:
+    """Return a page of items, newest first. With `any_agent`, it covers the scope's caller under every agent."""
+
     def page(name: str | None) -> list[Any]:
         where, values = matching({"scope = ?": name})
         if before:
@@ -148,11 +161,11 @@ def newest(
     scopes = scopes_of(db, scope) if scope and any_agent else [scope]
     rows = [row for each in scopes for row in page(_name(each) if each else None)]
     rows.sort(key=lambda row: (row[5], row[0]), reverse=True)
-    return [_item(*row[1:]) for row in rows[:limit]]
+    return [_item(row) for row in rows[:limit]]
 
 
 def scopes_of(db: Connection, owner: Scope) -> list[Scope]:
-    """Return the scopes that have items and whose tenant and caller are those of `owner`, with one look for each."""
+    """Return the scopes that have items and whose tenant and caller are those of `owner`. Each costs one query."""
     start = _name(msgspec.structs.replace(owner, agent=""))
     scopes, comparison, last = [], ">=", start
     while row := db.execute(
@@ -165,14 +178,15 @@ def scopes_of(db: Connection, owner: Scope) -> list[Scope]:
     return scopes
 
 
-def count(db: Connection, shelf: SearchScope, most: int) -> int:
-    query = f"SELECT count(*) FROM (SELECT 1 FROM memories WHERE {_ON_SHELF} LIMIT ?) AS few"
-    return int(db.execute(query, (*_shelf(shelf), most)).fetchone()[0])
+def count(db: Connection, visible: SearchScope, most: int) -> int:
+    """Return the number of items that a search may see, counting no further than `most`."""
+    query = f"SELECT count(*) FROM (SELECT 1 FROM memories WHERE {_IS_VISIBLE} LIMIT ?) AS few"
+    return int(db.execute(query, (*_visible_values(visible), most)).fetchone()[0])
 
 
-def having(db: Connection, shelf: SearchScope, *terms: str, most: int | None = None) -> list[int]:
-    """The keys of the items with any of the terms, in order. With `most`, only the last so many."""
-    hashes = [_hash(_name(shelf.scope), kind, term) for kind in shelf.kinds for term in terms]
+def having(db: Connection, visible: SearchScope, *terms: str, most: int | None = None) -> list[int]:
+    """Return the keys of the items with any of the terms, in order. With `most`, return only the last so many."""
+    hashes = [_hash(_name(visible.scope), kind, term) for kind in visible.kinds for term in terms]
     if not isinstance(db, sqlite3.Connection):
         # `+ 0` keeps the planner from walking every key in order.
         query = "SELECT key FROM memories WHERE lexemes(terms) @@ ?::tsquery ORDER BY key + 0 DESC LIMIT ?"
@@ -183,51 +197,58 @@ def having(db: Connection, shelf: SearchScope, *terms: str, most: int | None = N
     return sorted(msgspec.json.decode(f"[{keys or ''}]"))
 
 
-def traits(db: Connection, shelf: SearchScope, keys: Collection[int]) -> list[tuple[int, str | None, float]]:
-    """Key, speaker and weight, of those that exist on the shelf."""
+def traits(db: Connection, visible: SearchScope, keys: Collection[int]) -> list[tuple[int, str | None, float]]:
+    """Return the key, the speaker and the weight of each of these items that the search may see."""
     query = f"SELECT key, speaker, weight FROM memories WHERE key {_AMONG} AND +scope = ? AND +kind {_AMONG}"
-    return list(db.execute(query, (json.dumps(list(keys)), *_shelf(shelf))))
+    return list(db.execute(query, (json.dumps(list(keys)), *_visible_values(visible))))
 
 
 def at_keys(db: Connection, keys: Collection[int]) -> dict[int, Item]:
-    return {row[0]: _item(*row[1:]) for row in db.execute(f"{_SELECT} WHERE key {_AMONG}", (json.dumps(list(keys)),))}
+    """Return the items that have these keys."""
+    return {row[0]: _item(row) for row in db.execute(f"{_SELECT} WHERE key {_AMONG}", (json.dumps(list(keys)),))}
 
 
 def of_thread(db: Connection, thread: str) -> set[int]:
-    """The keys of a thread's own conversation and episodes."""
+    """Return the keys of a thread's own conversation and episodes."""
     query = "SELECT key FROM memories WHERE run IN (SELECT id FROM runs WHERE thread = ?) AND kind != 'fact'"
     return {key for (key,) in db.execute(query, (thread,))}
 
 
-def unembedded(db: Connection, shelf: SearchScope, embedder: str, limit: int) -> list[Item]:
-    query = f"{_SELECT} WHERE {_ON_SHELF} AND coalesce(embedder, '') != ? ORDER BY key DESC LIMIT ?"
-    return [_item(*row[1:]) for row in db.execute(query, (*_shelf(shelf), embedder, limit))]
+def unembedded(db: Connection, visible: SearchScope, embedder: str, limit: int) -> list[Item]:
+    """Return the newest items that have no vector from this embedder."""
+    query = f"{_SELECT} WHERE {_IS_VISIBLE} AND coalesce(embedder, '') != ? ORDER BY key DESC LIMIT ?"
+    return [_item(row) for row in db.execute(query, (*_visible_values(visible), embedder, limit))]
 
 
 def put_vectors(db: Connection, embedder: str, items: Sequence[Item], vectors: Sequence[bytes]) -> None:
-    """Not for an item that was corrected or forgotten meanwhile."""
+    """Store the items' vectors, except for an item that was corrected or forgotten meanwhile."""
     rows = [(embedder, vector, item.id, item.text) for item, vector in zip(items, vectors, strict=True)]
     db.executemany("UPDATE memories SET embedder = ?, vector = ? WHERE id = ? AND text = ?", rows)
 
 
-def vectors(db: Connection, shelf: SearchScope, embedder: str) -> dict[int, bytes]:
-    query = f"SELECT key, vector FROM memories WHERE {_ON_SHELF} AND embedder = ?"
-    return dict(iter(db.execute(query, (*_shelf(shelf), embedder))))
+def vectors(db: Connection, visible: SearchScope, embedder: str) -> dict[int, bytes]:
+    """Return this embedder's vectors, by the keys of their items."""
+    query = f"SELECT key, vector FROM memories WHERE {_IS_VISIBLE} AND embedder = ?"
+    return dict(iter(db.execute(query, (*_visible_values(visible), embedder))))
 
 
 def likeness(
-    db: Connection, shelf: SearchScope, embedder: str, query: bytes, hidden: Collection[int], most: int
+    db: Connection, visible: SearchScope, embedder: str, query: bytes, hidden: Collection[int], most: int
 ) -> list[tuple[int, float | None]]:
-    """With pgvector: the closest items, and by how much each is closer than the average. None for another size."""
+    """Return the closest items' keys, and by how much each is closer than the average. It needs pgvector.
+
+    The figure is None for a vector of another size.
+    """
     compared = f"""SELECT key, likeness(embedding, (SELECT unpacked(?))) AS cosine FROM memories
-                   WHERE {_ON_SHELF} AND embedder = ? AND NOT key {_AMONG}"""
+                   WHERE {_IS_VISIBLE} AND embedder = ? AND NOT key {_AMONG}"""
     ranked = f"SELECT key, cosine - avg(cosine) OVER () FROM ({compared}) AS compared ORDER BY 2 DESC LIMIT ?"
-    return list(db.execute(ranked, (query, *_shelf(shelf), embedder, json.dumps(list(hidden)), most)))
+    return list(db.execute(ranked, (query, *_visible_values(visible), embedder, json.dumps(list(hidden)), most)))
 
 
-def has_vectors(db: Connection, shelf: SearchScope, embedder: str) -> bool:
-    query = f"SELECT 1 FROM memories WHERE {_ON_SHELF} AND embedder = ? LIMIT 1"
-    return db.execute(query, (*_shelf(shelf), embedder)).fetchone() is not None
+def has_vectors(db: Connection, visible: SearchScope, embedder: str) -> bool:
+    """Return whether any item that the search may see has a vector from this embedder."""
+    query = f"SELECT 1 FROM memories WHERE {_IS_VISIBLE} AND embedder = ? LIMIT 1"
+    return db.execute(query, (*_visible_values(visible), embedder)).fetchone() is not None
 
 
 def _remove(db: Connection, where: str, values: Sequence[object]) -> list[int]:
@@ -239,14 +260,23 @@ def _remove(db: Connection, where: str, values: Sequence[object]) -> list[int]:
 
 def _first(db: Connection, where: str, *values: object) -> Item | None:
     row = db.execute(f"{_SELECT} WHERE {where} LIMIT 1", values).fetchone()
-    return _item(*row[1:]) if row else None
+    return _item(row) if row else None
 
 
-def _item(id: str, text: str, scope: str, kind: Kind, at: float, *rest: Any) -> Item:
-    (tenant, caller, agent), (source, speaker, run, episode) = scope.split("\n"), rest
-    whose, when = Scope(tenant=tenant or None, caller=caller, agent=agent), datetime.fromtimestamp(at, UTC)
+def _item(row: Sequence[Any]) -> Item:
+    """Return the item for a row of `_SELECT`."""
+    _, id, text, scope, kind, at, source, speaker, run, episode = row
+    tenant, caller, agent = scope.split("\n")
     return Item(
-        id, text, whose, kind, when, source, speaker, run, episode and msgspec.json.decode(episode, type=Episode)
+        id=id,
+        text=text,
+        scope=Scope(tenant=tenant or None, caller=caller, agent=agent),
+        kind=kind,
+        at=datetime.fromtimestamp(at, UTC),
+        source=source,
+        speaker=speaker,
+        run=run,
+        episode=msgspec.json.decode(episode, type=Episode) if episode else None,
     )
 
 
@@ -254,8 +284,8 @@ def _name(scope: Scope) -> str:
     return f"{scope.tenant or ''}\n{scope.caller}\n{scope.agent}"
 
 
-def _shelf(shelf: SearchScope) -> tuple[str, str]:
-    return _name(shelf.scope), json.dumps(shelf.kinds)
+def _visible_values(visible: SearchScope) -> tuple[str, str]:
+    return _name(visible.scope), json.dumps(visible.kinds)
 
 
 def _hash(scope: str, kind: str, term: str) -> str:

@@ -1,4 +1,4 @@
-"""The outbox for `on_wait` and `on_end`. A notice is committed with its cause, and removed once the host has had it."""
+"""The outbox for `on_wait` and `on_end`. A notice is committed with its cause, and removed once it is delivered."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ _NEVER = 1e18
 
 
 class Notice(NamedTuple):
+    """One pending call of `on_wait` or `on_end`. `owner` is the lease of the process that is delivering it."""
+
     key: int
     kind: Notify
     run: RunRecord
@@ -23,14 +25,16 @@ class Notice(NamedTuple):
 
 
 def add(db: Connection, kind: Notify, run: RunRecord) -> None:
+    """Add a notice about a run, as the run is now."""
     values = (kind, run.agent, run.thread, msgspec.json.encode(run), run.updated)
     db.execute("INSERT INTO notices (kind, agent, thread, record, due) VALUES (?, ?, ?, ?, ?)", values)
 
 
 def due(db: Connection, now: float) -> Iterator[Notice]:
-    """Those that lie implausibly far ahead are due too, since the date has been corrected after they were stored.
+    """Yield the notices that should be delivered now, oldest first.
 
-    Those that a backup holds are never due.
+    Those that lie implausibly far ahead are due too, since the date has been corrected after they were stored. Those
+    that a backup holds are never due.
     """
     query = """SELECT key, kind, record, owner, tries FROM notices
                WHERE (tries = 0 OR due <= ? OR due > ?) AND due < ? ORDER BY key"""
@@ -40,14 +44,17 @@ def due(db: Connection, now: float) -> Iterator[Notice]:
 
 
 def take(db: Connection, key: int, owner: str) -> None:
+    """Give a notice's lease to this owner."""
     db.execute("UPDATE notices SET owner = ? WHERE key = ?", (owner, key))
 
 
 def postpone(db: Connection, key: int, until: float) -> None:
+    """Clear a notice's lease, count one more try, and make it due at this time."""
     db.execute("UPDATE notices SET owner = NULL, due = ?, tries = tries + 1 WHERE key = ?", (until, key))
 
 
 def remove(db: Connection, key: int) -> None:
+    """Remove a notice that has been delivered or dropped."""
     db.execute("DELETE FROM notices WHERE key = ?", (key,))
 
 

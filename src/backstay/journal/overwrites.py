@@ -32,8 +32,12 @@ _descriptors: dict[tuple[int, int], tuple[int, str]] = {}
 
 
 class OverwriteDetector:
+    """Keeps one store's stamp up to date, and compares the store's file with it."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._name, self._index = path, str(path), f"{path}-shm"
+        self._path = path
+        self._name = str(path)
+        self._index = f"{path}-shm"
         self._stamp = location.owners_folder(path) / "stamp"
         self._passed: tuple[int, int] | None = None
         self._noted = b""
@@ -43,11 +47,11 @@ class OverwriteDetector:
         if (found.st_mtime_ns, found.st_size) == self._passed:
             return False
         stamp = self._read_stamp()
-        looks = self._looks()
+        signature = self._signature()
         mark = self._mark()
         if stamp == _OVERWRITTEN or not self._is_logged():
             return True
-        if _is_settled(mark) and stamp.startswith(mark) and stamp != mark + looks and stamp == self._read_stamp():
+        if _is_settled(mark) and stamp.startswith(mark) and stamp != mark + signature and stamp == self._read_stamp():
             return True
         self._passed = (found.st_mtime_ns, found.st_size)
         return False
@@ -60,9 +64,10 @@ class OverwriteDetector:
         self._noted = mark
         stamp = self._read_stamp()
         if afresh or not (stamp == _OVERWRITTEN or stamp.startswith(mark)):
-            self._write_stamp(mark + self._looks())
+            self._write_stamp(mark + self._signature())
 
     def remove_stamp(self) -> None:
+        """Remove the stamp, if there is one."""
         with contextlib.suppress(OSError):
             self._stamp.unlink()
 
@@ -85,6 +90,7 @@ class OverwriteDetector:
                 os.truncate(log, 0)
 
     def error(self) -> StoreError:
+        """Return the error for a store that was overwritten."""
         return StoreError(
             f"The store {self._path} was overwritten while it was open, and accepts nothing more. Close every runtime "
             "that has it open, and then open a new one on what the file holds."
@@ -93,7 +99,7 @@ class OverwriteDetector:
     def _is_logged(self) -> bool:
         return self._read(self._name, _HEADER_SIZE)[18:20] == _LOGGED
 
-    def _looks(self) -> bytes:
+    def _signature(self) -> bytes:
         return os.stat(self._name).st_size.to_bytes(8) + self._read(self._name, _HEADER_SIZE)
 
     def _mark(self, index: os.stat_result | None = None) -> bytes:
@@ -118,7 +124,7 @@ class OverwriteDetector:
             return b""
 
     def _write_stamp(self, stamp: bytes) -> None:
-        with contextlib.suppress(OSError):  # A stamp that is out of date has an old mark, and so accuses nobody.
+        with contextlib.suppress(OSError):  # An outdated stamp has an old mark, so it raises no false alarm.
             descriptor = os.open(self._stamp, os.O_CREAT | os.O_WRONLY, 0o666)
             try:
                 os.write(descriptor, stamp.ljust(_STAMP_SIZE))
@@ -132,7 +138,10 @@ def _is_settled(mark: bytes) -> bool:
 
 
 def close_unused_descriptors(connected: set[str]) -> None:
-    """Close those of stores that no process has open. Hold `descriptors_lock`, and name the stores that are in use."""
+    """Close the descriptors of stores that no process has open.
+
+    The caller holds `descriptors_lock`. `connected` names the stores that this process is using.
+    """
     for key, (descriptor, index) in list(_descriptors.items()):
         is_unused = index.removesuffix("-shm") not in connected and not os.path.exists(index)
         if is_unused or os.fstat(descriptor).st_nlink == 0:

@@ -24,6 +24,8 @@ _RANGE = struct.Struct("hhqqi4x")  # Linux's `struct flock`
 
 
 class OwnerLock:
+    """The lock that shows one opening of a SQLite store to be alive, and the means to check the others."""
+
     def __init__(self, folder: Path) -> None:
         self.id = f"{os.getpid()}-{secrets.token_hex(6)}"
         self._folder = folder
@@ -32,9 +34,11 @@ class OwnerLock:
         self._file: os.stat_result | None = None
         self._name = str(folder / self.id)
         self._locks_bytes = False
-        self._changed, self._alone = 0, False
+        self._changed = 0
+        self._alone = False
 
     def acquire(self) -> None:
+        """Remove the files of dead owners, and then make and lock this owner's."""
         self._folder.mkdir(exist_ok=True)
         for other in self._folder.glob("[0-9]*"):
             if not self.is_alive(other.name):
@@ -67,6 +71,7 @@ class OwnerLock:
         return any(each.name != self.id and self.is_alive(each.name) for each in self._folder.glob("[0-9]*"))
 
     def release(self) -> None:
+        """Give up the lock, after which this owner counts as dead. In a forked child it does nothing."""
         descriptors, self._descriptors = self._descriptors, []
         if descriptors and self._pid == os.getpid():
             with _holding:
@@ -77,20 +82,20 @@ class OwnerLock:
                 (self._folder / self.id).unlink()
 
     def is_alone(self) -> bool:
-        """Whether no other owner is there, and none has come and gone since this was last asked."""
+        """Return whether no other owner is there, and none has come and gone since the last call."""
         try:
             changed = os.stat(self._folder).st_mtime_ns
             if changed != self._changed:
-                self._changed, self._alone = (
-                    changed,
-                    [name for name in os.listdir(self._folder) if name[0].isdigit()] == [self.id],
-                )
+                self._changed = changed
+                owners = [name for name in os.listdir(self._folder) if name[0].isdigit()]
+                self._alone = owners == [self.id]
                 return False
         except OSError:
             return False
         return self._alone
 
     def is_alive(self, owner: str) -> bool:
+        """Return whether the owner still holds its lock. If that cannot be told, it counts as alive."""
         if owner == self.id:
             return True
         try:

@@ -33,9 +33,9 @@ class Records(Generic[V]):
         due: float | None = None,
         thread: str | None = None,
     ) -> None:
-        """Add or replace; a replaced value keeps its place in the order. It is deleted with its `thread`, if given.
+        """Add a value, or replace one, which keeps its place in the order. It is deleted with its `thread`, if given.
 
-        `parent`, `state` and `due` are indexed, and mean what the kind wants them to.
+        `parent`, `state` and `due` are indexed. Each kind gives them its own meaning.
         """
         db.execute(
             """INSERT INTO records (kind, tenant, id, parent, state, due, thread, value) VALUES (?, ?, ?, ?, ?, ?, ?, ?)
@@ -45,11 +45,13 @@ class Records(Generic[V]):
         )
 
     def get(self, db: Connection, tenant: str, id: str) -> V | None:
+        """Return the value with this id, or None."""
         query = "SELECT value FROM records WHERE kind = ? AND id = ? AND tenant = ?"
         row = db.execute(query, (self.kind, id, tenant)).fetchone()
         return self._decode(row[0]) if row else None
 
     def remove(self, db: Connection, tenant: str, id: str) -> bool:
+        """Remove a value, and return whether there was one."""
         query = "DELETE FROM records WHERE kind = ? AND id = ? AND tenant = ? RETURNING key"
         return bool(list(db.execute(query, (self.kind, id, tenant))))
 
@@ -63,18 +65,19 @@ class Records(Generic[V]):
         before: str | None = None,
         limit: int = 2**31,
     ) -> list[V]:
-        """Newest first, of every tenant if none is given. `before` is the id that the last page ended with."""
+        """Return values newest first, of every tenant if none is given. `before` is the id that ended the last page."""
         where, values = matching({"kind = ?": self.kind, "tenant = ?": tenant, "parent = ?": parent})
         if before is not None:
             where += f" AND key < (SELECT max(key) FROM records WHERE {where} AND id = ?)"
             values += [*values, before]
         if state is not None:
-            where, values = f"{where} AND state = ?", [*values, state]
+            where += " AND state = ?"
+            values.append(state)
         rows = db.execute(f"SELECT value FROM records WHERE {where} ORDER BY key DESC LIMIT ?", (*values, limit))
         return [self._decode(value) for (value,) in rows]
 
     def due(self, db: Connection, now: float, limit: int = 1000) -> list[V]:
-        """Those whose time has come, longest due first. One that only a newer Backstay can read is left to it."""
+        """Return the values that are due, longest due first. One that only a newer Backstay can read is skipped."""
         query = "SELECT value FROM records WHERE kind = ? AND due <= ? ORDER BY due LIMIT ? OFFSET ?"
         found: list[V] = []
         offset = 0

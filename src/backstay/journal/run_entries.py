@@ -9,5 +9,6 @@ from backstay.journal.store import Connection
 
 
 def entries_of(db: Connection, run: RunRecord) -> Iterator[e.Entry]:
+    """Return a run's entries, up to the last one that changed its record."""
     thread = threads.find(db, run.thread)
     return threads.read(db, thread, run.first - 1, run.last - run.first + 1, of_run=run.id) if thread else iter(())

@@ -22,11 +22,12 @@ INDEXED = 400
 
 
 class RunRecord(Value, frozen=True):
-    """`first` and `last` are the positions of the run's first entry, and of the last one that changed this record.
+    """A row of the index of runs.
 
-    `restored` marks a run that had ended when a backup was made, and for which `holds` may have something.
-    `screened` names the points at which it has hooks. `trailing` is the position of its last entry after its end.
-    A record from before those two were kept has None for `screened`.
+    `first` and `last` are the positions of the run's first entry, and of the last one that changed this record.
+    `restored` marks a run that had ended when a backup was made, and for which `holds` may have something. `screened`
+    names the points at which it has hooks. `trailing` is the position of its last entry after its end. A record from
+    before those two were kept has None for `screened`.
     """
 
     id: str
@@ -49,7 +50,7 @@ class RunRecord(Value, frozen=True):
 
     @property
     def account(self) -> str:
-        """Its name in the ledger."""
+        """The run's name in the ledger."""
         return self.enclosure.account if self.enclosure else self.id
 
     @property
@@ -61,6 +62,7 @@ class RunRecord(Value, frozen=True):
 
     @property
     def parent(self) -> str | None:
+        """The id of the run whose subagent this is, or None."""
         return next(iter(ancestors(self.id)), None)
 
 
@@ -70,6 +72,7 @@ _INNER = Records("inner_run", tuple[str, str])
 
 
 def put(db: Connection, run: RunRecord) -> None:
+    """Add a run's record, or update it."""
     who = (run.caller.id, run.caller.tenant or "")
     db.execute(
         """INSERT INTO runs (id, thread, agent, status, caller, tenant, label, parent, record)
@@ -80,11 +83,13 @@ def put(db: Connection, run: RunRecord) -> None:
 
 
 def find(db: Connection, run: str) -> RunRecord | None:
+    """Return the run with this id, or None."""
     row = db.execute("SELECT record FROM runs WHERE id = ?", (run,)).fetchone()
     return decode(row[0]) if row else None
 
 
 def status(db: Connection, run: str) -> Stage | None:
+    """Return a run's status without decoding its record, or None if there is no such run."""
     return next((stage for (stage,) in db.execute("SELECT status FROM runs WHERE id = ?", (run,))), None)
 
 
@@ -101,7 +106,10 @@ def newest(
     parent: str | None = None,
     everyone: bool = False,
 ) -> list[RunRecord]:
-    """Subagents' runs are listed only under their `parent` or their own thread."""
+    """Return the runs that match the filters, newest first.
+
+    Subagents' runs are listed only under their `parent` or their own thread.
+    """
     # These narrow a list more than its owner does, so the expression keeps the owner's indexes out of the plan.
     tenant = "tenant || ''" if thread or parent else "tenant"
     # Most runs complete, so that status narrows a list less than its caller does, and any other status more.
@@ -121,7 +129,8 @@ def newest(
     )
     if parent is not None:
         tree, ids = subtree("id", parent)
-        where, values = f"{where} AND {tree}", [*values, *ids]
+        where += f" AND {tree}"
+        values += ids
     elif thread is None:
         where += " AND parent IS NULL" if group else f" AND parent IS NULL AND {LISTED}"
     rows = db.execute(f"SELECT record FROM runs WHERE {where} ORDER BY key DESC LIMIT ?", (*values, limit))
@@ -129,7 +138,7 @@ def newest(
 
 
 def unfinished_below(db: Connection, run: str) -> list[RunRecord]:
-    """A run's subagents that have not ended, deepest first."""
+    """Return a run's subagents that have not ended, deepest first."""
     tree, ids = subtree("id", run)
     rows = db.execute(f"SELECT record FROM runs WHERE {tree} AND id != ? ORDER BY length(id) DESC", (*ids, run))
     return [record for (row,) in rows if (record := decode(row)).status in UNFINISHED]
@@ -153,18 +162,20 @@ def inside(db: Connection, run: RunRecord) -> list[RunRecord]:
 
 
 def verify(db: Connection) -> None:
+    """Decode every record, so that a damaged one raises."""
     for (row,) in db.execute("SELECT record FROM runs"):
         decode(row)
 
 
 def counts(db: Connection, caller: Caller | None) -> dict[str, int]:
+    """Return the number of listed runs in each status, without subagents."""
     where, values = matching({"tenant = ?": caller and (caller.tenant or ""), "caller = ?": caller and caller.id})
     query = f"SELECT status, count(*) FROM runs WHERE parent IS NULL AND {LISTED} AND {where} GROUP BY 1"
     return dict(iter(db.execute(query, values)))
 
 
 def requested(db: Connection, request: str) -> tuple[str, str] | None:
-    """The run that took this request, and the request's fingerprint. It outlives the run's thread."""
+    """Return the run that took this request and the request's fingerprint, or None. It outlives the thread."""
     row: tuple[str, str] | None = db.execute(
         "SELECT run, fingerprint FROM requests WHERE id = ?", (request,)
     ).fetchone()
@@ -172,21 +183,24 @@ def requested(db: Connection, request: str) -> tuple[str, str] | None:
 
 
 def note_request(db: Connection, request: str, run: str, fingerprint: str) -> None:
+    """Record which run took a request, so that repeating the request starts nothing."""
     db.execute("INSERT INTO requests VALUES (?, ?, ?)", (request, run, fingerprint))
 
 
 def first_title(db: Connection, thread: str) -> str:
+    """Return the title of a thread's first run, or "" if it has none."""
     row = db.execute("SELECT record FROM runs WHERE thread = ? ORDER BY key LIMIT 1", (thread,)).fetchone()
     return decode(row[0]).title if row else ""
 
 
 def note_targets(db: Connection, run: str, targets: Iterable[str]) -> None:
+    """Index the targets that a run has changed."""
     rows = [(run, target[:INDEXED]) for target in targets]
     db.executemany("INSERT INTO targets VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
 
 
 def acting(db: Connection, target: str | None, caller: Caller | None, limit: int) -> list[RunRecord]:
-    """The newest runs that may have changed a target: one of that name, matching that glob, or under that folder."""
+    """Return the newest runs that may have changed a target with that name, matching that glob, or in that folder."""
     where, values = matching({"tenant = ?": caller and (caller.tenant or ""), "caller = ?": caller and caller.id})
     if target is not None:
         literal = target_prefix(target)[:INDEXED]

@@ -44,15 +44,19 @@ class SqliteConnection(sqlite3.Connection):
 
 
 class SqliteStore:
+    """A `Store` in one SQLite file, which the processes of one machine may share."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().resolve()
         self._lock = OwnerLock(location.owners_folder(self._path))
         self._store_files = StoreFiles(self._path, self._lock)
         self._writer = _Pool(self._path, self._store_files, "BEGIN IMMEDIATE", batch=_BATCH, size=1)
         self._reader = _Pool(self._path, self._store_files, "BEGIN", batch=1, size=_READERS)
-        self.name, self.files = str(self._path), location.contents_folder(self._path)
+        self.name = str(self._path)
+        self.files = location.contents_folder(self._path)
         self.owner = self._lock.id
-        self.is_alive, self.is_alone = self._lock.is_alive, self._lock.is_alone
+        self.is_alive = self._lock.is_alive
+        self.is_alone = self._lock.is_alone
         self.is_dead = self._lock.is_dead
 
     async def open(self) -> None:
@@ -74,12 +78,12 @@ class SqliteStore:
         return await self._writer.submit(work, durable=durable)
 
     def watch(self, changed: Callable[[], object]) -> None:
-        """SQLite has no way to tell."""
+        """Do nothing, since SQLite cannot report other processes' writes."""
 
     async def shrink(self) -> None:
         def shrink(db: SqliteConnection) -> None:
-            _patiently(db.executescript, "PRAGMA incremental_vacuum")
-            for _ in range(20):  # a reader elsewhere may be in the way; then a later checkpoint finishes the job
+            _retry_while_busy(db.executescript, "PRAGMA incremental_vacuum")
+            for _ in range(20):  # a reader elsewhere may be in the way; then a later checkpoint does the rest
                 if not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                     break
                 time.sleep(0.005)
@@ -106,13 +110,16 @@ class SqliteStore:
         clock.leave(self.owner)
 
     def _become_owner(self, _: SqliteConnection) -> None:
-        """An old stamp goes first, because whoever sees a live owner trusts the stamp."""
+        """Take the owner's lock. An old stamp is removed first, since whoever sees a live owner trusts it."""
         if not self._lock.has_others():
             self._store_files.forget_stamp()
         self._lock.acquire()
 
     def _begin_watching(self, db: SqliteConnection) -> None:
-        """The first to open the store rewrites the file's header, so that no older copy can pass for it."""
+        """Begin to look for overwrites.
+
+        The first to open the store rewrites the file's header, so that no older copy can pass for it.
+        """
         is_first = not self._lock.has_others()
         if is_first:
             with contextlib.suppress(sqlite3.OperationalError):  # A store on a full disk can still be read.
@@ -121,12 +128,12 @@ class SqliteStore:
         self._store_files.watch(afresh=is_first)
 
     def _prepare(self, db: SqliteConnection) -> None:
-        """Look before writing anything: the file may be someone else's."""
-        if _patiently(format_of, db, self._path) == 0:
+        """Set up a new file. Its format is checked before anything is written, since it may not be a store."""
+        if _retry_while_busy(format_of, db, self._path) == 0:
             # Each commit writes a page of several tables, and each table takes a page even when it is empty.
             db.execute("PRAGMA page_size=2048")
-            _patiently(db.execute, "PRAGMA auto_vacuum=INCREMENTAL")
-        if _patiently(lambda: db.execute("PRAGMA journal_mode=WAL").fetchone()[0]) != "wal":
+            _retry_while_busy(db.execute, "PRAGMA auto_vacuum=INCREMENTAL")
+        if _retry_while_busy(lambda: db.execute("PRAGMA journal_mode=WAL").fetchone()[0]) != "wal":
             raise StoreError(f"The disk that holds {self._path} cannot do write-ahead logging. Use a local disk.")
 
     def _migrate(self, db: Connection) -> None:
@@ -140,6 +147,7 @@ class SqliteStore:
 
 
 def format_of(db: Connection, path: Path) -> int:
+    """Return a store's format, or 0 for an empty file. Raise if it is not a store, or is too new."""
     application, version, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
@@ -153,12 +161,13 @@ def format_of(db: Connection, path: Path) -> int:
 
 
 def moved_to(db: Connection) -> str | None:
-    """The store that has taken this one's place. Both would go on with the same runs, and repeat their actions."""
+    """Return the store that this one was migrated to, or None. If both were used, they would repeat actions."""
     marked = db.execute("SELECT 1 FROM sqlite_schema WHERE name = 'moved'").fetchone()
     return db.execute("SELECT store FROM moved").fetchone()[0] if marked else None
 
 
 def retired(path: Path, moved: str) -> StoreError:
+    """Return the error for a store that was migrated."""
     return StoreError(
         f"The store {path} was migrated to {moved}. Use that one, or migrate to it again if that was cut short. "
         "To go back, `backstay backup` makes a usable copy of either."
@@ -166,11 +175,11 @@ def retired(path: Path, moved: str) -> StoreError:
 
 
 class _Pool:
-    """Workers that take jobs from one queue, so that a slow job holds up only one of them."""
+    """Workers that take tasks from one queue, so that a slow task holds up only one of them."""
 
     def __init__(self, path: Path, files: StoreFiles, begin: str, *, batch: int, size: int) -> None:
-        self._jobs: queue.SimpleQueue[StoreTask | None] = queue.SimpleQueue()
-        self._workers = [_Worker(path, files, begin, batch, self._jobs) for _ in range(size)]
+        self._tasks: queue.SimpleQueue[StoreTask | None] = queue.SimpleQueue()
+        self._workers = [_Worker(path, files, begin, batch, self._tasks) for _ in range(size)]
         self._stopped = False
 
     def submit(
@@ -179,13 +188,13 @@ class _Pool:
         if self._stopped:
             raise RuntimeUnavailable(CLOSED)
         future = asyncio.get_running_loop().create_future()
-        self._jobs.put(StoreTask(work, future, durable, bare))
+        self._tasks.put(StoreTask(work, future, durable=durable, bare=bare))
         return future
 
     def stop(self) -> None:
         self._stopped = True
         for _ in self._workers:
-            self._jobs.put(None)
+            self._tasks.put(None)
         for worker in self._workers:
             worker.thread.join()
 
@@ -194,11 +203,16 @@ class _Worker:
     """A thread with a connection."""
 
     def __init__(
-        self, path: Path, files: StoreFiles, begin: str, batch: int, jobs: queue.SimpleQueue[StoreTask | None]
+        self, path: Path, files: StoreFiles, begin: str, batch: int, tasks: queue.SimpleQueue[StoreTask | None]
     ) -> None:
-        self._path, self._files, self._begin, self._batch, self._jobs = path, files, begin, batch, jobs
+        self._path = path
+        self._files = files
+        self._begin = begin
+        self._batch = batch
+        self._tasks = tasks
+        self._is_writer = batch > 1
         self._db: SqliteConnection | None = None
-        self._turns: int | None = None
+        self._writers_lock: int | None = None
         self._durable = True
         self.busy = threading.Lock()
         self.thread = threading.Thread(target=self._serve, name="backstay-journal", daemon=True)
@@ -210,79 +224,85 @@ class _Worker:
         db, self._db = self._db, None
         if db is not None:
             self._files.failure()  # The last to close copies the log into the file, which may no longer be ours.
-            if self._batch > 1:
+            if self._is_writer:
                 self._files.forget_log()
             db.close()
-        turns, self._turns = self._turns, None
+        turns, self._writers_lock = self._writers_lock, None
         if turns is not None:
             os.close(turns)
 
     def _serve(self) -> None:
         while True:
-            waiting = [self._jobs.get()]
-            while len(waiting) < self._batch and not self._jobs.empty():
-                waiting.append(self._jobs.get())
-            if shared := [job for job in waiting if job and not job.bare]:
+            waiting = [self._tasks.get()]
+            while len(waiting) < self._batch and not self._tasks.empty():
+                waiting.append(self._tasks.get())
+            if shared := [task for task in waiting if task and not task.bare]:
                 self._perform(shared)
-            for job in waiting if len(shared) < len(waiting) else ():
-                if job is None:
+            for task in waiting if len(shared) < len(waiting) else ():
+                if task is None:
                     with self.busy:
                         return self.disconnect()
-                if job.bare:
-                    self._perform([job])
+                if task.bare:
+                    self._perform([task])
             del waiting, shared  # an idle thread should not keep the last results alive
 
-    def _perform(self, jobs: list[StoreTask]) -> None:
+    def _perform(self, tasks: list[StoreTask]) -> None:
         with self.busy:
             try:
                 db = self._db or self._connect()
-                turn = self._take_turn() if self._batch > 1 else None
+                turn = self._take_turn() if self._is_writer else None
                 try:
-                    if self._batch > 1:
+                    if self._is_writer:
                         self._files.check()
-                    if jobs[0].bare:
-                        jobs[0].result = jobs[0].work(db)
+                    if tasks[0].bare:
+                        tasks[0].result = tasks[0].work(db)
                     else:
-                        self._transact(db, jobs)
-                    if self._batch > 1:
+                        self._transact(db, tasks)
+                    if self._is_writer:
                         self._files.note()
-                    elif jobs[0].error:  # What an overwritten store lacks is neither damaged nor unknown.
-                        jobs[0].error = self._files.failure() or jobs[0].error
+                    elif tasks[0].error:  # What an overwritten store lacks is neither damaged nor unknown.
+                        tasks[0].error = self._files.failure() or tasks[0].error
                 finally:
                     if turn is not None:
                         fcntl.flock(turn, fcntl.LOCK_UN)
             except Exception as error:
                 self.disconnect()  # which rolls back, whatever state the failure left
-                for job in jobs:
-                    job.error = self._files.failure() or _explain(error, self._path)
-        deliver(jobs)
+                for task in tasks:
+                    task.error = self._files.failure() or _explain(error, self._path)
+        deliver(tasks)
 
     def _take_turn(self) -> int | None:
-        """Keeps one writer's commit apart from another's checkpoint. Before 3.51.3, SQLite can lose pages there."""
-        if self._turns is None and sys.platform != "win32":
-            with contextlib.suppress(FileNotFoundError):  # a store that is only being made
-                self._turns = os.open(location.owners_folder(self._path), os.O_RDONLY)
-        if self._turns is not None:
-            _patiently(fcntl.flock, self._turns, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return self._turns
+        """Take the writers' lock, and return its descriptor if there is one.
 
-    def _transact(self, db: SqliteConnection, jobs: list[StoreTask]) -> None:
-        if (durable := any(job.durable for job in jobs)) != self._durable:
+        It keeps one writer's commit apart from another's checkpoint. Before 3.51.3, SQLite can lose pages there.
+        """
+        if self._writers_lock is None and sys.platform != "win32":
+            with contextlib.suppress(FileNotFoundError):  # a store that is only being made
+                self._writers_lock = os.open(location.owners_folder(self._path), os.O_RDONLY)
+        if self._writers_lock is not None:
+            _retry_while_busy(fcntl.flock, self._writers_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return self._writers_lock
+
+    def _transact(self, db: SqliteConnection, tasks: list[StoreTask]) -> None:
+        if (durable := any(task.durable for task in tasks)) != self._durable:
             db.execute(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
             self._durable = durable
-        _patiently(db.execute, self._begin)
-        if len(jobs) == 1:
-            return _patiently(self._alone, db, jobs[0])
-        for job in jobs:
-            db.execute("SAVEPOINT job")
-            if not job.attempt(db, sqlite3.Error):
-                db.execute("ROLLBACK TO job")
-            db.execute("RELEASE job")
+        _retry_while_busy(db.execute, self._begin)
+        if len(tasks) == 1:
+            return _retry_while_busy(self._run_single, db, tasks[0])
+        for task in tasks:
+            db.execute("SAVEPOINT task")
+            if not task.attempt(db, sqlite3.Error):
+                db.execute("ROLLBACK TO task")
+            db.execute("RELEASE task")
         return db.commit()
 
-    def _alone(self, db: SqliteConnection, job: StoreTask) -> None:
-        """A reader takes its lock at its first statement, so that is where it may have to wait."""
-        return db.commit() if job.attempt(db, sqlite3.Error) else db.rollback()
+    def _run_single(self, db: SqliteConnection, task: StoreTask) -> None:
+        """Run a task that has its transaction to itself. A reader may find the store busy at its first statement."""
+        if task.attempt(db, sqlite3.Error):
+            db.commit()
+        else:
+            db.rollback()
 
     def _connect(self) -> SqliteConnection:
         if sqlite3.sqlite_version_info < (3, 38):
@@ -302,13 +322,16 @@ class _Worker:
             "wal_autocheckpoint=500",
             f"journal_size_limit={8 * 2**20}",
         )
-        _patiently(lambda: [db.execute(f"PRAGMA {setting}").fetchall() for setting in settings])
+        _retry_while_busy(lambda: [db.execute(f"PRAGMA {setting}").fetchall() for setting in settings])
         self._durable = True
         return db
 
 
-def _patiently(step: Callable[[*Ts], T], *arguments: *Ts) -> T:
-    """SQLite's own waiting backs off to 100 ms, which starves a process, and skips some locks altogether."""
+def _retry_while_busy(step: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """Call `step` until the store is not busy.
+
+    SQLite's own waiting backs off to 100 ms, which starves a process, and skips some locks altogether.
+    """
     deadline = time.monotonic() + LOCK_PATIENCE
     while True:
         try:
@@ -319,7 +342,7 @@ def _patiently(step: Callable[[*Ts], T], *arguments: *Ts) -> T:
         time.sleep(_jitter.uniform(0.0002, 0.003))
 
 
-_jitter = random.SystemRandom()  # leaves a host's seeded sequence alone
+_jitter = random.SystemRandom()  # It does not disturb a program's seeded sequence.
 
 
 def _code(error: Exception) -> int:
@@ -364,7 +387,7 @@ _paused: list[_Worker] = []
 
 def _before_fork() -> None:
     _forking.acquire()
-    while not _pause_all():  # One worker's job may be waiting for another's, as in a backup.
+    while not _pause_all():  # One worker's task may be waiting for another's, as in a backup.
         _resume_all()
         time.sleep(0.01)
     for worker in _paused:

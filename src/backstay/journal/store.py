@@ -16,11 +16,15 @@ LISTED = f"substr(id, 1, 1) != '{SEPARATOR}'"
 
 
 class Rows(Protocol):
+    """The result of a statement."""
+
     def __iter__(self) -> Iterator[Any]: ...
     def fetchone(self) -> Any: ...
 
 
 class Connection(Protocol):
+    """One transaction. It takes SQL in SQLite's dialect, with `?` for each parameter."""
+
     def execute(self, sql: str, parameters: Sequence[Any] = ..., /) -> Rows: ...
     def executemany(self, sql: str, parameters: Iterable[Sequence[Any]], /) -> Rows: ...
 
@@ -35,10 +39,10 @@ class Connection(Protocol):
 
 
 class Store(Protocol):
-    """Work is done off the event loop. It raises `StoreError`, or whatever `work` raised.
+    """Runs work in transactions, off the event loop. It raises `StoreError`, or whatever `work` raised.
 
     A write that fails changes nothing, unless the store was lost while it committed: then all of it may be there.
-    `work` is run again if its transaction was lost, so what it does outside the store must bear repeating.
+    `work` is run again if its transaction was lost, so what it does outside the store must be safe to repeat.
     """
 
     @property
@@ -51,50 +55,55 @@ class Store(Protocol):
 
     @property
     def files(self) -> Path:
-        """Where undo keeps the contents of files."""
+        """The folder in which the contents of files are kept."""
 
-    async def open(self) -> None: ...
+    async def open(self) -> None:
+        """Connect, create or migrate the tables, and become a live owner."""
 
     async def read(self, work: Callable[[Connection], T]) -> T:
-        """`work` sees one consistent state, with every write that has returned."""
+        """Run `work` and return its result. It sees one consistent state, with every write that has returned."""
 
     async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
-        """`work` runs alone and atomically. If `durable`, it is on disk when this returns.
+        """Run `work` alone and atomically, and return its result. If `durable`, it is on disk by then.
 
-        `owned` lets other processes write meanwhile. It promises that `work` begins by checking that this opening
-        owns a thread, and that it depends on nothing but that thread and its subagents'.
+        `owned` lets other processes write meanwhile. It promises that `work` begins by checking that this opening owns
+        a thread, and that it depends on nothing but that thread and its subagents'.
         """
 
     def is_alive(self, owner: str) -> bool:
-        """False once its threads may be taken over, though it may only be frozen or cut off. Call it from `work`."""
+        """Return whether the owner's leases still hold. Call it from `work`.
+
+        An owner that is not alive may only be frozen or cut off.
+        """
 
     def is_dead(self, owner: str) -> bool:
-        """True only when that owner can certainly do nothing more. Call it from `work`."""
+        """Return whether the owner can certainly do nothing more. Call it from `work`."""
 
     def watch(self, changed: Callable[[], object]) -> None:
         """Have `changed` called on this event loop soon after another opening writes. A call may be missed."""
 
     def is_alone(self) -> bool:
-        """A cheap hint that nobody else has had the store open lately, so that looking for news can wait a little."""
+        """Return a cheap hint that nobody else has had the store open lately, so that polling can slow down."""
 
     async def shrink(self) -> None:
         """Give the space of what was deleted back."""
 
     async def check(self) -> None:
-        """Read everything, and raise `StoreDamaged` if any of it is."""
+        """Read everything, and raise `StoreDamaged` if any of it is damaged."""
 
     def close(self) -> None:
         """Finish the work that was given, and stop. It blocks. The owner stays alive until `resign`."""
 
-    def resign(self) -> None: ...
+    def resign(self) -> None:
+        """Stop being a live owner, which frees all of this opening's leases."""
 
 
 def subtree(column: str, run: str) -> tuple[str, tuple[str, ...]]:
-    """A condition that matches a run and its subagents, whose ids start with its own."""
+    """Return a condition and its values that match a run and its subagents, whose ids start with its own."""
     return f"({column} = ? OR {column} BETWEEN ? AND ?)", (run, run + CHILD, run + CHILD + "~")
 
 
 def matching(conditions: dict[str, object]) -> tuple[str, list[object]]:
-    """The conditions whose value is not None, joined. Each has one placeholder."""
+    """Join the conditions whose value is not None, and return them with their values. Each has one placeholder."""
     given = {condition: value for condition, value in conditions.items() if value is not None}
     return " AND ".join(given) or "TRUE", list(given.values())

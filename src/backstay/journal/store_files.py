@@ -14,9 +14,14 @@ from backstay.journal.owners import OwnerLock
 
 
 class StoreFiles:
+    """The database file, the log and the index of one open SQLite store."""
+
     def __init__(self, path: Path, lock: OwnerLock) -> None:
-        self._path, self._name, self._lock = path, str(path), lock
-        self._log, self._index = f"{path}-wal", f"{path}-shm"
+        self._path = path
+        self._name = str(path)
+        self._lock = lock
+        self._log = f"{path}-wal"
+        self._index = f"{path}-shm"
         self._detector = OverwriteDetector(path)
         self._file: os.stat_result | None = None
         self._log_files: dict[str, os.stat_result] = {}
@@ -24,7 +29,7 @@ class StoreFiles:
         self._failure: StoreError | None = None
 
     def prepare(self) -> None:
-        """Make the file if the store is new, and raise if SQLite must not be let at it."""
+        """Make the file if the store is new. Raise if SQLite would do damage by opening it."""
         if self._file is None:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with descriptors_lock, contextlib.suppress(FileExistsError):
@@ -59,17 +64,17 @@ class StoreFiles:
         self._detector.remove_stamp()
 
     def forget_log(self) -> None:
-        """Call it before the writer disconnects, after which SQLite may remove the log itself."""
+        """Stop checking the log. Call it before the writer disconnects, after which SQLite may remove it."""
         self._log_files = {}
 
     def failure(self) -> StoreError | None:
-        """Return why the store accepts nothing more, if that is so. Once it is so, it stays so."""
+        """Return the error that says why the store accepts nothing more, or None. Such a failure is permanent."""
         if self._failure is None and self._file is not None:
             with contextlib.suppress(OSError):  # SQLite meets the same error, which may pass.
-                self._failure = self._look(self._file)
+                self._failure = self._find_failure(self._file)
         return self._failure and StoreError(str(self._failure))
 
-    def _look(self, opened: os.stat_result) -> StoreError | None:
+    def _find_failure(self, opened: os.stat_result) -> StoreError | None:
         found = _status_if_same(self._name, opened)
         if found is None:
             return StoreError(f"The store {self._path} was removed or replaced while it was open. Open a new runtime.")

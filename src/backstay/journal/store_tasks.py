@@ -14,7 +14,7 @@ CLOSED = "This runtime is closed. Make a new one; unfinished runs go on there."
 
 
 class StoreTask(msgspec.Struct, eq=False):
-    """A `bare` job runs outside any transaction."""
+    """One read or write, and its outcome. A `bare` task runs outside any transaction."""
 
     work: Callable[[Any], Any]
     future: asyncio.Future[Any]
@@ -25,7 +25,10 @@ class StoreTask(msgspec.Struct, eq=False):
     error: Exception | None = None
 
     def attempt(self, db: Connection, fatal: type[Exception]) -> bool:
-        """A `fatal` error may have ended the transaction, so it is not this job's alone."""
+        """Run the work, keep its result or its error, and return whether it succeeded.
+
+        A `fatal` error is raised instead, since it may have ended the transaction that other tasks share.
+        """
         self.error = None
         try:
             self.result = self.work(db)
@@ -44,16 +47,17 @@ def _unreadable(error: msgspec.DecodeError) -> StoreDamaged | StoreTooNew:
     return StoreDamaged(f"The store is damaged: a record cannot be read ({error}). Restore a backup.")
 
 
-def deliver(jobs: list[StoreTask]) -> None:
+def deliver(tasks: list[StoreTask]) -> None:
+    """Pass the tasks' outcomes to their futures, on the event loop."""
     with contextlib.suppress(RuntimeError):  # the loop has ended, and nobody waits
-        jobs[0].future.get_loop().call_soon_threadsafe(_settle, jobs)
+        tasks[0].future.get_loop().call_soon_threadsafe(_settle, tasks)
 
 
-def _settle(jobs: list[StoreTask]) -> None:
-    for job in jobs:
-        if job.future.cancelled():
+def _settle(tasks: list[StoreTask]) -> None:
+    for task in tasks:
+        if task.future.cancelled():
             continue
-        if job.error is None:
-            job.future.set_result(job.result)
+        if task.error is None:
+            task.future.set_result(task.result)
         else:
-            job.future.set_exception(job.error)
+            task.future.set_exception(task.error)

@@ -25,6 +25,7 @@ class Limit(Value, frozen=True):
     tz: str | int
 
     def as_spend_limit(self) -> SpendLimit:
+        """Return the `SpendLimit` that this was made from, with this measure alone."""
         tz = self.tz if isinstance(self.tz, str) else timezone(timedelta(seconds=self.tz))
         if self.measure == "usd":
             return SpendLimit(usd=self.amount, per=self.per, window=self.window, tz=tz)
@@ -40,7 +41,10 @@ class OuterBudget(Value, frozen=True):
 
 
 class Terms(Value, frozen=True):
-    """`policy` says that only a runtime with a policy may drive the run. The rest binds whichever runtime does."""
+    """The terms that a run was accepted under.
+
+    `policy` says that only a runtime with a policy may drive the run. The rest binds whichever runtime does.
+    """
 
     policy: bool = False
     limits: tuple[Limit, ...] = ()

@@ -20,7 +20,11 @@ STORED_AGENT = "@"
 
 
 class ThreadRecord(NamedTuple):
-    """`root` is set for a subagent's thread. `run` and `agent` say what is next, from the time `ready_at`."""
+    """A thread's row, with `head` as the position of its last entry.
+
+    `root` is set for a subagent's thread. `owner` is its lease. `run` and `agent` say what is next, from the time
+    `ready_at`.
+    """
 
     key: int
     id: str
@@ -35,6 +39,7 @@ class ThreadRecord(NamedTuple):
     head: int
 
     def belongs_to(self, caller: Caller) -> bool:
+        """Return whether this is the caller's own thread."""
         return (self.caller, self.tenant) == (caller.id, caller.tenant or "")
 
 
@@ -45,20 +50,21 @@ _SELECT = f"SELECT {', '.join(ThreadRecord._fields[:-1])}, {_HEAD} FROM threads"
 def create(
     db: Connection, thread: str, caller: Caller, now: float, root: str | None = None, source: str | None = None
 ) -> ThreadRecord:
-    """`source` is the thread that a fork points into."""
+    """Add an empty thread, and return it. `source` is the thread that a fork points into."""
     values = (thread, caller.id, caller.tenant or "", root, now)
     insert = "INSERT INTO threads (id, caller, tenant, root, created, source) VALUES (?, ?, ?, ?, ?, ?) RETURNING key"
     ((key,),) = db.execute(insert, (*values, source))
-    return ThreadRecord(key, *values, None, None, None, None, 0)
+    return ThreadRecord(key, *values, owner=None, run=None, agent=None, ready_at=None, head=0)
 
 
 def find(db: Connection, thread: str) -> ThreadRecord | None:
+    """Return the thread with this id, or None."""
     row = db.execute(f"{_SELECT} WHERE id = ?", (thread,)).fetchone()
     return ThreadRecord(*row) if row else None
 
 
 def ends_at(db: Connection, key: int, head: int, owner: str | None) -> bool:
-    """Whether that is the thread's last position, and that its owner if one is given."""
+    """Return whether `head` is the thread's last position and, if an owner is given, whether it has the lease."""
     query = f"SELECT 1 FROM threads WHERE key = ? AND {_HEAD} = ? AND (? OR owner = ?)"
     return db.execute(query, (key, head, owner is None, owner)).fetchone() is not None
 
@@ -66,6 +72,7 @@ def ends_at(db: Connection, key: int, head: int, owner: str | None) -> bool:
 def newest(
     db: Connection, caller: Caller | None, limit: int, before: int | None, everyone: bool = False
 ) -> list[ThreadRecord]:
+    """Return the listed threads, newest first. `before` is the key that ended the last page."""
     where, values = matching(
         {
             "tenant = ?": caller and (caller.tenant or ""),
@@ -78,10 +85,12 @@ def newest(
 
 
 def below(db: Connection, root: str) -> list[ThreadRecord]:
+    """Return the threads of a thread's subagents, at any depth."""
     return [ThreadRecord(*row) for row in db.execute(f"{_SELECT} WHERE root = ? ORDER BY key", (root,))]
 
 
 def forks(db: Connection, source: str) -> list[ThreadRecord]:
+    """Return the forks that point into a thread."""
     return [ThreadRecord(*row) for row in db.execute(f"{_SELECT} WHERE source = ?", (source,))]
 
 
@@ -93,13 +102,14 @@ def detach(db: Connection, fork: ThreadRecord, first: Entry) -> None:
 
 
 def heads(db: Connection, threads: Collection[str]) -> dict[str, int]:
+    """Return the last position of each of these threads that exists."""
     query = f"SELECT json_group_object(id, {_HEAD}) FROM threads WHERE id IN (SELECT value FROM json_each(?))"
     (found,) = db.execute(query, (json.dumps(list(threads)),)).fetchone()
     return msgspec.json.decode(found or "{}", type=dict[str, int])
 
 
 def ready(db: Connection, agents: Collection[str], now: float) -> Iterator[tuple[str, str, str, str | None]]:
-    """Thread, run, agent and owner of what could be driven now, longest ready first."""
+    """Return the thread, run, agent and owner of each thread that could be driven now, longest ready first."""
     query = """SELECT ready_at + ?, id, run, agent, owner FROM threads
                WHERE ready_at > ? AND ready_at <= ? AND agent IN (SELECT value FROM json_each(?)) ORDER BY ready_at"""
     names = json.dumps([*agents, ANY_AGENT])
@@ -109,20 +119,23 @@ def ready(db: Connection, agents: Collection[str], now: float) -> Iterator[tuple
 
 
 def backlog(db: Connection, now: float) -> list[tuple[str, str | None, int]]:
-    """How many threads are ready, by agent and owner."""
+    """Return how many threads are ready, by agent and owner."""
     query = f"SELECT agent, owner, count(*) FROM threads WHERE ready_at <= ? AND {LISTED} GROUP BY 1, 2"
     return list(db.execute(query, (now,)))
 
 
 def schedule(db: Connection, key: int, run: str | None, agent: str | None, ready_at: float | None) -> None:
+    """Record which run or job is next on a thread, which agent it needs, and from when it can be driven."""
     db.execute("UPDATE threads SET run = ?, agent = ?, ready_at = ? WHERE key = ?", (run, agent, ready_at, key))
 
 
 def set_owner(db: Connection, key: int, owner: str | None) -> None:
+    """Give a thread's lease to an owner, or clear it. See `leases`."""
     db.execute("UPDATE threads SET owner = ? WHERE key = ?", (owner, key))
 
 
 def append(db: Connection, key: int, entries: Sequence[Entry]) -> None:
+    """Store entries at their positions, with their large values as blobs."""
     rows = []
     for entry in entries:
         body, references, contents = codec.encode(entry.body)
@@ -139,14 +152,17 @@ def append(db: Connection, key: int, entries: Sequence[Entry]) -> None:
 def read(
     db: Connection, thread: ThreadRecord, after: int = 0, limit: int | None = None, *, of_run: str | None = None
 ) -> Iterator[Entry]:
+    """Yield the entries in the `limit` positions after `after`, or only those of one run. Raise if any is damaged."""
+
     def fetch(digest: str) -> bytes:
         row = db.execute("SELECT data FROM blobs WHERE hash = ?", (digest,)).fetchone()
         return zlib.decompress(row[0] if row else b"")
 
     last = thread.head if limit is None else min(thread.head, after + limit)
-    whose, values = "", tuple[str, ...]()
+    whose = ""
+    values: tuple[str, ...] = ()
     if of_run == "":
-        whose = "AND run = ''"  # spelt as in the index of such entries
+        whose = "AND run = ''"  # The partial index of such entries is used only for this literal.
     elif of_run is not None:
         whose, values = "AND run = ?", (of_run,)
         if run := runs.find(db, of_run):
@@ -173,6 +189,7 @@ def read(
 
 
 def entry_at(db: Connection, thread: str, position: int) -> Entry:
+    """Return the entry at a position that must exist."""
     record = find(db, thread)
     if record is None or position > record.head:
         raise StoreDamaged(f"The store is damaged: entry {position} of thread {thread!r} is gone. Restore a backup.")
@@ -180,23 +197,26 @@ def entry_at(db: Connection, thread: str, position: int) -> Entry:
 
 
 def put_checkpoint(db: Connection, key: int, position: int, version: int, state: bytes) -> None:
+    """Store a thread's folded state at a position, in place of its earlier checkpoint."""
     db.execute("DELETE FROM checkpoints WHERE thread = ?", (key,))
     db.execute("INSERT INTO checkpoints VALUES (?, ?, ?, ?)", (key, position, version, state))
 
 
 def checkpoint(db: Connection, thread: ThreadRecord, version: int) -> bytes | None:
+    """Return a thread's checkpoint, or None if it has none of this version at or before its head."""
     query = "SELECT state FROM checkpoints WHERE thread = ? AND position <= ? AND version = ?"
     return next((state for (state,) in db.execute(query, (thread.key, thread.head, version))), None)
 
 
 def verify(db: Connection) -> None:
+    """Read every entry, so that a damaged one raises."""
     for row in list(db.execute(_SELECT)):
         for _ in read(db, ThreadRecord(*row)):
             pass
 
 
 def delete(db: Connection, thread: ThreadRecord) -> None:
-    """The run ids stay in `requests`, and the spend in the ledger."""
+    """Delete a thread with all that is stored about it. Its run ids stay in `requests`, and its spend in the ledger."""
     hashes = list(db.execute("DELETE FROM blob_uses WHERE thread = ? RETURNING hash", (thread.key,)))
     unused = "NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = blobs.hash)"
     db.executemany(f"DELETE FROM blobs WHERE hash = ? AND {unused}", hashes)

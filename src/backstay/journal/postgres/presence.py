@@ -1,6 +1,6 @@
-"""One opening among the others: its heartbeat, who else is alive, and word that something has changed.
+"""Keeps one opening's heartbeat, finds out which others are alive, and passes on notifications of change.
 
-Notifications are sent from here, after the commit: inside it, NOTIFY would make every commit wait for the last.
+Notifications are sent from here, after the commit. Inside it, NOTIFY would make every commit wait for the last.
 """
 
 import collections
@@ -22,7 +22,7 @@ from backstay.journal.postgres.address import PostgresAddress
 from backstay.journal.postgres.session import PostgresConnection, ready
 from backstay.journal.store import Connection
 
-_GATHER = 0.02
+_BATCHING_PAUSE = 0.02
 _NOW = "date_part('epoch', clock_timestamp())"
 # Nobody could beat while the server was down, so each owner's time starts again with it.
 _STARTED = """CASE WHEN pg_postmaster_start_time() <= clock_timestamp()
@@ -43,58 +43,71 @@ _EVICT = f"""SELECT pg_terminate_backend(session.pid) FROM owners JOIN pg_stat_a
 
 
 class Presence:
+    """One opening's row in `owners`, and the thread that keeps it fresh."""
+
     def __init__(self, address: PostgresAddress) -> None:
         self.id = f"{os.getpid()}-{secrets.token_hex(6)}"
         self.on_change: Callable[[], object] = lambda: None
-        self._address, self._pid, self._machine = address, os.getpid(), _machine(address.machine)
+        self._address = address
+        self._pid = os.getpid()
+        self._machine = _machine(address.machine)
         self._channel = f"backstay_{address.schema}"
-        self._alone = self._news = self._resigning = False
+        self._alone = self._has_announcement = self._resigning = False
         # The server's processes for the connections that we have given up. It may not have noticed.
         self.abandoned = collections.deque[int](maxlen=16)
         self._thread: threading.Thread | None = None
 
     def enter(self, db: PostgresConnection) -> None:
-        """Call it in the write that opens the store, and `start` once that is committed."""
+        """Register this owner. Call it in the write that opens the store, and `start` once that is committed."""
         db.execute(_SWEEP)
         self._beat(db)
 
     def start(self) -> None:
-        self._woken, self._waker = socket.socketpair()
-        self._thread = threading.Thread(target=self._live, name="backstay-heartbeat", daemon=True)
+        """Start the heartbeat's thread."""
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._thread = threading.Thread(target=self._run, name="backstay-heartbeat", daemon=True)
         self._thread.start()
 
     def evict(self, db: PostgresConnection) -> None:
-        """The server ends a transaction that is idle, but not one that froze or was cut in the middle of a message."""
+        """End the stuck transactions of dead owners, and of our own abandoned connections.
+
+        The server ends a transaction that is idle, but not one that froze or was cut in the middle of a message.
+        """
         if db.execute("SELECT to_regclass('backstay_format')").fetchone()[0]:
             db.execute(_EVICT, (self.id, json.dumps(list(self.abandoned.copy()))))
 
     def announce(self) -> None:
-        if self._thread and not self._news:
-            self._news = True
+        """Tell the other openings soon that this one has committed something."""
+        if self._thread and not self._has_announcement:
+            self._has_announcement = True
             with contextlib.suppress(OSError):  # it has resigned
-                self._waker.send(b".")
+                self._wake_writer.send(b".")
 
     def resign(self) -> None:
+        """Stop the heartbeat, and record that this owner will do nothing more."""
         if self._thread and self._pid == os.getpid():
             self._resigning = True
-            with self._waker, contextlib.suppress(OSError):
-                self._waker.send(b".")
+            with self._wake_writer, contextlib.suppress(OSError):
+                self._wake_writer.send(b".")
             self._thread.join(self._address.failure_timeout)
         clock.leave(self.id)
 
     def is_alone(self) -> bool:
+        """Return whether no other opening has been seen lately."""
         return self._alone
 
     def is_alive(self, db: Connection, owner: str) -> bool:
+        """Return whether the owner's heartbeat is fresh, and its process is not known to be gone."""
         query = f"SELECT machine, pid FROM owners WHERE id = ? AND {_FRESH}"
         return owner == self.id or any(not self._has_vanished(*row) for row in db.execute(query, (owner,)))
 
     def is_dead(self, db: Connection, owner: str) -> bool:
+        """Return whether the owner has resigned, or its process is known to be gone."""
         rows = db.execute("SELECT resigned, machine, pid FROM owners WHERE id = ?", (owner,))
         return any(resigned or self._has_vanished(machine, pid) for resigned, machine, pid in rows)
 
     def owners(self, db: Connection) -> dict[str, bool]:
-        """Those that have not resigned, and whether each is alive."""
+        """Return the owners that have not resigned, and whether each is alive."""
         rows = db.execute(f"SELECT id, {_FRESH}, machine, pid FROM owners WHERE NOT resigned")
         return {id: id == self.id or (fresh and not self._has_vanished(*where)) for id, fresh, *where in rows}
 
@@ -108,31 +121,34 @@ class Presence:
             return not psutil.pid_exists(pid)  # which also sees the processes that /proc hides
 
     def _beat(self, db: PostgresConnection) -> None:
-        asked, values = time.monotonic(), (self.id, self._address.failure_timeout, self._machine, self._pid, self.id)
+        asked = time.monotonic()
+        values = (self.id, self._address.failure_timeout, self._machine, self._pid, self.id)
         ((now, self._alone),) = db.execute(_BEAT, values)
         if not self._resigning:
             clock.follow(self.id, now, asked)
 
-    def _live(self) -> None:
-        with self._woken:
+    def _run(self) -> None:
+        with self._wake_reader:
             while True:
                 last = self._resigning
                 with (
                     contextlib.suppress(psycopg.Error),
                     contextlib.closing(PostgresConnection(self._address, self.id)) as db,
                 ):
-                    return self._attend(db)
+                    return self._serve(db)
                 if last:
                     return None
                 time.sleep(0.1)
 
-    def _attend(self, db: PostgresConnection) -> None:
+    def _serve(self, db: PostgresConnection) -> None:
         timeout = self._address.failure_timeout
-        db.silence, due, self._news = max(1, timeout / 4), 0.0, True
-        db.execute("SET synchronous_commit = off")  # to lose a heartbeat or a resignation only makes others wait
+        db.silence = max(1, timeout / 4)
+        self._has_announcement = True
+        due = 0.0
+        db.execute("SET synchronous_commit = off")  # A lost heartbeat or resignation only makes others wait.
         db.execute(f"LISTEN {self._channel}")
         db.flush()
-        self.on_change()  # for whatever was missed while nobody listened
+        self.on_change()  # Notifications may have been missed while nobody listened.
         while True:
             if leaving := self._resigning:
                 db.execute("UPDATE owners SET resigned = TRUE WHERE id = ?", (self.id,))
@@ -141,21 +157,23 @@ class Presence:
                 db.execute(_REWIND)
                 self.evict(db)
                 due = time.monotonic() + min(1, timeout / 5)
-            if self._news or leaving:
-                self._news = False
+            if self._has_announcement or leaving:
+                self._has_announcement = False
                 db.execute("SELECT pg_notify(?, ?)", (self._channel, self.id))
             if leaving:
                 return
-            if db.heard() - {self.id.encode()}:
+            if db.notifications() - {self.id.encode()}:
                 self._alone = False
                 self.on_change()
-            if self._woken.fileno() in ready([db.socket, self._woken.fileno()], max(0, due - time.monotonic())):
-                self._woken.recv(4096)
-            time.sleep(0 if self._resigning else _GATHER)
+            if self._wake_reader.fileno() in ready(
+                [db.socket, self._wake_reader.fileno()], max(0, due - time.monotonic())
+            ):
+                self._wake_reader.recv(4096)
+            time.sleep(0 if self._resigning else _BATCHING_PAUSE)
 
 
 def _machine(name: str) -> str:
-    """The same for two processes only if each can see whether the other exists. Empty where that cannot be told."""
+    """Return an id that two processes share only if each can see whether the other exists, or "" if unknown."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{name} {boot} {os.readlink('/proc/self/ns/pid')}"

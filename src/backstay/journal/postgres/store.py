@@ -33,38 +33,47 @@ PATIENCE = 30.0
 _LONGEST_MIGRATION = 86400.0
 _READERS = 2
 _BATCH = 48  # each may take a savepoint, and more than 64 of those slow the whole server down
-_ALONE = "SELECT pg_advisory_xact_lock(?)"
-_BESIDE_OTHERS = "SELECT pg_advisory_xact_lock_shared(?)"
-_UNHURRIED = "SET LOCAL idle_in_transaction_session_timeout = '60s'"
-_STAMP = "INSERT INTO commits VALUES (?, ?) ON CONFLICT (owner) DO UPDATE SET number = excluded.number"
+_EXCLUSIVE_LOCK = "SELECT pg_advisory_xact_lock(?)"
+_SHARED_LOCK = "SELECT pg_advisory_xact_lock_shared(?)"
+_LONG_IDLE_TIMEOUT = "SET LOCAL idle_in_transaction_session_timeout = '60s'"
+_RECORD_COMMIT = "INSERT INTO commits VALUES (?, ?) ON CONFLICT (owner) DO UPDATE SET number = excluded.number"
 # The connection was lost, the server is stopping or has become a standby, or it ended the transaction.
-_PASSING = ("08", "57P", "25P03", "25006", "40")
+_TRANSIENT_STATES = ("08", "57P", "25P03", "25006", "40")
 
 
 class PostgresStore:
+    """A `Store` in one schema of a PostgreSQL database, which many machines may share."""
+
     def __init__(self, url: str, *, create: bool = True) -> None:
-        self.address, self._create = PostgresAddress(url), create
+        self.address = PostgresAddress(url)
+        self._create = create
         self._presence = presence = Presence(self.address)
-        self.name, self.files, self.owner = self.address.name, self.address.files, presence.id
-        self.is_alone, self.resign, self.owners = presence.is_alone, presence.resign, presence.owners
+        self.name = self.address.name
+        self.files = self.address.files
+        self.owner = presence.id
+        self.is_alone = presence.is_alone
+        self.resign = presence.resign
+        self.owners = presence.owners
         self._writes: queue.SimpleQueue[StoreTask | None] = queue.SimpleQueue()
         self._reads: queue.SimpleQueue[StoreTask | None] = queue.SimpleQueue()
         self._threads: dict[threading.Thread, queue.SimpleQueue[StoreTask | None]] = {}
-        self._here = threading.local()
+        self._local = threading.local()
         self._numbers = itertools.count(1)
         self._opened = self._closed = False
         self._failing_since = math.inf
 
     async def open(self) -> None:
         def prepare(db: Any) -> None:
-            usual, db.silence = db.silence, _LONGEST_MIGRATION
+            usual_silence = db.silence
+            db.silence = _LONGEST_MIGRATION
             tables.migrate(db, self.address, create=self._create, is_in_use=lambda: any(self.owners(db).values()))
-            db.has_pgvector, db.silence = tables.has_pgvector(db), usual
+            db.has_pgvector = tables.has_pgvector(db)
+            db.silence = usual_silence
             self._presence.enter(db)
 
-        for jobs in (self._writes, *[self._reads] * _READERS):
-            thread = threading.Thread(target=self._serve, args=(jobs,), name="backstay-journal", daemon=True)
-            self._threads[thread] = jobs
+        for tasks in (self._writes, *[self._reads] * _READERS):
+            thread = threading.Thread(target=self._serve, args=(tasks,), name="backstay-journal", daemon=True)
+            self._threads[thread] = tasks
             thread.start()
         await self.write(prepare)
         self._opened = True
@@ -77,13 +86,13 @@ class PostgresStore:
         return await self._submit(self._reads, work)
 
     async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
-        return await self._submit(self._writes, work, durable, owned)
+        return await self._submit(self._writes, work, durable=durable, owned=owned)
 
     def is_alive(self, owner: str) -> bool:
-        return self._presence.is_alive(self._here.db, owner)
+        return self._presence.is_alive(self._local.db, owner)
 
     def is_dead(self, owner: str) -> bool:
-        return self._presence.is_dead(self._here.db, owner)
+        return self._presence.is_dead(self._local.db, owner)
 
     def watch(self, changed: Callable[[], object]) -> None:
         loop = asyncio.get_running_loop()
@@ -95,7 +104,7 @@ class PostgresStore:
         self._presence.on_change = tell
 
     async def shrink(self) -> None:
-        """The server's autovacuum does it."""
+        """Do nothing, since the server's autovacuum reclaims the space."""
 
     async def check(self) -> None:
         def check(db: Connection) -> None:
@@ -107,14 +116,14 @@ class PostgresStore:
 
     def close(self) -> None:
         self._closed = True
-        for jobs in self._threads.values():
-            jobs.put(None)
+        for tasks in self._threads.values():
+            tasks.put(None)
         for thread in self._threads:
             thread.join()
 
     def _submit(
         self,
-        jobs: "queue.SimpleQueue[StoreTask | None]",
+        tasks: "queue.SimpleQueue[StoreTask | None]",
         work: Callable[[Any], T],
         durable: bool = True,
         owned: bool = False,
@@ -122,111 +131,123 @@ class PostgresStore:
         if self._closed:
             raise RuntimeUnavailable(CLOSED)
         future = asyncio.get_running_loop().create_future()
-        jobs.put(StoreTask(work, future, durable, False, owned))
+        tasks.put(StoreTask(work, future, durable=durable, bare=False, owned=owned))
         return future
 
-    def _serve(self, jobs: "queue.SimpleQueue[StoreTask | None]") -> None:
-        self._here.db, writing = None, jobs is self._writes
+    def _serve(self, tasks: "queue.SimpleQueue[StoreTask | None]") -> None:
+        self._local.db = None
+        writing = tasks is self._writes
         while True:
-            waiting = [jobs.get()]
-            while writing and len(waiting) < _BATCH and not jobs.empty():
-                waiting.append(jobs.get())
+            waiting = [tasks.get()]
+            while writing and len(waiting) < _BATCH and not tasks.empty():
+                waiting.append(tasks.get())
             for owned in (False, True):
-                if batch := [job for job in waiting if job and job.owned == owned]:
+                if batch := [task for task in waiting if task and task.owned == owned]:
                     self._perform(batch, self._write if writing else self._read)
                     deliver(batch)
             if None in waiting:
                 return self._disconnect()
             del waiting, batch  # an idle thread should not keep the last results alive
 
-    def _perform(self, jobs: list[StoreTask], transact: Callable[[PostgresConnection, list[StoreTask]], None]) -> None:
-        """Through cuts and restarts. Work runs again only when it is known that none of it was committed."""
-        self._here.sent, began = None, time.monotonic()
+    def _perform(self, tasks: list[StoreTask], transact: Callable[[PostgresConnection, list[StoreTask]], None]) -> None:
+        """Run the tasks in a transaction, through lost connections and restarts of the server.
+
+        Work runs again only when it is known that none of it was committed.
+        """
+        self._local.sent = None  # The number of a commit that was sent and has had no answer.
+        began = time.monotonic()
         for tries in itertools.count():
             try:
-                db = self._here.db or self._connect()
+                db = self._local.db or self._connect()
                 if not self._was_committed(db):
-                    transact(db, jobs)
+                    transact(db, tasks)
                 self._failing_since = math.inf
                 return
             except Exception as error:
                 self._disconnect()  # which rolls back, whatever state the failure left
-                state = (error.sqlstate or "08") if isinstance(error, psycopg.OperationalError) else _state(error)
-                if state.startswith(_PASSING):
+                state = (error.sqlstate or "08") if isinstance(error, psycopg.OperationalError) else _sqlstate(error)
+                if state.startswith(_TRANSIENT_STATES):
                     self._failing_since = began = min(self._failing_since, began if tries else time.monotonic())
-                    if self._opened and (not tries or (not self._closed and time.monotonic() - began < PATIENCE)):
+                    is_patient = not self._closed and time.monotonic() - began < PATIENCE
+                    if self._opened and (tries == 0 or is_patient):
                         time.sleep(min(0.02 * tries, 0.2))
                         continue
-                elif len(jobs) > 1 and not self._here.sent:  # find whose fault it is
-                    for job in jobs:
-                        self._perform([job], transact)
+                elif len(tasks) > 1 and not self._local.sent:  # Run each alone, to find the one that fails.
+                    for task in tasks:
+                        self._perform([task], transact)
                     return
-                for job in jobs:
-                    job.error = self._explain(error)
+                for task in tasks:
+                    task.error = self._explain(error)
                 return
 
-    def _read(self, db: PostgresConnection, jobs: list[StoreTask]) -> None:
+    def _read(self, db: PostgresConnection, tasks: list[StoreTask]) -> None:
         db.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-        db.queue(_UNHURRIED)  # it holds up no write
-        jobs[0].attempt(db, psycopg.Error)
+        db.queue(_LONG_IDLE_TIMEOUT)  # A read holds up no write.
+        tasks[0].attempt(db, psycopg.Error)
         db.queue("ROLLBACK")
         db.flush()
 
-    def _write(self, db: PostgresConnection, jobs: list[StoreTask]) -> None:
+    def _write(self, db: PostgresConnection, tasks: list[StoreTask]) -> None:
         changed = db.appended = False
         db.queue("BEGIN")
         if not self._opened:  # a process that is starting is busy, and its first write is not tried again
-            db.queue(_UNHURRIED)
-        db.queue(_BESIDE_OTHERS if jobs[0].owned else _ALONE, (self.address.lock,))
-        if not jobs[0].owned:  # an owned write begins by asking whether it is the owner, which waits for the lock too
+            db.queue(_LONG_IDLE_TIMEOUT)
+        db.queue(_SHARED_LOCK if tasks[0].owned else _EXCLUSIVE_LOCK, (self.address.lock,))
+        if not tasks[0].owned:  # an owned write begins by asking whether it is the owner, which waits for the lock too
             db.flush()
-        for job in jobs:
+        for task in tasks:
             db.changed = False
             if changed:
-                db.queue("SAVEPOINT job")
-            if job.attempt(db, psycopg.Error):
+                db.queue("SAVEPOINT task")
+            if task.attempt(db, psycopg.Error):
                 changed |= db.changed
             elif changed:
-                db.queue("ROLLBACK TO job")
+                db.queue("ROLLBACK TO task")
             elif db.changed:  # there is nothing to keep, so the others can simply begin again
                 db.queue("ROLLBACK")
                 db.flush()
-                return self._write(db, rest) if (rest := jobs[jobs.index(job) + 1 :]) else None
+                if rest := tasks[tasks.index(task) + 1 :]:
+                    self._write(db, rest)
+                return
         if changed:
             # An entry is always synced: other processes fold it at once, and it must not vanish under them.
-            if not (db.appended or any(job.durable for job in jobs)):
+            if not (db.appended or any(task.durable for task in tasks)):
                 db.queue("SET LOCAL synchronous_commit = off")
-            db.queue(_STAMP, (self.owner, number := next(self._numbers)))
-            self._here.sent = number
+            db.queue(_RECORD_COMMIT, (self.owner, number := next(self._numbers)))
+            self._local.sent = number
         db.queue("COMMIT")
         try:
             db.flush()
         except psycopg.Error as error:
-            if error.sqlstate and not error.sqlstate.startswith(_PASSING):  # it refused a statement that was queued
-                self._here.sent = None
+            if error.sqlstate and not error.sqlstate.startswith(
+                _TRANSIENT_STATES
+            ):  # it refused a statement that was queued
+                self._local.sent = None
             raise
         if changed:
             self._presence.announce()
-        return None
 
     def _was_committed(self, db: PostgresConnection) -> bool:
-        """Whether a commit that got no answer took place. To have the lock shows that it is over, either way."""
-        if self._here.sent is None:
+        """Return whether a commit that got no answer took place.
+
+        Getting the store's lock shows that it is over, either way.
+        """
+        if self._local.sent is None:
             return False
-        db.execute(_ALONE, (self.address.lock,))
-        found = db.execute("SELECT 1 FROM commits WHERE owner = ? AND number = ?", (self.owner, self._here.sent))
-        self._here.sent = None
+        db.execute(_EXCLUSIVE_LOCK, (self.address.lock,))
+        found = db.execute("SELECT 1 FROM commits WHERE owner = ? AND number = ?", (self.owner, self._local.sent))
+        self._local.sent = None
         self._presence.announce()
         return bool(found)
 
     def _connect(self) -> PostgresConnection:
-        db = self._here.db = PostgresConnection(self.address, self.owner)
+        db = self._local.db = PostgresConnection(self.address, self.owner)
         self._presence.evict(db)
         db.has_pgvector = tables.has_pgvector(db)
         return db
 
     def _disconnect(self) -> None:
-        db, self._here.db = self._here.db, None
+        db, self._local.db = self._local.db, None
         if db:
             self._presence.abandoned.append(db.backend)
             db.close()
@@ -235,11 +256,11 @@ class PostgresStore:
         if not isinstance(error, psycopg.Error):
             return error
         cause = " ".join((error.diag.message_primary or str(error)).split())
-        if _state(error) == "53100":
+        if _sqlstate(error) == "53100":
             return StoreFull(f"The disk of {self.name} is full. Free some space; runs go on from their last entry.")
-        if _state(error) == "54000" and "index row" in cause:
+        if _sqlstate(error) == "54000" and "index row" in cause:
             return InvalidInput("These names and ids are over the 2,600 bytes that PostgreSQL can index. Shorten them.")
-        if _state(error) in ("XX001", "XX002"):
+        if _sqlstate(error) in ("XX001", "XX002"):
             return StoreDamaged(f"The store {self.name} is damaged ({cause}). Restore a backup.")
         return StoreError(
             f"The store {self.name} cannot be used: {cause}. Check that PostgreSQL 14 or later is running there, and "
@@ -247,5 +268,5 @@ class PostgresStore:
         )
 
 
-def _state(error: Exception) -> str:
+def _sqlstate(error: Exception) -> str:
     return getattr(error, "sqlstate", None) or ""

@@ -54,7 +54,10 @@ _RELATIONS = "SELECT relname FROM pg_class JOIN pg_namespace ON relnamespace = p
 
 
 def migrate(db: PostgresConnection, address: PostgresAddress, *, create: bool, is_in_use: Callable[[], bool]) -> None:
-    """Call it under the store's lock: whoever comes first does it all, and the others find it done."""
+    """Create the tables, or bring them to the current format.
+
+    Call it under the store's lock. The first process does it all, and the others find it done.
+    """
     if db.execute("SELECT current_setting('server_encoding')").fetchone()[0] != "UTF8":
         raise StoreError(f"The database of {address.name} is not in UTF-8. Create one with ENCODING 'UTF8'.")
     if not (found := db.execute(_RELATIONS, (address.schema,))):
@@ -78,14 +81,15 @@ def migrate(db: PostgresConnection, address: PostgresAddress, *, create: bool, i
     if version < len(MIGRATIONS) and is_in_use():
         raise in_use_by_older(address.name)
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        for theirs, ours in _SPELLINGS:
-            script = re.sub(theirs, ours, script)
+        for sqlite_form, postgres_form in _SPELLINGS:
+            script = re.sub(sqlite_form, postgres_form, script)
         _run(db, f"{script}; UPDATE backstay_format SET version = {number}")
     if (extension := db.execute(_USABLE_PGVECTOR).fetchone()) and not has_pgvector(db):
         _run(db, _VECTORS.format(extension[0]))
 
 
 def has_pgvector(db: PostgresConnection) -> bool:
+    """Return whether the store has pgvector's copy of each vector."""
     query = "SELECT 1 FROM pg_attribute WHERE attrelid = to_regclass('memories') AND attname = 'embedding'"
     return bool(db.execute(query))
 
