@@ -15,12 +15,17 @@ from backstay.models import Endpoints
 
 
 class AgentChecker:
+    """Checks agents against one engine's models, resources, rules and limits."""
+
     def __init__(self, settings: Settings, endpoints: Endpoints, extensions: Extensions) -> None:
-        self._settings, self._endpoints, self._extensions = settings, endpoints, extensions
+        self._settings = settings
+        self._endpoints = endpoints
+        self._extensions = extensions
         # The agents against which the spelling of the rules has been checked.
         self._checked: weakref.WeakSet[Agent] = weakref.WeakSet()
 
     def check(self, agent: object) -> None:
+        """Raise `DefinitionError` if this engine cannot run the agent or one of its subagents."""
         if not isinstance(agent, Agent):
             raise DefinitionError(f"{agent!r:.80} is not an Agent. Make one with Agent(name, model=...).")
         self.check_rules(agent)
@@ -29,7 +34,9 @@ class AgentChecker:
         for member in agent.with_subagents():
             for models in member.models_used(member.model):
                 self._endpoints.resolve(models)
-            for user, key in member.needed_resources() if self._settings.drive != "none" else ():
+            if self._settings.drive == "none":
+                continue
+            for user, key in member.needed_resources():
                 if key not in self._settings.resources and key not in self._extensions.resources:
                     raise DefinitionError(
                         f"{user!r} of agent {member.name!r} uses {type_name(key)}, which has no provider. "
@@ -47,12 +54,14 @@ class AgentChecker:
         self._checked.update(known)
 
     def check_prices(self, agent: Agent, model: Models | None, budget: Budget | None, group: str | None) -> None:
+        """Raise if a limit in dollars would apply to a model whose price is unknown."""
+
         def visit(member: Agent, models: Models, limited: bool) -> None:
-            for endpoint in (
-                e for each in member.models_used(models) if limited for e in self._endpoints.resolve(each)
-            ):
-                if endpoint.ceiling(1).input_rate is None:
-                    raise no_price(endpoint)
+            if limited:
+                for each in member.models_used(models):
+                    for endpoint in self._endpoints.resolve(each):
+                        if endpoint.ceiling(1).input_rate is None:
+                            raise no_price(endpoint)
             for child in filter(None, (tool.subagent for tool in member.tools)):
                 visit(child, child.model, limited or child.budget.usd is not None)
 

@@ -1,4 +1,4 @@
-"""`map`: one run for each prompt, under ids that let the batch be continued."""
+"""Implements `map`, which makes one run for each prompt, under ids that let the batch be continued."""
 
 import collections
 import contextlib
@@ -83,12 +83,18 @@ async def run_batch(
 
 
 def _run_ids(agent: Agent, prompts: Iterable[str], group: str, who: Caller, context: Any) -> list[tuple[str, str]]:
-    """Run ids and prompts. An id comes from its prompt and not its place, so a batch may be reordered or extended."""
+    """Return each prompt's run id, with the prompt.
+
+    An id comes from the prompt and not from its position, so a batch may be reordered or extended.
+    """
     if isinstance(prompts, str) or not isinstance(prompts, Iterable) or not isinstance(agent, Agent):
         raise InvalidInput("map takes an Agent and a list of prompts, as in map(agent, ['first', 'second']).")
-    stored, seen, found = inputs.context(agent, context), collections.Counter[str](), []
+    stored = inputs.context(agent, context)
+    seen = collections.Counter[str]()
+    found = []
     for prompt in prompts:
         parts = inputs.prompt(prompt)
         seen[prompt] += 1
-        found.append(("run_" + inputs.fingerprint(agent.name, parts, stored, who, group, seen[prompt])[:24], prompt))
+        digest = inputs.fingerprint(agent.name, parts, stored, who, group, seen[prompt])
+        found.append((f"run_{digest[:24]}", prompt))
     return found

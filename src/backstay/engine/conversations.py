@@ -1,4 +1,4 @@
-"""What is done to a thread as a whole: making, reading, compacting, exporting and deleting it."""
+"""The operations on a thread as a whole: making, reading, compacting, exporting and deleting it."""
 
 import asyncio
 import functools
@@ -22,6 +22,7 @@ from backstay.loop.invocation import Invocation
 
 
 async def create(engine: Engine, who: Caller, id: str | None, earlier: Iterable[Message | Mapping[str, Any]]) -> str:
+    """Make a thread that begins with these earlier messages, and return its id."""
     messages = history.imported(earlier)
     thread = scoped("A thread id", new_id("thread") if id is None else id, who.tenant)
 
@@ -37,11 +38,13 @@ async def create(engine: Engine, who: Caller, id: str | None, earlier: Iterable[
 
 
 async def messages(engine: Engine, viewer: Caller | None, thread: str) -> list[Message]:
+    """Return a thread's whole conversation, as its caller may see it."""
     found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
     return [each.message for each in await Conversation(engine.store, found).between()]
 
 
 async def compact(engine: Engine, viewer: Caller | None, thread: str, focus: str) -> None:
+    """Ask for a thread's context to be compacted before its next request to the model."""
     wanted = e.CompactionWanted(inputs.text("focus", focus))
     found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
     require_own(viewer, owner_of(found), "compact a thread")
@@ -51,6 +54,7 @@ async def compact(engine: Engine, viewer: Caller | None, thread: str, focus: str
 async def export(
     engine: Engine, viewer: Caller | None, thread: str, to: str | os.PathLike[str] | None, exact: bool
 ) -> str:
+    """Return a thread's entries as JSON Lines, and write them to the file `to` if that is given."""
     if to is not None:
         require_host(viewer, "Exporting to a file")
     found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
@@ -61,14 +65,15 @@ async def export(
 
 
 async def delete(engine: Engine, viewer: Caller | None, thread: str) -> None:
-    gone = await engine.store.write(
+    """Delete a thread and its subagents' threads, with what providers and features keep for them."""
+    deleted = await engine.store.write(
         lambda db: transitions.delete(db, find_thread(db, thread, viewer), engine.store, engine.extensions.delete_hooks)
     )
-    for each in gone:
+    for each in deleted:
         engine.feeds.drop(each)
         for provider in engine.settings.resources.values():
             if hasattr(provider, "delete_thread"):
                 await Invocation(functools.partial(provider.delete_thread, each), is_async=False).result()
     for clean_up in engine.extensions.cleanup_hooks:
-        await clean_up(gone)
+        await clean_up(deleted)
     await engine.store.shrink()

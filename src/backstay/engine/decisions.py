@@ -32,6 +32,8 @@ from backstay.journal.store import Connection
 
 @dataclass(frozen=True)
 class Decision:
+    """A person's decision on an approval. `arguments` is an edit as JSON, and `grant` is "" for the whole tool."""
+
     verdict: Literal["approved", "denied", "answered"]
     by: Caller
     reason: str = ""
@@ -52,16 +54,21 @@ class ApprovalService:
     agents: Mapping[str, Agent] = field(default_factory=dict)
 
     def pending(self, db: Connection, limit: int, after: str | None) -> list[Approval]:
+        """Return a page of the pending approvals that the viewer may see, oldest first."""
         viewer = self.viewer
         tenant = None if viewer is None else viewer.tenant or ""
-        own = viewer.id if viewer and not holds(viewer, "approver") and not self._names_approvers() else None
+        own = None
+        if viewer and not holds(viewer, "approver") and not self._names_approvers():
+            own = viewer.id
         visible = (each for each in approvals.pending(db, clock.now(), tenant, after, own) if self._sees(db, each))
         return [approval_view(db, each) for each in itertools.islice(visible, limit)]
 
     def history(self, db: Connection, run: str) -> list[Approval]:
+        """Return all the approvals of a run and its subagents, oldest first."""
         return [approval_view(db, each) for each in approvals.of_run(db, find_run(db, run, self.viewer).id)]
 
     def find(self, db: Connection, approval: str) -> ApprovalRecord:
+        """Return an approval's record. Raise `NotFound` if there is none that the viewer may see."""
         record = approvals.find(db, full_id(approval, None))
         if record is None or not self._sees(db, record):
             raise NotFound(f"There is no approval {approval!r:.80}. `backstay approvals` lists the pending ones.")
@@ -70,7 +77,10 @@ class ApprovalService:
     def decide(
         self, change: JournalWrite, approval: str, decision: Decision, tool_of: Callable[[list[str], str], Tool | None]
     ) -> Approval:
-        """`tool_of` finds a tool as `find_tool` does, so that an edit, or a tool that is gone, is noticed at once."""
+        """Check a decision, record it, and return the decided approval.
+
+        `tool_of` finds a tool as `find_tool` does, so that an invalid edit, or a tool that is gone, is noticed at once.
+        """
         db = change.db
         record = self.find(db, approval)
         asked, _ = approvals.question(db, record)
@@ -93,15 +103,21 @@ class ApprovalService:
         return approval_view(db, self.find(db, approval))
 
     def revoke(self, change: JournalWrite, grant: str, by: Caller) -> None:
+        """End the grant that an approval gave, if it still stands."""
         record = self.find(change.db, grant)
         if record.granted:
             revocations.end_grant(change, record, by)
 
     def may_approve(self, db: Connection, record: ApprovalRecord, arguments: str = "") -> bool:
-        """For one that the viewer sees. Approvers that the policy names come before the viewer's role."""
+        """Return whether the viewer may approve a request that they can see.
+
+        Approvers that the policy names take precedence over the viewer's role.
+        """
         viewer, owner = self.viewer, find_run(db, record.run, None).caller
-        if viewer is None or not holds(viewer, "member"):
-            return viewer is None
+        if viewer is None:
+            return True
+        if not holds(viewer, "member"):
+            return False
         asked, _ = approvals.question(db, record)
         if viewer.is_same(owner) and asked.kind == "question":
             return True
@@ -136,10 +152,13 @@ class ApprovalService:
             raise NotAllowed(f"{by.id} may not decide {record.id}. Ask someone of its tenant, in a role that may.")
 
     def _may_decide(self, db: Connection, record: ApprovalRecord, by: Caller, arguments: str = "") -> bool | None:
+        """Return whether the policy lets this person decide, or None if it does not say."""
         if not hasattr(self.policy, "may_decide"):
             return None
-        (asked, _), caller = approvals.question(db, record), find_run(db, record.run, None).caller
-        given, agents = asked.shown(arguments), _agents(db, record)
+        asked, _ = approvals.question(db, record)
+        caller = find_run(db, record.run, None).caller
+        given = asked.shown(arguments)
+        agents = _agents(db, record)
         tool = self._tool(agents, asked.tool)
         name, aliases = (tool.name, tool.aliases) if tool else (asked.tool, asked.aliases)
         requests = [CallRequest(caller, agent, name, asked.effect, given, aliases) for agent in agents]
@@ -180,7 +199,7 @@ def _with_pinned_edit(
 
 
 def _agents(db: Connection, record: ApprovalRecord) -> list[str]:
-    """From the top of the tree down to the agent that asks."""
+    """Return the names of the agents from the top of the tree down to the one that asks."""
     return [run.agent for each in reversed([record.run, *ancestors(record.run)]) if (run := runs.find(db, each))]
 
 
@@ -212,13 +231,19 @@ def _check_kind(asked: e.ApprovalRequested, decision: Decision) -> None:
 
 
 def consent(by: Caller, args: object, grant: bool | str) -> Decision:
+    """Return the decision that `approve` records, after checking its edit and its grant."""
     if grant is not False and grant is not True and not inputs.text("grant", grant).strip():
         raise InvalidInput("grant must be True for the whole tool, or a command prefix such as 'git status'.")
-    lasting = None if grant is False else "" if grant is True else grant
+    lasting: str | None
+    if isinstance(grant, bool):
+        lasting = "" if grant else None
+    else:
+        lasting = grant
     return Decision("approved", by, arguments=None if args is None else _edited(args), grant=lasting)
 
 
 def decider(by: Caller | None) -> Caller:
+    """Return who decides. Raise `InvalidInput` if nobody was named."""
     if by is None:
         raise InvalidInput("A decision is recorded with who took it. Give by=, as in by='ops'.")
     return by

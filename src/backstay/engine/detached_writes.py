@@ -1,4 +1,7 @@
-"""Writes that were cut off but could not be stopped. We keep their thread until they end, so nobody overtakes them."""
+"""Tracks tools' writes that were cut off but could not be stopped.
+
+Their thread's lease is kept until they end, so that no other process overtakes them.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -14,10 +17,12 @@ from backstay.loop.protocols import Bodies
 
 
 class DetachedWrites:
-    """Those of one thread and its subagents. `cleared` is called when the last has been journalled."""
+    """The detached writes of one thread and its subagents. `on_idle` is called when the last is recorded."""
 
-    def __init__(self, tasks: BackgroundTasks, writer: JournalWriter, cleared: Callable[[], object]) -> None:
-        self._tasks, self._writer, self._cleared = tasks, writer, cleared
+    def __init__(self, tasks: BackgroundTasks, writer: JournalWriter, on_idle: Callable[[], object]) -> None:
+        self._tasks = tasks
+        self._writer = writer
+        self._on_idle = on_idle
         self._running: dict[Invocation, asyncio.Task[None]] = {}
         self.were_any = False
 
@@ -25,14 +30,17 @@ class DetachedWrites:
         return bool(self._running)
 
     def add(self, invocation: Invocation, run: RunInfo, outcome: Callable[[], Awaitable[Bodies]]) -> None:
+        """Track a write, and add the entries that `outcome` returns to its run once it has ended."""
         self.were_any = True
         self._running[invocation] = self._tasks.spawn(self._record(invocation, run, outcome))
 
     async def wait(self) -> None:
+        """Wait until the writes that are running now have ended and are recorded."""
         if self._running:
             await asyncio.wait(self._running.values())
 
     def watch(self, invocation: Invocation) -> None:
+        """Keep this process from resigning while a write runs on another OS thread."""
         if invocation.in_thread:
             self._tasks.tool_writes.add(invocation.in_thread)
             invocation.in_thread.add_done_callback(self._tasks.tool_writes.discard)
@@ -48,4 +56,4 @@ class DetachedWrites:
             await retry_on_store_error(lambda: self._writer.change(run.thread, record))
         del self._running[invocation]
         if not self._running:
-            self._cleared()
+            self._on_idle()

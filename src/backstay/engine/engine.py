@@ -1,4 +1,4 @@
-"""One opening of a runtime, in one process and on one event loop: its heartbeat, and its orderly end."""
+"""One opening of a runtime, in one process and on one event loop: its parts, its heartbeat and its shutdown."""
 
 import asyncio
 import concurrent.futures
@@ -25,7 +25,7 @@ from backstay.engine.locality import Locality
 from backstay.engine.notifier import Notifier
 from backstay.engine.run_setup import RunAssembler
 from backstay.engine.settings import Settings
-from backstay.engine.tasks import BackgroundTasks
+from backstay.engine.tasks import BackgroundTasks, mark_retrieved
 from backstay.engine.views import Run, run_view
 from backstay.engine.writer import JournalWriter
 from backstay.journal import clock_floor, holds, location
@@ -43,11 +43,14 @@ _FORGET_EVERY = 60
 _TIMERS_EVERY = 0.5
 _AGREE_EVERY = 1
 # After the grace period: how long the drivers get to record that they were cut off.
-_LAST_WORDS = 3
+_FINAL_COMMIT_SECONDS = 3
 
 
 class Engine:
-    """`features` are the functions by which the features register. Each is given the engine before it opens."""
+    """Owns the store and the dispatcher, and runs the scans at every heartbeat until it is closed.
+
+    `features` are the functions by which the features register. Each is given the engine before it opens.
+    """
 
     def __init__(self, settings: Settings, features: Iterable[Callable[["Engine"], None]]) -> None:
         self.settings = settings
@@ -64,7 +67,14 @@ class Engine:
         )
         self.checker = AgentChecker(settings, self.endpoints, self.extensions)
         self._assembler = RunAssembler(
-            settings, store, self.endpoints, self.tasks, self.feeds, self.writer, self.locality, self.extensions
+            settings,
+            store,
+            endpoints=self.endpoints,
+            tasks=self.tasks,
+            feeds=self.feeds,
+            writer=self.writer,
+            locality=self.locality,
+            extensions=self.extensions,
         )
         self.dispatcher = Dispatcher(
             settings,
@@ -84,13 +94,15 @@ class Engine:
             register(self)
         for agent in settings.agents.values():
             self.checker.check(agent)
-        self.loop, self.pid = asyncio.get_running_loop(), os.getpid()
+        self.loop = asyncio.get_running_loop()
+        self.pid = os.getpid()
         self.opened: asyncio.Future[None] = self.loop.create_future()
-        self.opened.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self.opened.add_done_callback(mark_retrieved)
         self._grace: float | None = None
         self._scans: list[Scan] = [self.feeds.share_previews, self.feeds.listen]
-        self._began, self._heard = 0.0, False
-        self.life = asyncio.create_task(self._live(), context=contextvars.Context())
+        self._tick_began = 0.0
+        self._has_remote_change = False
+        self.life = asyncio.create_task(self._run(), context=contextvars.Context())
 
     @property
     def providers(self) -> Providers:
@@ -99,6 +111,7 @@ class Engine:
 
     @property
     def is_closing(self) -> bool:
+        """Whether `stop` has been called."""
         return self._grace is not None
 
     async def _provide_store(self, _: object) -> Store:
@@ -107,6 +120,7 @@ class Engine:
     def view(
         self, db: Connection, record: RunRecord, shape: OutputFormat | None = None, *, as_it_was: bool = False
     ) -> Run:
+        """Return the public view of a run, which says why it is not moving if something blocks it."""
         agent = self.dispatcher.agent_of(record.id, record, db)
         run = run_view(db, record, shape or (agent.output_format if agent else None), as_it_was=as_it_was)
         if blocker := self.blockers.find(db, record, run, has_agent=agent is not None):
@@ -114,20 +128,24 @@ class Engine:
         return run
 
     def stop(self, grace: float) -> None:
-        """Start nothing new. `life` ends once running tools have finished, or have had this many seconds."""
+        """Start nothing new. The main task ends once running tools have finished, or have had this many seconds."""
         self._grace = grace if self._grace is None else min(grace, self._grace)
         self.dispatcher.close("closing")
         self.tasks.wakeup.set()
 
     async def close(self, grace: float) -> None:
+        """Stop, and wait until the engine has shut down."""
         self.stop(grace)
         await asyncio.wait([self.life])
 
-    async def _live(self) -> None:
-        """It also ends in order if the event loop does, when nobody closed the runtime."""
+    async def _run(self) -> None:
+        """Open the store, run the heartbeat, and shut down.
+
+        The shutdown also happens if the event loop ends while nobody has closed the runtime.
+        """
         try:
             await self.store.open()
-            self.store.watch(self._hear)
+            self.store.watch(self._note_remote_change)
             self._scans += [self.dispatcher.scan, self._notifier.scan, _every(_AGREE_EVERY, self._agree_on_time)]
             if self.settings.drive == "all" and not self._shared:  # on many machines, the queue has the timer
                 self._scans.append(_every(_TIMERS_EVERY, self._run_timers))
@@ -152,14 +170,14 @@ class Engine:
             if self.settings.drive == "all" and (held := await self.store.read(holds.count_restored)):
                 log.warning("This store is a backup. Runs and schedules that wait to be resumed: %d.", held)
             self.opened.set_result(None)
-            await self._beat()
+            await self._run_heartbeat()
         except Exception as error:
             if self.opened.done():
                 raise
             self.opened.set_exception(error)
         finally:
             self.opened.cancel()
-            await self._end()
+            await self._shut_down()
 
     async def _run_timers(self) -> None:
         for timer in self.extensions.timers:
@@ -169,61 +187,64 @@ class Engine:
         if clock_floor.is_ahead():
             await clock_floor.agree(self.store)
 
-    def _hear(self) -> None:
-        """Another process has changed something. Under load that is always so, and the next tick is soon enough."""
-        self._heard = True
-        if time.monotonic() - self._began >= TICK:
+    def _note_remote_change(self) -> None:
+        """Note that another process has changed something, and bring the heartbeat forward unless one just ran.
+
+        Under load there is always a change, and the next tick is soon enough.
+        """
+        self._has_remote_change = True
+        if time.monotonic() - self._tick_began >= TICK:
             self.tasks.wakeup.set()
 
-    async def _beat(self) -> None:
-        """Until it is closing, and either nothing is left to do or the grace period is over."""
-        forgotten, closing_since, failing = time.monotonic(), None, False
+    async def _run_heartbeat(self) -> None:
+        """Run the scans until the engine is closing, and either nothing is left to do or the grace period is over."""
+        forgotten_at = time.monotonic()
+        closing_since = None
+        is_failing = False
         while True:
             self.tasks.wakeup.clear()
             self.writer.forget_stale()
-            began, idle = time.monotonic(), self._grace is not None and not self.tasks.running
-            self._began, self._heard = began, False
-            scans, errors = self._scans, []
-            if began - forgotten > _FORGET_EVERY:
-                scans, forgotten = [*scans, self.dispatcher.forget_ended], began
-            for scan in scans:
-                try:
-                    await scan()
-                except StoreError as error:
-                    errors.append(str(error))
-                    if not isinstance(error, StoreDamaged | StoreTooNew):  # one thread must not stop the other scans
-                        break
-            if errors and not failing:
-                log.error("%s", errors[0])
-            if failing := bool(errors):
+            began = self._tick_began = time.monotonic()
+            idle = self.is_closing and not self.tasks.running
+            self._has_remote_change = False
+            scans = self._scans
+            if began - forgotten_at > _FORGET_EVERY:
+                scans = [*scans, self.dispatcher.forget_ended]
+                forgotten_at = began
+            errors = await _run_scans(scans)
+            if errors:
+                if not is_failing:
+                    log.error("%s", errors[0])
                 self.feeds.wake_all()
+            is_failing = bool(errors)
             if self._grace is not None:
                 closing_since = closing_since or began
                 if (idle and not self.tasks.running) or time.monotonic() - closing_since >= self._grace:
                     return
-            await self._rest()
+            await self._sleep()
 
-    async def _rest(self) -> None:
-        """One tick, or several while no other process could have changed anything or be following a run."""
-        nudge = self.tasks.wakeup
+    async def _sleep(self) -> None:
+        """Sleep for one tick, or for several while no other process could change anything or follow a run."""
+        wakeup = self.tasks.wakeup
         for _ in range(_QUIET_TICKS):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(TICK if self._grace is None else 0.01):
-                    await nudge.wait()
+                    await wakeup.wait()
             # A shared store says when it has changed, so only our own previews call for every tick there.
-            others = not (self._shared and not self.dispatcher.driving) and not self.store.is_alone()
-            if nudge.is_set() or self._grace is not None or self._heard or others:
+            must_poll = not self._shared or self.dispatcher.driving
+            others = must_poll and not self.store.is_alone()
+            if wakeup.is_set() or self._grace is not None or self._has_remote_change or others:
                 return
 
-    async def _end(self) -> None:
+    async def _shut_down(self) -> None:
         self.dispatcher.close("closed")
         try:
             if driving := list(self.dispatcher.driving.values()):
-                await asyncio.wait(driving, timeout=_LAST_WORDS)
+                await asyncio.wait(driving, timeout=_FINAL_COMMIT_SECONDS)
             for task in (tasks := list(self.tasks.running)):
                 task.cancel()
             if tasks:
-                await asyncio.wait(tasks, timeout=_LAST_WORDS)
+                await asyncio.wait(tasks, timeout=_FINAL_COMMIT_SECONDS)
             await self.extensions.close()
             await self.endpoints.close()
         finally:
@@ -231,16 +252,19 @@ class Engine:
             self.feeds.wake_all()
 
     def abandon(self) -> None:
-        """While a write is still running here we must not look dead, or someone could find it undone and repeat it."""
+        """Close the store, and resign once no tool is still writing.
+
+        Until then this process must not look dead, or another could find that a write has not happened and repeat it.
+        """
         self.store.close()
         writing = self.tasks.tool_writes.copy()
 
-        def later() -> None:
+        def resign_after_writes() -> None:
             concurrent.futures.wait(writing)
             self.store.resign()
 
         if writing:
-            threading.Thread(target=later, name="backstay-resign", daemon=True).start()
+            threading.Thread(target=resign_after_writes, name="backstay-resign", daemon=True).start()
         else:
             self.store.resign()
 
@@ -251,6 +275,20 @@ def _locality(shared: "PostgresStore | None") -> Locality:
     from backstay.engine.cluster.affinity import ThreadAffinity
 
     return ThreadAffinity(shared)
+
+
+async def _run_scans(scans: list[Scan]) -> list[str]:
+    """Run the scans in order until the store fails, and return the messages of its errors."""
+    errors = []
+    for scan in scans:
+        try:
+            await scan()
+        except (StoreDamaged, StoreTooNew) as error:  # One unreadable thread must not stop the other scans.
+            errors.append(str(error))
+        except StoreError as error:
+            errors.append(str(error))
+            break
+    return errors
 
 
 def _every(seconds: float, scan: Scan) -> Scan:

@@ -25,17 +25,23 @@ _REMOTE_POLL = 0.04
 
 
 class _Source:
-    """An open attempt, or an open call, and what has been shown of it."""
+    """An open attempt or an open call, and what has been shown of it.
+
+    `rejoined` says that it began before the position from which the follower asked for events.
+    """
 
     def __init__(self, entry: e.Entry, *, rejoined: bool, streams: bool) -> None:
-        self.run, self.position, self.rejoined = entry.run, entry.position, rejoined
-        self.streams = streams  # its previews are shown only if no hook has to pass what they become
+        self.run = entry.run
+        self.position = entry.position
+        self.rejoined = rejoined
+        self.streams = streams  # Previews are shown only if no hook has to pass the final text.
         self.call: str = getattr(entry.body, "call", "")
         self.seen = 0
         self._raw: dict[str, list[str]] = {"text": [], "reasoning": [], "output": []}
         self._redactors = {kind: StreamRedactor() for kind in self._raw}
 
     def take(self, chunks: Sequence[Chunk]) -> Iterator[ev.Event]:
+        """Yield the events for newly streamed chunks."""
         if not self.streams:
             return
         self.seen += len(chunks)
@@ -43,18 +49,25 @@ class _Source:
             self.rejoined = False
             yield self._reset()
         for kind, text in _joined(chunks):
-            self._raw.get(kind, []).append(text)
-            yield from self._delta(kind, excerpt(text) if kind == "progress" else self._redactors[kind].feed(text))
+            if kind == "progress":
+                yield from self._delta(kind, excerpt(text))
+            else:
+                self._raw[kind].append(text)
+                yield from self._delta(kind, self._redactors[kind].feed(text))
 
     def complete(self, text: str, reasoning: str | None) -> Iterator[ev.Event]:
-        """Show the rest. `reasoning` is None for an attempt that failed, and `text` is then what it keeps."""
+        """Yield the events for what has not been shown yet.
+
+        `reasoning` is None for an attempt that failed, and `text` is then what it keeps.
+        """
         shown = {kind: "".join(parts) for kind, parts in self._raw.items()}
         whole = {"reasoning": reasoning or "", "text": text}
         if self.rejoined and (text or reasoning != "") and not self.call:  # a failed one's words go too
             yield self._reset()
         elif not all(whole[kind].startswith(shown[kind]) for kind in whole):
             yield self._reset()
-            shown, self._redactors = dict.fromkeys(shown, ""), {kind: StreamRedactor() for kind in shown}
+            shown = dict.fromkeys(shown, "")
+            self._redactors = {kind: StreamRedactor() for kind in shown}
         for kind in ("reasoning", "text", "output"):
             rest = whole.get(kind, "")[len(shown[kind]) :]
             yield from self._delta(kind, self._redactors[kind].feed(rest) + self._redactors[kind].flush())
@@ -66,21 +79,21 @@ class _Source:
         if text and self.call:
             yield ev.Progress(self.call, clip(text), run=self.run, at=moment(clock.now()))
         elif text:
-            kinds = ev.TextDelta if kind == "text" else ev.ReasoningDelta
-            yield kinds(self.position, text, run=self.run, at=moment(clock.now()))
+            event_type = ev.TextDelta if kind == "text" else ev.ReasoningDelta
+            yield event_type(self.position, text, run=self.run, at=moment(clock.now()))
 
 
 async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> AsyncIterator[ev.Event]:
-    """Ends once the run has ended or waits, and all its entries have been yielded."""
+    """Yield a run's events after a position. It ends once the run has ended or waits, and all have been yielded."""
     position = max(record.first - 1, after - _LOOK_BACK)
     sources: dict[str, _Source] = {}
 
     now: RunRecord = record
-    screening: HookCoverage | None = None
+    coverage: HookCoverage | None = None
 
     def read(db: Connection) -> tuple[RunRecord, HookCoverage, int, list[e.Entry], dict[int, list[Chunk]]]:
         latest, thread = find_run(db, record.id, None), find_thread(db, record.thread, None)
-        hooks = screening if screening and latest == now else screening_of(db, latest)
+        hooks = coverage if coverage and latest == now else screening_of(db, latest)
         end = thread.head if latest.status in ("queued", "running", "waiting") else min(thread.head, latest.last)
         page = []
         for entry in threads.read(db, thread, position, max(0, min(_PAGE, end - position))):
@@ -101,24 +114,25 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
         if preview := feed.previews.get(source.position):
             yield from source.take(preview.chunks[source.seen :])
 
-    with feed.listening(FeedLevel.PREVIEW) as news:
+    with feed.listening(FeedLevel.PREVIEW) as changed:
         end = looked = -1
         while True:
-            news.clear()
+            changed.clear()
             remote = streamed_elsewhere()
             if remote or position < end or feed.head != looked or feed.error:
                 looked = feed.head
-                now, screening, end, page, chunks = await store.read(read)
+                now, coverage, end, page, chunks = await store.read(read)
                 for source in sources.values():
                     for event in source.take(chunks.get(source.position, ())):
                         yield event
                 for entry in page:
                     position = entry.position
                     if entry.run == record.id:
-                        closed = _track(sources, entry, after, screening)
+                        closed = _track(sources, entry, after, coverage)
                         if entry.position > after:
-                            for event in (*local(closed), *_completion(closed, entry.body)) if closed else ():
-                                yield event
+                            if closed:
+                                for event in (*local(closed), *_completion(closed, entry.body)):
+                                    yield event
                             yield event_of(entry)
                 if position < end:
                     continue
@@ -129,21 +143,24 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
             for source in list(sources.values()):
                 for event in list(local(source)):
                     yield event
-            await pause(news, _REMOTE_POLL if streamed_elsewhere() else None)
+            await pause(changed, _REMOTE_POLL if streamed_elsewhere() else None)
 
 
 def _joined(chunks: Sequence[Chunk]) -> Iterator[Chunk]:
-    """A follower that is behind gets the model's words in one piece."""
+    """Yield the chunks with adjacent text joined, so that a follower that is behind gets it in one piece."""
     for kind, same in itertools.groupby(chunks, lambda chunk: chunk[0]):
         texts = [text for _, text in same]
-        yield from ((kind, text) for text in (["".join(texts)] if kind in ("text", "reasoning") else texts))
+        if kind in ("text", "reasoning"):
+            texts = ["".join(texts)]
+        for text in texts:
+            yield kind, text
 
 
-def _track(sources: dict[str, _Source], entry: e.Entry, after: int, screening: HookCoverage) -> _Source | None:
+def _track(sources: dict[str, _Source], entry: e.Entry, after: int, coverage: HookCoverage) -> _Source | None:
     """Note what the entry opens, and return what it closes."""
     key = getattr(entry.body, "call", "")
     if isinstance(entry.body, e.ModelRequested | e.CallIntent) and not getattr(entry.body, "auxiliary", ""):
-        withheld = screening.withholds_progress if key else screening.withholds_replies
+        withheld = coverage.withholds_progress if key else coverage.withholds_replies
         sources[key] = _Source(entry, rejoined=entry.position <= after, streams=not withheld)
     elif isinstance(entry.body, e.ModelReplied | e.ModelRequestFailed | e.CallEnded | e.CallSuspended | e.LateOutcome):
         return sources.pop(key, None)
@@ -162,8 +179,8 @@ def event_of(entry: e.Entry) -> ev.Event:
     match body := entry.body:
         case e.MessageReceived() if body.parts:
             return ev.MessageSent(redact(text_of(body.parts)), **head)
-        case e.MessageRead(text=str(heard)):
-            return ev.MessageSent(redact(heard), **head)
+        case e.MessageRead(text=str(read_text)):
+            return ev.MessageSent(redact(read_text), **head)
         case e.Started():
             return ev.RunStarted(**head)
         case e.ModelRequested(auxiliary=""):

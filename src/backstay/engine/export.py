@@ -1,4 +1,4 @@
-"""A thread's entries as JSON Lines."""
+"""Writes a thread's entries as JSON Lines."""
 
 import functools
 from pathlib import Path
@@ -47,16 +47,17 @@ class _CallerView:
 
     def __init__(self, thread: ThreadRecord) -> None:
         self._thread = thread
-        self._screenings: dict[str, HookCoverage] = {}
+        self._coverage: dict[str, HookCoverage] = {}
         # From the first reply that is withheld on, a summary may tell of it.
         self._withholds_summaries = False
 
     def body_of(self, db: Connection, entry: e.Entry) -> e.EntryBody:
-        if entry.run and entry.run not in self._screenings and (record := runs.find(db, entry.run)):
-            self._screenings[entry.run] = screening_of(db, record)
-        if screening := self._screenings.get(entry.run):
-            self._withholds_summaries |= screening.withholds_replies
-            entry = visibility.visible(db, self._thread, screening, entry)
+        """Return an entry's body without what hooks keep from the caller."""
+        if entry.run and entry.run not in self._coverage and (record := runs.find(db, entry.run)):
+            self._coverage[entry.run] = screening_of(db, record)
+        if coverage := self._coverage.get(entry.run):
+            self._withholds_summaries |= coverage.withholds_replies
+            entry = visibility.visible(db, self._thread, coverage, entry)
         body = entry.body
         if isinstance(body, e.Imported | e.Rewound) and body.messages:
             self._withholds_summaries |= any(message.screened for message in body.messages)
@@ -71,6 +72,7 @@ class _CallerView:
 
 
 def save(lines: bytes, path: Path) -> None:
+    """Write an export to a file, unless that is part of a store."""
     if any(path.resolve() == each for each in location.store_paths()):
         raise InvalidInput(f"{path} is part of the store. Export to another file.")
     try:
@@ -80,9 +82,14 @@ def save(lines: bytes, path: Path) -> None:
 
 
 def json_line(value: object) -> bytes:
-    """Also escapes what some readers take for the end of a line, and what a terminal would obey."""
+    """Return a value as one line of JSON.
+
+    It also escapes what some readers take for the end of a line, and what a terminal would obey.
+    """
     line = msgspec.json.encode(value).decode()
-    return (line if line.isascii() and "\x7f" not in line else line.translate(_ESCAPED)).encode() + b"\n"
+    if not line.isascii() or "\x7f" in line:
+        line = line.translate(_ESCAPED)
+    return line.encode() + b"\n"
 
 
 _ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))}

@@ -49,7 +49,7 @@ class Extensions:
     scans: list[Scan] = field(default_factory=list)
     # Called when timed work may be due, in a runtime that adopts runs. On many machines, one is chosen to do it.
     timers: list[Scan] = field(default_factory=list)
-    # Each drives a thread's queued job to its end. The key is the job's id up to its underscore, such as "undo".
+    # Each drives a thread's queued job to its end. The key is the job's id up to its first underscore.
     job_handlers: dict[str, Callable[[State], Awaitable[None]]] = field(default_factory=dict)
     # Each is given the ids of a thread's runs, within the write that deletes the thread.
     delete_hooks: list[Callable[[Connection, Sequence[str]], None]] = field(default_factory=list)
@@ -76,6 +76,7 @@ class Extensions:
         return value
 
     async def close(self) -> None:
+        """Close the values that `keep` has made, ignoring their errors."""
         await asyncio.gather(*(each.close() for each in self._closeable.values()), return_exceptions=True)
 
 

@@ -7,16 +7,18 @@ from collections.abc import Iterable
 from backstay.core.names import SEPARATOR
 from backstay.engine.cluster.jobs import Ready
 
-# To share fairly takes reading the whole backlog. Between two such looks, threads are simply taken oldest first.
+# Fair sharing reads the whole backlog, so it is rate-limited. In between, threads are simply taken oldest first.
 _THREADS_A_SECOND = 20_000
 
 
 class TenantTurns:
+    """Orders ready threads so that no tenant takes all the free slots."""
+
     def __init__(self) -> None:
         self._next_look = 0.0
 
     def ordered(self, ready: Iterable[Ready], driving: Iterable[str]) -> Iterable[Ready]:
-        """Return the ready threads with those first whose tenants would then drive fewest, and otherwise as given."""
+        """Return the ready threads, with those first whose tenants have the fewest being driven."""
         if time.monotonic() < self._next_look:
             return ready
         busy = set(driving)

@@ -8,15 +8,19 @@ from backstay.loop.feed import Feed, FeedLevel
 
 
 class Feeds:
+    """Keeps one feed for each thread in use, and exchanges their news with other processes through the store."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         # A feed lives only while someone uses it, so a waiting run costs nothing.
         self._feeds: weakref.WeakValueDictionary[str, Feed] = weakref.WeakValueDictionary()
 
     def get(self, thread: str) -> Feed:
+        """Return a thread's feed, making it if need be."""
         return self._feeds.setdefault(thread, Feed(thread))
 
     def drop(self, thread: str) -> None:
+        """Forget the feed of a deleted thread."""
         self._feeds.pop(thread, None)
 
     def announce(self, thread: str, head: int) -> None:
@@ -30,7 +34,7 @@ class Feeds:
             feed.tell(FeedLevel.STATUS, feed.head)
 
     async def listen(self) -> None:
-        """Pass on what other processes have committed. A driver that has just committed knows it all."""
+        """Tell listeners what other processes have committed. A feed whose driver has just committed is up to date."""
         watched = [feed.thread for feed in self._feeds.values() if not feed.committed]
         for each in self._feeds.values():
             each.committed = False
@@ -41,6 +45,7 @@ class Feeds:
                     feed.tell(FeedLevel.STATUS, heads.get(thread, 0))
 
     async def share_previews(self) -> None:
+        """Store the text that has streamed since the last call, for followers in other processes."""
         fresh = []
         for feed in [feed for feed in self._feeds.values() if feed.unshared]:
             feed.unshared = False
@@ -50,8 +55,8 @@ class Feeds:
                     preview.shared = len(preview.chunks)
 
         def write(db: Connection) -> None:
-            for each in fresh:
-                previews.add(db, *each)
+            for thread, source, start, chunks in fresh:
+                previews.add(db, thread, source, start, chunks)
 
         if fresh:
             await self._store.write(write, durable=False)

@@ -1,4 +1,4 @@
-"""Importing a conversation from elsewhere."""
+"""Imports a conversation from elsewhere."""
 
 import base64
 from collections.abc import Iterable, Mapping
@@ -27,19 +27,20 @@ _UNKNOWN = (Text("Interrupted: no result was recorded for this call. It may or m
 
 
 def imported(history: Iterable[Message | Mapping[str, Any]]) -> tuple[Message, ...]:
-    """Our own messages, or dicts in the Chat Completions form. Calls get our ids, and each exactly one result.
+    """Return the messages to store for a history of `Message`s, or of dicts in the Chat Completions form.
 
-    System messages are left out, since instructions belong to the agent.
+    Calls get our ids, and each gets exactly one result. System messages are left out, since instructions belong to the
+    agent.
     """
     messages: list[Message] = []
     turn: list[Call] = []
     results: dict[int, ToolResult] = {}
-    made = 0
+    call_count = 0
 
     def close_turn() -> None:
         for n, call in enumerate(turn):
             result = results.pop(n, None) or ToolResult(_UNKNOWN, "", "", "interrupted")
-            messages.append(msgspec.structs.replace(result, call=call_id(made - len(turn) + n), tool=call.name))
+            messages.append(msgspec.structs.replace(result, call=call_id(call_count - len(turn) + n), tool=call.name))
         turn.clear()
 
     for number, item in enumerate(inputs.listed(history, MAX_MESSAGES + 1), 1):
@@ -63,7 +64,8 @@ def imported(history: Iterable[Message | Mapping[str, Any]]) -> tuple[Message, .
             close_turn()
             if isinstance(message, AssistantMessage):
                 turn += message.calls
-                ids, made = map(call_id, range(made, made + len(turn))), made + len(turn)
+                ids = map(call_id, range(call_count, call_count + len(turn)))
+                call_count += len(turn)
                 parts = (msgspec.structs.replace(p, id=next(ids)) if isinstance(p, Call) else p for p in message.parts)
                 message = msgspec.structs.replace(message, parts=tuple(parts))
             messages.append(message)
@@ -81,7 +83,8 @@ def _checked(message: Message) -> Message:
 
 
 def _from_chat(item: Mapping[str, Any]) -> Message | None:
-    role, content = item["role"].strip().lower(), _content(item.get("content") or item.get("refusal"))
+    role = item["role"].strip().lower()
+    content = _content(item.get("content") or item.get("refusal"))
     if role in ("system", "developer"):
         return None
     if item.get("function_call") or not item.keys() & {"content", "tool_calls", "refusal"}:
@@ -94,7 +97,8 @@ def _from_chat(item: Mapping[str, Any]) -> Message | None:
         raise ValueError(f"unknown role {role!r}")
     parts: list[Part] = [each for each in content if isinstance(each, Text) and each.text]
     for call in item.get("tool_calls") or ():
-        name, given = inputs.text("A name", call["function"]["name"]), call["function"].get("arguments") or "{}"
+        name = inputs.text("A name", call["function"]["name"])
+        given = call["function"].get("arguments") or "{}"
         arguments = inputs.text("Arguments", given) if isinstance(given, str) else stored_json("Arguments", given)
         parts.append(Call(name, arguments, call.get("id") or ""))
     return AssistantMessage(tuple(parts))

@@ -96,7 +96,7 @@ def caller_within(outer: OuterRun, viewer: Caller | None, given: Caller | str | 
 
 
 def submit(change: JournalWrite, outer: OuterRun, new: Submission) -> RunRecord:
-    """Submit a run inside another, as `changes.submit` does on its own."""
+    """Submit a run inside another, as `transitions.submit` does on its own."""
     record = runs.find(change.db, outer.run.id)
     if record is None or record.created != outer.run.created:
         raise InvalidInput(

@@ -27,6 +27,7 @@ MAX_PAGE = 10_000
 
 
 def text(name: str, value: object) -> str:
+    """Return a value as a string that can be stored. Raise `InvalidInput` if it is not a string, or is too long."""
     if not isinstance(value, str):
         raise InvalidInput(f"{name} must be a string, not {type(value).__name__}.")
     if len(value) > MAX_TEXT:
@@ -35,21 +36,29 @@ def text(name: str, value: object) -> str:
 
 
 def listed(given: Any, most: int | None = None) -> tuple[Any, ...]:
-    """None is nothing, and a single thing is a list of one."""
-    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-    return tuple(islice(given, most)) if is_many else () if given is None else (given,)
+    """Return at most `most` of the items given. None counts as no items, and a single value as one."""
+    if given is None:
+        return ()
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
+        return tuple(islice(given, most))
+    return (given,)
 
 
 def path(given: object) -> Path:
+    """Return a value as a path, with `~` expanded."""
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
         raise InvalidInput(f"{given!r:.80} is not a path. Give a string or a Path.")
     return Path(given).expanduser()
 
 
 async def attached(given: Iterable[Attachable]) -> tuple[Image | Document, ...]:
-    """Reads the files, off the event loop."""
+    """Return the attachments as images and documents. Files are read off the event loop."""
     is_pair = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], bytes | bytearray | memoryview)
-    items = (given,) if is_pair else listed(given.items() if isinstance(given, Mapping) else given, MAX_ATTACHMENTS + 1)
+    items: tuple[Any, ...]
+    if is_pair:
+        items = (given,)
+    else:
+        items = listed(given.items() if isinstance(given, Mapping) else given, MAX_ATTACHMENTS + 1)
     if len(items) > MAX_ATTACHMENTS:
         raise InvalidInput(f"There are too many attachments; the limit is {MAX_ATTACHMENTS}. Send fewer.")
 
@@ -80,6 +89,7 @@ def _attachment(given: Any) -> Image | Document:
 
 
 def prompt(words: object, attachments: tuple[Image | Document, ...] = ()) -> tuple[Content, ...]:
+    """Return the parts of a prompt, which needs either text or attachments."""
     said = text("A prompt", words)
     if not said.strip() and not attachments:
         raise InvalidInput("The prompt is empty. Say what the agent should do.")
@@ -87,6 +97,7 @@ def prompt(words: object, attachments: tuple[Image | Document, ...] = ()) -> tup
 
 
 def context(agent: Agent, value: object) -> str:
+    """Return a run's context as JSON, once it is known to fit the agent and to hold no secret."""
     stored = stored_json("The context", value)
     try:
         read_context(agent, stored)
@@ -98,22 +109,25 @@ def context(agent: Agent, value: object) -> str:
 
 
 def read_context(agent: Agent, stored: str) -> Any:
+    """Return a stored context as the agent's context type, or as plain JSON values if it has none."""
     return agent.context_shape.parse(stored) if agent.context_shape else pydantic_core.from_json(stored)
 
 
 def fingerprint(agent: str, parts: tuple[Content, ...], stored_context: str, caller: Caller, *more: object) -> str:
-    """The same for the same request, whatever the order of the context's keys."""
+    """Return a hash that is the same for the same request, whatever the order of the context's keys."""
     request = (agent, parts, pydantic_core.from_json(stored_context), caller.id, caller.tenant, *more)
     return hashlib.sha256(msgspec.json.encode(request, order="sorted")).hexdigest()[:32]
 
 
 def budget(value: object) -> Budget | None:
+    """Return the value if it is a `Budget` or None."""
     if not isinstance(value, Budget | None):
         raise InvalidInput(f"budget must be a Budget, as in Budget(usd=0.50), not {value!r:.40}.")
     return value
 
 
 def timestamp(when: date | None, tz: tzinfo) -> float | None:
+    """Return a date or a datetime as seconds since the epoch. One without a time zone is taken to be in `tz`."""
     if when is None:
         return None
     if not isinstance(when, date):
@@ -123,6 +137,7 @@ def timestamp(when: date | None, tz: tzinfo) -> float | None:
 
 
 def whole_number(name: str, value: object, least: int, most: int = MAX_PAGE) -> int:
+    """Return the value if it is a whole number from `least` to `most`."""
     if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
         raise InvalidInput(f"{name} must be a whole number from {least} to {most:,}, not {value!r:.40}.")
     return value

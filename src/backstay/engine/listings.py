@@ -19,7 +19,7 @@ def runs_of(
     everyone: bool,
     **given: str | None,
 ) -> list[Run]:
-    """`given` has the filters of `AsyncRuntime.runs`."""
+    """Return a page of runs, newest first. `given` has the filters of `AsyncRuntime.runs`."""
     if (status := given["status"]) is not None and status not in list(Status):
         raise InvalidInput(f"{status!r:.40} is no status. Use one of {', '.join(Status)}.")
     where = {
@@ -44,7 +44,9 @@ async def threads_of(
     before: str | None,
     everyone: bool,
 ) -> list[Thread]:
-    everyone, limit = widened(viewer, everyone), inputs.whole_number("limit", limit, 1)
+    """Return a page of threads, either the newest or those that match `search`."""
+    everyone = widened(viewer, everyone)
+    limit = inputs.whole_number("limit", limit, 1)
     last = None if before is None else await store.read(lambda db: find_thread(db, before, viewer))
     if (search := inputs.text("search", search)).strip():
         found = await titles.search(store, search, whose, everyone, limit, last.id if last else None)
@@ -54,6 +56,7 @@ async def threads_of(
 
 
 def status(db: Connection, engine: Engine, viewer: Caller | None) -> RuntimeStatus:
+    """Return the counts of runs. Only the host also gets the store's name and the missing agents."""
     counts = runs.counts(db, viewer)
     if viewer:
         return RuntimeStatus("", counts, counts.get("running", 0), {})
@@ -61,7 +64,7 @@ def status(db: Connection, engine: Engine, viewer: Caller | None) -> RuntimeStat
 
 
 def widened(viewer: Caller | None, everyone: bool) -> bool:
-    """Whether a list covers the viewer's whole tenant. The host's covers everything anyway."""
+    """Return whether a list covers the viewer's whole tenant. The host's lists cover everything anyway."""
     if everyone:
         require(viewer, "admin", "see everyone's runs")
     return everyone and viewer is not None

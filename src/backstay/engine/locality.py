@@ -1,4 +1,4 @@
-"""Whether this machine has the files that a thread needs."""
+"""Tells whether this machine has the files that a thread needs."""
 
 from collections.abc import Awaitable, Callable
 

@@ -1,7 +1,7 @@
 """Any range of a thread's messages, as its caller may see them, at a cost that follows the size of the range.
 
 Rewinds and forks divide a conversation into *spans* of entries, within each of which it only grows. A binary search
-finds the last request of a span before the wanted message, and the fold begins there: see `replay.py`.
+finds the last request of a span before the wanted message, and the fold begins there: see `partial_fold`.
 """
 
 import functools
@@ -27,7 +27,10 @@ _PROBE = 4
 
 @dataclass(frozen=True)
 class Numbered:
-    """A message. `run` is None if it was inherited or imported. Its last `added` parts were for the model alone."""
+    """A message and its number in the conversation.
+
+    `run` is None if it was inherited or imported. Its last `added` parts were for the model alone.
+    """
 
     number: int
     message: Message
@@ -37,6 +40,7 @@ class Numbered:
 
     @property
     def as_written(self) -> Message:
+        """The message without the parts that were added for the model."""
         if not self.added:
             return self.message
         return replace(self.message, parts=self.message.parts[: -self.added])
@@ -55,10 +59,12 @@ class Conversation:
     """A thread's conversation as of the head in its record."""
 
     def __init__(self, store: Store, thread: ThreadRecord) -> None:
-        self._store, self._thread = store, thread
+        self._store = store
+        self._thread = thread
         self._spans: list[_Span] = []
 
     async def length(self) -> int:
+        """Return the number of messages."""
         await self._find_spans()
         return await self._end_of(self._spans[-1])
 
@@ -116,7 +122,8 @@ class Conversation:
             return fold
 
         fold = await read_thread(self._store, span.thread, begin)
-        state, is_own = fold.state, span.thread.key == self._thread.key
+        state = fold.state
+        is_own = span.thread.key == self._thread.key
         # For each message: its run, whether the caller wrote it, and how many parts were added to it.
         origins: list[tuple[str, bool, int]] = []
         async for entry in fold.entries():

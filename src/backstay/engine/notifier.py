@@ -23,6 +23,8 @@ _LONGEST_DELAY = 300
 
 
 class Notifier:
+    """Calls one engine's `on_wait` and `on_end` for the notices that are due."""
+
     def __init__(
         self,
         settings: Settings,
@@ -31,11 +33,15 @@ class Notifier:
         dispatcher: Dispatcher,
         view: Callable[[Connection, RunRecord], Run],
     ) -> None:
-        self._store, self._tasks, self._dispatcher, self._view = store, tasks, dispatcher, view
+        self._store = store
+        self._tasks = tasks
+        self._dispatcher = dispatcher
+        self._view = view
         self._callbacks = settings.callbacks
         self._delivering: dict[int, str] = {}
 
     async def scan(self) -> None:
+        """Take the leases of the notices that are due, and start delivering them."""
         due = await self._store.read(self._due) if self._callbacks else []
         if due:
             for notice, run in await self._store.write(self._take, durable=False):
@@ -43,15 +49,19 @@ class Notifier:
                 self._tasks.spawn(self._deliver(notice, run), contextvars.Context())
 
     def _due(self, db: Connection) -> list[Notice]:
-        """Those of our agents, or of all if we have none. A run's notices go one at a time."""
-        busy, names = set(self._delivering.copy().values()), self._dispatcher.assignments.known_names
+        """Return the notices to deliver now: those of our agents, or of all agents if we have none.
+
+        A run's notices are delivered one at a time.
+        """
+        busy = set(self._delivering.copy().values())
+        names = self._dispatcher.assignments.known_names
 
         def is_ours(notice: Notice) -> bool:
             known = (threads.STORED_AGENT if notice.run.definition else notice.run.agent) in names
-            wanted = notice.kind in self._callbacks and (known or not self._dispatcher.agents)
-            first = wanted and notice.run.id not in busy
-            busy.update([notice.run.id] if wanted else [])
-            return first and leases.is_free(self._store, notice.owner)
+            if notice.kind not in self._callbacks or (self._dispatcher.agents and not known) or notice.run.id in busy:
+                return False
+            busy.add(notice.run.id)
+            return leases.is_free(self._store, notice.owner)
 
         return list(itertools.islice(filter(is_ours, notices.due(db, clock.now())), max(0, _AT_ONCE - len(busy))))
 

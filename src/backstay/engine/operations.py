@@ -39,30 +39,35 @@ async def start(
     new_thread: bool,
     outer: inner_runs.OuterRun | None = None,
 ) -> Run:
+    """Submit a run, assign it to this process, and return its view. `outer` is the run that it is made inside."""
     dispatcher = engine.dispatcher
     if agent.stored_version is None:
         dispatcher.agents[agent.name] = engine.settings.agents.get(agent.name, agent)
-    has_room = ours = False
+    has_slot = False
+    is_claimed = False
 
     def submit(change: JournalWrite) -> tuple[RunRecord, Run, list[RunRecord]]:
-        nonlocal ours
+        nonlocal is_claimed
         revocations.check(change.db, new.body.caller)
         record = inner_runs.submit(change, outer, new) if outer else transitions.submit(change, new)
         found = threads.find(change.db, new.thread)
-        ours = bool(has_room and change.touched and found and found.run == new.run and not found.owner)
-        if ours and found:
-            threads.set_owner(change.db, found.key, engine.store.owner)  # before a sibling can take it
+        is_claimed = bool(has_slot and change.touched and found and found.run == new.run and not found.owner)
+        if is_claimed and found:
+            threads.set_owner(change.db, found.key, engine.store.owner)  # Otherwise another worker could take it.
         shape = agent.output_format if record.agent == agent.name else None
         return record, engine.view(change.db, record, shape), change.halted
 
     async def accept() -> Run:
-        nonlocal has_room
-        has_room = engine.settings.drive != "none" and dispatcher.can_start_now
-        with dispatcher.reserving(has_room):
+        nonlocal has_slot
+        has_slot = engine.settings.drive != "none" and dispatcher.can_start_now
+        with dispatcher.reserving(1 if has_slot else 0):
             record, run, halted = await engine.writer.change(None if new_thread else new.thread, submit)
         dispatcher.wind_down(halted)
-        dispatcher.assign(record, *((agent, model) if record.id == new.run else ()))
-        if ours and record.thread not in dispatcher.driving:  # the room has gone meanwhile
+        if record.id == new.run:
+            dispatcher.assign(record, agent, model)
+        else:  # The prompt has steered another run, which keeps its own agent and model.
+            dispatcher.assign(record)
+        if is_claimed and record.thread not in dispatcher.driving:  # The slot has gone meanwhile.
             dispatcher.release(record.thread)
         return run
 
@@ -70,7 +75,7 @@ async def start(
 
 
 async def send(engine: Engine, record: RunRecord, parts: tuple[Content, ...]) -> None:
-    """Give a run a message, and take the run on if that ends its wait for a person."""
+    """Give a run a message, and assign the run to this process if that ends its wait for a person."""
 
     def write(change: JournalWrite) -> tuple[tuple[RunRecord, Agent | None] | None, list[RunRecord]]:
         was_waiting = runs.status(change.db, root_of(record.id)) == "waiting"
@@ -81,12 +86,15 @@ async def send(engine: Engine, record: RunRecord, parts: tuple[Content, ...]) ->
         woken, halted = await engine.writer.change(record.thread, write)
         engine.dispatcher.wind_down(halted)
         if woken:
-            engine.dispatcher.assign(*woken)
+            root, agent = woken
+            engine.dispatcher.assign(root, agent)
 
     await engine.tasks.shielded(accept())
 
 
 async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Callable[[Connection], Run]) -> None:
+    """Halt a run and drive it to its end. Wait a few seconds for that, unless called from inside a run."""
+
     def halt(change: JournalWrite) -> tuple[RunRecord, Agent | None, list[RunRecord]]:
         why = e.Halted("cancelled", "cancelled", "It was cancelled.", by)
         resumption.drop_held(change, find_run(change.db, record.id, None))
@@ -108,26 +116,30 @@ async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Cal
 async def resume(
     engine: Engine, record: RunRecord, budget: Budget | None, model: Models | None, *, rebind: bool = False
 ) -> None:
-    dispatcher, drives = engine.dispatcher, engine.settings.drive != "none"
+    """Reopen a stopped, failed or held run, with a new budget or model if given, and assign it to this process."""
+    dispatcher = engine.dispatcher
+    drives = engine.settings.drive != "none"
     agent = await engine.store.read(lambda db: dispatcher.agent_of(record.id, record, db))
-    how = e.Resumed(budget, described(engine, model))
+    resumed = e.Resumed(budget, described(engine, model))
 
     if record.restored and await _resume_restored(engine, record, agent):
         return
 
     def reopen(change: JournalWrite) -> tuple[RunRecord, list[RunRecord]]:
         is_driven = leases.is_held(engine.store, change.thread(record.thread).owner)
-        now = find_run(change.db, record.id, None)
-        transitions.resume(change, now, how, is_driven=is_driven)
-        revocations.check(change.db, now.caller)
-        if now.enclosure and now.status not in runs.UNFINISHED:
-            inner_runs.check_not_cancelled(change, now.enclosure.run)
-        released = resumption.release(change, now)
-        terms = resumption.renew_terms(change, now, dispatcher.terms, rebind=rebind, is_driven=is_driven)
+        current = find_run(change.db, record.id, None)
+        transitions.resume(change, current, resumed, is_driven=is_driven)
+        revocations.check(change.db, current.caller)
+        if current.enclosure and current.status not in runs.UNFINISHED:
+            inner_runs.check_not_cancelled(change, current.enclosure.run)
+        released = resumption.release(change, current)
+        terms = resumption.renew_terms(change, current, dispatcher.terms, rebind=rebind, is_driven=is_driven)
         if budget:
-            resumption.pass_budget_inwards(change, now, budget)
+            resumption.pass_budget_inwards(change, current, budget)
         if drives and terms.policy and not is_driven:
-            dispatcher.claims.note_missing_policy(change.db, now.thread, change.state(now.thread).runs[now.id])
+            dispatcher.claims.note_missing_policy(
+                change.db, current.thread, change.state(current.thread).runs[current.id]
+            )
         if drives and agent is None:
             raise DefinitionError(f"Run {record.id} needs agent {record.agent!r}. Give it to the runtime, in agents=.")
         if (
@@ -171,6 +183,7 @@ async def _resume_restored(engine: Engine, record: RunRecord, agent: Agent | Non
 
 
 async def decide(engine: Engine, desk: ApprovalService, approval: str, decision: Decision) -> Approval:
+    """Record a decision, assign the run to this process, and return the decided approval."""
     record = await engine.store.read(lambda db: desk.find(db, approval))
 
     def tool_of(db: Connection, agents: list[str], name: str) -> Tool | None:
@@ -190,7 +203,7 @@ async def decide(engine: Engine, desk: ApprovalService, approval: str, decision:
 
 
 def described(engine: Engine, model: Models | None) -> list[dict[str, Any]] | None:
-    """A run's own model as it is stored, once it is known to be valid. A profile's key is found by its name."""
+    """Validate a run's own model, and return it as it is stored. A profile's key is found again by its name."""
     if model is None:
         return None
     engine.endpoints.resolve(model)
@@ -202,7 +215,7 @@ def described(engine: Engine, model: Models | None) -> list[dict[str, Any]] | No
 
 
 def _woken_root(engine: Engine, change: JournalWrite, run: str) -> tuple[RunRecord, Agent | None]:
-    """Return `_root` of a run that can go on. If this runtime must leave it for want of a policy, it says so now."""
+    """Return `_root` of a run that can go on. If it needs a policy that this runtime lacks, store that hold now."""
     root, agent = _root(engine, change.db, run)
     if agent and engine.settings.drive != "none" and root.status == "queued":
         engine.dispatcher.claims.note_missing_policy(change.db, root.thread, change.state(root.thread).runs[root.id])
@@ -210,6 +223,6 @@ def _woken_root(engine: Engine, change: JournalWrite, run: str) -> tuple[RunReco
 
 
 def _root(engine: Engine, db: Connection, run: str) -> tuple[RunRecord, Agent | None]:
-    """The run at the top of its tree, with its agent. A stored one may have to be built, which takes the store."""
+    """Return the run at the top of a run's tree, and its agent. A stored agent may have to be loaded."""
     root = find_run(db, root_of(run), None)
     return root, engine.dispatcher.agent_of(root.id, root, db)

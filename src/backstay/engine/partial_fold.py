@@ -1,7 +1,7 @@
 """Folding a thread from the middle, for a reader that needs only its later messages.
 
-A request to the model is a point at which little is open: its run has heard every message, no call awaits a result,
-and `Attempted.length` says how many messages came before. So a fold can begin there with an almost empty state. The
+A request to the model is a point at which little is open: its run has read every message, no call awaits a result,
+and `ModelRequested.length` says how many messages came before. So a fold can begin there with an almost empty state. The
 runs that were queued at that moment are loaded when one of their entries is met. A request has no length if an ended
 run had left messages unread, or if it is older than that field.
 """
@@ -19,6 +19,7 @@ from backstay.loop.state import State
 
 
 def is_request(entry: e.Entry) -> bool:
+    """Return whether the entry is a request to the model for a step, and not an auxiliary one."""
     return isinstance(entry.body, e.ModelRequested) and not entry.body.auxiliary
 
 
@@ -32,7 +33,9 @@ class PartialFold:
 
     def __init__(self, store: Store, thread: ThreadRecord, state: State, *, exact: bool = False) -> None:
         self.state = state
-        self._store, self._thread, self._exact = store, thread, exact
+        self._store = store
+        self._thread = thread
+        self._exact = exact
         self.internal_runs: set[str] = set()
         self._start = state.head
         self._met = {""}
@@ -50,6 +53,7 @@ class PartialFold:
         self._met.add(request.run)
 
     def apply(self, entry: e.Entry) -> None:
+        """Fold one entry into the state."""
         self.state.apply(visibility.as_internal(entry) if entry.run in self.internal_runs else entry)
 
     async def entries(self) -> AsyncIterator[e.Entry]:

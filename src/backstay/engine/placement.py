@@ -17,7 +17,7 @@ from backstay.loop.state import State
 
 @dataclass(frozen=True)
 class RunOverrides:
-    """What differs for an internal run that must not touch the world, such as a trial. Its subagents inherit it.
+    """What differs for an internal run that must not have real effects. Its subagents inherit it.
 
     Args:
         agent: The name that the run's agent goes by, in place of the one that is stored.
@@ -52,4 +52,6 @@ class RunPlacement:
 
 
 class Launcher(Protocol):
+    """The part of the dispatcher that starts subagents."""
+
     def launch(self, thread: str, run: str, place: RunPlacement | None = None) -> asyncio.Task[State | None]: ...

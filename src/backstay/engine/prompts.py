@@ -29,11 +29,12 @@ from backstay.loop.withheld_replies import WITHHELD, for_caller
 
 @dataclass(frozen=True)
 class Prompt:
-    """One request of a run, exactly and unredacted. `step` counts from 1 to `steps`, with retries but not summaries.
+    """One request that a run sent to its model, exactly and unredacted.
 
-    `estimate` gives the tokens of each kind that is present: "instructions", "tools", "summary", "kept", "user",
-    "assistant" and "results". It errs high. `input_tokens` is the provider's own count, if it gave one.
-    `templates` has the "name@version" of each one that went into the instructions.
+    `step` counts from 1 to `steps`, with retries but not summaries. `estimate` gives the tokens of each kind that is
+    present: "instructions", "tools", "summary", "kept", "user", "assistant" and "results". It errs on the high side.
+    `input_tokens` is the provider's own count, if it gave one. `templates` has the "name@version" of each template that
+    went into the instructions.
     """
 
     run: str
@@ -80,8 +81,8 @@ async def prompt_at(store: Store, record: RunRecord, step: int | None, *, exact:
     sizes = await asyncio.to_thread(lambda: tokens.of_preamble(request) | view.sizes(shown))
     messages = request.messages
     if not exact:
-        screening = await read_thread(store, thread, lambda db: screening_of(db, record))
-        messages = _for_caller(shown, withholds=screening.withholds_replies)
+        coverage = await read_thread(store, thread, lambda db: screening_of(db, record))
+        messages = _for_caller(shown, withholds=coverage.withholds_replies)
     return Prompt(
         run=record.id,
         step=step,
@@ -114,7 +115,8 @@ async def _state_at(store: Store, thread: ThreadRecord, *, exact: bool) -> tuple
             fold.begin_at(db, start)
         return fold
 
-    fold, offered = await read_thread(store, thread, begin), "{}"
+    fold = await read_thread(store, thread, begin)
+    offered = "{}"
     async for entry in fold.entries():
         if isinstance(entry.body, e.Forked):
             fold.apply(await read_thread(store, thread, functools.partial(inherited, pointer=entry)))
@@ -131,7 +133,9 @@ async def _starting_point(store: Store, thread: ThreadRecord) -> tuple[e.Entry |
     That is the last request before the messages which the latest compaction keeps, or before a rewind that holds its
     whole context. With None, the fold begins at the first entry.
     """
-    compaction, kept_from, has_offer = 0, 0, False
+    compaction = 0
+    kept_from = 0
+    has_offer = False
 
     def read(db: Connection, end: int) -> list[e.Entry]:
         return list(threads.read(db, thread._replace(head=end), max(0, end - SLICE)))

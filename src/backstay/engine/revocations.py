@@ -60,7 +60,7 @@ def check(db: Connection, caller: Caller) -> None:
 
 
 def end_grant(change: JournalWrite, record: ApprovalRecord, by: Caller) -> None:
-    """End a grant. Each thread at work gets the entry, so that a call which was checked under it misses its commit."""
+    """End a grant. Each busy thread gets the entry, so that a call which was checked under it cannot commit."""
     for thread in (change.thread(record.root), *threads.below(change.db, record.root)):
         if thread.run or thread.id == record.thread:
             change.add(thread.id, "", [e.GrantRevoked(record.id, by)])

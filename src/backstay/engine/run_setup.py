@@ -58,12 +58,17 @@ class RunAssembler:
     def setup_for(
         self, launcher: Launcher, thread: str, run: RunState, place: RunPlacement, pending_writes: PendingWrites
     ) -> RunSetup:
-        """Call it in the task that will drive the run: whatever that task goes on to start belongs to this run."""
-        settings, asked, overrides = self.settings, run.submitted, place.overrides
+        """Return the loop's setup for a run.
+
+        Call it in the task that will drive the run, since whatever that task goes on to start belongs to this run.
+        """
+        settings = self.settings
+        submitted = run.submitted
+        overrides = place.overrides
         parent = next(iter(ancestors(run.id)), None)
         agent: Agent = place.agent or Agent("absent", model=())
-        context, endpoints, unusable = self._resolve(agent, asked, place)
-        info = RunInfo(run.id, thread, asked.agent, asked.caller, context, place.root_thread, parent)
+        context, endpoints, unusable = self._resolve(agent, submitted, place)
+        info = RunInfo(run.id, thread, submitted.agent, submitted.caller, context, place.root_thread, parent)
         if overrides:
             info = replace(info, agent=info.agent if parent else overrides.agent, caller=overrides.caller)
         budget = Budget(steps=None if parent else DEFAULT_STEPS) | agent.budget | run.budget
@@ -71,13 +76,13 @@ class RunAssembler:
         below = self._placement_below(run, agent, OuterBudget(payer.run, budget), place, is_subagent=bool(parent))
         budgets = [(each.account, each.budget) for each in below.budgets]
         limits = [limit.as_spend_limit() for limit in below.terms.limits]
-        outer = inner_runs.OuterRun(run, info.caller, _outer_agents(asked, below), below.budgets, below.terms)
+        outer = inner_runs.OuterRun(run, info.caller, _outer_agents(submitted, below), below.budgets, below.terms)
         inner_runs.current.set(outer)
         resources = self._resources(info, overrides)
-        gate = PermissionGate(info, below.above, asked.approval, settings.policy, resources, self.store)
+        gate = PermissionGate(info, below.above, submitted.approval, settings.policy, resources, self.store)
         composer = Composer(agent, info, resources, gate)
         window = ContextWindow(agent, self.endpoints.resolve, gate.offers)
-        for_toolsets = ToolsetContext(info, resources.get, self.extensions.keep, asked.skill)
+        for_toolsets = ToolsetContext(info, resources.get, self.extensions.keep, submitted.skill)
         setup = RunSetup(
             run=info,
             agent=agent,
@@ -96,7 +101,7 @@ class RunAssembler:
             shaper=window,
             end_hooks=(),
             wrapper=NoWrapper(),
-            subagents=Subagents(self.store, self.writer, self.feeds, launcher, asked, below),
+            subagents=Subagents(self.store, self.writer, self.feeds, launcher, submitted, below),
             detached_writes=pending_writes,
             observer=None,
         )
@@ -108,12 +113,13 @@ class RunAssembler:
         return overrides.adapt(setup) if overrides else setup
 
     def _resolve(
-        self, agent: Agent, asked: e.Submitted, place: RunPlacement
+        self, agent: Agent, submitted: e.Submitted, place: RunPlacement
     ) -> tuple[object, tuple[Endpoint, ...], e.Halted | None]:
         """Return the run's context and its endpoints, and why it must fail if they no longer fit its agent."""
-        context, models = None, agent.model if place.model is None else place.model
+        context = None
+        models = agent.model if place.model is None else place.model
         try:
-            context = inputs.read_context(agent, asked.context)
+            context = inputs.read_context(agent, submitted.context)
             return context, self.endpoints.resolve(models) if place.agent else (), None
         except ValueError as error:
             message = f"The run does not fit agent {agent.name!r} as it is now: {error}"
@@ -123,11 +129,12 @@ class RunAssembler:
         self, run: RunState, agent: Agent, budget: OuterBudget, place: RunPlacement, *, is_subagent: bool
     ) -> RunPlacement:
         """Return the agents, budgets and terms that bind this run and whatever it starts."""
-        asked, overrides = run.submitted, place.overrides
+        submitted = run.submitted
+        overrides = place.overrides
         if is_subagent:
             above, budgets, terms = place.above, place.budgets, place.terms
         else:
-            above, budgets, terms = _enclosing_agents(asked), asked.terms.budgets, asked.terms
+            above, budgets, terms = _enclosing_agents(submitted), submitted.terms.budgets, submitted.terms
         limits = [*self.settings.limits, *(overrides.limits if overrides else ())]
         return RunPlacement(
             agent=None,
@@ -144,18 +151,19 @@ class RunAssembler:
         return Resources(self.providers, run, self.tasks.spawn, self.locality.admitting(run.root_thread))
 
 
-def _enclosing_agents(asked: e.Submitted) -> tuple[Agent, ...]:
+def _enclosing_agents(submitted: e.Submitted) -> tuple[Agent, ...]:
     """Return stand-ins for the agents that enclose a run. This process may not have the real ones."""
     return tuple(
         Agent(each.name, model=(), approval=each.approval, approval_timeout=each.approval_timeout)
-        for each in (asked.enclosure.agents if asked.enclosure else ())
+        for each in (submitted.enclosure.agents if submitted.enclosure else ())
     )
 
 
-def _outer_agents(asked: e.Submitted, below: RunPlacement) -> tuple[OuterAgent, ...]:
+def _outer_agents(submitted: e.Submitted, below: RunPlacement) -> tuple[OuterAgent, ...]:
     """Return what binds a run that is made inside this one. Under overrides, it may only read."""
     agents = [OuterAgent(each.name, each.approval, each.approval_timeout) for each in below.above]
-    if mode := "read-only" if below.overrides else asked.approval:
+    mode = "read-only" if below.overrides else submitted.approval
+    if mode:
         agents.append(OuterAgent(agents[-1].name, mode))
     return tuple(agents)
 

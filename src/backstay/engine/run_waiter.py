@@ -13,33 +13,40 @@ from backstay.loop.feed import FeedLevel, pause
 
 # How long `wait` gives a runtime with a policy to take a run that this one had to leave.
 _HANDOVER_PATIENCE = 4
-# A hold is no entry, so no news of it comes from another process. `wait` looks for one, less and less often.
+# A hold is no entry, so other processes do not announce it. `wait` looks for one, less and less often.
 _FIRST_LOOK, _LONGEST_LOOK = 1, 60
 
 
 async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection], Run], timeout: float | None) -> Run:
+    """Return the run once it has ended or waits. `view` makes the `Run` within a read.
+
+    Raise `WaitTimeout` after `timeout` seconds, or, with no timeout, if the run is held and will not go on by itself.
+    """
+
     def look(db: Connection) -> Run | None:
-        if late or runs.status(db, id) not in ("queued", "running"):
+        if is_late or runs.status(db, id) not in ("queued", "running"):
             return view(db)
         found = None if thread in engine.dispatcher.driving else threads.find(db, thread)
         return view(db) if found and found.run and holds.find(db, root_of(found.run)) else None
 
-    feed, deadline = engine.feeds.get(thread), None if timeout is None else time.monotonic() + timeout
-    began, held_since = time.monotonic(), None
-    with feed.listening(FeedLevel.STATUS) as news:
+    feed = engine.feeds.get(thread)
+    began = time.monotonic()
+    deadline = None if timeout is None else began + timeout
+    held_since = None
+    with feed.listening(FeedLevel.STATUS) as changed:
         while True:
-            news.clear()
-            late = deadline is not None and time.monotonic() >= deadline
+            changed.clear()
+            is_late = deadline is not None and time.monotonic() >= deadline
             if run := await engine.store.read(look):
                 overdue = run.reason == "deadline" and engine.dispatcher.claims.will_drive(run.root, run.agent)
                 if run.status not in ("queued", "running") and not overdue:
                     return run
             if thread == engine.dispatcher.calling_thread():
                 raise RuntimeUnavailable(f"This would wait for thread {thread!r} from inside its own run. Use start().")
-            # `ThreadBusy` tells of a held undo, which any process may have dropped since.
+            # `ThreadBusy` tells of a held job, which any process may have dropped since.
             if feed.error and (run or not isinstance(feed.error, ThreadBusy)):
                 raise feed.error.with_traceback(None)
-            if run and late:
+            if run and is_late:
                 advice = run.message or "Wait again, or cancel it."
                 raise WaitTimeout(f"Run {run.id} is still {run.status} after {timeout:g} s. {advice}")
             if run is None or run.reason not in holds.MESSAGES:
@@ -51,7 +58,7 @@ async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection]
                 if _is_hopeless(engine, run, time.monotonic() - held_since):
                     raise WaitTimeout(f"Run {run.id} is still {run.status}. {run.message}")
             next_look = min(max(_FIRST_LOOK, time.monotonic() - (held_since or began)), _LONGEST_LOOK)
-            await pause(news, next_look if deadline is None else deadline - time.monotonic())
+            await pause(changed, next_look if deadline is None else deadline - time.monotonic())
 
 
 def _is_hopeless(engine: Engine, run: Run, waited: float) -> bool:

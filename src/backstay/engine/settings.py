@@ -23,6 +23,8 @@ Callback: TypeAlias = Callable[[Run], object]
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked arguments of a runtime, as its engine reads them."""
+
     store: str | os.PathLike[str] | None = field(repr=False)  # a URL may hold a password
     agents: Mapping[str, Agent]
     resources: Providers
@@ -49,12 +51,16 @@ class Settings:
                 )
 
     def open_store(self) -> Store:
+        """Return the store that these settings name, not yet open."""
         return store_at(location.default_store() if self.store is None else self.store)
 
 
 def by_name(agents: Iterable[Agent]) -> dict[str, Agent]:
+    """Return the agents by their names. Raise `DefinitionError` if two share one."""
     named: dict[str, Agent] = {}
-    for agent in agents if isinstance(agents, Iterable) else [agents] if agents else ():
+    if not isinstance(agents, Iterable):  # A single agent, or None, is accepted too.
+        agents = [agents] if agents else []
+    for agent in agents:
         if not isinstance(agent, Agent):
             raise DefinitionError(f"agents must be a list of Agent, but holds {agent!r:.80}.")
         if named.setdefault(agent.name, agent) is not agent:
@@ -73,4 +79,5 @@ def _takes_one(function: Any) -> bool:
 
 
 def type_name(key: Any) -> str:
+    """Return the name of a resource's type, for a message."""
     return key.__name__ if isinstance(key, type) else str(key).removeprefix("typing.")

@@ -1,4 +1,4 @@
-"""Reading a long stretch of a thread in short reads, so that other requests get their turn in between.
+"""Reads a long range of a thread's entries in short reads, so that other requests get their turn in between.
 
 Entries are only ever appended, so the slices up to a given head add up to one consistent state.
 """
@@ -19,7 +19,7 @@ SLICE = 256
 
 
 async def read_thread(store: Store, thread: ThreadRecord, work: Callable[[Connection], T]) -> T:
-    """Do one read. Raises `NotFound` if the thread has been deleted since it was found."""
+    """Run one read and return its result. Raise `NotFound` if the thread has been deleted since it was found."""
 
     def read(db: Connection) -> T:
         found = threads.find(db, thread.id)
@@ -53,5 +53,5 @@ def span_of(thread: ThreadRecord, run: RunRecord) -> ThreadRecord:
 
 
 def unchanged(db: Connection, entries: list[e.Entry]) -> list[e.Entry]:
-    """The `work` of a reader that wants the entries themselves."""
+    """Return the entries. It is the `work` of a reader that wants the entries themselves."""
     return entries

@@ -24,7 +24,10 @@ from backstay.loop.state import RunState, State
 
 
 class Subagents:
-    """A child's run and thread both have the id in its parent's intent, so starting it twice starts it once."""
+    """Runs the subagents of one run.
+
+    A child's run and thread both have the id in its parent's intent, so starting it twice starts it once.
+    """
 
     def __init__(
         self,
@@ -35,11 +38,17 @@ class Subagents:
         parent: e.Submitted,
         below: RunPlacement,
     ) -> None:
-        self._store, self._writer, self._feeds = store, writer, feeds
-        self._launcher, self._parent, self._below = launcher, parent, below
+        self._store = store
+        self._writer = writer
+        self._feeds = feeds
+        self._launcher = launcher
+        self._parent = parent
+        self._below = below
 
     async def delegate(self, started: e.CallIntent, agent: Agent, prompt: str, state: State) -> Bodies:
-        child, parent = started.child or "", self._parent
+        """Start or continue a call's subagent, and return the entries for its parent. There are none if it was cut off."""
+        child = started.child or ""
+        parent = self._parent
         enclosure = parent.enclosure
         if enclosure:
             enclosure = msgspec.structs.replace(enclosure, account=enclosure.account + CHILD + started.call, agents=())
@@ -78,6 +87,8 @@ class Subagents:
         return await retry_on_store_error(attempt, on_error=report)
 
     async def recall(self, started: e.CallIntent) -> Bodies:
+        """Cancel a call's subagent because its parent is ending, and return the entries for the parent."""
+
         def halt(change: JournalWrite) -> bool:
             if record := runs.find(change.db, started.child or ""):
                 transitions.halt(change, record, e.Halted("cancelled", "cancelled", "Its parent ended."), wake=False)
@@ -88,6 +99,8 @@ class Subagents:
         return [e.CallEnded(started.call, started.tool, (Text("Not started: the run ended first."),), "not_started")]
 
     async def is_unread_above(self, run: str) -> bool:
+        """Return whether a run that this one works for has an unread message."""
+
         def read(db: Connection) -> bool:
             record = runs.find(db, run)
             return record is not None and transitions.is_unread_above(JournalWrite(db, {}), record)
@@ -95,13 +108,14 @@ class Subagents:
         return await self._store.read(read)
 
     async def _follow(self, started: e.CallIntent, agent: Agent | None) -> Bodies:
-        child, below = started.child or "", self._below
-        place = replace(below, agent=agent)
+        child = started.child or ""
+        place = replace(self._below, agent=agent)
         state = await asyncio.shield(self._launcher.launch(child, child, place))
         run = state and state.run(child)
         if state and run and run.ended:
+            result = _result(started, state, run, run.ended)
             outer = _outer_limit(run)
-            return [_result(started, state, run, run.ended), *([outer] if outer else [])]
+            return [result, outer] if outer else [result]
         if run and run.status == "waiting" and agent:
             return [e.CallSuspended(started.call, run.due)]
         await asyncio.sleep(0.01)  # it was cut off; the parent decides again, and must not spin
@@ -109,7 +123,7 @@ class Subagents:
 
 
 def _outer_limit(run: RunState) -> e.Halted | None:
-    """What stopped a subagent, if that binds its parent too."""
+    """Return the limit that stopped a subagent if it binds its parent too, otherwise None."""
     return run.halt if run.halt and run.halt.limit_of not in (None, payer_of(run).run) else None
 
 

@@ -37,17 +37,21 @@ async def start(
     if_busy: IfBusy,
     detached: bool = False,
 ) -> Run:
-    settings, outer = engine.settings, _outer_run(detached)
+    """Check the arguments of `AsyncRuntime.start`, pass the request through the submit hooks, and start the run."""
+    settings = engine.settings
+    outer = _outer_run(detached)
     who = _caller(outer, viewer, caller)
     if outer and group is None:
         group = outer.run.submitted.group
     engine.checker.check(agent)
     check_choice("if_busy", if_busy, IfBusy, InvalidInput)
     check_choice("approval", "declared" if approval is None else approval, Mode, InvalidInput)
-    budget, group = inputs.budget(budget), None if group is None else check_label("A group", group)
+    budget = inputs.budget(budget)
+    group = None if group is None else check_label("A group", group)
     engine.checker.check_prices(agent, model, budget, group)
-    parts, stored = inputs.prompt(prompt, await inputs.attached(attachments)), inputs.context(agent, context)
-    asked = e.Submitted(
+    parts = inputs.prompt(prompt, await inputs.attached(attachments))
+    stored = inputs.context(agent, context)
+    submitted = e.Submitted(
         agent.name,
         who,
         stored,
@@ -62,11 +66,11 @@ async def start(
         screened=points_of(agent.hooks),
     )
     for hook in engine.extensions.submit_hooks:
-        asked = await hook(agent, asked)
+        submitted = await hook(agent, submitted)
     new = Submission(
         scoped("A run id", new_id("run") if run_id is None else run_id, who.tenant),
         scoped("A thread id", new_id("thread") if thread is None else thread, who.tenant),
-        asked,
+        submitted,
         parts,
         inputs.fingerprint(agent.name, parts, stored, who),
         if_busy,

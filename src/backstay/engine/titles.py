@@ -30,15 +30,18 @@ _TITLES = Records("title", Title)
 
 
 def cleaned(text: str) -> str:
+    """Return a title with its whitespace collapsed, once it is known to be valid."""
     return check_label("A title", " ".join(text.split()) if isinstance(text, str) else text)
 
 
 def rename(db: Connection, thread: ThreadRecord, text: str) -> None:
+    """Give a thread a title."""
     title = Title(thread.id, cleaned(text))
     _TITLES.put(db, thread.tenant, thread.id, title, parent=thread.caller, thread=thread.id)
 
 
 def title_of(db: Connection, thread: ThreadRecord) -> str:
+    """Return the title that a thread was given, or else that of its first run."""
     given = _TITLES.get(db, thread.tenant, thread.id)
     return given.text if given else runs.first_title(db, thread.id)
 
@@ -73,7 +76,9 @@ async def search(
     for source in (titles, prompts):
         last, size = None, min(limit, SLICE)
         while len(hits) < limit and (texts := await store.read(functools.partial(source, last=last, size=size))):
-            last, size, fresh = texts[-1].cursor, min(2 * size, SLICE), []
+            last = texts[-1].cursor
+            size = min(2 * size, SLICE)
+            fresh = []
             for _, thread, text in texts:
                 # A secret that is hidden from the reader must not be found by guessing at it.
                 if thread not in seen and fits(text) and fits(redact(text)):

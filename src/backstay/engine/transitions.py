@@ -23,6 +23,8 @@ MAX_QUEUED = 1000
 
 @dataclass(frozen=True)
 class Submission:
+    """A request for a run. `root` is the thread at the top of the tree, if the run is a subagent's."""
+
     run: str
     thread: str
     body: e.Submitted
@@ -44,16 +46,21 @@ class JournalWrite:
     halted: list[RunRecord] = field(default_factory=list)
 
     def state(self, thread: str) -> State:
+        """Return a thread's state, brought up to date within this write."""
         self.states[thread] = load(self.db, self.thread(thread), self.states.get(thread))
         return self.states[thread]
 
     def thread(self, thread: str) -> ThreadRecord:
+        """Return a thread's record. Raise `NotFound` if there is none."""
         if (record := threads.find(self.db, thread)) is None:
             raise no_thread(thread)
         return record
 
     def add(self, thread: str, run: str, bodies: Iterable[e.EntryBody], *, wake: bool = True) -> None:
-        """The owner's next commit will miss, and it will see these. A subagent that can now go on wakes its parent."""
+        """Append entries to a thread. With `wake`, a subagent that can now go on wakes its parent.
+
+        The next commit of the thread's owner will conflict, and it will then read these entries.
+        """
         draft = Draft(self.state(thread))
         draft.add(run, *bodies)
         draft.save(self.db)
@@ -67,14 +74,15 @@ class JournalWrite:
 
 
 def submit(change: JournalWrite, new: Submission) -> RunRecord:
-    """The run that has the request: a new one, the one that had it before, or the one that it steers."""
+    """Store a request, and return the run that has it: a new one, the one that had it before, or the one it steers."""
     db = change.db
     if known := runs.requested(db, new.run):
-        if known[1] != new.fingerprint:
+        known_run, fingerprint = known
+        if fingerprint != new.fingerprint:
             raise RunConflict(
                 f"Run {new.run!r} was started with another agent, prompt, context or caller. Use a new run_id."
             )
-        if (record := runs.find(db, known[0])) is None:
+        if (record := runs.find(db, known_run)) is None:
             raise NotFound(
                 f"Run {new.run!r} was already done, and its thread deleted. To do it again use a new run_id."
             )
@@ -93,8 +101,9 @@ def submit(change: JournalWrite, new: Submission) -> RunRecord:
         run = steered.id
         steer(change, _record(db, run), new.prompt)
     else:
-        for old in reversed(ahead) if new.if_busy == "cancel" else ():
-            halt(change, _record(db, old.id), e.Halted("cancelled", "replaced", f"Run {new.run} took its place."))
+        if new.if_busy == "cancel":
+            for old in reversed(ahead):
+                halt(change, _record(db, old.id), e.Halted("cancelled", "replaced", f"Run {new.run} took its place."))
         run = new.run
         change.add(thread.id, run, [new.body, e.MessageReceived(new.prompt)], wake=False)
     runs.note_request(db, new.run, run, new.fingerprint)
@@ -141,7 +150,7 @@ def steer(change: JournalWrite, record: RunRecord, parts: tuple[Content, ...]) -
 def _preempt(change: JournalWrite, tree: list[RunRecord]) -> bool:
     """Keep these runs, deepest first, from starting gated calls. Stop those that wait for a person, and say if any did.
 
-    Each gets an entry even if it was told before, so that a call which was checked meanwhile misses its commit.
+    Each gets an entry even if it was told before, so that a call which was checked meanwhile cannot commit.
     """
     stopping: set[str] = set()
     for record in tree:
@@ -162,7 +171,7 @@ def halt(change: JournalWrite, record: RunRecord, why: e.Halted, *, wake: bool =
 
 
 def _halt_tree(change: JournalWrite, record: RunRecord, why: e.Halted, *, wake: bool) -> None:
-    """Subagents first. A run that still waits for its turn has nothing to wind down, and ends at once."""
+    """Halt a run and its subagents, deepest first. A run that still waits for its turn ends at once."""
     if record.status not in runs.UNFINISHED:
         return
     for each in (*runs.unfinished_below(change.db, record.id), record):
@@ -176,6 +185,7 @@ def _halt_tree(change: JournalWrite, record: RunRecord, why: e.Halted, *, wake: 
 
 
 def resume(change: JournalWrite, record: RunRecord, how: e.Resumed, *, is_driven: bool) -> None:
+    """Reopen a stopped or failed run, or give an unfinished one a new budget or model."""
     if record.parent:
         raise InvalidInput(f"Run {record.id} is a subagent's. Resume the run at the top of its tree.")
     if record.status in runs.UNFINISHED:
@@ -210,10 +220,10 @@ def delete(
     run_ids = [run.id for run in runs.newest(db, limit=2**31, thread=thread.id)]
     for hook in hooks:
         hook(db, run_ids)
-    doomed = [*threads.below(db, thread.id), thread]
-    for each in doomed:
+    tree = [*threads.below(db, thread.id), thread]
+    for each in tree:
         threads.delete(db, each)
-    return [each.id for each in doomed]
+    return [each.id for each in tree]
 
 
 def _record(db: Connection, run: str) -> RunRecord:

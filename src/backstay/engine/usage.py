@@ -12,9 +12,10 @@ from backstay.journal.ledger import NANO, Charge, Payer, Tally
 
 @dataclass(frozen=True)
 class Usage:
-    """Totals, and the same by model, tool and so on. A run's usage has the first two breakdowns.
+    """The steps, tool calls, tokens and dollars that were used, in total and broken down by model, tool and so on.
 
-    `unpriced` counts the replies of models with no known price. `usd` leaves them out, and is None if that is all.
+    A run's usage has only `by_model` and `by_tool`. `unpriced` counts the replies of models with no known price. `usd`
+    leaves those out, and is None if nothing else had a cost.
     """
 
     input_tokens: int = 0
@@ -34,18 +35,21 @@ class Usage:
 
 
 def of_run(rows: Iterable[tuple[str, str, Tally]]) -> Usage:
+    """Return the usage for the rows of `ledger.of_run`."""
     return _summed(({"by_model": model, "by_tool": tool}, amount) for model, tool, amount in rows)
 
 
 def report(rows: Iterable[tuple[Payer, Charge]], tz: tzinfo) -> Usage:
+    """Return the usage for the rows of `ledger.rows`, with days as in this time zone."""
+
     def keys(payer: Payer, charge: Charge) -> dict[str, str]:
-        prefix = payer.tenant and payer.tenant + SEPARATOR
+        prefix = payer.tenant + SEPARATOR if payer.tenant else ""
         return {
             "by_model": charge.model,
             "by_tool": charge.tool,
             "by_agent": payer.agent,
             "by_caller": prefix + payer.caller,
-            "by_group": payer.label and prefix + payer.label,
+            "by_group": prefix + payer.label if payer.label else "",
             "by_day": datetime.fromtimestamp(charge.slot, tz).date().isoformat(),
         }
 
@@ -65,5 +69,14 @@ def _summed(rows: Iterable[tuple[dict[str, str], Tally]]) -> Usage:
 
 def _usage(tally: Tally, breakdowns: dict[str, Any]) -> Usage:
     usd = None if tally.unpriced and not tally.nano else tally.nano / NANO
-    counts = (tally.steps, tally.tool_calls, tally.cache_read, tally.cache_write, tally.unpriced)
-    return Usage(tally.input, tally.output, usd, *counts, **breakdowns)
+    return Usage(
+        input_tokens=tally.input,
+        output_tokens=tally.output,
+        usd=usd,
+        steps=tally.steps,
+        tool_calls=tally.tool_calls,
+        cache_read_tokens=tally.cache_read,
+        cache_write_tokens=tally.cache_write,
+        unpriced=tally.unpriced,
+        **breakdowns,
+    )

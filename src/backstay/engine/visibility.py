@@ -23,7 +23,7 @@ from backstay.loop.withheld_replies import WITHHELD, failure_message, for_caller
 
 _LOOK_AHEAD = 8
 # After one of these, a reply that has not been accepted will not be, unless its run is resumed.
-_PAST_JUDGING = (e.Reminded, e.MessageRead, e.ModelRequested, e.Paused, e.Ended)
+_ENDS_VALIDATION = (e.Reminded, e.MessageRead, e.ModelRequested, e.Paused, e.Ended)
 
 
 def run_for_caller(db: Connection, record: RunRecord, run: Run) -> Run:
@@ -38,27 +38,27 @@ def run_for_caller(db: Connection, record: RunRecord, run: Run) -> Run:
 
 def visible_entries(db: Connection, thread: ThreadRecord, record: RunRecord) -> Iterator[e.Entry]:
     """Yield a run's entries so far as its caller may see them. A reply that awaits its hooks is empty."""
-    screening = screening_of(db, record)
+    coverage = screening_of(db, record)
     for entry in threads.read(db, thread, of_run=record.id):
-        yield visible(db, thread, screening, entry)
+        yield visible(db, thread, coverage, entry)
 
 
-def awaits_hooks(db: Connection, thread: ThreadRecord, screening: HookCoverage, entry: e.Entry) -> bool:
+def awaits_hooks(db: Connection, thread: ThreadRecord, coverage: HookCoverage, entry: e.Entry) -> bool:
     """Return whether the entry is a reply of which it is not yet known what the caller will see."""
-    if screening.is_internal or "output" not in screening.points or not _may_be_answer(entry.body):
+    if coverage.is_internal or "output" not in coverage.points or not _may_be_answer(entry.body):
         return False
     return _verdict(db, thread, entry) is None
 
 
-def visible(db: Connection, thread: ThreadRecord, screening: HookCoverage, entry: e.Entry) -> e.Entry:
+def visible(db: Connection, thread: ThreadRecord, coverage: HookCoverage, entry: e.Entry) -> e.Entry:
     """Return an entry of a run as its caller may see it."""
     body = entry.body
-    if isinstance(body, e.MessageReceived) and "prompt" in screening.points:
-        body = e.MessageReceived(())  # `Heard` has the text that the hooks left
+    if isinstance(body, e.MessageReceived) and "prompt" in coverage.points:
+        body = e.MessageReceived(())  # `MessageRead` has the text that the hooks left
     elif isinstance(body, e.HookRan) and (body.ruling == "raised" or (body.on, body.ruling) == ("output", "retry")):
         body = replace(body, message="")
-    elif screening.withholds_replies:
-        body = _without_replies(db, thread, screening, entry)
+    elif coverage.withholds_replies:
+        body = _without_replies(db, thread, coverage, entry)
     return entry if body is entry.body else replace(entry, body=body)
 
 
@@ -71,11 +71,11 @@ def as_internal(entry: e.Entry) -> e.Entry:
     return entry
 
 
-def _without_replies(db: Connection, thread: ThreadRecord, screening: HookCoverage, entry: e.Entry) -> e.EntryBody:
+def _without_replies(db: Connection, thread: ThreadRecord, coverage: HookCoverage, entry: e.Entry) -> e.EntryBody:
     match body := entry.body:
         case e.ModelReplied():
             answer = ""
-            if not screening.is_internal and _may_be_answer(body):
+            if not coverage.is_internal and _may_be_answer(body):
                 verdict = _verdict(db, thread, entry)
                 if isinstance(verdict, e.Answered):
                     answer = body.message.text if verdict.output is None else verdict.output
@@ -94,10 +94,10 @@ def _without_replies(db: Connection, thread: ThreadRecord, screening: HookCovera
                 body = replace(body, arguments=None)
         case e.Halted():
             return replace(body, message=failure_message(body.reason, body.message))
-        case e.Answered() if screening.is_internal:
+        case e.Answered() if coverage.is_internal:
             return e.Answered()
         case e.Ended():
-            output = None if screening.is_internal else body.output
+            output = None if coverage.is_internal else body.output
             return replace(body, message=failure_message(body.reason, body.message), output=output)
     return body
 
@@ -113,6 +113,6 @@ def _verdict(db: Connection, thread: ThreadRecord, reply: e.Entry) -> e.EntryBod
     """Return the entry that settles whether a reply is the answer, or None if there is none yet."""
     for after in range(reply.position, thread.head, _LOOK_AHEAD):
         for entry in threads.read(db, thread, after, _LOOK_AHEAD):
-            if entry.run == reply.run and isinstance(entry.body, (e.Answered, *_PAST_JUDGING)):
+            if entry.run == reply.run and isinstance(entry.body, (e.Answered, *_ENDS_VALIDATION)):
                 return entry.body
     return None

@@ -17,12 +17,18 @@ _RECENT_SECONDS = 2
 
 
 class JournalWriter:
+    """Makes the writes that do not come from a driver, and caches the states of the latest threads."""
+
     def __init__(self, store: Store, feeds: Feeds) -> None:
-        self._store, self._feeds = store, feeds
+        self._store = store
+        self._feeds = feeds
         self._recent: dict[str, tuple[State, float]] = {}
 
     async def change(self, thread: str | None, work: Callable[[JournalWrite], T], *, durable: bool = True) -> T:
-        """Make one write from outside the loop, and tell this process's listeners. `thread` is folded beforehand."""
+        """Run `work` in one write, tell this process's listeners, and return its result.
+
+        `thread` is folded beforehand, to keep the write short.
+        """
 
         def preload(db: Connection) -> dict[str, State]:
             return {record.id: load(db, record)} if thread and (record := threads.find(db, thread)) else {}
@@ -49,6 +55,7 @@ class JournalWriter:
         self.forget_stale()
 
     def forget_stale(self) -> None:
+        """Drop the cached states that are too old, or too many."""
         while self._recent:
             thread, (_, at) = next(iter(self._recent.items()))
             if len(self._recent) <= _RECENT_THREADS and time.monotonic() - at < _RECENT_SECONDS:

@@ -1,1 +1,1 @@
-"""What a store on many machines adds: DBOS's queue of threads to drive (`queue`), and who has whose files (`homes`)."""
+"""What a store on many machines adds: a queue of threads to drive, and which machine has each thread's files."""

@@ -1,7 +1,7 @@
 """Keeps a thread that uses a host folder on the machines that have it.
 
 A path proves nothing: another machine may have a folder of that name, and a provider may make one. So a thread is tied
-to a *site*: the folder in which undo keeps the contents of files, known by the random id in it. Machines are one site
+to a *site*: the store's folder for the contents of files, known by the random id in it. Machines are one site
 when `files=` in the store's URL gives them the same shared folder.
 """
 
@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 
 class Affinity(Value, frozen=True):
-    """`machine` is where the thread first used each of the `folders`, whose names are bytes as the system has them."""
+    """The site that a thread is tied to.
+
+    `machine` is where the thread first used each of the `folders`, whose names are bytes as the system has them.
+    """
 
     site: str
     machine: str
@@ -38,34 +41,44 @@ AFFINITIES = Records("home", Affinity)
 
 
 class ThreadAffinity(Locality):
+    """The `Locality` of a store that many machines share."""
+
     def __init__(self, store: "PostgresStore") -> None:
-        self._store, self._folder, self._machine, self._site = store, store.files, store.address.machine, ""
+        self._store = store
+        self._folder = store.files
+        self._machine = store.address.machine
+        self._site = ""
 
     @property
     def site(self) -> str:
-        """Empty until a thread has made its home here."""
+        """This site's id, which is empty until a thread has been tied to it."""
         if not self._site:
             with contextlib.suppress(OSError):
                 self._site = os.readlink(self._folder / "site")
         return self._site
 
     def lacks(self, db: Connection, thread: str) -> str | None:
-        """Why the thread cannot go on here, if it cannot. On its own machine a missing folder is the tools' matter."""
-        if (home := AFFINITIES.get(db, "", thread)) is None:
+        """Return why the thread cannot go on here, or None if it can.
+
+        On the thread's own machine, a missing folder is left for its tools to report.
+        """
+        if (affinity := AFFINITIES.get(db, "", thread)) is None:
             return None
-        if home.site == self.site and (home.machine == self._machine or all(map(os.path.isdir, home.folders))):
+        if affinity.site == self.site and (
+            affinity.machine == self._machine or all(map(os.path.isdir, affinity.folders))
+        ):
             return None
-        return f"Thread {thread!r} has files on machine {home.machine!r}, which this process cannot reach."
+        return f"Thread {thread!r} has files on machine {affinity.machine!r}, which this process cannot reach."
 
     def admitting(self, thread: str) -> Callable[[object], Awaitable[None]]:
-        """What ties the thread to this site, before any of its tools gets a sandbox that lives on this machine."""
+        """Return a check that ties the thread to this site before a tool gets a sandbox on this machine."""
         admitted: list[object] = []
 
         async def admit(value: object) -> None:
             folders = _folders(value)
             if folders is None or value in admitted:
                 return
-            await asyncio.to_thread(self._found)
+            await asyncio.to_thread(self._create_site)
             await retry_on_store_error(lambda: self._store.write(functools.partial(self._tie, thread, folders)))
             admitted.append(value)
 
@@ -73,13 +86,14 @@ class ThreadAffinity(Locality):
 
     def pin(self, db: Connection, thread: str, folders: frozenset[bytes]) -> None:
         """Tie a thread that nobody is driving to these folders of this site."""
-        self._found()
+        self._create_site()
         self._put(db, thread, folders)
 
-    def _found(self) -> None:
+    def _create_site(self) -> None:
+        """Give this site its id, unless it has one."""
         if not self.site:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            with contextlib.suppress(FileExistsError):  # a link is made whole or not at all, and only once
+            with contextlib.suppress(FileExistsError):  # A link is made atomically, and only once.
                 os.symlink(secrets.token_hex(8), self._folder / "site")
             for each in (self._folder, self._folder.parent):
                 os.fsync(handle := os.open(each, os.O_RDONLY))
@@ -93,12 +107,15 @@ class ThreadAffinity(Locality):
             self._put(db, thread, folders)
 
     def _put(self, db: Connection, thread: str, folders: frozenset[bytes]) -> None:
-        home = Affinity(self.site, self._machine, folders)
-        AFFINITIES.put(db, "", thread, home, parent=self.site, thread=thread)
+        affinity = Affinity(self.site, self._machine, folders)
+        AFFINITIES.put(db, "", thread, affinity, parent=self.site, thread=thread)
 
 
 def _folders(value: object) -> frozenset[bytes] | None:
-    """None for what is no sandbox, or a remote one. A container lives on its machine even with nothing mounted."""
+    """Return the host folders of a sandbox on this machine, or None for any other value.
+
+    A container is on its machine even with nothing mounted.
+    """
     if isinstance(value, SandboxBase) and (paths := value.host_folders()) is not None:
         return frozenset(os.fsencode(path) for path in paths if path.is_dir())
     return None

@@ -22,9 +22,11 @@ from backstay.journal.store import Connection
 
 # Raise it when `_SCHEMA` changes.
 VERSION = 1
-# The queue, and the one job in it, that stand for the next tick of any schedule.
+# The queue, and the one job in it, that stand for the next call of `Extensions.timers`. This name and the record kinds
+# in `_SCHEMA` are installed in existing stores.
 TIMER = "schedules"
 _TIMER_RETRY = 0.5
+# A ready thread's id, run, agent and owner.
 Ready: TypeAlias = tuple[str, str, str, str | None]
 
 _SCHEMA = """
@@ -113,7 +115,7 @@ _FOR_EVER = 10**18  # the longest delay that `put` gives, in milliseconds
 
 
 class Jobs:
-    """The statements, for one store. Times are the database's."""
+    """The statements on the queue's tables, for one store. Times are the database's."""
 
     def __init__(self, schema: str) -> None:
         self.schema = f"{schema}_dbos"
@@ -121,29 +123,31 @@ class Jobs:
         self._jobs = f"{self._queue}.workflow_status"
 
     def installed(self, db: Connection) -> tuple[str, str | None]:
-        """The database's name, and the version that `install` was last given."""
+        """Return the database's name, and the version that `install` was last given."""
         query = "SELECT current_database(), obj_description(to_regnamespace(?), 'pg_namespace')"
         database, version = db.execute(query, (self._queue,)).fetchone()
         return database, version
 
     def install(self, db: Connection, version: str) -> None:
+        """Create or replace the functions and triggers that keep the jobs in step with the threads."""
         names = {"store": self._store, "queue": self._queue, "jobs": self._jobs}
         for statement in _SCHEMA.format(**names, timer=TIMER, version=version).split("\n\n"):
             db.execute(statement)
 
     def firsts(self, db: Connection, queues: list[str]) -> dict[str, int]:
-        """The first priority in each of these queues that has a job."""
+        """Return the lowest priority in each of these queues that has a job."""
         query = f"""SELECT q, (SELECT min(priority) FROM {self._jobs} WHERE queue_name = q AND status = 'ENQUEUED')
                     FROM json_array_elements_text(?) q"""
-        return {line: first for line, first in db.execute(query, (json.dumps(queues),)) if first is not None}
+        return {queue: first for queue, first in db.execute(query, (json.dumps(queues),)) if first is not None}
 
     def due(self, db: Connection, queues: list[str]) -> list[str]:
-        """The jobs whose delay is over."""
+        """Return the jobs whose delay is over."""
         query = f"""SELECT workflow_uuid FROM {self._jobs} WHERE status = 'DELAYED'
                     AND delay_until_epoch_ms <= ? AND queue_name IN {_LIST} LIMIT 1000"""
         return [job for (job,) in db.execute(query, (int(clock.now() * 1000), json.dumps(queues)))]
 
     def parked(self, db: Connection, queues: list[str]) -> list[Ready]:
+        """Return the ready threads whose jobs are parked in these queues."""
         query = f"""SELECT t.id, t.run, t.agent, t.owner
                     FROM {self._jobs} JOIN threads t ON t.id = substr(workflow_uuid, 8) COLLATE "C"
                     WHERE status = 'DELAYED' AND delay_until_epoch_ms >= {_FOR_EVER} AND queue_name IN {_LIST}
@@ -151,11 +155,15 @@ class Jobs:
         return list(db.execute(query, (json.dumps(queues), clock.now())))
 
     def runs_of(self, db: Connection, jobs: Iterable[str]) -> list[tuple[str, str]]:
+        """Return the thread and the next run of each of these jobs, longest ready first."""
         query = f"SELECT id, run FROM threads WHERE id IN {_LIST} AND run IS NOT NULL ORDER BY ready_at"
         return list(db.execute(query, (json.dumps([job.removeprefix("thread:") for job in jobs]),)))
 
     def holders(self, db: Connection, me: str, driving: Collection[str]) -> set[str]:
-        """Who has a job, or a thread with no job but ours. `me` is among them only for a job that it is not driving."""
+        """Return the owners that have a job, or that have a thread with no job but ours.
+
+        `me` is among them only if it has a job that it is not driving.
+        """
         query = f"""SELECT owner FROM threads t WHERE ready_at IS NOT NULL AND owner <> ? AND agent <> ''
                     AND NOT EXISTS (SELECT FROM {self._jobs} WHERE workflow_uuid = 'thread:' || t.id COLLATE "default"
                                     AND NOT (status = 'PENDING' AND executor_id = ?))
@@ -164,10 +172,11 @@ class Jobs:
         return {holder for (holder,) in db.execute(query, (me, me, me, json.dumps(list(driving))))}
 
     def recover(self, db: Connection, dead: list[str], me: str, driving: Collection[str]) -> None:
-        """Give a job to every thread that has none, or whose own was a dead worker's. Park what we turned down."""
+        """Give a job to every thread that has none, or whose job a dead worker had. Park those that we refused."""
         delay = f"CASE WHEN j.executor_id = ? THEN {_NOW} + ? ELSE 0 END"
         lost = f"(j.status IS NULL OR j.status = 'PENDING' AND j.executor_id IN {_LIST})"
-        holders, kept = json.dumps([*dead, me]), json.dumps(list(driving))
+        holders = json.dumps([*dead, me])
+        kept = json.dumps(list(driving))
         db.execute(
             f"""SELECT {self._queue}.wind({delay}) FROM (SELECT) one
                 LEFT JOIN {self._jobs} j ON j.workflow_uuid = '{TIMER}' WHERE {lost}""",
@@ -180,7 +189,7 @@ class Jobs:
                 AND NOT t.id IN {_LIST} ORDER BY t.ready_at FOR UPDATE OF t""",
             (me, math.inf, holders, json.dumps(dead), kept),
         )
-        db.execute(  # what they still hold is for threads that someone else drives
+        db.execute(  # The jobs that they still hold are for threads that someone else drives.
             f"""SELECT {self._queue}.withdraw(workflow_uuid) FROM {self._jobs} j
                 WHERE {lost} AND status = 'PENDING' AND NOT substr(workflow_uuid, 8) IN {_LIST}""",
             (holders, kept),
@@ -188,7 +197,7 @@ class Jobs:
 
 
 def assigned(db: Connection, runs: list[str]) -> list[Ready]:
-    """As `threads.ready`, for the threads of runs that only this process knows how to drive. Tenants draw lots."""
+    """Return the ready threads of runs that only this process can drive. Tenants take turns, in random order."""
     query = f"""SELECT id, run, agent, owner FROM threads
                 WHERE ready_at <= ? AND id IN (SELECT thread FROM runs WHERE id IN {_LIST})
                 ORDER BY row_number() OVER (PARTITION BY tenant ORDER BY ready_at), random()"""
@@ -196,6 +205,6 @@ def assigned(db: Connection, runs: list[str]) -> list[Ready]:
 
 
 def unqueued(db: Connection, me: str) -> list[Ready]:
-    """As `threads.ready`, for what has no job: threads that we still own, and those that need no agent."""
+    """Return the ready threads that have no job: those that we still own, and those that need no agent."""
     query = "SELECT id, run, agent, owner FROM threads WHERE ready_at <= ? AND (owner = ? OR agent = '')"
     return list(db.execute(query, (clock.now(), me)))

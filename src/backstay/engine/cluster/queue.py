@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import random
 import re
 import time
@@ -36,10 +37,17 @@ _BATCH = 256
 _RECOVER_EVERY = 0.25
 _AUDIT_EVERY = 30
 # A silent server must not hold up this process's heartbeat for long.
-_IMPATIENT = {"connect_timeout": "5", "tcp_user_timeout": "5000", "keepalives_idle": "2", "keepalives_interval": "1"}
+_SHORT_TIMEOUTS = {
+    "connect_timeout": "5",
+    "tcp_user_timeout": "5000",
+    "keepalives_idle": "2",
+    "keepalives_interval": "1",
+}
 
 
 class Queue:
+    """One worker's connection to the queues of a shared store."""
+
     def __init__(
         self,
         store: Store,
@@ -50,14 +58,20 @@ class Queue:
         locality: Locality,
         on_timer: Scan,
     ) -> None:
-        self._store, self._dispatcher, self._tasks = store, dispatcher, tasks
-        self._locality, self._on_timer = locality, on_timer
-        self._address, self._jobs, self._lane = address, Jobs(address.schema), WorkerThread()
+        self._store = store
+        self._address = address
+        self._dispatcher = dispatcher
+        self._tasks = tasks
+        self._locality = locality
+        self._on_timer = on_timer
+        self._jobs = Jobs(address.schema)
+        self._worker_thread = WorkerThread()
         self._client: DBOSClient | None = None
         self._queues: dict[str, Any] = {}
-        self._recovered = self._audited = self._looked = -float("inf")
+        self._recovered_at = self._audited_at = self._parked_checked_at = -float("inf")
 
     async def open(self) -> None:
+        """Connect, and install the queue's schema unless it is up to date."""
         database, installed = await self._store.read(self._jobs.installed)
         version = await self._call(functools.partial(self._connect, database, installed))
         if installed != version:
@@ -73,8 +87,11 @@ class Queue:
         from sqlalchemy import URL
 
         given = {key: value for key, value in self._address.parts.items() if key != "dbname"}
-        who = (given.pop("user", None), given.pop("password", None))  # where DBOS's log knows to hide it
-        url = URL.create("postgresql", *who, database=database, query=_IMPATIENT | given).render_as_string(False)
+        # These go in their own places in the URL, where DBOS's log knows to hide the password.
+        user = given.pop("user", None)
+        password = given.pop("password", None)
+        address = URL.create("postgresql", user, password, database=database, query=_SHORT_TIMEOUTS | given)
+        url = address.render_as_string(hide_password=False)
         logging.getLogger("dbos").addFilter(_is_fit_to_log)
         if installed != (wanted := f"{VERSION} {version('dbos')}"):
             dbos.DBOS.migrate(url, schema=self._jobs.schema)
@@ -89,29 +106,30 @@ class Queue:
         return wanted
 
     async def scan(self) -> None:
-        dispatcher, sites = self._dispatcher, {"", self._locality.site}
+        """Recover dead workers' jobs, run the timers if they are due, and start as many threads as there are slots."""
+        dispatcher = self._dispatcher
+        sites = {"", self._locality.site}
         if not dispatcher.is_open:
             return
         names = [TIMER, *(f"{site}:{agent}" for site in sites for agent in dispatcher.assignments.adopted_names)]
-        if time.monotonic() - self._recovered >= _RECOVER_EVERY:
+        if time.monotonic() - self._recovered_at >= _RECOVER_EVERY:
             await self._recover()
         if (
-            dispatcher.free_slots and time.monotonic() - self._looked >= _RECOVER_EVERY
+            dispatcher.free_slots and time.monotonic() - self._parked_checked_at >= _RECOVER_EVERY
         ):  # before the backlog takes the room
-            self._looked = time.monotonic()
+            self._parked_checked_at = time.monotonic()
             await dispatcher.adopt(lambda db: self._jobs.parked(db, names))
         firsts, due = await self._store.read(lambda db: (self._jobs.firsts(db, names), self._jobs.due(db, names)))
         if due:
             await self._call(functools.partial(self._wake, due))
             self._tasks.wakeup.set()
-        ticks = await self._call(functools.partial(self._take, TIMER, 1)) if firsts.pop(TIMER, None) == 0 else []
-        if ticks:
+        if firsts.pop(TIMER, None) == 0 and await self._call(functools.partial(self._take, TIMER, 1)):
             await self._on_timer()
-        # Queues share the room evenly. Urgent ones choose first, and chance orders the rest.
+        # Queues share the free slots evenly. Urgent ones choose first, and chance orders the rest.
         order = sorted(firsts, key=lambda name: (firsts[name] > 0, random.random()))
         dispatcher.backlog = bool(order)
         for index, name in enumerate(order):
-            if share := min(_BATCH, -(-dispatcher.free_slots // (len(order) - index))):
+            if share := min(_BATCH, math.ceil(dispatcher.free_slots / (len(order) - index))):
                 await self._start(name, share)
         dispatcher.backlog = bool(order) and not dispatcher.free_slots
 
@@ -123,18 +141,23 @@ class Queue:
             self._dispatcher.launch(thread, run)
 
     async def _recover(self) -> None:
-        """DBOS does not notice a dead worker, but the store does. Now and then all threads are checked regardless."""
+        """Requeue the jobs of dead workers, which the store notices and DBOS does not.
 
-        def absent(db: Connection) -> list[str]:
+        Now and then all threads are checked, even if no worker has died.
+        """
+
+        def free_holders(db: Connection) -> list[str]:
             return [each for each in self._jobs.holders(db, me, driving) if leases.is_free(self._store, each)]
 
         def recover(db: Connection) -> None:
             self._jobs.recover(db, [each for each in holders if each != me], me, driving)
 
-        me, driving, self._recovered = self._store.owner, list(self._dispatcher.driving), time.monotonic()
-        if (holders := await self._store.read(absent)) or self._recovered - self._audited >= _AUDIT_EVERY:
+        me = self._store.owner
+        driving = list(self._dispatcher.driving)
+        self._recovered_at = time.monotonic()
+        if (holders := await self._store.read(free_holders)) or self._recovered_at - self._audited_at >= _AUDIT_EVERY:
             await self._store.write(recover, durable=False)
-            self._audited = self._recovered
+            self._audited_at = self._recovered_at
 
     def _take(self, name: str, most: int) -> list[str]:
         assert self._client
@@ -147,7 +170,7 @@ class Queue:
         return jobs
 
     def _wake(self, jobs: list[str]) -> None:
-        """DBOS would end a delay by this machine's clock, so we tell it when the database's has."""
+        """End these jobs' delays. The database's clock says when, since DBOS would go by this machine's."""
         from dbos import error
 
         assert self._client
@@ -156,8 +179,9 @@ class Queue:
             self._client.resume_workflows(jobs)
 
     async def _call(self, work: Callable[[], T]) -> T:
+        """Run a blocking call to DBOS on the queue's own thread, and turn its failure into a `StoreError`."""
         try:
-            (value,) = await Invocation(lambda: [work()], is_async=False, lane=self._lane).result()
+            (value,) = await Invocation(lambda: [work()], is_async=False, lane=self._worker_thread).result()
         except DefinitionError:
             raise
         except Exception as error:
@@ -167,14 +191,18 @@ class Queue:
         return value  # type: ignore[no-any-return]
 
     async def close(self) -> None:
+        """Disconnect from DBOS, waiting at most a second."""
         if self._client:
-            await asyncio.wait([Invocation(self._client.destroy, is_async=False, lane=self._lane).task], timeout=1)
-        self._lane.close()
+            await asyncio.wait(
+                [Invocation(self._client.destroy, is_async=False, lane=self._worker_thread).task], timeout=1
+            )
+        self._worker_thread.close()
 
 
 def _is_fit_to_log(record: logging.LogRecord) -> bool:
-    """DBOS logs its URL with the user's password hidden, but not one among the settings, such as `sslpassword`.
+    """Return False for DBOS's log records that would show a secret or mislead.
 
-    It also warns a user who may not connect to the database `postgres`, which it needs only to make a database.
+    DBOS logs its URL with the user's password hidden, but not one among the settings, such as `sslpassword`. It also
+    warns a user who may not connect to the database `postgres`, which it needs only to make a database.
     """
     return not re.search(r"[?&]\w*(password|secret|_key)=|to verify existence of", record.getMessage())
