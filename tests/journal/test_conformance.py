@@ -9,7 +9,7 @@ from backstay import Caller, Runtime, RuntimeUnavailable, StoreDamaged
 from backstay.core.messages import Text
 from backstay.core.names import CHILD
 from backstay.journal import entries as e
-from backstay.journal import ledger, runs, threads
+from backstay.journal import leases, ledger, runs, threads
 from backstay.journal.factory import store_at
 from tests.engine.stage import PICTURE
 from tests.postgres import store
@@ -108,6 +108,18 @@ async def test_an_owner_is_alive_until_it_resigns(connect):
     assert await other.read(lambda db: (other.is_alive(one.owner), other.is_alive(other.owner))) == (True, True)
     one.resign()
     assert not await other.read(lambda db: other.is_alive(one.owner))
+
+
+async def test_a_lease_is_free_if_it_has_no_owner_is_ours_or_its_owner_is_gone(connect):
+    ours, living, gone = await connect(), await connect(), await connect()
+    gone.resign()
+    owners = [None, "", ours.owner, living.owner, gone.owner]
+    assert await ours.read(lambda _: [leases.is_free(ours, each) for each in owners]) == [True, True, True, False, True]
+    assert await ours.read(lambda _: [each for each in owners if leases.is_held(ours, each)]) == [
+        ours.owner,
+        living.owner,
+    ]
+    assert [each for each in owners if leases.is_ours(ours, each)] == [ours.owner]
 
 
 async def test_close_finishes_what_was_given_and_takes_no_more(connect):

@@ -133,7 +133,7 @@ def go_on_with_runs(store, folder, seen):
 
 def go_on_with_records(store, folder, seen):
     (upload,) = second.as_server(store, lambda uploads, _: uploads.get([seen["upload"]]))
-    user, _ = second.as_server(store, lambda _, users: users._sign_in(seen["token"], "token"))
+    user, _ = second.as_server(store, lambda _, users: users.sign_in(seen["token"], ["token"]))
     assert (upload.text, user.id, user.tenant) == ("lamp", "ann", "acme")
     with second.runtime(store, folder) as rt:
         assert "Small talk" in [each.title for each in rt.threads()]

@@ -3,8 +3,8 @@
 import signal
 import sqlite3
 import threading
-import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +16,7 @@ from tests.cli.conftest import cli
 from tests.engine.stage import parrot
 from tests.journal.format1 import app
 from tests.journal.test_formats import unpacked
-from tests.waiting import until
+from tests.waiting import PATIENCE, until
 
 __all__ = ["cli"]
 
@@ -61,7 +61,11 @@ def test_a_migrated_file_cannot_act_again_but_a_backup_of_it_can(cli, old, postg
 
 @pytest.mark.parametrize("fault", ["differs", "Ctrl-C"])
 def test_a_migration_that_goes_wrong_leaves_nothing_and_can_be_made_again(cli, old, postgres_store, monkeypatch, fault):
-    real = PostgresConnection.executemany
+    real, events = PostgresConnection.executemany, []
+
+    def new_event():
+        events.append(threading.Event())
+        return events[-1]
 
     def executemany(db, sql, rows):
         if "INTO ledger" in sql and fault == "differs":
@@ -70,11 +74,12 @@ def test_a_migration_that_goes_wrong_leaves_nothing_and_can_be_made_again(cli, o
             with pytest.raises(StoreError, match="was migrated"), Runtime(old):
                 pass
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            time.sleep(1)
+            assert events[-1].wait(PATIENCE)  # The copy's own event says that it has been cancelled.
         return real(db, sql, rows)
 
     with monkeypatch.context() as patch:
         patch.setattr(PostgresConnection, "executemany", executemany)
+        patch.setattr("backstay.journal.backup.threading", SimpleNamespace(Event=new_event))
         done = cli("migrate", postgres_store, "--store", old)
     assert done.code == 130 if fault == "Ctrl-C" else (done.code == 1 and fault in done.err)
     assert "waiting" in cli("runs", "--store", old).out

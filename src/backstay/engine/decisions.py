@@ -16,7 +16,7 @@ from backstay.core.names import ancestors
 from backstay.core.signature import json_arguments
 from backstay.core.tool import Tool
 from backstay.engine import inputs, revocations
-from backstay.engine.access import find_run, full_id, holds, may_see
+from backstay.engine.access import find_run, full_id, has_role, may_see
 from backstay.engine.transitions import JournalWrite
 from backstay.engine.views import Approval, approval_view
 from backstay.guard import grants
@@ -58,7 +58,7 @@ class ApprovalService:
         viewer = self.viewer
         tenant = None if viewer is None else viewer.tenant or ""
         own = None
-        if viewer and not holds(viewer, "approver") and not self._names_approvers():
+        if viewer and not has_role(viewer, "approver") and not self._names_approvers():
             own = viewer.id
         visible = (each for each in approvals.pending(db, clock.now(), tenant, after, own) if self._sees(db, each))
         return [approval_view(db, each) for each in itertools.islice(visible, limit)]
@@ -92,7 +92,7 @@ class ApprovalService:
             self._check_decider(db, record, decision.by, decision.arguments)
         if decision.verdict != "denied" and not self.may_approve(db, record, decision.arguments or ""):
             raise NotAllowed(f"{decision.by.id} may deny this call, but not approve it. Ask an approver.")
-        restricted = not holds(self.viewer, "approver")
+        restricted = not has_role(self.viewer, "approver")
         decided = e.ApprovalResolved(record.id, asked.call, **vars(decision), restricted=restricted)
         tool = tool_of(_agents(db, record), asked.tool) if decision.verdict == "approved" else None
         if tool and decision.arguments is not None:
@@ -116,14 +116,14 @@ class ApprovalService:
         viewer, owner = self.viewer, find_run(db, record.run, None).caller
         if viewer is None:
             return True
-        if not holds(viewer, "member"):
+        if not has_role(viewer, "member"):
             return False
         asked, _ = approvals.question(db, record)
         if viewer.is_same(owner) and asked.kind == "question":
             return True
         if (named := self._may_decide(db, record, viewer, arguments)) is not None:
             return named
-        if holds(viewer, "approver"):
+        if has_role(viewer, "approver"):
             return True
         tool = self._tool(_agents(db, record), asked.tool)
         return viewer.is_same(owner) and (tool.caller_may_approve if tool else asked.caller_may_approve)
@@ -232,14 +232,14 @@ def _check_kind(asked: e.ApprovalRequested, decision: Decision) -> None:
 
 def consent(by: Caller, args: object, grant: bool | str) -> Decision:
     """Return the decision that `approve` records, after checking its edit and its grant."""
-    if grant is not False and grant is not True and not inputs.text("grant", grant).strip():
-        raise InvalidInput("grant must be True for the whole tool, or a command prefix such as 'git status'.")
-    lasting: str | None
-    if isinstance(grant, bool):
-        lasting = "" if grant else None
-    else:
-        lasting = grant
-    return Decision("approved", by, arguments=None if args is None else _edited(args), grant=lasting)
+    prefix = None
+    if grant is True:
+        prefix = ""
+    elif grant is not False:
+        if not inputs.text("grant", grant).strip():
+            raise InvalidInput("grant must be True for the whole tool, or a command prefix such as 'git status'.")
+        prefix = grant
+    return Decision("approved", by, arguments=None if args is None else _edited(args), grant=prefix)
 
 
 def decider(by: Caller | None) -> Caller:

@@ -54,11 +54,8 @@ def path(given: object) -> Path:
 async def attached(given: Iterable[Attachable]) -> tuple[Image | Document, ...]:
     """Return the attachments as images and documents. Files are read off the event loop."""
     is_pair = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], bytes | bytearray | memoryview)
-    items: tuple[Any, ...]
-    if is_pair:
-        items = (given,)
-    else:
-        items = listed(given.items() if isinstance(given, Mapping) else given, MAX_ATTACHMENTS + 1)
+    several = given.items() if isinstance(given, Mapping) else given
+    items = (given,) if is_pair else listed(several, MAX_ATTACHMENTS + 1)
     if len(items) > MAX_ATTACHMENTS:
         raise InvalidInput(f"There are too many attachments; the limit is {MAX_ATTACHMENTS}. Send fewer.")
 

@@ -3,7 +3,7 @@
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput
 from backstay.engine import inputs, titles, visibility
-from backstay.engine.access import find_thread, full_id, holds, require
+from backstay.engine.access import find_thread, full_id, has_role, require_role
 from backstay.engine.engine import Engine
 from backstay.engine.views import Run, RuntimeStatus, Status, Thread, thread_view
 from backstay.journal import runs, threads
@@ -28,7 +28,7 @@ def runs_of(
         if value is not None
     }
     # An admin who names a thread or a parent means it, whoever it belongs to.
-    everyone = widened(viewer, everyone or bool((given["thread"] or given["parent"]) and holds(viewer, "admin")))
+    everyone = widened(viewer, everyone or bool((given["thread"] or given["parent"]) and has_role(viewer, "admin")))
     found = runs.newest(db, limit=inputs.whole_number("limit", limit, 1), caller=whose, everyone=everyone, **where)
     if viewer is None:
         return [engine.view(db, each) for each in found]
@@ -66,5 +66,5 @@ def status(db: Connection, engine: Engine, viewer: Caller | None) -> RuntimeStat
 def widened(viewer: Caller | None, everyone: bool) -> bool:
     """Return whether a list covers the viewer's whole tenant. The host's lists cover everything anyway."""
     if everyone:
-        require(viewer, "admin", "see everyone's runs")
+        require_role(viewer, "admin", "see everyone's runs")
     return everyone and viewer is not None

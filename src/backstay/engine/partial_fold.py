@@ -1,7 +1,7 @@
-"""Folding a thread from the middle, for a reader that needs only its later messages.
+"""Folds a thread from the middle, for a reader that needs only its later messages.
 
-A request to the model is a point at which little is open: its run has read every message, no call awaits a result,
-and `ModelRequested.length` says how many messages came before. So a fold can begin there with an almost empty state. The
+A request to the model is a point at which little is open: its run has read every message, no call awaits a result, and
+`ModelRequested.length` says how many messages came before. So a fold can begin there with an almost empty state. The
 runs that were queued at that moment are loaded when one of their entries is met. A request has no length if an ended
 run had left messages unread, or if it is older than that field.
 """

@@ -46,7 +46,7 @@ class Subagents:
         self._below = below
 
     async def delegate(self, started: e.CallIntent, agent: Agent, prompt: str, state: State) -> Bodies:
-        """Start or continue a call's subagent, and return the entries for its parent. There are none if it was cut off."""
+        """Start or continue a call's subagent. Return the entries for its parent, which are none if it was cut off."""
         child = started.child or ""
         parent = self._parent
         enclosure = parent.enclosure

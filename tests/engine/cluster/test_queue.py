@@ -1,5 +1,6 @@
 """Several runtimes on one PostgreSQL store."""
 
+import collections
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -7,6 +8,7 @@ import psycopg
 import pytest
 
 from backstay import Agent, Caller, Catalog, Price, Runtime, SpendLimit, StoreError, tool
+from backstay.engine.cluster.queue import Queue
 from backstay.journal.postgres import tables
 from backstay.testing import ScriptedModel, call
 from tests.engine.stage import Hold, outcomes, parrot, scripted
@@ -61,14 +63,31 @@ def test_a_worker_takes_only_the_agents_that_it_has(runtime, jobs):
     assert front.wait(theirs, timeout=60).output == "Theirs"
 
 
-def test_one_limit_covers_all_of_a_workers_agents(runtime, jobs):
+@pytest.fixture
+def await_rounds(monkeypatch):
+    """Return a function that waits until each worker has looked for lost jobs so many more times."""
+    rounds, recover = collections.Counter(), Queue._recover
+
+    async def counted(queue):
+        await recover(queue)
+        rounds[queue] += 1
+
+    def wait(count, *, workers):
+        before = collections.Counter(dict.copy(rounds))
+        until(lambda: sum(done - before[queue] >= count for queue, done in dict.copy(rounds).items()) >= workers)
+
+    monkeypatch.setattr(Queue, "_recover", counted)
+    return wait
+
+
+def test_one_limit_covers_all_of_a_workers_agents(runtime, jobs, await_rounds):
     hold = Hold()
     agents = [scripted(call("hold"), "Done", tools=[hold.tool], name=name) for name in "xy"]
     front = runtime(drive="none")
     runs = [front.start(agent, "Go") for agent in agents * 4]
     runtime(agents=agents, max_concurrent_runs=3)
     hold.entered(3)
-    time.sleep(0.3)
+    await_rounds(2, workers=1)
     assert len(hold.keys) == 3
     assert {name for name, status in jobs() if status == "PENDING"} == {":x", ":y"}
     hold.release()
@@ -158,7 +177,9 @@ def test_a_schedule_is_a_timer_that_one_of_the_workers_takes(runtime, jobs):
 
 
 @pytest.mark.parametrize("owner", ["NULL", "'dead'"])
-def test_a_job_that_nobody_can_do_is_left_alone_until_a_worker_can(runtime, postgres_server, schema, owner):
+def test_a_job_that_nobody_can_do_is_left_alone_until_a_worker_can(
+    runtime, postgres_server, schema, owner, await_rounds
+):
     def job():
         return postgres_server.execute(f"SELECT status, xmin::text FROM {schema}_dbos.workflow_status")
 
@@ -171,7 +192,7 @@ def test_a_job_that_nobody_can_do_is_left_alone_until_a_worker_can(runtime, post
     postgres_server.execute(f"UPDATE {schema}.threads SET owner = {owner}")
     workers = [runtime(name, catalog=catalog("other")) for name in "ab"]
     parked = until(lambda: [row for row in job() if row[0] == "DELAYED"])
-    time.sleep(1.2)  # a slow machine can only hide a fault here
+    await_rounds(5, workers=2)
     assert (job(), {worker.get(run.id).reason for worker in workers}) == (parked, {"agent_missing"})
     runtime("c", catalog=catalog("rare"))
     assert (front.wait(run, timeout=60).output, job()) == ("Done", [])

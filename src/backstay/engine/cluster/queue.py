@@ -114,9 +114,8 @@ class Queue:
         names = [TIMER, *(f"{site}:{agent}" for site in sites for agent in dispatcher.assignments.adopted_names)]
         if time.monotonic() - self._recovered_at >= _RECOVER_EVERY:
             await self._recover()
-        if (
-            dispatcher.free_slots and time.monotonic() - self._parked_checked_at >= _RECOVER_EVERY
-        ):  # before the backlog takes the room
+        # Parked jobs come first, or the backlog would take every slot.
+        if dispatcher.free_slots and time.monotonic() - self._parked_checked_at >= _RECOVER_EVERY:
             self._parked_checked_at = time.monotonic()
             await dispatcher.adopt(lambda db: self._jobs.parked(db, names))
         firsts, due = await self._store.read(lambda db: (self._jobs.firsts(db, names), self._jobs.due(db, names)))
