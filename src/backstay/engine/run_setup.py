@@ -77,7 +77,7 @@ class RunAssembler:
         budgets = [(each.account, each.budget) for each in below.budgets]
         limits = [limit.as_spend_limit() for limit in below.terms.limits]
         outer = inner_runs.OuterRun(run, info.caller, _outer_agents(submitted, below), below.budgets, below.terms)
-        inner_runs.current.set(outer)
+        inner_runs.enter(outer)
         resources = self._resources(info, overrides)
         gate = PermissionGate(info, below.above, submitted.approval, settings.policy, resources, self.store)
         composer = Composer(agent, info, resources, gate)

@@ -122,8 +122,10 @@ class Queue:
         if due:
             await self._call(functools.partial(self._wake, due))
             self._tasks.wakeup.set()
-        if firsts.pop(TIMER, None) == 0 and await self._call(functools.partial(self._take, TIMER, 1)):
-            await self._on_timer()
+        if firsts.pop(TIMER, None) == 0:
+            timer_jobs = await self._call(functools.partial(self._take, TIMER, 1))
+            if timer_jobs:
+                await self._on_timer()
         # Queues share the free slots evenly. Urgent ones choose first, and chance orders the rest.
         order = sorted(firsts, key=lambda name: (firsts[name] > 0, random.random()))
         dispatcher.backlog = bool(order)
