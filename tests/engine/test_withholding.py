@@ -120,7 +120,7 @@ def shared_app():
 
 def http_client(rt):
     """Making an app takes longer than a test, so one serves each runtime in turn."""
-    shared_app().state.site.runtime = rt
+    shared_app().state.backstay.runtime = rt
     return client_of(shared_app())
 
 

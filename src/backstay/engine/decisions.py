@@ -134,7 +134,7 @@ class ApprovalService:
 
     def _names_approvers(self) -> bool:
         if type(self.policy) is Rules:
-            return any(rule._approvers for rule in self.policy._rules)
+            return self.policy.names_approvers
         return hasattr(self.policy, "may_decide")
 
     def _sees(self, db: Connection, record: ApprovalRecord) -> bool:

@@ -17,7 +17,7 @@ from backstay.engine import inner_runs, resumption, revocations, transitions
 from backstay.engine.access import find_run
 from backstay.engine.decisions import ApprovalService, Decision, find_tool
 from backstay.engine.engine import Engine
-from backstay.engine.run_waiter import wait as wait
+from backstay.engine.run_waiter import wait
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.engine.views import Approval, Run, root_of
 from backstay.journal import entries as e
@@ -182,16 +182,16 @@ async def _resume_restored(engine: Engine, record: RunRecord, agent: Agent | Non
     return await engine.tasks.shielded(accept())
 
 
-async def decide(engine: Engine, desk: ApprovalService, approval: str, decision: Decision) -> Approval:
+async def decide(engine: Engine, service: ApprovalService, approval: str, decision: Decision) -> Approval:
     """Record a decision, assign the run to this process, and return the decided approval."""
-    record = await engine.store.read(lambda db: desk.find(db, approval))
+    record = await engine.store.read(lambda db: service.find(db, approval))
 
     def tool_of(db: Connection, agents: list[str], name: str) -> Tool | None:
         _, top = _root(engine, db, record.run)
         return find_tool(top, agents, name)
 
     def write(change: JournalWrite) -> tuple[Approval, RunRecord, Agent | None]:
-        decided = desk.decide(change, approval, decision, functools.partial(tool_of, change.db))
+        decided = service.decide(change, approval, decision, functools.partial(tool_of, change.db))
         return decided, *_woken_root(engine, change, decided.run)
 
     async def accept() -> Approval:

@@ -1,7 +1,7 @@
 """Holds, which say why a run or a job is left where it is. They are stored, so that every process can tell why."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec.structs import replace
 
@@ -31,10 +31,9 @@ NOTICE_MESSAGE = (
     "This store is a backup, and on_end may have been called for the run after that was made. "
     "Resume the run to have it called, or cancel the run to drop the call."
 )
-_SCHEDULE_MESSAGE = "This store is a backup, and the schedule may have fired after that was made. Resume it."
+
 
 _HOLDS: Records[Reason] = Records("hold", str)  # type: ignore[arg-type]
-_SCHEDULES = Records("schedule", dict[str, Any])
 
 
 # A hook pauses a feature's records in a backup, and gives each the state "restored". The key is their kind.
@@ -75,7 +74,9 @@ def count_restored(db: Connection) -> int:
     query = """SELECT count(*) FROM records JOIN threads ON threads.id = records.thread
                WHERE kind = 'hold' AND state = 'restored' AND threads.run IS NOT NULL"""
     (held,) = db.execute(query).fetchone()
-    return int(held) + len(_SCHEDULES.newest(db, state="restored"))
+    for kind in _backup_hooks:
+        held += db.execute("SELECT count(*) FROM records WHERE kind = ? AND state = 'restored'", (kind,)).fetchone()[0]
+    return int(held)
 
 
 def hold_backup(db: Connection) -> None:
@@ -96,11 +97,6 @@ def hold_backup(db: Connection) -> None:
             runs.put(db, replace(record, restored=True))
     for hook in _backup_hooks.values():
         hook(db)
-    for schedule in _SCHEDULES.due(db, float("inf"), limit=2**31):
-        caller = schedule["asked"].get("caller", {})
-        paused = {**schedule, "paused": True, "message": _SCHEDULE_MESSAGE}
-        tenant, owner = caller.get("tenant") or "", caller.get("id", "")
-        _SCHEDULES.put(db, tenant, schedule["id"], paused, parent=owner, state="restored")
 
 
 def _hold_run(db: Connection, record: RunRecord) -> None:
