@@ -14,7 +14,7 @@ from tests.learning import shop as desk
 from tests.learning.shop import Shop, clerk, pitfall
 
 
-def live(folder, store, fatal):
+def run_learner(folder, store, fatal):
     def reach(point):
         with Path(folder, "points").open("a") as file:
             file.write(point + "\n")
@@ -43,13 +43,15 @@ def live(folder, store, fatal):
 
 
 def main(folder, store, *rounds):
-    """The lives of one round, parted by +, go together. Prints how they ended, and the skill as they left it."""
+    """The processes of one round, joined by +, run together. Prints how they ended, and the skill as they left it."""
     for points in rounds:
         fork = multiprocessing.get_context("fork")
-        lives = [fork.Process(target=live, args=(folder, store, point)) for point in points.split("+")]
+        processes = [fork.Process(target=run_learner, args=(folder, store, point)) for point in points.split("+")]
         for step in (fork.Process.start, fork.Process.join):
-            list(map(step, lives))
-        print(json.dumps([[each.exitcode for each in lives], Shop(folder, skill=None).path.read_text()]), flush=True)
+            list(map(step, processes))
+        print(
+            json.dumps([[each.exitcode for each in processes], Shop(folder, skill=None).path.read_text()]), flush=True
+        )
 
 
 if __name__ == "__main__":

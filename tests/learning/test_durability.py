@@ -27,7 +27,7 @@ def learned_once(shop, rt):
 
 
 def test_a_kill_at_each_step_leaves_the_skill_whole_and_the_work_goes_on(shop):
-    early = ["scorer", "proposer", "after drafted", "Refund order 903", "before replace"]
+    early = ["scorer", "proposer", "after apply_answer", "Refund order 903", "before replace"]
     ends, points = learners(shop, *early, "after replace")
     assert ends == [[[-signal.SIGKILL], text] for text in [SKILL] * len(early) + [LEARNED]]
     assert points.count("proposer") == 2  # once it has answered, it is not asked again

@@ -55,10 +55,6 @@ class VersionRecord(Value, frozen=True):
     version: Version
     content: bytes | None
 
-    @property
-    def home(self) -> SkillLocation:
-        return self.location
-
 
 VERSIONS = Records("skill_version", VersionRecord)
 
