@@ -1,4 +1,4 @@
-"""What `Runtime.events` yields. Text is redacted, and a tool's input and output are cut to a head and a tail.
+"""The events that `Runtime.events` yields. Text is redacted, and a tool's input and output are cut in the middle.
 
 An event with an `id` is a journal entry: pass the last one seen as `after` to go on with none missed or repeated.
 The others are previews. Since the last `Reset`, an attempt's `TextDelta`s add up to the text of its `Replied`.
@@ -33,53 +33,64 @@ __all__ = [
 
 
 class Event(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
+    """Something that happened in a run. `id` is its position in the journal, or None if it is only a preview."""
+
     run: str
     at: datetime
     id: int | None = None
 
     @property
     def type(self) -> str:
+        """The event's name in JSON, such as "text_delta"."""
         return str(self.__struct_config__.tag)
 
 
 class TextDelta(Event, frozen=True, tag="text_delta"):
-    """`attempt` is the id of its `AttemptStarted`."""
+    """A piece of a reply's text, as it is streamed. `attempt` is the id of its `AttemptStarted`."""
 
     attempt: int
     text: str
 
 
 class ReasoningDelta(Event, frozen=True, tag="reasoning_delta"):
+    """A piece of the model's reasoning, as it is streamed. `attempt` is the id of its `AttemptStarted`."""
+
     attempt: int
     text: str
 
 
 class Reset(Event, frozen=True, tag="reset"):
-    """Forget the deltas of this attempt."""
+    """The deltas of this attempt so far are void, and should be discarded."""
 
     attempt: int
 
 
 class Progress(Event, frozen=True, tag="progress"):
+    """A running tool has reported its progress, or a part of its output."""
+
     call: str
     text: str
 
 
 class MessageSent(Event, frozen=True, tag="message_sent"):
-    """The prompt, or a later message that steers the run."""
+    """A message was sent to the run: its prompt, or a later message that steers it."""
 
     text: str
 
 
 class RunStarted(Event, frozen=True, tag="run_started"):
-    """The run left the queue: at first, and after each wait or crash."""
+    """The run left the queue. This happens at first, and again after each wait or crash."""
 
 
 class AttemptStarted(Event, frozen=True, tag="attempt_started"):
+    """A request to the model has begun."""
+
     model: str
 
 
 class Replied(Event, frozen=True, tag="replied"):
+    """The model has replied. `stop` says why its reply ended. A count or a cost that is not known is None."""
+
     text: str
     reasoning: str
     stop: str
@@ -89,7 +100,7 @@ class Replied(Event, frozen=True, tag="replied"):
 
 
 class AttemptFailed(Event, frozen=True, tag="attempt_failed"):
-    """`kept` is the streamed text that a cancelled run keeps."""
+    """A request to the model failed. `kept` is the streamed text that a cancelled run keeps."""
 
     reason: str
     message: str
@@ -97,7 +108,7 @@ class AttemptFailed(Event, frozen=True, tag="attempt_failed"):
 
 
 class CallStarted(Event, frozen=True, tag="call_started"):
-    """`arguments` is JSON text. `child` is the run to follow, if the tool is a subagent."""
+    """A tool call has started. `arguments` is JSON text. `child` is the run to follow, if it is a subagent."""
 
     call: str
     tool: str
@@ -106,13 +117,18 @@ class CallStarted(Event, frozen=True, tag="call_started"):
 
 
 class CallFinished(Event, frozen=True, tag="call_finished"):
+    """A tool call has succeeded."""
+
     call: str
     tool: str
     result: str
 
 
 class CallFailed(Event, frozen=True, tag="call_failed"):
-    """`outcome` is "failed", "not_started", "denied" or "interrupted". A denied call has its `arguments`."""
+    """A tool call did not succeed.
+
+    `outcome` is "failed", "not_started", "denied" or "interrupted". A denied call has its `arguments`.
+    """
 
     call: str
     tool: str
@@ -122,7 +138,10 @@ class CallFailed(Event, frozen=True, tag="call_failed"):
 
 
 class ApprovalAsked(Event, frozen=True, tag="approval_asked"):
-    """Show an approver `Run.approvals`, not this: only there are the arguments whole."""
+    """A person was asked to decide about a call.
+
+    Show an approver `Run.approvals` instead of this event, because only there are the arguments whole.
+    """
 
     approval: str
     kind: str
@@ -131,6 +150,8 @@ class ApprovalAsked(Event, frozen=True, tag="approval_asked"):
 
 
 class ApprovalDecided(Event, frozen=True, tag="approval_decided"):
+    """An approval was decided. `by` is None if its deadline passed."""
+
     approval: str
     verdict: str
     by: str | None
@@ -138,11 +159,11 @@ class ApprovalDecided(Event, frozen=True, tag="approval_decided"):
 
 
 class RunWaiting(Event, frozen=True, tag="run_waiting"):
-    pass
+    """The run has begun to wait for a person."""
 
 
 class RunEnded(Event, frozen=True, tag="run_ended"):
-    """`output` is the answer's text or JSON, never cut."""
+    """The run has ended. `output` is the answer's text or JSON, and is never cut."""
 
     status: str
     reason: str | None
@@ -151,7 +172,7 @@ class RunEnded(Event, frozen=True, tag="run_ended"):
 
 
 class Note(Event, frozen=True, tag="note"):
-    """Any other entry, such as "crashed", "resumed" or "hooked". More kinds may come."""
+    """Any other entry of the journal, such as "crashed", "resumed" or "hooked". More kinds may be added."""
 
     kind: str
     text: str

@@ -132,7 +132,7 @@ async def test_a_batch_keeps_to_the_models_limit_on_requests(rt):
     async with Server(Answer([go, chat("Hello")])) as server:
         batch = asyncio.create_task(rt.map(Agent("a", model=model(server, max_concurrent_requests=2)), list("abcde")))
         await server.seen(2)
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.1)  # This gives a third request the time to arrive, if the limit were broken.
         assert len(server.requests) == 2
         go.set()
         assert [run.output for run in await batch] == ["Hello"] * 5

@@ -15,14 +15,18 @@ from backstay.loop.invocation import describe
 Attachable: TypeAlias = str | os.PathLike[str] | tuple[str, bytes] | Image | Document
 MAX_BYTES = MAX_IMAGE_BYTES
 MAX_PAGES = 1000
-MAX_PAGE_BYTES = 8 * 2**20  # of drawing commands, which are parsed before the clock can be looked at
+# The limit on one page's drawing commands, which are all parsed before the time limit can be checked.
+MAX_PAGE_BYTES = 8 * 2**20
 PDF_SECONDS = 60
 
 
 def attachment(
     file: str | os.PathLike[str], data: bytes | None = None, *, encoding: str | None = None
 ) -> Document | Image:
-    """Read a file, or take `data` under that name. Its kind is told from its bytes, and so is its `encoding`."""
+    """Return a file, or `data` under that name, as a document or an image to send with a prompt.
+
+    Its kind is told from its bytes, and so is its `encoding` unless that is given.
+    """
     if not isinstance(file, str | os.PathLike) or not isinstance(data, bytes | bytearray | memoryview | None):
         raise InvalidInput("An attachment is a path, or a name and bytes. For text, use Document(name, text).")
     name = Path(file).name if data is None else str(file)
@@ -45,6 +49,7 @@ def attachment(
 
 
 def is_pdf(data: bytes) -> bool:
+    """Return whether these first bytes of a file are those of a PDF."""
     return data[:1024].removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"%PDF-")
 
 
@@ -61,10 +66,15 @@ def _read(path: Path) -> bytes:
 
 
 def _pdf(name: str, data: bytes) -> Document:
-    """A provider bills each page's picture and text, so a file in which either cannot be measured is refused."""
+    """Return a PDF as a document.
+
+    A provider bills each page's picture and text, so a file in which either cannot be measured is refused.
+    """
     import pypdf
 
-    texts, size, deadline = list[str](), 0, time.monotonic() + PDF_SECONDS
+    texts: list[str] = []
+    size = 0
+    deadline = time.monotonic() + PDF_SECONDS
 
     def check(*_: object) -> None:
         if size > MAX_DOCUMENT or time.monotonic() > deadline:
@@ -72,7 +82,7 @@ def _pdf(name: str, data: bytes) -> Document:
 
     try:
         reader = pypdf.PdfReader(io.BytesIO(data))
-        reader.get_page(0)  # walks the tree of pages, since the count that a file states may be false
+        reader.get_page(0)  # This walks the tree of pages. The count that a file states may be false.
         pages = reader.flattened_pages or []
         if len(pages) > MAX_PAGES:
             raise InvalidInput(f"it has {len(pages):,} pages, and the limit is {MAX_PAGES:,}")
@@ -86,6 +96,6 @@ def _pdf(name: str, data: bytes) -> Document:
         raise InvalidInput(f"The PDF {name!r} is too large: {error}. Attach a part of it.") from None
     except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError):
         raise InvalidInput(f"The PDF {name!r} is encrypted. Save a copy without a password.") from None
-    except Exception as error:  # a damaged file can make the parser raise anything
+    except Exception as error:  # A damaged file can make the parser raise anything.
         raise InvalidInput(f"The PDF {name!r} cannot be read ({describe(error):.200}). Save it again.") from None
     return Document(name, "\n\n".join(texts), data, len(pages))

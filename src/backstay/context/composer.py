@@ -28,7 +28,7 @@ from backstay.loop.state import CallState
 
 MAX_NAMES = 100
 MAX_MENTIONS = 20
-MAX_SHOWN = 60_000  # characters of one mention; a file's window fits
+MAX_SHOWN = 60_000  # The characters of one mention. A window of a file fits in this.
 MAX_ALL_SHOWN = 300_000
 MAX_ALL_MEDIA = 20 * 2**20
 MENTION_SECONDS: float = 30
@@ -36,13 +36,17 @@ _LONG_MESSAGE = 100_000
 
 
 class Composer:
-    """For one stretch of one run."""
+    """Makes one run's instructions, and resolves the mentions in its messages."""
 
     def __init__(self, agent: Agent, run: RunInfo, resources: Resources, gate: Gate) -> None:
-        self._agent, self._run, self._resources, self._gate = agent, run, resources, gate
+        self._agent = agent
+        self._run = run
+        self._resources = resources
+        self._gate = gate
         self._rulings: list[e.HookRan | e.Halted] = []
 
     async def instructions(self) -> Instructions:
+        """Return the agent's instructions, calling its function or rendering its template if it has one."""
         if (function := self._agent.instructions_function) is None:
             return Instructions(str(self._agent.instructions))
         used: list[str] = []
@@ -58,7 +62,10 @@ class Composer:
         return Instructions(str.__str__(text), tuple(dict.fromkeys(used)))
 
     async def mentions(self, text: str, *, first: bool) -> Sequence[Content | e.HookRan | e.Halted]:
-        """A subagent's task was written by a model, which must use tools to read."""
+        """Return what the text mentions, and the entries for the hooks' rulings on that.
+
+        A subagent's mentions are not resolved: its task was written by a model, which must use tools to read.
+        """
         if not self._agent.mention_resolvers or self._run.parent or "@" not in text:
             return ()
         self._rulings = []
@@ -66,8 +73,9 @@ class Composer:
 
     async def _screened(self, tool: Tool, arguments: str, shown: Shown) -> Shown:
         """Return a mentioned file as the result hooks leave it, as if `tool` had read it."""
-        screen, call = HookRunner(self._run, self._agent.hooks), CallState(Call(tool.name, arguments), arguments)
-        ruling, bodies = await screen("result", text_of(content_of(shown)), call)
+        hooks = HookRunner(self._run, self._agent.hooks)
+        call = CallState(Call(tool.name, arguments), arguments)
+        ruling, bodies = await hooks("result", text_of(content_of(shown)), call)
         self._rulings += [each for each in bodies if isinstance(each, e.HookRan | e.Halted)]
         match ruling:
             case Replace(value):
@@ -81,7 +89,8 @@ class Composer:
             return list(itertools.islice(names_in(text), MAX_NAMES + 1))
 
         names = await Invocation(find, is_async=False).result() if len(text) > _LONG_MESSAGE else find()
-        added, count = list[Content](), 0
+        added: list[Content] = []
+        count = 0
         deadline = asyncio.get_running_loop().time() + MENTION_SECONDS
         for place, name in enumerate(names):
             if place == MAX_NAMES or count == MAX_MENTIONS:
@@ -92,13 +101,14 @@ class Composer:
             except TimeoutError:
                 return [*added, _note(name, "looking it up took too long. Later mentions are left out too.")]
             added += parts if _fits([*added, *parts]) else [_note(name, "the message's mentions are too large.")]
-            count += bool(parts)
+            if parts:
+                count += 1
             if any(isinstance(each, e.Halted) for each in self._rulings):
                 break
         return added
 
     async def _resolve(self, name: str) -> list[Content]:
-        """The first answer, or else a note on the first failure."""
+        """Return the first resolver's answer, or else a note on the first failure."""
         notes: list[Content] = []
         for resolver in self._agent.mention_resolvers:
             try:
@@ -136,7 +146,9 @@ def _named(name: str, part: Content) -> Content:
     if not isinstance(part, Text) and part.pdf:
         return part
     over = len(part.text) - MAX_SHOWN
-    text = part.text[:MAX_SHOWN] + f"\n[{over:,} more characters left out]" * (over > 0)
+    text = part.text[:MAX_SHOWN]
+    if over > 0:
+        text += f"\n[{over:,} more characters left out]"
     return Document(f"@{name}" if isinstance(part, Text) else part.name, text)
 
 

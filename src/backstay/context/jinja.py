@@ -20,19 +20,20 @@ MAX_STEPS = 100_000
 
 
 class _Missing(jinja2.StrictUndefined):
-    """Also fails inside a list or a dict."""
+    """An undefined variable. It also fails when it is shown inside a list or a dict."""
 
-    __repr__ = jinja2.StrictUndefined._fail_with_undefined_error
+    __repr__ = jinja2.StrictUndefined.__str__
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    """For one rendering. A step is a turn of a loop, a call or an include."""
+    """The environment for one rendering. It counts each turn of a loop, call and include as a step."""
 
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
     def __init__(self, load: Callable[[str], CodeType | None] = lambda name: None) -> None:
         super().__init__(undefined=_Missing, optimized=False)
-        self._load, self._steps = load, 0
+        self._load = load
+        self._steps = 0
         self.filters |= {"_counted": self._counted, "_sized": _sized, "tojson": _json}
         del self.globals["lipsum"]
 
@@ -51,16 +52,18 @@ class _Environment(ImmutableSandboxedEnvironment):
         return _sized(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        if operator == "*":
-            _require_size(_size(left) * _size(right) if isinstance(left, int) != isinstance(right, int) else 0)
+        if operator == "*" and isinstance(left, int) != isinstance(right, int):
+            _require_size(_size(left) * _size(right))
         if isinstance(left, int) and isinstance(right, int):
             _require_size(64 * left.bit_length() * (right if operator == "**" else 1))
         return _sized(super().call_binop(context, operator, left, right))
 
     def concat(self, pieces: Iterable[str]) -> str:
-        kept, size = [], 0
+        kept = []
+        size = 0
         for piece in pieces:
-            _require_size(size := size + len(piece))
+            size += len(piece)
+            _require_size(size)
             kept.append(piece)
         return "".join(kept)
 
@@ -76,6 +79,8 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 class _Bounding(NodeTransformer):
+    """Rewrites a template so that its loops are counted, and the sizes of its values are checked."""
+
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
@@ -88,7 +93,9 @@ def _through(name: str, node: nodes.Node) -> nodes.Filter:
 
 
 def _size(value: Any) -> int:
-    return len(value) if isinstance(value, Sized) else value if isinstance(value, int) else 0
+    if isinstance(value, Sized):
+        return len(value)
+    return value if isinstance(value, int) else 0
 
 
 def _require_size(size: int) -> None:
@@ -97,27 +104,30 @@ def _require_size(size: int) -> None:
 
 
 def _sized(value: Any) -> Any:
-    _require_size(len(value) if isinstance(value, str | list | tuple) else 0)
+    if isinstance(value, str | list | tuple):
+        _require_size(len(value))
     return value
 
 
 def _json(value: Any, indent: int | None = None) -> str:
-    """Jinja's own filter escapes for HTML, and knows no models or dates."""
+    """Return a value as JSON. Jinja's own filter escapes for HTML, and knows no models or dates."""
     return json.dumps(pydantic_core.to_jsonable_python(value, fallback=str), ensure_ascii=False, indent=indent)
 
 
 def compiled(source: str, label: str) -> CodeType:
+    """Return a template's code. Raise `DefinitionError` if its syntax is wrong."""
     environment = _Environment()
     try:
         tree = _Bounding().visit(environment.parse(source))
         return environment.compile(tree, label, f"<template {label}>")
     except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        remedy = "Mend it, or put literal braces between {% raw %} and {% endraw %}."
+        remedy = "Fix it, or put literal braces between {% raw %} and {% endraw %}."
         raise DefinitionError(f"Template {label}{line}: {str(error).splitlines()[0].rstrip('.')}. {remedy}") from None
 
 
 def render(label: str, load: Callable[[str], CodeType | None], values: Mapping[str, Any]) -> str:
+    """Return the text of the template that `load` gives for `label`. Raise `InvalidInput` if rendering fails."""
     try:
         return _Environment(load).get_template(label).render(values)
     except Exception as error:

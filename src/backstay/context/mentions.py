@@ -1,6 +1,5 @@
 """Finds the `@names` in a message, and resolves those of files."""
 
-import importlib
 import json
 import re
 from collections.abc import Awaitable, Callable, Iterator
@@ -18,19 +17,21 @@ if TYPE_CHECKING:
     from backstay import sandbox as sandboxes
 else:
 
-    class _Late:
+    class _LazySandboxPackage:
         """`backstay.sandbox` is slow to import, so that waits until an agent reads the annotation that names it."""
 
         def __getattr__(self, name):
-            return getattr(importlib.import_module("backstay.sandbox"), name)
+            from backstay import sandbox
 
-    sandboxes = _Late()
+            return getattr(sandbox, name)
+
+    sandboxes = _LazySandboxPackage()
 
 Shown: TypeAlias = str | Document | Image
 MAX_LINES = 2000
 _LINES = r"(?::|[#]L)(\d{1,9})(?:-L?(\d{1,9}))?"
 _MENTION = rf"""(?mx)
-      ^[ \t]*+(?P<fence>```++|~~~++)[^`\n]*+\n(?s:.*?)(?:^[ \t]*+(?P=fence)|\Z)  # code is passed by
+      ^[ \t]*+(?P<fence>```++|~~~++)[^`\n]*+\n(?s:.*?)(?:^[ \t]*+(?P=fence)|\Z)  # Code is skipped.
     | (?<!`)(?P<ticks>`++)[^`\n]*+(?P=ticks)
     # Not within an e-mail address or a URL. Chinese and Japanese put no space before it.
     | (?<![^\W\u3040-\u9fff])(?<![@./=+%\\-])@(?:
@@ -42,9 +43,10 @@ _MENTION = rf"""(?mx)
 
 @dataclass(frozen=True)
 class MentionContext(ToolContext):
-    """What a resolver gets as its `ToolContext`. `_refusal` is the gate's, for a tool and its arguments.
+    """The `ToolContext` that a resolver gets.
 
-    `_screened` puts what stands in for that call's result through the agent's result hooks.
+    `_refusal` returns the gate's reason to refuse a call of a tool, if it has one. `_screened` puts what stands in for
+    that call's result through the agent's result hooks.
     """
 
     _refusal: Callable[[Tool, str], Awaitable[str | None]] = field(kw_only=True, repr=False, compare=False)
@@ -52,11 +54,14 @@ class MentionContext(ToolContext):
 
 
 def names_in(text: str) -> Iterator[str]:
-    """Each name once, in order, without its quotes or the punctuation after it."""
+    """Yield each mentioned name once, in order, without its quotes or the punctuation after it."""
     seen = {""}
     for match in re.finditer(_MENTION, text):
-        bare = match["bare"] or ""
-        name = match["quoted"] + (match["lines"] or "") if match["quoted"] else bare.rstrip(".:") or bare[:1]
+        if match["quoted"]:
+            name = match["quoted"] + (match["lines"] or "")
+        else:
+            bare = match["bare"] or ""
+            name = bare.rstrip(".:") or bare[:1]
         if name not in seen and name != ":" and len(name) <= MAX_NAME and name.isprintable():
             seen.add(name)
             yield name
@@ -65,18 +70,25 @@ def names_in(text: str) -> Iterator[str]:
 async def mention_files(
     name: str, ctx: ToolContext, sandbox: "Use[sandboxes.Sandbox]"
 ) -> str | Document | Image | None:
-    """Resolves `@path`, `@path:10-20` and `@folder` in the run's sandbox, if the caller could read them with a tool."""
+    """Resolve `@path`, `@path:10-20` and `@folder` in the run's sandbox, if the caller may read them with a tool.
+
+    Give it to an agent in `mentions=[...]`.
+    """
     from backstay.sandbox.blocking_work import in_thread
     from backstay.sandbox.text_reader import TextFileReader
     from backstay.sandbox.tools import ls, read_file
 
     if not isinstance(ctx, MentionContext):
         raise DefinitionError("mention_files is a resolver, not a tool. Give it in Agent(mentions=[...]).")
-    path, first, count = name, 1, MAX_LINES
+    path = name
+    first = 1
+    count = MAX_LINES
     kind = await _kind(sandbox, path)
     if kind is None and (lines := re.fullmatch(f"(.+?){_LINES}", name)):
         first, last = sorted(max(int(number), 1) for number in (lines[2], lines[3] or lines[2]))
-        path, count, kind = lines[1], last - first + 1, await _kind(sandbox, lines[1])
+        path = lines[1]
+        count = last - first + 1
+        kind = await _kind(sandbox, path)
     # A path that may not be read gets the same answer whether it exists or not. A plain word gets none.
     like_a_path = "." in path or "/" in path
     if kind is None and not like_a_path:

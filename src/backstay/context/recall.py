@@ -14,14 +14,18 @@ from backstay.core.messages import AssistantMessage, Image, Message, ToolResult
 from backstay.core.signature import Use
 from backstay.core.tool import Tool
 
-MAX_QUERY, MAX_WORDS, MAX_HITS = 1000, 16, 10
+MAX_QUERY = 1000
+MAX_WORDS = 16
+MAX_HITS = 10
 _EXCERPT = 240
 _LARGEST_PAGE = 8000
-_FRAME = 60  # tokens for what we say round a page
+_FRAME = 60  # The tokens of the label and the hint around a page.
 
 
 @functools.cache
 def recall_tool(name: str) -> Tool:
+    """Return the recall tool under this name."""
+
     async def recall(
         transcript: Use[Transcript], query: str = "", message: int | None = None, offset: int = 0
     ) -> object:
@@ -58,7 +62,10 @@ def _read(message: Message, number: int, offset: int, page: int) -> object:
 
 
 def _search(messages: Sequence[Message], query: str, within: int | None, name: str, page: int) -> str:
-    """The whole phrase counts most, then rare words, then being recent. Substrings match, so spaces are not needed."""
+    """Return excerpts of the messages that match best.
+
+    The whole phrase counts most, then rare words, then being recent. Substrings match, so a language needs no spaces.
+    """
     phrase = query.strip().casefold()
     terms = list(dict.fromkeys([phrase, *re.findall(r"\w+", phrase)]))[: MAX_WORDS + 1]
     numbers = [n for n, each in enumerate(messages) if not _is_recall(each, name)] if within is None else [within]
@@ -73,7 +80,8 @@ def _search(messages: Sequence[Message], query: str, within: int | None, name: s
     terms.sort(key=lambda term: len(holders[term]))
     lines: list[str] = []
     for number in sorted(scores, key=lambda number: (scores[number], number), reverse=True)[:MAX_HITS]:
-        text, term = written(messages[number]), next(term for term in terms if number in holders[term])
+        text = written(messages[number])
+        term = next(term for term in terms if number in holders[term])
         pattern = re.compile(re.escape(term), re.I)
         start = end = 0
         for _ in range(1 if within is None else MAX_HITS):
@@ -93,4 +101,5 @@ def _is_recall(message: Message, name: str) -> bool:
 
 
 def _label(message: Message, number: int) -> str:
-    return f"message {number}, {f'result of {message.tool}' if isinstance(message, ToolResult) else message.role}"
+    source = f"result of {message.tool}" if isinstance(message, ToolResult) else message.role
+    return f"message {number}, {source}"

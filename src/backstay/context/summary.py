@@ -1,4 +1,4 @@
-"""The rolling summary: each batch of old turns is folded into it by one request, and is a compaction by itself."""
+"""The rolling summary. One request adds a batch of old turns to it, and each batch is a compaction by itself."""
 
 import itertools
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _LATER_MESSAGES = 10
 
 
 class UnusableSummary(Exception):
-    """Why there is no summary."""
+    """No summary could be made. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Batch:
     limit: int
 
     def entry(self, reply: Reply, count: tokens.Count) -> e.Compacted:
+        """Return the compaction that holds the summariser's reply. Raise `UnusableSummary` if it cannot be used."""
         text = storable(reply.message.text).strip()
         if reply.stop != "end":
             raise UnusableSummary("it was cut off" if reply.stop == "length" else f"it ended as {reply.stop!r}")
@@ -55,25 +56,33 @@ class Batch:
 
 
 def next_batch(state: State, run: RunState, view: PromptView, room: float, settings: Compaction) -> Batch:
-    """As many whole turns as fit in the summariser's `room`, or the next piece of a turn that does not."""
+    """Return as many whole turns as fit in the summariser's `room`, or the next piece of a turn that does not."""
     assert view.job
-    job, count = view.job, settings.count or tokens.estimate
+    job = view.job
+    count = settings.count or tokens.estimate
     limit = int(min(job.limit, room / 4))
-    instructions, notes = _instructions(settings, limit // 3, job.focus), tagged("summary", view.summary)
+    instructions = _instructions(settings, words=limit // 3, focus=job.focus)
+    notes = tagged("summary", view.summary)
     ending = "Now write the new notes."
     left = int(min(job.batch, room - count(instructions + notes + ending) - 40))
     if left < _SMALLEST_BATCH:
         raise UnusableSummary("the summariser's window has no room beside its instructions and the summary so far")
-    unmasked, start, read, pieces = replace(view, masked=0), state.offset, job.read, list[str]()
+    unmasked = replace(view, masked=0)
+    start = state.offset
+    read = job.read
+    pieces: list[str] = []
     for first, end in itertools.pairwise(turns(state.messages[: job.until - state.offset], state.offset)):
         turn = (_quoted(n, shown(unmasked, n, state.messages[n - state.offset])) for n in range(first, end))
         text = "".join(turn)[read:]
         if (length := tokens.fitting(text, left, count)) < len(text):
             if not pieces:
-                pieces, read = [text[:length]], read + length
+                pieces.append(text[:length])
+                read += length
             break
         pieces.append(text)
-        start, read, left = end, 0, left - count(text)
+        start = end
+        read = 0
+        left -= count(text)
     asked = UserMessage((Text(f"{notes}\n<history>\n{''.join(pieces)}</history>\n{ending}"),))
     rest = replace(job, read=read) if start < job.until else None
     after = replace(carried(state, run, view, start), job=rest, unsigned=state.length)
@@ -81,15 +90,19 @@ def next_batch(state: State, run: RunState, view: PromptView, room: float, setti
 
 
 def carried(state: State, run: RunState, view: PromptView, start: int) -> PromptView:
-    """The view, with what it must keep of the messages before `start` once they are summarised."""
-    gone = state.messages[: start - state.offset]
-    replies = [message for message in gone if isinstance(message, AssistantMessage)]
-    heard = {*run.read_numbers[:1], *run.read_numbers[-_LATER_MESSAGES:]}
-    request = {number: message for number, message in view.request.items() if number in heard}
-    request |= {n: each for n, each in enumerate(gone, state.offset) if n in heard and isinstance(each, UserMessage)}
+    """Return the view, with what it must keep of the messages before `start` once they are summarised."""
+    summarised = state.messages[: start - state.offset]
+    replies = [message for message in summarised if isinstance(message, AssistantMessage)]
+    kept_numbers = {*run.read_numbers[:1], *run.read_numbers[-_LATER_MESSAGES:]}
+    request = {number: message for number, message in view.request.items() if number in kept_numbers}
+    request |= {
+        n: each
+        for n, each in enumerate(summarised, state.offset)
+        if n in kept_numbers and isinstance(each, UserMessage)
+    }
     results = dict(view.results)
     calls = {call.id: f"{call.name}({call.arguments})" for each in replies for call in each.calls}
-    for each in gone:
+    for each in summarised:
         if isinstance(each, ToolResult) and each.tool in view.exempt and each.outcome == "ok":
             text = Text(tagged("result", f"{calls[each.call]} returned:\n{each.text}"))
             results[calls[each.call]] = UserMessage(

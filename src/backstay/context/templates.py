@@ -32,7 +32,8 @@ class Template:
 
         if not isinstance(source, str) or not isinstance(name, str):
             raise DefinitionError("A Template takes its text and a name as strings. For files, use Templates(folder).")
-        self.name, self.source = name, source.removeprefix("\ufeff")
+        self.name = name
+        self.source = source.removeprefix("\ufeff")
         digest = hashlib.sha256(self.source.encode(errors="replace")).hexdigest()[:8]
         self.version = digest if version is None else str(version)
         self._code = jinja.compiled(self.source, self._label)
@@ -43,7 +44,7 @@ class Template:
         return f"Template({self._label!r})"
 
     def __call__(self, /, run: RunInfo | Mapping[str, Any] | None = None, **values: Any) -> str:
-        """Render it. A run gives the variables `run`, `caller` and `context`, and a mapping gives its items."""
+        """Return the rendered text. A run gives the variables `run`, `caller` and `context`, a mapping its items."""
         from backstay.context import jinja
 
         def load(name: str) -> Any:
@@ -54,13 +55,17 @@ class Template:
             rendered.get([]).append(found._label)
             return found._code
 
+        given: Mapping[str, Any]
         if isinstance(run, RunInfo):
-            run = {"run": run, "caller": run.caller, "context": run.context}
-        given = run if isinstance(run, Mapping) else {} if run is None else {"run": run}
+            given = {"run": run, "caller": run.caller, "context": run.context}
+        elif isinstance(run, Mapping):
+            given = run
+        else:
+            given = {} if run is None else {"run": run}
         return jinja.render(self._label, load, {**self._values, **given, **values})
 
     def bind(self, /, **values: Any) -> "Template":
-        """A copy that has these variables already."""
+        """Return a copy of the template that already has these variables."""
         bound = copy.copy(self)
         bound._values = {**self._values, **values}
         return bound
@@ -115,17 +120,19 @@ def _key(name: str) -> str:
 
 
 def _order(template: Template) -> list[str]:
-    """10 comes after 9."""
+    """Return a key that sorts versions by their numbers, so that 10 comes after 9."""
     return [piece.zfill(20) for piece in re.findall(r"\d+|\D+", template.version)]
 
 
 def _files(folder: object) -> Iterator[tuple[str, str]]:
     if not isinstance(folder, str | os.PathLike) or not os.path.isdir(root := os.path.expanduser(folder)):
         raise DefinitionError(f"{folder!r:.200} is not a folder. Give a folder of templates, or a dict of texts.")
-    root, count = Path(root).resolve(), 0
+    root = Path(root).resolve()
+    count = 0
     for here, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if (count := count + len(names) + len(folders)) > MAX_FILES:
+        count += len(names) + len(folders)
+        if count > MAX_FILES:
             raise DefinitionError(
                 f"{root} holds over {MAX_FILES:,} files. Keep the templates in a folder of their own."
             )

@@ -12,7 +12,8 @@ from backstay.core.messages import Call, Document, Image, Message, Opaque
 
 Count: TypeAlias = Callable[[str], int]
 IMAGE = 1600
-_MESSAGE, _CALL = 8, 16
+_MESSAGE = 8
+_CALL = 16
 # No character is estimated at more tokens than this, or at less than a quarter of one.
 MOST = 3
 # Each class of characters: its mark, their first bytes in UTF-8, and the tokens for one.
@@ -33,17 +34,21 @@ _WEIGHTS = {mark: weight for mark, _, weight in _CLASSES} | {b"a0": 1.2, b" 0": 
 
 
 def estimate(text: str) -> int:
-    """Previews are cut by it, so a change to it changes the prompts that are rebuilt from older journals."""
+    """Return an estimate of the text's tokens, which errs high.
+
+    Previews are cut by it, so a change to it changes the prompts that are rebuilt from older journals.
+    """
     marks = text.encode(errors="replace").translate(_MARKS)
     return math.ceil(sum(weight * marks.count(each) for each, weight in _WEIGHTS.items()))
 
 
 def optimistic(text: str) -> int:
-    """What the best tokenizers make of prose. A prompt that is too long even so need not be tried."""
+    """Return the tokens that the best tokenizers make of prose. A prompt that is too long even so is not tried."""
     return len(text) // 4
 
 
 def of_message(message: Message, count: Count = estimate) -> int:
+    """Return an estimate of a message's tokens, with its markup."""
     total = _MESSAGE
     for part in message.parts:
         if isinstance(part, Image):
@@ -51,14 +56,17 @@ def of_message(message: Message, count: Count = estimate) -> int:
         elif isinstance(part, Document):
             total += count(part.quoted()) + IMAGE * part.pages
         elif isinstance(part, Call):
-            total += 2 * _CALL + count(part.name + part.arguments)  # with the markup round its result
+            total += 2 * _CALL + count(part.name + part.arguments)  # This includes its result's markup.
         else:
             total += count(msgspec.json.encode(part.extra).decode() if isinstance(part, Opaque) else part.text)
     return total
 
 
 def of_preamble(request: Request, count: Count = estimate) -> dict[str, int]:
-    offered = [*request.tools, *filter(None, [request.output_schema])]
+    """Return estimates of the tokens of a request's "instructions" and of its "tools"."""
+    offered: list[object] = list(request.tools)
+    if request.output_schema:
+        offered.append(request.output_schema)
     return {
         "instructions": _MESSAGE + count(request.instructions) if request.instructions else 0,
         "tools": count(msgspec.json.encode(offered).decode()) if offered else 0,
@@ -66,7 +74,7 @@ def of_preamble(request: Request, count: Count = estimate) -> dict[str, int]:
 
 
 def fitting(text: str, tokens: int, count: Count = estimate) -> int:
-    """How many characters from the start of the text come to at most so many tokens. At least one does."""
+    """Return how many characters from the start of the text come to at most so many tokens. At least one does."""
     length = min(len(text), max(1, tokens * 8))
     while length > 1 and (size := count(text[:length])) > tokens:
         length = max(1, min(length * tokens // size, length * 19 // 20))

@@ -9,19 +9,24 @@ from backstay.loop.state import State
 
 
 class Transcript:
+    """Reads all of a thread's messages, including those that a compaction has left out."""
+
     def __init__(self, store: Store, thread: str) -> None:
-        self._store, self._thread = store, thread
+        self._store = store
+        self._thread = thread
         self._known: State | None = None
 
     @classmethod
     async def of(cls, store: Store, run: RunInfo) -> "Transcript":
+        """Return the transcript of this run's thread."""
         return cls(store, run.thread)
 
     async def messages(self) -> list[Message]:
+        """Return all the messages so far."""
         return (await self.state()).messages
 
     async def state(self) -> State:
-        """The first call reads all the thread's entries, and later ones only what is new."""
+        """Return the thread's whole state. The first call reads every entry, and later calls only the new ones."""
 
         def read(db: Connection) -> State:
             thread = threads.find(db, self._thread)

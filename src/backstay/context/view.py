@@ -48,7 +48,7 @@ class PendingSummary(Value, frozen=True):
 
 
 class PromptView(Value, frozen=True):
-    """This is stored: add fields with defaults, and change none."""
+    """How a compaction shows the conversation. It is stored: add fields with defaults, and change none."""
 
     summary: str = ""
     notice: str = ""
@@ -77,21 +77,24 @@ _BLANK = PromptView()
 
 
 def view_of(compacted: e.Compacted | None) -> PromptView:
+    """Return the view that a compaction holds, or else the one that changes nothing."""
     return msgspec.convert(compacted.view, PromptView, str_keys=True) if compacted and compacted.view else _BLANK
 
 
 def entry_for(view: PromptView, start: int, message: str) -> e.Compacted:
+    """Return the compaction that applies this view to the messages from `start` on."""
     return e.Compacted(start, msgspec.json.decode(msgspec.json.encode(view)), message)
 
 
 def prompt(view: PromptView, messages: Sequence[Message], start: int) -> Iterator[tuple[str, Message]]:
-    """Each message of the prompt, with its kind. `messages` are those from number `start` on."""
+    """Yield each message of the prompt, with its kind. `messages` are those from number `start` on."""
     yield from head(view)
     for number, message in enumerate(messages, start):
         yield "results" if isinstance(message, ToolResult) else message.role, shown(view, number, message)
 
 
 def sizes(messages: Iterable[tuple[str, Message]], count: tokens.Count = tokens.estimate) -> Counter[str]:
+    """Return the tokens of these messages, added up by kind."""
     total = Counter[str]()
     for kind, message in messages:
         total[kind] += tokens.of_message(message, count)
@@ -99,6 +102,7 @@ def sizes(messages: Iterable[tuple[str, Message]], count: tokens.Count = tokens.
 
 
 def head(view: PromptView) -> Iterator[tuple[str, UserMessage]]:
+    """Yield the messages that stand for the summarised part of the conversation, each with its kind."""
     if view.summary:
         hint = f"\n[{view.recall}(query=...) searches the original messages.]" if view.recall else ""
         yield "summary", UserMessage((Text(f"{view.notice or NOTICE}\n{tagged('summary', view.summary)}{hint}"),))
@@ -114,30 +118,36 @@ def head(view: PromptView) -> Iterator[tuple[str, UserMessage]]:
 
 
 def shown(view: PromptView, number: int, message: Message) -> Message:
+    """Return the message as this view shows it: whole, masked, or as a preview."""
     if isinstance(message, AssistantMessage):
         return without_signatures(message) if number < view.unsigned else message
     if not isinstance(message, ToolResult) or message.tool in view.exempt:
         return message
-    text, images = written(message), [part for part in message.parts if isinstance(part, Image)]
+    text = written(message)
+    images = [part for part in message.parts if isinstance(part, Image)]
     if number < view.masked and message.outcome != "interrupted" and (len(text) > _SHORT_RESULT or media(message)):
         hint = f" {view.recall}(message={number}) reads it." if view.recall else ""
         return msgspec.structs.replace(message, parts=(Text(f"[An old result, left out.{hint}]"),))
     if not is_large(text, view.preview):
         return message
     size = min(view.preview // 2, _LONGEST_PREVIEW)
-    first, last = tokens.fitting(text, size * 3 // 4), tokens.fitting(text[: -8 * size : -1], size // 4)
+    first = tokens.fitting(text, size * 3 // 4)
+    reversed_tail = text[: -8 * size : -1]
+    last = tokens.fitting(reversed_tail, size // 4)
     hint = f" {view.recall}(message={number}, offset={first}) reads on." if view.recall else ""
     gap = f"\n[{len(text) - first - last:,} of {len(text):,} characters left out.{hint}]\n"
     return msgspec.structs.replace(message, parts=(Text(text[:first] + gap + text[-last:]), *images))
 
 
 def is_large(text: str, limit: int) -> bool:
-    """For most texts, the length is enough to tell."""
-    return 0 < limit < tokens.MOST * len(text) and (len(text) > 4 * limit or tokens.estimate(text) > limit)
+    """Return whether the text has more than `limit` tokens, where 0 means no limit. Its length often tells."""
+    if limit <= 0 or tokens.MOST * len(text) <= limit:
+        return False
+    return len(text) > 4 * limit or tokens.estimate(text) > limit
 
 
 def written(message: Message) -> str:
-    """The message as plain text, with its documents and calls."""
+    """Return the message as plain text, with its documents and calls."""
     if len(message.parts) == 1 and isinstance(message.parts[0], Text):
         return message.parts[0].text
     calls = (f"{part.name}({part.arguments})" for part in message.parts if isinstance(part, Call))
@@ -146,23 +156,29 @@ def written(message: Message) -> str:
 
 
 def media(message: Message) -> list[Image | Document]:
-    """The images and PDFs, of which `written` gives no more than the text."""
+    """Return the message's images and PDFs, of which `written` gives no more than the text."""
     return [part for part in message.parts if isinstance(part, Image) or (isinstance(part, Document) and part.pdf)]
 
 
 def turns(messages: Sequence[Message], start: int) -> list[int]:
-    """The numbers at which the conversation can be cut without parting a call from its results. The last is its end."""
+    """Return the numbers at which the conversation can be cut without parting a call from its results.
+
+    The last of them is the conversation's end.
+    """
     inside = (number for number, each in enumerate(messages, start) if not isinstance(each, ToolResult))
     return [*inside, start + len(messages)]
 
 
 def tagged(tag: str, text: str, attributes: str = "") -> str:
-    """Quoted text can neither close its own tag nor open another of ours."""
+    """Return the text inside a tag. It is escaped so that it can neither close that tag nor open another of ours."""
     return f"<{tag}{attributes}>\n{_OUR_TAGS.sub('&lt;', text)}\n</{tag}>"
 
 
 def without_signatures(message: AssistantMessage) -> AssistantMessage:
-    """Signed reasoning is bound to all that came before it. Without an origin, the reply is sent as another model's."""
+    """Return the reply without its reasoning and its origin, so that it is sent as another model's would be.
+
+    Signed reasoning is bound to all that came before it, which a compaction changes.
+    """
     if all(isinstance(part, Text | Call) and not part.extra for part in message.parts):
         return message
     kept = (part for part in message.parts if isinstance(part, Text | Call))
@@ -171,30 +187,34 @@ def without_signatures(message: AssistantMessage) -> AssistantMessage:
 
 
 class RenderedPrompt:
-    """The prompt under one view, kept up to date at the cost of what is new."""
+    """The prompt under one view. Keeping it up to date costs only as much as what is new."""
 
     def __init__(self, state: State, count: tokens.Count) -> None:
         self.view = view_of(state.compacted)
         self.messages: list[Message] = [message for _, message in head(self.view)]
-        self._compacted, self._count, self._head = state.compacted, count, len(self.messages)
+        self._compacted = state.compacted
+        self._count = count
+        self._head = len(self.messages)
         self._last: Message | None = None
         self._sized = self._size = 0
 
     def follows(self, state: State) -> bool:
-        """A draft may have been dropped since the last request."""
+        """Return whether the state continues what was rendered. It does not if a draft was dropped meanwhile."""
         known = len(self.messages) - self._head
         return state.compacted is self._compacted and (
             not known or (known <= len(state.messages) and state.messages[known - 1] is self._last)
         )
 
     def extend(self, state: State) -> None:
+        """Add the state's new messages."""
         known = len(self.messages) - self._head
         if new := state.messages[known:]:
             self._last = new[-1]
             numbered = enumerate(new, state.offset + known)
-            self.messages += [shown(self.view, *each) for each in numbered] if self._compacted else new
+            self.messages += [shown(self.view, number, each) for number, each in numbered] if self._compacted else new
 
     def size(self) -> int:
+        """Return an estimate of the messages' tokens."""
         self._size += sum(tokens.of_message(each, self._count) for each in self.messages[self._sized :])
         self._sized = len(self.messages)
         return self._size

@@ -1,4 +1,7 @@
-"""Fits the conversation into the model's window: preview, then mask, then summarise, then say what does not fit."""
+"""Fits the conversation into the model's window.
+
+It previews large results, then masks old ones, then summarises, and at last says what does not fit.
+"""
 
 import dataclasses
 import functools
@@ -35,7 +38,7 @@ _STATED_WINDOW = (
 
 
 class ContextWindow:
-    """The `Stage` of one stretch of one run. What it remembers outside the journal only saves work."""
+    """The loop's `PromptShaper` for one run. What it remembers outside the journal only saves work."""
 
     def __init__(
         self,
@@ -43,7 +46,9 @@ class ContextWindow:
         resolve: Callable[[Models], tuple[Endpoint, ...]],
         offers: Callable[[Tool], bool],
     ) -> None:
-        self._settings, self._resolve, self._offers = agent.compaction, resolve, offers
+        self._settings = agent.compaction
+        self._resolve = resolve
+        self._offers = offers
         self._count = self._settings.count or tokens.estimate
         name = "recall_history" if "recall" in agent.tools_by_name else "recall"
         self.tools: tuple[Tool, ...] = (recall_tool(name),) if self._settings.recall else ()
@@ -51,8 +56,13 @@ class ContextWindow:
         self._endpoint: Endpoint | None = None
         self._limits = TokenLimits(0, 0, 0, 0, 0)
         self._offered: tuple[ToolSpec, ...] = ()
-        self._preamble = self._checked = 0
+        # The tokens of the instructions and the tools, or -1 until they have been estimated.
+        self._preamble = 0
+        # How many messages are known to hold no large result.
+        self._checked = 0
+        # For each model: the window that it was given, and the one that its provider named.
         self._learned: dict[str, tuple[int, int]] = {}
+        # For each summariser that has refused a batch, the room to assume from then on.
         self._refused: dict[str, int] = {}
         self._gave_up = False
 
@@ -63,20 +73,30 @@ class ContextWindow:
     async def shape(
         self, state: State, run: RunState, endpoint: Endpoint, request: Request
     ) -> Request | AuxiliaryRequest | StepPlan | PromptTooLong:
+        """Return the request to send, or else the compaction step that must come first."""
         overflow = setbacks.overflow(run) if run.setbacks else ""
         rendering = self._rendering
-        is_roomy = False
+        has_ample_room = False
         if rendering is None or endpoint is not self._endpoint or overflow or not rendering.follows(state):
-            rendering = self._begin(state, run, endpoint, request)
-        elif (is_roomy := self._is_roomy(state, endpoint, request)) and not state.compacted:
+            rendering = self._start_rendering(state, run, endpoint, request)
+        elif (has_ample_room := self._has_ample_room(state, endpoint, request)) and not state.compacted:
             return request
         rendering.extend(state)
-        view, limits, auto = rendering.view, self._limits, self._settings.auto
+        view = rendering.view
+        limits = self._limits
+        auto = self._settings.auto
         if state.compacted:
             messages = [*rendering.messages, *request.messages[len(state.messages) :]]
-            shared = (request.output_schema, None, request.thread, request.cache)
-            request = Request(request.instructions, messages, self._offered, *shared, "", view.replies)
-        if is_roomy and not view.job:
+            request = Request(
+                request.instructions,
+                messages,
+                tools=self._offered,
+                output_schema=request.output_schema,
+                thread=request.thread,
+                cache=request.cache,
+                summarised=view.replies,
+            )
+        if has_ample_room and not view.job:
             return request
         if auto and not (view.preview or state.shaper_request or overflow) and self._has_large_result(state):
             view = replace(self._base(view, endpoint, request), preview=limits.preview, unsigned=state.length)
@@ -91,9 +111,11 @@ class ContextWindow:
             return PromptTooLong(f"{overflow} Compaction(auto=False) keeps the prompt from being compacted.")
         return _leaving_room(request, used, limits)
 
-    def _is_roomy(self, state: State, endpoint: Endpoint, request: Request) -> bool:
-        """On most steps the lengths of the new texts are enough to show that nothing is due."""
-        (model, used, covered), limits, most = state.counted, self._limits, 0
+    def _has_ample_room(self, state: State, endpoint: Endpoint, request: Request) -> bool:
+        """Return whether the lengths of the new texts alone show that nothing is due, as on most steps."""
+        model, used, covered = state.counted
+        limits = self._limits
+        most = 0
         if model != endpoint.name or state.shaper_request or self._settings.count:
             return False
         for message in request.messages[covered - state.offset :]:
@@ -106,24 +128,31 @@ class ContextWindow:
                     return False
         return most <= limits.preview and used + most <= min(limits.trigger, limits.room - limits.answer)
 
-    def _begin(self, state: State, run: RunState, endpoint: Endpoint, request: Request) -> RenderedPrompt:
-        """The view or the model has changed, or more is known of its window."""
+    def _start_rendering(self, state: State, run: RunState, endpoint: Endpoint, request: Request) -> RenderedPrompt:
+        """Start the prompt anew, because the view or the model has changed, or more is known of its window."""
         self._rendering = rendering = RenderedPrompt(state, self._count)
-        self._endpoint, self._gave_up, self._preamble, self._checked = endpoint, False, -1, 0
+        self._endpoint = endpoint
+        self._gave_up = False
+        self._preamble = -1
+        self._checked = 0
         self._learn(endpoint, setbacks.overflow(run))
         self._limits = self._limits_of(endpoint, rendering.view)
         offered = (*request.tools, *self._recall(endpoint, request)) if rendering.view.recall else request.tools
-        self._offered = self._offered if offered == self._offered else offered
+        if offered != self._offered:  # Endpoints cache by the identity of this tuple.
+            self._offered = offered
         return rendering
 
     def _recall(self, endpoint: Endpoint, request: Request) -> tuple[ToolSpec, ...]:
-        """Some providers cannot keep to an output's schema if they are offered any tool."""
-        specs, schema = tuple(each.spec for each in self.tools if self._offers(each)), request.output_schema
+        """Return the recall tool if it can be offered. Some providers cannot combine tools with an output schema."""
+        specs = tuple(each.spec for each in self.tools if self._offers(each))
+        schema = request.output_schema
         return specs if schema is None or endpoint.takes_schema(schema, request.tools + specs) else ()
 
     def _base(self, view: PromptView, endpoint: Endpoint, request: Request) -> PromptView:
+        """Return the view with today's settings, as the start for a new compaction."""
         recall = "".join(spec.name for spec in self._recall(endpoint, request))
-        settings, windows = self._settings, view.windows | self._learned
+        settings = self._settings
+        windows = view.windows | self._learned
         return replace(view, recall=recall, exempt=settings.keep_results, notice=settings.notice, windows=windows)
 
     def _learn(self, endpoint: Endpoint, complaint: str) -> None:
@@ -131,30 +160,32 @@ class ContextWindow:
             self._learned[endpoint.name] = (endpoint.ceiling(0).context_tokens or 0, stated)
 
     def _limits_of(self, endpoint: Endpoint, view: PromptView) -> TokenLimits:
-        """What was learned holds only until the model is given another size."""
+        """Return a model's limits. A window that was learned holds only until the model is given another size."""
         ceiling = endpoint.ceiling(0)
         given = ceiling.context_tokens or 0
-        then, stated = self._learned.get(endpoint.name) or view.windows.get(endpoint.name, (0, 0))
-        window = min(given or math.inf, stated if stated and then == given else math.inf)
+        given_then, stated = self._learned.get(endpoint.name) or view.windows.get(endpoint.name, (0, 0))
+        window = min(given or math.inf, stated if stated and given_then == given else math.inf)
         return TokenLimits.of(window, ceiling.max_output_tokens, ceiling.overhead_tokens, self._settings)
 
     def _has_large_result(self, state: State) -> bool:
-        new, self._checked = state.messages[self._checked :], len(state.messages)
+        new = state.messages[self._checked :]
+        self._checked = len(state.messages)
         for each in new:
             is_shortened = isinstance(each, ToolResult) and each.tool not in self._settings.keep_results
             if is_shortened and is_large(written(each), self._limits.preview):
-                self._checked = 0  # the draft may be dropped
+                self._checked = 0  # The draft may be dropped.
                 return True
         return False
 
     def _used(
         self, state: State, run: RunState, endpoint: Endpoint, request: Request, rendering: RenderedPrompt
     ) -> int:
-        """The provider's last count plus an estimate of what is new, or else an estimate of all."""
+        """Return the prompt's tokens: the provider's last count plus an estimate of what is new, or an estimate."""
         if self._preamble < 0:
             self._preamble = sum(tokens.of_preamble(request, self._count).values())
         model, used, covered = state.counted
-        known, new = len(rendering.messages), 0
+        known = len(rendering.messages)
+        new = 0
         if model == endpoint.name:
             for each in request.messages[known - (state.length - covered) :]:
                 new += tokens.of_message(each, self._count)
@@ -167,9 +198,11 @@ class ContextWindow:
     def _shrink(
         self, state: State, run: RunState, request: Request, used: int
     ) -> AuxiliaryRequest | StepPlan | PromptTooLong | None:
-        """The next step towards a smaller prompt, or None to send it as it is."""
+        """Return the next step towards a smaller prompt, or None to send it as it is."""
         assert self._rendering and self._endpoint
-        old, endpoint, limits = self._rendering.view, self._endpoint, self._limits
+        old = self._rendering.view
+        endpoint = self._endpoint
+        limits = self._limits
         base = self._base(old, endpoint, request)
         overflow = setbacks.overflow(run)
         failures = setbacks.count_failed_compactions(run)
@@ -200,49 +233,57 @@ class ContextWindow:
             return None
         if not is_hopeless and (view := plan.stripped()):
             return _masking(state, view)
-        if base.windows != old.windows and used <= limits.room:  # it was the answer's allowance that did not fit
+        if base.windows != old.windows and used <= limits.room:  # Only the answer's allowance did not fit.
             message = f"{endpoint.name} has a window of {limits.window:,} tokens."
             return StepPlan([entry_for(replace(old, windows=base.windows), state.offset, message)])
-        is_given = limits.window == endpoint.ceiling(0).context_tokens  # one that was learned may have grown since
+        is_given = limits.window == endpoint.ceiling(0).context_tokens  # A learned window may have grown since.
         if not (overflow or (is_given and plan.cannot_fit(base, state.offset))):
             return None
-        return _unfit(endpoint, limits, plan.listed(), run, tried=tries <= 0)
+        return _too_long(endpoint, limits, plan.describe_sizes(), run, tried=tries <= 0)
 
     def _summarise(
         self, state: State, run: RunState, view: PromptView, summariser: Endpoint, tries: int
     ) -> AuxiliaryRequest | StepPlan:
         limits = self._limits_of(summariser, view)
         room = min(limits.room, self._refused.get(summariser.name, math.inf))
-        again = [state.shaper_request] if state.shaper_request and tries > 1 else []
+        retry_request = [state.shaper_request] if state.shaper_request and tries > 1 else []
         try:
             batch = next_batch(state, run, view, room, self._settings)
         except UnusableSummary as why:
-            return StepPlan([_failed(why), *again])
+            return StepPlan([_failed(why), *retry_request])
         size = self._count(batch.request.instructions + batch.request.messages[0].text)
-        then = functools.partial(self._answered, batch, summariser, size, again)
+        then = functools.partial(self._answered, batch, summariser, size, retry_request)
         request = _leaving_room(batch.request, size + 40, limits)
         return AuxiliaryRequest(
             "summary", summariser, request, then, earlier_failures=setbacks.count_failed_compactions(run)
         )
 
-    def _answered(self, batch: Batch, by: Endpoint, size: int, again: Bodies, reply: Reply | ModelError) -> Bodies:
+    def _answered(
+        self, batch: Batch, by: Endpoint, size: int, retry_request: Bodies, reply: Reply | ModelError
+    ) -> Bodies:
+        """Return the entries for the summariser's reply to a batch of `size` tokens, or for its error."""
         if isinstance(reply, ContextOverflow):
             self._learn(by, str(reply))
             self._refused[by.name] = size * 2 // 3
         try:
-            return [_failed(reply), *again] if isinstance(reply, ModelError) else [batch.entry(reply, self._count)]
+            return (
+                [_failed(reply), *retry_request] if isinstance(reply, ModelError) else [batch.entry(reply, self._count)]
+            )
         except UnusableSummary as why:
-            return [_failed(why), *again]
+            return [_failed(why), *retry_request]
 
 
 def stated_window(complaint: str) -> int | None:
-    """The size of the window, if a provider's overflow error names it."""
+    """Return the size of the window if a provider's overflow error names it, and otherwise None."""
     found = re.search(_STATED_WINDOW, complaint, re.I) if complaint else None
     return int("".join(filter(None, found.groups())).replace(",", "")) if found else None
 
 
 def _leaving_room(request: Request, used: int, limits: TokenLimits) -> Request:
-    """Some providers refuse a request whose prompt and output limit together exceed the window."""
+    """Return the request, with its output limit lowered if need be.
+
+    Some providers refuse a request whose prompt and output limit together exceed the window.
+    """
     spare = max(limits.room - used, 0) + min(limits.answer, limits.window / 4)
     return request if spare >= limits.answer else dataclasses.replace(request, max_output_tokens=int(spare))
 
@@ -256,9 +297,9 @@ def _failed(why: Exception) -> e.CompactionFailed:
     return e.CompactionFailed(redact(storable(f"The summary failed, and nothing was changed: {why}")))
 
 
-def _unfit(endpoint: Endpoint, limits: TokenLimits, parts: str, run: RunState, *, tried: bool) -> PromptTooLong:
+def _too_long(endpoint: Endpoint, limits: TokenLimits, parts: str, run: RunState, *, tried: bool) -> PromptTooLong:
     room = f", which has room for {limits.room:,.0f} tokens beside the answer" if limits.room < math.inf else ""
-    remedy = "Mend the summariser, whose failures are among the run's events," if tried else "Shorten the largest part,"
+    remedy = "Fix the summariser, whose failures are among the run's events," if tried else "Shorten the largest part,"
     return PromptTooLong(
         f"The prompt does not fit {endpoint.name}{room}. It takes about {parts}. The history is kept. "
         f"{remedy} or resume the run with a larger model. {setbacks.overflow(run)}".strip()

@@ -1,4 +1,4 @@
-"""Tell one simple POSIX shell command from anything more. What is not understood is not simple."""
+"""Tells one simple POSIX shell command from anything more. What is not understood does not count as simple."""
 
 import re
 
@@ -20,12 +20,15 @@ _EXPANDS = "\0"
 
 
 def is_simple(command: str) -> bool:
-    """Whether it is one program with its arguments: no operator, redirection, substitution, assignment or comment."""
+    """Return whether the command is one program with its arguments.
+
+    It may have no operator, redirection, substitution, assignment or comment.
+    """
     return bool(_words(command))
 
 
 def starts_with(command: str, prefix: str) -> bool:
-    """Whether both are simple, and the command's words begin with all the words of the prefix.
+    """Return whether both are simple, and the command's words begin with all the words of the prefix.
 
     A prefix that ends with `END` admits no further words.
     """
@@ -36,23 +39,25 @@ def starts_with(command: str, prefix: str) -> bool:
 
 
 def _words(command: object) -> list[str]:
-    """The words without their quotes, or none if the command is not simple."""
+    """Return the command's words without their quotes, or an empty list if it is not simple."""
     if not isinstance(command, str) or len(command) > MAX_COMMAND or re.search(_CONTROL, command):
         return []
     command = command.lstrip(" \t\n")
     next_piece = re.compile(_PIECE).match
     words: list[list[str]] = []
-    at, end, between = 0, len(command.rstrip(" \t\n")), True
+    at = 0
+    end = len(command.rstrip(" \t\n"))
+    between_words = True
     while at < end:
         piece = next_piece(command, at)
-        if piece is None or (between and command[at] == "#"):
+        if piece is None or (between_words and command[at] == "#"):
             return []
         at, kind = piece.end(), str(piece.lastgroup)
         if kind != "gap":
-            if between:
+            if between_words:
                 words.append([])
             words[-1].append(_unquoted(kind, piece[kind]))
-        between = kind == "gap"
+        between_words = kind == "gap"
     joined = ["".join(word) for word in words]
     return joined if joined and _names_a_program(joined[0]) else []
 

@@ -13,18 +13,23 @@ from typing import Any
 from backstay.core.endpoint import ToolSpec
 from backstay.core.messages import Call, Content, Document, Image, Message, Opaque, Part, ToolResult
 
-# Tokens of markup that a chat template puts round each of these.
-_MESSAGE, _PART, _CALL, _ARGUMENT, _TOOL, _IMAGE = 8, 4, 32, 8, 32, 128
+# The tokens of markup that a chat template puts around each of these.
+_MESSAGE = 8
+_PART = 4
+_CALL = 32
+_ARGUMENT = 8
+_TOOL = 32
+_IMAGE = 128
 # An image whose header cannot be read is taken to be the largest that is billed.
 _LARGEST = (8192, 8192)
-# Providers draw each page of a PDF at a size of their own. These are the dearest shapes that we allow for.
+# Providers draw each page of a PDF at a size of their own. These are the costliest shapes that we allow for.
 _PAGES = ((2048, 2048), (768, 2048))
 _MAX_JPEG_SEGMENTS = 4096
 _dumps = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 def bound(message: Message, model: str = "") -> int:
-    """The most that the message can add to a request. Naming the model tightens the bound on images."""
+    """Return the most tokens that the message can add to a request. Naming the model tightens the bound on images."""
     total = _MESSAGE
     for part in message.parts:
         total += _PART + _part(part, model)
@@ -37,7 +42,7 @@ def bound(message: Message, model: str = "") -> int:
 
 
 def bound_preamble(instructions: str, tools: tuple[ToolSpec, ...], output_schema: dict[str, Any] | None) -> int:
-    """The most that the instructions, the tools and the output's schema can add to a request."""
+    """Return the most tokens that the instructions, the tools and the output's schema can add to a request."""
     total = _MESSAGE + _text(instructions)
     total += sum(_TOOL + _json([tool.name, tool.description]) + _schema(tool.schema) for tool in tools)
     return total if output_schema is None else total + _TOOL + _schema(output_schema)
@@ -45,16 +50,17 @@ def bound_preamble(instructions: str, tools: tuple[ToolSpec, ...], output_schema
 
 def _part(part: Content | Part, model: str) -> int:
     if isinstance(part, Image):
-        return _IMAGE + _text(part.name) + _image(*(_size(part.data) or _LARGEST), model)
+        width, height = _size(part.data) or _LARGEST
+        return _IMAGE + _text(part.name) + _image(width, height, model)
     if isinstance(part, Document):
         # A page is billed as a picture and as its text. In a tool's result, the text may be escaped as JSON.
-        page = _IMAGE + max(_image(*size, model) for size in _PAGES)
+        page = _IMAGE + max(_image(width, height, model) for width, height in _PAGES)
         return _json(part.quoted()) + part.pages * page + (_text(part.name) if part.pdf else 0)
     extra = _json(part.extra) if part.extra else 0
     if isinstance(part, Opaque):
         return extra
     if isinstance(part, Call):
-        # Arguments are written out again, with a space after each comma or with tags round each one.
+        # Arguments are written out again, with a space after each comma or with tags around each one.
         markup = _CALL + _ARGUMENT * part.arguments.count('":') + part.arguments.count(",")
         return markup + _text(part.name) + _text(part.provider_id or part.id) + _text(part.arguments) + extra
     return _text(part.text) + extra
@@ -72,7 +78,7 @@ def _json(value: object) -> int:
 
 
 def _schema(schema: dict[str, Any]) -> int:
-    """A provider may write a definition out at each place that refers to it."""
+    """Return a bound on a schema. A provider may write a definition out at each place that refers to it."""
     definitions = {
         f'"#/{section}/{name}"': _dumps(definition)
         for section in ("$defs", "definitions")
@@ -97,6 +103,8 @@ def _expanded(text: str, definitions: dict[str, str], sizes: dict[str, int]) -> 
 
 
 def _image(width: int, height: int, model: str) -> int:
+    """Return the most tokens that any known provider bills for an image of this size."""
+
     def squares(side: float, scale: float = 1) -> int:
         return ceil(width * scale / side) * ceil(height * scale / side)
 
@@ -114,7 +122,7 @@ def _image(width: int, height: int, model: str) -> int:
 
 
 def _size(data: bytes) -> tuple[int, int] | None:
-    """Width and height, read by what the bytes are and not by what they are called."""
+    """Return an image's width and height, or None if they cannot be read. Its format is told from its bytes."""
     try:
         if data.startswith(b"\x89PNG\r\n\x1a\n") and data[12:16] == b"IHDR":
             width, height = struct.unpack_from(">II", data, 16)

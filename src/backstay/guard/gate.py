@@ -33,7 +33,10 @@ _VERDICTS = get_args(Verdict)
 
 
 class PermissionGate:
-    """`lineage` is the run's agent and those above it. A call must satisfy them all, and the run's own `mode`."""
+    """The loop's `Gate` for one run.
+
+    `lineage` is the run's agent and those above it. A call must satisfy them all, and the run's own `mode`.
+    """
 
     def __init__(
         self,
@@ -44,17 +47,22 @@ class PermissionGate:
         resources: Resources,
         store: Store,
     ) -> None:
-        self._run, self._lineage, self._policy, self._resources, self._store = run, lineage, policy, resources, store
+        self._run = run
+        self._lineage = lineage
+        self._policy = policy
+        self._resources = resources
+        self._store = store
         self._modes = {mode, *(agent.approval for agent in lineage)}
         self._quick: dict[str, bool] = {}
 
     def offers(self, tool: Tool) -> bool:
+        """Return whether the model may be offered this tool."""
         if self._breaks_read_only(tool):
             return False
         if (offers := getattr(self._policy, "offers", None)) is None:
             return True
         policy, caller = self._policy, self._run.caller
-        if isinstance(policy, Rules) and type(policy).offers is Rules.offers:  # rules also know a tool's aliases
+        if isinstance(policy, Rules) and type(policy).offers is Rules.offers:  # Rules also know a tool's aliases.
             return all(policy._offers(caller, agent.name, tool.all_names, tool.effect) for agent in self._lineage)
         try:
             return all(offers(caller, agent.name, tool.name, tool.effect) for agent in self._lineage)
@@ -63,21 +71,25 @@ class PermissionGate:
             return False
 
     def is_quick(self, tool: Tool) -> bool:
+        """Return whether checking a call of this tool runs none of the user's code."""
         if tool.name not in self._quick:
-            policy, about = self._policy, (tool.all_names, tool.effect)
-            plain = policy is None or (
-                type(policy) is Rules
-                and not any(policy._may_ask(self._run.caller, a.name, *about) for a in self._lineage)
-            )
-            self._quick[tool.name] = plain and not (
-                tool.approval or tool.preview_function or {"writes", "always"} & self._modes
-            )
+            may_ask = tool.approval or tool.preview_function or {"writes", "always"} & self._modes
+            self._quick[tool.name] = not may_ask and self._is_policy_quick(tool)
         return self._quick[tool.name]
 
+    def _is_policy_quick(self, tool: Tool) -> bool:
+        if type(self._policy) is not Rules:
+            return self._policy is None
+        rules, caller = self._policy, self._run.caller
+        return not any(rules._may_ask(caller, agent.name, tool.all_names, tool.effect) for agent in self._lineage)
+
     async def check(self, state: State, call: CallState, tool: Tool) -> Allowed | Denied | e.ApprovalRequested:
+        """Allow the call, deny it, or return the request that a person must decide first."""
         requests = self._requests(call.arguments, tool, call.pinned) if self._policy else []
-        if isinstance(asks := await self._permission(tool, requests), Denied):
-            return asks
+        permission = await self._permission(tool, requests)
+        if isinstance(permission, Denied):
+            return permission
+        reasons_to_ask = permission
         if tool.asks_person:
             return await self.ask("question", call, tool)
         earlier = [] if tool.effect == "read" else _repeated(state, call, tool)
@@ -85,13 +97,13 @@ class PermissionGate:
         harmless = tool.effect == "idempotent" and key is not None
         if earlier and not (harmless or call.intent or "repeat" in call.approved):
             return await self.ask("repeat", call, tool)
-        wanted = not call.approved and (asks or await self._wants_approval(call, tool))
-        if wanted and not await self._is_granted(call, tool, requests):
-            return await self.ask("call", call, tool, asks[0] if asks else "")
-        if call.consent and (again := await self._recheck_consent(call, tool, call.consent)):
-            return again
+        needs_approval = not call.approved and (reasons_to_ask or await self._wants_approval(call, tool))
+        if needs_approval and not await self._is_granted(call, tool, requests):
+            return await self.ask("call", call, tool, reasons_to_ask[0] if reasons_to_ask else "")
+        if call.consent and (new_request := await self._recheck_consent(call, tool, call.consent)):
+            return new_request
         repeats = tuple(each.idempotency_key for each, _ in earlier)
-        return Allowed(key, repeats, gated=bool(wanted or call.approved))
+        return Allowed(key, repeats, gated=bool(needs_approval or call.approved))
 
     async def _recheck_consent(self, call: CallState, tool: Tool, approval: Decided) -> e.ApprovalRequested | None:
         """Return a new request if the call is no longer what its approver saw, otherwise None."""
@@ -106,22 +118,30 @@ class PermissionGate:
         return msgspec.structs.replace(current, preview=f"{note}\n{current.preview}".strip("\n"))
 
     async def refusal(self, tool: Tool, arguments: str) -> str | None:
-        if isinstance(asks := await self._permission(tool, self._requests(arguments, tool)), Denied):
-            return asks.reason
+        """Return why a read that nobody can be asked about may not be made, or None if it may."""
+        permission = await self._permission(tool, self._requests(arguments, tool))
+        if isinstance(permission, Denied):
+            return permission.reason
+        reasons_to_ask = permission
         own = self._lineage[-1].tools_by_name.get(tool.name, tool)
-        gated = asks or "always" in self._modes or own.approval
+        gated = reasons_to_ask or "always" in self._modes or own.approval
         return f"it needs approval. Call {tool.name} to ask for that." if gated else None
 
     async def recheck_approver(self, call: CallState, tool: Tool) -> e.ApprovalRequested | None:
-        """The deciding process may not have known the policy. The approver must be allowed their own edit, too."""
+        """Return a new approval request if the approver was not authorized, and otherwise None.
+
+        The process that stored the decision may not have known the policy. An approver who edited the arguments must be
+        authorized for both versions.
+        """
         if not isinstance(call.phase, Decided) or call.phase.request.kind == "question":
             return None
         asked, decided = call.phase.request, call.phase.decision
         if not (self._policy or asked.caller_may_approve):
             return None
-        before, requests = msgspec.structs.replace(call, arguments=asked.arguments, pinned=asked.pinned), []
+        before = msgspec.structs.replace(call, arguments=asked.arguments, pinned=asked.pinned)
+        requests: list[CallRequest] = []
         for version in (before, call):
-            with contextlib.suppress(ValueError):  # invalid arguments never run
+            with contextlib.suppress(ValueError):  # A call with invalid arguments never runs.
                 requests += self._requests(version.arguments, tool, version.pinned)
         if decided.verdict == "denied" or not decided.by or not requests:
             return None
@@ -132,6 +152,7 @@ class PermissionGate:
         )
 
     async def ask(self, kind: e.ApprovalKind, call: CallState, tool: Tool, note: str = "") -> e.ApprovalRequested:
+        """Return a request of this kind about the call, with `note` above its preview."""
         preview, digest = "", None
         if tool.preview_function:
             try:
@@ -150,12 +171,14 @@ class PermissionGate:
         timeouts = [agent.approval_timeout for agent in self._lineage if agent.approval_timeout]
         deadline = clock.now() + min(timeouts) if timeouts else None
         defaults = {name: spec["default"] for name, spec in tool.schema["properties"].items() if "default" in spec}
-        about = (tool.name, tool.effect, call.arguments, preview)
         return e.ApprovalRequested(
-            new_id("approval"),
-            call.call.id,
-            kind,
-            *about,
+            approval=new_id("approval"),
+            call=call.call.id,
+            kind=kind,
+            tool=tool.name,
+            effect=tool.effect,
+            arguments=call.arguments,
+            preview=preview,
             deadline=deadline,
             defaults=pydantic_core.to_json(defaults).decode(),
             pinned=call.pinned,
@@ -166,18 +189,18 @@ class PermissionGate:
         )
 
     async def _permission(self, tool: Tool, requests: Sequence[CallRequest]) -> Denied | list[str]:
-        """A refusal, or else the policy's reasons to ask a person, if it has any."""
+        """Return a denial, or else the policy's reasons to ask a person, which may be none."""
         if self._breaks_read_only(tool):
             return Denied("this agent may only read.")
         verdicts = [await consult(self._policy, request) for request in requests] if self._policy else []
         if reasons := [reason for verdict, reason in verdicts if verdict == "deny"]:
             return Denied(reasons[0] or "the policy does not allow this call.")
-        if type(self._policy) is not Rules and not self.offers(tool):  # rules hide only what they deny
+        if type(self._policy) is not Rules and not self.offers(tool):  # Rules hide only what they deny.
             return Denied("this tool is not available to this caller.")
         return [reason for verdict, reason in verdicts if verdict == "ask"]
 
     def _breaks_read_only(self, tool: Tool) -> bool:
-        """A subagent inherits the mode, so handing it a task is no write."""
+        """Return whether read-only mode forbids the tool. A subagent inherits the mode, so it is allowed."""
         return "read-only" in self._modes and tool.effect != "read" and not tool.subagent
 
     def _requests(self, given: str, tool: Tool, pinned: str = "") -> list[CallRequest]:
@@ -208,13 +231,14 @@ class PermissionGate:
         )
 
     def _may_approve(self, by: Caller, tool: Tool, requests: Sequence[CallRequest], *, restricted: bool) -> bool:
-        """Return whether this person's word counts. One who is `restricted` needs the policy or the tool to say so."""
+        """Return whether this person may approve. One who is `restricted` needs the policy or the tool to say so."""
         if (named := may_decide(self._policy, by, requests)) is not None:
             return named
         return not restricted or (tool.caller_may_approve and by.is_same(self._run.caller))
 
 
 async def consult(policy: Policy, request: CallRequest) -> tuple[Verdict, str]:
+    """Return the policy's verdict on a call, with its reason. A policy that fails denies the call."""
     try:
         if type(policy) is Rules:
             answer: Verdict | tuple[Verdict, str] = policy(request)
@@ -230,18 +254,23 @@ async def consult(policy: Policy, request: CallRequest) -> tuple[Verdict, str]:
 
 
 def may_decide(policy: Policy | None, by: Caller, requests: Sequence[CallRequest]) -> bool | None:
-    """False if the policy objects for any of the agents, True if it names this person, None if it is silent."""
+    """Return whether the policy lets this person decide: False if it objects for any agent, None if it is silent."""
     try:
-        answers = [getattr(policy, "may_decide", lambda *_: None)(by, request) for request in requests]
+        ask_policy = getattr(policy, "may_decide", _no_opinion)
+        answers = [ask_policy(by, request) for request in requests]
     except Exception as error:
         log.error("The policy failed on an approver: %s", describe(error))
         return False
-    spoken = [answer is True for answer in answers if answer is not None]
-    return all(spoken) if spoken else None
+    opinions = [answer is True for answer in answers if answer is not None]
+    return all(opinions) if opinions else None
+
+
+def _no_opinion(by: Caller, request: CallRequest) -> None:
+    return None
 
 
 def _repeated(state: State, call: CallState, tool: Tool) -> list[tuple[e.Interruption, bool]]:
-    """The interrupted calls that this one would do again, and whether with identical arguments."""
+    """Return the interrupted calls that this one would do again, each with whether its arguments are identical."""
     found = []
     for each in state.uncertain:
         if each.tool in tool.all_names and each.late != "failed":

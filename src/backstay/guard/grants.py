@@ -19,9 +19,10 @@ COMMAND = "command"
 
 @dataclass(frozen=True)
 class Grant:
-    """`id` is that of the approval it came with.
+    """An approval that also covers later calls of its tool, for the rest of the thread.
 
-    With a `prefix`, it covers simple commands that begin so, and whose other arguments are as in `arguments`.
+    `id` is that of the approval that it came with. With a `prefix`, it covers only the simple commands that begin so,
+    and whose other arguments are as in `arguments`.
     """
 
     id: str
@@ -36,44 +37,45 @@ class Grant:
 
     @staticmethod
     def for_command(command: str) -> str | None:
-        """Return the `grant=` that covers exactly this command, or None if only a simple command could be granted."""
+        """Return the `grant=` that covers exactly this command, or None if it is not one simple command."""
         return command.strip() + END if is_simple(command) else None
 
 
 def of_thread(db: Connection, root: str) -> list[Grant]:
+    """Return the grants that hold on a thread and on its subagents' threads."""
     found = []
     for record in approvals.grants(db, root):
-        (asked, _), decision, run = (
-            approvals.question(db, record),
-            approvals.decision(db, record),
-            runs.find(db, record.run),
-        )
+        asked, _ = approvals.question(db, record)
+        decision = approvals.decision(db, record)
+        run = runs.find(db, record.run)
         assert decision and run
         decided, at = decision
         assert decided.by
-        rest = _rest(asked.shown(decided.arguments, decided.pinned)) if decided.grant else {}
+        others = _other_arguments(asked.shown(decided.arguments, decided.pinned)) if decided.grant else {}
         when = datetime.fromtimestamp(at, UTC)
         prefix = decided.grant or None
-        found.append(Grant(record.id, run.agent, asked.tool, prefix, rest, decided.by, when, decided.restricted))
+        found.append(Grant(record.id, run.agent, asked.tool, prefix, others, decided.by, when, decided.restricted))
     return found
 
 
 def covers(grant: Grant, agent: str, tool: Tool, arguments: str, pinned: str) -> bool:
+    """Return whether the grant covers this call by this agent."""
     if grant.agent != agent or grant.tool not in tool.all_names:
         return False
     if grant.prefix is None:
         return True
     given = fill_in(json_arguments(arguments), decode_defaults(pinned))
-    return starts_with(given.get(COMMAND, ""), grant.prefix) and _rest(given) == grant.arguments
+    return starts_with(given.get(COMMAND, ""), grant.prefix) and _other_arguments(given) == grant.arguments
 
 
 def check_prefix(prefix: str, arguments: Mapping[str, Any]) -> None:
+    """Raise `InvalidInput` unless the call is one simple command that starts with the prefix."""
     if not isinstance(arguments.get(COMMAND), str):
         raise InvalidInput(f"This call has no {COMMAND!r} argument to take a prefix of. Grant the whole tool instead.")
     if not starts_with(arguments[COMMAND], prefix):
         raise InvalidInput(f"This is not one simple command that starts with {prefix!r}. Approve it without a grant.")
 
 
-def _rest(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """How long a command may take does not change what it may do."""
+def _other_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments besides the command and its timeout, which does not change what it may do."""
     return {name: value for name, value in arguments.items() if name not in (COMMAND, "timeout")}

@@ -19,10 +19,12 @@ Check = Callable[[Any, HookContext], Awaitable[Ruling]]
 
 
 class _NoRuling(TypeError):
-    """A hook returned something that is no ruling."""
+    """A hook returned something that is not a ruling."""
 
 
 class HookRunner:
+    """Runs the hooks of one run."""
+
     def __init__(self, run: RunInfo, hooks: Sequence[Hook]) -> None:
         self._run = run
         self._hooks: dict[Point, list[tuple[str, Check]]] = {}
@@ -30,14 +32,22 @@ class HookRunner:
             self._hooks.setdefault(hook.on, []).append((name_of(hook.check), _prepared(hook)))
 
     def covers(self, point: Point) -> bool:
+        """Return whether there are hooks at this point."""
         return point in self._hooks
 
     async def __call__(
         self, point: Point, value: Any, call: CallState | None = None
     ) -> tuple[Ruling, list[e.EntryBody]]:
-        """Each hook sees what the one before left. A hook that raises fails the run: the value was never cleared."""
-        about = (call.call.name, json_arguments(call.arguments)) if call else ()
-        context, bodies = HookContext(self._run, *about), list[e.EntryBody]()
+        """Return the ruling of the hooks at this point, and the entries that record it.
+
+        Each hook sees the value as the one before left it. A hook that raises fails the run, because the value was
+        never passed.
+        """
+        if call:
+            context = HookContext(self._run, call.call.name, json_arguments(call.arguments))
+        else:
+            context = HookContext(self._run)
+        bodies: list[e.EntryBody] = []
         replaced: Replace | None = None
         for name, check in self._hooks.get(point, ()):
             try:
@@ -45,7 +55,7 @@ class HookRunner:
             except Exception as error:
                 detail = redact(storable(f"The {point} hook {name} failed: {describe(error)}"))
                 message = detail
-                if not isinstance(error, _NoRuling):  # an error's text may well quote the value
+                if not isinstance(error, _NoRuling):  # An error's text may well quote the value.
                     log.error("Run %s: %s", self._run.id, detail)
                     message = f"The {point} hook {name} failed with {type(error).__name__}. The host's log says more."
                 bodies += [
@@ -69,14 +79,16 @@ class HookRunner:
 
 
 def _prepared(hook: Hook) -> Check:
+    """Return an async function that calls the hook, with the context only if it takes one."""
+
     @functools.cache
     def shape() -> tuple[int, bool]:
         parameters = inspect.signature(hook.check).parameters.values()
         return max(sum(each.default is each.empty for each in parameters), 1), is_async(hook.check)
 
     async def check(*given: Any) -> Ruling:
-        wanted, awaited = shape()
-        ruling = await Invocation(functools.partial(hook.check, *given[:wanted]), is_async=awaited).result()
+        parameter_count, awaited = shape()
+        ruling = await Invocation(functools.partial(hook.check, *given[:parameter_count]), is_async=awaited).result()
         if not isinstance(ruling, Replace | Retry | Stop | None):
             raise _NoRuling(f"It must return None, Replace, Retry or Stop, not {type(ruling).__name__}.")
         return ruling

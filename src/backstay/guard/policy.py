@@ -29,7 +29,7 @@ Answer: TypeAlias = Verdict | tuple[Verdict, str]
 """A verdict, alone or with a reason for the model and the audit record."""
 
 Policy: TypeAlias = Callable[[CallRequest], Answer | Awaitable[Answer]]
-"""Any such function. An object may also have either of these methods:
+"""A function that gives its answer on a call. A callable object may also have either of these methods:
 
 `offers(caller, agent, tool, effect) -> bool` hides a tool that no arguments would let this caller use.
 `may_decide(by, request) -> bool | None` says who may decide an approval; None leaves it to the default.

@@ -15,8 +15,8 @@ from backstay.loop.state.call import (
     AwaitingSubagent,
     Decided,
     Finished,
+    InProgress,
     Proposed,
-    Started,
     Wait,
     Woken,
 )
@@ -155,7 +155,7 @@ def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> St
     follows_a_read = False
     for call in calls:
         match call.phase:
-            case Started() | Proposed() | Decided() | Woken():
+            case InProgress() | Proposed() | Decided() | Woken():
                 is_under_way = call.call.id in in_flight
             case AwaitingSubagent():
                 is_under_way = True

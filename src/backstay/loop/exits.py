@@ -24,12 +24,15 @@ def raise_if_from_signal(error: BaseException) -> None:
             raise_if_from_signal(member)
     if threading.current_thread() is not threading.main_thread():
         return
-    if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and _left_a_handler(error)):
+    if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and _came_from_signal_handler(error)):
         raise error
 
 
-def _left_a_handler(error: BaseException) -> bool:
-    """A handler is known by being installed or, since it may remove itself, by being given the frame it interrupted."""
+def _came_from_signal_handler(error: BaseException) -> bool:
+    """Return whether a signal handler raised the error.
+
+    A handler is known by being installed or, since it may remove itself, by being given the frame that it interrupted.
+    """
     installed = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
     interrupted = None
     for frame, _ in traceback.walk_tb(error.__traceback__):
@@ -59,7 +62,7 @@ class _TaskFactory:
         if not (in_user_code.get() and asyncio.iscoroutine(coroutine)):
             return self._create(loop, coroutine, options)
         task = self._create(loop, _contained(coroutine), options)
-        task.add_done_callback(lambda _: coroutine.close())  # it is never awaited if the task is cancelled at once
+        task.add_done_callback(lambda _: coroutine.close())  # It is never awaited if the task is cancelled at once.
         if observed := activity.current.get():
             observed.tasks.add(task)
             task.add_done_callback(observed.tasks.discard)

@@ -1,6 +1,6 @@
 """What an exception says about whether the function that raised it had its effect.
 
-The answer is "unknown" unless something proves otherwise: the function's own word, which is a `ToolError`, or a
+The answer is "unknown" unless something proves otherwise: a `ToolError`, by which the function says so, or a
 connection that could not be made by a function that was seen to do nothing else.
 """
 
@@ -108,7 +108,7 @@ def _never_connected(error: BaseException, seen: set[int], *, timed_out: bool = 
 
 
 def _status_of(error: BaseException) -> object:
-    with contextlib.suppress(Exception):  # these may be properties that raise when there was no response
+    with contextlib.suppress(Exception):  # These may be properties that raise when there was no response.
         for holder in (getattr(error, "response", None), error):
             for name in ("status_code", "status"):
                 if isinstance(status := getattr(holder, name, None), int):

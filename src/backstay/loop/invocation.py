@@ -1,4 +1,4 @@
-"""Running a user's function, sync or async, so that it can be waited for, stopped, or left to finish."""
+"""Runs a user's function, sync or async, so that it can be waited for, stopped, or left to finish."""
 
 import asyncio
 import concurrent.futures
@@ -22,15 +22,18 @@ class WorkerThread:
     def __init__(self) -> None:
         self._work: queue.SimpleQueue[tuple[concurrent.futures.Future[Any], Callable[[], Any]] | None]
         self._work = queue.SimpleQueue()
+        # The latest function that was told to stop while it ran here.
         self.stuck: Invocation | None = None
         threading.Thread(target=self._serve, name="backstay-tool", daemon=True).start()
 
     def submit(self, work: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+        """Queue a function, which must not raise, and return the future of its value."""
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         self._work.put((future, work))
         return future
 
     def close(self) -> None:
+        """End the thread once it has run all that is queued."""
         self._work.put(None)
 
     def _serve(self) -> None:
@@ -41,10 +44,10 @@ class WorkerThread:
 
 
 class Invocation:
-    """`task` ends when the function has, with `value` or `error` set.
+    """One call of a user's function, which starts at once. `task` ends when it has, with `value` or `error` set.
 
-    A sync function gets `lane` or a thread of its own. `then` converts the value there, where a lazy one still works.
-    What the function does to the world is noted in `observed`.
+    A sync function runs on `lane`, or else on a thread of its own. `then` converts the value on that thread, where a
+    lazy value still works. What the function does to the world is noted in `observed`.
     """
 
     def __init__(
@@ -63,10 +66,13 @@ class Invocation:
         self.value: Any = None
         self.error: BaseException | None = None
         self.in_thread: concurrent.futures.Future[Any] | None = None
-        self._call, self._lane, self._stopped = call, lane, False
+        self._call = call
+        self._worker = lane
+        self._stopped = False
         self._then = then
         if not is_async:
-            context, thread = contextvars.copy_context(), lane or WorkerThread()
+            context = contextvars.copy_context()
+            thread = lane or WorkerThread()
             self.in_thread = thread.submit(lambda: context.run(self._enter))
             if lane is None:
                 thread.close()
@@ -76,11 +82,12 @@ class Invocation:
 
     @property
     def running(self) -> bool:
+        """Whether the function is still running, as a task or in a thread."""
         return not self.task.done() or bool(self.in_thread and self.in_thread.running())
 
     @property
     def cut_off(self) -> bool:
-        """It has ended, but neither returned nor raised."""
+        """Whether the function, which must have ended, neither returned nor raised."""
         return self.task.cancelled() or self.task.exception() is not None
 
     @property
@@ -94,7 +101,7 @@ class Invocation:
             activity.current.set(self.observed)
         try:
             self._accept(self._call())
-        except BaseException as error:  # even SystemExit is only this function's failure
+        except BaseException as error:  # Even `SystemExit` is only this function's failure.
             raise_if_from_signal(error)
             self.error = error
 
@@ -113,48 +120,54 @@ class Invocation:
         else:
             contain_exits()
             self._enter()
-        if self.in_thread and inspect.isawaitable(self.value):  # from a plain function that wraps an async one
+        if self.in_thread and inspect.isawaitable(self.value):  # A plain function wraps an async one.
             contain_exits()
             activity.current.set(self.observed or activity.current.get())
         while inspect.isawaitable(self.value):
             awaitable, self.value = self.value, None
             if self._stopped:
-                getattr(awaitable, "close", tuple)()
+                if close := getattr(awaitable, "close", None):
+                    close()  # Python warns of a coroutine that is neither awaited nor closed.
                 raise asyncio.CancelledError
             try:
                 self._accept(await awaitable)
             except asyncio.CancelledError:
                 raise
             except BaseException as error:
-                raise_if_from_signal(error)  # the function was cut off, and did not fail
+                raise_if_from_signal(error)  # In that case the function was cut off, and did not fail.
                 self.error = error
             if self._then is None:
                 break
 
     async def finish(self, timeout: float | None = None) -> bool:
-        """Wait, and say whether it ended. Time in a lane's queue does not count, unless the lane is stuck."""
+        """Wait for the function, and return whether it ended in time.
+
+        Time in the worker's queue does not count, unless the worker is stuck.
+        """
         if timeout is None and not self.in_thread:
-            await asyncio.sleep(0)  # cheaper than a wait, and enough for a function that never suspends
+            await asyncio.sleep(0)  # This is cheaper than a wait, and enough for a function that never suspends.
         waiting_since = time.monotonic()
         while not self.task.done():
             left = None if timeout is None else (self.began or waiting_since) + timeout - time.monotonic()
             if left is not None and left <= 0:
-                if self.began or (self._lane and self._lane.stuck and not self._lane.stuck.task.done()):
+                if self.began or (self._worker and self._worker.stuck and not self._worker.stuck.task.done()):
                     return False
-                waiting_since, left = time.monotonic(), timeout
+                waiting_since = time.monotonic()
+                left = timeout
             await asyncio.wait([self.task], timeout=left)
         return True
 
     def stop(self) -> None:
-        """Cancel it, unless it is running in a thread, where nothing can."""
+        """Cancel the function, unless it is running in a thread, where nothing can stop it."""
         self._stopped = True
         if self.in_thread is None or self.in_thread.cancel() or self.in_thread.done():
             if not (self.in_thread and self.in_thread.done() and not inspect.isawaitable(self.value)):
                 self.task.cancel()
-        elif self._lane:
-            self._lane.stuck = self
+        elif self._worker:
+            self._worker.stuck = self
 
     async def result(self) -> Any:
+        """Wait for the function, and return its value or raise its error. Cancelling this stops the function."""
         try:
             await self.finish()
         except asyncio.CancelledError:
@@ -170,6 +183,7 @@ class Invocation:
 
 
 def describe(error: BaseException) -> str:
+    """Return an error's type and message as one text. It never raises."""
     if isinstance(error, UnknownOutcome):
         return str(error)
     if isinstance(error, BaseExceptionGroup):

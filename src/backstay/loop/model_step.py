@@ -66,8 +66,10 @@ class ModelStep:
             message = f"The instructions could not be made: {describe(error)}. Fix them, then resume the run."
             return StepPlan([e.Halted("failed", "instructions", redact(storable(message)))])
         memo = await setup.wrapper.begin(setup.run, setup.agent.tools, setup.resources.get)
-        text = "\n\n".join(filter(None, (instructions.text, *(kit.instructions for kit in setup.tools.kits))))
-        notes = {name: note for kit in setup.tools.kits for name, note in kit.notes.items()}
+        text = "\n\n".join(
+            filter(None, (instructions.text, *(toolset.instructions for toolset in setup.tools.toolsets)))
+        )
+        notes = {name: note for toolset in setup.tools.toolsets for name, note in toolset.notes.items()}
         started = e.Started(
             instructions=storable(text),
             memo=memo,

@@ -9,13 +9,15 @@ from backstay.loop.protocols import RecoveryResult, WrappedCall
 
 
 class NoWrapper:
+    """A `CallWrapper` that covers no tool."""
+
     def covers(self, tool: Tool) -> bool:
         return False
 
-    def around(self, scene: WrappedCall) -> contextlib.AbstractAsyncContextManager[object]:
+    def around(self, call: WrappedCall) -> contextlib.AbstractAsyncContextManager[object]:
         return contextlib.nullcontext()
 
-    async def recover(self, scene: WrappedCall, memo: object) -> RecoveryResult:
+    async def recover(self, call: WrappedCall, memo: object) -> RecoveryResult:
         return RecoveryResult()
 
     async def begin(

@@ -1,10 +1,11 @@
-"""The resources of one stretch of a run: made on first use, and cleaned up when the run ends or waits.
+"""The resources of a run. They are made on first use, and cleaned up when the run ends or waits.
 
 Sync providers, their clean-up and the sync functions that use their values all run on one thread, because a value
 such as a `sqlite3` connection works only on the thread that made it.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -23,29 +24,32 @@ from backstay.loop.invocation import Invocation, WorkerThread, describe
 
 Providers: TypeAlias = Mapping[Any, Callable[[RunInfo], Any]]
 CLEAN_UP_SECONDS = 10
+_EXHAUSTED = object()
 
 
-class _Holding:
+class _HeldResource:
     """A provider's value, and the task that holds it: an async generator must end in the task that it began in."""
 
-    def __init__(self, provider: Callable[[RunInfo], Any], run: RunInfo, lane: WorkerThread | None) -> None:
-        self.lane = lane
+    def __init__(self, provider: Callable[[RunInfo], Any], run: RunInfo, worker: WorkerThread | None) -> None:
+        self.worker = worker
         self.value: Any = None
         self.error: Exception | None = None
-        self.ready, self.unwanted = asyncio.Event(), asyncio.Event()
+        self.ready = asyncio.Event()
+        self.unwanted = asyncio.Event()
         self._context = contextvars.copy_context()
         self.task = asyncio.create_task(self._hold(provider, run))
 
     async def _hold(self, provider: Callable[[RunInfo], Any], run: RunInfo) -> None:
         contain_exits()
         try:
-            made = await self._on_lane(provider, run) if self.lane else provider(run)
-            made = await made if inspect.iscoroutine(made) else made
-            if type(made).__module__ == "contextlib":  # @contextmanager over a generator
+            made = await self._in_worker(provider, run) if self.worker else provider(run)
+            if inspect.iscoroutine(made):
+                made = await made
+            if type(made).__module__ == contextlib.__name__:  # The provider is decorated with `@contextmanager`.
                 made = getattr(made, "gen", made)
             yields = inspect.isgenerator(made) or inspect.isasyncgen(made)
             self.value = await self._advance(made) if yields else made
-            if self.value is _Holding:
+            if self.value is _EXHAUSTED:
                 raise RuntimeError("The provider ended without yielding a value.")
         except Exception as error:
             self.error = error
@@ -66,16 +70,16 @@ class _Holding:
 
     async def _advance(self, generator: Any) -> Any:
         if inspect.isasyncgen(generator):
-            return await anext(generator, _Holding)
-        return await self._on_lane(next, generator, _Holding)
+            return await anext(generator, _EXHAUSTED)
+        return await self._in_worker(next, generator, _EXHAUSTED)
 
-    async def _on_lane(self, *call: Any) -> Any:
-        (value,) = await Invocation(lambda: [self._context.run(*call)], is_async=False, lane=self.lane).result()
+    async def _in_worker(self, *call: Any) -> Any:
+        (value,) = await Invocation(lambda: [self._context.run(*call)], is_async=False, lane=self.worker).result()
         return value
 
 
 class Resources:
-    """`admit` sees a value each time before it is handed out, and may refuse it by raising."""
+    """Makes and holds a run's resources. `admit` sees a value before each use, and may refuse it by raising."""
 
     def __init__(
         self,
@@ -84,30 +88,35 @@ class Resources:
         spawn: Callable[[Any], asyncio.Task[None]],
         admit: Callable[[Any], Awaitable[None]] | None = None,
     ) -> None:
-        self._providers, self._run, self._spawn, self._admit = providers, run, spawn, admit
-        self._held: dict[Hashable, _Holding] = {}
-        self._lane: WorkerThread | None = None
+        self._providers = providers
+        self._run = run
+        self._spawn = spawn
+        self._admit = admit
+        self._held: dict[Hashable, _HeldResource] = {}
+        self._worker: WorkerThread | None = None
         self._users: set[asyncio.Task[None]] = set()
         self._closing: asyncio.Task[None] | None = None
 
     async def get(self, key: Hashable) -> Any:
-        """Raises what its provider raised. The next use tries that provider again."""
+        """Return a resource. If its provider raises, so does this, and the next use tries the provider again."""
         if key not in self._held:
             if (provider := self._providers.get(key)) is None:
                 raise DefinitionError(f"This runtime has no provider of {key}. Give it one, in resources=.")
             threaded = not (is_async(provider) or inspect.isasyncgenfunction(inspect.unwrap(provider)))
-            self._lane = self._lane or (WorkerThread() if threaded else None)
-            self._held[key] = _Holding(provider, self._run, self._lane if threaded else None)
-        holding = self._held[key]
-        await holding.ready.wait()
-        if holding.error:
+            if threaded and self._worker is None:
+                self._worker = WorkerThread()
+            self._held[key] = _HeldResource(provider, self._run, self._worker if threaded else None)
+        resource = self._held[key]
+        await resource.ready.wait()
+        if resource.error:
             self._held.pop(key, None)
-            raise holding.error
+            raise resource.error
         if self._admit:
-            await self._admit(holding.value)
-        return holding.value
+            await self._admit(resource.value)
+        return resource.value
 
     async def provide(self, function: Function) -> dict[str, Any]:
+        """Return the resources that a function needs, by the names of its parameters."""
         return {name: await self.get(key) for name, key in function.needs.items()}
 
     def invoke(
@@ -121,11 +130,11 @@ class Resources:
         """Start a function whose resources have been provided."""
         used = {name: self._held[key] for name, key in function.needs.items()}
         keywords = function.keywords(arguments, context, {name: each.value for name, each in used.items()})
-        lane = next((each.lane for each in used.values() if each.lane), None)
+        worker = next((each.worker for each in used.values() if each.worker), None)
         invocation = Invocation(
             functools.partial(function.call, **keywords),
             is_async=function.is_async,
-            lane=lane,
+            lane=worker,
             then=then,
             observed=observed,
         )
@@ -135,15 +144,16 @@ class Resources:
         return invocation
 
     def is_held_up(self, function: Function) -> bool:
-        """Whether it would have to queue behind a function that timed out and is still running."""
-        stuck = self._lane and self._lane.stuck and self._lane.stuck.running
+        """Return whether the function would have to queue behind one that timed out and is still running."""
+        stuck = self._worker and self._worker.stuck and self._worker.stuck.running
         return bool(
             stuck
             and not function.is_async
-            and any(key not in self._held or self._held[key].lane for key in function.needs.values())
+            and any(key not in self._held or self._held[key].worker for key in function.needs.values())
         )
 
     async def call(self, function: Function, arguments: dict[str, Any], context: ToolContext) -> Any:
+        """Provide a function's resources, run it, and return its value."""
         await self.provide(function)
         return await self.invoke(function, arguments, context).result()
 
@@ -159,28 +169,32 @@ class Resources:
             raise UnknownOutcome(describe(error)) from error
 
     async def close(self) -> None:
-        """What is still being made, or is in use by a function that could not be stopped, is cleaned up later."""
-        if self._held or self._lane:
-            held, lane, self._held, self._lane = list(self._held.values()), self._lane, {}, None
+        """Clean up the resources, and wait a limited time for that.
+
+        One that is still being made, or is in use by a function that could not be stopped, is cleaned up later.
+        """
+        if self._held or self._worker:
+            held, self._held = list(self._held.values()), {}
+            worker, self._worker = self._worker, None
             users = {task for task in self._users if not task.done()}
-            task = self._spawn(_release(held, lane, users))
+            task = self._spawn(_release(held, worker, users))
             self._closing = None if users or not all(each.ready.is_set() for each in held) else task
         if self._closing:
-            closing, _ = await asyncio.wait([self._closing], timeout=CLEAN_UP_SECONDS)
-            if not closing:
+            done, _ = await asyncio.wait([self._closing], timeout=CLEAN_UP_SECONDS)
+            if not done:
                 self._closing = None
                 log.warning("Run %s goes on without waiting for its resources to be cleaned up.", self._run.id)
 
 
-async def _release(held: list[_Holding], lane: WorkerThread | None, users: set[asyncio.Task[None]]) -> None:
+async def _release(held: list[_HeldResource], worker: WorkerThread | None, users: set[asyncio.Task[None]]) -> None:
     try:
         if users:
             await asyncio.wait(users)
-        for holding in reversed(held):
-            holding.unwanted.set()
-            await holding.task
+        for resource in reversed(held):
+            resource.unwanted.set()
+            await resource.task
     finally:
-        for holding in held:
-            holding.task.cancel()
-        if lane:
-            lane.close()
+        for resource in held:
+            resource.task.cancel()
+        if worker:
+            worker.close()

@@ -93,7 +93,7 @@ def _marker() -> re.Pattern[str]:
 
 
 def _is_data(text: str, answer_keys: Collection[str]) -> bool:
-    """Say whether the whole text is a structured answer, whose fields may look like a call or hold markup."""
+    """Return whether the whole text is a structured answer, whose fields may look like a call or hold markup."""
     if not answer_keys or (found := call_markup.read_json(text, 0)) is None or found[1] != len(text):
         return False
     value = json.loads(text)
@@ -101,10 +101,10 @@ def _is_data(text: str, answer_keys: Collection[str]) -> bool:
 
 
 def _is_echo(block: str, request: Request) -> bool:
-    """Say whether the model may only be repeating markup that a user, a document or a tool showed it."""
+    """Return whether the model may only be repeating markup that a user, a document or a tool showed it."""
     wanted = "".join(block.split())
-    heard = (message for message in request.messages if not isinstance(message, AssistantMessage))
-    return any(wanted in "".join(getattr(part, "text", "").split()) for message in heard for part in message.parts)
+    shown = (message for message in request.messages if not isinstance(message, AssistantMessage))
+    return any(wanted in "".join(getattr(part, "text", "").split()) for message in shown for part in message.parts)
 
 
 def _written(text: str, tools: Tools) -> Iterator[_Written]:
@@ -118,13 +118,17 @@ def _written(text: str, tools: Tools) -> Iterator[_Written]:
     for start in starts:
         if start < done:
             continue
-        if (looked := looked + 1) > MAX_MARKERS:
+        looked += 1
+        if looked > MAX_MARKERS:
             yield _Written(start, len(text), [])
             return
         block = call_markup.read_block(text, start, tools)
         is_offered = bool(block.calls) and all(call.name in tools for call in block.calls)
         is_tagged = bool(_marker().match(text, start))
-        done, is_call = (block.end, is_tagged or is_offered) if block.is_whole else _unread(text, start, block, tools)
+        if block.is_whole:
+            done, is_call = block.end, is_tagged or is_offered
+        else:
+            done, is_call = _broken_block(text, start, block, tools)
         fence = next(((first, last) for first, last in fences if first <= start < last), None)
         if fence:
             is_call = is_call and _names_tool(text[start:done], tools) and not _is_fenced_example(text, start, *fence)
@@ -139,11 +143,12 @@ def _starts(text: str, tools: Tools) -> list[int]:
     starts += [match.end() - len(match[0].lstrip()) for match in _PLAIN_CALL.finditer(text) if match[1] in tools]
     if any(match[1] in tools for match in _NAMES_A_TOOL.finditer(text)):
         starts += [match.start() for match in re.finditer(_JSON_START, text)]
-        starts += [0] if text.startswith(("{", "[")) else []
+        if text.startswith(("{", "[")):
+            starts.append(0)
     return sorted(starts)
 
 
-def _unread(text: str, start: int, block: call_markup.Block, tools: Tools) -> tuple[int, bool]:
+def _broken_block(text: str, start: int, block: call_markup.Block, tools: Tools) -> tuple[int, bool]:
     """Return the end of a block that is not whole, and whether it tries to be a call."""
     if marker := _marker().match(text, start):
         rest = text[max(block.end, marker.end()) :][:_CONTEXT]
@@ -165,7 +170,7 @@ def _unread(text: str, start: int, block: call_markup.Block, tools: Tools) -> tu
 
 
 def _resembles_call(value: object, tools: Tools) -> bool:
-    """Say whether JSON names an offered tool beside arguments. A tool's definition or any other record does not."""
+    """Return whether JSON names an offered tool beside arguments. A tool's definition or any other record does not."""
     items = value if isinstance(value, list) else [value]
     for item in items:
         if not isinstance(item, dict):
@@ -195,7 +200,7 @@ def _lead_in(text: str, start: int) -> str:
 
 
 def _is_example(text: str, start: int, end: int) -> bool:
-    """Say whether a block outside any code fence is quoted, part of a sentence, or introduced as an example."""
+    """Return whether a block outside any code fence is quoted, part of a sentence, or introduced as an example."""
     before, lead_in = _line_before(text, start), _lead_in(text, start)
     if not text[:start].strip("` \n") and not text[end:].strip("` \n"):
         return False
@@ -210,7 +215,7 @@ def _is_example(text: str, start: int, end: int) -> bool:
 
 
 def _is_fenced_example(text: str, start: int, first: int, last: int) -> bool:
-    """Say whether a block in the code fence from `first` to `last` is part of a program, or has prose about it."""
+    """Return whether a block in the code fence from `first` to `last` is part of a program, or has prose about it."""
     if text[first:start].partition("\n")[2].strip():
         return True
     lead_in = _lead_in(text, first)

@@ -1,12 +1,13 @@
 """One tool call, and the phases that it goes through.
 
-    Proposed ----------------------------> Started ----------------------------> Finished
-       |                                   ^  |  ^
-       +--> AwaitingApproval --> Decided --+  |  +-- Woken <-- AwaitingSubagent
-                   ^                          |                      ^
-                   +---- it was cut off ------+-- its subagent waits +
+    Proposed           -> InProgress, or AwaitingApproval if a person must decide first
+    AwaitingApproval   -> Decided
+    Decided            -> InProgress, or AwaitingApproval if the decision does not hold
+    InProgress         -> AwaitingSubagent, or AwaitingApproval if it was cut off and a person must say what happened
+    AwaitingSubagent   -> Woken
+    Woken              -> InProgress
 
-A call can finish from any phase, as when it is denied or its run is cancelled.
+Every call ends as `Finished`. It can get there from any phase, as when it is denied or its run is cancelled.
 
 To add a kind of wait, add a class with a `deadline` to `Wait`. The type checker then points at each `match` that must
 handle it.
@@ -42,7 +43,7 @@ class Decided(msgspec.Struct, frozen=True, tag=True):
     decision: e.ApprovalResolved
 
 
-class Started(msgspec.Struct, frozen=True, tag=True):
+class InProgress(msgspec.Struct, frozen=True, tag=True):
     """The call's intent is committed. Unless the call is in flight in this process, it was cut off."""
 
 
@@ -64,10 +65,10 @@ class Finished(msgspec.Struct, frozen=True, tag=True):
 
 
 Wait: TypeAlias = AwaitingApproval | AwaitingSubagent
-Phase: TypeAlias = Proposed | Wait | Decided | Started | Woken | Finished
+Phase: TypeAlias = Proposed | Wait | Decided | InProgress | Woken | Finished
 
 PROPOSED = Proposed()
-STARTED = Started()
+IN_PROGRESS = InProgress()
 WOKEN = Woken()
 
 

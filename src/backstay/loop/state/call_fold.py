@@ -9,25 +9,25 @@ from backstay.journal import entries as e
 from backstay.journal.ledger import NANO, Charge, Tally, slot_of
 from backstay.loop import repetition, withheld_replies
 from backstay.loop.state.call import (
-    STARTED,
+    IN_PROGRESS,
     WOKEN,
     AwaitingApproval,
     AwaitingSubagent,
     CallState,
     Decided,
     Finished,
+    InProgress,
     Proposed,
-    Started,
     Woken,
 )
-from backstay.loop.state.conversation import Conversation, with_late_outcome
+from backstay.loop.state.conversation import ConversationState, with_late_outcome
 from backstay.loop.state.run import RunState
 
 MAX_CHANGED = 200
 _ONE_CALL = Tally(tool_calls=1)
 
 
-def fold_call_entry(state: Conversation, run: RunState | None, entry: e.Entry, body: e.CallEntry) -> Charge | None:
+def fold_call_entry(state: ConversationState, run: RunState | None, entry: e.Entry, body: e.CallEntry) -> Charge | None:
     """Fold the entry into `state` and `run`. Return what it costs, if anything."""
     call = run.call(body.call) if run else None
     if run is None or call is None:
@@ -67,7 +67,7 @@ def fold_call_entry(state: Conversation, run: RunState | None, entry: e.Entry, b
     return Charge(slot_of(entry.at), "", call.call.name[:64] or "?", amount) if amount else None
 
 
-def _put_call(state: Conversation, run: RunState, old: CallState, new: CallState) -> None:
+def _put_call(state: ConversationState, run: RunState, old: CallState, new: CallState) -> None:
     """Replace one call of the turn. Once all have finished, their results join the messages, in the calls' order."""
     calls = []
     results = []
@@ -110,7 +110,7 @@ def _decide(call: CallState, decision: e.ApprovalResolved) -> CallState:
 
 def _wake(call: CallState) -> CallState:
     match call.phase:
-        case Started() | AwaitingSubagent():
+        case InProgress() | AwaitingSubagent():
             return replace(call, phase=WOKEN)
         case Proposed() | AwaitingApproval() | Decided() | Woken() | Finished():
             return call
@@ -126,7 +126,7 @@ def _start(run: RunState, call: CallState, intent: e.CallIntent, at: float) -> C
         run.reminders = 0
     return replace(
         call,
-        phase=STARTED,
+        phase=IN_PROGRESS,
         intent=intent,
         first_started_at=call.first_started_at or at,
         wrapper_state=None,
@@ -135,7 +135,7 @@ def _start(run: RunState, call: CallState, intent: e.CallIntent, at: float) -> C
 
 
 def _finish(
-    state: Conversation, run: RunState, call: CallState, end: e.CallEnded | e.LateOutcome, at: float
+    state: ConversationState, run: RunState, call: CallState, end: e.CallEnded | e.LateOutcome, at: float
 ) -> CallState:
     parts = end.parts
     if call.arguments != call.call.arguments:
@@ -167,7 +167,7 @@ def _track_repeats(run: RunState, call: CallState, result: ToolResult) -> None:
 
 
 def _track_uncertain(
-    state: Conversation, run: RunState, intent: e.CallIntent, end: e.CallEnded | e.LateOutcome
+    state: ConversationState, run: RunState, intent: e.CallIntent, end: e.CallEnded | e.LateOutcome
 ) -> None:
     """Keep track of the calls that may or may not have happened, and of the notes that this one left."""
     if end.outcome == "ok" and intent.repeats:
@@ -184,7 +184,7 @@ def _track_uncertain(
             state.notes = {name: text for name, text in {**state.notes, **end.notes}.items() if text}
 
 
-def _note_targets(state: Conversation, recorded: e.ChangesRecorded) -> None:
+def _note_targets(state: ConversationState, recorded: e.ChangesRecorded) -> None:
     """Move the targets of these changes to the end of `state.changed`, which keeps only the latest."""
     if recorded.changes:
         targets = (*state.changed, *(change.target for change in recorded.changes[-MAX_CHANGED:]))
@@ -192,7 +192,7 @@ def _note_targets(state: Conversation, recorded: e.ChangesRecorded) -> None:
         state.changed = latest_first[::-1]
 
 
-def _fold_for_closed_call(state: Conversation, run: RunState | None, entry: e.Entry, body: e.CallEntry) -> None:
+def _fold_for_closed_call(state: ConversationState, run: RunState | None, entry: e.Entry, body: e.CallEntry) -> None:
     """Fold what a call that could not be stopped reports after its result. Nothing else about it counts by then."""
     if isinstance(body, e.ChangesRecorded):
         _note_targets(state, body)

@@ -10,7 +10,7 @@ from backstay.loop.state.run import RunState
 NOT_COUNTED = ("", 0, 0)
 
 
-class Conversation(msgspec.Struct, kw_only=True):
+class ConversationState(msgspec.Struct, kw_only=True):
     """The part of a thread's state that belongs to no one run."""
 
     # The messages from number `offset` on. A compaction drops the earlier ones, unless the fold is to be `whole`.

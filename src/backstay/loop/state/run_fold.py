@@ -13,8 +13,8 @@ from backstay.core.messages import text_of
 from backstay.journal import entries as e
 from backstay.journal.runs import Stage
 from backstay.loop import withheld_replies
-from backstay.loop.state.call import STARTED, CallState, Finished
-from backstay.loop.state.conversation import Conversation
+from backstay.loop.state.call import IN_PROGRESS, CallState, Finished
+from backstay.loop.state.conversation import ConversationState
 from backstay.loop.state.run import MAX_TITLE, RunState
 
 
@@ -32,7 +32,7 @@ def new_run(entry: e.Entry, submitted: e.Submitted) -> RunState:
     )
 
 
-def fold_run_entry(state: Conversation, run: RunState | None, entry: e.Entry, body: e.RunEntry) -> None:
+def fold_run_entry(state: ConversationState, run: RunState | None, entry: e.Entry, body: e.RunEntry) -> None:
     """Fold the entry into `state` and `run`. A fold that began in the middle of a thread may not know the run."""
     if isinstance(body, e.Started):
         _show_to_agent(state, run, body)
@@ -71,7 +71,7 @@ def fold_run_entry(state: Conversation, run: RunState | None, entry: e.Entry, bo
             assert_never(body)
 
 
-def _show_to_agent(state: Conversation, run: RunState | None, started: e.Started) -> None:
+def _show_to_agent(state: ConversationState, run: RunState | None, started: e.Started) -> None:
     """Add the notes of the starting run, and hide from its agent what another agent's hooks withheld."""
     if started.notes:
         state.notes = {**state.notes, **started.notes}
@@ -99,7 +99,7 @@ def _stop_running(run: RunState, status: Stage, at: float) -> None:
     run.status = status
 
 
-def _leave_unread(state: Conversation, run: RunState, ended: e.Ended) -> None:
+def _leave_unread(state: ConversationState, run: RunState, ended: e.Ended) -> None:
     """Hand the messages that the run never read to the thread, except one that a hook has refused."""
     if not run.inbox:
         return
@@ -128,11 +128,13 @@ def _halt(run: RunState, halted: e.Halted) -> None:
         run.status = "queued"
 
 
-def _resume(state: Conversation, run: RunState, resumed: e.Resumed) -> None:
+def _resume(state: ConversationState, run: RunState, resumed: e.Resumed) -> None:
     if run.ended:
         if any(_is_resumable(call) for call in run.last_turn):
             del state.messages[-len(run.last_turn) :]  # No model has seen these results.
-            run.calls = tuple(replace(call, phase=STARTED) if _is_resumable(call) else call for call in run.last_turn)
+            run.calls = tuple(
+                replace(call, phase=IN_PROGRESS) if _is_resumable(call) else call for call in run.last_turn
+            )
             run.last_turn = ()
         run.status = "queued"
         run.halt = run.ended = None

@@ -10,13 +10,13 @@ from backstay.core.messages import ToolResult
 from backstay.journal import entries as e
 from backstay.journal.ledger import Charge
 from backstay.loop.state.call_fold import fold_call_entry
-from backstay.loop.state.conversation import NOT_COUNTED, Conversation
+from backstay.loop.state.conversation import NOT_COUNTED, ConversationState
 from backstay.loop.state.run import RunState
 from backstay.loop.state.run_fold import fold_run_entry, new_run
 from backstay.loop.state.turn_fold import fold_turn_entry
 
 
-class State(Conversation):
+class State(ConversationState):
     """A thread as of the entry at position `head`."""
 
     thread: str

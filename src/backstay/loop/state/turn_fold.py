@@ -9,7 +9,7 @@ from backstay.journal import entries as e
 from backstay.journal.ledger import NANO, Charge, Tally, slot_of
 from backstay.loop import withheld_replies
 from backstay.loop.state.call import CallState
-from backstay.loop.state.conversation import Conversation
+from backstay.loop.state.conversation import ConversationState
 from backstay.loop.state.run import MAX_TITLE, RunState
 
 CUT_OFF = "Your last reply was cut off. Go on with the task."
@@ -17,7 +17,7 @@ CUT_OFF = "Your last reply was cut off. Go on with the task."
 _MAX_COUNT = 2**53
 
 
-def fold_turn_entry(state: Conversation, run: RunState | None, entry: e.Entry, body: e.TurnEntry) -> Charge | None:
+def fold_turn_entry(state: ConversationState, run: RunState | None, entry: e.Entry, body: e.TurnEntry) -> Charge | None:
     """Fold the entry into `state` and `run`. Return what it costs, if anything."""
     if run is None:
         return None
@@ -48,7 +48,7 @@ def fold_turn_entry(state: Conversation, run: RunState | None, entry: e.Entry, b
     return None
 
 
-def _read(state: Conversation, run: RunState, read: e.MessageRead) -> None:
+def _read(state: ConversationState, run: RunState, read: e.MessageRead) -> None:
     if not run.read_numbers:
         # A journal may go on without `MessageCarriedOver` entries. Its older messages must not turn up out of order.
         state.unread = tuple(each for each in state.unread if each.first > run.first)
@@ -66,7 +66,7 @@ def _read(state: Conversation, run: RunState, read: e.MessageRead) -> None:
     run.reminder = ""
 
 
-def _carry_over(state: Conversation, run: RunState, carried: e.MessageCarriedOver) -> None:
+def _carry_over(state: ConversationState, run: RunState, carried: e.MessageCarriedOver) -> None:
     oldest = state.unread[0]
     state.unread = state.unread[1:]
     run.refused = False
@@ -82,7 +82,7 @@ def _with_text(parts: tuple[Content, ...], text: str | None) -> tuple[Content, .
     return (Text(text), *(part for part in parts if not isinstance(part, Text)))
 
 
-def _request(state: Conversation, run: RunState, requested: e.ModelRequested, at: float) -> Charge:
+def _request(state: ConversationState, run: RunState, requested: e.ModelRequested, at: float) -> Charge:
     if not requested.auxiliary:
         if state.news or run.reminder:
             state.messages += state.unsent(run)
@@ -100,7 +100,7 @@ def _request(state: Conversation, run: RunState, requested: e.ModelRequested, at
     return Charge(slot, requested.model, "", Tally(steps=1, held_tokens=held_tokens, held_nano=held_nano))
 
 
-def _reply(state: Conversation, run: RunState, replied: e.ModelReplied, at: float) -> Charge:
+def _reply(state: ConversationState, run: RunState, replied: e.ModelReplied, at: float) -> Charge:
     assert run.attempt
     if replied.tokens and replied.tokens.input:
         state.counted = (run.attempt[1].model, replied.tokens.input + replied.tokens.output, state.length)
@@ -115,7 +115,7 @@ def _reply(state: Conversation, run: RunState, replied: e.ModelReplied, at: floa
     return _settle(run, replied.tokens, free=False)
 
 
-def _fail(state: Conversation, run: RunState, failed: e.ModelRequestFailed) -> Charge | None:
+def _fail(state: ConversationState, run: RunState, failed: e.ModelRequestFailed) -> Charge | None:
     run.retry_at = failed.retry_at or 0
     is_auxiliary = run.attempt is not None and run.attempt[1].auxiliary
     if not is_auxiliary:
@@ -131,7 +131,7 @@ def _fail(state: Conversation, run: RunState, failed: e.ModelRequestFailed) -> C
     return _settle(run, None, free=failed.free) if run.attempt else None
 
 
-def _answer(state: Conversation, run: RunState, answered: e.Answered) -> None:
+def _answer(state: ConversationState, run: RunState, answered: e.Answered) -> None:
     run.answer = answered if answered.output is not None else e.Answered(state.messages[-1].text)
     run.reply = None
     if "output" in run.screened:
@@ -139,7 +139,7 @@ def _answer(state: Conversation, run: RunState, answered: e.Answered) -> None:
         state.messages[-1] = withheld_replies.marked(state.messages[-1], run.submitted.agent, shown)
 
 
-def _note_ruling(state: Conversation, run: RunState, ran: e.HookRan) -> None:
+def _note_ruling(state: ConversationState, run: RunState, ran: e.HookRan) -> None:
     if ran.on == "prompt" and ran.ruling in ("stopped", "raised"):
         run.refused = True
     elif ran.on == "output":
