@@ -107,7 +107,7 @@ def _class(name, cls):
     elif dataclasses.is_dataclass(cls) or hasattr(cls, "__struct_fields__"):
         types = {field.name: field.type for field in fields}
         parameters = [each for each in _parameters(cls, types) if each.name not in _hidden_fields(cls)]
-    elif cls.__init__ is object.__init__:
+    elif not inspect.isfunction(cls.__init__):  # that of `object`, or of `dict` for a TypedDict
         parameters = None
     else:
         parameters = _function(name, "method", cls.__init__).parameters

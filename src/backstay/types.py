@@ -1,26 +1,27 @@
 """The types that the runtime's methods take and return, beyond those in `backstay`, for annotations and `match`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
-from backstay.context.attachments import Attachable
-from backstay.core.agent import Mode
-from backstay.core.budget import Per, Window
+from backstay.context import attachments
+from backstay.core import agent, budget, messages
 from backstay.core.lazy import lazy_exports
-from backstay.core.messages import AssistantMessage, Content, Part
+from backstay.core.messages import AssistantMessage
+from backstay.engine import settings, transitions
 from backstay.engine.access import Role
-from backstay.engine.settings import Drive
 from backstay.engine.spend import LimitStatus
 from backstay.engine.timeline import TimelineStep
-from backstay.engine.transitions import IfBusy
 from backstay.engine.views import RunRequest, ThreadMessage
-from backstay.guard.policy import Verdict
-from backstay.schedules.records import Missed
-from backstay.undo.planner import Places
+from backstay.guard import policy
+from backstay.schedules import records
+from backstay.undo import planner
 
 if TYPE_CHECKING:
     from backstay.agents.service import AgentInfo, Choice, Choices
-    from backstay.learning.views import Stage
+    from backstay.learning import views as learning_views
     from backstay.undo.written_files import File
+
+    Stage: TypeAlias = learning_views.Stage
+    """The status of a proposal to change a skill."""
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -57,3 +58,26 @@ __all__ = [
     "Verdict",
     "Window",
 ]
+
+Attachable: TypeAlias = attachments.Attachable
+"""What `attachments=` takes: a path, a pair of a name and bytes, an image or a document."""
+Content: TypeAlias = messages.Content
+"""A part of a prompt or of a tool's result."""
+Drive: TypeAlias = settings.Drive
+"""Which runs a runtime drives."""
+IfBusy: TypeAlias = transitions.IfBusy
+"""What happens to a new run while its thread has an unfinished one."""
+Missed: TypeAlias = records.Missed
+"""Whether a schedule's missed ticks start one run in all, none, or one each."""
+Mode: TypeAlias = agent.Mode
+"""An approval mode, which says which calls ask a person first."""
+Part: TypeAlias = messages.Part
+"""A part of a model's reply."""
+Per: TypeAlias = budget.Per
+"""Whose spend a `SpendLimit` counts together."""
+Places: TypeAlias = planner.Places
+"""The targets that an undo skips or overwrites, or True for all that are in conflict."""
+Verdict: TypeAlias = policy.Verdict
+"""A policy's answer for a call."""
+Window: TypeAlias = budget.Window
+"""The period over which a `SpendLimit` counts."""

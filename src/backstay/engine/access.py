@@ -16,6 +16,7 @@ from backstay.journal.store import Connection
 from backstay.journal.threads import ThreadRecord
 
 Role: TypeAlias = Literal["viewer", "member", "approver", "admin"]
+"""The built-in roles of a caller. Each includes the rights of those before it."""
 ROLES: tuple[Role, ...] = get_args(Role)
 
 
@@ -96,7 +97,3 @@ def full_id(given: str, viewer: Caller | None) -> str:
         raise InvalidInput(f"An id is a string, not {given!r:.80}.")
     prefix = viewer.tenant + SEPARATOR if viewer and viewer.tenant else ""
     return storable(prefix + given.removeprefix(prefix))[:1000]
-
-
-holds = has_role
-require = require_role

@@ -1,9 +1,10 @@
 """`Service`: a group of public methods such as `rt.memory`, each of which declares who may call it."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, Self, TypeVar, cast
 
 from backstay.core.caller import NOBODY, Caller, caller_of
 from backstay.core.errors import DefinitionError, NotAllowed
@@ -78,6 +79,12 @@ class Service:
             member = inspect.getattr_static(cls, name)
             if not name.startswith("_") and _lacks_declaration(member):
                 setattr(cls, name, _host_only(name, member))
+
+    def _view_for(self, caller: Caller) -> Self:
+        """Return a copy that acts for this caller. A view cannot make one for another caller."""
+        view = copy.copy(self)
+        view._viewer = acting(self._viewer, caller)
+        return view
 
     async def _engine(self) -> Engine:
         """Return the engine, which is opened on first use."""

@@ -41,12 +41,19 @@ class Status(enum.StrEnum):
     """The status of a run. It is unfinished while it is queued, running or waiting for a person."""
 
     QUEUED = "queued"
+    """It is stored, and no process is driving it yet."""
     RUNNING = "running"
+    """A process is driving it."""
     WAITING = "waiting"
+    """It waits for a person."""
     COMPLETED = "completed"
+    """It has ended with a whole, valid answer."""
     STOPPED = "stopped"
+    """A budget, a limit or a guard has ended it. It can be resumed."""
     FAILED = "failed"
+    """An error has ended it. It can be resumed."""
     CANCELLED = "cancelled"
+    """It was cancelled, and cannot be resumed."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from backstay.memory.tools import kinds_of
 ScopeLike: TypeAlias = Scope | Caller | str
 MAX_ITEM = 100_000
 MAX_HITS = 1000
+"""The most items that one search of memory returns."""
 
 
 class AsyncMemoryService(Service):

@@ -1,6 +1,5 @@
 """`AsyncRuntime`: the public methods. They check their input, and leave the work to the engine and the features."""
 
-import copy
 import dataclasses
 import math
 import os
@@ -199,9 +198,7 @@ class AsyncRuntime(Service):
     @access("viewer")
     def as_caller(self, caller: Caller | str) -> Self:
         """Return a view of this runtime that is limited to what a caller may see and do. Closing it does nothing."""
-        view = copy.copy(self)
-        view._viewer = acting(self._viewer, caller_of(caller))
-        return view
+        return self._view_for(caller_of(caller))
 
     @access("viewer")
     def has_role(self, role: Role) -> bool:

@@ -23,6 +23,7 @@ from backstay.journal.store import Connection
 T = TypeVar("T")
 Kind: TypeAlias = Literal["token", "link", "session"]
 SESSION_SECONDS = 30 * 86400
+"""How long a browser session lasts."""
 LIFETIME: dict[Kind, int] = {"link": 86400, "session": SESSION_SECONDS}
 MAX_SECRETS = 100
 
