@@ -99,7 +99,7 @@ def test_the_blocking_runtime_has_every_method_of_the_async_one():
         return {name for name in dir(thing) if not name.startswith("_")}
 
     blocking, asynchronous = backstay.Runtime(), backstay.AsyncRuntime()
-    assert public(blocking) == public(asynchronous)
+    assert public(blocking) == public(asynchronous) | {"asynchronous", "submit"}  # they lead to its event loop
     for service in public_names.SERVICES:
         assert public(getattr(blocking, service)) == public(getattr(asynchronous, service))
 

@@ -133,6 +133,7 @@ class Model:
 
 
 Models: TypeAlias = str | Model | Endpoint | PydanticModel | Sequence[str | Model | Endpoint | PydanticModel]
+"""A model, its name, or a list of those that are tried in turn."""
 
 
 def is_url(url: object) -> bool:
