@@ -14,24 +14,14 @@ from backstay.journal import leases, threads
 from backstay.loop.feed import FeedLevel, pause
 from backstay.undo import action_log, conflicts
 from backstay.undo.action_log import ActionLog
-from backstay.undo.actions import last_changed as last_changed
-from backstay.undo.actions import list_actions
 from backstay.undo.context import undo_context
-from backstay.undo.diffs import diff as diff
 from backstay.undo.entries import UndoRequested
 from backstay.undo.extensions import UndoExtensions
-from backstay.undo.forks import fork as fork
-from backstay.undo.forks import pointer_before as pointer_before
-from backstay.undo.forks import snapshot as snapshot
-from backstay.undo.forks import starting_point
 from backstay.undo.permission import check_permission
 from backstay.undo.planner import Places, UndoPlan, plan
 from backstay.undo.report import UndoReport, item
-from backstay.undo.scope import UndoRequest as UndoRequest
-from backstay.undo.scope import UndoScope, is_outdated, read_scope
+from backstay.undo.scope import UndoRequest, UndoScope, is_outdated, read_scope
 
-actions = list_actions
-_before = starting_point
 _POLL_SECONDS = 0.25
 
 
