@@ -74,7 +74,7 @@ def test_reconciling_waits_for_an_attempt_that_is_still_open(shop, commits):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pool.submit(db._write, None, context, work)
         assert inside.wait(60)
-        answer = pool.submit(db.reconcile_function, context)
+        answer = pool.submit(db._reconcile, context)
         assert asked.wait(60) and not concurrent.futures.wait([answer], 0.05).done
         go.set()
         assert answer.result() == (Happened("Noted.") if commits else False)

@@ -15,8 +15,10 @@ OTHER = """
 import sys
 from backstay import Runtime
 from backstay.sandbox import Sandbox, local
+from backstay.undo.files import attribution
 from tests.undo.file_world import agent, sh
 
+attribution.QUICK_SECONDS = 600
 store, root, command = sys.argv[1:]
 with Runtime(store, resources={Sandbox: lambda run: local(root)}) as rt:
     rt.run(agent(sh(command)), "Work", run_id="other")
@@ -28,6 +30,8 @@ def other(tmp_path, monkeypatch):
     """Starts a process with a store of its own, whose command has made `theirs` and waits for ../go."""
     (tmp_path / "root/inner").mkdir(parents=True)
     monkeypatch.setattr("backstay.undo.files.locks._NOTIFY_AFTER_SECONDS", 0.01)
+    # Here and in the other process, only the lock keeps changes apart, however slow the machine is.
+    monkeypatch.setattr("backstay.undo.files.attribution.QUICK_SECONDS", 600)
     started = []
 
     def start(root):
