@@ -78,21 +78,22 @@ class Replay:
 
 @pytest.mark.parametrize(("domain", "cuts"), [("retail", False), *((domain, True) for domain in RECORDED)])
 def test_every_recording_replays_to_the_same_transcript(domain, cuts, store):
-    replay, chance, transcripts, lives = Replay(domain), random.Random(domain), None, 0
+    replay, chance, transcripts, crashes = Replay(domain), random.Random(domain), None, 0
     size = len(replay.recordings)
     while transcripts is None:
         # All conversations go on at once, so each cut catches every one of them at a different place.
-        points, cut_at = itertools.count(), chance.randint(10 * size, 20 * size)
+        # The number of commits varies with timing, so the cuts are close enough to give well over four.
+        points, cut_at = itertools.count(), chance.randint(7 * size, 14 * size)
         runtime = CrashableRuntime(store, replay.agent, lambda _: cuts and next(points) == cut_at, timeout=100)  # noqa: B023
         try:
             transcripts = runtime.call(lambda rt: replay.play(rt, runtime.agent))  # noqa: B023
         except RuntimeCrashed:
-            lives += 1
+            crashes += 1
         finally:
             runtime.dispose()
 
     assert size == RECORDED[domain]
-    assert lives >= 4 or not cuts
+    assert crashes >= 4 or not cuts
     for transcript, recording in zip(transcripts, replay.recordings.values(), strict=True):
         played = [(m.role, m.text, [(c.name, c.arguments) for c in getattr(m, "calls", ())]) for m in transcript]
         assert played == [(each["role"], each["content"] or "", calls_of(each)) for each in recording]

@@ -105,6 +105,15 @@ async def test_the_gate_judges_a_skill_by_what_its_text_makes_the_model_do(store
     assert (await gated(store, old, with_skills(old, lambda _: Skills(tmp_path / "right")))).verdict == "accepted"
 
 
+def test_a_variant_changes_the_skills_of_its_subagents_and_leaves_the_original(tmp_path):
+    before, after = Skills(tmp_path / "before"), Skills(tmp_path / "after")
+    helper = Agent("helper", model=ScriptedModel([]), tools=[before], description="Helps.")
+    old = Agent("a", model=ScriptedModel([]), tools=[helper])
+    new = with_skills(old, lambda _: after)
+    assert [toolset for each in new.with_subagents() for toolset in each.toolsets] == [after]
+    assert [toolset for each in old.with_subagents() for toolset in each.toolsets] == [before]
+
+
 @pytest.mark.parametrize("compacted", [False, True])
 def test_a_skill_that_was_loaded_in_an_earlier_turn_is_each_sides_own(store, tmp_path, compacted):
     def model(request):
