@@ -312,5 +312,7 @@ def test_schemas_have_no_open_objects_or_untyped_values():
 
 def test_sqlalchemy_is_an_extra():
     code = "import sys, backstay; assert 'sqlalchemy' not in sys.modules; sys.modules['sqlalchemy'] = None\n"
-    done = subprocess.run([sys.executable, "-c", f"{code}import backstay.sql"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", f"{code}from backstay.sql import Database"], capture_output=True, text=True
+    )
     assert "pip install 'backstay[sql]'" in done.stderr
