@@ -150,6 +150,15 @@ MISSING = {
     "compact": lambda view, run, **_: view.compact(run.thread),
     "rename": lambda view, run, **_: view.rename(run.thread, "Mine"),
     "feedback": lambda view, run, **_: view.feedback(run, score=0),
+    "approval": lambda view, run, **_: view.approval(run.approvals[0].id),
+    "may_approve": lambda view, run, **_: view.may_approve(run.approvals),
+    "pending_calls": lambda view, run, **_: view.pending_calls(run),
+    "diff": lambda view, run, **_: view.diff(run),
+    "files": lambda view, run, **_: view.files(run.thread),
+    "read_file": lambda view, run, **_: view.read_file(run.thread, "notes.txt"),
+    "message_page": lambda view, run, **_: view.message_page(run.thread),
+    "thread": lambda view, run, **_: view.thread(run.thread),
+    "timeline": lambda view, run, **_: view.timeline(run),
 }
 EMPTY = {
     "actions": lambda view, run: view.actions(),
@@ -174,15 +183,29 @@ HOST_ONLY = {
     "gc": lambda view, run, folder: view.gc(),
     "export": lambda view, run, folder: view.export(run.thread, folder / "thread.jsonl"),
     "users": lambda view, run, folder: view.users.list(),
+    "add_usage": lambda view, run, folder: view.add_usage(agent="a", model="m", steps=1),
+    "check_store": lambda view, run, folder: view.check_store(),
+    "complete_id": lambda view, run, folder: view.complete_id("run", run.id[:10]),
+    "configure": lambda view, run, folder: view.configure(None),
+    "options": lambda view, run, folder: view.options,
+    "last_changed": lambda view, run, folder: view.last_changed(),
+    "reply_calls": lambda view, run, folder: view.reply_calls(run, 1),
+    "request": lambda view, run, folder: view.request(run),
+    "sent_messages": lambda view, run, folder: view.sent_messages(run),
+    "wait_closed": lambda view, run, folder: view.wait_closed(),
 }
-HARMLESS = {"open", "close"}
-TRIED_ELSEWHERE = {"memory", "agents", "schedules", "skills", "learning"}  # in tests/server/test_walk.py
+HARMLESS = {"open", "close", "ping"}
+# These take no id of another caller's. They are about the view's own caller, or make a new runtime.
+NOT_ABOUT_OTHERS = {"has_role", "require_role", "limits", "service", "from_options"}
+ONLY_SYNC = {"asynchronous", "submit"}
+TRIED_ELSEWHERE = {"memory", "agents", "schedules", "skills", "learning", "uploads"}  # in tests/server/test_walk.py
 
 
 @pytest.mark.parametrize("kind", [Runtime, AsyncRuntime])
 def test_every_public_method_is_tried_by_a_stranger(kind):
     public = {name for name in dir(kind) if not name.startswith("_")}
-    assert public == {*MISSING, *EMPTY, *AS_ANN, *HOST_ONLY, *HARMLESS, *TRIED_ELSEWHERE}
+    tried = {*MISSING, *EMPTY, *AS_ANN, *HOST_ONLY, *HARMLESS, *NOT_ABOUT_OTHERS, *TRIED_ELSEWHERE}
+    assert public == (tried | ONLY_SYNC if kind is Runtime else tried)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +235,7 @@ def test_a_stranger_sees_and_changes_nothing(runtime, shop, stranger):
 
 
 @pytest.mark.parametrize("method", HOST_ONLY)
-def test_no_view_reaches_the_hosts_files(rt, shop, tmp_path, method):
+def test_no_view_reaches_what_is_only_for_the_host(rt, shop, tmp_path, method):
     mine = rt.as_caller(ANN)
     with pytest.raises(NotAllowed):
         HOST_ONLY[method](mine, mine.run(shop.agent(), "Go"), tmp_path)
