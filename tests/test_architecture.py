@@ -87,9 +87,10 @@ def private_reads(modules):
             if imported and is_private(imported) and package_of(module) != package_of(name):
                 found.append(f"{name}: {imported}")
         for node in ast.walk(tree):
-            if isinstance(node, ast.Attribute) and is_private(node.attr) and not is_own(node):
-                if owners[node.attr] and package_of(name) not in owners[node.attr]:
-                    found.append(f"{name}: {node.attr}")
+            if not isinstance(node, ast.Attribute) or not is_private(node.attr) or is_own(node):
+                continue
+            if owners[node.attr] and package_of(name) not in owners[node.attr]:
+                found.append(f"{name}: {node.attr}")
     return found
 
 
@@ -154,7 +155,7 @@ def test_the_runtime_package_stays_small():
 
 def test_the_feature_on_the_architecture_page_takes_one_package_and_one_line(tmp_path):
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
-    blocks = dict(re.findall(r'^```py title="(.*?)"\n(.*?)^```', page, re.DOTALL | re.MULTILINE))
+    blocks = dict(re.findall(r'^```\w+ title="(.*?)"\n(.*?)^```', page, re.DOTALL | re.MULTILINE))
     copy = shutil.copytree(SOURCE, tmp_path / "backstay")
     (copy / "bookmarks").mkdir()
     (copy / "bookmarks/__init__.py").touch()

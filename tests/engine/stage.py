@@ -32,7 +32,7 @@ def said(rt, run):
 
 
 def engine_of(rt):
-    return rt._async._opening._engine
+    return rt._async._opener._engine
 
 
 class Hold:

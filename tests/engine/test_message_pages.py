@@ -7,7 +7,7 @@ import random
 import pytest
 
 from backstay import Agent, AsyncRuntime, BackstayError, Hook, NotFound, Replace, Retry, tool
-from backstay.engine.message_pages import Conversation
+from backstay.engine.message_pages import MessagePages
 from backstay.journal import threads
 from backstay.loop.draft import load
 from backstay.loop.state import State
@@ -72,13 +72,13 @@ async def wander(rt, seed):
 async def test_every_range_and_every_prompt_is_as_in_the_whole_fold(store, seed):
     async with AsyncRuntime(store) as rt, asyncio.timeout(120):
         ids, requests = await wander(rt, seed)
-        journal = (await rt._opening.engine()).store
+        journal = (await rt._opener.engine()).store
         sent = [tuple(request.messages) for request in requests]
         for id in ids:
             thread = await journal.read(lambda db, id=id: threads.find(db, id))
             state = await journal.read(lambda db, t=thread: load(db, t, State(t.id, t.key, whole=True)))
             expected = [for_caller(message) for message in state.conversation()]
-            conversation = Conversation(journal, thread)
+            conversation = MessagePages(journal, thread)
             whole = await conversation.between()
             assert [each.message for each in whole] == expected
             assert await conversation.length() == len(expected)

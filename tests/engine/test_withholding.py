@@ -204,7 +204,7 @@ async def test_the_text_that_a_cancelled_reply_keeps_is_withheld(store):
     async with AsyncRuntime(store, agents=[agent]) as rt:
         run = await rt.as_caller(ANN).start(agent, "Go")
         follower = asyncio.create_task(all_events(rt, run))
-        feed = (await rt._opening.engine()).feeds.get(run.thread)
+        feed = (await rt._opener.engine()).feeds.get(run.thread)
         while not any(preview.chunks for preview in feed.previews.values()):
             await asyncio.sleep(0.01)
         await rt.cancel(run)
@@ -224,7 +224,7 @@ async def test_a_tools_progress_is_withheld_where_its_result_has_a_hook(store):
     agent = desk(call(dig), "Fine.", tools=[dig], hooks=[against_secret(lambda value: Replace("Gone."), "result")])
     async with AsyncRuntime(store, agents=[agent]) as rt:
         run, seen = await rt.as_caller(ANN).start(agent, "Go"), []
-        feed = (await rt._opening.engine()).feeds.get(run.thread)
+        feed = (await rt._opener.engine()).feeds.get(run.thread)
         async for event in rt.events(run):
             seen.append(event)
             if isinstance(event, events.CallStarted):

@@ -36,7 +36,7 @@ def saying(text, **model):
 
 async def gated(store, old, new, cases=CASES, **options):
     async with AsyncRuntime(store) as rt:
-        return await gate(await rt._opening.engine(), "p1", old, new, cases, **options)
+        return await gate(await rt._opener.engine(), "p1", old, new, cases, **options)
 
 
 def test_the_evidence_is_the_product_of_the_bets():
@@ -229,7 +229,7 @@ def test_the_budget_bounds_the_whole_evaluation_and_a_larger_one_goes_on(store, 
 
 async def test_a_spend_limit_leaves_the_gate_unproven(store):
     async with AsyncRuntime(store, limits=[SpendLimit(tokens=1, per="agent")]) as rt:
-        result = await gate(await rt._opening.engine(), "p1", saying("wrong"), saying("right"), CASES)
+        result = await gate(await rt._opener.engine(), "p1", saying("wrong"), saying("right"), CASES)
     assert (result.verdict, result.tokens) == ("unproven", 0) and "spend limit" in result.reason
 
 

@@ -166,7 +166,7 @@ async def test_accounts_follow_the_ledger_and_what_a_dead_owner_holds_is_known(c
 
     def charge(db):
         ledger.post(db, payer, ledger.Charge(0, "m", "", ledger.Tally(steps=1, nano=2**39, held_nano=3)))
-        return ledger.exceeds(db, cap), ledger.standing(db, cap)
+        return ledger.exceeds(db, cap), ledger.balance_of(db, cap)
 
     def own(db):
         key = threads.create(db, "t", Caller("ann"), 0).key

@@ -139,7 +139,7 @@ async def test_a_url_that_is_bad_or_leads_nowhere_is_refused_without_its_passwor
         await (rt := AsyncRuntime(url)).open()
     error = raised.value
     assert error.__cause__ is None and (error.__context__ is None or error.__suppress_context__)
-    assert "hunter2" not in f"{error} {caplog.text} {location.shown(url)} {rt._opening.settings!r}"
+    assert "hunter2" not in f"{error} {caplog.text} {location.shown(url)} {rt._opener.settings!r}"
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def charging(caller):
 async def test_owned_writes_overlap_unless_both_charge_a_limit(connect, postgres_server, owned, accounts, overlaps):
     one, other, inside, leave = await connect(), await connect(), threading.Event(), threading.Event()
     caps = [ledger.Cap(scope, "usd", 9, 0, end) for scope, end in accounts]
-    await one.write(lambda db: [ledger.standing(db, cap) for cap in caps])
+    await one.write(lambda db: [ledger.balance_of(db, cap) for cap in caps])
 
     def stay(db):
         charging("ann")(db)
@@ -249,7 +249,7 @@ async def test_owned_writes_overlap_unless_both_charge_a_limit(connect, postgres
     finally:
         leave.set()
     await asyncio.gather(first, second)
-    spent = await one.write(lambda db: [ledger.standing(db, cap).spent for cap in caps])
+    spent = await one.write(lambda db: [ledger.balance_of(db, cap).spent for cap in caps])
     assert spent == [0 if end == 900 else 2 if scope == ("all",) else 1 for scope, end in accounts]
 
 
@@ -503,7 +503,7 @@ async def test_pgvector_ranks_as_the_process_does_also_what_was_stored_before_it
             own.execute("CREATE EXTENSION vector")
             async with AsyncRuntime(own.url(), search=remote(model), drive="none") as rt:
                 with pytest.MonkeyPatch.context() as patch:
-                    patch.delattr("backstay.journal.memories.vectors")
+                    patch.delattr("backstay.memory.memories.vectors")
                     hits = await rt.memory.search("query", scope="ann")
                     with pytest.raises(ModelError, match="another size"):
                         await rt.memory.search("query", scope="ann")

@@ -60,7 +60,7 @@ def test_a_failed_run_repairs_its_skill(shop):
 def test_a_recovery_from_a_tool_error_repairs_the_skill(shop):
     shop.error = "The amount must be whole cents."
     with shop.open(shop.agent(scorer=lambda run, calls: not any(c.failed for c in calls) or 0.9)) as rt:
-        simulated = rt._async._opening.settings.learning.simulators
+        simulated = rt._async._opener.settings.learning.simulators
 
         def refund(order: str, amount: float):
             if amount != 1250:

@@ -251,7 +251,7 @@ def test_a_write_that_raises_after_its_timeout_stays_in_doubt(rt, error, status)
     agent = scripted(call(pay), "Done", call(pay), "Done", tools=[pay])
     first = rt.run(agent, "Go")
     release.set()
-    until(lambda: not rt._async._opening._engine.tasks.tool_writes)
+    until(lambda: not rt._async._opener._engine.tasks.tool_writes)
     with contextlib.suppress(TimeoutError):
         until(lambda: rt.get(first).interrupted[0].late_outcome, patience=30 if status == "completed" else 0)
     assert rt.run(agent, "Again", thread=first.thread).status == status

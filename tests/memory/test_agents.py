@@ -8,7 +8,7 @@ import pytest
 
 from backstay import Agent, Budget, Caller, DefinitionError, Hook, Memory, Price, Replace, Scope, UndoConflict, tool
 from backstay.context.tokens import estimate
-from backstay.journal import memories
+from backstay.memory import memories
 from backstay.testing import ScriptedModel, call
 from tests.engine.stage import outcomes, results, scripted
 from tests.postgres import sqlite_only
@@ -208,7 +208,7 @@ def test_an_episode_follows_its_run_through_a_resume_and_keeps_its_score(rt):
     assert (item.run, item.episode.outcome, item.episode.score) == (run.id, "stopped", None)
 
     async def rate():
-        await (await rt._async._opening.engine()).store.write(lambda db: memories.rate(db, run.id, 0.5))
+        await (await rt._async._opener.engine()).store.write(lambda db: memories.rate(db, run.id, 0.5))
 
     rt._background.call(rate)
     run = rt.resume(run, budget=Budget(steps=5))

@@ -6,7 +6,17 @@ from datetime import UTC, date, datetime
 import pytest
 
 from backstay import (
-    Agent, Budget, Caller, DefinitionError, InvalidInput, NotAllowed, NotFound, Runtime, RuntimeUnavailable, SpendLimit, tool,
+    Agent,
+    Budget,
+    Caller,
+    DefinitionError,
+    InvalidInput,
+    NotAllowed,
+    NotFound,
+    Runtime,
+    RuntimeUnavailable,
+    SpendLimit,
+    tool,
 )
 from backstay.events import Replied
 from backstay.sandbox import Sandbox, file_tools, local

@@ -164,7 +164,7 @@ def test_closing_lets_a_compensation_finish_and_the_next_opening_does_the_rest(r
         undoing = pool.submit(rt.undo, run)
         assert entered.wait(30)
         closing = pool.submit(rt.close, 30)
-        until(lambda: rt._async._opening._engine._grace)
+        until(lambda: rt._async._opener._engine._grace)
         release.set()
         closing.result()
         with pytest.raises(RuntimeUnavailable):

@@ -97,7 +97,7 @@ def test_pinned_facts_are_those_of_the_time_that_is_returned_to(rt):
         ctx.pin(fact, fact)
 
     def pins(thread):
-        store = rt._async._opening._engine.store
+        store = rt._async._opener._engine.store
         state = rt._background.call(lambda: store.read(lambda db: load(db, find_thread(db, thread, None))))
         return list(state.notes.values())
 

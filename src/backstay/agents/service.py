@@ -95,7 +95,7 @@ class AsyncAgentService(Service):
     @access("host")
     async def load_version(self, definition: str) -> Agent | None:
         """Return the version of a stored agent that `RunRequest.definition` names, or None if a part is missing."""
-        catalog = catalog_of(self._opening.settings)
+        catalog = catalog_of(self._opener.settings)
         key = inputs.text("A definition", definition)
         return await self._read(lambda db: catalog.find_agent(key, db)) if catalog else None
 
@@ -196,10 +196,10 @@ class AsyncAgentService(Service):
         raise NotFound(f"There is no agent {name!r:.80}.{nearest(name, settings.agents)} agents.list() shows them.")
 
     async def _describe_host_agent(self, agent: Agent, tenant: str) -> AgentInfo:
-        from backstay.skills.toolset import sets_of
+        from backstay.skills.toolset import skill_toolsets
 
         store = (await self._engine()).store
-        sets = sets_of(agent)
+        sets = skill_toolsets(agent)
         skills = tuple(sorted(await sets[0].available(store, tenant))) if sets else ()
         return AgentInfo(
             name=agent.name,
@@ -215,7 +215,7 @@ class AsyncAgentService(Service):
         )
 
     def _catalog(self) -> Catalog:
-        if (catalog := catalog_of(self._opening.settings)) is None:
+        if (catalog := catalog_of(self._opener.settings)) is None:
             raise InvalidInput("Stored agents are off. The host turns them on with Runtime(catalog=Catalog(...)).")
         return catalog
 

@@ -14,7 +14,7 @@ from backstay.core.messages import storable
 from backstay.core.model import Models
 from backstay.core.names import check_name
 from backstay.core.output import SUBMIT, OutputFormat
-from backstay.core.signature import Shape, name_of, read_of_run
+from backstay.core.signature import Shape, name_of, read_run_function
 from backstay.core.tool import Tool, check_aliases
 from backstay.core.toolset import Toolset
 
@@ -145,10 +145,11 @@ class Agent(Generic[T]):
         self.context_shape = None if context is None else Shape(context, f"The context of agent {name!r}")
         instructions_label = f"The instructions function of agent {name!r}"
         self.instructions_function = (
-            None if isinstance(instructions, str) else read_of_run(instructions, instructions_label)
+            None if isinstance(instructions, str) else read_run_function(instructions, instructions_label)
         )
         self.mention_resolvers = tuple(
-            read_of_run(each, f"The resolver {name_of(each)!r} of agent {name!r}", takes_name=True) for each in mentions
+            read_run_function(each, f"The resolver {name_of(each)!r} of agent {name!r}", takes_name=True)
+            for each in mentions
         )
         self.tools_by_name: dict[str, Tool] = {}
         for each in self.tools:

@@ -7,7 +7,7 @@ from typing import TypeVar
 R = TypeVar("R")
 
 
-async def side_by_side(work: Iterable[Awaitable[R]], width: int) -> list[R]:
+async def gather_limited(work: Iterable[Awaitable[R]], width: int) -> list[R]:
     """Await the items of `work`, `width` at a time, and return their results in order.
 
     An error cancels the rest and is raised as it is. `work` must be lazy, so that an awaitable that is never awaited is

@@ -11,7 +11,7 @@ from backstay.core.messages import AssistantMessage, Message, Value
 
 # end: a whole turn, with or without calls. length: cut off by the output limit. refusal: declined or filtered.
 # pause: send the turn back and the model goes on. malformed: it tried to call a tool and nothing usable came out.
-Stop: TypeAlias = Literal["end", "length", "refusal", "pause", "malformed"]
+StopReason: TypeAlias = Literal["end", "length", "refusal", "pause", "malformed"]
 OnDelta: TypeAlias = Callable[[Literal["text", "reasoning"], str], None]
 
 
@@ -63,7 +63,7 @@ class Reply(Value, frozen=True):
     """
 
     message: AssistantMessage
-    stop: Stop = "end"
+    stop: StopReason = "end"
     tokens: Tokens | None = None
     detail: str = ""
     announces_call: bool = False

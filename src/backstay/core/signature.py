@@ -109,7 +109,7 @@ def read_companion(call: Callable[..., Any], label: str, known: Collection[str])
     return function
 
 
-def read_of_run(call: Callable[..., Any], label: str, *, takes_name: bool = False) -> Function:
+def read_run_function(call: Callable[..., Any], label: str, *, takes_name: bool = False) -> Function:
     """Read an instructions function, whose first parameter is the run, or a resolver, whose first is a name.
 
     A parameter that is annotated with `RunInfo` takes the run, wherever it stands.

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from backstay.core.agent import Agent
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller
-from backstay.core.concurrency import side_by_side
+from backstay.core.concurrency import gather_limited
 from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded
 from backstay.core.names import new_id
 from backstay.engine import inputs, submission
@@ -79,7 +79,7 @@ async def run_batch(
                 await starter.resume(run, budget=budget)
         return await starter.wait(run)
 
-    return await side_by_side(map(run_one, range(len(wanted))), min(width, len(wanted)))
+    return await gather_limited(map(run_one, range(len(wanted))), min(width, len(wanted)))
 
 
 def _run_ids(agent: Agent, prompts: Iterable[str], group: str, who: Caller, context: Any) -> list[tuple[str, str]]:

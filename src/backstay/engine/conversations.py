@@ -14,7 +14,7 @@ from backstay.engine import history, inputs, transitions
 from backstay.engine.access import find_thread, owner_of, require_host, require_own
 from backstay.engine.engine import Engine
 from backstay.engine.export import exported, save
-from backstay.engine.message_pages import Conversation
+from backstay.engine.message_pages import MessagePages
 from backstay.engine.transitions import JournalWrite
 from backstay.journal import clock, threads
 from backstay.journal import entries as e
@@ -40,7 +40,7 @@ async def create(engine: Engine, who: Caller, id: str | None, earlier: Iterable[
 async def messages(engine: Engine, viewer: Caller | None, thread: str) -> list[Message]:
     """Return a thread's whole conversation, as its caller may see it."""
     found = await engine.store.read(lambda db: find_thread(db, thread, viewer))
-    return [each.message for each in await Conversation(engine.store, found).between()]
+    return [each.message for each in await MessagePages(engine.store, found).between()]
 
 
 async def compact(engine: Engine, viewer: Caller | None, thread: str, focus: str) -> None:

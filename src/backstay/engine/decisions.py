@@ -230,7 +230,7 @@ def _check_kind(asked: e.ApprovalRequested, decision: Decision) -> None:
         raise InvalidInput(f"{asked.approval} asks whether a call happened. Answer True or False.")
 
 
-def consent(by: Caller, args: object, grant: bool | str) -> Decision:
+def approving_decision(by: Caller, args: object, grant: bool | str) -> Decision:
     """Return the decision that `approve` records, after checking its edit and its grant."""
     prefix = None
     if grant is True:

@@ -144,7 +144,7 @@ class Dispatcher:
         """Clear this process's lease on a thread, in the background."""
         self._tasks.spawn(self._store.write(functools.partial(self.claims.release, thread=thread), durable=False))
 
-    def take_on(self, thread: str, run: str) -> asyncio.Task[State | None]:
+    def drive_to_end(self, thread: str, run: str) -> asyncio.Task[State | None]:
         """Drive a halted run or a job to its end, and return the task. It needs no slot, and any runtime does it."""
         self.assignments.active.setdefault(run, Assignment(agent=None))
         return self.launch(thread, run)
@@ -153,7 +153,7 @@ class Dispatcher:
         """Drive these halted runs to their end. A subagent is left to its parent."""
         for record in halted:
             if not record.parent:
-                self.take_on(record.thread, record.id)
+                self.drive_to_end(record.thread, record.id)
 
     def launch(self, thread: str, run: str, place: RunPlacement | None = None) -> asyncio.Task[State | None]:
         """Return the task that drives the thread, starting it if need be. A run that has a `place` uses no slot."""

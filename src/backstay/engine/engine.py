@@ -102,7 +102,7 @@ class Engine:
         self._scans: list[Scan] = [self.feeds.share_previews, self.feeds.listen]
         self._tick_began = 0.0
         self._has_remote_change = False
-        self.life = asyncio.create_task(self._run(), context=contextvars.Context())
+        self.main_task = asyncio.create_task(self._run(), context=contextvars.Context())
 
     @property
     def providers(self) -> Providers:
@@ -136,7 +136,7 @@ class Engine:
     async def close(self, grace: float) -> None:
         """Stop, and wait until the engine has shut down."""
         self.stop(grace)
-        await asyncio.wait([self.life])
+        await asyncio.wait([self.main_task])
 
     async def _run(self) -> None:
         """Open the store, run the heartbeat, and shut down.

@@ -12,7 +12,7 @@ from backstay.engine.access import find_run, find_thread
 from backstay.engine.views import moment
 from backstay.journal import clock, previews, threads
 from backstay.journal import entries as e
-from backstay.journal.hook_coverage import HookCoverage, screening_of
+from backstay.journal.hook_coverage import HookCoverage, coverage_of
 from backstay.journal.previews import Chunk
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
@@ -93,7 +93,7 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
 
     def read(db: Connection) -> tuple[RunRecord, HookCoverage, int, list[e.Entry], dict[int, list[Chunk]]]:
         latest, thread = find_run(db, record.id, None), find_thread(db, record.thread, None)
-        hooks = coverage if coverage and latest == now else screening_of(db, latest)
+        hooks = coverage if coverage and latest == now else coverage_of(db, latest)
         end = thread.head if latest.status in ("queued", "running", "waiting") else min(thread.head, latest.last)
         page = []
         for entry in threads.read(db, thread, position, max(0, min(_PAGE, end - position))):

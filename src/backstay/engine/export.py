@@ -13,7 +13,7 @@ from backstay.engine.slices import read_thread, slices
 from backstay.engine.views import moment
 from backstay.journal import entries as e
 from backstay.journal import location, runs, threads
-from backstay.journal.hook_coverage import HookCoverage, screening_of
+from backstay.journal.hook_coverage import HookCoverage, coverage_of
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
 from backstay.loop.draft import inherited
@@ -54,7 +54,7 @@ class _CallerView:
     def body_of(self, db: Connection, entry: e.Entry) -> e.EntryBody:
         """Return an entry's body without what hooks keep from the caller."""
         if entry.run and entry.run not in self._coverage and (record := runs.find(db, entry.run)):
-            self._coverage[entry.run] = screening_of(db, record)
+            self._coverage[entry.run] = coverage_of(db, record)
         if coverage := self._coverage.get(entry.run):
             self._withholds_summaries |= coverage.withholds_replies
             entry = visibility.visible(db, self._thread, coverage, entry)

@@ -28,7 +28,9 @@ def runs_of(
         if value is not None
     }
     # An admin who names a thread or a parent means it, whoever it belongs to.
-    everyone = widened(viewer, everyone or bool((given["thread"] or given["parent"]) and has_role(viewer, "admin")))
+    everyone = covers_tenant(
+        viewer, everyone or bool((given["thread"] or given["parent"]) and has_role(viewer, "admin"))
+    )
     found = runs.newest(db, limit=inputs.whole_number("limit", limit, 1), caller=whose, everyone=everyone, **where)
     if viewer is None:
         return [engine.view(db, each) for each in found]
@@ -45,7 +47,7 @@ async def threads_of(
     everyone: bool,
 ) -> list[Thread]:
     """Return a page of threads, either the newest or those that match `search`."""
-    everyone = widened(viewer, everyone)
+    everyone = covers_tenant(viewer, everyone)
     limit = inputs.whole_number("limit", limit, 1)
     last = None if before is None else await store.read(lambda db: find_thread(db, before, viewer))
     if (search := inputs.text("search", search)).strip():
@@ -63,7 +65,7 @@ def status(db: Connection, engine: Engine, viewer: Caller | None) -> RuntimeStat
     return RuntimeStatus(engine.store.name, counts, len(engine.dispatcher.driving), engine.blockers.missing_agents(db))
 
 
-def widened(viewer: Caller | None, everyone: bool) -> bool:
+def covers_tenant(viewer: Caller | None, everyone: bool) -> bool:
     """Return whether a list covers the viewer's whole tenant. The host's lists cover everything anyway."""
     if everyone:
         require_role(viewer, "admin", "see everyone's runs")

@@ -17,6 +17,6 @@ class Locality:
         """Return why this machine cannot go on with the thread, or None if it can."""
         return None
 
-    def admitting(self, thread: str) -> Callable[[object], Awaitable[None]] | None:
+    def admission_check(self, thread: str) -> Callable[[object], Awaitable[None]] | None:
         """Return the check that each resource passes before one of the thread's tools gets it, if there is one."""
         return None

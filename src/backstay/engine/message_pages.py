@@ -26,7 +26,7 @@ _PROBE = 4
 
 
 @dataclass(frozen=True)
-class Numbered:
+class NumberedMessage:
     """A message and its number in the conversation.
 
     `run` is None if it was inherited or imported. Its last `added` parts were for the model alone.
@@ -55,7 +55,7 @@ class _Span:
     first: int
 
 
-class Conversation:
+class MessagePages:
     """A thread's conversation as of the head in its record."""
 
     def __init__(self, store: Store, thread: ThreadRecord) -> None:
@@ -68,10 +68,10 @@ class Conversation:
         await self._find_spans()
         return await self._end_of(self._spans[-1])
 
-    async def between(self, low: int = 0, high: int = END) -> list[Numbered]:
+    async def between(self, low: int = 0, high: int = END) -> list[NumberedMessage]:
         """Return the messages whose numbers are at least `low` and below `high`, in order."""
         await self._find_spans()
-        found: list[Numbered] = []
+        found: list[NumberedMessage] = []
         for span in reversed(self._spans):
             if max(low, span.first) < high:
                 _, messages = await self._fold(span, low, high)
@@ -102,7 +102,7 @@ class Conversation:
         length, _ = await self._fold(span, END, END)
         return length
 
-    async def _fold(self, span: _Span, low: int, high: int) -> tuple[int, list[Numbered]]:
+    async def _fold(self, span: _Span, low: int, high: int) -> tuple[int, list[NumberedMessage]]:
         """Return the number after the last message that was folded, and messages that cover the range."""
 
         def begin(db: Connection) -> PartialFold:
@@ -150,7 +150,9 @@ class Conversation:
         found = []
         for number, (message, (run, is_written, added)) in enumerate(zip(messages, origins, strict=True), state.offset):
             is_notice = is_own and bool(run) and message.role == "user" and not is_written
-            found.append(Numbered(number, for_caller(message), run if is_own and run else None, is_notice, added))
+            found.append(
+                NumberedMessage(number, for_caller(message), run if is_own and run else None, is_notice, added)
+            )
         return state.offset + len(messages), found
 
 

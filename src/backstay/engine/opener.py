@@ -54,7 +54,7 @@ class EngineOpener(Generic[S]):
         """Wait until the engine has ended, and raise the error that ended it, if any."""
         if not self._closed:
             engine = await self.engine()
-            await asyncio.shield(engine.life)
+            await asyncio.shield(engine.main_task)
 
     def _current(self) -> Engine | None:
         """Return the engine if it can still be used in this process, otherwise None."""
@@ -62,11 +62,11 @@ class EngineOpener(Generic[S]):
         if engine and engine.pid != os.getpid():
             inherited.append(engine)
             self._engine = engine = None
-        if engine and engine.loop.is_closed() and not engine.life.done():
+        if engine and engine.loop.is_closed() and not engine.main_task.done():
             inherited.append(engine)
             engine.abandon()
             self._engine = engine = None
-        if engine is None or engine.life.done():
+        if engine is None or engine.main_task.done():
             return None
         failed_to_open = engine.opened.done() and (engine.opened.cancelled() or engine.opened.exception())
         return None if failed_to_open else engine

@@ -120,7 +120,7 @@ async def resume(
     dispatcher = engine.dispatcher
     drives = engine.settings.drive != "none"
     agent = await engine.store.read(lambda db: dispatcher.agent_of(record.id, record, db))
-    resumed = e.Resumed(budget, described(engine, model))
+    resumed = e.Resumed(budget, stored_model(engine, model))
 
     if record.restored and await _resume_restored(engine, record, agent):
         return
@@ -176,7 +176,7 @@ async def _resume_restored(engine: Engine, record: RunRecord, agent: Agent | Non
         for inner in released:
             engine.dispatcher.assign(inner)
         if job:
-            await asyncio.wait([engine.dispatcher.take_on(record.thread, job)])
+            await asyncio.wait([engine.dispatcher.drive_to_end(record.thread, job)])
         return is_all
 
     return await engine.tasks.shielded(accept())
@@ -202,7 +202,7 @@ async def decide(engine: Engine, service: ApprovalService, approval: str, decisi
     return await engine.tasks.shielded(accept())
 
 
-def described(engine: Engine, model: Models | None) -> list[dict[str, Any]] | None:
+def stored_model(engine: Engine, model: Models | None) -> list[dict[str, Any]] | None:
     """Validate a run's own model, and return it as it is stored. A profile's key is found again by its name."""
     if model is None:
         return None

@@ -18,7 +18,7 @@ from backstay.engine.partial_fold import PartialFold, length_at
 from backstay.engine.slices import SLICE, read_thread, slices, span_of, unchanged
 from backstay.journal import entries as e
 from backstay.journal import threads
-from backstay.journal.hook_coverage import screening_of
+from backstay.journal.hook_coverage import coverage_of
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
@@ -81,7 +81,7 @@ async def prompt_at(store: Store, record: RunRecord, step: int | None, *, exact:
     sizes = await asyncio.to_thread(lambda: tokens.of_preamble(request) | view.sizes(shown))
     messages = request.messages
     if not exact:
-        coverage = await read_thread(store, thread, lambda db: screening_of(db, record))
+        coverage = await read_thread(store, thread, lambda db: coverage_of(db, record))
         messages = _for_caller(shown, withholds=coverage.withholds_replies)
     return Prompt(
         run=record.id,

@@ -14,7 +14,7 @@ from backstay.engine import visibility
 from backstay.engine.access import find_run, find_thread, full_id
 from backstay.engine.engine import Engine
 from backstay.engine.event_stream import event_of
-from backstay.engine.message_pages import Conversation
+from backstay.engine.message_pages import MessagePages
 from backstay.engine.views import Approval, Run, RunRequest, ThreadMessage, approval_view
 from backstay.events import Event
 from backstay.journal import approvals, entries, threads
@@ -99,7 +99,7 @@ def pending_calls(db: Connection, run: RunRecord) -> dict[str, str]:
 
 async def message_page(store: Store, thread: ThreadRecord, limit: int, before: int | None) -> list[ThreadMessage]:
     """Return the last messages before that index, newest first."""
-    conversation = Conversation(store, thread)
+    conversation = MessagePages(store, thread)
     end = await conversation.length()
     if before is not None:
         end = min(end, before)

@@ -148,7 +148,7 @@ class RunAssembler:
     def _resources(self, run: RunInfo, overrides: RunOverrides | None) -> Resources:
         if overrides:  # it works on copies, so it is not tied to this machine's files
             return Resources({**self.providers, **overrides.providers}, run, self.tasks.spawn)
-        return Resources(self.providers, run, self.tasks.spawn, self.locality.admitting(run.root_thread))
+        return Resources(self.providers, run, self.tasks.spawn, self.locality.admission_check(run.root_thread))
 
 
 def _enclosing_agents(submitted: e.Submitted) -> tuple[Agent, ...]:

@@ -70,7 +70,7 @@ class Service:
     """
 
     def __init__(self, opener: EngineOpener, viewer: Caller | None) -> None:
-        self._opening = opener
+        self._opener = opener
         self._viewer = viewer
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -88,16 +88,16 @@ class Service:
 
     async def _engine(self) -> Engine:
         """Return the engine, which is opened on first use."""
-        return await self._opening.engine()
+        return await self._opener.engine()
 
     async def _read(self, work: Callable[[Connection], T]) -> T:
         """Call a function in a read transaction, and return its result."""
-        engine = await self._opening.engine()
+        engine = await self._opener.engine()
         return await engine.store.read(work)
 
     async def _write(self, work: Callable[[Connection], T]) -> T:
         """Call a function in a write transaction, and return its result. Entries go through `engine.writer`."""
-        engine = await self._opening.engine()
+        engine = await self._opener.engine()
         return await engine.store.write(work)
 
     def _tenant(self, given: str | None) -> str:

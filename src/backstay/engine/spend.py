@@ -56,8 +56,8 @@ def _status(db: Connection, limit: SpendLimit, payer: ledger.Payer) -> LimitStat
     scope = payer.scope(limit.per)
     spent_usd = spent_tokens = None
     if not payer.tenant or limit.per in ("tenant", "caller"):
-        spent_usd = ledger.standing(db, ledger.Cap(scope, "usd", 0, since, until)).spent / ledger.NANO
-        spent_tokens = ledger.standing(db, ledger.Cap(scope, "tokens", 0, since, until)).spent
+        spent_usd = ledger.balance_of(db, ledger.Cap(scope, "usd", 0, since, until)).spent / ledger.NANO
+        spent_tokens = ledger.balance_of(db, ledger.Cap(scope, "tokens", 0, since, until)).spent
     has_window = limit.window != "total"
     return LimitStatus(
         per=limit.per,

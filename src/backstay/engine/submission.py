@@ -56,7 +56,7 @@ async def start(
         who,
         stored,
         budget,
-        operations.described(engine, model),
+        operations.stored_model(engine, model),
         approval,
         group,
         notify=tuple(settings.callbacks),

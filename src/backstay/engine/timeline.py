@@ -15,7 +15,7 @@ from backstay.engine import visibility
 from backstay.engine.event_stream import event_of
 from backstay.engine.slices import read_thread, slices, span_of
 from backstay.journal import entries as e
-from backstay.journal.hook_coverage import screening_of
+from backstay.journal.hook_coverage import coverage_of
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
@@ -48,7 +48,7 @@ class TimelineStep(msgspec.Struct):
 
 async def first_steps(store: Store, thread: ThreadRecord, run: RunRecord, count: int) -> list[TimelineStep]:
     """Return the first `count` steps of a run. The entries after their end are not read."""
-    screening = await read_thread(store, thread, lambda db: screening_of(db, run))
+    screening = await read_thread(store, thread, lambda db: coverage_of(db, run))
 
     def visible(db: Connection, found: list[e.Entry]) -> list[e.Entry]:
         return [visibility.visible(db, thread, screening, entry) for entry in found]

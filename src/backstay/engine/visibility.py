@@ -15,7 +15,7 @@ from backstay.core.output import SUBMIT
 from backstay.engine.views import Run
 from backstay.journal import entries as e
 from backstay.journal import runs, threads
-from backstay.journal.hook_coverage import HookCoverage, is_internal, screening_of
+from backstay.journal.hook_coverage import HookCoverage, coverage_of, is_internal
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.journal.threads import ThreadRecord
@@ -38,7 +38,7 @@ def run_for_caller(db: Connection, record: RunRecord, run: Run) -> Run:
 
 def visible_entries(db: Connection, thread: ThreadRecord, record: RunRecord) -> Iterator[e.Entry]:
     """Yield a run's entries so far as its caller may see them. A reply that awaits its hooks is empty."""
-    coverage = screening_of(db, record)
+    coverage = coverage_of(db, record)
     for entry in threads.read(db, thread, of_run=record.id):
         yield visible(db, thread, coverage, entry)
 

@@ -18,7 +18,7 @@ import pydantic_core
 from backstay.core.agent import Agent
 from backstay.core.budget import Budget, SpendLimit
 from backstay.core.caller import Caller
-from backstay.core.concurrency import side_by_side
+from backstay.core.concurrency import gather_limited
 from backstay.core.errors import DefinitionError, InvalidInput, NotFound
 from backstay.core.messages import storable, text_of
 from backstay.core.names import check_label, nearest, new_id
@@ -195,7 +195,7 @@ class Series:
         return ((case, repeat) for repeat in range(1, self.repeats + 1) for case in self._cases)
 
     async def run_all(self, work: Callable[[Case, int], Awaitable[R]], given: Iterable[tuple[Case, int]]) -> list[R]:
-        return await side_by_side(itertools.starmap(work, given), self._concurrency)
+        return await gather_limited(itertools.starmap(work, given), self._concurrency)
 
     async def pair(self, case: Case, repeat: int) -> Pair:
         old = await self.trial("old", self._agents[0], case, repeat)

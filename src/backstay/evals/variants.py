@@ -7,7 +7,7 @@ from typing import Any
 from backstay.core.agent import Agent
 from backstay.core.tool import Tool
 from backstay.skills import Skills
-from backstay.skills.toolset import sets_of
+from backstay.skills.toolset import skill_toolsets
 
 
 def variant(agent: Agent, **changes: Any) -> Agent:
@@ -31,7 +31,7 @@ def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any
             item.subagent = with_skills(item.subagent, change)
         return item
 
-    return variant(agent, tools=[*map(changed, _given_tools(agent)), () if sets_of(agent) else otherwise])
+    return variant(agent, tools=[*map(changed, _given_tools(agent)), () if skill_toolsets(agent) else otherwise])
 
 
 def add_skills(agent: Agent, added: Skills) -> Agent:

@@ -172,7 +172,7 @@ class BudgetMeter:
                 await asyncio.sleep(_POLL_SECONDS)
 
     def _standing(self, cap: Cap, db: Connection) -> Balance:
-        spent, held = ledger.standing(db, cap)
+        spent, held = ledger.balance_of(db, cap)
         lost = ledger.abandoned(db, cap, self._store.is_alive) if held else 0
         return Balance(spent + lost, held - lost)
 

@@ -78,7 +78,7 @@ async def migrate(path: Path, url: str, then: Callable[[Any, Connection], None])
                 _retire(old, path, target.name)
                 _snapshot(path, draft := Path(folder, "store.db"))
                 with _connect(draft) as db:  # An older Backstay indexed the whole of a target.
-                    cut = f"substr(target, 1, {runs.INDEXED})"
+                    cut = f"substr(target, 1, {runs.MAX_INDEXED_LENGTH})"
                     db.execute(f"UPDATE OR REPLACE targets SET target = {cut} WHERE target != {cut}")
                 async with opened(draft) as source:
                     await source.check()

@@ -13,7 +13,7 @@ from backstay.core.budget import Budget
 from backstay.core.caller import NOBODY, Caller
 from backstay.core.change import Change
 from backstay.core.defaults import decode_defaults, fill_in
-from backstay.core.endpoint import Stop, Tokens
+from backstay.core.endpoint import StopReason, Tokens
 from backstay.core.hooks import Point
 from backstay.core.messages import AssistantMessage, Content, Message, Outcome, Value
 from backstay.core.signature import json_arguments
@@ -325,7 +325,7 @@ class ModelReplied(EntryBody, frozen=True, tag="replied"):
     """The model has replied to the open request. `detail` explains a refusal or a malformed call."""
 
     message: AssistantMessage
-    stop: Stop = "end"
+    stop: StopReason = "end"
     tokens: Tokens | None = None
     detail: str = ""
 

@@ -28,7 +28,7 @@ class HookCoverage:
         return "result" in self.points
 
 
-def screening_of(db: Connection, record: RunRecord) -> HookCoverage:
+def coverage_of(db: Connection, record: RunRecord) -> HookCoverage:
     """Return the hooks that stand between a run and its caller."""
     return HookCoverage(_points_of(db, record), is_internal(db, record))
 

@@ -151,10 +151,10 @@ def exceeds(db: Connection, cap: Cap) -> bool:
         taken = "nano + held_nano" if cap.measure == "usd" else "tokens + held_tokens"
         values = _account(cap)
         query = f"SELECT {taken} FROM accounts WHERE scope = ? AND until = ? AND since = ?"
-    return bool(sum(db.execute(query, values).fetchone() or standing(db, cap)) > cap.ceiling)
+    return bool(sum(db.execute(query, values).fetchone() or balance_of(db, cap)) > cap.ceiling)
 
 
-def standing(db: Connection, cap: Cap) -> Balance:
+def balance_of(db: Connection, cap: Cap) -> Balance:
     """Return the balance against a cap. Call it in a write, since the first use of a limit opens its account."""
     if cap.scope[0] == "run":
         total = _total(db, cap)

@@ -15,10 +15,10 @@ from backstay.journal.records import Records
 from backstay.journal.store import LISTED, Connection, matching, subtree
 from backstay.journal.terms import Enclosure
 
-Stage: TypeAlias = Literal["queued", "running", "waiting"] | Ending
+RunStatus: TypeAlias = Literal["queued", "running", "waiting"] | Ending
 UNFINISHED = ("queued", "running", "waiting")
 # A target is indexed by this many characters: PostgreSQL's indexes take only so much.
-INDEXED = 400
+MAX_INDEXED_LENGTH = 400
 
 
 class RunRecord(Value, frozen=True):
@@ -34,7 +34,7 @@ class RunRecord(Value, frozen=True):
     thread: str
     agent: str
     caller: Caller
-    status: Stage
+    status: RunStatus
     title: str
     created: float
     updated: float
@@ -88,7 +88,7 @@ def find(db: Connection, run: str) -> RunRecord | None:
     return decode(row[0]) if row else None
 
 
-def status(db: Connection, run: str) -> Stage | None:
+def status(db: Connection, run: str) -> RunStatus | None:
     """Return a run's status without decoding its record, or None if there is no such run."""
     return next((stage for (stage,) in db.execute("SELECT status FROM runs WHERE id = ?", (run,))), None)
 
@@ -195,15 +195,15 @@ def first_title(db: Connection, thread: str) -> str:
 
 def note_targets(db: Connection, run: str, targets: Iterable[str]) -> None:
     """Index the targets that a run has changed."""
-    rows = [(run, target[:INDEXED]) for target in targets]
+    rows = [(run, target[:MAX_INDEXED_LENGTH]) for target in targets]
     db.executemany("INSERT INTO targets VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
 
 
-def acting(db: Connection, target: str | None, caller: Caller | None, limit: int) -> list[RunRecord]:
+def changing_target(db: Connection, target: str | None, caller: Caller | None, limit: int) -> list[RunRecord]:
     """Return the newest runs that may have changed a target with that name, matching that glob, or in that folder."""
     where, values = matching({"tenant = ?": caller and (caller.tenant or ""), "caller = ?": caller and caller.id})
     if target is not None:
-        literal = target_prefix(target)[:INDEXED]
+        literal = target_prefix(target)[:MAX_INDEXED_LENGTH]
         where += " AND id IN (SELECT run FROM targets WHERE target >= ? AND target < ?)"
         values += [literal, literal + "\U0010ffff"]
     rows = db.execute(f"SELECT record FROM runs WHERE {LISTED} AND {where} ORDER BY key DESC LIMIT ?", (*values, limit))

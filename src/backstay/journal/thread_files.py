@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from backstay.journal.runs import INDEXED
+from backstay.journal.runs import MAX_INDEXED_LENGTH
 from backstay.journal.store import Connection
 
 
@@ -10,7 +10,7 @@ def note(db: Connection, thread: str, run: str, paths: Iterable[str]) -> None:
     """Record that a run changed these files. `thread` is the one at the top of the run's tree."""
     db.executemany(
         "INSERT INTO thread_files SELECT ?, ?, key FROM runs WHERE id = ? ON CONFLICT DO NOTHING",
-        [(thread, path[:INDEXED], run) for path in paths],
+        [(thread, path[:MAX_INDEXED_LENGTH], run) for path in paths],
     )
 
 
@@ -25,5 +25,5 @@ def run_before(db: Connection, thread: str, path: str, before: int) -> tuple[int
     """Return the key and the id of the newest run that changed a path and whose key is below `before`, or None."""
     query = """SELECT runs.key, runs.id FROM thread_files JOIN runs ON runs.key = thread_files.run
                WHERE thread_files.thread = ? AND path = ? AND run < ? ORDER BY run DESC LIMIT 1"""
-    row: tuple[int, str] | None = db.execute(query, (thread, path[:INDEXED], before)).fetchone()
+    row: tuple[int, str] | None = db.execute(query, (thread, path[:MAX_INDEXED_LENGTH], before)).fetchone()
     return row

@@ -61,7 +61,7 @@ async def on_heartbeat(engine: Engine) -> None:
         learner.rounds = asyncio.create_task(_run_rounds(engine, learning, learning.every))
     is_too_soon = time.monotonic() < learner.next_check and not engine.is_closing
     if not is_too_soon and (learner.scoring is None or learner.scoring.done()) and await engine.store.read(has_pending):
-        learner.scoring = engine.tasks.spawn(examiner.settle(engine))
+        learner.scoring = engine.tasks.spawn(examiner.examine_pending(engine))
 
 
 async def _run_rounds(engine: Engine, learning: Learning, every: float) -> None:

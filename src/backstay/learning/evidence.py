@@ -117,7 +117,7 @@ def move(db: Connection, old: EvidenceRecord, state: str, proposal: str = "") ->
     EVIDENCE.put(db, old.tenant, old.evidence.id, old, parent=parent, state=state, thread=old.thread)
 
 
-def described(db: Connection, run: RunRecord, outcome: OutcomeRecord) -> tuple[OutcomeRecord, RunSummary]:
+def with_summary(db: Connection, run: RunRecord, outcome: OutcomeRecord) -> tuple[OutcomeRecord, RunSummary]:
     """Return the outcome with the run's request, tools and skills filled in, and the run's summary."""
     run_summary = summarize(db, run)
     request = "\n".join(run_summary.said)

@@ -25,7 +25,7 @@ from backstay.learning.options import learning_of
 from backstay.learning.outcomes import OUTCOMES, OutcomeRecord
 from backstay.learning.versions import SkillLocation
 from backstay.loop.invocation import describe
-from backstay.skills.toolset import sets_of, skills_of
+from backstay.skills.toolset import skill_toolsets, skills_of
 
 _BATCH = 1000
 
@@ -52,7 +52,7 @@ def pending(engine: Engine, db: Connection) -> list[tuple[OutcomeRecord, Agent]]
     ]
 
 
-async def settle(engine: Engine) -> None:
+async def examine_pending(engine: Engine) -> None:
     """Score and examine ended runs until outcomes and evidence are up to date."""
     async with engine.extensions.keep(ExaminerLock, ExaminerLock):
         while due := await engine.store.read(functools.partial(pending, engine)):
@@ -88,13 +88,13 @@ async def _examine(engine: Engine, outcome: OutcomeRecord, agent: Agent) -> None
         latest, run = OUTCOMES.get(db, outcome.tenant, outcome.run), runs.find(db, outcome.run)
         if latest is None or run is None or run.status in runs.UNFINISHED or (latest.unscored and not outcome.unscored):
             return
-        latest, run_summary = evidence.described(db, run, replace(latest, examiner=""))
+        latest, run_summary = evidence.with_summary(db, run, replace(latest, examiner=""))
         if latest.unscored and run == (record or run):  # Otherwise it was resumed and has ended again.
             earned = 0.0 if scorer and run.status != "completed" and not latest.excused else score
             latest = replace(latest, unscored=False, score=latest.score if latest.rated else earned)
         if learning_of(engine.settings) and not latest.unscored:
             latest = replace(latest, pending=False)
-            if sets_of(*agent.with_subagents()):
+            if skill_toolsets(*agent.with_subagents()):
                 evidence.examine(db, run, latest, run_summary)
         outcomes.keep(db, latest)
 
@@ -126,7 +126,7 @@ def _folder(db: Connection, run: RunRecord) -> Path | None:
 
 async def scan(engine: Engine, tenant: str | None) -> None:
     """Compare the scored runs of each agent within each tenant, or within the one given."""
-    await settle(engine)
+    await examine_pending(engine)
     learning = learning_of(engine.settings)
     assert learning
     groups: dict[tuple[str, str], list[OutcomeRecord]] = {}
@@ -138,7 +138,7 @@ async def scan(engine: Engine, tenant: str | None) -> None:
 
 async def _scan_agent(engine: Engine, name: str, tenant: str, records: list[OutcomeRecord], repeats: int) -> None:
     agent = await engine.store.read(lambda db: agent_of(engine, db, name, records[0].definition))
-    if agent is None or not sets_of(*agent.with_subagents()):
+    if agent is None or not skill_toolsets(*agent.with_subagents()):
         return
     found = await asyncio.to_thread(lambda: list(evidence.find_by_comparison(records, repeats)))
     used, skills = (

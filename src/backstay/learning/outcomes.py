@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from backstay.core.caller import Caller
 from backstay.core.messages import Value
-from backstay.journal import memories, runs
+from backstay.journal import runs
 from backstay.journal.records import Records
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
+from backstay.memory import memories
 
 PASS = 0.5
 # How many of the newest scored runs are read, and how many of those are compared for one agent and tenant.
@@ -53,7 +54,7 @@ class OutcomeRecord(Value, frozen=True):
 OUTCOMES = Records("outcome", OutcomeRecord)
 
 
-def note_of(db: Connection, run: RunRecord) -> OutcomeRecord:
+def outcome_of(db: Connection, run: RunRecord) -> OutcomeRecord:
     """Return the run's stored outcome, or a blank one."""
     return OUTCOMES.get(db, run.caller.tenant or "", run.id) or blank(run)
 
@@ -80,7 +81,7 @@ def scored(db: Connection, tenant: str | None) -> list[OutcomeRecord]:
 def record_end(db: Connection, run: str) -> None:
     """Mark a run for scoring. This is called within the commit that ends it, so no crash can come between the two."""
     if record := runs.find(db, run):
-        outcome = note_of(db, record)
+        outcome = outcome_of(db, record)
         keep(db, replace(outcome, pending=True, unscored=not outcome.rated))
 
 

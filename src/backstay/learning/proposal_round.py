@@ -46,7 +46,7 @@ from backstay.learning.similarity import TaskIndex
 from backstay.learning.versions import SkillLocation
 from backstay.learning.views import Proposal, Report, Skip, now
 from backstay.skills import Skill, discovery
-from backstay.skills.toolset import sets_of, skills_of
+from backstay.skills.toolset import skill_toolsets, skills_of
 
 GROUP = "learning"
 # The gate cannot use a run that the proposer has read, so the proposer is given only some of the evidence.
@@ -309,12 +309,12 @@ class ProposalRound:
         old, new = record.location.parse(record.old) if record.old else None, record.location.parse(record.new)
         holders = [
             each
-            for each in sets_of(*agent.with_subagents())
+            for each in skill_toolsets(*agent.with_subagents())
             if name in await each.available(self._store, record.location.tenant)
         ]
 
         def agent_with(skill: Skill | None) -> Agent:
-            chosen = holders or sets_of(agent)[:1]
+            chosen = holders or skill_toolsets(agent)[:1]
             return with_skills(agent, lambda each: each.with_skill(name, skill) if each in chosen else each)
 
         both = itertools.zip_longest(
@@ -351,7 +351,7 @@ def _mark_skipped(db: Connection, pieces: Sequence[EvidenceRecord], why: str) ->
 
 def _new_location(agent: Agent, tenant: str) -> SkillLocation | None:
     """Return where a new skill would go, or None. A tenant's new skill is stored for that tenant if it can be."""
-    for skills in (each for each in sets_of(agent) if not each.is_limited):
+    for skills in (each for each in skill_toolsets(agent) if not each.is_limited):
         folder = next((each for each in skills.folders if not _is_a_skill(each)), None)
         if skills.stored and (tenant or not folder):
             return SkillLocation("", tenant)
@@ -390,7 +390,7 @@ def _with_cases(db: Connection, record: ProposalRecord, own: Sequence[Case]) -> 
     """
     seen = {*record.proposal.runs, *(run for each in _rejected(db, record) for run in each.proposal.runs)}
     seen_runs = [found for id in seen if (found := runs.find(db, id))]
-    told = [evidence.described(db, each, outcomes.blank(each))[0] for each in seen_runs]
+    told = [evidence.with_summary(db, each, outcomes.blank(each))[0] for each in seen_runs]
     scored = [
         item
         for item in outcomes.scored(db, None if record.location.path else record.location.tenant)

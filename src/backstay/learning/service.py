@@ -30,7 +30,7 @@ from backstay.learning.proposals import PROPOSALS, ProposalRecord
 from backstay.learning.settings import Learning
 from backstay.learning.skill_service import Who, locate_skill
 from backstay.learning.views import Evidence, Outcome, Proposal, Report, Stage, Version
-from backstay.skills.toolset import sets_of, skills_of
+from backstay.skills.toolset import skill_toolsets, skills_of
 
 MAX_CORRECTION = 4000
 MAX_CORRECTIONS = 20
@@ -50,7 +50,7 @@ async def feedback(
     def write(db: Connection) -> Outcome:
         run = _ended_run(db, id, viewer)
         require_own(viewer, run.caller, "give feedback on a run")
-        outcome = outcomes.note_of(db, run)
+        outcome = outcomes.outcome_of(db, run)
         corrections = outcome.corrections
         if said:  # A repeated correction moves to the end.
             corrections = (*(each for each in corrections if each != said), said)
@@ -59,7 +59,7 @@ async def feedback(
         if score is not None:
             outcome = replace(outcome, score=float(score), rated=True, unscored=False)
         outcome = replace(outcome, pending=True, corrections=corrections, rater=by.id if by else "")
-        outcomes.keep(db, outcome := evidence.described(db, run, outcome)[0])
+        outcomes.keep(db, outcome := evidence.with_summary(db, run, outcome)[0])
         return _outcome_view(outcome)
 
     return await engine.store.write(write)
@@ -72,16 +72,16 @@ class AsyncLearningService(Service):
     @access("viewer")
     def enabled(self) -> bool:
         """Whether the runtime was given `learning=`."""
-        return learning_of(self._opening.settings) is not None
+        return learning_of(self._opener.settings) is not None
 
     @access("viewer")
     async def outcome(self, run: str | Run[Any]) -> Outcome | None:
         """Return how a run went, once its scorer has run, or None if it has neither a score nor a correction."""
         engine = await self._engine()
         record = await engine.store.read(lambda db: find_run(db, _id(run), self._viewer))
-        if (outcome := await engine.store.read(lambda db: outcomes.note_of(db, record))).unscored:
-            await examiner.settle(engine)
-            outcome = await engine.store.read(lambda db: outcomes.note_of(db, record))
+        if (outcome := await engine.store.read(lambda db: outcomes.outcome_of(db, record))).unscored:
+            await examiner.examine_pending(engine)
+            outcome = await engine.store.read(lambda db: outcomes.outcome_of(db, record))
         return _outcome_view(outcome) if outcome.score is not None or outcome.corrections else None
 
     @access("admin", "scan runs")
@@ -187,10 +187,14 @@ class AsyncLearningService(Service):
         """Return a skill's history, newest first, with how the runs that loaded each version went."""
         engine = await self._settled_engine()
         location = await locate_skill(engine, skill, whose := self._tenant(tenant))
-        await examiner.settle(engine)
+        await examiner.examine_pending(engine)
         await engine.store.write(lambda db: proposals.notice(db, location))
         found = await engine.store.read(lambda db: versions.log(db, location, whose or self._viewer_tenant))
-        return [versions.bare(each) for each in found] if self._viewer_tenant not in (None, location.tenant) else found
+        return (
+            [versions.without_origin(each) for each in found]
+            if self._viewer_tenant not in (None, location.tenant)
+            else found
+        )
 
     @access("admin", "roll skills back")
     async def rollback(
@@ -203,7 +207,7 @@ class AsyncLearningService(Service):
         old = await engine.store.write(lambda db: proposals.notice(db, location))
 
         def write(db: Connection) -> Version:
-            number, content = versions.chosen(versions.history(db, location), to)
+            number, content = versions.rollback_target(versions.history(db, location), to)
             reason = f"Back to number {number}." if number else "Back to before it was written."
             versions.write(db, location, old, content, Version(location.name, "rollback", reason, by=who))
             proposals.notice(db, location)
@@ -247,7 +251,9 @@ class AsyncLearningService(Service):
         records = await engine.store.read(lambda db: [_ended_run(db, id, self._viewer) for id in ids])
         if len({(each.agent, each.caller.tenant) for each in records}) > 1:
             raise InvalidInput("Those runs are of several agents or tenants. Name the runs of one.")
-        with_skills = {key: each for key, each in engine.dispatcher.agents.items() if sets_of(*each.with_subagents())}
+        with_skills = {
+            key: each for key, each in engine.dispatcher.agents.items() if skill_toolsets(*each.with_subagents())
+        }
         if records:
             first = outcomes.blank(records[0])
         elif name in with_skills or (name is None and len(with_skills) == 1):

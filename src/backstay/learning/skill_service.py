@@ -22,7 +22,7 @@ from backstay.learning import proposals, versions
 from backstay.learning.versions import VERSIONS, SkillLocation
 from backstay.learning.views import SkillInfo, Version
 from backstay.skills import Skill, discovery, format
-from backstay.skills.toolset import STORED, sets_of
+from backstay.skills.toolset import STORED, skill_toolsets
 
 Who: TypeAlias = Caller | str | None
 
@@ -133,7 +133,7 @@ async def locate_skill(engine: Engine, name: str, tenant: str, *, writer: Caller
 
 def folders_of(settings: Settings, agents: Iterable[Agent]) -> list[tuple[Path, ...]]:
     """Return the folders of each `Skills` in these agents, their subagents and the catalog, without duplicates."""
-    sets = sets_of(*(member for agent in agents for member in agent.with_subagents()))
+    sets = skill_toolsets(*(member for agent in agents for member in agent.with_subagents()))
     if (catalog := catalog_of(settings)) and catalog.skills:
         sets.append(catalog.skills)
     return list(dict.fromkeys(each.folders for each in sets))

@@ -114,7 +114,7 @@ def numbered(db: Connection, location: SkillLocation, content: bytes) -> bytes:
     return content if version == stated else with_version(content, version)
 
 
-def chosen(past: Sequence[VersionRecord], to: int | str | None) -> tuple[int, bytes | None]:
+def rollback_target(past: Sequence[VersionRecord], to: int | str | None) -> tuple[int, bytes | None]:
     """Return the number and the content of the version to roll back to.
 
     By default that is the version which the current content replaced when it first appeared.
@@ -133,7 +133,7 @@ def chosen(past: Sequence[VersionRecord], to: int | str | None) -> tuple[int, by
     return number, content
 
 
-def bare(version: Version) -> Version:
+def without_origin(version: Version) -> Version:
     """Return a version without its origin, so that a tenant learns nothing of others' runs from a shared skill."""
     return dataclasses.replace(version, reason="", runs=(), proposal=None, by="")
 

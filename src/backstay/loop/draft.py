@@ -104,7 +104,7 @@ class Draft:
             ledger.post(db, payer_of(run), Charge(slot, model, tool, amount))
         for cap in self.caps:
             if ledger.exceeds(db, cap):
-                raise CapExceeded(cap, ledger.standing(db, cap))
+                raise CapExceeded(cap, ledger.balance_of(db, cap))
         threads.append(db, self._base.key, self.entries)
         if self.changed or not self._is_ordinary:
             thread = threads.find(db, self.state.thread)

@@ -102,7 +102,7 @@ class Driver:
     async def drive(self) -> None:
         """Take steps until the run ends, waits, or is no longer this process's to drive."""
         observer = self._setup.observer
-        observed = observer.stretch(self.state.runs[self._run_id]) if observer else contextlib.nullcontext()
+        observed = observer.observe_run(self.state.runs[self._run_id]) if observer else contextlib.nullcontext()
         with observed, self._feed.listening(FeedLevel.STATUS) as self._wake:
             try:
                 while not self._is_done:

@@ -46,7 +46,7 @@ class WorkerThread:
 class Invocation:
     """One call of a user's function, which starts at once. `task` ends when it has, with `value` or `error` set.
 
-    A sync function runs on `lane`, or else on a thread of its own. `then` converts the value on that thread, where a
+    A sync function runs on `worker`, or else on a thread of its own. `then` converts the value on that thread, where a
     lazy value still works. What the function does to the world is noted in `observed`.
     """
 
@@ -55,7 +55,7 @@ class Invocation:
         call: Callable[[], Any],
         *,
         is_async: bool,
-        lane: WorkerThread | None = None,
+        worker: WorkerThread | None = None,
         then: Callable[[Any], Any] | None = None,
         observed: activity.Activity | None = None,
     ) -> None:
@@ -67,14 +67,14 @@ class Invocation:
         self.error: BaseException | None = None
         self.in_thread: concurrent.futures.Future[Any] | None = None
         self._call = call
-        self._worker = lane
+        self._worker = worker
         self._stopped = False
         self._then = then
         if not is_async:
             context = contextvars.copy_context()
-            thread = lane or WorkerThread()
+            thread = worker or WorkerThread()
             self.in_thread = thread.submit(lambda: context.run(self._enter))
-            if lane is None:
+            if worker is None:
                 thread.close()
         self.task = asyncio.create_task(self._follow())
         if observed:

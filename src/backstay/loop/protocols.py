@@ -254,7 +254,7 @@ class PendingWrites(Protocol):
 class RunObserver(Protocol):
     """Observes a run while one driver drives it. It must not raise."""
 
-    def stretch(self, run: RunState) -> AbstractContextManager[object]:
+    def observe_run(self, run: RunState) -> AbstractContextManager[object]:
         """Return a context that lasts for as long as the driver drives the run."""
 
     def planned(self, run: RunState, plan: StepPlan) -> StepPlan:

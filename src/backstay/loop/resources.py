@@ -74,7 +74,7 @@ class _HeldResource:
         return await self._in_worker(next, generator, _EXHAUSTED)
 
     async def _in_worker(self, *call: Any) -> Any:
-        (value,) = await Invocation(lambda: [self._context.run(*call)], is_async=False, lane=self.worker).result()
+        (value,) = await Invocation(lambda: [self._context.run(*call)], is_async=False, worker=self.worker).result()
         return value
 
 
@@ -134,7 +134,7 @@ class Resources:
         invocation = Invocation(
             functools.partial(function.call, **keywords),
             is_async=function.is_async,
-            lane=worker,
+            worker=worker,
             then=then,
             observed=observed,
         )

@@ -5,7 +5,7 @@ after it. `searcher` runs a search, with `ranker` for words and `embedders` for 
 changes back. The tables are in `memories`.
 """
 
-from backstay.journal.memories import Episode, Item, Scope
+from backstay.memory.memories import Episode, Item, Scope
 from backstay.memory.searcher import Search
 from backstay.memory.tools import Memory
 

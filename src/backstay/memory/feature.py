@@ -6,8 +6,8 @@ import functools
 from backstay.engine.engine import Engine
 from backstay.engine.extensions import with_end_hook
 from backstay.engine.feature import Feature
-from backstay.journal import memories
 from backstay.loop.protocols import RunSetup
+from backstay.memory import memories
 from backstay.memory.backend import MemoryBackend
 from backstay.memory.reverser import MemoryReverser
 from backstay.memory.tools import MemoryAccess

@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from backstay.journal import memories
-from backstay.journal.memories import BLOCK, MARGIN, Item, SearchScope
 from backstay.journal.store import Connection
-from backstay.memory import dates, words
+from backstay.memory import dates, memories, words
+from backstay.memory.memories import BLOCK, MARGIN, Item, SearchScope
 
 # What a match is worth to the item so many places after it. A reply says more about a message than the reverse.
 _SPREAD = {0: 1.0, 1: 0.5, 2: 0.25, -1: 0.25, -2: 0.15}

@@ -9,13 +9,13 @@ from backstay.core.messages import text_of
 from backstay.core.names import new_id
 from backstay.core.redact import excerpt
 from backstay.journal import entries as e
-from backstay.journal import ledger, memories, runs, threads
+from backstay.journal import ledger, runs, threads
 from backstay.journal.hook_coverage import is_internal
-from backstay.journal.memories import Episode, Item, SearchScope
 from backstay.journal.store import Connection
 from backstay.loop.draft import payer_of
 from backstay.loop.state import RunState
-from backstay.memory import ranker
+from backstay.memory import memories, ranker
+from backstay.memory.memories import Episode, Item, SearchScope
 
 MAX_MESSAGE = 20_000
 MAX_CALLS = 50

@@ -9,10 +9,10 @@ import msgspec
 from backstay.core.change import Change
 from backstay.core.names import ancestors
 from backstay.journal import entries as e
-from backstay.journal import memories, runs, threads
-from backstay.journal.memories import Item
+from backstay.journal import runs, threads
 from backstay.journal.store import Connection, Store
-from backstay.memory import ranker
+from backstay.memory import memories, ranker
+from backstay.memory.memories import Item
 from backstay.undo.reverser import Obstacle, Origin, Reversal, ReversalRequest
 
 _PREFIX = "memory:"

@@ -16,11 +16,10 @@ from backstay.core.errors import DefinitionError
 from backstay.core.log import log
 from backstay.core.model import Model
 from backstay.core.redact import redact
-from backstay.journal import memories
-from backstay.journal.memories import Item, SearchScope
 from backstay.journal.store import Connection, Store
 from backstay.loop.invocation import describe
-from backstay.memory import ranker, words
+from backstay.memory import memories, ranker, words
+from backstay.memory.memories import Item, SearchScope
 from backstay.models import Endpoints
 
 if TYPE_CHECKING:

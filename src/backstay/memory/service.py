@@ -14,11 +14,11 @@ from backstay.engine import inputs
 from backstay.engine.access import full_id
 from backstay.engine.service import Service, access
 from backstay.engine.sync_wrapper import BlockingService, blocking
-from backstay.journal import clock, memories
-from backstay.journal.memories import KINDS, Item, Kind, Scope, SearchScope
+from backstay.journal import clock
 from backstay.journal.store import Connection
-from backstay.memory import dates, ranker
+from backstay.memory import dates, memories, ranker
 from backstay.memory.backend import MemoryBackend
+from backstay.memory.memories import KINDS, Item, Kind, Scope, SearchScope
 from backstay.memory.tools import kinds_of
 
 ScopeLike: TypeAlias = Scope | Caller | str

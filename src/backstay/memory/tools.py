@@ -16,10 +16,10 @@ from backstay.core.messages import storable
 from backstay.core.redact import clip
 from backstay.core.signature import Use
 from backstay.core.tool import Tool
-from backstay.journal import clock, memories
-from backstay.journal.memories import KINDS, Item, Kind, Scope, SearchScope
+from backstay.journal import clock
 from backstay.journal.store import Store
-from backstay.memory import reverser
+from backstay.memory import memories, reverser
+from backstay.memory.memories import KINDS, Item, Kind, Scope, SearchScope
 from backstay.memory.searcher import Searcher
 
 S = TypeVar("S", bound=str)

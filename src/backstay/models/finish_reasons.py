@@ -2,10 +2,10 @@
 
 from typing import Literal, TypeAlias
 
-from backstay.core.endpoint import Stop
+from backstay.core.endpoint import StopReason
 
 # "calls" is a whole turn that is said to hold a call, and "failure" one that the server itself broke off.
-Finish: TypeAlias = Stop | Literal["calls", "failure"]
+Finish: TypeAlias = StopReason | Literal["calls", "failure"]
 
 _WORDS: dict[Finish, str] = {
     "end": "stop stop_sequence end end_turn eos eos_token complete completed",

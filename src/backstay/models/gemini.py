@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from backstay.core.endpoint import Request, Stop, Tokens, ToolSpec
+from backstay.core.endpoint import Request, StopReason, Tokens, ToolSpec
 from backstay.core.messages import Call, Content, Opaque, Part, Reasoning, Text, ToolResult
 from backstay.models import chat, schemas
 from backstay.models.wire import (
@@ -32,7 +32,7 @@ _UNSIGNED = b64encode(b"skip_thought_signature_validator").decode()
 _BUDGETS = {"none": 0, "minimal": 128, "low": 2048, "medium": 8192, "high": 24_000}
 _BEFORE_3 = re.compile(r"(models/)?gemini-[12]")
 # Every reason that is not listed names a filter.
-_STOPS: dict[str, Stop] = {
+_STOPS: dict[str, StopReason] = {
     "STOP": "end",
     "MAX_TOKENS": "length",
     "CONTINUATION": "length",

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
-from backstay.core.endpoint import Reply, Request, Stop, Tokens, ToolSpec
+from backstay.core.endpoint import Reply, Request, StopReason, Tokens, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Part, ToolResult
 from backstay.core.model import Model
 from backstay.models import finish_reasons
@@ -151,7 +151,7 @@ class Decoder(ABC):
         self.closed = False
         self.has_reason = False
         self.announces_call = False
-        self.stop: Stop = "end"
+        self.stop: StopReason = "end"
         self.detail = ""
         self.tokens: Tokens | None = None
         self._room = MAX_VALUES

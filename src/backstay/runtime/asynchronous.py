@@ -161,7 +161,7 @@ class AsyncRuntime(Service):
             catalog=catalog,
             capture_content=capture_content,
         )
-        self._opening: EngineOpener[RuntimeOptions]
+        self._opener: EngineOpener[RuntimeOptions]
         super().__init__(EngineOpener(options, FEATURES), viewer=None)
 
     @classmethod
@@ -181,19 +181,19 @@ class AsyncRuntime(Service):
     @access("viewer")
     async def open(self) -> None:
         """Open the store now, and start on unfinished runs."""
-        await self._opening.engine()
+        await self._opener.engine()
 
     @access("viewer")
     async def close(self, grace: float | None = 10) -> None:
         """Start nothing new, and give running tools this many seconds. Unfinished runs go on at the next opening."""
         check_amount("grace", grace, error=InvalidInput)
         if self._viewer is None:
-            await self._opening.close(math.inf if grace is None else grace)
+            await self._opener.close(math.inf if grace is None else grace)
 
     @access("host")
     async def wait_closed(self) -> None:
         """Open the runtime, and wait until something else closes it. If an error ends it, that error is raised."""
-        await self._opening.wait_closed()
+        await self._opener.wait_closed()
 
     @access("viewer")
     def as_caller(self, caller: Caller | str) -> Self:
@@ -216,14 +216,14 @@ class AsyncRuntime(Service):
     @access("host", "read the runtime's options")
     def options(self) -> RuntimeOptions:
         """The runtime's checked arguments."""
-        return self._opening.settings
+        return self._opener.settings
 
     @access("host", "change the runtime's options")
     def configure(self, options: RuntimeOptions) -> None:
         """Replace the runtime's options before its first use. Raises `RuntimeUnavailable` once it is open."""
         if not isinstance(options, RuntimeOptions):
             raise DefinitionError(f"This takes RuntimeOptions, not a {type(options).__name__}. Start from rt.options.")
-        self._opening.configure(options)
+        self._opener.configure(options)
 
     # Services
 
@@ -232,7 +232,7 @@ class AsyncRuntime(Service):
         """Return a feature's service, which acts for the same caller as this runtime or view."""
         if not (isinstance(service, type) and issubclass(service, Service)) or issubclass(service, AsyncRuntime):
             raise InvalidInput(f"service takes a feature's subclass of Service, not {service!r:.80}.")
-        return service(self._opening, self._viewer)
+        return service(self._opener, self._viewer)
 
     @property
     @access("viewer")
@@ -525,7 +525,7 @@ class AsyncRuntime(Service):
 
         `grant=True` also allows the tool for the rest of the thread, and a string allows commands with that prefix.
         """
-        return await self._decide(id, decisions.consent(self._decider(by), args, grant))
+        return await self._decide(id, decisions.approving_decision(self._decider(by), args, grant))
 
     @access("member", "decide approvals")
     async def deny(self, id: str | Approval, *, by: Who = None, reason: str = "") -> Approval:
@@ -768,7 +768,7 @@ class AsyncRuntime(Service):
         group = None if group is None else full_id(group, None)
         start = inputs.timestamp(since, time_zone)
         end = inputs.timestamp(until, time_zone)
-        whole_tenant = listings.widened(self._viewer, everyone)
+        whole_tenant = listings.covers_tenant(self._viewer, everyone)
         return await self._read(
             lambda db: usage.report(ledger.rows(db, start, end, whose, agent, group, whole_tenant), time_zone)
         )
@@ -777,7 +777,7 @@ class AsyncRuntime(Service):
     async def limits(self) -> list[LimitStatus]:
         """Return the spend limits that bind this view's caller, with what is used of each."""
         engine = await self._engine()
-        options = self._opening.settings
+        options = self._opener.settings
         return await engine.store.write(lambda db: spend.limit_statuses(db, options, self._viewer), durable=False)
 
     @access("host")
@@ -902,7 +902,7 @@ class AsyncRuntime(Service):
         return await self._read(lambda db: query(db, find_run(db, _id(id), self._viewer)))
 
     def _approvals(self) -> ApprovalService:
-        options = self._opening.settings
+        options = self._opener.settings
         return ApprovalService(policy=options.policy, viewer=self._viewer, agents=options.agents)
 
     def _decider(self, by: Who) -> Caller:

@@ -29,7 +29,7 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]
     return asyncio.wrap_future(future)
 
 
-async def to_the_end(work: Awaitable[T], on_cancel: Callable[[], object] = lambda: None) -> T:
+async def uninterrupted(work: Awaitable[T], on_cancel: Callable[[], object] = lambda: None) -> T:
     """Await the work, and delay any cancellation until the work has ended."""
     task = asyncio.ensure_future(work)
     cancelled = None
@@ -48,10 +48,10 @@ async def to_the_end(work: Awaitable[T], on_cancel: Callable[[], object] = lambd
 
 async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
     """Run a function in a thread and return its result. A cancellation waits for the function to end."""
-    return await to_the_end(in_thread(function, *arguments))
+    return await uninterrupted(in_thread(function, *arguments))
 
 
 async def stoppable(function: Callable[[threading.Event], T]) -> T:
     """Run a function as `off_loop` does, and pass it an event that is set on cancellation."""
     stop = threading.Event()
-    return await to_the_end(in_thread(function, stop), stop.set)
+    return await uninterrupted(in_thread(function, stop), stop.set)

@@ -31,7 +31,7 @@ from backstay.sandbox.base import (
     file_info,
     search_too_big,
 )
-from backstay.sandbox.blocking_work import in_thread, off_loop, to_the_end
+from backstay.sandbox.blocking_work import in_thread, off_loop, uninterrupted
 from backstay.sandbox.errors import SandboxError, path_error, unavailable
 from backstay.sandbox.host import PROCESSES
 from backstay.sandbox.options import StrPath, path_of
@@ -81,23 +81,23 @@ class Shell(Sandbox):
             for start in range(0, len(data) or 1, self._piece):
                 piece = base64.b64encode(data[start : start + self._piece]).decode()
                 last = "1" if start + self._piece >= len(data) else ""
-                await to_the_end(self._ask(scripts.WRITE, path, draft=draft, data=piece, last=last))
+                await uninterrupted(self._ask(scripts.WRITE, path, draft=draft, data=piece, last=last))
         except BaseException:
             if len(data) > self._piece:
                 with suppress(SandboxError):
-                    await to_the_end(self._ask(scripts.DISCARD, path, draft=draft))
+                    await uninterrupted(self._ask(scripts.DISCARD, path, draft=draft))
             raise
 
     async def delete(self, path: str) -> None:
         """Delete a regular file."""
-        await to_the_end(self._ask(scripts.DELETE, path))
+        await uninterrupted(self._ask(scripts.DELETE, path))
 
     async def execute(self, command: str, *, timeout: float = 120, on_output: OnOutput | None = None) -> CommandResult:
         """Run a shell command in the root, and return how it ended. No process that it started outlives the call."""
         check_command(command, timeout)
         stop = asyncio.Event()
         with activity.running_command() as running:
-            return await to_the_end(self._execute(command, timeout, on_output, stop, running), stop.set)
+            return await uninterrupted(self._execute(command, timeout, on_output, stop, running), stop.set)
 
     async def _execute(
         self, command: str, timeout: float, on_output: OnOutput | None, stop: asyncio.Event, running: activity.Command

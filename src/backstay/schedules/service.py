@@ -87,7 +87,7 @@ class AsyncScheduleService(Service):
         engine = await self._engine()
         who = acting(self._viewer, caller)
         if not isinstance(agent, Agent):
-            agent = await AsyncAgentService(self._opening, self._viewer).load(agent, tenant=who.tenant)
+            agent = await AsyncAgentService(self._opener, self._viewer).load(agent, tenant=who.tenant)
         if self._viewer and budget is not None:
             raise NotAllowed("Only the host may give a schedule a budget of its own. Leave it out.")
         if len(words := text_of(inputs.prompt(prompt))) > MAX_PROMPT:

@@ -229,20 +229,20 @@ def reloaded(result: str, skills: Mapping[str, Skill]) -> str:
     return _shown(skill) if skill else result
 
 
-def sets_of(*agents: Agent) -> list[Skills]:
+def skill_toolsets(*agents: Agent) -> list[Skills]:
     """Return the agents' own `Skills` toolsets. To include subagents, pass `*agent.with_subagents()`."""
     return [each for agent in agents for each in agent.toolsets if isinstance(each, Skills)]
 
 
 async def skills_of(store: Store, agent: Agent, tenant: str) -> dict[str, Skill]:
     """Return the skills that an agent and its subagents can load for a tenant, by name."""
-    found = [await each.available(store, tenant) for each in reversed(sets_of(*agent.with_subagents()))]
+    found = [await each.available(store, tenant) for each in reversed(skill_toolsets(*agent.with_subagents()))]
     return {name: skill for each in found for name, skill in each.items()}
 
 
 async def require(agent: Agent, name: object, tenant: str | None, store: Store) -> None:
     """Raise `InvalidInput` unless the agent has this skill. It checks `run(skill=)` before the run is accepted."""
-    if not (sets := sets_of(agent)):
+    if not (sets := skill_toolsets(agent)):
         raise InvalidInput(f"Agent {agent.name!r} has no skills. Add Skills('folder') to its tools.")
     if not isinstance(name, str) or name not in (skills := await sets[0].available(store, tenant)):
         hint = nearest(name, skills) if isinstance(name, str) else ""

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import msgspec
 import pydantic_core
 
-from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request, Stop, Tokens, ToolSpec
+from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request, StopReason, Tokens, ToolSpec
 from backstay.core.errors import ContextOverflow, DefinitionError, ModelError
 from backstay.core.messages import AssistantMessage, Call, Part, Reasoning, Text, storable
 from backstay.core.model import Price
@@ -35,7 +35,7 @@ class Turn:
     calls: Sequence[Call] = ()
     _: KW_ONLY
     reasoning: str = ""
-    stop: Stop = "end"
+    stop: StopReason = "end"
     delay: float = 0
 
 

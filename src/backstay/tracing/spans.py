@@ -133,7 +133,7 @@ class Spans:
         self._executed: set[str] = set()
 
     @contextlib.contextmanager
-    def stretch(self, run: RunState) -> Iterator[None]:
+    def observe_run(self, run: RunState) -> Iterator[None]:
         """Keep the run's `invoke_agent` span open while the run is driven.
 
         A subagent is driven inside its parent's call, so the current span is always the right parent for it.

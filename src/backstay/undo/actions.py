@@ -52,7 +52,7 @@ def list_actions(db: Connection, id: str | None, target: str | None, viewer: Cal
     by_root: dict[str, list[Action]] = {}
     run_limit = limit
     while True:  # A run may have no matching action, so look further back until there are enough.
-        candidates = runs.acting(db, target, viewer, run_limit)
+        candidates = runs.changing_target(db, target, viewer, run_limit)
         for run in candidates:
             root = action_log.root_run(db, run)
             if root.id not in by_root:

@@ -32,7 +32,7 @@ def with_runs(
         action = own[conflict.action]
         change = next(state.original for state in action.changes if state.original.target == conflict.target)
         later = []
-        for run in runs.acting(db, conflict.target, viewer, _MAX_RUNS_PER_PLACE):
+        for run in runs.changing_target(db, conflict.target, viewer, _MAX_RUNS_PER_PLACE):
             if (root := action_log.root_run(db, run)).id not in in_effect:
                 in_effect[root.id] = _changes_in_effect(action_log.read(db, [root]).actions.values(), own)
             for other, theirs in in_effect[root.id].get(conflict.target, ()):

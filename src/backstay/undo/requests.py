@@ -97,7 +97,7 @@ async def _commit(engine: Engine, request: UndoRequest, scope: UndoScope, planne
 
     async def accept() -> str | None:
         if job := await engine.writer.change(thread, write):
-            engine.dispatcher.take_on(thread, job)
+            engine.dispatcher.drive_to_end(thread, job)
         return job
 
     return await engine.tasks.shielded(accept())
@@ -123,7 +123,7 @@ async def _wait_for_job(engine: Engine, thread: str, job: str) -> None:
                 return
             if feed.error:
                 raise feed.error.with_traceback(None)
-            engine.dispatcher.take_on(thread, job)
+            engine.dispatcher.drive_to_end(thread, job)
             await pause(changed, _POLL_SECONDS)
 
 

@@ -10,7 +10,7 @@ from backstay.core.names import CHILD
 from backstay.engine.slices import read_thread
 from backstay.engine.views import moment
 from backstay.journal import runs, thread_files
-from backstay.journal.runs import INDEXED
+from backstay.journal.runs import MAX_INDEXED_LENGTH
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
 from backstay.undo import action_log
@@ -41,7 +41,7 @@ class WrittenFiles:
     async def page(self, after: str, limit: int) -> list[File]:
         """Return up to `limit` files whose paths sort after `after`."""
         found: list[File] = []
-        last: str | None = after[:INDEXED]
+        last: str | None = after[:MAX_INDEXED_LENGTH]
 
         def read(db: Connection) -> tuple[list[File], str | None]:
             files, indexed = list[File](), last
@@ -51,7 +51,7 @@ class WrittenFiles:
                 files += self._indexed_as(db, indexed)
             return files, indexed
 
-        if len(after) >= INDEXED:  # The index has only the start of a long path, which others may share.
+        if len(after) >= MAX_INDEXED_LENGTH:  # The index has only the start of a long path, which others may share.
             found = [file for file in await self._read_indexed(after) if file.path > after]
         while last is not None and len(found) < limit:
             files, last = await read_thread(self._store, self._thread, read)
@@ -63,12 +63,12 @@ class WrittenFiles:
         return next((file for file in await self._read_indexed(path) if file.path == path), None)
 
     async def _read_indexed(self, path: str) -> list[File]:
-        return await read_thread(self._store, self._thread, lambda db: self._indexed_as(db, path[:INDEXED]))
+        return await read_thread(self._store, self._thread, lambda db: self._indexed_as(db, path[:MAX_INDEXED_LENGTH]))
 
     def _indexed_as(self, db: Connection, indexed: str) -> list[File]:
         """Return the file at a path, or all of those that begin with it if it is as long as the index allows."""
         found: dict[str, File | None] = {}
-        is_whole = len(indexed) < INDEXED
+        is_whole = len(indexed) < MAX_INDEXED_LENGTH
         key = 2**62  # Larger than the key of any run, so that the search starts at the newest.
         while not (is_whole and found) and (row := thread_files.run_before(db, self._root_thread, indexed, key)):
             key, run = row

@@ -45,7 +45,7 @@ def test_unfinished_runs_are_held_until_each_is_resumed_or_cancelled(restore, ru
             rt.wait(run)
     assert paid == []
     assert (rt.cancel(second).status, rt.wait(behind).output) == ("cancelled", "Done.")
-    runtime(store=rt._async._opening.settings.store, drive="none").resume(first)
+    runtime(store=rt._async._opener.settings.store, drive="none").resume(first)
     assert (rt.wait(first).output, paid) == ("Done.", ["pay"])
 
 

@@ -70,7 +70,7 @@ class ThreadAffinity(Locality):
             return None
         return f"Thread {thread!r} has files on machine {affinity.machine!r}, which this process cannot reach."
 
-    def admitting(self, thread: str) -> Callable[[object], Awaitable[None]]:
+    def admission_check(self, thread: str) -> Callable[[object], Awaitable[None]]:
         """Return a check that ties the thread to this site before a tool gets a sandbox on this machine."""
         admitted: list[object] = []
 

@@ -182,7 +182,7 @@ class Queue:
     async def _call(self, work: Callable[[], T]) -> T:
         """Run a blocking call to DBOS on the queue's own thread, and turn its failure into a `StoreError`."""
         try:
-            (value,) = await Invocation(lambda: [work()], is_async=False, lane=self._worker_thread).result()
+            (value,) = await Invocation(lambda: [work()], is_async=False, worker=self._worker_thread).result()
         except DefinitionError:
             raise
         except Exception as error:
@@ -195,7 +195,7 @@ class Queue:
         """Disconnect from DBOS, waiting at most a second."""
         if self._client:
             await asyncio.wait(
-                [Invocation(self._client.destroy, is_async=False, lane=self._worker_thread).task], timeout=1
+                [Invocation(self._client.destroy, is_async=False, worker=self._worker_thread).task], timeout=1
             )
         self._worker_thread.close()
 

@@ -9,7 +9,7 @@ from backstay.core.hooks import Point
 from backstay.core.messages import Content
 from backstay.journal import entries as e
 from backstay.journal.ledger import Tally
-from backstay.journal.runs import RunRecord, Stage
+from backstay.journal.runs import RunRecord, RunStatus
 from backstay.loop import repetition, withheld_replies
 from backstay.loop.state.call import CallState, Finished, Wait
 
@@ -30,7 +30,7 @@ class RunState(msgspec.Struct):
     budget: Budget | None
     model: list[dict[str, Any]] | None
     notify: tuple[e.Notify, ...]
-    status: Stage = "queued"
+    status: RunStatus = "queued"
     title: str | None = None
     instructions: str | None = None
     # The points at which its agent has hooks.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from backstay.core.budget import Budget
 from backstay.core.messages import text_of
 from backstay.journal import entries as e
-from backstay.journal.runs import Stage
+from backstay.journal.runs import RunStatus
 from backstay.loop import withheld_replies
 from backstay.loop.state.call import IN_PROGRESS, CallState, Finished
 from backstay.loop.state.conversation import ConversationState
@@ -93,7 +93,7 @@ def _start(run: RunState, started: e.Started, at: float) -> None:
         run.instructions = started.instructions
 
 
-def _stop_running(run: RunState, status: Stage, at: float) -> None:
+def _stop_running(run: RunState, status: RunStatus, at: float) -> None:
     if run.status == "running":
         run.elapsed += max(0, at - run.since)
     run.status = status

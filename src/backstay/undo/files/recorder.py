@@ -25,7 +25,7 @@ from backstay.loop.protocols import RecoveryResult, WrappedCall
 from backstay.sandbox import edits
 from backstay.sandbox.activity import SandboxActivity
 from backstay.sandbox.base import Mount, Sandbox
-from backstay.sandbox.blocking_work import to_the_end
+from backstay.sandbox.blocking_work import uninterrupted
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.paths import shown
 from backstay.sandbox.tools import edit_file, execute, version_key, write_file
@@ -197,7 +197,7 @@ class Recording:
             )
             return FileMemo(trees, caveats=tuple(caveats), since=since, files_since=files_since, sources=digest)
 
-        return await to_the_end(self._content_store.use(work), stop.set)
+        return await uninterrupted(self._content_store.use(work), stop.set)
 
     async def _after(self, memo: FileMemo, activity: SandboxActivity, *, crashed: bool) -> RecoveryResult:
         """Compare the files with the memo, and attach the changes to the call's result.
@@ -441,7 +441,7 @@ async def _store_tree(content_store: ContentStore, settings: Undo, root: str, ru
         contents.start_retention(run.root_thread, run.id)
         return WatchedPlace(Place(escaped(root)), ("/", "/"), root_node)
 
-    return await to_the_end(content_store.use(work), stop.set)
+    return await uninterrupted(content_store.use(work), stop.set)
 
 
 def _mounts(sandbox: Sandbox) -> Sequence[Mount]:
