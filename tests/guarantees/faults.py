@@ -57,11 +57,11 @@ def adopt_unproven_edits(patch):
 
 
 def accept_truncated_answers(patch):
-    judge, replace = AnswerValidator.judge, msgspec.structs.replace
+    plan, replace = AnswerValidator.plan_reply, msgspec.structs.replace
     patch(
         AnswerValidator,
-        "judge",
-        lambda self, run, **how: judge(self, replace(run, reply=replace(run.reply, stop="end")), **how),
+        "plan_reply",
+        lambda self, run, **how: plan(self, replace(run, reply=replace(run.reply, stop="end")), **how),
     )
 
 

@@ -8,7 +8,7 @@ import re
 import signal
 import time
 
-from backstay import ApprovalClosed, Budget, NotFound, RunAlreadyEnded, ThreadBusy, UndoConflict
+from backstay import ApprovalClosed, Budget, InvalidInput, NotFound, RunAlreadyEnded, ThreadBusy, UndoConflict
 from backstay import events as ev
 from tests.guarantees.world import COMMAND, LIMIT, MISHAPS, SKILL, WHOLE, is_forbidden
 from tests.waiting import until
@@ -332,7 +332,11 @@ class Tour:
         edited = None
         if luck < 0.5 and "cents" in approval.arguments:
             edited = approval.arguments | {"cents": self.dice.randrange(10**9)}
-        self.rt.approve(approval, by="ops", args=edited)
+        try:
+            self.rt.approve(approval, by="ops", args=edited)
+        except InvalidInput as error:
+            require(1, "no longer has a tool" not in str(error), f"{approval.id} was lost when its tool was renamed")
+            raise
         shown = edited or approval.arguments
         self.repeats[approval.run, shown.get("cents")] += approval.kind == "repeat"
         self.did["repeat"] += approval.kind == "repeat"

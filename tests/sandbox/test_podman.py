@@ -8,7 +8,7 @@ import pytest
 
 from backstay.core.errors import DefinitionError
 from backstay.journal import location
-from backstay.sandbox import Mount, SandboxError, SandboxUnavailable, podman
+from backstay.sandbox import Mount, SandboxError, SandboxUnavailable, podman, view
 from tests.sandbox.conftest import IMAGE
 from tests.waiting import until
 
@@ -27,6 +27,10 @@ async def test_a_container_is_kept_started_again_and_made_again(podman_cli):
     find().remove()
     assert box.name not in podman_cli("ps", "--all")
     assert await box.entries() == []
+
+
+def test_a_view_of_a_container_is_tied_to_its_machine_even_with_nothing_mounted(podman_cli):
+    assert view(podman(name="bare", image=IMAGE), read=["."]).host_folders() == []
 
 
 async def test_the_isolation_of_a_container_holds(podman_cli, ordinary, port, monkeypatch):

@@ -1,6 +1,7 @@
 """A sandbox that limits another to a list of paths."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from backstay.core.errors import DefinitionError
 from backstay.core.paths import Glob, join
@@ -22,6 +23,10 @@ class RestrictedSandbox(Sandbox):
         self._readable = _with_contents(read + write)
         self._writable = _with_contents(write)
         self._allowed = f"You may read {read + write} and write {write}."
+
+    def host_folders(self) -> Sequence[Path] | None:
+        """Return the backend's, since a view is tied to the same machine."""
+        return self._backend.host_folders()
 
     async def resolve(self, path: str) -> str:
         resolved = await self._backend.resolve(path)
