@@ -43,3 +43,21 @@ def test_a_write_after_which_a_read_finds_something_new_is_no_loop(rt, shop):
     page = tool(name="page", description="Read the page.", effect="read")(lambda: next(pages))
     run = rt.run(shop.agent(*[NOTE, call("page")] * 6, tools=[page]), "Go")
     assert outcomes(rt, run) == ["ok"] * 12
+
+
+def test_an_interrupted_write_may_be_repeated_as_often_as_a_person_approves(rt):
+    attempts = []
+
+    @tool
+    def mail() -> str:
+        """Send the mail."""
+        attempts.append("mail")
+        if len(attempts) < 5:
+            raise TimeoutError("no reply")
+        return "Sent."
+
+    run = rt.run(Agent("mailer", model=ScriptedModel([*[call(mail)] * 5, "Done."]), tools=[mail]), "Go")
+    while run.approvals:
+        rt.approve(run.approvals[0], by="ops")
+        run = rt.wait(run)
+    assert outcomes(rt, run) == ["interrupted"] * 4 + ["ok"]

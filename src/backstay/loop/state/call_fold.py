@@ -160,6 +160,8 @@ def _finish(
 
 def _track_repeats(run: RunState, call: CallState, result: ToolResult) -> None:
     """Add a call that ran to the run's recent calls. One that is new lifts the warning about a loop."""
+    if result.outcome == "interrupted" and call.intent and call.intent.effect == "write":
+        return  # Its result is unknown, and a person decides on each repeat of it.
     history = repetition.with_call(run.recent_calls, call.arguments, result)
     if run.warned_at and history[-1] not in run.recent_calls:
         run.warned_at = 0
