@@ -108,6 +108,22 @@ def test_a_store_that_loses_one_of_its_files_accepts_nothing_more(store, runtime
 
 
 @sqlite_only
+@pytest.mark.parametrize("noticed_by", ["a write", "closing"])
+def test_the_commits_of_a_removed_log_reach_the_file_while_others_are_connected(store, runtime, noticed_by):
+    rt = runtime()
+    run = rt.run(parrot(), "Go")
+    with closing(sqlite3.connect(store)) as bystander:  # It keeps SQLite from making its checkpoint on closing.
+        bystander.execute("SELECT count(*) FROM runs").fetchall()
+        from_another_process("rm", f"{store}-wal")
+        if noticed_by == "a write":
+            with pytest.raises(StoreError, match="was removed"):
+                rt.start(parrot(), "Lost")
+        rt.close()
+        from_another_process("cp", store, store.with_name("copy.db"))
+    assert [each.id for each in runtime(store=store.with_name("copy.db")).runs()] == [run.id]
+
+
+@sqlite_only
 async def test_an_owner_whose_file_has_vanished_is_not_dead_until_it_ends(store):
     async with opened(store) as first:
         shutil.rmtree(f"{store}-owners")

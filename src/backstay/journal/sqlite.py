@@ -31,6 +31,7 @@ Ts = TypeVarTuple("Ts")
 LOCK_PATIENCE = 60.0
 _BATCH = 256
 _READERS = 3
+_READERS_PATIENCE_MS = 10_000
 
 
 class SqliteConnection(sqlite3.Connection):
@@ -225,11 +226,23 @@ class _Worker:
         if db is not None:
             self._files.failure()  # The last to close copies the log into the file, which may no longer be ours.
             if self._is_writer:
+                self._save_removed_log(db)
                 self._files.forget_log()
             db.close()
         turns, self._writers_lock = self._writers_lock, None
         if turns is not None:
             os.close(turns)
+
+    def _save_removed_log(self, db: SqliteConnection) -> None:
+        """Copy a removed log's commits into the file, since they vanish with its last descriptor.
+
+        SQLite does so only for a connection that closes alone, which none may do when several close together.
+        """
+        with contextlib.suppress(sqlite3.Error, OSError):  # Closing must go on, and nothing else can save them.
+            if self._files.is_log_removed():
+                db.rollback()
+                db.execute(f"PRAGMA busy_timeout={_READERS_PATIENCE_MS}")
+                db.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
 
     def _serve(self) -> None:
         while True:

@@ -63,6 +63,13 @@ class StoreFiles:
         """Drop what earlier openings noted. Call it only while nobody else has the store open."""
         self._detector.remove_stamp()
 
+    def is_log_removed(self) -> bool:
+        """Return whether the log is gone while the database file is still the one that was opened, and intact."""
+        if self._file is None or not self._log_files or os.path.lexists(self._log):
+            return False
+        found = _status_if_same(self._name, self._file)
+        return found is not None and not self._detector.is_overwritten(found)
+
     def forget_log(self) -> None:
         """Stop checking the log. Call it before the writer disconnects, after which SQLite may remove it."""
         self._log_files = {}
