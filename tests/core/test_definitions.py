@@ -189,3 +189,20 @@ def test_an_image_knows_its_type_and_its_limit():
 
 def test_one_role_may_be_given_as_a_string():
     assert Caller("ann", roles="admin").roles == ("admin",)
+
+
+def test_a_copy_of_an_agent_differs_only_in_what_was_replaced():
+    agent = Agent("clerk", model="openai:a", tools=(each for each in [look]), budget=Budget(steps=3), output=int)
+    copy = agent.replace(model="openai:b").replace(name="other")
+    assert (copy.name, copy.model, copy.budget, copy.output) == ("other", "openai:b", Budget(steps=3), int)
+    assert list(copy.tools_by_name) == ["look"]
+    assert (agent.name, agent.model) == ("clerk", "openai:a")
+    assert agent.replace(tools=[]).tools == ()
+
+
+def test_a_copy_of_an_agent_is_checked_like_a_new_one():
+    agent = Agent("clerk", model="openai:a")
+    with pytest.raises(DefinitionError, match="no setting 'modle'"):
+        agent.replace(modle="openai:b")
+    with pytest.raises(DefinitionError, match="approval"):
+        agent.replace(approval="sometimes")

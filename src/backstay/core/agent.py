@@ -1,6 +1,7 @@
 """Defines an agent: a model with its instructions, tools and limits. It holds no state, so runs can share it."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Literal, TypeAlias, overload
 
@@ -128,6 +129,9 @@ class Agent(Generic[T]):
         self.memory = memory
         self.mentions = tuple(mentions)
         self.scorer = scorer
+        tools = _listed(tools)
+        # What `replace` starts from, where the attribute of that name holds something derived.
+        self._given = {"tools": tools, "compaction": compaction}
         self.toolsets: list[Toolset] = []
         self.tools = tuple(flatten([tools, memory or ()], label, self.toolsets))
         if kept := [name for each in self.toolsets for name in each.kept_results]:
@@ -160,6 +164,15 @@ class Agent(Generic[T]):
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r}, tools={list(self.tools_by_name)})"
+
+    def replace(self, **changes: Any) -> "Agent[Any]":
+        """Return a copy with some settings changed. They are named, and checked, as in `Agent(...)`.
+
+        A copy of a stored agent is an ordinary agent, which only the processes that are given it can run.
+        """
+        if unknown := [name for name in changes if name not in _SETTINGS]:
+            raise DefinitionError(f"An agent has no setting {unknown[0]!r}. It has: {', '.join(_SETTINGS)}.")
+        return Agent(**{name: getattr(self, name) for name in _SETTINGS} | self._given | changes)
 
     def as_tool(
         self, *, name: str | None = None, description: str | None = None, input: Any = str, aliases: Sequence[str] = ()
@@ -219,6 +232,14 @@ class Agent(Generic[T]):
         for each in self.tools:
             if each.subagent:
                 yield from each.subagent.with_subagents()
+
+
+_SETTINGS = tuple(inspect.signature(Agent.__init__).parameters)[1:]
+
+
+def _listed(tools: Any) -> Any:
+    """Return a nested collection of tools in a form that can be read again. Toolsets and the like stay whole."""
+    return [_listed(each) for each in tools] if isinstance(tools, list | tuple | Iterator) else tools
 
 
 def flatten(tools: object, label: str, toolsets: list[Toolset]) -> Iterator[Tool]:

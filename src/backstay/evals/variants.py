@@ -12,9 +12,7 @@ from backstay.skills.toolset import skill_toolsets
 
 def variant(agent: Agent, **changes: Any) -> Agent:
     """Return a copy of an agent with other arguments, such as `model=`, `instructions=` or `tools=`."""
-    names = ("model", "instructions", "output", "context", "budget", "approval", "approval_timeout", "hooks")
-    own = {name: getattr(agent, name) for name in (*names, "description", "compaction", "memory", "mentions", "scorer")}
-    return Agent(agent.name, **{**own, "tools": _given_tools(agent), **changes})
+    return agent.replace(**changes)
 
 
 def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any = ()) -> Agent:
