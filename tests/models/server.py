@@ -35,6 +35,7 @@ class Server:
     def __init__(self, *answers):
         self.answers = list(answers)
         self.requests = []
+        self.pages = {}  # The JSON for a GET, by path.
 
     async def __aenter__(self):
         self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
@@ -51,6 +52,8 @@ class Server:
             await asyncio.sleep(0.005)
 
     async def _handle(self, request):
+        if request.method == "GET":
+            return web.json_response(self.pages.get(request.path), status=200 if request.path in self.pages else 404)
         headers = {name.lower(): value for name, value in request.headers.items()}
         body, port = json.loads(await request.content.read()), request.transport.get_extra_info("peername")[1]
         self.requests.append(Seen(request.raw_path, headers, body, time.monotonic(), port))

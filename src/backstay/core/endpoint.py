@@ -53,6 +53,7 @@ class Request:
     cache: dict[object, Any] = field(default_factory=dict, repr=False, compare=False)
     errand: str = ""
     summarised: int = 0
+    answer_only: bool = False  # The tools are still described, but the model may not call them.
 
 
 class Reply(Value, frozen=True):
@@ -106,3 +107,11 @@ class Endpoint(Protocol):
 
     async def ask(self, request: Request, on_delta: OnDelta) -> Reply:
         """Make one attempt and return the reply, passing its pieces to `on_delta`. Raise `ModelError` if it fails."""
+
+
+@runtime_checkable
+class Discovering(Protocol):
+    """An endpoint that must ask its server before `takes_schema` can answer."""
+
+    async def discover(self) -> None:
+        """Find out what the server can do, unless that is known. It never raises."""

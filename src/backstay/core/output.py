@@ -14,6 +14,7 @@ from backstay.core.signature import Shape
 from backstay.core.unions import UnionCheck
 
 SUBMIT = "submit_answer"
+MISMATCH = "The answer does not match the schema"
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 

@@ -9,7 +9,7 @@ from typing import assert_never
 
 import msgspec
 
-from backstay.core.endpoint import Endpoint, OnDelta, Reply, Request
+from backstay.core.endpoint import Discovering, Endpoint, OnDelta, Reply, Request
 from backstay.core.errors import ContextOverflow, ModelError
 from backstay.core.hooks import Replace, Stop, points_of
 from backstay.core.log import log
@@ -98,6 +98,8 @@ class ModelStep:
         """Plan the next request to the model, or whatever the shaper or the budget says must come first."""
         index = min(run.fallbacks, len(self._setup.endpoints) - 1)
         endpoint = self._setup.endpoints[index]
+        if self._output and index not in self._requests and isinstance(endpoint, Discovering):
+            await endpoint.discover()
         empty = self._empty_request(index, state, run)
         whole = _with_messages(empty, [*state.messages, *state.unsent(run)], max_output_tokens=None)
         match await self._setup.shaper.shape(state, run, endpoint, whole):

@@ -2,7 +2,7 @@
 
 from backstay.core.hooks import Replace, Retry, Stop
 from backstay.core.messages import storable
-from backstay.core.output import SUBMIT
+from backstay.core.output import MISMATCH, SUBMIT
 from backstay.core.redact import redact
 from backstay.journal import entries as e
 from backstay.loop.call_endings import ended
@@ -70,7 +70,7 @@ class AnswerValidator:
         try:
             output = self._output.accept(text) if self._output else None
         except ValueError as error:
-            return storable(f"The answer does not match the schema: {error}"), ()
+            return storable(f"{MISMATCH}: {error}"), ()
         if not self._setup.hooks.covers("output"):
             return None, [e.Answered(output)]
         ruling, bodies = await self._setup.hooks(

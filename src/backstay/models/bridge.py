@@ -13,7 +13,7 @@ from pydantic_ai import direct, exceptions, messages, models
 
 from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request
 from backstay.core.errors import BadKey, ModelError
-from backstay.models import foreign
+from backstay.models import cut_prompts, foreign
 from backstay.models.failures import ErrorFormatter, Fault
 from backstay.models.keys import may_receive_key
 from backstay.models.providers import setting
@@ -64,6 +64,7 @@ class Bridge(HttpEndpoint):
             return Rejected(Fault.read(error.error), {})
         except Exception as error:  # Each vendor's client has errors of its own.
             return _rejected(error) or error
+        cut_prompts.check_count(self._target, request, reply, len(body))
         for kind, text in reader.deltas():
             on_delta(kind, text)
         return reply

@@ -139,6 +139,8 @@ def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json
         body["stream_options"] = {"include_usage": True}
     if tools:
         body["tools"] = tools
+        if request.answer_only:
+            body["tool_choice"] = "none"
     if target.temperature is not None:
         body["temperature"] = target.temperature
     if target.effort:

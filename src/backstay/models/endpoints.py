@@ -8,6 +8,7 @@ from backstay.core.endpoint import Endpoint
 from backstay.core.errors import DefinitionError
 from backstay.core.model import Model, Models, PydanticModel
 from backstay.models.keys import origin
+from backstay.models.local import LocalEndpoint, may_be_local
 from backstay.models.providers import PROVIDERS, locate
 from backstay.models.remote import HttpEndpoint
 from backstay.models.transport import RateLimitPause, Transport
@@ -34,7 +35,7 @@ class Endpoints:
             target = locate(Model(model) if isinstance(model, str) else model)
             if len(self._known) >= _MAX_REMEMBERED:
                 self._known.clear()
-            kind = HttpEndpoint
+            kind = LocalEndpoint if may_be_local(target) else HttpEndpoint
             if target.model.via:
                 from backstay.models.bridge import Bridge as kind
             remote = self._known[key] = kind(target, self._transport, self._pauses[target.url, target.name])

@@ -14,7 +14,7 @@ import msgspec
 from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request, ToolSpec
 from backstay.core.errors import BadKey, ModelError
 from backstay.core.model import is_url
-from backstay.models import schemas, text_protocol
+from backstay.models import cut_prompts, schemas, text_protocol
 from backstay.models.failures import MAX_ERROR_BYTES, ErrorFormatter, Fault
 from backstay.models.history import History
 from backstay.models.keys import may_receive_key
@@ -134,6 +134,7 @@ class HttpEndpoint:
             return error
         except Unfinished as error:
             return error if reader.start[:1] != b"<" else Unreadable("it is a web page")
+        cut_prompts.check_count(self._target, request, reply, len(body))
         for kind, text in reader.deltas():
             on_delta(kind, text)
         return reply
