@@ -23,6 +23,7 @@ from backstay.core.agent import Agent
 from backstay.core.budget import Budget, SpendLimit
 from backstay.core.caller import Caller, RunInfo, ToolContext
 from backstay.core.compaction import Compaction
+from backstay.core.deferred import Deferred
 from backstay.core.errors import (
     ApprovalClosed,
     BackstayError,
@@ -55,11 +56,13 @@ from backstay.core.signature import Use
 from backstay.core.tool import BoundPreview, Happened, Tool, tool
 from backstay.engine.prompts import Prompt
 from backstay.engine.usage import Usage
-from backstay.engine.views import Approval, InterruptedCall, Run, RuntimeStatus, Status, Thread
+from backstay.engine.views import Approval, InterruptedCall, Run, RuntimeStatus, Status, Thread, Wait
+from backstay.engine.wait_views import ClientWait, ResultWait, SubagentWait, TimeWait
 from backstay.guard.grants import Grant
 from backstay.guard.policy import CallRequest
 from backstay.guard.questions import ask_user
 from backstay.guard.rules import Rule, Rules
+from backstay.guard.sleep import sleep
 from backstay.memory import Memory, Scope, Search
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.options import RuntimeOptions
@@ -85,8 +88,10 @@ __all__ = [
     "CallRequest",
     "Caller",
     "Catalog",
+    "ClientWait",
     "Compaction",
     "ContextOverflow",
+    "Deferred",
     "DefinitionError",
     "Document",
     "Grant",
@@ -106,6 +111,7 @@ __all__ = [
     "Price",
     "Prompt",
     "Replace",
+    "ResultWait",
     "Retry",
     "Rule",
     "Rules",
@@ -127,10 +133,12 @@ __all__ = [
     "StoreError",
     "StoreFull",
     "StoreTooNew",
+    "SubagentWait",
     "Template",
     "Templates",
     "Thread",
     "ThreadBusy",
+    "TimeWait",
     "Tool",
     "ToolContext",
     "ToolError",
@@ -141,9 +149,11 @@ __all__ = [
     "UnknownModel",
     "Usage",
     "Use",
+    "Wait",
     "WaitTimeout",
     "ask_user",
     "attachment",
     "mention_files",
+    "sleep",
     "tool",
 ]

@@ -18,6 +18,7 @@ __all__ = [
     "CallFailed",
     "CallFinished",
     "CallStarted",
+    "CallWaiting",
     "Event",
     "MessageSent",
     "Note",
@@ -116,6 +117,17 @@ class CallStarted(Event, frozen=True, tag="call_started"):
     child: str | None
 
 
+class CallWaiting(Event, frozen=True, tag="call_waiting"):
+    """A tool call has begun to wait. `kind` is "result", "time" or "client". `Run.waits` says more."""
+
+    call: str
+    tool: str
+    kind: str
+    key: str
+    note: str
+    deadline: datetime | None
+
+
 class CallFinished(Event, frozen=True, tag="call_finished"):
     """A tool call has succeeded."""
 
@@ -159,7 +171,7 @@ class ApprovalDecided(Event, frozen=True, tag="approval_decided"):
 
 
 class RunWaiting(Event, frozen=True, tag="run_waiting"):
-    """The run has begun to wait for a person."""
+    """The run has begun to wait, and no process drives it."""
 
 
 class RunEnded(Event, frozen=True, tag="run_ended"):

@@ -6,7 +6,7 @@ from backstay.context import attachments
 from backstay.core import agent, budget, messages
 from backstay.core.lazy import lazy_exports
 from backstay.core.messages import AssistantMessage
-from backstay.engine import settings, transitions
+from backstay.engine import resolutions, run_waiter, settings, transitions
 from backstay.engine.access import Role
 from backstay.engine.spend import LimitStatus
 from backstay.engine.timeline import TimelineStep
@@ -50,11 +50,13 @@ __all__ = [
     "Part",
     "Per",
     "Places",
+    "Resolution",
     "Role",
     "RunRequest",
     "Stage",
     "ThreadMessage",
     "TimelineStep",
+    "Until",
     "Verdict",
     "Window",
 ]
@@ -77,6 +79,10 @@ Per: TypeAlias = budget.Per
 """Whose spend a `SpendLimit` counts together."""
 Places: TypeAlias = planner.Places
 """The targets that an undo skips or overwrites, or True for all that are in conflict."""
+Resolution: TypeAlias = resolutions.Resolution
+"""What became of a result that was given to `resolve`."""
+Until: TypeAlias = run_waiter.Until
+"""Which waits make `wait` return before the run has ended."""
 Verdict: TypeAlias = policy.Verdict
 """A policy's answer for a call."""
 Window: TypeAlias = budget.Window

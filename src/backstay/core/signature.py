@@ -142,13 +142,19 @@ def resource_key(hint: Any) -> Any:
 
 
 def _parameters(call: Callable[..., Any], label: str) -> list[inspect.Parameter]:
-    """Return a function's parameters with their annotations resolved.
-
-    With postponed annotations, a type may be local to the code that defines the tool, so that frame is searched too.
-    """
+    """Return a function's parameters with their annotations resolved."""
     parameters = inspect.signature(call).parameters
     bound = call.keywords if isinstance(call, functools.partial) else {}
     hints = {name: Any if p.annotation is p.empty else p.annotation for name, p in parameters.items()}
+    hints = resolved_hints(call, hints, label)
+    return [p.replace(annotation=hints[name]) for name, p in parameters.items() if name not in bound]
+
+
+def resolved_hints(call: Callable[..., Any], hints: dict[str, Any], label: str) -> dict[str, Any]:
+    """Return these annotations of a function as types.
+
+    With postponed annotations, a type may be local to the code that defines the tool, so that frame is searched too.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
         frame = frame.f_back
@@ -158,10 +164,9 @@ def _parameters(call: Callable[..., Any], label: str) -> list[inspect.Parameter]
     if frame and frame.f_globals is not names:
         local = {name: value for name, value in local.items() if name not in names}
     try:
-        hints = typing.get_type_hints(SimpleNamespace(__annotations__=hints), names, local, include_extras=True)
+        return typing.get_type_hints(SimpleNamespace(__annotations__=hints), names, local, include_extras=True)
     except (NameError, AttributeError, TypeError) as error:
         raise DefinitionError(f"{label} has a type that cannot be resolved: {error}. Import it at run time.") from None
-    return [p.replace(annotation=hints[name]) for name, p in parameters.items() if name not in bound]
 
 
 def underlying(call: Callable[..., Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeAlias, overload
 from typing_extensions import ParamSpec, TypeVar
 
 from backstay.core.budget import check_amount, check_choice
+from backstay.core.deferred import result_shape
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import DefinitionError
 from backstay.core.messages import storable
@@ -37,7 +38,10 @@ Confinement: TypeAlias = Literal["definition", "files", "commands"]
 
 @dataclass(frozen=True)
 class Happened:
-    """A reconcile function's answer that the call took effect, with the result to give the model."""
+    """A reconcile function's answer that the call took effect, with the result to give the model.
+
+    The result may be a `Deferred`, and then the call waits as if it had returned that.
+    """
 
     result: object
 
@@ -120,6 +124,8 @@ class Tool(Generic[P, R]):
         self.timeout = timeout
         self.on_interrupt = on_interrupt
         self.parameters = Arguments(self.function, notes, label)
+        # The type of a result that comes through `resolve`, if the function's annotation gives one.
+        self.result_shape = result_shape(function, label)
         self.spec = ToolSpec(self.name, storable(self.description), self.parameters.schema)
         self._same_call: Any = same_call if isinstance(same_call, list | tuple | set | None) else [same_call]
         for argument in self._same_call or ():
@@ -137,6 +143,8 @@ class Tool(Generic[P, R]):
         # Set for the two kinds of tool whose result comes from elsewhere: a subagent, and a person.
         self.subagent: Any = None  # It is an `Agent` or None. Agents are built from tools, so the type is not imported.
         self.asks_person = False
+        # Whether it may run beside neighbouring reads, if it is a read. What follows a sleep must not.
+        self.overlaps = True
         # None for a user's tool, which may do anything.
         self.confined_to: Confinement | None = None
 
@@ -274,6 +282,7 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Any) -> Any:
     old = function
     # This makes a copy, for instance under another name.
     new = Tool(old.function.call, **{**old._settings, **settings})
+    new.overlaps = old.overlaps
     for kept in ("reconcile_function", "preview_function", "undo_function", "subagent", "asks_person", "confined_to"):
         setattr(new, kept, getattr(old, kept))
     return new

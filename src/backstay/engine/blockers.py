@@ -56,7 +56,7 @@ class BlockerFinder:
             return None
         if reason == "policy_missing":
             will_take = self.dispatcher.terms.policy and self.dispatcher.claims.will_drive(held, record.agent)
-            if will_take or run.reason == "approval":
+            if will_take or (run.status == "waiting" and run.waits):
                 return None
         message = holds.MESSAGES[reason] if runs.status(db, held) else holds.JOB_MESSAGE
         return Blocker(reason, f"{run.message} {behind}{message}".strip())

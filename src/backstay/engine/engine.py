@@ -16,6 +16,7 @@ from backstay.context.transcript import Transcript
 from backstay.core.errors import StoreDamaged, StoreError, StoreTooNew
 from backstay.core.log import log
 from backstay.core.output import OutputFormat
+from backstay.engine import resolutions
 from backstay.engine.agent_checks import AgentChecker
 from backstay.engine.blockers import BlockerFinder
 from backstay.engine.dispatcher import Dispatcher
@@ -209,7 +210,7 @@ class Engine:
             self._has_remote_change = False
             scans = self._scans
             if began - forgotten_at > _FORGET_EVERY:
-                scans = [*scans, self.dispatcher.forget_ended]
+                scans = [*scans, self.dispatcher.forget_ended, functools.partial(resolutions.drop_expired, self.store)]
                 forgotten_at = began
             errors = await _run_scans(scans)
             if errors:

@@ -22,6 +22,7 @@ _PAGE = 256
 # How far before `after` to look for an attempt or a call that is still streaming.
 _LOOK_BACK = 64
 _REMOTE_POLL = 0.04
+_ENDS_A_SOURCE = (e.ModelReplied, e.ModelRequestFailed, e.CallEnded, e.CallDeferred, e.CallSuspended, e.LateOutcome)
 
 
 class _Source:
@@ -162,7 +163,7 @@ def _track(sources: dict[str, _Source], entry: e.Entry, after: int, coverage: Ho
     if isinstance(entry.body, e.ModelRequested | e.CallIntent) and not getattr(entry.body, "auxiliary", ""):
         withheld = coverage.withholds_progress if key else coverage.withholds_replies
         sources[key] = _Source(entry, rejoined=entry.position <= after, streams=not withheld)
-    elif isinstance(entry.body, e.ModelReplied | e.ModelRequestFailed | e.CallEnded | e.CallSuspended | e.LateOutcome):
+    elif isinstance(entry.body, _ENDS_A_SOURCE):
         return sources.pop(key, None)
     return None
 
@@ -192,6 +193,9 @@ def event_of(entry: e.Entry) -> ev.Event:
             return ev.AttemptFailed(body.reason, excerpt(body.message), redact(body.kept), **head)
         case e.CallIntent():
             return ev.CallStarted(body.call, body.tool, excerpt(body.arguments), body.child, **head)
+        case e.CallDeferred():
+            deadline = None if body.deadline is None else moment(body.deadline)
+            return ev.CallWaiting(body.call, body.tool, body.kind, body.key, excerpt(body.note), deadline, **head)
         case e.CallEnded(outcome="ok"):
             return ev.CallFinished(body.call, body.tool, excerpt(text_of(body.parts)), **head)
         case e.CallEnded():

@@ -1,4 +1,4 @@
-"""The operations that both write to the store and set this process driving: start, cancel, resume, decide."""
+"""The operations that both write to the store and set this process driving: start, cancel, resume, decide, resolve."""
 
 import asyncio
 import contextlib
@@ -12,16 +12,18 @@ from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError, WaitTimeout
 from backstay.core.messages import Content
 from backstay.core.model import Models
+from backstay.core.signature import Shape
 from backstay.core.tool import Tool
-from backstay.engine import inner_runs, resumption, revocations, transitions
+from backstay.engine import inner_runs, resolutions, resumption, revocations, transitions
 from backstay.engine.access import find_run
 from backstay.engine.decisions import ApprovalService, Decision, find_tool
 from backstay.engine.engine import Engine
+from backstay.engine.resolutions import Delivery, Resolution
 from backstay.engine.run_waiter import wait
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.engine.views import Approval, Run, root_of
 from backstay.journal import entries as e
-from backstay.journal import holds, leases, runs, threads
+from backstay.journal import holds, leases, runs, threads, waits
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.models import describe
@@ -75,7 +77,7 @@ async def start(
 
 
 async def send(engine: Engine, record: RunRecord, parts: tuple[Content, ...]) -> None:
-    """Give a run a message, and assign the run to this process if that ends its wait for a person."""
+    """Give a run a message, and assign the run to this process if that ends its wait."""
 
     def write(change: JournalWrite) -> tuple[tuple[RunRecord, Agent | None] | None, list[RunRecord]]:
         was_waiting = runs.status(change.db, root_of(record.id)) == "waiting"
@@ -198,6 +200,30 @@ async def decide(engine: Engine, service: ApprovalService, approval: str, decisi
         decided, root, agent = await engine.writer.change(record.thread, write)
         engine.dispatcher.assign(root, agent)
         return decided
+
+    return await engine.tasks.shielded(accept())
+
+
+async def resolve(engine: Engine, delivery: Delivery) -> Resolution:
+    """Record a deferred call's result, assign its run to this process, and return what became of the result."""
+    seen = await engine.store.read(lambda db: waits.find(db, delivery.tenant, delivery.key))
+
+    def shape_of(db: Connection, run: str, name: str) -> Shape | None:
+        _, top = _root(engine, db, run)
+        wanted = find_run(db, run, None).agent
+        agent = next((each for each in top.with_subagents() if each.name == wanted), None) if top else None
+        tool = agent.find_tool(name) if agent else None
+        return tool.result_shape if tool else None
+
+    def write(change: JournalWrite) -> tuple[Resolution, tuple[RunRecord, Agent | None] | None]:
+        resolution, run = resolutions.resolve(change, delivery, functools.partial(shape_of, change.db))
+        return resolution, _woken_root(engine, change, run) if run else None
+
+    async def accept() -> Resolution:
+        resolution, woken = await engine.writer.change((seen and seen.thread) or None, write)
+        if woken:
+            engine.dispatcher.assign(*woken)
+        return resolution
 
     return await engine.tasks.shielded(accept())
 

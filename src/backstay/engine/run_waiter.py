@@ -1,7 +1,8 @@
-"""Waits until a run has ended or waits for a person, whichever process drives it."""
+"""Waits until a run has ended or waits, whichever process drives it."""
 
 import time
 from collections.abc import Callable
+from typing import Literal, TypeAlias
 
 from backstay.core.errors import RuntimeUnavailable, ThreadBusy, WaitTimeout
 from backstay.core.log import log
@@ -15,10 +16,19 @@ from backstay.loop.feed import FeedLevel, pause
 _HANDOVER_PATIENCE = 4
 # A hold is no entry, so other processes do not announce it. `wait` looks for one, less and less often.
 _FIRST_LOOK, _LONGEST_LOOK = 1, 60
+# Beside the end, "wait" returns at any wait, and "person" at one that a person or the run's caller must end.
+Until: TypeAlias = Literal["wait", "person", "end"]
 
 
-async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection], Run], timeout: float | None) -> Run:
-    """Return the run once it has ended or waits. `view` makes the `Run` within a read.
+async def wait(
+    engine: Engine,
+    id: str,
+    thread: str,
+    view: Callable[[Connection], Run],
+    timeout: float | None,
+    until: Until = "wait",
+) -> Run:
+    """Return the run once it has ended, or waits in a way that `until` names. `view` makes the `Run`.
 
     Raise `WaitTimeout` after `timeout` seconds, or, with no timeout, if the run is held and will not go on by itself.
     """
@@ -39,7 +49,7 @@ async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection]
             is_late = deadline is not None and time.monotonic() >= deadline
             if run := await engine.store.read(look):
                 overdue = run.reason == "deadline" and engine.dispatcher.claims.will_drive(run.root, run.agent)
-                if run.status not in ("queued", "running") and not overdue:
+                if run.has_ended or (run.status == "waiting" and not overdue and _is_awaited(run, until)):
                     return run
             if thread == engine.dispatcher.calling_thread():
                 raise RuntimeUnavailable(f"This would wait for thread {thread!r} from inside its own run. Use start().")
@@ -59,6 +69,12 @@ async def wait(engine: Engine, id: str, thread: str, view: Callable[[Connection]
                     raise WaitTimeout(f"Run {run.id} is still {run.status}. {run.message}")
             next_look = min(max(_FIRST_LOOK, time.monotonic() - (held_since or began)), _LONGEST_LOOK)
             await pause(changed, next_look if deadline is None else deadline - time.monotonic())
+
+
+def _is_awaited(run: Run, until: Until) -> bool:
+    if until == "person":
+        return bool(run.approvals) or any(each.kind == "client" for each in run.waits)
+    return until == "wait"
 
 
 def _is_hopeless(engine: Engine, run: Run, waited: float) -> bool:

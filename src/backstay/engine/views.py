@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Generic
+from typing import Any, Generic, TypeAlias
 
 import pydantic_core
 from typing_extensions import TypeVar
@@ -24,6 +24,15 @@ from backstay.engine.access import owner_of
 from backstay.engine.titles import title_of
 from backstay.engine.transitions import runs_above
 from backstay.engine.usage import Usage
+from backstay.engine.wait_views import (
+    ClientWait,
+    ResultWait,
+    SubagentWait,
+    TimeWait,
+    describe_wait,
+    keyed_waits,
+    subagent_waits,
+)
 from backstay.journal import approvals, clock, holds, ledger, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
@@ -38,14 +47,14 @@ MAX_QUEUED_SHOWN = 20
 
 
 class Status(enum.StrEnum):
-    """The status of a run. It is unfinished while it is queued, running or waiting for a person."""
+    """The status of a run. It is unfinished while it is queued, running or waiting."""
 
     QUEUED = "queued"
     """It is stored, and no process is driving it yet."""
     RUNNING = "running"
     """A process is driving it."""
     WAITING = "waiting"
-    """It waits for a person."""
+    """It waits for a person, a result from outside or a time. `Run.waits` says which."""
     COMPLETED = "completed"
     """It has ended with a whole, valid answer."""
     STOPPED = "stopped"
@@ -85,6 +94,10 @@ class Approval:
     queued_messages: tuple[str, ...] = ()
 
 
+Wait: TypeAlias = Approval | ResultWait | TimeWait | ClientWait | SubagentWait
+"""Something that a run waits for. Each member has a `kind` of its own."""
+
+
 @dataclass(frozen=True)
 class InterruptedCall:
     """A call that was cut off, and may have had its effect. `late_outcome` is set if it has finished since."""
@@ -102,6 +115,7 @@ class Run(Generic[T]):
     """A run at one moment. Unless it completed, `reason` is a word and `message` a sentence that say why not.
 
     `parent` is set for a subagent's run, and `enclosing` for one that was made inside a tool of another run.
+    `waits` holds all that it and its subagents wait for, and `approvals` those of them that a person decides.
     """
 
     id: str
@@ -121,6 +135,7 @@ class Run(Generic[T]):
     created_at: datetime
     updated_at: datetime
     enclosing: str | None = None
+    waits: tuple[Wait, ...] = ()
     _ended: e.Ended | None = field(default=None, repr=False)
     _shape: OutputFormat | None = field(default=None, repr=False, compare=False)
 
@@ -242,10 +257,17 @@ def run_view(db: Connection, record: RunRecord, shape: OutputFormat | None, *, a
         views = [each for each in views if each.asked_at <= then <= (each.decided_at or then)]
     else:
         views = [each for each in views if each.status == "pending"]
+    keyed = [] if ended else keyed_waits(db, record.id)
+    waits: list[Wait] = [*views, *keyed]
+    if waits:
+        waits += subagent_waits(db, record)
     if record.status == "waiting" and views:
         reason, message = "approval", f"It waits for a decision on {', '.join(each.id for each in views)}."
+    elif record.status == "waiting" and keyed:
+        reason, message = keyed[0].kind, describe_wait(keyed[0])
     elif record.status == "waiting":
-        reason, message = "deadline", "Nobody decided in time. It goes on, with a denial, when it is next driven."
+        reason = "deadline"
+        message = "Its deadline has passed, which denies an undecided call. It goes on when it is next driven."
     return Run(
         id=record.id,
         thread=record.thread,
@@ -269,6 +291,7 @@ def run_view(db: Connection, record: RunRecord, shape: OutputFormat | None, *, a
         created_at=moment(record.created),
         updated_at=then,
         enclosing=record.enclosure.run if record.enclosure else None,
+        waits=tuple(waits),
         _ended=ended,
         _shape=shape,
     )

@@ -55,6 +55,8 @@ def visible(db: Connection, thread: ThreadRecord, coverage: HookCoverage, entry:
     body = entry.body
     if isinstance(body, e.MessageReceived) and "prompt" in coverage.points:
         body = e.MessageReceived(())  # `MessageRead` has the text that the hooks left
+    elif isinstance(body, e.CallResolved) and "result" in coverage.points:
+        body = e.CallResolved(body.call, by=body.by)  # `CallEnded` has the result that the hooks left
     elif isinstance(body, e.HookRan) and (body.ruling == "raised" or (body.on, body.ruling) == ("output", "retry")):
         body = replace(body, message="")
     elif coverage.withholds_replies:

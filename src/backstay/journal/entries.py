@@ -13,6 +13,7 @@ from backstay.core.budget import Budget
 from backstay.core.caller import NOBODY, Caller
 from backstay.core.change import Change
 from backstay.core.defaults import decode_defaults, fill_in
+from backstay.core.deferred import WaitKind
 from backstay.core.endpoint import StopReason, Tokens
 from backstay.core.hooks import Point
 from backstay.core.messages import AssistantMessage, Content, Message, Outcome, Value
@@ -24,7 +25,7 @@ Ending: TypeAlias = Literal["completed", "stopped", "failed", "cancelled"]
 # What a person is asked. "call": may the call run? "repeat": may it run, although the same call was interrupted?
 # "interrupted": did the call happen? "question": the model has a question of its own.
 ApprovalKind: TypeAlias = Literal["call", "repeat", "interrupted", "question"]
-Notify: TypeAlias = Literal["wait", "end"]
+Notify: TypeAlias = Literal["wait", "any_wait", "end"]
 
 
 class EntryBody(Value, frozen=True, tag_field="type"):
@@ -185,9 +186,18 @@ class GrantRevoked(EntryBody, frozen=True, tag="revoked"):
 
 
 class CallWoken(EntryBody, frozen=True, tag="woken"):
-    """The subagent behind this call can go on."""
+    """The subagent behind this call can go on, or the call's wait is over without a result."""
 
     call: str
+
+
+class CallResolved(EntryBody, frozen=True, tag="call_resolved"):
+    """A deferred call's result has come: `result` as JSON, or else an `error`. No hook has seen it yet."""
+
+    call: str
+    result: str = "null"
+    error: str | None = None
+    by: Caller | None = None
 
 
 class Preempted(EntryBody, frozen=True, tag="preempted"):
@@ -422,8 +432,29 @@ class ChangesRecorded(EntryBody, frozen=True, tag="recorded"):
     memo: Any = None
 
 
+class CallDeferred(EntryBody, frozen=True, tag="call_deferred"):
+    """A call's tool has returned, and the call waits under `key`, but no longer than `deadline`.
+
+    `metadata` is JSON, and `schema` the JSON schema of the result. `notes` are as in `CallEnded`. The entry is
+    repeated if a result did not fit the tool's type, and `rejected` then says why.
+    """
+
+    call: str
+    tool: str
+    key: str
+    kind: WaitKind = "result"
+    effect: Effect = "write"
+    arguments: str = "{}"
+    note: str = ""
+    deadline: float | None = None
+    metadata: str = "{}"
+    schema: str | None = None
+    notes: dict[str, str] | None = None
+    rejected: str = ""
+
+
 class CallSuspended(EntryBody, frozen=True, tag="call_suspended"):
-    """The subagent behind this call waits for a person, but no longer than `until`."""
+    """The subagent behind this call waits, but no longer than `until`."""
 
     call: str
     until: float | None = None
@@ -458,7 +489,7 @@ class HookRan(EntryBody, frozen=True, tag="hooked"):
 
 
 class Paused(EntryBody, frozen=True, tag="paused"):
-    """The run waits for a person, and has no owner."""
+    """The run waits, and has no owner."""
 
 
 class Released(EntryBody, frozen=True, tag="released"):
@@ -520,6 +551,8 @@ CallEntry: TypeAlias = (
     | ApprovalResolved
     | CallIntent
     | ChangesRecorded
+    | CallDeferred
+    | CallResolved
     | CallSuspended
     | CallWoken
     | CallEnded

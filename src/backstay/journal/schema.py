@@ -111,7 +111,16 @@ INSERT INTO thread_files SELECT coalesce(threads.root, threads.id), targets.targ
 FROM targets JOIN runs ON runs.id = targets.run JOIN threads ON threads.id = runs.thread
 """
 
-MIGRATIONS = (_JOURNAL, _RECORDS, _TERMS)
+_WAITS = """
+CREATE TABLE waits (
+    tenant TEXT, key TEXT, status TEXT NOT NULL, run TEXT NOT NULL, thread TEXT NOT NULL, position INTEGER NOT NULL,
+    result BLOB, expires REAL, PRIMARY KEY (tenant, key)
+) STRICT;
+CREATE INDEX waits_of_run ON waits (run);
+CREATE INDEX waits_kept ON waits (expires) WHERE expires IS NOT NULL
+"""
+
+MIGRATIONS = (_JOURNAL, _RECORDS, _TERMS, _WAITS)
 
 
 def in_use_by_older(store: object) -> StoreError:

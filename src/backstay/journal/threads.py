@@ -222,7 +222,7 @@ def delete(db: Connection, thread: ThreadRecord) -> None:
     db.executemany(f"DELETE FROM blobs WHERE hash = ? AND {unused}", hashes)
     for table in ("entries", "checkpoints"):
         db.execute(f"DELETE FROM {table} WHERE thread = ?", (thread.key,))
-    for table in ("approvals", "targets"):
+    for table in ("approvals", "targets", "waits"):
         db.execute(f"DELETE FROM {table} WHERE run IN (SELECT id FROM runs WHERE thread = ?)", (thread.id,))
     for table in ("previews", "notices", "records", "thread_files", "runs"):
         db.execute(f"DELETE FROM {table} WHERE thread = ?", (thread.id,))

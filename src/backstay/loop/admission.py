@@ -16,15 +16,16 @@ from backstay.core.redact import redact
 from backstay.core.results import content_of
 from backstay.core.signature import Function, json_arguments
 from backstay.core.tool import Tool
+from backstay.journal import clock
 from backstay.journal import entries as e
-from backstay.loop import repetition, unread
-from backstay.loop.call_endings import ended, unfinished_call
+from backstay.loop import deferral, repetition, unread
+from backstay.loop.call_endings import NO_RESULT, ended, timed_out, unfinished_call
 from backstay.loop.execution import CallExecutor
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
 from backstay.loop.protocols import Allowed, Bodies, Denied, RecoveryResult, RunSetup, StepPlan, companion
 from backstay.loop.state import CallState, RunState, State
-from backstay.loop.state.call import Decided, Proposed
+from backstay.loop.state.call import Decided, Proposed, Resolved
 
 MAX_DEPTH = 5
 _TOOL_GONE = "Asked again: this call was approved but cannot run, because the agent no longer has its tool."
@@ -43,6 +44,8 @@ class CallAdmission:
 
         A call counts against the budget once, whether it starts or is turned away.
         """
+        if isinstance(call.phase, Resolved):
+            return StepPlan(await self._end_wait(run, call, call.phase))
         permit = await self._setup.meter.call(run, count=int(call.intent is None), usd=0)
         if isinstance(permit, StepPlan):
             return permit
@@ -59,6 +62,23 @@ class CallAdmission:
         if plan.bodies and permit.caps:
             return msgspec.structs.replace(plan, caps=[*plan.caps, *permit.caps])
         return plan
+
+    async def _end_wait(self, run: RunState, call: CallState, wait: Resolved) -> Bodies:
+        """Return the entries for a deferred call whose wait is over. A result that does not fit makes it wait again."""
+        tool = self._setup.tools.get(call.call.name)
+        if wait.deferred.kind == "time":
+            # The rest of the turn may count on the time having passed.
+            withdrawn = unread.withdraw_calls(run) if run.inbox else []
+            return [deferral.end_of_sleep(call, wait.deferred, clock.now()), *withdrawn]
+        if wait.resolution is None:
+            return await self._executor.uncertain(call, tool, NO_RESULT) if tool else [timed_out(call)]
+        try:
+            outcome, parts = deferral.validated_result(wait.resolution, tool)
+        except ValueError as error:
+            problem = redact(storable(str(error)))
+            log.warning("Run %s goes on waiting, as the result of %s does not fit: %s", run.id, call.call.name, problem)
+            return [msgspec.structs.replace(wait.deferred, notes=None, rejected=problem)]
+        return await self._executor.result(call, outcome, parts)
 
     async def _plan_first_start(self, state: State, run: RunState, call: CallState, tool: Tool | None) -> StepPlan:
         if run.reply:
@@ -108,8 +128,8 @@ class CallAdmission:
             settled = plan.bodies and isinstance(plan.bodies[0], e.CallIntent | e.CallEnded)
             return msgspec.structs.replace(plan, bodies=[*attached, *plan.bodies]) if settled else plan
         confirmed = "The call was interrupted, but it is confirmed that it took effect."
-        parts = content_of(confirmed if found.happened is True else found.happened.result)
-        return StepPlan([*attached, *await self._executor.result(call, "ok", parts, notes.maps[0])])
+        result = confirmed if found.happened is True else found.happened.result
+        return StepPlan([*attached, *await self._executor.confirm(call, tool, result, notes.maps[0])])
 
     async def _admit(self, state: State, run: RunState, call: CallState, tool: Tool) -> StepPlan:
         """Validate the arguments, check permission, provide resources and reserve the cost, in that order.

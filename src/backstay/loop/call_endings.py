@@ -1,14 +1,33 @@
 """The results that the loop itself gives to calls."""
 
-from backstay.core.messages import Outcome, Text
+import json
+
+from backstay.core.messages import Content, Outcome, Text
+from backstay.core.results import content_of
 from backstay.journal import entries as e
 from backstay.loop.state import CallState
+
+UNCHECKED = "[The result was withheld: it could not be checked.]"
+NO_RESULT = "its result did not come in time"
 
 
 def ended(call: CallState, outcome: Outcome, text: str) -> e.CallEnded:
     """Return the entry that ends the call with this outcome, and this text for the model."""
     arguments = call.arguments if outcome == "denied" else None
     return e.CallEnded(call.call.id, call.call.name, (Text(text),), outcome, arguments=arguments)
+
+
+def unchecked_result(resolved: e.CallResolved, *, is_screened: bool) -> tuple[Outcome, tuple[Content, ...]]:
+    """Return a result from outside where no hook can be run. If the run has result hooks, only its outcome is given."""
+    outcome: Outcome = "ok" if resolved.error is None else "failed"
+    if is_screened:
+        return outcome, content_of(UNCHECKED)
+    return outcome, content_of(json.loads(resolved.result) if resolved.error is None else resolved.error)
+
+
+def timed_out(call: CallState) -> e.CallEnded:
+    """Return the entry that ends a deferred call whose deadline has passed."""
+    return unfinished_call(call, NO_RESULT)
 
 
 def unfinished_call(call: CallState, why: str) -> e.CallEnded:

@@ -8,15 +8,17 @@ import msgspec
 from backstay.core.output import SUBMIT
 from backstay.journal import entries as e
 from backstay.journal.clock import LONGEST_STEP
-from backstay.loop.call_endings import unfinished_call
+from backstay.loop.call_endings import unchecked_result, unfinished_call
 from backstay.loop.state import CallState, RunState
 from backstay.loop.state.call import (
     AwaitingApproval,
+    AwaitingResult,
     AwaitingSubagent,
     Decided,
     Finished,
     InProgress,
     Proposed,
+    Resolved,
     Wait,
     Woken,
 )
@@ -144,7 +146,8 @@ def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> St
     """Return the step that starts the turn's next call, or else the step that waits.
 
     Calls go in order, except that neighbouring reads overlap, and that an answer comes after all the rest. No call
-    starts for the first time while a person has yet to decide about any call of the turn.
+    starts for the first time while a person has yet to decide about any call of the turn. A deferred call keeps its
+    place in that order, and no call passes a sleep. A message from the caller ends a sleep.
     """
     calls = run.calls
     awaits_person = False
@@ -157,7 +160,13 @@ def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> St
         match call.phase:
             case InProgress() | Proposed() | Decided() | Woken():
                 is_under_way = call.call.id in in_flight
-            case AwaitingSubagent():
+            case Resolved():
+                return StartCall(call)
+            case AwaitingResult() if call.is_asleep:
+                if run.inbox:
+                    return Record(e.CallWoken(call.call.id))
+                break
+            case AwaitingSubagent() | AwaitingResult():
                 is_under_way = True
             case AwaitingApproval():
                 break
@@ -166,7 +175,7 @@ def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> St
             case _:
                 assert_never(call.phase)
         if call.intent and is_under_way:
-            if call.intent.effect != "read":
+            if call.intent.effect != "read" or call.call.name not in facts.reads:
                 break
             follows_a_read = True
         elif (awaits_person and not call.intent) or (follows_a_read and call.call.name not in facts.reads):
@@ -186,7 +195,7 @@ def _expiry(run: RunState, now: float) -> e.EntryBody:
     match wait:
         case AwaitingApproval(request):
             return e.ApprovalResolved(request.approval, call.id, "denied", reason="Nobody decided before the deadline.")
-        case AwaitingSubagent():
+        case AwaitingSubagent() | AwaitingResult():
             return e.CallWoken(call.id)
         case _:
             assert_never(wait)
@@ -215,6 +224,9 @@ def _wind_down(run: RunState, halt: e.Halted, in_flight: Collection[str]) -> Ste
             continue
         if call.intent and call.intent.child:
             return CancelSubagent(call.intent)
+        if isinstance(call.phase, Resolved) and call.phase.resolution:  # Its outcome is known.
+            outcome, parts = unchecked_result(call.phase.resolution, is_screened="result" in run.screened)
+            return Record(e.CallEnded(call.call.id, call.call.name, parts, outcome))
         why = "the run failed" if halt.status == "failed" else f"the run was {halt.status}"
         return Record(unfinished_call(call, why))
     return ReleaseThread(e.Ended(halt.status, halt.reason, halt.message))

@@ -4,17 +4,19 @@ import msgspec
 
 from backstay.core.errors import StoreDamaged
 from backstay.core.names import SEPARATOR, ancestors
-from backstay.journal import approvals, clock, ledger, notices, runs, thread_files, threads
+from backstay.journal import approvals, clock, ledger, notices, runs, thread_files, threads, waits
 from backstay.journal import entries as e
 from backstay.journal.ledger import Balance, Cap, Charge, Payer, Tally
 from backstay.journal.store import Connection
 from backstay.journal.threads import ThreadRecord
-from backstay.loop import checkpoints
+from backstay.loop import checkpoints, deferral
 from backstay.loop.state import RunState, State
+from backstay.loop.state.call import AwaitingResult
 from backstay.loop.state.conversation import with_late_outcome
 
 # The entries of an ordinary step. They change nothing but their run's turn and the ledger, so no index needs them.
 _ORDINARY = {e.ModelRequested, e.ModelReplied, e.CallIntent, e.CallEnded, e.HookRan}
+_ENDS_A_WAIT = (e.CallEnded, e.LateOutcome, e.CallDeferred, e.CallResolved, e.CallWoken)
 
 
 class WriteConflict(Exception):
@@ -74,6 +76,9 @@ class Draft:
         self._charges: dict[tuple[str, int, str, str], tuple[RunState, Tally]] = {}
         self._withdrawn: list[str] = []
         self._is_ordinary = True
+        self._ended_waits: list[tuple[AwaitingResult, waits.KeyStatus]] = []
+        # The `CallDeferred` entries. Saving one may append more entries, which `state` then lacks.
+        self.deferrals: list[e.Entry] = []
 
     def add(self, run_id: str, *bodies: e.EntryBody) -> None:
         """Add these entries of a run, and fold them. Nothing is written until `save`."""
@@ -83,6 +88,8 @@ class Draft:
             run, charge = self.state.apply(entry)
             self.entries.append(entry)
             self._is_ordinary &= type(body) in _ORDINARY
+            if type(body) is e.CallDeferred:
+                self.deferrals.append(entry)
             if run is None:
                 continue
             if old is None or (_index_differs(old, run) and not (old.ended and run.ended)):
@@ -91,9 +98,11 @@ class Draft:
                 key = (run.id, charge.slot, charge.model, charge.tool)
                 earlier = self._charges.get(key)
                 self._charges[key] = (run, charge.amount.plus(earlier[1]) if earlier else charge.amount)
-            if old and isinstance(body, (e.CallEnded, e.LateOutcome)):
+            if old and isinstance(body, _ENDS_A_WAIT):
                 call = old.call(body.call)
-                if call and (request := call.open_request):
+                if call and isinstance(call.phase, AwaitingResult):
+                    self._ended_waits.append((call.phase, "resolved" if type(body) is e.CallResolved else "closed"))
+                elif call and (request := call.open_request) and not isinstance(body, e.CallResolved | e.CallWoken):
                     self._withdrawn.append(request.approval)
 
     def save(self, db: Connection, owner: str | None = None) -> None:
@@ -117,13 +126,29 @@ class Draft:
             checkpoints.save(db, self.state)
         for approval in self._withdrawn:
             approvals.withdraw(db, approval)
+        if self.deferrals or self._ended_waits:
+            self._index_waits(db)
+
+    def _index_waits(self, db: Connection) -> None:
+        """Free the keys of the waits that have ended, and claim those of the new ones."""
+        thread = threads.find(db, self.state.thread)
+        assert thread
+        for wait, status in self._ended_waits:
+            waits.settle(db, thread.tenant, wait.deferred.key, status, thread.id, wait.position)
+        state = self.state
+        for entry in self.deferrals:
+            if bodies := deferral.claim_key(db, thread, state, entry):
+                sequel = Draft(state)
+                sequel.add(entry.run, *bodies)
+                sequel.save(db)
+                state = sequel.state
 
     def _index(self, db: Connection, thread: ThreadRecord) -> None:
         for run, entry in self.changed.values():
             runs.put(db, record := run.record(thread.id, entry))
-            kind: e.Notify = "end" if run.ended else "wait"
-            if kind in run.notify and isinstance(entry.body, e.Paused | e.Ended):
-                notices.add(db, kind, record)
+            for kind in run.notify:
+                if _is_cause(db, kind, run, entry.body):
+                    notices.add(db, kind, record)
         for entry in self.entries:
             if self._is_trailing(entry) and (ended := runs.find(db, entry.run)):
                 runs.put(db, msgspec.structs.replace(ended, trailing=entry.position))
@@ -167,6 +192,15 @@ class Draft:
         if run.status == "waiting":
             return run.id, agent, run.due
         return run.id, agent, min(thread.ready_at or at_once, at_once)
+
+
+def _is_cause(db: Connection, kind: e.Notify, run: RunState, body: e.EntryBody) -> bool:
+    """Return whether the entry calls for a notice of this kind. "wait" is only for a wait that a person ends."""
+    if kind == "end" or not isinstance(body, e.Paused):
+        return kind == "end" and isinstance(body, e.Ended)
+    if kind == "any_wait" or any(call.open_request for call in run.calls):
+        return True
+    return any(each.status == "pending" and each.run != run.id for each in approvals.of_run(db, run.id))
 
 
 def _index_differs(old: RunState, new: RunState) -> bool:

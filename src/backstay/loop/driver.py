@@ -32,7 +32,7 @@ from backstay.loop.invocation import describe
 from backstay.loop.model_step import ModelStep
 from backstay.loop.protocols import Bodies, RunSetup, StepPlan
 from backstay.loop.state import RunState, State
-from backstay.loop.state.call import AwaitingApproval, Proposed
+from backstay.loop.state.call import AwaitingApproval, AwaitingResult, Proposed, Resolved
 from backstay.loop.unread import carry_over
 from backstay.loop.validation import AnswerValidator
 
@@ -121,6 +121,10 @@ class Driver:
             return
         if self._in_flight:
             self._collect_finished()
+        if self._draft.deferrals:  # Its result may be in the store already, which only the commit finds out.
+            await self._commit()
+            self._is_stale = True
+            return
 
         run = self._draft.state.runs[self._run_id]
         step = d.decide(run, self._facts, self._in_flight.keys() | self._staged.keys(), clock.now(), self._shutdown)
@@ -335,7 +339,7 @@ class Driver:
             is_awaited = True
         else:
             call = run.call(finished.key)
-            is_awaited = call is not None and not isinstance(call.phase, AwaitingApproval)
+            is_awaited = call is not None and not isinstance(call.phase, AwaitingApproval | AwaitingResult | Resolved)
         if is_awaited:
             self._draft.add(self._run_id, *finished.bodies)
 

@@ -15,6 +15,7 @@ import msgspec
 
 from backstay.core.caller import DONE, ToolContext
 from backstay.core.change import Change
+from backstay.core.deferred import Deferred
 from backstay.core.errors import ToolError
 from backstay.core.hooks import Replace, Retry, Stop
 from backstay.core.log import log
@@ -23,8 +24,9 @@ from backstay.core.redact import redact
 from backstay.core.results import content_of, read_result
 from backstay.core.tool import Happened, Tool
 from backstay.journal import entries as e
+from backstay.loop import deferral
 from backstay.loop.activity import Activity
-from backstay.loop.call_endings import ended, unfinished_call
+from backstay.loop.call_endings import UNCHECKED, ended, unfinished_call
 from backstay.loop.failures import UnknownOutcome, may_still_arrive
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import Invocation, describe
@@ -82,7 +84,7 @@ class CallExecutor:
         arguments = tool.parameters.parse(call.arguments, call.pinned)
         observed = None if tool.effect == "read" else Activity()
         invocation = self._setup.resources.invoke(
-            tool.function, arguments, context, then=read_result, observed=observed
+            tool.function, arguments, context, then=_read_unless_deferred, observed=observed
         )
         if tool.effect != "read":
             self._setup.detached_writes.watch(invocation)
@@ -103,6 +105,8 @@ class CallExecutor:
                 return await self._end_cut_off(call, tool, invocation, why)
         if invocation.cut_off:
             return await self._end_cut_off(call, tool, invocation, why)
+        if isinstance(invocation.value, Deferred):
+            return await self.defer(call, tool, invocation.value, notes)
         outcome, parts = _outcome(invocation)
         if invocation.error is not None and observed and not isinstance(invocation.error, ToolError):
             return await self._end_after_error(call, tool, context, notes, invocation)
@@ -121,7 +125,7 @@ class CallExecutor:
         with contextlib.suppress(asyncio.CancelledError):
             happened = await self._reconcile(call, tool, context)
         if isinstance(happened, Happened):
-            return await self.result(call, "ok", content_of(happened.result), notes)
+            return await self.confirm(call, tool, happened.result, notes)
         if happened:
             confirmed = f"The call raised {problem}, but it is confirmed that it took effect."
             return await self.result(call, "ok", content_of(confirmed), notes)
@@ -140,26 +144,31 @@ class CallExecutor:
         """End a call that timed out or was cancelled, or leave it open for the next owner."""
         running = invocation.running
         if running and tool.effect != "read":
-            self._setup.detached_writes.add(invocation, self._setup.run, lambda: self._late_outcome(call, invocation))
+            self._setup.detached_writes.add(
+                invocation, self._setup.run, lambda: self._late_outcome(call, tool, invocation)
+            )
         # At close, leave the call open if the next owner can do better than "interrupted". A cancelled async write
         # is not provably over: it may have handed its work to a thread or a server.
         if self.closing and (running or tool.effect != "write"):
             return []
         if not running and invocation.began is None:
             return [ended(call, "not_started", f"Not started: {why} before it could begin. Nothing was done.")]
-        return await self._uncertain(call, tool, why)
+        return await self.uncertain(call, tool, why)
 
-    async def _uncertain(self, call: CallState, tool: Tool, why: str) -> Bodies:
+    async def uncertain(self, call: CallState, tool: Tool, why: str) -> Bodies:
+        """End a call whose outcome is not known, or ask a person what happened if its tool says so."""
         if tool.on_interrupt == "ask" and tool.effect != "read":
             return [await self._setup.gate.ask("interrupted", call, tool)]
         return [unfinished_call(call, why)]
 
-    async def _late_outcome(self, call: CallState, invocation: Invocation) -> Bodies:
+    async def _late_outcome(self, call: CallState, tool: Tool, invocation: Invocation) -> Bodies:
         """Return the entries for a write that ended after it was given up, or none if its outcome is unknown."""
         if invocation.cut_off:
             return []
         if invocation.error is not None and not (invocation.in_thread and invocation.had_no_effect):
             return []
+        if isinstance(invocation.value, Deferred):
+            return await self.defer(call, tool, invocation.value, {})
         outcome, parts = _outcome(invocation)
         parts, rulings = await self.apply_result_hooks(call, parts)
         return [e.LateOutcome(call.call.id, call.call.name, outcome, parts), *rulings]
@@ -202,6 +211,23 @@ class CallExecutor:
             return None
         return answer
 
+    async def confirm(self, call: CallState, tool: Tool, result: object, notes: Mapping[str, str]) -> Bodies:
+        """Return the entries for a call that is found to have happened, with this result."""
+        if isinstance(result, Deferred):
+            return await self.defer(call, tool, result, notes)
+        return await self.result(call, "ok", content_of(result), notes)
+
+    async def defer(self, call: CallState, tool: Tool, deferred: Deferred[Any], notes: Mapping[str, str]) -> Bodies:
+        """Return the entries that make the call wait. Its note passes the result hooks, as the model may read it."""
+        entry = deferral.deferred_entry(call, tool, deferred, notes)
+        if not entry.note:
+            return [entry]
+        try:
+            parts, rulings = await self.apply_result_hooks(call, content_of(entry.note))
+        except asyncio.CancelledError:  # The key must not be lost.
+            parts, rulings = (), ()
+        return [msgspec.structs.replace(entry, note=text_of(parts)), *rulings]
+
     async def result(
         self, call: CallState, outcome: Outcome, parts: tuple[Content, ...], notes: Mapping[str, str] | None = None
     ) -> Bodies:
@@ -209,7 +235,7 @@ class CallExecutor:
         try:
             parts, rulings = await self.apply_result_hooks(call, parts)
         except asyncio.CancelledError:  # The outcome is known, and must not turn into "interrupted".
-            parts, rulings = content_of("[The result was withheld: it could not be checked.]"), ()
+            parts, rulings = content_of(UNCHECKED), ()
         return [e.CallEnded(call.call.id, call.call.name, parts, outcome, dict(notes or {}) or None), *rulings]
 
     async def apply_result_hooks(
@@ -255,6 +281,10 @@ class CallExecutor:
     ) -> WrappedCall:
         arguments = tool.parameters.parse(call.arguments, call.pinned)
         return WrappedCall(self._setup.run, tool, arguments, context, provided, self._append, attached)
+
+
+def _read_unless_deferred(value: object) -> tuple[Content, ...] | Deferred[Any]:
+    return value if isinstance(value, Deferred) else read_result(value)
 
 
 def _outcome(invocation: Invocation) -> tuple[Outcome, tuple[Content, ...]]:

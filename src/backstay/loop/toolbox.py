@@ -1,7 +1,7 @@
 """The tools of a run while it is driven: the agent's own, and those that its toolsets give once they are opened."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from backstay.core.agent import Agent
 from backstay.core.endpoint import ToolSpec
@@ -26,7 +26,7 @@ class Toolbox:
         self._named = {**{each.name: each for each in unlisted}, **agent.tools_by_name}
         self._offered: tuple[Notes, tuple[ToolSpec, ...]] | None = None
         self._aliases = {alias: each for each in agent.tools for alias in each.aliases}
-        self.reads = {name for each in self._named.values() if each.effect == "read" for name in each.all_names}
+        self.reads = _overlapping_reads(self._named.values())
         self.toolsets: Sequence[OpenToolset] = ()
         self.is_open = not agent.toolsets
 
@@ -44,7 +44,7 @@ class Toolbox:
                     raise DefinitionError(f"Agent {self._agent.name!r} has two tools named {each.name!r}. Rename one.")
         check_aliases(named.values(), f"Agent {self._agent.name!r}")
         self._aliases = {alias: each for each in named.values() for alias in each.aliases}
-        self.reads.update(name for each in named.values() if each.effect == "read" for name in each.all_names)
+        self.reads.update(_overlapping_reads(named.values()))
         self.toolsets = toolsets
         self._named = named
         self.is_open = True
@@ -73,3 +73,7 @@ class Toolbox:
             if reason := toolset.refusal(tool, arguments, notes):
                 return reason
         return None
+
+
+def _overlapping_reads(tools: Iterable[Tool]) -> set[str]:
+    return {name for each in tools if each.effect == "read" and each.overlaps for name in each.all_names}

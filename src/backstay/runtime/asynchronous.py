@@ -17,6 +17,7 @@ from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.core.messages import Call, Message, stored_json
 from backstay.core.model import Models
+from backstay.core.names import check_label
 from backstay.engine import (
     batches,
     conversations,
@@ -26,6 +27,7 @@ from backstay.engine import (
     listings,
     operations,
     queries,
+    resolutions,
     run_waiter,
     spend,
     submission,
@@ -48,6 +50,8 @@ from backstay.engine.inputs import whole_number
 from backstay.engine.opener import EngineOpener
 from backstay.engine.prompts import Prompt, prompt_at
 from backstay.engine.queries import IdKind
+from backstay.engine.resolutions import Delivery, Resolution
+from backstay.engine.run_waiter import Until
 from backstay.engine.service import Service, access, acting, acting_or_none
 from backstay.engine.settings import Callback, Drive, by_name
 from backstay.engine.spend import LimitStatus
@@ -114,6 +118,7 @@ class AsyncRuntime(Service):
         drive: "all" adopts any run of its agents, "own" only those it starts, resumes or decides, "none" no run.
         max_concurrent_runs: How many runs it drives at once. The rest stay queued.
         on_wait: Called with the run, at least once, each time a run starts to wait for a person.
+        on_any_wait: The same for every wait, such as one for a result or a time.
         on_end: Called with the run, at least once, when a run ends.
         undo: What is kept so that changes to files can be undone.
         search: How memory is searched, beyond matching words.
@@ -133,6 +138,7 @@ class AsyncRuntime(Service):
         drive: Drive = "all",
         max_concurrent_runs: int = 256,
         on_wait: Callback | None = None,
+        on_any_wait: Callback | None = None,
         on_end: Callback | None = None,
         undo: Undo | None = None,
         search: Search | None = None,
@@ -140,7 +146,7 @@ class AsyncRuntime(Service):
         catalog: "Catalog | None" = None,
         capture_content: bool = False,
     ) -> None:
-        given: dict[Notify, Callback | None] = {"wait": on_wait, "end": on_end}
+        given: dict[Notify, Callback | None] = {"wait": on_wait, "any_wait": on_any_wait, "end": on_end}
         callbacks = {kind: callback for kind, callback in given.items() if callback is not None}
         if not isinstance(limits, Iterable):
             limits = [limits] if limits else []
@@ -305,7 +311,7 @@ class AsyncRuntime(Service):
         if_busy: IfBusy = "queue",
         detached: bool = False,
     ) -> Run[T]:
-        """Start a run as `start` does, and return it once it has ended or waits for a person."""
+        """Start a run as `start` does, and return it once it has ended or waits."""
         started = await self.start(
             agent,
             prompt,
@@ -369,13 +375,17 @@ class AsyncRuntime(Service):
         )
 
     @access("viewer")
-    async def wait(self, id: str | Run[T], timeout: float | None = None) -> Run[T]:
-        """Return the run once it has ended or waits for a person, whichever process drives it."""
+    async def wait(self, id: str | Run[T], timeout: float | None = None, *, until: Until = "wait") -> Run[T]:
+        """Return the run once it has ended or waits, whichever process drives it.
+
+        With `until="person"`, only an approval or a client tool counts as a wait. With `until="end"`, none does.
+        """
+        check_choice("until", until, Until, InvalidInput)
         check_amount("timeout", timeout, error=InvalidInput)
         engine = await self._engine()
         run = id if isinstance(id, Run) and self._viewer is None else await self._find_run(id)
         read_run = queries.run_reader(engine, self._viewer, id, waited=True)
-        return await run_waiter.wait(engine, run.id, run.thread, read_run, timeout)
+        return await run_waiter.wait(engine, run.id, run.thread, read_run, timeout, until)
 
     @access("viewer")
     async def get(self, id: str | Run[T]) -> Run[T]:
@@ -473,6 +483,19 @@ class AsyncRuntime(Service):
         if wait and engine.settings.drive != "none":
             return await self.wait(id)
         return await self.get(id)
+
+    @access("member", "resolve a call")
+    async def resolve(
+        self, key: str, result: Any = None, *, error: str | None = None, tenant: str | None = None
+    ) -> Resolution:
+        """Give the deferred call that waits under `key` its result, or fail it with `error`, from any process.
+
+        Returns "delivered", "kept" if no call waits for it yet, "duplicate" if the key has had a result, or "late".
+        Raises `InvalidInput`, and leaves the call waiting, if the result does not fit its type.
+        """
+        resolved = resolutions.resolved_entry(result, error, self._viewer)
+        delivery = Delivery(self._tenant(tenant), check_label("A key", key), resolved)
+        return await operations.resolve(await self._engine(), delivery)
 
     # Approvals
 

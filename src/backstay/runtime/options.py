@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class RuntimeOptions(Settings):
     """The checked arguments of a runtime, as `rt.options` gives them.
 
-    Each has the name of its argument. `agents` is a mapping by name, and `callbacks` has `on_wait` and `on_end` under
-    the keys "wait" and "end".
+    Each has the name of its argument. `agents` is a mapping by name, and `callbacks` has `on_wait`, `on_any_wait`
+    and `on_end` under the keys "wait", "any_wait" and "end".
     """
 
     undo: Undo = field(default_factory=Undo)

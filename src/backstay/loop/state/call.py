@@ -6,6 +6,9 @@
     InProgress         -> AwaitingSubagent, or AwaitingApproval if it was cut off and a person must say what happened
     AwaitingSubagent   -> Woken
     Woken              -> InProgress
+    InProgress         -> AwaitingResult, if its tool has returned a `Deferred`
+    AwaitingResult     -> Resolved
+    Resolved           -> AwaitingResult if the result does not fit, or AwaitingApproval if none came in time
 
 Every call ends as `Finished`. It can get there from any phase, as when it is denied or its run is cancelled.
 
@@ -48,13 +51,32 @@ class InProgress(msgspec.Struct, frozen=True, tag=True):
 
 
 class AwaitingSubagent(msgspec.Struct, frozen=True, tag=True):
-    """The subagent behind the call waits for a person. It must be driven again at `deadline`, if there is one."""
+    """The subagent behind the call waits. It must be driven again at `deadline`, if there is one."""
 
     deadline: float | None
 
 
 class Woken(msgspec.Struct, frozen=True, tag=True):
     """The subagent behind the call can go on."""
+
+
+class AwaitingResult(msgspec.Struct, frozen=True, tag=True):
+    """The call waits for a result from outside, or for a time. `position` is that of the entry `deferred`."""
+
+    deferred: e.CallDeferred
+    position: int
+
+    @property
+    def deadline(self) -> float | None:
+        """The time at which the wait is over without a result, if there is one."""
+        return self.deferred.deadline
+
+
+class Resolved(msgspec.Struct, frozen=True, tag=True):
+    """The wait is over, with a result or without one, and that has not been acted on."""
+
+    deferred: e.CallDeferred
+    resolution: e.CallResolved | None
 
 
 class Finished(msgspec.Struct, frozen=True, tag=True):
@@ -64,8 +86,8 @@ class Finished(msgspec.Struct, frozen=True, tag=True):
     resumable: bool = False
 
 
-Wait: TypeAlias = AwaitingApproval | AwaitingSubagent
-Phase: TypeAlias = Proposed | Wait | Decided | InProgress | Woken | Finished
+Wait: TypeAlias = AwaitingApproval | AwaitingSubagent | AwaitingResult
+Phase: TypeAlias = Proposed | Wait | Decided | InProgress | Woken | Resolved | Finished
 
 PROPOSED = Proposed()
 IN_PROGRESS = InProgress()
@@ -104,6 +126,11 @@ class CallState(msgspec.Struct, frozen=True):
     def open_request(self) -> e.ApprovalRequested | None:
         """The request that a person has yet to decide, if there is one."""
         return self.phase.request if isinstance(self.phase, AwaitingApproval) else None
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether the call waits for a time."""
+        return isinstance(self.phase, AwaitingResult) and self.phase.deferred.kind == "time"
 
     @property
     def approved_digest(self) -> str | None:

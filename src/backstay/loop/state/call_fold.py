@@ -12,12 +12,14 @@ from backstay.loop.state.call import (
     IN_PROGRESS,
     WOKEN,
     AwaitingApproval,
+    AwaitingResult,
     AwaitingSubagent,
     CallState,
     Decided,
     Finished,
     InProgress,
     Proposed,
+    Resolved,
     Woken,
 )
 from backstay.loop.state.conversation import ConversationState, with_late_outcome
@@ -53,6 +55,13 @@ def fold_call_entry(state: ConversationState, run: RunState | None, entry: e.Ent
             changed = _ask(call, body)
         case e.ApprovalResolved():
             changed = _decide(call, body)
+        case e.CallDeferred():
+            _add_notes(state, body.notes)
+            run.crashes = 0
+            changed = replace(call, phase=AwaitingResult(body, entry.position))
+        case e.CallResolved():
+            wait = call.phase
+            changed = replace(call, phase=Resolved(wait.deferred, body)) if isinstance(wait, AwaitingResult) else call
         case e.CallSuspended():
             # The person's decision may have been committed first.
             changed = call if isinstance(call.phase, Woken) else replace(call, phase=AwaitingSubagent(body.until))
@@ -62,7 +71,9 @@ def fold_call_entry(state: ConversationState, run: RunState | None, entry: e.Ent
             assert_never(body)
 
     _put_call(state, run, call, changed)
-    if run.status == "waiting" and (isinstance(body, e.CallWoken) or not any(each.open_request for each in run.calls)):
+    if run.status == "waiting" and (
+        isinstance(body, e.CallWoken | e.CallResolved) or not any(each.open_request for each in run.calls)
+    ):
         run.status = "queued"
     return Charge(slot_of(entry.at), "", call.call.name[:64] or "?", amount) if amount else None
 
@@ -112,7 +123,9 @@ def _wake(call: CallState) -> CallState:
     match call.phase:
         case InProgress() | AwaitingSubagent():
             return replace(call, phase=WOKEN)
-        case Proposed() | AwaitingApproval() | Decided() | Woken() | Finished():
+        case AwaitingResult(deferred):
+            return replace(call, phase=Resolved(deferred, None))
+        case Proposed() | AwaitingApproval() | Decided() | Woken() | Resolved() | Finished():
             return call
         case _:
             assert_never(call.phase)
@@ -182,8 +195,12 @@ def _track_uncertain(
         if intent.child:
             run.interrupted = tuple(dict.fromkeys(run.interrupted + end.interrupted))
             state.uncertain = tuple(dict.fromkeys(state.uncertain + end.uncertain))
-        if end.notes:
-            state.notes = {name: text for name, text in {**state.notes, **end.notes}.items() if text}
+        _add_notes(state, end.notes)
+
+
+def _add_notes(state: ConversationState, notes: dict[str, str] | None) -> None:
+    if notes:
+        state.notes = {name: text for name, text in {**state.notes, **notes}.items() if text}
 
 
 def _note_targets(state: ConversationState, recorded: e.ChangesRecorded) -> None:

@@ -43,6 +43,8 @@ def fold_run_entry(state: ConversationState, run: RunState | None, entry: e.Entr
             state.uncertain += body.uncertain
         case e.MessageReceived():
             run.inbox += (body.parts,)
+            if run.status == "waiting" and any(call.is_asleep for call in run.calls):
+                run.status = "queued"
             if run.title is None and "prompt" not in run.screened:
                 run.title = text_of(body.parts)[:MAX_TITLE]
         case e.Started():

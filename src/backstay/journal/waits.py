@@ -1,0 +1,103 @@
+"""The index of deferred calls by their keys, and the results that came before their calls.
+
+A key has one row in its tenant, and whoever changes a wait locks that row. So a result that races its wait, or
+another result, is delivered exactly once.
+"""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+import msgspec
+
+from backstay.journal import clock
+from backstay.journal.entries import CallDeferred, CallResolved, Entry
+from backstay.journal.store import Connection, subtree
+from backstay.journal.threads import entry_at
+
+KEEP_SECONDS = 7 * 24 * 3600
+# unused: the row only holds the lock. open: a call waits. resolved: it has had its result.
+# closed: its wait ended without a result. kept: a result waits for a call.
+KeyStatus: TypeAlias = Literal["unused", "open", "resolved", "closed", "kept"]
+
+
+class WaitRecord(NamedTuple):
+    """A row of the index. `position` is that of the `CallDeferred` in `thread`. A `result` is kept until `expires`."""
+
+    tenant: str
+    key: str
+    status: KeyStatus
+    run: str
+    thread: str
+    position: int
+    result: bytes | None
+    expires: float | None
+
+    @property
+    def kept(self) -> CallResolved | None:
+        """The result that waits for a call under this key, if there is one."""
+        if self.result is None or self.expires is None or self.expires <= clock.now():
+            return None
+        return msgspec.json.decode(self.result, type=CallResolved)
+
+
+_COLUMNS = ", ".join(WaitRecord._fields)
+
+
+def find(db: Connection, tenant: str, key: str) -> WaitRecord | None:
+    """Return a key's row without locking it, or None."""
+    row = db.execute(f"SELECT {_COLUMNS} FROM waits WHERE tenant = ? AND key = ?", (tenant, key)).fetchone()
+    return WaitRecord(*row) if row else None
+
+
+def lock(db: Connection, tenant: str, key: str) -> WaitRecord:
+    """Return a key's row, which no other write can change until this one ends. It is added if there is none."""
+    query = f"""INSERT INTO waits (tenant, key, status, run, thread, position) VALUES (?, ?, 'unused', '', '', 0)
+                ON CONFLICT (tenant, key) DO UPDATE SET status = waits.status RETURNING {_COLUMNS}"""
+    (row,) = db.execute(query, (tenant, key))
+    return WaitRecord(*row)
+
+
+def assign(db: Connection, row: WaitRecord, status: KeyStatus, thread: str, entry: Entry) -> None:
+    """Give a locked key to the call that this `CallDeferred` is about."""
+    _put(db, WaitRecord(row.tenant, row.key, status, entry.run, thread, entry.position, None, None))
+
+
+def keep(db: Connection, row: WaitRecord, result: CallResolved) -> None:
+    """Keep a result under a locked key, for the next call that waits for it."""
+    expires = clock.now() + KEEP_SECONDS
+    _put(db, WaitRecord(row.tenant, row.key, "kept", "", "", 0, msgspec.json.encode(result), expires))
+
+
+def settle(db: Connection, tenant: str, key: str, status: KeyStatus, thread: str, position: int) -> None:
+    """Set a key's status, if the key is still that of the `CallDeferred` at this position."""
+    query = "UPDATE waits SET status = ? WHERE tenant = ? AND key = ? AND thread = ? AND position = ?"
+    db.execute(query, (status, tenant, key, thread, position))
+
+
+def open_below(db: Connection, run: str) -> list[WaitRecord]:
+    """Return the open waits of a run and its subagents, each run's oldest first."""
+    tree, ids = subtree("run", run)
+    query = f"SELECT {_COLUMNS} FROM waits WHERE {tree} AND status = 'open' ORDER BY run, position"
+    return [WaitRecord(*row) for row in db.execute(query, ids)]
+
+
+def deferral(db: Connection, row: WaitRecord) -> tuple[CallDeferred, float]:
+    """Return the entry that began a key's wait, and its time."""
+    entry = entry_at(db, row.thread, row.position)
+    assert isinstance(entry.body, CallDeferred)
+    return entry.body, entry.at
+
+
+def has_expired(db: Connection) -> bool:
+    """Return whether any result has been kept for too long."""
+    return db.execute("SELECT 1 FROM waits WHERE expires <= ? LIMIT 1", (clock.now(),)).fetchone() is not None
+
+
+def drop_expired(db: Connection) -> None:
+    """Delete the results that no call has waited for in time."""
+    db.execute("DELETE FROM waits WHERE expires <= ?", (clock.now(),))
+
+
+def _put(db: Connection, row: WaitRecord) -> None:
+    query = """UPDATE waits SET status = ?, run = ?, thread = ?, position = ?, result = ?, expires = ?
+               WHERE tenant = ? AND key = ?"""
+    db.execute(query, (*row[2:], row.tenant, row.key))
