@@ -27,6 +27,9 @@ PHASES = [
     ([INTENT, e.CallSuspended("a", 600)], phases.AwaitingSubagent),
     ([INTENT, e.CallSuspended("a"), e.CallWoken("a")], phases.Woken),
     ([INTENT, e.CallWoken("a"), e.CallSuspended("a")], phases.Woken),
+    ([INTENT, e.CallDeferred("a", "pay", "key")], phases.AwaitingResult),
+    ([INTENT, e.CallDeferred("a", "pay", "key"), e.CallResolved("a", "1")], phases.Resolved),
+    ([INTENT, e.CallDeferred("a", "pay", "key"), e.CallWoken("a")], phases.Resolved),
     ([INTENT, ENDED], phases.Finished),
     ([ASKED, ENDED], phases.Finished),
 ]

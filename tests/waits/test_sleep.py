@@ -20,7 +20,7 @@ def test_a_sleep_ends_by_itself_in_another_runtime(runtime, either_store):
 
 def test_no_later_call_passes_a_sleep(rt, skip_time):
     looked = []
-    look = tool(lambda: looked.append(1), name="look", description="Look.", effect="read")
+    look = tool(lambda: looked.append(1) or "Seen.", name="look", description="Look.", effect="read")
     moment = datetime.now(UTC) + timedelta(days=3)
     run = rt.run(sleeper(call("sleep", until=moment), call("look"), tools=[look]), "Go")
     (wait,) = run.waits

@@ -128,5 +128,5 @@ def _check_schema(schema: dict[str, object], value: object) -> None:
     from referencing import Registry
 
     validator = Draft202012Validator(schema, registry=Registry())  # With an empty registry, nothing is fetched.
-    if problem := best_match(validator.iter_errors(value)):  # type: ignore[arg-type]
+    if problem := best_match(validator.iter_errors(value)):
         raise ValueError(f"{'.'.join(map(str, problem.path))[:200] or 'JSON'}: {problem.message[-300:]}")
