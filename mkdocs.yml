@@ -60,6 +60,7 @@ nav:
           - guides/permissions.md
           - guides/budgets.md
           - guides/secrets.md
+          - guides/masking.md
       - Act and undo:
           - guides/sandboxes.md
           - guides/sql.md
@@ -101,6 +102,7 @@ nav:
           - reference/permissions.md
           - reference/budgets.md
           - reference/secrets.md
+          - reference/masking.md
       - Act and undo:
           - reference/sandboxes.md
           - reference/sql.md

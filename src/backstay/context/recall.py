@@ -13,6 +13,7 @@ from backstay.core.errors import ToolError
 from backstay.core.messages import AssistantMessage, Image, Message, ToolResult
 from backstay.core.signature import Use
 from backstay.core.tool import Tool
+from backstay.loop import request_mask
 
 MAX_QUERY = 1000
 MAX_WORDS = 16
@@ -36,11 +37,15 @@ def recall_tool(name: str) -> Tool:
             raise ToolError(f"There is no message {message}. They are numbered from 0 to {len(state.messages) - 1}.")
         if len(query) > MAX_QUERY:
             raise ToolError(f"The query has over {MAX_QUERY:,} characters. Give a few words.")
+        messages = state.messages
+        if mask := request_mask.current.get():  # They are masked before they are cut, as in the prompt.
+            messages = await mask.messages(messages, use="recall")
+            query = await mask.text(query)
         if query.strip():
-            return await asyncio.to_thread(_search, state.messages, query, message, name, page)
+            return await asyncio.to_thread(_search, messages, query, message, name, page)
         if message is None:
             raise ToolError("Give a query to search for, or the number of a message to read.")
-        return _read(state.messages[message], message, max(offset, 0), page)
+        return _read(messages[message], message, max(offset, 0), page)
 
     description = (
         "Get back what was left out of this conversation. Give `query` to search all its messages for words, or "

@@ -37,7 +37,7 @@ class Agent(Generic[T]):
         budget: The limits on each run.
         approval: Which calls wait for a person, beyond those that ask for it themselves.
         approval_timeout: Seconds after which an undecided approval is denied. The default is never.
-        hooks: Guardrails on the prompt, on results and on the answer.
+        hooks: Guardrails on the prompt, on what a provider is sent, on arguments and results, and on the answer.
         description: What another agent is told when it has this one as a tool.
         compaction: How its prompt is kept within the model's window.
         memory: A `Memory`, to let it remember across threads.

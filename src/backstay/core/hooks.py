@@ -1,14 +1,16 @@
-"""Guardrails: functions that see a prompt, a call's result or an answer before it counts."""
+"""Guardrails: functions that see a prompt, a request's text, a call's arguments or result, or an answer first."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from backstay.core.budget import check_choice
 from backstay.core.caller import RunInfo
 from backstay.core.errors import DefinitionError
 
-Point: TypeAlias = Literal["prompt", "result", "output"]
+Point: TypeAlias = Literal["prompt", "request", "arguments", "result", "output"]
+# Hooks at these points also bind an agent's subagents, and the runs that its tools make.
+INHERITED: tuple[Point, ...] = ("request", "arguments")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ Ruling: TypeAlias = Replace | Retry | Stop | None
 
 @dataclass(frozen=True)
 class HookContext:
-    """Tells a hook where its value comes from. `tool` and `arguments` are set for a call's result."""
+    """Tells a hook where its value comes from. `tool` and `arguments` are set for a call's arguments and result."""
 
     run: RunInfo
     tool: str | None = None
@@ -46,19 +48,25 @@ class HookContext:
 
 @dataclass(frozen=True)
 class Hook:
-    """A guardrail that checks each prompt, result or output, as `on` says.
+    """A guardrail that checks each value at the point that `on` names.
 
     `check(value)` or `check(value, ctx)` may be sync or async. It returns None to let the value pass, or else a
     `Replace`, a `Retry` or a `Stop`.
+
+    A "request" hook sees every text on its way to a provider. It cannot see into an image, so images are left out
+    unless it has `allow_images`. An "arguments" hook sees a call's arguments as a dict, before they are validated.
     """
 
     on: Point
     check: Callable[..., Ruling | Awaitable[Ruling]]
+    allow_images: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         check_choice("A Hook's first argument", self.on, Point)
         if not callable(self.check):
             raise DefinitionError(f"A Hook needs a function, not {self.check!r:.80}.")
+        if self.allow_images and self.on != "request":
+            raise DefinitionError(f"allow_images is for a Hook('request', ...), not a Hook({self.on!r}, ...).")
 
 
 def points_of(hooks: Iterable[Hook]) -> tuple[Point, ...]:

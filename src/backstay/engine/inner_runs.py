@@ -24,6 +24,7 @@ from backstay.journal import clock, runs
 from backstay.journal import entries as e
 from backstay.journal.runs import RunRecord
 from backstay.journal.terms import Enclosure, OuterAgent, OuterBudget, Terms
+from backstay.loop import request_mask
 from backstay.loop.draft import payer_of
 from backstay.loop.state import RunState
 
@@ -55,13 +56,21 @@ def enter(outer: OuterRun) -> None:
     current.set(outer)
 
 
+def enclosing() -> OuterRun | None:
+    """Return the run that encloses one that is made now. What a request hook makes does not inherit hooks."""
+    outer = current.get()
+    if outer and request_mask.is_checking.get():
+        return replace(outer, agents=tuple(msgspec.structs.replace(each, passes_hooks=False) for each in outer.agents))
+    return outer
+
+
 @functools.cache
 def _follow_into_pools() -> None:
     """Have thread pools pass the enclosing run on to their work, since they do not pass on the context."""
     submit_plainly = ThreadPoolExecutor.submit
 
     def submit(self: ThreadPoolExecutor, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if outer := current.get():
+        if outer := enclosing():
             return submit_plainly(self, _work_within, outer, work, *args, **kwargs)
         return submit_plainly(self, work, *args, **kwargs)
 

@@ -29,7 +29,7 @@ from backstay.loop.withheld_replies import WITHHELD, for_caller
 
 @dataclass(frozen=True)
 class Prompt:
-    """One request that a run sent to its model, exactly and unredacted.
+    """One request that a run sent to its model, exactly and unredacted, but before any request hooks.
 
     `step` counts from 1 to `steps`, with retries but not summaries. `estimate` gives the tokens of each kind that is
     present: "instructions", "tools", "summary", "kept", "user", "assistant" and "results". It errs on the high side.

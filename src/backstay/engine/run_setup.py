@@ -12,7 +12,7 @@ from backstay.core.caller import RunInfo
 from backstay.core.endpoint import Endpoint
 from backstay.core.names import ancestors, is_internal
 from backstay.core.toolset import ToolsetContext
-from backstay.engine import inner_runs, inputs
+from backstay.engine import inherited_hooks, inner_runs, inputs
 from backstay.engine.extensions import Extensions
 from backstay.engine.feeds import Feeds
 from backstay.engine.locality import Locality
@@ -27,6 +27,7 @@ from backstay.guard.meter import BudgetMeter, Turns
 from backstay.journal import entries as e
 from backstay.journal.store import Store
 from backstay.journal.terms import OuterAgent, OuterBudget, terms_of
+from backstay.loop import request_mask
 from backstay.loop.draft import payer_of
 from backstay.loop.no_wrapper import NoWrapper
 from backstay.loop.protocols import PendingWrites, RunSetup
@@ -78,6 +79,11 @@ class RunAssembler:
         limits = [limit.as_spend_limit() for limit in below.terms.limits]
         outer = inner_runs.OuterRun(run, info.caller, _outer_agents(submitted, below), below.budgets, below.terms)
         inner_runs.enter(outer)
+        inherited_hooks.note_driven(self.store.name, agent)
+        hooks = inherited_hooks.hooks_for(agent, below.above)
+        mask = inherited_hooks.mask_for(info, hooks)
+        request_mask.current.set(mask)
+        request_mask.is_checking.set(False)
         resources = self._resources(info, overrides)
         gate = PermissionGate(info, below.above, submitted.approval, settings.policy, resources, self.store)
         composer = Composer(agent, info, resources, gate)
@@ -94,7 +100,8 @@ class RunAssembler:
             resources=resources,
             gate=gate,
             meter=BudgetMeter(payer, budgets, limits, self.store, self._turns),
-            hooks=HookRunner(info, agent.hooks),
+            hooks=HookRunner(info, hooks),
+            mask=mask,
             tools=Toolbox(agent, window.tools, for_toolsets, gate.offers),
             instructions=composer.instructions,
             sources=[composer.mentions],
@@ -134,7 +141,7 @@ class RunAssembler:
         if is_subagent:
             above, budgets, terms = place.above, place.budgets, place.terms
         else:
-            above, budgets, terms = _enclosing_agents(submitted), submitted.terms.budgets, submitted.terms
+            above, budgets, terms = self._enclosing_agents(submitted), submitted.terms.budgets, submitted.terms
         limits = [*self.settings.limits, *(overrides.limits if overrides else ())]
         return RunPlacement(
             agent=None,
@@ -150,18 +157,24 @@ class RunAssembler:
             return Resources({**self.providers, **overrides.providers}, run, self.tasks.spawn)
         return Resources(self.providers, run, self.tasks.spawn, self.locality.admission_check(run.root_thread))
 
-
-def _enclosing_agents(submitted: e.Submitted) -> tuple[Agent, ...]:
-    """Return stand-ins for the agents that enclose a run. This process may not have the real ones."""
-    return tuple(
-        Agent(each.name, model=(), approval=each.approval, approval_timeout=each.approval_timeout)
-        for each in (submitted.enclosure.agents if submitted.enclosure else ())
-    )
+    def _enclosing_agents(self, submitted: e.Submitted) -> tuple[Agent, ...]:
+        """Return stand-ins for the agents that enclose a run. This process may not have the real ones."""
+        agents = []
+        for each in submitted.enclosure.agents if submitted.enclosure else ():
+            known = self.settings.agents.values()
+            hooks = inherited_hooks.of_enclosing(self.store.name, each.name, known) if each.passes_hooks else []
+            agents.append(
+                Agent(each.name, model=(), approval=each.approval, approval_timeout=each.approval_timeout, hooks=hooks)
+            )
+        return tuple(agents)
 
 
 def _outer_agents(submitted: e.Submitted, below: RunPlacement) -> tuple[OuterAgent, ...]:
     """Return what binds a run that is made inside this one. Under overrides, it may only read."""
-    agents = [OuterAgent(each.name, each.approval, each.approval_timeout) for each in below.above]
+    agents = [
+        OuterAgent(each.name, each.approval, each.approval_timeout, bool(inherited_hooks.passed_down(each)))
+        for each in below.above
+    ]
     mode = "read-only" if below.overrides else submitted.approval
     if mode:
         agents.append(OuterAgent(agents[-1].name, mode))

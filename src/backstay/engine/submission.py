@@ -87,7 +87,7 @@ def caller_for(viewer: Caller | None, caller: Caller | str | None, *, detached: 
 def _outer_run(detached: object) -> inner_runs.OuterRun | None:
     if not isinstance(detached, bool):
         raise InvalidInput(f"detached must be True or False, not {detached!r:.40}.")
-    return None if detached else inner_runs.current.get()
+    return None if detached else inner_runs.enclosing()
 
 
 def _caller(outer: inner_runs.OuterRun | None, viewer: Caller | None, caller: Caller | str | None) -> Caller:

@@ -91,6 +91,8 @@ def _prepared(hook: Hook) -> Check:
         ruling = await Invocation(functools.partial(hook.check, *given[:parameter_count]), is_async=awaited).result()
         if not isinstance(ruling, Replace | Retry | Stop | None):
             raise _NoRuling(f"It must return None, Replace, Retry or Stop, not {type(ruling).__name__}.")
+        if hook.on == "request" and isinstance(ruling, Retry):
+            raise _NoRuling("It must return None, Replace or Stop, since there is nothing to try again.")
         return ruling
 
     return check

@@ -480,12 +480,17 @@ class CallEnded(EntryBody, frozen=True, tag="call_ended"):
 
 
 class HookRan(EntryBody, frozen=True, tag="hooked"):
-    """A hook has ruled on a value at the point `on`."""
+    """A hook has ruled on a value at the point `on`.
+
+    The last hook to pass the arguments of a `call` also gives the `arguments` that the hooks left.
+    """
 
     hook: str
     on: str
     ruling: Literal["passed", "replaced", "retry", "stopped", "raised"]
     message: str = ""
+    call: str = ""
+    arguments: str = ""
 
 
 class Paused(EntryBody, frozen=True, tag="paused"):

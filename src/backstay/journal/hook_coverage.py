@@ -38,6 +38,11 @@ def is_internal(db: Connection, record: RunRecord) -> bool:
     return any(_points_of(db, outer) & {"result", "output"} for outer in _outer_runs(db, record))
 
 
+def is_masked(db: Connection, record: RunRecord) -> bool:
+    """Return whether request hooks stand between a run and its providers."""
+    return any("request" in (each.screened or ()) for each in (record, *_outer_runs(db, record)))
+
+
 def _points_of(db: Connection, record: RunRecord) -> frozenset[Point]:
     if record.screened is not None:
         return frozenset(record.screened)

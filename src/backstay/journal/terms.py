@@ -70,11 +70,15 @@ NO_TERMS = Terms()
 
 
 class OuterAgent(Value, frozen=True):
-    """An agent above an inner run, as far as permission and approval depend on it."""
+    """An agent above an inner run, as far as permission and approval depend on it.
+
+    `passes_hooks` says that it has request hooks or arguments hooks, without which the inner run may not go on.
+    """
 
     name: str
     approval: Mode = "declared"
     approval_timeout: float | None = None
+    passes_hooks: bool = False
 
 
 class Enclosure(Value, frozen=True):

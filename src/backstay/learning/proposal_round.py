@@ -25,6 +25,7 @@ from backstay.core.redact import redact
 from backstay.engine import operations, run_waiter, transitions
 from backstay.engine.access import find_run, find_thread
 from backstay.engine.engine import Engine
+from backstay.engine.inherited_hooks import request_hooks_of
 from backstay.engine.transitions import Submission
 from backstay.engine.views import Run
 from backstay.evals.cases import Case
@@ -277,7 +278,8 @@ class ProposalRound:
         It is an ordinary run whose id is derived from the proposal's, so it is metered and paid for only once.
         """
         engine, id = self._engine, f"{TRIAL}_{record.proposal.id}"
-        proposing_agent = proposer.agent(self._learning.model or agent.model, versions.text_of(record.old))
+        masks = request_hooks_of([agent])
+        proposing_agent = proposer.agent(self._learning.model or agent.model, versions.text_of(record.old), masks)
         engine.checker.check(proposing_agent)
         shown = await asyncio.to_thread(_files, record.location.parse(record.old)) if record.old else []
         others = [f"{name}: {skill.description}" for name, skill in skills.items() if name != record.location.name]

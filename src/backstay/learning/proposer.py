@@ -50,10 +50,11 @@ class ProposerAnswer(BaseModel):
     draft: SkillDraft | None = None
 
 
-def agent(model: Models, text: str) -> Agent[ProposerAnswer]:
+def agent(model: Models, text: str, masks: Sequence[Hook] = ()) -> Agent[ProposerAnswer]:
     """Return the proposer for a skill's text, which is empty for a new skill.
 
-    An answer that cannot be applied to the text is sent back to the model.
+    An answer that cannot be applied to the text is sent back to the model. `masks` are the request hooks of the agent
+    whose runs it is shown.
     """
 
     def check_edits(answer: ProposerAnswer) -> Retry | None:
@@ -68,7 +69,11 @@ def agent(model: Models, text: str) -> Agent[ProposerAnswer]:
         return None
 
     return Agent(
-        NAME, model=model, instructions=_INSTRUCTIONS, output=ProposerAnswer, hooks=[Hook("output", check_edits)]
+        NAME,
+        model=model,
+        instructions=_INSTRUCTIONS,
+        output=ProposerAnswer,
+        hooks=[Hook("output", check_edits), *masks],
     )
 
 

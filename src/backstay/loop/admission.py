@@ -18,7 +18,7 @@ from backstay.core.signature import Function, json_arguments
 from backstay.core.tool import Tool
 from backstay.journal import clock
 from backstay.journal import entries as e
-from backstay.loop import deferral, repetition, unread
+from backstay.loop import argument_hooks, deferral, repetition, unread
 from backstay.loop.call_endings import NO_RESULT, ended, timed_out, unfinished_call
 from backstay.loop.execution import CallExecutor
 from backstay.loop.feed import Preview
@@ -92,6 +92,8 @@ class CallAdmission:
             return StepPlan([ended(call, "not_started", f"{text} The tools are: {', '.join(known) or 'none'}.")])
         if isinstance(call.phase, Decided) and call.phase.request.kind == "question":
             return StepPlan(await self._executor.result(call, "ok", content_of(call.phase.decision.answer)))
+        if argument_hooks.are_due(self._setup, call):
+            return StepPlan(await argument_hooks.check_turn(self._setup, run, call))
         return await self._admit(state, run, call, tool)
 
     async def _plan_restart(self, state: State, run: RunState, call: CallState, tool: Tool | None) -> StepPlan:
@@ -216,7 +218,7 @@ class CallAdmission:
             if tool and call.call is not asking.call and isinstance(call.phase, Proposed):
                 with contextlib.suppress(ValueError):
                     pinned = _with_pinned_defaults(state, call, tool)
-                    if _is_loop(run, call, tool):
+                    if _is_loop(run, call, tool) or argument_hooks.are_due(self._setup, call):
                         continue
                     if isinstance(verdict := await self._check(state, pinned, tool), e.ApprovalRequested):
                         questions.append(verdict)

@@ -187,9 +187,9 @@ class Driver:
         if not setup.tools.is_open:
             return False
         if isinstance(step, d.StartCall) and (tool := setup.tools.get(step.call.call.name)):
-            may_wait = setup.detached_writes or tool.function.needs or tool.cost
+            may_wait = setup.detached_writes or tool.function.needs or tool.cost or setup.hooks.covers("arguments")
             return isinstance(step.call.phase, Proposed) and not may_wait and setup.gate.is_quick(tool)
-        return isinstance(step, d.CallModel) and not setup.meter.is_blocked
+        return isinstance(step, d.CallModel) and not setup.meter.is_blocked and setup.mask is None
 
     async def _plan_in_background(self, step: d.PlannedStep, run: RunState) -> StepPlan | None:
         """Return the step's plan if it is ready. Otherwise wait a little and return None, to decide again.

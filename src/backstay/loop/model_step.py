@@ -22,6 +22,7 @@ from backstay.loop.decide import MODEL
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
 from backstay.loop.protocols import AuxiliaryRequest, Bodies, Permit, PromptTooLong, RunSetup, StepPlan
+from backstay.loop.request_mask import TextWithheld
 from backstay.loop.state import RunState, State
 
 MAX_CALLS = 256
@@ -96,6 +97,16 @@ class ModelStep:
 
     async def plan_request(self, state: State, run: RunState) -> StepPlan:
         """Plan the next request to the model, or whatever the shaper or the budget says must come first."""
+        if (mask := self._setup.mask) is None:
+            return await self._plan_request(state, run)
+        try:
+            # The shaper cuts long texts, and a hook may not know a value that is cut in two. So it gets them masked.
+            messages = await mask.messages(state.messages, use="history")
+            return await self._plan_request(msgspec.structs.replace(state, messages=messages), run)
+        except TextWithheld as withheld:
+            return StepPlan(withheld.bodies)
+
+    async def _plan_request(self, state: State, run: RunState) -> StepPlan:
         index = min(run.fallbacks, len(self._setup.endpoints) - 1)
         endpoint = self._setup.endpoints[index]
         if self._output and index not in self._requests and isinstance(endpoint, Discovering):
@@ -127,6 +138,8 @@ class ModelStep:
         request: Request,
         auxiliary: AuxiliaryRequest | None,
     ) -> StepPlan:
+        if self._setup.mask:  # Every request of a run passes here, a summary's too.
+            request = await self._setup.mask.request(request)
         permit = await self._setup.meter.attempt(state, run, endpoint, request)
         if isinstance(permit, StepPlan):
             return _explain_summary_stop(permit) if auxiliary else permit

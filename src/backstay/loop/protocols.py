@@ -21,6 +21,7 @@ from backstay.journal.store import Connection
 from backstay.loop.draft import CapExceeded
 from backstay.loop.feed import Feed, Preview
 from backstay.loop.invocation import Invocation
+from backstay.loop.request_mask import RequestMask
 from backstay.loop.resources import Resources
 from backstay.loop.state import CallState, RunState, State
 from backstay.loop.toolbox import Toolbox
@@ -282,6 +283,8 @@ class RunSetup:
     gate: Gate
     meter: Meter
     hooks: Guardrails
+    # Set if there are request hooks. Nothing goes to a provider except through it.
+    mask: RequestMask | None
     tools: Toolbox
     instructions: Callable[[], Awaitable[Instructions]]
     sources: Sequence[ContextSource]

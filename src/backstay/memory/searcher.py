@@ -17,8 +17,10 @@ from backstay.core.log import log
 from backstay.core.model import Model
 from backstay.core.redact import redact
 from backstay.journal.store import Connection, Store
+from backstay.loop import request_mask
 from backstay.loop.invocation import describe
-from backstay.memory import memories, ranker, words
+from backstay.loop.request_mask import RequestMask
+from backstay.memory import masking, memories, ranker, words
 from backstay.memory.memories import Item, SearchScope
 from backstay.models import Endpoints
 
@@ -59,13 +61,19 @@ class Searcher:
         self._options = options
         self._embedding_locks: weakref.WeakValueDictionary[SearchScope, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    async def search(self, scope: SearchScope, query: str, k: int, *, outside: str | None = None) -> list[Item]:
-        """Return the best `k` items for a query. The conversation and episodes of the thread `outside` are left out."""
-        query = query if len(query) <= MAX_QUERY else f"{query[: MAX_QUERY // 2]} {query[-MAX_QUERY // 2 :]}"
-        near = await self._near(scope, query, outside) if self._options.embeddings and query.strip() else {}
+    async def search(
+        self, scope: SearchScope, query: str, k: int, *, outside: str | None = None, mask: RequestMask | None = None
+    ) -> list[Item]:
+        """Return the best `k` items for a query. The conversation and episodes of the thread `outside` are left out.
+
+        What a provider or a reranker is given goes through the current run's mask, or else through `mask`.
+        """
+        mask = request_mask.current.get() or mask
+        whole, query = query, _shortened(query)
+        near = await self._near(scope, whole, outside, mask) if self._options.embeddings and query.strip() else {}
         wanted = max(k, _MIN_RERANKED) if self._options.rerank else k
         hits = await self._store.read(lambda db: ranker.rank(db, scope, query, wanted, near, _hidden(db, outside)))
-        return (await self._reranked(query, hits) if self._options.rerank and len(hits) > 1 else hits)[:k]
+        return (await self._reranked(whole, hits, mask) if self._options.rerank and len(hits) > 1 else hits)[:k]
 
     async def search_with_fallback(
         self, scope: SearchScope, query: str, k: int, *, outside: str | None = None
@@ -85,7 +93,9 @@ class Searcher:
         assert self._options.embeddings
         return embedder_for(self._options.embeddings, self._endpoints)
 
-    async def _near(self, scope: SearchScope, query: str, outside: str | None) -> dict[int, float]:
+    async def _near(
+        self, scope: SearchScope, query: str, outside: str | None, mask: RequestMask | None
+    ) -> dict[int, float]:
         """Return the keys of the items that are closest in meaning, best first, with their scores.
 
         Items get their vectors here, so that adding one never waits for a model, and the model can be changed.
@@ -94,15 +104,20 @@ class Searcher:
 
         store = self._store
         name = self._embedder.name
+        is_remote = not isinstance(self._embedder, embedders.LocalEmbedder)
         async with self._embedding_locks.setdefault(scope, asyncio.Lock()):
             fresh = await store.read(lambda db: memories.unembedded(db, scope, name, MAX_EMBEDDED))
-            for items in (fresh[at : at + _BATCH] for at in range(0, len(fresh), _BATCH)):
-                vectors = await embedders.packed(self._embedder, [_passage(item) for item in items])
+            for batch in (fresh[at : at + _BATCH] for at in range(0, len(fresh), _BATCH)):
+                sent = await masking.sendable(store, mask, batch) if is_remote else dict(enumerate(batch))
+                if not (items := [batch[index] for index in sent]):
+                    continue
+                vectors = await embedders.packed(self._embedder, [_passage(item) for item in sent.values()])
                 put = functools.partial(memories.put_vectors, embedder=name, items=items, vectors=vectors)
                 await store.write(put, durable=False)
 
         if not await store.read(lambda db: memories.has_vectors(db, scope, name)):
             return {}
+        query = _shortened(await mask.text(query) if mask and is_remote else query)
         named = await store.read(lambda db: set(ranker.speakers(db, scope, query)))
         # A speaker's name would draw the query to every greeting, and the ranking attends to speakers itself.
         topic = " ".join(word for word in query.split() if not named.intersection(words.asked(word)))
@@ -118,18 +133,26 @@ class Searcher:
 
         return await asyncio.to_thread(await store.read(read))
 
-    async def _reranked(self, query: str, hits: list[Item]) -> list[Item]:
+    async def _reranked(self, query: str, hits: list[Item], mask: RequestMask | None) -> list[Item]:
         """Return the hits in a new order, by the sum of their own score and the reranker's.
 
         The two count equally, because the reranker sees neither neighbours nor dates.
         """
         assert self._options.rerank
-        given = await asyncio.to_thread(self._options.rerank, query, [_passage(hit) for hit in hits])
+        sent = await masking.sendable(self._store, mask, hits)
+        if len(sent) < len(hits):
+            return hits
+        query = _shortened(await mask.text(query) if mask else query)
+        given = await asyncio.to_thread(self._options.rerank, query, [_passage(hit) for hit in sent.values()])
         rerank_scores = [float(each) for each in (await given if inspect.isawaitable(given) else given)]
         if len(rerank_scores) != len(hits) or not all(map(math.isfinite, rerank_scores)):
             raise DefinitionError(f"rerank was given {len(hits)} texts, and must return a finite number for each.")
         blends = zip(hits, _scaled([hit.score for hit in hits]), _scaled(rerank_scores), strict=True)
         return sorted((msgspec.structs.replace(hit, score=a + b) for hit, a, b in blends), key=lambda hit: -hit.score)
+
+
+def _shortened(query: str) -> str:
+    return query if len(query) <= MAX_QUERY else f"{query[: MAX_QUERY // 2]} {query[-MAX_QUERY // 2 :]}"
 
 
 def _hidden(db: Connection, thread: str | None) -> set[int]:

@@ -18,6 +18,7 @@ from backstay.journal import clock
 from backstay.journal.store import Connection
 from backstay.memory import dates, memories, ranker
 from backstay.memory.backend import MemoryBackend
+from backstay.memory.masking import mask_for_host
 from backstay.memory.memories import KINDS, Item, Kind, Scope, SearchScope
 from backstay.memory.tools import kinds_of
 
@@ -56,7 +57,9 @@ class AsyncMemoryService(Service):
         where = SearchScope(self._scope(scope), kinds_of(kinds, InvalidInput))
         k = inputs.whole_number("k", k, 1, MAX_HITS)
         engine = await self._engine()
-        return await engine.extensions.get(MemoryBackend).searcher.search(where, inputs.text("A query", query), k)
+        mask = mask_for_host(engine.settings.agents.values(), where.scope)
+        searcher = engine.extensions.get(MemoryBackend).searcher
+        return await searcher.search(where, inputs.text("A query", query), k, mask=mask)
 
     @access("viewer")
     async def list(

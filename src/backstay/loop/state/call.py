@@ -98,11 +98,13 @@ class CallState(msgspec.Struct, frozen=True):
     """One call of the current turn. `phase` says where it stands, and the other fields outlast a change of phase."""
 
     call: Call
-    # These are the model's arguments, unless an approver has edited them.
+    # These are the model's arguments, unless a hook or an approver has changed them.
     arguments: str
     phase: Phase = PROPOSED
     # The defaults that the omitted arguments take. See `core/defaults.py`.
     pinned: str = ""
+    # The arguments as the arguments hooks left them, once they have passed them.
+    checked: str | None = None
 
     # The kinds of request that a person has approved.
     approved: frozenset[e.ApprovalKind] = frozenset()

@@ -151,7 +151,7 @@ def _finish(
     state: ConversationState, run: RunState, call: CallState, end: e.CallEnded | e.LateOutcome, at: float
 ) -> CallState:
     parts = end.parts
-    if call.arguments != call.call.arguments:
+    if call.arguments != (call.checked or call.call.arguments):
         parts = (Text(f"[An approver changed the arguments to {call.arguments}]\n"), *parts)
     result = ToolResult(parts, end.call, end.tool, end.outcome)
     if run.screened:

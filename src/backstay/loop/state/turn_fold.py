@@ -3,6 +3,8 @@
 import zlib
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from backstay.core.endpoint import Tokens
 from backstay.core.messages import AssistantMessage, Content, Text, UserMessage
 from backstay.journal import entries as e
@@ -142,6 +144,11 @@ def _answer(state: ConversationState, run: RunState, answered: e.Answered) -> No
 def _note_ruling(state: ConversationState, run: RunState, ran: e.HookRan) -> None:
     if ran.on == "prompt" and ran.ruling in ("stopped", "raised"):
         run.refused = True
+    elif ran.call:
+        run.calls = tuple(
+            replace(each, arguments=ran.arguments, checked=ran.arguments) if each.call.id == ran.call else each
+            for each in run.calls
+        )
     elif ran.on == "output":
         # The reply may be from before the journal said that the run has such hooks.
         run.screened = tuple(dict.fromkeys((*run.screened, "output")))
