@@ -22,6 +22,7 @@ __all__ = [
     "Event",
     "MessageSent",
     "Note",
+    "OutputDelta",
     "Progress",
     "ReasoningDelta",
     "Replied",
@@ -58,6 +59,16 @@ class ReasoningDelta(Event, frozen=True, tag="reasoning_delta"):
 
     attempt: int
     text: str
+
+
+class OutputDelta(Event, frozen=True, tag="output_delta"):
+    """The structured answer so far, as valid JSON that replaces the one before. It may not fit its type yet.
+
+    The last one of a run that completes is the accepted answer. `attempt` is the id of an `AttemptStarted`.
+    """
+
+    attempt: int
+    json: str
 
 
 class Reset(Event, frozen=True, tag="reset"):

@@ -219,6 +219,16 @@ def test_a_subagents_approval_interrupts_the_whole_run(front):
 def test_a_structured_answer_is_the_result(front):
     done = front("judge", "Rate it")
     assert done["events"][-1]["result"] == json.loads(said(done)[-1][1]) == {"score": 4}
+    so_far = [each["value"] for each in done["events"] if each.get("name") == "output_delta"]
+    assert so_far[-1] == {"score": 4}
+
+
+def test_the_answer_so_far_is_a_server_sent_event(site):
+    run = site[0].run(AGENTS["judge"], "Rate it", caller=Caller("ann", tenant="acme"), run_id="rated")
+    url = site[1].replace("/agui", f"/runs/{run.id}/events")
+    lines = httpx.get(url, headers={"Authorization": "Bearer ann"}, timeout=60).text.splitlines()
+    sent = [json.loads(line.removeprefix("data:")) for line in lines if line.startswith("data:")]
+    assert [json.loads(each["json"]) for each in sent if each["type"] == "output_delta"] == [{"score": 4}]
 
 
 def test_the_words_of_a_failed_attempt_are_taken_back(front):

@@ -95,6 +95,7 @@ class ContextWindow:
                 thread=request.thread,
                 cache=request.cache,
                 summarised=view.replies,
+                agent=request.agent,
             )
         if has_ample_room and not view.job:
             return request

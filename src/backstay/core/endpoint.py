@@ -12,7 +12,8 @@ from backstay.core.messages import AssistantMessage, Message, Value
 # end: a whole turn, with or without calls. length: cut off by the output limit. refusal: declined or filtered.
 # pause: send the turn back and the model goes on. malformed: it tried to call a tool and nothing usable came out.
 StopReason: TypeAlias = Literal["end", "length", "refusal", "pause", "malformed"]
-OnDelta: TypeAlias = Callable[[Literal["text", "reasoning"], str], None]
+# An "answer" is a piece of the arguments of the call that submits a structured answer.
+OnDelta: TypeAlias = Callable[[Literal["text", "reasoning", "answer"], str], None]
 
 
 class ToolSpec(Value, frozen=True):
@@ -41,7 +42,8 @@ class Request:
     there. `messages` usually extends the previous request's, with the same objects, and `tools` is the same tuple.
 
     `errand` names the purpose of an auxiliary request, such as a summary, and is empty for a request that is part of
-    the conversation. `summarised` counts the replies that compaction has left out.
+    the conversation. `summarised` counts the replies that compaction has left out. `agent` is the name of the agent
+    whose turn it is, and is not sent.
     """
 
     instructions: str
@@ -54,6 +56,7 @@ class Request:
     errand: str = ""
     summarised: int = 0
     answer_only: bool = False  # The tools are still described, but the model may not call them.
+    agent: str = ""
 
 
 class Reply(Value, frozen=True):

@@ -32,8 +32,8 @@ class OutputFormat:
         self.shape = Shape(kind, label)
         self._unions = UnionCheck(self.shape.adapter.core_schema)
         schema = dict(self.shape.schema)
-        self._wrapped = schema.get("type") != "object"
-        if self._wrapped:
+        self.is_wrapped = schema.get("type") != "object"
+        if self.is_wrapped:
             shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
             root = {"type": "object", "required": ["value"], "additionalProperties": False}
             schema = {**root, "properties": {"value": schema}, **shared}
@@ -43,7 +43,7 @@ class OutputFormat:
         """Validate the model's answer, and return its JSON. Raise ValueError with a message for the model."""
         if fenced := _FENCED.fullmatch(text.strip()):
             text = fenced[1]
-        if self._wrapped:
+        if self.is_wrapped:
             try:
                 text = bytes(msgspec.json.decode(text, type=_Wrapped).value).decode()
             except (msgspec.DecodeError, RecursionError) as error:

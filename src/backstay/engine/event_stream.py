@@ -9,6 +9,7 @@ from backstay.core.messages import text_of
 from backstay.core.redact import StreamRedactor, clip, excerpt, redact
 from backstay.engine import visibility
 from backstay.engine.access import find_run, find_thread
+from backstay.engine.answer_preview import AnswerPreview
 from backstay.engine.views import moment
 from backstay.journal import clock, previews, threads
 from backstay.journal import entries as e
@@ -40,6 +41,7 @@ class _Source:
         self.seen = 0
         self._raw: dict[str, list[str]] = {"text": [], "reasoning": [], "output": []}
         self._redactors = {kind: StreamRedactor() for kind in self._raw}
+        self._answer = AnswerPreview()
 
     def take(self, chunks: Sequence[Chunk]) -> Iterator[ev.Event]:
         """Yield the events for newly streamed chunks."""
@@ -52,9 +54,13 @@ class _Source:
         for kind, text in _joined(chunks):
             if kind == "progress":
                 yield from self._delta(kind, excerpt(text))
+            elif kind in ("answer", "wrapped_answer"):
+                self._answer.add(text, is_wrapped=kind == "wrapped_answer")
             else:
                 self._raw[kind].append(text)
                 yield from self._delta(kind, self._redactors[kind].feed(text))
+        if answer := self._answer.next_value():
+            yield ev.OutputDelta(self.position, answer, run=self.run, at=moment(clock.now()))
 
     def complete(self, text: str, reasoning: str | None) -> Iterator[ev.Event]:
         """Yield the events for what has not been shown yet.
@@ -65,7 +71,9 @@ class _Source:
         whole = {"reasoning": reasoning or "", "text": text}
         if self.rejoined and (text or reasoning != "") and not self.call:  # a failed one's words go too
             yield self._reset()
-        elif not all(whole[kind].startswith(shown[kind]) for kind in whole):
+        elif (reasoning is None and self._answer.shown) or not all(
+            whole[kind].startswith(shown[kind]) for kind in whole
+        ):
             yield self._reset()
             shown = dict.fromkeys(shown, "")
             self._redactors = {kind: StreamRedactor() for kind in shown}
@@ -89,6 +97,7 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
     position = max(record.first - 1, after - _LOOK_BACK)
     sources: dict[str, _Source] = {}
 
+    attempt = 0
     now: RunRecord = record
     coverage: HookCoverage | None = None
 
@@ -130,7 +139,11 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
                     position = entry.position
                     if entry.run == record.id:
                         closed = _track(sources, entry, after, coverage)
+                        if isinstance(entry.body, e.ModelRequested) and not entry.body.auxiliary:
+                            attempt = entry.position
                         if entry.position > after:
+                            if isinstance(ended := entry.body, e.Ended) and ended.structured and ended.output:
+                                yield ev.OutputDelta(attempt, redact(ended.output), run=entry.run, at=moment(entry.at))
                             if closed:
                                 for event in (*local(closed), *_completion(closed, entry.body)):
                                     yield event

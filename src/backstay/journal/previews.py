@@ -7,7 +7,7 @@ import msgspec
 
 from backstay.journal.store import Connection
 
-Chunk: TypeAlias = tuple[Literal["text", "reasoning", "progress", "output"], str]
+Chunk: TypeAlias = tuple[Literal["text", "reasoning", "answer", "wrapped_answer", "progress", "output"], str]
 
 
 def add(db: Connection, thread: str, source: int, start: int, chunks: Sequence[Chunk]) -> None:

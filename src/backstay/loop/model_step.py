@@ -5,7 +5,7 @@ import functools
 import random
 import zlib
 from collections.abc import Collection, Sequence
-from typing import assert_never
+from typing import Literal, assert_never
 
 import msgspec
 
@@ -198,7 +198,9 @@ class ModelStep:
                 schema = self._output.submit.schema
             elif self._output:
                 tools += (self._output.submit,)
-            blank = Request(run.instructions or "", (), tools, schema, thread=self._setup.run.thread)
+            blank = Request(
+                run.instructions or "", (), tools, schema, thread=self._setup.run.thread, agent=self._setup.agent.name
+            )
             self._requests[index] = (offered, blank)
         return self._requests[index][1]
 
@@ -206,7 +208,7 @@ class ModelStep:
         self, run: RunState, endpoint: Endpoint, request: Request, permit: Permit, earlier_calls: int, preview: Preview
     ) -> Bodies:
         try:
-            reply = await _send(endpoint, request, lambda kind, text: self._setup.feed.show(preview, (kind, text)))
+            reply = await _send(endpoint, request, functools.partial(self._show, preview, request))
         except asyncio.CancelledError:
             kept = "" if self.closing else "".join(text for kind, text in preview.chunks if kind == "text")
             return [e.ModelRequestFailed("cut_off", "The attempt was stopped.", kept=kept)]
@@ -214,6 +216,15 @@ class ModelStep:
             return self._after_error(error, run, endpoint)
         reply = _with_written_calls(reply, request, self._answer_keys)
         return [_numbered(reply, earlier_calls), *self._setup.meter.audit(permit, reply.tokens)]
+
+    def _show(
+        self, preview: Preview, request: Request, kind: Literal["text", "reasoning", "answer"], text: str
+    ) -> None:
+        """Add a streamed piece to the preview. In a provider's JSON-schema mode, the text is the answer as well."""
+        if kind != "answer":
+            self._setup.feed.show(preview, (kind, text))
+        if self._output and kind == ("answer" if request.output_schema is None else "text"):
+            self._setup.feed.show(preview, ("wrapped_answer" if self._output.is_wrapped else "answer", text))
 
     def _after_error(self, error: ModelError, run: RunState, endpoint: Endpoint) -> Bodies:
         """Return the entries that retry the same model, or else fall back to the next, or else fail the run."""
@@ -283,6 +294,7 @@ def _with_messages(old: Request, messages: Sequence[Message], max_output_tokens:
         old.cache,
         old.errand,
         old.summarised,
+        agent=old.agent,
     )
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Message, Opaque, Part, Reasoning, Text, ToolResult
+from backstay.core.output import SUBMIT
 from backstay.models import chat, schemas
 from backstay.models.wire import (
     Count,
@@ -239,6 +240,8 @@ class AnthropicDecoder(Decoder):
             self.deltas.append(("reasoning", delta.thinking))
         elif delta.partial_json:
             pieces.append(delta.partial_json)
+            if block.name == SUBMIT:
+                self.deltas.append(("answer", delta.partial_json))
         if delta.signature:
             signed.append(delta.signature)
 

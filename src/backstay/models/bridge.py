@@ -13,6 +13,7 @@ from pydantic_ai import direct, exceptions, messages, models
 
 from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request
 from backstay.core.errors import BadKey, ModelError
+from backstay.core.output import SUBMIT
 from backstay.models import cut_prompts, foreign
 from backstay.models.failures import ErrorFormatter, Fault
 from backstay.models.keys import may_receive_key
@@ -76,6 +77,7 @@ class Bridge(HttpEndpoint):
         settings: Any = {name: msgspec.json.decode(value) for name, value in fields.items()}
         now = asyncio.get_running_loop().time
         timeout = self._model.timeout
+        answers: set[int] = set()
         # Pydantic AI's instrumentation is off, because the run already has a span for this request.
         async with asyncio.timeout(timeout) as silence:
             if self._model.stream and getattr(self._via, "stream_function", True):
@@ -91,7 +93,7 @@ class Bridge(HttpEndpoint):
                             async for event in stream:
                                 silence.reschedule(now() + timeout)
                                 check_parts(getattr(event, "index", 0) + 1)
-                                reader.piece(*_piece(event))
+                                reader.piece(*_piece(event, answers))
                                 for kind, text in reader.deltas():
                                     on_delta(kind, text)
                         except (NotImplementedError, exceptions.UserError) as error:
@@ -169,15 +171,22 @@ class Bridge(HttpEndpoint):
         return ModelError(f"{self.name} failed ({why}). {remedy}", refused=isinstance(cause, exceptions.UserError))
 
 
-def _piece(event: messages.ModelResponseStreamEvent) -> tuple[Kind | None, str]:
-    """Return the kind and the text that an event adds. The kind is None if the text is not shown."""
+def _piece(event: messages.ModelResponseStreamEvent, answers: set[int]) -> tuple[Kind | None, str]:
+    """Return the kind and the text that an event adds. The kind is None if the text is not shown.
+
+    `answers` collects the indexes of the parts that submit a structured answer.
+    """
     part = getattr(event, "delta", None) or (event.part if isinstance(event, messages.PartStartEvent) else None)
     match part:
         case messages.TextPart(content=text) | messages.TextPartDelta(content_delta=text):
             return "text", text
         case messages.ThinkingPart(content=thought) | messages.ThinkingPartDelta(content_delta=thought):
             return "reasoning", thought or ""
-    return None, str(getattr(part, "args_delta", None) or getattr(part, "args", ""))
+    index = getattr(event, "index", -1)
+    if isinstance(part, messages.ToolCallPart) and part.tool_name == SUBMIT:
+        answers.add(index)
+    arguments = getattr(part, "args_delta", None) or getattr(part, "args", None) or ""
+    return "answer" if index in answers and isinstance(arguments, str) else None, str(arguments)
 
 
 def _rejected(error: Exception) -> Rejected | None:

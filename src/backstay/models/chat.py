@@ -10,6 +10,7 @@ import msgspec
 
 from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import Call, Content, Document, Image, Opaque, Part, Reasoning, Text, ToolResult, text_of
+from backstay.core.output import SUBMIT
 from backstay.models import finish_reasons, schemas
 from backstay.models.sections import Sections
 from backstay.models.wire import (
@@ -333,6 +334,8 @@ class ChatDecoder(Decoder):
         call.name = call.name or function.name or ""
         if function.arguments not in (None, ""):
             call.arguments.append(json_text(function.arguments))
+            if call.name == SUBMIT:
+                self.deltas.append(("answer", call.arguments[-1]))
         if piece.extra_content:
             call.extra = {"extra_content": piece.extra_content}
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from backstay.core.endpoint import Endpoint
 from backstay.core.errors import DefinitionError
 from backstay.core.model import Model, Models, PydanticModel
+from backstay.models import stand_ins
 from backstay.models.keys import origin
 from backstay.models.local import LocalEndpoint, may_be_local
 from backstay.models.providers import PROVIDERS, locate
@@ -27,7 +28,8 @@ class Endpoints:
 
     def resolve(self, models: Models) -> tuple[Endpoint, ...]:
         """Return the endpoints to try, in order. It does no I/O."""
-        return tuple(self._remote(link) if isinstance(link, str | Model) else link for link in chain(models))
+        links = chain(stand_ins.instead_of(models))
+        return tuple(self._remote(link) if isinstance(link, str | Model) else link for link in links)
 
     def _remote(self, model: str | Model) -> HttpEndpoint:
         key = (str, model) if isinstance(model, str) else (Model, repr(vars(model) | {"via": id(model.via)}))

@@ -36,7 +36,7 @@ class ResponseReader:
         self._data = bytearray()
         self._stray = bytearray()
         self._ready: list[tuple[Kind, str]] = []
-        self._half: dict[Kind, str] = {"text": "", "reasoning": ""}
+        self._half: dict[Kind, str] = {"text": "", "reasoning": "", "answer": ""}
 
     def feed(self, data: bytes) -> bool:
         """Read more of the body, and return whether it shows progress. Pings, comments and padding do not."""

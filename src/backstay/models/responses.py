@@ -8,6 +8,7 @@ import msgspec
 
 from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import Call, Content, Image, Opaque, Part, Reasoning, Text, ToolResult
+from backstay.core.output import SUBMIT
 from backstay.models import chat, schemas
 from backstay.models.wire import (
     Count,
@@ -183,6 +184,7 @@ class ResponsesDecoder(Decoder):
         self._output: list[Json] = []
         self._streamed_text: list[str] = []
         self._begun = 0
+        self._answers: set[int | None] = set()
 
     def event(self, data: bytes) -> bool:
         event = _read_event(data)
@@ -192,12 +194,17 @@ class ResponsesDecoder(Decoder):
             self.deltas.append((kind, event.delta))
             if kind == "text":
                 self._streamed_text.append(event.delta)
+        elif event.type == "response.function_call_arguments.delta":
+            if event.output_index in self._answers and isinstance(event.delta, str):
+                self.deltas.append(("answer", event.delta))
         elif event.type == "response.reasoning_summary_part.added" and event.summary_index:
             self.deltas.append(("reasoning", _BETWEEN))
         elif event.type == "response.output_item.added":
             self._begun += 1
             check_parts(self._begun)
             self.announces_call |= (event.item or {}).get("type") == "function_call"
+            if (event.item or {}).get("name") == SUBMIT:
+                self._answers.add(event.output_index)
         elif event.type == "response.output_item.done" and event.item:
             self._done.append((event.output_index or 0, event.item))
             check_parts(len(self._done))

@@ -16,7 +16,7 @@ from backstay.core.model import Model
 from backstay.models import finish_reasons
 
 Json: TypeAlias = dict[str, Any]
-Kind: TypeAlias = Literal["text", "reasoning"]
+Kind: TypeAlias = Literal["text", "reasoning", "answer"]
 Count: TypeAlias = float | None
 T = TypeVar("T")
 

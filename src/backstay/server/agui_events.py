@@ -1,5 +1,6 @@
 """Translates a run's events into AG-UI's, with no I/O."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -45,6 +46,9 @@ class ClientMessages:
                 yield from self._delta(self._reply, text)
             case ev.ReasoningDelta(text=text):
                 yield from self._delta(f"{self._reply}:reasoning", text)
+            case ev.OutputDelta():
+                with contextlib.suppress(ValueError):  # Redaction can leave it invalid.
+                    yield ui.CustomEvent(name="output_delta", value=json.loads(event.json))
             case ev.Reset() | ev.AttemptFailed(kept="") | ev.RunWaiting():
                 yield from self._withdraw()
             case ev.Replied(text=text) | ev.AttemptFailed(kept=text):

@@ -18,6 +18,7 @@ from backstay.core.agent import Agent
 from backstay.core.budget import Budget, SpendLimit, check_amount
 from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import ApprovalClosed, DefinitionError, NotFound
+from backstay.core.model import Models
 from backstay.core.names import scoped
 from backstay.engine import inputs
 from backstay.engine.service import Service, access
@@ -38,6 +39,7 @@ from backstay.testing.crash_audit import (
     histories,
 )
 from backstay.testing.crash_runtime import CrashableRuntime, CrashPoint, RuntimeCrashed
+from backstay.testing.overrides import override
 
 T = TypeVar("T")
 UNCUT = "with no cut"
@@ -49,6 +51,7 @@ def crash_test(
     agent: Agent[T],
     prompt: str,
     *,
+    model: Models | None = None,
     reset: Callable[[], object] | None = None,
     check: Callable[[Run[T]], object] | None = None,
     decide: Callable[[Approval], object] | None = None,
@@ -69,6 +72,7 @@ def crash_test(
     where it was cut. The arguments that are not listed here mean what they mean to `Runtime` and `Runtime.run`.
 
     Args:
+        model: Takes the place of every model, as with `override`.
         reset: Puts whatever the tools change back to its start. It is called before each trial.
         check: Checks what the tools changed, after each trial. It fails by raising or returning False.
         decide: Stands in for people: True approves, False denies, a dict approves with those arguments, and a question
@@ -88,7 +92,13 @@ def crash_test(
     attachments = inputs.listed(attachments)
     request = {"caller": caller, "context": context, "attachments": attachments, "budget": budget}
     plan = _CrashPlan(agent, prompt, settings, request, reset, check, decide, caller_of(by))
+    with contextlib.nullcontext() if model is None else override(model=model):
+        return _run_trials(plan)
 
+
+def _run_trials(plan: "_CrashPlan") -> dict[str, Run]:
+    __tracebackhide__ = True
+    agent = plan.agent
     trials = {UNCUT: _CrashTrial(plan, None).perform()}
     if trials[UNCUT].problems:
         raise AssertionError(_report(agent, trials, "even with no cut"))
@@ -101,7 +111,7 @@ def crash_test(
         if not any(trial.cut for trial in pair):
             break
     if failed := sum(bool(trial.problems) for trial in trials.values()):
-        advice = "" if reset else "\nIf the tools leave something behind for the next trial, give reset=."
+        advice = "" if plan.reset else "\nIf the tools leave something behind for the next trial, give reset=."
         raise AssertionError(_report(agent, trials, f"in {failed} of {len(trials)} trials") + advice)
     return {cut: trial.run for cut, trial in trials.items() if trial.run}
 
