@@ -13,6 +13,7 @@ from backstay.core.endpoint import Request
 from backstay.core.messages import Document, UserMessage
 from backstay.journal import entries as e
 from backstay.loop.state import RunState, State
+from backstay.loop.state.pending import describe
 
 _LARGEST_PREVIEWED = 25_000
 _SMALLEST_PREVIEWED = 150
@@ -75,7 +76,8 @@ class Reduction:
         self._request = request
         self._at_best = settings.count or tokens.optimistic
         self._fixed = tokens.of_preamble(request, self._count)
-        self._unsent = sum(tokens.of_message(each, self._count) for each in state.unsent(run))
+        unsent = (shown(base, number, each) for number, each in enumerate(state.unsent(run), state.length))
+        self._unsent = sum(tokens.of_message(each, self._count) for each in unsent)
         self.now = self.size(base)
         # From here on sizes are our estimates, so the trigger is lowered by as much as they are seen to fall short.
         trigger = limits.trigger * min(1, self.now / max(used, 1))
@@ -192,10 +194,11 @@ class Reduction:
         )
 
     def _with_facts(self, view: PromptView, settings: Compaction) -> PromptView:
-        """Return the view with the pinned facts, the interrupted calls and the latest changes."""
+        """Return the view with the pinned facts, the interrupted and the pending calls, and the latest changes."""
         state = self._state
         pinned = (*settings.pin, *(text for name, text in state.notes.items() if name.startswith("pin:")))
         interrupted = tuple(_call_text(each) for each in state.uncertain if each.late is None)
+        pending = tuple(describe(call) for run in state.paused for call in state.runs[run].open_calls)
         changed: list[str] = []
         left = self._trigger / 10
         for target in reversed(state.changed):
@@ -204,7 +207,7 @@ class Reduction:
                 changed.insert(0, f"({len(state.changed) - len(changed)} earlier ones are not listed)")
                 break
             changed.insert(0, target)
-        return replace(view, pinned=pinned, interrupted=interrupted, changed=tuple(changed))
+        return replace(view, pinned=pinned, interrupted=interrupted, pending=pending, changed=tuple(changed))
 
 
 def _call_text(call: e.Interruption) -> str:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from backstay.context import tokens
-from backstay.context.view import PromptView, entry_for, shown, tagged, turns, written
+from backstay.context.view import PromptView, entry_for, shown, turns, written
 from backstay.core.compaction import Compaction
 from backstay.core.endpoint import Reply, Request
 from backstay.core.messages import AssistantMessage, Image, Message, Text, ToolResult, UserMessage, storable
+from backstay.core.text import tagged
 from backstay.journal import entries as e
 from backstay.loop.state import RunState, State
 
@@ -94,12 +95,14 @@ def carried(state: State, run: RunState, view: PromptView, start: int) -> Prompt
     summarised = state.messages[: start - state.offset]
     replies = [message for message in summarised if isinstance(message, AssistantMessage)]
     kept_numbers = {*run.read_numbers[:1], *run.read_numbers[-_LATER_MESSAGES:]}
+    kept_numbers.update(number for paused in state.paused for number in state.runs[paused].read_numbers[:1])
     request = {number: message for number, message in view.request.items() if number in kept_numbers}
     request |= {
         n: each
         for n, each in enumerate(summarised, state.offset)
         if n in kept_numbers and isinstance(each, UserMessage)
     }
+    request = dict(sorted(request.items()))
     results = dict(view.results)
     calls = {call.id: f"{call.name}({call.arguments})" for each in replies for call in each.calls}
     for each in summarised:

@@ -4,7 +4,6 @@ It is a head (the summary and what is kept word for word), then each message fro
 is shown the same way for as long as the view stands, so each request extends the one before.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -22,6 +21,7 @@ from backstay.core.messages import (
     UserMessage,
     Value,
 )
+from backstay.core.text import tagged
 from backstay.journal import entries as e
 from backstay.loop.state import State
 
@@ -31,7 +31,6 @@ NOTICE = (
 )
 _SHORT_RESULT = 200
 _LONGEST_PREVIEW = 2000
-_OUR_TAGS = re.compile(r"<(?=/?(history|message|summary|pinned|result|interrupted|changed)\b)", re.I)
 
 
 class PendingSummary(Value, frozen=True):
@@ -60,6 +59,7 @@ class PromptView(Value, frozen=True):
     pinned: tuple[str, ...] = ()
     interrupted: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
+    pending: tuple[str, ...] = ()
     # Before these message numbers, results are masked and replies lose their reasoning.
     masked: int = 0
     unsigned: int = 0
@@ -90,7 +90,7 @@ def prompt(view: PromptView, messages: Sequence[Message], start: int) -> Iterato
     """Yield each message of the prompt, with its kind. `messages` are those from number `start` on."""
     yield from head(view)
     for number, message in enumerate(messages, start):
-        yield "results" if isinstance(message, ToolResult) else message.role, shown(view, number, message)
+        yield message.role if result_of(message) is None else "results", shown(view, number, message)
 
 
 def sizes(messages: Iterable[tuple[str, Message]], count: tokens.Count = tokens.estimate) -> Counter[str]:
@@ -109,6 +109,7 @@ def head(view: PromptView) -> Iterator[tuple[str, UserMessage]]:
     lists = (
         ("pinned", "Facts that still hold", view.pinned),
         ("interrupted", "Calls that may or may not have happened. Check, and do not simply repeat", view.interrupted),
+        ("pending", "Calls that are pending, unless a later message gives the result. Do not repeat", view.pending),
         ("changed", "What the calls have changed, latest last", view.changed),
     )
     if facts := [tagged(tag, "\n".join([f"{title}:", *lines])) for tag, title, lines in lists if lines]:
@@ -121,11 +122,12 @@ def shown(view: PromptView, number: int, message: Message) -> Message:
     """Return the message as this view shows it: whole, masked, or as a preview."""
     if isinstance(message, AssistantMessage):
         return without_signatures(message) if number < view.unsigned else message
-    if not isinstance(message, ToolResult) or message.tool in view.exempt:
+    if (tool := result_of(message)) is None or tool in view.exempt:
         return message
+    is_open = isinstance(message, ToolResult) and message.outcome in ("interrupted", "pending")
     text = written(message)
     images = [part for part in message.parts if isinstance(part, Image)]
-    if number < view.masked and message.outcome != "interrupted" and (len(text) > _SHORT_RESULT or media(message)):
+    if number < view.masked and not is_open and (len(text) > _SHORT_RESULT or media(message)):
         hint = f" {view.recall}(message={number}) reads it." if view.recall else ""
         return msgspec.structs.replace(message, parts=(Text(f"[An old result, left out.{hint}]"),))
     if not is_large(text, view.preview):
@@ -137,6 +139,13 @@ def shown(view: PromptView, number: int, message: Message) -> Message:
     hint = f" {view.recall}(message={number}, offset={first}) reads on." if view.recall else ""
     gap = f"\n[{len(text) - first - last:,} of {len(text):,} characters left out.{hint}]\n"
     return msgspec.structs.replace(message, parts=(Text(text[:first] + gap + text[-last:]), *images))
+
+
+def result_of(message: Message) -> str | None:
+    """Return the tool whose result the message is, be it a late one, or None if it is no result."""
+    if isinstance(message, ToolResult):
+        return message.tool
+    return message.result_of if isinstance(message, UserMessage) and message.result_of else None
 
 
 def is_large(text: str, limit: int) -> bool:
@@ -167,11 +176,6 @@ def turns(messages: Sequence[Message], start: int) -> list[int]:
     """
     inside = (number for number, each in enumerate(messages, start) if not isinstance(each, ToolResult))
     return [*inside, start + len(messages)]
-
-
-def tagged(tag: str, text: str, attributes: str = "") -> str:
-    """Return the text inside a tag. It is escaped so that it can neither close that tag nor open another of ours."""
-    return f"<{tag}{attributes}>\n{_OUR_TAGS.sub('&lt;', text)}\n</{tag}>"
 
 
 def without_signatures(message: AssistantMessage) -> AssistantMessage:

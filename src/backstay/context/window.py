@@ -15,11 +15,11 @@ from backstay.context import setbacks, tokens
 from backstay.context.recall import recall_tool
 from backstay.context.reduction import ENOUGH, WORTHWHILE, Reduction, TokenLimits
 from backstay.context.summary import Batch, UnusableSummary, next_batch
-from backstay.context.view import PromptView, RenderedPrompt, entry_for, is_large, written
+from backstay.context.view import PromptView, RenderedPrompt, entry_for, is_large, result_of, shown, written
 from backstay.core.agent import Agent
 from backstay.core.endpoint import Endpoint, Reply, Request, ToolSpec
 from backstay.core.errors import ContextOverflow, ModelError
-from backstay.core.messages import Call, Reasoning, Text, ToolResult, storable
+from backstay.core.messages import Call, Reasoning, Text, storable
 from backstay.core.model import Models
 from backstay.core.redact import redact
 from backstay.core.tool import Tool
@@ -86,7 +86,8 @@ class ContextWindow:
         limits = self._limits
         auto = self._settings.auto
         if state.compacted:
-            messages = [*rendering.messages, *request.messages[len(state.messages) :]]
+            unsent = enumerate(request.messages[len(state.messages) :], state.length)
+            messages = [*rendering.messages, *(shown(view, number, each) for number, each in unsent)]
             request = Request(
                 request.instructions,
                 messages,
@@ -99,7 +100,7 @@ class ContextWindow:
             )
         if has_ample_room and not view.job:
             return request
-        if auto and not (view.preview or state.shaper_request or overflow) and self._has_large_result(state):
+        if auto and not (view.preview or state.shaper_request or overflow) and self._has_large_result(state, run):
             view = replace(self._base(view, endpoint, request), preview=limits.preview, unsigned=state.length)
             return StepPlan([entry_for(view, state.offset, "Large results are shown as previews from here on.")])
         used = 0 if limits.trigger == math.inf else self._used(state, run, endpoint, request, rendering)
@@ -168,11 +169,11 @@ class ContextWindow:
         window = min(given or math.inf, stated if stated and given_then == given else math.inf)
         return TokenLimits.of(window, ceiling.max_output_tokens, ceiling.overhead_tokens, self._settings)
 
-    def _has_large_result(self, state: State) -> bool:
-        new = state.messages[self._checked :]
+    def _has_large_result(self, state: State, run: RunState) -> bool:
+        new = [*state.messages[self._checked :], *state.unsent(run)]
         self._checked = len(state.messages)
         for each in new:
-            is_shortened = isinstance(each, ToolResult) and each.tool not in self._settings.keep_results
+            is_shortened = result_of(each) not in (None, *self._settings.keep_results)
             if is_shortened and is_large(written(each), self._limits.preview):
                 self._checked = 0  # The draft may be dropped.
                 return True

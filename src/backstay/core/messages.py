@@ -126,8 +126,9 @@ Content: TypeAlias = Text | Image | Document
 Part: TypeAlias = Text | Reasoning | Call | Opaque
 
 # ok: it ran and returned. failed: it ran and raised. not_started: it had no effect. denied: a person or a policy said
-# no. interrupted: it was cut off, and may have had its effect.
-Outcome: TypeAlias = Literal["ok", "failed", "not_started", "denied", "interrupted"]
+# no. interrupted: it was cut off, and may have had its effect. pending: it has not ended, but the conversation has gone
+# on. Only a message has that outcome, and a later one brings the real result.
+Outcome: TypeAlias = Literal["ok", "failed", "not_started", "denied", "interrupted", "pending"]
 
 
 class Screened(Value, frozen=True):
@@ -152,10 +153,14 @@ class _Message(Value, frozen=True, tag_field="role"):
 
 
 class UserMessage(_Message, frozen=True, tag="user"):
-    """A message from the user, made of text, images and documents."""
+    """A message from the user, made of text, images and documents.
+
+    If `result_of` names a tool, the message is the runtime's, and brings the result of a call that was pending.
+    """
 
     parts: tuple[Content, ...]
     screened: Screened | None = None
+    result_of: str = ""
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
@@ -187,6 +192,11 @@ class ToolResult(_Message, frozen=True, tag="tool"):
     tool: str
     outcome: Outcome = "ok"
     screened: Screened | None = None
+
+    @property
+    def is_error(self) -> bool:
+        """Whether the call has ended without success."""
+        return self.outcome not in ("ok", "pending")
 
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResult

@@ -21,6 +21,7 @@ _NOT_PLAIN = re.compile(
     rb"[\x1b\x80-\xff](?:(?<!\x1b)|\$[^\n]{0,200}+)(?:[\x01-\x7f]{0,40}+[\x80-\xff]){0,1024}+[\x01-\x7f]{0,16}"
 )
 _DECLARATION = re.compile(rb"(?i)<\?xml[ -=?-~]*>|<meta[ -=?-~]*charset[ -=?-~]*>|#[ -~]{,80}coding[:=][ -~]{,40}")
+_OUR_TAGS = re.compile(r"<(?=/?(history|message|summary|pinned|result|interrupted|pending|changed)\b)", re.I)
 
 
 @dataclass(frozen=True)
@@ -141,3 +142,8 @@ def _newline_of(text: str) -> str:
     if text.count("\r\n") * 2 > lines:
         return "\r\n"
     return "\r" if not lines and "\r" in text else "\n"
+
+
+def tagged(tag: str, text: str, attributes: str = "") -> str:
+    """Return the text inside a tag. It is escaped so that it can neither close that tag nor open another of ours."""
+    return f"<{tag}{attributes}>\n{_OUR_TAGS.sub('&lt;', text)}\n</{tag}>"

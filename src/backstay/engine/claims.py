@@ -206,7 +206,7 @@ class ThreadClaims:
             driver = self._drivers.get(current)
             if driver is None:
                 return False
-            run = next(iter(driver.state.runs.values()), None)
+            run = driver.state.next_run()
             if run and run.crashes:
                 return False
         self._suspect_thread = thread

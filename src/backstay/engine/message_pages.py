@@ -62,6 +62,8 @@ class MessagePages:
         self._store = store
         self._thread = thread
         self._spans: list[_Span] = []
+        # For the key of each thread that this one descends from, the entry that points into it.
+        self._forks: dict[int, e.Forked] = {}
 
     async def length(self) -> int:
         """Return the number of messages."""
@@ -85,7 +87,10 @@ class MessagePages:
         chain: list[tuple[ThreadRecord, list[e.Entry], bool]] = []
         thread: ThreadRecord | None = self._thread
         while thread:
-            source, rewinds = await read_thread(self._store, thread, functools.partial(_turning_points, thread=thread))
+            read = functools.partial(_turning_points, thread=thread)
+            source, fork, rewinds = await read_thread(self._store, thread, read)
+            if source and fork:
+                self._forks[source.key] = fork
             chain.append((thread, rewinds, source is not None))
             thread = source
         spans: list[_Span] = []
@@ -131,11 +136,13 @@ class MessagePages:
                 messages = state.messages  # no later entry of the span changes them
                 break
             unread = state.unread
+            passed = [each for each in state.paused if not state.runs[each].is_set_aside]
             fold.apply(entry)
             if isinstance(entry.body, e.Rewound):  # what it keeps is read from the earlier spans
                 state.messages, state.offset = [], entry.body.keep
             del origins[len(state.messages) :]
-            origins += [(entry.run, False, 0)] * (len(state.messages) - len(origins))
+            origin = passed[0] if passed and isinstance(entry.body, e.Started) else entry.run
+            origins += [(origin, False, 0)] * (len(state.messages) - len(origins))
             if isinstance(entry.body, e.MessageRead):
                 origins[-1] = (entry.run, True, len(entry.body.added))
             elif isinstance(entry.body, e.MessageCarriedOver) and not entry.body.withheld:
@@ -145,8 +152,8 @@ class MessagePages:
                 messages = state.conversation()
                 origins += [(each.run, True, 0) for each in state.unread]
             else:
-                messages = [*state.messages, *state.unsent()]
-                origins += [("", False, 0)] * len(state.unsent())
+                messages = state.for_fork(self._forks[span.thread.key])
+                origins += [("", False, 0)] * (len(messages) - len(origins))
         found = []
         for number, (message, (run, is_written, added)) in enumerate(zip(messages, origins, strict=True), state.offset):
             is_notice = is_own and bool(run) and message.role == "user" and not is_written
@@ -156,9 +163,9 @@ class MessagePages:
         return state.offset + len(messages), found
 
 
-def _turning_points(db: Connection, thread: ThreadRecord) -> tuple[ThreadRecord | None, list[e.Entry]]:
-    """Return the thread that this one was forked from, with the fork's position as its head, and its own rewinds."""
-    source, rewinds = None, []
+def _turning_points(db: Connection, thread: ThreadRecord) -> tuple[ThreadRecord | None, e.Forked | None, list[e.Entry]]:
+    """Return the thread that this one was forked from, as it then was, the entry that says so, and its own rewinds."""
+    source, fork, rewinds = None, None, []
     for entry in threads.read(db, thread, of_run=""):
         if isinstance(entry.body, e.Rewound):
             rewinds.append(entry)
@@ -167,8 +174,8 @@ def _turning_points(db: Connection, thread: ThreadRecord) -> tuple[ThreadRecord 
                 raise StoreDamaged(
                     f"The store is damaged: a fork's thread {entry.body.thread!r} is gone. Restore a backup."
                 )
-            source = source._replace(head=entry.body.position)
-    return source, rewinds
+            source, fork = source._replace(head=entry.body.position), entry.body
+    return source, fork, rewinds
 
 
 def _last_request(db: Connection, span: _Span, length: int) -> e.Entry | None:

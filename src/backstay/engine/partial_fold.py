@@ -3,7 +3,7 @@
 A request to the model is a point at which little is open: its run has read every message, no call awaits a result, and
 `ModelRequested.length` says how many messages came before. So a fold can begin there with an almost empty state. The
 runs that were queued at that moment are loaded when one of their entries is met. A request has no length if an ended
-run had left messages unread, or if it is older than that field.
+run had left messages unread, if another run was paused, or if it is older than that field.
 """
 
 from collections.abc import AsyncIterator

@@ -1,7 +1,7 @@
 """What the dispatcher is told about a run beyond its journal: its agent, its place in a tree, and any overrides."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +9,7 @@ from backstay.core.agent import Agent
 from backstay.core.budget import SpendLimit
 from backstay.core.caller import Caller
 from backstay.core.model import Models
+from backstay.journal.runs import RunRecord
 from backstay.journal.terms import NO_TERMS, OuterBudget, Terms
 from backstay.loop.protocols import RunSetup
 from backstay.loop.resources import Providers
@@ -52,6 +53,8 @@ class RunPlacement:
 
 
 class Launcher(Protocol):
-    """The part of the dispatcher that starts subagents."""
+    """The part of the dispatcher that starts subagents, and ends the runs that another has halted."""
 
     def launch(self, thread: str, run: str, place: RunPlacement | None = None) -> asyncio.Task[State | None]: ...
+
+    def wind_down(self, halted: Iterable[RunRecord]) -> None: ...

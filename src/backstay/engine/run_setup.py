@@ -16,6 +16,7 @@ from backstay.engine import inherited_hooks, inner_runs, inputs
 from backstay.engine.extensions import Extensions
 from backstay.engine.feeds import Feeds
 from backstay.engine.locality import Locality
+from backstay.engine.other_runs import OtherRunsOfThread
 from backstay.engine.placement import Launcher, RunOverrides, RunPlacement
 from backstay.engine.settings import Settings
 from backstay.engine.subagents import Subagents
@@ -109,6 +110,7 @@ class RunAssembler:
             end_hooks=(),
             wrapper=NoWrapper(),
             subagents=Subagents(self.store, self.writer, self.feeds, launcher, submitted, below),
+            others=OtherRunsOfThread(self.store, self.writer, launcher, place.root_thread, run.id),
             detached_writes=pending_writes,
             observer=None,
         )

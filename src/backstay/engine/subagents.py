@@ -7,20 +7,21 @@ import msgspec
 
 from backstay.core.agent import Agent
 from backstay.core.errors import StoreError, StoreTooNew
-from backstay.core.messages import Outcome, Text
+from backstay.core.messages import Text
 from backstay.core.names import CHILD
 from backstay.engine import transitions
 from backstay.engine.feeds import Feeds
 from backstay.engine.placement import Launcher, RunPlacement
+from backstay.engine.subagent_results import outer_limit, result_for_parent
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.engine.writer import JournalWriter
 from backstay.journal import entries as e
 from backstay.journal import leases, runs, threads
 from backstay.journal.retry import retry_on_store_error
 from backstay.journal.store import Connection, Store
-from backstay.loop.draft import payer_of, root_agent_of
+from backstay.loop.draft import root_agent_of
 from backstay.loop.protocols import Bodies
-from backstay.loop.state import RunState, State
+from backstay.loop.state import State
 
 
 class Subagents:
@@ -70,7 +71,7 @@ class Subagents:
             transitions.submit(
                 change, Submission(child, child, body, (Text(prompt),), "", root=self._below.root_thread)
             )
-            if (run := change.state(child).run(child)) and run.ended and _outer_limit(run):
+            if (run := change.state(child).run(child)) and run.ended and outer_limit(run):
                 change.add(child, child, [e.Resumed()], wake=False)
             return True
 
@@ -113,31 +114,12 @@ class Subagents:
         state = await asyncio.shield(self._launcher.launch(child, child, place))
         run = state and state.run(child)
         if state and run and run.ended:
-            result = _result(started, state, run, run.ended)
-            outer = _outer_limit(run)
+            result = result_for_parent(started, state, run, run.ended)
+            outer = outer_limit(run)
             return [result, outer] if outer else [result]
         if run and run.status == "waiting" and agent:
             return [e.CallSuspended(started.call, run.due)]
+        if run and run.gave_way and agent:
+            return [e.GaveWay()]
         await asyncio.sleep(0.01)  # it was cut off; the parent decides again, and must not spin
         return []
-
-
-def _outer_limit(run: RunState) -> e.Halted | None:
-    """Return the limit that stopped a subagent if it binds its parent too, otherwise None."""
-    return run.halt if run.halt and run.halt.limit_of not in (None, payer_of(run).run) else None
-
-
-def _result(started: e.CallIntent, state: State, run: RunState, ended: e.Ended) -> e.CallEnded:
-    outcome: Outcome = "ok" if ended.status == "completed" else "failed"
-    text = (
-        ended.output or f"The agent did not finish ({ended.status}): {ended.message} It may have done part of the task."
-    )
-    if ended.status == "cancelled" and started.effect != "read":
-        outcome = "interrupted"
-    for each in run.interrupted:
-        text += f"\n[Its call {each.tool}({each.arguments[:500]}) was interrupted, and may or may not have happened.]"
-    inherited = {(each.run, each.call) for each in run.submitted.uncertain}
-    uncertain = tuple(each for each in state.uncertain if (each.run, each.call) not in inherited)
-    return e.CallEnded(
-        started.call, started.tool, (Text(text),), outcome, None, run.interrupted, uncertain, bool(_outer_limit(run))
-    )

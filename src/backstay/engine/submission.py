@@ -64,6 +64,7 @@ async def start(
         definition=agent.stored_version,
         terms=engine.dispatcher.terms,
         screened=points_of(agent.hooks),
+        overtakes=if_busy == "overtake",
     )
     for hook in engine.extensions.submit_hooks:
         submitted = await hook(agent, submitted)

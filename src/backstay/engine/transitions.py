@@ -8,16 +8,18 @@ from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded, RunCon
 from backstay.core.messages import Content
 from backstay.core.names import CHILD, ancestors, is_internal
 from backstay.engine.access import no_thread
+from backstay.engine.subagent_results import result_for_parent
 from backstay.journal import clock, leases, runs, threads
 from backstay.journal import entries as e
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
 from backstay.loop import unread
+from backstay.loop.call_endings import halted_call
 from backstay.loop.draft import Draft, inherited, load
 from backstay.loop.state import State
 
-IfBusy: TypeAlias = Literal["queue", "steer", "cancel", "error"]
+IfBusy: TypeAlias = Literal["queue", "overtake", "steer", "cancel", "error"]
 MAX_QUEUED = 1000
 
 
@@ -91,12 +93,15 @@ def submit(change: JournalWrite, new: Submission) -> RunRecord:
     thread = threads.find(db, new.thread) or threads.create(db, new.thread, new.body.caller, clock.now(), new.root)
     if not (thread.belongs_to(new.body.caller) or (new.trusted and not thread.caller)):
         raise no_thread(thread.id)
-    ahead = list(change.state(thread.id).runs.values())
+    state = change.state(thread.id)
+    ahead = list(state.runs.values())
     if ahead and new.if_busy == "error":
         raise ThreadBusy(f"Thread {thread.id!r} is busy with run {ahead[0].id}. Wait, or choose another if_busy.")
     if len(ahead) >= MAX_QUEUED and new.if_busy != "cancel":
         raise ThreadBusy(f"Thread {thread.id!r} has {MAX_QUEUED} runs queued, which is the limit. Use more threads.")
-    steered = next((run for run in ahead if not run.halt), None) if new.if_busy == "steer" else None
+    steered = None
+    if new.if_busy == "steer":
+        steered = next((run for run in (state.latest, *ahead) if run and not (run.halt or run.ended)), None)
     if steered and steered.submitted.caller.is_same(new.body.caller) and steered.submitted.agent == new.body.agent:
         run = steered.id
         steer(change, _record(db, run), new.prompt)
@@ -106,6 +111,9 @@ def submit(change: JournalWrite, new: Submission) -> RunRecord:
                 halt(change, _record(db, old.id), e.Halted("cancelled", "replaced", f"Run {new.run} took its place."))
         run = new.run
         change.add(thread.id, run, [new.body, e.MessageReceived(new.prompt)], wake=False)
+        if new.body.overtakes:  # From now on, their subagents must look for it before each call.
+            for below in (each for old in ahead if old.delegated for each in runs.unfinished_below(db, old.id)):
+                change.add(below.thread, below.id, [e.Preempted()], wake=False)
     runs.note_request(db, new.run, run, new.fingerprint)
     record = _record(db, run)
     _inherit_preemption(change, record)
@@ -126,11 +134,20 @@ def is_unread_above(change: JournalWrite, record: RunRecord) -> bool:
 
 
 def _inherit_preemption(change: JournalWrite, record: RunRecord) -> None:
-    """Tell a run that is being started or resumed if a run above it has an unread message."""
-    if is_unread_above(change, record):
+    """Tell a run that is being started or resumed if a run above it has an unread message or shares its thread."""
+    if is_unread_above(change, record) or _shares_thread_above(change, record):
         run = change.state(record.thread).run(record.id)
         if run and not run.preempted:
             change.add(record.thread, record.id, [e.Preempted()], wake=False)
+
+
+def _shares_thread_above(change: JournalWrite, record: RunRecord) -> bool:
+    """Return whether this is a subagent whose top run has passed another, or is about to be passed."""
+    if not record.parent:
+        return False
+    top = _record(change.db, ancestors(record.id)[-1])
+    state = change.state(top.thread)
+    return top.id in state.runs and bool(state.paused or state.overtaker_of(state.runs[top.id]))
 
 
 def steer(change: JournalWrite, record: RunRecord, parts: tuple[Content, ...]) -> None:
@@ -171,17 +188,32 @@ def halt(change: JournalWrite, record: RunRecord, why: e.Halted, *, wake: bool =
 
 
 def _halt_tree(change: JournalWrite, record: RunRecord, why: e.Halted, *, wake: bool) -> None:
-    """Halt a run and its subagents, deepest first. A run that still waits for its turn ends at once."""
+    """Halt a run and its subagents, deepest first. If it is another run's turn, they end at once."""
     if record.status not in runs.UNFINISHED:
         return
+    upcoming = change.state(record.thread).next_run()
+    is_next = upcoming is not None and upcoming.id == record.id
     for each in (*runs.unfinished_below(change.db, record.id), record):
         state = change.state(each.thread)
-        if (old := state.runs[each.id].halt) and old.status == "cancelled":
-            continue
-        is_next = each.id == next(iter(state.runs))
-        ending = [why] if is_next else [why, e.Ended(why.status, why.reason, why.message)]
-        change.add(each.thread, each.id, ending, wake=wake and each is record)
+        if not is_next:
+            _end_at_once(change, each, why)
+        elif not ((old := state.runs[each.id].halt) and old.status == "cancelled"):
+            change.add(each.thread, each.id, [why], wake=wake and each is record)
     change.halted.append(record)
+
+
+def _end_at_once(change: JournalWrite, record: RunRecord, why: e.Halted) -> None:
+    """End a run that has nothing in flight, with a result for each call. Its subagents must have ended."""
+    results = []
+    run = change.state(record.thread).runs[record.id]
+    for call in run.open_calls:
+        child = runs.find(change.db, call.intent.child) if call.intent and call.intent.child else None
+        below = change.state(child.thread) if child else None
+        if call.intent and below and below.latest and below.latest.ended:
+            results.append(result_for_parent(call.intent, below, below.latest, below.latest.ended))
+        else:
+            results.append(halted_call(run, call, why))
+    change.add(record.thread, record.id, [why, *results, e.Ended(why.status, why.reason, why.message)], wake=False)
 
 
 def resume(change: JournalWrite, record: RunRecord, how: e.Resumed, *, is_driven: bool) -> None:
@@ -196,7 +228,8 @@ def resume(change: JournalWrite, record: RunRecord, how: e.Resumed, *, is_driven
         return
     if (state := change.state(record.thread)).job:
         raise ThreadBusy(f"Run {record.id} is on a thread that is being undone. Wait for that, and resume again.")
-    if record.status not in ("stopped", "failed") or not state.run(record.id) or state.runs:
+    is_taken = (upcoming := state.next_run()) is not None and (upcoming.halt or not upcoming.is_paused)
+    if record.status not in ("stopped", "failed") or not state.run(record.id) or is_taken:
         why = "a later run has used its thread" if record.status in ("stopped", "failed") else f"it is {record.status}"
         raise RunAlreadyEnded(f"Run {record.id} cannot be resumed: {why}. Start a run with thread={record.thread!r}.")
     change.add(record.thread, record.id, [how])

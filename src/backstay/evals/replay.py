@@ -5,15 +5,16 @@ import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+from backstay.context.transcript import Transcript
 from backstay.core.errors import DefinitionError, ToolError
-from backstay.core.messages import Text, text_of
+from backstay.core.messages import Text, ToolResult, text_of
 from backstay.core.signature import Function, json_arguments, read_function
 from backstay.core.tool import Tool
 from backstay.evals.cases import ToolCall
 from backstay.journal import entries as e
 from backstay.journal import runs
 from backstay.journal.run_entries import entries_of
-from backstay.journal.store import Connection
+from backstay.journal.store import Connection, Store
 from backstay.loop.protocols import Allowed, Denied, Gate
 from backstay.loop.state import CallState, State
 
@@ -133,6 +134,20 @@ class Replay:
             candidates += same[-1:]
         candidates += [index for index, given in mine if given is None]
         return candidates[0] if candidates else None
+
+
+class ReplayedRuns:
+    """Stands in for the runs that were waiting when a replayed run began. Withdrawing a call of theirs does nothing."""
+
+    def __init__(self, store: Store, thread: str) -> None:
+        self._transcript = Transcript(store, thread)
+
+    async def is_overtaken_above(self) -> bool:
+        return False
+
+    async def withdraw(self, call: str) -> bool:
+        results = (each for each in await self._transcript.messages() if isinstance(each, ToolResult))
+        return any(each.call == call and each.outcome == "pending" for each in results)
 
 
 class TrialGate:

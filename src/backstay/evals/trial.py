@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from backstay.context.transcript import Transcript
 from backstay.core.agent import Agent
 from backstay.core.budget import SpendLimit
@@ -29,7 +31,7 @@ from backstay.engine.transitions import JournalWrite, Submission
 from backstay.engine.views import Run
 from backstay.evals.cases import Case, ToolCall
 from backstay.evals.leftovers import TRIAL, leftover_trials
-from backstay.evals.replay import Replay, TrialGate, calls_of
+from backstay.evals.replay import Replay, ReplayedRuns, TrialGate, calls_of
 from backstay.evals.replay_history import with_current_skills
 from backstay.journal import clock, runs, threads
 from backstay.journal import entries as e
@@ -80,7 +82,8 @@ def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller
     snapshot = forks.starting_point(db, record).snapshot
     added = next((each.added for each in bodies if isinstance(each, e.MessageRead)), ())
     calls = [*calls_of(db, record.id), *case.calls]
-    return TrialStart(request, sent.parts, forks.pointer_before(db, record), calls, snapshot, added)
+    pointer = msgspec.structs.replace(forks.pointer_before(db, record), replay=True)
+    return TrialStart(request, sent.parts, pointer, calls, snapshot, added)
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ class TrialRun:
         engine, start = self.engine, self.start
         nobody = Caller("", tenant=start.request.caller.tenant)
         own: dict[str, Any] = {
-            name: getattr(start.request, name) for name in ("context", "budget", "approval", "skill")
+            name: getattr(start.request, name) for name in ("context", "budget", "approval", "skill", "overtakes")
         }
         request = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
         skills = await skills_of(engine.store, self.agent, nobody.tenant or "")
@@ -175,7 +178,8 @@ class TrialRun:
 
         gate = TrialGate(setup.gate, self._replay, functools.partial(self._is_inside, setup), self._halt)
         sources = setup.sources if self.start.added is None else [recorded_context]
-        return dataclasses.replace(setup, gate=gate, sources=sources, wrapper=NoWrapper())
+        others = ReplayedRuns(self.engine.store, setup.run.thread)
+        return dataclasses.replace(setup, gate=gate, sources=sources, wrapper=NoWrapper(), others=others)
 
     @functools.cached_property
     def _replay(self) -> Replay:

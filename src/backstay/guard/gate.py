@@ -24,6 +24,7 @@ from backstay.journal import clock
 from backstay.journal import entries as e
 from backstay.journal.store import Store
 from backstay.loop.invocation import Invocation, describe
+from backstay.loop.overtaking import pending_like
 from backstay.loop.protocols import Allowed, Denied, companion
 from backstay.loop.resources import Resources
 from backstay.loop.state import CallState, State
@@ -97,6 +98,8 @@ class PermissionGate:
         harmless = tool.effect == "idempotent" and key is not None
         if earlier and not (harmless or call.intent or "repeat" in call.approved):
             return await self.ask("repeat", call, tool)
+        if tool.effect != "read" and (other := await self._pending_in(state, call, tool)):
+            return await self.ask("repeat", call, tool, f"A call like this one is already pending, in run {other}.")
         needs_approval = not call.approved and (reasons_to_ask or await self._wants_approval(call, tool))
         if needs_approval and not await self._is_granted(call, tool, requests):
             return await self.ask("call", call, tool, reasons_to_ask[0] if reasons_to_ask else "")
@@ -104,6 +107,13 @@ class PermissionGate:
             return new_request
         repeats = tuple(each.idempotency_key for each, _ in earlier)
         return Allowed(key, repeats, gated=bool(needs_approval or call.approved))
+
+    async def _pending_in(self, state: State, call: CallState, tool: Tool) -> str | None:
+        """Return another run whose pending call this one would repeat. A call that was there first repeats none."""
+        run = state.runs.get(self._run.id)
+        if run is None or not (state.paused or run.preempted) or run.is_set_aside or call.intent or call.consent:
+            return None
+        return await self._store.read(lambda db: pending_like(db, self._run.root_thread, state, call, tool))
 
     async def _recheck_consent(self, call: CallState, tool: Tool, approval: Decided) -> e.ApprovalRequested | None:
         """Return a new request if the call is no longer what its approver saw, otherwise None."""

@@ -99,6 +99,7 @@ class Submitted(EntryBody, frozen=True, tag="submitted"):
     `definition` is the version of a stored agent. `trace` is the tracing context that the run was started in.
     `terms` are those that it was accepted under. `enclosure` is set if it was made inside another run.
     `screened` names the points at which its agent has hooks, so that any process knows what to withhold.
+    If it `overtakes`, it goes before its caller's paused runs.
     """
 
     agent: str
@@ -117,6 +118,7 @@ class Submitted(EntryBody, frozen=True, tag="submitted"):
     terms: Terms = NO_TERMS
     enclosure: Enclosure | None = None
     screened: tuple[Point, ...] = ()
+    overtakes: bool = False
 
 
 class TermsChanged(EntryBody, frozen=True, tag="bound"):
@@ -201,7 +203,7 @@ class CallResolved(EntryBody, frozen=True, tag="call_resolved"):
 
 
 class Preempted(EntryBody, frozen=True, tag="preempted"):
-    """A run above this one was sent a message. No gated call may start here until that has been read."""
+    """A run above this one was sent a message, or shares its thread. No call may start here without a look at that."""
 
 
 class Crashed(EntryBody, frozen=True, tag="crashed"):
@@ -232,11 +234,15 @@ class CompactionWanted(EntryBody, frozen=True, tag="compaction_wanted"):
 
 
 class Forked(EntryBody, frozen=True, tag="forked"):
-    """The thread begins with the conversation of another, as it was at that position."""
+    """The thread begins with the conversation of another, as it was at that position.
+
+    The model is told that pending calls stay behind, unless this is a `replay` of what another run saw.
+    """
 
     thread: str
     position: int
     unread: tuple[UnreadMessage, ...] = ()
+    replay: bool = False
 
 
 class JobQueued(EntryBody, frozen=True, tag="chore_set"):
@@ -497,6 +503,10 @@ class Paused(EntryBody, frozen=True, tag="paused"):
     """The run waits, and has no owner."""
 
 
+class GaveWay(EntryBody, frozen=True, tag="gave_way"):
+    """The run starts nothing more until a run that overtakes it has had its turn."""
+
+
 class Released(EntryBody, frozen=True, tag="released"):
     """The owner closed, and put the run back in the queue."""
 
@@ -531,6 +541,7 @@ RunEntry: TypeAlias = (
     | MessageReceived
     | Started
     | Paused
+    | GaveWay
     | Released
     | Crashed
     | Halted

@@ -18,7 +18,7 @@ from backstay.core.signature import Function, json_arguments
 from backstay.core.tool import Tool
 from backstay.journal import clock
 from backstay.journal import entries as e
-from backstay.loop import argument_hooks, deferral, repetition, unread
+from backstay.loop import argument_hooks, deferral, overtaking, repetition, unread
 from backstay.loop.call_endings import NO_RESULT, ended, timed_out, unfinished_call
 from backstay.loop.execution import CallExecutor
 from backstay.loop.feed import Preview
@@ -26,6 +26,7 @@ from backstay.loop.invocation import describe
 from backstay.loop.protocols import Allowed, Bodies, Denied, RecoveryResult, RunSetup, StepPlan, companion
 from backstay.loop.state import CallState, RunState, State
 from backstay.loop.state.call import Decided, Proposed, Resolved
+from backstay.loop.state.pending import WITHDRAW
 
 MAX_DEPTH = 5
 _TOOL_GONE = "Asked again: this call was approved but cannot run, because the agent no longer has its tool."
@@ -55,7 +56,9 @@ class CallAdmission:
                 return StepPlan([new_request])
             if call.phase.request.kind != "interrupted" and call.phase.decision.verdict == "denied":
                 return StepPlan([_denial(call, call.phase.decision)], permit.caps)
-        if call.intent:
+        if tool is None and call.call.name == WITHDRAW and not run.reply:
+            plan = overtaking.plan_withdrawal(run, call, self._setup.others)
+        elif call.intent:
             plan = await self._plan_restart(state, run, call, tool)
         else:
             plan = await self._plan_first_start(state, run, call, tool)
@@ -85,7 +88,7 @@ class CallAdmission:
             fault = "was cut off by the output limit" if run.reply.stop == "length" else "was not completed"
             return StepPlan([unfinished_call(call, f"your reply {fault}, so none of its calls ran")])
         if tool is None and call.consent and not call.consent.request.preview.startswith(_TOOL_GONE):
-            return await self._withdrawal(run, call) or StepPlan([_tool_gone(call, call.consent.request)])
+            return await self._withdrawal(state, run, call) or StepPlan([_tool_gone(call, call.consent.request)])
         if tool is None:
             known = [each.name for each in self._setup.tools.offered(state.notes)]
             text = f"Not started: there is no tool named {call.call.name[:100]!r}.{nearest(call.call.name, known)}"
@@ -150,12 +153,14 @@ class CallAdmission:
             refusal = f"Denied: {verdict.reason} It did not run."
             lost = unfinished_call(call, f"it was cut off, and may not run again ({verdict.reason})")
             return StepPlan([lost if call.intent else ended(call, "denied", refusal)])
-        if run.inbox or run.preempted:
+        if run.inbox or run.preempted or state.is_unanswered:
             is_gated = isinstance(verdict, e.ApprovalRequested) or verdict.gated or isinstance(call.phase, Decided)
-            if (is_gated or tool.subagent) and (withdrawal := await self._withdrawal(run, call, is_gated=is_gated)):
-                return withdrawal
+            if (is_gated or tool.subagent) and (plan := await self._withdrawal(state, run, call, is_gated=is_gated)):
+                return plan
         if isinstance(verdict, e.ApprovalRequested):
             return StepPlan([verdict, *await self._other_questions(state, run, call)])
+        if verdict.gated and await self._is_overtaken(state, run):
+            return StepPlan([e.GaveWay()])
         tool = verdict.stand_in or tool
         if tool.effect != "read" and setup.detached_writes:
             await setup.detached_writes.wait()
@@ -185,14 +190,20 @@ class CallAdmission:
         perform = functools.partial(self._executor.perform, call, intent, tool, provided, state.notes)
         return StepPlan([intent], paid.caps, key=intent.call, effect=perform)
 
-    async def _withdrawal(self, run: RunState, call: CallState, *, is_gated: bool = True) -> StepPlan | None:
+    async def _is_overtaken(self, state: State, run: RunState) -> bool:
+        """Return whether the caller has sent a message that another run must read before a gated call starts."""
+        return state.overtaker_of(run) is not None or (run.preempted and await self._setup.others.is_overtaken_above())
+
+    async def _withdrawal(
+        self, state: State, run: RunState, call: CallState, *, is_gated: bool = True
+    ) -> StepPlan | None:
         """Return the plan that withdraws the turn's calls if a message is unread, and otherwise None.
 
         If the message is for a run above, this one stops too, since it cannot read it and the other may wait for it.
         """
         if run.preempted and await self._setup.subagents.is_unread_above(run.id):
             return StepPlan([*unread.withdraw_calls(run, call), unread.PREEMPTED])
-        return StepPlan(unread.withdraw_calls(run, call)) if run.inbox and is_gated else None
+        return StepPlan(unread.withdraw_calls(run, call)) if is_gated and (run.inbox or state.is_unanswered) else None
 
     def _intent(self, run: RunState, call: CallState, tool: Tool, allowed: Allowed, usd: float) -> e.CallIntent:
         key = call.intent.key if call.intent else allowed.key or self._key_prefix + call.call.id

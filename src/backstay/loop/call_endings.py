@@ -5,7 +5,8 @@ import json
 from backstay.core.messages import Content, Outcome, Text
 from backstay.core.results import content_of
 from backstay.journal import entries as e
-from backstay.loop.state import CallState
+from backstay.loop.state import CallState, RunState
+from backstay.loop.state.call import Resolved
 
 UNCHECKED = "[The result was withheld: it could not be checked.]"
 NO_RESULT = "its result did not come in time"
@@ -28,6 +29,16 @@ def unchecked_result(resolved: e.CallResolved, *, is_screened: bool) -> tuple[Ou
 def timed_out(call: CallState) -> e.CallEnded:
     """Return the entry that ends a deferred call whose deadline has passed."""
     return unfinished_call(call, NO_RESULT)
+
+
+def halted_call(run: RunState, call: CallState, halt: e.Halted) -> e.CallEnded:
+    """Return the entry that ends a call because its run must end."""
+    if isinstance(call.phase, Resolved) and call.phase.resolution:  # Its outcome is known.
+        outcome, parts = unchecked_result(call.phase.resolution, is_screened="result" in run.screened)
+        return e.CallEnded(call.call.id, call.call.name, parts, outcome)
+    if halt.reason == "withdrawn":
+        return unfinished_call(call, "it was withdrawn")
+    return unfinished_call(call, "the run failed" if halt.status == "failed" else f"the run was {halt.status}")
 
 
 def unfinished_call(call: CallState, why: str) -> e.CallEnded:

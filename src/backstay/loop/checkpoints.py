@@ -16,7 +16,7 @@ from backstay.loop.state import CallState, RunState, State
 from backstay.loop.state.call import Phase
 
 # Raise the number when the same entries come to fold differently. A change of fields is noticed by itself.
-_FOLD_VERSION = 2
+_FOLD_VERSION = 3
 _FIELDS = [(kind.__name__, kind.__struct_fields__) for kind in (State, RunState, CallState, *get_args(Phase))]
 _VERSION = zlib.crc32(repr((_FOLD_VERSION, _FIELDS)).encode())
 

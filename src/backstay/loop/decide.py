@@ -8,7 +8,7 @@ import msgspec
 from backstay.core.output import SUBMIT
 from backstay.journal import entries as e
 from backstay.journal.clock import LONGEST_STEP
-from backstay.loop.call_endings import unchecked_result, unfinished_call
+from backstay.loop.call_endings import halted_call
 from backstay.loop.state import CallState, RunState
 from backstay.loop.state.call import (
     AwaitingApproval,
@@ -22,6 +22,7 @@ from backstay.loop.state.call import (
     Wait,
     Woken,
 )
+from backstay.loop.state.pending import WITHDRAW
 
 # What is in flight goes by a key. A call's key is its id, and this is the key of a request to the model.
 MODEL = "model"
@@ -127,6 +128,8 @@ def decide(
 
 def _next_step(run: RunState, facts: RunFacts, in_flight: Collection[str], now: float) -> Step:
     """Return the next step of a run that nothing holds back."""
+    if run.gave_way:
+        return Idle() if in_flight else ReleaseThread(e.Released())
     if run.attempt:
         return Idle()
     if run.calls:
@@ -145,14 +148,14 @@ def _next_step(run: RunState, facts: RunFacts, in_flight: Collection[str], now: 
 def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> Step:
     """Return the step that starts the turn's next call, or else the step that waits.
 
-    Calls go in order, except that neighbouring reads overlap, and that an answer comes after all the rest. No call
-    starts for the first time while a person has yet to decide about any call of the turn. A deferred call keeps its
-    place in that order, and no call passes a sleep. A message from the caller ends a sleep.
+    Calls go in order, except that neighbouring reads overlap, that a withdrawal comes first, and that an answer comes
+    after all the rest. No call starts for the first time while a person has yet to decide about any call of the turn. A
+    deferred call keeps its place in that order, and no call passes a sleep. A message from the caller ends a sleep.
     """
     calls = run.calls
     awaits_person = False
     if len(calls) > 1:
-        calls = tuple(sorted(calls, key=lambda call: call.call.name == SUBMIT))
+        calls = tuple(sorted(calls, key=lambda call: (call.call.name != WITHDRAW, call.call.name == SUBMIT)))
         awaits_person = any(call.open_request for call in calls)
 
     follows_a_read = False
@@ -224,9 +227,5 @@ def _wind_down(run: RunState, halt: e.Halted, in_flight: Collection[str]) -> Ste
             continue
         if call.intent and call.intent.child:
             return CancelSubagent(call.intent)
-        if isinstance(call.phase, Resolved) and call.phase.resolution:  # Its outcome is known.
-            outcome, parts = unchecked_result(call.phase.resolution, is_screened="result" in run.screened)
-            return Record(e.CallEnded(call.call.id, call.call.name, parts, outcome))
-        why = "the run failed" if halt.status == "failed" else f"the run was {halt.status}"
-        return Record(unfinished_call(call, why))
+        return Record(halted_call(run, call, halt))
     return ReleaseThread(e.Ended(halt.status, halt.reason, halt.message))

@@ -57,7 +57,7 @@ def inherited(db: Connection, pointer: e.Entry) -> e.Entry:
         state = State(source.id, source.key, whole=True)
         state.apply(first)
         state = load(db, source, state)
-        messages = (*state.messages, *state.unsent())
+        messages = tuple(state.for_fork(fork))
         body = e.Imported(messages, state.uncertain, state.compacted, state.notes, state.changed, fork.unread)
         first = e.Entry(1, pointer.at, "", body)
     return first
@@ -182,7 +182,7 @@ class Draft:
         at_once = clock.now() - clock.AT_ONCE
         if job := self.state.job:
             return job.job, job.agent, thread.ready_at if thread.run == job.job else at_once
-        run = next(iter(self.state.runs.values()), None)
+        run = self.state.next_run()
         if run is None:
             return None, None, None
         needed = threads.STORED_AGENT if run.submitted.definition else run.submitted.agent

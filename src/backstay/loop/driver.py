@@ -160,6 +160,8 @@ class Driver:
             return await self._model.open_tools()
         match step:
             case d.CallModel():
+                if state.is_unanswered and (unread := state.unread_before(run)):
+                    return await carry_over(unread, setup.hooks)
                 return await self._model.plan_request(state, run)
             case d.StartCall():
                 if step.call.call.name == SUBMIT and self._facts.structured and not run.reply:
@@ -284,16 +286,27 @@ class Driver:
         self._feed.tell(FeedLevel.STATUS, await self._store.write(append))
 
     async def _reload(self) -> None:
-        """Fold what others have committed. Stop if the run has ended, or if this process has lost the thread."""
+        """Fold what others have committed. Stop if it is no longer this run's turn, or this process's thread."""
 
         def read(db: Connection) -> State | None:
             thread = threads.find(db, self.state.thread)
             return load(db, thread, self.state) if thread and thread.owner == self._store.owner else None
 
+        def release(db: Connection) -> None:
+            if (thread := threads.find(db, self.state.thread)) and thread.owner == self._store.owner:
+                threads.set_owner(db, thread.key, None)
+
         announced = self._feed.head
         state = await self._store.read(read)
         self._is_stale = False
-        if state is None or self._run_id not in state.runs:
+        if state is None:
+            self._is_done = True
+            return
+        if (upcoming := state.next_run()) is None or upcoming.id != self._run_id:
+            # It was overtaken or withdrawn between the claim and its first commit, so nothing is in flight.
+            if not self._setup.detached_writes:
+                await self._store.write(release)
+            self.state = state
             self._is_done = True
             return
         if self._feed.head == announced:  # An announced position that the store lacks must not be awaited for ever.

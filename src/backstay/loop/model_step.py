@@ -21,6 +21,7 @@ from backstay.journal import entries as e
 from backstay.loop.decide import MODEL
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
+from backstay.loop.overtaking import with_withdrawal
 from backstay.loop.protocols import AuxiliaryRequest, Bodies, Permit, PromptTooLong, RunSetup, StepPlan
 from backstay.loop.request_mask import TextWithheld
 from backstay.loop.state import RunState, State
@@ -156,7 +157,7 @@ class ModelStep:
                 request=request,
             )
         offer = self._new_offer(state, request)
-        length = 0 if state.unread else state.length + len(state.unsent(run))
+        length = 0 if state.unread or state.paused else state.length + len(state.unsent(run))
         attempted = e.ModelRequested(endpoint.name, permit.hold, permit.clamp, offer=offer, length=length)
         attempt = functools.partial(self._attempt, run, endpoint, request, permit, state.calls_made)
         return StepPlan([attempted], permit.caps, key=MODEL, effect=attempt, request=request)
@@ -193,6 +194,7 @@ class ModelStep:
         """Return a request with no messages. It is kept, so that the start of each request stays the same."""
         tools = offered = self._setup.tools.offered(state.notes)
         if index not in self._requests or self._requests[index][0] is not offered:
+            tools = with_withdrawal(run, tools)
             schema = None
             if self._output and self._setup.endpoints[index].takes_schema(self._output.submit.schema, tools):
                 schema = self._output.submit.schema

@@ -237,6 +237,16 @@ class SubagentRunner(Protocol):
         """Return whether a run above this one, as its parent or by enclosing it, has an unread message."""
 
 
+class OtherRuns(Protocol):
+    """The other runs of a run's thread, which it overtakes or which overtake it."""
+
+    async def is_overtaken_above(self) -> bool:
+        """Return whether this is a subagent, and a run waits to overtake the one at the top of its tree."""
+
+    async def withdraw(self, call: str) -> bool:
+        """Cancel the paused run that has this call pending, and return whether there was one."""
+
+
 class PendingWrites(Protocol):
     """The writes of a thread, and of its subagents, that could not be stopped and are still running."""
 
@@ -293,6 +303,7 @@ class RunSetup:
     end_hooks: Sequence[Callable[[Connection, RunState], None]]
     wrapper: CallWrapper
     subagents: SubagentRunner
+    others: OtherRuns
     detached_writes: PendingWrites
     observer: RunObserver | None
 

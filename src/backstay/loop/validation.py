@@ -54,7 +54,7 @@ class AnswerValidator:
         others = [each.result for each in run.calls if each.result and each.call.name != SUBMIT]
         if run.answer:
             return StepPlan([ended(call, "not_started", "Ignored: an earlier answer was accepted.")])
-        if any(each.outcome != "ok" for each in others):
+        if run.is_set_aside or any(each.outcome != "ok" for each in others):
             return StepPlan(
                 [ended(call, "not_started", "Not accepted: read the other calls' results, then answer again.")]
             )

@@ -51,7 +51,7 @@ def user(target: Target, results: Sequence[ToolResult], parts: Sequence[Content]
     for result in results:
         block: Json = {"type": "tool_result", "tool_use_id": result.call}
         content = result.parts
-        if result.outcome != "ok":  # An error may hold only text, so its images follow the results.
+        if result.is_error:  # An error may hold only text, so its images follow the results.
             block["is_error"] = True
             content = tuple(part for part in result.parts if isinstance(part, Text)) or (Text("Error"),)
             parts = [*(part for part in result.parts if not isinstance(part, Text)), *parts]

@@ -77,7 +77,7 @@ def user(target: Target, results: Sequence[ToolResult], parts: Sequence[Content]
 def result_text(result: ToolResult) -> str:
     """Return a result's text. OpenAI's protocols have no error flag, so a failure is marked in the text."""
     text = "\n".join(part.text for part in result.parts if isinstance(part, Text))
-    return text if result.outcome == "ok" else f"Error: {text}"
+    return f"Error: {text}" if result.is_error else text
 
 
 def media(result: ToolResult) -> list[Image | Document]:

@@ -66,7 +66,7 @@ def user(target: Target, results: Sequence[ToolResult], parts: Sequence[Content]
     shown: list[Content] = []
     for result in results:
         text = "\n".join(part.text for part in result.parts if isinstance(part, Text))
-        response = {"name": result.tool, "response": {"output" if result.outcome == "ok" else "error": text}}
+        response = {"name": result.tool, "response": {"error" if result.is_error else "output": text}}
         responses.append({"functionResponse": response | ({"id": result.call} if result.call else {})})
         if files := chat.media(result):
             shown += [Text(f"From {result.tool}:"), *files]

@@ -58,7 +58,7 @@ def written(parts: Sequence[Part]) -> Text:
 
 
 def observation(result: ToolResult) -> list[Content]:
-    label = f"OBSERVATION from {result.tool}{'' if result.outcome == 'ok' else ' (error)'}:"
+    label = f"OBSERVATION from {result.tool}{' (error)' if result.is_error else ''}:"
     return [Text(label), *result.parts]
 
 

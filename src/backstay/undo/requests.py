@@ -84,7 +84,7 @@ async def _commit(engine: Engine, request: UndoRequest, scope: UndoScope, planne
         record, state = change.thread(thread), change.state(thread)
         if state.job:
             return None
-        current = next(iter(state.runs.values()), None)
+        current = state.next_run()
         if (current and current.status != "waiting") or leases.is_held(engine.store, record.owner):
             raise ThreadBusy(f"Thread {thread!r} is busy. Wait for its run, or cancel that, and then undo.")
         if record.head != scope.head:

@@ -10,6 +10,7 @@ from backstay.journal import runs, threads
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.draft import load
+from backstay.loop.withheld_replies import for_caller
 from backstay.undo import action_log
 from backstay.undo.action_log import ActionRecord
 from backstay.undo.actions import find_actions
@@ -63,19 +64,35 @@ def read_scope(db: Connection, request: UndoRequest) -> UndoScope:
             raise InvalidInput(f"{request.id} is an action. Undo it, or rewind to its run, {root.id}.")
         root = find_root_run(db, request.id, request.viewer)
         newest_first = runs.newest(db, limit=2**31, thread=root.thread)
-        roots = [run for run in reversed(newest_first) if run.first >= root.first]
         if root.id in log.rewound:
             return UndoScope([root], actions=[], head=thread.head, job=None)
+        rewind_to = starting_point(db, root).position
+        roots = [run for run in reversed(newest_first) if _is_rewound(db, thread, run, root, rewind_to)]
         if not all(may_see(request.viewer, run.caller) for run in roots):
             raise NotAllowed("Others have used this thread since. Undo your own runs one by one instead.")
         actions = list(action_log.read(db, roots).actions.values())
-        rewind_to = starting_point(db, root).position
         notices = _notices_to_repeat(db, thread, rewind_to, removed_runs={run.id for run in roots})
     for run in roots:
         if run.status in runs.UNFINISHED:
             raise ThreadBusy(f"Run {run.id} is still {run.status}. Cancel it, or wait for it to end, first.")
     job = thread.run if thread.run and runs.find(db, thread.run) is None else None
     return UndoScope(roots, actions, thread.head, job, rewind_to, notices)
+
+
+def _is_rewound(db: Connection, thread: threads.ThreadRecord, run: RunRecord, root: RunRecord, position: int) -> bool:
+    """Return whether a rewind to the start of `root` takes this run back. Raise if it would take back only a part."""
+    goes_on = run.status in runs.UNFINISHED or run.last > position
+    if run.id == root.id or not (goes_on or run.first > root.first):
+        return run.id == root.id
+    earlier = threads.read(db, thread._replace(head=position), run.first, of_run=run.id)
+    if not any(isinstance(entry.body, e.Started) for entry in earlier):
+        return True
+    if goes_on:
+        raise InvalidInput(
+            f"Run {root.id} began while run {run.id} waited, and a rewind cannot cut through that one. "
+            f"Rewind to {run.id} once it has ended, or undo {root.id} alone."
+        )
+    return False
 
 
 def is_outdated(db: Connection, scope: UndoScope) -> bool:
@@ -88,7 +105,8 @@ def _notices_to_repeat(
     db: Connection, thread: threads.ThreadRecord, position: int, removed_runs: set[str]
 ) -> tuple[str, ...]:
     """Return the notices that a rewind to this position would lose, though they are about runs that stay."""
-    notices = list(load(db, thread._replace(head=position)).news)
+    earlier = load(db, thread._replace(head=position))
+    notices = [*(for_caller(result).text for _, result in earlier.late_results), *earlier.news]
     is_relevant = True
     for entry in threads.read(db, thread, position, of_run=""):
         if isinstance(entry.body, UndoRequested):

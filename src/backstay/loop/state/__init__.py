@@ -5,6 +5,7 @@ The values, from the smallest up:
     call.py           `CallState`: one tool call, and the phase that it is in
     run.py            `RunState`: one run, with the calls of its current turn
     conversation.py   `ConversationState`: the messages, and what else passes from one run to the next
+    pending.py        What the model is told when one run passes another that is paused
     thread.py         `State`: a conversation with its runs. `State.apply` folds one entry.
 
 `journal/entries.py` sorts the entry types into four groups. Each group is folded by one exhaustive `match`, in

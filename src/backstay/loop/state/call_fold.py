@@ -23,6 +23,7 @@ from backstay.loop.state.call import (
     Woken,
 )
 from backstay.loop.state.conversation import ConversationState, with_late_outcome
+from backstay.loop.state.pending import late_result
 from backstay.loop.state.run import RunState
 
 MAX_CHANGED = 200
@@ -79,7 +80,12 @@ def fold_call_entry(state: ConversationState, run: RunState | None, entry: e.Ent
 
 
 def _put_call(state: ConversationState, run: RunState, old: CallState, new: CallState) -> None:
-    """Replace one call of the turn. Once all have finished, their results join the messages, in the calls' order."""
+    """Replace one call of the turn. Once all have finished, their results join the messages, in the calls' order.
+
+    If the turn is among the messages already, each result is sent by itself.
+    """
+    if run.is_set_aside and (late := new.result):
+        state.late_results += ((late.call, late_result(new, late)),)
     calls = []
     results = []
     for each in run.calls:
@@ -90,7 +96,8 @@ def _put_call(state: ConversationState, run: RunState, old: CallState, new: Call
     if len(results) < len(calls):
         run.calls = tuple(calls)
     else:
-        state.messages += results
+        if not run.is_set_aside:
+            state.messages += results
         run.last_turn = tuple(calls)
         run.calls = ()
 

@@ -27,6 +27,10 @@ class ConversationState(msgspec.Struct, kw_only=True):
 
     # The notices that the model has yet to be sent.
     news: tuple[str, ...] = ()
+    # The results of calls that the model has seen as pending, which it has yet to be sent, each with its call's id.
+    late_results: tuple[tuple[str, UserMessage], ...] = ()
+    # Whether a run that overtook others has failed or stopped before any model replied to its message.
+    is_unanswered: bool = False
     # What ended runs left unread, oldest first. No hook has seen it yet, so it is not among the `messages`.
     unread: tuple[e.UnreadMessage, ...] = ()
     # The agent whose output hooks may have withheld some of the messages. It is empty for none, and None for any.
@@ -47,6 +51,8 @@ class ConversationState(msgspec.Struct, kw_only=True):
     def unsent(self, run: RunState | None = None) -> list[Message]:
         """Return what the runtime has to tell the model. It joins the messages before the next one or request."""
         messages: list[Message] = []
+        for _, result in self.late_results:
+            messages.append(withheld_replies.for_agent(result, self.screened_by or ""))
         for text in self.news:
             if text:
                 messages.append(UserMessage((Text(text),)))
@@ -54,15 +60,20 @@ class ConversationState(msgspec.Struct, kw_only=True):
             messages.append(run.withhold(UserMessage((Text(run.reminder),))))
         return messages
 
+    def send_unsent(self, run: RunState | None = None) -> None:
+        """Move what the runtime has to tell the model into the messages."""
+        self.messages += self.unsent(run)
+        self.news = self.late_results = ()
+
     def conversation(self) -> list[Message]:
         """Return the messages, followed by those that ended runs left unread."""
         withheld = (Text(withheld_replies.WITHHELD),)
         return [*self.messages, *(UserMessage(withheld if each.screened else each.parts) for each in self.unread)]
 
     def unread_before(self, run: RunState) -> list[e.UnreadMessage]:
-        """Return the messages of earlier runs that this run must read before its own prompt."""
+        """Return the messages of earlier runs that this run must read before it goes on."""
         if run.read_numbers:
-            return []
+            return [*self.unread] if self.is_unanswered else []
         return [each for each in self.unread if each.first < run.first]
 
 

@@ -41,8 +41,17 @@ class RunState(msgspec.Struct):
     refused: bool = False
     # The numbers, in the conversation, of the caller's messages that the model has read. The first is the prompt.
     read_numbers: tuple[int, ...] = ()
-    # Whether a run above this one was sent a message.
+    # Whether a run above this one was sent a message, or shares its thread.
     preempted: bool = False
+
+    # Whether another run may pass it: from when it waits, or gives way, until it is started again.
+    is_paused: bool = False
+    gave_way: bool = False
+    # Whether its turn is among the messages already, with pending results. See `pending.py`.
+    is_set_aside: bool = False
+    # Whether it has passed another run or been passed, and whether the model has replied to it.
+    shares_thread: bool = False
+    has_reply: bool = False
 
     # In a turn, first an attempt is open, and then its reply awaits validation or its calls await their results.
     # An attempt is kept with the ledger slot in which its cost is held.
@@ -92,6 +101,16 @@ class RunState(msgspec.Struct):
             if each.call.id == call and not isinstance(each.phase, Finished):
                 return each
         return None
+
+    @property
+    def open_calls(self) -> list[CallState]:
+        """The calls of its turn that have no result."""
+        return [each for each in self.calls if not isinstance(each.phase, Finished)]
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it is in the middle of its work, so that no other run may use the conversation."""
+        return self.status == "running" or not (self.instructions is None or self.is_paused or self.ended)
 
     @property
     def due(self) -> float | None:

@@ -15,6 +15,7 @@ from backstay.journal.runs import RunStatus
 from backstay.loop import withheld_replies
 from backstay.loop.state.call import IN_PROGRESS, CallState, Finished
 from backstay.loop.state.conversation import ConversationState
+from backstay.loop.state.pending import GO_ON
 from backstay.loop.state.run import MAX_TITLE, RunState
 
 
@@ -49,12 +50,18 @@ def fold_run_entry(state: ConversationState, run: RunState | None, entry: e.Entr
                 run.title = text_of(body.parts)[:MAX_TITLE]
         case e.Started():
             _start(run, body, entry.at)
+            if run.is_set_aside and not (run.calls or run.inbox or state.late_results):
+                run.reminder = GO_ON  # Another run has been sent its results, and has had the last word.
         case e.Ended():
             _leave_unread(state, run, body)
             _stop_running(run, body.status, entry.at)
             run.ended = body
+            run.is_paused = run.gave_way = False
         case e.Paused():
             _stop_running(run, "waiting", entry.at)
+            run.is_paused = True
+        case e.GaveWay():
+            run.is_paused = run.gave_way = True
         case e.Released():
             _stop_running(run, "queued", entry.at)
         case e.Crashed():
@@ -86,6 +93,7 @@ def _show_to_agent(state: ConversationState, run: RunState | None, started: e.St
 
 def _start(run: RunState, started: e.Started, at: float) -> None:
     run.status = "running"
+    run.is_paused = run.gave_way = False
     run.since = run.last_seen = at
     run.screened += tuple(point for point in started.screened if point not in run.screened)
     run.notify = tuple({*run.notify, *started.notify})
@@ -133,7 +141,12 @@ def _halt(run: RunState, halted: e.Halted) -> None:
 def _resume(state: ConversationState, run: RunState, resumed: e.Resumed) -> None:
     if run.ended:
         if any(_is_resumable(call) for call in run.last_turn):
-            del state.messages[-len(run.last_turn) :]  # No model has seen these results.
+            # No model has seen these results.
+            if run.is_set_aside:
+                reopened = {call.call.id for call in run.last_turn if _is_resumable(call)}
+                state.late_results = tuple(each for each in state.late_results if each[0] not in reopened)
+            else:
+                del state.messages[-len(run.last_turn) :]
             run.calls = tuple(
                 replace(call, phase=IN_PROGRESS) if _is_resumable(call) else call for call in run.last_turn
             )

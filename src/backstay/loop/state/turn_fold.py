@@ -56,8 +56,7 @@ def _read(state: ConversationState, run: RunState, read: e.MessageRead) -> None:
         state.unread = tuple(each for each in state.unread if each.first > run.first)
         if read.text is not None:
             run.title = read.text[:MAX_TITLE]
-    state.messages += state.unsent()  # The notices are about what happened before this message.
-    state.news = ()
+    state.send_unsent()  # The notices are about what happened before this message.
     run.read_numbers += (state.length,)
     state.messages.append(UserMessage(_with_text(run.inbox[0], read.text) + read.added))
     run.inbox = run.inbox[1:]
@@ -73,8 +72,8 @@ def _carry_over(state: ConversationState, run: RunState, carried: e.MessageCarri
     state.unread = state.unread[1:]
     run.refused = False
     if not carried.withheld:
-        state.messages += [*state.unsent(), UserMessage(_with_text(oldest.parts, carried.text))]
-        state.news = ()
+        state.send_unsent()
+        state.messages.append(UserMessage(_with_text(oldest.parts, carried.text)))
 
 
 def _with_text(parts: tuple[Content, ...], text: str | None) -> tuple[Content, ...]:
@@ -86,9 +85,8 @@ def _with_text(parts: tuple[Content, ...], text: str | None) -> tuple[Content, .
 
 def _request(state: ConversationState, run: RunState, requested: e.ModelRequested, at: float) -> Charge:
     if not requested.auxiliary:
-        if state.news or run.reminder:
-            state.messages += state.unsent(run)
-            state.news = ()
+        if state.news or state.late_results or run.reminder:
+            state.send_unsent(run)
             run.reminder = ""
         run.reply = None
         run.clamp = requested.clamp
@@ -98,6 +96,7 @@ def _request(state: ConversationState, run: RunState, requested: e.ModelRequeste
     run.attempt = (slot, requested)
     run.last_seen = at
     run.last_turn = ()
+    run.is_set_aside = False
     held_tokens, held_nano = _held(requested.hold) if requested.hold else (0, 0)
     return Charge(slot, requested.model, "", Tally(steps=1, held_tokens=held_tokens, held_nano=held_nano))
 
@@ -109,6 +108,8 @@ def _reply(state: ConversationState, run: RunState, replied: e.ModelReplied, at:
     state.messages.append(run.withhold(replied.message))
     run.calls = tuple([CallState(call, call.arguments) for call in replied.message.calls])
     state.calls_made += len(run.calls)
+    state.is_unanswered = False
+    run.has_reply = True
     simply_goes_on = replied.stop == "pause" or (run.calls and replied.stop == "end")
     run.reply = None if simply_goes_on else replied
     run.failures = run.crashes = run.setbacks_before_reshaping = 0
