@@ -54,6 +54,7 @@ from backstay.core.messages import Document, Image, Message
 from backstay.core.model import Model, Price
 from backstay.core.signature import Use
 from backstay.core.tool import BoundPreview, Happened, Tool, tool
+from backstay.engine.client_tools import ClientTool, ClientTools
 from backstay.engine.prompts import Prompt
 from backstay.engine.usage import Usage
 from backstay.engine.views import Approval, InterruptedCall, Run, RuntimeStatus, Status, Thread, Wait
@@ -88,6 +89,8 @@ __all__ = [
     "CallRequest",
     "Caller",
     "Catalog",
+    "ClientTool",
+    "ClientTools",
     "ClientWait",
     "Compaction",
     "ContextOverflow",

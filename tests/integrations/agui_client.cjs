@@ -6,8 +6,9 @@ console.warn = (...words) => warnings.push(words.join(" "));
 
 (async () => {
   for await (const line of require("readline").createInterface({ input: process.stdin })) {
-    const { url, threadId, headers, say, leaveAt, ...parameters } = JSON.parse(line);
+    const { url, threadId, headers, say, results, leaveAt, ...parameters } = JSON.parse(line);
     const agent = (agents[url] ??= new HttpAgent({ url, threadId, headers }));
+    for (const each of results ?? []) agent.addMessage({ id: crypto.randomUUID(), role: "tool", ...each });
     if (say) agent.addMessage({ id: crypto.randomUUID(), role: "user", content: say });
     const events = [];
     const onEvent = ({ event }) => {

@@ -12,10 +12,11 @@ import pytest
 import uvicorn
 from pydantic import BaseModel
 
-from backstay import Agent, Caller, ModelError, Runtime, ask_user, tool
+from backstay import Agent, Caller, ClientTools, ModelError, Runtime, ask_user, sleep, tool
 from backstay.server import create_app
 from backstay.testing import ScriptedModel, Turn, call
 from tests.integrations import mcp_peers
+from tests.waits.claims import DAY, claim_tool, echo
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(30)
 refunds = []
@@ -77,6 +78,10 @@ AGENTS = {
         scripted("shop", first, call(refund, cents=500), "Refunded.", "You are welcome."),
         scripted("asker", call(ask_user, question="Which one?"), "Thanks."),
         scripted("boss", call("clerk", task="Refund"), "Done.", tools=[scripted("clerk", call(refund, cents=1), "Ok")]),
+        scripted("painter", [call("paint", colour="red"), call("paint", colour="blue")], echo, tools=[ClientTools()]),
+        scripted("wary", call("paint", colour="red"), echo, tools=[ClientTools()], approval="writes"),
+        scripted("claims", call("file_claim", order="7"), echo, tools=[claim_tool()]),
+        scripted("napper", call(sleep, seconds=0.1), call(sleep, seconds=DAY), tools=[sleep]),
         scripted("judge", {"score": 4}, output=Verdict),
         Agent("slow", model=Slow(["one two three four five six seven"])),
         scripted("broken", ModelError("The model is gone.")),
@@ -284,3 +289,50 @@ def test_what_cannot_be_served_is_refused_before_the_stream(site):
     assert post(site, "echo", "anns", [], resume=[{"interruptId": "x", "status": "cancelled"}]).status_code == 404
     assert post(site, "echo", "new", [("user", [link])]).status_code == 422
     assert post(site, "echo", "new", hello, forwardedProps={"context": {"admin": True}}).status_code == 422
+
+
+PAINT = [
+    {"name": "paint", "description": "Paint the page.", "parameters": {"properties": {"colour": {"type": "string"}}}}
+]
+
+
+def calls_in(done):
+    return {c["id"]: json.loads(c["function"]["arguments"]) for m in done["messages"] for c in m.get("toolCalls", ())}
+
+
+def test_a_front_end_carries_out_its_own_tools(front):
+    asked = front("painter", "Paint it", tools=PAINT)
+    red, blue = asked["events"][-1]["outcome"]["pendingToolCallIds"]
+    assert calls_in(asked) == {red: {"colour": "red"}, blue: {"colour": "blue"}}
+    half = front("painter", tools=PAINT, results=[{"toolCallId": red, "content": "Red it is."}])
+    assert (half["events"][-1]["outcome"]["pendingToolCallIds"], calls_in(half)) == ([blue], calls_in(asked))
+    done = front("painter", tools=PAINT, results=[{"toolCallId": blue, "content": "", "error": "No blue."}])
+    assert said(done)[1:] == [("assistant", ""), ("tool", "Red it is."), ("tool", ""), ("assistant", "No blue.")]
+
+
+def test_a_front_end_sees_a_call_of_its_tool_only_once_that_is_approved(front):
+    asked = front("wary", "Paint it", tools=PAINT)
+    assert calls_in(asked) == {}
+    edit = {"approved": True, "editedArgs": {"colour": "green"}}
+    assert list(calls_in(front("wary", tools=PAINT, resume=resolved(asked, edit))).values()) == [{"colour": "green"}]
+
+
+def test_an_agent_that_has_not_opted_in_is_offered_no_front_end_tools(front):
+    assert said(front("echo", "Hi", tools=PAINT))[-1] == ("assistant", "Heard.")
+    assert AGENTS["echo"].model.requests[-1].tools == ()
+
+
+def test_a_wait_for_a_result_is_an_interrupt_that_only_the_host_ends(front, site):
+    waiting = front("claims", "My parcel is lost")
+    assert (interrupt_of(waiting)["reason"], interrupt_of(waiting)["message"]) == ("backstay:result", "Filed.")
+    thread = "test_a_wait_for_a_result_is_an_interrupt_that_only_the_host_ends"
+    assert post(site, "claims", thread, [], resume=resolved(waiting, {"paid": True})).is_client_error
+    still = front("claims", resume=resolved(waiting))
+    assert site[0].resolve("claim-7", {"paid": True}, tenant="acme") == "delivered"
+    assert json.loads(said(front("claims", resume=resolved(still)))[-1][1])["paid"] is True
+
+
+def test_the_stream_stays_open_through_a_short_sleep_but_not_a_long_one(front):
+    waiting = front("napper", "Rest")
+    assert interrupt_of(waiting)["reason"] == "backstay:time"
+    assert [text[:18] for role, text in said(waiting) if role == "tool"] == ["The time has come."]

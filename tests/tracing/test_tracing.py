@@ -322,3 +322,16 @@ def test_without_the_extra_a_command_names_it_and_goes_on(otlp):
     (otlp.folder / "bare.py").write_text("import sys\nsys.modules['opentelemetry.sdk'] = None\nfrom app import rt")
     done = otlp.command("run", "Hi", "--agent", "plain", app="bare:rt")
     assert json.loads(done.stdout)["output"] == "Hello" and "backstay[otel]" in done.stderr
+
+
+def test_a_deferred_call_has_a_span_for_its_start_and_one_for_its_result(tmp_path):
+    with collecting(tmp_path) as collector:
+        collector.host("""
+            claim = tool(lambda: Deferred("claim-7"), name="claim", description="Claim.")
+            run = rt.run(agent("clerk", call(claim), "Done", tools=[claim]), "Go")
+            rt.resolve("claim-7", "Paid")
+            rt.wait(run)
+        """)
+    began, ended = collector.named("execute_tool claim")
+    assert (began["backstay.tool.outcome"], began["backstay.wait.key"]) == ("deferred", "claim-7")
+    assert (ended["backstay.tool.outcome"], ended.trace_id) == ("ok", began.trace_id)

@@ -60,6 +60,13 @@ def _approvals() -> list[Command]:
     return [approvals.approvals, approvals.approve, approvals.deny, approvals.answer, approvals.revoke]
 
 
+@_commands("waits", "resolve")
+def _waits() -> list[Command]:
+    from backstay.cli.commands import waits
+
+    return [waits.waits, waits.resolve]
+
+
 @_commands("runs", "show", "export", "usage")
 def _runs() -> list[Command]:
     from backstay.cli.commands import runs

@@ -66,6 +66,10 @@ class Display:
                 self.calls[event.call] = arguments
                 self._activity = event.tool
                 note(f"→ {event.tool} {summarize_call(event.tool, arguments)}".rstrip(), "cyan")
+            case events.CallWaiting():
+                self._activity = "waiting"
+                if event.note:
+                    note(f"  {one_line(event.note, 160)}", "dim")
             case events.CallFinished() | events.CallFailed():
                 self._show_result(event, self.calls.pop(event.call, None))
             case events.RunEnded() if event.status != "completed":

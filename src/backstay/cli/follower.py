@@ -6,11 +6,12 @@ import os
 import signal
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from backstay import Run, Runtime, ThreadBusy
+from backstay import ClientWait, ResultWait, Run, Runtime, ThreadBusy, TimeWait
 from backstay.cli import approval_prompt
-from backstay.cli.console import format_usage, note, say, say_json, to_json_data
+from backstay.cli.console import format_time, format_usage, note, say, say_json, to_json_data
 from backstay.cli.display import Display, summarize_call
 from backstay.cli.options import Common
 from backstay.models import Call
@@ -19,6 +20,8 @@ from backstay.text import printable, redact_value
 EXIT_CODES = {"completed": 0, "failed": 1, "cancelled": 1, "waiting": 3, "stopped": 4}
 BUDGET_FIELDS = ("usd", "tokens", "steps", "tool_calls", "seconds")
 GRACE_SECONDS = 5
+# A command stays through a sleep that ends so soon.
+SHORT_SLEEP = timedelta(seconds=60)
 
 
 class Follower:
@@ -45,6 +48,8 @@ class Follower:
             run = self._rt.get(run)
             if run.status in ("queued", "running") or run.reason == "deadline":
                 time.sleep(0.02)
+            elif not run.approvals and run.wakes_at and run.wakes_at < datetime.now(UTC) + SHORT_SLEEP:
+                time.sleep(0.1)
             elif not (ask and run.approvals and approval_prompt.ask(self._rt, run.approvals[0])):
                 return run
 
@@ -107,6 +112,17 @@ def report(common: Common, run: Run) -> None:
         note(f"  {common.command('deny', each.id)}")
     if run.approvals:
         note(f"To read it in full first: {common.command('approvals')}")
+    for wait in run.waits:
+        if isinstance(wait, TimeWait) and wait.deadline:
+            note(
+                f"It sleeps until {format_time(wait.deadline)}. A running worker goes on with it then, or else:",
+                "yellow",
+            )
+            note(f"  {common.command('resume', wait.run)}")
+        elif isinstance(wait, ResultWait | ClientWait):
+            note(f"It waits for a result: {wait.tool} {summarize_call(wait.tool, dict(wait.arguments))}", "yellow")
+            tenant = ["--tenant", run.caller.tenant] if run.caller.tenant else []
+            note(f"  {common.command('resolve', wait.key, 'JSON', *tenant)}")
     if run.status in ("stopped", "failed"):
         higher_limit = [f"--max-{run.reason.replace('_', '-')}", "MORE"] if run.reason in BUDGET_FIELDS else []
         note(f"To go on: {common.command('resume', run.id, *higher_limit)}")

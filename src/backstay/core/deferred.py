@@ -32,7 +32,7 @@ class Deferred(Generic[T]):
         key: The name under which the result will come. The default is the call's `ctx.idempotency_key`.
         note: What has been done so far, for whoever asks while the call waits.
         timeout: A `timedelta` or seconds, after which a read has failed and anything else is interrupted.
-        metadata: JSON for the host, which finds it in `Run.waits`. The model never sees it.
+        metadata: JSON that travels to the wait in `Run.waits`. The model never sees it.
     """
 
     key: str | None = None

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from backstay.core.caller import RunInfo
+from backstay.core.endpoint import ToolSpec
 from backstay.core.tool import Tool
 
 Notes = Mapping[str, str]
@@ -17,13 +18,15 @@ class ToolsetContext:
     """What a toolset is opened with. It is valid from when a process takes the run on until the run ends or waits.
 
     `provide(key)` returns one of the run's resources. `keep(key, make)` returns a value that is made once for the
-    runtime, and whose `close()` is awaited when the runtime closes. `skill` is the skill that the run was started with.
+    runtime, and whose `close()` is awaited when the runtime closes. `skill` is the skill that the run was started
+    with, and `client_tools` are those that its caller has offered.
     """
 
     run: RunInfo
     provide: Callable[[Hashable], Awaitable[Any]]
     keep: Callable[[Hashable, Callable[[], Any]], Any]
     skill: str | None = None
+    client_tools: Sequence[ToolSpec] = ()
 
 
 class OpenToolset:

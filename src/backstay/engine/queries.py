@@ -63,6 +63,7 @@ def request_of(db: Connection, run: RunRecord) -> RunRequest:
         model=current.model,
         budget=current.budget,
         head=thread.head,
+        client_tools=tuple(each.name for each in submitted.client_tools),
     )
 
 

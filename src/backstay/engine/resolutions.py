@@ -13,6 +13,7 @@ from backstay.core.messages import stored_json
 from backstay.core.signature import Shape
 from backstay.engine import inputs, revocations
 from backstay.engine.access import find_run, has_role
+from backstay.engine.json_schemas import check_value
 from backstay.engine.transitions import JournalWrite
 from backstay.journal import clock, waits
 from backstay.journal import entries as e
@@ -115,18 +116,8 @@ def _check_type(delivery: Delivery, deferred: e.CallDeferred, shape: Shape | Non
         if shape:
             shape.parse(delivery.resolved.result)
         elif deferred.schema:
-            _check_schema(json.loads(deferred.schema), json.loads(delivery.resolved.result))
+            check_value(json.loads(deferred.schema), json.loads(delivery.resolved.result))
     except ValueError as error:
         raise InvalidInput(
             f"The result does not fit {deferred.tool} ({error}). Nothing was changed: resolve {delivery.key!r} again."
         ) from None
-
-
-def _check_schema(schema: dict[str, object], value: object) -> None:
-    from jsonschema import Draft202012Validator
-    from jsonschema.exceptions import best_match
-    from referencing import Registry
-
-    validator = Draft202012Validator(schema, registry=Registry())  # With an empty registry, nothing is fetched.
-    if problem := best_match(validator.iter_errors(value)):
-        raise ValueError(f"{'.'.join(map(str, problem.path))[:200] or 'JSON'}: {problem.message[-300:]}")

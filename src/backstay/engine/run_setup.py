@@ -89,7 +89,9 @@ class RunAssembler:
         gate = PermissionGate(info, below.above, submitted.approval, settings.policy, resources, self.store)
         composer = Composer(agent, info, resources, gate)
         window = ContextWindow(agent, self.endpoints.resolve, gate.offers)
-        for_toolsets = ToolsetContext(info, resources.get, self.extensions.keep, submitted.skill)
+        for_toolsets = ToolsetContext(
+            info, resources.get, self.extensions.keep, submitted.skill, submitted.client_tools
+        )
         setup = RunSetup(
             run=info,
             agent=agent,

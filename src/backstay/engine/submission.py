@@ -1,6 +1,6 @@
 """Turns what `start` is given into a run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from backstay.context.attachments import Attachable
@@ -12,6 +12,7 @@ from backstay.core.hooks import points_of
 from backstay.core.model import Models
 from backstay.core.names import check_label, new_id, scoped
 from backstay.engine import inner_runs, inputs, operations
+from backstay.engine.client_tools import ClientTool, checked_client_tools
 from backstay.engine.engine import Engine
 from backstay.engine.service import acting
 from backstay.engine.transitions import IfBusy, Submission
@@ -36,6 +37,7 @@ async def start(
     group: str | None,
     if_busy: IfBusy,
     detached: bool = False,
+    client_tools: Iterable[ClientTool | Mapping[str, Any]] = (),
 ) -> Run:
     """Check the arguments of `AsyncRuntime.start`, pass the request through the submit hooks, and start the run."""
     settings = engine.settings
@@ -61,6 +63,7 @@ async def start(
         group,
         notify=tuple(settings.callbacks),
         skill=skill,
+        client_tools=checked_client_tools(agent, client_tools),
         definition=agent.stored_version,
         terms=engine.dispatcher.terms,
         screened=points_of(agent.hooks),

@@ -119,6 +119,8 @@ def steps_of(entries: Iterable[e.Entry]) -> list[TimelineStep]:
                 step = new_step("call", name=body.tool, input=arguments, action=action, child=body.child)
                 step.usd = body.usd or None
                 begin(body.call, step)
+            case _, ev.CallWaiting(call=call, note=text) if call in unfinished:
+                unfinished[call].status, unfinished[call].output = "waiting", text
             case e.CallEnded(outcome=outcome), (ev.CallFinished() | ev.CallFailed()) as ended:
                 if not end(ended.call, outcome, ended.result):  # The call never started.
                     given = getattr(ended, "arguments", "") or ""

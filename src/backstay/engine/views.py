@@ -175,6 +175,11 @@ class Run(Generic[T]):
         return self.status not in runs.UNFINISHED
 
     @property
+    def wakes_at(self) -> datetime | None:
+        """When its earliest sleep ends, or None if it does not sleep."""
+        return min((each.deadline for each in self.waits if each.kind == "time" and each.deadline), default=None)
+
+    @property
     def is_held(self) -> bool:
         """Whether the run cannot go on until it is resumed, or gets the policy that it needs. `message` says which."""
         return self.status in ("queued", "running") and self.reason in holds.MESSAGES
@@ -186,6 +191,7 @@ class RunRequest:
 
     `context` is plain JSON. `definition` names the version of a stored agent, for `agents.load_version`. `model`
     describes the run's own model, if it has one. `head` is the id of the last event in the run's thread.
+    `client_tools` are the names of the tools that its caller has offered.
     """
 
     context: Any
@@ -193,6 +199,7 @@ class RunRequest:
     model: list[dict[str, Any]] | None
     budget: Budget | None
     head: int
+    client_tools: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

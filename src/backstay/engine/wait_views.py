@@ -42,7 +42,7 @@ class ResultWait(_DeferredCall):
 
 @dataclass(frozen=True, kw_only=True)
 class TimeWait(_DeferredCall):
-    """A call that sleeps until `deadline`. Resolving its `key` ends it early."""
+    """A call that sleeps until `deadline`. Resolving its `key` ends it early, and the model reads any result given."""
 
     kind: Literal["time"] = "time"
 
@@ -71,32 +71,34 @@ KeyedWait: TypeAlias = ResultWait | TimeWait | ClientWait
 
 def keyed_waits(db: Connection, run: str) -> list[KeyedWait]:
     """Return the deferred calls of a run and its subagents, without those whose deadline has passed."""
-    found: list[KeyedWait] = []
-    for row in waits.open_below(db, run):
-        deferred, at = waits.deferral(db, row)
-        if deferred.deadline is not None and deferred.deadline <= clock.now():
-            continue
-        common: dict[str, Any] = {
-            "key": row.key,
-            "run": [row.run, *ancestors(row.run)][-1],
-            "asked_by": row.run,
-            "call": deferred.call,
-            "tool": deferred.tool,
-            "arguments": json_arguments(deferred.arguments),
-            "since": datetime.fromtimestamp(at, UTC),
-            "deadline": None if deferred.deadline is None else datetime.fromtimestamp(deferred.deadline, UTC),
-        }
-        if deferred.kind == "time":
-            found.append(TimeWait(**common))
-        elif deferred.kind == "client":
-            found.append(ClientWait(**common))
-        else:
-            schema = json.loads(deferred.schema or "null")
-            metadata = json.loads(deferred.metadata)
-            found.append(
-                ResultWait(**common, note=deferred.note, metadata=metadata, schema=schema, rejected=deferred.rejected)
-            )
-    return found
+    found = (wait_view(db, row) for row in waits.open_below(db, run))
+    return [each for each in found if each.deadline is None or each.deadline.timestamp() > clock.now()]
+
+
+def wait_view(db: Connection, row: waits.WaitRecord) -> KeyedWait:
+    """Return the snapshot of a deferred call."""
+    deferred, at = waits.deferral(db, row)
+    common: dict[str, Any] = {
+        "key": row.key,
+        "run": [row.run, *ancestors(row.run)][-1],
+        "asked_by": row.run,
+        "call": deferred.call,
+        "tool": deferred.tool,
+        "arguments": json_arguments(deferred.arguments),
+        "since": datetime.fromtimestamp(at, UTC),
+        "deadline": None if deferred.deadline is None else datetime.fromtimestamp(deferred.deadline, UTC),
+    }
+    if deferred.kind == "time":
+        return TimeWait(**common)
+    if deferred.kind == "client":
+        return ClientWait(**common)
+    schema, metadata = json.loads(deferred.schema or "null"), json.loads(deferred.metadata)
+    return ResultWait(**common, note=deferred.note, metadata=metadata, schema=schema, rejected=deferred.rejected)
+
+
+def listed_waits(db: Connection, tenant: str, *, key: str | None, after: str | None, limit: int) -> list[KeyedWait]:
+    """Return a page of a tenant's deferred calls, in the order of their keys."""
+    return [wait_view(db, row) for row in waits.open_in(db, tenant, key=key, after=after, limit=limit)]
 
 
 def subagent_waits(db: Connection, record: RunRecord) -> list[SubagentWait]:

@@ -127,9 +127,8 @@ class TrialRun:
         """Submit the run, drive it to its end, and return it."""
         engine, start = self.engine, self.start
         nobody = Caller("", tenant=start.request.caller.tenant)
-        own: dict[str, Any] = {
-            name: getattr(start.request, name) for name in ("context", "budget", "approval", "skill", "overtakes")
-        }
+        kept = ("context", "budget", "approval", "skill", "overtakes", "client_tools")
+        own: dict[str, Any] = {name: getattr(start.request, name) for name in kept}
         request = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
         skills = await skills_of(engine.store, self.agent, nobody.tenant or "")
 

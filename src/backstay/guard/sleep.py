@@ -6,7 +6,7 @@ from typing import Annotated
 import pydantic
 
 from backstay.core.caller import ToolContext
-from backstay.core.deferred import LONGEST_WAIT, Deferred, DeferredToTime
+from backstay.core.deferred import LONGEST_WAIT, DeferredToTime
 from backstay.core.errors import ToolError
 from backstay.core.tool import tool
 from backstay.journal import clock
@@ -19,7 +19,7 @@ def sleep(
     ctx: ToolContext,
     seconds: Annotated[float, pydantic.Field(ge=0, le=_LONGEST)] | None = None,
     until: pydantic.AwareDatetime | None = None,
-) -> Deferred[None]:
+) -> DeferredToTime:
     """Wait for some seconds, or until a moment given with its UTC offset, and then go on. You may wait for days."""
     now = clock.now()
     if seconds is not None and until is None:
@@ -37,3 +37,4 @@ def sleep(
 
 
 sleep.overlaps = False
+sleep.confined_to = "definition"

@@ -14,7 +14,7 @@ from backstay.core.caller import NOBODY, Caller
 from backstay.core.change import Change
 from backstay.core.defaults import decode_defaults, fill_in
 from backstay.core.deferred import WaitKind
-from backstay.core.endpoint import StopReason, Tokens
+from backstay.core.endpoint import StopReason, Tokens, ToolSpec
 from backstay.core.hooks import Point
 from backstay.core.messages import AssistantMessage, Content, Message, Outcome, Value
 from backstay.core.signature import json_arguments
@@ -119,6 +119,7 @@ class Submitted(EntryBody, frozen=True, tag="submitted"):
     enclosure: Enclosure | None = None
     screened: tuple[Point, ...] = ()
     overtakes: bool = False
+    client_tools: tuple[ToolSpec, ...] = ()
 
 
 class TermsChanged(EntryBody, frozen=True, tag="bound"):

@@ -117,6 +117,7 @@ CREATE TABLE waits (
     result BLOB, expires REAL, PRIMARY KEY (tenant, key)
 ) STRICT;
 CREATE INDEX waits_of_run ON waits (run);
+CREATE INDEX waits_open ON waits (tenant, key) WHERE status = 'open';
 CREATE INDEX waits_kept ON waits (expires) WHERE expires IS NOT NULL
 """
 

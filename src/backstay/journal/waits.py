@@ -10,7 +10,7 @@ import msgspec
 
 from backstay.journal import clock
 from backstay.journal.entries import CallDeferred, CallResolved, Entry
-from backstay.journal.store import Connection, subtree
+from backstay.journal.store import Connection, matching, subtree
 from backstay.journal.threads import entry_at
 
 KEEP_SECONDS = 7 * 24 * 3600
@@ -78,6 +78,13 @@ def open_below(db: Connection, run: str) -> list[WaitRecord]:
     tree, ids = subtree("run", run)
     query = f"SELECT {_COLUMNS} FROM waits WHERE {tree} AND status = 'open' ORDER BY run, position"
     return [WaitRecord(*row) for row in db.execute(query, ids)]
+
+
+def open_in(db: Connection, tenant: str, *, key: str | None, after: str | None, limit: int) -> list[WaitRecord]:
+    """Return a tenant's open waits in the order of their keys. `after` is the key that ended the last page."""
+    where, values = matching({"tenant = ?": tenant, "key = ?": key, "key > ?": after})
+    query = f"SELECT {_COLUMNS} FROM waits WHERE {where} AND status = 'open' ORDER BY key LIMIT ?"
+    return [WaitRecord(*row) for row in db.execute(query, (*values, limit))]
 
 
 def deferral(db: Connection, row: WaitRecord) -> tuple[CallDeferred, float]:

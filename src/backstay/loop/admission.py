@@ -69,7 +69,8 @@ class CallAdmission:
     async def _end_wait(self, run: RunState, call: CallState, wait: Resolved) -> Bodies:
         """Return the entries for a deferred call whose wait is over. A result that does not fit makes it wait again."""
         tool = self._setup.tools.get(call.call.name)
-        if wait.deferred.kind == "time":
+        has_result = wait.resolution and (wait.resolution.result, wait.resolution.error) != ("null", None)
+        if wait.deferred.kind == "time" and not has_result:
             # The rest of the turn may count on the time having passed.
             withdrawn = unread.withdraw_calls(run) if run.inbox else []
             return [deferral.end_of_sleep(call, wait.deferred, clock.now()), *withdrawn]

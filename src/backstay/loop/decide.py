@@ -158,7 +158,7 @@ def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> St
         calls = tuple(sorted(calls, key=lambda call: (call.call.name != WITHDRAW, call.call.name == SUBMIT)))
         awaits_person = any(call.open_request for call in calls)
 
-    follows_a_read = False
+    follows_a_read = follows_a_client = False
     for call in calls:
         match call.phase:
             case InProgress() | Proposed() | Decided() | Woken():
@@ -169,6 +169,9 @@ def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> St
                 if run.inbox:
                     return Record(e.CallWoken(call.call.id))
                 break
+            case AwaitingResult(deferred) if deferred.kind == "client":
+                follows_a_client = True
+                continue
             case AwaitingSubagent() | AwaitingResult():
                 is_under_way = True
             case AwaitingApproval():
@@ -183,6 +186,8 @@ def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> St
             follows_a_read = True
         elif (awaits_person and not call.intent) or (follows_a_read and call.call.name not in facts.reads):
             break
+        elif follows_a_client and all(each.name != call.call.name for each in run.submitted.client_tools):
+            break  # A client is given its neighbouring calls together, and keeps their order itself.
         else:
             return StartCall(call)
     return Idle() if in_flight else ReleaseThread(e.Paused())

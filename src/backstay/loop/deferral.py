@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from backstay.core.deferred import Deferred
 from backstay.core.messages import Content, Outcome, storable
+from backstay.core.names import is_internal
 from backstay.core.results import content_of
 from backstay.core.tool import Tool
 from backstay.journal import clock, runs, waits
@@ -66,6 +67,9 @@ def claim_key(db: Connection, thread: ThreadRecord, state: State, entry: e.Entry
     run = state.runs.get(entry.run)
     call = run.call(deferred.call) if run else None
     is_waiting = call is not None and isinstance(call.phase, AwaitingResult)
+    enclosure = run.submitted.enclosure if run else None
+    if is_internal(enclosure.account if enclosure else entry.run):
+        return _end_in_trial(call, deferred) if call and is_waiting else []
     row = waits.lock(db, thread.tenant, deferred.key)
     if row.status == "open":
         return [_key_in_use(call, deferred)] if call and is_waiting else []
@@ -87,6 +91,14 @@ def end_of_sleep(call: CallState, deferred: e.CallDeferred, now: float) -> e.Cal
     if deferred.deadline is not None and now < deferred.deadline:
         return ended(call, "ok", f"Woken early, at {shown}, with {deferred.deadline - now:.0f} seconds to go.")
     return ended(call, "ok", f"The time has come. It is now {shown}.")
+
+
+def _end_in_trial(call: CallState, deferred: e.CallDeferred) -> list[e.EntryBody]:
+    """An evaluation's run must not take a real key or its result. It sleeps no time, and can wait for nothing else."""
+    if deferred.kind == "time":
+        return [end_of_sleep(call, deferred, deferred.deadline or 0)]
+    why = f"Its call of {deferred.tool} returned a Deferred. Give it a simulator that returns the result itself."
+    return [e.Halted("cancelled", "inconclusive", why, limit_of="")]
 
 
 def _key_in_use(call: CallState, deferred: e.CallDeferred) -> e.CallEnded:

@@ -45,6 +45,7 @@ from backstay.engine.access import (
     require_own,
     require_role,
 )
+from backstay.engine.client_tools import ClientTool
 from backstay.engine.decisions import ApprovalService, Decision
 from backstay.engine.inputs import whole_number
 from backstay.engine.opener import EngineOpener
@@ -69,6 +70,7 @@ from backstay.engine.views import (
     approval_view,
     thread_view,
 )
+from backstay.engine.wait_views import KeyedWait, listed_waits
 from backstay.events import Event
 from backstay.guard import grants
 from backstay.guard.grants import Grant
@@ -304,6 +306,7 @@ class AsyncRuntime(Service):
         context: Any = None,
         attachments: Iterable[Attachable] = (),
         skill: str | None = None,
+        client_tools: Iterable[ClientTool | Mapping[str, Any]] = (),
         model: Models | None = None,
         budget: Budget | None = None,
         approval: Mode | None = None,
@@ -321,6 +324,7 @@ class AsyncRuntime(Service):
             context=context,
             attachments=attachments,
             skill=skill,
+            client_tools=client_tools,
             model=model,
             budget=budget,
             approval=approval,
@@ -342,6 +346,7 @@ class AsyncRuntime(Service):
         context: Any = None,
         attachments: Iterable[Attachable] = (),
         skill: str | None = None,
+        client_tools: Iterable[ClientTool | Mapping[str, Any]] = (),
         model: Models | None = None,
         budget: Budget | None = None,
         approval: Mode | None = None,
@@ -353,6 +358,7 @@ class AsyncRuntime(Service):
 
         `thread` continues a conversation, or names a new one. `model` and `budget` override the agent's for this run.
         `approval` is a mode that applies as well as the agent's own. `skill` is loaded from the start.
+        `client_tools` are carried out by the caller, if the agent has `ClientTools`.
         Inside a tool, the run belongs to the enclosing run, unless it is `detached`.
         """
         return await submission.start(
@@ -366,6 +372,7 @@ class AsyncRuntime(Service):
             context=context,
             attachments=attachments,
             skill=skill,
+            client_tools=client_tools,
             model=model,
             budget=budget,
             approval=approval,
@@ -483,6 +490,18 @@ class AsyncRuntime(Service):
         if wait and engine.settings.drive != "none":
             return await self.wait(id)
         return await self.get(id)
+
+    @access("admin", "list the tenant's waits")
+    async def waits(
+        self, *, key: str | None = None, tenant: str | None = None, limit: int = 1000, after: str | None = None
+    ) -> list[KeyedWait]:
+        """Return a tenant's calls that wait under a key, in the order of their keys, or only the one with this `key`.
+
+        For the next page, give the last key as `after`.
+        """
+        whose, limit = self._tenant(tenant), whole_number("limit", limit, 1)
+        key, after = (None if each is None else check_label("A key", each) for each in (key, after))
+        return await self._read(lambda db: listed_waits(db, whose, key=key, after=after, limit=limit))
 
     @access("member", "resolve a call")
     async def resolve(

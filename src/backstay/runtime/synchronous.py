@@ -158,6 +158,7 @@ class Runtime(BlockingService):
     send = blocking(AsyncRuntime.send)
     cancel = blocking(AsyncRuntime.cancel)
     resume = blocking(AsyncRuntime.resume)
+    waits = blocking(AsyncRuntime.waits)
     resolve = blocking(AsyncRuntime.resolve)
     approvals = blocking(AsyncRuntime.approvals)
     approve = blocking(AsyncRuntime.approve)

@@ -18,4 +18,5 @@ def pause_schedules(db: Connection) -> None:
         caller = schedule["asked"].get("caller", {})
         paused = {**schedule, "paused": True, "message": _MESSAGE}
         tenant = caller.get("tenant") or ""
-        _RAW_SCHEDULES.put(db, tenant, schedule["id"], paused, parent=caller.get("id", ""), state="restored")
+        owner, thread = caller.get("id", ""), schedule.get("thread")
+        _RAW_SCHEDULES.put(db, tenant, schedule["id"], paused, parent=owner, state="restored", thread=thread)

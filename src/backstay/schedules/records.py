@@ -28,6 +28,7 @@ class ScheduleRecord(Value, frozen=True):
     last_run: str | None = None
     message: str = ""
     outdated: bool = False  # Its caller has lost roles since it was made.
+    thread: str | None = None  # The thread that all its runs go to. It is deleted with that thread.
 
 
 SCHEDULES = Records("schedule", ScheduleRecord)

@@ -17,17 +17,17 @@ from backstay.agents.service import AsyncAgentService
 from backstay.core.agent import Agent
 from backstay.core.budget import Budget, check_choice, zone
 from backstay.core.caller import Caller
-from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed, NotFound, RunConflict
+from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed, NotFound, RunConflict, ThreadBusy
 from backstay.core.hooks import points_of
 from backstay.core.messages import Text, text_of
 from backstay.core.names import SEPARATOR, check_label, new_id, scoped
 from backstay.engine import inputs, revocations, transitions
-from backstay.engine.access import full_id, may_see
+from backstay.engine.access import full_id, may_see, no_thread
 from backstay.engine.engine import Engine
 from backstay.engine.service import Service, access, acting
 from backstay.engine.sync_wrapper import BlockingService, blocking
 from backstay.engine.transitions import JournalWrite, Submission
-from backstay.journal import clock
+from backstay.journal import clock, threads
 from backstay.journal import entries as e
 from backstay.journal.store import Connection
 from backstay.journal.terms import Terms
@@ -60,6 +60,7 @@ class Schedule:
     last_run: str | None
     group: str
     message: str
+    thread: str | None = None
 
 
 class AsyncScheduleService(Service):
@@ -75,6 +76,7 @@ class AsyncScheduleService(Service):
         at: datetime | str | None = None,
         tz: str = "UTC",
         id: str | None = None,
+        thread: str | None = None,
         caller: Caller | str | None = None,
         context: Any = None,
         budget: Budget | None = None,
@@ -83,6 +85,7 @@ class AsyncScheduleService(Service):
         """Start the agent on a cron expression, or once `at` a time. A known `id` replaces that schedule.
 
         Given again unchanged, a schedule keeps its state, so this may be called each time a program starts.
+        Each run gets a new thread, unless `thread` names one for them all. It is made if it does not exist.
         """
         engine = await self._engine()
         who = acting(self._viewer, caller)
@@ -103,9 +106,13 @@ class AsyncScheduleService(Service):
             definition="current" if agent.stored_version else None,
             terms=engine.dispatcher.terms,
             screened=points_of(agent.hooks),
+            overtakes=thread is not None,  # A reminder must not queue behind a run that waits for days.
         )
         expression, once = _checked_timing(cron, at, tz, seconds=self._viewer is None)
-        wanted = ScheduleRecord(id=name, asked=asked, prompt=words, cron=expression, at=once, tz=tz, missed=missed)
+        target = None if thread is None else scoped("A thread id", thread, who.tenant)
+        wanted = ScheduleRecord(
+            id=name, asked=asked, prompt=words, cron=expression, at=once, tz=tz, missed=missed, thread=target
+        )
 
         def write(db: Connection) -> ScheduleRecord:
             old = _find_record(db, name)
@@ -116,6 +123,10 @@ class AsyncScheduleService(Service):
             refusal = revocations.refusal(db, who)
             if refusal and self._viewer:
                 raise NotAllowed(refusal)
+            if target:
+                found = threads.find(db, target) or threads.create(db, target, who, now)
+                if not (found.belongs_to(who) or (self._viewer is None and not found.caller)):
+                    raise no_thread(target)
             if old and _definition(old) == _definition(wanted) and (refusal or not old.outdated):
                 terms = old.asked.terms.renewed(asked.terms)
                 return _put(db, old, asked=msgspec.structs.replace(asked, terms=terms))
@@ -220,18 +231,22 @@ def _tick(change: JournalWrite, record: ScheduleRecord, now: float, notify: tupl
         return
     definition = current.key if current else None
     asked = msgspec.structs.replace(asked, notify=notify, definition=definition, terms=asked.terms.tightened(terms))
+    message = "" if owed else "The last tick was missed, and skipped."
     for _ in range(owed):
-        last_run = scoped("An id", new_id("run"), tenant)
-        thread = scoped("An id", new_id("thread"), tenant)
-        transitions.submit(change, Submission(last_run, thread, asked, (Text(record.prompt),), ""))
-    _put(db, record, due=due, last_run=last_run, message="" if owed else "The last tick was missed, and skipped.")
+        run = scoped("An id", new_id("run"), tenant)
+        thread = record.thread or scoped("An id", new_id("thread"), tenant)
+        try:
+            last_run = transitions.submit(change, Submission(run, thread, asked, (Text(record.prompt),), "")).id
+        except ThreadBusy as error:  # One full thread must not hold up the other schedules.
+            message = f"The last tick was skipped. {error}"
+    _put(db, record, due=due, last_run=last_run, message=message)
 
 
 def _definition(record: ScheduleRecord) -> tuple[object, ...]:
     """Return what `add` was given, without the schedule's state and what follows from the program."""
     asked = record.asked
     what = (asked.agent, asked.definition, asked.caller, asked.context, asked.budget, record.prompt)
-    return what, record.cron, record.at, record.tz, record.missed
+    return what, record.cron, record.at, record.tz, record.missed, record.thread
 
 
 def _checked_timing(cron: object, at: object, tz: str, *, seconds: bool) -> tuple[str | None, float | None]:
@@ -265,7 +280,8 @@ def _put(db: Connection, old: ScheduleRecord, **changed: Any) -> ScheduleRecord:
     """Store a schedule with some fields changed, and return it."""
     record = msgspec.structs.replace(old, **changed)
     who = old.asked.caller
-    SCHEDULES.put(db, who.tenant or "", record.id, record, parent=who.id, due=None if record.paused else record.due)
+    due = None if record.paused else record.due
+    SCHEDULES.put(db, who.tenant or "", record.id, record, parent=who.id, due=due, thread=record.thread)
     return record
 
 
@@ -288,6 +304,7 @@ def _view(record: ScheduleRecord) -> Schedule:
         last_run=record.last_run,
         group=record.asked.group or "",
         message=record.message,
+        thread=record.thread,
     )
 
 

@@ -33,6 +33,7 @@ class NewSchedule(RequestBody):
     at: Name | None = None
     tz: Name = "UTC"
     id: Name | None = None
+    thread: Name | None = None
     missed: Missed = "once"
     context: Any = None
 

@@ -13,6 +13,7 @@ from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, Request, Response
 
 from backstay import Approval, AsyncRuntime, BackstayError, Document, InvalidInput, NotFound, Run, attachment, events
+from backstay.server import agui_waits
 from backstay.server.agui_events import ClientMessages, final_event
 from backstay.server.dependencies import Id, State, View
 from backstay.server.sse import stream
@@ -28,13 +29,15 @@ async def agui(agent: Id, body: ui.RunAgentInput, rt: View, state: State, reques
     new = list(itertools.takewhile(lambda each: each.role in ("user", "system", "developer"), body.messages[::-1]))
     user_messages = [each for each in reversed(new) if isinstance(each, ui.UserMessage)]
     latest = next(iter(await rt.runs(thread=body.thread_id, limit=1)), None)
+    decisions = agui_waits.decisions_in(body.resume)
+    answered = await agui_waits.deliver_results(rt, body)
     if body.resume or not user_messages:
         if latest is None or latest.agent != agent:
             raise NotFound(f"Thread {body.thread_id!r:.80} has no run of {agent} to go on with. Send a user message.")
-        run = latest
+        run = answered or latest
         user_messages = await _not_yet_sent(state.runtime, latest, user_messages)
         # A new message may take an approval back, so the model reads it first, and may then ask again.
-        await _decide(rt, run, body.resume or [], approving=not user_messages)
+        await _decide(rt, run, decisions, approving=not user_messages)
     if user_messages:
         props = body.forwarded_props if isinstance(body.forwarded_props, dict) else {}
         context = await state.context_for(request.state.caller, agent, props.get("context"))
@@ -56,6 +59,7 @@ async def agui(agent: Id, body: ui.RunAgentInput, rt: View, state: State, reques
             thread=body.thread_id,
             context=context,
             attachments=attached,
+            client_tools=agui_waits.offered_tools(definition, body.tools),
             if_busy="steer",
         )
     translated = _events(rt, state.runtime, run, body)
@@ -138,7 +142,7 @@ async def _events(
 ) -> AsyncIterator[ui.BaseEvent]:
     """Yield a run's events as AG-UI's, until it has ended or waits. `rt` must have found the run already."""
     ids: dict[str, Any] = {"thread_id": body.thread_id, "run_id": body.run_id}
-    transcript = ClientMessages(run.id, body.messages)
+    transcript = ClientMessages(run.id, body.messages, (await host.request(run)).client_tools)
     seen = 0
 
     yield ui.RunStartedEvent(**ids)
@@ -151,9 +155,11 @@ async def _events(
                     for each in transcript.translate(event, made):
                         yield each
             run = await rt.get(run)
-            if (run.status == "waiting" and run.approvals) or (run.has_ended and transcript.ended):
+            if agui_waits.ends_stream(run) or (run.has_ended and transcript.ended):
                 break
-            await asyncio.sleep(0.2)  # The approval was decided meanwhile, or its deadline has passed.
+            await asyncio.sleep(0.2)  # Its wait has ended meanwhile, or is about to.
+        for each in agui_waits.client_call_events(run, body.messages):
+            yield each
         yield final_event(run, await rt.pending_calls(run), ids)
     except BackstayError as error:
         yield ui.RunErrorEvent(message=str(error), code=type(error).__name__)

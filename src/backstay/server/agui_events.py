@@ -10,6 +10,7 @@ from ag_ui import core as ui
 from backstay import Approval, Run
 from backstay import events as ev
 from backstay.models import Call
+from backstay.server import agui_waits
 from backstay.text import redact, redact_value
 
 _METADATA = ("run", "agent", "kind", "tool", "arguments", "preview", "queued_messages")
@@ -24,10 +25,14 @@ _INTERRUPTS: dict[str, tuple[str, str, dict[str, Any]]] = {
 
 
 class ClientMessages:
-    """The messages that the client has. A run is always read from its start, and only what is new is sent."""
+    """The messages that the client has. A run is always read from its start, and only what is new is sent.
 
-    def __init__(self, run: str, messages: Sequence[Any]) -> None:
+    Calls of the `client_tools` are left out, as they are sent only once they may start.
+    """
+
+    def __init__(self, run: str, messages: Sequence[Any], client_tools: Sequence[str] = ()) -> None:
         self._run = run
+        self._client_tools = client_tools
         self._messages = {each.id: each for each in messages}
         self._reply = self._last_text = ""
         self._open: str | None = None
@@ -52,7 +57,7 @@ class ClientMessages:
             case ev.Reset() | ev.AttemptFailed(kept="") | ev.RunWaiting():
                 yield from self._withdraw()
             case ev.Replied(text=text) | ev.AttemptFailed(kept=text):
-                yield from self._finish(text, calls)
+                yield from self._finish(text, [each for each in calls if each.name not in self._client_tools])
             case ev.CallFinished() | ev.CallFailed() if event.call in self._calls:
                 if (id := f"{self._run}:{event.call}") not in self._messages:
                     self._messages[id] = ui.ToolMessage(id=id, tool_call_id=event.call, content=event.result)
@@ -127,8 +132,11 @@ def _redacted_arguments(call: Call) -> str:
 
 def final_event(run: Run, calls: Mapping[str, str], ids: Mapping[str, Any]) -> ui.BaseEvent:
     """Return the event that ends the stream. `calls` has the call id for each of the run's own approvals."""
+    if pending := [each.call for each in agui_waits.client_calls(run)]:
+        return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedSuccessOutcome(pending_tool_call_ids=pending))
     if run.status == "waiting":
         interrupts = [_interrupt(each, calls.get(each.id)) for each in run.approvals]
+        interrupts += agui_waits.interrupts_of(run)
         return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedInterruptOutcome(interrupts=interrupts))
     if run.status == "cancelled":
         return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedCancelledOutcome())

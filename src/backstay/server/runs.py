@@ -11,13 +11,14 @@ import msgspec
 from fastapi import Header, Query, Request, Response
 from pydantic import Field
 
-from backstay import Approval, Caller, InterruptedCall, InvalidInput, Run, Status, Thread, Usage
+from backstay import Approval, Caller, ClientTool, InterruptedCall, InvalidInput, Run, Status, Thread, Usage, Wait
 from backstay.inputs import MAX_ATTACHMENTS
 from backstay.models import Models
 from backstay.server.dependencies import Id, State, View
 from backstay.server.messages import MessageView, message_view
 from backstay.server.routing import Name, NewBudget, Page, Paging, RequestBody, Routes
 from backstay.server.sse import stream
+from backstay.server.waits import redacted_wait
 from backstay.text import nearest, redact, redact_value
 from backstay.types import IfBusy, Mode, TimelineStep
 
@@ -27,7 +28,7 @@ _EVENTS: dict[int, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 @dataclass(frozen=True)
 class RunResponse:
-    """`output` is null unless it completed. `approvals` are those that are pending."""
+    """`output` is null unless it completed. `waits` is all that it waits for, and `approvals` the pending ones."""
 
     id: str
     thread: str
@@ -37,6 +38,7 @@ class RunResponse:
     message: str
     output: Any
     approvals: tuple[Approval, ...]
+    waits: tuple[Wait, ...]
     interrupted: tuple[InterruptedCall, ...]
     usage: Usage
     title: str
@@ -66,6 +68,14 @@ class PromptResponse:
     templates: tuple[str, ...]
 
 
+class NewClientTool(RequestBody):
+    """A tool that the caller carries out. `schema` is the JSON schema of its arguments."""
+
+    name: Name
+    description: str
+    arguments_schema: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
+
+
 class NewRun(RequestBody):
     """A known `run_id` gives that run. `model` is a profile of the catalog, and `approval` can only ask for more."""
 
@@ -76,6 +86,7 @@ class NewRun(RequestBody):
     uploads: Annotated[tuple[Name, ...], Field(max_length=MAX_ATTACHMENTS)] = ()
     model: Name | None = None
     skill: Name | None = None
+    client_tools: tuple[NewClientTool, ...] = ()
     approval: Mode | None = None
     if_busy: IfBusy = "queue"
     context: Any = None
@@ -103,6 +114,7 @@ async def start_run(request: Request, rt: View, state: State, body: NewRun) -> R
         **body.model_dump(include={"prompt", "run_id", "thread", "skill", "approval", "if_busy"}),
         context=await state.context_for(request.state.caller, body.agent, body.context),
         attachments=await rt.uploads.get(body.uploads),
+        client_tools=[ClientTool(each.name, each.description, each.arguments_schema) for each in body.client_tools],
         model=model,
     )
     return _run_response(run)
@@ -133,7 +145,7 @@ async def list_runs(
 
 @route("GET /runs/{run}")
 async def get_run(rt: View, state: State, run: Id, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> RunResponse:
-    """Return a run. With `wait`, do so once the run has ended or waits for a person, or after that many seconds."""
+    """Return a run. With `wait`, do so once the run has ended or waits, or after that many seconds."""
     if wait:  # However the wait ends, the read below gives the run's state.
         await asyncio.gather(state.until_stopped(rt.wait(run, wait)), return_exceptions=True)
     return _run_response(await rt.get(run))
@@ -219,10 +231,12 @@ def _profile(state: State, name: str) -> Models:
 
 def _run_response(run: Run) -> RunResponse:
     """Return a run as it is sent to a client, with secrets redacted."""
-    names = [field.name for field in dataclasses.fields(RunResponse) if field.name not in ("output", "interrupted")]
+    redacted = ("output", "interrupted", "waits")
+    names = [field.name for field in dataclasses.fields(RunResponse) if field.name not in redacted]
     return RunResponse(
         **{name: getattr(run, name) for name in names},
         output=redact_value(run.json_output),
+        waits=tuple(map(redacted_wait, run.waits)),
         interrupted=tuple(
             dataclasses.replace(each, arguments=redact_value(each.arguments)) for each in run.interrupted
         ),

@@ -17,13 +17,15 @@ from backstay.context.attachments import Attachable
 from backstay.core.agent import Agent
 from backstay.core.budget import Budget, SpendLimit, check_amount
 from backstay.core.caller import Caller, caller_of
-from backstay.core.errors import ApprovalClosed, DefinitionError, NotFound
+from backstay.core.errors import ApprovalClosed, DefinitionError, NotFound, ToolError
 from backstay.core.model import Models
 from backstay.core.names import scoped
 from backstay.engine import inputs
+from backstay.engine.client_tools import ClientTool
 from backstay.engine.service import Service, access
 from backstay.engine.settings import by_name
 from backstay.engine.views import Approval, Run
+from backstay.engine.wait_views import ClientWait, KeyedWait, ResultWait, TimeWait
 from backstay.guard.policy import Policy
 from backstay.journal import entries as e
 from backstay.journal import threads
@@ -55,6 +57,7 @@ def crash_test(
     reset: Callable[[], object] | None = None,
     check: Callable[[Run[T]], object] | None = None,
     decide: Callable[[Approval], object] | None = None,
+    resolve: Callable[[ResultWait | ClientWait], object] | None = None,
     by: Caller | str = _NAME,
     resources: Providers | None = None,
     policy: Policy | None = None,
@@ -62,6 +65,7 @@ def crash_test(
     caller: Caller | str | None = None,
     context: Any = None,
     attachments: Iterable[Attachable] = (),
+    client_tools: Iterable[ClientTool | Mapping[str, Any]] = (),
     budget: Budget | None = None,
     timeout: float = 30,
 ) -> dict[str, Run[T]]:
@@ -78,12 +82,14 @@ def crash_test(
         decide: Stands in for people: True approves, False denies, a dict approves with those arguments, and a question
             takes its answer. With None a call is approved, a repeat only if the first call did not happen, and a
             question gets its first choice or "yes".
+        resolve: Stands in for the outside world and the client. It returns the result of a call that waits, or raises
+            `ToolError` to fail the call. A sleep needs none, and ends at once.
         by: Who the decisions are recorded for.
         timeout: Seconds for the run to end or to wait, after which it counts as lost.
     """
     __tracebackhide__ = True
     check_amount("timeout", timeout, positive=True)
-    for name, function in {"reset": reset, "check": check, "decide": decide}.items():
+    for name, function in {"reset": reset, "check": check, "decide": decide, "resolve": resolve}.items():
         if function is not None and not callable(function):
             raise DefinitionError(f"{name} must be a function, not {function!r:.80}. Pass it without calling it.")
     (agent,) = by_name([agent]).values()
@@ -91,7 +97,8 @@ def crash_test(
     settings = {"resources": resources, "policy": policy, "limits": limits, "timeout": timeout}
     attachments = inputs.listed(attachments)
     request = {"caller": caller, "context": context, "attachments": attachments, "budget": budget}
-    plan = _CrashPlan(agent, prompt, settings, request, reset, check, decide, caller_of(by))
+    request["client_tools"] = inputs.listed(client_tools)
+    plan = _CrashPlan(agent, prompt, settings, request, reset, check, decide, resolve, caller_of(by))
     with contextlib.nullcontext() if model is None else override(model=model):
         return _run_trials(plan)
 
@@ -125,6 +132,7 @@ class _CrashPlan:
     reset: Callable[[], object] | None
     check: Callable[[Run], object] | None
     decide: Callable[[Approval], object] | None
+    resolve: Callable[[ResultWait | ClientWait], object] | None
     by: Caller
 
 
@@ -139,6 +147,7 @@ class _CrashTrial:
         self._id = scoped("A run id", _NAME, tenant)
         self._accepted = False
         self._decided: set[str] = set()
+        self._delivered: set[tuple[str, str]] = set()
         self.points: list[CrashPoint] = []
         self.problems: list[str] = []
         self.cut = ""
@@ -192,6 +201,9 @@ class _CrashTrial:
         while (run := runtime.call(lambda rt: rt.wait(self._id))).status == "waiting":
             for approval in run.approvals:
                 self._decide(runtime, approval)
+            for wait in run.waits:
+                if isinstance(wait, ResultWait | TimeWait | ClientWait):
+                    self._resolve(runtime, wait, run.caller.tenant)
         entries = runtime.call(lambda rt: journal(rt, run.thread))
         calls = histories(plan.agent, entries, self._observed)
         self.run = run
@@ -228,6 +240,21 @@ class _CrashTrial:
                     f"decide returned {decision!r:.80} for {approval.tool}. Return True, False or a dict of arguments."
                 )
         self._decided.add(approval.id)
+
+    def _resolve(self, runtime: CrashableRuntime, wait: KeyedWait, tenant: str | None) -> None:
+        """Give a call its result."""
+        if (wait.asked_by, wait.call) in self._delivered:
+            raise _RunLost(f"It still waits for the result of {wait.tool}, which was accepted.")
+        given: dict[str, Any] = {"result": "The time has come."}
+        if not isinstance(wait, TimeWait):
+            if self._plan.resolve is None:
+                raise DefinitionError(f"{wait.tool} waits for a result. Give resolve=, a function that returns it.")
+            try:
+                given = {"result": _resolved(self._plan.resolve(wait))}
+            except ToolError as error:
+                given = {"error": str(error)}
+        runtime.call(lambda rt: rt.resolve(wait.key, **given, tenant=tenant))
+        self._delivered.add((wait.asked_by, wait.call))
 
     def _default_decision(self, runtime: CrashableRuntime, approval: Approval) -> object:
         """Return what a person would decide who had checked what really happened."""

@@ -39,6 +39,7 @@ class CallHistory:
     gated: bool
     arguments: str
     resumable: bool = False
+    deliveries: int = 0
     asked: list[e.ApprovalRequested] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)
     executions: list[tuple[Execution, frozenset[str]]] = field(default_factory=list)
@@ -82,6 +83,8 @@ def histories(agent: Agent, entries: Sequence[e.Entry], observed: Observations) 
                 history.arguments = body.arguments
                 if body.child and history.tool and history.tool.subagent:
                     lineages[body.child] = (*lineage, history.tool.subagent)
+            case e.CallResolved():
+                history.deliveries += 1
             case e.CallEnded():
                 history.outcomes = [*([] if history.resumable else history.outcomes), body.outcome]
                 history.resumable = body.resumable  # a resume continues that subagent, and replaces its result
@@ -113,13 +116,15 @@ def audit_calls(calls: dict[CallKey, CallHistory], observed: Observations, liste
         has_function = each.tool and not (each.tool.subagent or each.tool.asks_person)
         if len(each.outcomes) != 1:
             yield f"{each} has {len(each.outcomes)} results, and must have exactly one."
+        if each.deliveries > 1:
+            yield f"{each} was given its result {each.deliveries} times."
         if each.writes and each.returns > 1:
             yield f"The write {each} ran {each.returns} times. A reconcile or a decision wrongly said that it had not."
         if each.writes and outcome == "ok" and not each.executions:
             yield f"The write {each} is reported as done, and never ran. A reconcile or a decision said that it had."
         if outcome in ("denied", "not_started") and each.returns and each.tool and each.tool.effect != "read":
             yield f"{each} is reported as {outcome.replace('_', ' ')}, and it ran."
-        if each.writes and outcome == "failed" and each.returns:
+        if each.writes and outcome == "failed" and each.returns and not each.deliveries:
             yield f"The write {each} is reported as failed, and it ran. A reconcile wrongly said that it had not."
         if outcome == "interrupted" and has_function and key not in listed:
             yield f"{each} was interrupted, and the run does not list it."

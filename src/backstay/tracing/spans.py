@@ -258,6 +258,9 @@ class Spans:
             if ended := next((each for each in bodies if isinstance(each, e.CallEnded)), None):
                 self._executed.add(started.call)
                 self._end_call(call, ended)
+            elif deferred := next((each for each in bodies if isinstance(each, e.CallDeferred)), None):
+                wait = {"backstay.wait.kind": deferred.kind, "backstay.wait.key": redact(deferred.key)}
+                call.end({"backstay.tool.outcome": "deferred", **wait})
             else:  # It waits for a person, or for the process that resumes the run.
                 call.end({"backstay.tool.outcome": "open"})
 

@@ -189,6 +189,8 @@ def _event_lines(event: events.Event) -> Iterator[tuple[str, str]]:
             yield "no reply", event.message
         case events.CallStarted():
             yield "call", f"{event.tool} {event.arguments}" + (f"\nas run {event.child}" if event.child else "")
+        case events.CallWaiting():
+            yield "waits", f"{event.tool}, for a {event.kind}, under the key {event.key}\n{event.note}"
         case events.CallFinished():
             yield "result", event.result
         case events.CallFailed():

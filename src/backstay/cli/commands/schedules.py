@@ -24,6 +24,7 @@ def add(
     tz: Annotated[str, option("ZONE", "As in Europe/Paris; UTC unless set.")] = "UTC",
     missed: Annotated[str, option("RULE", "For missed ticks: once (the default), skip or all.")] = "once",
     id: Annotated[str | None, option("ID", "Its name. A known one is replaced.")] = None,
+    thread: Annotated[str | None, option("ID", "Fire into this thread, and not into a new one each time.")] = None,
     agent: Annotated[str | None, option("NAME", "Which agent of the app, or a stored one.")] = None,
     caller: Annotated[str | None, option("ID", "Who its runs act for.")] = None,
     context: Annotated[str | None, option("JSON", "Its runs' context.")] = None,
@@ -42,6 +43,7 @@ def add(
             tz=tz,
             missed=cast("Missed", missed),  # The service checks it.
             id=id,
+            thread=thread,
             caller=caller,
             context=app.context,
             budget=run_budget,

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from typing import Any
 
@@ -18,9 +19,11 @@ from backstay.core.redact import excerpt, redact_value
 from backstay.core.tool import Tool
 from backstay.engine import inputs
 from backstay.engine.views import Run
+from backstay.engine.wait_views import ResultWait, TimeWait
 from backstay.runtime.asynchronous import AsyncRuntime
 
 _UNFINISHED = ("queued", "running")
+_WAKING_SECONDS = 0.05
 _WAITING_MESSAGE = (
     "It waits for a person, and you cannot decide for them. Tell the user what is pending, and that "
     "`backstay approvals` lists it, given this server's store. Do not start it again: once they have decided, "
@@ -49,7 +52,11 @@ def server_for(rt: AsyncRuntime, agents: Sequence[Agent], wait: float, **options
             run = await tool(**tool.parameters.parse(json.dumps(params.arguments or {})))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(wait):
+                    last_moment = datetime.now(UTC) + timedelta(seconds=wait)
                     await _follow(rt, run, ctx.session.report_progress)
+                    while (run := await rt.get(run)).wakes_at and run.wakes_at < last_moment and not run.approvals:
+                        await asyncio.sleep((run.wakes_at - datetime.now(UTC)).total_seconds() + _WAKING_SECONDS)
+                        await _follow(rt, await rt.get(run), ctx.session.report_progress)
             return _result(await rt.get(run))
         except (BackstayError, ValueError) as error:
             return types.CallToolResult(content=[types.TextContent(text=excerpt(str(error)))], is_error=True)
@@ -106,7 +113,8 @@ async def _follow(rt: AsyncRuntime, run: Run, report: Callable[[float, None, str
             if isinstance(event, events.CallStarted) and event.id:
                 await report(event.id, None, f"Calling {event.tool}")
 
-    if run.status in _UNFINISHED and run.reason != "restored":  # only a person may resume that
+    can_go_on = run.status in _UNFINISHED or run.reason == "deadline"
+    if can_go_on and run.reason != "restored":  # only a person may resume that
         reporting = asyncio.create_task(progress())
         try:  # `resume` also takes up a run that a crash cut off, or that was decided in another process
             with contextlib.suppress(RunAlreadyEnded):
@@ -116,6 +124,12 @@ async def _follow(rt: AsyncRuntime, run: Run, report: Callable[[float, None, str
             reporting.cancel()
 
 
+def _pending(wait: ResultWait | TimeWait) -> dict[str, Any]:
+    pending = {"kind": wait.kind, "tool": wait.tool, "arguments": dict(wait.arguments)}
+    note = wait.note if isinstance(wait, ResultWait) else ""
+    return pending | {"note": note, "deadline": wait.deadline.isoformat() if wait.deadline else None}
+
+
 def _result(run: Run) -> types.CallToolResult:
     data: dict[str, Any] = {"run_id": run.id, "thread": run.thread, "status": run.status.value}
     if run.status == "completed":
@@ -123,6 +137,9 @@ def _result(run: Run) -> types.CallToolResult:
     elif run.approvals:
         data["message"] = _WAITING_MESSAGE
         data["pending"] = [{"kind": a.kind, "tool": a.tool, "arguments": dict(a.arguments)} for a in run.approvals]
+    elif run.status == "waiting" and run.waits:
+        data["message"] = f"{run.message} You cannot end that wait. Do not start it again: call get_run later."
+        data["pending"] = [_pending(each) for each in run.waits if isinstance(each, ResultWait | TimeWait)]
     else:
         is_working = run.status in _UNFINISHED and run.reason not in ("restored", "policy_missing")
         data["message"] = "It is still working. Call get_run." if is_working else run.message
