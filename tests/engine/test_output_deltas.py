@@ -115,3 +115,21 @@ def test_no_part_of_a_secret_is_shown():
     values = values_of(json.dumps({"note": f"Use {key} for it", "rest": "word " * 40}))
     assert "[redacted]" in values[-1]
     assert "a1B2" not in "".join(values)
+
+
+async def test_a_pydantic_ai_model_streams_its_answer_too(tmp_path):
+    from pydantic_ai.models import function
+
+    seen = asyncio.Event()
+
+    async def stream(messages, info):
+        yield {0: function.DeltaToolCall("submit_answer", HEAD[:5], tool_call_id="a")}
+        yield {0: function.DeltaToolCall(json_args=HEAD[5:])}
+        await seen.wait()
+        yield {0: function.DeltaToolCall(json_args=TAIL)}
+
+    model = Model("own:m", via=function.FunctionModel(stream_function=stream), output_mode="tool")
+    async with AsyncRuntime(tmp_path / "s.db") as rt:
+        shown = await follow(rt, await rt.start(Agent("a", model=model, output=Plan), "Plan"), seen)
+    assert "Pisa" not in str(shown[0])
+    assert shown[-1] == WHOLE

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from backstay.core.agent import Agent
 from backstay.core.caller import RunInfo
+from backstay.core.errors import InvalidInput
 from backstay.core.hooks import INHERITED, Hook, Stop
 from backstay.guard.hooks import HookRunner
+from backstay.journal.hook_coverage import is_masked_from_outside
+from backstay.journal.store import Connection
 from backstay.loop.request_mask import RequestMask
 
 # The agents with such hooks that this process has driven, by store and name. A run that a tool makes may be driven by
@@ -64,6 +67,18 @@ def of_enclosing(store: str, name: str, known: Iterable[Agent]) -> list[Hook]:
         )
 
     return [Hook(point, missing_hooks) for point in INHERITED]
+
+
+def check_may_quote(db: Connection, agent: Agent, ids: Iterable[str]) -> None:
+    """Raise InvalidInput if one of these runs was masked only by an enclosing run, whose hooks the agent lacks."""
+    if any(hook.on == "request" for hook in agent.hooks):
+        return
+    for id in ids:
+        if is_masked_from_outside(db, id):
+            raise InvalidInput(
+                f"Run {id} was masked by the request hooks of the run that made it. Give agent {agent.name!r} "
+                "those hooks too, so that its text is masked when it is sent again."
+            )
 
 
 def _distinct(hooks: Sequence[Hook]) -> list[Hook]:

@@ -26,6 +26,7 @@ from backstay.core.tool import Tool
 from backstay.engine import history, inputs, operations, transitions
 from backstay.engine.access import find_run
 from backstay.engine.engine import Engine
+from backstay.engine.inherited_hooks import check_may_quote
 from backstay.engine.placement import RunOverrides, RunPlacement
 from backstay.engine.transitions import JournalWrite, Submission
 from backstay.engine.views import Run
@@ -74,6 +75,7 @@ def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller
     record = find_run(db, case.run, None)
     if record.parent or record.status in runs.UNFINISHED:
         raise InvalidInput(f"Run {record.id} is a subagent's, or has not ended. Use a whole run that has.")
+    check_may_quote(db, agent, [record.id])
     bodies = [each.body for each in entries_of(db, record)]
     request, *_ = (each for each in bodies if isinstance(each, e.Submitted))
     sent, *later = (each for each in bodies if isinstance(each, e.MessageReceived))

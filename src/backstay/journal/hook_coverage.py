@@ -43,6 +43,12 @@ def is_masked(db: Connection, record: RunRecord) -> bool:
     return any("request" in (each.screened or ()) for each in (record, *_outer_runs(db, record)))
 
 
+def is_masked_from_outside(db: Connection, id: str) -> bool:
+    """Return whether a run was made inside another, and only the request hooks of the runs above it masked it."""
+    record = runs.find(db, id)
+    return bool(record and record.enclosure and "request" not in (record.screened or ()) and is_masked(db, record))
+
+
 def _points_of(db: Connection, record: RunRecord) -> frozenset[Point]:
     if record.screened is not None:
         return frozenset(record.screened)

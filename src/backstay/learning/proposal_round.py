@@ -25,7 +25,7 @@ from backstay.core.redact import redact
 from backstay.engine import operations, run_waiter, transitions
 from backstay.engine.access import find_run, find_thread
 from backstay.engine.engine import Engine
-from backstay.engine.inherited_hooks import request_hooks_of
+from backstay.engine.inherited_hooks import check_may_quote, request_hooks_of
 from backstay.engine.transitions import Submission
 from backstay.engine.views import Run
 from backstay.evals.cases import Case
@@ -36,6 +36,7 @@ from backstay.evals.trial import clean_up_trials
 from backstay.evals.variants import with_skills
 from backstay.journal import entries as e
 from backstay.journal import leases, runs, threads
+from backstay.journal.hook_coverage import is_masked_from_outside
 from backstay.journal.store import Connection
 from backstay.learning import evidence, outcomes, proposals, proposer, versions
 from backstay.learning.edits import EditRefused
@@ -116,6 +117,8 @@ class ProposalRound:
             try:
                 if not (agent := await self._agent(pieces[0].agent, pieces[-1].definition)):
                     raise EditRefused(f"This runtime has no agent {pieces[0].agent!r}.")
+                quoted = [run for each in pieces for run in each.evidence.runs]
+                await self._store.read(functools.partial(check_may_quote, agent=agent, ids=quoted))
                 location = await self._location_for(agent, pieces)
                 record = await self._store.write(functools.partial(self._begin, location, pieces)) if location else None
             except (EditRefused, InvalidInput) as why:
@@ -396,7 +399,7 @@ def _with_cases(db: Connection, record: ProposalRecord, own: Sequence[Case]) -> 
     scored = [
         item
         for item in outcomes.scored(db, None if record.location.path else record.location.tenant)
-        if item.agent == record.proposal.agent
+        if item.agent == record.proposal.agent and not is_masked_from_outside(db, item.run)
     ]
     if record.old:
         scored = [each for each in scored if record.location.name in each.skills]

@@ -18,7 +18,7 @@ from backstay.journal.store import Connection
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedRun:
     """What one run was asked and what its model said. `path` names the calls that led to it, if it is a subagent."""
 
     agent: str
@@ -32,10 +32,10 @@ class RecordingReader(Service):
     """Reads runs as they are stored, without redaction."""
 
     @access("host")
-    async def recordings(self, id: str) -> list[Recording]:
+    async def recordings(self, id: str) -> list[RecordedRun]:
         """Return the recording of a run, and then those of its subagents and of the runs that its tools made."""
 
-        def read(db: Connection) -> list[Recording]:
+        def read(db: Connection) -> list[RecordedRun]:
             root = find_run(db, id, None)
             inner = [each for each in reversed(runs.inside(db, root)) if not each.parent]
             return [recording for top in (root, *inner) for recording in _recorded(db, top, "")]
@@ -43,18 +43,18 @@ class RecordingReader(Service):
         return await self._read(read)
 
 
-def _recorded(db: Connection, record: RunRecord, path: str) -> Iterator[Recording]:
+def _recorded(db: Connection, record: RunRecord, path: str) -> Iterator[RecordedRun]:
     bodies = [entry.body for entry in entries_of(db, record)]
     prompts = [text_of(body.parts) for body in bodies if isinstance(body, e.MessageReceived)]
     replies = [body for body in bodies if isinstance(body, e.ModelReplied)]
     summaries = [view_of(body).summary for body in bodies if isinstance(body, e.Compacted)]
-    yield Recording(record.agent, path, "".join(prompts[:1]), replies, "".join(summaries[-1:]))
+    yield RecordedRun(record.agent, path, "".join(prompts[:1]), replies, "".join(summaries[-1:]))
     for id in dict.fromkeys(body.child for body in bodies if isinstance(body, e.CallIntent) and body.child):
         if child := runs.find(db, id):
             yield from _recorded(db, child, path + id.removeprefix(record.id))
 
 
-def closest(recordings: Sequence[Recording], request: Request) -> int:
+def closest(recordings: Sequence[RecordedRun], request: Request) -> int:
     """Return the index of the recording that a request belongs to. The first is that of the run at the top.
 
     Runs have new ids when they are played again, so the others are known by their prompt, their call and their agent.

@@ -129,7 +129,7 @@ class ScriptedModel:
         return read()
 
     @classmethod
-    def _playing(cls, recorded: Sequence[recordings.Recording], options: dict[str, Any]) -> "ScriptedModel":
+    def _playing(cls, recorded: Sequence[recordings.RecordedRun], options: dict[str, Any]) -> "ScriptedModel":
         scripts = [[_as_turn(reply) for reply in each.replies] for each in recorded]
 
         def choose(request: Request) -> tuple[str, Script]:
