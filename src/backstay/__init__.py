@@ -28,6 +28,7 @@ from backstay.core.errors import (
     ApprovalClosed,
     BackstayError,
     BadKey,
+    CallFailed,
     ContextOverflow,
     DefinitionError,
     InvalidInput,
@@ -70,6 +71,7 @@ from backstay.runtime.options import RuntimeOptions
 from backstay.runtime.synchronous import Runtime
 from backstay.undo.files import Undo
 from backstay.undo.report import Action, UndoItem, UndoReport
+from backstay.workflows import Flow, Workflow, workflow
 
 if TYPE_CHECKING:
     from backstay.learning.settings import Learning
@@ -86,6 +88,7 @@ __all__ = [
     "BadKey",
     "BoundPreview",
     "Budget",
+    "CallFailed",
     "CallRequest",
     "Caller",
     "Catalog",
@@ -97,6 +100,7 @@ __all__ = [
     "Deferred",
     "DefinitionError",
     "Document",
+    "Flow",
     "Grant",
     "Happened",
     "Hook",
@@ -154,9 +158,11 @@ __all__ = [
     "Use",
     "Wait",
     "WaitTimeout",
+    "Workflow",
     "ask_user",
     "attachment",
     "mention_files",
     "sleep",
     "tool",
+    "workflow",
 ]

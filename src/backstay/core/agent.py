@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Generic, Literal, TypeAlias, overload
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, overload
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -11,10 +11,11 @@ from backstay.core.budget import Budget, check_amount, check_choice
 from backstay.core.compaction import Compaction
 from backstay.core.errors import DefinitionError
 from backstay.core.hooks import Hook
-from backstay.core.messages import storable
+from backstay.core.messages import storable, text_of
 from backstay.core.model import Models
 from backstay.core.names import check_name
 from backstay.core.output import SUBMIT, OutputFormat
+from backstay.core.results import content_of
 from backstay.core.signature import Shape, name_of, read_run_function
 from backstay.core.tool import Tool, check_aliases
 from backstay.core.toolset import Toolset
@@ -44,6 +45,9 @@ class Agent(Generic[T]):
         mentions: Resolvers for the `@names` in its callers' messages.
         scorer: A function that gives each finished run a score from 0 to 1, for learning and evaluation.
     """
+
+    is_workflow: ClassVar[bool] = False
+    """Whether its decisions come from a Python function. See `workflow`."""
 
     @overload
     def __init__(
@@ -199,6 +203,20 @@ class Agent(Generic[T]):
         )
         delegating_tool.subagent = self
         return delegating_tool
+
+    def prompt_text(self, given: object) -> object:
+        """Return the text to store for what a run is started with. A workflow checks its input, and gives its JSON.
+
+        :meta private:
+        """
+        return given
+
+    def task_text(self, task: object) -> str:
+        """Return the prompt of a child run, given the `task` argument of its call as plain JSON.
+
+        :meta private:
+        """
+        return text_of(content_of(task))
 
     def find_tool(self, name: str) -> Tool | None:
         """Return the fixed tool that has this name, or that had it before a rename.

@@ -63,6 +63,13 @@ class Deferred(Generic[T]):
             raise InvalidInput(f"A timeout must be a timedelta or seconds, from 0 to 100 years, not {seconds!r:.40}.")
         return seconds
 
+    def schema(self) -> str | None:
+        """Return the JSON schema of the result, if it is particular to this call and not its tool's.
+
+        :meta private:
+        """
+        return None
+
     def stored_metadata(self) -> str:
         """Return the metadata as JSON.
 

@@ -8,6 +8,7 @@ BackstayError
 ├── RunConflict          a known run id came with a different request
 ├── RunAlreadyEnded      the run can no longer be steered or resumed
 ├── RunNotCompleted      `output` was read from a run that has none
+├── CallFailed           raised in a workflow: a call that it awaited did not succeed
 ├── ThreadBusy           the thread has an unfinished run
 ├── ApprovalClosed       the approval was decided, expired or withdrawn
 ├── UndoConflict         targets have changed since the action, so nothing was undone
@@ -59,6 +60,22 @@ class RunAlreadyEnded(BackstayError):
 
 class RunNotCompleted(BackstayError):
     """`output` was read from a run that did not complete."""
+
+
+class CallFailed(BackstayError):
+    """A call that a workflow awaited did not succeed. `tool` names the tool or agent, and `result` says what happened.
+
+    `outcome` is "failed", "not_started", "denied" or "interrupted". An interrupted call may have had its effect.
+    """
+
+    def __init__(self, tool: str, outcome: str, result: str) -> None:
+        super().__init__(tool, outcome, result)
+        self.tool = tool
+        self.outcome = outcome
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"{self.tool} ({self.outcome}): {self.result}"
 
 
 class ThreadBusy(BackstayError):

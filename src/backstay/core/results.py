@@ -9,10 +9,11 @@ from typing import Any
 
 import pydantic_core
 
-from backstay.core.messages import Content, Document, Image, Text, storable
+from backstay.core.messages import Content, Document, Image, Text, storable, text_of
 
 MAX_RESULT_CHARACTERS = 16_000_000
 MAX_LAZY_ITEMS = 1_000_000
+STRING = {"string": True}
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>;,])")
 
 
@@ -29,11 +30,11 @@ def read_result(value: object) -> tuple[Content, ...]:
 
     Reading a lazy value runs the rest of the tool, so what that raises is raised here.
     """
-    if isinstance(value, Image | Document):
+    if isinstance(value, Image | Document | Text):
         return (value,)
     if not isinstance(value, str):
         value = collected(value)
-    if isinstance(value, list | tuple) and any(isinstance(item, Image | Document) for item in value):
+    if isinstance(value, list | tuple) and any(isinstance(item, Image | Document | Text) for item in value):
         return tuple(part for item in value for part in read_result(item))
     media: list[Image | Document] = []
     if isinstance(value, str):
@@ -45,6 +46,12 @@ def read_result(value: object) -> tuple[Content, ...]:
     if len(text) > MAX_RESULT_CHARACTERS:
         text = f"{text[:MAX_RESULT_CHARACTERS]}\n[{len(text) - MAX_RESULT_CHARACTERS:,} more characters left out]"
     return (Text(storable(str.__str__(text))), *media)
+
+
+def read_typed_result(value: object) -> tuple[Content, ...]:
+    """Return a result for a workflow, which gets the value back. A string is marked, since it may look like JSON."""
+    parts = read_result(value)
+    return (Text(text_of(parts), STRING),) if isinstance(value, str) else parts
 
 
 def collected(value: object) -> object:

@@ -10,6 +10,7 @@ from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.concurrency import gather_limited
 from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded
+from backstay.core.messages import text_of
 from backstay.core.names import new_id
 from backstay.engine import inputs, submission
 from backstay.engine.views import Run
@@ -93,8 +94,9 @@ def _run_ids(agent: Agent, prompts: Iterable[str], group: str, who: Caller, cont
     seen = collections.Counter[str]()
     found = []
     for prompt in prompts:
-        parts = inputs.prompt(prompt)
-        seen[prompt] += 1
-        digest = inputs.fingerprint(agent.name, parts, stored, who, group, seen[prompt])
+        parts = inputs.prompt_for(agent, prompt)
+        text = text_of(parts)
+        seen[text] += 1
+        digest = inputs.fingerprint(agent.name, parts, stored, who, group, seen[text])
         found.append((f"run_{digest[:24]}", prompt))
     return found

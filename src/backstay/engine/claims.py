@@ -123,7 +123,7 @@ class ThreadClaims:
 
         self._take_lease(change, record, run)
         self.refused.pop(run_id, None)
-        if hold:
+        if hold or (run and run.halt and holds.find(change.db, run_id) == "code_changed"):
             holds.remove(change.db, run_id)
         if is_checked and run:
             terms = run.submitted.terms.tightened(self._terms)
@@ -138,6 +138,13 @@ class ThreadClaims:
         if holds.find(db, run.id) is None:
             holds.put(db, run.id, thread, "policy_missing")
         return True
+
+    def hold_for_code(self, state: State, run_id: str, problem: str, db: Connection) -> None:
+        """Give up a claimed thread whose run, as of `state`, does not fit this process's code. Store why."""
+        record = threads.find(db, state.thread)
+        if record and leases.is_ours(self._store, record.owner):
+            holds.put(db, run_id, record.id, "code_changed", problem)
+            self._refuse_and_release(db, record._replace(head=state.head), run_id, lacks_files=False)
 
     def release(self, db: Connection, *, thread: str) -> None:
         """Clear our leases on a thread and its subagents' threads, unless it is being driven again."""

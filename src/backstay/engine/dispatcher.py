@@ -270,7 +270,10 @@ class Dispatcher:
 
     async def _drive_run(self, state: State, run: RunState, place: RunPlacement | None) -> State:
         thread = state.thread
-        place = place or await self._place(thread, run)
+        if place is None:
+            place = await self._place(thread, run)
+            if place.agent and await self._holds_for_code(state, run, place.agent):
+                return state
         setup = self._assembler.setup_for(self, thread, run, place, self._detached_writes_of(place.root_thread))
         driver = Driver(self._store, state, setup)
         if self._phase != "open":
@@ -282,6 +285,17 @@ class Dispatcher:
             del self._drivers[thread]
         self._writer.remember(driver.state)
         return driver.state
+
+    async def _holds_for_code(self, state: State, run: RunState, agent: Agent) -> bool:
+        """Return whether the run does not fit this process's code. If so, give the thread up with a hold."""
+        for check in self._extensions.code_checks:
+            if problem := await check(state, run, agent):
+                log.warning("Run %s stays queued. %s", run.id, problem)
+                await self._store.write(functools.partial(self.claims.hold_for_code, state, run.id, problem))
+                message = f"Run {run.id} cannot go on yet. {problem} {holds.MESSAGES['code_changed']}"
+                self._feeds.get(state.thread).fail(ThreadBusy(message))  # This ends the streams of its events.
+                return True
+        return False
 
     async def _place(self, thread: str, run: RunState) -> RunPlacement:
         agent = None if run.halt else self.agent_of(run.id, run.submitted)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from backstay import events as ev
+from backstay.core.errors import ThreadBusy
 from backstay.core.messages import text_of
 from backstay.core.redact import StreamRedactor, clip, excerpt, redact
 from backstay.engine import visibility
@@ -152,7 +153,7 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
                     continue
                 if now.status not in ("queued", "running"):
                     return
-                if feed.error:
+                if feed.error and (now.status == "queued" or not isinstance(feed.error, ThreadBusy)):
                     raise feed.error.with_traceback(None)
             for source in list(sources.values()):
                 for event in list(local(source)):

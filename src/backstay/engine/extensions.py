@@ -45,6 +45,9 @@ class Extensions:
     submit_hooks: list[Callable[[Agent, e.Submitted], Awaitable[e.Submitted]]] = field(default_factory=list)
     # Each is given the loop's setup whenever a run is driven, and returns it with the feature's parts added.
     setup_hooks: list[Callable[[RunSetup], RunSetup]] = field(default_factory=list)
+    # Each sees a claimed run before it is driven, and may say why its agent's code cannot go on with it. The run is
+    # then left as it is, for a process that has other code.
+    code_checks: list[Callable[[State, RunState, Agent], Awaitable[str | None]]] = field(default_factory=list)
     # Called at every heartbeat.
     scans: list[Scan] = field(default_factory=list)
     # Called when timed work may be due, in a runtime that adopts runs. On many machines, one is chosen to do it.

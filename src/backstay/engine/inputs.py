@@ -93,6 +93,15 @@ def prompt(words: object, attachments: tuple[Image | Document, ...] = ()) -> tup
     return (Text(said), *attachments)
 
 
+def prompt_for(agent: Agent, given: object, attachments: tuple[Image | Document, ...] = ()) -> tuple[Content, ...]:
+    """Return the parts of what a run of this agent is started with, which for a workflow may be any value."""
+    if not agent.is_workflow:
+        return prompt(given, attachments)
+    if attachments:
+        raise InvalidInput(f"{agent.name!r} is a workflow, which takes no attachments. Give it their paths as input.")
+    return (Text(text("An input", agent.prompt_text(given))),)
+
+
 def context(agent: Agent, value: object) -> str:
     """Return a run's context as JSON, once it is known to fit the agent and to hold no secret."""
     stored = stored_json("The context", value)

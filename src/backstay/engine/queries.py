@@ -80,10 +80,12 @@ def sent_messages(db: Connection, run: RunRecord) -> list[str]:
 
 
 def reply_calls(db: Connection, run: RunRecord, position: int) -> list[Call]:
-    """Return the tool calls of the run's reply at that position, or none if there is no such reply."""
+    """Return the tool calls of the run's reply at that position, or the call that its workflow proposed there."""
     for entry in threads.read(db, find_thread(db, run.thread, None), position - 1, 1):
         if entry.run == run.id and isinstance(entry.body, entries.ModelReplied):
             return [call for call in entry.body.message.calls if call.name != SUBMIT]
+        if entry.run == run.id and isinstance(body := entry.body, entries.CallProposed):
+            return [Call(body.tool, body.arguments, body.call)]
     return []
 
 

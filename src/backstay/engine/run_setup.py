@@ -73,7 +73,9 @@ class RunAssembler:
         info = RunInfo(run.id, thread, submitted.agent, submitted.caller, context, place.root_thread, parent)
         if overrides:
             info = replace(info, agent=info.agent if parent else overrides.agent, caller=overrides.caller)
-        budget = Budget(steps=None if parent else DEFAULT_STEPS) | agent.budget | run.budget
+        # The default covers an agent with its subagents. Under a workflow, each agent has its own.
+        has_default = not agent.is_workflow and all(each.is_workflow for each in (place.above if parent else ()))
+        budget = Budget(steps=DEFAULT_STEPS if has_default else None) | agent.budget | run.budget
         payer = payer_of(run)
         below = self._placement_below(run, agent, OuterBudget(payer.run, budget), place, is_subagent=bool(parent))
         budgets = [(each.account, each.budget) for each in below.budgets]
@@ -131,7 +133,7 @@ class RunAssembler:
         models = agent.model if place.model is None else place.model
         try:
             context = inputs.read_context(agent, submitted.context)
-            return context, self.endpoints.resolve(models) if place.agent else (), None
+            return context, self.endpoints.resolve(models) if place.agent and not agent.is_workflow else (), None
         except ValueError as error:
             message = f"The run does not fit agent {agent.name!r} as it is now: {error}"
             return context, (), e.Halted("failed", "definition", message)

@@ -54,7 +54,7 @@ async def wait(
             if thread == engine.dispatcher.calling_thread():
                 raise RuntimeUnavailable(f"This would wait for thread {thread!r} from inside its own run. Use start().")
             # `ThreadBusy` tells of a held job, which any process may have dropped since.
-            if feed.error and (run or not isinstance(feed.error, ThreadBusy)):
+            if feed.error and ((run and run.reason != "code_changed") or not isinstance(feed.error, ThreadBusy)):
                 raise feed.error.with_traceback(None)
             if run and is_late:
                 advice = run.message or "Wait again, or cancel it."
@@ -81,6 +81,8 @@ def _is_hopeless(engine: Engine, run: Run, waited: float) -> bool:
     """Return whether a wait with no timeout should give up on a held run."""
     if run.reason == "restored":
         return True
-    if engine.dispatcher.terms.policy:  # its workers may have one too, and only be busy
+    if (
+        run.reason == "policy_missing" and engine.dispatcher.terms.policy
+    ):  # its workers may have one too, and only be busy
         return False
     return engine.store.is_alone() or waited >= _HANDOVER_PATIENCE

@@ -62,6 +62,7 @@ class Subagents:
             root_agent=root_agent_of(parent),
             uncertain=state.uncertain,
             enclosure=enclosure,
+            workflow=agent.is_workflow,
         )
 
         def submit(change: JournalWrite) -> bool:
@@ -87,12 +88,15 @@ class Subagents:
 
         return await retry_on_store_error(attempt, on_error=report)
 
-    async def recall(self, started: e.CallIntent) -> Bodies:
-        """Cancel a call's subagent because its parent is ending, and return the entries for the parent."""
+    async def recall(self, started: e.CallIntent, *, resumable: bool = False) -> Bodies:
+        """End a call's subagent because its parent is ending, and return the entries for the parent."""
+        why = e.Halted("cancelled", "cancelled", "Its parent ended.")
+        if resumable:
+            why = e.Halted("stopped", "parent_ended", "Its parent ended, and can be resumed.", limit_of="")
 
         def halt(change: JournalWrite) -> bool:
             if record := runs.find(change.db, started.child or ""):
-                transitions.halt(change, record, e.Halted("cancelled", "cancelled", "Its parent ended."), wake=False)
+                transitions.halt(change, record, why, wake=False)
             return record is not None
 
         if await self._writer.change(started.child, halt):
@@ -115,6 +119,8 @@ class Subagents:
         run = state and state.run(child)
         if state and run and run.ended:
             result = result_for_parent(started, state, run, run.ended)
+            if self._parent.workflow and run.ended.output is not None:  # It gets the answer alone, as a value.
+                result = msgspec.structs.replace(result, parts=(Text(run.ended.output),))
             outer = outer_limit(run)
             return [result, outer] if outer else [result]
         if run and run.status == "waiting" and agent:

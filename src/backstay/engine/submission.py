@@ -24,7 +24,7 @@ async def start(
     engine: Engine,
     viewer: Caller | None,
     agent: Agent,
-    prompt: str,
+    prompt: object,
     run_id: str | None,
     thread: str | None,
     caller: Caller | str | None,
@@ -48,10 +48,12 @@ async def start(
     engine.checker.check(agent)
     check_choice("if_busy", if_busy, IfBusy, InvalidInput)
     check_choice("approval", "declared" if approval is None else approval, Mode, InvalidInput)
+    if agent.is_workflow and (model is not None or skill is not None):
+        raise InvalidInput(f"{agent.name!r} is a workflow, which has no model or skill. Give those to its agents.")
     budget = inputs.budget(budget)
     group = None if group is None else check_label("A group", group)
     engine.checker.check_prices(agent, model, budget, group)
-    parts = inputs.prompt(prompt, await inputs.attached(attachments))
+    parts = inputs.prompt_for(agent, prompt, await inputs.attached(attachments))
     stored = inputs.context(agent, context)
     submitted = e.Submitted(
         agent.name,
@@ -68,6 +70,7 @@ async def start(
         terms=engine.dispatcher.terms,
         screened=points_of(agent.hooks),
         overtakes=if_busy == "overtake",
+        workflow=agent.is_workflow,
     )
     for hook in engine.extensions.submit_hooks:
         submitted = await hook(agent, submitted)

@@ -155,6 +155,8 @@ def steer(change: JournalWrite, record: RunRecord, parts: tuple[Content, ...]) -
     run = change.state(record.thread).runs.get(record.id)
     if run is None or run.halt:
         raise RunAlreadyEnded(f"Run {record.id} has ended. Start a new run with thread={record.thread!r}.")
+    if run.submitted.workflow:
+        raise InvalidInput(f"Run {record.id} is a workflow's, which reads no messages. Answer or resolve its waits.")
     if len(run.inbox) >= MAX_QUEUED:
         raise ThreadBusy(f"Run {record.id} has {MAX_QUEUED} messages waiting, which is the limit. Let it read them.")
     for inner in runs.inside(change.db, record):

@@ -8,6 +8,7 @@ from backstay.context.templates import Template
 from backstay.core.agent import Agent
 from backstay.core.signature import name_of
 from backstay.models.descriptions import describe
+from backstay.workflows import Workflow
 
 
 def fingerprint(agent: Agent, functions: Iterable[Callable[..., Any]]) -> list[object]:
@@ -22,7 +23,7 @@ def _described(agent: Agent) -> list[object]:
     return [
         agent.name,
         describe(agent.model),
-        _source(agent.instructions),
+        _source(agent.function if isinstance(agent, Workflow) else agent.instructions),
         [(tool.name, tool.description, tool.schema, _source(tool.function.call)) for tool in agent.tools],
         [(hook.on, _source(hook.check)) for hook in agent.hooks],
         agent.output_format.shape.schema if agent.output_format else None,

@@ -7,7 +7,7 @@ from typing import Any
 
 from backstay.context.transcript import Transcript
 from backstay.core.errors import DefinitionError, ToolError
-from backstay.core.messages import Text, ToolResult, text_of
+from backstay.core.messages import ToolResult, text_of
 from backstay.core.signature import Function, json_arguments, read_function
 from backstay.core.tool import Tool
 from backstay.evals.cases import ToolCall
@@ -37,6 +37,8 @@ def calls_of(db: Connection, run: str) -> list[ToolCall]:
         match body := entry.body:
             case e.ModelReplied(message):
                 arguments |= {each.id: each.arguments for each in message.calls}
+            case e.CallProposed():
+                arguments[body.call] = body.arguments
             case e.CallIntent():
                 arguments[body.call], started[body.call] = body.arguments, body
             case e.ChangesRecorded() if any(change.kind == "file" for change in body.changes):
@@ -106,9 +108,9 @@ class Replay:
                 self._last_write = index
             if call.failed:
                 raise ToolError(str(call.result))
-            if not call._parts or all(isinstance(part, Text) for part in call._parts):
+            if not call._parts:
                 return call.result
-            return [part.text if isinstance(part, Text) else part for part in call._parts]
+            return call._parts[0] if len(call._parts) == 1 else list(call._parts)
 
         return Function(replay, True, {}, None, None, {})
 

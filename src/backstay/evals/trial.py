@@ -71,7 +71,8 @@ def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller
     if case.run is None:
         who = caller_of(case.caller) if case.caller else caller or NOBODY
         request = e.Submitted(agent.name, who, inputs.context(agent, case.context), skill=skill)
-        return TrialStart(request, inputs.prompt(case.prompt), e.Imported(history.imported(case.history)), case.calls)
+        first = e.Imported(history.imported(case.history))
+        return TrialStart(request, inputs.prompt_for(agent, case.prompt), first, case.calls)
     record = find_run(db, case.run, None)
     if record.parent or record.status in runs.UNFINISHED:
         raise InvalidInput(f"Run {record.id} is a subagent's, or has not ended. Use a whole run that has.")
@@ -131,6 +132,7 @@ class TrialRun:
         nobody = Caller("", tenant=start.request.caller.tenant)
         kept = ("context", "budget", "approval", "skill", "overtakes", "client_tools")
         own: dict[str, Any] = {name: getattr(start.request, name) for name in kept}
+        own["workflow"] = self.agent.is_workflow
         request = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
         skills = await skills_of(engine.store, self.agent, nobody.tenant or "")
 

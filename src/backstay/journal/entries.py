@@ -120,6 +120,8 @@ class Submitted(EntryBody, frozen=True, tag="submitted"):
     screened: tuple[Point, ...] = ()
     overtakes: bool = False
     client_tools: tuple[ToolSpec, ...] = ()
+    # Whether its calls come from a workflow's function, and not from a model.
+    workflow: bool = False
 
 
 class TermsChanged(EntryBody, frozen=True, tag="bound"):
@@ -486,6 +488,14 @@ class CallEnded(EntryBody, frozen=True, tag="call_ended"):
     arguments: str | None = None
 
 
+class CallProposed(EntryBody, frozen=True, tag="call_proposed"):
+    """A workflow's function asks for a call, as a model does in its reply."""
+
+    call: str
+    tool: str
+    arguments: str
+
+
 class HookRan(EntryBody, frozen=True, tag="hooked"):
     """A hook has ruled on a value at the point `on`.
 
@@ -561,6 +571,7 @@ TurnEntry: TypeAlias = (
     | ModelRequestFailed
     | Reminded
     | Answered
+    | CallProposed
     | HookRan
 )
 CallEntry: TypeAlias = (

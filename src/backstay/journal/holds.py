@@ -11,7 +11,8 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import LISTED, Connection
 
 # restored: nothing may drive it until a person resumes it. policy_missing: a runtime with no policy turned it down.
-Reason: TypeAlias = Literal["restored", "policy_missing"]
+# code_changed: a runtime turned it down because a workflow's function no longer does what the journal holds.
+Reason: TypeAlias = Literal["restored", "policy_missing", "code_changed"]
 
 MESSAGES: dict[str, str] = {
     "restored": (
@@ -21,6 +22,10 @@ MESSAGES: dict[str, str] = {
     "policy_missing": (
         "It was accepted under a policy, and a runtime that has none has left it. It goes on in a runtime with "
         "policy=. To let it go on without one, resume it with rebind=True, or --rebind on the command line."
+    ),
+    "code_changed": (
+        "It goes on in a runtime that has the earlier code, or that guards the change with flow.patched(). "
+        "Otherwise cancel it."
     ),
 }
 JOB_MESSAGE = (
@@ -34,6 +39,7 @@ NOTICE_MESSAGE = (
 
 
 _HOLDS: Records[Reason] = Records("hold", str)  # type: ignore[arg-type]
+_DETAILS: Records[str] = Records("hold_detail", str)
 
 
 # A hook pauses a feature's records in a backup, and gives each the state "restored". The key is their kind.
@@ -51,13 +57,22 @@ def find(db: Connection, id: str) -> Reason | None:
     return _HOLDS.get(db, "", id)
 
 
-def put(db: Connection, id: str, thread: str, reason: Reason) -> None:
+def put(db: Connection, id: str, thread: str, reason: Reason, detail: str = "") -> None:
     """Put a hold on a run or a job. It is deleted with the thread."""
     _HOLDS.put(db, "", id, reason, state=reason, thread=thread)
+    if detail:
+        _DETAILS.put(db, "", id, detail, thread=thread)
+
+
+def message(db: Connection, id: str, reason: Reason) -> str:
+    """Return why a run is held, and what to do about it."""
+    detail = _DETAILS.get(db, "", id) if reason == "code_changed" else None
+    return f"{detail} {MESSAGES[reason]}" if detail else MESSAGES[reason]
 
 
 def remove(db: Connection, id: str) -> bool:
     """Remove the hold on a run or a job, and return whether there was one."""
+    _DETAILS.remove(db, "", id)
     return _HOLDS.remove(db, "", id)
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from backstay.core.budget import check_amount
 from backstay.core.log import log
-from backstay.core.messages import storable, text_of
+from backstay.core.messages import Text, storable, text_of
 from backstay.core.names import CHILD, nearest, new_id
 from backstay.core.redact import redact
 from backstay.core.results import content_of
@@ -19,7 +19,7 @@ from backstay.core.tool import Tool
 from backstay.journal import clock
 from backstay.journal import entries as e
 from backstay.loop import argument_hooks, deferral, overtaking, repetition, unread
-from backstay.loop.call_endings import NO_RESULT, ended, timed_out, unfinished_call
+from backstay.loop.call_endings import CONFIRMED, NO_RESULT, ended, timed_out, unfinished_call
 from backstay.loop.execution import CallExecutor
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
@@ -133,7 +133,7 @@ class CallAdmission:
             plan = await self._admit(state, run, call, tool)
             settled = plan.bodies and isinstance(plan.bodies[0], e.CallIntent | e.CallEnded)
             return msgspec.structs.replace(plan, bodies=[*attached, *plan.bodies]) if settled else plan
-        confirmed = "The call was interrupted, but it is confirmed that it took effect."
+        confirmed = Text(f"The call was interrupted, {CONFIRMED}")
         result = confirmed if found.happened is True else found.happened.result
         return StepPlan([*attached, *await self._executor.confirm(call, tool, result, notes.maps[0])])
 
@@ -243,7 +243,7 @@ class CallAdmission:
     def _delegate(self, state: State, call: CallState, tool: Tool, intent: e.CallIntent) -> StepPlan:
         async def delegate(_: Preview) -> Bodies:
             assert tool.subagent
-            task = text_of(content_of(json_arguments(call.arguments)["task"]))
+            task = tool.subagent.task_text(json_arguments(call.arguments).get("task"))
             bodies = await self._setup.subagents.delegate(intent, tool.subagent, task, state)
             if not (bodies and isinstance(end := bodies[0], e.CallEnded)):
                 return bodies

@@ -10,6 +10,8 @@ from backstay.loop.state.call import Resolved
 
 UNCHECKED = "[The result was withheld: it could not be checked.]"
 NO_RESULT = "its result did not come in time"
+# How the result of a call ends if all that is known of it is that it happened.
+CONFIRMED = "but it is confirmed that it took effect."
 
 
 def ended(call: CallState, outcome: Outcome, text: str) -> e.CallEnded:

@@ -8,7 +8,7 @@ import msgspec
 from backstay.core.output import SUBMIT
 from backstay.journal import entries as e
 from backstay.journal.clock import LONGEST_STEP
-from backstay.loop.call_endings import halted_call
+from backstay.loop.call_endings import halted_call, unfinished_call
 from backstay.loop.state import CallState, RunState
 from backstay.loop.state.call import (
     AwaitingApproval,
@@ -132,6 +132,8 @@ def _next_step(run: RunState, facts: RunFacts, in_flight: Collection[str], now: 
         return Idle() if in_flight else ReleaseThread(e.Released())
     if run.attempt:
         return Idle()
+    if run.calls and run.submitted.workflow:
+        return _next_workflow_call(run, in_flight)
     if run.calls:
         return _next_call(run, facts, in_flight)
     if run.inbox:
@@ -189,6 +191,27 @@ def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> St
         elif follows_a_client and all(each.name != call.call.name for each in run.submitted.client_tools):
             break  # A client is given its neighbouring calls together, and keeps their order itself.
         else:
+            return StartCall(call)
+    return Idle() if in_flight else ReleaseThread(e.Paused())
+
+
+def _next_workflow_call(run: RunState, in_flight: Collection[str]) -> Step:
+    """Return the step that starts a workflow's next call, or else the step that waits.
+
+    The function orders its calls by awaiting them, so all that are open overlap. Those that it has left behind by
+    returning are closed, once none is in flight.
+    """
+    if run.answer:
+        if in_flight:
+            return Idle()
+        left = run.calls[0]
+        if isinstance(left.phase, Resolved):
+            return StartCall(left)
+        if left.intent and left.intent.child:
+            return CancelSubagent(left.intent)
+        return Record(unfinished_call(left, "the workflow returned without its result"))
+    for call in run.calls:
+        if call.call.id not in in_flight and not isinstance(call.phase, Wait):
             return StartCall(call)
     return Idle() if in_flight else ReleaseThread(e.Paused())
 

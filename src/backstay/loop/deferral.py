@@ -39,7 +39,7 @@ def deferred_entry(call: CallState, tool: Tool, deferred: Deferred[Any], notes: 
         note=storable(deferred.note),
         deadline=None if seconds is None else clock.now() + seconds,
         metadata=deferred.stored_metadata(),
-        schema=json.dumps(tool.result_shape.schema) if tool.result_shape else None,
+        schema=deferred.schema() or (json.dumps(tool.result_shape.schema) if tool.result_shape else None),
         notes=dict(notes) or None,
     )
 

@@ -13,9 +13,10 @@ from backstay.loop import checkpoints, deferral
 from backstay.loop.state import RunState, State
 from backstay.loop.state.call import AwaitingResult
 from backstay.loop.state.conversation import with_late_outcome
+from backstay.loop.state.workflow_calls import marked_resumable
 
 # The entries of an ordinary step. They change nothing but their run's turn and the ledger, so no index needs them.
-_ORDINARY = {e.ModelRequested, e.ModelReplied, e.CallIntent, e.CallEnded, e.HookRan}
+_ORDINARY = {e.ModelRequested, e.ModelReplied, e.CallIntent, e.CallEnded, e.HookRan, e.CallProposed}
 _ENDS_A_WAIT = (e.CallEnded, e.LateOutcome, e.CallDeferred, e.CallResolved, e.CallWoken)
 
 
@@ -83,8 +84,10 @@ class Draft:
     def add(self, run_id: str, *bodies: e.EntryBody) -> None:
         """Add these entries of a run, and fold them. Nothing is written until `save`."""
         for body in bodies:
-            entry = e.Entry(self.state.head + 1, clock.now(), run_id, body)
             old = self.state.run(run_id)
+            if old and old.halt and old.reopens_calls:
+                body = marked_resumable(old, body)
+            entry = e.Entry(self.state.head + 1, clock.now(), run_id, body)
             run, charge = self.state.apply(entry)
             self.entries.append(entry)
             self._is_ordinary &= type(body) in _ORDINARY

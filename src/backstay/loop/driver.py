@@ -33,6 +33,7 @@ from backstay.loop.model_step import ModelStep
 from backstay.loop.protocols import Bodies, RunSetup, StepPlan
 from backstay.loop.state import RunState, State
 from backstay.loop.state.call import AwaitingApproval, AwaitingResult, Proposed, Resolved
+from backstay.loop.state.workflow_calls import is_deciding
 from backstay.loop.unread import carry_over
 from backstay.loop.validation import AnswerValidator
 
@@ -127,6 +128,10 @@ class Driver:
             return
 
         run = self._draft.state.runs[self._run_id]
+        program = self._setup.program
+        if program and is_deciding(run) and (proposed := await program.advance(self.state, self._draft)):
+            self._draft.add(self._run_id, *proposed)
+            return
         step = d.decide(run, self._facts, self._in_flight.keys() | self._staged.keys(), clock.now(), self._shutdown)
         if self._pending_plan and self._pending_plan.step != step:
             self._drop_plan()
@@ -176,7 +181,7 @@ class Driver:
             case d.ValidateReply():
                 return await self._validator.plan_reply(run, submits=self._model.answers_by_tool())
             case d.CancelSubagent():
-                return StepPlan(await setup.subagents.recall(step.intent))
+                return StepPlan(await setup.subagents.recall(step.intent, resumable=run.reopens_calls))
             case d.ReleaseThread():
                 await setup.resources.close()
                 return StepPlan([step.body] if step.body else [])
@@ -399,4 +404,6 @@ class Driver:
         self._feed.fail(None)
         if self._in_flight:
             await asyncio.wait([effect.task for effect in self._in_flight.values()])
+        if self._setup.program:
+            await self._setup.program.close()
         await self._setup.resources.close()

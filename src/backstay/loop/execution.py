@@ -21,12 +21,12 @@ from backstay.core.hooks import Replace, Retry, Stop
 from backstay.core.log import log
 from backstay.core.messages import Content, Outcome, storable, text_of
 from backstay.core.redact import redact
-from backstay.core.results import content_of, read_result
+from backstay.core.results import content_of, read_result, read_typed_result
 from backstay.core.tool import Happened, Tool
 from backstay.journal import entries as e
 from backstay.loop import deferral
 from backstay.loop.activity import Activity
-from backstay.loop.call_endings import UNCHECKED, ended, unfinished_call
+from backstay.loop.call_endings import CONFIRMED, UNCHECKED, ended, unfinished_call
 from backstay.loop.failures import UnknownOutcome, may_still_arrive
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import Invocation, describe
@@ -43,6 +43,7 @@ class CallExecutor:
     def __init__(self, setup: RunSetup, append: Callable[[e.EntryBody], Coroutine[Any, Any, None]]) -> None:
         self._setup = setup
         self._append = append
+        self._read_result = read_typed_result if setup.agent.is_workflow else read_result
         self.closing = False
 
     async def perform(
@@ -84,7 +85,7 @@ class CallExecutor:
         arguments = tool.parameters.parse(call.arguments, call.pinned)
         observed = None if tool.effect == "read" else Activity()
         invocation = self._setup.resources.invoke(
-            tool.function, arguments, context, then=_read_unless_deferred, observed=observed
+            tool.function, arguments, context, then=self._read_unless_deferred, observed=observed
         )
         if tool.effect != "read":
             self._setup.detached_writes.watch(invocation)
@@ -112,6 +113,9 @@ class CallExecutor:
             return await self._end_after_error(call, tool, context, notes, invocation)
         return await self.result(call, outcome, parts, notes)
 
+    def _read_unless_deferred(self, value: object) -> tuple[Content, ...] | Deferred[Any]:
+        return value if isinstance(value, Deferred) else self._read_result(value)
+
     async def _end_after_error(
         self, call: CallState, tool: Tool, context: ToolContext, notes: Mapping[str, str], invocation: Invocation
     ) -> Bodies:
@@ -127,7 +131,7 @@ class CallExecutor:
         if isinstance(happened, Happened):
             return await self.confirm(call, tool, happened.result, notes)
         if happened:
-            confirmed = f"The call raised {problem}, but it is confirmed that it took effect."
+            confirmed = f"The call raised {problem}, {CONFIRMED}"
             return await self.result(call, "ok", content_of(confirmed), notes)
         if never_acted or (happened is False and not in_flight):
             return await self.result(call, "failed", content_of(f"Failed: {problem}"), notes)
@@ -215,7 +219,8 @@ class CallExecutor:
         """Return the entries for a call that is found to have happened, with this result."""
         if isinstance(result, Deferred):
             return await self.defer(call, tool, result, notes)
-        return await self.result(call, "ok", content_of(result), notes)
+        parts = self._read_result(result) if isinstance(result, str) else content_of(result)
+        return await self.result(call, "ok", parts, notes)
 
     async def defer(self, call: CallState, tool: Tool, deferred: Deferred[Any], notes: Mapping[str, str]) -> Bodies:
         """Return the entries that make the call wait. Its note passes the result hooks, as the model may read it."""
@@ -281,10 +286,6 @@ class CallExecutor:
     ) -> WrappedCall:
         arguments = tool.parameters.parse(call.arguments, call.pinned)
         return WrappedCall(self._setup.run, tool, arguments, context, provided, self._append, attached)
-
-
-def _read_unless_deferred(value: object) -> tuple[Content, ...] | Deferred[Any]:
-    return value if isinstance(value, Deferred) else read_result(value)
 
 
 def _outcome(invocation: Invocation) -> tuple[Outcome, tuple[Content, ...]]:

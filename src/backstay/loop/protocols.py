@@ -18,7 +18,7 @@ from backstay.core.tool import Happened, Tool
 from backstay.journal import entries as e
 from backstay.journal.ledger import Cap
 from backstay.journal.store import Connection
-from backstay.loop.draft import CapExceeded
+from backstay.loop.draft import CapExceeded, Draft
 from backstay.loop.feed import Feed, Preview
 from backstay.loop.invocation import Invocation
 from backstay.loop.request_mask import RequestMask
@@ -230,8 +230,8 @@ class SubagentRunner(Protocol):
     async def delegate(self, intent: e.CallIntent, agent: Agent, prompt: str, state: State) -> Bodies:
         """Start the subagent's run or go on with it, until it ends or waits."""
 
-    async def recall(self, intent: e.CallIntent) -> Bodies:
-        """Cancel the subagent's run."""
+    async def recall(self, intent: e.CallIntent, *, resumable: bool = False) -> Bodies:
+        """Cancel the subagent's run, or if it is to be `resumable` with its parent, stop it."""
 
     async def is_unread_above(self, run: str) -> bool:
         """Return whether a run above this one, as its parent or by enclosing it, has an unread message."""
@@ -260,6 +260,19 @@ class PendingWrites(Protocol):
 
     async def wait(self) -> None:
         """Wait for these writes to end."""
+
+
+class Program(Protocol):
+    """A workflow's function while one driver drives its run. It proposes the calls, in place of a model."""
+
+    async def advance(self, committed: State, draft: Draft) -> Bodies:
+        """Give the function the results that it has not had, and return the entries for what it does next.
+
+        `draft` is on top of `committed`, and may yet be dropped.
+        """
+
+    async def close(self) -> None:
+        """Discard the function where it stands."""
 
 
 class RunObserver(Protocol):
@@ -306,6 +319,7 @@ class RunSetup:
     others: OtherRuns
     detached_writes: PendingWrites
     observer: RunObserver | None
+    program: Program | None = None
 
 
 def context_for(run: RunInfo, call: CallState, **private: Any) -> ToolContext:

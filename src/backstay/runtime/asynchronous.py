@@ -298,7 +298,7 @@ class AsyncRuntime(Service):
     async def run(
         self,
         agent: Agent[T],
-        prompt: str,
+        prompt: Any,
         *,
         run_id: str | None = None,
         thread: str | None = None,
@@ -338,7 +338,7 @@ class AsyncRuntime(Service):
     async def start(
         self,
         agent: Agent[T],
-        prompt: str,
+        prompt: Any,
         *,
         run_id: str | None = None,
         thread: str | None = None,
@@ -356,6 +356,7 @@ class AsyncRuntime(Service):
     ) -> Run[T]:
         """Store a run, and return it without waiting. If `run_id` is known already, that run is returned.
 
+        `prompt` is text for an agent, and for a workflow its input.
         `thread` continues a conversation, or names a new one. `model` and `budget` override the agent's for this run.
         `approval` is a mode that applies as well as the agent's own. `skill` is loaded from the start.
         `client_tools` are carried out by the caller, if the agent has `ClientTools`.

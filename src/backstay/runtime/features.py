@@ -15,6 +15,7 @@ _LISTED = (
     "backstay.agents.feature:FEATURE",
     "backstay.schedules.feature:FEATURE",
     "backstay.learning.feature:FEATURE",
+    "backstay.workflows.feature:FEATURE",
 )
 # A name that is wrong stops `import backstay` here.
 FEATURES: tuple[Feature, ...] = tuple(pkgutil.resolve_name(name) for name in _LISTED)

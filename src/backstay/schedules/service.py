@@ -93,7 +93,7 @@ class AsyncScheduleService(Service):
             agent = await AsyncAgentService(self._opener, self._viewer).load(agent, tenant=who.tenant)
         if self._viewer and budget is not None:
             raise NotAllowed("Only the host may give a schedule a budget of its own. Leave it out.")
-        if len(words := text_of(inputs.prompt(prompt))) > MAX_PROMPT:
+        if len(words := text_of(inputs.prompt_for(agent, prompt))) > MAX_PROMPT:
             raise InvalidInput(f"A schedule's prompt has at most {MAX_PROMPT:,} characters. Shorten it.")
         check_choice("missed", missed, Missed, InvalidInput)
         name = scoped("A schedule's id", new_id("schedule") if id is None else id, who.tenant)

@@ -12,9 +12,9 @@ from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, Request, Response
 
-from backstay import Approval, AsyncRuntime, BackstayError, Document, InvalidInput, NotFound, Run, attachment, events
+from backstay import Approval, AsyncRuntime, BackstayError, Document, InvalidInput, NotFound, Run, attachment
 from backstay.server import agui_waits
-from backstay.server.agui_events import ClientMessages, final_event
+from backstay.server.agui_events import ClientMessages, final_event, may_have_calls
 from backstay.server.dependencies import Id, State, View
 from backstay.server.sse import stream
 from backstay.types import Attachable
@@ -151,7 +151,7 @@ async def _events(
             async with contextlib.aclosing(rt.events(run, seen)) as following:  # type: ignore[type-var]
                 async for event in following:
                     seen = event.id or seen
-                    made = await host.reply_calls(run, seen) if isinstance(event, events.Replied) else ()
+                    made = await host.reply_calls(run, seen) if may_have_calls(event) else ()
                     for each in transcript.translate(event, made):
                         yield each
             run = await rt.get(run)

@@ -41,7 +41,7 @@ class ClientMessages:
         self.ended = False
 
     def translate(self, event: ev.Event, calls: Sequence[Call] = ()) -> Iterator[ui.BaseEvent]:
-        """Yield the AG-UI events for one event of the run. For a `Replied`, `calls` are its tool calls."""
+        """Yield the AG-UI events for one event of the run. `calls` are the tool calls that it asks for."""
         self.ended = isinstance(event, ev.RunEnded)
         match event:
             case ev.AttemptStarted():
@@ -58,6 +58,9 @@ class ClientMessages:
                 yield from self._withdraw()
             case ev.Replied(text=text) | ev.AttemptFailed(kept=text):
                 yield from self._finish(text, [each for each in calls if each.name not in self._client_tools])
+            case ev.Note() if calls:  # A workflow's call is a message of its own.
+                self._reply = f"{self._run}:{event.id}"
+                yield from self._finish("", calls)
             case ev.CallFinished() | ev.CallFailed() if event.call in self._calls:
                 if (id := f"{self._run}:{event.call}") not in self._messages:
                     self._messages[id] = ui.ToolMessage(id=id, tool_call_id=event.call, content=event.result)
@@ -121,6 +124,11 @@ class ClientMessages:
         elif (previous.content or "", len(getattr(previous, "tool_calls", None) or ())) != (text, len(tool_calls)):
             # The client's copy of this reply was cut off.
             yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+
+
+def may_have_calls(event: ev.Event) -> bool:
+    """Return whether an event is one at which calls are asked for, by a model or by a workflow."""
+    return isinstance(event, ev.Replied) or (isinstance(event, ev.Note) and event.kind == "call_proposed")
 
 
 def _redacted_arguments(call: Call) -> str:

@@ -77,10 +77,13 @@ class NewClientTool(RequestBody):
 
 
 class NewRun(RequestBody):
-    """A known `run_id` gives that run. `model` is a profile of the catalog, and `approval` can only ask for more."""
+    """A known `run_id` gives that run. `model` is a profile of the catalog, and `approval` can only ask for more.
+
+    `prompt` is text for an agent, and for a workflow its input as JSON.
+    """
 
     agent: Name
-    prompt: str
+    prompt: Any
     run_id: Name | None = None
     thread: Name | None = None
     uploads: Annotated[tuple[Name, ...], Field(max_length=MAX_ATTACHMENTS)] = ()

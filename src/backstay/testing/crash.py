@@ -51,7 +51,7 @@ _MAX_CUTS_SHOWN = 4
 
 def crash_test(
     agent: Agent[T],
-    prompt: str,
+    prompt: Any,
     *,
     model: Models | None = None,
     reset: Callable[[], object] | None = None,
@@ -209,8 +209,10 @@ class _CrashTrial:
         self.run = run
         self.problems += audit_calls(calls, self._observed, {(each.run, each.call) for each in run.interrupted})
         self.problems += audit_answer(run, entries)
-        self.problems += audit_spend(run, plan.agent.budget | plan.request["budget"], plan.settings["limits"])
-        if run.status == "failed":
+        budget = plan.agent.budget | plan.request["budget"]
+        self.problems += audit_spend(run, budget, plan.settings["limits"], is_workflow=plan.agent.is_workflow)
+        # A workflow that does not catch an interrupted write fails, and so does not repeat it.
+        if run.status == "failed" and not (run.reason == "call_failed" and run.interrupted):
             self.problems.append(f"The run failed ({run.reason}): {run.message}")
         try:
             if plan.check and (verdict := _resolved(plan.check(run))) is not None and not verdict:

@@ -71,7 +71,7 @@ def histories(agent: Agent, entries: Sequence[e.Entry], observed: Observations) 
     lineages: dict[str, tuple[Agent, ...]] = defaultdict(lambda: (agent,))
     for entry in entries:
         body, lineage = entry.body, lineages[entry.run]
-        for call in body.message.calls if isinstance(body, e.ModelReplied) else ():
+        for call in _calls_asked_for(body):
             tool = lineage[-1].tools_by_name.get(call.name)
             calls[entry.run, call.id] = CallHistory(entry.run, call, tool, _is_gated(tool, lineage), call.arguments)
         if (history := calls.get((entry.run, getattr(body, "call", "")))) is None:
@@ -94,6 +94,12 @@ def histories(agent: Agent, entries: Sequence[e.Entry], observed: Observations) 
         if history := calls.get((execution.run, execution.call)):
             history.executions.append((execution, approved))
     return calls
+
+
+def _calls_asked_for(body: e.EntryBody) -> Sequence[Call]:
+    if isinstance(body, e.CallProposed):
+        return [Call(body.tool, body.arguments, body.call)]
+    return body.message.calls if isinstance(body, e.ModelReplied) else ()
 
 
 def call_of_approval(calls: dict[CallKey, CallHistory], approval: str) -> CallHistory:
@@ -154,9 +160,10 @@ def audit_answer(run: Run, entries: Sequence[e.Entry]) -> Iterator[str]:
     if run.status != "completed":
         return
     last = replies[-1] if replies else None
-    if not last or last.stop != "end":
+    is_workflow = any(isinstance(each.body, e.Submitted) and each.body.workflow for each in entries[:1])
+    if not is_workflow and (not last or last.stop != "end"):
         yield "The run is completed, but the model's last reply was not whole."
-    elif not (last.message.text.strip() or any(call.name == SUBMIT for call in last.message.calls)):
+    elif last and not (last.message.text.strip() or any(call.name == SUBMIT for call in last.message.calls)):
         yield "The run is completed, but the model's last reply was no answer."
     else:
         try:
@@ -165,12 +172,15 @@ def audit_answer(run: Run, entries: Sequence[e.Entry]) -> Iterator[str]:
             yield f"The run is completed, but its output cannot be read: {error}"
 
 
-def audit_spend(run: Run, budget: Budget, limits: Sequence[SpendLimit]) -> Iterator[str]:
+def audit_spend(run: Run, budget: Budget, limits: Sequence[SpendLimit], *, is_workflow: bool = False) -> Iterator[str]:
     """Yield a problem for each budget or spend limit that the run exceeded."""
     usage = run.usage
     tokens = usage.input_tokens + usage.output_tokens
     spent = {"usd": usage.usd or 0, "tokens": tokens, "steps": usage.steps, "tool_calls": usage.tool_calls}
-    for bound in (Budget(steps=DEFAULT_STEPS) | budget, *(limit for limit in limits if limit.per != "group")):
+    for bound in (
+        Budget(steps=None if is_workflow else DEFAULT_STEPS) | budget,
+        *(limit for limit in limits if limit.per != "group"),
+    ):
         for measure, amount in spent.items():
             if (most := getattr(bound, measure, None)) is not None and amount > most:
                 yield f"The run overspent: {measure} is {amount:g}, and its {type(bound).__name__} allows {most:g}."

@@ -99,7 +99,7 @@ def _check_models(app: RuntimeOptions, options: ModelOptions) -> Iterator[Findin
     from backstay.cli.config import settings
 
     found = settings.load(Path.cwd(), quiet=True)
-    own = [member.model for agent in app.agents.values() for member in agent.with_subagents()]
+    own = [member.model for agent in app.agents.values() for member in agent.with_subagents() if not member.is_workflow]
     own += app.catalog.models.values() if app.catalog else ()
     bases = own if own and options.model is None else [found.model_for(options.model)]
     chosen = [models.chosen(options, found.profiles, base) or base for base in bases]

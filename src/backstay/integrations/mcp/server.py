@@ -21,6 +21,7 @@ from backstay.engine import inputs
 from backstay.engine.views import Run
 from backstay.engine.wait_views import ResultWait, TimeWait
 from backstay.runtime.asynchronous import AsyncRuntime
+from backstay.workflows import Workflow
 
 _UNFINISHED = ("queued", "running")
 _WAKING_SECONDS = 0.05
@@ -97,6 +98,8 @@ def _tools(rt: AsyncRuntime, agents: Sequence[Agent], options: dict[str, Any]) -
                 agent, prompt, thread=thread or None, run_id=run_id or None, if_busy="error", **options
             )
 
+        if isinstance(agent, Workflow) and agent.input_shape:
+            start.__annotations__["prompt"] = agent.input
         return Tool(start, name=agent.name, description=agent.description or f"Hand a task to the {agent.name} agent.")
 
     own = {tool.name: tool for tool in (Tool(get_run), Tool(cancel_run))}
@@ -141,7 +144,7 @@ def _result(run: Run) -> types.CallToolResult:
         data["message"] = f"{run.message} You cannot end that wait. Do not start it again: call get_run later."
         data["pending"] = [_pending(each) for each in run.waits if isinstance(each, ResultWait | TimeWait)]
     else:
-        is_working = run.status in _UNFINISHED and run.reason not in ("restored", "policy_missing")
+        is_working = run.status in _UNFINISHED and not run.is_held
         data["message"] = "It is still working. Call get_run." if is_working else run.message
     if run.interrupted:
         data["may_have_happened"] = [{"tool": each.tool, "arguments": dict(each.arguments)} for each in run.interrupted]

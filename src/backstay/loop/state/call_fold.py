@@ -25,6 +25,7 @@ from backstay.loop.state.call import (
 from backstay.loop.state.conversation import ConversationState, with_late_outcome
 from backstay.loop.state.pending import late_result
 from backstay.loop.state.run import RunState
+from backstay.loop.state.workflow_calls import put_workflow_call
 
 MAX_CHANGED = 200
 _ONE_CALL = Tally(tool_calls=1)
@@ -71,7 +72,10 @@ def fold_call_entry(state: ConversationState, run: RunState | None, entry: e.Ent
         case _:
             assert_never(body)
 
-    _put_call(state, run, call, changed)
+    if run.submitted.workflow:
+        put_workflow_call(run, call, changed)
+    else:
+        _put_call(state, run, call, changed)
     if run.status == "waiting" and (
         isinstance(body, e.CallWoken | e.CallResolved) or not any(each.open_request for each in run.calls)
     ):
@@ -171,7 +175,7 @@ def _finish(
             run.warned_at = state.calls_made
     else:
         _track_uncertain(state, run, call.intent, end)
-        if run.recent_calls or call.intent.effect != "read":
+        if (run.recent_calls or call.intent.effect != "read") and not run.submitted.workflow:
             _track_repeats(run, call, result)
     run.crashes = 0
     run.last_seen = at

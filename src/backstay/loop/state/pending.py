@@ -60,6 +60,8 @@ def describe(call: CallState) -> str:
 
 
 def _results_so_far(run: RunState) -> list[ToolResult]:
+    if run.submitted.workflow:  # Its calls are no part of the conversation.
+        return []
     return [call.result or _pending_result(call) for call in run.calls]
 
 

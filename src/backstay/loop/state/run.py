@@ -121,6 +121,11 @@ class RunState(msgspec.Struct):
                 deadlines.append(each.phase.deadline)
         return min(deadlines) if deadlines else None
 
+    @property
+    def reopens_calls(self) -> bool:
+        """Whether it is a workflow that is ending for now. The calls that this closes open again if it is resumed."""
+        return self.submitted.workflow and self.halt is not None and self.halt.status != "cancelled"
+
     def withhold(self, message: withheld_replies.M) -> withheld_replies.M:
         """Return the message, marked as withheld from the caller if the run has output hooks."""
         if "output" in self.screened:

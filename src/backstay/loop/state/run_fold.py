@@ -17,6 +17,7 @@ from backstay.loop.state.call import IN_PROGRESS, CallState, Finished
 from backstay.loop.state.conversation import ConversationState
 from backstay.loop.state.pending import GO_ON
 from backstay.loop.state.run import MAX_TITLE, RunState
+from backstay.loop.state.workflow_calls import reopen_workflow_calls
 
 
 def new_run(entry: e.Entry, submitted: e.Submitted) -> RunState:
@@ -140,7 +141,9 @@ def _halt(run: RunState, halted: e.Halted) -> None:
 
 def _resume(state: ConversationState, run: RunState, resumed: e.Resumed) -> None:
     if run.ended:
-        if any(_is_resumable(call) for call in run.last_turn):
+        if run.submitted.workflow:
+            reopen_workflow_calls(run)
+        elif any(_is_resumable(call) for call in run.last_turn):
             # No model has seen these results.
             if run.is_set_aside:
                 reopened = {call.call.id for call in run.last_turn if _is_resumable(call)}

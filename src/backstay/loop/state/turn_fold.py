@@ -6,7 +6,7 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from backstay.core.endpoint import Tokens
-from backstay.core.messages import AssistantMessage, Content, Text, UserMessage
+from backstay.core.messages import AssistantMessage, Call, Content, Text, UserMessage
 from backstay.journal import entries as e
 from backstay.journal.ledger import NANO, Charge, Tally, slot_of
 from backstay.loop import withheld_replies
@@ -43,6 +43,10 @@ def fold_turn_entry(state: ConversationState, run: RunState | None, entry: e.Ent
             run.reminders += 1
         case e.Answered():
             _answer(state, run, body)
+        case e.CallProposed():
+            run.calls += (CallState(Call(body.tool, body.arguments, body.call), body.arguments),)
+            state.calls_made += 1
+            run.has_reply = True
         case e.HookRan():
             _note_ruling(state, run, body)
         case _:
@@ -135,6 +139,8 @@ def _fail(state: ConversationState, run: RunState, failed: e.ModelRequestFailed)
 
 
 def _answer(state: ConversationState, run: RunState, answered: e.Answered) -> None:
+    if run.submitted.workflow:  # The conversation has only a workflow's input and its output.
+        state.messages.append(AssistantMessage((Text(answered.output or ""),)))
     run.answer = answered if answered.output is not None else e.Answered(state.messages[-1].text)
     run.reply = None
     if "output" in run.screened:
