@@ -20,6 +20,7 @@ __all__ = [
     "CallStarted",
     "CallWaiting",
     "Event",
+    "HandedOff",
     "MessageSent",
     "Note",
     "OutputDelta",
@@ -91,7 +92,7 @@ class MessageSent(Event, frozen=True, tag="message_sent"):
 
 
 class RunStarted(Event, frozen=True, tag="run_started"):
-    """The run left the queue. This happens at first, and again after each wait or crash."""
+    """The run left the queue. This happens at first, and again after each wait, crash or handoff."""
 
 
 class AttemptStarted(Event, frozen=True, tag="attempt_started"):
@@ -179,6 +180,13 @@ class ApprovalDecided(Event, frozen=True, tag="approval_decided"):
     verdict: str
     by: str | None
     reason: str
+
+
+class HandedOff(Event, frozen=True, tag="handed_off"):
+    """The agent `by` has handed the conversation to `agent`, which goes on in the same run."""
+
+    agent: str
+    by: str
 
 
 class RunWaiting(Event, frozen=True, tag="run_waiting"):

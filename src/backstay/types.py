@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, TypeAlias
 
 from backstay.context import attachments
-from backstay.core import agent, budget, messages
+from backstay.core import agent, budget, messages, model
 from backstay.core.lazy import lazy_exports
 from backstay.core.messages import AssistantMessage
 from backstay.engine import resolutions, run_waiter, settings, transitions
@@ -47,6 +47,7 @@ __all__ = [
     "LimitStatus",
     "Missed",
     "Mode",
+    "ModelFunction",
     "Part",
     "Per",
     "Places",
@@ -73,6 +74,8 @@ Missed: TypeAlias = records.Missed
 """Whether a schedule's missed ticks start one run in all, none, or one each."""
 Mode: TypeAlias = agent.Mode
 """An approval mode, which says which calls ask a person first."""
+ModelFunction: TypeAlias = model.ModelFunction
+"""A function, sync or async, that is given a run and returns its model."""
 Part: TypeAlias = messages.Part
 """A part of a model's reply."""
 Per: TypeAlias = budget.Per

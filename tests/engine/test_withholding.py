@@ -284,7 +284,7 @@ async def test_a_run_that_did_not_record_its_hooks_is_judged_by_their_rulings(st
     agent, prompt, _ = CASES[case]()
     put = runs.put
     with monkeypatch.context() as older:
-        older.setattr("backstay.engine.submission.points_of", lambda hooks: ())
+        older.setattr("backstay.engine.handoffs.points_of", lambda hooks: ())
         older.setattr("backstay.loop.model_step.points_of", lambda hooks: ())
         older.setattr(runs, "put", lambda db, run: put(db, msgspec.structs.replace(run, screened=None)))
         async with AsyncRuntime(store) as rt:

@@ -22,7 +22,7 @@ def for_new_run(common: Common, start: StartOptions, model: ModelOptions) -> tup
         from backstay.cli.terminal_agent import builtin
 
         app = builtin.app_by_name(settings, Path.cwd(), name=start.agent, model=model.model)
-        return app, models.chosen(model, app.profiles, app.agent.model) or app.agent.model
+        return app, models.chosen(model, app.profiles, app.agent.model) or models.fixed(app.agent.model)
     app = App(settings, apps.choose_agent(settings, start.agent), context=context, profiles=profiles_for(model))
     return app, models.chosen(model, app.profiles, app.agent.model)
 
@@ -43,13 +43,14 @@ def for_run(
             f"the run, or use: {command}"
         )
     default = app.agent.model
-    earlier = models.restored(request.model, [default, *app.profiles.values()]) if request.model else default
+    known = [*filter(None, [models.fixed(default)]), *app.profiles.values()]
+    earlier = models.restored(request.model, known) if request.model else default
     if earlier is None and model.model is None:
         command = common.command("resume", run.id, "--model", "NAME")
         raise DefinitionError(f"The model of run {run.id} has a secret, which was not stored. Give it again: {command}")
     if chosen := models.chosen(model, app.profiles, earlier or default):
         return app, chosen
-    return app, earlier if lacks_secrets else None
+    return app, models.fixed(earlier) if lacks_secrets else None
 
 
 def _agent_of(settings: RuntimeOptions, run: Run, request: RunRequest) -> Agent | None:
@@ -122,6 +123,7 @@ def start(
             model=model,
             budget=budget.budget(),
             approval=options.mode(),
+            restart=options.restart,
             if_busy="error",  # Otherwise it would queue behind a run that this command does not drive.
         )
     except ThreadBusy:

@@ -70,8 +70,12 @@ class Display:
                 self._activity = "waiting"
                 if event.note:
                     note(f"  {one_line(event.note, 160)}", "dim")
+            case events.CallFinished() if event.tool.startswith("transfer_to_") and event.call not in self.calls:
+                self._show_reply()  # The handoff follows, and its result is only for the model.
             case events.CallFinished() | events.CallFailed():
                 self._show_result(event, self.calls.pop(event.call, None))
+            case events.HandedOff():
+                note(f"→ {event.by} handed over to {event.agent}", "cyan")
             case events.RunEnded() if event.status != "completed":
                 self._show_reply()
                 self._failure = ""

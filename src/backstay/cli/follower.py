@@ -84,7 +84,7 @@ def drive(common: Common, rt: Runtime, run: Run, after: int) -> int:
 
 def run_to_json(run: Run) -> dict[str, Any]:
     """Return a run as `--json` prints it."""
-    return {**to_json_data(run), "output": run.json_output}
+    return {**to_json_data(run), "output": run.json_output, "context": run.json_context}
 
 
 def say_answer(run: Run) -> None:

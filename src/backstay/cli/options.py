@@ -120,6 +120,7 @@ class StartOptions:
     skill: Annotated[str | None, option("NAME", "Apply this skill from the start.")] = None
     caller: Annotated[str | None, option("ID", "Who the run acts for.")] = None
     context: Annotated[str | None, option("JSON", "The run's context, for an agent of the app.")] = None
+    restart: Annotated[bool, flag("--restart", "Go to the agent itself, if it has handed the thread on.")] = False
 
     def mode(self) -> Mode | None:
         """Check `--approval`, and return it."""

@@ -20,7 +20,7 @@ from backstay.core.agent import Agent
 from backstay.core.endpoint import Endpoint, Reply, Request, ToolSpec
 from backstay.core.errors import ContextOverflow, ModelError
 from backstay.core.messages import Call, Reasoning, Text, storable
-from backstay.core.model import Models
+from backstay.core.model import Models, is_model_function
 from backstay.core.redact import redact
 from backstay.core.tool import Tool
 from backstay.journal import entries as e
@@ -212,6 +212,7 @@ class ContextWindow:
         if self._gave_up and not (urgent or state.shaper_request):
             return None
         models = self._settings.model
+        assert not is_model_function(models)  # The engine has asked it for this run's model.
         chain = (endpoint,) if models is None else self._resolve(models)
         # By default the summariser is the run's own model, so a fallback brings another.
         tries = TRIES * (len(chain) if models else run.fallbacks + 1) - failures

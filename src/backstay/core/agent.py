@@ -1,8 +1,9 @@
 """Defines an agent: a model with its instructions, tools and limits. It holds no state, so runs can share it."""
 
+import collections
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, TypeAlias, overload
 
 from typing_extensions import TypeForm, TypeVar
@@ -10,9 +11,10 @@ from typing_extensions import TypeForm, TypeVar
 from backstay.core.budget import Budget, check_amount, check_choice
 from backstay.core.compaction import Compaction
 from backstay.core.errors import DefinitionError
+from backstay.core.handoffs import transfer_tool
 from backstay.core.hooks import Hook
 from backstay.core.messages import storable, text_of
-from backstay.core.model import Models
+from backstay.core.model import ModelFunction, Models, check_model_function, is_model_function
 from backstay.core.names import check_name
 from backstay.core.output import SUBMIT, OutputFormat
 from backstay.core.results import content_of
@@ -30,7 +32,8 @@ class Agent(Generic[T]):
 
     Args:
         name: Runs are stored under it, and continued by whichever process has an agent of that name.
-        model: A `Model`, its name, or a list of them to fall back through.
+        model: A `Model`, its name, or a list of them to fall back through. A function of the run that returns one
+            of these is asked whenever a process takes the run up, and what it returns is never stored.
         instructions: Text, a template, or a function of the run. They are rendered once, and kept with the run.
         tools: Tools, plain functions, other agents, and collections of these.
         output: The type of the answer, if not text. Anything that pydantic can validate.
@@ -44,6 +47,7 @@ class Agent(Generic[T]):
         memory: A `Memory`, to let it remember across threads.
         mentions: Resolvers for the `@names` in its callers' messages.
         scorer: A function that gives each finished run a score from 0 to 1, for learning and evaluation.
+        handoffs: The agents to which it may hand the conversation. Give one by name to close a circle.
     """
 
     is_workflow: ClassVar[bool] = False
@@ -54,7 +58,7 @@ class Agent(Generic[T]):
         self: "Agent[str]",
         name: str,
         *,
-        model: Models,
+        model: Models | ModelFunction,
         instructions: str | Callable[..., Any] = "",
         tools: Tools = (),
         output: None = None,
@@ -68,13 +72,14 @@ class Agent(Generic[T]):
         memory: Iterable[Tool] | None = None,
         mentions: Sequence[Callable[..., Any]] = (),
         scorer: Callable[..., Any] | None = None,
+        handoffs: "Sequence[Agent[Any] | str]" = (),
     ) -> None: ...
     @overload
     def __init__(
         self,
         name: str,
         *,
-        model: Models,
+        model: Models | ModelFunction,
         instructions: str | Callable[..., Any] = "",
         tools: Tools = (),
         output: TypeForm[T],
@@ -88,12 +93,13 @@ class Agent(Generic[T]):
         memory: Iterable[Tool] | None = None,
         mentions: Sequence[Callable[..., Any]] = (),
         scorer: Callable[..., Any] | None = None,
+        handoffs: "Sequence[Agent[Any] | str]" = (),
     ) -> None: ...
     def __init__(
         self,
         name: str,
         *,
-        model: Models,
+        model: Models | ModelFunction,
         instructions: str | Callable[..., Any] = "",
         tools: Tools = (),
         output: Any = None,
@@ -107,6 +113,7 @@ class Agent(Generic[T]):
         memory: Iterable[Tool] | None = None,
         mentions: Sequence[Callable[..., Any]] = (),
         scorer: Callable[..., Any] | None = None,
+        handoffs: "Sequence[Agent[Any] | str]" = (),
     ) -> None:
         check_name("an agent", name)
         label = f"Agent {name!r}"
@@ -126,7 +133,11 @@ class Agent(Generic[T]):
             raise DefinitionError(f"{label}: hooks must be a list of Hook, as in [Hook('output', check)].")
         if not (scorer is None or callable(scorer)):
             raise DefinitionError(f"{label}: scorer must be a function of the finished run, not {scorer!r:.40}.")
+        if not isinstance(handoffs, list | tuple) or not all(isinstance(each, Agent | str) for each in handoffs):
+            raise DefinitionError(f"{label}: handoffs must be a list of agents or their names, not {handoffs!r:.80}.")
+        check_model_function(label, model)
         self.name = name
+        self.handoffs = tuple(handoffs)
         self.model = model
         self.instructions = storable(instructions) if isinstance(instructions, str) else instructions
         self.compaction = compaction or Compaction()
@@ -137,11 +148,13 @@ class Agent(Generic[T]):
         # What `replace` starts from, where the attribute of that name holds something derived.
         self._given = {"tools": tools, "compaction": compaction}
         self.toolsets: list[Toolset] = []
-        self.tools = tuple(flatten([tools, memory or ()], label, self.toolsets))
+        self.tools = tuple(flatten([tools, memory or (), self._transfer_tools()], label, self.toolsets))
         if kept := [name for each in self.toolsets for name in each.kept_results]:
             self.compaction = dataclasses.replace(self.compaction, keep_results=[*self.compaction.keep_results, *kept])
         # Set for a stored agent: the id of its version.
         self.stored_version: str | None = None
+        # Set on the copy that drives a run after a handoff: the agent that the run was started with.
+        self.acts_for: Agent[Any] | None = None
         self.output = output
         self.context = context
         self.budget = budget or Budget()
@@ -165,6 +178,18 @@ class Agent(Generic[T]):
                 raise DefinitionError(f"{label} has two tools named {each.name!r}. Rename one with @tool(name=...).")
             self.tools_by_name[each.name] = each
         check_aliases(self.tools, label)
+        for member in self.team().values():
+            self.check_takes_over(member)
+
+    def _transfer_tools(self) -> list[Tool]:
+        tools = [
+            transfer_tool(each) if isinstance(each, str) else transfer_tool(each.name, each.description)
+            for each in self.handoffs
+        ]
+        targets = [tool.handoff for tool in tools]
+        if self.name in targets or len(set(targets)) < len(targets):
+            raise DefinitionError(f"Agent {self.name!r}: handoffs must name other agents, each once, not {targets}.")
+        return tools
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r}, tools={list(self.tools_by_name)})"
@@ -191,9 +216,9 @@ class Agent(Generic[T]):
 
         delegate.__annotations__ = {"task": input}
         default = f"Hand a task to the {self.name} agent. It sees nothing of this conversation, so say all it needs."
-        # A toolset with no fixed tools may supply any tool at run time.
-        tools_are_known = all(any(each) for each in self.toolsets)
-        reads = self.approval == "read-only" or (tools_are_known and all(each.effect == "read" for each in self.tools))
+        team = self.team()
+        targets_are_known = all(tool.handoff in team for each in team.values() for tool in each.tools if tool.handoff)
+        reads = targets_are_known and all(each._only_reads() for each in team.values())
         delegating_tool = Tool(
             delegate,
             name=name or self.name,
@@ -218,6 +243,51 @@ class Agent(Generic[T]):
         """
         return text_of(content_of(task))
 
+    def _only_reads(self) -> bool:
+        # A toolset with no fixed tools may supply any tool at run time.
+        tools_are_known = all(any(each) for each in self.toolsets)
+        return self.approval == "read-only" or (tools_are_known and all(each.effect == "read" for each in self.tools))
+
+    def team(self, known: "Mapping[str, Agent[Any]] | None" = None) -> "dict[str, Agent[Any]]":
+        """Return this agent and all that its handoffs reach, by name.
+
+        A name means one of these agents if it can, and otherwise one of those that are `known`. Others are left out.
+
+        :meta private:
+        """
+        team: dict[str, Agent[Any]] = {self.name: self}
+        targets = collections.deque(self.handoffs)
+        names: list[str] = []
+        while targets or names:
+            if not targets:
+                if (name := names.pop()) not in team and known and name in known:
+                    targets.append(known[name])
+            elif isinstance(target := targets.popleft(), str):
+                names.append(target)
+            elif target.name not in team:
+                team[target.name] = target
+                targets += target.handoffs
+            elif target is not team[target.name] and target.name != self.name:  # The entry agent may be a copy.
+                raise DefinitionError(
+                    f"The handoffs of agent {self.name!r} reach two agents named {target.name!r}. Rename one."
+                )
+        return team
+
+    def check_takes_over(self, member: "Agent[Any]") -> None:
+        """Raise DefinitionError unless that agent can go on with a run that was started with this one.
+
+        :meta private:
+        """
+        if member is not self and member.is_workflow:
+            raise DefinitionError(f"{member.name!r} is a workflow, which takes no handoff. Give it as a tool instead.")
+        types = {"output": (self.output or str, member.output or str), "context": (self.context, member.context)}
+        for setting, (own, other) in types.items():
+            if own != other:
+                raise DefinitionError(
+                    f"Agent {self.name!r} can hand its run to {member.name!r}, so they must have the same {setting}=. "
+                    f"One has {own!r:.80}, and the other {other!r:.80}."
+                )
+
     def find_tool(self, name: str) -> Tool | None:
         """Return the fixed tool that has this name, or that had it before a rename.
 
@@ -225,12 +295,13 @@ class Agent(Generic[T]):
         """
         return self.tools_by_name.get(name) or next((each for each in self.tools if name in each.aliases), None)
 
-    def models_used(self, main: Models) -> list[Models]:
-        """Return all the models that a run may call, given its main model.
+    def models_used(self, main: Models | ModelFunction) -> list[Models]:
+        """Return all the models that a run may call, given its main model, except those that a function will choose.
 
         :meta private:
         """
-        return [main] if self.compaction.model is None else [main, self.compaction.model]
+        given = [main] if self.compaction.model is None else [main, self.compaction.model]
+        return [each for each in given if not is_model_function(each)]
 
     def needed_resources(self) -> Iterator[tuple[str, Hashable]]:
         """Yield the name of each tool or function that uses a resource, with that resource's key.
@@ -241,15 +312,22 @@ class Agent(Generic[T]):
         for function in filter(None, (self.instructions_function, *self.mention_resolvers)):
             yield from ((name_of(function.call), key) for key in function.needs.values())
 
-    def with_subagents(self) -> Iterator["Agent[Any]"]:
-        """Yield this agent and every subagent below it.
+    def with_subagents(self, known: "Mapping[str, Agent[Any]] | None" = None) -> Iterator["Agent[Any]"]:
+        """Yield this agent, those that it can hand off to, and every subagent below them. See `team` for `known`.
 
         :meta private:
         """
-        yield self
-        for each in self.tools:
-            if each.subagent:
-                yield from each.subagent.with_subagents()
+        seen: set[Agent[Any]] = set()
+
+        def visit(entry: Agent[Any]) -> Iterator[Agent[Any]]:
+            for member in entry.team(known).values():
+                if member not in seen:
+                    seen.add(member)
+                    yield member
+                    for subagent in filter(None, (tool.subagent for tool in member.tools)):
+                        yield from visit(subagent)
+
+        return visit(self)
 
 
 _SETTINGS = tuple(inspect.signature(Agent.__init__).parameters)[1:]

@@ -6,7 +6,7 @@ from typing import Any
 
 from backstay.core.errors import DefinitionError
 from backstay.core.messages import storable
-from backstay.core.model import Models
+from backstay.core.model import ModelFunction, Models, check_model_function
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class Compaction:
 
     Args:
         auto: False compacts only when `Runtime.compact` asks for it.
-        model: Writes the summaries. The default is the model that the run is using.
+        model: Writes the summaries. It may be a function of the run. The default is the run's own model.
         trigger: The size of prompt at which to compact.
         keep: How much of the latest turns a compaction leaves as it is. At most half the trigger is kept.
         preview: A larger result is shown as a preview. A fraction comes to at most 25,000 tokens.
@@ -30,7 +30,7 @@ class Compaction:
     """
 
     auto: bool = True
-    model: Models | None = None
+    model: Models | ModelFunction | None = None
     trigger: float = 0.85
     keep: float = 0.25
     preview: float = 0.25
@@ -42,6 +42,7 @@ class Compaction:
     notice: str = ""
 
     def __post_init__(self) -> None:
+        check_model_function("Compaction", self.model)
         for name in ("trigger", "keep", "preview"):
             size = getattr(self, name)
             is_size = (type(size) is int and size >= 100) or (type(size) is float and 0 < size <= 1)

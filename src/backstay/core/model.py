@@ -1,13 +1,17 @@
 """Describes which model to call, and with which settings. `backstay.models` turns the description into an endpoint."""
 
+import inspect
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 from urllib.parse import urlsplit
 
+from typing_extensions import TypeIs
+
+from backstay.core.caller import RunInfo
 from backstay.core.endpoint import Endpoint
 from backstay.core.errors import DefinitionError
 
@@ -134,6 +138,24 @@ class Model:
 
 Models: TypeAlias = str | Model | Endpoint | PydanticModel | Sequence[str | Model | Endpoint | PydanticModel]
 """A model, its name, or a list of those that are tried in turn."""
+
+
+ModelFunction: TypeAlias = Callable[[RunInfo[Any]], Models | Awaitable[Models]]
+"""A function, sync or async, that returns the model for one run."""
+
+
+def is_model_function(given: object) -> TypeIs[ModelFunction]:
+    """Return whether an agent's `model=` is a function of the run, and not a model."""
+    return callable(given) and not isinstance(given, Endpoint | PydanticModel)
+
+
+def check_model_function(label: str, given: object) -> None:
+    """Raise DefinitionError if `model=` is a function that cannot be called with the run alone."""
+    if is_model_function(given):
+        try:
+            inspect.signature(given).bind(None)
+        except (TypeError, ValueError):
+            raise DefinitionError(f"{label}: a model function takes the run, as in lambda run: Model(...).") from None
 
 
 def is_url(url: object) -> bool:

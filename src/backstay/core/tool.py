@@ -145,6 +145,8 @@ class Tool(Generic[P, R]):
         self.asks_person = False
         # Whether it may run beside neighbouring reads, if it is a read. What follows a sleep must not.
         self.overlaps = True
+        # Set for the tool that hands the conversation over: the name of the agent that gets it.
+        self.handoff = ""
         # None for a user's tool, which may do anything.
         self.confined_to: Confinement | None = None
 

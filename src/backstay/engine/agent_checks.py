@@ -6,6 +6,7 @@ from backstay.core.agent import Agent
 from backstay.core.budget import Budget
 from backstay.core.errors import DefinitionError
 from backstay.core.model import Models
+from backstay.engine import handoffs
 from backstay.engine.extensions import Extensions
 from backstay.engine.settings import Settings, type_name
 from backstay.guard.meter import no_price
@@ -28,10 +29,13 @@ class AgentChecker:
         """Raise `DefinitionError` if this engine cannot run the agent or one of its subagents."""
         if not isinstance(agent, Agent):
             raise DefinitionError(f"{agent!r:.80} is not an Agent. Make one with Agent(name, model=...).")
+        handoffs.check(agent, self._settings.agents)
         self.check_rules(agent)
         for check in self._extensions.agent_checks:
             check(agent)
-        for member in agent.with_subagents():
+        for member in agent.with_subagents(self._settings.agents):
+            for subagent in filter(None, (tool.subagent for tool in member.tools)):
+                handoffs.check(subagent, self._settings.agents)
             for models in member.models_used(member.model):
                 self._endpoints.resolve(models)
             if self._settings.drive == "none":
@@ -56,14 +60,18 @@ class AgentChecker:
     def check_prices(self, agent: Agent, model: Models | None, budget: Budget | None, group: str | None) -> None:
         """Raise if a limit in dollars would apply to a model whose price is unknown."""
 
-        def visit(member: Agent, models: Models, limited: bool) -> None:
-            if limited:
-                for each in member.models_used(models):
+        seen: set[tuple[Agent, bool]] = set()  # Through a handoff by name, an agent may be its own subagent.
+
+        def visit(entry: Agent, override: Models | None, limited: bool) -> None:
+            for member in entry.team(self._settings.agents).values():
+                for each in member.models_used(member.model if override is None else override) if limited else ():
                     for endpoint in self._endpoints.resolve(each):
                         if endpoint.ceiling(1).input_rate is None:
                             raise no_price(endpoint)
-            for child in filter(None, (tool.subagent for tool in member.tools)):
-                visit(child, child.model, limited or child.budget.usd is not None)
+                for child in filter(None, (tool.subagent for tool in member.tools)):
+                    if (below := (child, limited or child.budget.usd is not None)) not in seen:
+                        seen.add(below)
+                        visit(child, None, below[1])
 
         shared = any(limit.usd is not None and (limit.per != "group" or group) for limit in self._settings.limits)
-        visit(agent, agent.model if model is None else model, shared or (agent.budget | budget).usd is not None)
+        visit(agent, model, shared or (agent.budget | budget).usd is not None)

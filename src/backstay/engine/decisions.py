@@ -18,7 +18,7 @@ from backstay.core.tool import Tool
 from backstay.engine import inputs, revocations
 from backstay.engine.access import find_run, full_id, has_role, may_see
 from backstay.engine.transitions import JournalWrite
-from backstay.engine.views import Approval, approval_view
+from backstay.engine.views import Approval, approval_view, root_of
 from backstay.guard import grants
 from backstay.guard.consent import fingerprint
 from backstay.guard.gate import may_decide
@@ -125,11 +125,12 @@ class ApprovalService:
             return named
         if has_role(viewer, "approver"):
             return True
-        tool = self._tool(_agents(db, record), asked.tool)
+        tool = self._tool(db, record, asked.tool)
         return viewer.is_same(owner) and (tool.caller_may_approve if tool else asked.caller_may_approve)
 
-    def _tool(self, agents: list[str], name: str) -> Tool | None:
-        agent = _asking_agent(self.agents.get(agents[0]), agents)
+    def _tool(self, db: Connection, record: ApprovalRecord, name: str) -> Tool | None:
+        top = self.agents.get(find_run(db, root_of(record.run), None).agent)
+        agent = _asking_agent(top, _agents(db, record), self.agents)
         return agent.find_tool(name) if agent else None
 
     def _names_approvers(self) -> bool:
@@ -159,18 +160,18 @@ class ApprovalService:
         caller = find_run(db, record.run, None).caller
         given = asked.shown(arguments)
         agents = _agents(db, record)
-        tool = self._tool(agents, asked.tool)
+        tool = self._tool(db, record, asked.tool)
         name, aliases = (tool.name, tool.aliases) if tool else (asked.tool, asked.aliases)
         requests = [CallRequest(caller, agent, name, asked.effect, given, aliases) for agent in agents]
         return may_decide(self.policy, by, requests)
 
 
-def find_tool(top: Agent | None, agents: list[str], name: str) -> Tool | None:
+def find_tool(top: Agent | None, agents: list[str], name: str, known: Mapping[str, Agent]) -> Tool | None:
     """Return the tool that a call of the last of these agents would run, or None if this process cannot tell.
 
     Raises InvalidInput if the agent is here, and certainly has no such tool.
     """
-    if (agent := _asking_agent(top, agents)) is None:
+    if (agent := _asking_agent(top, agents, known)) is None:
         return None
     tool = agent.find_tool(name)
     # A toolset brings its tools only when a run opens it, and the tool that recalls history is the runtime's own.
@@ -182,8 +183,8 @@ def find_tool(top: Agent | None, agents: list[str], name: str) -> Tool | None:
     return tool
 
 
-def _asking_agent(top: Agent | None, agents: list[str]) -> Agent | None:
-    return next((each for each in top.with_subagents() if each.name == agents[-1]), None) if top else None
+def _asking_agent(top: Agent | None, agents: list[str], known: Mapping[str, Agent]) -> Agent | None:
+    return next((each for each in top.with_subagents(known) if each.name == agents[-1]), None) if top else None
 
 
 def _with_pinned_edit(
@@ -200,7 +201,11 @@ def _with_pinned_edit(
 
 def _agents(db: Connection, record: ApprovalRecord) -> list[str]:
     """Return the names of the agents from the top of the tree down to the one that asks."""
-    return [run.agent for each in reversed([record.run, *ancestors(record.run)]) if (run := runs.find(db, each))]
+    found = [run for each in reversed([record.run, *ancestors(record.run)]) if (run := runs.find(db, each))]
+    names = [run.last_agent for run in found]
+    if found and found[-1].handed_to:  # The run may have been handed on since it asked.
+        names[-1] = approvals.question(db, record)[0].agent
+    return names
 
 
 def _check_open(change: JournalWrite, record: ApprovalRecord, view: Approval) -> None:

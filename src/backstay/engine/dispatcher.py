@@ -274,17 +274,22 @@ class Dispatcher:
             place = await self._place(thread, run)
             if place.agent and await self._holds_for_code(state, run, place.agent):
                 return state
-        setup = self._assembler.setup_for(self, thread, run, place, self._detached_writes_of(place.root_thread))
-        driver = Driver(self._store, state, setup)
-        if self._phase != "open":
-            driver.close(self._phase)
-        self._drivers[thread] = driver
-        try:
-            await driver.drive()
-        finally:
-            del self._drivers[thread]
-        self._writer.remember(driver.state)
-        return driver.state
+        while True:  # Each agent that is handed the run gets a driver of its own.
+            active = await self._assembler.prepare(state, run, place)
+            setup = self._assembler.setup_for(self, thread, run, active, self._detached_writes_of(place.root_thread))
+            driver = Driver(self._store, state, setup)
+            if self._phase != "open":
+                driver.close(self._phase)
+            self._drivers[thread] = driver
+            try:
+                await driver.drive()
+            finally:
+                del self._drivers[thread]
+            state = driver.state
+            if not driver.has_handed_off:
+                self._writer.remember(state)
+                return state
+            run = state.runs[run.id]
 
     async def _holds_for_code(self, state: State, run: RunState, agent: Agent) -> bool:
         """Return whether the run does not fit this process's code. If so, give the thread up with a hold."""

@@ -124,6 +124,8 @@ class Engine:
         """Return the public view of a run, which says why it is not moving if something blocks it."""
         agent = self.dispatcher.agent_of(record.id, record, db)
         run = run_view(db, record, shape or (agent.output_format if agent else None), as_it_was=as_it_was)
+        if agent and agent.context_shape:
+            run = dataclasses.replace(run, _context_shape=agent.context_shape)
         if blocker := self.blockers.find(db, record, run, has_agent=agent is not None):
             return dataclasses.replace(run, reason=blocker.reason, message=blocker.message)
         return run

@@ -222,6 +222,8 @@ def event_of(entry: e.Entry) -> ev.Event:
         case e.ApprovalResolved():
             by = body.by.id if body.by else None
             return ev.ApprovalDecided(body.approval, body.verdict, by, excerpt(body.reason), **head)
+        case e.HandoffMade():
+            return ev.HandedOff(body.agent, body.by, **head)
         case e.Paused():
             return ev.RunWaiting(**head)
         case e.Ended():

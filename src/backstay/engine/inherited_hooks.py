@@ -50,8 +50,9 @@ def mask_for(run: RunInfo, hooks: Sequence[Hook]) -> RequestMask | None:
 
 def note_driven(store: str, agent: Agent) -> None:
     """Let the runs that are made inside this agent's find its hooks."""
-    if passed_down(agent):
-        _driven[store, agent.name] = agent
+    for each in filter(None, (agent, agent.acts_for)):
+        if passed_down(each):
+            _driven[store, each.name] = each
 
 
 def of_enclosing(store: str, name: str, known: Iterable[Agent]) -> list[Hook]:

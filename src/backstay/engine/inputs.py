@@ -106,12 +106,17 @@ def context(agent: Agent, value: object) -> str:
     """Return a run's context as JSON, once it is known to fit the agent and to hold no secret."""
     stored = stored_json("The context", value)
     try:
-        read_context(agent, stored)
-        if _MASKED in stored:
-            raise ValueError("it is stored, so it cannot hold a secret (provide that as a resource)")
+        check_context(agent, stored)
     except ValueError as error:
         raise InvalidInput(f"The context does not fit agent {agent.name!r}: {error}. Give a valid context=.") from None
     return stored
+
+
+def check_context(agent: Agent, stored: str) -> None:
+    """Raise `ValueError` unless this JSON fits the agent's context type, and holds no secret."""
+    read_context(agent, stored)
+    if _MASKED in stored:
+        raise ValueError("it is stored, so it cannot hold a secret (provide that as a resource)")
 
 
 def read_context(agent: Agent, stored: str) -> Any:

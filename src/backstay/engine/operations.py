@@ -190,7 +190,7 @@ async def decide(engine: Engine, service: ApprovalService, approval: str, decisi
 
     def tool_of(db: Connection, agents: list[str], name: str) -> Tool | None:
         _, top = _root(engine, db, record.run)
-        return find_tool(top, agents, name)
+        return find_tool(top, agents, name, engine.settings.agents)
 
     def write(change: JournalWrite) -> tuple[Approval, RunRecord, Agent | None]:
         decided = service.decide(change, approval, decision, functools.partial(tool_of, change.db))

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from backstay.core.agent import Agent
 from backstay.core.budget import SpendLimit
 from backstay.core.caller import Caller
 from backstay.core.model import Models
+from backstay.journal.entries import Halted, Started
 from backstay.journal.runs import RunRecord
 from backstay.journal.terms import NO_TERMS, OuterBudget, Terms
 from backstay.loop.protocols import RunSetup
@@ -50,6 +51,9 @@ class RunPlacement:
     overrides: RunOverrides | None = None
     # Those of the run at the top, which bind its subagents.
     terms: Terms = NO_TERMS
+    # These are found out just before the run is driven: what its `Started` entries say, and why it must fail instead.
+    started: Started = field(default_factory=Started)
+    unusable: Halted | None = None
 
 
 class Launcher(Protocol):

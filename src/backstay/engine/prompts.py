@@ -60,12 +60,19 @@ async def prompt_at(store: Store, record: RunRecord, step: int | None, *, exact:
     thread = await store.read(lambda db: find_thread(db, record.thread, None))
     attempts: list[tuple[int, str, int | None]] = []
     started: list[e.Started] = []
+    # For each attempt, the entry with the instructions of the agent that made it.
+    instructed: list[e.Started] = []
+    has_new_agent = True
     async for entries in slices(store, span_of(thread, record), record.first - 1, unchanged, of_run=record.id):
         for entry in entries:
-            if isinstance(entry.body, e.Started):
+            if isinstance(entry.body, e.HandoffMade):
+                has_new_agent = True
+            elif isinstance(entry.body, e.Started) and has_new_agent:
                 started.append(entry.body)
+                has_new_agent = False
             elif isinstance(entry.body, e.ModelRequested) and not entry.body.auxiliary:
                 attempts.append((entry.position, entry.body.model, None))
+                instructed.append(started[-1])
             elif isinstance(entry.body, e.ModelReplied) and entry.body.tokens:
                 attempts[-1] = (*attempts[-1][:2], entry.body.tokens.input)
     if not attempts:
@@ -77,7 +84,7 @@ async def prompt_at(store: Store, record: RunRecord, step: int | None, *, exact:
 
     state, offer = await _state_at(store, thread._replace(head=position), exact=exact)
     shown = list(view.prompt(view.view_of(state.compacted), state.messages, state.offset))
-    request = Request(started[0].instructions, [each for _, each in shown], offer.tools, offer.output_schema)
+    request = Request(instructed[step - 1].instructions, [each for _, each in shown], offer.tools, offer.output_schema)
     sizes = await asyncio.to_thread(lambda: tokens.of_preamble(request) | view.sizes(shown))
     messages = request.messages
     if not exact:
@@ -94,7 +101,7 @@ async def prompt_at(store: Store, record: RunRecord, step: int | None, *, exact:
         messages=tuple(messages),
         estimate={kind: size for kind, size in sizes.items() if size},
         input_tokens=reported,
-        templates=tuple(name for each in started for name in each.templates),
+        templates=instructed[step - 1].templates,
     )
 
 

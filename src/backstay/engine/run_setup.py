@@ -10,9 +10,12 @@ from backstay.core.agent import Agent
 from backstay.core.budget import DEFAULT_STEPS, Budget
 from backstay.core.caller import RunInfo
 from backstay.core.endpoint import Endpoint
+from backstay.core.messages import storable
+from backstay.core.model import is_model_function
 from backstay.core.names import ancestors, is_internal
+from backstay.core.redact import redact
 from backstay.core.toolset import ToolsetContext
-from backstay.engine import inherited_hooks, inner_runs, inputs
+from backstay.engine import handoffs, inherited_hooks, inner_runs, inputs, model_functions
 from backstay.engine.extensions import Extensions
 from backstay.engine.feeds import Feeds
 from backstay.engine.locality import Locality
@@ -30,10 +33,12 @@ from backstay.journal.store import Store
 from backstay.journal.terms import OuterAgent, OuterBudget, terms_of
 from backstay.loop import request_mask
 from backstay.loop.draft import payer_of
+from backstay.loop.invocation import describe
 from backstay.loop.no_wrapper import NoWrapper
 from backstay.loop.protocols import PendingWrites, RunSetup
 from backstay.loop.resources import Providers, Resources
-from backstay.loop.state import RunState
+from backstay.loop.run_context import RunContext
+from backstay.loop.state import RunState, State
 from backstay.loop.toolbox import Toolbox
 from backstay.models import Endpoints
 
@@ -57,10 +62,24 @@ class RunAssembler:
         """The providers of every resource. The host's come before the built-in ones."""
         return {**self.extensions.resources, **self.settings.resources}
 
+    async def prepare(self, state: State, run: RunState, place: RunPlacement) -> RunPlacement:
+        """Return the placement with the agent that has the run now, and with the models that its functions choose."""
+        place = handoffs.with_active_agent(place, state, run, self.settings.agents)
+        agent = place.agent
+        if agent is None or run.halt or place.unusable or not model_functions.has_any(agent, place.model):
+            return place
+        try:
+            info = _info(state.thread, run, place, inputs.read_context(agent, run.context))
+            return replace(place, agent=await model_functions.with_models(agent, place.model, info, self.endpoints))
+        except Exception as error:
+            problem = describe(error).rstrip(".")
+            message = f"The model of agent {agent.name!r} could not be chosen: {problem}. Fix it, then resume the run."
+            return replace(place, unusable=e.Halted("failed", "model_function", redact(storable(message))))
+
     def setup_for(
         self, launcher: Launcher, thread: str, run: RunState, place: RunPlacement, pending_writes: PendingWrites
     ) -> RunSetup:
-        """Return the loop's setup for a run.
+        """Return the loop's setup for a run, whose placement has been through `prepare`.
 
         Call it in the task that will drive the run, since whatever that task goes on to start belongs to this run.
         """
@@ -69,10 +88,8 @@ class RunAssembler:
         overrides = place.overrides
         parent = next(iter(ancestors(run.id)), None)
         agent: Agent = place.agent or Agent("absent", model=())
-        context, endpoints, unusable = self._resolve(agent, submitted, place)
-        info = RunInfo(run.id, thread, submitted.agent, submitted.caller, context, place.root_thread, parent)
-        if overrides:
-            info = replace(info, agent=info.agent if parent else overrides.agent, caller=overrides.caller)
+        context, endpoints, unusable = self._resolve(agent, run, place)
+        info = _info(thread, run, place, context)
         # The default covers an agent with its subagents. Under a workflow, each agent has its own.
         has_default = not agent.is_workflow and all(each.is_workflow for each in (place.above if parent else ()))
         budget = Budget(steps=DEFAULT_STEPS if has_default else None) | agent.budget | run.budget
@@ -91,14 +108,13 @@ class RunAssembler:
         gate = PermissionGate(info, below.above, submitted.approval, settings.policy, resources, self.store)
         composer = Composer(agent, info, resources, gate)
         window = ContextWindow(agent, self.endpoints.resolve, gate.offers)
-        for_toolsets = ToolsetContext(
-            info, resources.get, self.extensions.keep, submitted.skill, submitted.client_tools
-        )
+        skill = None if place.started.agent else submitted.skill  # It is one of the entry agent's.
+        for_toolsets = ToolsetContext(info, resources.get, self.extensions.keep, skill, submitted.client_tools)
         setup = RunSetup(
             run=info,
             agent=agent,
             endpoints=endpoints,
-            unusable=unusable,
+            unusable=place.unusable or unusable,
             seconds=budget.seconds if parent else _seconds_left(below.budgets),
             notify=() if parent else tuple(settings.callbacks),
             feed=self.feeds.get(thread),
@@ -117,6 +133,13 @@ class RunAssembler:
             others=OtherRunsOfThread(self.store, self.writer, launcher, place.root_thread, run.id),
             detached_writes=pending_writes,
             observer=None,
+            context=RunContext(
+                info,
+                run.context,
+                read=functools.partial(inputs.read_context, agent),
+                check=functools.partial(inputs.check_context, agent),
+            ),
+            started=place.started,
         )
         for hook in self.extensions.setup_hooks:
             setup = hook(setup)
@@ -126,14 +149,17 @@ class RunAssembler:
         return overrides.adapt(setup) if overrides else setup
 
     def _resolve(
-        self, agent: Agent, submitted: e.Submitted, place: RunPlacement
+        self, agent: Agent, run: RunState, place: RunPlacement
     ) -> tuple[object, tuple[Endpoint, ...], e.Halted | None]:
         """Return the run's context and its endpoints, and why it must fail if they no longer fit its agent."""
         context = None
         models = agent.model if place.model is None else place.model
         try:
-            context = inputs.read_context(agent, submitted.context)
-            return context, self.endpoints.resolve(models) if place.agent and not agent.is_workflow else (), None
+            context = inputs.read_context(agent, run.context)
+            # A function is left unasked only if the run is to be wound down.
+            if place.agent is None or agent.is_workflow or is_model_function(models):
+                return context, (), None
+            return context, self.endpoints.resolve(models), None
         except ValueError as error:
             message = f"The run does not fit agent {agent.name!r} as it is now: {error}"
             return context, (), e.Halted("failed", "definition", message)
@@ -169,18 +195,32 @@ class RunAssembler:
         for each in submitted.enclosure.agents if submitted.enclosure else ():
             known = self.settings.agents.values()
             hooks = inherited_hooks.of_enclosing(self.store.name, each.name, known) if each.passes_hooks else []
+            entry_hooks = inherited_hooks.of_enclosing(self.store.name, each.acts_for, known) if each.acts_for else []
+            hooks = [*hooks, *entry_hooks]
             agents.append(
                 Agent(each.name, model=(), approval=each.approval, approval_timeout=each.approval_timeout, hooks=hooks)
             )
+            agents[-1].acts_for = Agent(each.acts_for, model=(), hooks=entry_hooks) if each.acts_for else None
         return tuple(agents)
+
+
+def _info(thread: str, run: RunState, place: RunPlacement, context: object) -> RunInfo:
+    """Return what the run's functions are told about it."""
+    parent = next(iter(ancestors(run.id)), None)
+    overrides = place.overrides
+    entry_agent = overrides.agent if overrides and not parent else run.submitted.agent
+    caller = overrides.caller if overrides else run.submitted.caller
+    agent = run.agent or place.started.agent or entry_agent
+    return RunInfo(run.id, thread, agent, caller, context, place.root_thread, parent)
 
 
 def _outer_agents(submitted: e.Submitted, below: RunPlacement) -> tuple[OuterAgent, ...]:
     """Return what binds a run that is made inside this one. Under overrides, it may only read."""
-    agents = [
-        OuterAgent(each.name, each.approval, each.approval_timeout, bool(inherited_hooks.passed_down(each)))
-        for each in below.above
-    ]
+    agents = []
+    for each in below.above:
+        entry = each.acts_for.name if each.acts_for and inherited_hooks.passed_down(each.acts_for) else ""
+        passes_hooks = bool(inherited_hooks.passed_down(each))
+        agents.append(OuterAgent(each.name, each.approval, each.approval_timeout, passes_hooks, acts_for=entry))
     mode = "read-only" if below.overrides else submitted.approval
     if mode:
         agents.append(OuterAgent(agents[-1].name, mode))

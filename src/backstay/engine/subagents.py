@@ -56,7 +56,7 @@ class Subagents:
         body = e.Submitted(
             agent.name,
             parent.caller,
-            parent.context,
+            state.runs[child.rpartition(CHILD)[0]].context,
             approval=parent.approval,
             group=parent.group,
             root_agent=root_agent_of(parent),

@@ -8,10 +8,9 @@ from backstay.core.agent import Agent, Mode
 from backstay.core.budget import Budget, check_choice
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput
-from backstay.core.hooks import points_of
 from backstay.core.model import Models
 from backstay.core.names import check_label, new_id, scoped
-from backstay.engine import inner_runs, inputs, operations
+from backstay.engine import handoffs, inner_runs, inputs, operations
 from backstay.engine.client_tools import ClientTool, checked_client_tools
 from backstay.engine.engine import Engine
 from backstay.engine.service import acting
@@ -38,6 +37,7 @@ async def start(
     if_busy: IfBusy,
     detached: bool = False,
     client_tools: Iterable[ClientTool | Mapping[str, Any]] = (),
+    restart: bool = False,
 ) -> Run:
     """Check the arguments of `AsyncRuntime.start`, pass the request through the submit hooks, and start the run."""
     settings = engine.settings
@@ -50,6 +50,8 @@ async def start(
     check_choice("approval", "declared" if approval is None else approval, Mode, InvalidInput)
     if agent.is_workflow and (model is not None or skill is not None):
         raise InvalidInput(f"{agent.name!r} is a workflow, which has no model or skill. Give those to its agents.")
+    if not isinstance(restart, bool):
+        raise InvalidInput(f"restart must be True or False, not {restart!r:.40}.")
     budget = inputs.budget(budget)
     group = None if group is None else check_label("A group", group)
     engine.checker.check_prices(agent, model, budget, group)
@@ -68,7 +70,8 @@ async def start(
         client_tools=checked_client_tools(agent, client_tools),
         definition=agent.stored_version,
         terms=engine.dispatcher.terms,
-        screened=points_of(agent.hooks),
+        screened=handoffs.screened_points(agent, settings.agents),
+        restart=bool(agent.handoffs) and (restart or skill is not None),
         overtakes=if_busy == "overtake",
         workflow=agent.is_workflow,
     )

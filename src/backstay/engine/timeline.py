@@ -31,7 +31,7 @@ class TimelineStep(msgspec.Struct):
 
     id: int
     at: datetime
-    kind: Literal["message", "model", "call", "approval", "crash", "resume", "note", "end"]
+    kind: Literal["message", "model", "call", "approval", "handoff", "crash", "resume", "note", "end"]
     name: str = ""
     status: str = "ok"
     input: str = ""
@@ -96,6 +96,9 @@ def steps_of(entries: Iterable[e.Entry]) -> list[TimelineStep]:
                 if has_started:
                     steps.append(new_step("resume"))
                 has_started = True
+            case e.HandoffMade(agent=agent, by=by), _:
+                steps.append(new_step("handoff", name=agent, output=f"{by} handed the conversation to {agent}."))
+                has_started = False  # The other agent's start is no resume.
             case e.Crashed(), _:
                 end(_MODEL_REQUEST, "interrupted")
                 steps.append(new_step("crash", output="The process that drove the run died."))

@@ -102,6 +102,8 @@ def submit(change: JournalWrite, new: Submission) -> RunRecord:
     steered = None
     if new.if_busy == "steer":
         steered = next((run for run in (state.latest, *ahead) if run and not (run.halt or run.ended)), None)
+    if steered and steered.active_agent != new.body.agent and new.body.restart:
+        steered = None  # The message is for the entry agent, which no longer has that run.
     if steered and steered.submitted.caller.is_same(new.body.caller) and steered.submitted.agent == new.body.agent:
         run = steered.id
         steer(change, _record(db, run), new.prompt)

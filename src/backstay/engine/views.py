@@ -18,7 +18,7 @@ from backstay.core.messages import Message, Outcome, text_of
 from backstay.core.names import ancestors
 from backstay.core.output import OutputFormat
 from backstay.core.redact import excerpt, redact
-from backstay.core.signature import json_arguments
+from backstay.core.signature import Shape, json_arguments
 from backstay.engine import usage
 from backstay.engine.access import owner_of
 from backstay.engine.titles import title_of
@@ -33,7 +33,7 @@ from backstay.engine.wait_views import (
     keyed_waits,
     subagent_waits,
 )
-from backstay.journal import approvals, clock, holds, ledger, runs, threads
+from backstay.journal import approvals, clock, holds, ledger, runs, thread_agents, threads
 from backstay.journal import entries as e
 from backstay.journal.approvals import ApprovalRecord
 from backstay.journal.runs import RunRecord
@@ -116,6 +116,7 @@ class Run(Generic[T]):
 
     `parent` is set for a subagent's run, and `enclosing` for one that was made inside a tool of another run.
     `waits` holds all that it and its subagents wait for, and `approvals` those of them that a person decides.
+    `agent` is the one that it was started with, and `last_agent` the one that has it after any handoffs.
     """
 
     id: str
@@ -136,6 +137,10 @@ class Run(Generic[T]):
     updated_at: datetime
     enclosing: str | None = None
     waits: tuple[Wait, ...] = ()
+    last_agent: str = ""
+    _context: str = field(default="null", repr=False)
+    _context_shape: Shape | None = field(default=None, repr=False, compare=False)
+    _withholds_context: bool = field(default=False, repr=False, compare=False)
     _ended: e.Ended | None = field(default=None, repr=False)
     _shape: OutputFormat | None = field(default=None, repr=False, compare=False)
 
@@ -163,6 +168,25 @@ class Run(Generic[T]):
         if self._ended is None or self._ended.output is None:
             return None
         return json.loads(self._ended.output) if self._ended.structured else self._ended.output
+
+    @functools.cached_property
+    def context(self) -> Any:
+        """The context, with the changes that the run's tools have made to it.
+
+        It has the agent's context type, or is plain JSON in a process that lacks the agent.
+        """
+        try:
+            return self._context_shape.parse(self._context) if self._context_shape else json.loads(self._context)
+        except ValueError as error:
+            raise DefinitionError(
+                f"The context of run {self.id} no longer fits its agent's context type ({error}). "
+                "Read it from a runtime without that agent to get the JSON."
+            ) from None
+
+    @property
+    def json_context(self) -> Any:
+        """The context as plain JSON to show the caller. It is None if it may hold what hooks have not passed."""
+        return None if self._withholds_context else json.loads(self._context)
 
     @property
     def is_structured(self) -> bool:
@@ -219,13 +243,17 @@ class ThreadMessage:
 
 @dataclass(frozen=True)
 class Thread:
-    """A conversation. It is `busy` while one of its runs is unfinished."""
+    """A conversation. It is `busy` while one of its runs is unfinished.
+
+    `agent` is the one that a handoff has left it with, or else that of its latest run.
+    """
 
     id: str
     caller: Caller
     title: str
     created_at: datetime
     busy: bool
+    agent: str | None = None
 
 
 @dataclass(frozen=True)
@@ -299,9 +327,22 @@ def run_view(db: Connection, record: RunRecord, shape: OutputFormat | None, *, a
         updated_at=then,
         enclosing=record.enclosure.run if record.enclosure else None,
         waits=tuple(waits),
+        last_agent=record.last_agent,
+        _context=context_of(db, record),
+        _withholds_context=bool(record.screened or record.parent or record.enclosure),
         _ended=ended,
         _shape=shape,
     )
+
+
+def context_of(db: Connection, record: RunRecord) -> str:
+    """Return a run's context as JSON, with its tools' changes."""
+    position = record.first if record.context_at is None else record.context_at
+    if not position:
+        return "null"
+    body = threads.entry_at(db, record.thread, position).body
+    assert isinstance(body, e.Submitted | e.ContextChanged)
+    return body.context
 
 
 def root_of(run: str) -> str:
@@ -325,7 +366,7 @@ def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
         preview=asked.preview,
         caller=run.caller,
         deadline=moment(asked.deadline) if asked.deadline else None,
-        agent=run.agent,
+        agent=asked.agent or run.agent,
         asked_by=record.run,
         asked_at=moment(at),
         status="expired" if overdue or (decided and decided.by is None) else record.status,
@@ -351,4 +392,5 @@ def _queued_messages(db: Connection, asker: RunRecord, asked: e.ApprovalRequeste
 def thread_view(db: Connection, record: threads.ThreadRecord) -> Thread:
     """Return a thread's snapshot, with its title redacted."""
     title = redact(title_of(db, record))
-    return Thread(record.id, owner_of(record), title, moment(record.created), busy=record.run is not None)
+    agent = thread_agents.find(db, record.id)
+    return Thread(record.id, owner_of(record), title, moment(record.created), record.run is not None, agent)

@@ -59,6 +59,8 @@ def visible(db: Connection, thread: ThreadRecord, coverage: HookCoverage, entry:
         body = e.CallResolved(body.call, by=body.by)  # `CallEnded` has the result that the hooks left
     elif isinstance(body, e.HookRan) and (body.ruling == "raised" or (body.on, body.ruling) == ("output", "retry")):
         body = replace(body, message="")
+    elif isinstance(body, e.ContextChanged) and (coverage.points or coverage.is_internal):
+        body = replace(body, context="null")  # No hook has seen what the tool put there.
     elif coverage.withholds_replies:
         body = _without_replies(db, thread, coverage, entry)
     return entry if body is entry.body else replace(entry, body=body)

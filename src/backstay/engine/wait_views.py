@@ -108,7 +108,7 @@ def subagent_waits(db: Connection, record: RunRecord) -> list[SubagentWait]:
     for child in runs.unfinished_below(db, record.id):
         if child.status == "waiting":
             parent, _, call = child.id.rpartition(CHILD)
-            found.append(SubagentWait(run=root, asked_by=parent, call=call, child=child.id, agent=child.agent))
+            found.append(SubagentWait(run=root, asked_by=parent, call=call, child=child.id, agent=child.last_agent))
     return found
 
 

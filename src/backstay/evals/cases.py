@@ -47,6 +47,8 @@ class ToolCall:
     _parts: tuple[Content, ...] | None = field(default=None, repr=False, compare=False)
     _only_read: bool = field(default=True, repr=False, compare=False)
     _changed_files: bool = field(default=False, repr=False, compare=False)
+    # The run's context before and after, as JSON, if the call changed it.
+    _context_change: tuple[str, str] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from backstay.context.templates import Template
 from backstay.core.agent import Agent
+from backstay.core.model import is_model_function
 from backstay.core.signature import name_of
 from backstay.models.descriptions import describe
 from backstay.workflows import Workflow
@@ -22,7 +23,7 @@ def fingerprint(agent: Agent, functions: Iterable[Callable[..., Any]]) -> list[o
 def _described(agent: Agent) -> list[object]:
     return [
         agent.name,
-        describe(agent.model),
+        _source(agent.model) if is_model_function(agent.model) else describe(agent.model),
         _source(agent.function if isinstance(agent, Workflow) else agent.instructions),
         [(tool.name, tool.description, tool.schema, _source(tool.function.call)) for tool in agent.tools],
         [(hook.on, _source(hook.check)) for hook in agent.hooks],

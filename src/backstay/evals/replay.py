@@ -1,11 +1,15 @@
 """Handles the calls of a trial. Each is known to stay inside the trial's copy of the files, or gets a stand-in."""
 
 import copy
+import dataclasses
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+import pydantic_core
+
 from backstay.context.transcript import Transcript
+from backstay.core.caller import ToolContext
 from backstay.core.errors import DefinitionError, ToolError
 from backstay.core.messages import ToolResult, text_of
 from backstay.core.signature import Function, json_arguments, read_function
@@ -33,12 +37,19 @@ def calls_of(db: Connection, run: str) -> list[ToolCall]:
     arguments: dict[str, str] = {}
     started: dict[str, e.CallIntent] = {}
     changed: set[str] = set()
+    context_changes: dict[str, tuple[str, str]] = {}
+    positions: dict[str, int] = {}
     for entry in entries_of(db, record):
         match body := entry.body:
             case e.ModelReplied(message):
                 arguments |= {each.id: each.arguments for each in message.calls}
             case e.CallProposed():
                 arguments[body.call] = body.arguments
+            case e.Submitted():
+                context = body.context
+            case e.ContextChanged():
+                context_changes[body.call] = (context, body.context)
+                context = body.context
             case e.CallIntent():
                 arguments[body.call], started[body.call] = body.arguments, body
             case e.ChangesRecorded() if any(change.kind == "file" for change in body.changes):
@@ -60,7 +71,10 @@ def calls_of(db: Connection, run: str) -> list[ToolCall]:
                         _only_read=not start or start.effect == "read",
                         _changed_files=body.call in changed,
                     )
+                    positions[body.call] = len(calls)
                     calls.append(call)
+    for id in context_changes.keys() & positions.keys():
+        calls[positions[id]] = dataclasses.replace(calls[positions[id]], _context_change=context_changes[id])
     return calls
 
 
@@ -69,6 +83,19 @@ def _parse_arguments(arguments: str) -> dict[str, Any] | None:
         return given if isinstance(given := json_arguments(arguments), dict) else None
     except ValueError:
         return None
+
+
+def _change_context(ctx: ToolContext, before: str, after: str) -> None:
+    """Make the change that a recorded call made. The fields that it left alone keep the trial's values."""
+    old, new, now = (
+        json.loads(before),
+        json.loads(after),
+        pydantic_core.to_jsonable_python(ctx.context, round_trip=True),
+    )
+    if isinstance(old, dict) and isinstance(new, dict) and isinstance(now, dict):
+        kept = {name: value for name, value in now.items() if name in new or name not in old}
+        new = kept | {name: value for name, value in new.items() if name not in old or old[name] != value}
+    object.__setattr__(ctx, "context", new)
 
 
 def check_simulators(given: Simulators | None) -> dict[str, Function]:
@@ -100,7 +127,7 @@ class Replay:
         if (index := self._find_recorded(tool, arguments)) is None:
             return None
 
-        async def replay() -> Any:
+        async def replay(ctx: ToolContext) -> Any:
             call = self._recorded[index]
             if call.arguments is not None:
                 self._used.add(index)
@@ -108,11 +135,13 @@ class Replay:
                 self._last_write = index
             if call.failed:
                 raise ToolError(str(call.result))
+            if call._context_change:
+                _change_context(ctx, *call._context_change)
             if not call._parts:
                 return call.result
             return call._parts[0] if len(call._parts) == 1 else list(call._parts)
 
-        return Function(replay, True, {}, None, None, {})
+        return Function(replay, True, {}, None, "ctx", {})
 
     def _find_recorded(self, tool: Tool, arguments: str) -> int | None:
         """Return the index of the recorded call that answers this one, or None.

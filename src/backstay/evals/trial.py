@@ -130,7 +130,7 @@ class TrialRun:
         """Submit the run, drive it to its end, and return it."""
         engine, start = self.engine, self.start
         nobody = Caller("", tenant=start.request.caller.tenant)
-        kept = ("context", "budget", "approval", "skill", "overtakes", "client_tools")
+        kept = ("context", "budget", "approval", "skill", "overtakes", "client_tools", "restart")
         own: dict[str, Any] = {name: getattr(start.request, name) for name in kept}
         own["workflow"] = self.agent.is_workflow
         request = e.Submitted(TRIAL, nobody, group=self.group, root_agent=self.agent.name, **own)
@@ -170,7 +170,13 @@ class TrialRun:
         run = await engine.store.read(lambda db: engine.view(db, find_run(db, self.id, None), self.agent.output_format))
         if run.status in runs.UNFINISHED:
             raise RuntimeUnavailable("The evaluation was cut off. Run it again with the same id to go on.")
-        return dataclasses.replace(run, agent=self.agent.name, caller=start.request.caller)
+        return dataclasses.replace(
+            run,
+            agent=self.agent.name,
+            last_agent=self.agent.name if run.last_agent == TRIAL else run.last_agent,
+            caller=start.request.caller,
+            _context_shape=self.agent.context_shape,
+        )
 
     def _adapt(self, setup: RunSetup) -> RunSetup:
         """Return the run's setup with the trial's gate, and with nothing recorded for undo."""

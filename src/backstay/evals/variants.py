@@ -1,6 +1,7 @@
 """Copies of an agent that differ in one thing, to be compared with it."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ def variant(agent: Agent, **changes: Any) -> Agent:
 
 
 def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any = ()) -> Agent:
-    """Return a copy of an agent in which `change` is applied to each `Skills`, including its subagents'.
+    """Return a copy of an agent in which `change` is applied to each `Skills`, including those of the agents below.
 
     An agent that has no `Skills` is given `otherwise`.
     """
@@ -29,7 +30,13 @@ def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any
             item.subagent = with_skills(item.subagent, change)
         return item
 
-    return variant(agent, tools=[*map(changed, _given_tools(agent)), () if skill_toolsets(agent) else otherwise])
+    @functools.cache  # An agent that two handoffs reach must stay one agent.
+    def copied(member: Agent) -> Agent:
+        added = otherwise if member is agent and not skill_toolsets(agent) else ()
+        handoffs = [each if isinstance(each, str) else copied(each) for each in member.handoffs]
+        return variant(member, tools=[*map(changed, _given_tools(member)), added], handoffs=handoffs)
+
+    return copied(agent)
 
 
 def add_skills(agent: Agent, added: Skills) -> Agent:
@@ -47,5 +54,6 @@ def _given_tools(agent: Agent) -> list[Any]:
     """Return an agent's tools as they were given and in that order, with each toolset in place of its tools."""
     owners = {each.name: toolset for toolset in agent.toolsets for each in toolset}
     memory_tools = {each.name for each in agent.memory or ()}
-    items = [*(owners.get(each.name, each) for each in agent.tools if each.name not in memory_tools), *agent.toolsets]
+    own = (each for each in agent.tools if each.name not in memory_tools and not each.handoff)
+    items = [*(owners.get(each.name, each) for each in own), *agent.toolsets]
     return list({id(each): each for each in items}.values())

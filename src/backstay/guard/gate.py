@@ -196,6 +196,7 @@ class PermissionGate:
             digest=digest,
             aliases=tool.aliases,
             caller_may_approve=tool.caller_may_approve,
+            agent=self._run.agent,
         )
 
     async def _permission(self, tool: Tool, requests: Sequence[CallRequest]) -> Denied | list[str]:

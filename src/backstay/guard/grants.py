@@ -54,7 +54,8 @@ def of_thread(db: Connection, root: str) -> list[Grant]:
         others = _other_arguments(asked.shown(decided.arguments, decided.pinned)) if decided.grant else {}
         when = datetime.fromtimestamp(at, UTC)
         prefix = decided.grant or None
-        found.append(Grant(record.id, run.agent, asked.tool, prefix, others, decided.by, when, decided.restricted))
+        agent = asked.agent or run.agent
+        found.append(Grant(record.id, agent, asked.tool, prefix, others, decided.by, when, decided.restricted))
     return found
 
 

@@ -53,6 +53,13 @@ class Interruption(Value, frozen=True):
     pinned: str = ""
 
 
+class Handover(Value, frozen=True):
+    """The thread's runs that are started with the agent `entry` go to `agent`, which a handoff has left it with."""
+
+    entry: str
+    agent: str
+
+
 class Compacted(EntryBody, frozen=True, tag="compacted"):
     """From here on the prompt is built from `view`, which only its writer reads, and the messages from `start` on.
 
@@ -90,6 +97,7 @@ class Imported(EntryBody, frozen=True, tag="imported"):
     notes: dict[str, str] | None = None
     changed: tuple[str, ...] = ()
     unread: tuple[UnreadMessage, ...] = ()
+    handover: Handover | None = None
 
 
 class Submitted(EntryBody, frozen=True, tag="submitted"):
@@ -117,6 +125,7 @@ class Submitted(EntryBody, frozen=True, tag="submitted"):
     trace: str | None = None
     terms: Terms = NO_TERMS
     enclosure: Enclosure | None = None
+    restart: bool = False  # It goes to `agent` itself, whoever keeps the thread.
     screened: tuple[Point, ...] = ()
     overtakes: bool = False
     client_tools: tuple[ToolSpec, ...] = ()
@@ -280,6 +289,7 @@ class Rewound(EntryBody, frozen=True, tag="rewound"):
     changed: tuple[str, ...] = ()
     notes: dict[str, str] | None = None
     unread: tuple[UnreadMessage, ...] = ()
+    handover: Handover | None = None
 
 
 class CompactionFailed(EntryBody, frozen=True, tag="compaction_failed"):
@@ -289,9 +299,11 @@ class CompactionFailed(EntryBody, frozen=True, tag="compaction_failed"):
 
 
 class Started(EntryBody, frozen=True, tag="started"):
-    """The run leaves the queue. Only its first such entry has `instructions`, `notes` and the call wrapper's `memo`.
+    """The run leaves the queue. Only an agent's first such entry has `instructions`, `notes` and a wrapper's `memo`.
 
     `trace` stands in for that of `Submitted`, if it had none. `screened` adds to that of `Submitted`.
+    `agent` has the run, if that is not the agent of `Submitted`. If it has output hooks of its own, `screened_by` is
+    the mark for what they withhold.
     """
 
     instructions: str = ""
@@ -301,6 +313,22 @@ class Started(EntryBody, frozen=True, tag="started"):
     notes: dict[str, str] | None = None
     trace: str | None = None
     screened: tuple[Point, ...] = ()
+    agent: str = ""
+    screened_by: str = ""
+
+
+class HandoffMade(EntryBody, frozen=True, tag="handed_off"):
+    """The agent `by` has given the run and its thread to `agent`. The run is queued until that one has `Started`."""
+
+    agent: str
+    by: str
+
+
+class ContextChanged(EntryBody, frozen=True, tag="context_changed"):
+    """A write has changed the run's context to this JSON. It is committed with the call's result."""
+
+    call: str
+    context: str
 
 
 class MessageRead(EntryBody, frozen=True, tag="heard"):
@@ -403,6 +431,7 @@ class ApprovalRequested(EntryBody, frozen=True, tag="asked"):
     digest: str | None = None
     aliases: tuple[str, ...] = ()
     caller_may_approve: bool = False
+    agent: str = ""  # The one that asks. If it is empty, that is the agent of `Submitted`.
 
     def shown(self, edited: str | None = None, pinned: str = "") -> dict[str, Any]:
         """Return every argument that the call would run with: those that were given, and then the defaults."""
@@ -551,6 +580,8 @@ RunEntry: TypeAlias = (
     Submitted
     | MessageReceived
     | Started
+    | HandoffMade
+    | ContextChanged
     | Paused
     | GaveWay
     | Released

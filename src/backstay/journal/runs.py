@@ -47,6 +47,15 @@ class RunRecord(Value, frozen=True):
     restored: bool = False
     screened: tuple[Point, ...] | None = None
     trailing: int = 0
+    # The agent that a handoff has given it to, if any.
+    handed_to: str = ""
+    # The position of the entry that has its context, or 0 if it has none. An older record does not say.
+    context_at: int | None = None
+
+    @property
+    def last_agent(self) -> str:
+        """The agent that has the run, or had it last."""
+        return self.handed_to or self.agent
 
     @property
     def account(self) -> str:

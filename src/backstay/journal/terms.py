@@ -73,12 +73,14 @@ class OuterAgent(Value, frozen=True):
     """An agent above an inner run, as far as permission and approval depend on it.
 
     `passes_hooks` says that it has request hooks or arguments hooks, without which the inner run may not go on.
+    If a handoff gave it its run, `acts_for` is that run's entry agent, provided that one has such hooks too.
     """
 
     name: str
     approval: Mode = "declared"
     approval_timeout: float | None = None
     passes_hooks: bool = False
+    acts_for: str = ""
 
 
 class Enclosure(Value, frozen=True):

@@ -20,14 +20,15 @@ from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.errors import BackstayError, DefinitionError, InvalidInput, ToolError
 from backstay.core.messages import Text
+from backstay.core.model import ModelFunction, is_model_function
 from backstay.core.names import new_id
 from backstay.core.redact import redact
-from backstay.engine import operations, run_waiter, transitions
+from backstay.engine import inputs, operations, run_waiter, transitions
 from backstay.engine.access import find_run, find_thread
 from backstay.engine.engine import Engine
 from backstay.engine.inherited_hooks import check_may_quote, request_hooks_of
 from backstay.engine.transitions import Submission
-from backstay.engine.views import Run
+from backstay.engine.views import Run, context_of
 from backstay.evals.cases import Case
 from backstay.evals.leftovers import TRIAL
 from backstay.evals.sequential import MAX_PAIRS
@@ -281,8 +282,10 @@ class ProposalRound:
         It is an ordinary run whose id is derived from the proposal's, so it is metered and paid for only once.
         """
         engine, id = self._engine, f"{TRIAL}_{record.proposal.id}"
-        masks = request_hooks_of([agent])
-        proposing_agent = proposer.agent(self._learning.model or agent.model, versions.text_of(record.old), masks)
+        model = self._learning.model or agent.model
+        if is_model_function(model):
+            model = await self._store.read(functools.partial(_as_for_evidence, record=record, agent=agent, model=model))
+        proposing_agent = proposer.agent(model, versions.text_of(record.old), request_hooks_of([agent]))
         engine.checker.check(proposing_agent)
         shown = await asyncio.to_thread(_files, record.location.parse(record.old)) if record.old else []
         others = [f"{name}: {skill.description}" for name, skill in skills.items() if name != record.location.name]
@@ -380,6 +383,15 @@ def _files(skill: Skill) -> list[tuple[str, str]]:
                 text = "[Left out for its size.]"
             shown.append((f"{name} (cannot be edited)", text))
     return shown
+
+
+def _as_for_evidence(db: Connection, *, record: ProposalRecord, agent: Agent, model: ModelFunction) -> ModelFunction:
+    """Return a function that chooses the proposer's model as `model` would for a run that the proposal learns from."""
+    ids = (run for each in proposals.view(db, record, None).evidence for run in each.runs)
+    if (source := next(filter(None, (runs.find(db, run) for run in ids)), None)) is None:
+        return model
+    context = inputs.read_context(agent, context_of(db, source))
+    return lambda run: model(dataclasses.replace(run, agent=agent.name, caller=source.caller, context=context))
 
 
 def _rejected(db: Connection, record: ProposalRecord) -> list[ProposalRecord]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from backstay.core.agent import Agent
 from backstay.core.hooks import Hook, Retry
 from backstay.core.messages import Document
-from backstay.core.model import Models
+from backstay.core.model import ModelFunction, Models
 from backstay.learning.edits import MAX_EDITS, Edit, EditRefused, apply_edits
 from backstay.learning.views import Evidence, Proposal
 
@@ -50,7 +50,7 @@ class ProposerAnswer(BaseModel):
     draft: SkillDraft | None = None
 
 
-def agent(model: Models, text: str, masks: Sequence[Hook] = ()) -> Agent[ProposerAnswer]:
+def agent(model: Models | ModelFunction, text: str, masks: Sequence[Hook] = ()) -> Agent[ProposerAnswer]:
     """Return the proposer for a skill's text, which is empty for a new skill.
 
     An answer that cannot be applied to the text is sent back to the model. `masks` are the request hooks of the agent

@@ -22,6 +22,7 @@ from backstay.loop import argument_hooks, deferral, overtaking, repetition, unre
 from backstay.loop.call_endings import CONFIRMED, NO_RESULT, ended, timed_out, unfinished_call
 from backstay.loop.execution import CallExecutor
 from backstay.loop.feed import Preview
+from backstay.loop.handoffs import plan_handoff
 from backstay.loop.invocation import describe
 from backstay.loop.protocols import Allowed, Bodies, Denied, RecoveryResult, RunSetup, StepPlan, companion
 from backstay.loop.state import CallState, RunState, State
@@ -135,7 +136,7 @@ class CallAdmission:
             return msgspec.structs.replace(plan, bodies=[*attached, *plan.bodies]) if settled else plan
         confirmed = Text(f"The call was interrupted, {CONFIRMED}")
         result = confirmed if found.happened is True else found.happened.result
-        return StepPlan([*attached, *await self._executor.confirm(call, tool, result, notes.maps[0])])
+        return StepPlan([*attached, *await self._executor.confirm(call, tool, result, notes.maps[0]), *found.changes])
 
     async def _admit(self, state: State, run: RunState, call: CallState, tool: Tool) -> StepPlan:
         """Validate the arguments, check permission, provide resources and reserve the cost, in that order.
@@ -162,6 +163,8 @@ class CallAdmission:
             return StepPlan([verdict, *await self._other_questions(state, run, call)])
         if verdict.gated and await self._is_overtaken(state, run):
             return StepPlan([e.GaveWay()])
+        if tool.handoff:
+            return plan_handoff(run, call, tool.handoff, by=setup.run.agent)
         tool = verdict.stand_in or tool
         if tool.effect != "read" and setup.detached_writes:
             await setup.detached_writes.wait()

@@ -88,6 +88,8 @@ class RunFacts(msgspec.Struct, frozen=True):
     reads: Collection[str]
     seconds: float | None
     structured: bool
+    # The names of the tools that hand the run to another agent.
+    handoffs: Collection[str] = ()
 
 
 def decide(
@@ -150,14 +152,14 @@ def _next_step(run: RunState, facts: RunFacts, in_flight: Collection[str], now: 
 def _next_call(run: RunState, facts: RunFacts, in_flight: Collection[str]) -> Step:
     """Return the step that starts the turn's next call, or else the step that waits.
 
-    Calls go in order, except that neighbouring reads overlap, that a withdrawal comes first, and that an answer comes
-    after all the rest. No call starts for the first time while a person has yet to decide about any call of the turn. A
-    deferred call keeps its place in that order, and no call passes a sleep. A message from the caller ends a sleep.
+    Calls go in order, except that neighbouring reads overlap, that a withdrawal comes first, and that handoffs and then
+    an answer come last. No call starts for the first time while a person has yet to decide about any call of the turn.
+    A deferred call keeps its place in that order, and no call passes a sleep. A message from the caller ends a sleep.
     """
     calls = run.calls
     awaits_person = False
     if len(calls) > 1:
-        calls = tuple(sorted(calls, key=lambda call: (call.call.name != WITHDRAW, call.call.name == SUBMIT)))
+        calls = tuple(sorted(calls, key=lambda call: _rank(call.call.name, facts)))
         awaits_person = any(call.open_request for call in calls)
 
     follows_a_read = follows_a_client = False
@@ -214,6 +216,11 @@ def _next_workflow_call(run: RunState, in_flight: Collection[str]) -> Step:
         if call.call.id not in in_flight and not isinstance(call.phase, Wait):
             return StartCall(call)
     return Idle() if in_flight else ReleaseThread(e.Paused())
+
+
+def _rank(tool: str, facts: RunFacts) -> tuple[bool, bool, bool]:
+    """Return the key by which a call of this tool is sorted within its turn."""
+    return tool != WITHDRAW, tool == SUBMIT, tool in facts.handoffs
 
 
 def _expiry(run: RunState, now: float) -> e.EntryBody:

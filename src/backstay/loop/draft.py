@@ -4,7 +4,7 @@ import msgspec
 
 from backstay.core.errors import StoreDamaged
 from backstay.core.names import SEPARATOR, ancestors
-from backstay.journal import approvals, clock, ledger, notices, runs, thread_files, threads, waits
+from backstay.journal import approvals, clock, ledger, notices, runs, thread_agents, thread_files, threads, waits
 from backstay.journal import entries as e
 from backstay.journal.ledger import Balance, Cap, Charge, Payer, Tally
 from backstay.journal.store import Connection
@@ -60,6 +60,7 @@ def inherited(db: Connection, pointer: e.Entry) -> e.Entry:
         state = load(db, source, state)
         messages = tuple(state.for_fork(fork))
         body = e.Imported(messages, state.uncertain, state.compacted, state.notes, state.changed, fork.unread)
+        body = msgspec.structs.replace(body, handover=state.handover)
         first = e.Entry(1, pointer.at, "", body)
     return first
 
@@ -125,6 +126,8 @@ class Draft:
             if (upcoming := self._upcoming(thread)) != (thread.run, thread.agent, thread.ready_at):
                 work, agent, ready_at = upcoming
                 threads.schedule(db, thread.key, work, agent, ready_at)
+        if self.state.handover is not self._base.handover:
+            thread_agents.note(db, self.state.thread, self.state.handover)
         if self.state.compacted is not self._base.compacted:
             checkpoints.save(db, self.state)
         for approval in self._withdrawn:
@@ -208,6 +211,8 @@ def _is_cause(db: Connection, kind: e.Notify, run: RunState, body: e.EntryBody) 
 
 def _index_differs(old: RunState, new: RunState) -> bool:
     """Return whether the run has changed in what the index of runs holds."""
+    if old.context_at != new.context_at or old.agent != new.agent:
+        return True
     return old.status != new.status or old.title != new.title or old.interrupted != new.interrupted
 
 

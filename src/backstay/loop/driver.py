@@ -74,7 +74,11 @@ class Driver:
         self._setup = setup
         self._feed = setup.feed
         self._run_id = setup.run.id
-        self._facts = d.RunFacts(setup.tools.reads, setup.seconds, structured=setup.agent.output_format is not None)
+        structured = setup.agent.output_format is not None
+        self._facts = d.RunFacts(setup.tools.reads, setup.seconds, structured, handoffs=setup.tools.handoffs)
+        self._handoffs = state.runs[self._run_id].handoffs
+        # Whether it stopped because another agent has the run now. This process still owns the thread.
+        self.has_handed_off = False
 
         self._model = ModelStep(setup)
         self._validator = AnswerValidator(setup)
@@ -128,6 +132,13 @@ class Driver:
             return
 
         run = self._draft.state.runs[self._run_id]
+        if run.handoffs != self._handoffs:
+            if self._draft.entries:
+                await self._commit()
+            else:
+                self._is_done = self.has_handed_off = True
+            return
+        self._setup.context.follow(run.context)
         program = self._setup.program
         if program and is_deciding(run) and (proposed := await program.advance(self.state, self._draft)):
             self._draft.add(self._run_id, *proposed)

@@ -58,7 +58,7 @@ class CallExecutor:
         """Run the call, inside the wrapper if that covers it. Return its entries, or none to leave it open."""
         call = msgspec.structs.replace(before, intent=intent)
         notes = collections.ChainMap({}, thread_notes)  # The first map receives what this call writes.
-        context = self._context(call, notes, preview)
+        context = self._context(call, tool, notes, preview)
         if not intent.wrapped:
             return await self._run(call, tool, context, notes.maps[0])
         attached: list[e.ChangesRecorded] = []
@@ -107,11 +107,13 @@ class CallExecutor:
         if invocation.cut_off:
             return await self._end_cut_off(call, tool, invocation, why)
         if isinstance(invocation.value, Deferred):
-            return await self.defer(call, tool, invocation.value, notes)
+            changes = self._setup.context.changes(tool, context)
+            return [*await self.defer(call, tool, invocation.value, notes), *changes]
         outcome, parts = _outcome(invocation)
         if invocation.error is not None and observed and not isinstance(invocation.error, ToolError):
             return await self._end_after_error(call, tool, context, notes, invocation)
-        return await self.result(call, outcome, parts, notes)
+        changes = self._setup.context.changes(tool, context) if outcome == "ok" else ()
+        return [*await self.result(call, outcome, parts, notes), *changes]
 
     def _read_unless_deferred(self, value: object) -> tuple[Content, ...] | Deferred[Any]:
         return value if isinstance(value, Deferred) else self._read_result(value)
@@ -128,11 +130,11 @@ class CallExecutor:
         happened = None
         with contextlib.suppress(asyncio.CancelledError):
             happened = await self._reconcile(call, tool, context)
-        if isinstance(happened, Happened):
-            return await self.confirm(call, tool, happened.result, notes)
         if happened:
             confirmed = f"The call raised {problem}, {CONFIRMED}"
-            return await self.result(call, "ok", content_of(confirmed), notes)
+            result = happened.result if isinstance(happened, Happened) else confirmed
+            changes = self._setup.context.changes(tool, context)
+            return [*await self.confirm(call, tool, result, notes), *changes]
         if never_acted or (happened is False and not in_flight):
             return await self.result(call, "failed", content_of(f"Failed: {problem}"), notes)
         note = ""
@@ -182,7 +184,7 @@ class CallExecutor:
     ) -> RecoveryResult:
         """Find out whether a call that was cut off happened. One that is safe to repeat counts as not having."""
         assert call.intent
-        context, resources = self._context(call, notes), self._setup.resources
+        context, resources = self._context(call, tool, notes), self._setup.resources
         found = RecoveryResult()
         harmless = "write" not in (call.intent.effect, tool.effect)
         try:
@@ -197,7 +199,9 @@ class CallExecutor:
         if harmless:
             return RecoveryResult(False)
         if found.happened is None:
-            return RecoveryResult(await self._reconcile(call, tool, context), found.note)
+            happened = await self._reconcile(call, tool, context)
+            changes = self._setup.context.changes(tool, context) if happened else ()
+            return RecoveryResult(happened, found.note, changes)
         return found
 
     async def _reconcile(self, call: CallState, tool: Tool, context: ToolContext) -> Happened | bool | None:
@@ -257,7 +261,9 @@ class CallExecutor:
                 return content_of(f"[The call ran, but its result was withheld.] {message}"), bodies
         return parts, bodies
 
-    def _context(self, call: CallState, notes: MutableMapping[str, str], preview: Preview | None = None) -> ToolContext:
+    def _context(
+        self, call: CallState, tool: Tool, notes: MutableMapping[str, str], preview: Preview | None = None
+    ) -> ToolContext:
         loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
         def report(text: str, partial: bool) -> None:
@@ -274,7 +280,8 @@ class CallExecutor:
             asyncio.run_coroutine_threadsafe(saving, loop).result()
             return DONE
 
-        return context_for(self._setup.run, call, _report=report, thread_notes=notes, save_changes=save)
+        own_copy = self._setup.context.copy_for(tool)
+        return context_for(self._setup.run, call, own_copy, _report=report, thread_notes=notes, save_changes=save)
 
     def _wrapped_call(
         self,

@@ -59,9 +59,10 @@ class ModelStep:
         setup = self._setup
         if setup.unusable:
             return StepPlan([setup.unusable])
-        screened = points_of(setup.agent.hooks)
+        screened = setup.started.screened or points_of(setup.agent.hooks)
+        started = msgspec.structs.replace(setup.started, notify=setup.notify, screened=screened)
         if run.instructions is not None:
-            return StepPlan([e.Started(notify=setup.notify, screened=screened)])
+            return StepPlan([started])
         try:
             instructions = await setup.instructions()
         except Exception as error:
@@ -72,13 +73,12 @@ class ModelStep:
             filter(None, (instructions.text, *(toolset.instructions for toolset in setup.tools.toolsets)))
         )
         notes = {name: note for toolset in setup.tools.toolsets for name, note in toolset.notes.items()}
-        started = e.Started(
+        started = msgspec.structs.replace(
+            started,
             instructions=storable(text),
             memo=memo,
-            notify=setup.notify,
             templates=instructions.templates,
             notes=notes or None,
-            screened=screened,
         )
         return StepPlan([started])
 

@@ -1,5 +1,6 @@
 """The protocols through which features reach the loop, and `RunSetup`, which holds them for one run."""
 
+import copy
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from backstay.loop.feed import Feed, Preview
 from backstay.loop.invocation import Invocation
 from backstay.loop.request_mask import RequestMask
 from backstay.loop.resources import Resources
+from backstay.loop.run_context import RunContext
 from backstay.loop.state import CallState, RunState, State
 from backstay.loop.toolbox import Toolbox
 
@@ -202,6 +204,8 @@ class RecoveryResult:
 
     happened: Happened | bool | None = None
     note: str = ""
+    # What the reconcile function has made of its copy of the run's context, as entries.
+    changes: Bodies = ()
 
 
 class CallWrapper(Protocol):
@@ -319,17 +323,23 @@ class RunSetup:
     others: OtherRuns
     detached_writes: PendingWrites
     observer: RunObserver | None
+    context: RunContext
+    # What each `Started` entry of the run says about its agent.
+    started: e.Started
     program: Program | None = None
 
 
-def context_for(run: RunInfo, call: CallState, **private: Any) -> ToolContext:
-    """Return the `ToolContext` for a call. `private` holds the fields that only a running tool needs."""
+def context_for(run: RunInfo, call: CallState, context: Any, **private: Any) -> ToolContext:
+    """Return the `ToolContext` for a call, with its copy of the run's `context`.
+
+    `private` holds the fields that only a running tool needs.
+    """
     key = call.intent.key if call.intent else ""
     return ToolContext(
         run.id,
         run.thread,
         run.caller,
-        run.context,
+        context,
         call.call.id,
         key,
         approved_digest=call.approved_digest,
@@ -340,4 +350,5 @@ def context_for(run: RunInfo, call: CallState, **private: Any) -> ToolContext:
 
 async def companion(function: Function, tool: Tool, call: CallState, run: RunInfo, resources: Resources) -> Any:
     """Call one of a tool's other functions, such as its preview. It gets its own copy of the arguments."""
-    return await resources.call(function, tool.parameters.parse(call.arguments, call.pinned), context_for(run, call))
+    context = context_for(run, call, copy.deepcopy(run.context) if function.context else None)
+    return await resources.call(function, tool.parameters.parse(call.arguments, call.pinned), context)

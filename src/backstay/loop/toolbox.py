@@ -26,6 +26,7 @@ class Toolbox:
         self._named = {**{each.name: each for each in unlisted}, **agent.tools_by_name}
         self._offered: tuple[Notes, tuple[ToolSpec, ...]] | None = None
         self._aliases = {alias: each for each in agent.tools for alias in each.aliases}
+        self.handoffs = {each.name for each in agent.tools if each.handoff}
         self.reads = _overlapping_reads(self._named.values())
         self.toolsets: Sequence[OpenToolset] = ()
         self.is_open = not agent.toolsets

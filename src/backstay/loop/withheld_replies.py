@@ -14,6 +14,7 @@ from backstay.core.output import SUBMIT
 
 M = TypeVar("M", bound=Message)
 WITHHELD = "[Withheld: the agent's hooks have not passed this.]"
+_HANDED_TO = ">"
 
 # The built-in tools that read earlier replies back.
 _RECALL_TOOLS = ("recall", "recall_history")
@@ -28,6 +29,11 @@ _FAILURES = {
 def marked(message: M, agent: str, shown: str = "") -> M:
     """Return the message, marked so that the caller sees only `shown` of it."""
     return replace(message, screened=Screened(agent, shown))
+
+
+def mark_after_handoff(entry_agent: str, agent: str) -> str:
+    """Return the mark for the replies of an agent that was handed a run, and has output hooks of its own."""
+    return entry_agent + _HANDED_TO + agent
 
 
 def may_quote_replies(tool: str, outcome: str, *, is_subagent: bool) -> bool:
@@ -58,12 +64,13 @@ def for_caller(message: Message) -> Message:
     return AssistantMessage(tuple(parts))
 
 
-def for_agent(message: Message, agent: str) -> Message:
-    """Return a message as this agent's model may read it.
+def for_agent(message: Message, mark: str) -> Message:
+    """Return a message as the model may read it in a run with this mark, which stands for its output hooks.
 
     What another agent's hooks withheld is left out, or the caller could have it repeated by an agent without them.
     """
-    if message.screened is None or message.screened.agent == agent:
+    # The entry agent's hooks apply after a handoff too, so what they withheld need not be hidden.
+    if message.screened is None or message.screened.agent in (mark, mark.partition(_HANDED_TO)[0]):
         return message
     shown = for_caller(message)
     if shown.parts:

@@ -313,6 +313,7 @@ class AsyncRuntime(Service):
         group: str | None = None,
         if_busy: IfBusy = "queue",
         detached: bool = False,
+        restart: bool = False,
     ) -> Run[T]:
         """Start a run as `start` does, and return it once it has ended or waits."""
         started = await self.start(
@@ -331,6 +332,7 @@ class AsyncRuntime(Service):
             group=group,
             if_busy=if_busy,
             detached=detached,
+            restart=restart,
         )
         return await self.wait(started)
 
@@ -353,6 +355,7 @@ class AsyncRuntime(Service):
         group: str | None = None,
         if_busy: IfBusy = "queue",
         detached: bool = False,
+        restart: bool = False,
     ) -> Run[T]:
         """Store a run, and return it without waiting. If `run_id` is known already, that run is returned.
 
@@ -361,6 +364,7 @@ class AsyncRuntime(Service):
         `approval` is a mode that applies as well as the agent's own. `skill` is loaded from the start.
         `client_tools` are carried out by the caller, if the agent has `ClientTools`.
         Inside a tool, the run belongs to the enclosing run, unless it is `detached`.
+        If a handoff has left the thread with another agent, the run goes to that one, unless it is to `restart`.
         """
         return await submission.start(
             await self._engine(),
@@ -380,6 +384,7 @@ class AsyncRuntime(Service):
             group=group,
             if_busy=if_busy,
             detached=detached,
+            restart=restart,
         )
 
     @access("viewer")

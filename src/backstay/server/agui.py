@@ -61,6 +61,7 @@ async def agui(agent: Id, body: ui.RunAgentInput, rt: View, state: State, reques
             attachments=attached,
             client_tools=agui_waits.offered_tools(definition, body.tools),
             if_busy="steer",
+            restart=props.get("restart", False),
         )
     translated = _events(rt, state.runtime, run, body)
     return stream(request, (EventEncoder().encode(event).encode() async for event in translated))

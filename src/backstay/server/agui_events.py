@@ -38,6 +38,7 @@ class ClientMessages:
         self._open: str | None = None
         self._streamed: dict[str, str] = {}
         self._calls: set[str] = set()
+        self._is_result_new = False
         self.ended = False
 
     def translate(self, event: ev.Event, calls: Sequence[Call] = ()) -> Iterator[ui.BaseEvent]:
@@ -62,9 +63,13 @@ class ClientMessages:
                 self._reply = f"{self._run}:{event.id}"
                 yield from self._finish("", calls)
             case ev.CallFinished() | ev.CallFailed() if event.call in self._calls:
-                if (id := f"{self._run}:{event.call}") not in self._messages:
+                id = f"{self._run}:{event.call}"
+                self._is_result_new = id not in self._messages
+                if self._is_result_new:
                     self._messages[id] = ui.ToolMessage(id=id, tool_call_id=event.call, content=event.result)
                     yield ui.ToolCallResultEvent(message_id=id, tool_call_id=event.call, content=event.result)
+            case ev.HandedOff() if self._is_result_new:  # It comes straight after the result of its call.
+                yield ui.CustomEvent(name="handoff", value={"agent": event.agent, "by": event.by})
             case ev.RunEnded(output=output):
                 yield from self._withdraw()
                 if output and output.strip() != self._last_text.strip():  # It is structured, or a hook replaced it.

@@ -28,7 +28,10 @@ _EVENTS: dict[int, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 @dataclass(frozen=True)
 class RunResponse:
-    """`output` is null unless it completed. `waits` is all that it waits for, and `approvals` the pending ones."""
+    """`output` is null unless it completed. `waits` is all that it waits for, and `approvals` the pending ones.
+
+    `last_agent` has it after any handoffs. `context` is null if it may hold what hooks have not passed.
+    """
 
     id: str
     thread: str
@@ -49,6 +52,8 @@ class RunResponse:
     created_at: datetime
     updated_at: datetime
     enclosing: str | None
+    last_agent: str
+    context: Any
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ class NewRun(RequestBody):
     approval: Mode | None = None
     if_busy: IfBusy = "queue"
     context: Any = None
+    restart: bool = False
 
 
 class Steering(RequestBody):
@@ -114,7 +120,7 @@ async def start_run(request: Request, rt: View, state: State, body: NewRun) -> R
     model = None if body.model is None else _profile(state, body.model)
     run = await rt.start(
         await rt.agents.load(body.agent),
-        **body.model_dump(include={"prompt", "run_id", "thread", "skill", "approval", "if_busy"}),
+        **body.model_dump(include={"prompt", "run_id", "thread", "skill", "approval", "if_busy", "restart"}),
         context=await state.context_for(request.state.caller, body.agent, body.context),
         attachments=await rt.uploads.get(body.uploads),
         client_tools=[ClientTool(each.name, each.description, each.arguments_schema) for each in body.client_tools],
@@ -234,12 +240,13 @@ def _profile(state: State, name: str) -> Models:
 
 def _run_response(run: Run) -> RunResponse:
     """Return a run as it is sent to a client, with secrets redacted."""
-    redacted = ("output", "interrupted", "waits")
+    redacted = ("output", "context", "interrupted", "waits")
     names = [field.name for field in dataclasses.fields(RunResponse) if field.name not in redacted]
     return RunResponse(
         **{name: getattr(run, name) for name in names},
         output=redact_value(run.json_output),
         waits=tuple(map(redacted_wait, run.waits)),
+        context=redact_value(run.json_context),
         interrupted=tuple(
             dataclasses.replace(each, arguments=redact_value(each.arguments)) for each in run.interrupted
         ),

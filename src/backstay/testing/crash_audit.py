@@ -69,8 +69,13 @@ def histories(agent: Agent, entries: Sequence[e.Entry], observed: Observations) 
     """Return the history of every call of a thread and its subagents. A parent's entries must precede its child's."""
     calls: dict[CallKey, CallHistory] = {}
     lineages: dict[str, tuple[Agent, ...]] = defaultdict(lambda: (agent,))
+    teams: dict[str, dict[str, Agent]] = {}
     for entry in entries:
         body, lineage = entry.body, lineages[entry.run]
+        if isinstance(body, e.Submitted):
+            teams[entry.run] = lineage[-1].team()
+        elif isinstance(body, e.Started | e.HandoffMade) and body.agent:
+            lineages[entry.run] = (*lineage[:-1], teams[entry.run][body.agent])
         for call in _calls_asked_for(body):
             tool = lineage[-1].tools_by_name.get(call.name)
             calls[entry.run, call.id] = CallHistory(entry.run, call, tool, _is_gated(tool, lineage), call.arguments)
@@ -119,7 +124,7 @@ def audit_calls(calls: dict[CallKey, CallHistory], observed: Observations, liste
             yield f"{execution.tool.name} ran, and the journal has no record of the call."
     for key, each in calls.items():
         outcome = each.outcomes[0] if each.outcomes else None
-        has_function = each.tool and not (each.tool.subagent or each.tool.asks_person)
+        has_function = each.tool and not (each.tool.subagent or each.tool.asks_person or each.tool.handoff)
         if len(each.outcomes) != 1:
             yield f"{each} has {len(each.outcomes)} results, and must have exactly one."
         if each.deliveries > 1:

@@ -74,6 +74,7 @@ class CrashableRuntime:
         timeout: float = 30,
         **settings: Any,
     ) -> None:
+        self._copies: dict[Agent, Agent] = {}
         self.agent = self._instrumented(agent)
         self.point: CrashPoint | None = None
         self._should_crash = should_crash
@@ -190,7 +191,11 @@ class CrashableRuntime:
         """Return a copy of the agent and its subagents whose tools have a crash point on each side of their
         function.
         """
-        agent = copy.copy(agent)
+        if agent in self._copies:  # An agent that two handoffs reach must stay one agent.
+            return self._copies[agent]
+        self._copies[agent] = copy.copy(agent)
+        agent = self._copies[agent]
+        agent.handoffs = tuple(each if isinstance(each, str) else self._instrumented(each) for each in agent.handoffs)
         agent.tools = tuple(map(copy.copy, agent.tools))
         agent.tools_by_name = {tool.name: tool for tool in agent.tools}
         for tool in agent.tools:

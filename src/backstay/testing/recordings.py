@@ -26,6 +26,8 @@ class RecordedRun:
     prompt: str
     replies: Sequence[e.ModelReplied]
     summary: str
+    # Its entry agent, and each one that had the run after a handoff.
+    agents: frozenset[str]
 
 
 class RecordingReader(Service):
@@ -48,7 +50,8 @@ def _recorded(db: Connection, record: RunRecord, path: str) -> Iterator[Recorded
     prompts = [text_of(body.parts) for body in bodies if isinstance(body, e.MessageReceived)]
     replies = [body for body in bodies if isinstance(body, e.ModelReplied)]
     summaries = [view_of(body).summary for body in bodies if isinstance(body, e.Compacted)]
-    yield RecordedRun(record.agent, path, "".join(prompts[:1]), replies, "".join(summaries[-1:]))
+    agents = frozenset({record.agent, *(body.agent for body in bodies if isinstance(body, e.Started) and body.agent)})
+    yield RecordedRun(record.agent, path, "".join(prompts[:1]), replies, "".join(summaries[-1:]), agents)
     for id in dict.fromkeys(body.child for body in bodies if isinstance(body, e.CallIntent) and body.child):
         if child := runs.find(db, id):
             yield from _recorded(db, child, path + id.removeprefix(record.id))
@@ -65,14 +68,14 @@ def closest(recordings: Sequence[RecordedRun], request: Request) -> int:
 
     def likeness(index: int) -> tuple[bool, ...]:
         each = recordings[index]
-        is_asked, is_agent = each.prompt in said, each.agent == request.agent
+        is_asked, is_agent = each.prompt in said, request.agent in each.agents
         return is_asked and is_agent, is_asked, bool(path) and each.path == path, is_agent
 
     if path:
         candidates = [index for index, each in enumerate(recordings) if each.path and any(likeness(index))]
     else:
-        is_top = top.prompt in said and top.agent == request.agent
-        inner = (index for index, each in enumerate(recordings) if not each.path and each.agent == request.agent)
+        is_top = top.prompt in said and request.agent in top.agents
+        inner = (index for index, each in enumerate(recordings) if not each.path and request.agent in each.agents)
         candidates = [0] if is_top else [*inner] or [0]
     if not candidates:
         raise ModelError(f"The recorded run has no subagent like {request.agent!r}. Record it again.", refused=True)

@@ -182,6 +182,9 @@ class Spans:
                     self._agent_span.span.add_event("backstay.approval_asked", asked)
                 case e.Paused() | e.Released():
                     self._end_agent_span("waiting" if isinstance(body, e.Paused) else "queued")
+                case e.HandoffMade():
+                    self._agent_span.span.set_attribute("backstay.handoff.agent", body.agent)
+                    self._end_agent_span("handed_off")
                 case e.Ended():
                     self._end_agent_span(body.status, body)
 

@@ -41,10 +41,10 @@ class ActionRecord:
 
     id: str
     run: RunRecord
-    submitted: e.Submitted
     started: e.CallIntent
     at: float
     agents: tuple[str, ...]
+    context: str  # The run's, as the call found it.
     outcome: Outcome | None = None
     result: str = ""
     recorded: bool = False
@@ -127,11 +127,14 @@ def _read_actions(db: Connection, run: RunRecord, agents: tuple[str, ...]) -> It
         body = entry.body
         action = calls.get(getattr(body, "call", ""))
         match body:
-            case e.Submitted():
-                submitted = body
+            case e.Submitted() | e.ContextChanged():
+                context = body.context
+            case e.Started() | e.HandoffMade() if body.agent:
+                agents = (*agents[:-1], body.agent)
             case e.CallIntent() if body.effect != "read" and (action is None or body.effect == "write"):
                 # A write starts again only if it did not happen, so nothing of its first attempt counts.
-                calls[body.call] = ActionRecord(f"{run.id}{CHILD}{body.call}", run, submitted, body, entry.at, agents)
+                id = f"{run.id}{CHILD}{body.call}"
+                calls[body.call] = ActionRecord(id, run, body, entry.at, agents, context)
             case e.ChangesRecorded() if action:
                 _record(action, body)
             case e.CallEnded() | e.LateOutcome() if action:
@@ -139,7 +142,7 @@ def _read_actions(db: Connection, run: RunRecord, agents: tuple[str, ...]) -> It
     for action in calls.values():
         if action.started.child:
             if child := runs.find(db, action.started.child):
-                yield from _read_actions(db, child, (*agents, child.agent))
+                yield from _read_actions(db, child, (*action.agents, child.agent))
         elif action.outcome != "not_started":
             if not action.recorded and action.outcome != "failed":
                 whole = Change(COMPENSATED, action.started.tool)

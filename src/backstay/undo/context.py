@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from typing import NoReturn
 
+import msgspec
+
 from backstay.core.agent import Agent
 from backstay.core.caller import RunInfo, ToolContext
 from backstay.core.errors import DefinitionError, InvalidInput
@@ -44,7 +46,7 @@ class UndoContext:
         }
         self._origins: dict[str, Origin] = {}
         self._reversers: dict[str, Reverser] = {}
-        self.resources: dict[str, Resources] = {}
+        self.resources: dict[tuple[str, str, str], Resources] = {}
 
     def _refuse(self, _: object = None) -> NoReturn:
         raise InvalidInput(f"{self._elsewhere} Undo it from that machine.")
@@ -65,11 +67,13 @@ class UndoContext:
             run = action.run
             root = self._roots[root_of(run.id)]
             root_agent = self._agents[root.id]
-            tree = root_agent.with_subagents() if root_agent else ()
-            agent = next((each for each in tree if each.name == run.agent), None)
-            context = inputs.read_context(agent or Agent(run.agent, model=()), action.submitted.context)
-            info = RunInfo(run.id, run.thread, run.agent, run.caller, context, root.thread, run.parent)
-            resources = self.resources.setdefault(run.id, Resources(self._providers, info, self._engine.tasks.spawn))
+            tree = root_agent.with_subagents(self._engine.settings.agents) if root_agent else ()
+            name = action.agents[-1]
+            agent = next((each for each in tree if each.name == name), None)
+            context = inputs.read_context(agent or Agent(name, model=()), action.context)
+            info = RunInfo(run.id, run.thread, name, run.caller, context, root.thread, run.parent)
+            key = (run.id, name, action.context)
+            resources = self.resources.setdefault(key, Resources(self._providers, info, self._engine.tasks.spawn))
             self._origins[action.id] = Origin(
                 action=action.id,
                 tool=agent.find_tool(action.started.tool) if agent else None,
@@ -120,7 +124,7 @@ async def drive_undo(engine: Engine, state: State) -> None:
         rewound = e.Rewound(
             requested.runs, earlier.length, messages, earlier.compacted, earlier.changed, earlier.notes, unread
         )
-        return roots, log, rewound
+        return roots, log, msgspec.structs.replace(rewound, handover=earlier.handover)
 
     async def append(bodies: Sequence[e.EntryBody], *, release: bool = False) -> None:
         def write(change: JournalWrite) -> State:

@@ -8,7 +8,7 @@ from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotFound, ThreadBusy
 from backstay.engine.access import find_run, find_thread
 from backstay.engine.transitions import JournalWrite
-from backstay.journal import clock, runs, threads
+from backstay.journal import clock, runs, thread_agents, threads
 from backstay.journal import entries as e
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
@@ -61,6 +61,7 @@ def fork(change: JournalWrite, id: str, viewer: Caller | None, thread: str) -> N
     threads.create(change.db, thread, caller, clock.now(), source=source.id)
     pointer = pointer_before(change.db, run)
     threads.append(change.db, change.thread(thread).key, [e.Entry(1, clock.now(), "", pointer)])
+    thread_agents.note(change.db, thread, change.state(thread).handover)
 
 
 def snapshot(db: Connection, id: str, viewer: Caller | None) -> Any:

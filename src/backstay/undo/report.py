@@ -92,7 +92,7 @@ def action_of(action: ActionRecord) -> Action:
     return Action(
         action.id,
         action.run.id,
-        action.run.agent,
+        action.agents[-1],
         action.started.tool,
         json_arguments(action.started.arguments),
         action.run.caller,

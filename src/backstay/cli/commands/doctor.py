@@ -99,9 +99,12 @@ def _check_models(app: RuntimeOptions, options: ModelOptions) -> Iterator[Findin
     from backstay.cli.config import settings
 
     found = settings.load(Path.cwd(), quiet=True)
-    own = [member.model for agent in app.agents.values() for member in agent.with_subagents() if not member.is_workflow]
+    members = [member for agent in app.agents.values() for member in agent.with_subagents() if not member.is_workflow]
+    own = [model for member in members if (model := models.fixed(member.model))]
+    for name in dict.fromkeys(member.name for member in members if models.fixed(member.model) is None):
+        yield "ok", f"A function chooses the model of agent {name} for each run, so that model is not checked here."
     own += app.catalog.models.values() if app.catalog else ()
-    bases = own if own and options.model is None else [found.model_for(options.model)]
+    bases = own if (own or members) and options.model is None else [found.model_for(options.model)]
     chosen = [models.chosen(options, found.profiles, base) or base for base in bases]
     candidates = [model for each in chosen for model in models.fallback_chain(each)]
     for number, model in enumerate(candidates):

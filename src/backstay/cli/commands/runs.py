@@ -47,7 +47,7 @@ def runs(
             thread = rt.complete_id("thread", thread)
         found = rt.runs(status=status, thread=thread, agent=agent, caller=caller, group=group, limit=limit)
     rows = (
-        (r.id, _status(r), r.agent, format_time(r.created_at), format_cost(r.usage), one_line(r.title, 50))
+        (r.id, _status(r), _agents(r), format_time(r.created_at), format_cost(r.usage), one_line(r.title, 50))
         for r in found
     )
     head = ("RUN", "STATUS", "AGENT", "STARTED", "COST", "PROMPT")
@@ -70,7 +70,7 @@ def show(
     if common.json:
         listed = [{"type": each.type, **to_json_data(each)} for each in history]
         return say_json({**follower.run_to_json(found), "events": listed, "grants": grants})
-    say(f"{found.id}  {_status(found)}\nagent {found.agent}, thread {found.thread}\n{format_usage(found.usage)}\n")
+    say(f"{found.id}  {_status(found)}\nagent {_agents(found)}, thread {found.thread}\n{format_usage(found.usage)}\n")
     for event in history:
         for label, text in _event_lines(event):
             say(f"{event.at.astimezone():%H:%M:%S}  {label:<11} " + text.strip().replace("\n", "\n" + " " * 22))
@@ -176,6 +176,10 @@ def _status(run: Run) -> str:
     return f"{run.status} ({run.reason})" if run.status in ("stopped", "failed") or run.is_held else run.status
 
 
+def _agents(run: Run) -> str:
+    return run.agent if run.last_agent == run.agent else f"{run.agent} → {run.last_agent}"
+
+
 def _event_lines(event: events.Event) -> Iterator[tuple[str, str]]:
     """Yield a label and a text for each line that `show` prints for an event."""
     match event:
@@ -195,6 +199,8 @@ def _event_lines(event: events.Event) -> Iterator[tuple[str, str]]:
             yield "result", event.result
         case events.CallFailed():
             yield event.outcome.replace("_", " "), f"{event.tool}: {event.result}"
+        case events.HandedOff():
+            yield "handoff", f"{event.by} to {event.agent}"
         case events.ApprovalAsked():
             yield "asked", f"{event.tool} {event.arguments} ({event.approval})"
         case events.ApprovalDecided():

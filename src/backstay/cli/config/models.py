@@ -8,11 +8,17 @@ from backstay import DefinitionError, InvalidInput, Model, Price
 from backstay.cli.options import ModelOptions
 from backstay.models import Endpoint, Models, chain, describe, revive, same_server
 from backstay.text import nearest
+from backstay.types import ModelFunction
 
 
 def fallback_chain(models: Models) -> list[Model | Endpoint]:
     """Return a model and its fallbacks as a list, in which each name has become a `Model`."""
     return [Model(each) if isinstance(each, str) else each for each in chain(models)]
+
+
+def fixed(models: Models | ModelFunction | None) -> Models | None:
+    """Return an agent's model, or None if a function chooses it for each run."""
+    return None if callable(models) else models
 
 
 def by_name(name: str, profiles: Mapping[str, Models]) -> Models:
@@ -25,7 +31,7 @@ def by_name(name: str, profiles: Mapping[str, Models]) -> Models:
     return profiles.get(name, name)
 
 
-def chosen(options: ModelOptions, profiles: Mapping[str, Models], otherwise: Models) -> Models | None:
+def chosen(options: ModelOptions, profiles: Mapping[str, Models], otherwise: Models | ModelFunction) -> Models | None:
     """Return the model that the options ask for, or None if none was given.
 
     Without `--model`, the other options adjust the model `otherwise`.
@@ -33,7 +39,10 @@ def chosen(options: ModelOptions, profiles: Mapping[str, Models], otherwise: Mod
     changes: dict[str, Any] = {name: value for name, value in vars(options).items() if value is not None}
     if not changes:
         return None
-    base = fallback_chain(by_name(changes.pop("model"), profiles) if "model" in changes else otherwise)
+    adjusted = by_name(changes.pop("model"), profiles) if "model" in changes else fixed(otherwise)
+    if adjusted is None:
+        raise InvalidInput("A function chooses the agent's model, so it cannot be adjusted. Name another with --model.")
+    base = fallback_chain(adjusted)
     if "price" in changes:
         changes["price"] = _parse_price(changes["price"])
     models = [_adjusted(each, changes) for each in base if isinstance(each, Model)]

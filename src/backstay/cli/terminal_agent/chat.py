@@ -35,7 +35,8 @@ class Chat:
         from backstay.cli.terminal_agent.editor import reader
 
         read = reader(self.app.settings.location, list(COMMANDS))
-        name = models.fallback_chain(self.model or self.app.agent.model)[0].name
+        model = self.model or models.fixed(self.app.agent.model)
+        name = models.fallback_chain(model)[0].name if model else "the model that it chooses"
         note(f"{self.app.agent.name} on {name}. /help lists the commands, and Ctrl-D leaves.", "dim")
         with contextlib.suppress(EOFError):
             self._reporting_errors(self._show_recent_runs)
@@ -53,7 +54,7 @@ class Chat:
         run = agents.start(
             self.common, self.rt, self.app, text, model=self.model, options=self.options, budget=self.budget
         )
-        self.options = dataclasses.replace(self.options, thread=run.thread)
+        self.options = dataclasses.replace(self.options, thread=run.thread, restart=False)
         self._follow(run, after=0)
 
     def resume(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime, timedelta
@@ -85,22 +86,26 @@ def _tools(rt: AsyncRuntime, agents: Sequence[Agent], options: dict[str, Any]) -
         return await rt.cancel(await find_served_run(run_id))
 
     def tool_for(agent: Agent) -> Tool:
-        async def start(prompt: str, thread: str | None = None, run_id: str | None = None) -> Run:
+        async def start(
+            prompt: str, thread: str | None = None, run_id: str | None = None, restart: bool = False
+        ) -> Run:
             """Start a run.
 
             Args:
                 prompt: The task. The agent sees nothing of your conversation, so say all that it needs.
                 thread: From an earlier result, to continue that conversation.
                 run_id: An id of your choice. The same request with the same id runs only once.
+                restart: Go back to this agent, if it has handed the thread to another.
             """
             # Models often fill what is optional with an empty string.
             return await rt.start(
-                agent, prompt, thread=thread or None, run_id=run_id or None, if_busy="error", **options
+                agent, prompt, thread=thread or None, run_id=run_id or None, if_busy="error", restart=restart, **options
             )
 
         if isinstance(agent, Workflow) and agent.input_shape:
             start.__annotations__["prompt"] = agent.input
-        return Tool(start, name=agent.name, description=agent.description or f"Hand a task to the {agent.name} agent.")
+        served = start if agent.handoffs else functools.partial(start, restart=False)
+        return Tool(served, name=agent.name, description=agent.description or f"Hand a task to the {agent.name} agent.")
 
     own = {tool.name: tool for tool in (Tool(get_run), Tool(cancel_run))}
     if taken := [agent.name for agent in agents if agent.name in own]:
@@ -115,6 +120,8 @@ async def _follow(rt: AsyncRuntime, run: Run, report: Callable[[float, None, str
         async for event in rt.events(run):
             if isinstance(event, events.CallStarted) and event.id:
                 await report(event.id, None, f"Calling {event.tool}")
+            elif isinstance(event, events.HandedOff) and event.id:
+                await report(event.id, None, f"Handed to {event.agent}")
 
     can_go_on = run.status in _UNFINISHED or run.reason == "deadline"
     if can_go_on and run.reason != "restored":  # only a person may resume that
@@ -135,6 +142,8 @@ def _pending(wait: ResultWait | TimeWait) -> dict[str, Any]:
 
 def _result(run: Run) -> types.CallToolResult:
     data: dict[str, Any] = {"run_id": run.id, "thread": run.thread, "status": run.status.value}
+    if run.last_agent != run.agent:
+        data["agent"] = run.last_agent
     if run.status == "completed":
         data["output"] = run.json_output
     elif run.approvals:

@@ -35,6 +35,8 @@ class ConversationState(msgspec.Struct, kw_only=True):
     unread: tuple[e.UnreadMessage, ...] = ()
     # The agent whose output hooks may have withheld some of the messages. It is empty for none, and None for any.
     screened_by: str | None = ""
+    # Who keeps the thread after a handoff.
+    handover: e.Handover | None = None
 
     calls_made: int = 0
     # The interrupted calls that may or may not have happened.

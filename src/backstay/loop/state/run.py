@@ -33,6 +33,14 @@ class RunState(msgspec.Struct):
     status: RunStatus = "queued"
     title: str | None = None
     instructions: str | None = None
+    # The agent that a handoff has given it to, if any, and how many handoffs it has made itself.
+    agent: str = ""
+    handoffs: int = 0
+    # See `Started.screened_by`.
+    screened_by: str = ""
+    # Its context as JSON, and the position of the entry that has it.
+    context: str = "null"
+    context_at: int = 0
     # The points at which its agent has hooks.
     screened: tuple[Point, ...] = ()
 
@@ -95,6 +103,16 @@ class RunState(msgspec.Struct):
     since: float = 0
     last_seen: float = 0
 
+    @property
+    def active_agent(self) -> str:
+        """The name of the agent that has the run now."""
+        return self.agent or self.submitted.agent
+
+    @property
+    def mark(self) -> str:
+        """The name under which its replies are withheld. It stands for the output hooks that apply to them."""
+        return self.screened_by or self.submitted.agent
+
     def call(self, call: str) -> CallState | None:
         """Return the call with this id, or None if it is not open."""
         for each in self.calls:
@@ -129,7 +147,7 @@ class RunState(msgspec.Struct):
     def withhold(self, message: withheld_replies.M) -> withheld_replies.M:
         """Return the message, marked as withheld from the caller if the run has output hooks."""
         if "output" in self.screened:
-            return withheld_replies.marked(message, self.submitted.agent)
+            return withheld_replies.marked(message, self.mark)
         return message
 
     def record(self, thread: str, last: e.Entry) -> RunRecord:
@@ -151,4 +169,6 @@ class RunState(msgspec.Struct):
             definition=submitted.definition,
             enclosure=submitted.enclosure,
             screened=self.screened,
+            handed_to=self.agent,
+            context_at=self.context_at,
         )

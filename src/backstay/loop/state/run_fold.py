@@ -14,7 +14,7 @@ from backstay.journal import entries as e
 from backstay.journal.runs import RunStatus
 from backstay.loop import withheld_replies
 from backstay.loop.state.call import IN_PROGRESS, CallState, Finished
-from backstay.loop.state.conversation import ConversationState
+from backstay.loop.state.conversation import NOT_COUNTED, ConversationState
 from backstay.loop.state.pending import GO_ON
 from backstay.loop.state.run import MAX_TITLE, RunState
 from backstay.loop.state.workflow_calls import reopen_workflow_calls
@@ -31,6 +31,8 @@ def new_run(entry: e.Entry, submitted: e.Submitted) -> RunState:
         model=submitted.model,
         notify=submitted.notify,
         screened=submitted.screened,
+        context=submitted.context,
+        context_at=0 if submitted.context == "null" else entry.position,
     )
 
 
@@ -50,9 +52,15 @@ def fold_run_entry(state: ConversationState, run: RunState | None, entry: e.Entr
             if run.title is None and "prompt" not in run.screened:
                 run.title = text_of(body.parts)[:MAX_TITLE]
         case e.Started():
+            if run.instructions is None:
+                _give_to(state, run, body.agent or run.agent)
             _start(run, body, entry.at)
             if run.is_set_aside and not (run.calls or run.inbox or state.late_results):
                 run.reminder = GO_ON  # Another run has been sent its results, and has had the last word.
+        case e.HandoffMade():
+            _hand_off(state, run, body, entry.at)
+        case e.ContextChanged():
+            run.context, run.context_at = body.context, entry.position
         case e.Ended():
             _leave_unread(state, run, body)
             _stop_running(run, body.status, entry.at)
@@ -86,16 +94,35 @@ def _show_to_agent(state: ConversationState, run: RunState | None, started: e.St
     if started.notes:
         state.notes = {**state.notes, **started.notes}
     has_output_hooks = run is not None and "output" in (*run.screened, *started.screened)
-    agent = run.submitted.agent if run and has_output_hooks else ""
-    if state.screened_by not in ("", agent):
-        state.messages = [withheld_replies.for_agent(message, agent) for message in state.messages]
-    state.screened_by = agent
+    mark = started.screened_by or (run.submitted.agent if run and has_output_hooks else "")
+    if state.screened_by not in ("", mark):
+        state.messages = [withheld_replies.for_agent(message, mark) for message in state.messages]
+    state.screened_by = mark
+
+
+def _hand_off(state: ConversationState, run: RunState, handed: e.HandoffMade, at: float) -> None:
+    _stop_running(run, "queued", at)
+    _give_to(state, run, handed.agent)
+    run.handoffs += 1
+    run.instructions = None
+    run.fallbacks = run.reminders = 0
+
+
+def _give_to(state: ConversationState, run: RunState, agent: str) -> None:
+    """Give the run and its thread to this agent. An empty name stands for the run's entry agent."""
+    run.agent = agent
+    entry_agent = run.submitted.agent
+    handover = None if agent in ("", entry_agent) else e.Handover(entry_agent, agent)
+    if handover != state.handover:
+        state.handover = handover
+        state.counted = NOT_COUNTED  # That count covered another agent's instructions and tools.
 
 
 def _start(run: RunState, started: e.Started, at: float) -> None:
     run.status = "running"
     run.is_paused = run.gave_way = False
     run.since = run.last_seen = at
+    run.screened_by = started.screened_by
     run.screened += tuple(point for point in started.screened if point not in run.screened)
     run.notify = tuple({*run.notify, *started.notify})
     if started.trace:

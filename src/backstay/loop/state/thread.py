@@ -182,6 +182,7 @@ def _restore(state: State, snapshot: e.Imported | e.Rewound) -> None:
     state.changed = snapshot.changed
     state.unread = snapshot.unread
     state.screened_by = None
+    state.handover = snapshot.handover
     _start_from(state, snapshot.compacted)
 
 

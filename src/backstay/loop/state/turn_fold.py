@@ -145,7 +145,7 @@ def _answer(state: ConversationState, run: RunState, answered: e.Answered) -> No
     run.reply = None
     if "output" in run.screened:
         shown = run.answer.output or ""
-        state.messages[-1] = withheld_replies.marked(state.messages[-1], run.submitted.agent, shown)
+        state.messages[-1] = withheld_replies.marked(state.messages[-1], run.mark, shown)
 
 
 def _note_ruling(state: ConversationState, run: RunState, ran: e.HookRan) -> None:
