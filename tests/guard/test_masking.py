@@ -14,6 +14,7 @@ from backstay import (
     Agent,
     AsyncRuntime,
     Compaction,
+    Deferred,
     DefinitionError,
     Hook,
     Model,
@@ -368,3 +369,22 @@ def test_a_call_that_is_made_again_after_a_crash_keeps_its_restored_arguments():
     agent = mailer([call("mail", to="<mail ann>"), "Done."], restore, mailed, effect="idempotent")
     runs = crash_test(agent, "Go", reset=mailed.clear, check=lambda run: set(mailed) == {ANN})
     assert len(runs) > 5
+
+
+async def test_the_entry_agents_hooks_bind_a_handoff_target_its_subagent_and_an_outside_result(tmp_path):
+    def claim(address: str) -> Deferred[str]:
+        """File a claim."""
+        return Deferred(key=address)
+
+    replies = [
+        calls("transfer_to_billing"),
+        calls("clerk", task="For <mail ann>"),
+        calls("claim", address="<mail ann>"),
+    ]
+    async with Server(*replies, chat("Done.")) as server, AsyncRuntime(tmp_path / "s.db") as rt:
+        model = model_at(server)
+        billing = Agent("billing", model=model, tools=[Agent("clerk", model=model, tools=[claim])])
+        run = await rt.run(Agent("triage", model=model, handoffs=[billing], hooks=MASKS), f"I am {ANN}")
+        await rt.resolve(ANN, "Paid to zq.outside@private.example")
+        assert (await rt.wait(run)).output == "Done."
+    assert "Paid to <mail outside>" in sent_to(server)

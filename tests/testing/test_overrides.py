@@ -99,3 +99,15 @@ async def test_a_providers_structured_answer_is_played_again_without_it(tmp_path
         recorded = await ScriptedModel.from_run(rt, await rt.run(agent, "Count"))
         assert (await rt.run(agent, "Other words", model=recorded)).output == [1, 2]
     assert len(server.requests) == 1
+
+
+def test_a_handoff_is_scripted_recorded_and_crash_tested(rt):
+    model = production().model
+    triage = Agent("triage", model=model, handoffs=[Agent("billing", model=lambda run: model, tools=[note])])
+    lines = {"triage": [call("transfer_to_billing")], "billing": [call(note, text="a"), "Billed."]}
+    with override(model=ScriptedModel.for_agents(lines)):
+        run = rt.run(triage, "Bill me")
+    assert (run.output, run.last_agent) == ("Billed.", "billing")
+    runs = crash_test(triage, "Bill me", model=ScriptedModel.from_run(rt, run), reset=noted.clear)
+    assert {each.output for each in runs.values()} == {"Billed."}
+    assert any("in note" in cut for cut in runs)

@@ -1,7 +1,7 @@
 """Finds the request hooks and arguments hooks that bind a run: its own, and those of every agent above it."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from backstay.core.agent import Agent
 from backstay.core.caller import RunInfo
@@ -35,9 +35,12 @@ def hooks_for(agent: Agent, above: Sequence[Agent]) -> Sequence[Hook]:
     return _distinct(hooks)
 
 
-def request_hooks_of(agents: Iterable[Agent]) -> list[Hook]:
-    """Return the request hooks of these agents and their subagents, for a request that may quote any of their runs."""
-    members = (member for agent in agents for member in agent.with_subagents())
+def request_hooks_of(agents: Iterable[Agent], known: Mapping[str, Agent]) -> list[Hook]:
+    """Return the request hooks of these agents and of all that they reach, for a request that may quote their runs.
+
+    `known` has the agents that a handoff may name.
+    """
+    members = (member for agent in agents for member in agent.with_subagents(known))
     return _distinct([hook for member in members for hook in member.hooks if hook.on == "request"])
 
 

@@ -285,7 +285,8 @@ class ProposalRound:
         model = self._learning.model or agent.model
         if is_model_function(model):
             model = await self._store.read(functools.partial(_as_for_evidence, record=record, agent=agent, model=model))
-        proposing_agent = proposer.agent(model, versions.text_of(record.old), request_hooks_of([agent]))
+        masks = request_hooks_of([agent], {**engine.dispatcher.agents, **engine.settings.agents})
+        proposing_agent = proposer.agent(model, versions.text_of(record.old), masks)
         engine.checker.check(proposing_agent)
         shown = await asyncio.to_thread(_files, record.location.parse(record.old)) if record.old else []
         others = [f"{name}: {skill.description}" for name, skill in skills.items() if name != record.location.name]

@@ -1,6 +1,6 @@
 """Masks what a search of memory gives to a provider's embeddings and to a reranker."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -14,16 +14,16 @@ from backstay.loop.request_mask import RequestMask
 from backstay.memory.memories import Item, Scope
 
 
-def mask_for_host(agents: Iterable[Agent], scope: Scope) -> RequestMask | None:
+def mask_for_host(agents: Mapping[str, Agent], scope: Scope) -> RequestMask | None:
     """Return the mask for a search that no run makes, from the hooks of the agents that may have this memory."""
     owners = [
         agent
-        for agent in agents
-        if any(each.memory is not None and scope.agent in ("", each.name) for each in agent.with_subagents())
+        for agent in agents.values()
+        if any(each.memory is not None and scope.agent in ("", each.name) for each in agent.with_subagents(agents))
     ]
     caller = Caller(scope.caller, tenant=scope.tenant)
     return inherited_hooks.mask_for(
-        RunInfo("", "", scope.agent, caller, None, ""), inherited_hooks.request_hooks_of(owners)
+        RunInfo("", "", scope.agent, caller, None, ""), inherited_hooks.request_hooks_of(owners, agents)
     )
 
 

@@ -57,7 +57,7 @@ class AsyncMemoryService(Service):
         where = SearchScope(self._scope(scope), kinds_of(kinds, InvalidInput))
         k = inputs.whole_number("k", k, 1, MAX_HITS)
         engine = await self._engine()
-        mask = mask_for_host(engine.settings.agents.values(), where.scope)
+        mask = mask_for_host(engine.settings.agents, where.scope)
         searcher = engine.extensions.get(MemoryBackend).searcher
         return await searcher.search(where, inputs.text("A query", query), k, mask=mask)
 
