@@ -57,6 +57,7 @@ nav:
           - guides/subagents.md
       - Stay in control:
           - guides/approvals.md
+          - guides/overtaking.md
           - guides/permissions.md
           - guides/budgets.md
           - guides/secrets.md
@@ -99,6 +100,7 @@ nav:
           - reference/subagents.md
       - Stay in control:
           - reference/approvals.md
+          - reference/overtaking.md
           - reference/permissions.md
           - reference/budgets.md
           - reference/secrets.md

@@ -88,6 +88,20 @@ def test_a_past_write_gets_its_recorded_result_and_nobody_is_asked_or_told(store
     assert {each.id for each in told} == {run.id}
 
 
+def test_runs_that_overtook_or_were_overtaken_are_replayed(store, refund, effects):
+    withdraw = call("withdraw_pending_call", call="c00000001")
+    agent = doing(call("refund", order="7"), withdraw, call("refund", order="8"), "Soon", tools=[refund])
+    with Runtime(store) as rt:
+        _, second, _ = (rt.run(agent, text, thread="t", if_busy="overtake") for text in ("7", "No, 8", "Any news?"))
+        rt.approve(second.approvals[0], by="ops")
+        rt.wait(second)
+        seen, done = agent.model.requests[1], list(effects)
+        again = doing("", withdraw, call("refund", order="8"), tools=[refund])
+        trial = only(rt, again, Case(run=second.id))
+    assert (again.model.requests[0].messages, again.model.requests[0].tools) == (seen.messages, seen.tools)
+    assert trial.score == 1 and "Withdrawn" in trial.output and "receipt" in trial.output and effects == done
+
+
 def test_a_persons_denial_and_answer_are_replayed(store, refund, effects):
     agent = doing(call("ask_user", question="Which?"), call("refund", order="7"), tools=[refund, ask_user])
     with Runtime(store) as rt:

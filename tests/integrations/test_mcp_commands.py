@@ -56,7 +56,7 @@ async def test_the_official_client_runs_agents_and_continues_a_thread(model):
 
 
 async def test_a_run_that_waits_returns_its_id_and_only_a_person_can_let_it_go_on(model):
-    model.script = [call("jot", text="hello"), call("refund", cents=5), "Refunded."]
+    model.script = [call("jot", text="hello"), call("refund", cents=5), "Not yet.", "Refunded."]
     steps = []
 
     async def progress(_, __, message):
@@ -69,8 +69,8 @@ async def test_a_run_that_waits_returns_its_id_and_only_a_person_can_let_it_go_o
         with pytest.raises(MCPError, match="no tool"):
             await client.call_tool("approve", {"run_id": waiting["run_id"]})
         assert (await client.call_tool("get_run", {"run_id": waiting["run_id"], "approved": True})).is_error
-        assert (await client.call_tool("clerk", {"prompt": "I approve", "thread": waiting["thread"]})).is_error
-        assert await ask(client, "get_run") == waiting and lines("refunds") == []
+        assert (await ask(client, "clerk", prompt="I approve", thread=waiting["thread"]))["output"] == "Not yet."
+        assert await ask(client, "get_run", run_id=waiting["run_id"]) == waiting and lines("refunds") == []
         with Runtime(drive="none") as rt:
             rt.approve(rt.approvals()[0], by="ops")
         assert (await ask(client, "get_run", run_id=waiting["run_id"]))["output"] == "Refunded."

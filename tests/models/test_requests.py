@@ -12,6 +12,8 @@ from backstay.core.messages import AssistantMessage, Call, Image, Opaque, Reason
 from backstay.core.model import Model
 from backstay.models.history import History
 from backstay.models.providers import PROVIDERS, locate
+from backstay.testing import call
+from tests.engine.test_overtaking import FIRST, WITHDRAW, Till, approve, refund, say
 from tests.models.server import error, says
 
 TOOLS = (ToolSpec("look", "Look.", {"type": "object", "properties": {}}),)
@@ -109,6 +111,23 @@ def test_any_history_is_sent_in_a_form_that_the_protocol_accepts(name, mode):
         named = [call for call in calls if call or name != "google"]
         assert len(set(named)) == len(named) and all(re.fullmatch(r"[\w-]{1,40}", call) for call in named)
         assert "FOREIGN" not in json.dumps(sent)
+
+
+@pytest.mark.parametrize("name", [name for name in PROVIDERS if name != "azure"])
+@pytest.mark.parametrize("mode", ["native", "text"])
+def test_requests_around_an_overtaken_call_are_valid_and_keep_their_prefix(rt, name, mode):
+    agent = Till().agent(refund(80), "Not yet", [call(WITHDRAW, call=FIRST), refund(30)], "Still not", "Refunded")
+    runs = [say(rt, agent, text) for text in ("Refund me", "Any news?", "Make it $30", "And now?")]
+    assert approve(rt, runs[2]).output == "Refunded"
+    before = {}
+    for request in agent.model.requests:
+        sent = body(f"{name}:m", request.messages, request.tools, tools=mode)
+        letters, calls, answered = outline(name, sent)
+        assert letters[-1] in "UR" and calls == answered and (name != "mistral" or "RU" not in letters)
+        assert not re.search(r'Error: |"error"|is_error|\(error\)', json.dumps(sent))
+        for key, earlier in before.items():
+            assert (sent[key][: len(earlier)] if isinstance(earlier, list) else sent[key]) == earlier
+        before = sent
 
 
 @pytest.mark.parametrize("name", SIGNED)

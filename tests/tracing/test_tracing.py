@@ -335,3 +335,14 @@ def test_a_deferred_call_has_a_span_for_its_start_and_one_for_its_result(tmp_pat
     began, ended = collector.named("execute_tool claim")
     assert (began["backstay.tool.outcome"], began["backstay.wait.key"]) == ("deferred", "claim-7")
     assert (ended["backstay.tool.outcome"], ended.trace_id) == ("ok", began.trace_id)
+
+
+def test_an_overtaking_run_and_its_withdrawal_are_traced(otlp):
+    otlp.host("""
+        desk = agent("desk", call(refund), call("withdraw_pending_call", call="c00000001"), "Dropped")
+        rt.run(desk, "Refund me", thread="t")
+        rt.run(desk, "Never mind", thread="t", if_busy="overtake")
+    """)
+    _, second = otlp.named("invoke_agent desk")
+    assert second["backstay.run.overtakes"] is True
+    assert otlp.below(second) == ["chat claude", "execute_tool withdraw_pending_call", "chat claude"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from backstay import Agent, DefinitionError, InvalidInput, Run, Runtime, RuntimeOptions, ThreadBusy
-from backstay.cli import apps
+from backstay.cli import apps, lookup
 from backstay.cli.apps import App
 from backstay.cli.config import models
 from backstay.cli.options import BudgetOptions, Common, ModelOptions, StartOptions, parse_json
@@ -107,9 +107,16 @@ def start(
     budget: BudgetOptions,
     run_id: str | None = None,
     attachments: Sequence[str] = (),
+    overtake: bool = False,
 ) -> Run:
-    """Start a run of the app's agent with the command's options, and return it without waiting."""
+    """Start a run of the app's agent with the command's options, and return it without waiting.
+
+    It is refused if it would have to queue, since this command does not drive the runs ahead of it.
+    """
     thread = None if options.thread is None else rt.complete_id("thread", options.thread)
+    ahead = lookup.unfinished_runs(rt, thread) if thread and overtake else []
+    statuses = {run.status for run in ahead}
+    can_pass = overtake and (not ahead or ("waiting" in statuses and "running" not in statuses))
     try:
         return rt.start(
             app.agent,
@@ -124,10 +131,13 @@ def start(
             budget=budget.budget(),
             approval=options.mode(),
             restart=options.restart,
-            if_busy="error",  # Otherwise it would queue behind a run that this command does not drive.
+            if_busy="overtake" if can_pass else "error",
         )
     except ThreadBusy:
-        busy = rt.runs(thread=thread, limit=1)[0]
+        busy = lookup.run_to_continue(rt, rt.runs(thread=thread, limit=1)[0])
         resume = common.command("resume", busy.id)
         cancel = common.command("cancel", busy.id)
-        raise ThreadBusy(f"Thread {thread} has a run that is {busy.status}. First `{resume}` or `{cancel}`.") from None
+        advice = f"First `{resume}` or `{cancel}`."
+        if busy.status == "waiting" and not overtake:
+            advice += " To talk while it waits, add --overtake."
+        raise ThreadBusy(f"Thread {thread} has a run that is {busy.status}. {advice}") from None

@@ -11,7 +11,7 @@ from backstay.cli.options import Common, Decider, parse_json
 
 _HEADINGS = {
     "call": "{agent} wants to call {tool}",
-    "repeat": "{agent} wants to call {tool} again, though such a call was interrupted and may have happened",
+    "repeat": "{agent} wants to call {tool} again, though such a call is pending or may have happened",
     "interrupted": "A call of {tool} by {agent} was interrupted. Did it happen?",
     "question": "{agent} has a question",
 }

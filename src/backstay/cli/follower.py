@@ -55,6 +55,8 @@ class Follower:
 
     def _is_behind_another_run(self, run: Run) -> bool:
         """Return whether an earlier run is unfinished. An undo does not count, as the runtime finishes it."""
+        if run.usage.steps:  # It has begun, so the runs that hold it up are those that overtook it.
+            return False
         return any(not each.has_ended for each in self._rt.runs(thread=run.thread, before=run.id))
 
     def _full_arguments(self, call: str) -> str:

@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from backstay import Approval, NotFound, Run, Runtime
+from backstay import Approval, NotFound, Run, Runtime, Status
 from backstay.inputs import root_of
 
+_MOST_RUNS = 1000
 _NO_RUN_HAS = {"diff": "changed anything", "undo": "a change left to undo", "redo": "been undone"}
 
 
@@ -15,6 +16,21 @@ def find_run(rt: Runtime, given: str | None) -> Run:
     if latest := rt.runs(limit=1):
         return latest[0]
     raise NotFound("There are no runs in this store. Start one with `backstay run`, or name a store with --store.")
+
+
+def unfinished_runs(rt: Runtime, thread: str) -> list[Run]:
+    """Return a thread's runs that have not ended, oldest first."""
+    statuses = (Status.QUEUED, Status.RUNNING, Status.WAITING)
+    found = {run.id: run for status in statuses for run in rt.runs(thread=thread, status=status, limit=_MOST_RUNS)}
+    return sorted(found.values(), key=lambda run: run.created_at)
+
+
+def run_to_continue(rt: Runtime, newest: Run) -> Run:
+    """Return the run of this one's thread that there is most reason to go on with. It may have been overtaken."""
+    last_driven = max(rt.runs(thread=newest.thread), key=lambda run: run.updated_at, default=newest)
+    if last_driven.status in ("running", "waiting", "stopped", "failed"):
+        return last_driven
+    return next(iter(unfinished_runs(rt, newest.thread)), last_driven)
 
 
 def find_thread(rt: Runtime, given: str | None) -> str:

@@ -232,6 +232,8 @@ def event_of(entry: e.Entry) -> ev.Event:
             )
         case e.LateOutcome():
             text = f"{body.tool}: {body.outcome}: {text_of(body.parts)}"
+        case e.GaveWay():
+            text = "It goes on once a newer message has been read."
         case e.HookRan():
             text = f"{body.hook} on the {body.on}: {body.ruling}. {body.message}".strip()
         case e.Halted(message=text) | e.Reminded(text=text) | e.ModelRequested(auxiliary=text):

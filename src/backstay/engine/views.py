@@ -69,7 +69,7 @@ class Status(enum.StrEnum):
 class Approval:
     """Something that a person must decide. Its arguments are whole and exact.
 
-    `kind` is "call" (may it run?), "repeat" (may it run, though the same call was interrupted and may have happened?),
+    `kind` is "call" (may it run?), "repeat" (may it run, though the same call is pending or may have happened?),
     "interrupted" (did it happen?) or "question" (from `ask_user`). The last two take `answer`, not `approve`.
     `run` is the run to wait for, and `asked_by` the one that asks, which may be a subagent's.
     `status` is "pending", "approved", "denied", "answered", "expired" or "withdrawn".

@@ -22,7 +22,7 @@ from backstay.core.tool import Effect
 from backstay.journal.terms import NO_TERMS, Enclosure, Terms
 
 Ending: TypeAlias = Literal["completed", "stopped", "failed", "cancelled"]
-# What a person is asked. "call": may the call run? "repeat": may it run, although the same call was interrupted?
+# What a person is asked. "call": may the call run? "repeat": may it run, though the same call is pending or cut off?
 # "interrupted": did the call happen? "question": the model has a question of its own.
 ApprovalKind: TypeAlias = Literal["call", "repeat", "interrupted", "question"]
 Notify: TypeAlias = Literal["wait", "any_wait", "end"]

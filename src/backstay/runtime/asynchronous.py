@@ -363,6 +363,7 @@ class AsyncRuntime(Service):
         `thread` continues a conversation, or names a new one. `model` and `budget` override the agent's for this run.
         `approval` is a mode that applies as well as the agent's own. `skill` is loaded from the start.
         `client_tools` are carried out by the caller, if the agent has `ClientTools`.
+        With `if_busy="overtake"`, it passes the same caller's runs that wait, whose calls it may withdraw.
         Inside a tool, the run belongs to the enclosing run, unless it is `detached`.
         If a handoff has left the thread with another agent, the run goes to that one, unless it is to `restart`.
         """

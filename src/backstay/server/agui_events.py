@@ -18,7 +18,7 @@ _APPROVAL = {"approved": {"type": "boolean"}, "editedArgs": {"type": "object"}, 
 # For each kind of approval: AG-UI's reason, what to ask, and the payload's properties, of which the first is required.
 _INTERRUPTS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "call": ("tool_call", "Allow {}?", _APPROVAL),
-    "repeat": ("tool_call", "The same call of {} was interrupted, and may have happened. Run it again?", _APPROVAL),
+    "repeat": ("tool_call", "The same call of {} is pending, or may have happened. Run it again?", _APPROVAL),
     "interrupted": ("confirmation", "A call of {} was interrupted. Did it happen?", {"answer": {"type": "boolean"}}),
     "question": ("input_required", "", {"answer": {"type": "string"}}),
 }

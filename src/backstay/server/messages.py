@@ -26,7 +26,10 @@ class CallView:
 
 @dataclass(frozen=True)
 class MessageView:
-    """A message. `run` is null if it was inherited or imported. A `notice` comes from the runtime, not a person."""
+    """A message. `run` is null if it was inherited or imported. A `notice` comes from the runtime, not a person.
+
+    A notice that has a `tool` brings the result of a call whose `outcome` was "pending".
+    """
 
     index: int
     role: str
@@ -56,7 +59,7 @@ def message_view(index: int, message: Message, *, run: str | None = None, notice
         return replace(view, reasoning=redact(message.reasoning), calls=calls)
     if isinstance(message, ToolResult):
         return replace(view, call=message.call, tool=message.tool, outcome=message.outcome)
-    return view
+    return replace(view, tool=message.result_of or None)
 
 
 def attachments_of(message: Message) -> list[Image | Document]:

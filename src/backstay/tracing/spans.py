@@ -142,11 +142,12 @@ class Spans:
         parent = _stored_span(run.submitted.trace) if run.submitted.trace and not self._run.parent else here
         trigger = here.get_span_context()  # such as the request that approved a call
         is_other = trigger.is_valid and trigger.span_id != parent.get_span_context().span_id
+        overtakes = {"backstay.run.overtakes": True} if run.submitted.overtakes else {}
         self._agent_span = _Operation(
             "invoke_agent",
             self._run.agent,
             {"gen_ai.agent.name": self._run.agent, **_model_labels(self._model)},
-            {**self._ids, "backstay.run.resumed": run.instructions is not None},
+            {**self._ids, "backstay.run.resumed": run.instructions is not None, **overtakes},
             context=trace.set_span_in_context(parent),
             links=[trace.Link(trigger)] if is_other else [],
         )
@@ -180,6 +181,8 @@ class Spans:
                 case e.ApprovalRequested():
                     asked = {"gen_ai.tool.name": body.tool, "gen_ai.tool.call.id": body.call, "kind": body.kind}
                     self._agent_span.span.add_event("backstay.approval_asked", asked)
+                case e.GaveWay():
+                    self._agent_span.span.add_event("backstay.gave_way")
                 case e.Paused() | e.Released():
                     self._end_agent_span("waiting" if isinstance(body, e.Paused) else "queued")
                 case e.HandoffMade():

@@ -121,6 +121,15 @@ def test_a_thread_keeps_the_conversation_and_refuses_to_queue_behind_a_wait(cli,
     assert busy.code == 1 and f"backstay cancel {waiting.id('run')}" in busy.err
 
 
+def test_a_run_overtakes_one_that_waits_and_resume_goes_back_to_that(cli, model):
+    model.script = [call("refund", cents=1), "Not yet.", "Refunded."]
+    waiting = cli("run", *APP, "refund", "--thread", "t")
+    assert "--overtake" in cli("run", *APP, "any news?", "--thread", "t").err
+    assert cli("run", *APP, "any news?", "--thread", "t", "--overtake").out == "Not yet.\n"
+    assert (again := cli("resume", *APP)).code == 3 and again.id("run") == waiting.id("run")
+    assert cli("approve", *APP, waiting.id("approval")).out.endswith("Refunded.\n")
+
+
 def test_a_stopped_run_resumes_with_more_and_keeps_its_model(cli, model):
     model.script = [call("jot", text="a"), "Done."]
     stopped = cli("run", *APP, "hi", *model.options, "--temperature", "0", "--max-output-tokens", 64, "--max-steps", 1)

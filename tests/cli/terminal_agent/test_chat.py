@@ -87,6 +87,21 @@ def test_it_offers_to_go_on_at_a_limit_and_asks_inline(chat, model):
     assert lines("a") == ["x"]
 
 
+def test_a_call_that_is_left_for_later_outlasts_the_next_message(chat, model):
+    model.script = [call("write_file", path="a", content="x\n"), "It is one line.", "Written."]
+    child = chat("go", "--approval", "writes")
+    child.expect("ater: ")
+    child.sendline("l")
+    enter(child, "how long is it?")
+    child.expect("It is one line.*Still waiting: go")
+    enter(child, "/resume")
+    child.expect("ater: ")
+    child.sendline("y")
+    child.expect("Written")
+    leave(child)
+    assert lines("a") == ["x"]
+
+
 def test_changes_are_shown_undone_and_redone_in_the_conversation(chat, model):
     model.script = [call("write_file", path="a", content="x\n"), "Made.", "Noted."]
     child = chat("go")

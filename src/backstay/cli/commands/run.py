@@ -26,6 +26,7 @@ def run(
     prompt: Prompt = None,
     run_id: Annotated[str | None, option("ID", "Given again, it returns or continues the same run.")] = None,
     attach: Annotated[list[str] | None, option("FILE", "Text, an image or a PDF for the model. Repeatable.")] = None,
+    overtake: Annotated[bool, flag("--overtake", "Talk on a thread while its earlier runs wait.")] = False,
 ) -> int:
     """Run an agent on a prompt, and print its answer.
 
@@ -36,7 +37,16 @@ def run(
     app, chosen = agents.for_new_run(common, start, model)
     with apps.open_runtime(app.settings, drive="own") as rt:
         started = agents.start(
-            common, rt, app, text, model=chosen, options=start, budget=budget, run_id=run_id, attachments=attach or ()
+            common,
+            rt,
+            app,
+            text,
+            model=chosen,
+            options=start,
+            budget=budget,
+            run_id=run_id,
+            attachments=attach or (),
+            overtake=overtake,
         )
         is_new = started.created_at == started.updated_at
         return follower.drive(common, rt, started, after=0 if is_new else rt.request(started.id).head)
@@ -56,6 +66,8 @@ def resume(
     settings = apps.load(common)
     with apps.open_idle(settings) as rt:
         found = lookup.find_run(rt, run)
+        if run is None:
+            found = lookup.run_to_continue(rt, found)
         request = rt.request(found.id)
         if found.status == "completed" and found.reason != "restored":
             return follower.drive(common, rt, found, after=request.head)

@@ -10,7 +10,7 @@ from backstay import BackstayError, Budget, InvalidInput, NotFound, Run, Runtime
 from backstay.cli import agents, approval_prompt, follower, lookup, undo_prompt
 from backstay.cli.apps import App
 from backstay.cli.config import models
-from backstay.cli.console import console, count, format_usage, note
+from backstay.cli.console import console, count, format_usage, note, one_line
 from backstay.cli.options import BudgetOptions, Common, Decider, StartOptions
 from backstay.inputs import DEFAULT_STEPS
 from backstay.models import Models
@@ -49,24 +49,31 @@ class Chat:
             note(f"To come back: {self.common.command('chat', '--thread', self.options.thread, *agent)}", "dim")
 
     def send(self, text: str) -> None:
-        """Start a run for a message, and follow it."""
-        self._cancel_waiting_run()
+        """Start a run for a message, and follow it. It overtakes the runs that wait."""
         run = agents.start(
-            self.common, self.rt, self.app, text, model=self.model, options=self.options, budget=self.budget
+            self.common,
+            self.rt,
+            self.app,
+            text,
+            model=self.model,
+            options=self.options,
+            budget=self.budget,
+            overtake=True,
         )
         self.options = dataclasses.replace(self.options, thread=run.thread, restart=False)
         self._follow(run, after=0)
 
     def resume(self) -> None:
-        """Go on with the last run, if it waits, stopped or failed."""
+        """Go on with the run that waits, stopped or failed."""
         if not (runs := self._runs(1)):
             raise NotFound("There is nothing to go on with yet.")
-        request = self.rt.request(runs[0].id)
-        if (runs[0].agent, request.context) != (self.app.agent.name, self.app.context):
-            command = self.common.command("resume", runs[0].id)
+        run = lookup.run_to_continue(self.rt, runs[0])
+        request = self.rt.request(run.id)
+        if (run.agent, request.context) != (self.app.agent.name, self.app.context):
+            command = self.common.command("resume", run.id)
             raise InvalidInput(f"The last run belongs to another agent or folder. To go on with it: {command}")
-        self.rt.resume(runs[0], model=self.model, wait=False)
-        self._follow(runs[0], after=request.head)
+        self.rt.resume(run, model=self.model, wait=False)
+        self._follow(run, after=request.head)
 
     def diff(self) -> None:
         """Show the last changes."""
@@ -134,11 +141,15 @@ class Chat:
     def _runs(self, limit: int) -> list[Run]:
         return self.rt.runs(thread=self.options.thread, limit=limit) if self.options.thread else []
 
-    def _cancel_waiting_run(self) -> None:
-        for run in self._runs(1):
-            if run.status == "waiting":
-                note("The call that waited for you is withdrawn.", "dim")
-                self.rt.cancel(run)
+    def _cancel_if_waiting(self, run: Run) -> None:
+        if run.status == "waiting":
+            note("The call that waited for you is withdrawn.", "dim")
+            self.rt.cancel(run)
+
+    def _show_other_waits(self, run: Run) -> None:
+        for other in lookup.unfinished_runs(self.rt, run.thread):
+            if other.id != run.id and other.status == "waiting":
+                note(f"Still waiting: {one_line(other.title, 60)}. /resume goes back to it.", "yellow")
 
     def _reverse(self, verb: Literal["undo", "redo"]) -> None:
         id = self._last_changed(verb)
@@ -149,19 +160,19 @@ class Chat:
         if not self.options.thread:
             raise NotFound("This conversation has changed nothing yet.")
         found = lookup.last_changed(self.rt, verb, self.options.thread)
-        if verb == "undo" and found == self._runs(1)[0].id:
-            self._cancel_waiting_run()
+        if verb == "undo":
+            self._cancel_if_waiting(self.rt.get(found))
         return found
 
     def _show_recent_runs(self) -> None:
-        """Show the end of the conversation so far, and continue its last run if that is unfinished."""
+        """Show the end of the conversation so far, and continue a run that is unfinished."""
         runs = self._runs(_RECENT_RUNS_SHOWN)
         for run in reversed(runs):
             note(f"> {run.title}", "bold")
             self._show_answer(run)
         if runs and runs[0].reason == "restored":
             note(runs[0].message, "yellow")
-        elif runs and not runs[0].has_ended:
+        elif runs and not lookup.run_to_continue(self.rt, runs[0]).has_ended:
             self.resume()
 
     def _follow(self, run: Run, after: int) -> None:
@@ -180,6 +191,7 @@ class Chat:
             why = "Interrupted." if run.status == "cancelled" else f"{run.message} /resume goes on with it."
             note(why, "yellow")
         note(format_usage(run.usage), "dim")
+        self._show_other_waits(run)
 
     def _offer_higher_limit(self, run: Run) -> Budget | None:
         """Offer twice the limit that stopped the run. Return the new budget, or None if there is none."""

@@ -29,7 +29,7 @@ _WAKING_SECONDS = 0.05
 _WAITING_MESSAGE = (
     "It waits for a person, and you cannot decide for them. Tell the user what is pending, and that "
     "`backstay approvals` lists it, given this server's store. Do not start it again: once they have decided, "
-    "call get_run."
+    "call get_run. To ask about it or to change it, send a prompt with its thread."
 )
 
 
@@ -99,7 +99,13 @@ def _tools(rt: AsyncRuntime, agents: Sequence[Agent], options: dict[str, Any]) -
             """
             # Models often fill what is optional with an empty string.
             return await rt.start(
-                agent, prompt, thread=thread or None, run_id=run_id or None, if_busy="error", restart=restart, **options
+                agent,
+                prompt,
+                thread=thread or None,
+                run_id=run_id or None,
+                if_busy="overtake",
+                restart=restart,
+                **options,
             )
 
         if isinstance(agent, Workflow) and agent.input_shape:

@@ -12,7 +12,7 @@ const HEADINGS = {
   question: "Has a question",
 };
 const WARNINGS = {
-  repeat: "The same call was interrupted earlier, and may have happened already.",
+  repeat: "The same call is pending, or was interrupted earlier and may have happened already.",
   interrupted: "It is not known whether this call had its effect. Check, then say which. If it did not, it runs again.",
 };
 
