@@ -389,6 +389,7 @@ def test_a_fork_is_told_that_pending_calls_stay_behind(rt, till, before):
     messages = other.model.requests[-1].messages
     check_valid(messages)
     assert "stay pending in the original" in messages[-4].text and messages[-1].outcome == "failed"
+    assert [each.message for each in rt.message_page(fork, limit=5)][:0:-1] == list(messages[-4:])
     assert (rt.messages(fork)[:-1], rt.get(runs[0]).status) == (list(messages), "waiting")
 
 

@@ -2,11 +2,13 @@
 
 A request to the model is a point at which little is open: its run has read every message, no call awaits a result, and
 `ModelRequested.length` says how many messages came before. So a fold can begin there with an almost empty state. The
-runs that were queued at that moment are loaded when one of their entries is met. A request has no length if an ended
-run had left messages unread, if another run was paused, or if it is older than that field.
+runs that were paused at that moment are loaded at once, and those that were queued when one of their entries is met. A
+request has no length if an ended run had left messages unread, or if it is older than that field.
 """
 
 from collections.abc import AsyncIterator
+
+from msgspec.structs import replace
 
 from backstay.engine import visibility
 from backstay.engine.slices import slices
@@ -15,7 +17,7 @@ from backstay.journal import runs, threads
 from backstay.journal.hook_coverage import is_internal
 from backstay.journal.store import Connection, Store
 from backstay.journal.threads import ThreadRecord
-from backstay.loop.state import State
+from backstay.loop.state import RunState, State
 
 
 def is_request(entry: e.Entry) -> bool:
@@ -51,10 +53,29 @@ class PartialFold:
         self.apply(request)
         self._start = request.position
         self._met.add(request.run)
+        assert isinstance(request.body, e.ModelRequested)
+        for run in request.body.paused:
+            self.state.runs[run] = self._paused_run(db, run)
+        self.state.paused = request.body.paused
+        self._met.update(request.body.paused)
+
+    def _paused_run(self, db: Connection, id: str) -> RunState:
+        """Return a run that was paused at the start. It is folded apart, as its messages came before that."""
+        record = runs.find(db, id)
+        assert record
+        self._note_internal(db, record)
+        apart = State(self._thread.id, self._thread.key)
+        for entry in threads.read(db, self._thread._replace(head=self._start), of_run=id):
+            if not isinstance(entry.body, e.MessageCarriedOver):  # That one takes up what another run left.
+                apart.apply(self._as_seen(entry))
+        return replace(apart.runs[id], is_set_aside=True)
 
     def apply(self, entry: e.Entry) -> None:
         """Fold one entry into the state."""
-        self.state.apply(visibility.as_internal(entry) if entry.run in self.internal_runs else entry)
+        self.state.apply(self._as_seen(entry))
+
+    def _as_seen(self, entry: e.Entry) -> e.Entry:
+        return visibility.as_internal(entry) if entry.run in self.internal_runs else entry
 
     async def entries(self) -> AsyncIterator[e.Entry]:
         """Yield each entry, which the reader is to `apply` before it takes the next."""

@@ -357,7 +357,7 @@ class ModelRequested(EntryBody, frozen=True, tag="attempted"):
     `hold` is the most that it can use, and `clamp` names the limit that lowered its output. `auxiliary` is the purpose
     of a request that is no part of the conversation, such as a summary. `offer` is the JSON of the request's tools and
     output schema, if they differ from those of the attempt before. `length` is how many messages the conversation has
-    with this request, so that a reader can begin to fold here.
+    with this request, and `paused` lists the runs that wait, so that a reader can begin to fold here.
     """
 
     model: str
@@ -366,6 +366,7 @@ class ModelRequested(EntryBody, frozen=True, tag="attempted"):
     auxiliary: str = msgspec.field(default="", name="errand")
     offer: str | None = None
     length: int = 0
+    paused: tuple[str, ...] = ()
 
 
 class ModelReplied(EntryBody, frozen=True, tag="replied"):

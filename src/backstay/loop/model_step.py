@@ -157,8 +157,10 @@ class ModelStep:
                 request=request,
             )
         offer = self._new_offer(state, request)
-        length = 0 if state.unread or state.paused else state.length + len(state.unsent(run))
-        attempted = e.ModelRequested(endpoint.name, permit.hold, permit.clamp, offer=offer, length=length)
+        length = 0 if state.unread else state.length + len(state.unsent(run))
+        attempted = e.ModelRequested(
+            endpoint.name, permit.hold, permit.clamp, offer=offer, length=length, paused=state.paused
+        )
         attempt = functools.partial(self._attempt, run, endpoint, request, permit, state.calls_made)
         return StepPlan([attempted], permit.caps, key=MODEL, effect=attempt, request=request)
 
