@@ -207,8 +207,9 @@ def window(limit: SpendLimit, at: float) -> tuple[int, int]:
 def no_price(endpoint: Endpoint) -> DefinitionError:
     """Return the error for a money limit on a model whose price is not known."""
     return DefinitionError(
-        f"A money limit applies, but the price of {endpoint.name} is not known. Give it, in dollars per million "
-        f"tokens, as in Model({endpoint.name!r}, price=Price(input=1, output=5)), or limit tokens instead."
+        f"A money limit applies, but the price of {endpoint.name} is not known. If the model is new, run "
+        "`pip install -U genai-prices`. Otherwise give its price, in dollars per million tokens, as in "
+        f"Model({endpoint.name!r}, price=Price(input=1, output=5)), or limit tokens instead."
     )
 
 

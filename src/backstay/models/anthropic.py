@@ -10,6 +10,7 @@ from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Message, Opaque, Part, Reasoning, Text, ToolResult
 from backstay.core.output import SUBMIT
 from backstay.models import chat, schemas
+from backstay.models.billing import amount
 from backstay.models.wire import (
     Count,
     Decoder,
@@ -42,7 +43,7 @@ def tool(spec: ToolSpec) -> Json:
     return {"name": spec.name, "description": spec.description, "input_schema": spec.schema}
 
 
-def system(instructions: str) -> list[Json]:
+def system(target: Target, instructions: str) -> list[Json]:
     return []
 
 
@@ -142,6 +143,14 @@ class _AnthropicUsage(WireStruct):
     output_tokens: Count = None
     cache_read_input_tokens: Count = None
     cache_creation_input_tokens: Count = None
+    cache_creation: Any = None
+    server_tool_use: Any = None
+    service_tier: Any = None
+    speed: Any = None
+    inference_geo: Any = None
+    cost: Any = None
+    cost_details: Any = None
+    is_byok: Any = None
 
 
 class _AnthropicDelta(WireStruct):
@@ -193,6 +202,10 @@ class AnthropicDecoder(Decoder):
         self._begun = 0
         self._usage = _AnthropicUsage()
         self._streamed = True
+        self._is_thinking = False
+
+    def may_be_thinking(self, is_expected: bool) -> bool:
+        return self._is_thinking
 
     def event(self, data: bytes) -> bool:
         event = _read_event(data)
@@ -202,6 +215,8 @@ class AnthropicDecoder(Decoder):
             self._extend(event.index, event.delta)
         elif event.type == "content_block_start" and event.content_block:
             self._start(event.index, event.content_block)
+        elif event.type == "content_block_stop":
+            self._is_thinking = False
         elif event.type == "message_start" and event.message:
             self._count(event.message.usage)
         elif event.type == "message_delta":
@@ -225,6 +240,7 @@ class AnthropicDecoder(Decoder):
     def _start(self, index: int, raw: Json) -> None:
         block = msgspec.convert(raw, _AnthropicBlock)
         self._blocks[index] = raw, block, [], [block.signature or ""]
+        self._is_thinking = block.type in ("thinking", "redacted_thinking")
         self._begun += 1
         check_parts(self._begun)
         if block.type in ("text", "thinking"):
@@ -249,8 +265,14 @@ class AnthropicDecoder(Decoder):
         for name in _AnthropicUsage.__struct_fields__:
             if (value := getattr(usage, name, None)) is not None:
                 setattr(self._usage, name, value)
-        fresh, output, read, written = map(count, msgspec.structs.astuple(self._usage))
+        usage = self._usage
+        fresh, output, read, written = map(count, msgspec.structs.astuple(usage)[:4])
         self.tokens = Tokens(fresh + read + written, output, read, written) if fresh or output else None
+        self.bill.note_terms(service_tier=usage.service_tier, speed=usage.speed, inference_geo=usage.inference_geo)
+        self.bill.note_writes(usage.cache_creation)
+        self.bill.note_cost(usage.cost, usage.cost_details, usage.is_byok)
+        if isinstance(usage.server_tool_use, dict):
+            self.bill.searches = count(amount(usage.server_tool_use.get("web_search_requests")))
 
     def _end(self, end: _AnthropicDelta | _AnthropicMessage) -> None:
         if end.stop_reason:

@@ -18,7 +18,7 @@ from backstay.models import cut_prompts, foreign
 from backstay.models.failures import ErrorFormatter, Fault
 from backstay.models.keys import may_receive_key
 from backstay.models.providers import setting
-from backstay.models.remote import HttpEndpoint, Rejected
+from backstay.models.remote import THINKING_TIMEOUTS, HttpEndpoint, Rejected
 from backstay.models.response_reader import ResponseReader, Unfinished
 from backstay.models.wire import Kind, NoFinishReason, Reported, TooLarge, check_parts
 
@@ -51,8 +51,7 @@ class Bridge(HttpEndpoint):
         most = max(ceiling.max_output_tokens, 0 if self._model.max_output_tokens else least)
         return dataclasses.replace(ceiling, min_output_tokens=min(least, most), max_output_tokens=most)
 
-    async def _attempt(self, request: Request, on_delta: OnDelta, key: str) -> Reply | Exception:
-        body = self._body(request)
+    async def _attempt(self, request: Request, body: bytes, on_delta: OnDelta, key: str) -> Reply | Exception:
         reader = ResponseReader(foreign.decoder(), bool(request.tools) and self._model.tools == "text")
         await self._pause.wait()
         try:
@@ -68,7 +67,7 @@ class Bridge(HttpEndpoint):
         cut_prompts.check_count(self._target, request, reply, len(body))
         for kind, text in reader.deltas():
             on_delta(kind, text)
-        return reply
+        return self._priced(reply, reader.decoder)
 
     async def _respond(self, body: bytes, reader: ResponseReader, on_delta: OnDelta) -> messages.ModelResponse:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
@@ -91,9 +90,11 @@ class Bridge(HttpEndpoint):
                     ) as stream:
                         try:
                             async for event in stream:
-                                silence.reschedule(now() + timeout)
+                                kind, text = _piece(event, answers)
+                                # Pydantic AI hides the pings, so here only its client can tell thought from silence.
+                                silence.reschedule(now() + timeout * (THINKING_TIMEOUTS if kind == "reasoning" else 1))
                                 check_parts(getattr(event, "index", 0) + 1)
-                                reader.piece(*_piece(event, answers))
+                                reader.piece(kind, text)
                                 for kind, text in reader.deltas():
                                     on_delta(kind, text)
                         except (NotImplementedError, exceptions.UserError) as error:

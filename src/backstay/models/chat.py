@@ -12,6 +12,7 @@ from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import Call, Content, Document, Image, Opaque, Part, Reasoning, Text, ToolResult, text_of
 from backstay.core.output import SUBMIT
 from backstay.models import finish_reasons, schemas
+from backstay.models.billing import Bill
 from backstay.models.sections import Sections
 from backstay.models.wire import (
     NO_ANSWER,
@@ -50,7 +51,7 @@ def tool(spec: ToolSpec) -> Json:
     return {"type": "function", "function": function}
 
 
-def system(instructions: str) -> list[Json]:
+def system(target: Target, instructions: str) -> list[Json]:
     return [{"role": "system", "content": instructions}] if instructions else []
 
 
@@ -128,8 +129,8 @@ def assistant(target: Target, parts: Sequence[Part]) -> list[Json]:
                 message[name] = part.text
             case Opaque():
                 message |= part.extra
-    if "tool_calls" in message and target.provider.needs_reasoning:
-        message.setdefault("reasoning_content", "")
+    if "tool_calls" in message and target.provider.blank_reasoning is not None:
+        message.setdefault("reasoning_content", target.provider.blank_reasoning)
     return [message]
 
 
@@ -196,9 +197,27 @@ class CachedTokens(WireStruct):
 
     cached_tokens: Count = None
     cache_write_tokens: Count = None
+    cache_write_tokens_details: Any = None
 
 
-class _ChatUsage(WireStruct):
+class BilledUsage(WireStruct):
+    """The cost that a gateway adds to the usage, in either of OpenAI's protocols."""
+
+    cost: Any = None
+    cost_details: Any = None
+    is_byok: Any = None
+    cost_in_usd_ticks: Any = None
+    estimated_cost: Any = None
+    service_tier: Any = None
+
+    def add_to(self, bill: Bill, cached: CachedTokens | None) -> None:
+        cost = self.estimated_cost if self.cost is None else self.cost
+        bill.note_cost(cost, self.cost_details, self.is_byok, self.cost_in_usd_ticks)
+        bill.note_terms(service_tier=self.service_tier)
+        bill.note_writes(cached.cache_write_tokens_details if cached else None)
+
+
+class _ChatUsage(BilledUsage):
     prompt_tokens: Count = None
     completion_tokens: Count = None
     total_tokens: Count = None
@@ -217,6 +236,7 @@ class _ChatChoice(WireStruct):
 
 class _ChatCompletion(WireStruct):
     choices: list[_ChatChoice] | None = None
+    service_tier: Any = None
     usage: _ChatUsage | None = None
     error: Any = None
 
@@ -244,6 +264,10 @@ class ChatDecoder(Decoder):
         self._calls: list[_OpenCall] = []
         self._by_index: dict[int | None, _OpenCall] = {}
         self._extra: Json | None = None
+        self._tier: object = None
+
+    def may_be_thinking(self, is_expected: bool) -> bool:
+        return is_expected and not (self._has_text or self._calls)
 
     def event(self, data: bytes) -> bool:
         if data == b"[DONE]":
@@ -265,6 +289,10 @@ class ChatDecoder(Decoder):
         choice = completion.choices[0] if completion.choices else None
         if usage := completion.usage or (choice.usage if choice else None):
             self.tokens = _tokens(usage) or self.tokens
+            usage.add_to(self.bill, usage.prompt_tokens_details)
+        if completion.service_tier != self._tier:
+            self._tier = completion.service_tier
+            self.bill.note_terms(service_tier=self._tier)
         if error := completion.error or (choice and choice.error):
             raise Reported(error)
         if choice and (reason := choice.finish_reason):

@@ -10,6 +10,7 @@ from backstay.core.model import Model, Models, PydanticModel
 from backstay.models import stand_ins
 from backstay.models.keys import origin
 from backstay.models.local import LocalEndpoint, may_be_local
+from backstay.models.prices import SeenBills
 from backstay.models.providers import PROVIDERS, locate
 from backstay.models.remote import HttpEndpoint
 from backstay.models.transport import RateLimitPause, Transport
@@ -24,6 +25,7 @@ class Endpoints:
     def __init__(self) -> None:
         self._transport = Transport()
         self._pauses: defaultdict[tuple[str, str], RateLimitPause] = defaultdict(RateLimitPause)
+        self._bills: defaultdict[tuple[str, str], SeenBills] = defaultdict(SeenBills)
         self._known: dict[tuple[type, str], HttpEndpoint] = {}
 
     def resolve(self, models: Models) -> tuple[Endpoint, ...]:
@@ -40,7 +42,8 @@ class Endpoints:
             kind = LocalEndpoint if may_be_local(target) else HttpEndpoint
             if target.model.via:
                 from backstay.models.bridge import Bridge as kind
-            remote = self._known[key] = kind(target, self._transport, self._pauses[target.url, target.name])
+            place = target.url, target.name
+            remote = self._known[key] = kind(target, self._transport, self._pauses[place], self._bills[place])
         return remote
 
     async def close(self) -> None:

@@ -48,8 +48,25 @@ _OVERFLOW = (
     r"context_length_exceeded|exceeds? (the )?(model's )?(available |maximum )?context|prompt (is )?too long"
     r"|number of tokens allowed|maximum (context|prompt) length|exceed_context_size|too_many_prompt_tokens"
     r"|reduce the length of the messages|too large for model with|greater than the context length"
-    r"|exceeded model token limit|context window exceeds limit|request_too_large"
+    r"|exceeded model token limit|context window exceeds limit|request_too_large|context_?window_?exceeded"
+    r"|(上下文|输入|prompt).{0,20}(超过|超出|超长|过长)|(超过|超出).{0,20}(上下文|最大长度)"
 )
+# Any other wording of an overflow names the size of the input or of the window, and says that it is too much.
+_INPUT_SIZE = (
+    r"context[ _-]?(length|window|size|limit|overflow)|\bn_ctx|max(imum)?[ _](model|seq\w*)[ _]len"
+    r"|(input|prompt|sequence|message|conversation)s?`?[ _](length|tokens?|size)|token (count|limit)"
+    r"|(input|prompt|conversation|messages|history)\b[^.]{0,40}(too (long|large|big)|\d tokens)"
+    r"|too many (\w+ )?tokens|(number of|total) tokens|tokens in (the |your )?(prompt|input|messages)"
+)
+_TOO_MUCH = (
+    r"exceed|too (long|large|big|many)|(longer|larger|greater|more|less) than|overflow|\bonly \d|not enough|surpass"
+    r"|(should|must) (be|have) (\[|<|at most|within|between|under)|(not|n't) fit|(over|above|beyond) the|reached"
+    r"|limit (is|of)|max(imum)?( size)?( is|:)"
+)
+_OTHER_SIZE = r"image|tools[.\[]|string_above_max_length|^(?!.*(input|prompt|messages)).*max_\w*tokens"
+_RATE_LIMIT = r"rate[ _-]?limit|(tokens|requests) per (sec|min|hour|day)|\b[TR]P[MD]\b|throttl"
+# A model server that fails to load an image or a schema may answer 500, before it has done any work.
+_NO_SUCH_INPUT = r"image input|mmproj|(load|decode|process) (the |input )?image|schema conversion failed"
 _BAD_KEY = r"api[ _-]?key[ _](not valid|invalid|expired)|(invalid|incorrect)[ _](x-)?api[ _-]?key|authentication_error"
 _UNKNOWN_MODEL = (
     r"model_not_found|deploymentnotfound|model_decommissioned|(invalid|unknown|no such)[ _]model|not a valid model"
@@ -68,13 +85,12 @@ _INVALID = (
 )
 # The first remedy whose pattern matches the provider's message is used.
 _REMEDIES = {
-    r"reasoning_effort.{0,200}/v1/responses": "Name the model openai:NAME, with base_url= and api_key= for Azure.",
-    r"verified to generate reasoning summar": 'Or use Model(..., options={"reasoning": {"summary": None}}).',
+    r"reasoning_effort.{0,200}/v1/responses": "Name the model openai:NAME, or azure:NAME with the resource's endpoint.",
     _NO_TOOLS: 'Turn on tool calling at the server, or use Model(..., tools="text").',
 }
 _STALE_REASONING = (
     r"signature.{0,20}thinking|thinking.{0,80}(cannot be modified|but found)|must start with a thinking block"
-    r"|thought[ _]?signature|invalid_encrypted_content|without its required"
+    r"|thought[ _]?signature|invalid_encrypted_content|without its required|bound to a different conversation"
 )
 
 
@@ -126,7 +142,31 @@ class Fault:
         if self.status is None or shows_work:
             return False
         is_overloaded = self.status == 503 and bool(self.fields) and self.says(_NO_CAPACITY)
-        return self.status in _REJECTED_STATUSES or is_overloaded or (self.status == 500 and self.says(_NO_TOOLS))
+        lacks_feature = self.status == 500 and self.says(f"{_NO_TOOLS}|{_NO_SUCH_INPUT}")
+        return self.status in _REJECTED_STATUSES or is_overloaded or lacks_feature
+
+    @property
+    def is_rate_limit(self) -> bool:
+        """Whether a limit on the account's rate was met. Groq reports one as a 413."""
+        return self.code == 429 or self.says(_RATE_LIMIT)
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether the request does not fit the model's window, in any server's words."""
+        if self.is_rate_limit or self.is_out_of_credit:
+            return False
+        if self.code == 413 or self.says(_OVERFLOW):
+            return True
+        return self.says(_INPUT_SIZE) and self.says(_TOO_MUCH) and not self.says(_OTHER_SIZE)
+
+    @property
+    def blames_request(self) -> bool:
+        """Whether something in the request is at fault, and not the key, the account or the server."""
+        if self.says(_BAD_KEY) or self.is_out_of_credit:
+            return False
+        if self.code in (404, 500):  # OpenRouter finds no endpoint for an image.
+            return self.says(_NO_SUCH_INPUT)
+        return self.code in (400, 413, 415, 422) or (self.code is None and self.says(_INVALID))
 
     @property
     def is_stale_reasoning(self) -> bool:
@@ -182,7 +222,7 @@ class ErrorFormatter:
         if code == 401 or (is_client_error and fault.says(_BAD_KEY)):
             remedy = self.withheld_key or f"Check {self.key_source}."
             return BadKey(f"{summary} {remedy}", refused=refused)
-        if code == 413 or (code != 429 and fault.says(_OVERFLOW)):
+        if fault.is_overflow:
             return ContextOverflow(f"{summary} Send less, or use a model with a larger window.", refused=refused)
         if (
             is_client_error
@@ -205,7 +245,7 @@ class ErrorFormatter:
             return remedy
         if fault.code == 402 or fault.is_out_of_credit:
             return "Add credit to the account, or raise its quota."
-        if fault.code == 429:
+        if fault.is_rate_limit:
             return "Lower max_concurrent_requests or the size of the request, or raise the account's rate limit."
         if fault.code == 403:
             return self.withheld_key or f"Check that {self.key_source} may use this model from here."

@@ -26,7 +26,7 @@ def tool(spec: ToolSpec) -> Json:
     return {"name": spec.name, "description": spec.description, "parameters_json_schema": spec.schema}
 
 
-def system(instructions: str) -> list[Json]:
+def system(target: Target, instructions: str) -> list[Json]:
     return []
 
 
@@ -115,6 +115,10 @@ class ResponseDecoder(Decoder):
         if any(counts):
             usd = float(usage["cost"]) if usage.get("cost") is not None else None
             self.tokens = Tokens(counts[0], counts[1], counts[2], counts[3], usd)
+        self.bill.note_terms(**{name: details.get(name) for name in ("service_tier", "speed", "inference_geo")})
+        self.bill.note_cost(details.get("cost"), details, details.get("is_byok"))
+        if "cache_write_1h_tokens" in usage:
+            self.bill.long_writes = count(usage["cache_write_1h_tokens"])
         reason = response.get("finish_reason")
         explanation = str(details.get("refusal") or details.get("finish_reason") or "")
         if response.get("state") == "suspended":

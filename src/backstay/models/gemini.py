@@ -10,7 +10,7 @@ import msgspec
 
 from backstay.core.endpoint import Request, StopReason, Tokens, ToolSpec
 from backstay.core.messages import Call, Content, Opaque, Part, Reasoning, Text, ToolResult
-from backstay.models import chat, schemas
+from backstay.models import chat, quirks, schemas
 from backstay.models.wire import (
     Count,
     Decoder,
@@ -41,6 +41,7 @@ _STOPS: dict[str, StopReason] = {
     "UNEXPECTED_TOOL_CALL": "malformed",
     "TOO_MANY_TOOL_CALLS": "malformed",
 }
+_TRAFFIC = {"ON_DEMAND": "standard", "ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}  # Vertex's tiers.
 _FAILURES = {"OTHER", "MISSING_THOUGHT_SIGNATURE"}
 
 
@@ -57,7 +58,7 @@ def tool(spec: ToolSpec) -> Json:
     return {"name": spec.name, "description": spec.description, "parametersJsonSchema": spec.schema}
 
 
-def system(instructions: str) -> list[Json]:
+def system(target: Target, instructions: str) -> list[Json]:
     return []
 
 
@@ -113,6 +114,8 @@ def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json
         level = {"thinkingLevel": "minimal" if effort == "none" else effort}
         amount = {"thinkingBudget": _BUDGETS[effort]} if _BEFORE_3.match(target.name) else level
         config["thinkingConfig"] = {"includeThoughts": target.model.reasoning != "off", **amount}
+    elif quirks.thinks(target):  # Gemini sends nothing while it thinks unseen, which would pass for a dead connection.
+        config["thinkingConfig"] = {"includeThoughts": True}
     if schema := request.output_schema:
         config |= {"responseMimeType": "application/json", "responseJsonSchema": schemas.strict(schema) or schema}
     return body
@@ -156,6 +159,8 @@ class _GeminiUsage(WireStruct, rename="camel"):
     candidates_token_count: Count = None
     thoughts_token_count: Count = None
     cached_content_token_count: Count = None
+    service_tier: Any = None
+    traffic_type: Any = None
 
 
 class _GeminiFeedback(WireStruct, rename="camel"):
@@ -198,6 +203,7 @@ class GeminiDecoder(Decoder):
             prompt = count(usage.prompt_token_count, usage.tool_use_prompt_token_count)
             output = count(usage.candidates_token_count, usage.thoughts_token_count)
             self.tokens = Tokens(prompt, output, count(usage.cached_content_token_count))
+            self.bill.note_terms(service_tier=usage.service_tier or _TRAFFIC.get(str(usage.traffic_type)))
         if blocked := response.prompt_feedback and response.prompt_feedback.block_reason:
             self.stop = "refusal"
             self.detail = f"The prompt was blocked: {blocked}"

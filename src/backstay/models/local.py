@@ -12,6 +12,7 @@ from backstay.core.errors import ContextOverflow, ModelError
 from backstay.core.messages import AssistantMessage, Message
 from backstay.core.output import MISMATCH
 from backstay.models import chat, cut_prompts, grammar
+from backstay.models.prices import SeenBills
 from backstay.models.remote import HttpEndpoint
 from backstay.models.transport import RateLimitPause, Transport
 from backstay.models.wire import Target, WireStruct, json_text
@@ -51,8 +52,8 @@ def may_be_local(target: Target) -> bool:
 class LocalEndpoint(HttpEndpoint):
     """Uses the server's JSON-schema mode, and refuses a reply to a prompt that Ollama has cut."""
 
-    def __init__(self, target: Target, transport: Transport, pause: RateLimitPause) -> None:
-        super().__init__(target, transport, pause)
+    def __init__(self, target: Target, transport: Transport, pause: RateLimitPause, bills: SeenBills) -> None:
+        super().__init__(target, transport, pause, bills)
         self._server: Literal["ollama", "grammar", "other", None] = "ollama" if target.provider.local else None
         self._last_window = 0
 

@@ -1,53 +1,127 @@
-"""Prices tokens at the user's own price, or at the one that genai-prices lists."""
+"""Prices a reply by what it says was billed, at the user's own price or at the one that genai-prices lists."""
 
 import ipaddress
 import re
 import time
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import urlsplit
 
 from backstay.core.endpoint import Tokens
 from backstay.core.model import Price
+from backstay.models.billing import Bill
 from backstay.models.wire import Target
 
+Terms: TypeAlias = frozenset[tuple[str, str]]
+
+MAX_MARKUP = 10  # Beyond this, a gateway's cost is taken to hold a fee, which says nothing about its rates.
 _HALF_HOUR = 1800
+_MAX_TERMS = 64
+_TERM_OPTION = re.compile(r"service_?tier$|speed$|inference_geo$|search_type$", re.I)
+# What the list does not model, as multiples of the standard rates.
+_UNLISTED_TIERS = {"priority": 2.0, "fast": 2.0, "ultrafast": 6.0}
+_VENDORS_TIERS = {("google", "priority"): 1.8, ("anthropic", "priority"): 1.0}
+_REGIONAL = 1.1
+_REGIONAL_GPT = r"gpt-(5\.[4-9]|[6-9])"
+_LONG_WRITE = 2
+
+
+class _Rates(NamedTuple):
+    """Dollars per million tokens, and then for each request and each web search."""
+
+    input: float
+    output: float
+    read: float
+    write: float
+    long_write: float
+    request: float = 0
+    search: float = 0
+
+
+@dataclass
+class SeenBills:
+    """The ways in which one model has been billed in this runtime. A reservation allows for the dearest."""
+
+    terms: set[Terms] = field(default_factory=set)
+    has_long_writes: bool = False
+    markup: float = 1  # The most that a gateway has billed, as a multiple of our own highest figure.
 
 
 class Prices:
     """The prices of one model. Costs are computed here, since genai-prices takes 0.3 ms, as long as a whole step."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, seen: SeenBills | None = None) -> None:
         self._target = target
+        self._seen = seen or SeenBills()
         options = {**target.model.via_settings, **target.model.options}
-        self._context = {name: value for name, value in options.items() if isinstance(value, str)}
-        self._keeps_for_an_hour = "'1h'" in str([value for name, value in options.items() if "cache" in name])
-        self._upcoming: tuple[int, list[Any]] = (0, [])
+        self._asked = {
+            re.sub(r"_?tier", "_tier", term[0].lower()): value.lower()
+            for name, value in options.items()
+            if isinstance(value, str) and (term := _TERM_OPTION.search(name))
+        }
+        caching = str([value for name, value in options.items() if "cache" in name])
+        self._asks_long_writes = "'1h'" in caching or "'12h'" in caching
+        host = urlsplit(target.url).hostname or ""
+        self._is_regional = host.endswith(".api.openai.com") and bool(re.match(_REGIONAL_GPT, target.name))
+        self._upcoming: tuple[object, list[tuple[Any, float]]] = (None, [])
 
-    def usd(self, tokens: Tokens) -> float | None:
-        """Return the cost of these tokens in dollars, or None if the price is unknown."""
-        price, fee = self._target.model.price, 0.0
-        if price is None and self._listing:
-            listed = self._listed_at(time.time())
-            price, fee = self._price(listed, tokens.input), (_rate(listed, "requests_kcount", 0) or 0) / 1000
-        if price is None:
-            return None
-        read, write = _cache_rates(price)
-        fresh = max(0, tokens.input - tokens.cache_read - tokens.cache_write)
-        total = fresh * price.input + tokens.cache_read * read + tokens.cache_write * write
-        return (total + tokens.output * price.output) / 1e6 + fee
+    def usd(self, tokens: Tokens, bill: Bill | None = None) -> float | None:
+        """Return what a reply cost in dollars, or None if that is unknown. Later reservations allow for its bill."""
+        bill = bill or Bill()
+        terms = frozenset((self._asked | bill.terms).items())
+        if bill.terms and len(self._seen.terms) < _MAX_TERMS:
+            self._seen.terms.add(terms)
+        self._seen.has_long_writes |= bool(bill.long_writes)
+        computed = self._computed(tokens, bill, terms)
+        if bill.usd is None or (bill.is_fee and computed is None):
+            return computed
+        if bill.is_fee:
+            usd = bill.usd + (computed or 0)
+        else:
+            usd = max(bill.usd, computed or 0) if self._target.model.price else bill.usd
+        input_rate, output_rate = self._highest_rates(tokens.input)
+        if ours := (tokens.input * (input_rate or 0) + tokens.output * (output_rate or 0)) / 1e6:
+            self._seen.markup = max(self._seen.markup, min(round(usd / ours, 6), MAX_MARKUP))
+        return usd
 
     def highest_rates(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
         """Return the highest input and output rates that can apply within a day to a request of up to this size."""
+        input_rate, output_rate = self._highest_rates(input_tokens)
+        if input_rate is None or output_rate is None:
+            return None, None
+        return input_rate * self._seen.markup, output_rate * self._seen.markup
+
+    def _computed(self, tokens: Tokens, bill: Bill, terms: Terms) -> float | None:
+        rates = None
         if given := self._target.model.price:
-            return max(given.input, *_cache_rates(given)), given.output
-        if not self._listing:
+            rates = _given_rates(given)
+        elif self._listing:
+            rates = _listed_rates(*self._listed_at(time.time(), terms), tokens.input)
+        if rates is None:
+            return None
+        long_writes = bill.long_writes
+        if long_writes is None:
+            long_writes = tokens.cache_write if self._asks_long_writes else 0
+        long_writes = min(long_writes, tokens.cache_write)
+        fresh = max(0, tokens.input - tokens.cache_read - tokens.cache_write)
+        total = fresh * rates.input + tokens.cache_read * rates.read + tokens.output * rates.output
+        total += (tokens.cache_write - long_writes) * rates.write + long_writes * rates.long_write
+        return total / 1e6 + rates.request + bill.searches * rates.search
+
+    def _highest_rates(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
+        known: list[_Rates] = []
+        if given := self._target.model.price:
+            known = [_given_rates(given)]
+        elif self._listing:
+            listed = (_listed_rates(*each, size) for each in self._within_a_day() for size in (0, input_tokens))
+            known = [rates for rates in listed if rates]
+        if not known:
             return None, None
-        prices = [self._price(listed, size) for listed in self._within_a_day() for size in (0, input_tokens)]
-        if not (known := [price for price in prices if price]):
-            return None, None
-        return max(max(p.input, *_cache_rates(p)) for p in known), max(p.output for p in known)
+        is_long = self._asks_long_writes or self._seen.has_long_writes
+        input_rate = max(max(r.input, r.read, r.write, r.long_write if is_long else 0) for r in known)
+        return input_rate, max(rates.output for rates in known)
 
     @cached_property
     def window(self) -> int | None:
@@ -56,24 +130,29 @@ class Prices:
             return given
         return getattr(self._listing, "context_window", None)
 
-    def _within_a_day(self) -> list[Any]:
+    def _within_a_day(self) -> list[tuple[Any, float]]:
         now = int(time.time() // _HALF_HOUR)
-        if self._upcoming[0] != now:
-            listed = (self._listed_at((now + step) * _HALF_HOUR) for step in range(50))
-            self._upcoming = now, list({repr(prices): prices for prices in listed}.values())
+        if self._upcoming[0] != (key := (now, len(self._seen.terms))):
+            listed = (
+                self._listed_at((now + step) * _HALF_HOUR, terms)
+                for terms in {frozenset(self._asked.items()), *self._seen.terms}
+                for step in range(50)
+            )
+            self._upcoming = key, list({(repr(vars(each[0])), each[1]): each for each in listed}.values())
         return self._upcoming[1]
 
-    def _listed_at(self, timestamp: float) -> Any:
-        return self._listing.get_prices(datetime.fromtimestamp(timestamp, UTC), self._context)
-
-    def _price(self, listed: Any, size: int) -> Price | None:
-        names = "input", "output", "cache_read", "cache_write", "cache_write_1h"
-        fresh, output, read, write, long_write = (_rate(listed, f"{name}_mtok", size) for name in names)
-        if fresh is None and any(vars(listed).values()):  # Priced in other units. A free model lists nothing.
-            return None
-        if self._keeps_for_an_hour and long_write:
-            write = long_write
-        return Price(input=fresh or 0, output=output or 0, cache_read=read, cache_write=write)
+    def _listed_at(self, timestamp: float, terms: Terms) -> tuple[Any, float]:
+        """Return the listed prices on these terms, and the factor for those of the terms that the list leaves out."""
+        context = dict(terms)
+        is_regional = self._is_regional or context.get("inference_geo", "global") not in ("global", "not_available")
+        factor = _REGIONAL if is_regional else 1.0
+        for name in ("service_tier", "speed"):
+            tier = context.get(name, "")
+            if tier in _UNLISTED_TIERS and not any(
+                variant.when.get(name) == tier for variant in self._listing.price_variants or ()
+            ):
+                factor *= _VENDORS_TIERS.get((self._target.provider.prices, tier), _UNLISTED_TIERS[tier])
+        return self._listing.get_prices(datetime.fromtimestamp(timestamp, UTC), context), factor
 
     @cached_property
     def _listing(self) -> Any:
@@ -105,9 +184,26 @@ def _rate(listed: Any, name: str, input_tokens: int) -> float | None:
     return None if rate is None else float(rate)
 
 
-def _cache_rates(price: Price) -> tuple[float, float]:
-    read, write = price.cache_read, price.cache_write
-    return price.input if read is None else read, price.input if write is None else write
+def _listed_rates(listed: Any, factor: float, size: int) -> _Rates | None:
+    names = "input", "output", "cache_read", "cache_write", "cache_write_1h"
+    fresh, output, read, write, long_write = (_rate(listed, f"{name}_mtok", size) for name in names)
+    if fresh is None and any(vars(listed).values()):  # Priced in other units. A free model lists nothing.
+        return None
+    fresh = fresh or 0
+    return _Rates(
+        input=fresh * factor,
+        output=(output or 0) * factor,
+        read=(fresh if read is None else read) * factor,
+        write=(fresh if write is None else write) * factor,
+        long_write=(long_write or fresh * _LONG_WRITE) * factor,
+        request=(_rate(listed, "requests_kcount", 0) or 0) / 1000,
+        search=(_rate(listed, "web_searches_kcount", 0) or 0) / 1000,
+    )
+
+
+def _given_rates(price: Price) -> _Rates:
+    read, write = (price.input if rate is None else rate for rate in (price.cache_read, price.cache_write))
+    return _Rates(price.input, price.output, read, write, write)
 
 
 def _is_local(host: str) -> bool:

@@ -65,7 +65,7 @@ PROVIDERS = {
         needs_call_ids=False,
     ),
     "azure": Provider(
-        chat,
+        responses,
         "",
         ("AZURE_OPENAI_API_KEY",),
         url_variables=("AZURE_OPENAI_ENDPOINT",),
@@ -73,6 +73,7 @@ PROVIDERS = {
         key_header="api-key",
         prices="azure",
         max_output=16_000,
+        call_ids=r"[\w.:-]{1,64}",
         limit_field="max_completion_tokens",
     ),
     "openrouter": Provider(
@@ -106,7 +107,7 @@ PROVIDERS = {
         prices="deepseek",
         default="deepseek-v4-flash",
         reasoning=lambda effort: {"thinking": {"type": "disabled" if effort == "none" else "enabled"}},
-        needs_reasoning=True,
+        blank_reasoning="",
         pdf=None,
     ),
     "mistral": Provider(
@@ -138,6 +139,11 @@ PROVIDERS = {
 }
 
 _UNKNOWN_SERVER_OUTPUT = 4096
+# Azure serves other vendors' models, and the older addresses that name a deployment, by Chat Completions without PDFs.
+_AZURE_CHAT = replace(PROVIDERS["azure"], wire=chat, call_ids=r"[\w.:-]{1,40}", pdf=None)
+_AZURE_CHAT_MODELS = (
+    r"(?i)llama|meta-|deepseek|m[ai]\w*stral|codestral|cohere|grok|phi-|kimi|qwen|gpt-(oss|35)|model-router"
+)
 
 
 def provider_keys() -> dict[str, tuple[str, ...]]:
@@ -180,7 +186,10 @@ def locate(model: Model) -> Target:
             "For the rest, pip install 'backstay[pydantic-ai]' and use Model('provider:name', via=pydantic_ai_model)."
         )
     provider = PROVIDERS[prefix]
-    return _target(model, provider, name, f"{prefix}:{name}", _base_url(model, provider))
+    url = _base_url(model, provider)
+    if prefix == "azure" and (re.match(_AZURE_CHAT_MODELS, name) or "/deployments/" in url):
+        provider = _AZURE_CHAT
+    return _target(model, provider, name, f"{prefix}:{name}", url)
 
 
 def _bridged(model: Model, via: PydanticModel) -> Target:
@@ -207,7 +216,7 @@ def _target(model: Model, provider: Provider, name: str, origin: str, url: str) 
     usual = provider.max_output if official or re.match(provider.family, name) else _UNKNOWN_SERVER_OUTPUT
     usual = quirks.max_output(name) or usual
     max_output = model.max_output_tokens or min(usual, (model.context_tokens or 2 * usual) // 2 or 1)
-    effort = quirks.effort(name, model.reasoning)
+    effort = quirks.effort(provider.prices, name, model.reasoning)
     temperature = quirks.temperature(name, model.temperature, effort)
     return Target(
         model=model,

@@ -13,16 +13,19 @@ import msgspec
 
 from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request, ToolSpec
 from backstay.core.errors import BadKey, ModelError
+from backstay.core.log import log
 from backstay.core.model import is_url
-from backstay.models import cut_prompts, schemas, text_protocol
+from backstay.models import cut_prompts, quirks, schemas, text_protocol
+from backstay.models.concessions import Concessions, KnownConcessions
 from backstay.models.failures import MAX_ERROR_BYTES, ErrorFormatter, Fault
 from backstay.models.history import History
 from backstay.models.keys import may_receive_key
-from backstay.models.prices import Prices
+from backstay.models.negotiation import MAX_RESENDS, Negotiation
+from backstay.models.prices import Prices, SeenBills
 from backstay.models.providers import setting
 from backstay.models.response_reader import ResponseReader, Unfinished
 from backstay.models.transport import RateLimitPause, Transport
-from backstay.models.wire import NoFinishReason, Reported, Target, TooLarge
+from backstay.models.wire import Decoder, NoFinishReason, Reported, Target, TooLarge
 
 if TYPE_CHECKING:
     import aiohttp
@@ -42,10 +45,15 @@ _BAD_JSON_ERRORS = (
 _MAX_DETAIL = 4000
 _DEFAULT_HOLD_SECONDS = 1.0
 _DRAIN_SECONDS = 0.25
+THINKING_TIMEOUTS = 12  # A model may think unseen for this many times its timeout, if the connection shows life.
 
 
 class Unreadable(Exception):
     """The response is not in the provider's protocol."""
+
+
+class EndlessThinking(Exception):
+    """The connection is alive, but the model has thought unseen for longer than it may."""
 
 
 class Rejected(Exception):
@@ -53,12 +61,15 @@ class Rejected(Exception):
 
     def __init__(self, fault: Fault, headers: Mapping[str, str]) -> None:
         self.fault, self.headers = fault, headers
+        self.is_conceded = False  # The next attempt leaves out what was refused.
 
 
 class HttpEndpoint:
     """The `Endpoint` of a `Model`."""
 
-    def __init__(self, target: Target, transport: Transport, pause: RateLimitPause) -> None:
+    def __init__(
+        self, target: Target, transport: Transport, pause: RateLimitPause, bills: SeenBills | None = None
+    ) -> None:
         self.name = target.model.name if target.model.via else target.origin
         self.retries = target.model.retries
         self._target = target
@@ -67,7 +78,9 @@ class HttpEndpoint:
         self._transport, self._pause = transport, pause
         limit = self._model.max_concurrent_requests
         self._slots = pause.slots(limit) if limit else nullcontext()
-        self._prices = Prices(target)
+        self._prices = Prices(target, bills)
+        self._concessions = KnownConcessions()
+        self._thinks = quirks.thinks(target)
         self._base = base = urlsplit(target.url)
         path, _, query = self._provider.wire.path(target).partition("?")
         self._display_url = f"{base.scheme}://{base.netloc.rpartition('@')[2]}{base.path}{path}"
@@ -101,20 +114,57 @@ class HttpEndpoint:
     async def ask(self, request: Request, on_delta: OnDelta) -> Reply:
         key = self._key()
         async with self._slots:
-            outcome = await self._attempt(request, on_delta, key)
-            if isinstance(outcome, Rejected) and outcome.fault.is_stale_reasoning:
-                # The request was refused outright, so it was free. Later requests leave out the same reasoning.
-                request.cache[self] = History(self._target, request.tools, {id(m): m for m in request.messages})
-                outcome = await self._attempt(request, on_delta, key)
+            known = self._concessions.of(request.thread)
+            outcome = await self._send(request, on_delta, key, known)
+            if isinstance(outcome, Rejected):
+                outcome = await self._negotiate(request, on_delta, key, outcome, known)
             if isinstance(outcome, Reply):
                 return self._finished(outcome, key)
             # This is raised outside any handler, so that it carries no other exception, which might hold the key.
             raise self._error(outcome, key)
 
-    async def _attempt(self, request: Request, on_delta: OnDelta, key: str) -> Reply | Exception:
+    async def _negotiate(
+        self, request: Request, on_delta: OnDelta, key: str, refusal: Rejected, known: Concessions
+    ) -> Reply | Exception:
+        """Send a request again without what was refused, for as long as the refusals are free.
+
+        Concessions are remembered only if they lead to a reply, since a refusal may have been misread.
+        """
+        negotiation = Negotiation(self._target, request, known)
+        outcome: Reply | Exception = refusal
+        distrusts = False
+        for _ in range(MAX_RESENDS):
+            if not isinstance(outcome, Rejected):
+                break
+            fault, history = outcome.fault, request.cache[self]
+            if fault.is_stale_reasoning and not distrusts:
+                distrusts = True  # Later requests leave out the same reasoning.
+                distrusted = {id(message): message for message in request.messages}
+                request.cache[self] = History(self._target, request.tools, distrusted, negotiation.concessions)
+            elif fault.is_stale_reasoning:
+                break
+            elif not fault.is_unserved:  # Only the loop may try again, since it records what that costs.
+                outcome.is_conceded = negotiation.concede_once(fault, history.settings)
+                break
+            elif not await asyncio.to_thread(negotiation.concede, fault, history.settings):
+                break
+            outcome = await self._send(request, on_delta, key, negotiation.concessions)
+        if negotiation.notes and (isinstance(outcome, Reply) or getattr(outcome, "is_conceded", False)):
+            self._concessions.keep(request.thread, negotiation.concessions)
+            words = self._formatter(key).quote(refusal.fault.message)
+            log.warning('%s answered "%s", so %s.', self.name, words, ", and ".join(negotiation.notes.values()))
+        return outcome
+
+    async def _send(self, request: Request, on_delta: OnDelta, key: str, made: Concessions) -> Reply | Exception:
+        history, body = await self._encode(request, made)
+        outcome = await self._attempt(request, body, on_delta, key)
+        if isinstance(outcome, Reply) and (message := history.restore(outcome.message)) is not outcome.message:
+            return msgspec.structs.replace(outcome, message=message)
+        return outcome
+
+    async def _attempt(self, request: Request, body: bytes, on_delta: OnDelta, key: str) -> Reply | Exception:
         import aiohttp
 
-        body = self._body(request)
         reader = ResponseReader(self._provider.wire.decoder(), bool(request.tools) and self._model.tools == "text")
         await self._pause.wait()
         session = self._transport.session(self._base.netloc)
@@ -128,7 +178,7 @@ class HttpEndpoint:
                     return rejected
                 reader.decoder.stop, reader.decoder.detail = "malformed", detail
             reply = parse_safely(lambda: reader.reply(self.name, needs_reason=self._model.stream))
-        except NoFinishReason as error:
+        except (NoFinishReason, EndlessThinking) as error:
             return error
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, Unreadable, TooLarge) as error:
             return error
@@ -137,7 +187,7 @@ class HttpEndpoint:
         cut_prompts.check_count(self._target, request, reply, len(body))
         for kind, text in reader.deltas():
             on_delta(kind, text)
-        return reply
+        return self._priced(reply, reader.decoder)
 
     async def _exchange(
         self, session: "aiohttp.ClientSession", body: bytes, key: str, reader: ResponseReader, on_delta: OnDelta
@@ -164,8 +214,14 @@ class HttpEndpoint:
                         while len(start) < MAX_ERROR_BYTES and (data := await response.content.readany()):
                             start += data
                     raise Rejected(parse_safely(Fault.read, start, response.status), response.headers)
+                reader.decoder.bill.note_cost(response.headers.get("x-litellm-response-cost"))
+                progressed_at = now()
                 while not reader.decoder.closed and (data := await response.content.readany()):
                     if parse_safely(reader.feed, data) and not reader.decoder.closed:
+                        silence.reschedule((progressed_at := now()) + timeout)
+                    elif not reader.decoder.closed and reader.decoder.may_be_thinking(self._thinks):
+                        if now() > progressed_at + THINKING_TIMEOUTS * timeout:
+                            raise EndlessThinking
                         silence.reschedule(now() + timeout)
                     for kind, text in reader.deltas():
                         on_delta(kind, text)
@@ -175,13 +231,14 @@ class HttpEndpoint:
                         async with asyncio.timeout(_DRAIN_SECONDS):
                             await response.content.wait_eof()
 
-    def _body(self, request: Request) -> bytes:
+    async def _encode(self, request: Request, made: Concessions) -> tuple[History, bytes]:
         try:
             history = request.cache.get(self)
-            if history is None or history.tools != request.tools:
+            if history is None or (history.tools, history.concessions) != (request.tools, made):
                 distrusted = history.distrusted if history else {}
-                history = request.cache[self] = History(self._target, request.tools, distrusted)
-            return history.body(request)
+                history = request.cache[self] = History(self._target, request.tools, distrusted, made)
+            await history.prepare(request.messages)
+            return history, history.body(request)
         except _BAD_JSON_ERRORS as error:
             cause = type(error).__name__
         request.cache.pop(self, None)
@@ -247,7 +304,10 @@ class HttpEndpoint:
     def _finished(self, reply: Reply, key: str) -> Reply:
         if reply.detail:
             reply = msgspec.structs.replace(reply, detail=self._formatter(key).quote(reply.detail, _MAX_DETAIL))
-        if reply.tokens and (usd := self._prices.usd(reply.tokens)) is not None:
+        return reply
+
+    def _priced(self, reply: Reply, decoder: Decoder) -> Reply:
+        if reply.tokens and (usd := self._prices.usd(reply.tokens, decoder.bill)) is not None:
             reply = msgspec.structs.replace(reply, tokens=msgspec.structs.replace(reply.tokens, usd=usd))
         return reply
 
@@ -258,6 +318,7 @@ class HttpEndpoint:
         name = self.name
         if isinstance(cause, Rejected):
             error = formatter.error(cause.fault, cause.headers)
+            error.retryable |= cause.is_conceded
             if cause.fault.code == 429 and error.retryable:
                 self._pause.hold(_DEFAULT_HOLD_SECONDS if error.retry_after is None else error.retry_after)
             return error
@@ -275,6 +336,11 @@ class HttpEndpoint:
                 return ModelError(f"{unreached} {remedy}", retryable=True, refused=True)
             case TimeoutError():
                 message = f"{name} sent nothing for {self._model.timeout:g} s. If it is just slow, raise its timeout=."
+            case EndlessThinking():
+                seconds = THINKING_TIMEOUTS * self._model.timeout
+                return ModelError(
+                    f"{name} was still thinking after {seconds:g} s. Lower its reasoning=, or raise timeout=."
+                )
             case TooLarge():
                 return ModelError(f"{name} sent more than {cause} in one reply. Give it a max_output_tokens=.")
             case Unreadable():

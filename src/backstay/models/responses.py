@@ -48,8 +48,18 @@ def tool(spec: ToolSpec) -> Json:
     return {"type": "function", **function, "strict": False}
 
 
-def system(instructions: str) -> list[Json]:
-    return []
+def system(target: Target, instructions: str) -> list[Json]:
+    return [{"role": "developer", "content": instructions}] if instructions and _caches_only_input(target) else []
+
+
+def _caches_only_input(target: Target) -> bool:
+    """Return whether the model may read the `instructions` field after the turns, where it is never cached.
+
+    GPT-6.2 and later do, and the name of an Azure deployment may stand for any model.
+    """
+    if target.provider.prices == "azure" and not target.name.startswith("gpt-"):
+        return True
+    return bool(re.search(r"gpt-(6\.([2-9]|\d\d)|[7-9])", target.name))
 
 
 def user(target: Target, results: Sequence[ToolResult], parts: Sequence[Content]) -> list[Json]:
@@ -86,7 +96,7 @@ def assistant(target: Target, parts: Sequence[Part]) -> list[Json]:
             case Call():
                 call = {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": part.arguments}
                 items.append(call | (part.extra or {}))
-            case Reasoning(extra=dict(extra)):
+            case Reasoning(extra=dict(extra)) if "field" not in extra:  # That one came by Chat Completions.
                 items.append(_reasoning_item(part.text, extra))
             case Opaque():
                 items.append(part.extra)
@@ -111,7 +121,7 @@ def settings(target: Target, request: Request, tools: list[msgspec.Raw]) -> Json
     body: Json = {"model": target.name, "stream": model.stream, "store": False, **cache_key(target, request)}
     if not re.match(r"(ft:)?(gpt-[34]|chatgpt)", target.name):  # These do not reason, and may refuse the field.
         body["include"] = ["reasoning.encrypted_content"]
-    if request.instructions:
+    if request.instructions and not _caches_only_input(target):
         body["instructions"] = request.instructions
     if tools:
         body["tools"] = tools
@@ -129,7 +139,7 @@ def bound(target: Target, body: Json, limit: int | None) -> None:
         body["max_output_tokens"] = min(limit, body.get("max_output_tokens", limit))
 
 
-class _ResponsesUsage(WireStruct):
+class _ResponsesUsage(chat.BilledUsage):
     input_tokens: Count = None
     output_tokens: Count = None
     input_tokens_details: chat.CachedTokens | None = None
@@ -141,6 +151,7 @@ class _ResponsesIncomplete(WireStruct):
 
 class _ResponsesBody(WireStruct):
     status: str | None = None
+    service_tier: Any = None
     output: list[Json] | None = None
     usage: _ResponsesUsage | None = None
     incomplete_details: _ResponsesIncomplete | None = None
@@ -185,6 +196,10 @@ class ResponsesDecoder(Decoder):
         self._streamed_text: list[str] = []
         self._begun = 0
         self._answers: set[int | None] = set()
+        self._latest = ""  # The type of the item that was begun last.
+
+    def may_be_thinking(self, is_expected: bool) -> bool:
+        return self._latest == "reasoning" or (is_expected and not (self._begun or self._streamed_text))
 
     def event(self, data: bytes) -> bool:
         event = _read_event(data)
@@ -202,9 +217,10 @@ class ResponsesDecoder(Decoder):
         elif event.type == "response.output_item.added":
             self._begun += 1
             check_parts(self._begun)
-            self.announces_call |= (event.item or {}).get("type") == "function_call"
             if (event.item or {}).get("name") == SUBMIT:
                 self._answers.add(event.output_index)
+            self._latest = str((event.item or {}).get("type"))
+            self.announces_call |= self._latest == "function_call"
         elif event.type == "response.output_item.done" and event.item:
             self._done.append((event.output_index or 0, event.item))
             check_parts(len(self._done))
@@ -236,6 +252,8 @@ class ResponsesDecoder(Decoder):
                 cache_read=count(cached.cached_tokens),
                 cache_write=count(cached.cache_write_tokens),
             )
+            usage.add_to(self.bill, cached)
+        self.bill.note_terms(service_tier=response.service_tier)
         self._output = response.output or []
         check_parts(len(self._output))
         self.finished = self.closed = True

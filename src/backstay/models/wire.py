@@ -14,6 +14,7 @@ from backstay.core.endpoint import Reply, Request, StopReason, Tokens, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Part, ToolResult
 from backstay.core.model import Model
 from backstay.models import finish_reasons
+from backstay.models.billing import Bill
 
 Json: TypeAlias = dict[str, Any]
 Kind: TypeAlias = Literal["text", "reasoning", "answer"]
@@ -43,7 +44,7 @@ class Wire(Protocol):
     def tool(self, spec: ToolSpec) -> Json:
         """Return a tool's declaration."""
 
-    def system(self, instructions: str) -> list[Json]:
+    def system(self, target: "Target", instructions: str) -> list[Json]:
         """Return the items that carry the instructions, if they go among the turns."""
 
     def user(self, target: "Target", results: Sequence[ToolResult], parts: Sequence[Content]) -> list[Json]:
@@ -92,7 +93,7 @@ class Provider:
     stream_options: bool = True
     marks_cache: str = "(?!)"  # Models that cache only when asked to.
     echoes: tuple[str, ...] = ("reasoning_content",)  # The fields in which plain reasoning is known to be taken back.
-    needs_reasoning: bool = False  # Every turn with calls must carry `reasoning_content`.
+    blank_reasoning: str | None = None  # The `reasoning_content` of a turn with calls, if each must have one.
     answers_results: bool = False  # A user message may not follow a tool result.
 
 
@@ -154,7 +155,12 @@ class Decoder(ABC):
         self.stop: StopReason = "end"
         self.detail = ""
         self.tokens: Tokens | None = None
+        self.bill = Bill()
         self._room = MAX_VALUES
+
+    def may_be_thinking(self, is_expected: bool) -> bool:
+        """Return whether the model may be thinking unseen, given whether it is one that is expected to think."""
+        return False
 
     def finish(self, reason: str, explanation: str = "") -> None:
         """Record a finish reason. Only a known good reason leaves the turn complete, and none overrides a bad one."""

@@ -20,7 +20,7 @@ from opentelemetry import baggage, context
 from backstay.core.errors import ToolError
 from backstay.core.redact import excerpt
 from backstay.integrations.mcp.tools import value_of
-from backstay.integrations.mcp.transports import HttpTransport, StdioTransport
+from backstay.integrations.mcp.transports import TURNED_AWAY, HttpTransport, StdioTransport
 from backstay.loop.failures import UnknownOutcome
 from backstay.loop.invocation import describe
 
@@ -30,7 +30,7 @@ IDLE_SECONDS = 600
 # An older list of tools is fetched again before a call, which also shows that the server still answers.
 FRESH_SECONDS = 5
 # Only these say that a call did not run. The library makes up other codes for a reply that was lost or unreadable.
-_REFUSALS = {types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH}
+_REFUSALS = {types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH, TURNED_AWAY}
 
 
 class _HiddenMessage(str):
@@ -119,11 +119,20 @@ class McpSession:
         count = 0
         self.listed_at = time.monotonic()
         while client.server_capabilities.tools is not None:
-            page = await client.list_tools(cursor=cursor)
+            # An empty cursor is a cursor. But some servers mean the end by it, and then refuse it or start again.
+            try:
+                page = await client.list_tools(cursor=cursor)
+            except MCPError as error:
+                if cursor == "" and error.code == types.INVALID_PARAMS:
+                    break
+                raise
+            is_repeat = all(tool.name in found for tool in page.tools)
+            if cursor == "" and is_repeat and (page.tools or not page.next_cursor):
+                break
             found |= {tool.name: tool for tool in page.tools}
             if (count := count + max(1, len(page.tools))) > MAX_TOOLS:
                 raise ValueError(f"It lists more than {MAX_TOOLS:,} tools")
-            if not (cursor := page.next_cursor):
+            if (cursor := page.next_cursor) is None:
                 break
         return found
 

@@ -22,6 +22,9 @@ from mcp.shared.message import SessionMessage
 from backstay.core.redact import MAX_SECRET, MIN_VARIABLE, REDACTED, redact, redact_value
 
 MAX_MESSAGE = 32 * 2**20
+# The code of the error that stands for an HTTP status with which a call is turned away before it starts.
+TURNED_AWAY = -31_400
+_TURNED_AWAY_STATUSES = (401, 403, 429)
 _TOO_LARGE = f"It sent a message of over {MAX_MESSAGE // 2**20} MiB."
 _MAX_PRINTED = 1000
 _GRACE = 1.0
@@ -188,6 +191,19 @@ class _BoundedHttpClient(httpx2.AsyncClient):
                     self._owner.diagnosis = _TOO_LARGE
                     raise httpx2.DecodingError(_TOO_LARGE, request=request)
         response.headers.pop("content-encoding", None)
+        if status in _TURNED_AWAY_STATUSES and request.method == "POST":
+            sent = json.loads(request.content)
+            if sent.get("method") == "tools/call":
+                return _turned_away(response, sent["id"], self._owner.redact_secrets(body.decode(errors="replace")))
         whole = httpx2.Response(status, headers=response.headers, content=bytes(body), request=request)
         whole.next_request = response.next_request
         return whole
+
+
+def _turned_away(response: httpx2.Response, call_id: object, words: str) -> httpx2.Response:
+    """Return a refusal as an error of that one call. The library does not pass on the status."""
+    message = f"HTTP {response.status_code}: {' '.join(words.split())[:_MAX_PRINTED] or response.reason_phrase}"
+    if (delay := response.headers.get("retry-after", "")).isdecimal():
+        message += f". It may be tried again in {delay[:10]} s"
+    error = {"jsonrpc": "2.0", "id": call_id, "error": {"code": TURNED_AWAY, "message": message}}
+    return httpx2.Response(response.status_code, json=error, request=response.request)
