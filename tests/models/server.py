@@ -102,4 +102,5 @@ def says(provider, text="Hello"):
         "google": {"candidates": [{"content": {"parts": [{"text": text}]}, "finishReason": "STOP"}]},
         "openai": {"status": "completed", "output": [message]},
     }
+    replies["azure"] = replies["openai"]
     return json.dumps(replies.get(provider, {"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}))

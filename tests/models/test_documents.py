@@ -5,7 +5,6 @@ import json
 import pytest
 
 from backstay.core.endpoint import Request
-from backstay.core.errors import ModelError
 from backstay.core.messages import AssistantMessage, Call, Document, Image, Text, ToolResult, UserMessage
 from tests.models.server import says
 from tests.models.test_requests import HI, PICTURE, body
@@ -48,11 +47,8 @@ def test_text_is_quoted_and_an_image_keeps_its_name(provider):
 
 
 @pytest.mark.parametrize("name", ["groq:m", "deepseek:m", "ollama:m"])
-async def test_a_provider_without_pdfs_refuses_a_new_one_and_gets_the_text_of_an_old_one(rig, name):
+async def test_a_provider_without_pdfs_gets_their_text(rig, name):
     attached, returned, _ = places(PDF)
-    with pytest.raises(ModelError, match=f"{name} takes no PDF, and 'report' is one") as caught:
-        await rig.ask(says("openai-chat", "Hi"), name=name, request=Request("", attached))
-    assert caught.value.refused and not caught.value.retryable and not rig.server.requests
-    for messages in ([*attached, HI], returned):
-        await rig.ask(name=name, request=Request("", messages))
+    for messages in (attached, [*attached, HI], returned):
+        await rig.ask(says("openai-chat"), name=name, request=Request("", messages))
         assert "Total 5" in json.dumps(rig.sent) and URL not in json.dumps(rig.sent)

@@ -181,7 +181,7 @@ async def test_a_redirect_does_not_carry_the_key_elsewhere(rig):
         ("openai", "OPENAI_API_KEY", "/responses", "authorization", f"Bearer {KEY}"),
         ("anthropic", "ANTHROPIC_API_KEY", "/v1/messages", "x-api-key", KEY),
         ("google", "GEMINI_API_KEY", "/v1beta/models/m:streamGenerateContent?alt=sse", "x-goog-api-key", KEY),
-        ("azure", "AZURE_OPENAI_API_KEY", "/openai/v1/chat/completions", "api-key", KEY),
+        ("azure", "AZURE_OPENAI_API_KEY", "/openai/v1/responses", "api-key", KEY),
         ("ollama", "OLLAMA_API_KEY", "/v1/chat/completions", "authorization", f"Bearer {KEY}"),
     ],
 )

@@ -60,8 +60,8 @@ _INPUT_SIZE = (
 )
 _TOO_MUCH = (
     r"exceed|too (long|large|big|many)|(longer|larger|greater|more|less) than|overflow|\bonly \d|not enough|surpass"
-    r"|(should|must) (be|have) (\[|<|at most|within|between|under)|(not|n't) fit|(over|above|beyond) the|reached"
-    r"|limit (is|of)|max(imum)?( size)?( is|:)"
+    r"|(should|must) (be|have) (\[|<|at most|within|between|under)|(not|n't) fit|(over|above|beyond) the"
+    r"|context \w+ (\w+ )?reached|limit (is|of)|max(imum)?( size)?( is|:)"
 )
 _OTHER_SIZE = r"image|tools[.\[]|string_above_max_length|^(?!.*(input|prompt|messages)).*max_\w*tokens"
 _RATE_LIMIT = r"rate[ _-]?limit|(tokens|requests) per (sec|min|hour|day)|\b[TR]P[MD]\b|throttl"
@@ -86,6 +86,7 @@ _INVALID = (
 # The first remedy whose pattern matches the provider's message is used.
 _REMEDIES = {
     r"reasoning_effort.{0,200}/v1/responses": "Name the model openai:NAME, or azure:NAME with the resource's endpoint.",
+    r"verified to generate reasoning summar": 'Or use Model(..., options={"reasoning": {"summary": None}}).',
     _NO_TOOLS: 'Turn on tool calling at the server, or use Model(..., tools="text").',
 }
 _STALE_REASONING = (
