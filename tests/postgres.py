@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 
 from tests.components import missing
+from tests.waiting import until
 
 SETTINGS = ("listen_addresses=", "max_connections=200", "shared_buffers=16MB", "dynamic_shared_memory_type=mmap")
 _SHARED = pytest.StashKey()
@@ -32,7 +33,7 @@ def programs():
 
 class Server:
     def __init__(self, folder, command, account):
-        self.folder, self._command, self._account = folder, command, account
+        self.folder, self._command, self.account = folder, command, account
         self._spare = None
 
     def start(self):
@@ -41,7 +42,7 @@ class Server:
         log, deadline = Path(self.folder, "log"), time.monotonic() + 60
         with log.open("a") as output:
             self.process = subprocess.Popen(
-                self._command, stdout=output, stderr=output, cwd=self.folder, **self._account
+                self._command, stdout=output, stderr=output, cwd=self.folder, **self.account
             )
         while True:
             with contextlib.suppress(psycopg.OperationalError):
@@ -69,7 +70,7 @@ class Server:
         try:
             yield f"{self.url()}&schema={name}"
         finally:
-            self.execute(f"DROP SCHEMA IF EXISTS {name}, {name}_dbos CASCADE")
+            self.execute(f"DROP SCHEMA IF EXISTS {name} CASCADE")
 
     @contextlib.contextmanager
     def used_store(self):
@@ -77,8 +78,8 @@ class Server:
         name, self._spare = self._spare or f"test_{secrets.token_hex(6)}", None
         yield f"{self.url()}&schema={name}"
         tables = self.execute(
-            f"""SELECT schemaname || '.' || tablename FROM pg_tables WHERE schemaname IN ('{name}', '{name}_dbos')
-                AND tablename NOT IN ('backstay_format', 'dbos_migrations')"""
+            f"""SELECT schemaname || '.' || tablename FROM pg_tables WHERE schemaname = '{name}'
+                AND tablename NOT IN ('backstay_format', 'backstay_queue')"""
         )
         if tables and not self.execute(f"SELECT 1 FROM {name}.owners WHERE NOT resigned"):  # or one could come back
             self.execute(";".join(f"DELETE FROM {table}" for (table,) in tables))
@@ -125,6 +126,35 @@ def server(*, durable=False, binaries=None):
             yield started
         finally:
             started.stop()
+
+
+@contextlib.contextmanager
+def pooler(behind, *, size=10):
+    """PgBouncer in transaction mode. It gives the folder of its socket, to put in a URL in place of the server's."""
+    import psycopg
+
+    program = shutil.which("pgbouncer", path=f"{os.defpath}:/usr/sbin") or missing("pgbouncer is not installed")
+    with tempfile.TemporaryDirectory(prefix="pool-", dir="/tmp") as folder:
+        if behind.account:
+            os.chown(folder, behind.account["user"], behind.account["group"])
+        Path(folder, "users").write_text('"postgres" ""')
+        Path(folder, "ini").write_text(
+            f"[databases]\n* = host={behind.folder}\n[pgbouncer]\npool_mode = transaction\nauth_type = trust\n"
+            f"auth_file = {folder}/users\nunix_socket_dir = {folder}\nlisten_port = 5432\ndefault_pool_size = {size}\n"
+            f"server_round_robin = 1\nserver_login_retry = 0.1\nlogfile = {folder}/log\n"
+        )
+
+        def answers():
+            assert process.poll() is None, Path(folder, "log").read_text()
+            with contextlib.suppress(psycopg.OperationalError), psycopg.connect(host=folder, user="postgres"):
+                return True
+
+        with subprocess.Popen([program, "-q", f"{folder}/ini"], cwd=folder, **behind.account) as process:
+            try:
+                until(answers)
+                yield folder
+            finally:
+                process.kill()
 
 
 @pytest.fixture(scope="session")

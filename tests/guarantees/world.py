@@ -32,7 +32,7 @@ MISHAPS = ("lost reply", "error", "exit in a task", "lazy error", "refused next"
 COMMAND = "echo by the agent > {name}; until [ -e person-new-{name} ]; do sleep 0.02; done; sleep 2.5"
 # Loaded once, and not in each worker.
 WARM = ["backstay.learning.service", "backstay.undo.files.recorder"]
-WARM_FOR_POSTGRES = ["backstay.journal.postgres", "backstay.engine.cluster.queue", "dbos._client"]
+WARM_FOR_POSTGRES = ["backstay.journal.postgres", "backstay.engine.cluster.queue"]
 WARM_FOR_POSTGRES += ["sqlalchemy.dialects.postgresql.psycopg"]
 
 

@@ -11,7 +11,7 @@ HEAVY = {
     "pydantic_ai",
     "ag_ui",
     "fastapi",
-    "dbos",
+    "pgqueuer",
     "psycopg",
     "yaml",
 }

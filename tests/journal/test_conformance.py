@@ -166,7 +166,8 @@ async def test_accounts_follow_the_ledger_and_what_a_dead_owner_holds_is_known(c
 
     def charge(db):
         ledger.post(db, payer, ledger.Charge(0, "m", "", ledger.Tally(steps=1, nano=2**39, held_nano=3)))
-        return ledger.exceeds(db, cap), ledger.balance_of(db, cap)
+        ledger.open_account(db, cap)
+        return ledger.balance_of(db, cap)
 
     def own(db):
         key = threads.create(db, "t", Caller("ann"), 0).key
@@ -175,7 +176,9 @@ async def test_accounts_follow_the_ledger_and_what_a_dead_owner_holds_is_known(c
         threads.set_owner(db, key, one.owner)
 
     await one.write(own)
-    assert [await each.write(charge) for each in (one, other)] == [(False, (2**39, 3)), (True, (2**40, 6))]
+    assert [await each.write(charge) for each in (one, other)] == [(2**39, 3), (2**40, 6)]
+    with pytest.raises(OverflowError):
+        await one.write(lambda db: ledger.enforce(db, cap, OverflowError), locks=())
     assert await other.read(lambda db: ledger.abandoned(db, cap, other.is_alive)) == 0
     one.resign()
     assert await other.read(lambda db: (ledger.abandoned(db, cap, other.is_alive), other.is_dead(one.owner))) == (6, 1)

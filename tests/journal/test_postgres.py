@@ -30,7 +30,7 @@ from backstay import (
     StoreTooNew,
     tool,
 )
-from backstay.journal import clock, ledger, location, runs, threads
+from backstay.journal import clock, location, runs, threads
 from backstay.journal.factory import opened, store_at
 from backstay.journal.postgres import store as postgres_store_module
 from backstay.journal.records import Records
@@ -160,12 +160,11 @@ def test_what_was_meant_as_a_url_does_not_become_a_file(given, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("settings", ["", "&sslpassword=hunter2"])
-def test_neither_the_status_nor_a_log_shows_a_password(store, caplog, monkeypatch, settings):
-    monkeypatch.setattr(logging.getLogger("dbos"), "propagate", True)
-    caplog.set_level(logging.INFO, "dbos")
+def test_neither_the_status_nor_a_log_shows_a_password(store, caplog, settings):
+    caplog.set_level(logging.DEBUG)
     with Runtime(store.replace("postgres@", "postgres:hunter2@") + settings, agents=[scripted("Hi")]) as rt:
         assert rt.status().store == store
-    assert "DBOS" in caplog.text and "hunter2" not in caplog.text
+    assert "hunter2" not in caplog.text
 
 
 async def test_any_text_and_number_comes_back_as_it_was(connect):
@@ -209,50 +208,6 @@ async def test_the_users_own_timeouts_do_not_cut_the_wait_for_the_lock_short(sto
         assert await one.read(journal) == [sent("a")]
 
 
-def charging(caller):
-    payer, amount = ledger.Payer(f"run of {caller}", "", caller, "a", "a", ""), ledger.Tally(nano=1)
-    return lambda db: (ledger.post(db, payer, ledger.Charge(900, "m", "", amount)), journal(db))
-
-
-@pytest.mark.parametrize(
-    ("owned", "accounts", "overlaps"),
-    [
-        (False, [], False),
-        (True, [], True),
-        (True, [(("caller", "", "ann"), ledger.FOREVER)], True),
-        (True, [(("all",), 900)], True),
-        (True, [(("all",), ledger.FOREVER)], False),
-        (True, [(("caller", "", name), ledger.FOREVER) for name in ("ann", "bob")], False),
-    ],
-    ids=["not owned", "no limit", "a limit on one", "a window that is over", "a limit on both", "a limit on each"],
-)
-async def test_owned_writes_overlap_unless_both_charge_a_limit(connect, postgres_server, owned, accounts, overlaps):
-    one, other, inside, leave = await connect(), await connect(), threading.Event(), threading.Event()
-    caps = [ledger.Cap(scope, "usd", 9, 0, end) for scope, end in accounts]
-    await one.write(lambda db: [ledger.balance_of(db, cap) for cap in caps])
-
-    def stay(db):
-        charging("ann")(db)
-        inside.set()
-        while not leave.wait(0.05):
-            journal(db)  # or the server would end an idle transaction
-
-    def is_blocked():
-        return postgres_server.execute("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted")
-
-    first = asyncio.create_task(one.write(stay, owned=owned))
-    try:
-        await asyncio.to_thread(inside.wait)
-        second = asyncio.create_task(other.write(charging("bob"), owned=True))
-        await asyncio.to_thread(until, lambda: second.done() or is_blocked())
-        assert second.done() == overlaps
-    finally:
-        leave.set()
-    await asyncio.gather(first, second)
-    spent = await one.write(lambda db: [ledger.balance_of(db, cap).spent for cap in caps])
-    assert spent == [0 if end == 900 else 2 if scope == ("all",) else 1 for scope, end in accounts]
-
-
 async def test_another_openings_write_is_told_also_after_a_cut(connect, postgres_server):
     one, other, told = await connect(), await connect(), asyncio.Event()
     one.watch(told.set)
@@ -282,11 +237,13 @@ class Relay:
     def _pass(self, client):
         with client, socket.socket(socket.AF_UNIX) as server, contextlib.suppress(OSError):
             server.connect(f"{self._server.folder}/.s.PGSQL.5432")
-            commit = None
+            commit, record = None, b"never"
             while data := (source := select.select([client, server], [], [])[0][0]).recv(2**16):
                 if prepared := re.search(rb"(s\d+\0)COMMIT\0", data):
                     commit = b"\0" + prepared[1]
-                if source is client and commit and commit in data and (how := next(self.cuts, None)):
+                if prepared := re.search(rb"(s\d+\0)INSERT INTO commits", data):
+                    record = b"\0" + prepared[1]
+                if source is client and commit and commit in data and record in data and (how := next(self.cuts, None)):
                     self.made += 1
                     client.close()
                     time.sleep(0.2 if how == "late" else 0)
@@ -339,7 +296,7 @@ def test_a_run_whose_commits_get_no_answer_repeats_no_action_and_is_not_lost(rel
 
             async def write(self, work, **how):
                 result = await real(self, work, **how)
-                if how.get("owned") and next(failures):
+                if work.__name__ == "commit" and next(failures):
                     relay.made += 1
                     raise StoreError("The connection was lost.")
                 return result

@@ -39,7 +39,7 @@ def test_what_only_many_machines_need_is_not_loaded_on_one(store):
     script = "import sys, backstay; backstay.Runtime(sys.argv[1]).open(); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script, store], text=True).split())
     assert "backstay.engine.engine" in loaded
-    assert not loaded & {"backstay.engine.cluster.queue", "backstay.engine.cluster.affinity", "psycopg", "dbos"}
+    assert not loaded & {"backstay.engine.cluster.queue", "backstay.engine.cluster.affinity", "psycopg", "pgqueuer"}
 
 
 @sqlite_only

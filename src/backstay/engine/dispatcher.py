@@ -142,7 +142,8 @@ class Dispatcher:
 
     def release(self, thread: str) -> None:
         """Clear this process's lease on a thread, in the background."""
-        self._tasks.spawn(self._store.write(functools.partial(self.claims.release, thread=thread), durable=False))
+        release = functools.partial(self.claims.release, thread=thread)
+        self._tasks.spawn(self._store.write(release, durable=False, locks=[thread]))
 
     def drive_to_end(self, thread: str, run: str) -> asyncio.Task[State | None]:
         """Drive a halted run or a job to its end, and return the task. It needs no slot, and any runtime does it."""

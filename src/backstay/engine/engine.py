@@ -150,20 +150,14 @@ class Engine:
             await self.store.open()
             self.store.watch(self._note_remote_change)
             self._scans += [self.dispatcher.scan, self._notifier.scan, _every(_AGREE_EVERY, self._agree_on_time)]
-            if self.settings.drive == "all" and not self._shared:  # on many machines, the queue has the timer
+            adopts = self.dispatcher.assignments.adopted_names if self._shared else self.settings.drive == "all"
+            if adopts:
                 self._scans.append(_every(_TIMERS_EVERY, self._run_timers))
             self._scans += self.extensions.scans
-            if self._shared and self.dispatcher.assignments.adopted_names:
+            if self._shared and adopts:
                 from backstay.engine.cluster.queue import Queue
 
-                queue = Queue(
-                    self.store,
-                    self._shared.address,
-                    dispatcher=self.dispatcher,
-                    tasks=self.tasks,
-                    locality=self.locality,
-                    on_timer=self._run_timers,
-                )
+                queue = Queue(self._shared, dispatcher=self.dispatcher, tasks=self.tasks, locality=self.locality)
                 self.extensions.keep(Queue, lambda: queue)
                 await queue.open()
                 self._scans.append(queue.scan)

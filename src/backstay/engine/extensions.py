@@ -50,7 +50,7 @@ class Extensions:
     code_checks: list[Callable[[State, RunState, Agent], Awaitable[str | None]]] = field(default_factory=list)
     # Called at every heartbeat.
     scans: list[Scan] = field(default_factory=list)
-    # Called when timed work may be due, in a runtime that adopts runs. On many machines, one is chosen to do it.
+    # Called when timed work may be due, in a runtime that adopts runs. Several may be called at once.
     timers: list[Scan] = field(default_factory=list)
     # Each drives a thread's queued job to its end. The key is the job's id up to its first underscore.
     job_handlers: dict[str, Callable[[State], Awaitable[None]]] = field(default_factory=dict)

@@ -59,4 +59,4 @@ class Feeds:
                 previews.add(db, thread, source, start, chunks)
 
         if fresh:
-            await self._store.write(write, durable=False)
+            await self._store.write(write, durable=False, locks=())

@@ -44,7 +44,9 @@ class Notifier:
         """Take the leases of the notices that are due, and start delivering them."""
         due = await self._store.read(self._due) if self._callbacks else []
         if due:
-            for notice, run in await self._store.write(self._take, durable=False):
+            locks = {notice.run.thread for notice in due}
+            take = functools.partial(self._take, locks)
+            for notice, run in await self._store.write(take, durable=False, locks=locks):
                 self._delivering[notice.key] = run.id
                 self._tasks.spawn(self._deliver(notice, run), contextvars.Context())
 
@@ -65,9 +67,11 @@ class Notifier:
 
         return list(itertools.islice(filter(is_ours, notices.due(db, clock.now())), max(0, _AT_ONCE - len(busy))))
 
-    def _take(self, db: Connection) -> list[tuple[Notice, Run]]:
+    def _take(self, locked: set[str], db: Connection) -> list[tuple[Notice, Run]]:
         taken = []
         for notice in self._due(db):
+            if notice.run.thread not in locked:
+                continue
             try:
                 taken.append((notice, self._view(db, notice.run)))
                 notices.take(db, notice.key, self._store.owner)
@@ -92,7 +96,7 @@ class Notifier:
                     describe(error),
                 )
                 settle = functools.partial(notices.postpone, key=notice.key, until=clock.now() + delay)
-            await self._store.write(settle, durable=False)
+            await self._store.write(settle, durable=False, locks=[notice.run.thread])
         finally:
             del self._delivering[notice.key]
             self._tasks.wakeup.set()

@@ -62,8 +62,9 @@ async def start(
     async def accept() -> Run:
         nonlocal has_slot
         has_slot = engine.settings.drive != "none" and dispatcher.can_start_now
+        locks = [new.thread, new.run]
         with dispatcher.reserving(1 if has_slot else 0):
-            record, run, halted = await engine.writer.change(None if new_thread else new.thread, submit)
+            record, run, halted = await engine.writer.change(None if new_thread else new.thread, submit, locks=locks)
         dispatcher.wind_down(halted)
         if record.id == new.run:
             dispatcher.assign(record, agent, model)

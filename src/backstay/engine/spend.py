@@ -38,7 +38,7 @@ class LimitStatus:
 
 
 def limit_statuses(db: Connection, settings: Settings, viewer: Caller | None) -> list[LimitStatus]:
-    """Return each limit that binds the viewer, except those per group. It needs a write transaction."""
+    """Return each limit that binds the viewer, except those per group."""
     tenant = (viewer.tenant or "") if viewer else ""
     caller = viewer.id if viewer else ""
     found = []

@@ -77,7 +77,7 @@ class Subagents:
             return True
 
         async def attempt() -> Bodies:
-            if not await self._writer.change(None, submit):
+            if not await self._writer.change(None, submit, locks=[state.thread, child]):
                 return []
             return await self._follow(started, agent)
 

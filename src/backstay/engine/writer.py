@@ -1,7 +1,7 @@
 """Adds entries to threads from outside their drivers, as a prompt, a decision or a cancellation does."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from backstay.engine.feeds import Feeds
@@ -24,10 +24,18 @@ class JournalWriter:
         self._feeds = feeds
         self._recent: dict[str, tuple[State, float]] = {}
 
-    async def change(self, thread: str | None, work: Callable[[JournalWrite], T], *, durable: bool = True) -> T:
+    async def change(
+        self,
+        thread: str | None,
+        work: Callable[[JournalWrite], T],
+        *,
+        durable: bool = True,
+        locks: Collection[str] = (),
+    ) -> T:
         """Run `work` in one write, tell this process's listeners, and return its result.
 
-        `thread` is folded beforehand, to keep the write short.
+        `thread` is folded beforehand, to keep the write short, and is locked with `locks`. With neither, the write runs
+        alone.
         """
 
         def preload(db: Connection) -> dict[str, State]:
@@ -41,7 +49,8 @@ class JournalWriter:
             states = {thread: self._recent[thread][0]}
         else:
             states = await self._store.read(preload) if thread else {}
-        result, change = await self._store.write(write, durable=durable)
+        named = [thread, *locks] if thread else locks or None
+        result, change = await self._store.write(write, durable=durable, locks=named)
         for state in change.states.values():
             self.remember(state)
         for touched, head in change.touched.items():

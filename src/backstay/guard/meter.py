@@ -165,7 +165,7 @@ class BudgetMeter:
             return False
         async with self._turns.setdefault(cap, asyncio.Lock()):
             while True:
-                spent, held = await self._store.write(functools.partial(self._standing, cap), durable=False)
+                spent, held = await self._store.read(functools.partial(self._standing, cap))
                 if held == 0 or spent + held + wanted[cap.measure] <= cap.ceiling or spent >= cap.ceiling:
                     self._others[cap] = spent - run.spent.spent(cap.measure)
                     return True

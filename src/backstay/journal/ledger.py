@@ -92,6 +92,21 @@ class Balance(NamedTuple):
     held: int
 
 
+class AccountCharge(NamedTuple):
+    """What a charge adds to the accounts of these scopes: tokens, money, and the reserves of each."""
+
+    scopes: tuple[str, ...]
+    slot: int
+    amounts: tuple[int, int, int, int]
+
+
+class CapCheck(NamedTuple):
+    """A cap that a write must keep. `refusal` makes the error for a write that does not."""
+
+    cap: Cap
+    refusal: Callable[[Cap, Balance], Exception]
+
+
 _SCOPES = {
     "all": (),
     "tenant": ("tenant",),
@@ -99,21 +114,23 @@ _SCOPES = {
     "agent": ("root_agent",),
     "group": ("tenant", "label"),
 }
-_TAKEN = {
-    "steps": "steps",
-    "tool_calls": "tool_calls",
-    "tokens": "input + output + held_tokens",
-    "usd": "nano + held_nano",
+# What is spent and what is reserved in each measure, in the ledger and in an account.
+_IN_LEDGER = {
+    "steps": ("steps", "0"),
+    "tool_calls": ("tool_calls", "0"),
+    "tokens": ("input + output", "held_tokens"),
+    "usd": ("nano", "held_nano"),
 }
+_IN_ACCOUNT = {"tokens": ("tokens", "held_tokens"), "usd": ("nano", "held_nano")}
+_ACCOUNT = "accounts WHERE scope = ? AND until = ? AND since = ?"
 _SUMS = ", ".join(f"coalesce(sum({name}), 0)" for name in Tally._fields)
 _POST = f"""
     INSERT INTO ledger (slot, model, tool, {", ".join(Payer._fields + Tally._fields)}) VALUES ({", ".join("?" * 19)})
     ON CONFLICT (run, slot, model, tool)
     DO UPDATE SET {", ".join(f"{name} = ledger.{name} + excluded.{name}" for name in Tally._fields)}"""
-_CHARGED_ACCOUNTS = "scope IN (?, ?, ?, ?, ?) AND until > ? AND since <= ?"
-_CHARGE = f"""
+_CHARGE = """
     UPDATE accounts SET tokens = tokens + ?, nano = nano + ?, held_tokens = held_tokens + ?, held_nano = held_nano + ?
-    WHERE {_CHARGED_ACCOUNTS}"""
+    WHERE scope IN (?, ?, ?, ?, ?) AND until > ? AND since <= ?"""
 
 
 def slot_of(at: float) -> int:
@@ -126,48 +143,66 @@ def post(db: Connection, payer: Payer, charge: Charge) -> None:
     slot, model, tool, amount = charge
     db.execute(_POST, (slot, model, tool, *payer, *amount))
     moved = (amount.input + amount.output, amount.nano, amount.held_tokens, amount.held_nano)
-    if any(moved):
-        accounts = (*_scopes(payer), slot, slot)
-        # Two overlapping writes could update accounts in opposite orders, and deadlock.
-        db.lock_table("accounts", if_any=_CHARGED_ACCOUNTS, parameters=accounts)
-        db.execute(_CHARGE, (*moved, *accounts))
+    if any(moved) and not db.defer_to_commit(to_accounts := AccountCharge(_scopes(payer), slot, moved)):
+        charge_accounts(db, to_accounts)
+
+
+def charge_accounts(db: Connection, charge: AccountCharge) -> None:
+    """Add a charge to those of its accounts that are open."""
+    db.execute(_CHARGE, (*charge.amounts, *charge.scopes, charge.slot, charge.slot))
+
+
+def name_of(scope: tuple[str, ...]) -> str:
+    """Return the name under which a scope's accounts are stored and locked."""
+    return "\n".join(scope)
 
 
 @functools.lru_cache(1024)
 def _scopes(payer: Payer) -> tuple[str, ...]:
-    return tuple("\n".join(payer.scope(per)) for per in _SCOPES)
+    return tuple(name_of(payer.scope(per)) for per in _SCOPES)
 
 
-def exceeds(db: Connection, cap: Cap) -> bool:
-    """Return whether what is spent and reserved is over the cap.
+def enforce(db: Connection, cap: Cap, refusal: Callable[[Cap, Balance], Exception]) -> None:
+    """Fail the write with `refusal` if what is spent and reserved is over the cap. That may happen only as it commits.
 
     It reads one column and not the whole balance, since each column costs a handover of the interpreter's lock on every
     step.
     """
+    if db.defer_to_commit(CapCheck(cap, refusal)):
+        return
+    balance, values = balance_query(cap)
+    if (row := db.execute(f"SELECT spent + held FROM ({balance}) AS balance", values).fetchone()) is None:
+        open_account(db, cap)
+    if sum(row or balance_of(db, cap)) > cap.ceiling:
+        raise refusal(cap, balance_of(db, cap))
+
+
+def balance_query(cap: Cap) -> tuple[str, Sequence[object]]:
+    """Return a query for `spent` and `held`, and its values. It gives no row for a limit whose account is not open."""
     if cap.scope[0] == "run":
-        where, values = _within(cap)
-        query = f"SELECT coalesce(sum({_TAKEN[cap.measure]}), 0) FROM ledger WHERE {where}"
-    else:
-        taken = "nano + held_nano" if cap.measure == "usd" else "tokens + held_tokens"
-        values = _account(cap)
-        query = f"SELECT {taken} FROM accounts WHERE scope = ? AND until = ? AND since = ?"
-    return bool(sum(db.execute(query, values).fetchone() or balance_of(db, cap)) > cap.ceiling)
+        return _ledger_query(cap)
+    spent, held = _IN_ACCOUNT[cap.measure]
+    return f"SELECT {spent} AS spent, {held} AS held FROM {_ACCOUNT}", _account(cap)
 
 
 def balance_of(db: Connection, cap: Cap) -> Balance:
-    """Return the balance against a cap. Call it in a write, since the first use of a limit opens its account."""
+    """Return the balance against a cap."""
+    return Balance(*(db.execute(*balance_query(cap)).fetchone() or db.execute(*_ledger_query(cap)).fetchone()))
+
+
+def open_account(db: Connection, cap: Cap) -> None:
+    """Sum the ledger into a limit's account unless that is open, and delete the accounts of its earlier windows."""
     if cap.scope[0] == "run":
-        total = _total(db, cap)
-    else:
-        key = _account(cap)
-        query = "SELECT tokens, nano, held_tokens, held_nano FROM accounts WHERE scope = ? AND until = ? AND since = ?"
-        if not (row := db.execute(query, key).fetchone()):
-            total = _total(db, cap)
-            row = (total.spent("tokens"), total.nano, total.held_tokens, total.held_nano)
-            db.execute("DELETE FROM accounts WHERE scope = ? AND until <= ?", (key[0], cap.since))
-            db.execute("INSERT INTO accounts VALUES (?, ?, ?, ?, ?, ?, ?)", (*key, *row))
-        total = Tally(input=row[0], nano=row[1], held_tokens=row[2], held_nano=row[3])
-    return Balance(total.spent(cap.measure), total.held(cap.measure))
+        return
+    key = _account(cap)
+    where, values = _within(cap)
+    sums = ", ".join(f"coalesce(sum({each}), 0)" for each in ("input + output", "nano", "held_tokens", "held_nano"))
+    db.execute("DELETE FROM accounts WHERE scope = ? AND until <= ?", (key[0], cap.since))
+    db.execute(
+        f"""INSERT INTO accounts SELECT ?, ?, ?, total.* FROM (SELECT {sums} FROM ledger WHERE {where}) AS total
+            WHERE NOT EXISTS (SELECT 1 FROM {_ACCOUNT})""",
+        (*key, *values, *key),
+    )
 
 
 def abandoned(db: Connection, cap: Cap, is_alive: Callable[[str], bool]) -> int:
@@ -226,12 +261,14 @@ def rows(
 
 
 def _account(cap: Cap) -> tuple[str, int, int]:
-    return "\n".join(cap.scope), cap.until, cap.since
+    return name_of(cap.scope), cap.until, cap.since
 
 
-def _total(db: Connection, cap: Cap) -> Tally:
+def _ledger_query(cap: Cap) -> tuple[str, Sequence[object]]:
     where, values = _within(cap)
-    return Tally(*db.execute(f"SELECT {_SUMS} FROM ledger WHERE {where}", values).fetchone())
+    spent, held = _IN_LEDGER[cap.measure]
+    sums = f"coalesce(sum({spent}), 0) AS spent, coalesce(sum({held}), 0) AS held"
+    return f"SELECT {sums} FROM ledger WHERE {where}", values
 
 
 def _within(cap: Cap) -> tuple[str, Sequence[object]]:

@@ -37,6 +37,7 @@ class Records(Generic[V]):
 
         `parent`, `state` and `due` are indexed. Each kind gives them its own meaning.
         """
+        self._lock(db, tenant, id, thread)
         db.execute(
             """INSERT INTO records (kind, tenant, id, parent, state, due, thread, value) VALUES (?, ?, ?, ?, ?, ?, ?, ?)
                ON CONFLICT (kind, id, tenant) DO UPDATE SET parent = excluded.parent, state = excluded.state,
@@ -52,8 +53,19 @@ class Records(Generic[V]):
 
     def remove(self, db: Connection, tenant: str, id: str) -> bool:
         """Remove a value, and return whether there was one."""
-        query = "DELETE FROM records WHERE kind = ? AND id = ? AND tenant = ? RETURNING key"
-        return bool(list(db.execute(query, (self.kind, id, tenant))))
+        query = "DELETE FROM records WHERE kind = ? AND id = ? AND tenant = ? RETURNING thread"
+        rows = list(db.execute(query, (self.kind, id, tenant)))
+        for (thread,) in rows:
+            self._lock(db, tenant, id, thread)
+        return bool(rows)
+
+    def _lock(self, db: Connection, tenant: str, id: str, thread: str | None) -> None:
+        """Lock a value that is being changed. Any write may read one that is no thread's, so that changes alone."""
+        if thread is None:
+            db.lock(None)
+        else:
+            db.lock(f"{self.kind}\n{tenant}\n{id}")
+            db.lock_thread(thread)
 
     def newest(
         self,

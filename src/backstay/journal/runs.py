@@ -93,8 +93,11 @@ def put(db: Connection, run: RunRecord) -> None:
 
 def find(db: Connection, run: str) -> RunRecord | None:
     """Return the run with this id, or None."""
-    row = db.execute("SELECT record FROM runs WHERE id = ?", (run,)).fetchone()
-    return decode(row[0]) if row else None
+    if (row := db.execute("SELECT record FROM runs WHERE id = ?", (run,)).fetchone()) is None:
+        return None
+    record = decode(row[0])
+    db.lock_thread(record.thread)
+    return record
 
 
 def status(db: Connection, run: str) -> RunStatus | None:
@@ -185,6 +188,7 @@ def counts(db: Connection, caller: Caller | None) -> dict[str, int]:
 
 def requested(db: Connection, request: str) -> tuple[str, str] | None:
     """Return the run that took this request and the request's fingerprint, or None. It outlives the thread."""
+    db.lock(request)
     row: tuple[str, str] | None = db.execute(
         "SELECT run, fingerprint FROM requests WHERE id = ?", (request,)
     ).fetchone()

@@ -10,8 +10,9 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, TypeVar, TypeVarTuple
 
 from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreFull, StoreTooNew
@@ -19,7 +20,7 @@ from backstay.journal import clock, clock_floor, location, runs, threads
 from backstay.journal.overwrites import close_unused_descriptors, descriptors_lock
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import APPLICATION_ID, MIGRATIONS, in_use_by_older
-from backstay.journal.store import Connection
+from backstay.journal.store import Connection, ThreadChange
 from backstay.journal.store_files import StoreFiles
 from backstay.journal.store_tasks import CLOSED, StoreTask, deliver
 
@@ -37,8 +38,20 @@ _READERS_PATIENCE_MS = 10_000
 class SqliteConnection(sqlite3.Connection):
     """A `Connection` to SQLite. Give it to `sqlite3.connect` as the `factory`."""
 
-    def lock_table(self, table: str, *, if_any: str, parameters: Sequence[Any]) -> None:
+    prefetched: Mapping[str, Any] = MappingProxyType({})
+
+    def lock(self, name: str | None, *, table: str | None = None) -> None:
         """Do nothing, since SQLite's writes never overlap."""
+
+    def lock_thread(self, thread: str) -> None:
+        """Do nothing, since SQLite's writes never overlap."""
+
+    def defer_to_commit(self, change: Any) -> bool:
+        """Return False, since a write that runs alone gains nothing by waiting."""
+        return False
+
+    def note_thread(self, key: int, change: ThreadChange) -> None:
+        """Do nothing, since the threads themselves are SQLite's queue."""
 
     def note_new_entries(self) -> None:
         """Do nothing, since only a power cut loses an unsynced commit, and that ends every reader too."""
@@ -75,7 +88,9 @@ class SqliteStore:
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._reader.submit(work)
 
-    async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
+    async def write(
+        self, work: Callable[[Connection], T], *, durable: bool = True, locks: Collection[str] | None = None
+    ) -> T:
         return await self._writer.submit(work, durable=durable)
 
     def watch(self, changed: Callable[[], object]) -> None:

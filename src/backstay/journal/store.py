@@ -4,7 +4,8 @@ The tables are read and written by the plain functions of `threads`, `runs`, `ap
 take a `Connection`. So one transaction may span any of them, and a new kind of store need not repeat them.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import enum
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -22,17 +23,39 @@ class Rows(Protocol):
     def fetchone(self) -> Any: ...
 
 
+class ThreadChange(enum.Flag):
+    """What a write has done to a thread's schedule or its lease. `IDLE` is a schedule with nothing to drive."""
+
+    SCHEDULED = enum.auto()
+    IDLE = enum.auto()
+    CLAIMED = enum.auto()
+    RELEASED = enum.auto()
+
+
 class Connection(Protocol):
     """One transaction. It takes SQL in SQLite's dialect, with `?` for each parameter."""
 
     def execute(self, sql: str, parameters: Sequence[Any] = ..., /) -> Rows: ...
     def executemany(self, sql: str, parameters: Iterable[Sequence[Any]], /) -> Rows: ...
 
-    def lock_table(self, table: str, *, if_any: str, parameters: Sequence[Any]) -> None:
-        """Take the table's lock until the write ends, if any of its rows meets the condition `if_any`.
+    @property
+    def prefetched(self) -> Mapping[str, Any]:
+        """The `ThreadRecord`, or None, of threads that were read as they were locked and have not changed since."""
 
-        It only excludes other callers of this method. Owned writes need it, since they may overlap.
+    def lock(self, name: str | None, *, table: str | None = None) -> None:
+        """Make sure that this write has the lock of that name, or with None that it runs alone.
+
+        If it has not, it is undone and begun again with the lock. `table` is one whose rows it covers for this write.
         """
+
+    def lock_thread(self, thread: str) -> None:
+        """Do as `lock` does for the thread at the top of this thread's tree."""
+
+    def defer_to_commit(self, change: Any) -> bool:
+        """Offer the store a `ledger.AccountCharge` or `ledger.CapCheck`. Return whether it will see to that itself."""
+
+    def note_thread(self, key: int, change: ThreadChange) -> None:
+        """Say that this write has changed a thread's schedule or lease, so that a queue can follow."""
 
     def note_new_entries(self) -> None:
         """Say that this write adds entries, which other processes may fold as soon as it commits."""
@@ -63,11 +86,14 @@ class Store(Protocol):
     async def read(self, work: Callable[[Connection], T]) -> T:
         """Run `work` and return its result. It sees one consistent state, with every write that has returned."""
 
-    async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
-        """Run `work` alone and atomically, and return its result. If `durable`, it is on disk by then.
+    async def write(
+        self, work: Callable[[Connection], T], *, durable: bool = True, locks: Collection[str] | None = None
+    ) -> T:
+        """Run `work` atomically, and return its result. If `durable`, it is on disk by then.
 
-        `owned` lets other processes write meanwhile. It promises that `work` begins by checking that this opening owns
-        a thread, and that it depends on nothing but that thread and its subagents'.
+        It runs alone unless it has `locks`: the ids of the threads that it is about, and any names that it will give to
+        `Connection.lock`. Writes with other locks may then overlap with it. If it finds another thread or run, or
+        changes something that is no thread's, it is begun again with the lock for that. So naming too few is safe.
         """
 
     def is_alive(self, owner: str) -> bool:

@@ -20,7 +20,9 @@ class StoreTask(msgspec.Struct, eq=False):
     future: asyncio.Future[Any]
     durable: bool
     bare: bool
-    owned: bool = False
+    locks: frozenset[str] | None = None
+    # How often it was begun again for want of a lock.
+    restarts: int = 0
     result: Any = None
     error: Exception | None = None
 

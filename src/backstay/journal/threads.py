@@ -12,7 +12,7 @@ from backstay.core.caller import Caller
 from backstay.core.errors import StoreDamaged, StoreTooNew
 from backstay.journal import clock, codec, runs
 from backstay.journal.entries import Entry
-from backstay.journal.store import LISTED, Connection, matching
+from backstay.journal.store import LISTED, Connection, ThreadChange, matching
 
 ANY_AGENT = ""
 # Stands for the agent of a run whose definition is in the store, which any runtime with a catalog can drive.
@@ -51,6 +51,8 @@ def create(
     db: Connection, thread: str, caller: Caller, now: float, root: str | None = None, source: str | None = None
 ) -> ThreadRecord:
     """Add an empty thread, and return it. `source` is the thread that a fork points into."""
+    db.lock(thread)
+    db.lock(root or thread)
     values = (thread, caller.id, caller.tenant or "", root, now)
     insert = "INSERT INTO threads (id, caller, tenant, root, created, source) VALUES (?, ?, ?, ?, ?, ?) RETURNING key"
     ((key,),) = db.execute(insert, (*values, source))
@@ -59,14 +61,30 @@ def create(
 
 def find(db: Connection, thread: str) -> ThreadRecord | None:
     """Return the thread with this id, or None."""
-    row = db.execute(f"{_SELECT} WHERE id = ?", (thread,)).fetchone()
-    return ThreadRecord(*row) if row else None
+    record: ThreadRecord | None
+    if thread in db.prefetched:
+        record = db.prefetched[thread]
+    else:
+        row = db.execute(f"{_SELECT} WHERE id = ?", (thread,)).fetchone()
+        record = ThreadRecord(*row) if row else None
+    db.lock(record.root if record and record.root else thread)
+    return record
+
+
+def select_all(threads: Collection[str]) -> tuple[str, tuple[str]]:
+    """Return a query for the records of these threads, and its values."""
+    return f"{_SELECT} WHERE id IN (SELECT value FROM json_each(?))", (json.dumps(list(threads)),)
 
 
 def ends_at(db: Connection, key: int, head: int, owner: str | None) -> bool:
     """Return whether `head` is the thread's last position and, if an owner is given, whether it has the lease."""
-    query = f"SELECT 1 FROM threads WHERE key = ? AND {_HEAD} = ? AND (? OR owner = ?)"
-    return db.execute(query, (key, head, owner is None, owner)).fetchone() is not None
+    for known in db.prefetched.values():
+        if known and known.key == key:
+            return known.head == head and (owner is None or owner == known.owner)
+    query = f"SELECT coalesce(root, id) FROM threads WHERE key = ? AND {_HEAD} = ? AND (? OR owner = ?)"
+    if row := db.execute(query, (key, head, owner is None, owner)).fetchone():
+        db.lock(row[0])
+    return row is not None
 
 
 def newest(
@@ -127,11 +145,13 @@ def backlog(db: Connection, now: float) -> list[tuple[str, str | None, int]]:
 def schedule(db: Connection, key: int, run: str | None, agent: str | None, ready_at: float | None) -> None:
     """Record which run or job is next on a thread, which agent it needs, and from when it can be driven."""
     db.execute("UPDATE threads SET run = ?, agent = ?, ready_at = ? WHERE key = ?", (run, agent, ready_at, key))
+    db.note_thread(key, ThreadChange.IDLE if ready_at is None else ThreadChange.SCHEDULED)
 
 
 def set_owner(db: Connection, key: int, owner: str | None) -> None:
     """Give a thread's lease to an owner, or clear it. See `leases`."""
     db.execute("UPDATE threads SET owner = ? WHERE key = ?", (owner, key))
+    db.note_thread(key, ThreadChange.CLAIMED if owner else ThreadChange.RELEASED)
 
 
 def append(db: Connection, key: int, entries: Sequence[Entry]) -> None:
@@ -217,6 +237,8 @@ def verify(db: Connection) -> None:
 
 def delete(db: Connection, thread: ThreadRecord) -> None:
     """Delete a thread with all that is stored about it. Its run ids stay in `requests`, and its spend in the ledger."""
+    db.lock(None)  # Another write could be about to use a blob that this one finds unused.
+    db.note_thread(thread.key, ThreadChange.IDLE)
     hashes = list(db.execute("DELETE FROM blob_uses WHERE thread = ? RETURNING hash", (thread.key,)))
     unused = "NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = blobs.hash)"
     db.executemany(f"DELETE FROM blobs WHERE hash = ? AND {unused}", hashes)

@@ -259,11 +259,8 @@ class Driver:
             if releases_thread:
                 threads.set_owner(db, draft.state.key, None)
 
-        touches_shared_rows = (leaving and self._setup.end_hooks) or (
-            draft.caps and any(cap.scope[0] != "run" for cap in draft.caps)
-        )
         try:
-            await self._store.write(commit, owned=not touches_shared_rows)
+            await self._store.write(commit, locks=[draft.state.thread])
         except WriteConflict:
             self._is_stale = True
             return
@@ -299,7 +296,7 @@ class Driver:
             draft.save(db, self._store.owner)
             return draft.state.head
 
-        self._feed.tell(FeedLevel.STATUS, await self._store.write(append))
+        self._feed.tell(FeedLevel.STATUS, await self._store.write(append, locks=[known.thread]))
 
     async def _reload(self) -> None:
         """Fold what others have committed. Stop if it is no longer this run's turn, or this process's thread."""

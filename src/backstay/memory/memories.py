@@ -86,11 +86,12 @@ _IS_VISIBLE = f"scope = ? AND kind {_AMONG}"
 def put(db: Connection, item: Item, terms: Sequence[str], weight: float, key: int | None = None) -> None:
     """Add an item after the last of its source, or replace the one with its id. `key` is a key that it had before."""
     scope = _name(item.scope)
+    db.lock(f"memory\n{scope}", table="memories")
     key = remove(db, item.id) or key
     query = "SELECT max(key) FROM memories WHERE scope = ? AND kind = ? AND source = ?"
     (last,) = db.execute(query, (scope, item.kind, item.source)).fetchone()
     if not last or last % BLOCK >= BLOCK - MARGIN:
-        key = (db.execute("SELECT coalesce(max(key), 0) FROM memories").fetchone()[0] // BLOCK + 1) * BLOCK + MARGIN
+        key = _new_block(db) * BLOCK + MARGIN
     elif not key or key // BLOCK != last // BLOCK or db.execute(f"{_SELECT} WHERE key = ?", (key,)).fetchone():
         key = last + 1
     hashes = " ".join(_hash(scope, item.kind, term) for term in dict.fromkeys(terms))
@@ -103,6 +104,18 @@ def put(db: Connection, item: Item, terms: Sequence[str], weight: float, key: in
     )
     if isinstance(db, sqlite3.Connection):  # PostgreSQL keeps its own index up to date
         db.execute("INSERT INTO memory_terms (rowid, terms) VALUES (?, ?)", (key, hashes))
+
+
+def _new_block(db: Connection) -> int:
+    """Return a block after all that are in use. On PostgreSQL other scopes may be taking one, so a sequence counts."""
+    unused: int = db.execute("SELECT coalesce(max(key), 0) FROM memories").fetchone()[0] // BLOCK + 1
+    if isinstance(db, sqlite3.Connection):
+        return unused
+    counted: int = db.execute("SELECT nextval('memory_blocks')").fetchone()[0]
+    if counted < unused:  # The items came from an older format, or from another store.
+        db.lock(None)
+        db.execute("SELECT setval('memory_blocks', ?)", (unused,))
+    return max(counted, unused)
 
 
 def remove(db: Connection, id: str) -> int | None:

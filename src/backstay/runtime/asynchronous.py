@@ -827,7 +827,7 @@ class AsyncRuntime(Service):
         """Return the spend limits that bind this view's caller, with what is used of each."""
         engine = await self._engine()
         options = self._opener.settings
-        return await engine.store.write(lambda db: spend.limit_statuses(db, options, self._viewer), durable=False)
+        return await engine.store.read(lambda db: spend.limit_statuses(db, options, self._viewer))
 
     @access("host")
     async def add_usage(

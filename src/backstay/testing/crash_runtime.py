@@ -13,7 +13,7 @@ import functools
 import inspect
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Generator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -255,7 +255,9 @@ class _CrashableStore:
         self._runtime._checkpoint()
         return await self._inner.read(work)
 
-    async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
+    async def write(
+        self, work: Callable[[Connection], T], *, durable: bool = True, locks: Collection[str] | None = None
+    ) -> T:
         if durable:
             self._commits += 1
         number = self._commits

@@ -176,5 +176,5 @@ class _Storm:
         spent = {"billed": outcome.billed, "counted": counted}
         outcome.overspent += [f"${usd} was {how}" for how, usd in spent.items() if usd > outcome.limit]
         outcome.other += [f"a call had not exactly one result: {each}" for each in self.provider.malformed]
-        if jobs := self.server.execute("SELECT workflow_uuid FROM backstay_dbos.workflow_status"):
+        if jobs := self.server.execute("SELECT id FROM backstay.pgqueuer"):
             outcome.other.append(f"jobs were left in the queue: {jobs}")

@@ -7,10 +7,11 @@ from datetime import UTC, datetime, timedelta
 import psycopg
 import pytest
 
-from backstay import Agent, Caller, Catalog, Price, Runtime, SpendLimit, StoreError, tool
+from backstay import Agent, Caller, Catalog, Price, Runtime, SpendLimit, tool
 from backstay.engine.cluster.queue import Queue
 from backstay.journal.postgres import tables
 from backstay.testing import ScriptedModel, call
+from tests.engine.cluster.crew import Crew
 from tests.engine.stage import Hold, outcomes, parrot, scripted
 from tests.waiting import until
 
@@ -22,27 +23,29 @@ def schema(store):
 
 @pytest.fixture
 def jobs(postgres_server, schema):
-    return lambda: sorted(postgres_server.execute(f"SELECT queue_name, status FROM {schema}_dbos.workflow_status"))
+    return lambda: sorted(postgres_server.execute(f"SELECT entrypoint, status::text FROM {schema}.pgqueuer"))
 
 
 def heard(agent):
     return [request.messages[0].text for request in agent.model.requests]
 
 
-def test_a_run_has_a_job_from_the_commit_that_accepts_it_to_the_one_that_ends_it(runtime, jobs):
+def test_a_run_has_a_job_from_the_commit_that_accepts_it_to_the_one_that_claims_it(runtime, jobs):
     hold = Hold()
     agent = scripted(call("hold"), "Done", tools=[hold.tool])
     runtime(agents=[parrot()]).close()
     run = (front := runtime(drive="none")).start(agent, "Go")
-    assert jobs() == [(":agent", "ENQUEUED")]
+    assert jobs() == [(":agent", "queued")]
     runtime(agents=[agent])
     hold.entered()
-    assert jobs() == [(":agent", "PENDING")]
+    assert jobs() == []
     hold.release()
     assert (front.wait(run, timeout=60).output, jobs()) == ("Done", [])
 
 
-@pytest.mark.parametrize("loss", ["DROP SCHEMA {}_dbos CASCADE", "DELETE FROM {}_dbos.workflow_status"])
+@pytest.mark.parametrize(
+    "loss", ["DELETE FROM {}.pgqueuer", "DELETE FROM {}.jobs", "UPDATE {}.backstay_queue SET minor = 0"]
+)
 def test_a_lost_queue_is_made_again_from_the_journal(runtime, postgres_server, schema, loss):
     runtime(agents=[parrot()]).close()
     front = runtime(drive="none")
@@ -58,7 +61,7 @@ def test_a_worker_takes_only_the_agents_that_it_has(runtime, jobs):
     worker = runtime(agents=[left])
     theirs, ours = front.start(right, "Theirs"), front.start(left, "Ours")
     assert front.wait(ours, timeout=60).output == "Ours"
-    assert (jobs(), worker.status().missing_agents) == ([(":right", "ENQUEUED")], {"right": 1})
+    assert (jobs(), worker.status().missing_agents) == ([(":right", "queued")], {"right": 1})
     runtime("b", agents=[right])
     assert front.wait(theirs, timeout=60).output == "Theirs"
 
@@ -89,7 +92,7 @@ def test_one_limit_covers_all_of_a_workers_agents(runtime, jobs, await_rounds):
     hold.entered(3)
     await_rounds(2, workers=1)
     assert len(hold.keys) == 3
-    assert {name for name, status in jobs() if status == "PENDING"} == {":x", ":y"}
+    assert sorted(collections.Counter(jobs()).values()) == [2, 3]
     hold.release()
     assert {front.wait(run, timeout=60).output for run in runs} == {"Done"}
 
@@ -158,19 +161,18 @@ def test_a_deadline_is_a_timer_that_goes_by_the_databases_clock(runtime, jobs, m
         agent = scripted(call("refund"), "Not refunded", tools=[refund], approval_timeout=seconds)
         with runtime(agents=[agent]) as first:
             run = first.run(agent, "Go")
-        if waits := (run.status, jobs()) == ("waiting", [(":agent", "DELAYED")]):
+        if waits := (run.status, jobs()) == ("waiting", [(":agent:delayed", "queued")]):
             break
     assert waits
     front = runtime("b", agents=[agent])
     assert until(lambda: front.get(run).status == "completed" and front.get(run)).output == "Not refunded"
 
 
-def test_a_schedule_is_a_timer_that_one_of_the_workers_takes(runtime, jobs):
+def test_a_schedule_is_fired_by_one_of_the_workers(runtime, jobs):
     agent, front = parrot(), runtime(drive="none")
     for machine in "abc":
         runtime(machine, agents=[agent])
     front.schedules.add(agent, "Tick", at=datetime.now(UTC) + timedelta(hours=1), id="once")
-    assert jobs() == [("schedules", "DELAYED")]
     front.schedules.add(agent, "Tick", at=datetime.now(UTC) + timedelta(seconds=0.3), id="once")
     until(lambda: front.runs(status="completed"))
     assert (heard(agent), jobs()) == (["Tick"], [])
@@ -178,10 +180,11 @@ def test_a_schedule_is_a_timer_that_one_of_the_workers_takes(runtime, jobs):
 
 @pytest.mark.parametrize("owner", ["NULL", "'dead'"])
 def test_a_job_that_nobody_can_do_is_left_alone_until_a_worker_can(
-    runtime, postgres_server, schema, owner, await_rounds
+    runtime, postgres_server, schema, owner, await_rounds, jobs
 ):
-    def job():
-        return postgres_server.execute(f"SELECT status, xmin::text FROM {schema}_dbos.workflow_status")
+    def versions():
+        rows = f"SELECT xmin::text FROM {schema}.threads UNION ALL SELECT xmin::text FROM {schema}.jobs"
+        return postgres_server.execute(rows)
 
     def catalog(profile):
         return Catalog(models={profile: ScriptedModel(["Done"])})
@@ -191,11 +194,13 @@ def test_a_job_that_nobody_can_do_is_left_alone_until_a_worker_can(
     run = front.start(front.agents.load("stored"), "Go")
     postgres_server.execute(f"UPDATE {schema}.threads SET owner = {owner}")
     workers = [runtime(name, catalog=catalog("other")) for name in "ab"]
-    parked = until(lambda: [row for row in job() if row[0] == "DELAYED"])
+    until(lambda: not jobs())
+    parked = versions()
     await_rounds(5, workers=2)
-    assert (job(), {worker.get(run.id).reason for worker in workers}) == (parked, {"agent_missing"})
+    assert (versions(), jobs()) == (parked, [])
+    assert {worker.get(run.id).reason for worker in workers} == ({"agent_missing"})
     runtime("c", catalog=catalog("rare"))
-    assert (front.wait(run, timeout=60).output, job()) == ("Done", [])
+    assert (front.wait(run, timeout=60).output, jobs()) == ("Done", [])
 
 
 def test_a_limit_still_holds_after_its_account_is_deleted(runtime, postgres_server, schema):
@@ -214,36 +219,61 @@ def test_a_process_that_stalls_as_it_starts_still_opens_the_store(store, monkeyp
         assert rt.runs() == []
 
 
-def test_a_host_that_uses_dbos_itself_keeps_it(runtime, postgres_server):
-    from dbos import DBOS
-
-    DBOS(config={"name": "host", "system_database_url": postgres_server.url(), "dbos_system_schema": "hosts_own"})
-    try:
-
-        @DBOS.workflow()
-        def ask(prompt):
-            return front.run(agent, prompt).output
-
-        DBOS.launch()
-        agent, front = parrot(), runtime(drive="none")
-        worker = runtime(agents=[agent])
-        assert ask("Go") == "Go"
-        worker.close()
-        runtime(agents=[agent])
-        assert ask("Again") == "Again"
-        assert [each.status for each in DBOS.list_workflows()] == ["SUCCESS"] * 2
-    finally:
-        DBOS.destroy(destroy_registry=True)
-        postgres_server.execute("DROP SCHEMA IF EXISTS hosts_own CASCADE")
+def test_a_job_that_was_taken_by_a_worker_which_died_goes_to_another(runtime, postgres_server, schema):
+    run = (front := runtime(drive="none")).start(parrot(), "Go")
+    taken = "status = 'picked', queue_manager_id = gen_random_uuid(), heartbeat = now() - interval '1 minute'"
+    postgres_server.execute(f"UPDATE {schema}.pgqueuer SET {taken}")
+    runtime(agents=[parrot()])
+    assert front.wait(run, timeout=60).output == "Go"
 
 
-def test_a_user_who_may_not_make_the_queues_schema_is_told_so(postgres_server, postgres):
+def test_a_job_that_comes_early_is_put_back(runtime, postgres_server, schema, jobs):
+    refund = tool(lambda: None, name="refund", description="Refund.", approval=True)
+    agent = scripted(call("refund"), "Done", tools=[refund], approval_timeout=3600)
+    run = (worker := runtime(agents=[agent])).run(agent, "Go")
+    postgres_server.execute(f"UPDATE {schema}.pgqueuer SET execute_after = now()")
+    until(lambda: postgres_server.execute(f"SELECT 1 FROM {schema}.pgqueuer WHERE execute_after > now() + '59 min'"))
+    worker.approve(run.approvals[0].id, by="ops")
+    assert (worker.wait(run, timeout=60).output, jobs()) == ("Done", [])
+
+
+OLD_QUEUE = """
+DROP TABLE {0}.backstay_queue, {0}.jobs, {0}.turns, {0}.pgqueuer, {0}.pgqueuer_log;
+DROP INDEX {0}.threads_owned, {0}.threads_of_no_agent;
+CREATE FUNCTION {0}.follow() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'The old queue'; END $$;
+CREATE TRIGGER jobs AFTER UPDATE ON {0}.threads FOR EACH ROW EXECUTE FUNCTION {0}.follow();
+CREATE TRIGGER timer AFTER INSERT ON {0}.records FOR EACH ROW EXECUTE FUNCTION {0}.follow()"""
+
+
+def test_a_store_from_before_this_queue_keeps_its_queued_and_waiting_runs(postgres_server):
+    refund = tool(lambda: None, name="refund", description="Refund.", approval=True)
+    agents = [parrot(), scripted(call("refund"), "Done", tools=[refund], approval_timeout=3600, name="clerk")]
+    with postgres_server.store() as url:
+        schema = url.rpartition("=")[2]
+        with Runtime(url) as old:
+            waiting = old.run(agents[1], "Go")
+        with Runtime(url, drive="none") as old:
+            queued = old.start(agents[0], "Go")
+        postgres_server.execute(OLD_QUEUE.format(schema))
+        with Runtime(url, agents=agents) as new, Runtime(url, drive="none") as front:
+            assert front.wait(queued, timeout=60).output == "Go"
+            assert postgres_server.execute(f"SELECT entrypoint FROM {schema}.pgqueuer") == [(":clerk:delayed",)]
+            front.approve(waiting.approvals[0].id, by="ops")
+            assert new.wait(waiting, timeout=60).output == "Done"
+
+
+def test_the_settings_of_the_hosts_own_pgqueuer_do_not_reach_ours(postgres_server, crew):
+    theirs = {"PGQUEUER_SCHEMA": "theirs", "PGQUEUER_PREFIX": "my_", "QUEUE_TABLE": "work"}
+    with postgres_server.store() as url, Crew("tests.engine.cluster.app:runtime", **theirs) as workers:
+        workers.start([url])
+        assert postgres_server.execute(f"SELECT count(*) FROM {url.rpartition('=')[2]}.pgqueuer") == [(0,)]
+
+
+def test_a_user_needs_only_a_schema_of_their_own_for_the_queue(postgres_server, postgres):
     database = postgres.partition("@/")[2].partition("?")[0]
     postgres_server.execute(f"CREATE ROLE {database} LOGIN")
     with psycopg.connect(postgres, autocommit=True) as db:
         db.execute(f"CREATE SCHEMA backstay AUTHORIZATION {database}")
-        with pytest.raises(StoreError, match="backstay_dbos"):
-            Runtime(postgres_server.url(database, database), agents=[parrot()]).open()
-        db.execute(f"CREATE SCHEMA backstay_dbos AUTHORIZATION {database}")
-    with Runtime(postgres_server.url(database, database), agents=[agent := parrot()]) as rt:
-        assert rt.run(agent, "Go").output == "Go"
+    url = postgres_server.url(database, database)
+    with Runtime(url, agents=[agent := parrot()]), Runtime(url, drive="none") as front:
+        assert front.wait(front.start(agent, "Go"), timeout=60).output == "Go"

@@ -79,7 +79,8 @@ class ThreadAffinity(Locality):
             if folders is None or value in admitted:
                 return
             await asyncio.to_thread(self._create_site)
-            await retry_on_store_error(lambda: self._store.write(functools.partial(self._tie, thread, folders)))
+            tie = functools.partial(self._tie, thread, folders)
+            await retry_on_store_error(lambda: self._store.write(tie, locks=[thread]))
             admitted.append(value)
 
         return admit

@@ -3,6 +3,7 @@
 from backstay.core.errors import DefinitionError
 
 try:
+    import pgqueuer  # noqa: F401
     import psycopg  # noqa: F401
 except ImportError:
     raise DefinitionError("A PostgreSQL store needs more packages: pip install 'backstay[postgres]'.") from None

@@ -46,3 +46,5 @@ class PostgresAddress:
         self.files = Path(own.get("files") or default_files).expanduser().resolve()
         # Advisory locks are named by a number, which is shared by the whole database.
         self.lock = int(hashlib.sha256(f"backstay {self.schema}".encode()).hexdigest()[:15], 16)
+        # All other locks are named by two numbers. These are the first, for each kind.
+        self.opening_locks, self.named_locks, self.account_locks = ((self.lock >> 32) * 4 + n for n in range(3))

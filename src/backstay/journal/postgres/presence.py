@@ -1,11 +1,12 @@
 """Keeps one opening's heartbeat, finds out which others are alive, and passes on notifications of change.
 
-Notifications are sent from here, after the commit. Inside it, NOTIFY would make every commit wait for the last.
+Notifications are sent from here, after the commit. Inside it, NOTIFY would make every commit wait for the last. A
+pooler cannot deliver them, so behind one the other openings are assumed to change something all the time.
 """
 
 import collections
 import contextlib
-import json
+import math
 import os
 import secrets
 import socket
@@ -23,6 +24,7 @@ from backstay.journal.postgres.session import PostgresConnection, ready
 from backstay.journal.store import Connection
 
 _BATCHING_PAUSE = 0.02
+_POLL_EVERY = 0.1
 _NOW = "date_part('epoch', clock_timestamp())"
 # Nobody could beat while the server was down, so each owner's time starts again with it.
 _STARTED = """CASE WHEN pg_postmaster_start_time() <= clock_timestamp()
@@ -37,9 +39,10 @@ _SWEEP = f"""WITH gone AS (DELETE FROM owners WHERE seen < {_NOW} - 7 * 86400 RE
              DELETE FROM commits WHERE owner IN (SELECT id FROM gone)"""
 
 _EVICT = f"""SELECT pg_terminate_backend(session.pid) FROM owners JOIN pg_stat_activity AS session
-             ON application_name = 'backstay ' || id AND usename = current_user AND xact_start IS NOT NULL
+             ON starts_with(application_name, 'backstay ' || id || ' ')
+             AND usename = current_user AND xact_start IS NOT NULL
              WHERE wait_event IN ('ClientRead', 'ClientWrite') AND state = 'active'
-             AND CASE WHEN id = ? THEN session.pid IN (SELECT value FROM json_each(?)) ELSE NOT ({_FRESH}) END"""
+             AND CASE WHEN id = ? THEN application_name = ANY(?) ELSE NOT ({_FRESH}) END"""
 
 
 class Presence:
@@ -53,8 +56,8 @@ class Presence:
         self._machine = _machine(address.machine)
         self._channel = f"backstay_{address.schema}"
         self._alone = self._has_announcement = self._resigning = False
-        # The server's processes for the connections that we have given up. It may not have noticed.
-        self.abandoned = collections.deque[int](maxlen=16)
+        # The names of the connections that we have given up. The server may not have noticed.
+        self.abandoned = collections.deque[str](maxlen=16)
         self._thread: threading.Thread | None = None
 
     def enter(self, db: PostgresConnection) -> None:
@@ -69,12 +72,11 @@ class Presence:
         self._thread.start()
 
     def evict(self, db: PostgresConnection) -> None:
-        """End the stuck transactions of dead owners, and of our own abandoned connections.
+        """Queue the end of the stuck transactions of dead owners, and of our own abandoned connections.
 
         The server ends a transaction that is idle, but not one that froze or was cut in the middle of a message.
         """
-        if db.execute("SELECT to_regclass('backstay_format')").fetchone()[0]:
-            db.execute(_EVICT, (self.id, json.dumps(list(self.abandoned.copy()))))
+        db.queue(_EVICT, (self.id, list(self.abandoned.copy())))
 
     def announce(self) -> None:
         """Tell the other openings soon that this one has committed something."""
@@ -120,10 +122,12 @@ class Presence:
         except psutil.Error:
             return not psutil.pid_exists(pid)  # which also sees the processes that /proc hides
 
-    def _beat(self, db: PostgresConnection) -> None:
+    def _beat(self, db: PostgresConnection, *, commit: bool = False) -> None:
         asked = time.monotonic()
-        values = (self.id, self._address.failure_timeout, self._machine, self._pid, self.id)
-        ((now, self._alone),) = db.execute(_BEAT, values)
+        db.queue(_BEAT, (self.id, self._address.failure_timeout, self._machine, self._pid, self.id))
+        if commit:
+            db.queue("COMMIT")
+        ((now, self._alone),) = db.flush_queries()[-1]
         if not self._resigning:
             clock.follow(self.id, now, asked)
 
@@ -145,31 +149,38 @@ class Presence:
         db.silence = max(1, timeout / 4)
         self._has_announcement = True
         due = 0.0
-        db.execute("SET synchronous_commit = off")  # A lost heartbeat or resignation only makes others wait.
-        db.execute(f"LISTEN {self._channel}")
-        db.flush()
+        if not db.is_pooled:
+            db.execute(f"LISTEN {self._channel}")
+            db.flush()
         self.on_change()  # Notifications may have been missed while nobody listened.
         while True:
             if leaving := self._resigning:
-                db.execute("UPDATE owners SET resigned = TRUE WHERE id = ?", (self.id,))
+                self._begin(db)
+                db.queue("UPDATE owners SET resigned = TRUE WHERE id = ?", (self.id,))
+                db.queue("COMMIT")
             elif time.monotonic() >= due:
-                self._beat(db)
-                db.execute(_REWIND)
+                self._begin(db)
                 self.evict(db)
+                db.queue(_REWIND)
+                self._beat(db, commit=True)
                 due = time.monotonic() + min(1, timeout / 5)
             if self._has_announcement or leaving:
                 self._has_announcement = False
                 db.execute("SELECT pg_notify(?, ?)", (self._channel, self.id))
             if leaving:
                 return
-            if db.notifications() - {self.id.encode()}:
+            is_polling = db.is_pooled and not self._alone
+            if db.notifications() - {self.id.encode()} or is_polling:
                 self._alone = False
                 self.on_change()
-            if self._wake_reader.fileno() in ready(
-                [db.socket, self._wake_reader.fileno()], max(0, due - time.monotonic())
-            ):
+            pause = min(max(0, due - time.monotonic()), _POLL_EVERY if is_polling else math.inf)
+            if self._wake_reader.fileno() in ready([db.socket, self._wake_reader.fileno()], pause):
                 self._wake_reader.recv(4096)
             time.sleep(0 if self._resigning else _BATCHING_PAUSE)
+
+    def _begin(self, db: PostgresConnection) -> None:
+        db.begin()
+        db.queue("SET LOCAL synchronous_commit = off")  # A lost heartbeat or resignation only makes others wait.
 
 
 def _machine(name: str) -> str:

@@ -1,26 +1,26 @@
 """Transactions on PostgreSQL: one thread writes, a pool reads, and work that is ready together shares a commit.
 
-A write holds the store's lock, so it runs alone. Owned writes share the lock: each process's are made in turn by its
-one writer, no two processes own the same thread, and a thread changes hands only in a write that runs alone. They
-never check or open a spend limit's account, but they do charge it: those that do take turns (see `ledger.post`).
+See `locks` for what keeps the writes of different processes apart, and `batch` for how a commit is made.
 """
 
 import asyncio
+import collections
 import contextlib
 import itertools
 import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import psycopg
 
 from backstay.core.errors import InvalidInput, RuntimeUnavailable, StoreDamaged, StoreError, StoreFull
 from backstay.journal import clock, clock_floor, location, runs, threads
-from backstay.journal.postgres import tables
+from backstay.journal.postgres import locks, tables
 from backstay.journal.postgres.address import PostgresAddress
+from backstay.journal.postgres.batch import Postponed, WriteBatch, batches_of
 from backstay.journal.postgres.presence import Presence
 from backstay.journal.postgres.session import PostgresConnection
 from backstay.journal.store import Connection
@@ -33,8 +33,6 @@ PATIENCE = 30.0
 _LONGEST_MIGRATION = 86400.0
 _READERS = 2
 _BATCH = 48  # each may take a savepoint, and more than 64 of those slow the whole server down
-_EXCLUSIVE_LOCK = "SELECT pg_advisory_xact_lock(?)"
-_SHARED_LOCK = "SELECT pg_advisory_xact_lock_shared(?)"
 _LONG_IDLE_TIMEOUT = "SET LOCAL idle_in_transaction_session_timeout = '60s'"
 _RECORD_COMMIT = "INSERT INTO commits VALUES (?, ?) ON CONFLICT (owner) DO UPDATE SET number = excluded.number"
 # The connection was lost, the server is stopping or has become a standby, or it ended the transaction.
@@ -71,8 +69,8 @@ class PostgresStore:
             db.silence = usual_silence
             self._presence.enter(db)
 
-        for tasks in (self._writes, *[self._reads] * _READERS):
-            thread = threading.Thread(target=self._serve, args=(tasks,), name="backstay-journal", daemon=True)
+        for tasks, serve in ((self._writes, self._serve_writes), *[(self._reads, self._serve_reads)] * _READERS):
+            thread = threading.Thread(target=serve, name="backstay-journal", daemon=True)
             self._threads[thread] = tasks
             thread.start()
         await self.write(prepare)
@@ -85,8 +83,10 @@ class PostgresStore:
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._submit(self._reads, work)
 
-    async def write(self, work: Callable[[Connection], T], *, durable: bool = True, owned: bool = False) -> T:
-        return await self._submit(self._writes, work, durable=durable, owned=owned)
+    async def write(
+        self, work: Callable[[Connection], T], *, durable: bool = True, locks: Collection[str] | None = None
+    ) -> T:
+        return await self._submit(self._writes, work, durable, None if locks is None else frozenset(locks))
 
     def is_alive(self, owner: str) -> bool:
         return self._presence.is_alive(self._local.db, owner)
@@ -126,28 +126,51 @@ class PostgresStore:
         tasks: "queue.SimpleQueue[StoreTask | None]",
         work: Callable[[Any], T],
         durable: bool = True,
-        owned: bool = False,
+        named: frozenset[str] | None = None,
     ) -> asyncio.Future[T]:
         if self._closed:
             raise RuntimeUnavailable(CLOSED)
         future = asyncio.get_running_loop().create_future()
-        tasks.put(StoreTask(work, future, durable=durable, bare=False, owned=owned))
+        tasks.put(StoreTask(work, future, durable=durable, bare=False, locks=named))
         return future
 
-    def _serve(self, tasks: "queue.SimpleQueue[StoreTask | None]") -> None:
+    def _serve_writes(self) -> None:
         self._local.db = None
-        writing = tasks is self._writes
         while True:
-            waiting = [tasks.get()]
-            while writing and len(waiting) < _BATCH and not tasks.empty():
-                waiting.append(tasks.get())
-            for owned in (False, True):
-                if batch := [task for task in waiting if task and task.owned == owned]:
-                    self._perform(batch, self._write if writing else self._read)
-                    deliver(batch)
+            waiting = [self._writes.get()]
+            while len(waiting) < _BATCH and not self._writes.empty():
+                waiting.append(self._writes.get())
+            self._write_all([task for task in waiting if task])
             if None in waiting:
                 return self._disconnect()
-            del waiting, batch  # an idle thread should not keep the last results alive
+            del waiting  # an idle thread should not keep the last results alive
+
+    def _write_all(self, tasks: list[StoreTask]) -> None:
+        batches = collections.deque(batches_of(tasks))
+        while batches:
+            self._perform(batch := batches.popleft(), self._write)
+            batches += batches_of([task for task in batch if isinstance(task.error, Postponed)])
+            if done := [task for task in batch if not isinstance(task.error, Postponed)]:
+                deliver(done)
+
+    def _serve_reads(self) -> None:
+        self._local.db = None
+        while task := self._next_read():
+            self._perform([task], self._read)
+            deliver([task])
+            del task  # an idle thread should not keep the last result alive
+        self._disconnect()
+
+    def _next_read(self) -> StoreTask | None:
+        """Return the next read. The end of the last one travels with it if it is already there, or else goes now."""
+        with contextlib.suppress(queue.Empty):
+            return self._reads.get_nowait()
+        try:
+            if self._local.db:
+                self._local.db.flush()
+        except psycopg.Error:
+            self._disconnect()
+        return self._reads.get()
 
     def _perform(self, tasks: list[StoreTask], transact: Callable[[PostgresConnection, list[StoreTask]], None]) -> None:
         """Run the tasks in a transaction, through lost connections and restarts of the server.
@@ -181,75 +204,70 @@ class PostgresStore:
                 return
 
     def _read(self, db: PostgresConnection, tasks: list[StoreTask]) -> None:
-        db.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        db.begin("REPEATABLE READ READ ONLY")
         db.queue(_LONG_IDLE_TIMEOUT)  # A read holds up no write.
         tasks[0].attempt(db, psycopg.Error)
         db.queue("ROLLBACK")
-        db.flush()
 
     def _write(self, db: PostgresConnection, tasks: list[StoreTask]) -> None:
-        changed = db.appended = False
-        db.queue("BEGIN")
+        db.begin()
         if not self._opened:  # a process that is starting is busy, and its first write is not tried again
             db.queue(_LONG_IDLE_TIMEOUT)
-        db.queue(_SHARED_LOCK if tasks[0].owned else _EXCLUSIVE_LOCK, (self.address.lock,))
-        if not tasks[0].owned:  # an owned write begins by asking whether it is the owner, which waits for the lock too
+        batch = WriteBatch(db, self.address, tasks)
+        batch.lock(self.owner)
+        if not (is_sound := batch.run()) or not batch.has_changes:
+            db.queue("COMMIT" if is_sound else "ROLLBACK")
             db.flush()
-        for task in tasks:
-            db.changed = False
-            if changed:
-                db.queue("SAVEPOINT task")
-            if task.attempt(db, psycopg.Error):
-                changed |= db.changed
-            elif changed:
-                db.queue("ROLLBACK TO task")
-            elif db.changed:  # there is nothing to keep, so the others can simply begin again
-                db.queue("ROLLBACK")
-                db.flush()
-                if rest := tasks[tasks.index(task) + 1 :]:
-                    self._write(db, rest)
-                return
-        if changed:
-            # An entry is always synced: other processes fold it at once, and it must not vanish under them.
-            if not (db.appended or any(task.durable for task in tasks)):
-                db.queue("SET LOCAL synchronous_commit = off")
-            db.queue(_RECORD_COMMIT, (self.owner, number := next(self._numbers)))
-            self._local.sent = number
+            return
+        # An entry is always synced: other processes fold it at once, and it must not vanish under them.
+        if not (db.appended or any(task.durable for task in tasks)):
+            db.queue("SET LOCAL synchronous_commit = off")
+        db.queue(_RECORD_COMMIT, (self.owner, number := next(self._numbers)))
+        batch.finish()
+        self._local.sent = number
         db.queue("COMMIT")
         try:
             db.flush()
         except psycopg.Error as error:
-            if error.sqlstate and not error.sqlstate.startswith(
-                _TRANSIENT_STATES
-            ):  # it refused a statement that was queued
+            if error.sqlstate and not error.sqlstate.startswith(_TRANSIENT_STATES):  # It refused a statement.
                 self._local.sent = None
-            raise
-        if changed:
+            if not batch.was_refused(error):
+                raise
+            db.queue("ROLLBACK")
+            db.flush()
+        else:
             self._presence.announce()
 
     def _was_committed(self, db: PostgresConnection) -> bool:
         """Return whether a commit that got no answer took place.
 
-        Getting the store's lock shows that it is over, either way.
+        Getting this opening's lock shows that it is over, either way.
         """
         if self._local.sent is None:
             return False
-        db.execute(_EXCLUSIVE_LOCK, (self.address.lock,))
-        found = db.execute("SELECT 1 FROM commits WHERE owner = ? AND number = ?", (self.owner, self._local.sent))
+        db.begin()
+        db.queue(locks.OPENING, (self.address.opening_locks, self.owner))
+        db.queue("SELECT 1 FROM commits WHERE owner = ? AND number = ?", (self.owner, self._local.sent))
+        db.queue("ROLLBACK")
+        found = db.flush_queries()[-1]
         self._local.sent = None
         self._presence.announce()
         return bool(found)
 
     def _connect(self) -> PostgresConnection:
         db = self._local.db = PostgresConnection(self.address, self.owner)
-        self._presence.evict(db)
+        db.begin()
+        db.queue(_LONG_IDLE_TIMEOUT)
+        if db.execute("SELECT to_regclass('backstay_format')").fetchone()[0]:
+            self._presence.evict(db)
         db.has_pgvector = tables.has_pgvector(db)
+        db.queue("COMMIT")
         return db
 
     def _disconnect(self) -> None:
         db, self._local.db = self._local.db, None
         if db:
-            self._presence.abandoned.append(db.backend)
+            self._presence.abandoned.append(db.name)
             db.close()
 
     def _explain(self, error: Exception) -> Exception:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from backstay.core.errors import NotFound, StoreDamaged, StoreError, StoreTooNew
+from backstay.journal.postgres import accounts, jobs
 from backstay.journal.postgres.address import PostgresAddress
 from backstay.journal.postgres.session import PostgresConnection
 from backstay.journal.schema import MIGRATIONS, in_use_by_older
@@ -84,6 +85,10 @@ def migrate(db: PostgresConnection, address: PostgresAddress, *, create: bool, i
         for sqlite_form, postgres_form in _SPELLINGS:
             script = re.sub(sqlite_form, postgres_form, script)
         _run(db, f"{script}; UPDATE backstay_format SET version = {number}")
+    if not db.execute("SELECT to_regclass('memory_blocks')").fetchone()[0]:
+        db.execute("CREATE SEQUENCE memory_blocks")
+        db.execute(accounts.REFUSE)
+    jobs.install(db)
     if (extension := db.execute(_USABLE_PGVECTOR).fetchone()) and not has_pgvector(db):
         _run(db, _VECTORS.format(extension[0]))
 

@@ -1,0 +1,57 @@
+"""The advisory locks that keep writes apart. They are always taken in this order, so that no two wait for each other.
+
+1. The store's lock. A write that names no locks holds it exclusively, and so runs alone. All others share it.
+2. The opening's own lock, which shows whether a commit that got no answer is over.
+3. The names that the writes gave, sorted. A subagent's thread stands for the thread at the top of its tree.
+4. The accounts that they charge, sorted, in the same round trip as the commit. See `accounts`.
+
+So a write cannot take a lock late. If it finds that it needs one more, it is undone and begun again with that one.
+"""
+
+import functools
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+# Each row of these belongs to one thread, and is covered by its lock. `Records` checks that for its own rows.
+_TABLES_OF_THREADS = frozenset(
+    "approvals blob_uses checkpoints entries ledger notices previews records requests runs targets thread_files "  # noqa: SIM905
+    "threads".split()
+)
+_CHANGE = re.compile(r"\b(INSERT\s+INTO|(?<!DO )(?<!FOR )UPDATE|DELETE\s+FROM)\s+(\w+)")
+
+EXCLUSIVE = "SELECT pg_advisory_xact_lock(?)"
+SHARED = "SELECT pg_advisory_xact_lock_shared(?)"
+OPENING = "SELECT pg_advisory_xact_lock(?, hashtext(?))"
+NAMED = """SELECT name, tree, pg_advisory_xact_lock(?, hashtext(tree)) FROM (
+               SELECT name, coalesce((SELECT root FROM threads WHERE id = name), name) AS tree
+               FROM unnest(?::text[]) AS name
+           ) AS named ORDER BY hashtext(tree)"""
+
+
+class LockNeeded(BaseException):
+    """The write must begin again with this lock too, or alone if `name` is None. No `work` may catch it."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name = name
+
+
+@dataclass
+class HeldLocks:
+    """The names that one write holds, and the other tables that it has said they cover."""
+
+    names: set[str]
+    tables: set[str] = field(default_factory=set)
+
+    def check_tables(self, changed: Collection[str]) -> None:
+        """Raise `LockNeeded` if the write changes a table that none of its locks covers."""
+        if not self.tables.issuperset(changed):
+            raise LockNeeded(None)
+
+
+@functools.lru_cache(2048)
+def shared_tables(sql: str) -> frozenset[str]:
+    """Return the tables that a statement changes, without those of threads. Any write may add a blob."""
+    changes = _CHANGE.findall(sql)
+    tables = {table for verb, table in changes if not (table == "blobs" and verb.startswith("INSERT"))}
+    return frozenset(tables) - _TABLES_OF_THREADS

@@ -1,0 +1,239 @@
+"""Which writes to a PostgreSQL store wait for which, and what a write that named too few locks does."""
+
+import asyncio
+import contextlib
+import threading
+from datetime import UTC, datetime
+
+import pytest
+
+from backstay import Caller, Memory, Runtime, SpendLimit, tool
+from backstay.journal import entries as e
+from backstay.journal import ledger, runs, threads
+from backstay.journal.postgres.batch import WriteBatch
+from backstay.journal.postgres.session import PostgresConnection
+from backstay.journal.records import Records
+from backstay.loop.draft import Draft
+from backstay.loop.state import State
+from backstay.memory import memories, ranker
+from backstay.testing import call
+from tests.engine.stage import scripted
+from tests.journal.test_conformance import connect
+from tests.waiting import until
+
+__all__ = ["connect"]
+NOTES = Records("note", str)
+ANN = Caller("ann")
+ALL = ledger.Cap(("all",), "usd", 10)
+
+
+@pytest.fixture
+def store(postgres_server):
+    with postgres_server.used_store() as url:
+        yield url
+
+
+@pytest.fixture
+async def stores(connect):
+    def create(db):
+        for thread, root in (("a", None), ("b", None), ("child of a", "a")):
+            threads.create(db, thread, ANN, 0, root)
+            runs.put(db, runs.RunRecord(f"run of {thread}", thread, "x", ANN, "running", "", 0, 0, 1, 1))
+
+    one, other = await connect(), await connect()
+    await one.write(create)
+    return one, other
+
+
+@contextlib.asynccontextmanager
+async def paused(store, work, locks):
+    """Keep a write open after its work, until the block ends."""
+    inside, leave = threading.Event(), threading.Event()
+
+    def stay(db):
+        work(db)
+        inside.set()
+        while not leave.wait(0.05):
+            db.execute("SELECT 1")  # or the server would end an idle transaction
+
+    writing = asyncio.create_task(store.write(stay, locks=locks))
+    try:
+        await asyncio.to_thread(until, lambda: inside.is_set() or writing.done())
+        yield writing
+    finally:
+        leave.set()
+        await asyncio.wait([writing])
+
+
+def charging(tenant, nano, *caps):
+    def charge(db):
+        payer = ledger.Payer(f"run of {tenant}", tenant, "ann", "x", "x", "")
+        ledger.post(db, payer, ledger.Charge(900, "m", "", ledger.Tally(held_nano=nano)))
+        for cap in caps:
+            ledger.enforce(db, cap, lambda cap, balance: OverflowError(balance))
+
+    return charge
+
+
+def remembering(caller):
+    scope = memories.Scope(caller=caller)
+    at = datetime.now(UTC)
+    return lambda db: ranker.put(db, memories.Item(f"of {caller} {at}", "tea", scope, "fact", at))
+
+
+def first(db):
+    threads.set_owner(db, threads.find(db, "a").key, "me")
+    runs.requested(db, "request")
+    NOTES.put(db, "", "of a", "", thread="a")
+    remembering("ann")(db)
+    charging("acme", 1, ALL)(db)
+
+
+@pytest.mark.parametrize(
+    ("locks", "work", "waits"),
+    [
+        pytest.param(["b"], lambda db: threads.find(db, "b"), False, id="another thread"),
+        pytest.param(["new"], lambda db: threads.create(db, "new", ANN, 0), False, id="a new thread"),
+        pytest.param(["b"], charging("other", 1, ALL), False, id="a limit that both share"),
+        pytest.param(["b"], remembering("bob"), False, id="another scope's memory"),
+        pytest.param(["b"], lambda db: NOTES.put(db, "", "of b", "", thread="b"), False, id="its own record"),
+        pytest.param(None, lambda db: None, True, id="no lock named"),
+        pytest.param(["a"], lambda db: None, True, id="the same thread"),
+        pytest.param(["child of a"], lambda db: None, True, id="its subagent"),
+        pytest.param(["b"], lambda db: threads.find(db, "a"), True, id="finds the thread"),
+        pytest.param(["b"], lambda db: runs.find(db, "run of child of a"), True, id="finds its subagent's run"),
+        pytest.param(["b"], lambda db: runs.requested(db, "request"), True, id="the same request"),
+        pytest.param(["b"], remembering("ann"), True, id="the same scope's memory"),
+        pytest.param(["b"], lambda db: NOTES.put(db, "", "of a", "", thread="b"), True, id="the same record"),
+        pytest.param(["b"], lambda db: NOTES.put(db, "", "shared", ""), True, id="a record of no thread"),
+        pytest.param(["b"], lambda db: db.execute("DELETE FROM clock"), True, id="a table of no thread"),
+        pytest.param(["b"], lambda db: threads.delete(db, threads.find(db, "b")), True, id="a deletion"),
+    ],
+)
+async def test_a_write_waits_only_for_what_it_touches(stores, postgres_server, locks, work, waits):
+    one, other = stores
+    blocked = f"""SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
+                  WHERE NOT granted AND application_name LIKE 'backstay {other.owner} %'"""
+    await one.write(remembering("first"))
+    async with paused(one, first, ["a", "request", "note\n\nof a"]) as held:
+        second = asyncio.create_task(other.write(work, locks=locks))
+        await asyncio.to_thread(until, lambda: second.done() or postgres_server.execute(blocked))
+        assert second.done() != waits
+    await asyncio.gather(held, second)
+
+
+async def test_a_write_that_is_begun_again_happens_once(stores):
+    def work(db):
+        runs.note_request(db, "once", "r", "")
+        return [threads.create(db, f"t{number}", ANN, 0).id for number in range(8)]
+
+    assert len(await stores[0].write(work, locks=["a"])) == 8
+    assert await stores[1].read(lambda db: len(threads.newest(db, None, 100, None))) == 10
+
+
+@pytest.mark.parametrize("cap", [ALL, ledger.Cap(("run", "run of acme"), "usd", 10)], ids=["limit", "budget"])
+async def test_of_two_writes_that_fit_only_alone_the_later_commit_is_refused(stores, cap):
+    one, other = stores
+
+    def charge(slot):
+        def work(db):
+            payer = ledger.Payer(f"run of acme~~+{slot}", "acme", "ann", "x", "x", "")
+            ledger.post(db, payer, ledger.Charge(900, "m", "", ledger.Tally(held_nano=6)))
+            ledger.enforce(db, cap, lambda cap, balance: OverflowError(balance))
+
+        return work
+
+    async with paused(one, charge(1), ["a"]) as later:
+        await other.write(charge(2), locks=["b"])
+    assert later.exception().args == ((0, 12),)
+    assert await one.read(lambda db: ledger.balance_of(db, cap)) == (0, 6)
+
+
+async def test_an_account_that_is_opened_meanwhile_misses_no_charge(stores):
+    one, other = stores
+    async with paused(one, charging("acme", 3), ["a"]) as unchecked:
+        await other.write(charging("other", 4, ALL), locks=["b"])
+    await unchecked
+    assert await one.read(lambda db: db.execute("SELECT held_nano FROM accounts")) == [(7,)]
+
+
+async def together(store, works):
+    """Run these writes so that they share a transaction, and return their outcomes."""
+    async with paused(store, lambda db: None, ()):
+        writes = asyncio.gather(*(store.write(work, locks=["a"]) for work in works), return_exceptions=True)
+        await asyncio.sleep(0)
+    return await writes
+
+
+async def test_a_refusal_fails_only_the_writes_that_do_not_fit(stores):
+    tight = ledger.Cap(("tenant", "acme"), "usd", 5)
+    works = [charging("acme", 3, tight), charging("other", 4), charging("acme", 3, tight), charging("acme", 2, tight)]
+    outcomes = await together(stores[0], works)
+    assert [each and each.args for each in outcomes] == [None, None, ((0, 6),), None]
+    assert await stores[1].read(lambda db: (ledger.balance_of(db, tight), ledger.balance_of(db, ALL))) == (
+        (0, 5),
+        (0, 9),
+    )
+
+
+async def test_a_write_sees_what_an_earlier_one_in_its_transaction_did_to_the_thread(stores):
+    def take(db):
+        record = threads.find(db, "a")
+        threads.set_owner(db, record.key, f"after {record.owner}")
+        return threads.find(db, "a").owner
+
+    assert await together(stores[0], [take, take]) == ["after None", "after after None"]
+
+
+async def test_many_writers_never_pass_a_limit_that_they_share(connect):
+    cap = ledger.Cap(("all",), "usd", 50)
+    openings = [await connect() for _ in range(3)]
+
+    async def spend(store, tenant):
+        own = ledger.Cap(("tenant", tenant), "usd", 1000)
+        for count in range(1000):
+            try:
+                await store.write(charging(tenant, 1, own, cap), locks=[tenant])
+            except OverflowError:
+                return count
+
+    counts = await asyncio.gather(*(spend(store, f"t{number}") for store in openings for number in range(4)))
+    assert sum(counts) == 50
+    assert await openings[0].read(lambda db: ledger.balance_of(db, cap)) == (0, 50)
+
+
+def test_nothing_in_a_runs_life_takes_the_store_wide_lock(store, monkeypatch):
+    named, lock = [], WriteBatch.lock
+
+    def noted(batch, owner):
+        named.extend(task.locks for task in batch._tasks)
+        lock(batch, owner)
+
+    told, refund = [], tool(lambda: None, name="refund", description="Refund.", approval=True)
+    clerk = scripted(call("refund"), "Refunded", tools=[refund], name="clerk")
+    agent = scripted(call("clerk", task="Go"), "Done", tools=[clerk], memory=Memory())
+    settings = {"limits": [SpendLimit(tokens=10**9, per="caller")], "on_wait": told.append, "on_end": told.append}
+    with Runtime(store, agents=[agent], **settings) as rt, Runtime(store, drive="none", **settings) as front:
+        rt.memory.add("tea", scope="bob")
+        monkeypatch.setattr(WriteBatch, "lock", noted)
+        approved, cancelled = (front.wait(front.start(agent, "Go", caller="ann"), timeout=60) for _ in range(2))
+        front.approve(approved.approvals[0].id, by="ops")
+        assert front.wait(approved, timeout=60).output == "Done"
+        front.cancel(cancelled)
+        until(lambda: sum(run.status in ("completed", "cancelled") for run in told) == 2)
+    assert named and None not in named
+
+
+async def test_a_commit_with_a_charge_and_a_limit_takes_two_round_trips(stores, monkeypatch):
+    trips, run_queued = [], PostgresConnection._run
+
+    def commit(db):
+        draft = Draft(State("a", key))
+        draft.add("", e.GrantRevoked("approval", ANN))
+        draft.save(db)
+        charging("acme", 1, ALL)(db)
+
+    key = await stores[0].read(lambda db: threads.find(db, "a").key)
+    monkeypatch.setattr(PostgresConnection, "_run", lambda db: trips.append(db) or run_queued(db))
+    await stores[0].write(commit, locks=["a"])
+    assert len([db for db in trips if db.deferred.checks]) == 2
