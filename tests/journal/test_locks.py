@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import threading
 from datetime import UTC, datetime
 
@@ -191,7 +192,7 @@ async def test_many_writers_never_pass_a_limit_that_they_share(connect):
 
     async def spend(store, tenant):
         own = ledger.Cap(("tenant", tenant), "usd", 1000)
-        for count in range(1000):
+        for count in itertools.count():
             try:
                 await store.write(charging(tenant, 1, own, cap), locks=[tenant])
             except OverflowError:

@@ -8,7 +8,8 @@ from backstay.testing import call
 from tests.engine.stage import parrot, scripted
 from tests.postgres import pooler
 
-SESSION = """SELECT name, setting FROM pg_settings UNION ALL SELECT 'prepared', statement FROM pg_prepared_statements
+SESSION = """SELECT name, setting FROM pg_settings WHERE name NOT LIKE 'plpgsql.%'
+             UNION ALL SELECT 'prepared', statement FROM pg_prepared_statements
              UNION ALL SELECT 'listening', pg_listening_channels()
              UNION ALL SELECT 'locked', objid::text FROM pg_locks
                        WHERE locktype = 'advisory' AND pid = pg_backend_pid()"""
