@@ -139,8 +139,8 @@ def _to_postgres(source_db: Connection, target_db: Connection, name: str) -> Ite
     target_db.execute("SET LOCAL idle_in_transaction_session_timeout = '60s'")
     _check_empty(target_db, name)
     yield from _copy_rows(source_db, target_db)
-    for table, (columns, _) in _tables().items():
-        if "key" in columns:
+    for table, (_, keys) in _tables().items():
+        if keys == ["key"]:
             target_db.execute(f"SELECT setval(pg_get_serial_sequence('{table}', 'key'), max(key)) FROM {table}")
     # Nobody has the source open, so whoever still owns one of its threads is provably dead.
     owners = list(source_db.execute("SELECT DISTINCT owner FROM threads WHERE owner IS NOT NULL"))
