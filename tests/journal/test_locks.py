@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import threading
 from datetime import UTC, datetime
 
@@ -192,11 +191,12 @@ async def test_many_writers_never_pass_a_limit_that_they_share(connect):
 
     async def spend(store, tenant):
         own = ledger.Cap(("tenant", tenant), "usd", 1000)
-        for count in itertools.count():
-            try:
+        count = 0
+        with contextlib.suppress(OverflowError):
+            while count <= 50:
                 await store.write(charging(tenant, 1, own, cap), locks=[tenant])
-            except OverflowError:
-                return count
+                count += 1
+        return count
 
     counts = await asyncio.gather(*(spend(store, f"t{number}") for store in openings for number in range(4)))
     assert sum(counts) == 50
