@@ -58,6 +58,7 @@ nav:
       - Stay in control:
           - guides/approvals.md
           - guides/overtaking.md
+          - guides/waits.md
           - guides/permissions.md
           - guides/budgets.md
           - guides/secrets.md
@@ -101,6 +102,7 @@ nav:
       - Stay in control:
           - reference/approvals.md
           - reference/overtaking.md
+          - reference/waits.md
           - reference/permissions.md
           - reference/budgets.md
           - reference/secrets.md

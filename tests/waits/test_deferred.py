@@ -15,6 +15,7 @@ from backstay import (
     ResultWait,
     ToolContext,
     WaitTimeout,
+    stores,
     tool,
 )
 from backstay.testing import ScriptedModel, call
@@ -290,3 +291,20 @@ def test_deleting_a_thread_frees_its_keys(rt):
     run = rt.cancel(rt.run(clerk(), "claim 7"))
     rt.delete(run.thread)
     assert rt.resolve("claim-7", {"paid": True}) == "kept"
+
+
+def test_an_early_result_of_the_wrong_type_does_not_cost_the_right_one(rt):
+    early = ["working on it", {"paid": True}, {"paid": False}]
+    assert [rt.resolve("claim-7", each) for each in early] == ["kept", "duplicate", "duplicate"]
+    assert rt.run(clerk(), "claim 7").output == PAID
+
+
+def test_waits_and_kept_results_move_with_their_store(runtime, store, postgres_store):
+    agent = clerk()
+    with runtime(agent) as rt:
+        run = rt.run(agent, "claim 7")
+        rt.resolve("claim-8", {"paid": True})
+    stores.migrate(store, postgres_store)
+    rt = runtime(agent, store=postgres_store)
+    assert rt.resolve("claim-7", {"paid": True}) == "delivered"
+    assert (rt.resume(run).output, rt.run(agent, "claim 8").output) == (PAID, PAID)

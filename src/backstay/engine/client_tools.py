@@ -21,7 +21,7 @@ from backstay.core.signature import Arguments
 from backstay.core.tool import Happened, Tool
 from backstay.core.toolset import OpenToolset, Toolset, ToolsetContext
 from backstay.engine import inputs
-from backstay.engine.json_schemas import check_schema, check_value
+from backstay.core.json_schemas import check_schema, check_value
 
 MAX_CLIENT_TOOLS = 64
 MAX_DESCRIPTION = 4000

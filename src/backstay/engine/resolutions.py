@@ -13,7 +13,7 @@ from backstay.core.messages import stored_json
 from backstay.core.signature import Shape
 from backstay.engine import inputs, revocations
 from backstay.engine.access import find_run, has_role
-from backstay.engine.json_schemas import check_value
+from backstay.core.json_schemas import check_value
 from backstay.engine.transitions import JournalWrite
 from backstay.journal import clock, waits
 from backstay.journal import entries as e
@@ -60,11 +60,11 @@ def resolve(
     row = waits.lock(db, delivery.tenant, delivery.key)
     deferred = waits.deferral(db, row)[0] if row.run else None
     _check_resolver(db, row, deferred, resolved.by)
-    if row.status == "resolved" or row.kept:
+    if row.status == "resolved":
         return "duplicate", None
     if deferred is None:
         waits.keep(db, row, resolved)
-        return "kept", None
+        return "duplicate" if row.kept else "kept", None
     if resolved.error is None and deferred.kind == "result":
         _check_type(delivery, deferred, shape_of(row.run, deferred.tool))
 

@@ -14,6 +14,7 @@ from backstay.journal.store import Connection, matching, subtree
 from backstay.journal.threads import entry_at
 
 KEEP_SECONDS = 7 * 24 * 3600
+MAX_KEPT = 8
 # unused: the row only holds the lock. open: a call waits. resolved: it has had its result.
 # closed: its wait ended without a result. kept: a result waits for a call.
 KeyStatus: TypeAlias = Literal["unused", "open", "resolved", "closed", "kept"]
@@ -32,11 +33,11 @@ class WaitRecord(NamedTuple):
     expires: float | None
 
     @property
-    def kept(self) -> CallResolved | None:
-        """The result that waits for a call under this key, if there is one."""
+    def kept(self) -> list[CallResolved]:
+        """The results that wait for a call under this key, oldest first. Only one of them will be delivered."""
         if self.result is None or self.expires is None or self.expires <= clock.now():
-            return None
-        return msgspec.json.decode(self.result, type=CallResolved)
+            return []
+        return msgspec.json.decode(self.result, type=list[CallResolved])
 
 
 _COLUMNS = ", ".join(WaitRecord._fields)
@@ -62,9 +63,13 @@ def assign(db: Connection, row: WaitRecord, status: KeyStatus, thread: str, entr
 
 
 def keep(db: Connection, row: WaitRecord, result: CallResolved) -> None:
-    """Keep a result under a locked key, for the next call that waits for it."""
-    expires = clock.now() + KEEP_SECONDS
-    _put(db, WaitRecord(row.tenant, row.key, "kept", "", "", 0, msgspec.json.encode(result), expires))
+    """Keep a result under a locked key, for the next call that waits for it.
+
+    Its type is not known yet, so a few different ones are kept, in case the first does not fit.
+    """
+    if len(kept := row.kept) < MAX_KEPT and result not in kept:
+        expires = clock.now() + KEEP_SECONDS
+        _put(db, WaitRecord(row.tenant, row.key, "kept", "", "", 0, msgspec.json.encode([*kept, result]), expires))
 
 
 def settle(db: Connection, tenant: str, key: str, status: KeyStatus, thread: str, position: int) -> None:

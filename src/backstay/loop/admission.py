@@ -82,7 +82,8 @@ class CallAdmission:
         except ValueError as error:
             problem = redact(storable(str(error)))
             log.warning("Run %s goes on waiting, as the result of %s does not fit: %s", run.id, call.call.name, problem)
-            return [msgspec.structs.replace(wait.deferred, notes=None, rejected=problem)]
+            schema = deferral.result_schema(tool)  # The type may have changed since the call was made.
+            return [msgspec.structs.replace(wait.deferred, schema=schema, notes=None, rejected=problem)]
         return await self._executor.result(call, outcome, parts)
 
     async def _plan_first_start(self, state: State, run: RunState, call: CallState, tool: Tool | None) -> StepPlan:

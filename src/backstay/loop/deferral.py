@@ -4,6 +4,7 @@ The tool returns a `Deferred`, which is committed as `CallDeferred`. Any process
 thread's owner validates that result, passes it through the hooks, and ends the call.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from backstay.core.deferred import Deferred
+from backstay.core.json_schemas import check_value
 from backstay.core.messages import Content, Outcome, storable
 from backstay.core.names import is_internal
 from backstay.core.results import content_of
@@ -39,9 +41,14 @@ def deferred_entry(call: CallState, tool: Tool, deferred: Deferred[Any], notes: 
         note=storable(deferred.note),
         deadline=None if seconds is None else clock.now() + seconds,
         metadata=deferred.stored_metadata(),
-        schema=deferred.schema() or (json.dumps(tool.result_shape.schema) if tool.result_shape else None),
+        schema=deferred.schema() or result_schema(tool),
         notes=dict(notes) or None,
     )
+
+
+def result_schema(tool: Tool | None) -> str | None:
+    """Return the JSON schema of the tool's deferred result as it is stored, or None if that has no type."""
+    return json.dumps(tool.result_shape.schema) if tool and tool.result_shape else None
 
 
 def validated_result(resolved: e.CallResolved, tool: Tool | None) -> tuple[Outcome, tuple[Content, ...]]:
@@ -73,7 +80,7 @@ def claim_key(db: Connection, thread: ThreadRecord, state: State, entry: e.Entry
     row = waits.lock(db, thread.tenant, deferred.key)
     if row.status == "open":
         return [_key_in_use(call, deferred)] if call and is_waiting else []
-    kept = row.kept
+    kept = _first_that_fits(deferred, row.kept)
     if kept and is_waiting:
         waits.assign(db, row, "open", thread.id, entry)
         return [replace(kept, call=deferred.call)]
@@ -91,6 +98,17 @@ def end_of_sleep(call: CallState, deferred: e.CallDeferred, now: float) -> e.Cal
     if deferred.deadline is not None and now < deferred.deadline:
         return ended(call, "ok", f"Woken early, at {shown}, with {deferred.deadline - now:.0f} seconds to go.")
     return ended(call, "ok", f"The time has come. It is now {shown}.")
+
+
+def _first_that_fits(deferred: e.CallDeferred, results: list[e.CallResolved]) -> e.CallResolved | None:
+    """Return the kept result to deliver. If none fits, it is the first, so that the call says why it was rejected."""
+    if len(results) > 1 and deferred.schema:
+        for each in results:
+            with contextlib.suppress(ValueError):
+                if each.error is None:
+                    check_value(json.loads(deferred.schema), json.loads(each.result))
+                return each
+    return results[0] if results else None
 
 
 def _end_in_trial(call: CallState, deferred: e.CallDeferred) -> list[e.EntryBody]:
