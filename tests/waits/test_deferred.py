@@ -7,6 +7,7 @@ from backstay import (
     Agent,
     Caller,
     Deferred,
+    Flow,
     Happened,
     Hook,
     InvalidInput,
@@ -17,6 +18,7 @@ from backstay import (
     WaitTimeout,
     stores,
     tool,
+    workflow,
 )
 from backstay.testing import ScriptedModel, call
 from tests.waiting import until
@@ -308,3 +310,14 @@ def test_waits_and_kept_results_move_with_their_store(runtime, store, postgres_s
     rt = runtime(agent, store=postgres_store)
     assert rt.resolve("claim-7", {"paid": True}) == "delivered"
     assert (rt.resume(run).output, rt.run(agent, "claim 8").output) == (PAID, PAID)
+
+
+def test_a_workflow_goes_on_waiting_after_an_early_result_of_the_wrong_type(rt):
+    @workflow
+    async def count(flow: Flow, key: str) -> int:
+        return await flow.wait_for(key, type=int)
+
+    rt.resolve("parcels", "many")
+    run = rt.run(count, "parcels")
+    assert "integer" in run.waits[0].rejected
+    assert (rt.resolve("parcels", 3), rt.wait(run).output) == ("delivered", 3)

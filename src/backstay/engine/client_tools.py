@@ -14,6 +14,7 @@ from backstay.core.agent import Agent
 from backstay.core.deferred import DeferredToClient
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import DefinitionError, InvalidInput
+from backstay.core.json_schemas import check_schema, check_value
 from backstay.core.messages import storable, stored_json
 from backstay.core.names import check_name
 from backstay.core.output import SUBMIT
@@ -21,7 +22,6 @@ from backstay.core.signature import Arguments
 from backstay.core.tool import Happened, Tool
 from backstay.core.toolset import OpenToolset, Toolset, ToolsetContext
 from backstay.engine import inputs
-from backstay.core.json_schemas import check_schema, check_value
 
 MAX_CLIENT_TOOLS = 64
 MAX_DESCRIPTION = 4000

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotAllowed
+from backstay.core.json_schemas import check_value
 from backstay.core.messages import stored_json
 from backstay.core.signature import Shape
 from backstay.engine import inputs, revocations
 from backstay.engine.access import find_run, has_role
-from backstay.core.json_schemas import check_value
 from backstay.engine.transitions import JournalWrite
 from backstay.journal import clock, waits
 from backstay.journal import entries as e

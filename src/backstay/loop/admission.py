@@ -78,11 +78,11 @@ class CallAdmission:
         if wait.resolution is None:
             return await self._executor.uncertain(call, tool, NO_RESULT) if tool else [timed_out(call)]
         try:
-            outcome, parts = deferral.validated_result(wait.resolution, tool)
+            outcome, parts = deferral.validated_result(wait.deferred, wait.resolution, tool)
         except ValueError as error:
             problem = redact(storable(str(error)))
             log.warning("Run %s goes on waiting, as the result of %s does not fit: %s", run.id, call.call.name, problem)
-            schema = deferral.result_schema(tool)  # The type may have changed since the call was made.
+            schema = deferral.result_schema(tool) or wait.deferred.schema  # The type may have changed meanwhile.
             return [msgspec.structs.replace(wait.deferred, schema=schema, notes=None, rejected=problem)]
         return await self._executor.result(call, outcome, parts)
 

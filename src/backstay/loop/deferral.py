@@ -51,12 +51,15 @@ def result_schema(tool: Tool | None) -> str | None:
     return json.dumps(tool.result_shape.schema) if tool and tool.result_shape else None
 
 
-def validated_result(resolved: e.CallResolved, tool: Tool | None) -> tuple[Outcome, tuple[Content, ...]]:
-    """Return the outcome and the content of a result. Raise `ValueError` if it is not of the tool's type."""
+def validated_result(
+    deferred: e.CallDeferred, resolved: e.CallResolved, tool: Tool | None
+) -> tuple[Outcome, tuple[Content, ...]]:
+    """Return the outcome and the content of a result. Raise `ValueError` if it is not of the type that is awaited."""
     if resolved.error is not None:
         return "failed", content_of(resolved.error)
     if tool and tool.result_shape:
         return "ok", content_of(tool.result_shape.parse(resolved.result))
+    _check_stored_schema(deferred, resolved)
     return "ok", content_of(json.loads(resolved.result))
 
 
@@ -102,13 +105,17 @@ def end_of_sleep(call: CallState, deferred: e.CallDeferred, now: float) -> e.Cal
 
 def _first_that_fits(deferred: e.CallDeferred, results: list[e.CallResolved]) -> e.CallResolved | None:
     """Return the kept result to deliver. If none fits, it is the first, so that the call says why it was rejected."""
-    if len(results) > 1 and deferred.schema:
+    if len(results) > 1:
         for each in results:
             with contextlib.suppress(ValueError):
-                if each.error is None:
-                    check_value(json.loads(deferred.schema), json.loads(each.result))
+                _check_stored_schema(deferred, each)
                 return each
     return results[0] if results else None
+
+
+def _check_stored_schema(deferred: e.CallDeferred, resolved: e.CallResolved) -> None:
+    if deferred.schema and resolved.error is None:
+        check_value(json.loads(deferred.schema), json.loads(resolved.result))
 
 
 def _end_in_trial(call: CallState, deferred: e.CallDeferred) -> list[e.EntryBody]:
