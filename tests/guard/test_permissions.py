@@ -199,6 +199,7 @@ HARMLESS = {"open", "close", "ping"}
 NOT_ABOUT_OTHERS = {"has_role", "require_role", "limits", "service", "from_options"}
 ONLY_SYNC = {"asynchronous", "submit"}
 TRIED_ELSEWHERE = {"memory", "agents", "schedules", "skills", "learning", "uploads"}  # in tests/server/test_walk.py
+TRIED_ELSEWHERE |= {"resolve", "waits"}  # in tests/waits
 
 
 @pytest.mark.parametrize("kind", [Runtime, AsyncRuntime])

@@ -214,7 +214,8 @@ def test_only_the_host_or_an_admin_of_the_tenant_resolves(rt):
     stranger = rt.as_caller(Caller("eve", tenant="b", roles=["admin"]))
     with pytest.raises(NotAllowed):
         stranger.resolve("claim-7", {"paid": True}, tenant="a")
-    assert stranger.resolve("claim-7", {"paid": True}) == "kept"
+    assert (stranger.resolve("claim-7", {"paid": True}), stranger.waits()) == ("kept", [])
+    assert rt.waits(tenant="a") == list(run.waits)
     assert rt.as_caller(Caller("ops", tenant="a", roles=["admin"])).resolve("claim-7", {"paid": True}) == "delivered"
     assert rt.wait(run).output == PAID
 

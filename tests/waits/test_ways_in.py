@@ -55,6 +55,7 @@ async def test_over_http_an_admin_resolves_a_result_and_a_caller_their_own_tools
         run, other = await ann.run("claim 7", "clerk"), await ann.run("claim 8", "clerk")
         assert [(each["kind"], each["key"]) for each in run["waits"]] == [("result", "claim-7")]
         assert await boss.items("/waits", limit=1) == run["waits"] + other["waits"]
+        assert "WaitResponse" in app.openapi()["components"]["schemas"]
         assert "call_waiting" in str(await ann.events(run))
         result = {"key": "claim-7", "result": {"paid": True}}
         assert [(await ann.refused(*asked))[0] for asked in [("GET /waits",), ("POST /waits/resolve", result)]] == [

@@ -211,8 +211,9 @@ async def resolve(engine: Engine, delivery: Delivery) -> Resolution:
 
     def shape_of(db: Connection, run: str, name: str) -> Shape | None:
         _, top = _root(engine, db, run)
-        wanted = find_run(db, run, None).agent
-        agent = next((each for each in top.with_subagents() if each.name == wanted), None) if top else None
+        team = top.with_subagents(engine.settings.agents) if top else ()
+        wanted = find_run(db, run, None).last_agent
+        agent = next((each for each in team if each.name == wanted), None)
         tool = agent.find_tool(name) if agent else None
         return tool.result_shape if tool else None
 

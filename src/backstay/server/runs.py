@@ -11,14 +11,14 @@ import msgspec
 from fastapi import Header, Query, Request, Response
 from pydantic import Field
 
-from backstay import Approval, Caller, ClientTool, InterruptedCall, InvalidInput, Run, Status, Thread, Usage, Wait
+from backstay import Approval, Caller, ClientTool, InterruptedCall, InvalidInput, Run, Status, Thread, Usage
 from backstay.inputs import MAX_ATTACHMENTS
 from backstay.models import Models
 from backstay.server.dependencies import Id, State, View
 from backstay.server.messages import MessageView, message_view
 from backstay.server.routing import Name, NewBudget, Page, Paging, RequestBody, Routes
 from backstay.server.sse import stream
-from backstay.server.waits import redacted_wait
+from backstay.server.waits import WaitResponse, wait_response
 from backstay.text import nearest, redact, redact_value
 from backstay.types import IfBusy, Mode, TimelineStep
 
@@ -41,7 +41,7 @@ class RunResponse:
     message: str
     output: Any
     approvals: tuple[Approval, ...]
-    waits: tuple[Wait, ...]
+    waits: tuple[WaitResponse, ...]
     interrupted: tuple[InterruptedCall, ...]
     usage: Usage
     title: str
@@ -245,7 +245,7 @@ def _run_response(run: Run) -> RunResponse:
     return RunResponse(
         **{name: getattr(run, name) for name in names},
         output=redact_value(run.json_output),
-        waits=tuple(map(redacted_wait, run.waits)),
+        waits=tuple(map(wait_response, run.waits)),
         context=redact_value(run.json_context),
         interrupted=tuple(
             dataclasses.replace(each, arguments=redact_value(each.arguments)) for each in run.interrupted

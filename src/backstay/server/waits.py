@@ -1,17 +1,43 @@
 """Routes for the calls that wait for a result."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from datetime import datetime
+from typing import Any
 
-from backstay import ClientWait, ResultWait, TimeWait, Wait
+from backstay import Approval, ResultWait, Wait
 from backstay.server.dependencies import View
 from backstay.server.routing import Name, Page, Paging, RequestBody, Routes
-from backstay.text import redact, redact_value
+from backstay.text import redact_value
 from backstay.types import Resolution
 
-W = TypeVar("W", bound=Wait)
 route = Routes("waits")
+
+
+@dataclass(frozen=True)
+class WaitResponse:
+    """Something that a run waits for. A field that its `kind` does not have is null.
+
+    `kind` is "result", "time", "client" or "subagent", or else that of the approval whose id is `approval`.
+    """
+
+    kind: str
+    run: str
+    asked_by: str
+    call: str | None
+    tool: str | None
+    arguments: Mapping[str, Any] | None
+    since: datetime | None
+    deadline: datetime | None
+    key: str | None
+    note: str | None
+    metadata: Mapping[str, Any] | None
+    schema: Mapping[str, Any] | None
+    rejected: str | None
+    approval: str | None
+    agent: str | None
+    child: str | None
 
 
 class NewResult(RequestBody):
@@ -31,10 +57,10 @@ class ResolutionResponse:
 
 
 @route("GET /waits")
-async def list_waits(rt: View, page: Paging) -> Page[ResultWait | TimeWait | ClientWait]:
+async def list_waits(rt: View, page: Paging) -> Page[WaitResponse]:
     """List the tenant's calls that wait under a key, in the order of their keys. It is for admins."""
     found = await rt.waits(limit=page.limit + 1, after=page.cursor)
-    return page.of([redacted_wait(each) for each in found], lambda each: each.key)
+    return page.of([wait_response(each) for each in found], lambda each: each.key)
 
 
 @route("POST /waits/resolve")
@@ -43,10 +69,11 @@ async def resolve(rt: View, body: NewResult) -> ResolutionResponse:
     return ResolutionResponse(body.key, await rt.resolve(body.key, body.result, error=body.error))
 
 
-def redacted_wait(wait: W) -> W:
-    """Return a wait with secrets redacted. What a person decides or a client carries out stays exact."""
-    if not isinstance(wait, ResultWait):
-        return wait
-    return dataclasses.replace(
-        wait, arguments=redact_value(wait.arguments), note=redact(wait.note), metadata=redact_value(wait.metadata)
-    )
+def wait_response(wait: Wait) -> WaitResponse:
+    """Return a wait as it is sent to a client. Secrets are redacted, except from a call to decide or to carry out."""
+    given: dict[str, Any] = {field.name: getattr(wait, field.name, None) for field in dataclasses.fields(WaitResponse)}
+    if isinstance(wait, Approval):
+        given |= {"approval": wait.id, "since": wait.asked_at}
+    elif isinstance(wait, ResultWait):
+        given |= {name: redact_value(given[name]) for name in ("arguments", "note", "metadata")}
+    return WaitResponse(**given)
