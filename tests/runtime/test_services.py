@@ -11,8 +11,8 @@ ADMIN, VIEWER = Caller("boss", ["admin"]), Caller("vic", ["viewer"])
 # Whatever is not listed here is open to every caller, within what they may see.
 ROLES = {
     "": {
-        "member": "answer approve cancel compact create_thread delete deny feedback fork map redo rename resolve resume "
-        "revoke rewind run send start undo",
+        "member": "answer approve cancel compact create_thread delete deny feedback fork map redo rename resolve "
+        "resume revoke rewind run send start undo",
         "admin": "waits",
         "host": "add_usage check_store checkout complete_id configure gc last_changed options reply_calls request "
         "sent_messages wait_closed",
