@@ -58,6 +58,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.keys.append(self.headers.get("Authorization"))
         place = sum(message["role"] == "assistant" for message in body["messages"])
         line = self.server.script[min(place, len(self.server.script) - 1)]
+        line = line(body) if callable(line) else line
         self.send_response(line if isinstance(line, int) else 200)
         self.end_headers()
         if isinstance(line, int):

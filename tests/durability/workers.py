@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 processes = multiprocessing.get_context("forkserver")
-_WARM = ["aiohttp", "docstring_parser", "backstay.testing", "backstay.models.chat", "tests.durability.kills"]
+_WARM = ["aiohttp", "backstay.testing", "backstay.models.chat", "tests.durability.kills"]
 processes.set_forkserver_preload(_WARM + ["pytest"] * ("pytest" in sys.modules))
 PATIENCE = 60
 

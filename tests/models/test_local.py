@@ -16,7 +16,7 @@ from backstay.core.errors import ContextOverflow
 from backstay.core.messages import AssistantMessage, Text, UserMessage
 from backstay.core.output import OutputFormat
 from backstay.models.grammar import compilable
-from tests.models.server import chunk, sse
+from tests.models.server import chat, chunk, sse
 
 PAGES = {
     "ollama": {"/v1/models": {"data": [{"owned_by": "library"}]}, "/api/ps": {"models": []}},
@@ -80,6 +80,7 @@ async def test_a_model_with_tools_is_held_to_the_grammar_only_after_an_invalid_a
     assert (await run(rig, tmp_path, "ollama:m", output=City, tools=[lookup])).output == City(name="Oslo")
     sent = [("response_format" in each.body, each.body.get("tool_choice")) for each in rig.server.requests]
     assert sent == [(False, None), (False, None), (True, "none")]
+    assert "name (In English.)" in rig.sent["messages"][0]["content"] and "4000" in rig.sent["messages"][-1]["content"]
 
 
 class Cat(BaseModel):
@@ -162,3 +163,66 @@ async def test_a_count_far_below_what_was_sent_is_an_overflow_on_any_server(rig,
 async def test_a_low_count_with_a_good_reason_is_no_overflow(rig, text, settings):
     request = Request("", [UserMessage((Text(text),))])
     assert (await rig.ask(answer(read=1500), request=request, **settings)).message.text == "Fine."
+
+
+@pytest.mark.parametrize(("finish", "asked"), [("tool_calls", ["x"]), ("length", [])])
+async def test_a_call_in_mangled_pieces_runs_once_unless_it_was_cut_off(rig, tmp_path, finish, asked):
+    seen = []
+
+    @tool
+    def find(q: str = "everything") -> None:
+        """Find."""
+        seen.append(q)
+
+    pieces = [{"index": 0, "id": "a", "function": {"name": "find", "arguments": each}} for each in ("{}", "{'q': 'x'}")]
+    rig.server.answers = [sse(*(chunk(tool_calls=[each]) for each in pieces), chunk(finish), "[DONE]"), answer()]
+    await run(rig, tmp_path, "ollama:m", tools=[find])
+    assert seen == asked
+
+
+async def test_an_imagined_result_is_no_answer(rig, tmp_path):
+    rig.server.answers = [answer("<tool_response>\nRome\n</tool_response>"), answer("Oslo")]
+    assert (await run(rig, tmp_path, "ollama:m", tools=[lookup])).output == "Oslo"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<thinking>Hm.</thinking>\nOslo",
+        "<think>Hm</think>\n<think>.</think>Oslo",
+        "<seed:think>Hm.</seed:think>Oslo",
+        "[THINK]Hm.[/THINK]Oslo",
+        "\u25c1think\u25b7Hm.\u25c1/think\u25b7Oslo",
+        "<|channel>thought\nHm.<channel|>Oslo",
+        "<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>Oslo<|END_RESPONSE|>",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Oslo<|return|>",
+        "analysisHm.assistantfinalOslo",
+        "Hm.\n</think>\n\nOslo",
+        "Hm.</think>Oslo",
+    ],
+)
+@pytest.mark.parametrize("size", [1, 1000])
+async def test_reasoning_stays_out_of_the_answer(rig, text, size):
+    message = (await rig.ask(chat(*(text[at : at + size] for at in range(0, len(text), size))))).message
+    assert (message.reasoning, message.text) == ("Hm.", "Oslo")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It ends with `</think>`.",
+        "Write </think> to end it.",
+        "Like this:\n```\nHm.\n</think>\n```",
+        "Use <think>Hm.</think> first.",
+        '{"log": "Hm.</think>Oslo"}',
+    ],
+)
+async def test_an_answer_may_speak_of_the_marks(rig, text):
+    assert (await rig.ask(chat(text))).message.text == text
+
+
+async def test_an_action_inside_unopened_reasoning_is_not_taken(rig):
+    request = Request("", [UserMessage((Text("Hi"),))], (lookup.spec,))
+    text = 'I could write\nACTION: {"tool": "lookup", "arguments": {"q": "x"}}\nbut no.\n</think>\nANSWER: Oslo'
+    message = (await rig.ask(chat(text), request=request, tools="text")).message
+    assert (message.calls, message.text) == ((), "Oslo")

@@ -127,10 +127,11 @@ def _field_keys(value: object) -> dict[str, str]:
         names = [field.name for field in dataclasses.fields(value) if field.init]
     else:
         return {}
-    return {name: _json_key(name, described.get(name)) for name in names}
+    return {name: json_key(name, described.get(name)) for name in names}
 
 
-def _json_key(name: str, field: FieldInfo | None) -> str:
+def json_key(name: str, field: FieldInfo | None) -> str:
+    """Return the key under which JSON gives a field."""
     alias = field.validation_alias if field else None
     choices = alias.choices if isinstance(alias, pydantic.AliasChoices) else [alias]
     return next((choice for choice in choices if isinstance(choice, str)), name)

@@ -9,6 +9,7 @@ from typing import Any
 
 import pydantic_core
 
+from backstay.core import data_values
 from backstay.core.messages import Content, Document, Image, Text, storable, text_of
 
 MAX_RESULT_CHARACTERS = 16_000_000
@@ -89,6 +90,8 @@ def _as_json(value: object, media: list[Image | Document]) -> str:
             media.append(item)
             return f"[attachment {len(media)}]"
         try:
+            if (plain := data_values.plain(item)) is not item:
+                return data_values.without_pandas_times(plain)
             if hasattr(item, "keys") and hasattr(item, "__getitem__"):
                 return dict(item)
             if isinstance(item, Iterable):
@@ -101,7 +104,7 @@ def _as_json(value: object, media: list[Image | Document]) -> str:
         return _ADDRESS.sub("", str(item))
 
     try:
-        return pydantic_core.to_json(value, fallback=as_data).decode()
+        return pydantic_core.to_json(data_values.without_pandas_times(value), fallback=as_data).decode()
     except Exception:
         if not read_errors and _holds_iterator(value):
             raise

@@ -10,17 +10,21 @@ from dataclasses import dataclass, replace
 from types import FrameType, SimpleNamespace
 from typing import Annotated, Any, TypeAlias, TypeVar
 
+import msgspec
 import pydantic
 import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
+from backstay.core import docstrings
 from backstay.core.caller import RunInfo, ToolContext
+from backstay.core.decimals import Decimals
 from backstay.core.defaults import (
     Defaults,
     OmittedField,
     decode_defaults,
     encode_defaults,
     fill_in,
+    json_key,
     merge_changes,
     omitted_fields,
     plain_value,
@@ -181,24 +185,43 @@ def name_of(call: Callable[..., Any]) -> str:
 
 def read_docstring(call: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     """Return a function's description, and that of each parameter, from a Google, NumPy or Sphinx docstring."""
-    text = inspect.getdoc(underlying(call)) or ""
-    if "\n" not in text:
-        return text, {}
-    import docstring_parser
-
-    parsed = docstring_parser.parse(text)
-    notes = {parameter.arg_name: parameter.description or "" for parameter in parsed.params}
-    if not notes:
-        return text, {}
-    returns = f"Returns: {parsed.returns.description}" if parsed.returns and parsed.returns.description else ""
-    return "\n\n".join(filter(None, [(parsed.description or "").strip(), returns])), notes
+    inner = underlying(call)
+    return docstrings.split(docstrings.documentation(inner), inspect.signature(inner).parameters)
 
 
-class _Untitled(GenerateJsonSchema):
-    """Leaves out the titles of fields, since a title that repeats a field's name only costs tokens."""
+class _ForModels(GenerateJsonSchema):
+    """Adds the texts that fields are annotated with, and leaves out their titles, which only repeat their names."""
+
+    has_decimals = False
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        self.has_decimals = True
+        return super().decimal_schema(schema)
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_annotated_texts(super().model_schema(schema), schema["cls"])
+
+    def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_annotated_texts(super().dataclass_schema(schema), schema["cls"])
+
+    def typed_dict_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_annotated_texts(super().typed_dict_schema(schema), schema.get("cls"))
+
+
+def _with_annotated_texts(schema: dict[str, Any], record: Any) -> dict[str, Any]:
+    hints: dict[str, Any] = {}
+    if fields := getattr(record, "__pydantic_fields__", None):
+        hints = {json_key(name, field): field.rebuild_annotation() for name, field in fields.items()}
+    elif record:
+        with contextlib.suppress(NameError):  # Only pydantic can resolve a type that is local to a function.
+            hints = typing.get_type_hints(record, include_extras=True)
+    for key, field in schema.get("properties", {}).items():
+        if isinstance(field, dict):
+            docstrings.describe(field, *docstrings.annotated_texts(hints.get(key)))
+    return schema
 
 
 class Shape:
@@ -207,15 +230,21 @@ class Shape:
     def __init__(self, kind: Any, label: str) -> None:
         try:
             self.adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(kind)
-            self.schema = self.adapter.json_schema(schema_generator=_Untitled)
+            generator = _ForModels()
+            self.adapter.rebuild()
+            self.schema = generator.generate(self.adapter.core_schema)
         except (pydantic.PydanticUserError, TypeError) as error:
             raise _no_schema(label, error) from None
+        docstrings.describe(self.schema, *docstrings.annotated_texts(kind))
+        self.decimals = Decimals(self.adapter) if generator.has_decimals else None
         self.unions = UnionCheck(self.adapter.core_schema)
         if "$ref" in self.schema:  # a recursive type; providers want to see the object at the root
             self.schema |= self.schema["$defs"][self.schema.pop("$ref").rpartition("/")[2]]
 
     def parse(self, text: str | bytes) -> Any:
         """Validate JSON and return its value. Raise ValueError with a message that a model can act on."""
+        if self.decimals:
+            text = self.decimals.quoted(text if isinstance(text, str) else text.decode())
         try:
             return self.adapter.validator.validate_json(text)
         except pydantic.ValidationError as error:
@@ -236,6 +265,8 @@ def _no_schema(label: str, error: Exception) -> DefinitionError:
 class Arguments:
     """The arguments that a model gives a function."""
 
+    _decimals: Decimals | None = None
+
     def __init__(self, function: Function, notes: Mapping[str, str], label: str) -> None:
         # Fields are numbered and reached by alias, since pydantic reserves names such as `schema` and `model_config`.
         self._names = {f"field{n}": name for n, name in enumerate(function.arguments)}
@@ -243,7 +274,7 @@ class Arguments:
         for field, name in self._names.items():
             hint, default = function.arguments[name].annotation, function.arguments[name].default
             if notes.get(name):
-                hint = Annotated[hint, pydantic.Field(description=notes[name])]
+                hint = Annotated[hint, notes[name]]
             default = ... if default is inspect.Parameter.empty else default
             fields[field] = (Annotated[hint, pydantic.Field(validation_alias=name)], default)
         config = pydantic.ConfigDict(extra="allow" if function.rest else "forbid")
@@ -252,10 +283,17 @@ class Arguments:
         except pydantic.PydanticUserError as error:
             raise _no_schema(label, error) from None
         self.schema = {key: value for key, value in self._shape.schema.items() if key != "title"}
+        self._decimals = self._shape.decimals
         self._has_defaults = bool(self._names) and (
             _has_optional_field(self.schema) or len(self._names) > len(self.schema.get("required", ()))
         )
         self._rest = Shape(dict[str, function.rest.annotation], label) if function.rest else None  # type: ignore[name-defined]
+        if function.rest and self._rest:
+            others = self._rest.schema["additionalProperties"]
+            others = dict(others) if isinstance(others, dict) and "$defs" not in self._rest.schema else {}
+            docstrings.describe(others, *docstrings.annotated_texts(function.rest.annotation))
+            docstrings.describe(others, notes.get(function.rest.name, ""))
+            self.schema["additionalProperties"] = others or True
         self._provided_names = {*getattr(function.call, "keywords", ()), *function.needs, function.context}
 
     def parse(self, text: str, pinned: str = "") -> dict[str, Any]:
@@ -266,7 +304,13 @@ class Arguments:
             return named
         if taken := self._provided_names & parsed.model_extra.keys():
             raise ValueError(f"{min(map(str, taken))}: Extra inputs are not permitted")
-        return {**self._rest.parse(pydantic_core.to_json(parsed.model_extra)), **named}
+        written = msgspec.json.decode(text, type=dict[str, msgspec.Raw]) if self._rest.decimals and text.strip() else {}
+        others = {name: written.get(name, value) for name, value in parsed.model_extra.items()}
+        return {**self._rest.parse(msgspec.json.encode(others) if written else pydantic_core.to_json(others)), **named}
+
+    def with_exact_decimals(self, text: str) -> str:
+        """Return arguments with each decimal that a float would round as a string, so that all readers agree on it."""
+        return self._decimals.quoted(text, only_inexact=True) if self._decimals else text
 
     def pin(self, text: str, pinned: str = "") -> str:
         """Validate a call's arguments, and return the defaults that they take, keeping those already `pinned`."""

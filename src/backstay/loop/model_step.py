@@ -21,6 +21,7 @@ from backstay.journal import entries as e
 from backstay.loop.decide import MODEL
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import describe
+from backstay.loop.mended_calls import CallMender
 from backstay.loop.overtaking import with_withdrawal
 from backstay.loop.protocols import AuxiliaryRequest, Bodies, Permit, PromptTooLong, RunSetup, StepPlan
 from backstay.loop.request_mask import TextWithheld
@@ -43,6 +44,7 @@ class ModelStep:
         self._requests: dict[int, tuple[object, Request]] = {}
         # The tools of the latest request, with the JSON of its offer and the checksum of that.
         self._offer: tuple[object, str, int] = (None, "", 0)
+        self._mender = CallMender(setup.tools)
         self.closing = False
 
     async def open_tools(self) -> StepPlan:
@@ -218,7 +220,7 @@ class ModelStep:
             return [e.ModelRequestFailed("cut_off", "The attempt was stopped.", kept=kept)]
         except ModelError as error:
             return self._after_error(error, run, endpoint)
-        reply = _with_written_calls(reply, request, self._answer_keys)
+        reply = self._mender.mend(_with_written_calls(reply, request, self._answer_keys), request)
         return [_numbered(reply, earlier_calls), *self._setup.meter.audit(permit, reply.tokens)]
 
     def _show(

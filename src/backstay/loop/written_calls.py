@@ -27,6 +27,8 @@ _WRITTEN = (
     "If it is only an example, say so, and put it between backticks inside a sentence."
 )
 _IN_REASONING = "Your call is inside your reasoning, so nothing ran. End the reasoning first."
+_IMAGINED = "Your reply is written as a tool's result, which only a tool may give. Call one, or answer in plain words."
+_RESULT_MARKS = ("<tool_response>", "<tool_result>", "<function_results>", "<|tool_response", "[TOOL_RESULTS]")
 
 _KEYS = "|".join(
     (*call_markup.NAME_KEYS, *call_markup.ARGUMENT_KEYS, *call_markup.ENVELOPE_KEYS, *call_markup.LABEL_KEYS)
@@ -78,6 +80,8 @@ def resolve(reply: Reply, request: Request, answer_keys: Collection[str] = ()) -
         if first.calls and is_alone and not _is_echo(text[first.start :], request):
             return _with_calls(reply, text[: first.start].strip(), first.calls)
         return _malformed(reply, _WRITTEN)
+    if text.startswith(_RESULT_MARKS):
+        return _malformed(reply, _IMAGINED)
     reasoning = message.reasoning.strip()
     if (found := list(_written(reasoning, tools))) and (last := found[-1]).end == len(reasoning):
         is_alone = len(found) == 1 and not text and (last.start == 0 or reply.announces_call)

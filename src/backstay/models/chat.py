@@ -11,7 +11,7 @@ import msgspec
 from backstay.core.endpoint import Request, Tokens, ToolSpec
 from backstay.core.messages import Call, Content, Document, Image, Opaque, Part, Reasoning, Text, ToolResult, text_of
 from backstay.core.output import SUBMIT
-from backstay.models import finish_reasons, schemas
+from backstay.models import finish_reasons, reasoning_marks, schemas
 from backstay.models.billing import Bill
 from backstay.models.sections import Sections
 from backstay.models.wire import (
@@ -31,7 +31,6 @@ from backstay.models.wire import (
 )
 
 HISTORY = "messages"
-_THINK_TAGS = {"start": {"<think>": "reasoning"}, "reasoning": {"</think>": "text"}}
 # Where each kind of OpenRouter's `reasoning_details` keeps its words.
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 _MAX_REFUSAL = 16_000  # Far more than is quoted of it.
@@ -256,7 +255,7 @@ class _OpenCall:
 class ChatDecoder(Decoder):
     def __init__(self) -> None:
         super().__init__()
-        self._content = Sections(_THINK_TAGS)
+        self._content = Sections(reasoning_marks.MARKERS)
         self._reasoning: list[str] = []
         self._reasoning_field = ""
         self._has_text = False
@@ -373,11 +372,15 @@ class ChatDecoder(Decoder):
         parts: list[Part] = [Reasoning("".join(words), {"detail": detail}) for detail, words in self._details]
         if self._reasoning and not any(isinstance(part, Reasoning) and part.text for part in parts):
             parts.append(Reasoning("".join(self._reasoning), {"field": self._reasoning_field}))
-        if tagged := self._content.text("reasoning"):
+        tagged, text = self._content.text("reasoning"), self._content.text("text")
+        if not (parts or tagged):
+            tagged, answer = reasoning_marks.split_unopened(text)
+            self.has_retracted, text = answer != text, answer
+        if tagged:
             parts.append(Reasoning(tagged))
         if self._extra:
             parts.append(Opaque({"extra_content": self._extra}))
-        if text := self._content.text("text"):
+        if text:
             parts.append(Text(text))
         return parts + [Call(c.name, "".join(c.arguments), provider_id=c.id, extra=c.extra) for c in self._calls]
 
@@ -393,6 +396,8 @@ def _starts_another(call: _OpenCall, call_id: str, function: _ChatFunction) -> b
         return True
     if not call_id and function.name != call.name:
         return True
+    if call_id and call.arguments == ["{}"] and json_text(function.arguments) != "{}":
+        return False  # A gateway may open a call with empty arguments, and then send the real ones.
     if not (json_text(function.arguments).startswith("{") and call.arguments and call.arguments[-1][-1] in "} \t\r\n"):
         return False
     call.checks += 1

@@ -37,6 +37,16 @@ def compilable(schema: Any) -> Json:
     return kept
 
 
+def outline(schema: Json) -> str:
+    """Return the names of a schema's fields, at any depth, with their descriptions."""
+    fields = [
+        f"{name} ({field['description']})" if "description" in field else name
+        for record in (schema, *schema.get("$defs", {}).values())
+        for name, field in record.get("properties", {}).items()
+    ]
+    return ", ".join(dict.fromkeys(filter(None, (schema.get("description"), *fields)))) or "what was asked"
+
+
 def _require_constants(schema: Json) -> None:
     """Make the model write a union's tag. It has a default, yet the member cannot be told without it."""
     required = schema.get("required", ())

@@ -9,7 +9,7 @@ import msgspec
 
 from backstay.core.endpoint import OnDelta, Reply, Request, Tokens, ToolSpec
 from backstay.core.errors import ContextOverflow, ModelError
-from backstay.core.messages import AssistantMessage, Message
+from backstay.core.messages import AssistantMessage, Message, Text, UserMessage
 from backstay.core.output import MISMATCH
 from backstay.models import chat, cut_prompts, grammar
 from backstay.models.prices import SeenBills
@@ -23,8 +23,6 @@ _LOOKUP_SECONDS = 5
 _MAX_LOOKUP_BYTES = 2**20
 _OWNERS = ("llamacpp", "vllm")  # How these two sign their lists of models.
 _LEAST_USUAL_WINDOW = 2048  # Below it, an unknown server is not asked whether it is Ollama.
-_ANSWER = "Answer with JSON that follows this JSON Schema:"
-_ANSWER_AFTER_TOOLS = "Call the tools that you need. Once you have their results, answer with JSON of this JSON Schema:"
 
 
 class _Listed(WireStruct):
@@ -154,18 +152,19 @@ class LocalEndpoint(HttpEndpoint):
 
 
 def _with_grammar(request: Request, schema: dict[str, Any]) -> Request:
-    """Return the request with its schema in the instructions, since these servers never show it to the model.
+    """Return the request with its schema in words too, since these servers never show it to the model.
 
-    A grammar rules out every call. So a model with tools is held to it only once it has given an answer that failed.
+    A grammar rules out every call, and a small model that is shown a schema fills it in without calling anything. So a
+    model with tools is first told only what its answer must cover, and gets the schema when that answer has failed.
     """
-    lead = _ANSWER_AFTER_TOOLS if request.tools else _ANSWER
-    is_bound = not request.tools or _follows_invalid_answer(request.messages)
-    return replace(
-        request,
-        instructions=f"{request.instructions}\n\n{lead}\n{json_text(schema)}".lstrip(),
-        output_schema=grammar.compilable(schema) if is_bound else None,
-        answer_only=is_bound,
-    )
+    told = f"Answer with JSON that follows this JSON Schema:\n{json_text(schema)}"
+    bound = replace(request, output_schema=grammar.compilable(schema), answer_only=True)
+    if not request.tools:
+        return replace(bound, instructions=f"{request.instructions}\n\n{told}".lstrip())
+    instructions = f"{request.instructions}\n\nYour final answer must cover: {grammar.outline(schema)}.".lstrip()
+    if not _follows_invalid_answer(request.messages):
+        return replace(request, instructions=instructions, output_schema=None)
+    return replace(bound, instructions=instructions, messages=[*request.messages, UserMessage((Text(told),))])
 
 
 def _follows_invalid_answer(messages: Sequence[Message]) -> bool:

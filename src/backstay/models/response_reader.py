@@ -133,6 +133,9 @@ class ResponseReader:
         if not self._is_stream:  # Not every decoder previews what came in one piece.
             self.decoder.deltas[:] = ("reasoning", reply.message.reasoning), ("text", reply.message.text)
         self._collect()
+        if self._actions and self.decoder.has_retracted:
+            self._actions = text_protocol.TextCallParser(self.decoder.admit)
+            self._actions.feed(reply.message.text)
         if self._actions:
             self._ready += self._actions.feed("", last=True)
             reply = self._actions.reply(reply)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from backstay.models.wire import check_parts
+
 _MAX_LEADING_SPACE = 1024
 
 
@@ -11,6 +13,7 @@ class Sections:
 
     `markers` maps each section to the lower-case markers that end it, and each marker to the section that it opens. The
     markers of `start` count only before any other text. Without one of them, the section is `text`.
+    A marker may lead back to `start`. Sections whose names have the same first word count as one.
     """
 
     def __init__(self, markers: Mapping[str, Mapping[str, str]]) -> None:
@@ -18,6 +21,7 @@ class Sections:
         self._markers = markers
         self._held = ""
         self._opening = False
+        self._opened = 0
         self._pieces: dict[str, list[str]] = {}
 
     def text(self, section: str) -> str:
@@ -26,12 +30,12 @@ class Sections:
     def feed(self, text: str, *, last: bool = False) -> list[tuple[str, str]]:
         """Add text, and return the pieces whose section is now certain, each with that section."""
         self._held += text
-        if self.section == "start" and not self._begin(last):
-            return []
         found: list[tuple[str, str]] = []
-        while markers := self._markers.get(self.section, {}):
-            match = re.search("|".join(map(re.escape, markers)), self._held, re.I | re.A)
-            if not match:
+        while True:
+            if self.section == "start" and not self._begin(last):
+                return found
+            markers = self._markers.get(self.section, {})
+            if not (markers and (match := re.search("|".join(map(re.escape, markers)), self._held, re.I | re.A))):
                 break
             self._release(match.start(), found)
             self._open(markers[match[0].lower()], self._held[len(match[0]) :])
@@ -51,6 +55,8 @@ class Sections:
         return True
 
     def _open(self, section: str, rest: str) -> None:
+        self._opened += 1
+        check_parts(self._opened)
         self.section = section
         self._held = rest
         self._opening = True
@@ -59,8 +65,9 @@ class Sections:
         piece, self._held = self._held[:end], self._held[end:]
         if piece := piece.lstrip() if self._opening else piece:
             self._opening = False
-            self._pieces.setdefault(self.section, []).append(piece)
-            found.append((self.section, piece))
+            kind = self.section.partition(" ")[0]
+            self._pieces.setdefault(kind, []).append(piece)
+            found.append((kind, piece))
 
 
 def _overlap(text: str, markers: Mapping[str, str]) -> int:

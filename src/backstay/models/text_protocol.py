@@ -1,11 +1,11 @@
 """Tool calls written as THOUGHT and ACTION lines, for models without tool calling. It works over any protocol."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 
 import msgspec
 
+from backstay.core import loose_json
 from backstay.core.endpoint import Reply, ToolSpec
 from backstay.core.messages import AssistantMessage, Call, Content, Part, Reasoning, Text, ToolResult, text_of
 from backstay.models.sections import Sections
@@ -114,11 +114,14 @@ def _call(action: str) -> Call | None:
     if not match:
         return None
     try:
-        value, _ = json.JSONDecoder(strict=False).raw_decode(action, match.end())
+        value, _ = loose_json.DECODER.raw_decode(action, match.end())
+        loose_json.write(value)  # Half a surrogate pair cannot be stored.
     except (ValueError, RecursionError):
         return None
     if match[1]:
-        return Call(match[1], json_text(value))
+        return Call(match[1], loose_json.write(value))
     name = value.pop("tool", None) or value.pop("name", None)
     arguments = next((value[key] for key in ("arguments", "args", "parameters", "input") if key in value), value)
-    return Call(name, json_text(arguments or {})) if isinstance(name, str) else None
+    if not isinstance(name, str):
+        return None
+    return Call(name, arguments if arguments and isinstance(arguments, str) else loose_json.write(arguments or {}))

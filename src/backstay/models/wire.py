@@ -152,6 +152,7 @@ class Decoder(ABC):
         self.closed = False
         self.has_reason = False
         self.announces_call = False
+        self.has_retracted = False  # Some of what was streamed as text has turned out to be reasoning.
         self.stop: StopReason = "end"
         self.detail = ""
         self.tokens: Tokens | None = None

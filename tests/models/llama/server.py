@@ -19,10 +19,10 @@ LISTENING = re.compile(r"listening on (http://127\.0\.0\.1:\d+)")
 START_SECONDS = 90
 
 
-def installed(variable):
+def installed(variable, script=".ci/llama"):
     path = os.environ.get(variable, "")
     if not Path(path).is_file():
-        missing(f'{variable} names no file; run: eval "$(.ci/llama)"')
+        missing(f'{variable} names no file; run: eval "$({script})"')
     return path
 
 
@@ -42,11 +42,11 @@ def llama_url(tmp_path_factory):
             server.kill()
 
 
-def address(server, log):
+def address(server, log, pattern=LISTENING):
     """The server logs its address once the model is loaded."""
     deadline = time.monotonic() + START_SECONDS
-    while not (found := LISTENING.search(text := log.read_text(errors="replace"))):
+    while not (found := pattern.search(text := log.read_text(errors="replace"))):
         if server.poll() is not None or time.monotonic() > deadline:
-            pytest.fail(f"llama-server did not start:\n{text[-2000:]}", pytrace=False)
+            pytest.fail(f"{server.args[0]} did not start:\n{text[-2000:]}", pytrace=False)
         time.sleep(0.05)
     return found[1]

@@ -6,33 +6,35 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 from backstay import BackstayError, ModelError, RuntimeOptions
 from backstay.cli import apps
+from backstay.cli.commands.model_trials import TRIALS, Finding, try_model
 from backstay.cli.config import models
 from backstay.cli.console import count, say, say_json
 from backstay.cli.options import Common, ModelOptions
 from backstay.models import Endpoints, Models, Request, Text, UserMessage, provider_keys, setting
 from backstay.stores import display_name
 
-Finding: TypeAlias = tuple[Literal["ok", "warning", "failed"], str]
 _TIMEOUT_SECONDS = 60
 
 
 def doctor(common: Common, model: ModelOptions) -> int:
     """Check the store, the settings, the keys, the sandbox and the model.
 
-    It sends the model one short request.
+    It sends the model one short request. With --model it also tries tools, structured output, an image and reasoning.
     """
     app = apps.load(common)
+    answering: list[Models] = []
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "store": functools.partial(_check_store, app),
         "settings": _check_settings,
         "keys": _check_keys,
         "sandbox": _check_sandbox,
-        "model": functools.partial(_check_models, app, model),
+        "model": functools.partial(_check_models, app, model, answering),
     }
+    if model.model is not None:
+        checks |= {name: functools.partial(map, functools.partial(try_model, name), answering) for name in TRIALS}
     found = []
     for name, check in checks.items():
         for status, detail in _findings(check):
@@ -95,7 +97,8 @@ def _check_sandbox() -> Iterator[Finding]:
     yield from (("warning", each) for each in sandbox.unenforced)
 
 
-def _check_models(app: RuntimeOptions, options: ModelOptions) -> Iterator[Finding]:
+def _check_models(app: RuntimeOptions, options: ModelOptions, answering: list[Models]) -> Iterator[Finding]:
+    """Ask each model once, and add those that answer to `answering`."""
     from backstay.cli.config import settings
 
     found = settings.load(Path.cwd(), quiet=True)
@@ -109,7 +112,10 @@ def _check_models(app: RuntimeOptions, options: ModelOptions) -> Iterator[Findin
     candidates = [model for each in chosen for model in models.fallback_chain(each)]
     for number, model in enumerate(candidates):
         if model not in candidates[:number]:
-            yield asyncio.run(_ask(model))
+            finding = asyncio.run(_ask(model))
+            if finding[0] == "ok":
+                answering.append(model)
+            yield finding
 
 
 async def _ask(model: Models) -> Finding:
