@@ -96,6 +96,7 @@ nav:
       - Build an agent:
           - reference/agents.md
           - reference/models.md
+          - reference/local-models.md
           - reference/runs.md
           - reference/events.md
           - reference/subagents.md

@@ -180,9 +180,11 @@ async def test_a_call_in_mangled_pieces_runs_once_unless_it_was_cut_off(rig, tmp
     assert seen == asked
 
 
-async def test_an_imagined_result_is_no_answer(rig, tmp_path):
-    rig.server.answers = [answer("<tool_response>\nRome\n</tool_response>"), answer("Oslo")]
-    assert (await run(rig, tmp_path, "ollama:m", tools=[lookup])).output == "Oslo"
+@pytest.mark.parametrize(("written", "output"), [("Rome", "It is Oslo."), ("Oslo", "Oslo")])
+async def test_a_reply_written_as_a_result_is_an_answer_only_if_a_tool_gave_it(rig, tmp_path, written, output):
+    as_result = answer(f"<tool_response>\n{written}\n</tool_response>")
+    rig.server.answers = [calls("lookup", '{"q": "x"}'), as_result, answer("It is Oslo.")]
+    assert (await run(rig, tmp_path, "ollama:m", tools=[lookup])).output == output
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from backstay.core import loose_json
-from backstay.core.schema_places import Place
+from backstay.core.schema_places import SchemaPlace
 
 
 class _Marked(GenerateJsonSchema):
@@ -29,9 +29,9 @@ class Decimals:
         self._adapter = adapter
 
     @cached_property
-    def _root(self) -> Place:
+    def _root(self) -> SchemaPlace:
         schema = self._adapter.json_schema(schema_generator=_Marked)
-        return Place([schema], schema)
+        return SchemaPlace([schema], schema)
 
     def quoted(self, text: str, *, only_inexact: bool = False) -> str:
         """Return the JSON with those numbers in quotes. `only_inexact` leaves those whose value a float keeps."""
@@ -43,7 +43,7 @@ class Decimals:
             return text  # Validation says what is wrong with it.
 
 
-def _quoted(value: Any, place: Place, only_inexact: bool) -> Any:
+def _quoted(value: Any, place: SchemaPlace, only_inexact: bool) -> Any:
     if isinstance(value, dict):
         return {key: _quoted(item, place.field(key), only_inexact) for key, item in value.items()}
     if isinstance(value, list):

@@ -12,7 +12,7 @@ import msgspec
 
 from backstay.core import loose_json
 from backstay.core.endpoint import ToolSpec
-from backstay.core.schema_places import Place, kind_of
+from backstay.core.schema_places import SchemaPlace, kind_of
 
 _MAX_ENCODINGS = 3
 _MAX_DIGITS = 100
@@ -26,7 +26,7 @@ class Mender:
 
     def __init__(self, spec: ToolSpec) -> None:
         self.spec = spec
-        self._root = Place([spec.schema], spec.schema)
+        self._root = SchemaPlace([spec.schema], spec.schema)
 
     def mend(self, text: str) -> str:
         """Return the arguments, mended. If they need no mending, or cannot be mended, return the same text."""
@@ -77,7 +77,7 @@ def _is_same(mended: object, given: object) -> bool:
     return loose_json.write(mended) == loose_json.write(given)
 
 
-def _mended(value: Any, place: Place) -> Any:
+def _mended(value: Any, place: SchemaPlace) -> Any:
     if kind_of(value) not in place.kinds:
         value = _converted(value, place)
     elif isinstance(value, str) and "null" in place.kinds and _is_null(value) and not place.takes_text(value):
@@ -94,7 +94,7 @@ def _is_null(text: str) -> bool:
     return text.strip().lower() in ("null", "none")
 
 
-def _is_left_out(key: str, value: object, owner: Place) -> bool:
+def _is_left_out(key: str, value: object, owner: SchemaPlace) -> bool:
     """Return whether the value of an optional field only stands for having none."""
     if key not in owner.fields or key in owner.required:
         return False
@@ -103,7 +103,7 @@ def _is_left_out(key: str, value: object, owner: Place) -> bool:
     return value is None and "null" not in owner.field(key).kinds
 
 
-def _converted(value: Any, place: Place) -> Any:
+def _converted(value: Any, place: SchemaPlace) -> Any:
     """Return a value of a kind that is not allowed as the one allowed value that it spells, or else unchanged."""
     if isinstance(value, str):
         try:
@@ -123,13 +123,13 @@ def _converted(value: Any, place: Place) -> Any:
     return [value] if is_item and _is_item(value, place.item(0)) else value
 
 
-def _is_item(value: object, item: Place) -> bool:
+def _is_item(value: object, item: SchemaPlace) -> bool:
     if isinstance(value, dict):  # Any other object may be a wrapper around the list, or the list by its indexes.
         return bool(item.fields) and value.keys() <= item.fields
     return kind_of(value) in item.kinds and "array" not in item.kinds
 
 
-def _as_integer(value: object, place: Place) -> object:
+def _as_integer(value: object, place: SchemaPlace) -> object:
     """Return a number such as 5.0 as an integer, where only an integer is allowed."""
     if isinstance(value, msgspec.Raw) and "number" not in place.kinds:
         number = Decimal(bytes(value).decode())

@@ -14,13 +14,13 @@ def kind_of(value: object) -> str:
     return _KINDS.get(type(value), "number")
 
 
-class Place:
+class SchemaPlace:
     """The alternatives that a schema has for one place."""
 
     def __init__(self, schemas: Iterable[Any], root: dict[str, Any]) -> None:
         self._root = root
         self.options = list(self._flatten(list(schemas)))
-        self._inner: dict[str | int | None, Place] = {}
+        self._inner: dict[str | int | None, SchemaPlace] = {}
 
     def _flatten(self, pending: list[Any]) -> Iterator[dict[str, Any]]:
         for _ in range(_MAX_OPTIONS):
@@ -73,19 +73,21 @@ class Place:
             for option in self.options
         )
 
-    def field(self, key: str) -> "Place":
+    def field(self, key: str) -> "SchemaPlace":
         """Return the place of an object's value."""
         known = key if key in self.fields else None
         if known not in self._inner:
-            self._inner[known] = Place((each for option in self.options for each in _field(option, known)), self._root)
+            self._inner[known] = SchemaPlace(
+                (each for option in self.options for each in _field(option, known)), self._root
+            )
         return self._inner[known]
 
-    def item(self, index: int) -> "Place":
+    def item(self, index: int) -> "SchemaPlace":
         """Return the place of an array's item."""
         if (index := min(index, self._longest_prefix)) not in self._inner:
             arrays = [option for option in self.options if "array" in _kinds_of(option)]
             schemas = [(_part(each, "prefixItems", list)[index:] or [each.get("items")])[0] for each in arrays]
-            self._inner[index] = Place(schemas, self._root)
+            self._inner[index] = SchemaPlace(schemas, self._root)
         return self._inner[index]
 
     @cached_property

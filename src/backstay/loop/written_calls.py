@@ -16,7 +16,7 @@ import msgspec
 from backstay.core import call_markup
 from backstay.core.call_markup import Tools
 from backstay.core.endpoint import Reply, Request
-from backstay.core.messages import AssistantMessage, Call, Text, storable
+from backstay.core.messages import AssistantMessage, Call, Reasoning, Text, ToolResult, storable
 
 MAX_MARKERS = 1000
 _CONTEXT = 400  # How many characters before a block are read to tell what it is.
@@ -27,8 +27,7 @@ _WRITTEN = (
     "If it is only an example, say so, and put it between backticks inside a sentence."
 )
 _IN_REASONING = "Your call is inside your reasoning, so nothing ran. End the reasoning first."
-_IMAGINED = "Your reply is written as a tool's result, which only a tool may give. Call one, or answer in plain words."
-_RESULT_MARKS = ("<tool_response>", "<tool_result>", "<function_results>", "<|tool_response", "[TOOL_RESULTS]")
+_RESULT_MARK = re.compile(r"</?(?:tool_response|tool_result|function_results)>|\[/?TOOL_RESULTS\]")
 
 _KEYS = "|".join(
     (*call_markup.NAME_KEYS, *call_markup.ARGUMENT_KEYS, *call_markup.ENVELOPE_KEYS, *call_markup.LABEL_KEYS)
@@ -80,8 +79,8 @@ def resolve(reply: Reply, request: Request, answer_keys: Collection[str] = ()) -
         if first.calls and is_alone and not _is_echo(text[first.start :], request):
             return _with_calls(reply, text[: first.start].strip(), first.calls)
         return _malformed(reply, _WRITTEN)
-    if text.startswith(_RESULT_MARKS):
-        return _malformed(reply, _IMAGINED)
+    if _RESULT_MARK.match(text) and not (answer_keys or reply.announces_call):
+        return _without_result_markup(reply, request)
     reasoning = message.reasoning.strip()
     if (found := list(_written(reasoning, tools))) and (last := found[-1]).end == len(reasoning):
         is_alone = len(found) == 1 and not text and (last.start == 0 or reply.announces_call)
@@ -226,6 +225,18 @@ def _is_fenced_example(text: str, start: int, first: int, last: int) -> bool:
     if _ACTING.search(lead_in):
         return False
     return bool(_SHOWING.search(lead_in) or text[last:].strip())
+
+
+def _without_result_markup(reply: Reply, request: Request) -> Reply:
+    """Return a reply that is written as a tool's result. It is an answer only if it repeats the latest real one.
+
+    An invented result is kept as reasoning, so that the model is asked to go on and not to make the call again.
+    """
+    text = _RESULT_MARK.sub("", reply.message.text).strip()
+    latest = next((each.text.strip() for each in reversed(request.messages) if isinstance(each, ToolResult)), "")
+    kept = [part for part in reply.message.parts if not isinstance(part, Text)]
+    said = Text(text) if latest and latest in text else Reasoning(reply.message.text)
+    return msgspec.structs.replace(reply, message=AssistantMessage((*kept, said), reply.message.origin))
 
 
 def _with_calls(reply: Reply, text: str, calls: list[Call]) -> Reply:
