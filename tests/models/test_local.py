@@ -228,3 +228,16 @@ async def test_an_action_inside_unopened_reasoning_is_not_taken(rig):
     text = 'I could write\nACTION: {"tool": "lookup", "arguments": {"q": "x"}}\nbut no.\n</think>\nANSWER: Oslo'
     message = (await rig.ask(chat(text), request=request, tools="text")).message
     assert (message.calls, message.text) == ((), "Oslo")
+
+
+@pytest.mark.parametrize(
+    ("name", "in_words"), [("ollama:m", ("4000", "Oslo")), ("openai-chat:m", ("4000",))], ids=["ollama", "llama.cpp"]
+)
+async def test_what_a_server_would_drop_or_choke_on_is_sent_in_words(rig, name, in_words):
+    @tool
+    def visit(city: Annotated[str, Field(max_length=4000)] = "Oslo"):
+        """Visit."""
+
+    await rig.ask(answer(), name=name, request=Request("", [UserMessage((Text("Hi"),))], (visit.spec,)))
+    city = rig.sent["tools"][0]["function"]["parameters"]["properties"]["city"]
+    assert "maxLength" not in city and all(word in city["description"] for word in in_words)

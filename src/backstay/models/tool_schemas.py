@@ -63,19 +63,28 @@ _CLAUDE = Dialect(keys=r"[\w.-]{1,64}", inlines=False)
 _GPT = Dialect(inlines=False)
 _GEMINI = Dialect(keys=_GEMINI_KEYS, inlines=False, refused=_GEMINI_REFUSES)
 _GEMINI_BY_GATEWAY = Dialect(keys=_GEMINI_KEYS, recurses=False, refused=_OPENAPI_REFUSES, is_openapi=True)
+# Ollama reads a tool into fixed fields, and drops every other keyword before the model sees it.
+_OLLAMA_KEEPS = {"title", "description", "enum", "items", "anyOf", "properties", "required"}
+_OLLAMA = Dialect(refused=frozenset(_KINDS.keys() - _OLLAMA_KEEPS | {"const", "default"}))
+# llama.cpp and vLLM may compile a tool into a grammar, which a large length or a pattern can break.
+_OWN_SERVER = Dialect(refused=frozenset({"minLength", "maxLength", "minItems", "maxItems", "pattern"}))
 _OTHER = Dialect()
 
 
 def dialect(target: Target) -> Dialect:
     """Return the dialect of a model at its provider."""
     name, vendor = target.name.lower(), target.provider.prices
+    if target.provider.local:
+        return _OLLAMA
     if vendor == "anthropic" or "claude" in name:
         return _CLAUDE
     if vendor == "google":
         return _GEMINI
     if "gemini" in name:
         return _GEMINI_BY_GATEWAY
-    return _GPT if re.match(r"(ft:|openai/)?(gpt-\d|o\d)", name) else _OTHER
+    if re.match(r"(ft:|openai/)?(gpt-\d|o\d)", name):
+        return _GPT
+    return _OTHER if target.official else _OWN_SERVER
 
 
 @dataclass(frozen=True)
