@@ -241,3 +241,9 @@ async def test_what_a_server_would_drop_or_choke_on_is_sent_in_words(rig, name, 
     await rig.ask(answer(), name=name, request=Request("", [UserMessage((Text("Hi"),))], (visit.spec,)))
     city = rig.sent["tools"][0]["function"]["parameters"]["properties"]["city"]
     assert "maxLength" not in city and all(word in city["description"] for word in in_words)
+
+
+async def test_a_copy_of_the_stand_in_for_an_empty_reply_is_no_answer(rig, tmp_path):
+    rig.server.answers = [answer(""), answer("(no answer)"), answer("Oslo")]
+    assert (await run(rig, tmp_path, "ollama:m")).output == "Oslo"
+    assert rig.sent["messages"][1]["content"] == "(no answer)"

@@ -9,8 +9,10 @@ from backstay.loop.call_endings import ended
 from backstay.loop.protocols import Bodies, RunSetup, StepPlan
 from backstay.loop.state import CallState, RunState
 from backstay.loop.state.turn_fold import CUT_OFF
+from backstay.models.wire import NO_ANSWER
 
 MAX_REMINDERS = 3
+INVENTED_RESULT = "The model wrote a result that no tool gave."
 
 
 class AnswerValidator:
@@ -35,10 +37,12 @@ class AnswerValidator:
         if reply.stop == "refusal":
             message = f"The model refused: {(reply.detail or text or 'it gave no reason')[:2000]}"
             return StepPlan([e.Reminded("Try the task again."), e.Halted("failed", "refusal", message)])
+        if reply.detail == INVENTED_RESULT:  # To ask for the call again could repeat an action.
+            return StepPlan(_remind(run, "Give your answer in plain words.", "malformed_call", INVENTED_RESULT))
         if reply.stop == "malformed":
             message = f"The tool call could not be read: {reply.detail[:2000]}"
             return StepPlan(_remind(run, f"{message}\nMake the call again, correctly.", "malformed_call", message))
-        if not text.strip():
+        if text.strip() in ("", NO_ANSWER):  # A model may copy what stands for its earlier empty reply.
             advice = "Your reply was empty. Go on with the task, or give your answer."
             return StepPlan(
                 _remind(run, advice, "empty_answer", "The model's answer was empty. Resume the run to ask again.")

@@ -16,7 +16,8 @@ import msgspec
 from backstay.core import call_markup
 from backstay.core.call_markup import Tools
 from backstay.core.endpoint import Reply, Request
-from backstay.core.messages import AssistantMessage, Call, Reasoning, Text, ToolResult, storable
+from backstay.core.messages import AssistantMessage, Call, Text, ToolResult, storable
+from backstay.loop.validation import INVENTED_RESULT
 
 MAX_MARKERS = 1000
 _CONTEXT = 400  # How many characters before a block are read to tell what it is.
@@ -228,15 +229,13 @@ def _is_fenced_example(text: str, start: int, first: int, last: int) -> bool:
 
 
 def _without_result_markup(reply: Reply, request: Request) -> Reply:
-    """Return a reply that is written as a tool's result. It is an answer only if it repeats the latest real one.
-
-    An invented result is kept as reasoning, so that the model is asked to go on and not to make the call again.
-    """
+    """Resolve a reply that is written as a tool's result. It is an answer only if it repeats the latest real one."""
     text = _RESULT_MARK.sub("", reply.message.text).strip()
     latest = next((each.text.strip() for each in reversed(request.messages) if isinstance(each, ToolResult)), "")
+    if not latest or latest not in text:
+        return _malformed(reply, INVENTED_RESULT)
     kept = [part for part in reply.message.parts if not isinstance(part, Text)]
-    said = Text(text) if latest and latest in text else Reasoning(reply.message.text)
-    return msgspec.structs.replace(reply, message=AssistantMessage((*kept, said), reply.message.origin))
+    return msgspec.structs.replace(reply, message=AssistantMessage((*kept, Text(text)), reply.message.origin))
 
 
 def _with_calls(reply: Reply, text: str, calls: list[Call]) -> Reply:
