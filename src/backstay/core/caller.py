@@ -61,8 +61,9 @@ def caller_of(given: Caller | str) -> Caller:
 
 @dataclass(frozen=True)
 class RunInfo(Generic[C]):
-    """The facts that a run was started with. They are the same whenever the run continues, in any process.
+    """The facts about a run, which are the same in any process.
 
+    `agent` is the one that has the run now, and `context` has the changes that its tools have made so far.
     A subagent's run has a `parent` and a thread of its own. `root_thread` is the same for the whole tree.
     """
 
@@ -79,6 +80,7 @@ class RunInfo(Generic[C]):
 class ToolContext(Generic[C]):
     """What a tool may know about its call. Declare a parameter of this type to get it.
 
+    `context` is this call's own copy. If the call is not a read and succeeds, its changes are stored with its result.
     `idempotency_key` is the same for every attempt at the call. Pass it to services that accept one.
     `approved_digest` is the digest of the `BoundPreview` that a person approved for this call, or None.
     """
@@ -98,6 +100,8 @@ class ToolContext(Generic[C]):
     )
     # When the call was first started, for a reconcile function. 0 during that first attempt.
     first_started_at: float = field(default=0, repr=False, compare=False)
+    # The JSON of `context` as the call got it, if a change to that copy is to be kept.
+    context_before: str = field(default="", repr=False, compare=False)
 
     def record(self, *, target: str, before: Any = None) -> Awaitable[None]:
         """Save what the tool's undo function will need, as JSON. Call it before the effect.

@@ -3,7 +3,7 @@
 import copy
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -97,10 +97,14 @@ class _ClientArguments(Arguments):
         return ""
 
 
-def checked_client_tools(agent: Agent, given: Iterable[ClientTool | Mapping[str, Any]]) -> tuple[ToolSpec, ...]:
-    """Return a run's client tools as they are stored. Raise `InvalidInput` if one is unfit, or would shadow a tool."""
+def checked_client_tools(team: Sequence[Agent], given: Iterable[ClientTool | Mapping[str, Any]]) -> tuple[ToolSpec, ...]:
+    """Return a run's client tools as they are stored. Raise `InvalidInput` if one is unfit, or would shadow a tool.
+
+    `team` is the run's agent, and then those that it can hand off to. Each that has `ClientTools` is offered them.
+    """
+    agent = team[0]
     tools = inputs.listed(given, MAX_CLIENT_TOOLS + 1)
-    if tools and not any(isinstance(each, ClientTools) for each in agent.toolsets):
+    if tools and not any(isinstance(each, ClientTools) for member in team for each in member.toolsets):
         raise InvalidInput(
             f"Agent {agent.name!r} takes no client tools. To allow them, add ClientTools() to its tools."
         )
@@ -108,8 +112,10 @@ def checked_client_tools(agent: Agent, given: Iterable[ClientTool | Mapping[str,
         raise InvalidInput(f"There are too many client tools; the limit is {MAX_CLIENT_TOOLS}. Offer fewer.")
     specs: dict[str, ToolSpec] = {}
     for spec in map(_spec, tools):
-        if spec.name in specs or spec.name in _RUNTIME_TOOLS or agent.find_tool(spec.name):
-            raise InvalidInput(f"Agent {agent.name!r} already has a tool named {spec.name!r}. Rename the client's.")
+        owner = next((member for member in team if member.find_tool(spec.name)), None)
+        if spec.name in specs or spec.name in _RUNTIME_TOOLS or owner:
+            name = (owner or agent).name
+            raise InvalidInput(f"Agent {name!r} already has a tool named {spec.name!r}. Rename the client's.")
         specs[spec.name] = spec
     return tuple(specs.values())
 

@@ -67,7 +67,7 @@ async def start(
         group,
         notify=tuple(settings.callbacks),
         skill=skill,
-        client_tools=checked_client_tools(agent, client_tools),
+        client_tools=checked_client_tools(list(agent.team(settings.agents).values()), client_tools),
         definition=agent.stored_version,
         terms=engine.dispatcher.terms,
         screened=handoffs.screened_points(agent, settings.agents),

@@ -325,10 +325,14 @@ class HandoffMade(EntryBody, frozen=True, tag="handed_off"):
 
 
 class ContextChanged(EntryBody, frozen=True, tag="context_changed"):
-    """A write has changed the run's context to this JSON. It is committed with the call's result."""
+    """A write has changed the run's context to this JSON. It is committed with the call's result.
+
+    `before` is the context that the call began with. It is set only until the entry joins a draft.
+    """
 
     call: str
     context: str
+    before: str = ""
 
 
 class MessageRead(EntryBody, frozen=True, tag="heard"):

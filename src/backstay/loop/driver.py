@@ -161,7 +161,7 @@ class Driver:
 
         if self._setup.observer:
             plan = self._setup.observer.planned(run, plan)
-        self._draft.add(self._run_id, *plan.bodies)
+        self._draft.add(self._run_id, *self._setup.context.merged(plan.bodies, run.context))
         self._draft.caps.update(plan.caps)
         if plan.effect:
             self._staged[plan.key] = (plan, self._draft.state.head)
@@ -367,7 +367,7 @@ class Driver:
             call = run.call(finished.key)
             is_awaited = call is not None and not isinstance(call.phase, AwaitingApproval | AwaitingResult | Resolved)
         if is_awaited:
-            self._draft.add(self._run_id, *finished.bodies)
+            self._draft.add(self._run_id, *self._setup.context.merged(finished.bodies, run.context))
 
     async def _idle(self, step: d.Idle) -> None:
         for key, effect in self._in_flight.items():

@@ -280,8 +280,8 @@ class CallExecutor:
             asyncio.run_coroutine_threadsafe(saving, loop).result()
             return DONE
 
-        own_copy = self._setup.context.copy_for(tool)
-        return context_for(self._setup.run, call, own_copy, _report=report, thread_notes=notes, save_changes=save)
+        own_copy, before = self._setup.context.copy_for(tool)
+        return context_for(self._setup.run, call, own_copy, context_before=before, _report=report, thread_notes=notes, save_changes=save)
 
     def _wrapped_call(
         self,

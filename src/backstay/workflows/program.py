@@ -5,6 +5,7 @@ one commit. If that draft is dropped, the next one nearly always has the same re
 not, the function starts again.
 """
 
+import dataclasses
 import functools
 import traceback
 
@@ -54,6 +55,10 @@ class WorkflowProgram:
 
     async def advance(self, committed: State, draft: Draft) -> Bodies:
         """Give the function the results that it has not had, and return the entries for what it does next."""
+        if self._draft is None and self._execution is None:
+            # The function starts again after a wait, and must find the same context whatever its calls have changed.
+            context = inputs.read_context(self._workflow, draft.state.runs[self._run.id].submitted.context)
+            self._run = dataclasses.replace(self._run, context=context)
         if draft is not self._draft:
             await self._follow(committed, draft)
         self._take_from_draft()
