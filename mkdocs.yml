@@ -55,6 +55,7 @@ nav:
           - guides/runs.md
           - guides/events.md
           - guides/subagents.md
+          - guides/handoffs.md
       - Stay in control:
           - guides/approvals.md
           - guides/overtaking.md
@@ -100,6 +101,7 @@ nav:
           - reference/runs.md
           - reference/events.md
           - reference/subagents.md
+          - reference/handoffs.md
       - Stay in control:
           - reference/approvals.md
           - reference/overtaking.md

@@ -1,9 +1,10 @@
+import asyncio
 from typing import Annotated
 
 import pydantic
 import pytest
 
-from backstay import Deferred, Hook, ToolContext, ToolError, tool
+from backstay import Deferred, Flow, Hook, ToolContext, ToolError, tool, workflow
 from backstay.testing import call
 from tests.engine.stage import outcomes, results, scripted
 
@@ -110,3 +111,33 @@ def test_the_caller_is_not_shown_a_context_that_hooks_have_not_seen(rt):
     run = rt.run(agent, "Go", context={}, caller="ann")
     assert (run.context, run.json_context) == ({"card": "four-two"}, None)
     assert "four-two" not in rt.as_caller("ann").export(run.thread)
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_workflows_overlapping_writes_lose_no_change_and_it_keeps_its_first_context(rt, counts):
+    entered = []
+
+    @tool
+    async def note(ctx: ToolContext, item: str):
+        """Note an item."""
+        entered.append(item)
+        while len(entered) < 2:
+            await asyncio.sleep(0.001)
+        ctx.context["items"].append(item)
+        ctx.context[item] = True
+        ctx.context["count"] += counts
+
+    @workflow
+    async def both(flow: Flow) -> int:
+        await asyncio.gather(flow.call(note, item="a"), flow.call(note, item="b"))
+        await flow.ask(f"Go on with {flow.info.context}?")
+        return len(flow.info.context["items"])
+
+    run = rt.run(both, None, context={"items": [], "count": 0})
+    if counts:
+        assert (run.reason, "context.count" in run.message) == ("context", True)
+        return
+    rt.answer(run.approvals[0].id, "yes", by="ops")
+    context = rt.wait(run).context
+    assert (sorted(context.pop("items")), context) == (["a", "b"], {"a": True, "b": True, "count": 0})
+    assert rt.get(run).output == 0

@@ -5,7 +5,11 @@ import pytest
 from backstay import (
     Agent,
     Budget,
+    ClientTool,
+    ClientTools,
+    Deferred,
     DefinitionError,
+    Flow,
     Hook,
     InvalidInput,
     Model,
@@ -15,9 +19,11 @@ from backstay import (
     ToolContext,
     events,
     tool,
+    workflow,
 )
 from backstay.evaluation import Case, evaluate
-from backstay.testing import ScriptedModel, Turn, call, crash_test
+from backstay.memory import Memory, Scope
+from backstay.testing import ScriptedModel, Turn, call, crash_test, override
 from tests.engine.stage import outcomes, results
 
 TO_BILLING, TO_TRIAGE = call("transfer_to_billing"), call("transfer_to_triage")
@@ -314,3 +320,51 @@ def test_the_entry_agents_request_hooks_cover_a_run_that_the_next_agent_makes(rt
     mask = Hook("request", lambda text: Replace(text.replace("Ann", "X")))
     assert rt.run(member("triage", TO_BILLING, hooks=[mask], handoffs=[billing]), "I am Ann").output == "Done"
     assert [each.model.requests[0].messages[0].text for each in (billing, inner)] == ["I am X", "About X"]
+
+
+def test_the_agent_that_is_handed_the_run_may_wait_for_a_result_or_for_the_client(rt):
+    def file_claim() -> Deferred[int]:
+        """File a claim."""
+        return Deferred(key="claim")
+
+    billing = member("billing", call(file_claim), call("paint"), "Done", tools=[file_claim, ClientTools()])
+    triage = member("triage", TO_BILLING, handoffs=[billing])
+    with pytest.raises(InvalidInput, match="'billing' already has"):
+        rt.run(triage, "Go", client_tools=[ClientTool("file_claim", "File.")])
+    run = rt.run(triage, "Go", client_tools=[ClientTool("paint", "Paint.")])
+    with pytest.raises(InvalidInput, match="integer"):
+        rt.resolve("claim", "many")
+    rt.resolve("claim", 3)
+    rt.resolve(rt.wait(run).waits[0].key, "red")
+    assert rt.wait(run).output == "Done"
+
+
+def test_a_run_with_a_handoff_can_be_played_again_as_a_script(rt):
+    helper = member("helper", TO_BILLING, handoffs=[member("billing", "Helped")])
+    boss = member(
+        "boss", call("helper", task="Go"), call("transfer_to_back"), tools=[helper], handoffs=[member("back", "Done")]
+    )
+    recorded = ScriptedModel.from_run(rt, rt.run(boss, "Go"))
+    with override(model=recorded):
+        run = rt.run(boss, "Go")
+    assert (run.output, results(rt, run)[0].text, len(recorded.requests)) == ("Done", "Helped", 5)
+
+
+def test_a_workflow_may_run_agents_that_hand_off_but_takes_no_handoff(rt):
+    triage = member("triage", TO_BILLING, handoffs=[member("billing", "Done")])
+
+    @workflow
+    async def serve(flow: Flow, prompt: str) -> str:
+        return await flow.run(triage, prompt)
+
+    assert rt.run(serve, "Go").output == "Done"
+    with pytest.raises(DefinitionError, match="is a workflow"):
+        member("triage", handoffs=[serve])
+
+
+def test_the_agent_that_is_handed_the_run_recalls_its_own_memory(rt):
+    billing = member("billing", "Done", memory=Memory())
+    rt.memory.add("Ann pays by invoice.", scope=Scope(caller="ann"))
+    triage = member("triage", TO_BILLING, handoffs=[billing])
+    rt.run(triage, "Where is my invoice?", caller="ann")
+    assert ["pays by invoice" in repr(each.model.requests) for each in (triage, billing)] == [False, True]

@@ -72,6 +72,7 @@ def scripted(name, *script, tools=(look, refund, ask_user), **settings):
 
 
 first = Turn("Let me look.", [call(look, order=7, note="long " * 2000)], reasoning="An order, then.")
+BACK = scripted("back", "", "Back here.", "Still back.")
 AGENTS = {
     agent.name: agent
     for agent in (
@@ -82,6 +83,7 @@ AGENTS = {
         scripted("wary", call("paint", colour="red"), echo, tools=[ClientTools()], approval="writes"),
         scripted("claims", call("file_claim", order="7"), echo, tools=[claim_tool()]),
         scripted("napper", call(sleep, seconds=0.1), call(sleep, seconds=DAY), tools=[sleep]),
+        scripted("front", call("transfer_to_back"), "", "", "Front again.", handoffs=[BACK]),
         scripted("judge", {"score": 4}, output=Verdict),
         Agent("slow", model=Slow(["one two three four five six seven"])),
         scripted("broken", ModelError("The model is gone.")),
@@ -336,3 +338,11 @@ def test_the_stream_stays_open_through_a_short_sleep_but_not_a_long_one(front):
     waiting = front("napper", "Rest")
     assert interrupt_of(waiting)["reason"] == "backstay:time"
     assert [text[:18] for role, text in said(waiting) if role == "tool"] == ["The time has come."]
+
+
+def test_a_handoff_is_a_custom_event_and_the_other_agent_keeps_the_thread(front):
+    done = front("front", "Hello")
+    handed = [(each["name"], each["value"]) for each in done["events"] if each["type"] == "CUSTOM"]
+    assert (handed, said(done)[-1]) == ([("handoff", {"agent": "back", "by": "front"})], ("assistant", "Back here."))
+    assert said(front("front", "More"))[-1] == ("assistant", "Still back.")
+    assert said(front("front", "Start over", forwardedProps={"restart": True}))[-1] == ("assistant", "Front again.")

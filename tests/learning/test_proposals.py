@@ -299,3 +299,15 @@ def test_the_runtime_takes_only_a_learning_and_allows_it_without_undo(store):
         Runtime(store, learning=True)
     with Runtime(store, learning=Learning(), undo=Undo(files=False)) as rt:
         assert rt.learning.enabled
+
+
+def test_a_model_function_is_asked_for_the_proposer_as_for_the_run_that_it_learns_from(shop):
+    asked = set()
+
+    def choose(run):
+        asked.add((run.agent, run.caller.id, run.context["shop"]))
+        return ScriptedModel(lambda request: clerk(request) if request.agent == "desk" else {"applicable": False})
+
+    with shop.open(shop.agent().replace(model=choose), model=None) as rt:
+        proposal = propose(shop, rt, caller="ann", context={"shop": "acme"})
+    assert (proposal.status, asked) == ("skipped", {("desk", "ann", "acme")})

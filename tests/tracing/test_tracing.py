@@ -346,3 +346,14 @@ def test_an_overtaking_run_and_its_withdrawal_are_traced(otlp):
     _, second = otlp.named("invoke_agent desk")
     assert second["backstay.run.overtakes"] is True
     assert otlp.below(second) == ["chat claude", "execute_tool withdraw_pending_call", "chat claude"]
+
+
+def test_each_agent_of_a_handoff_has_its_own_span_in_one_trace(otlp):
+    otlp.host("""
+        rt.run(agent("triage", call("transfer_to_billing"), handoffs=[agent("billing", "", "Done")]), "Go")
+        rt.close()
+    """)
+    (triage,), (billing,) = otlp.named("invoke_agent triage"), otlp.named("invoke_agent billing")
+    assert (triage["backstay.run.status"], triage["backstay.handoff.agent"]) == ("handed_off", "billing")
+    assert (billing["backstay.run.status"], billing.trace_id) == ("completed", triage.trace_id)
+    assert otlp.below(billing) == ["chat claude"] and "execute_tool transfer_to_billing" in otlp.below(triage)

@@ -97,7 +97,9 @@ class _ClientArguments(Arguments):
         return ""
 
 
-def checked_client_tools(team: Sequence[Agent], given: Iterable[ClientTool | Mapping[str, Any]]) -> tuple[ToolSpec, ...]:
+def checked_client_tools(
+    team: Sequence[Agent], given: Iterable[ClientTool | Mapping[str, Any]]
+) -> tuple[ToolSpec, ...]:
     """Return a run's client tools as they are stored. Raise `InvalidInput` if one is unfit, or would shadow a tool.
 
     `team` is the run's agent, and then those that it can hand off to. Each that has `ClientTools` is offered them.

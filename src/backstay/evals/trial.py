@@ -188,7 +188,10 @@ class TrialRun:
         gate = TrialGate(setup.gate, self._replay, functools.partial(self._is_inside, setup), self._halt)
         sources = setup.sources if self.start.added is None else [recorded_context]
         others = ReplayedRuns(self.engine.store, setup.run.thread)
-        return dataclasses.replace(setup, gate=gate, sources=sources, wrapper=NoWrapper(), others=others)
+        on_takeover = setup.takeover_sources if self.start.added is None else ()
+        return dataclasses.replace(
+            setup, gate=gate, sources=sources, takeover_sources=on_takeover, wrapper=NoWrapper(), others=others
+        )
 
     @functools.cached_property
     def _replay(self) -> Replay:

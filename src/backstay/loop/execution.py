@@ -281,7 +281,15 @@ class CallExecutor:
             return DONE
 
         own_copy, before = self._setup.context.copy_for(tool)
-        return context_for(self._setup.run, call, own_copy, context_before=before, _report=report, thread_notes=notes, save_changes=save)
+        return context_for(
+            self._setup.run,
+            call,
+            own_copy,
+            context_before=before,
+            _report=report,
+            thread_notes=notes,
+            save_changes=save,
+        )
 
     def _wrapped_call(
         self,

@@ -13,7 +13,7 @@ from backstay.core.endpoint import Discovering, Endpoint, OnDelta, Reply, Reques
 from backstay.core.errors import ContextOverflow, ModelError
 from backstay.core.hooks import Replace, Stop, points_of
 from backstay.core.log import log
-from backstay.core.messages import Call, Message, Part, storable, text_of
+from backstay.core.messages import Call, Document, Message, Part, storable, text_of
 from backstay.core.output import SUBMIT
 from backstay.core.redact import redact
 from backstay.journal import clock
@@ -82,7 +82,13 @@ class ModelStep:
             templates=instructions.templates,
             notes=notes or None,
         )
-        return StepPlan([started])
+        return StepPlan([started, *await self._recalled_on_takeover(run)])
+
+    async def _recalled_on_takeover(self, run: RunState) -> Bodies:
+        """Return what an agent remembers about a prompt that was read before it was handed the run."""
+        sources = self._setup.takeover_sources if run.read_numbers else ()
+        found = [each for source in sources for each in await source(run.title or "", first=True)]
+        return [e.NoticeAdded(each.quoted()) for each in found if isinstance(each, Document)]
 
     async def plan_reading(self, run: RunState) -> StepPlan:
         """Plan reading the oldest message of the inbox, with the hooks' rulings and what the sources add to it."""

@@ -326,6 +326,8 @@ class RunSetup:
     context: RunContext
     # What each `Started` entry of the run says about its agent.
     started: e.Started
+    # Those of the `sources` that an agent which is handed the run asks about its prompt.
+    takeover_sources: Sequence[ContextSource] = ()
     program: Program | None = None
 
 

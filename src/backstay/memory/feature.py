@@ -28,7 +28,7 @@ def register(engine: Engine) -> None:
 
 def _add_memory(backend: MemoryBackend, setup: RunSetup) -> RunSetup:
     if sources := backend.sources(setup.agent, setup.run):
-        setup = dataclasses.replace(setup, sources=[*setup.sources, *sources])
+        setup = dataclasses.replace(setup, sources=[*setup.sources, *sources], takeover_sources=sources)
     record = backend.at_end(setup.agent, setup.run)
     return with_end_hook(setup, record) if record else setup
 

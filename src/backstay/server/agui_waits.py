@@ -17,7 +17,7 @@ _INTERRUPT = "wait:"
 
 def offered_tools(agent: Agent, tools: Sequence[ui.Tool] | None) -> list[ClientTool]:
     """Return the front end's tools, or none if the agent does not take any. Many front ends always send theirs."""
-    if not any(isinstance(each, ClientTools) for each in agent.toolsets):
+    if not any(isinstance(each, ClientTools) for member in agent.team().values() for each in member.toolsets):
         return []
     return [ClientTool(each.name, each.description, each.parameters) for each in tools or ()]
 
