@@ -364,7 +364,7 @@ def test_a_workflow_may_run_agents_that_hand_off_but_takes_no_handoff(rt):
 
 def test_the_agent_that_is_handed_the_run_recalls_its_own_memory(rt):
     billing = member("billing", "Done", memory=Memory())
-    rt.memory.add("Ann pays by invoice.", scope=Scope(caller="ann"))
+    rt.memory.add("Ann pays by invoice.", scope=Scope(caller="ann", agent="billing"))
     triage = member("triage", TO_BILLING, handoffs=[billing])
     rt.run(triage, "Where is my invoice?", caller="ann")
     assert ["pays by invoice" in repr(each.model.requests) for each in (triage, billing)] == [False, True]
