@@ -20,6 +20,7 @@ from backstay import (
     tool,
     workflow,
 )
+from backstay.journal.postgres.batch import WriteBatch
 from backstay.testing import ScriptedModel, call
 from tests.waiting import until
 from tests.waits.claims import DAY, claim_tool, clerk, echo
@@ -322,3 +323,21 @@ def test_a_workflow_goes_on_waiting_after_an_early_result_of_the_wrong_type(rt):
     run = rt.run(count, "parcels")
     assert "integer" in run.waits[0].rejected
     assert (rt.resolve("parcels", 3), rt.wait(run).output) == ("delivered", 3)
+
+
+def test_no_wait_takes_the_store_wide_lock(runtime, postgres_store, monkeypatch):
+    named, lock = [], WriteBatch.lock
+
+    def noted(batch, owner):
+        named.extend(task.locks for task in batch._tasks)
+        lock(batch, owner)
+
+    agent = clerk()
+    rt = runtime(agent, store=postgres_store)
+    monkeypatch.setattr(WriteBatch, "lock", noted)
+    rt.resolve("claim-1", {"paid": True})
+    kept, delivered, late = (rt.run(agent, f"claim {order}") for order in (1, 2, 3))
+    rt.cancel(late)
+    assert [rt.resolve(key, {"paid": True}) for key in ("claim-2", "claim-3")] == ["delivered", "late"]
+    assert (kept.output, rt.wait(delivered).output) == (PAID, PAID)
+    assert named and None not in named

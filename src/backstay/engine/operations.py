@@ -222,7 +222,8 @@ async def resolve(engine: Engine, delivery: Delivery) -> Resolution:
         return resolution, _woken_root(engine, change, run) if run else None
 
     async def accept() -> Resolution:
-        resolution, woken = await engine.writer.change((seen and seen.thread) or None, write)
+        key_lock = waits.lock_name(delivery.tenant, delivery.key)
+        resolution, woken = await engine.writer.change((seen and seen.thread) or None, write, locks=[key_lock])
         if woken:
             engine.dispatcher.assign(*woken)
         return resolution

@@ -55,8 +55,6 @@ def resolve(
     `shape_of` gives the type of the result by its run and tool, if this process has the tool.
     """
     db, resolved = change.db, delivery.resolved
-    if (seen := waits.find(db, delivery.tenant, delivery.key)) and seen.thread:
-        change.state(seen.thread)  # A driver locks its thread and then the key, so this keeps the same order.
     row = waits.lock(db, delivery.tenant, delivery.key)
     deferred = waits.deferral(db, row)[0] if row.run else None
     _check_resolver(db, row, deferred, resolved.by)

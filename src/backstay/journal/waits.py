@@ -1,7 +1,7 @@
 """The index of deferred calls by their keys, and the results that came before their calls.
 
-A key has one row in its tenant, and whoever changes a wait locks that row. So a result that races its wait, or
-another result, is delivered exactly once.
+A key has one row in its tenant, and whoever changes a wait takes the key's lock. So a result that races its wait,
+or another result, is delivered exactly once.
 """
 
 from typing import Literal, NamedTuple, TypeAlias
@@ -15,7 +15,7 @@ from backstay.journal.threads import entry_at
 
 KEEP_SECONDS = 7 * 24 * 3600
 MAX_KEPT = 8
-# unused: the row only holds the lock. open: a call waits. resolved: it has had its result.
+# unused: the key has no row. open: a call waits. resolved: it has had its result.
 # closed: its wait ended without a result. kept: a result waits for a call.
 KeyStatus: TypeAlias = Literal["unused", "open", "resolved", "closed", "kept"]
 
@@ -49,12 +49,15 @@ def find(db: Connection, tenant: str, key: str) -> WaitRecord | None:
     return WaitRecord(*row) if row else None
 
 
+def lock_name(tenant: str, key: str) -> str:
+    """Return the name of a key's lock, for a write that knows beforehand that it needs it."""
+    return f"wait\n{tenant}\n{key}"
+
+
 def lock(db: Connection, tenant: str, key: str) -> WaitRecord:
-    """Return a key's row, which no other write can change until this one ends. It is added if there is none."""
-    query = f"""INSERT INTO waits (tenant, key, status, run, thread, position) VALUES (?, ?, 'unused', '', '', 0)
-                ON CONFLICT (tenant, key) DO UPDATE SET status = waits.status RETURNING {_COLUMNS}"""
-    (row,) = db.execute(query, (tenant, key))
-    return WaitRecord(*row)
+    """Return a key's row, which no other write can change until this one ends. It is "unused" if there is none."""
+    db.lock(lock_name(tenant, key), table="waits")
+    return find(db, tenant, key) or WaitRecord(tenant, key, "unused", "", "", 0, None, None)
 
 
 def assign(db: Connection, row: WaitRecord, status: KeyStatus, thread: str, entry: Entry) -> None:
@@ -74,6 +77,7 @@ def keep(db: Connection, row: WaitRecord, result: CallResolved) -> None:
 
 def settle(db: Connection, tenant: str, key: str, status: KeyStatus, thread: str, position: int) -> None:
     """Set a key's status, if the key is still that of the `CallDeferred` at this position."""
+    db.lock(lock_name(tenant, key), table="waits")
     query = "UPDATE waits SET status = ? WHERE tenant = ? AND key = ? AND thread = ? AND position = ?"
     db.execute(query, (status, tenant, key, thread, position))
 
@@ -110,6 +114,6 @@ def drop_expired(db: Connection) -> None:
 
 
 def _put(db: Connection, row: WaitRecord) -> None:
-    query = """UPDATE waits SET status = ?, run = ?, thread = ?, position = ?, result = ?, expires = ?
-               WHERE tenant = ? AND key = ?"""
-    db.execute(query, (*row[2:], row.tenant, row.key))
+    changed = ", ".join(f"{name} = excluded.{name}" for name in WaitRecord._fields[2:])
+    query = f"INSERT INTO waits VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (tenant, key) DO UPDATE SET {changed}"
+    db.execute(query, row)

@@ -82,6 +82,15 @@ class Draft:
         # The `CallDeferred` entries. Saving one may append more entries, which `state` then lacks.
         self.deferrals: list[e.Entry] = []
 
+    @property
+    def locks(self) -> list[str]:
+        """The locks that saving it takes: that of its thread, and those of the keys that it claims."""
+        locks = [self.state.thread]
+        for entry in self.deferrals:
+            if isinstance(entry.body, e.CallDeferred) and (run := self.state.run(entry.run)):
+                locks.append(waits.lock_name(run.submitted.caller.tenant or "", entry.body.key))
+        return locks
+
     def add(self, run_id: str, *bodies: e.EntryBody) -> None:
         """Add these entries of a run, and fold them. Nothing is written until `save`."""
         for body in bodies:

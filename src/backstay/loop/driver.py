@@ -260,7 +260,7 @@ class Driver:
                 threads.set_owner(db, draft.state.key, None)
 
         try:
-            await self._store.write(commit, locks=[draft.state.thread])
+            await self._store.write(commit, locks=draft.locks)
         except WriteConflict:
             self._is_stale = True
             return
