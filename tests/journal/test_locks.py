@@ -9,7 +9,7 @@ import pytest
 
 from backstay import Caller, Memory, Runtime, SpendLimit, tool
 from backstay.journal import entries as e
-from backstay.journal import ledger, runs, threads
+from backstay.journal import ledger, runs, threads, waits
 from backstay.journal.postgres.batch import WriteBatch
 from backstay.journal.postgres.session import PostgresConnection
 from backstay.journal.records import Records
@@ -86,17 +86,20 @@ def first(db):
     runs.requested(db, "request")
     NOTES.put(db, "", "of a", "", thread="a")
     remembering("ann")(db)
+    waits.lock(db, "", "key")
     charging("acme", 1, ALL)(db)
 
 
 @pytest.mark.parametrize(
-    ("locks", "work", "waits"),
+    ("locks", "work", "is_blocked"),
     [
         pytest.param(["b"], lambda db: threads.find(db, "b"), False, id="another thread"),
         pytest.param(["new"], lambda db: threads.create(db, "new", ANN, 0), False, id="a new thread"),
         pytest.param(["b"], charging("other", 1, ALL), False, id="a limit that both share"),
         pytest.param(["b"], remembering("bob"), False, id="another scope's memory"),
         pytest.param(["b"], lambda db: NOTES.put(db, "", "of b", "", thread="b"), False, id="its own record"),
+        pytest.param(["b"], lambda db: waits.lock(db, "", "other"), False, id="another wait"),
+        pytest.param(["b"], lambda db: waits.lock(db, "", "key"), True, id="the same wait"),
         pytest.param(None, lambda db: None, True, id="no lock named"),
         pytest.param(["a"], lambda db: None, True, id="the same thread"),
         pytest.param(["child of a"], lambda db: None, True, id="its subagent"),
@@ -110,16 +113,20 @@ def first(db):
         pytest.param(["b"], lambda db: threads.delete(db, threads.find(db, "b")), True, id="a deletion"),
     ],
 )
-async def test_a_write_waits_only_for_what_it_touches(stores, postgres_server, locks, work, waits):
+async def test_a_write_waits_only_for_what_it_touches(stores, postgres_server, locks, work, is_blocked):
     one, other = stores
     blocked = f"""SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
                   WHERE NOT granted AND application_name LIKE 'backstay {other.owner} %'"""
-    await one.write(remembering("first"))
     async with paused(one, first, ["a", "request", "note\n\nof a"]) as held:
         second = asyncio.create_task(other.write(work, locks=locks))
         await asyncio.to_thread(until, lambda: second.done() or postgres_server.execute(blocked))
-        assert second.done() != waits
+        assert second.done() != is_blocked
     await asyncio.gather(held, second)
+
+
+async def test_opening_a_store_waits_for_no_write(stores, connect):
+    async with paused(stores[0], lambda db: threads.find(db, "a"), ["a"]):
+        await asyncio.wait_for(connect(), 60)
 
 
 async def test_a_write_that_is_begun_again_happens_once(stores):

@@ -33,7 +33,7 @@ async def create(engine: Engine, who: Caller, id: str | None, earlier: Iterable[
         if messages:
             change.add(thread, "", [e.Imported(messages)])
 
-    await engine.writer.change(None, write)
+    await engine.writer.change(None, write, locks=[thread])
     return thread
 
 

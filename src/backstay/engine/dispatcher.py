@@ -230,7 +230,7 @@ class Dispatcher:
             return self.claims.claim(change, thread=thread, run_id=run_id, is_placed=is_placed, is_open=self.is_open)
 
         try:
-            state, is_ours, hold = await self._writer.change(thread, claim, durable=False)
+            state, is_ours, hold = await self._writer.change(thread, claim, durable=False, locks=[run_id])
             self.claims.unreadable.pop(thread, None)
             feed.fail(ThreadBusy(holds.JOB_MESSAGE) if hold and state.job else None)
             if hold:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal, Self, TypeVar, cast
 
 from backstay.core.caller import NOBODY, Caller, caller_of
@@ -95,10 +95,10 @@ class Service:
         engine = await self._opener.engine()
         return await engine.store.read(work)
 
-    async def _write(self, work: Callable[[Connection], T]) -> T:
+    async def _write(self, work: Callable[[Connection], T], *, locks: Collection[str] | None = None) -> T:
         """Call a function in a write transaction, and return its result. Entries go through `engine.writer`."""
         engine = await self._opener.engine()
-        return await engine.store.write(work)
+        return await engine.store.write(work, locks=locks)
 
     def _tenant(self, given: str | None) -> str:
         """Return the tenant to act in, or "" for none. The host may name any, and a caller only their own."""

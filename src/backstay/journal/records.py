@@ -48,7 +48,8 @@ class Records(Generic[V]):
     def get(self, db: Connection, tenant: str, id: str) -> V | None:
         """Return the value with this id, or None."""
         query = "SELECT value FROM records WHERE kind = ? AND id = ? AND tenant = ?"
-        row = db.execute(query, (self.kind, id, tenant)).fetchone()
+        known, key = db.prefetched.get("records", {}), (self.kind, id, tenant)
+        row = known[key] if key in known else db.execute(query, key).fetchone()
         return self._decode(row[0]) if row else None
 
     def remove(self, db: Connection, tenant: str, id: str) -> bool:

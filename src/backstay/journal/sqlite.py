@@ -10,9 +10,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, TypeVar, TypeVarTuple
 
 from backstay.core.errors import RuntimeUnavailable, StoreDamaged, StoreError, StoreFull, StoreTooNew
@@ -20,7 +19,7 @@ from backstay.journal import clock, clock_floor, location, runs, threads
 from backstay.journal.overwrites import close_unused_descriptors, descriptors_lock
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import APPLICATION_ID, MIGRATIONS, in_use_by_older
-from backstay.journal.store import Connection, ThreadChange
+from backstay.journal.store import Connection
 from backstay.journal.store_files import StoreFiles
 from backstay.journal.store_tasks import CLOSED, StoreTask, deliver
 
@@ -38,7 +37,7 @@ _READERS_PATIENCE_MS = 10_000
 class SqliteConnection(sqlite3.Connection):
     """A `Connection` to SQLite. Give it to `sqlite3.connect` as the `factory`."""
 
-    prefetched: Mapping[str, Any] = MappingProxyType({})
+    prefetched: dict[str, dict[Any, Any]] = {}  # noqa: RUF012 (It stays empty.)
 
     def lock(self, name: str | None, *, table: str | None = None) -> None:
         """Do nothing, since SQLite's writes never overlap."""
@@ -50,7 +49,7 @@ class SqliteConnection(sqlite3.Connection):
         """Return False, since a write that runs alone gains nothing by waiting."""
         return False
 
-    def note_thread(self, key: int, change: ThreadChange) -> None:
+    def note_thread(self, key: int, *, is_scheduled: bool) -> None:
         """Do nothing, since the threads themselves are SQLite's queue."""
 
     def note_new_entries(self) -> None:

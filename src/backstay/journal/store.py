@@ -4,8 +4,7 @@ The tables are read and written by the plain functions of `threads`, `runs`, `ap
 take a `Connection`. So one transaction may span any of them, and a new kind of store need not repeat them.
 """
 
-import enum
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -23,15 +22,6 @@ class Rows(Protocol):
     def fetchone(self) -> Any: ...
 
 
-class ThreadChange(enum.Flag):
-    """What a write has done to a thread's schedule or its lease. `IDLE` is a schedule with nothing to drive."""
-
-    SCHEDULED = enum.auto()
-    IDLE = enum.auto()
-    CLAIMED = enum.auto()
-    RELEASED = enum.auto()
-
-
 class Connection(Protocol):
     """One transaction. It takes SQL in SQLite's dialect, with `?` for each parameter."""
 
@@ -39,8 +29,8 @@ class Connection(Protocol):
     def executemany(self, sql: str, parameters: Iterable[Sequence[Any]], /) -> Rows: ...
 
     @property
-    def prefetched(self) -> Mapping[str, Any]:
-        """The `ThreadRecord`, or None, of threads that were read as they were locked and have not changed since."""
+    def prefetched(self) -> dict[str, dict[Any, Any]]:
+        """What the store read as it took this write's locks, by table. A change to a table removes its entry."""
 
     def lock(self, name: str | None, *, table: str | None = None) -> None:
         """Make sure that this write has the lock of that name, or with None that it runs alone.
@@ -54,8 +44,8 @@ class Connection(Protocol):
     def defer_to_commit(self, change: Any) -> bool:
         """Offer the store a `ledger.AccountCharge` or `ledger.CapCheck`. Return whether it will see to that itself."""
 
-    def note_thread(self, key: int, change: ThreadChange) -> None:
-        """Say that this write has changed a thread's schedule or lease, so that a queue can follow."""
+    def note_thread(self, key: int, *, is_scheduled: bool) -> None:
+        """Say that this write has changed a thread's schedule, or else its lease, so that a queue can follow."""
 
     def note_new_entries(self) -> None:
         """Say that this write adds entries, which other processes may fold as soon as it commits."""

@@ -4,7 +4,7 @@ import heapq
 import json
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,7 +12,7 @@ from backstay.core.caller import Caller
 from backstay.core.errors import StoreDamaged, StoreTooNew
 from backstay.journal import clock, codec, runs
 from backstay.journal.entries import Entry
-from backstay.journal.store import LISTED, Connection, ThreadChange, matching
+from backstay.journal.store import LISTED, Connection, matching
 
 ANY_AGENT = ""
 # Stands for the agent of a run whose definition is in the store, which any runtime with a catalog can drive.
@@ -55,15 +55,19 @@ def create(
     db.lock(root or thread)
     values = (thread, caller.id, caller.tenant or "", root, now)
     insert = "INSERT INTO threads (id, caller, tenant, root, created, source) VALUES (?, ?, ?, ?, ?, ?) RETURNING key"
+    known = db.prefetched.get("threads")
     ((key,),) = db.execute(insert, (*values, source))
-    return ThreadRecord(key, *values, owner=None, run=None, agent=None, ready_at=None, head=0)
+    record = ThreadRecord(key, *values, owner=None, run=None, agent=None, ready_at=None, head=0)
+    if known:
+        db.prefetched["threads"] = known | {thread: record}
+    return record
 
 
 def find(db: Connection, thread: str) -> ThreadRecord | None:
     """Return the thread with this id, or None."""
     record: ThreadRecord | None
-    if thread in db.prefetched:
-        record = db.prefetched[thread]
+    if thread in (known := db.prefetched.get("threads", {})):
+        record = known[thread]
     else:
         row = db.execute(f"{_SELECT} WHERE id = ?", (thread,)).fetchone()
         record = ThreadRecord(*row) if row else None
@@ -78,8 +82,9 @@ def select_all(threads: Collection[str]) -> tuple[str, tuple[str]]:
 
 def ends_at(db: Connection, key: int, head: int, owner: str | None) -> bool:
     """Return whether `head` is the thread's last position and, if an owner is given, whether it has the lease."""
-    for known in db.prefetched.values():
+    for known in db.prefetched.get("threads", {}).values():
         if known and known.key == key:
+            db.lock(known.root or known.id)
             return known.head == head and (owner is None or owner == known.owner)
     query = f"SELECT coalesce(root, id) FROM threads WHERE key = ? AND {_HEAD} = ? AND (? OR owner = ?)"
     if row := db.execute(query, (key, head, owner is None, owner)).fetchone():
@@ -144,14 +149,18 @@ def backlog(db: Connection, now: float) -> list[tuple[str, str | None, int]]:
 
 def schedule(db: Connection, key: int, run: str | None, agent: str | None, ready_at: float | None) -> None:
     """Record which run or job is next on a thread, which agent it needs, and from when it can be driven."""
+    known = db.prefetched.get("threads")
     db.execute("UPDATE threads SET run = ?, agent = ?, ready_at = ? WHERE key = ?", (run, agent, ready_at, key))
-    db.note_thread(key, ThreadChange.IDLE if ready_at is None else ThreadChange.SCHEDULED)
+    _keep_prefetched(db, known, key, run=run, agent=agent, ready_at=ready_at)
+    db.note_thread(key, is_scheduled=True)
 
 
 def set_owner(db: Connection, key: int, owner: str | None) -> None:
     """Give a thread's lease to an owner, or clear it. See `leases`."""
+    known = db.prefetched.get("threads")
     db.execute("UPDATE threads SET owner = ? WHERE key = ?", (owner, key))
-    db.note_thread(key, ThreadChange.CLAIMED if owner else ThreadChange.RELEASED)
+    _keep_prefetched(db, known, key, owner=owner)
+    db.note_thread(key, is_scheduled=False)
 
 
 def append(db: Connection, key: int, entries: Sequence[Entry]) -> None:
@@ -164,8 +173,10 @@ def append(db: Connection, key: int, entries: Sequence[Entry]) -> None:
             if not db.execute("SELECT 1 FROM blobs WHERE hash = ?", (digest,)).fetchone():
                 db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, codec.compress(data)))
             db.execute("INSERT INTO blob_uses VALUES (?, ?) ON CONFLICT DO NOTHING", (key, digest))
+    known = db.prefetched.get("threads")
     db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
     if rows:
+        _keep_prefetched(db, known, key, head=entries[-1].position)
         db.note_new_entries()
 
 
@@ -238,7 +249,7 @@ def verify(db: Connection) -> None:
 def delete(db: Connection, thread: ThreadRecord) -> None:
     """Delete a thread with all that is stored about it. Its run ids stay in `requests`, and its spend in the ledger."""
     db.lock(None)  # Another write could be about to use a blob that this one finds unused.
-    db.note_thread(thread.key, ThreadChange.IDLE)
+    db.note_thread(thread.key, is_scheduled=True)
     hashes = list(db.execute("DELETE FROM blob_uses WHERE thread = ? RETURNING hash", (thread.key,)))
     unused = "NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = blobs.hash)"
     db.executemany(f"DELETE FROM blobs WHERE hash = ? AND {unused}", hashes)
@@ -249,6 +260,15 @@ def delete(db: Connection, thread: ThreadRecord) -> None:
     for table in ("previews", "notices", "records", "thread_files", "runs"):
         db.execute(f"DELETE FROM {table} WHERE thread = ?", (thread.id,))
     db.execute("DELETE FROM threads WHERE key = ?", (thread.key,))
+
+
+def _keep_prefetched(db: Connection, known: dict[str, ThreadRecord | None] | None, key: int, **changed: Any) -> None:
+    """Give the store back the threads that it had read before a change, with that change made to one of them."""
+    if known:
+        for record in known.values():
+            if record and record.key == key:
+                known[record.id] = record._replace(**changed)
+        db.prefetched["threads"] = known
 
 
 def _damaged(thread: ThreadRecord, cause: str) -> StoreDamaged:

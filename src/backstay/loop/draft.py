@@ -122,14 +122,14 @@ class Draft:
         """Append the entries if the thread still ends where the draft began, and bring every index up to date."""
         if not threads.ends_at(db, self._base.key, self._base.head, owner):
             raise WriteConflict
-        # It is read before anything is written, while the store still has it from locking it.
-        thread = threads.find(db, self.state.thread) if self.changed or not self._is_ordinary else None
         for (_, slot, model, tool), (run, amount) in self._charges.items():
             ledger.post(db, payer_of(run), Charge(slot, model, tool, amount))
         for cap in self.caps:
             ledger.enforce(db, cap, CapExceeded)
         threads.append(db, self._base.key, self.entries)
-        if thread:
+        if self.changed or not self._is_ordinary:
+            thread = threads.find(db, self.state.thread)
+            assert thread
             self._index(db, thread)
             if (upcoming := self._upcoming(thread)) != (thread.run, thread.agent, thread.ready_at):
                 work, agent, ready_at = upcoming

@@ -318,7 +318,7 @@ class Driver:
         if (upcoming := state.next_run()) is None or upcoming.id != self._run_id:
             # It was overtaken or withdrawn between the claim and its first commit, so nothing is in flight.
             if not self._setup.detached_writes:
-                await self._store.write(release)
+                await self._store.write(release, locks=[state.thread])
             self.state = state
             self._is_done = True
             return

@@ -83,10 +83,15 @@ _AMONG = "IN (SELECT value FROM json_each(?))"
 _IS_VISIBLE = f"scope = ? AND kind {_AMONG}"
 
 
+def lock_name(scope: Scope) -> str:
+    """Return the name by which a write locks a scope's items."""
+    return f"memory\n{_name(scope)}"
+
+
 def put(db: Connection, item: Item, terms: Sequence[str], weight: float, key: int | None = None) -> None:
     """Add an item after the last of its source, or replace the one with its id. `key` is a key that it had before."""
     scope = _name(item.scope)
-    db.lock(f"memory\n{scope}", table="memories")
+    db.lock(lock_name(item.scope), table="memories")
     key = remove(db, item.id) or key
     query = "SELECT max(key) FROM memories WHERE scope = ? AND kind = ? AND source = ?"
     (last,) = db.execute(query, (scope, item.kind, item.source)).fetchone()
@@ -235,6 +240,8 @@ def unembedded(db: Connection, visible: SearchScope, embedder: str, limit: int) 
 
 def put_vectors(db: Connection, embedder: str, items: Sequence[Item], vectors: Sequence[bytes]) -> None:
     """Store the items' vectors, except for an item that was corrected or forgotten meanwhile."""
+    for item in items:
+        db.lock(lock_name(item.scope), table="memories")
     rows = [(embedder, vector, item.id, item.text) for item, vector in zip(items, vectors, strict=True)]
     db.executemany("UPDATE memories SET embedder = ?, vector = ? WHERE id = ? AND text = ?", rows)
 

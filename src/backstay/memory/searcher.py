@@ -113,7 +113,7 @@ class Searcher:
                     continue
                 vectors = await embedders.packed(self._embedder, [_passage(item) for item in sent.values()])
                 put = functools.partial(memories.put_vectors, embedder=name, items=items, vectors=vectors)
-                await store.write(put, durable=False)
+                await store.write(put, durable=False, locks=[memories.lock_name(scope.scope)])
 
         if not await store.read(lambda db: memories.has_vectors(db, scope, name)):
             return {}

@@ -48,7 +48,7 @@ class AsyncMemoryService(Service):
         speaker = None if speaker in (None, "") else check_label("A speaker", speaker)
         when = datetime.fromtimestamp(clock.now(), UTC) if at is None else dates.moment(at)
         item = Item(new_id("mem"), text, self._scope(scope), "fact", when, source, speaker)
-        await self._write(lambda db: ranker.put(db, item))
+        await self._write(lambda db: ranker.put(db, item), locks=[memories.lock_name(item.scope)])
         return item.id
 
     @access("viewer")

@@ -174,6 +174,6 @@ async def _change(ctx: ToolContext, store: Store, old: Item | None, new: Item | 
         return await ctx.save_changes([])
     change = await store.read(lambda db: reverser.change_of(db, old, new))
     await ctx.save_changes([change])
-    if await store.write(lambda db: reverser.apply_change(db, change)):
+    if await store.write(lambda db: reverser.apply_change(db, change), locks=()):
         raise ToolError("Someone else changed that record just now. Search for it again.")
     return None

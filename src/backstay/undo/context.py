@@ -141,7 +141,7 @@ async def drive_undo(engine: Engine, state: State) -> None:
             return change.states[state.thread]
 
         nonlocal state
-        state = await engine.writer.change(None, write)
+        state = await engine.writer.change(None, write, locks=[state.thread])
 
     roots, log, rewound = await engine.store.read(read)
     async with undo_context(engine, roots) as context:

@@ -7,6 +7,7 @@ run that never had a job, so one heartbeat decides whether a worker is dead and 
 import asyncio
 import collections
 import contextlib
+import contextvars
 import math
 import time
 import uuid
@@ -55,6 +56,10 @@ class Queue:
         self._busy = collections.deque[str]()
         # The jobs that may not have been claimed, each with the task that drives its thread.
         self._taken: dict[Taken, asyncio.Task[Any]] = {}
+        # Whether threads wait that go ahead of the queues.
+        self._has_urgent = False
+        self._filling: asyncio.Task[None] | None = None
+        self._failure: StoreError | None = None
         self._recovered_at = self._overdue_checked_at = self._audited_at = -math.inf
 
     @property
@@ -70,15 +75,18 @@ class Queue:
         """Start as many threads as there are slots. Those that were under way, or whose time has come, go first."""
         if not self._dispatcher.is_open:
             return
+        if failure := self._failure:
+            self._failure = None
+            raise failure
         if time.monotonic() - self._audited_at >= _AUDIT_EVERY:
             await self._audit()
-        if time.monotonic() - self._recovered_at >= _RECOVER_EVERY:
+        is_due = time.monotonic() - self._recovered_at >= _RECOVER_EVERY
+        if is_due or (self._has_urgent and self._dispatcher.free_slots):
             await self._recover()
         names = self._names
-        if self._dispatcher.backlog or await self._read(lambda db: JobQueue(db).has_due(names)):
+        if not self._dispatcher.backlog and await self._read(lambda db: JobQueue(db).has_due(names)):
             self._dispatcher.backlog = True
-            if self._dispatcher.free_slots:
-                await self._share_slots([name for name in names if name not in self._busy])
+        self._fill_soon()
 
     async def close(self) -> None:
         """Park the jobs that were taken and not claimed, so that other workers need not wait for the timeout."""
@@ -86,8 +94,25 @@ class Queue:
             async with asyncio.timeout(1):
                 await self._park(list(self._taken))
 
-    async def _share_slots(self, quiet: list[str]) -> None:
+    @property
+    def _can_fill(self) -> bool:
+        return self._dispatcher.backlog and self._dispatcher.free_slots > 0 and not self._has_urgent
+
+    def _fill_soon(self) -> None:
+        """Fill the free slots in a task of its own, so that they need not wait for the engine's other scans."""
+        if self._can_fill and (self._filling is None or self._filling.done()):
+            self._filling = self._tasks.spawn(self._fill(), contextvars.Context())
+
+    async def _fill(self) -> None:
+        try:
+            while self._can_fill:
+                await self._share_slots()
+        except StoreError as error:
+            self._failure = error
+
+    async def _share_slots(self) -> None:
         """Share the free slots evenly among the busy queues. All the other queues together get one share, first."""
+        quiet = [name for name in self._names if name not in self._busy]
         groups = [*filter(None, [quiet]), *([name] for name in self._busy)]
         for index, group in enumerate(groups):
             share = min(_BATCH, math.ceil(self._dispatcher.free_slots / (len(groups) - index)))
@@ -98,14 +123,13 @@ class Queue:
             if len(taken) == share:
                 self._busy += dict.fromkeys(each.queue for each in taken)
         self._dispatcher.backlog = bool(self._busy)
-        if self._busy and self._dispatcher.free_slots:
-            self._tasks.wakeup.set()
 
     async def _start(self, names: Sequence[str], most: int) -> list[Taken]:
         with self._dispatcher.reserving(most):
             taken = await self._write(lambda db: jobs.take(db, names, most, self._id, self._timeout), locks=())
         for each in taken:
-            self._taken[each] = self._dispatcher.launch(each.thread, each.run)
+            self._taken[each] = task = self._dispatcher.launch(each.thread, each.run)
+            task.add_done_callback(lambda _: self._fill_soon())
         return taken
 
     async def _recover(self) -> None:
@@ -113,7 +137,7 @@ class Queue:
         dispatcher, names = self._dispatcher, self._names
         twins = [jobs.delayed(name) for name in names]
         ended = [each for each, task in self._taken.items() if task.done()]
-        slots = dispatcher.free_slots
+        slots = dispatcher.free_slots + 1  # One more than can be started shows that others wait.
         checks_overdue = time.monotonic() - self._overdue_checked_at >= _OVERDUE_EVERY
 
         def look(db: PostgresConnection) -> _Findings:
@@ -126,21 +150,19 @@ class Queue:
                 found.urgent.extend(JobQueue(db).overdue_queues(self._timeout) & {*names, *twins})
             return found
 
-        if not slots:  # It is done as soon as a slot is free, before the backlog can take that.
-            return
         found = await self._read(look)
+        self._recovered_at = time.monotonic()
+        self._has_urgent = len(found.threads) > dispatcher.free_slots
+        for thread, run in found.threads[: dispatcher.free_slots]:
+            dispatcher.launch(thread, run)
+        if found.urgent:
+            most = min(_BATCH, dispatcher.free_slots)
+            self._has_urgent = not most or len(await self._start(list(set(found.urgent)), most)) == most
+        elif checks_overdue:
+            self._overdue_checked_at = self._recovered_at
         await self._park(found.unclaimed)
         for each in ended:
             del self._taken[each]
-        for thread, run in found.threads:
-            if dispatcher.free_slots:
-                dispatcher.launch(thread, run)
-        if found.urgent and (most := min(_BATCH, dispatcher.free_slots)):
-            await self._start(list(set(found.urgent)), most)
-        if dispatcher.free_slots:  # Otherwise there may be more.
-            self._recovered_at = time.monotonic()
-            if checks_overdue:
-                self._overdue_checked_at = self._recovered_at
 
     async def _park(self, taken: list[Taken]) -> None:
         if taken:

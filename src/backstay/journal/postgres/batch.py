@@ -12,12 +12,14 @@ from backstay.journal.postgres import accounts, jobs, locks
 from backstay.journal.postgres.address import PostgresAddress
 from backstay.journal.postgres.locks import HeldLocks, LockNeeded
 from backstay.journal.postgres.session import Deferred, PostgresConnection
-from backstay.journal.store import ThreadChange
 from backstay.journal.store_tasks import StoreTask
 from backstay.journal.threads import ThreadRecord
 
 # A write that keeps finding more to lock runs alone, rather than begin again for each thing.
 _MOST_RESTARTS = 4
+# The kinds of record that every claim asks for, under the id of its run or its thread.
+_CLAIMS_READ = ["hold", "home"]
+_RECORDS = "SELECT kind, id, value FROM records WHERE kind = ANY(?) AND id = ANY(?) AND tenant = ''"
 
 
 class Postponed(Exception):
@@ -42,14 +44,13 @@ class WriteBatch:
         self._db = db
         self._address = address
         self._tasks = tasks
-        # For each name, the lock that it stands for. For each that is still as it was locked, the thread of that id.
+        # For each name, the lock that it stands for.
         self._trees: dict[str, str] = {}
-        self._threads: dict[str, ThreadRecord | None] = {}
         self._kept: dict[StoreTask, Deferred] = {}
         self._caps: list[Cap] = []
 
     def lock(self, owner: str) -> None:
-        """Wait for the locks."""
+        """Wait for the locks, and read what they name."""
         db, address = self._db, self._address
         db.queue(locks.EXCLUSIVE if self._tasks[0].locks is None else locks.SHARED, (address.lock,))
         db.queue(locks.OPENING, (address.opening_locks, owner))
@@ -58,9 +59,16 @@ class WriteBatch:
             return
         db.queue(locks.NAMED, (address.named_locks, names))
         db.queue(*threads.select_all(names))
-        *_, locked, found = db.flush_queries()
+        db.queue(_RECORDS, (_CLAIMS_READ, names))
+        db.queue(jobs.OF_THREADS, (names,))
+        *_, locked, found, records, their_jobs = db.flush_queries()
         self._trees = {name: tree for name, tree, _ in locked}
-        self._threads = dict.fromkeys(names) | {record.id: record for record in map(ThreadRecord._make, found)}
+        db.prefetched = {
+            "threads": dict.fromkeys(names) | {record.id: record for record in map(ThreadRecord._make, found)},
+            "records": {(kind, name, ""): None for kind in _CLAIMS_READ for name in names}
+            | {(kind, id, ""): (value,) for kind, id, value in records},
+            "jobs": dict.fromkeys(names, ()) | {id: (job,) for id, job in their_jobs},
+        }
 
     def run(self) -> bool:
         """Run each write, undo those that fail, and return whether what is left may be committed."""
@@ -72,7 +80,10 @@ class WriteBatch:
             if self._attempt(task):
                 if db.changed or db.deferred.checks:
                     self._kept[task] = db.deferred
-            elif self._kept:
+                continue
+            if db.changed:
+                db.prefetched = {}
+            if self._kept:
                 db.queue("ROLLBACK TO task")
             elif db.changed:  # There is nothing to keep, so the others can simply begin again.
                 for later in self._tasks[number + 1 :]:
@@ -87,12 +98,12 @@ class WriteBatch:
 
     def finish(self) -> None:
         """Queue what the writes have left for the commit. The accounts come last, to be locked for the least time."""
-        changes: dict[int, ThreadChange] = {}
+        changes: dict[int, bool] = {}
         turns: jobs.Turns = {}
         for deferred in self._kept.values():
             turns |= deferred.turns
-            for key, change in deferred.threads.items():
-                changes[key] = change | changes.get(key, change)
+            for key, is_scheduled in deferred.threads.items():
+                changes[key] = is_scheduled or changes.get(key, False)
         jobs.follow(self._db, changes, turns)
         jobs.save_turns(self._db, turns)
         self._caps = accounts.settle(self._db, list(self._kept.values()), self._address.account_locks)
@@ -116,9 +127,7 @@ class WriteBatch:
     def _attempt(self, task: StoreTask) -> bool:
         db, names = self._db, task.locks or frozenset()
         db.changed, db.deferred = False, Deferred()
-        held = HeldLocks({*names, *(self._trees[name] for name in names)})
-        db.held = None if task.locks is None else held
-        db.prefetched = {name: self._threads[name] for name in names if name in self._threads}
+        db.held = None if task.locks is None else HeldLocks({*names, *(self._trees[name] for name in names)})
         try:
             return task.attempt(db, psycopg.Error)
         except LockNeeded as needed:
@@ -127,8 +136,4 @@ class WriteBatch:
             task.error = Postponed()
             return False
         finally:
-            db.held, db.prefetched = None, {}
-            if db.changed:
-                self._threads = {
-                    name: record for name, record in self._threads.items() if self._trees[name] not in held.names
-                }
+            db.held = None

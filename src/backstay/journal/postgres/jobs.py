@@ -14,13 +14,12 @@ worker of its queue looks at it for itself.
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from backstay.journal import clock
 from backstay.journal.postgres.job_queue import VERSION, JobQueue
 from backstay.journal.postgres.session import PostgresConnection
-from backstay.journal.store import ThreadChange
 
 _TABLES = (
     "CREATE TABLE backstay_queue (major BIGINT NOT NULL, minor BIGINT NOT NULL)",
@@ -53,6 +52,8 @@ _TAKEN = """SELECT wanted.* FROM unnest(?::bigint[]) AS taken (key), LATERAL (
                 SELECT job, key, id, run, ready_at FROM jobs JOIN threads ON key = thread
                 WHERE thread = taken.key LIMIT 1
             ) AS wanted"""
+OF_THREADS = """SELECT id, job FROM threads, LATERAL (SELECT job FROM jobs WHERE thread = key LIMIT 1) AS its
+                WHERE id = ANY(?)"""
 _NOTE_TURN = """INSERT INTO turns VALUES (?, ?, ?)
                 ON CONFLICT (queue, tenant) DO UPDATE SET turn = excluded.turn WHERE turns.turn < excluded.turn"""
 _FORGET_TURNS = f"""DELETE FROM turns WHERE (queue, tenant) IN (
@@ -79,26 +80,25 @@ def delayed(queue: str) -> str:
 
 
 def install(db: PostgresConnection) -> None:
-    """Create the tables, and PGQueuer's unless a version as new as ours has. Call it in a write that runs alone."""
+    """Create the tables, and PGQueuer's unless a version as new as ours has."""
     if not db.execute("SELECT to_regclass('backstay_queue')").fetchone()[0]:
+        db.lock(None)
         for statement in _TABLES:
             db.execute(statement)
     queue = JobQueue(db)
     if list(db.execute("SELECT * FROM backstay_queue").fetchone() or ()) < VERSION or not queue.is_installed():
+        db.lock(None)
         queue.reinstall()
         db.execute("DELETE FROM jobs")  # The next worker finds them missing.
         db.execute("DELETE FROM backstay_queue")
         db.execute("INSERT INTO backstay_queue VALUES (?, ?)", VERSION)
 
 
-def follow(db: PostgresConnection, changes: Mapping[int, ThreadChange], turns: Turns) -> None:
-    """Bring the jobs of these threads up to date, by key. The turns that they get are added to `turns`."""
-    # A thread that has been given up had no job, and needs none if nothing is next on it.
-    keys = [key for key, change in changes.items() if change != ThreadChange.RELEASED | ThreadChange.IDLE]
-    if not keys:
-        return
+def follow(db: PostgresConnection, changes: Mapping[int, bool], turns: Turns) -> None:
+    """Bring the jobs of these threads up to date. `changes` is as `Deferred.threads`. Turns are added to `turns`."""
     old, owners, new = [], [], []
-    for key, job, queue, tenant, ready_at, served, last in db.execute(_STATES, (keys,)):
+    states = _states(db, changes)
+    for key, job, queue, tenant, ready_at, served, last in states:
         if job is not None:
             old.append(job)
         if queue is None:
@@ -106,16 +106,28 @@ def follow(db: PostgresConnection, changes: Mapping[int, ThreadChange], turns: T
         turn = 0
         if (delay := ready_at - clock.now()) > 0:
             queue = delayed(queue)
-        elif changes[key] != ThreadChange.RELEASED:
+        elif changes[key]:
             turn = turns[queue, tenant] = max(served or 0, last or 0, turns.get((queue, tenant), 0)) + 1
         owners.append(key)
         new.append((queue, b"%d" % key, -min(turn, _LAST_TURN), _bounded(delay)))
     JobQueue(db).remove(old)
-    db.execute("DELETE FROM jobs WHERE thread = ANY(?)", (keys,))
+    if states:
+        db.execute("DELETE FROM jobs WHERE thread = ANY(?)", ([key for key, *_ in states],))
     if new:
         ids = JobQueue(db).add(new)
         rows = (owners, [queue for queue, *_ in new], ids)
         db.execute("INSERT INTO jobs SELECT * FROM unnest(?::bigint[], ?::text[], ?::bigint[])", rows)
+
+
+def _states(db: PostgresConnection, keys: Collection[int]) -> list[tuple[Any, ...]]:
+    """Return the rows of `_STATES`. It takes no round trip for a thread that is already known to need no job."""
+    states, unknown = [], dict.fromkeys(keys)
+    known_jobs = db.prefetched.get("jobs", {})
+    for id, record in db.prefetched.get("threads", {}).items():
+        if record and record.key in unknown and id in known_jobs and (record.owner or record.ready_at is None):
+            del unknown[record.key]
+            states += [(record.key, job, None, None, None, None, None) for job in known_jobs[id]]
+    return [*states, *db.execute(_STATES, (list(unknown),))] if unknown else states
 
 
 def save_turns(db: PostgresConnection, turns: Turns) -> None:
@@ -173,7 +185,7 @@ def rebuild(db: PostgresConnection) -> None:
     db.execute("DELETE FROM jobs")
     db.execute("DELETE FROM turns")
     keys = (key for (key,) in db.execute(f"SELECT key FROM threads WHERE {_NEEDS_JOB} ORDER BY ready_at"))
-    while page := dict.fromkeys(itertools.islice(keys, _PAGE), ThreadChange.SCHEDULED):
+    while page := dict.fromkeys(itertools.islice(keys, _PAGE), True):
         follow(db, page, db.deferred.turns)
 
 

@@ -10,15 +10,15 @@ So a write cannot take a lock late. If it finds that it needs one more, it is un
 
 import functools
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
-# Each row of these belongs to one thread, and is covered by its lock. `Records` checks that for its own rows.
+# Each row of these belongs to one thread, and is covered by its lock. `Records` checks that for its own rows. Any write
+# may add a blob, and `threads.delete`, which removes them, runs alone.
 _TABLES_OF_THREADS = frozenset(
-    "approvals blob_uses checkpoints entries ledger notices previews records requests runs targets thread_files "  # noqa: SIM905
-    "threads".split()
+    "approvals blobs blob_uses checkpoints entries ledger notices previews records requests runs targets "  # noqa: SIM905
+    "thread_files threads".split()
 )
-_CHANGE = re.compile(r"\b(INSERT\s+INTO|(?<!DO )(?<!FOR )UPDATE|DELETE\s+FROM)\s+(\w+)")
+_CHANGE = re.compile(r"\b(?:INSERT\s+INTO|(?<!DO )(?<!FOR )UPDATE|DELETE\s+FROM)\s+(\w+)")
 
 EXCLUSIVE = "SELECT pg_advisory_xact_lock(?)"
 SHARED = "SELECT pg_advisory_xact_lock_shared(?)"
@@ -43,15 +43,13 @@ class HeldLocks:
     names: set[str]
     tables: set[str] = field(default_factory=set)
 
-    def check_tables(self, changed: Collection[str]) -> None:
+    def check_tables(self, changed: frozenset[str]) -> None:
         """Raise `LockNeeded` if the write changes a table that none of its locks covers."""
-        if not self.tables.issuperset(changed):
+        if changed - _TABLES_OF_THREADS - self.tables:
             raise LockNeeded(None)
 
 
 @functools.lru_cache(2048)
-def shared_tables(sql: str) -> frozenset[str]:
-    """Return the tables that a statement changes, without those of threads. Any write may add a blob."""
-    changes = _CHANGE.findall(sql)
-    tables = {table for verb, table in changes if not (table == "blobs" and verb.startswith("INSERT"))}
-    return frozenset(tables) - _TABLES_OF_THREADS
+def changed_tables(sql: str) -> frozenset[str]:
+    """Return the tables that a statement changes."""
+    return frozenset(_CHANGE.findall(sql))

@@ -62,7 +62,7 @@ class Presence:
 
     def enter(self, db: PostgresConnection) -> None:
         """Register this owner. Call it in the write that opens the store, and `start` once that is committed."""
-        db.execute(_SWEEP)
+        db.queue(_SWEEP)
         self._beat(db)
 
     def start(self) -> None:
@@ -79,8 +79,8 @@ class Presence:
         db.queue(_EVICT, (self.id, list(self.abandoned.copy())))
 
     def announce(self) -> None:
-        """Tell the other openings soon that this one has committed something."""
-        if self._thread and not self._has_announcement:
+        """Tell the other openings soon that this one has committed something. One that is new says so first."""
+        if self._thread and not (self._has_announcement or self._alone):
             self._has_announcement = True
             with contextlib.suppress(OSError):  # it has resigned
                 self._wake_writer.send(b".")

@@ -23,9 +23,7 @@ from psycopg import pq
 
 from backstay.journal.ledger import AccountCharge, CapCheck
 from backstay.journal.postgres.address import PostgresAddress
-from backstay.journal.postgres.locks import HeldLocks, LockNeeded, shared_tables
-from backstay.journal.store import ThreadChange
-from backstay.journal.threads import ThreadRecord
+from backstay.journal.postgres.locks import HeldLocks, LockNeeded, changed_tables
 
 # How long the server may say nothing before the connection counts as cut.
 SILENCE = 60.0
@@ -62,11 +60,14 @@ class RowList(list[Any]):
 
 @dataclass
 class Deferred:
-    """What a write has left for its commit to do. `threads` are by key, and `turns` by queue and tenant."""
+    """What a write has left for its commit to do.
+
+    `threads` has the keys of those that it changed, and whether each has a new schedule. See `jobs` for `turns`.
+    """
 
     charges: list[AccountCharge] = field(default_factory=list)
     checks: list[CapCheck] = field(default_factory=list)
-    threads: dict[int, ThreadChange] = field(default_factory=dict)
+    threads: dict[int, bool] = field(default_factory=dict)
     turns: dict[tuple[str, str], int] = field(default_factory=dict)
 
 
@@ -91,7 +92,7 @@ class PostgresConnection:
         self.silence = SILENCE
         self.changed = self.appended = self.has_pgvector = False
         self.held: HeldLocks | None = None
-        self.prefetched: dict[str, ThreadRecord | None] = {}
+        self.prefetched: dict[str, dict[Any, Any]] = {}
         self.deferred = Deferred()
         self.is_pooled = True
         ((backend, synchronous),) = self.execute(_SESSION)
@@ -107,6 +108,7 @@ class PostgresConnection:
 
     def begin(self, mode: str = "READ COMMITTED") -> None:
         """Queue the start of a transaction."""
+        self.prefetched = {}
         self.queue(f"BEGIN ISOLATION LEVEL {mode}")
         self.queue(self._configure)
 
@@ -147,9 +149,9 @@ class PostgresConnection:
             self.deferred.charges.append(change)
         return True
 
-    def note_thread(self, key: int, change: ThreadChange) -> None:
+    def note_thread(self, key: int, *, is_scheduled: bool) -> None:
         """Have the commit bring the thread's job up to date."""
-        self.deferred.threads[key] = change | self.deferred.threads.get(key, change)
+        self.deferred.threads[key] = is_scheduled or self.deferred.threads.get(key, False)
 
     def note_new_entries(self) -> None:
         """Have this write synced, even if it was not asked to be durable."""
@@ -176,7 +178,8 @@ class PostgresConnection:
         self._queued.append(None)
         if statement.changes:
             self.changed = True
-            self.prefetched = {}
+            for table in changed_tables(sql):
+                self.prefetched.pop("threads" if table == "entries" else table, None)
         return statement.gives_rows
 
     def flush(self) -> RowList:
@@ -223,7 +226,7 @@ class PostgresConnection:
 
     def _check_locks(self, sql: str) -> None:
         if self.held:
-            self.held.check_tables(shared_tables(sql))
+            self.held.check_tables(changed_tables(sql))
 
     def notifications(self) -> set[bytes]:
         """Return the payloads of the notifications that have arrived."""

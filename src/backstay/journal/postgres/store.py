@@ -62,18 +62,19 @@ class PostgresStore:
 
     async def open(self) -> None:
         def prepare(db: Any) -> None:
-            usual_silence = db.silence
-            db.silence = _LONGEST_MIGRATION
-            tables.migrate(db, self.address, create=self._create, is_in_use=lambda: any(self.owners(db).values()))
+            usual_silence, db.silence = db.silence, _LONGEST_MIGRATION
+            try:
+                tables.migrate(db, self.address, create=self._create, is_in_use=lambda: any(self.owners(db).values()))
+            finally:
+                db.silence = usual_silence
             db.has_pgvector = tables.has_pgvector(db)
-            db.silence = usual_silence
             self._presence.enter(db)
 
         for tasks, serve in ((self._writes, self._serve_writes), *[(self._reads, self._serve_reads)] * _READERS):
             thread = threading.Thread(target=serve, name="backstay-journal", daemon=True)
             self._threads[thread] = tasks
             thread.start()
-        await self.write(prepare)
+        await self.write(prepare, locks=())
         self._opened = True
         self._presence.start()
         location.note_opened(self.files)

@@ -57,13 +57,15 @@ _RELATIONS = "SELECT relname FROM pg_class JOIN pg_namespace ON relnamespace = p
 def migrate(db: PostgresConnection, address: PostgresAddress, *, create: bool, is_in_use: Callable[[], bool]) -> None:
     """Create the tables, or bring them to the current format.
 
-    Call it under the store's lock. The first process does it all, and the others find it done.
+    Only if there is something to change does the write run alone. The first process does it all, and the others find
+    it done.
     """
     if db.execute("SELECT current_setting('server_encoding')").fetchone()[0] != "UTF8":
         raise StoreError(f"The database of {address.name} is not in UTF-8. Create one with ENCODING 'UTF8'.")
     if not (found := db.execute(_RELATIONS, (address.schema,))):
         if not create:
             raise NotFound(f"There is no store at {address.name}. Check the URL; only a new run makes a store.")
+        db.lock(None)
         # Someone who may not create a schema can be given one.
         if not db.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", (address.schema,)):
             db.execute(f'CREATE SCHEMA "{address.schema}"')
@@ -79,13 +81,16 @@ def migrate(db: PostgresConnection, address: PostgresAddress, *, create: bool, i
             f"The store {address.name} has format {version}, and this Backstay reads up to {len(MIGRATIONS)}. "
             "Upgrade Backstay."
         )
-    if version < len(MIGRATIONS) and is_in_use():
-        raise in_use_by_older(address.name)
+    if version < len(MIGRATIONS):
+        db.lock(None)
+        if is_in_use():
+            raise in_use_by_older(address.name)
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
         for sqlite_form, postgres_form in _SPELLINGS:
             script = re.sub(sqlite_form, postgres_form, script)
         _run(db, f"{script}; UPDATE backstay_format SET version = {number}")
     if not db.execute("SELECT to_regclass('memory_blocks')").fetchone()[0]:
+        db.lock(None)
         db.execute("CREATE SEQUENCE memory_blocks")
         db.execute(accounts.REFUSE)
     jobs.install(db)
@@ -100,5 +105,6 @@ def has_pgvector(db: PostgresConnection) -> bool:
 
 
 def _run(db: PostgresConnection, script: str) -> None:
+    db.lock(None)
     for statement in script.split(";"):
         db.execute(statement)
