@@ -56,6 +56,7 @@ nav:
           - guides/events.md
           - guides/subagents.md
           - guides/handoffs.md
+          - guides/workflows.md
       - Stay in control:
           - guides/approvals.md
           - guides/overtaking.md
@@ -102,6 +103,7 @@ nav:
           - reference/events.md
           - reference/subagents.md
           - reference/handoffs.md
+          - reference/workflows.md
       - Stay in control:
           - reference/approvals.md
           - reference/overtaking.md

@@ -30,7 +30,7 @@ class Catalogue(sqlite3.Connection):
         die_at("after the write")
 
 ScriptedModel.ask = asking
-sqlite3.connect = lambda path, **how: connect(path, **how | ({"factory": Catalogue} if "catalogue" in str(path) else {}))
+sqlite3.connect = lambda at, **how: connect(at, **how | ({"factory": Catalogue} if "catalogue" in str(at) else {}))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 

@@ -1,8 +1,11 @@
 """A run meets code other than that which began it."""
 
+import time
+
 import pytest
 
 from backstay import Agent, Flow, ThreadBusy, WaitTimeout, tool, workflow
+from backstay.journal import clock
 from backstay.testing import ScriptedModel, call
 from tests.waiting import until
 
@@ -97,6 +100,25 @@ def test_a_held_run_ends_its_stream_of_events_and_can_be_cancelled(runtime, vers
         list(bad.events(run))
     assert bad.cancel(run).status == "cancelled"
     assert bad.run(version("b"), None, thread=run.thread).status == "waiting"
+
+
+def test_changed_code_does_not_act_on_a_deadline(runtime):
+    def make(question):
+        @workflow(name="job", approval_timeout=3600)
+        async def job(flow: Flow) -> None:
+            await flow.ask(question)
+
+        return job
+
+    first = runtime()
+    run = first.run(make("Now?"), None)
+    head = first.request(run.id).head
+    first.close()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(clock, "calendar", lambda: time.time() + 3 * clock.LONGEST_STEP)
+        bad = runtime(make("Later?"))
+        assert "Later?" in held(bad, run).message and bad.request(run.id).head == head
+        bad.close()
 
 
 def test_an_agent_does_not_take_over_a_workflows_run(runtime, version):

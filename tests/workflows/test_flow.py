@@ -1,6 +1,9 @@
 """What a workflow's function can ask of its flow, and what it gets back."""
 
 import asyncio
+import contextlib
+import itertools
+import random
 import sys
 import threading
 from collections.abc import Iterator
@@ -510,6 +513,62 @@ def test_an_agent_that_overtakes_a_workflow_sees_none_of_its_calls(rt):
     assert [message.text for message in model.requests[0].messages] == ["Refunds", "Any news?"]
     rt.answer(run.approvals[0], "Fine", by="ann")
     assert rt.wait(run).output == "Fine"
+
+
+def test_the_function_sees_the_context_that_the_run_began_with(rt):
+    @tool
+    def change(ctx: ToolContext, seen: int) -> None:
+        """Change the context."""
+        ctx.context["n"] += 1
+
+    @workflow
+    async def steady(flow: Flow) -> int:
+        await flow.call(change, seen=flow.info.context["n"])
+        await flow.ask("Go on?")
+        return flow.info.context["n"]
+
+    run = rt.run(steady, None, context={"n": 1})
+    rt.answer(run.approvals[0], "yes", by="ann")
+    done = rt.wait(run)
+    assert (done.output, done.context) == (1, {"n": 2})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_branches_whose_drafts_are_dropped_make_each_write_once(runtime, either_store, seed):
+    """Each record makes the driver drop its draft, with the denials that the function has already been given."""
+    written = []
+
+    @tool
+    async def write(ctx: ToolContext, number: int) -> int:
+        """Write."""
+        for _ in range(number % 3):
+            await ctx.record(target=str(number))
+        written.append(number)
+        return number
+
+    @tool
+    def forbidden(number: int) -> int:
+        """Never run."""
+
+    @workflow
+    async def tangle(flow: Flow) -> list[int]:
+        dice, numbers, got = random.Random(seed), itertools.count(), []
+
+        async def branch(_):
+            for _ in range(6):
+                with contextlib.suppress(CallFailed):
+                    got.append(await flow.call(dice.choice([write, forbidden]), number=next(numbers)))
+                flow.now()
+
+        await flow.map(branch, range(5))
+        await flow.ask(str(got))
+        return got
+
+    rt = runtime(store=either_store, policy=Rules(Rule("deny", tool="forbidden"), default="allow"))
+    run = rt.run(tangle, None)
+    rt.answer(run.approvals[0], "yes", by="ann")
+    got = rt.wait(run).output
+    assert str(got) == run.approvals[0].arguments["question"] and sorted(got) == sorted(written) != []
 
 
 async def _spin():

@@ -65,8 +65,8 @@ async def test_over_http_and_ag_ui(store):
         token = await rt.users.add("ann", roles=["admin"])
         async with client_of(create_app(rt), getattr(token, "token", token)) as client:
             assert [each["name"] for each in await client.items("/agents")] == ["fulfil"]
-            status, error = await client.refused("POST /runs", {"agent": "fulfil", "prompt": {"item": "pens"}})
-            assert status in (400, 422) and "count" in error["message"]
+            refusal = await client.post("/runs", json={"agent": "fulfil", "prompt": {"item": "pens"}})
+            assert refusal.is_client_error and "count: Field required" in refusal.text
             run = await client.run(PENS, "fulfil")
             await client.ok(f"POST /approvals/{run['approvals'][0]['id']}/approve", {})
             assert (await client.settled(run))["output"] == DONE
@@ -130,11 +130,11 @@ def test_an_evaluation_replays_a_past_run_without_acting_or_waiting(rt):
     async def trip(flow: Flow, city: str) -> str:
         day = await flow.ask(f"When to {city}?")
         booking = await flow.call(book, day=f"{day} {flow.now():%H:%M:%S.%f}")
-        await flow.sleep(0)
+        await flow.sleep(0 if flow.info.id == "past" else 3600)
         return booking["seat"] + await flow.wait_for("gate", type=str)
 
     rt.resolve("gate", "7")
-    run = rt.run(trip, "Oslo")
+    run = rt.run(trip, "Oslo", run_id="past")
     rt.answer(run.approvals[0], "Monday", by="ann")
     until(lambda: rt.get(run).has_ended)
     assert evaluate(rt, trip, [Case(run=run.id, expected="127")]).score == 1 and len(acted) == 1

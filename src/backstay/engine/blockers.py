@@ -58,9 +58,7 @@ class BlockerFinder:
             will_take = self.dispatcher.terms.policy and self.dispatcher.claims.will_drive(held, record.agent)
             if will_take or (run.status == "waiting" and run.waits):
                 return None
-        if reason == "code_changed" and (
-            record.status == "waiting" or self.dispatcher.claims.will_drive(held, record.agent)
-        ):
+        if reason == "code_changed" and self.dispatcher.claims.will_drive(held, record.agent):
             return None
         message = holds.message(db, held, reason) if runs.status(db, held) else holds.JOB_MESSAGE
         return Blocker(reason, f"{run.message} {behind}{message}".strip())

@@ -23,14 +23,20 @@ def fingerprint(agent: Agent, functions: Iterable[Callable[..., Any]]) -> list[o
 def _described(agent: Agent) -> list[object]:
     return [
         agent.name,
-        _source(agent.model) if is_model_function(agent.model) else describe(agent.model),
-        _source(agent.function if isinstance(agent, Workflow) else agent.instructions),
+        _decider(agent),
+        _source(agent.instructions),
         [(tool.name, tool.description, tool.schema, _source(tool.function.call)) for tool in agent.tools],
         [(hook.on, _source(hook.check)) for hook in agent.hooks],
         agent.output_format.shape.schema if agent.output_format else None,
         agent.budget,
         agent.approval,
     ]
+
+
+def _decider(agent: Agent) -> object:
+    if isinstance(agent, Workflow):
+        return _source(agent.function)
+    return _source(agent.model) if is_model_function(agent.model) else describe(agent.model)
 
 
 def _source(value: str | Callable[..., Any]) -> object:

@@ -21,6 +21,7 @@ from backstay.journal.run_entries import entries_of
 from backstay.journal.store import Connection, Store
 from backstay.loop.protocols import Allowed, Denied, Gate
 from backstay.loop.state import CallState, State
+from backstay.workflows.waiting import sleep
 
 Simulators = Mapping[str, Callable[..., Any]]
 
@@ -39,6 +40,8 @@ def calls_of(db: Connection, run: str) -> list[ToolCall]:
     changed: set[str] = set()
     context_changes: dict[str, tuple[str, str]] = {}
     positions: dict[str, int] = {}
+    resolved: dict[str, tuple[Text]] = {}
+    is_workflow = False
     for entry in entries_of(db, record):
         match body := entry.body:
             case e.ModelReplied(message):
@@ -46,7 +49,9 @@ def calls_of(db: Connection, run: str) -> list[ToolCall]:
             case e.CallProposed():
                 arguments[body.call] = body.arguments
             case e.Submitted():
-                context = body.context
+                context, is_workflow = body.context, body.workflow
+            case e.CallResolved(error=None) if is_workflow:  # A workflow gets the value, which only this has exactly.
+                resolved[body.call] = (Text(body.result),)
             case e.ContextChanged():
                 context_changes[body.call] = (context, body.context)
                 context = body.context
@@ -67,7 +72,7 @@ def calls_of(db: Connection, run: str) -> list[ToolCall]:
                         arguments=given,
                         result=text_of(body.parts),
                         failed=body.outcome != "ok",
-                        _parts=body.parts,
+                        _parts=resolved.get(body.call, body.parts),
                         _only_read=not start or start.effect == "read",
                         _changed_files=body.call in changed,
                     )
@@ -124,6 +129,8 @@ class Replay:
         """
         if tool.name in self.simulators:
             return self.simulators[tool.name]
+        if tool.function.call is sleep.function.call:  # A workflow's pause tells it nothing, so a trial skips it.
+            return Function(lambda: None, False, {}, None, None, {})
         if (index := self._find_recorded(tool, arguments)) is None:
             return None
 

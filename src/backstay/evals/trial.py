@@ -49,13 +49,16 @@ from backstay.sandbox.relocation import relocated
 from backstay.skills.toolset import skills_of
 from backstay.undo import forks
 from backstay.undo.files import FileHistory
+from backstay.workflows.entries import ClockRead
+from backstay.workflows.program import WorkflowProgram
 
 
 @dataclass(frozen=True)
 class TrialStart:
     """The state that a case starts from.
 
-    `first` is the thread's first entry. For a past run, `added` is the context that was added to its prompt.
+    `first` is the thread's first entry. For a past run, `added` is the context that was added to its prompt, and
+    `times` are those that its workflow read.
     """
 
     request: e.Submitted
@@ -64,6 +67,7 @@ class TrialStart:
     calls: Sequence[ToolCall]
     snapshot: Any = None
     added: tuple[Content, ...] | None = None
+    times: Sequence[float] = ()
 
 
 def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller: Caller | None) -> TrialStart:
@@ -86,7 +90,8 @@ def start_of(db: Connection, case: Case, agent: Agent, skill: str | None, caller
     added = next((each.added for each in bodies if isinstance(each, e.MessageRead)), ())
     calls = [*calls_of(db, record.id), *case.calls]
     pointer = msgspec.structs.replace(forks.pointer_before(db, record), replay=True)
-    return TrialStart(request, sent.parts, pointer, calls, snapshot, added)
+    times = [each.time for each in bodies if isinstance(each, ClockRead)]
+    return TrialStart(request, sent.parts, pointer, calls, snapshot, added, times)
 
 
 @dataclass(frozen=True)
@@ -185,6 +190,8 @@ class TrialRun:
             """Return the context that the past run had, since memory would now recall that very run."""
             return () if setup.run.parent else self.start.added or ()
 
+        if isinstance(setup.program, WorkflowProgram) and not setup.run.parent:
+            setup.program.times = self.start.times
         gate = TrialGate(setup.gate, self._replay, functools.partial(self._is_inside, setup), self._halt)
         sources = setup.sources if self.start.added is None else [recorded_context]
         others = ReplayedRuns(self.engine.store, setup.run.thread)

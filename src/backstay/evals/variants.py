@@ -34,7 +34,8 @@ def with_skills(agent: Agent, change: Callable[[Skills], Skills], otherwise: Any
     def copied(member: Agent) -> Agent:
         added = otherwise if member is agent and not skill_toolsets(agent) else ()
         handoffs = [each if isinstance(each, str) else copied(each) for each in member.handoffs]
-        return variant(member, tools=[*map(changed, _given_tools(member)), added], handoffs=handoffs)
+        tools = [*map(changed, _given_tools(member)), added]
+        return variant(member, tools=tools, handoffs=handoffs) if handoffs else variant(member, tools=tools)
 
     return copied(agent)
 

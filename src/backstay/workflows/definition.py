@@ -12,7 +12,7 @@ from backstay.core.agent import Agent, Mode, Tools
 from backstay.core.budget import Budget
 from backstay.core.errors import DefinitionError, InvalidInput
 from backstay.core.messages import storable
-from backstay.core.model import Models
+from backstay.core.model import ModelFunction, Models
 from backstay.core.signature import Shape, is_async, name_of, read_docstring, resolved_hints
 from backstay.core.tool import Tool, check_aliases
 from backstay.core.toolset import Toolset
@@ -163,7 +163,7 @@ class Workflow(Agent[T]):
         """:meta private:"""
         return task if self.input is str and isinstance(task, str) else json_of(task)
 
-    def models_used(self, main: Models) -> list[Models]:
+    def models_used(self, main: Models | ModelFunction) -> list[Models]:
         """:meta private:"""
         return []
 

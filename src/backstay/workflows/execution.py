@@ -7,8 +7,8 @@ rest are new. Replaying is therefore no mode of its own: it is running against a
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, NoReturn, TypeAlias
 
 from backstay.core.errors import DefinitionError
 from backstay.core.redact import excerpt
@@ -23,6 +23,7 @@ from backstay.workflows.waiting import wait_for
 
 MAX_REQUESTS = 100_000
 _CANCEL_ROUNDS = 10
+Main: TypeAlias = Callable[["FlowExecution"], Coroutine[Any, Any, str]]
 
 
 class FlowExecution:
@@ -32,7 +33,9 @@ class FlowExecution:
     `abandoned` holds the indexes of the calls whose await was cancelled.
     """
 
-    def __init__(self, history: FlowHistory, main: Callable[["FlowExecution"], Coroutine[Any, Any, str]]) -> None:
+    def __init__(self, history: FlowHistory, main: Main, times: Iterable[float] = ()) -> None:
+        """The clock gives the `times` first, if there are any."""
+        self._times = iter(times)
         self.requests: list[FlowRequest] = []
         self.delivered = 0
         self.divergence: str | None = None
@@ -102,7 +105,8 @@ class FlowExecution:
 
     def now(self) -> float:
         """Return the time at which this point of the function was first reached."""
-        read = self._next_recorded() or ClockRead(clock.now())
+        current = ClockRead(next(self._times, None) or clock.now())
+        read = self._next_recorded() or current
         if not isinstance(read, ClockRead):
             self._diverge("calls flow.now()")
         self.requests.append(read)
@@ -117,7 +121,7 @@ class FlowExecution:
                 self.requests.append(PatchTaken(name))
         return self._patches[name]
 
-    async def _run(self, main: Callable[["FlowExecution"], Coroutine[Any, Any, str]]) -> None:
+    async def _run(self, main: Main) -> None:
         try:
             self.output = await main(self)
         except BaseException as error:

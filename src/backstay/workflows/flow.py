@@ -28,6 +28,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 # Further calls wait their turn, in the order in which they were asked for.
 MAX_OPEN_CALLS = 256
+_MAX_MISFITS = 100
 
 
 class Flow(Generic[C]):
@@ -167,11 +168,12 @@ class Flow(Generic[C]):
             arguments["timeout"] = _seconds(timeout)
         if shape.schema:
             arguments["schema"] = shape.schema
-        while True:
+        for _ in range(_MAX_MISFITS):
             parts = await self._request_own(wait_for, arguments)
             # `resolve` checks the schema, but not the type's own validators, nor a result that came before its wait.
             with contextlib.suppress(ValueError):
                 return value_of(parts, shape)
+        raise CallFailed(wait_for.name, "failed", f"{_MAX_MISFITS} results for {key!r} were not of the type.")
 
     def now(self) -> datetime:
         """Return the time, in UTC, at which the run first reached this point."""

@@ -1,4 +1,4 @@
-"""What the journal holds of one workflow run: its input, what its function asked for, and the results."""
+"""What the journal holds of one workflow run: how it began, what its function asked for, and the results."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -24,6 +24,7 @@ class FlowHistory:
 
     run: str
     input: str = ""
+    context: str = "null"
     requests: list[FlowRequest] = field(default_factory=list)
     results: list[CallResult] = field(default_factory=list)
     indexes: dict[str, int] = field(default_factory=dict)
@@ -54,6 +55,8 @@ class FlowHistory:
                         self.results.append(CallResult(index, body))
                 case ClockRead() | PatchTaken():
                     self.requests.append(body)
+                case e.Submitted():
+                    self.context = body.context
                 case e.MessageReceived():
                     self.input = text_of(body.parts)
 

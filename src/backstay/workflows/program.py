@@ -8,6 +8,7 @@ not, the function starts again.
 import dataclasses
 import functools
 import traceback
+from collections.abc import Sequence
 
 from backstay.core.agent import Agent
 from backstay.core.caller import RunInfo
@@ -39,9 +40,10 @@ _ABANDONED = "the workflow no longer awaits it"
 
 
 class WorkflowProgram:
-    """The loop's `Program` for one run of a workflow."""
+    """The loop's `Program` for one run of a workflow. A trial of a past run sets the `times` that that one read."""
 
     def __init__(self, store: Store, workflow: Workflow, run: RunInfo) -> None:
+        self.times: Sequence[float] = ()
         self._store = store
         self._workflow = workflow
         self._run = run
@@ -138,13 +140,15 @@ class WorkflowProgram:
 
     async def _caught_up(self) -> FlowExecution:
         if self._execution is None:
-            self._execution = FlowExecution(self._history, self._main)
+            self._execution = FlowExecution(self._history, self._main, self.times)
         while self._execution.is_behind:
             await outside_tasks(functools.partial(self._execution.catch_up, _RESULTS_AT_ONCE))
         return self._execution
 
     async def _main(self, execution: FlowExecution) -> str:
-        return await self._workflow.execute(Flow(execution, self._workflow.targets, self._run), self._history.input)
+        # Tools may have changed the run's context since, and each execution must see the same.
+        info = dataclasses.replace(self._run, context=inputs.read_context(self._workflow, self._history.context))
+        return await self._workflow.execute(Flow(execution, self._workflow.targets, info), self._history.input)
 
     def _new_requests(self, execution: FlowExecution, run: RunState, state: State) -> Bodies:
         """Return the requests that the journal lacks, in order, for as long as there is room for their calls."""
@@ -179,14 +183,10 @@ async def find_divergence(store: Store, state: State, run: RunState, agent: Agen
         was, now = ("a workflow", "an agent") if run.submitted.workflow else ("an agent", "a workflow")
         return f"The run was started when {agent.name!r} was {was}, and it is now {now}."
     if isinstance(agent, Workflow) and run.read_numbers and not run.answer:
-        try:
-            context = inputs.read_context(agent, run.submitted.context)
-        except ValueError as error:
-            return redact(f"The run's context no longer fits workflow {agent.name!r}: {error}.")
         parent = next(iter(ancestors(run.id)), None)
         thread = await store.read(lambda db: threads.find(db, state.thread)) if parent else None
         root = thread.root if thread and thread.root else state.thread
-        info = RunInfo(run.id, state.thread, agent.name, run.submitted.caller, context, root, parent)
+        info = RunInfo(run.id, state.thread, agent.name, run.submitted.caller, None, root, parent)
         if problem := await WorkflowProgram(store, agent, info).replay(state):
             return redact(storable(f"Workflow {agent.name!r} no longer does what its run did. {problem}"))
     for call in run.calls:

@@ -34,10 +34,12 @@ class Targets:
         for each in found:
             if isinstance(each, Tool | Agent) and each.name in stand_ins:
                 self._by_object[each] = stand_ins[each.name]
-            else:
+            elif not (isinstance(each, Toolset) and any(inner.name in stand_ins for inner in each)):
                 self._add(each)
         for own in (ask_user, sleep, wait_for):
-            if own not in self._by_object:  # It gives way to a tool of the same name.
+            if known := self._by_object.get(own.function.call):
+                self._by_object[own] = known
+            else:  # It gives way to a tool of the same name.
                 self._add(tool(name=f"flow_{own.name}")(own) if own.name in self._by_name else own, known_as=own)
 
     def _add(self, given: Tool | Agent | Toolset, known_as: object = None) -> None:
