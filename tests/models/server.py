@@ -30,7 +30,10 @@ class Seen:
 
 
 class Server:
-    """`async with Server(answers) as server`. Answers are used in order, and the last one is repeated."""
+    """`async with Server(answers) as server`. Answers are used in order, and the last one is repeated.
+
+    An answer may be a function of the request's body.
+    """
 
     def __init__(self, *answers):
         self.answers = list(answers)
@@ -58,6 +61,7 @@ class Server:
         body, port = json.loads(await request.content.read()), request.transport.get_extra_info("peername")[1]
         self.requests.append(Seen(request.raw_path, headers, body, time.monotonic(), port))
         answer = self.answers.pop(0) if len(self.answers) > 1 else self.answers[0]
+        answer = answer(body) if callable(answer) else answer
         answer = answer if isinstance(answer, Answer) else Answer([answer])
         response = web.StreamResponse(status=answer.status, headers=answer.headers)
         await response.prepare(request)

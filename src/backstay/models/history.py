@@ -101,7 +101,9 @@ class History:
 
     async def prepare(self, messages: Sequence[Message]) -> None:
         """Fit the images of the new messages in a thread, since scaling one would hold up every other run."""
-        for message in messages[len(self._messages) :] if self._takes_images else ():
+        known = len(self._messages)
+        is_extended = messages[known - 1 : known] == self._messages[-1:]
+        for message in messages[known if is_extended else 0 :] if self._takes_images else ():
             for index, part in enumerate(message.parts):
                 if isinstance(part, Image) and part.data not in self._images and not self._omits(message, index, part):
                     self._images[part.data] = await asyncio.to_thread(self._fit, part)

@@ -21,6 +21,7 @@ _MIN_OUTPUT = 256
 _MIN_SIDE = 512
 _MAX_SINGLE_GUESSES = 4
 _MAX_TOOLS = 256
+_MAX_SINGLE_TOOLS = 8  # Some providers name one refused tool at a time. After this many, all are simplified.
 
 # The settings that are optional, each with the words that name it. Of two that are named at one place, the first wins.
 _OPTIONAL: dict[SettingPath, str] = {
@@ -68,7 +69,8 @@ class Negotiation:
         self.notes: dict[str, str] = {}
         self._target = target
         self._request = request
-        self._guesses: Iterator[frozenset[FileId]] | None = None
+        self._guesses: dict[str, Iterator[frozenset[FileId]]] = {}  # For each kind of file that a refusal named.
+        self._dropped: dict[SettingPath, str] = {}  # Each setting that was dropped, with the refusal that named it.
 
     def concede(self, fault: Fault, settings: Json) -> bool:
         """Concede what the refusal of a request with these settings calls for. Return False if nothing would help."""
@@ -77,9 +79,10 @@ class Negotiation:
         if not fault.blames_request:
             return False
         if fault.code == 413 or fault.says("request_too_large"):
-            return self._omit_oldest(self._files(), keep=None)
+            return self._send_fewer_bytes(fault)
         if fault.is_overflow:
             return False
+        self._restore_settings(fault)
         return (
             self._change_reasoning_field(fault)
             or self._simplify_named_tool(fault)
@@ -109,13 +112,21 @@ class Negotiation:
         named = {
             path: found.start()
             for path, pattern in _OPTIONAL.items()
-            if _holds(settings, path) and (found := re.search(rf"\b({pattern})\b", words, re.I))
+            if path not in self._dropped
+            and _holds(settings, path)
+            and (found := re.search(rf"\b({pattern})\b", words, re.I))
         }
         path = min(named, key=named.__getitem__, default=None)
         if path is None or _holds(self._target.model.options, path):
             return False
-        name = ".".join(path)
+        name, self._dropped[path] = ".".join(path), fault.message
         return self._make(name, f"{name} is left out", settings=self.concessions.settings | {path})
+
+    def _restore_settings(self, fault: Fault) -> None:
+        """Put back a setting whose removal changed nothing, so that it is not remembered along with the real cause."""
+        for path, message in self._dropped.items():
+            if message == fault.message and self.notes.pop(".".join(path), None):
+                self.concessions = replace(self.concessions, settings=self.concessions.settings - {path})
 
     def _change_reasoning_field(self, fault: Fault) -> bool:
         if not fault.says(r"reasoning_content") or "reasoning" in self.notes:
@@ -162,6 +173,8 @@ class Negotiation:
             places = re.findall(r"declarations[.\[](\d{1,5})", fault.message[:4000], re.I)
         named = [spec for at, spec in enumerate(sent) if (str(at) in places if places else spec.name in quoted)]
         names = ", ".join(spec.name for spec in named)
+        if named and len(self.notes) >= _MAX_SINGLE_TOOLS and self._simplify_all_tools(fault):
+            return True
         if fresh := [spec for spec in named if spec not in made.plain_tools]:
             plain = (*made.plain_tools, *fresh)[-_MAX_TOOLS:]
             return self._make(f"tool {names}", f"the schema of {names} is sent as text", plain_tools=plain)
@@ -195,26 +208,43 @@ class Negotiation:
         return [key for key, _ in files_of(messages[start:]) if key in files]
 
     def _omit_files(self, fault: Fault) -> bool:
-        if self._guesses is None:
-            files = self._files()
-            images = {key: file for key, file in files.items() if isinstance(file, Image)}
-            pdfs = {key: file for key, file in files.items() if key not in images}
-            named = (images if fault.says(_ABOUT_IMAGES) else {}) or (pdfs if fault.says(_ABOUT_PDFS) else {})
-            if files and fault.says(_TEXT_ONLY):
-                return self._make("files", "files are sent as notes or text", takes_images=False, takes_pdf=False)
-            if named and fault.says(_LACKS_THE_KIND) and not fault.says(_ABOUT_ONE_FILE):
-                if named is images:
-                    return self._make("images", "images are replaced by a note", takes_images=False)
-                return self._make("pdfs", "only the text of a PDF is sent", takes_pdf=False)
-            if named and fault.says(_TOO_MANY):
-                allowed = max((number for number in _numbers(fault.message) if number < len(named)), default=None)
-                if self._omit_oldest(named, keep=allowed):
-                    return True
-            if images and named is images and fault.says(_TOO_LARGE) and self._shrink_images(fault):
-                return True
-            self._guesses = self._guess(self.concessions.files, named or files, is_named=bool(named))
-        guess = next((each for each in self._guesses if each != self.concessions.files), None)
+        files = dict(files_of(self._request.messages))
+        kinds = {type(file) for file in files.values()}
+        kind: type[File] | None = None
+        if Image in kinds and fault.says(_ABOUT_IMAGES):
+            kind = Image
+        elif Document in kinds and fault.says(_ABOUT_PDFS):
+            kind = Document
+        files = {key: file for key, file in self._files().items() if kind in (None, type(file))}
+        if files and self._fit_limit_on_files(fault, files, kind):
+            return True
+        topic = kind.__name__ if kind else "file"
+        if topic not in self._guesses:
+            self._guesses[topic] = self._guess(self.concessions.files, files, is_named=kind is not None)
+        guess = next(self._guesses[topic], None)
         return guess is not None and self._make("omitted", "a file is replaced by a note", files=guess)
+
+    def _fit_limit_on_files(self, fault: Fault, files: Mapping[FileId, File], kind: type[File] | None) -> bool:
+        """Concede to a refusal that is about all the files of a kind, and not about one of them."""
+        if fault.says(_TEXT_ONLY):
+            return self._make("files", "files are sent as notes or text", takes_images=False, takes_pdf=False)
+        if kind and fault.says(_LACKS_THE_KIND) and not fault.says(_ABOUT_ONE_FILE):
+            if kind is Image:
+                return self._make("images", "images are replaced by a note", takes_images=False)
+            return self._make("pdfs", "only the text of a PDF is sent", takes_pdf=False)
+        if kind and fault.says(_TOO_MANY):
+            allowed = max((number for number in _numbers(fault.message) if number < len(files)), default=None)
+            return self._omit_oldest(files, keep=allowed)
+        return kind is Image and fault.says(_TOO_LARGE) and self._shrink_images(fault)
+
+    def _send_fewer_bytes(self, fault: Fault) -> bool:
+        """Omit earlier files first. The newest are what the model is to look at now, so they are scaled if possible."""
+        files = self._files()
+        newest = self._newest(files)
+        if len(newest) < len(files):
+            return self._omit(frozenset(list(files)[: len(files) - max(len(files) // 2, len(newest))]))
+        has_images = any(isinstance(file, Image) for file in files.values())
+        return (has_images and self._shrink_images(fault)) or self._omit_oldest(files, keep=None)
 
     def _guess(
         self, omitted: frozenset[FileId], files: Mapping[FileId, File], *, is_named: bool
