@@ -78,9 +78,11 @@ async def test_the_list_is_read_to_its_end(store, pages):
         {"name": "odd", "inputSchema": {"type": "object", "properties": [], "required": True}},
         {"name": "odd", "inputSchema": {"type": "object", "anyOf": [True]}},
         {"name": "odd", "inputSchema": {"type": "object"}, "outputSchema": {"type": "array"}, "annotations": 1},
+        {"name": "odd", "inputSchema": {"properties": {"a": True, "b": "string"}, "required": [1]}, "description": 1},
         {"inputSchema": {"type": "object"}},
     ],
 )
 async def test_one_odd_tool_does_not_hide_the_others(store, odd):
     offered, _ = await use(store, {None: {"tools": [odd, *page("a")["tools"]]}})
     assert "s__a" in offered
+    assert "s__odd" in offered or "name" not in odd or "array" in str(odd["inputSchema"]) or "anyOf" in str(odd)

@@ -109,7 +109,8 @@ async def test_a_refusal_that_may_have_been_charged_is_left_for_the_loop_to_retr
     ],
 )
 async def test_a_refused_output_limit_is_lowered_or_renamed(rig, name, words, sent):
-    await rig.ask(error(400, words), says(name), name=f"{name}:m", request=Request("", [HI], max_output_tokens=9000))
+    request = Request("", [HI], max_output_tokens=9000)
+    await rig.ask(error(400, words), says(name), name=f"{name}:claude", request=request)
     ((field, limit),) = re.findall(r'"(max\w+)": (\d+)', json.dumps(rig.sent))
     assert int(limit) == sent and (field == "max_completion_tokens") == (sent == 9000)
 

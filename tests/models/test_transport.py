@@ -101,8 +101,9 @@ async def test_a_429_holds_back_every_request_to_that_model(rig):
     assert caught.retry_after == 0.4 <= second.at - first.at
 
 
-async def test_a_429_holds_back_no_other_model_and_a_long_delay_is_not_waited_for(rig):
+async def test_a_429_holds_back_no_other_model_or_key_and_a_long_delay_is_not_waited_for(rig):
     await failure(rig.ask(error(429, "Slow", {"retry-after": "299"})))
+    assert (await asyncio.wait_for(rig.ask(chat("Hello"), api_key=KEY), 60)).message.text == "Hello"
     await failure(rig.ask(error(429, "Slow", {"retry-after": "301"}), name="openai-chat:other"))
     assert (await asyncio.wait_for(rig.ask(chat("Hello"), name="openai-chat:other"), 60)).message.text == "Hello"
 

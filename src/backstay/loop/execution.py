@@ -27,7 +27,7 @@ from backstay.journal import entries as e
 from backstay.loop import deferral
 from backstay.loop.activity import Activity
 from backstay.loop.call_endings import CONFIRMED, UNCHECKED, ended, unfinished_call
-from backstay.loop.failures import UnknownOutcome, may_still_arrive
+from backstay.loop.failures import NotStarted, UnknownOutcome, may_still_arrive
 from backstay.loop.feed import Preview
 from backstay.loop.invocation import Invocation, describe
 from backstay.loop.protocols import Bodies, RecoveryResult, RunSetup, WrappedCall, context_for
@@ -307,7 +307,7 @@ def _outcome(invocation: Invocation) -> tuple[Outcome, tuple[Content, ...]]:
     if (error := invocation.error) is None:
         return "ok", invocation.value
     if isinstance(error, ToolError):
-        return "failed", content_of(str(error))
+        return "not_started" if isinstance(error, NotStarted) else "failed", content_of(str(error))
     if log.isEnabledFor(logging.INFO):
         log.info("A tool raised:\n%s", "".join(traceback.format_exception(error)))
     return "failed", content_of(f"Failed: {redact(describe(error))}")

@@ -30,6 +30,10 @@ _SEARCH_DEPTH = 6
 _SEARCH_SIZE = 50_000
 
 
+class NotStarted(ToolError):
+    """A built-in tool's call was turned away before anything ran."""
+
+
 class UnknownOutcome(Exception):
     """A built-in tool cannot tell whether it had its effect."""
 

@@ -53,7 +53,7 @@ class Bridge(HttpEndpoint):
 
     async def _attempt(self, request: Request, body: bytes, on_delta: OnDelta, key: str) -> Reply | Exception:
         reader = ResponseReader(foreign.decoder(), bool(request.tools) and self._model.tools == "text")
-        await self._pause.wait()
+        await self._pause.wait(self._account)
         try:
             async with self._via:
                 await self._transport.keep(self._via)

@@ -47,7 +47,7 @@ class RemoteEmbedder(HttpEndpoint):
         key = self._key()
         tries = 0
         while True:
-            await self._pause.wait()
+            await self._pause.wait(self._account)
             try:
                 async with self._slots, asyncio.timeout(self._model.timeout):
                     return await self._post(texts, key)

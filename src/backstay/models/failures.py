@@ -63,7 +63,9 @@ _TOO_MUCH = (
     r"|(should|must) (be|have) (\[|<|at most|within|between|under)|(not|n't) fit|(over|above|beyond) the"
     r"|context \w+ (\w+ )?reached|limit (is|of)|max(imum)?( size)?( is|:)"
 )
-_OTHER_SIZE = r"image|tools[.\[]|string_above_max_length|^(?!.*(input|prompt|messages)).*max_\w*tokens"
+_OTHER_SIZE = (
+    r"image|tools[.\[]|string_above_max_length|daily|monthly|quota|^(?!.*(input|prompt|messages)).*max_\w*tokens"
+)
 _RATE_LIMIT = r"rate[ _-]?limit|(tokens|requests) per (sec|min|hour|day)|\b[TR]P[MD]\b|throttl"
 # A model server that fails to load an image or a schema may answer 500, before it has done any work.
 _NO_SUCH_INPUT = r"image input|mmproj|(load|decode|process) (the |input )?image|schema conversion failed"
@@ -154,11 +156,11 @@ class Fault:
     @property
     def is_overflow(self) -> bool:
         """Whether the request does not fit the model's window, in any server's words."""
-        if self.is_rate_limit or self.is_out_of_credit:
+        if self.is_rate_limit or self.is_out_of_credit or self.code == 402:
             return False
         if self.code == 413 or self.says(_OVERFLOW):
             return True
-        return self.says(_INPUT_SIZE) and self.says(_TOO_MUCH) and not self.says(_OTHER_SIZE)
+        return self.code != 403 and self.says(_INPUT_SIZE) and self.says(_TOO_MUCH) and not self.says(_OTHER_SIZE)
 
     @property
     def blames_request(self) -> bool:

@@ -252,7 +252,7 @@ class Negotiation:
         """Yield sets of files to omit, the smallest first, since a refusal seldom says which file it means."""
         broken = [key for key, file in files.items() if isinstance(file, Image) and not media.is_readable(file)]
         newest = self._newest(files)
-        singles = [[key] for key in reversed(files)][:_MAX_SINGLE_GUESSES] if is_named else []
+        singles = [[key] for key in list(files)[::-1][:_MAX_SINGLE_GUESSES]] if is_named else []
         older = [key for key in files if key not in newest] if is_named else []
         guesses = (frozenset(keys) for keys in (broken, *singles, newest, older, files) if keys)
         return (omitted | guess for guess in dict.fromkeys(guesses))

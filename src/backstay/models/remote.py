@@ -76,6 +76,9 @@ class HttpEndpoint:
         self._model = target.model
         self._provider = target.provider
         self._transport, self._pause = transport, pause
+        key = getattr(getattr(self._model.via, "client", None), "api_key", self._model.api_key)
+        credentials = [value for name, value in self._model.headers.items() if _is_key_header(name)]
+        self._account = hash((str(key), *credentials))
         limit = self._model.max_concurrent_requests
         self._slots = pause.slots(limit) if limit else nullcontext()
         self._prices = Prices(target, bills)
@@ -166,7 +169,7 @@ class HttpEndpoint:
         import aiohttp
 
         reader = ResponseReader(self._provider.wire.decoder(), bool(request.tools) and self._model.tools == "text")
-        await self._pause.wait()
+        await self._pause.wait(self._account)
         session = self._transport.session(self._base.netloc)
         try:
             try:
@@ -256,7 +259,7 @@ class HttpEndpoint:
             )
         if key or given is not None or provider.local or self._model.base_url or not self._target.official:
             return key
-        if not any(name.lower().endswith(("authorization", "api-key")) for name in self._model.headers):
+        if not any(map(_is_key_header, self._model.headers)):
             variables = " or ".join(provider.keys)
             raise BadKey(f"{self.name} needs a key. Set {variables}, or pass Model(..., api_key=).", refused=True)
         return key
@@ -320,7 +323,8 @@ class HttpEndpoint:
             error = formatter.error(cause.fault, cause.headers)
             error.retryable |= cause.is_conceded
             if cause.fault.code == 429 and error.retryable:
-                self._pause.hold(_DEFAULT_HOLD_SECONDS if error.retry_after is None else error.retry_after)
+                delay = _DEFAULT_HOLD_SECONDS if error.retry_after is None else error.retry_after
+                self._pause.hold(self._account, delay)
             return error
         why = formatter.quote(str(cause) or type(cause).__name__)
         unreached = (
@@ -363,6 +367,10 @@ def parse_safely(step: Callable[..., T], *arguments: object) -> T:
         return step(*arguments)
     except _BAD_JSON_ERRORS as error:
         raise Unreadable(str(error)) from None
+
+
+def _is_key_header(name: str) -> bool:
+    return name.lower().endswith(("authorization", "api-key"))
 
 
 def _basic_credentials(url: str) -> str:

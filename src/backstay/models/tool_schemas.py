@@ -294,8 +294,8 @@ class _Fitter:
         return node
 
     def _accepts(self, keyword: str, value: Any) -> bool:
-        kind = _KINDS.get(keyword, object)
-        if keyword in self._dialect.refused or not isinstance(value, kind):
+        is_well_formed = isinstance(value, _KINDS.get(keyword, object))
+        if keyword in self._dialect.refused or not is_well_formed:
             return False
         if keyword == "pattern":
             return _is_portable(value)
@@ -303,7 +303,7 @@ class _Fitter:
             return bool(value) and all(isinstance(each, str) and each for each in value)
         if keyword == "enum" or keyword in _SCHEMA_LISTS:
             return bool(value)
-        return not (self._dialect.is_openapi and kind is object) or keyword in ("type", "default", "nullable")
+        return not self._dialect.is_openapi or keyword in _KINDS or keyword in ("type", "default", "nullable")
 
     def _key(self, name: str) -> str:
         """Return the name under which a property is sent. An alias is unlike any other key of the schema."""

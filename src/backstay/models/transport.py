@@ -93,18 +93,20 @@ def _covers(rule: str, host: str, port: int) -> bool:
 
 
 class RateLimitPause:
-    """Holds back every request to one model until the provider's delay has passed."""
+    """Holds back an account's requests to one model until the provider's delay has passed."""
 
     def __init__(self) -> None:
-        self._resumes_at = 0.0
+        self._resumes_at: dict[int, float] = {}  # By a hash of the account's credentials.
         self._slots: dict[int, asyncio.Semaphore] = {}
 
     def slots(self, limit: int) -> asyncio.Semaphore:
         return self._slots.setdefault(limit, asyncio.Semaphore(limit))
 
-    def hold(self, seconds: float) -> None:
-        self._resumes_at = max(self._resumes_at, time.monotonic() + seconds)
+    def hold(self, account: int, seconds: float) -> None:
+        now = time.monotonic()
+        self._resumes_at = {each: at for each, at in self._resumes_at.items() if at > now}
+        self._resumes_at[account] = max(self._resumes_at.get(account, 0), now + seconds)
 
-    async def wait(self) -> None:
-        while (left := self._resumes_at - time.monotonic()) > 0:
+    async def wait(self, account: int) -> None:
+        while (left := self._resumes_at.get(account, 0) - time.monotonic()) > 0:
             await asyncio.sleep(left + random.uniform(0, min(left / 10, 1)))  # The jitter spreads the requests out.

@@ -19,9 +19,9 @@ from opentelemetry import baggage, context
 
 from backstay.core.errors import ToolError
 from backstay.core.redact import excerpt
-from backstay.integrations.mcp.tools import value_of
+from backstay.integrations.mcp.tools import usable_tools, value_of
 from backstay.integrations.mcp.transports import TURNED_AWAY, HttpTransport, StdioTransport
-from backstay.loop.failures import UnknownOutcome
+from backstay.loop.failures import NotStarted, UnknownOutcome
 from backstay.loop.invocation import describe
 
 MAX_TOOLS = 5000
@@ -30,7 +30,7 @@ IDLE_SECONDS = 600
 # An older list of tools is fetched again before a call, which also shows that the server still answers.
 FRESH_SECONDS = 5
 # Only these say that a call did not run. The library makes up other codes for a reply that was lost or unreadable.
-_REFUSALS = {types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH, TURNED_AWAY}
+_REFUSALS = {types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH}
 
 
 class _HiddenMessage(str):
@@ -40,7 +40,8 @@ class _HiddenMessage(str):
 class _ErrorHidingStream(ObjectReceiveStream[Any]):
     """Moves each error's message into its data.
 
-    The library would put the message in a span of its own, where no content belongs.
+    The library would put the message in a span of its own, where no content belongs. It would also refuse a whole list
+    of tools for one that is malformed, so lists are mended here too.
     """
 
     def __init__(self, incoming: Any, session: "McpSession") -> None:
@@ -54,6 +55,9 @@ class _ErrorHidingStream(ObjectReceiveStream[Any]):
             # During the handshake the library needs to read errors, and they hold nothing of a run.
             if self._session.client.done():
                 error.message, error.data = "", _HiddenMessage(error.message)
+        elif isinstance(reply, types.JSONRPCResponse) and "content" not in reply.result:
+            if isinstance(listed := reply.result.get("tools"), list):
+                reply.result["tools"] = usable_tools(listed)
         return item
 
     async def aclose(self) -> None:
@@ -241,6 +245,8 @@ class McpConnection:
         except Exception as error:
             session.listed_at = 0
             why = session.explain(error, timeout)
+            if isinstance(error, MCPError) and error.code == TURNED_AWAY:
+                raise NotStarted(f"Not started: {self._label} refused the call. {why}") from None
             if isinstance(error, SessionNotFoundError) or (isinstance(error, MCPError) and error.code in _REFUSALS):
                 raise ToolError(f"{self._label} refused the call. {why}") from None
             if session.transport.is_closed:

@@ -20,6 +20,7 @@ from backstay.core.caller import ToolContext
 from backstay.core.defaults import decode_defaults, encode_defaults
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import ToolError
+from backstay.core.log import log
 from backstay.core.messages import Image, image_type, storable
 from backstay.core.signature import Arguments, Function, json_arguments
 from backstay.loop.failures import UnknownOutcome
@@ -27,6 +28,7 @@ from backstay.loop.failures import UnknownOutcome
 MAX_DESCRIPTION = 4000
 MAX_SCHEMA = 100_000
 _PATTERN_SECONDS = 0.1
+_SCHEMA_FIELDS = {"$schema": str, "properties": dict, "required": list}
 # An error result normally means that the call failed. But servers report uncaught exceptions that way too, and then the
 # outcome is unknown. This matches the Python SDK's text for a crash, and clients' texts for a reply that was lost.
 _UNCAUGHT = re.compile(
@@ -52,6 +54,28 @@ def portable_names(server: str, names: Collection[str]) -> dict[str, str]:
         else f"{ours[:55]}_{hashlib.sha256(storable(name).encode()).hexdigest()[:8]}"
         for name, ours in plain.items()
     }
+
+
+def usable_tools(listed: list[Any]) -> list[dict[str, Any]]:
+    """Return a server's tools without the fields that break the protocol, and without the tools that cannot be used."""
+    usable = []
+    for tool in listed:
+        schema = (tool.get("inputSchema") or {}) if isinstance(tool, dict) else None
+        if not (isinstance(schema, dict) and isinstance(tool.get("name"), str)):
+            continue
+        if schema.get("type", "object") != "object":
+            log.warning("The MCP tool %r is left out, as its input is not an object.", tool["name"][:100])
+            continue
+        schema = {key: value for key, value in schema.items() if isinstance(value, _SCHEMA_FIELDS.get(key, object))}
+        if "required" in schema:
+            schema["required"] = [name for name in schema["required"] if isinstance(name, str)]
+        if "properties" in schema:
+            schema["properties"] = {k: v if isinstance(v, dict | bool) else {} for k, v in schema["properties"].items()}
+        kept = {key: tool[key] for key in ("name", "title", "description") if isinstance(tool.get(key), str)}
+        if isinstance(hints := tool.get("annotations"), dict):
+            kept["annotations"] = {k: v for k, v in hints.items() if isinstance(v, str if k == "title" else bool)}
+        usable.append(kept | {"inputSchema": schema | {"type": "object"}})
+    return usable
 
 
 class SchemaArguments(Arguments):
