@@ -9,13 +9,14 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from backstay import Agent, AsyncRuntime, Model, tool
+from backstay import Agent, AsyncRuntime, Compaction, Model, tool
 from backstay.context.window import stated_window
 from backstay.core.endpoint import Request
 from backstay.core.errors import ContextOverflow
 from backstay.core.messages import AssistantMessage, Text, UserMessage
 from backstay.core.output import OutputFormat
 from backstay.models.grammar import compilable
+from backstay.testing import ScriptedModel
 from tests.models.server import chat, chunk, sse
 
 PAGES = {
@@ -247,3 +248,16 @@ async def test_a_copy_of_the_stand_in_for_an_empty_reply_is_no_answer(rig, tmp_p
     rig.server.answers = [answer(""), answer("(no answer)"), answer("Oslo")]
     assert (await run(rig, tmp_path, "ollama:m")).output == "Oslo"
     assert rig.sent["messages"][1]["content"] == "(no answer)"
+
+
+@pytest.mark.parametrize("name", ["ollama:m", "openai-chat:m"])
+async def test_a_thread_is_compacted_to_ollamas_real_window(rig, tmp_path, name):
+    rig.server.pages = PAGES["ollama"] | loaded({"context_length": 4096})
+    rig.server.answers = [answer("From a part.", read=300), answer("From the whole.", read=2500)]
+    history = [{"role": ("user", "assistant")[n % 2], "content": "fox " * 600} for n in range(12)]
+    compaction = Compaction(model=ScriptedModel(["They spoke of foxes."] * 9), recall=False)
+    agent = Agent("a", model=Model(name, base_url=f"{rig.server.url}/v1"), compaction=compaction)
+    async with AsyncRuntime(tmp_path / "s.db") as rt:
+        run = await rt.run(agent, "Which?", thread=await rt.create_thread(history=history))
+        assert run.output == "From the whole." and f'"{name}":[0,4096]' in await rt.export(run.thread)
+    assert 0 < str(rig.sent).count("fox ") < 4096

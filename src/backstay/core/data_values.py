@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 MAX_CELLS = 1_000_000
-# How Polars, Arrow, and arrays of any other library give their content.
+# The tables and arrays of these libraries give their content by one of the methods below.
+_LIBRARIES = ("polars", "pyarrow", "torch", "jax", "jaxlib", "cupy")
 _CONVERTERS = ("to_dicts", "to_pylist", "as_py", "to_list", "tolist")
 
 
@@ -21,15 +22,18 @@ def plain(value: Any) -> object:
         return _from_numpy(value, numpy)
     if (pandas := sys.modules.get("pandas")) and (converted := _from_pandas(value, pandas)) is not value:
         return converted
+    kind = type(value)
+    if kind.__module__.partition(".")[0] in _LIBRARIES:
+        name = next((name for name in _CONVERTERS if hasattr(kind, name)), None)
+        _check_size(getattr(value, "shape", ()))
+        return getattr(value, name)() if name else value
+    if kind.__str__ is not object.__str__ or isinstance(value, Iterable):  # Its author has chosen how it is shown.
+        return value
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
-    if (fields := getattr(type(value), "__attrs_attrs__", None)) is not None:
+    if (fields := getattr(kind, "__attrs_attrs__", None)) is not None:
         # A field that is kept out of the repr may be a secret.
         return {field.name: getattr(value, field.name) for field in fields if field.repr is True}
-    for name in _CONVERTERS:
-        if callable(getattr(type(value), name, None)) and isinstance(getattr(value, "shape", ()), tuple):
-            _check_size(getattr(value, "shape", ()))
-            return getattr(value, name)()
     return value
 
 

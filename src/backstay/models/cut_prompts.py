@@ -21,8 +21,9 @@ _USUAL_BYTES_A_TOKEN = 6  # A request with fewer needs no closer look, so that a
 _TEMPLATE = 300  # What a chat template may add to a prompt,
 _MARKUP = 24  # and to each part of a message.
 _IMAGE = 1600
-# A token holds at most one word, and at most a few characters of a script that has no spaces.
-_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,4}|[^\W\u0e00-\u0eff\u3040-\u9fff]{1,32}")
+# A token holds at most one word, and at most a few characters of a script that has no spaces. The pattern is
+# slow to compile, so that waits for its first use.
+_WORD = r"[\u0e00-\u0eff\u3040-\u9fff]{1,4}|[^\W\u0e00-\u0eff\u3040-\u9fff]{1,32}"
 # With these options, the user has asked the provider to shorten the prompt.
 _SHORTENING_OPTIONS = ("context_management", "truncation", "transforms", "truncate_prompt_tokens")
 
@@ -48,7 +49,7 @@ def is_far_below(request: Request, counted: int) -> bool:
 
 def least_tokens(request: Request) -> int:
     """Return a lower bound on the request's tokens. It leaves out the tools and the reasoning, as a template may."""
-    return sum(_WORD.subn("", text)[1] for text in _texts(request))
+    return sum(re.subn(_WORD, "", text)[1] for text in _texts(request))
 
 
 def likely_tokens(request: Request) -> int:

@@ -53,6 +53,7 @@ class LocalEndpoint(HttpEndpoint):
     def __init__(self, target: Target, transport: Transport, pause: RateLimitPause, bills: SeenBills) -> None:
         super().__init__(target, transport, pause, bills)
         self._server: Literal["ollama", "grammar", "other", None] = "ollama" if target.provider.local else None
+        self._has_tried = False
         self._last_window = 0
 
     async def discover(self) -> None:
@@ -83,13 +84,26 @@ class LocalEndpoint(HttpEndpoint):
         is_too_long = self._last_window and cut_prompts.least_tokens(request) > self._last_window
         if is_too_long and (window := self._last_window) == await self._window():
             raise self._overflow(window, refused=True)
-        reply = await super().ask(request, on_delta)
-        if reply.tokens and reply.tokens.input:
-            if self._server is None and cut_prompts.most_tokens(request) + reply.tokens.output > _LEAST_USUAL_WINDOW:
-                await self.discover()
-            if self._server == "ollama":
-                await self._check_whole(request, reply.tokens)
+        try:
+            reply = await super().ask(request, on_delta)
+        except ContextOverflow as error:
+            # A low count says only what was left. Ollama may have dropped whole messages, and have room for more.
+            if not error.refused and await self._is_ollama() and (window := await self._window()):
+                raise self._overflow(window) from None
+            raise
+        if (tokens := reply.tokens) and tokens.input:
+            is_known = self._server is not None or self._has_tried
+            is_worth_asking = is_known or cut_prompts.most_tokens(request) + tokens.output > _LEAST_USUAL_WINDOW
+            if is_worth_asking and await self._is_ollama():
+                await self._check_whole(request, tokens)
         return reply
+
+    async def _is_ollama(self) -> bool:
+        """Return whether a server that has just replied is Ollama. One that ignores the question is not asked again."""
+        if not self._has_tried:
+            await self.discover()
+            self._has_tried = True
+        return self._server == "ollama"
 
     async def _check_whole(self, request: Request, tokens: Tokens) -> None:
         """Raise ContextOverflow if Ollama may have read only part of the prompt."""
