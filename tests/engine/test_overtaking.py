@@ -1,4 +1,5 @@
 import itertools
+import re
 import threading
 
 import pydantic
@@ -10,12 +11,14 @@ from backstay import (
     Budget,
     Compaction,
     Deferred,
+    Flow,
     Hook,
     InvalidInput,
     Replace,
     RunAlreadyEnded,
     sleep,
     tool,
+    workflow,
 )
 from backstay.core.errors import ModelError
 from backstay.core.output import SUBMIT
@@ -482,3 +485,34 @@ def test_a_sleep_outlasts_a_run_that_overtakes_it(rt):
     assert (say(rt, agent, "When?").output, rt.get(first).waits) == ("Tomorrow", first.waits)
     assert (say(rt, agent, "Do not").output, rt.get(first).interrupted, rt.get(first).waits) == ("Dropped", (), ())
     check_requests(rt, agent)
+
+
+@pytest.mark.parametrize("withdraws", [True, False])
+def test_a_waiting_workflow_is_overtaken(rt, till, withdraws):
+    @workflow
+    async def payout(flow: Flow, dollars: int) -> str:
+        return await flow.call(till.tool, dollars=dollars)
+
+    def reply(request):
+        pending = re.search(r"(c\d+) refund", request.messages[1].text)[1]
+        return call(WITHDRAW, call=pending) if withdraws and len(request.messages) == 3 else "Noted"
+
+    agent = Agent("agent", model=ScriptedModel(reply))
+    first = rt.run(payout, 80, thread="t")
+    assert say(rt, agent, "About that").output == "Noted"
+    if withdraws:
+        assert rt.get(first).reason == "withdrawn" and "Not started" in agent.model.requests[-1].messages[-1].text
+    else:
+        assert approve(rt, first).output == "Paid 80"
+    assert till.paid == ([] if withdraws else [80])
+    check_requests(rt, agent)
+
+
+def test_a_run_keeps_its_turn_through_a_handoff_while_another_waits(rt, till):
+    script = [refund(1), refund(2), call("transfer_to_billing"), "Billing here", "Refunded 2"]
+    agent = till.agent(*script, handoffs=[scripted(*script, name="billing", description="Bills.")])
+    first = rt.run(agent, "One", thread="t")
+    second = say(rt, agent, "Two")
+    assert (approve(rt, first).output, rt.get(second).status) == ("Billing here", "waiting")
+    done = approve(rt, second)
+    assert (done.output, done.last_agent, till.paid) == ("Refunded 2", "agent", [1, 2])

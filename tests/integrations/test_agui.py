@@ -73,10 +73,13 @@ def scripted(name, *script, tools=(look, refund, ask_user), **settings):
 
 first = Turn("Let me look.", [call(look, order=7, note="long " * 2000)], reasoning="An order, then.")
 BACK = scripted("back", "", "Back here.", "Still back.")
+WITHDRAW = call("withdraw_pending_call", call="c00000001")
 AGENTS = {
     agent.name: agent
     for agent in (
         scripted("shop", first, call(refund, cents=500), "Refunded.", "You are welcome."),
+        scripted("chatty", call(refund, cents=80), "Not yet.", "Refunded.", "Bye."),
+        scripted("fickle", call(refund, cents=80), [WITHDRAW, call(refund, cents=30)], "Refunded 30."),
         scripted("asker", call(ask_user, question="Which one?"), "Thanks."),
         scripted("boss", call("clerk", task="Refund"), "Done.", tools=[scripted("clerk", call(refund, cents=1), "Ok")]),
         scripted("painter", [call("paint", colour="red"), call("paint", colour="blue")], echo, tools=[ClientTools()]),
@@ -209,6 +212,24 @@ def test_a_member_cannot_approve_but_goes_on_once_an_approver_has(front, site):
     assert "403" in front("shop", resume=resolved(waiting, {"approved": True}), fails=True)["error"] and refunds == []
     site[0].approve(interrupt_of(waiting)["id"], by="ops")
     assert said(front("shop", resume=resolved(waiting)))[-1] == ("assistant", "Refunded.") and refunds == [500]
+
+
+def test_a_message_is_answered_while_an_interrupt_stays_open(front, site):
+    waiting = front("chatty", "Refund")
+    news = front("chatty", "Any news?", resume=resolved(waiting))
+    assert (said(news)[-1], interrupt_of(news)) == (("assistant", "Not yet."), interrupt_of(waiting))
+    site[0].wait(site[0].approve(interrupt_of(news)["id"], by="ops").run)
+    done = front("chatty", "Thanks", resume=resolved(news))
+    assert [text for role, text in said(done) if role == "assistant"] == ["", "Not yet.", "Refunded.", "Bye."]
+    assert ("tool", "refunded 80") in said(done) and done["events"][-1]["result"] == "Bye."
+
+
+def test_a_message_beside_an_approval_can_withdraw_the_call(front):
+    changed = front("fickle", "Make it 30", resume=resolved(front("fickle", "Refund"), {"approved": True}))
+    assert (interrupt_of(changed)["metadata"]["arguments"], refunds) == ({"cents": 30}, [])
+    assert any(role == "tool" and "it was withdrawn" in text for role, text in said(changed))
+    done = front("fickle", resume=resolved(changed, {"approved": True}))
+    assert (said(done)[-1], refunds) == (("assistant", "Refunded 30."), [30])
 
 
 def test_a_question_is_answered(front):

@@ -1,7 +1,5 @@
 """What a caller has said since a call was asked about reaches its approver, and is never dropped beside a decision."""
 
-import json
-
 from tests.server.serving import events_in
 
 
@@ -19,12 +17,19 @@ async def test_an_approval_shows_the_callers_queued_messages(ann, boss):
     assert (await ann.settled(run))["approvals"][0]["queued_messages"] == ["never mind"]
 
 
-async def test_a_new_message_beside_an_agui_approval_is_read_and_the_call_is_withdrawn(boss):
+async def test_a_new_message_beside_an_agui_approval_is_read_before_the_call_starts(boss):
     (interrupt,) = (await agui(boss, "r1", ["refund"]))["outcome"]["interrupts"]
     assert interrupt["metadata"]["queued_messages"] == []
     resume = [{"interruptId": interrupt["id"], "status": "resolved", "payload": {"approved": True}}]
     for _ in range(2):  # the second is a retry
-        last = await agui(boss, "r2", ["refund", "never mind"], resume=resume)
-        assert last["result"] == "You said never mind"
-    assert "Refunded" not in json.dumps(await boss.items("/threads/t/messages"))
-    assert (await boss.ok(f"GET /approvals/{interrupt['id']}"))["status"] == "withdrawn"
+        assert (await agui(boss, "r2", ["refund", "hurry"], resume=resume))["outcome"] == {"type": "success"}
+    messages = (await boss.items("/threads/t/messages"))[::-1]
+    assert [each["outcome"] or each["text"] for each in messages[2:5]] == ["pending", "hurry", "You said hurry"]
+    assert (messages[5]["notice"], messages[5]["tool"]) == (True, "refund") and "Refunded" in messages[5]["text"]
+    assert len(await boss.items("/runs")) == 2
+
+
+async def test_a_run_overtakes_over_http(ann):
+    first = await ann.run("refund", thread="t")
+    assert (await ann.run("any news?", thread="t", if_busy="overtake"))["output"] == "You said any news?"
+    assert (await ann.settled(first))["status"] == "waiting"

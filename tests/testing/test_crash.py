@@ -303,3 +303,28 @@ def test_by_default_nobody_approves_the_repeat_of_a_call_that_was_not_watched():
     agent = Agent("a", model=ScriptedModel(insist), tools=[Server()])
     runs = crash_test(agent, "Go", reset=sent.clear, check=lambda run: len(sent) <= 1)
     assert any(run.interrupted for run in runs.values())
+
+
+@pytest.mark.parametrize("second", [30, 80], ids=["withdrawn", "asked twice"])
+def test_messages_are_sent_while_a_run_waits(second):
+    paid = []
+
+    @tool(approval=True)
+    def refund(dollars: int):
+        """Refund."""
+        paid.append(dollars)
+
+    @refund.reconcile
+    def was_paid(dollars: int):
+        return dollars in paid
+
+    withdrawal = [call("withdraw_pending_call", call="c00000001")] if second == 30 else []
+    script = [call(refund, dollars=80), [*withdrawal, call(refund, dollars=second)], "Done", "Done"]
+    trials = crash_test(
+        Agent("support", model=ScriptedModel(script), tools=[refund]),
+        "Refund me",
+        while_waiting=[f"I want ${second}"],
+        reset=paid.clear,
+        check=lambda run: paid == [second] and run.output == "Done",
+    )
+    assert len(trials) > 20 and {run.id for run in trials.values()} == {"crash-test-2" if withdrawal else "crash-test"}

@@ -13,7 +13,7 @@ from backstay.core.endpoint import Request
 from backstay.core.messages import Document, UserMessage
 from backstay.journal import entries as e
 from backstay.loop.state import RunState, State
-from backstay.loop.state.pending import describe
+from backstay.loop.state.pending import listed
 
 _LARGEST_PREVIEWED = 25_000
 _SMALLEST_PREVIEWED = 150
@@ -198,7 +198,7 @@ class Reduction:
         state = self._state
         pinned = (*settings.pin, *(text for name, text in state.notes.items() if name.startswith("pin:")))
         interrupted = tuple(_call_text(each) for each in state.uncertain if each.late is None)
-        pending = tuple(describe(call) for run in state.paused for call in state.runs[run].open_calls)
+        pending = listed([call for run in state.paused for call in state.runs[run].open_calls])
         changed: list[str] = []
         left = self._trigger / 10
         for target in reversed(state.changed):

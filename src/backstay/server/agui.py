@@ -12,32 +12,43 @@ from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, Request, Response
 
-from backstay import Approval, AsyncRuntime, BackstayError, Document, InvalidInput, NotFound, Run, attachment
+from backstay import (
+    Approval,
+    ApprovalClosed,
+    AsyncRuntime,
+    BackstayError,
+    Document,
+    InvalidInput,
+    NotFound,
+    Run,
+    attachment,
+)
 from backstay.server import agui_waits
-from backstay.server.agui_events import ClientMessages, final_event, may_have_calls
+from backstay.server.agui_events import ClientMessages, final_event, may_have_calls, runs_with_open_calls
 from backstay.server.dependencies import Id, State, View
 from backstay.server.sse import stream
 from backstay.types import Attachable
 
 router = APIRouter(prefix="/v1")
+_MAX_REJOINED = 20
 
 
 @router.post("/agui/{agent}", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}})
 async def agui(agent: Id, body: ui.RunAgentInput, rt: View, state: State, request: Request) -> Response:
-    """Start a run, decide its approvals or rejoin it, and stream it as AG-UI events."""
+    """Start a run, decide approvals or rejoin a run, and stream what follows as AG-UI events."""
     definition = await rt.agents.load(agent)
     new = list(itertools.takewhile(lambda each: each.role in ("user", "system", "developer"), body.messages[::-1]))
     user_messages = [each for each in reversed(new) if isinstance(each, ui.UserMessage)]
     latest = next(iter(await rt.runs(thread=body.thread_id, limit=1)), None)
-    decisions = agui_waits.decisions_in(body.resume)
+    asked, decisions = await _checked_decisions(rt, latest, agui_waits.decisions_in(body.resume))
     answered = await agui_waits.deliver_results(rt, body)
+    new_run = None
     if body.resume or not user_messages:
         if latest is None or latest.agent != agent:
             raise NotFound(f"Thread {body.thread_id!r:.80} has no run of {agent} to go on with. Send a user message.")
-        run = answered or latest
-        user_messages = await _not_yet_sent(state.runtime, latest, user_messages)
-        # A new message may take an approval back, so the model reads it first, and may then ask again.
-        await _decide(rt, run, decisions, approving=not user_messages)
+        if user_messages and not (user_messages := await _not_yet_sent(state.runtime, latest, user_messages)):
+            new_run = latest  # The request is a retry.
+    unfinished = await _unfinished_at_client(rt, latest, body, asked)
     if user_messages:
         props = body.forwarded_props if isinstance(body.forwarded_props, dict) else {}
         context = await state.context_for(request.state.caller, agent, props.get("context"))
@@ -52,7 +63,7 @@ async def agui(agent: Id, body: ui.RunAgentInput, rt: View, state: State, reques
         attached = _attachments(user_messages, body.context or [])
         if latest is None:
             await _import_history(rt, body.thread_id, body.messages[: -len(new)])
-        run = await rt.start(
+        new_run = await rt.start(
             definition,
             prompt,
             run_id=body.run_id,
@@ -60,10 +71,16 @@ async def agui(agent: Id, body: ui.RunAgentInput, rt: View, state: State, reques
             context=context,
             attachments=attached,
             client_tools=agui_waits.offered_tools(definition, body.tools),
-            if_busy="steer",
+            if_busy="overtake",
             restart=props.get("restart", False),
         )
-    translated = _events(rt, state.runtime, run, body)
+    # A new message may take an approval back. Its run is stored first, so the model reads it before the call starts.
+    for decide in decisions:
+        with contextlib.suppress(ApprovalClosed) if user_messages else contextlib.nullcontext():
+            await decide()
+    earlier = [run for run in unfinished if run.status not in ("waiting", "queued")]
+    in_order = {run.id: run for run in (*earlier, answered, new_run, *unfinished) if run}
+    translated = _events(rt, state.runtime, [*in_order.values()] or [*filter(None, [latest])], body)
     return stream(request, (EventEncoder().encode(event).encode() async for event in translated))
 
 
@@ -108,20 +125,37 @@ async def _import_history(rt: AsyncRuntime, thread: str, earlier: list[Any]) -> 
             await rt.create_thread(id=thread, history=history)
 
 
-async def _decide(rt: AsyncRuntime, run: Run, answers: list[ui.ResumeEntry], *, approving: bool) -> None:
-    """Check all the answers, and then record them. One without a payload leaves the decision to someone else."""
-    asked = {each.id: each for each in await rt.approvals(run)}
-    decisions = []
+async def _checked_decisions(
+    rt: AsyncRuntime, latest: Run | None, answers: list[ui.ResumeEntry]
+) -> tuple[list[str], list[Callable[[], Any]]]:
+    """Check all the answers. Return the ids of their runs, and a function for each decision that records it.
+
+    An answer without a payload leaves the decision to someone else.
+    """
+    runs, decisions = [], []
     for entry in answers:
-        if (approval := asked.get(entry.interrupt_id)) is None:
-            raise NotFound(f"{entry.interrupt_id!r:.80} is no interrupt of this thread's latest run.")
+        approval = await rt.approval(entry.interrupt_id)
+        if latest is None or (await rt.get(approval.run)).thread != latest.thread:
+            raise NotFound(f"{entry.interrupt_id!r:.80} is no interrupt of this thread.")
+        runs.append(approval.run)
         if entry.status == "cancelled" or entry.payload is not None:
             verdict, decide = _decision(rt, approval, entry)
-            is_open = approval.status not in (verdict, "expired", "withdrawn")  # The same answer again is a retry.
-            if is_open and (approving or verdict != "approved"):
+            if approval.status not in (verdict, "expired", "withdrawn"):  # The same answer again is a retry.
                 decisions.append(decide)
-    for decide in decisions:
-        await decide()
+    return runs, decisions
+
+
+async def _unfinished_at_client(
+    rt: AsyncRuntime, latest: Run | None, body: ui.RunAgentInput, named: list[str]
+) -> list[Run]:
+    """Return the `named` runs of the thread, and those with a call whose result the client lacks, oldest first."""
+    if latest is None:
+        return []
+    found = []
+    for id in {*named, *runs_with_open_calls(body.messages)[-_MAX_REJOINED:]}:
+        with contextlib.suppress(NotFound, InvalidInput):  # A client may have ids of its own.
+            found.append(await rt.get(id))
+    return sorted((run for run in found if run.thread == latest.thread), key=lambda run: run.created_at)
 
 
 def _decision(rt: AsyncRuntime, approval: Approval, entry: ui.ResumeEntry) -> tuple[str, Callable[[], Any]]:
@@ -139,28 +173,45 @@ def _decision(rt: AsyncRuntime, approval: Approval, entry: ui.ResumeEntry) -> tu
 
 
 async def _events(
-    rt: AsyncRuntime, host: AsyncRuntime, run: Run, body: ui.RunAgentInput
+    rt: AsyncRuntime, host: AsyncRuntime, runs: list[Run], body: ui.RunAgentInput
 ) -> AsyncIterator[ui.BaseEvent]:
-    """Yield a run's events as AG-UI's, until it has ended or waits. `rt` must have found the run already."""
+    """Yield the events of each run in turn as AG-UI's, until it has ended or waits. `rt` must have found the runs."""
     ids: dict[str, Any] = {"thread_id": body.thread_id, "run_id": body.run_id}
-    transcript = ClientMessages(run.id, body.messages, (await host.request(run)).client_tools)
-    seen = 0
+    messages: list[Any] = body.messages
 
     yield ui.RunStartedEvent(**ids)
     try:
-        while True:
-            async with contextlib.aclosing(rt.events(run, seen)) as following:  # type: ignore[type-var]
-                async for event in following:
-                    seen = event.id or seen
-                    made = await host.reply_calls(run, seen) if may_have_calls(event) else ()
-                    for each in transcript.translate(event, made):
-                        yield each
-            run = await rt.get(run)
-            if agui_waits.ends_stream(run) or (run.has_ended and transcript.ended):
-                break
-            await asyncio.sleep(0.2)  # Its wait has ended meanwhile, or is about to.
+        settled = []
+        for run in runs:
+            transcript = ClientMessages(run.id, messages, (await host.request(run)).client_tools)
+            seen = 0
+            while True:
+                async with contextlib.aclosing(rt.events(run, seen)) as following:  # type: ignore[type-var]
+                    async for event in following:
+                        seen = event.id or seen
+                        made = await host.reply_calls(run, seen) if may_have_calls(event) else ()
+                        for each in transcript.translate(event, made):
+                            yield each
+                run = await rt.get(run)
+                if agui_waits.ends_stream(run) or (run.has_ended and transcript.ended):
+                    break
+                await asyncio.sleep(0.2)  # Its wait has ended meanwhile, or is about to.
+            settled.append(run)
+            messages = transcript.messages
+        run = _main_run(settled)
         for each in agui_waits.client_call_events(run, body.messages):
             yield each
-        yield final_event(run, await rt.pending_calls(run), ids)
+        # A run that was streamed counts as the stream left it, so that the client comes back for the rest of it.
+        known = {each.id: each for each in (*reversed(await rt.runs(thread=run.thread, status="waiting")), *settled)}
+        waiting = [each for each in known.values() if each.status == "waiting"]
+        calls = {id: call for each in waiting for id, call in (await rt.pending_calls(each)).items()}
+        yield final_event(run, waiting, calls, ids)
     except BackstayError as error:
         yield ui.RunErrorEvent(message=str(error), code=type(error).__name__)
+
+
+def _main_run(runs: list[Run]) -> Run:
+    """Return the run whose outcome ends the stream: the last that needs the client, or else the last that has ended."""
+    standing = [run for run in runs if run.reason != "withdrawn"] or runs
+    for_client = [run for run in standing if agui_waits.client_calls(run)]
+    return (for_client or [run for run in standing if run.has_ended] or standing)[-1]

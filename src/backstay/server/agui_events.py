@@ -41,6 +41,11 @@ class ClientMessages:
         self._is_result_new = False
         self.ended = False
 
+    @property
+    def messages(self) -> list[Any]:
+        """The messages that the client has by now."""
+        return list(self._messages.values())
+
     def translate(self, event: ev.Event, calls: Sequence[Call] = ()) -> Iterator[ui.BaseEvent]:
         """Yield the AG-UI events for one event of the run. `calls` are the tool calls that it asks for."""
         self.ended = isinstance(event, ev.RunEnded)
@@ -103,7 +108,7 @@ class ClientMessages:
         yield from self._close()
         if self._streamed:
             self._streamed = {}
-            yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+            yield ui.MessagesSnapshotEvent(messages=self.messages)
 
     def _finish(self, text: str, calls: Sequence[Call]) -> Iterator[ui.BaseEvent]:
         yield from self._close()
@@ -128,7 +133,7 @@ class ClientMessages:
                 yield ui.ToolCallEndEvent(tool_call_id=each.id)
         elif (previous.content or "", len(getattr(previous, "tool_calls", None) or ())) != (text, len(tool_calls)):
             # The client's copy of this reply was cut off.
-            yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+            yield ui.MessagesSnapshotEvent(messages=self.messages)
 
 
 def may_have_calls(event: ev.Event) -> bool:
@@ -143,19 +148,31 @@ def _redacted_arguments(call: Call) -> str:
         return redact(call.arguments)
 
 
-def final_event(run: Run, calls: Mapping[str, str], ids: Mapping[str, Any]) -> ui.BaseEvent:
-    """Return the event that ends the stream. `calls` has the call id for each of the run's own approvals."""
+def runs_with_open_calls(messages: Sequence[Any]) -> list[str]:
+    """Return the runs that made the calls for which these messages have no result, going by the messages' ids."""
+    answered = {each.tool_call_id for each in messages if isinstance(each, ui.ToolMessage)}
+    replies = (each for each in messages if isinstance(each, ui.AssistantMessage))
+    return [each.id.rpartition(":")[0] for each in replies if any(c.id not in answered for c in each.tool_calls or ())]
+
+
+def final_event(run: Run, waiting: Sequence[Run], calls: Mapping[str, str], ids: Mapping[str, Any]) -> ui.BaseEvent:
+    """Return the event that ends the stream. It has the interrupts of all the thread's `waiting` runs.
+
+    `calls` has the call id for each of their own approvals.
+    """
     if pending := [each.call for each in agui_waits.client_calls(run)]:
         return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedSuccessOutcome(pending_tool_call_ids=pending))
-    if run.status == "waiting":
-        interrupts = [_interrupt(each, calls.get(each.id)) for each in run.approvals]
-        interrupts += agui_waits.interrupts_of(run)
-        return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedInterruptOutcome(interrupts=interrupts))
-    if run.status == "cancelled":
-        return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedCancelledOutcome())
-    if run.status != "completed":
+    if run.status in ("failed", "stopped"):
         return ui.RunErrorEvent(message=run.message, code=run.reason)
     result = redact_value(run.json_output)
+    interrupts = []
+    for other in waiting:
+        interrupts += [_interrupt(each, calls.get(each.id)) for each in other.approvals]
+        interrupts += agui_waits.interrupts_of(other)
+    if interrupts:
+        return ui.RunFinishedEvent(**ids, result=result, outcome=ui.RunFinishedInterruptOutcome(interrupts=interrupts))
+    if run.status == "cancelled":
+        return ui.RunFinishedEvent(**ids, outcome=ui.RunFinishedCancelledOutcome())
     return ui.RunFinishedEvent(**ids, result=result, outcome=ui.RunFinishedSuccessOutcome())
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import inspect
 import itertools
 import tempfile
@@ -58,6 +59,7 @@ def crash_test(
     check: Callable[[Run[T]], object] | None = None,
     decide: Callable[[Approval], object] | None = None,
     resolve: Callable[[ResultWait | ClientWait], object] | None = None,
+    while_waiting: Iterable[str] = (),
     by: Caller | str = _NAME,
     resources: Providers | None = None,
     policy: Policy | None = None,
@@ -84,6 +86,8 @@ def crash_test(
             question gets its first choice or "yes".
         resolve: Stands in for the outside world and the client. It returns the result of a call that waits, or raises
             `ToolError` to fail the call. A sleep needs none, and ends at once.
+        while_waiting: Messages that the caller sends, one after another, while a run waits and before anyone decides.
+            Each starts a run that overtakes. All runs are audited, and the one that ends last is the trial's.
         by: Who the decisions are recorded for.
         timeout: Seconds for the run to end or to wait, after which it counts as lost.
     """
@@ -98,7 +102,9 @@ def crash_test(
     attachments = inputs.listed(attachments)
     request = {"caller": caller, "context": context, "attachments": attachments, "budget": budget}
     request["client_tools"] = inputs.listed(client_tools)
-    plan = _CrashPlan(agent, prompt, settings, request, reset, check, decide, resolve, caller_of(by))
+    later = [while_waiting] if isinstance(while_waiting, str) else inputs.listed(while_waiting)
+    request["if_busy"] = "overtake" if later else "queue"
+    plan = _CrashPlan(agent, (prompt, *later), settings, request, reset, check, decide, resolve, caller_of(by))
     with contextlib.nullcontext() if model is None else override(model=model):
         return _run_trials(plan)
 
@@ -126,7 +132,7 @@ def _run_trials(plan: "_CrashPlan") -> dict[str, Run]:
 @dataclass(frozen=True)
 class _CrashPlan:
     agent: Agent
-    prompt: str
+    prompts: tuple[Any, ...]
     settings: dict[str, Any]
     request: dict[str, Any]
     reset: Callable[[], object] | None
@@ -145,7 +151,9 @@ class _CrashTrial:
         self._observed = Observations()
         tenant = caller_of(plan.request["caller"]).tenant if plan.request["caller"] else None
         self._id = scoped("A run id", _NAME, tenant)
-        self._accepted = False
+        # The runs that were acknowledged, and whether the next one has been asked for.
+        self._accepted: list[str] = []
+        self._is_starting = True
         self._decided: set[str] = set()
         self._delivered: set[tuple[str, str]] = set()
         self.points: list[CrashPoint] = []
@@ -195,25 +203,26 @@ class _CrashTrial:
         Like a host, this repeats a request that was not acknowledged, and leaves the rest to the runtime.
         """
         plan = self._plan
-        if not self._accepted:
-            runtime.call(lambda rt: rt.start(runtime.agent, plan.prompt, run_id=_NAME, thread=_NAME, **plan.request))
-            self._accepted = True
-        while (run := runtime.call(lambda rt: rt.wait(self._id))).status == "waiting":
+        while waiting := self._settle(runtime):
+            if len(self._accepted) < len(plan.prompts):
+                self._start_next(runtime)
+                continue
+            run = waiting[-1]  # So a repeat is decided while the call that it repeats is still pending.
             for approval in run.approvals:
                 self._decide(runtime, approval)
             for wait in run.waits:
                 if isinstance(wait, ResultWait | TimeWait | ClientWait):
                     self._resolve(runtime, wait, run.caller.tenant)
-        entries = runtime.call(lambda rt: journal(rt, run.thread))
-        calls = histories(plan.agent, entries, self._observed)
-        self.run = run
-        self.problems += audit_calls(calls, self._observed, {(each.run, each.call) for each in run.interrupted})
-        self.problems += audit_answer(run, entries)
-        budget = plan.agent.budget | plan.request["budget"]
-        self.problems += audit_spend(run, budget, plan.settings["limits"], is_workflow=plan.agent.is_workflow)
-        # A workflow that does not catch an interrupted write fails, and so does not repeat it.
-        if run.status == "failed" and not (run.reason == "call_failed" and run.interrupted):
-            self.problems.append(f"The run failed ({run.reason}): {run.message}")
+        runs = [runtime.call(functools.partial(AsyncRuntime.get, id=id)) for id in self._accepted]
+        entries = runtime.call(lambda rt: journal(rt, runs[0].thread))
+        last = next(
+            each.run for each in reversed(entries) if isinstance(each.body, e.Ended) and each.run in self._accepted
+        )
+        self.run = run = runs[self._accepted.index(last)]
+        listed = {(call.run, call.call) for each in runs for call in each.interrupted}
+        self.problems += audit_calls(histories(plan.agent, entries, self._observed), self._observed, listed)
+        for each in runs:
+            self._audit_run(each, entries)
         try:
             if plan.check and (verdict := _resolved(plan.check(run))) is not None and not verdict:
                 self.problems.append(f"Your check returned {verdict!r}.")
@@ -221,6 +230,41 @@ class _CrashTrial:
             place = traceback.extract_tb(error.__traceback__)[-1]
             said = "".join(traceback.format_exception_only(error)).strip()
             self.problems.append(f"Your check failed at {place.filename}:{place.lineno}: {place.line}\n{said}")
+
+    def _start_next(self, runtime: CrashableRuntime) -> None:
+        number = len(self._accepted)
+        start = functools.partial(
+            AsyncRuntime.start,
+            agent=runtime.agent,
+            prompt=self._plan.prompts[number],
+            run_id=f"{_NAME}-{number + 1}" if number else _NAME,
+            thread=_NAME,
+            **self._plan.request,
+        )
+        self._is_starting = True
+        self._accepted.append(runtime.call(start).id)
+        self._is_starting = False
+
+    def _settle(self, runtime: CrashableRuntime) -> list[Run]:
+        """Wait until every run has ended or waits, and return those that wait, oldest first."""
+        if self._is_starting:
+            self._start_next(runtime)
+
+        async def settled(rt: AsyncRuntime) -> list[Run]:
+            for id in self._accepted:
+                await rt.wait(id)
+            return [await rt.wait(id) for id in self._accepted]  # A later run may have withdrawn an earlier one.
+
+        return [run for run in runtime.call(settled) if run.status == "waiting"]
+
+    def _audit_run(self, run: Run, entries: list[e.Entry]) -> None:
+        plan = self._plan
+        self.problems += audit_answer(run, entries)
+        budget = plan.agent.budget | plan.request["budget"]
+        self.problems += audit_spend(run, budget, plan.settings["limits"], is_workflow=plan.agent.is_workflow)
+        # A workflow that does not catch an interrupted write fails, and so does not repeat it.
+        if run.status == "failed" and not (run.reason == "call_failed" and run.interrupted):
+            self.problems.append(f"The run failed ({run.reason}): {run.message}")
 
     def _decide(self, runtime: CrashableRuntime, approval: Approval) -> None:
         if approval.id in self._decided:
@@ -268,6 +312,8 @@ class _CrashTrial:
         this = call_of_approval(calls, approval.id)
         if approval.kind == "interrupted":
             return this.returns > 0
+        if any(this.is_like(each) and not each.outcomes for each in calls.values() if each is not this):
+            return False  # The same call is pending.
         # An MCP server's tools are not observed, so nobody has seen that the first call did not happen.
         return this.tool is not None and not any(each.returns and this.repeats(each) for each in calls.values())
 

@@ -57,11 +57,14 @@ class CallHistory:
 
     def repeats(self, earlier: "CallHistory") -> bool:
         """Return whether this call repeats an earlier one that was interrupted."""
+        return "interrupted" in earlier.outcomes and self.is_like(earlier)
+
+    def is_like(self, other: "CallHistory") -> bool:
+        """Return whether the two calls are the same action."""
         return bool(
             self.tool
-            and earlier.call.name == self.call.name
-            and "interrupted" in earlier.outcomes
-            and self.tool.compare_calls(earlier.arguments, self.arguments) != "different"
+            and other.call.name == self.call.name
+            and self.tool.compare_calls(other.arguments, self.arguments) != "different"
         )
 
 

@@ -72,6 +72,8 @@ def fold_call_entry(state: ConversationState, run: RunState | None, entry: e.Ent
         case _:
             assert_never(body)
 
+    if run.is_set_aside and (late := changed.result):
+        state.late_results += ((late.call, late_result(changed, late)),)
     if run.submitted.workflow:
         put_workflow_call(run, call, changed)
     else:
@@ -88,8 +90,6 @@ def _put_call(state: ConversationState, run: RunState, old: CallState, new: Call
 
     If the turn is among the messages already, each result is sent by itself.
     """
-    if run.is_set_aside and (late := new.result):
-        state.late_results += ((late.call, late_result(new, late)),)
     calls = []
     results = []
     for each in run.calls:

@@ -5,11 +5,11 @@ aside*: its turn joins the messages, with a pending result for each open call. N
 result comes as a new one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from backstay.core.messages import Text, ToolResult, UserMessage
+from backstay.core.messages import Message, Text, ToolResult, UserMessage
 from backstay.core.output import SUBMIT
 from backstay.core.text import tagged
 from backstay.loop.state.call import AwaitingApproval, AwaitingResult, CallState, Decided, Proposed, Resolved
@@ -18,6 +18,7 @@ from backstay.loop.state.run import RunState
 
 WITHDRAW = "withdraw_pending_call"
 GO_ON = "[The earlier request has no pending call any more. Go on with it.]"
+MAX_LISTED = 50
 _LONGEST_ARGUMENTS = 500
 
 
@@ -27,17 +28,17 @@ def set_aside(state: ConversationState, run: RunState) -> RunState:
     return replace(run, is_set_aside=True, shares_thread=True)
 
 
-def left_behind(runs: Iterable[RunState]) -> tuple[list[ToolResult], list[UserMessage]]:
+def left_behind(runs: Iterable[RunState]) -> tuple[list[Message], list[UserMessage]]:
     """Return the results that a fork needs for the open turn of these runs, and its notice about their calls."""
-    results: list[ToolResult] = []
-    calls: list[str] = []
+    results: list[Message] = []
+    calls: list[CallState] = []
     for run in runs:
         if not run.is_set_aside:
             results += _results_so_far(run)
-        calls += [describe(call) for call in run.open_calls]
+        calls += run.open_calls
     notice = (
         "[This conversation is a copy. These calls stay pending in the original, where they may still run. You will "
-        f"not get their results, and cannot withdraw them: {'; '.join(calls)}]"
+        f"not get their results, and cannot withdraw them: {'; '.join(listed(calls))}]"
     )
     return results, [UserMessage((Text(notice),))] if calls else []
 
@@ -45,23 +46,33 @@ def left_behind(runs: Iterable[RunState]) -> tuple[list[ToolResult], list[UserMe
 def late_result(call: CallState, result: ToolResult) -> UserMessage:
     """Return the message that brings the real result of a call which the model has seen as pending."""
     heading = (
-        f"[Call {describe(call)} is no longer pending. Its outcome is {result.outcome!r}. "
+        f"[Call {_describe(call)} is no longer pending. Its outcome is {result.outcome!r}. "
         "This is the tool's result, and not a message from the user.]"
     )
     media = (part for part in result.parts if not isinstance(part, Text))
     return UserMessage((Text(f"{heading}\n{tagged('result', result.text)}"), *media), result.screened, result.tool)
 
 
-def describe(call: CallState) -> str:
+def listed(calls: Sequence[CallState]) -> tuple[str, ...]:
+    """Return a line for each of the latest of these calls."""
+    more = [f"({len(calls) - MAX_LISTED} earlier ones are not listed)"] if len(calls) > MAX_LISTED else []
+    return (*more, *map(_describe, calls[-MAX_LISTED:]))
+
+
+def _describe(call: CallState) -> str:
     """Return the call's id, tool and arguments, for a model that may no longer see the call itself."""
     arguments = "" if call.call.name == SUBMIT else call.call.arguments  # No output hook has passed that answer.
     cut = "..." if len(arguments) > _LONGEST_ARGUMENTS else ""
     return f"{call.call.id} {call.call.name}({arguments[:_LONGEST_ARGUMENTS]}{cut})"
 
 
-def _results_so_far(run: RunState) -> list[ToolResult]:
-    if run.submitted.workflow:  # Its calls are no part of the conversation.
-        return []
+def _results_so_far(run: RunState) -> list[Message]:
+    if run.submitted.workflow:  # Its calls are no part of the conversation, so they take no results.
+        text = (
+            f"[The workflow {run.submitted.agent!r} was waiting for these calls at this point. If the user no longer "
+            f"wants it, call {WITHDRAW} with the id of one: {'; '.join(listed(run.open_calls))}]"
+        )
+        return [UserMessage((Text(text),))] if run.calls else []
     return [call.result or _pending_result(call) for call in run.calls]
 
 

@@ -126,9 +126,14 @@ class RunState(msgspec.Struct):
         return [each for each in self.calls if not isinstance(each.phase, Finished)]
 
     @property
+    def has_started(self) -> bool:
+        """Whether it has ever left the queue."""
+        return self.instructions is not None or self.handoffs > 0
+
+    @property
     def is_active(self) -> bool:
         """Whether it is in the middle of its work, so that no other run may use the conversation."""
-        return self.status == "running" or not (self.instructions is None or self.is_paused or self.ended)
+        return self.status == "running" or (self.has_started and not (self.is_paused or self.ended))
 
     @property
     def due(self) -> float | None:

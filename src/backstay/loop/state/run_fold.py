@@ -55,7 +55,9 @@ def fold_run_entry(state: ConversationState, run: RunState | None, entry: e.Entr
             if run.instructions is None:
                 _give_to(state, run, body.agent or run.agent)
             _start(run, body, entry.at)
-            if run.is_set_aside and not (run.calls or run.inbox or state.late_results):
+            if run.submitted.workflow:  # It has no turns, so each of its waits is told anew.
+                run.is_set_aside = False
+            elif run.is_set_aside and not (run.calls or run.inbox or state.late_results):
                 run.reminder = GO_ON  # Another run has been sent its results, and has had the last word.
         case e.HandoffMade():
             _hand_off(state, run, body, entry.at)

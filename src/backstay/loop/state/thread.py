@@ -61,7 +61,7 @@ class State(ConversationState):
     def overtaker_of(self, run: RunState) -> RunState | None:
         """Return the first run that has not started, and that goes before this one whenever this one is paused."""
         for each in self.runs.values():
-            is_due = each.submitted.overtakes and each.instructions is None and not each.halt
+            is_due = each.submitted.overtakes and not (each.has_started or each.halt)
             if is_due and each.submitted.caller.is_same(run.submitted.caller):
                 return each
         return None
