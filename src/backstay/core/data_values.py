@@ -22,7 +22,7 @@ def plain(value: Any) -> object:
         return _from_numpy(value, numpy)
     if (pandas := sys.modules.get("pandas")) and (converted := _from_pandas(value, pandas)) is not value:
         return converted
-    kind = type(value)
+    kind: Any = type(value)
     if kind.__module__.partition(".")[0] in _LIBRARIES:
         name = next((name for name in _CONVERTERS if hasattr(kind, name)), None)
         _check_size(getattr(value, "shape", ()))

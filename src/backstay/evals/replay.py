@@ -11,7 +11,7 @@ import pydantic_core
 from backstay.context.transcript import Transcript
 from backstay.core.caller import ToolContext
 from backstay.core.errors import DefinitionError, ToolError
-from backstay.core.messages import ToolResult, text_of
+from backstay.core.messages import Text, ToolResult, text_of
 from backstay.core.signature import Function, json_arguments, read_function
 from backstay.core.tool import Tool
 from backstay.evals.cases import ToolCall

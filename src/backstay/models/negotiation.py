@@ -125,7 +125,8 @@ class Negotiation:
     def _restore_settings(self, fault: Fault) -> None:
         """Put back a setting whose removal changed nothing, so that it is not remembered along with the real cause."""
         for path, message in self._dropped.items():
-            if message == fault.message and self.notes.pop(".".join(path), None):
+            if message == fault.message and (name := ".".join(path)) in self.notes:
+                del self.notes[name]
                 self.concessions = replace(self.concessions, settings=self.concessions.settings - {path})
 
     def _change_reasoning_field(self, fault: Fault) -> bool:

@@ -56,7 +56,8 @@ class _ErrorHidingStream(ObjectReceiveStream[Any]):
             if self._session.client.done():
                 error.message, error.data = "", _HiddenMessage(error.message)
         elif isinstance(reply, types.JSONRPCResponse) and "content" not in reply.result:
-            if isinstance(listed := reply.result.get("tools"), list):
+            listed = reply.result.get("tools")
+            if isinstance(listed, list):
                 reply.result["tools"] = usable_tools(listed)
         return item
 

@@ -1,11 +1,11 @@
 """PGQueuer, working within the store's own transactions. Its tables are in the store's schema."""
 
+import importlib.metadata
 from collections.abc import Coroutine, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
-import pgqueuer
 from pgqueuer import Job, JobId, Queries
 from pgqueuer.adapters.persistence.qb import QueryBuilderEnvironment, QueryQueueBuilder, QuerySchedulerBuilder
 from pgqueuer.db import Driver
@@ -17,7 +17,7 @@ from backstay.journal.postgres.session import PostgresConnection
 
 T = TypeVar("T")
 # The major and the minor version, since only those change its tables.
-VERSION = [int(part) for part in pgqueuer.__version__.split(".")[:2]]
+VERSION = [int(part) for part in importlib.metadata.version("pgqueuer").split(".")[:2]]
 # Everything is given, or the settings of the host's own PGQueuer would be read from the environment.
 _SETTINGS = DBSettings.model_construct(
     prefix="",
@@ -81,7 +81,7 @@ class JobQueue:
         """Remove jobs, whether or not they were taken."""
         done: JOB_STATUS = "successful"
         if ids:
-            _now(self._queries.log_jobs([(Job.model_construct(id=id), done, None) for id in ids]))  # type: ignore[call-arg]
+            _now(self._queries.log_jobs([(Job.model_construct(id=id), done, None) for id in ids]))
 
     def has_due(self, queues: Sequence[str]) -> bool:
         """Return whether any of these queues has a job that is due and not taken."""
