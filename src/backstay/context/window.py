@@ -32,7 +32,8 @@ TRIES = 3
 MAX_OVERFLOWS = 3
 _SIZE = r"(\d[\d,]{2,11})"
 _STATED_WINDOW = (
-    rf"> {_SIZE} maximum|{_SIZE} maximum context length|(?:maximum (?:context|prompt|model) length|context (?:size|length)"
+    rf"> {_SIZE} maximum|{_SIZE} maximum context length"
+    rf"|(?:maximum (?:context|prompt|model) length|context (?:size|length)"
     rf"|tokens allowed|token limit|configured limit|input length(?= of)|context window)"
     rf"(?: is only| is| of only| of|:)? \(?{_SIZE}|input length should be \[1, {_SIZE}"
 )
