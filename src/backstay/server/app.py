@@ -13,12 +13,21 @@ from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
 from backstay import AsyncRuntime, BackstayError, Runtime
-from backstay.server import account, agents, agui, decisions, learning, runs, threads, waits, web
+from backstay.server import account, agents, agui, decisions, learning, live, runs, threads, waits, web
 from backstay.server.errors import Error, refusal
 from backstay.server.middleware import OPEN_ROUTES, AdmissionMiddleware
 from backstay.server.state import AppState, Authenticate, Context, Limits
 
-_ROUTES = (account.route, threads.route, runs.route, decisions.route, waits.route, agents.route, learning.route)
+_ROUTES = (
+    account.route,
+    threads.route,
+    runs.route,
+    decisions.route,
+    waits.route,
+    agents.route,
+    learning.route,
+    live.route,
+)
 
 
 def create_app(

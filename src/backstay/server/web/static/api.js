@@ -1,7 +1,7 @@
 // The /v1 API. URLs are relative to the page, so the app works under any prefix.
 import { parse } from "./format.js";
 
-/** "changed" follows each write, "link" says if the server answers; also "signed-out", "waiting" and "renamed". */
+/** "changed" follows each write, "link" says if the server answers; also "signed-out" and "renamed". */
 export const news = new EventTarget();
 export const tell = (type, detail) => news.dispatchEvent(new CustomEvent(type, { detail }));
 
@@ -25,7 +25,8 @@ async function request(method, address, body) {
     text = await response.text();
   } catch {
     tell("link", false);
-    throw new Error("The server cannot be reached. Check that it is running, then try again.");
+    const message = "The server cannot be reached. Check that it is running, then try again.";
+    throw Object.assign(new Error(message), { status: 0 });
   }
   const { ok, status } = response;
   const answer = text && response.headers.get("Content-Type")?.includes("json") ? parse(text) : null;
@@ -65,40 +66,9 @@ export const all = async (route, query) => (await gather(route, query)).items;
 
 export const unfinished = (run) => ["queued", "running", "waiting"].includes(run.status);
 
-/** Waits a while, or until this page has written something. */
-export const pause = (ms) =>
-  new Promise((done) => {
-    const wake = () => (clearTimeout(timer), news.removeEventListener("changed", wake), done());
-    const timer = setTimeout(wake, ms);
-    news.addEventListener("changed", wake);
-  });
-
-/** Gives each event of a run once, and the run whenever it waits or ends. It outlasts approvals and server restarts. */
-export async function follow(id, signal, onEvent, onRun) {
-  let [after, ended] = [0, false];
-  const stream = () =>
-    new Promise((done) => {
-      const source = new EventSource(url(path`/runs/${id}/events`, { after }));
-      const close = (whole) => (source.close(), signal.removeEventListener("abort", drop), done(whole));
-      const drop = () => close(false);
-      source.onmessage = ({ data }) => {
-        const event = JSON.parse(data);
-        after = event.id ?? after;
-        if (event.type === "run_ended" || event.type === "run_started") ended = event.type === "run_ended";
-        onEvent(event);
-      };
-      source.onerror = drop; // the browser's own retry gives up on a proxy's 502
-      source.addEventListener("end", () => close(true));
-      signal.addEventListener("abort", drop);
-    });
-  while (!signal.aborted) {
-    const whole = await stream();
-    const run = await get(path`/runs/${id}`).catch((error) => {
-      if (error.status < 429) throw error;
-    });
-    if (signal.aborted) return;
-    if (whole && run && ended && !unfinished(run)) return onRun(run);
-    if (whole && run?.status === "waiting") onRun(run);
-    if (!whole || !run || run.status === "waiting") await pause(whole ? 2500 : 1000);
-  }
+/** Asks who is signed in. If that is no longer the person whose pages are on show, the app starts again. */
+export async function checkSignIn() {
+  const now = await get("/me").catch(() => null); // `request` tells of a lost server, and of an ended session
+  const identity = ({ id, tenant, roles }) => JSON.stringify([id, tenant, roles]);
+  if (now && identity(now) !== identity(me)) tell("signed-out");
 }

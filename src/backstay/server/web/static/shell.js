@@ -2,6 +2,7 @@
 import { get, me, news, patch, path, remove, tell } from "./api.js";
 import { h, icon } from "./dom.js";
 import { words } from "./format.js";
+import { watch } from "./live.js";
 import { dialog, field, iconButton, paged, searchBox } from "./ui.js";
 
 const PLACES = ["approvals", "runs", "spend", "memory", "skills", "agents", "schedules"];
@@ -54,18 +55,13 @@ export function shell(main) {
   setOpen(false);
 
   async function countPending() {
-    const found = await get("/approvals", { limit: 20 }).catch(() => null); // the banner tells of a lost server
-    if (found) pending.textContent = found.next ? "20+" : found.items.length || "";
+    const found = await get("/approvals", { limit: 20 });
+    pending.textContent = found.next ? "20+" : found.items.length || "";
   }
-  countPending();
-  setInterval(() => document.hidden || countPending(), 5000);
-  news.addEventListener("changed", () => (countPending(), threads.reload()));
-  news.addEventListener("waiting", countPending);
-  news.addEventListener("link", ({ detail: up }) => {
-    const back = up && !offline.hidden;
-    offline.hidden = up;
-    if (back) threads.reload();
-  });
+  const { signal: forever } = new AbortController();
+  watch("approvals", forever, countPending);
+  watch("threads", forever, threads.reload);
+  news.addEventListener("link", ({ detail: up }) => (offline.hidden = up));
   side.addEventListener("click", ({ target }) => target.closest("a") && setOpen(false));
   addEventListener("hashchange", () => side.querySelectorAll("a").forEach(marked));
   return node;

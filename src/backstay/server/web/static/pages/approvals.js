@@ -1,7 +1,8 @@
 // The inbox: what waits for a person, oldest first. It keeps itself up to date.
-import { gather, pause } from "../api.js";
+import { gather } from "../api.js";
 import { approvalCards } from "../approval.js";
 import { words } from "../format.js";
+import { watch } from "../live.js";
 import { empty, notice, page, toast } from "../ui.js";
 
 export default async function approvals({ signal }) {
@@ -17,10 +18,7 @@ export default async function approvals({ signal }) {
     [none.hidden, more.hidden] = [items.length > 0, !next];
     await cards.show(items);
   }
-  async function keepLooking() {
-    for (await pause(3000); !signal.aborted; await pause(3000)) if (!document.hidden) await look().catch(() => {});
-  }
   await look();
-  keepLooking();
+  watch("approvals", signal, look);
   return page("Approvals", "What you approve is exactly the call that is shown.", [], none, cards, more);
 }

@@ -1,9 +1,10 @@
 // A thread: its stored turns, then the unfinished ones replayed from their events, so a reload loses nothing.
-import { all, follow, gather, get, me, news, path, post, remove, tell, unfinished, upload, url } from "../api.js";
+import { all, gather, get, me, news, path, post, remove, unfinished, upload, url } from "../api.js";
 import { approvalCards } from "../approval.js";
 import { composer } from "../composer.js";
 import { fill, h, icon } from "../dom.js";
 import { count, tokens, usd, when, words } from "../format.js";
+import { follow } from "../live.js";
 import { Turn } from "../turn.js";
 import { button, copyButton, dialog, empty, facts, field, iconButton, loading, notice, row, toast } from "../ui.js";
 import { resumeButton } from "./run.js";
@@ -87,7 +88,6 @@ export default async function chat({ id, query, signal, reload }) {
     function onRun(now) {
       cards.show(now.approvals);
       fill(state, !unfinished(now) && ending(now, turn));
-      tell("waiting");
       findBelongings();
     }
     // One stream at a time: a browser has few connections, and a thread's runs go in order anyway.

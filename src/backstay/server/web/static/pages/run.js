@@ -1,9 +1,10 @@
 // One run: its timeline, what the model saw, and its actions with undo, redo, rewind and fork.
-import { all, follow, get, me, path, post, unfinished } from "../api.js";
+import { all, get, me, path, post, unfinished } from "../api.js";
 import { approvalCards } from "../approval.js";
 import { code } from "../code.js";
 import { fill, h, icon } from "../dom.js";
 import { count, duration, number, pretty, tokens, usd, visible, when, words } from "../format.js";
+import { follow } from "../live.js";
 import { gist } from "../turn.js";
 import {
   badge,
