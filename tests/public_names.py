@@ -43,6 +43,7 @@ SERVICES = {
     "agents": "stored-agents.md",
     "learning": "learning.md",
     "memory": "memory.md",
+    "operations": "operating.md",
     "schedules": "schedules.md",
     "skills": "skills.md",
     "uploads": "server.md",

@@ -12,6 +12,10 @@ from backstay.engine.spend import LimitStatus
 from backstay.engine.timeline import TimelineStep
 from backstay.engine.views import RunRequest, ThreadMessage
 from backstay.guard import policy
+from backstay.operations.bulk import BulkResult
+from backstay.operations.health import AgentQueue, Health, InterruptionCount, ModelSpend, OutcomeCount
+from backstay.operations.service import RunFilters
+from backstay.operations.tool_errors import ToolTraceback
 from backstay.schedules import records
 from backstay.undo import planner
 
@@ -36,27 +40,35 @@ else:
 
 __all__ = [
     "AgentInfo",
+    "AgentQueue",
     "AssistantMessage",
     "Attachable",
+    "BulkResult",
     "Choice",
     "Choices",
     "Content",
     "Drive",
     "File",
+    "Health",
     "IfBusy",
+    "InterruptionCount",
     "LimitStatus",
     "Missed",
     "Mode",
     "ModelFunction",
+    "ModelSpend",
+    "OutcomeCount",
     "Part",
     "Per",
     "Places",
     "Resolution",
     "Role",
+    "RunFilters",
     "RunRequest",
     "Stage",
     "ThreadMessage",
     "TimelineStep",
+    "ToolTraceback",
     "Until",
     "Verdict",
     "Window",

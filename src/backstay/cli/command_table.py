@@ -102,6 +102,20 @@ def _evaluation() -> list[Command]:
     return [evaluation.eval]
 
 
+@_commands("status", "tracebacks")
+def _status() -> list[Command]:
+    from backstay.cli.commands import operations
+
+    return [operations.status, operations.tracebacks]
+
+
+@_commands("resume", "cancel", group="bulk", help="Resume or cancel many runs at once.")
+def _bulk() -> list[Command]:
+    from backstay.cli.commands import operations
+
+    return [operations.resume, operations.cancel]
+
+
 @_commands("serve")
 def _serve() -> list[Command]:
     from backstay.cli.commands import serve

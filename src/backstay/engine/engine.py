@@ -149,10 +149,10 @@ class Engine:
         try:
             await self.store.open()
             self.store.watch(self._note_remote_change)
-            self._scans += [self.dispatcher.scan, self._notifier.scan, _every(_AGREE_EVERY, self._agree_on_time)]
+            self._scans += [self.dispatcher.scan, self._notifier.scan, every(_AGREE_EVERY, self._agree_on_time)]
             adopts = self.dispatcher.assignments.adopted_names if self._shared else self.settings.drive == "all"
             if adopts:
-                self._scans.append(_every(_TIMERS_EVERY, self._run_timers))
+                self._scans.append(every(_TIMERS_EVERY, self._run_timers))
             self._scans += self.extensions.scans
             if self._shared and adopts:
                 from backstay.engine.cluster.queue import Queue
@@ -288,7 +288,7 @@ async def _run_scans(scans: list[Scan]) -> list[str]:
     return errors
 
 
-def _every(seconds: float, scan: Scan) -> Scan:
+def every(seconds: float, scan: Scan) -> Scan:
     """Return a scan that calls this one at most so often. It waits first, so that a first answer is not held up."""
     last = time.monotonic()
 

@@ -1,10 +1,13 @@
 """Lists of runs and threads, and their counts, as one viewer may see them."""
 
+import itertools
+
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput
 from backstay.engine import inputs, titles, visibility
 from backstay.engine.access import find_thread, full_id, has_role, require_role
 from backstay.engine.engine import Engine
+from backstay.engine.run_filters import RunFilter
 from backstay.engine.views import Run, RuntimeStatus, Status, Thread, thread_view
 from backstay.journal import runs, threads
 from backstay.journal.store import Connection, Store
@@ -17,6 +20,7 @@ def runs_of(
     whose: Caller | None,
     limit: int,
     everyone: bool,
+    sift: RunFilter,
     **given: str | None,
 ) -> list[Run]:
     """Return a page of runs, newest first. `given` has the filters of `AsyncRuntime.runs`."""
@@ -31,7 +35,8 @@ def runs_of(
     everyone = covers_tenant(
         viewer, everyone or bool((given["thread"] or given["parent"]) and has_role(viewer, "admin"))
     )
-    found = runs.newest(db, limit=inputs.whole_number("limit", limit, 1), caller=whose, everyone=everyone, **where)
+    limit = inputs.whole_number("limit", limit, 1)
+    found = list(itertools.islice(sift.sift(db, engine, page=limit, caller=whose, everyone=everyone, **where), limit))
     if viewer is None:
         return [engine.view(db, each) for each in found]
     return [visibility.run_for_caller(db, each, engine.view(db, each)) for each in found]

@@ -97,23 +97,28 @@ async def send(engine: Engine, record: RunRecord, parts: tuple[Content, ...]) ->
 
 async def cancel(engine: Engine, record: RunRecord, by: Caller | None, view: Callable[[Connection], Run]) -> None:
     """Halt a run and drive it to its end. Wait a few seconds for that, unless called from inside a run."""
+    await halt(engine, record, by)
+    if not engine.dispatcher.calling_thread():
+        with contextlib.suppress(WaitTimeout):
+            await wait(engine, record.id, record.thread, view, _CANCEL_PATIENCE)
 
-    def halt(change: JournalWrite) -> tuple[RunRecord, Agent | None, list[RunRecord]]:
+
+async def halt(engine: Engine, record: RunRecord, by: Caller | None) -> None:
+    """Cancel a run, and begin to drive it to its end."""
+
+    def write(change: JournalWrite) -> tuple[RunRecord, Agent | None, list[RunRecord]]:
         why = e.Halted("cancelled", "cancelled", "It was cancelled.", by)
         resumption.drop_held(change, find_run(change.db, record.id, None))
         transitions.halt(change, find_run(change.db, record.id, None), why)
         return *_root(engine, change.db, record.id), change.halted
 
     async def accept() -> None:
-        root, agent, halted = await engine.writer.change(record.thread, halt)
+        root, agent, halted = await engine.writer.change(record.thread, write)
         engine.dispatcher.wind_down(halted)
         if record.parent:
             engine.dispatcher.assign(root, agent)
 
     await engine.tasks.shielded(accept())
-    if not engine.dispatcher.calling_thread():
-        with contextlib.suppress(WaitTimeout):
-            await wait(engine, record.id, record.thread, view, _CANCEL_PATIENCE)
 
 
 async def resume(

@@ -230,14 +230,19 @@ def resume(change: JournalWrite, record: RunRecord, how: e.Resumed, *, is_driven
                 raise ThreadBusy(f"Run {record.id} is running. It takes a new budget or model once it stops or waits.")
             change.add(record.thread, record.id, [how])
         return
+    check_resumable(change, record)
+    change.add(record.thread, record.id, [how])
+    _inherit_preemption(change, record)
+
+
+def check_resumable(change: JournalWrite, record: RunRecord) -> None:
+    """Raise unless this run, which has ended, can be reopened. It only reads."""
     if (state := change.state(record.thread)).job:
         raise ThreadBusy(f"Run {record.id} is on a thread that is being undone. Wait for that, and resume again.")
     is_taken = (upcoming := state.next_run()) is not None and (upcoming.halt or not upcoming.is_paused)
     if record.status not in ("stopped", "failed") or not state.run(record.id) or is_taken:
         why = "a later run has used its thread" if record.status in ("stopped", "failed") else f"it is {record.status}"
         raise RunAlreadyEnded(f"Run {record.id} cannot be resumed: {why}. Start a run with thread={record.thread!r}.")
-    change.add(record.thread, record.id, [how])
-    _inherit_preemption(change, record)
 
 
 def delete(

@@ -114,7 +114,11 @@ FROM targets JOIN runs ON runs.id = targets.run JOIN threads ON threads.id = run
 _WAITS = """
 CREATE TABLE waits (
     tenant TEXT, key TEXT, status TEXT NOT NULL, run TEXT NOT NULL, thread TEXT NOT NULL, position INTEGER NOT NULL,
-    result BLOB, expires REAL, PRIMARY KEY (tenant, key)
+    result BLOB, expires REAL, kind TEXT NOT NULL, PRIMARY KEY (tenant, key)
+) STRICT;
+CREATE TABLE counts (
+    key INTEGER PRIMARY KEY, tenant TEXT NOT NULL, kind TEXT NOT NULL, agent TEXT NOT NULL, name TEXT NOT NULL,
+    reason TEXT NOT NULL, amount INTEGER NOT NULL
 ) STRICT;
 CREATE INDEX waits_of_run ON waits (run);
 CREATE INDEX waits_open ON waits (tenant, key) WHERE status = 'open';

@@ -31,6 +31,7 @@ class WaitRecord(NamedTuple):
     position: int
     result: bytes | None
     expires: float | None
+    kind: str = ""
 
     @property
     def kept(self) -> list[CallResolved]:
@@ -62,7 +63,8 @@ def lock(db: Connection, tenant: str, key: str) -> WaitRecord:
 
 def assign(db: Connection, row: WaitRecord, status: KeyStatus, thread: str, entry: Entry) -> None:
     """Give a locked key to the call that this `CallDeferred` is about."""
-    _put(db, WaitRecord(row.tenant, row.key, status, entry.run, thread, entry.position, None, None))
+    assert isinstance(entry.body, CallDeferred)
+    _put(db, WaitRecord(row.tenant, row.key, status, entry.run, thread, entry.position, None, None, entry.body.kind))
 
 
 def keep(db: Connection, row: WaitRecord, result: CallResolved) -> None:
@@ -115,5 +117,5 @@ def drop_expired(db: Connection) -> None:
 
 def _put(db: Connection, row: WaitRecord) -> None:
     changed = ", ".join(f"{name} = excluded.{name}" for name in WaitRecord._fields[2:])
-    query = f"INSERT INTO waits VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (tenant, key) DO UPDATE SET {changed}"
+    query = f"INSERT INTO waits VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (tenant, key) DO UPDATE SET {changed}"
     db.execute(query, row)

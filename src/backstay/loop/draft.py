@@ -3,8 +3,19 @@
 import msgspec
 
 from backstay.core.errors import StoreDamaged
-from backstay.core.names import SEPARATOR, ancestors
-from backstay.journal import approvals, clock, ledger, notices, runs, thread_agents, thread_files, threads, waits
+from backstay.core.names import SEPARATOR, ancestors, is_internal
+from backstay.journal import (
+    approvals,
+    clock,
+    counts,
+    ledger,
+    notices,
+    runs,
+    thread_agents,
+    thread_files,
+    threads,
+    waits,
+)
 from backstay.journal import entries as e
 from backstay.journal.ledger import Balance, Cap, Charge, Payer, Tally
 from backstay.journal.store import Connection
@@ -175,6 +186,8 @@ class Draft:
                     runs.note_targets(db, entry.run, {change.target for change in body.changes})
                     paths = {change.target for change in body.changes if change.kind == "file"}
                     thread_files.note(db, thread.root or thread.id, entry.run, paths)
+                case e.Ended() | e.CallEnded() if entry.run in self.changed:
+                    _count(db, thread, self.changed[entry.run][0], body)
                 case e.GrantRevoked():
                     approvals.revoke(db, body.approval)
                 case e.LateOutcome():
@@ -206,6 +219,18 @@ class Draft:
         if run.status == "waiting":
             return run.id, agent, run.due
         return run.id, agent, min(thread.ready_at or at_once, at_once)
+
+
+def _count(db: Connection, thread: ThreadRecord, run: RunState, body: e.Ended | e.CallEnded) -> None:
+    """Count the end of a run that is no subagent's, or a call that was interrupted. Evaluations are left out."""
+    if is_internal(run.id):
+        return
+    agent = threads.STORED_AGENT if run.submitted.definition else run.submitted.agent
+    if isinstance(body, e.Ended):
+        if not thread.root:
+            counts.add(db, thread.id, counts.Counted(thread.tenant, "ended", agent, body.status, body.reason or ""))
+    elif any((each.run, each.call) == (run.id, body.call) for each in run.interrupted):
+        counts.add(db, thread.root or thread.id, counts.Counted(thread.tenant, "interrupted", agent, body.tool))
 
 
 def _is_cause(db: Connection, kind: e.Notify, run: RunState, body: e.EntryBody) -> bool:

@@ -5,9 +5,7 @@ from __future__ import annotations  # Otherwise the inner functions' annotations
 import asyncio
 import collections
 import contextlib
-import logging
 import threading
-import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -24,7 +22,7 @@ from backstay.core.redact import redact
 from backstay.core.results import content_of, read_result, read_typed_result
 from backstay.core.tool import Happened, Tool
 from backstay.journal import entries as e
-from backstay.loop import deferral
+from backstay.loop import deferral, raised_errors
 from backstay.loop.activity import Activity
 from backstay.loop.call_endings import CONFIRMED, UNCHECKED, ended, unfinished_call
 from backstay.loop.failures import NotStarted, UnknownOutcome, may_still_arrive
@@ -110,6 +108,7 @@ class CallExecutor:
             changes = self._setup.context.changes(tool, context)
             return [*await self.defer(call, tool, invocation.value, notes), *changes]
         outcome, parts = _outcome(invocation)
+        raised_errors.report(self._setup, call, invocation.error)
         if invocation.error is not None and observed and not isinstance(invocation.error, ToolError):
             return await self._end_after_error(call, tool, context, notes, invocation)
         changes = self._setup.context.changes(tool, context) if outcome == "ok" else ()
@@ -171,6 +170,7 @@ class CallExecutor:
         """Return the entries for a write that ended after it was given up, or none if its outcome is unknown."""
         if invocation.cut_off:
             return []
+        raised_errors.report(self._setup, call, invocation.error)
         if invocation.error is not None and not (invocation.in_thread and invocation.had_no_effect):
             return []
         if isinstance(invocation.value, Deferred):
@@ -308,6 +308,4 @@ def _outcome(invocation: Invocation) -> tuple[Outcome, tuple[Content, ...]]:
         return "ok", invocation.value
     if isinstance(error, ToolError):
         return "not_started" if isinstance(error, NotStarted) else "failed", content_of(str(error))
-    if log.isEnabledFor(logging.INFO):
-        log.info("A tool raised:\n%s", "".join(traceback.format_exception(error)))
     return "failed", content_of(f"Failed: {redact(describe(error))}")

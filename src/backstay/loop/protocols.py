@@ -293,6 +293,16 @@ class RunObserver(Protocol):
 
 
 @dataclass(frozen=True)
+class RaisedError:
+    """An exception that a call's tool did not expect. Both texts are redacted."""
+
+    call: str
+    tool: str
+    error: str
+    traceback: str
+
+
+@dataclass(frozen=True)
 class RunSetup:
     """Everything that driving one run takes.
 
@@ -329,6 +339,8 @@ class RunSetup:
     # Those of the `sources` that an agent which is handed the run asks about its prompt.
     takeover_sources: Sequence[ContextSource] = ()
     program: Program | None = None
+    # Each is told of a tool's unexpected exception. It returns at once, and must not raise.
+    error_hooks: Sequence[Callable[[RaisedError], None]] = ()
 
 
 def context_for(run: RunInfo, call: CallState, context: Any, **private: Any) -> ToolContext:

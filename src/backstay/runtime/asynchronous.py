@@ -52,6 +52,7 @@ from backstay.engine.opener import EngineOpener
 from backstay.engine.prompts import Prompt, prompt_at
 from backstay.engine.queries import IdKind
 from backstay.engine.resolutions import Delivery, Resolution
+from backstay.engine.run_filters import RunFilter
 from backstay.engine.run_waiter import Until
 from backstay.engine.service import Service, access, acting, acting_or_none
 from backstay.engine.settings import Callback, Drive, by_name
@@ -82,6 +83,7 @@ from backstay.journal.store import Connection
 from backstay.loop.resources import Providers
 from backstay.memory import Search
 from backstay.memory.service import AsyncMemoryService
+from backstay.operations.service import AsyncOperationService
 from backstay.runtime.features import FEATURES
 from backstay.runtime.options import RuntimeOptions
 from backstay.undo import service as undo_service
@@ -291,6 +293,12 @@ class AsyncRuntime(Service):
     def users(self) -> AsyncUserService:
         """Add and revoke the people who may use the server."""
         return self.service(AsyncUserService)
+
+    @property
+    @access("viewer")
+    def operations(self) -> AsyncOperationService:
+        """Watch the queue, read tracebacks, and resume or cancel many runs at once."""
+        return self.service(AsyncOperationService)
 
     # Running
 
@@ -717,6 +725,9 @@ class AsyncRuntime(Service):
         thread: str | None = None,
         agent: str | None = None,
         status: Status | str | None = None,
+        reason: str | None = None,
+        since: date | None = None,
+        until: date | None = None,
         caller: Who = None,
         group: str | None = None,
         parent: str | None = None,
@@ -727,28 +738,15 @@ class AsyncRuntime(Service):
         """Return runs, newest first. For the next page, give the last id as `before`.
 
         A subagent's runs are listed only under their `parent`. With `everyone`, here and in `threads` and `usage`,
-        an admin's view covers their whole tenant.
+        an admin's view covers their whole tenant. `since` and `until` bound when a run started.
         """
         engine = await self._engine()
         whose = acting_or_none(self._viewer, caller)
-
-        def read(db: Connection) -> list[Run]:
-            return listings.runs_of(
-                db,
-                engine,
-                self._viewer,
-                whose,
-                limit=limit,
-                everyone=everyone,
-                thread=thread,
-                parent=parent,
-                before=before,
-                agent=agent,
-                status=status,
-                group=group,
-            )
-
-        return await engine.store.read(read)
+        sift = RunFilter.checked(since, until, reason)
+        where = {"thread": thread, "parent": parent, "before": before, "agent": agent, "status": status, "group": group}
+        return await self._read(
+            lambda db: listings.runs_of(db, engine, self._viewer, whose, limit, everyone, sift, **where)
+        )
 
     @access("viewer")
     async def timeline(self, id: str | Run[Any], *, limit: int | None = None) -> list[TimelineStep]:

@@ -12,6 +12,7 @@ _LISTED = (
     "backstay.memory.feature:FEATURE",
     "backstay.skills.feature:FEATURE",
     "backstay.tracing.feature:FEATURE",
+    "backstay.operations.feature:FEATURE",
     "backstay.agents.feature:FEATURE",
     "backstay.schedules.feature:FEATURE",
     "backstay.learning.feature:FEATURE",

@@ -11,6 +11,7 @@ from backstay.engine.access import Role
 from backstay.engine.service import Service
 from backstay.engine.sync_wrapper import BlockingService, blocking, blocking_form
 from backstay.memory.service import MemoryService
+from backstay.operations.service import OperationService
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.background import BackgroundLoop
 from backstay.runtime.options import RuntimeOptions
@@ -147,6 +148,11 @@ class Runtime(BlockingService):
     def users(self) -> UserService:
         """Add and revoke the people who may use the server."""
         return UserService(self._async.users, self._background)
+
+    @property
+    def operations(self) -> OperationService:
+        """Watch the queue, read tracebacks, and resume or cancel many runs at once."""
+        return OperationService(self._async.operations, self._background)
 
     open = blocking(AsyncRuntime.open)
     run = blocking(AsyncRuntime.run)

@@ -13,7 +13,7 @@ from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
 from backstay import AsyncRuntime, BackstayError, Runtime
-from backstay.server import account, agents, agui, decisions, learning, live, runs, threads, waits, web
+from backstay.server import account, agents, agui, decisions, learning, live, operations, runs, threads, waits, web
 from backstay.server.errors import Error, refusal
 from backstay.server.middleware import OPEN_ROUTES, AdmissionMiddleware
 from backstay.server.state import AppState, Authenticate, Context, Limits
@@ -26,6 +26,7 @@ _ROUTES = (
     waits.route,
     agents.route,
     learning.route,
+    operations.route,
     live.route,
 )
 

@@ -23,6 +23,7 @@ from backstay.cli.console import (
     to_json_data,
 )
 from backstay.cli.options import Common, LatestRun, Limit, argument, flag, option
+from backstay.cli.times import parse_time
 from backstay.models import Call, Reasoning, Text, ToolResult
 from backstay.types import Content, Part
 
@@ -35,6 +36,9 @@ Group = Annotated[str | None, option("NAME", "Only this group's.")]
 def runs(
     common: Common,
     status: Annotated[str | None, option("STATUS", "Only those that are, say, waiting or failed.")] = None,
+    reason: Annotated[str | None, option("REASON", "Only those with this reason, such as budget.")] = None,
+    since: Annotated[str | None, option("TIME", "Only those started since, as in 2h or 2026-01-31.")] = None,
+    until: Annotated[str | None, option("TIME", "Only those started before.")] = None,
     thread: Annotated[str | None, option("ID", "Only this thread's.")] = None,
     agent: AgentName = None,
     caller: CallerId = None,
@@ -45,7 +49,17 @@ def runs(
     with apps.open_idle(apps.load(common)) as rt:
         if thread:
             thread = rt.complete_id("thread", thread)
-        found = rt.runs(status=status, thread=thread, agent=agent, caller=caller, group=group, limit=limit)
+        found = rt.runs(
+            status=status,
+            reason=reason,
+            since=parse_time("--since", since),
+            until=parse_time("--until", until),
+            thread=thread,
+            agent=agent,
+            caller=caller,
+            group=group,
+            limit=limit,
+        )
     rows = (
         (r.id, _status(r), _agents(r), format_time(r.created_at), format_cost(r.usage), one_line(r.title, 50))
         for r in found

@@ -1,0 +1,1 @@
+"""What operators need: the health of the queue, metrics, the errors of tools, and changes to many runs at once."""
