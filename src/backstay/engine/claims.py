@@ -3,20 +3,19 @@
 import functools
 import itertools
 import time
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from backstay.core.names import ancestors
 from backstay.engine.assignments import Assignments
-from backstay.engine.cluster.jobs import Ready
 from backstay.engine.locality import Locality
 from backstay.engine.transitions import JournalWrite
 from backstay.journal import entries as e
 from backstay.journal import holds, leases, threads
 from backstay.journal.store import Connection, Store
 from backstay.journal.terms import Terms
-from backstay.journal.threads import ThreadRecord
+from backstay.journal.threads import Ready, ThreadRecord
 from backstay.loop.driver import Driver
 from backstay.loop.state import RunState, State
 
@@ -77,21 +76,23 @@ class ThreadClaims:
 
     def candidates(self, ready: Iterable[Ready], limit: int) -> list[tuple[str, str]]:
         """Return the thread and the run of the first ready threads that are free, and meant for this process."""
+        return [(thread, run) for thread, run, _, _ in itertools.islice(filter(self.wanted(), ready), limit)]
+
+    def wanted(self) -> Callable[[Ready], bool]:
+        """Return a test of whether a ready thread is free, and meant for this process. Use it within one read."""
         is_free = functools.cache(functools.partial(leases.is_free, self._store))
         blocked_threads = set(self.queued_behind.copy().values())
 
-        def blocks_our_run(thread: str, run: str) -> bool:
-            return thread in blocked_threads and run not in self.refused
+        def is_wanted(ready: Ready) -> bool:
+            thread, run, agent, owner = ready
+            return (
+                thread not in self._driving
+                and self.unreadable.get(thread, 0) <= time.monotonic()
+                and (self.will_drive(run, agent) or (thread in blocked_threads and run not in self.refused))
+                and is_free(owner)
+            )
 
-        found = (
-            (thread, run)
-            for thread, run, agent, owner in ready
-            if thread not in self._driving
-            and self.unreadable.get(thread, 0) <= time.monotonic()
-            and (self.will_drive(run, agent) or blocks_our_run(thread, run))
-            and is_free(owner)
-        )
-        return list(itertools.islice(found, limit))
+        return is_wanted
 
     def claim(self, change: JournalWrite, *, thread: str, run_id: str, is_placed: bool, is_open: bool) -> ClaimResult:
         """Take the thread's lease if this process may drive the run.

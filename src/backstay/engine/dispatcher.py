@@ -27,8 +27,8 @@ from backstay.engine.settings import Settings
 from backstay.engine.tasks import BackgroundTasks
 from backstay.engine.transitions import JournalWrite
 from backstay.engine.writer import JournalWriter
-from backstay.journal import clock, holds, location, runs, threads
 from backstay.journal import entries as e
+from backstay.journal import holds, location, runs, threads
 from backstay.journal.retry import RETRY_SECONDS
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
@@ -176,10 +176,9 @@ class Dispatcher:
         if self._is_shared:
             await self._adopt_outside_queue(agents)
         else:
-            driving = list(self._roots)
-            await self.adopt(lambda db: self._turns.ordered(threads.ready(db, agents, clock.now()), driving))
+            await self.adopt(lambda db: self._turns.ordered(db, agents, self.claims.wanted()))
 
-    async def adopt(self, ready: Callable[[Connection], Iterable[jobs.Ready]]) -> None:
+    async def adopt(self, ready: Callable[[Connection], Iterable[threads.Ready]]) -> None:
         """Start on those of the ready threads that are free and meant for this process, while there are slots."""
         if slots := self.free_slots:
             for thread, run in await self._store.read(lambda db: self.claims.candidates(ready(db), slots)):
@@ -206,7 +205,7 @@ class Dispatcher:
         if checks_unqueued:
             self._unqueued_checked_at = time.monotonic()
 
-        def ready(db: Connection) -> Iterator[jobs.Ready]:
+        def ready(db: Connection) -> Iterator[threads.Ready]:
             unqueued = jobs.unqueued(db, self._store.owner) if checks_unqueued else []
             for thread, run, agent, owner in (*unqueued, *jobs.assigned(db, assigned)):
                 if agent == threads.ANY_AGENT or agent in agents:
@@ -297,7 +296,8 @@ class Dispatcher:
         for check in self._extensions.code_checks:
             if problem := await check(state, run, agent):
                 log.warning("Run %s stays queued. %s", run.id, problem)
-                await self._store.write(functools.partial(self.claims.hold_for_code, state, run.id, problem))
+                hold = functools.partial(self.claims.hold_for_code, state, run.id, problem)
+                await self._store.write(hold, locks=[state.thread])
                 message = f"Run {run.id} cannot go on yet. {problem} {holds.MESSAGES['code_changed']}"
                 self._feeds.get(state.thread).fail(ThreadBusy(message))  # This ends the streams of its events.
                 return True

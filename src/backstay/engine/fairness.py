@@ -1,37 +1,59 @@
 """Shares a runtime's free slots among tenants. On PostgreSQL the queue does that instead."""
 
 import collections
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterator
 
-from backstay.core.names import SEPARATOR
-from backstay.engine.cluster.jobs import Ready
-
-# Fair sharing reads the whole backlog, so it is rate-limited. In between, threads are simply taken oldest first.
-_THREADS_A_SECOND = 20_000
+from backstay.journal import clock, threads
+from backstay.journal.store import Connection
+from backstay.journal.threads import Ready
 
 
 class TenantTurns:
-    """Orders ready threads so that no tenant takes all the free slots."""
+    """Serves the tenants in a circle, by name. It reads no backlog beyond the threads that it returns or must skip."""
 
     def __init__(self) -> None:
-        self._next_look = 0.0
+        self._last_served = ""
 
-    def ordered(self, ready: Iterable[Ready], driving: Iterable[str]) -> Iterable[Ready]:
-        """Return the ready threads, with those first whose tenants have the fewest being driven."""
-        if time.monotonic() < self._next_look:
-            return ready
-        busy = set(driving)
-        counts = collections.Counter(_tenant(thread) for thread in busy)
-        turns = []
-        for each in ready:
-            if each[0] not in busy:
-                tenant = _tenant(each[0])
-                turns.append((counts[tenant], each))
-                counts[tenant] += 1
-        self._next_look = time.monotonic() + len(turns) / _THREADS_A_SECOND
-        return [each for _, each in sorted(turns, key=lambda turn: turn[0])]
+    def ordered(self, db: Connection, agents: Collection[str], is_wanted: Callable[[Ready], bool]) -> Iterator[Ready]:
+        """Yield the wanted threads whose time has come, and then one of each tenant in turn, while any are left."""
+        agents = {*agents, threads.ANY_AGENT}
+        yield from filter(is_wanted, threads.due(db, agents, clock.now()))
+        agents = threads.agents_with_queued(db, agents)
+        queues = collections.deque[Iterator[tuple[str, Ready]]]()
+        for tenant, first in self._first_of_each(db, agents, is_wanted):
+            self._last_served = tenant
+            yield first
+            queues.append(_after(first, db, agents, tenant))
+        while queues:
+            queue = queues.popleft()
+            if found := next((each for each in queue if is_wanted(each[1])), None):
+                self._last_served = found[0]
+                yield found[1]
+                queues.append(queue)
+
+    def _first_of_each(
+        self, db: Connection, agents: Collection[str], is_wanted: Callable[[Ready], bool]
+    ) -> Iterator[tuple[str, Ready]]:
+        """Yield each tenant's first wanted thread, beginning after the tenant that was served last."""
+
+        def first(found: Iterator[tuple[str, Ready]], last: str | None = None) -> tuple[str, Ready] | None:
+            for tenant, ready in found:
+                if last is not None and tenant > last:
+                    break
+                if is_wanted(ready):
+                    return tenant, ready
+            return None
+
+        after = end = self._last_served
+        while found := first(threads.queued(db, agents, ">", after)):
+            yield found
+            after = found[0]
+        found = first(threads.queued(db, agents, "<=", end))
+        while found:
+            yield found
+            found = first(threads.queued(db, agents, ">", found[0]), end)
 
 
-def _tenant(thread: str) -> str:
-    return thread.rpartition(SEPARATOR)[0]
+def _after(served: Ready, db: Connection, agents: Collection[str], tenant: str) -> Iterator[tuple[str, Ready]]:
+    """Yield a tenant's threads other than the one that was served."""
+    yield from (each for each in threads.queued(db, agents, "=", tenant) if each[1] != served)

@@ -120,6 +120,8 @@ CREATE TABLE counts (
     key INTEGER PRIMARY KEY, tenant TEXT NOT NULL, kind TEXT NOT NULL, agent TEXT NOT NULL, name TEXT NOT NULL,
     reason TEXT NOT NULL, amount INTEGER NOT NULL
 ) STRICT;
+CREATE INDEX threads_in_turn ON threads (agent, tenant, ready_at) WHERE ready_at <= 0;
+CREATE INDEX threads_timed ON threads (agent, ready_at) WHERE ready_at > 0;
 CREATE INDEX waits_of_run ON waits (run);
 CREATE INDEX waits_open ON waits (tenant, key) WHERE status = 'open';
 CREATE INDEX waits_kept ON waits (expires) WHERE expires IS NOT NULL

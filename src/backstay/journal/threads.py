@@ -4,19 +4,21 @@ import heapq
 import json
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
 from backstay.core.caller import Caller
 from backstay.core.errors import StoreDamaged, StoreTooNew
-from backstay.journal import clock, codec, runs
+from backstay.journal import codec, runs
 from backstay.journal.entries import Entry
 from backstay.journal.store import LISTED, Connection, matching
 
 ANY_AGENT = ""
 # Stands for the agent of a run whose definition is in the store, which any runtime with a catalog can drive.
 STORED_AGENT = "@"
+# A ready thread's id, run, agent and owner.
+Ready: TypeAlias = tuple[str, str, str, str | None]
 
 
 class ThreadRecord(NamedTuple):
@@ -131,14 +133,30 @@ def heads(db: Connection, threads: Collection[str]) -> dict[str, int]:
     return msgspec.json.decode(found or "{}", type=dict[str, int])
 
 
-def ready(db: Connection, agents: Collection[str], now: float) -> Iterator[tuple[str, str, str, str | None]]:
-    """Return the thread, run, agent and owner of each thread that could be driven now, longest ready first."""
-    query = """SELECT ready_at + ?, id, run, agent, owner FROM threads
-               WHERE ready_at > ? AND ready_at <= ? AND agent IN (SELECT value FROM json_each(?)) ORDER BY ready_at"""
-    names = json.dumps([*agents, ANY_AGENT])
-    queued = db.execute(query, (float(clock.AT_ONCE), -float(clock.AT_ONCE), 0.0, names))
-    timed = db.execute(query, (0.0, 0.0, now, names))
-    return (row[1:] for row in heapq.merge(queued, timed))
+def due(db: Connection, agents: Collection[str], now: float) -> Iterator[Ready]:
+    """Return the threads of these agents that waited for a time which has come, longest due first for each agent."""
+    query = """SELECT id, run, agent, owner FROM threads
+               WHERE agent IN (SELECT value FROM json_each(?)) AND ready_at > 0 AND ready_at <= ?"""
+    return iter(db.execute(query, (json.dumps(list(agents)), now)))
+
+
+def agents_with_queued(db: Connection, agents: Collection[str]) -> list[str]:
+    """Return those of the agents that have a thread which is ready without waiting for a time."""
+    query = "SELECT value FROM json_each(?) WHERE EXISTS (SELECT 1 FROM threads WHERE agent = value AND ready_at <= 0)"
+    return [agent for (agent,) in db.execute(query, (json.dumps(list(agents)),))]
+
+
+def queued(
+    db: Connection, agents: Collection[str], tenants: Literal["=", ">", "<="], tenant: str
+) -> Iterator[tuple[str, Ready]]:
+    """Return the threads that wait for no time, each with its tenant, by tenant and then longest ready first.
+
+    `tenants` compares their tenants with `tenant`. Rows are read only as they are asked for.
+    """
+    query = f"""SELECT tenant, ready_at, id, run, agent, owner FROM threads
+                WHERE agent = ? AND tenant {tenants} ? AND ready_at <= 0 ORDER BY tenant, ready_at"""
+    rows = heapq.merge(*(db.execute(query, (agent, tenant)) for agent in agents))
+    return ((row[0], row[2:]) for row in rows)
 
 
 def backlog(db: Connection, now: float) -> list[tuple[str, str | None, int]]:

@@ -1,7 +1,7 @@
 """Keeps a thread that uses a host folder on the machines that have it.
 
 A path proves nothing: another machine may have a folder of that name, and a provider may make one. So a thread is tied
-to a *site*: the store's folder for the contents of files, known by the random id in it. Machines are one site
+to a *site*: the store's `files` folder, known by the random id in it. Machines are one site
 when `files=` in the store's URL gives them the same shared folder.
 """
 

@@ -2,13 +2,10 @@
 
 import json
 from collections.abc import Collection
-from typing import TypeAlias
 
 from backstay.journal import clock
 from backstay.journal.store import Connection
-
-# A ready thread's id, run, agent and owner.
-Ready: TypeAlias = tuple[str, str, str, str | None]
+from backstay.journal.threads import Ready
 
 _LIST = "(SELECT value FROM json_each(?))"
 # The recursion steps from one owner to the next in the index, without reading the threads of those that are alive.

@@ -29,6 +29,9 @@ _BATCH = 256
 _RECOVER_EVERY = 0.25
 _OVERDUE_EVERY = 1
 _AUDIT_EVERY = 30
+# An audit reads the backlogs of all agents, so a long one is made less often.
+_AUDIT_SHARE = 0.001
+_LONGEST_AUDIT_PAUSE = 600
 _PRUNING = "queue\npruning"
 
 
@@ -60,7 +63,7 @@ class Queue:
         self._has_urgent = False
         self._filling: asyncio.Task[None] | None = None
         self._failure: StoreError | None = None
-        self._recovered_at = self._overdue_checked_at = self._audited_at = -math.inf
+        self._recovered_at = self._overdue_checked_at = self._next_audit = -math.inf
 
     @property
     def _names(self) -> list[str]:
@@ -78,7 +81,7 @@ class Queue:
         if failure := self._failure:
             self._failure = None
             raise failure
-        if time.monotonic() - self._audited_at >= _AUDIT_EVERY:
+        if time.monotonic() >= self._next_audit:
             await self._audit()
         is_due = time.monotonic() - self._recovered_at >= _RECOVER_EVERY
         if is_due or (self._has_urgent and self._dispatcher.free_slots):
@@ -170,10 +173,13 @@ class Queue:
 
     async def _audit(self) -> None:
         queues = [*self._names, *map(jobs.delayed, self._names)]
-        if not await self._read(jobs.is_whole):
+        began = time.monotonic()
+        is_whole = await self._read(jobs.is_whole)
+        pause = min(max(_AUDIT_EVERY, (time.monotonic() - began) / _AUDIT_SHARE), _LONGEST_AUDIT_PAUSE)
+        if not is_whole:
             await self._write(jobs.rebuild, locks=None)
         await self._write(lambda db: jobs.prune(db, queues), locks=[_PRUNING])
-        self._audited_at = time.monotonic()
+        self._next_audit = time.monotonic() + pause
 
     async def _read(self, work: Callable[[PostgresConnection], T]) -> T:
         return await self._store.read(lambda db: work(cast(PostgresConnection, db)))
