@@ -42,9 +42,13 @@ def migrate(path: str | os.PathLike[str], url: str) -> dict[str, int]:
     """
     import backstay.journal.backup
     from backstay.engine.cluster.affinity import ThreadAffinity
-    from backstay.undo.migration import pin_threads_with_files
+    from backstay.undo.migration import move_contents, pin_threads_with_files
 
-    copying = backstay.journal.backup.migrate(
-        Path(path), url, then=lambda store, db: pin_threads_with_files(ThreadAffinity(store), db)
-    )
-    return asyncio.run(copying)
+    async def move() -> dict[str, int]:
+        counts = await backstay.journal.backup.migrate(
+            Path(path), url, then=lambda store, db: pin_threads_with_files(ThreadAffinity(store), db)
+        )
+        await move_contents(url)
+        return counts
+
+    return asyncio.run(move())

@@ -13,14 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from backstay.core.errors import InvalidInput, NotFound, StoreDamaged, StoreError
-from backstay.journal import holds, location, runs, threads
+from backstay.journal import contents_file, holds, location, runs, threads
 from backstay.journal.factory import opened, store_at
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import MIGRATIONS
 from backstay.journal.sqlite import SqliteConnection, format_of, moved_to, retired
 from backstay.journal.store import Connection, Store
 
-_CONTENTS = "contents.db"
 _LARGE_ROWS = ("blobs", "checkpoints", "records")
 
 
@@ -48,7 +47,10 @@ async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
             counts = runs.counts(db, None)
             _hold(db, draft, counts)
         # Contents are kept before an entry names them, so a later copy of them has all that the journal's copy needs.
-        _copy_contents(source.files, location.contents_folder(to))
+        _copy_contents(source.files, contents := location.contents_folder(to))
+        if location.is_url(where):
+            async with opened(where, create=False) as source:
+                await source.read(functools.partial(_add_shared_contents, contents))
         _publish(draft, to)
     return counts
 
@@ -240,18 +242,36 @@ def _copy_contents(folder: Path, to: Path) -> Path | None:
     """Copy the stored contents of files. Return the file that was made, or None if there were none."""
     if not folder.is_dir() or folder.resolve() == to.resolve():
         return None
-    if (copy := to / _CONTENTS).exists():
+    if (copy := to / contents_file.NAME).exists():
         raise InvalidInput(f"{to} holds the undo data of another store. Move it away, or name another with ?files=.")
     to.mkdir(0o700, parents=True, exist_ok=True)
     for name in (".gitignore", "site"):  # Workers know by "site" which threads have their files here.
         with contextlib.suppress(FileNotFoundError, FileExistsError):
             shutil.copy(folder / name, to, follow_symlinks=False)
-    if not (folder / _CONTENTS).exists():
+    if not (folder / contents_file.NAME).exists():
         return None
-    with tempfile.TemporaryDirectory(dir=to) as drafts, _connect(folder / _CONTENTS) as db:
-        db.execute("VACUUM INTO ?", (str(draft := Path(drafts, _CONTENTS)),))
+    with tempfile.TemporaryDirectory(dir=to) as drafts, _connect(folder / contents_file.NAME) as db:
+        db.execute("VACUUM INTO ?", (str(draft := Path(drafts, contents_file.NAME)),))
         _publish(draft, copy)
     return copy
+
+
+def _add_shared_contents(folder: Path, source_db: Any) -> None:
+    """Add the contents of files that a PostgreSQL store keeps in its tables to those in a folder."""
+    from backstay.journal.postgres import file_contents
+
+    source_db.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+    if not any(file_contents.all_pins(source_db)):
+        return
+    folder.mkdir(0o700, exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")
+    (file := folder / contents_file.NAME).touch(0o600)
+    with _connect(file) as db:
+        db.executescript(contents_file.SCHEMA)
+        db.execute("BEGIN")
+        db.executemany("INSERT OR IGNORE INTO contents VALUES (?, ?)", file_contents.all_contents(source_db))
+        db.executemany("INSERT OR REPLACE INTO pins VALUES (?, ?, ?, ?, ?)", file_contents.all_pins(source_db))
+        db.execute("COMMIT")
 
 
 def _publish(draft: Path, to: Path) -> None:

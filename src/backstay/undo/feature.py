@@ -15,7 +15,7 @@ from backstay.undo.files import FileHistory
 
 
 def register(engine: Engine) -> None:
-    files = FileHistory(engine.store.files, engine.settings.feature_options["undo"])
+    files = FileHistory(engine.store, engine.settings.feature_options["undo"])
     extensions = engine.extensions
     extensions.add(files)
     kinds = {
@@ -26,6 +26,7 @@ def register(engine: Engine) -> None:
     extensions.setup_hooks.append(lambda setup: dataclasses.replace(setup, wrapper=files))
     extensions.job_handlers["undo"] = functools.partial(drive_undo, engine)
     extensions.cleanup_hooks.append(files.forget)
+    extensions.scans.append(functools.partial(files.tidy, engine.tasks.spawn))
 
 
 def _is_in_remote_sandbox(change: Change) -> bool:

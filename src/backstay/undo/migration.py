@@ -1,10 +1,11 @@
 """Keeps undo working when a store moves from one machine to a database that many share."""
 
 import os
+from typing import cast
 
 from backstay.engine.cluster.affinity import ThreadAffinity
 from backstay.journal import entries as e
-from backstay.journal import threads
+from backstay.journal import factory, threads
 from backstay.journal.store import Connection
 from backstay.undo.files.nodes import unescaped
 
@@ -13,10 +14,19 @@ _ACTED = """SELECT DISTINCT coalesce(threads.root, threads.id) FROM targets
 
 
 def pin_threads_with_files(affinity: ThreadAffinity, db: Connection) -> None:
-    """Tie each thread that has changed files to this machine, which has the files and their saved contents."""
+    """Tie each thread that has changed files to this machine, which has the files."""
     for (thread,) in db.execute(_ACTED):
         if folders := _changed_folders(db, thread):
             affinity.pin(db, thread, folders)
+
+
+async def move_contents(url: str) -> None:
+    """Move the contents of files from this machine's folder into the store, so that every machine finds them."""
+    from backstay.journal.postgres import PostgresStore
+    from backstay.undo.files.shared_contents import SharedContentStore
+
+    async with factory.opened(url) as store:
+        await SharedContentStore(cast(PostgresStore, store)).tidy()
 
 
 def _changed_folders(db: Connection, thread: str) -> frozenset[bytes]:

@@ -28,7 +28,7 @@ _TABLES = (
     "CREATE TABLE turns (queue TEXT, tenant TEXT, turn BIGINT NOT NULL, PRIMARY KEY (queue, tenant))",
     "CREATE INDEX threads_owned ON threads (owner) WHERE owner IS NOT NULL",
     "CREATE INDEX threads_of_no_agent ON threads (ready_at) WHERE agent = ''",
-    # These kept a queue in DBOS's tables, up to format 3.
+    # These kept the queue of a store up to format 3.
     "DROP TRIGGER IF EXISTS jobs ON threads",
     "DROP TRIGGER IF EXISTS timer ON records",
 )

@@ -17,28 +17,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from backstay.core.errors import StoreError, StoreTooNew
-from backstay.journal import clock
+from backstay.journal import clock, contents_file
 from backstay.sandbox.blocking_work import off_loop
 from backstay.undo.files.locks import locked
 from backstay.undo.files.nodes import Node, content_hash
 
 T = TypeVar("T")
-_FILE = "contents.db"
-_BATCH_BYTES = 8 * 2**20
-# A pin with no time belongs to a call that has not ended. `seen` is the scans' cache, and `opened` holds the true modes
-# of read-only folders while an undo writes in them.
-_SCHEMA = """
-PRAGMA auto_vacuum=FULL;
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS contents (hash TEXT PRIMARY KEY, data BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS pins (
-    thread TEXT, call TEXT, hash TEXT, is_tree INTEGER, at REAL, PRIMARY KEY (thread, call, hash, is_tree)
-) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS seen (root TEXT, path TEXT, hash TEXT, stats BLOB, folders BLOB, PRIMARY KEY (root, path));
-CREATE TABLE IF NOT EXISTS opened (root TEXT, path TEXT, mode INTEGER, PRIMARY KEY (root, path));
-PRAGMA user_version=1;
-COMMIT;
-"""
+BATCH_BYTES = 8 * 2**20
 _listing_decoder = msgspec.msgpack.Decoder(dict[bytes, Node])
 
 
@@ -70,15 +55,14 @@ class Contents:
         if not self.has(digest := hash_of(data)):
             self._new[digest] = zlib.compress(data, 1)
             self._size += len(self._new[digest])
-            if self._size > _BATCH_BYTES:
+            if self._size > BATCH_BYTES:
                 self.commit()
         return digest
 
     def get(self, digest: str) -> bytes:
         """Return the bytes with this hash, or raise `ContentsMissing`."""
-        with suppress(IndexError, zlib.error):
-            packed = self._new.get(digest) or self.rows("SELECT data FROM contents WHERE hash = ?", digest)[0][0]
-            if hash_of(data := zlib.decompress(packed)) == digest:
+        with suppress(zlib.error):
+            if hash_of(data := zlib.decompress(self._packed(digest))) == digest:
                 return data
         raise ContentsMissing
 
@@ -103,6 +87,10 @@ class Contents:
             "UPDATE pins SET at = ? WHERE thread = ? AND call = ? AND at IS NULL", clock.now(), thread, call
         )
 
+    def cached_scan(self, root: str) -> list[Any]:
+        """Return the path, hash, stats and folders that the last scan of a tree found for each of its folders."""
+        return self.rows("SELECT path, hash, stats, folders FROM seen WHERE root = ?", root)
+
     def rows(self, query: str, *values: Any) -> list[Any]:
         return self._db.execute(query, values).fetchall()
 
@@ -118,6 +106,10 @@ class Contents:
                 for statement, values in self._statements:
                     self._db.execute(statement, values)
             self._new, self._size, self._statements = {}, 0, []
+
+    def finish(self) -> None:
+        """Commit for the last time."""
+        self.commit()
 
     def sweep(self) -> None:
         """Queue the deletion of all contents and cached scans that no pin leads to."""
@@ -139,13 +131,19 @@ class Contents:
             if digest not in trees:
                 self.queue_write("DELETE FROM seen WHERE rowid = ?", number)
 
+    def _packed(self, digest: str) -> bytes:
+        """Return the compressed contents with this hash, which are empty if there are none."""
+        if digest in self._new:
+            return self._new[digest]
+        return b"".join(data for (data,) in self.rows("SELECT data FROM contents WHERE hash = ?", digest))
+
 
 class ContentStore:
     """The folder that holds the contents. It is made on first use."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = os.path.realpath(folder)
-        self._file = os.path.join(self.folder, _FILE)
+        self._file = os.path.join(self.folder, contents_file.NAME)
 
     @asynccontextmanager
     async def held(self, *, exclusive: bool = False) -> AsyncIterator[None]:
@@ -159,23 +157,29 @@ class ContentStore:
         """Run `work` off the event loop, commit what it wrote, and return its result."""
 
         def run() -> T:
-            with self._open() as contents:
-                result = work(contents)
-                contents.commit()
+            with self._open() as db:
+                result = work(contents := self._contents(db))
+                contents.finish()
                 return result
 
         async with self.held():
             return await off_loop(run)
 
-    async def release(self, condition: str, values: Sequence[Any], *, always_sweep: bool) -> int:
-        """Drop the pins that meet the SQL condition with one of the values, and sweep. Return the bytes freed."""
+    async def release(self, threads: Sequence[str] = (), before: float | None = None, *, always_sweep: bool) -> int:
+        """Drop the pins of these threads, and those that are older than `before`. Sweep, and return the bytes freed."""
+        conditions = [*(("thread = ?", thread) for thread in threads), ("at <= ?", before)]
 
         def run() -> int:
             size = os.path.getsize(self._file)
-            with self._open() as contents:
-                found = [one for one in values if contents.rows(f"SELECT 1 FROM pins WHERE {condition} LIMIT 1", one)]
-                for one in found:
-                    contents.queue_write(f"DELETE FROM pins WHERE {condition}", one)
+            with self._open() as db:
+                contents = Contents(db)
+                found = [
+                    (condition, value)
+                    for condition, value in conditions
+                    if contents.rows(f"SELECT 1 FROM pins WHERE {condition} LIMIT 1", value)
+                ]
+                for condition, value in found:
+                    contents.queue_write(f"DELETE FROM pins WHERE {condition}", value)
                 contents.commit()
                 if found or always_sweep:
                     contents.sweep()
@@ -187,6 +191,12 @@ class ContentStore:
         async with self.held(exclusive=True):
             return await off_loop(run)
 
+    async def tidy(self) -> None:
+        """Catch up with what other machines have done to the contents, if any can."""
+
+    def _contents(self, db: sqlite3.Connection) -> Contents:
+        return Contents(db)
+
     def _make(self) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)
         with suppress(OSError):  # Not every system can sync a folder.
@@ -197,7 +207,7 @@ class ContentStore:
                 os.close(handle)
 
     @contextmanager
-    def _open(self) -> Iterator[Contents]:
+    def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             with closing(sqlite3.connect(self._file, timeout=60, isolation_level=None)) as db:
                 if (version := db.execute("PRAGMA user_version").fetchone()[0]) > 1:
@@ -205,10 +215,10 @@ class ContentStore:
                 if not version:
                     # The folder can hold secrets, and may be inside a repository.
                     Path(self.folder, ".gitignore").write_text("*\n")
-                    db.executescript(_SCHEMA)
+                    db.executescript(contents_file.SCHEMA)
                 for setting in ("journal_mode=TRUNCATE", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON"):
                     db.execute(f"PRAGMA {setting}")
-                yield Contents(db)
+                yield db
         except sqlite3.Error as error:
             raise StoreError(
                 f"The undo data in {self.folder} cannot be used ({error}). Make room on the disk, or, if it is "

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import math
+import time
 import typing
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,35 +14,47 @@ from backstay.core.caller import RunInfo
 from backstay.core.change import Change
 from backstay.core.sandbox_base import SandboxBase
 from backstay.core.tool import Tool
-from backstay.journal import clock
+from backstay.journal import clock, contents_file, location
+from backstay.journal.store import Store
 from backstay.loop.protocols import RecoveryResult, WrappedCall
 from backstay.undo.files.settings import Undo
 from backstay.undo.reverser import Obstacle, Origin, Reversal, ReversalRequest
 
 if TYPE_CHECKING:
+    from backstay.journal.postgres import PostgresStore
     from backstay.undo.files.contents import ContentStore
+
+_TIDY_EVERY = 600
 
 
 class FileHistory:
     """The loop's `Wrapper` around calls that write files, and the `Reverser` of the kind "file".
 
-    `folder` holds the contents, and is made on first use. The methods import what they need late, so that a runtime
-    without a sandbox never loads it.
+    The methods import what they need late, so that a runtime without a sandbox never loads it.
     """
 
-    def __init__(self, folder: Path, settings: Undo) -> None:
-        self._folder = folder.absolute()
+    def __init__(self, store: Store, settings: Undo) -> None:
+        self._store = store
         self._settings = settings
+        self._tidied_at = -math.inf
 
     @functools.cached_property
     def _content_store(self) -> "ContentStore":
+        if self._is_shared:
+            from backstay.undo.files.shared_contents import SharedContentStore
+
+            return SharedContentStore(typing.cast("PostgresStore", self._store))
         from backstay.undo.files.contents import ContentStore
 
-        return ContentStore(self._folder)
+        return ContentStore(self._store.files)
+
+    @property
+    def _is_shared(self) -> bool:
+        return location.is_url(self._store.name)
 
     def with_snapshots(self) -> "FileHistory":
         """Return a history with the same contents that takes snapshots, whatever the runtime's settings say."""
-        return FileHistory(self._folder, dataclasses.replace(self._settings, files=True, snapshots=True))
+        return FileHistory(self._store, dataclasses.replace(self._settings, files=True, snapshots=True))
 
     def covers(self, tool: Tool) -> bool:
         """Return whether calls of this tool are recorded: those that may write to a sandbox."""
@@ -101,16 +115,23 @@ class FileHistory:
 
     async def forget(self, threads: Sequence[str]) -> None:
         """Delete the contents that only these threads needed."""
-        if self._folder.is_dir():
-            await self._content_store.release("thread = ?", threads, always_sweep=False)
+        if self._is_shared or self._store.files.is_dir():
+            await self._content_store.release(threads, always_sweep=False)
 
     async def gc(self) -> int:
         """Delete the contents that nothing within the retention period needs. Return the bytes freed."""
-        if not self._folder.is_dir():
+        if not (self._is_shared or self._store.files.is_dir()):
             return 0
         days = self._settings.keep_days
-        cutoffs = [] if days is None else [clock.now() - days * 86400]
-        return await self._content_store.release("at <= ?", cutoffs, always_sweep=True)
+        cutoff = None if days is None else clock.now() - days * 86400
+        return await self._content_store.release(before=cutoff, always_sweep=True)
+
+    async def tidy(self, spawn: Callable[[Coroutine[Any, Any, None]], object]) -> None:
+        """On a shared store, now and then start a task that brings this machine's folder up to date with it."""
+        if time.monotonic() - self._tidied_at >= _TIDY_EVERY:
+            self._tidied_at = time.monotonic()
+            if self._is_shared and (self._store.files / contents_file.NAME).exists():
+                spawn(self._content_store.tidy())
 
 
 def is_sandbox(key: Hashable) -> bool:

@@ -76,8 +76,7 @@ class Scan:
         with self._disk.folder(".") as handle:
             root_node = self._walk(handle, ".", 0)
         key = f"{self._settings.max_file_bytes} {escaped(self._disk.root)}"
-        rows = self._contents.rows("SELECT path, hash, stats, folders FROM seen WHERE root = ?", key)
-        seen = {path: row for path, *row in rows}
+        seen = {path: row for path, *row in self._contents.cached_scan(key)}
         hashes: dict[str, str] = {}
         for folder in self._found:  # A folder comes after those in it.
             nodes = {
@@ -172,9 +171,10 @@ class Scan:
         `digest` and `stats` are the last scan's. A file whose row is unchanged is not read again.
         """
         known, old, trusted = set(), {}, []
-        with suppress(ContentsMissing):
-            old = self._contents.listing(digest)
-            known = set(marshal.loads(stats))
+        if digest:
+            with suppress(ContentsMissing):
+                old = self._contents.listing(digest)
+                known = set(marshal.loads(stats))
         try:
             with self._disk.folder(folder.path) as handle:
                 for row in marshal.loads(folder.stats):
