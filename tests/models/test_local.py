@@ -202,6 +202,15 @@ async def test_a_reply_written_as_a_result_is_an_answer_only_if_a_tool_gave_it(r
         "analysisHm.assistantfinalOslo",
         "Hm.\n</think>\n\nOslo",
         "Hm.</think>Oslo",
+        "Hm. </think> Oslo",
+        "Hm.</thinking>Oslo",
+        "<mm:think>Hm.</mm:think>Oslo",
+        "\n<longcat_think>\nHm.\n</longcat_think>\nOslo",
+        "<|inner_prefix|>Hm.<|inner_suffix|>Oslo",
+        "<|think|>Hm.<|end|><|begin|>assistant<|content|>Oslo",
+        "Hm.<|END_THINKING|><|START_RESPONSE|>Oslo<|END_RESPONSE|>",
+        "Hm.<|end|><|start|>assistant<|channel|>final<|message|>Oslo",
+        "Hm.\n[BEGIN FINAL RESPONSE]\nOslo\n[END FINAL RESPONSE]",
     ],
 )
 @pytest.mark.parametrize("size", [1, 1000])
@@ -217,6 +226,10 @@ async def test_reasoning_stays_out_of_the_answer(rig, text, size):
         "Write </think> to end it.",
         "Like this:\n```\nHm.\n</think>\n```",
         "Use <think>Hm.</think> first.",
+        "<verdict><reasoning>Hm.</reasoning>Yes</verdict>",
+        '<reasoning lang="en">Hm.</reasoning>Yes',
+        "<reason>Hm.</reason>Yes",
+        "<my_thought>Hm.</my_thought>",
         '{"log": "Hm.</think>Oslo"}',
     ],
 )

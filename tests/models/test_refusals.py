@@ -56,6 +56,8 @@ def holding(piece):
         ("google:new", {"temperature": 1}, "temperature", "Unable to submit request: temperature is not supported."),
         ("openrouter:a/new", {"reasoning": "off"}, "effort", "Reasoning is mandatory for this endpoint."),
         ("ollama:new", {"reasoning": "low"}, "reasoning_effort", '"new" does not support thinking'),
+        ("openai:new", {"reasoning": "off"}, "effort", "Unsupported value: 'none' is not supported with this model."),
+        ("openai:new", {}, '"stream": true', "Your organization must be verified to stream this model."),
         ("groq:new", {}, "stream_options", "Unrecognized request argument supplied: stream_options"),
     ],
 )
@@ -79,6 +81,58 @@ async def test_a_refused_setting_is_left_out_from_then_on(rig, caplog, name, set
 async def test_options_privacy_and_the_output_limit_are_never_conceded(rig, settings, words):
     caught = await failure(rig.ask(error(400, words), name="openai:m", **settings))
     assert words in str(caught) and caught.refused and len(rig.server.requests) == 1
+
+
+async def test_a_server_that_cannot_stream_gets_no_stream_options(rig):
+    await rig.ask(refusing("", holding('"stream'), "Cannot use tools with stream"), name="groq:m")
+    assert len(rig.server.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "piece", "words"),
+    [
+        ("openai", '"format"', "Invalid parameter: 'text.format' of type 'json_schema' is not supported."),
+        ("groq", "response_format", "This response_format type is unavailable now"),
+        ("anthropic", "output_config", "This model does not support output format."),
+        ("google", "responseMimeType", "JSON mode is not enabled for this model"),
+    ],
+)
+async def test_a_refused_schema_mode_gives_way_to_the_schema_in_words(rig, name, piece, words):
+    request = Request("Be brief.", [HI], (), {"type": "object", "properties": {"city": {"type": "string"}}})
+    for _ in range(2):
+        await rig.ask(refusing(name, holding(piece), words), name=f"{name}:m", request=request)
+    assert len(rig.server.requests) == 3
+    assert re.search("Be brief.*follows this JSON Schema.*city", json.dumps(rig.sent))
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "words"),
+    [
+        ("google", 400, "Developer instruction is not enabled for this model"),
+        ("groq", 400, "Unsupported value: 'messages[0].role' does not support 'system' with this model."),
+        ("groq", 500, "System role not supported"),
+    ],
+)
+async def test_refused_instructions_open_the_first_user_message(rig, name, status, words):
+    answer = refusing(name, holding('"system'), words, status)
+    await rig.ask(answer, name=f"{name}:m", request=Request("Be brief.", [HI]))
+    (turn,) = rig.sent.get("contents") or rig.sent["messages"]
+    assert turn["role"] == "user" and re.search(f"Be brief.*{HI.text}", json.dumps(turn))
+
+
+@pytest.mark.parametrize(
+    ("status", "words", "asked"),
+    [
+        (402, "It needs more credits, or fewer max_tokens. You asked for 9000 tokens, but can only afford 4000.", 9000),
+        (402, "It needs more credits, or fewer max_tokens. You asked for 9000 tokens, but can only afford 4000.", None),
+        (429, "This request would exceed your rate limit of 4,000 output tokens per minute.", 9000),
+    ],
+)
+async def test_the_output_limit_of_one_request_is_fitted_to_the_account(rig, status, words, asked):
+    request = Request("", [HI], max_output_tokens=asked)
+    await rig.ask(error(status, words), says(""), name="openrouter:m", request=request)
+    await rig.ask(name="openrouter:m", request=request)
+    assert [seen.body.get("max_tokens") for seen in rig.server.requests] == [asked, 4000, asked]
 
 
 async def test_a_concession_that_did_not_help_is_not_remembered(rig):
@@ -156,6 +210,16 @@ async def test_reasoning_content_is_added_or_removed_as_the_provider_demands(rig
         ("too many tokens: total number of tokens in the prompt cannot exceed 8192 - received 9000", None),
         ("Requested tokens (9000) exceed context window of 8192", 8192),
         ("The input token count (9000) exceeds the maximum of 8192.", None),
+        ("The prompt is longer than the maximum model length of 8192. Count the image tokens too.", 8192),
+        ("Input validation error: `inputs` must have less than 8192 tokens. Given: 9000", None),
+        ("max_tokens must be at least 1, got -812.", None),
+        ("The context is full", None),
+        ("Prompt exceeds max length", None),
+        ("Total tokens of image and text exceed max message tokens", None),
+        ("Request body too large for this model. Max size: 8000 tokens.", None),
+        ("This model supports at most 8192 tokens, but the request has 9000 tokens.", None),
+        ("The model's context window is 8192 tokens; this request needs 9000.", 8192),
+        ("Maximum number of input tokens is 8192, got 9000", None),
         ("Context size has been exceeded.", None),
         ("The conversation does not fit in the context window.", None),
         ("Prompt tokens (9000) is greater than n_ctx (8192)", None),
@@ -172,6 +236,8 @@ async def test_an_overflow_is_recognised_by_its_meaning(rig, words, window):
     [
         (400, "Number of input tokens has exceeded your per-minute rate limit."),
         (429, "Too many tokens, please wait before trying again."),
+        (400, "Too many tokens, please wait before trying again."),
+        (400, "You exceeded your token limit for this hour"),
         (500, "context deadline exceeded"),
         (400, "max_tokens must be less than the context window"),
         (400, "The input image size exceeds the maximum."),

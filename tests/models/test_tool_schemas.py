@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from backstay import Agent, AsyncRuntime, Model, tool
 from backstay.core.endpoint import ToolSpec
-from backstay.models import tool_schemas
+from backstay.models import schema_dialects, tool_schemas
 from backstay.models.providers import locate
 from tests.models.server import says
 
@@ -22,7 +22,7 @@ MODELS = CLAUDE, GPT, GEMINI, OPEN, ROUTED
 
 
 def fitted(name, schema):
-    return tool_schemas.fit(ToolSpec("f", "Do it.", schema), tool_schemas.dialect(locate(Model(name))))
+    return tool_schemas.fit(ToolSpec("f", "Do it.", schema), schema_dialects.dialect(locate(Model(name))))
 
 
 def of(**properties):

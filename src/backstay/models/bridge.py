@@ -15,10 +15,12 @@ from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request
 from backstay.core.errors import BadKey, ModelError
 from backstay.core.output import SUBMIT
 from backstay.models import cut_prompts, foreign
-from backstay.models.failures import ErrorFormatter, Fault
+from backstay.models.attempt_errors import THINKING_TIMEOUTS, Rejected
+from backstay.models.error_formatter import ErrorFormatter
+from backstay.models.failures import Fault
 from backstay.models.keys import may_receive_key
 from backstay.models.providers import setting
-from backstay.models.remote import THINKING_TIMEOUTS, HttpEndpoint, Rejected
+from backstay.models.remote import HttpEndpoint
 from backstay.models.response_reader import ResponseReader, Unfinished
 from backstay.models.wire import Kind, NoFinishReason, Reported, TooLarge, check_parts
 

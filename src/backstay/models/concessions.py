@@ -10,6 +10,14 @@ from backstay.core.messages import Document, Image, Message, ToolResult
 File: TypeAlias = Image | Document
 FileId: TypeAlias = tuple[str, int, int]
 SettingPath: TypeAlias = tuple[str, ...]
+STREAM: SettingPath = ("stream",)
+# Where each protocol takes the schema of the answer.
+SCHEMA_MODES: tuple[SettingPath, ...] = (
+    ("response_format",),
+    ("text", "format"),
+    ("output_config", "format"),
+    ("generationConfig", "responseJsonSchema"),
+)
 _MAX_THREADS = 1024
 
 
@@ -24,12 +32,13 @@ class Concessions:
     sends_reasoning: bool | None = None  # Whether earlier turns must, or may not, carry `reasoning_content`.
     plain_tools: tuple[ToolSpec, ...] = ()
     dropped_tools: tuple[ToolSpec, ...] = ()
+    takes_instructions: bool = True
     takes_images: bool = True
     takes_pdf: bool = True
     # These hold for one thread.
     files: frozenset[FileId] = frozenset()
     image_side: int | None = None
-    # This holds for one request: the output that a rate limit has room for beside its prompt.
+    # This holds for one request: the output that a rate limit, or the credit, has room for beside its prompt.
     output_room: int | None = None
 
 

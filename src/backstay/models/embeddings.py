@@ -11,10 +11,11 @@ import msgspec
 from backstay.core.errors import DefinitionError, ModelError
 from backstay.core.model import Model
 from backstay.models import chat, responses
+from backstay.models.attempt_errors import Rejected, Unreadable, parse_safely
 from backstay.models.endpoints import Endpoints
 from backstay.models.failures import MAX_ERROR_BYTES, Fault
 from backstay.models.providers import locate
-from backstay.models.remote import HttpEndpoint, Rejected, Unreadable, parse_safely
+from backstay.models.remote import HttpEndpoint
 from backstay.models.response_reader import MAX_RESPONSE_BYTES
 from backstay.models.wire import TooLarge
 

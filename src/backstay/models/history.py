@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
@@ -22,7 +21,8 @@ from backstay.core.messages import (
     UserMessage,
     storable,
 )
-from backstay.models import anthropic, media, quirks, text_protocol, tool_schemas
+from backstay.models import anthropic, media, quirks, schema_dialects, text_protocol, tool_schemas
+from backstay.models.adjustments import adjust_settings, adjusted_request, adjusted_target
 from backstay.models.concessions import NONE, Concessions, file_id
 from backstay.models.wire import NO_ANSWER, Json, Target
 
@@ -50,10 +50,10 @@ class History:
         self.distrusted = distrusted
         self.concessions = concessions
         self.settings: Json = {}  # The latest body, without its turns.
-        self._target = _with_reasoning_field(target, concessions.sends_reasoning)
+        self._target = adjusted_target(target, concessions.sends_reasoning)
         self._wire = target.provider.wire
         self._uses_text_protocol = bool(tools) and target.model.tools == "text"
-        dialect = tool_schemas.dialect(target)
+        dialect = schema_dialects.dialect(target)
         fitted = [
             tool_schemas.plain(spec) if spec in concessions.plain_tools else tool_schemas.fit(spec, dialect)
             for spec in (() if self._uses_text_protocol else tools)
@@ -78,21 +78,13 @@ class History:
         target, wire = self._target, self._wire
         if self._uses_text_protocol:
             request = replace(request, instructions=text_protocol.instructions(request.instructions, self.tools))
+        request = adjusted_request(request, self.concessions)
         if request.instructions != self._instructions:
             self._instructions, self._system = request.instructions, _items(wire.system(target, request.instructions))
         self._update(self._framed(request.messages))
         settings = wire.settings(target, request, self._tools)
         self._images = {}
-        made = self.concessions
-        for path in made.settings:
-            _remove(settings, path)
-        _merge(settings, target.model.options)
-        limits = [limit for limit in (request.max_output_tokens, target.model.max_output_tokens) if limit is not None]
-        if limits or "max_tokens" in settings:
-            limits += filter(None, (made.output_limit, made.output_room))
-        if limits and made.limit_field:
-            settings.setdefault(made.limit_field, min(limits))
-        wire.bound(target, settings, min(limits, default=None))
+        adjust_settings(target, settings, request.max_output_tokens, self.concessions)
         if self.distrusted and wire is anthropic:
             anthropic.suspend_budget(settings, request.messages)
         self.settings = settings
@@ -233,25 +225,6 @@ class History:
         return media.fit(image, replace(limits, side=self.concessions.image_side or limits.side))
 
 
-def _with_reasoning_field(target: Target, is_sent: bool | None) -> Target:
-    if is_sent is None:
-        return target
-    if is_sent:  # Some providers take an empty one for a missing one.
-        return replace(target, provider=replace(target.provider, blank_reasoning=" "))
-    return replace(target, provider=replace(target.provider, blank_reasoning=None, echoes=()))
-
-
-def _remove(body: Json, path: Sequence[str]) -> None:
-    """Remove a setting from a body, and from the blocks of its instructions, which carry cache marks too."""
-    name, *rest = path
-    if rest and name in body:
-        _remove(body[name], rest)
-    if not (rest and body.get(name)):
-        body.pop(name, None)
-    for block in body.get("system", ()):
-        block.pop(name, None)
-
-
 def _is_boundary(messages: list[Message], at: int) -> bool:
     if at == len(messages):
         return True
@@ -273,18 +246,3 @@ def _json_object(arguments: str) -> str:
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return _encode({"invalid_json": storable(arguments)} if arguments.strip() else {}).decode()
     return arguments
-
-
-def _merge(body: Json, options: Mapping[str, Any]) -> None:
-    """Merge options into a body. Objects merge, `tools` is appended to, and None removes a field.
-
-    `options` itself is never changed or shared.
-    """
-    for name, value in options.items():
-        if value is None:
-            body.pop(name, None)
-        elif isinstance(value, Mapping):
-            body[name] = dict(body[name]) if isinstance(body.get(name), dict) else {}
-            _merge(body[name], value)
-        else:
-            body[name] = [*body.get(name, ()), *value] if name == "tools" else value

@@ -11,11 +11,11 @@ from backstay.core.endpoint import OnDelta, Reply, Request, Tokens, ToolSpec
 from backstay.core.errors import ContextOverflow, ModelError
 from backstay.core.messages import AssistantMessage, Message, Text, UserMessage
 from backstay.core.output import MISMATCH
-from backstay.models import chat, cut_prompts, grammar
+from backstay.models import chat, cut_prompts, grammar, schemas
 from backstay.models.prices import SeenBills
 from backstay.models.remote import HttpEndpoint
 from backstay.models.transport import RateLimitPause, Transport
-from backstay.models.wire import Target, WireStruct, json_text
+from backstay.models.wire import Target, WireStruct
 
 T = TypeVar("T")
 
@@ -171,7 +171,7 @@ def _with_grammar(request: Request, schema: dict[str, Any]) -> Request:
     A grammar rules out every call, and a small model that is shown a schema fills it in without calling anything. So a
     model with tools is first told only what its answer must cover, and gets the schema when that answer has failed.
     """
-    told = f"Answer with JSON that follows this JSON Schema:\n{json_text(schema)}"
+    told = schemas.in_words(schema)
     bound = replace(request, output_schema=grammar.compilable(schema), answer_only=True)
     if not request.tools:
         return replace(bound, instructions=f"{request.instructions}\n\n{told}".lstrip())

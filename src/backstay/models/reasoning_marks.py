@@ -2,6 +2,7 @@
 
 import re
 
+from backstay.models.sections import Sections
 from backstay.models.wire import is_object
 
 # Each opening mark, in lower case, with the marks that close it.
@@ -15,12 +16,15 @@ _REASONING = {
     "\u25c1think\u25b7": ("\u25c1/think\u25b7",),
     "<|begin_of_thought|>": ("<|end_of_thought|>",),
     "<|start_thinking|>": ("<|end_thinking|>",),
+    "<|inner_prefix|>": ("<|inner_suffix|>",),
+    "<|think|>": ("<|/think|>", "<|end|>"),
     "<|channel>thought": ("<channel|>",),
     "<|channel|>analysis<|message|>": ("<|end|>",),
     "<|start|>assistant<|channel|>analysis<|message|>": ("<|end|>",),
 }
 _ANSWERS = {
     "<|begin_of_solution|>": ("<|end_of_solution|>",),
+    "<|begin|>assistant<|content|>": ("<|end|>",),
     "<|start_response|>": ("<|end_response|>",),
     "<|channel|>final<|message|>": ("<|return|>", "<|end|>"),
     "<|start|>assistant<|channel|>final<|message|>": ("<|return|>", "<|end|>"),
@@ -33,25 +37,51 @@ MARKERS = {
 }
 """For `Sections`. The first word of a section's name is its kind."""
 
-# The closing marks whose opening one a template may put in the prompt, so that the reply never has it.
-_UNOPENED = re.compile(r"(?i)</(?:seed:)?think>|</thought>|\[/think\]|\u25c1/think\u25b7|<channel\|>")
-_OPENING = re.compile("|".join(map(re.escape, _REASONING)), re.I)
+# Any other tag that is named for thinking, such as `<mm:think>`.
+_NAME = r"(?:\w{1,16}[:_])?(?:think|thinking|thought|reasoning)"
+_OPENING = re.compile(rf"<\|?{_NAME}(?:\|?>|\s)|" + "|".join(map(re.escape, _REASONING)), re.I)
+# A template may put the opening mark in the prompt, so that the reply has only one of these.
+_CLOSING = re.compile(
+    rf"</{_NAME}>|<\|(?:/|end_|end_of_){_NAME}\|>|\[/think\]|\u25c1/think\u25b7|<channel\|>|<\|inner_suffix\|>"
+    r"|<\|end\|>(?=<\|start\|>assistant<\|channel\|>final)",
+    re.I,
+)
 # gpt-oss, when the server strips its special tokens.
 _STRIPPED = re.compile(r"(?s)analysis(\S.*?)assistantfinal(.*)")
 
 
 def split_unopened(text: str) -> tuple[str, str]:
-    """Return the reasoning and the answer of a text that has no opening mark. The reasoning is empty if it has none.
+    """Return the reasoning and the answer of a text that opens with none of `MARKERS`. The reasoning may be empty.
 
     A mark that is quoted, is a word of a sentence, or is inside JSON is part of the answer.
     """
-    if stripped := _STRIPPED.fullmatch(text):
-        return stripped[1], stripped[2].lstrip()
-    if not (mark := _UNOPENED.search(text)):
+    if parts := _split_at_answer(text):
+        return parts
+    if not (mark := _CLOSING.search(text)):
         return "", text
     before, after = text[: mark.start()], text[mark.end() :]
-    is_quoted = before.count("```") % 2 or (before.endswith(("`", '"', "'")) and after[:1] == before[-1])
-    is_word = before.endswith((" ", "(")) and after[:1] in " .,;:?!)"
-    if is_quoted or is_word or _OPENING.search(before) or is_object(text):
+    if after.strip() and (opening := _OPENING.match(before.lstrip())) and opening[0].endswith(">"):
+        before = before.lstrip()[opening.end() :]
+    if _is_mentioned(before, after) or _OPENING.search(before) or is_object(text):
         return "", text
-    return before.strip(), after.lstrip()
+    rest = Sections(MARKERS)
+    rest.feed(after.lstrip(), last=True)
+    return before.strip() + rest.text("reasoning"), rest.text("text")
+
+
+def _split_at_answer(text: str) -> tuple[str, str] | None:
+    """Split a reply that marks only where its answer begins."""
+    if stripped := _STRIPPED.fullmatch(text):
+        return stripped[1], stripped[2].lstrip()
+    reasoning, mark, answer = text.partition("\n[BEGIN FINAL RESPONSE]")
+    if mark and not _is_mentioned(reasoning, answer):
+        return reasoning.strip(), answer.partition("[END FINAL RESPONSE]")[0].strip()
+    return None
+
+
+def _is_mentioned(before: str, after: str) -> bool:
+    """Return whether the mark between these texts is spoken of, and not used."""
+    is_fenced = before.count("```") % 2 == 1
+    is_quoted = before.endswith(("`", '"', "'")) and after[:1] == before[-1]
+    is_in_sentence = before.endswith((" ", "(")) and not before.endswith((". ", "! ", "? "))
+    return is_fenced or is_quoted or (is_in_sentence and after[:1] in " .,;:?!)")

@@ -3,10 +3,9 @@
 import asyncio
 import re
 from base64 import b64encode
-from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import msgspec
@@ -16,11 +15,21 @@ from backstay.core.errors import BadKey, ModelError
 from backstay.core.log import log
 from backstay.core.model import is_url
 from backstay.models import cut_prompts, quirks, schemas, text_protocol
+from backstay.models.attempt_errors import (
+    BAD_JSON_ERRORS,
+    THINKING_TIMEOUTS,
+    EndlessThinking,
+    Rejected,
+    Unreadable,
+    explain,
+    parse_safely,
+)
 from backstay.models.concessions import Concessions, KnownConcessions
-from backstay.models.failures import MAX_ERROR_BYTES, ErrorFormatter, Fault
+from backstay.models.error_formatter import ErrorFormatter
+from backstay.models.failures import MAX_ERROR_BYTES, Fault
 from backstay.models.history import History
 from backstay.models.keys import may_receive_key
-from backstay.models.negotiation import MAX_RESENDS, Negotiation
+from backstay.models.negotiation import MAX_RESENDS, Draft, Negotiation
 from backstay.models.prices import Prices, SeenBills
 from backstay.models.providers import setting
 from backstay.models.response_reader import ResponseReader, Unfinished
@@ -30,38 +39,9 @@ from backstay.models.wire import Decoder, NoFinishReason, Reported, Target, TooL
 if TYPE_CHECKING:
     import aiohttp
 
-T = TypeVar("T")
-
-# What working on JSON of an unforeseen shape can raise.
-_BAD_JSON_ERRORS = (
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    RecursionError,
-    OverflowError,
-    msgspec.MsgspecError,
-)
 _MAX_DETAIL = 4000
 _DEFAULT_HOLD_SECONDS = 1.0
 _DRAIN_SECONDS = 0.25
-THINKING_TIMEOUTS = 12  # A model may think unseen for this many times its timeout, if the connection shows life.
-
-
-class Unreadable(Exception):
-    """The response is not in the provider's protocol."""
-
-
-class EndlessThinking(Exception):
-    """The connection is alive, but the model has thought unseen for longer than it may."""
-
-
-class Rejected(Exception):
-    """The provider answered with an error."""
-
-    def __init__(self, fault: Fault, headers: Mapping[str, str]) -> None:
-        self.fault, self.headers = fault, headers
-        self.is_conceded = False  # The next attempt leaves out what was refused.
 
 
 class HttpEndpoint:
@@ -133,7 +113,8 @@ class HttpEndpoint:
 
         Concessions are remembered only if they lead to a reply, since a refusal may have been misread.
         """
-        negotiation = Negotiation(self._target, request, known)
+        draft = Draft(self._target, request, known)
+        negotiation = Negotiation(draft)
         outcome: Reply | Exception = refusal
         distrusts = False
         for _ in range(MAX_RESENDS):
@@ -143,7 +124,7 @@ class HttpEndpoint:
             if fault.is_stale_reasoning and not distrusts:
                 distrusts = True  # Later requests leave out the same reasoning.
                 distrusted = {id(message): message for message in request.messages}
-                request.cache[self] = History(self._target, request.tools, distrusted, negotiation.concessions)
+                request.cache[self] = History(self._target, request.tools, distrusted, draft.concessions)
             elif fault.is_stale_reasoning:
                 break
             elif not fault.is_unserved:  # Only the loop may try again, since it records what that costs.
@@ -151,11 +132,12 @@ class HttpEndpoint:
                 break
             elif not await asyncio.to_thread(negotiation.concede, fault, history.settings):
                 break
-            outcome = await self._send(request, on_delta, key, negotiation.concessions)
-        if negotiation.notes and (isinstance(outcome, Reply) or getattr(outcome, "is_conceded", False)):
-            self._concessions.keep(request.thread, negotiation.concessions)
+            outcome = await self._send(request, on_delta, key, draft.concessions)
+        has_helped = isinstance(outcome, Reply) or (isinstance(outcome, Rejected) and outcome.is_conceded)
+        if draft.notes and has_helped:
+            self._concessions.keep(request.thread, draft.concessions)
             words = self._formatter(key).quote(refusal.fault.message)
-            log.warning('%s answered "%s", so %s.', self.name, words, ", and ".join(negotiation.notes.values()))
+            log.warning('%s answered "%s", so %s.', self.name, words, ", and ".join(draft.notes.values()))
         return outcome
 
     async def _send(self, request: Request, on_delta: OnDelta, key: str, made: Concessions) -> Reply | Exception:
@@ -242,7 +224,7 @@ class HttpEndpoint:
                 history = request.cache[self] = History(self._target, request.tools, distrusted, made)
             await history.prepare(request.messages)
             return history, history.body(request)
-        except _BAD_JSON_ERRORS as error:
+        except BAD_JSON_ERRORS as error:
             cause = type(error).__name__
         request.cache.pop(self, None)
         remedy = "Check the model's options, and that the instructions and the tools' schemas are valid JSON text."
@@ -315,10 +297,7 @@ class HttpEndpoint:
         return reply
 
     def _error(self, cause: Exception, key: str) -> ModelError:
-        import aiohttp
-
         formatter = self._formatter(key)
-        name = self.name
         if isinstance(cause, Rejected):
             error = formatter.error(cause.fault, cause.headers)
             error.retryable |= cause.is_conceded
@@ -326,47 +305,7 @@ class HttpEndpoint:
                 delay = _DEFAULT_HOLD_SECONDS if error.retry_after is None else error.retry_after
                 self._pause.hold(self._account, delay)
             return error
-        why = formatter.quote(str(cause) or type(cause).__name__)
-        unreached = (
-            f"{name} cannot be reached at {self._display_url}{' through the proxy' if self._proxy else ''} ({why})."
-        )
-        match cause:
-            case aiohttp.ClientConnectorCertificateError():
-                return ModelError(f"{unreached} To trust a private authority, set SSL_CERT_FILE.", refused=True)
-            case aiohttp.InvalidURL():
-                return ModelError(f"{unreached} Check base_url and the proxy variables.", refused=True)
-            case aiohttp.ClientConnectorError() | aiohttp.ConnectionTimeoutError() | aiohttp.ClientHttpProxyError():
-                remedy = "Check that the server is running, and base_url, the network and the proxy variables."
-                return ModelError(f"{unreached} {remedy}", retryable=True, refused=True)
-            case TimeoutError():
-                message = f"{name} sent nothing for {self._model.timeout:g} s. If it is just slow, raise its timeout=."
-            case EndlessThinking():
-                seconds = THINKING_TIMEOUTS * self._model.timeout
-                return ModelError(
-                    f"{name} was still thinking after {seconds:g} s. Lower its reasoning=, or raise timeout=."
-                )
-            case TooLarge():
-                return ModelError(f"{name} sent more than {cause} in one reply. Give it a max_output_tokens=.")
-            case Unreadable():
-                message = (
-                    f"The reply of {name} cannot be read ({why}). Check that {self._display_url} speaks its protocol."
-                )
-            case Unfinished():
-                message = f"{name} ended its response before the reply was complete. Try again, or check base_url."
-            case NoFinishReason():
-                remedy = "If its server never sends one, use Model(..., stream=False)."
-                message = f"{name} gave no finish reason, so its reply may not be whole. {remedy}"
-            case _:
-                message = f"The connection to {name} broke ({why}). Try again, or check the network."
-        return ModelError(message, retryable=True)
-
-
-def parse_safely(step: Callable[..., T], *arguments: object) -> T:
-    """Run a parser on what the server sent, which may be anything. Raise Unreadable if it fails."""
-    try:
-        return step(*arguments)
-    except _BAD_JSON_ERRORS as error:
-        raise Unreadable(str(error)) from None
+        return explain(cause, formatter, self._model.timeout, is_proxied=bool(self._proxy))
 
 
 def _is_key_header(name: str) -> bool:

@@ -266,9 +266,8 @@ class ResponsesDecoder(Decoder):
             parts.append(part := self._part(item, keeps_id))
             keeps_id |= isinstance(part, Reasoning) and bool(part.extra)
         parts = [part for part in parts if not isinstance(part, Text) or part.text]
-        if self._streamed_text and not any(
-            isinstance(part, Text) for part in parts
-        ):  # Cut off before its item was done.
+        has_text = any(isinstance(part, Text) for part in parts)
+        if self._streamed_text and not has_text:  # Cut off before its item was done.
             parts.append(Text("".join(self._streamed_text)))
         return parts
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from backstay.models.wire import Json
+from backstay.models.schema_parts import without
+from backstay.models.wire import Json, json_text
 
 _KEYWORDS = {"type", "title", "description", "enum", "const", "properties", "required", "items", "anyOf", "$defs"}
 _MAX_DEPTH = 5
@@ -19,9 +20,9 @@ def strict(schema: Json) -> Json | None:
         if not isinstance(node, dict) or depth > _MAX_DEPTH:  # Recursive schemas end here too.
             raise ValueError
         if "$ref" in node:
-            node = schema.get("$defs", {}).get(node["$ref"].removeprefix("#/$defs/"), node) | _without(node, "$ref")
+            node = schema.get("$defs", {}).get(node["$ref"].removeprefix("#/$defs/"), node) | without(node, "$ref")
         is_closed = node.get("additionalProperties", False) is False
-        node = _without(_without(node, "additionalProperties"), "$defs")
+        node = without(node, "additionalProperties", "$defs")
         for keyword in left.keys() & node.keys():
             left[keyword] -= 1 if keyword == "anyOf" else len(node[keyword])
         if node.keys() - _KEYWORDS or not node.keys() & {"type", "anyOf"} or min(left.values()) < 0:
@@ -44,11 +45,12 @@ def strict(schema: Json) -> Json | None:
         return None
 
 
+def in_words(schema: Json) -> str:
+    """Return the instruction to answer in this schema."""
+    return f"Answer with JSON that follows this JSON Schema:\n{json_text(schema)}"
+
+
 def named(schema: Json) -> Json:
     """Return the schema as both of OpenAI's protocols take it."""
     closed = strict(schema)
     return {"name": "output", "schema": closed or schema, "strict": closed is not None}
-
-
-def _without(node: Json, keyword: str) -> Json:
-    return {key: value for key, value in node.items() if key != keyword}
