@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import attrs
 import msgspec
@@ -13,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from pydantic import BaseModel, Field
-from typing_extensions import Doc, TypedDict
+from typing_extensions import Doc, TypeAliasType, TypedDict
 
 from backstay import tool
 from backstay.core.output import OutputFormat
@@ -124,6 +124,21 @@ def test_annotations_reach_the_model_at_any_depth():
 
     told = str(tool(Finder()).spec)
     assert [word for word in ("one", "two", "three", "four", "five", "six", "seven", "eight") if word not in told] == []
+
+
+def test_the_texts_of_an_alias_and_of_a_named_tuple_reach_the_model():
+    class Point(NamedTuple):
+        """On the map."""
+
+        x: Annotated[int, "eastwards"]
+
+    city = TypeAliasType("city", Annotated[str, "in English"])
+
+    def go(to: list[city], at: Point):
+        """Go."""
+
+    told = [each["description"] for each in tool(go).schema["properties"].values()]
+    assert told == ["in English", "On the map.\nx: eastwards"]
 
 
 def test_a_decimal_keeps_its_digits_wherever_it_is():

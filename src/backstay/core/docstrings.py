@@ -76,15 +76,32 @@ def _blocks(section: str) -> list[str]:
     return [block for block in re.split(rf"(?m)^(?= {{0,{indent}}}\S)", section) if block]
 
 
-def annotated_texts(hint: Any) -> Iterator[str]:
-    """Yield the plain strings and the `Doc`s with which a type, or any of its arguments, is annotated."""
+def annotated_texts(hint: Any, outer: tuple[object, ...] = ()) -> Iterator[str]:
+    """Yield the plain strings and the `Doc`s with which a type, or any of its arguments, is annotated.
+
+    `outer` holds the types around this one, at which a recursive type ends.
+    """
+    if any(hint is each for each in outer):
+        return
+    outer = (*outer, hint)
     if typing.get_origin(hint) is Annotated:
         texts = (getattr(mark, "documentation", mark) for mark in hint.__metadata__)
         yield from (text for text in texts if isinstance(text, str))
-        yield from annotated_texts(hint.__origin__)
+        yield from annotated_texts(hint.__origin__, outer)
+    elif isinstance(hint, type) and issubclass(hint, tuple) and hasattr(hint, "_fields"):
+        yield from _named_tuple_texts(hint, outer)
     else:
-        for argument in typing.get_args(hint):
-            yield from annotated_texts(argument)
+        aliased = getattr(hint, "__value__", None)  # What a `type` statement stands for.
+        for inner in filter(None, (aliased, *typing.get_args(hint))):
+            yield from annotated_texts(inner, outer)
+
+
+def _named_tuple_texts(kind: type, outer: tuple[object, ...]) -> Iterator[str]:
+    """Yield the texts of a named tuple. Its schema is an array, which has no place for them."""
+    if kind.__doc__ and not kind.__doc__.startswith(f"{kind.__name__}("):  # Python writes that one.
+        yield inspect.cleandoc(kind.__doc__)
+    for name, hint in inspect.get_annotations(kind).items():
+        yield from (f"{name}: {text}" for text in annotated_texts(hint, outer))
 
 
 def describe(schema: dict[str, Any], *texts: str) -> None:

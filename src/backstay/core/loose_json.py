@@ -16,8 +16,11 @@ _TOKEN = re.compile(
     | (?<![\w.])(?P<word>[^\W\d]\w*+)(?P<colon>\s*+:)? | (?<![,\[{\s])\s*+(?P<comma>,)(?=\s*+[\]}])"""
 )
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
-# What a server's parser leaves behind a call: a brace too many, or the template's closing marks.
-_LEFTOVER = re.compile(r"(?:\s|\}|</[\w:]++>|<\|\w++\|>)*+")
+# What a server's parser leaves behind a call: a brace too many, an empty string, or the template's closing marks.
+_LEFTOVER = re.compile(r'(?:\s|\}|""|</[\w:]++>|<\|\w++\|>)*+')
+# What a gateway may send in place of the arguments, before it has them.
+_BLANK_START = re.compile(r'(?:\ufeff|""|null)\s*+(?=\{)')
+_ESCAPED = re.compile(r'\{(?:\s|\\[nt])*+\\"')  # The inside of a JSON string that holds an object.
 _QUOTES = {"\\'": "'", '"': '\\"'}
 
 
@@ -53,6 +56,12 @@ def write(value: object) -> str:
 def _read_loosely(text: str) -> Any:
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1].strip()
+    if blank := _BLANK_START.match(text):
+        text = text[blank.end() :]
+    if _ESCAPED.match(text):
+        text = DECODER.decode(f'"{text}"')
+    if text.startswith("{{") and text.endswith("}}"):  # A format string's doubled braces.
+        text = text[1:-1]
     text = _TOKEN.sub(_as_json, text)
     value, end = DECODER.raw_decode(text)
     # A gateway may send `{}` beside the arguments, or send them once in pieces and once whole.

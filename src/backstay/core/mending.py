@@ -53,14 +53,13 @@ class Mender:
                 value = value[key]
             else:
                 break
-        if (
-            isinstance(value, dict)
-            and value.keys() == {""}
-            and not value[""]
-            and not self.spec.schema.get("properties")
-        ):
-            return {} if self._refuses_other_keys(value) else value
-        return value
+        return {} if self._stands_for_no_arguments(value) else value
+
+    def _stands_for_no_arguments(self, value: object) -> bool:
+        """Return whether the value is like `{"": ""}`, for a tool that takes nothing."""
+        if not isinstance(value, dict) or value.keys() != {""} or value[""]:
+            return False
+        return not self.spec.schema.get("properties") and self._refuses_other_keys(value)
 
     def _envelope(self, value: dict[str, Any]) -> str | None:
         if value.keys() & self._root.fields or not self._refuses_other_keys(value):
@@ -82,12 +81,22 @@ def _mended(value: Any, place: SchemaPlace) -> Any:
         value = _converted(value, place)
     elif isinstance(value, str) and "null" in place.kinds and _is_null(value) and not place.takes_text(value):
         return None
+    elif isinstance(value, str) and not place.takes_text(value):
+        return _as_choice(value, place)
     if isinstance(value, list):
         return [_mended(item, place.item(index)) for index, item in enumerate(value)]
     if isinstance(value, dict):
         fields = {key: _mended(item, place.field(key)) for key, item in value.items()}
         return {key: item for key, item in fields.items() if not _is_left_out(key, item, place)}
     return value
+
+
+def _as_choice(text: str, place: SchemaPlace) -> str:
+    """Return a choice without the quotes or the space that a template's parser left around it."""
+    bare = text.strip()
+    if len(bare) > 2 and bare[0] == bare[-1] == '"':
+        bare = bare[1:-1]
+    return bare if place.takes_text(bare) else text
 
 
 def _is_null(text: str) -> bool:
@@ -107,7 +116,7 @@ def _converted(value: Any, place: SchemaPlace) -> Any:
     """Return a value of a kind that is not allowed as the one allowed value that it spells, or else unchanged."""
     if isinstance(value, str):
         try:
-            inner = loose_json.read(value)[0]
+            inner = _decoded(value)
         except ValueError:
             inner = value
         if not isinstance(inner, str) and kind_of(inner := _as_integer(inner, place)) in place.kinds:
@@ -121,6 +130,16 @@ def _converted(value: Any, place: SchemaPlace) -> Any:
             return allowed[0] if len(allowed) == 1 else value
     is_item = value not in (None, {}) and place.kinds - {"null"} == {"array"}
     return [value] if is_item and _is_item(value, place.item(0)) else value
+
+
+def _decoded(text: str) -> Any:
+    """Return the value of JSON text, which may have been encoded more than once. Raise ValueError if it has none."""
+    for _ in range(_MAX_ENCODINGS):
+        value = loose_json.read(text)[0]
+        if not isinstance(value, str):
+            return value
+        text = value
+    return text
 
 
 def _is_item(value: object, item: SchemaPlace) -> bool:

@@ -1,9 +1,8 @@
 """Small runs that show what a model can do at the user's own provider. They are made in a temporary store."""
 
 import dataclasses
-import struct
+import io
 import tempfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -96,14 +95,9 @@ def _why(run: Run[Any]) -> str:
     return f"The run {run.status}: {run.message}"
 
 
-def _yellow_square(side: int = 64) -> bytes:
+def _yellow_square() -> bytes:
     """Return a PNG file."""
-    chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0),
-        b"IDAT": zlib.compress((b"\0" + b"\xff\xff\0" * side) * side),
-        b"IEND": b"",
-    }
-    framed = (
-        len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4) for kind, data in chunks.items()
-    )
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+    import PIL.Image
+
+    PIL.Image.new("RGB", (64, 64), "yellow").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
