@@ -174,12 +174,14 @@ class ApprovalAsked(Event, frozen=True, tag="approval_asked"):
 
 
 class ApprovalDecided(Event, frozen=True, tag="approval_decided"):
-    """An approval was decided. `by` is None if its deadline passed."""
+    """An approval was decided. `by` is None if its deadline passed. `arguments` is set if the call was edited."""
 
     approval: str
     verdict: str
     by: str | None
     reason: str
+    call: str = ""
+    arguments: str | None = None
 
 
 class HandedOff(Event, frozen=True, tag="handed_off"):

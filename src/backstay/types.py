@@ -8,6 +8,7 @@ from backstay.core.lazy import lazy_exports
 from backstay.core.messages import AssistantMessage
 from backstay.engine import resolutions, run_waiter, settings, transitions
 from backstay.engine.access import Role
+from backstay.engine.approval_context import ApprovalContext
 from backstay.engine.spend import LimitStatus
 from backstay.engine.timeline import TimelineStep
 from backstay.engine.views import RunRequest, ThreadMessage
@@ -18,6 +19,10 @@ from backstay.operations.service import RunFilters
 from backstay.operations.tool_errors import ToolTraceback
 from backstay.schedules import records
 from backstay.undo import planner
+from backstay.undo.details import RunChoices, RunDetails
+from backstay.undo.history import UndoRecord
+from backstay.undo.options import UndoOptions
+from backstay.undo.versions import TurnVersion
 
 if TYPE_CHECKING:
     from backstay.agents.service import AgentInfo, Choice, Choices
@@ -41,6 +46,7 @@ else:
 __all__ = [
     "AgentInfo",
     "AgentQueue",
+    "ApprovalContext",
     "AssistantMessage",
     "Attachable",
     "BulkResult",
@@ -63,12 +69,17 @@ __all__ = [
     "Places",
     "Resolution",
     "Role",
+    "RunChoices",
+    "RunDetails",
     "RunFilters",
     "RunRequest",
     "Stage",
     "ThreadMessage",
     "TimelineStep",
     "ToolTraceback",
+    "TurnVersion",
+    "UndoOptions",
+    "UndoRecord",
     "Until",
     "Verdict",
     "Window",

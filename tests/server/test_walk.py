@@ -106,7 +106,7 @@ async def test_a_viewer_changes_nothing_not_even_their_own(rt, routes, things):
         if "/session" not in line and line != "GET /sign-in":
             reads = line.startswith("GET") and "proposals" not in line and "versions" not in line
             answer = await ask(boss, line, things)
-            assert answer.status_code == (200 if reads else 403), (line, answer.text)
+            assert answer.status_code == (200 if reads or line == "POST /markup" else 403), (line, answer.text)
 
 
 @on_both_stores

@@ -221,7 +221,8 @@ def event_of(entry: e.Entry) -> ev.Event:
             return ev.ApprovalAsked(body.approval, body.kind, body.tool, excerpt(body.arguments), **head)
         case e.ApprovalResolved():
             by = body.by.id if body.by else None
-            return ev.ApprovalDecided(body.approval, body.verdict, by, excerpt(body.reason), **head)
+            edited = body.arguments and excerpt(body.arguments)
+            return ev.ApprovalDecided(body.approval, body.verdict, by, excerpt(body.reason), body.call, edited, **head)
         case e.HandoffMade():
             return ev.HandedOff(body.agent, body.by, **head)
         case e.Paused():

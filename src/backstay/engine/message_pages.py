@@ -5,7 +5,8 @@ finds the last request of a span before the wanted message, and the fold begins 
 """
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -29,7 +30,8 @@ _PROBE = 4
 class NumberedMessage:
     """A message and its number in the conversation.
 
-    `run` is None if it was inherited or imported. Its last `added` parts were for the model alone.
+    `run` is None if it was inherited or imported. Its last `added` parts were for the model alone. `edits` is as in
+    `ThreadMessage`.
     """
 
     number: int
@@ -37,6 +39,7 @@ class NumberedMessage:
     run: str | None
     is_notice: bool = False
     added: int = 0
+    edits: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def as_written(self) -> Message:
@@ -131,6 +134,7 @@ class MessagePages:
         is_own = span.thread.key == self._thread.key
         # For each message: its run, whether the caller wrote it, and how many parts were added to it.
         origins: list[tuple[str, bool, int]] = []
+        edits: dict[int, dict[str, str]] = {}  # by the number of the message that they follow
         async for entry in fold.entries():
             if partial_fold.is_request(entry) and entry.position > span.after and state.length >= high:
                 messages = state.messages  # no later entry of the span changes them
@@ -138,8 +142,11 @@ class MessagePages:
             unread = state.unread
             passed = [each for each in state.paused if not state.runs[each].is_set_aside]
             fold.apply(entry)
+            if edit := _edit(state, entry):
+                edits.setdefault(state.offset + len(state.messages) - 1, {}).update(edit)
             if isinstance(entry.body, e.Rewound):  # what it keeps is read from the earlier spans
                 state.messages, state.offset = [], entry.body.keep
+                edits.clear()
             del origins[len(state.messages) :]
             origin = passed[0] if passed and isinstance(entry.body, e.Started) else entry.run
             origins += [(origin, False, 0)] * (len(state.messages) - len(origins))
@@ -157,10 +164,20 @@ class MessagePages:
         found = []
         for number, (message, (run, is_written, added)) in enumerate(zip(messages, origins, strict=True), state.offset):
             is_notice = is_own and bool(run) and message.role == "user" and not is_written
-            found.append(
-                NumberedMessage(number, for_caller(message), run if is_own and run else None, is_notice, added)
-            )
+            own_run = run if is_own and run else None
+            found.append(NumberedMessage(number, for_caller(message), own_run, is_notice, added, edits.get(number, {})))
         return state.offset + len(messages), found
+
+
+def _edit(state: State, entry: e.Entry) -> dict[str, str]:
+    """Return a call's arguments by its id, if this entry says that they are not the ones that the model wrote."""
+    match body := entry.body:
+        case e.ApprovalResolved(arguments=str(arguments)):
+            return {body.call: arguments}
+        case e.CallIntent() if run := state.runs.get(entry.run):
+            if any(each.call.id == body.call and each.call.arguments != body.arguments for each in run.calls):
+                return {body.call: body.arguments}
+    return {}
 
 
 def _turning_points(db: Connection, thread: ThreadRecord) -> tuple[ThreadRecord | None, e.Forked | None, list[e.Entry]]:

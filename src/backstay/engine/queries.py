@@ -108,7 +108,12 @@ async def message_page(store: Store, thread: ThreadRecord, limit: int, before: i
         end = min(end, before)
     return [
         ThreadMessage(
-            index=each.number, message=each.message, as_written=each.as_written, run=each.run, is_notice=each.is_notice
+            index=each.number,
+            message=each.message,
+            as_written=each.as_written,
+            run=each.run,
+            is_notice=each.is_notice,
+            edits=each.edits,
         )
         for each in reversed(await conversation.between(max(0, end - limit), end))
     ]

@@ -15,7 +15,8 @@ class Usage:
     """The steps, tool calls, tokens and dollars that were used, in total and broken down by model, tool and so on.
 
     A run's usage has only `by_model` and `by_tool`. `unpriced` counts the replies of models with no known price. `usd`
-    leaves those out, and is None if nothing else had a cost.
+    leaves those out, and is None if nothing else had a cost. `unreported_tokens` and `unreported_usd` are the part of
+    the totals that may not have been used: the reservations of attempts that were stopped, or reported no usage.
     """
 
     input_tokens: int = 0
@@ -32,6 +33,8 @@ class Usage:
     by_caller: Mapping[str, "Usage"] = field(default_factory=dict, repr=False, hash=False)
     by_group: Mapping[str, "Usage"] = field(default_factory=dict, repr=False, hash=False)
     by_day: Mapping[str, "Usage"] = field(default_factory=dict, repr=False, hash=False)
+    unreported_tokens: int = field(default=0, repr=False)
+    unreported_usd: float = field(default=0, repr=False)
 
 
 def of_run(rows: Iterable[tuple[str, str, Tally]]) -> Usage:
@@ -78,5 +81,7 @@ def _usage(tally: Tally, breakdowns: dict[str, Any]) -> Usage:
         cache_read_tokens=tally.cache_read,
         cache_write_tokens=tally.cache_write,
         unpriced=tally.unpriced,
+        unreported_tokens=tally.unreported_tokens,
+        unreported_usd=tally.unreported_nano / NANO,
         **breakdowns,
     )

@@ -231,7 +231,8 @@ class ThreadMessage:
     """A message with its place in a thread, counted from 0. It is not redacted.
 
     `as_written` is `message` without the parts that were added for the model alone. `run` is None if the message was
-    inherited or imported. A notice comes from the runtime, and not from a person.
+    inherited or imported. A notice comes from the runtime, and not from a person. `edits` has, by the id of the call,
+    the arguments that an approver or a hook gave to calls between this message and the next.
     """
 
     index: int
@@ -239,13 +240,15 @@ class ThreadMessage:
     as_written: Message
     run: str | None
     is_notice: bool
+    edits: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
 class Thread:
     """A conversation. It is `busy` while one of its runs is unfinished.
 
-    `agent` is the one that a handoff has left it with, or else that of its latest run.
+    `agent` is the one that a handoff has left it with, or else that of its latest run, or of the run that it was
+    forked before.
     """
 
     id: str
@@ -363,7 +366,7 @@ def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
         kind=asked.kind,
         tool=asked.tool,
         arguments=asked.shown(decided.arguments, decided.pinned) if decided else asked.shown(),
-        preview=asked.preview,
+        preview="" if decided and decided.arguments else asked.preview,  # It describes the call before the edit.
         caller=run.caller,
         deadline=moment(asked.deadline) if asked.deadline else None,
         agent=asked.agent or run.agent,

@@ -21,7 +21,10 @@ Measure: TypeAlias = Literal["steps", "tool_calls", "tokens", "usd"]
 
 
 class Tally(NamedTuple):
-    """Amounts that were spent, and amounts that are reserved (`held_`). `nano` is in billionths of a dollar."""
+    """Amounts that were spent, and amounts that are reserved (`held_`). `nano` is in billionths of a dollar.
+
+    `unreported_` is the part of the spend that is a whole reservation, charged for want of a report.
+    """
 
     steps: int = 0
     tool_calls: int = 0
@@ -33,6 +36,8 @@ class Tally(NamedTuple):
     unpriced: int = 0
     held_tokens: int = 0
     held_nano: int = 0
+    unreported_tokens: int = 0
+    unreported_nano: int = 0
 
     def plus(self, other: "Tally") -> "Tally":
         """Return the sum of both tallies."""
@@ -125,7 +130,7 @@ _IN_ACCOUNT = {"tokens": ("tokens", "held_tokens"), "usd": ("nano", "held_nano")
 _ACCOUNT = "accounts WHERE scope = ? AND until = ? AND since = ?"
 _SUMS = ", ".join(f"coalesce(sum({name}), 0)" for name in Tally._fields)
 _POST = f"""
-    INSERT INTO ledger (slot, model, tool, {", ".join(Payer._fields + Tally._fields)}) VALUES ({", ".join("?" * 19)})
+    INSERT INTO ledger (slot, model, tool, {", ".join(Payer._fields + Tally._fields)}) VALUES ({", ".join("?" * 21)})
     ON CONFLICT (run, slot, model, tool)
     DO UPDATE SET {", ".join(f"{name} = ledger.{name} + excluded.{name}" for name in Tally._fields)}"""
 _CHARGE = """

@@ -200,10 +200,15 @@ def note_request(db: Connection, request: str, run: str, fingerprint: str) -> No
     db.execute("INSERT INTO requests VALUES (?, ?, ?)", (request, run, fingerprint))
 
 
+def first_of(db: Connection, thread: str) -> RunRecord | None:
+    """Return a thread's first run, or None if it has none."""
+    row = db.execute("SELECT record FROM runs WHERE thread = ? ORDER BY key LIMIT 1", (thread,)).fetchone()
+    return decode(row[0]) if row else None
+
+
 def first_title(db: Connection, thread: str) -> str:
     """Return the title of a thread's first run, or "" if it has none."""
-    row = db.execute("SELECT record FROM runs WHERE thread = ? ORDER BY key LIMIT 1", (thread,)).fetchone()
-    return decode(row[0]).title if row else ""
+    return first.title if (first := first_of(db, thread)) else ""
 
 
 def note_targets(db: Connection, run: str, targets: Iterable[str]) -> None:
@@ -212,9 +217,12 @@ def note_targets(db: Connection, run: str, targets: Iterable[str]) -> None:
     db.executemany("INSERT INTO targets VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
 
 
-def changing_target(db: Connection, target: str | None, caller: Caller | None, limit: int) -> list[RunRecord]:
+def changing_target(
+    db: Connection, target: str | None, caller: Caller | None, limit: int, *, everyone: bool = False
+) -> list[RunRecord]:
     """Return the newest runs that may have changed a target with that name, matching that glob, or in that folder."""
-    where, values = matching({"tenant = ?": caller and (caller.tenant or ""), "caller = ?": caller and caller.id})
+    whose = None if everyone else caller and caller.id
+    where, values = matching({"tenant = ?": caller and (caller.tenant or ""), "caller = ?": whose})
     if target is not None:
         literal = target_prefix(target)[:MAX_INDEXED_LENGTH]
         where += " AND id IN (SELECT run FROM targets WHERE target >= ? AND target < ?)"

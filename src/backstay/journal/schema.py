@@ -124,7 +124,9 @@ CREATE INDEX threads_in_turn ON threads (agent, tenant, ready_at) WHERE ready_at
 CREATE INDEX threads_timed ON threads (agent, ready_at) WHERE ready_at > 0;
 CREATE INDEX waits_of_run ON waits (run);
 CREATE INDEX waits_open ON waits (tenant, key) WHERE status = 'open';
-CREATE INDEX waits_kept ON waits (expires) WHERE expires IS NOT NULL
+CREATE INDEX waits_kept ON waits (expires) WHERE expires IS NOT NULL;
+ALTER TABLE ledger ADD COLUMN unreported_tokens INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE ledger ADD COLUMN unreported_nano INTEGER NOT NULL DEFAULT 0
 """
 
 MIGRATIONS = (_JOURNAL, _RECORDS, _TERMS, _WAITS)

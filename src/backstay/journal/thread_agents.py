@@ -1,6 +1,6 @@
 """The index of the threads that a handoff has left with another agent than the one that their runs are started with."""
 
-from backstay.journal import runs
+from backstay.journal import fork_origins, runs
 from backstay.journal.entries import Handover
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
@@ -17,7 +17,9 @@ def note(db: Connection, thread: str, handover: Handover | None) -> None:
 
 
 def find(db: Connection, thread: str) -> str | None:
-    """Return the name of the agent that has the thread, or None if it has had no run."""
+    """Return the name of the agent that has the thread, or None if it has had no run and is no fork."""
     if kept_by := _KEPT_BY.get(db, "", thread):
         return kept_by
-    return next((run.agent for run in runs.newest(db, limit=1, thread=thread)), None)
+    if latest := runs.newest(db, limit=1, thread=thread):
+        return latest[0].agent
+    return origin.agent if (origin := fork_origins.find(db, thread)) else None

@@ -45,6 +45,7 @@ from backstay.engine.access import (
     require_own,
     require_role,
 )
+from backstay.engine.approval_context import ApprovalContext, contexts_of
 from backstay.engine.client_tools import ClientTool
 from backstay.engine.decisions import ApprovalService, Decision
 from backstay.engine.inputs import whole_number
@@ -86,8 +87,11 @@ from backstay.memory.service import AsyncMemoryService
 from backstay.operations.service import AsyncOperationService
 from backstay.runtime.features import FEATURES
 from backstay.runtime.options import RuntimeOptions
+from backstay.undo import details as run_details
 from backstay.undo import service as undo_service
+from backstay.undo.details import RunChoices, RunDetails
 from backstay.undo.files import Undo
+from backstay.undo.options import UndoOptions, undo_options
 from backstay.undo.planner import Places
 from backstay.undo.report import Action, UndoItem, UndoReport
 from backstay.undo.service import ChangeUse
@@ -570,6 +574,13 @@ class AsyncRuntime(Service):
         return await self._read(lambda db: [service.may_approve(db, service.find(db, id)) for id in ids])
 
     @access("viewer")
+    async def approval_contexts(self, approvals: Iterable[str | Approval]) -> list[ApprovalContext]:
+        """Return, for each approval, the request that led to it, and what its caller has said since."""
+        service = self._approvals()
+        ids = [_id(each) for each in inputs.listed(approvals)]
+        return await self._read(lambda db: contexts_of(db, [service.find(db, id).run for id in ids]))
+
+    @access("viewer")
     async def pending_calls(self, id: str | Run[Any]) -> dict[str, str]:
         """Return the ids of the run's own calls that wait for a decision, by the ids of their approvals."""
         return await self._read_run(id, queries.pending_calls)
@@ -649,13 +660,23 @@ class AsyncRuntime(Service):
         skip: Places = (),
         force: Places = (),
         by: Who = None,
+        expect: str | None = None,
     ) -> UndoReport:
         """Take back an action, or all of a run's, newest first. On a conflict nothing changes: see `UndoConflict`.
 
         `skip` and `force` name places to leave or to overwrite. True means all those that are in conflict.
+        With a dry run's `digest` as `expect`, it is a conflict unless it would still do exactly what that showed.
         """
         return await undo_service.undo(
-            await self._engine(), self._viewer, _id(id), "undo", dry_run=dry_run, skip=skip, force=force, by=by
+            await self._engine(),
+            self._viewer,
+            _id(id),
+            "undo",
+            dry_run=dry_run,
+            skip=skip,
+            force=force,
+            by=by,
+            expect=expect,
         )
 
     @access("member", "undo or redo")
@@ -667,10 +688,19 @@ class AsyncRuntime(Service):
         skip: Places = (),
         force: Places = (),
         by: Who = None,
+        expect: str | None = None,
     ) -> UndoReport:
         """Reverse an undo, and bring back what it overwrote. Compensations are not redone."""
         return await undo_service.undo(
-            await self._engine(), self._viewer, _id(id), "redo", dry_run=dry_run, skip=skip, force=force, by=by
+            await self._engine(),
+            self._viewer,
+            _id(id),
+            "redo",
+            dry_run=dry_run,
+            skip=skip,
+            force=force,
+            by=by,
+            expect=expect,
         )
 
     @access("member", "undo or redo")
@@ -682,11 +712,25 @@ class AsyncRuntime(Service):
         skip: Places = (),
         force: Places = (),
         by: Who = None,
+        expect: str | None = None,
     ) -> UndoReport:
         """Undo a run and the later ones of its thread, and take them out of the model's context."""
         return await undo_service.undo(
-            await self._engine(), self._viewer, _id(id), "rewind", dry_run=dry_run, skip=skip, force=force, by=by
+            await self._engine(),
+            self._viewer,
+            _id(id),
+            "rewind",
+            dry_run=dry_run,
+            skip=skip,
+            force=force,
+            by=by,
+            expect=expect,
         )
+
+    @access("viewer")
+    async def undo_options(self, id: str | Run[Any]) -> UndoOptions:
+        """Return which of a run's actions this view's caller can undo or redo, and whether they can rewind to it."""
+        return await undo_options(await self._engine(), self._viewer, _id(id))
 
     @access("member", "fork a thread")
     async def fork(self, id: str | Run[Any], *, thread: str | None = None) -> str:
@@ -747,6 +791,13 @@ class AsyncRuntime(Service):
         return await self._read(
             lambda db: listings.runs_of(db, engine, self._viewer, whose, limit, everyone, sift, **where)
         )
+
+    @access("viewer")
+    async def details(self, runs: Iterable[str | Run[Any]]) -> list[RunDetails]:
+        """Return, for each run, its model and skill, its versions in forks, and its undos, redos and rewinds."""
+        engine = await self._engine()
+        ids = [_id(each) for each in inputs.listed(runs)]
+        return await self._read(lambda db: run_details.of_runs(db, engine, self._viewer, ids))
 
     @access("viewer")
     async def timeline(self, id: str | Run[Any], *, limit: int | None = None) -> list[TimelineStep]:
@@ -895,6 +946,12 @@ class AsyncRuntime(Service):
     async def thread(self, id: str) -> Thread:
         """Return one thread."""
         return await self._read(lambda db: thread_view(db, find_thread(db, id, self._viewer)))
+
+    @access("viewer")
+    async def thread_choices(self, thread: str) -> RunChoices:
+        """Return the agent, model and skill of a thread's latest run, or of the run that it was forked before."""
+        engine = await self._engine()
+        return await self._read(lambda db: run_details.choices_of_thread(db, engine, self._viewer, thread))
 
     @access("viewer")
     async def messages(self, thread: str) -> list[Message]:

@@ -13,7 +13,20 @@ from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
 from backstay import AsyncRuntime, BackstayError, Runtime
-from backstay.server import account, agents, agui, decisions, learning, live, operations, runs, threads, waits, web
+from backstay.server import (
+    account,
+    agents,
+    agui,
+    decisions,
+    learning,
+    live,
+    operations,
+    rendering,
+    runs,
+    threads,
+    waits,
+    web,
+)
 from backstay.server.errors import Error, refusal
 from backstay.server.middleware import OPEN_ROUTES, AdmissionMiddleware
 from backstay.server.state import AppState, Authenticate, Context, Limits
@@ -27,6 +40,7 @@ _ROUTES = (
     agents.route,
     learning.route,
     operations.route,
+    rendering.route,
     live.route,
 )
 

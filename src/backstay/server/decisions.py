@@ -10,15 +10,21 @@ from backstay.server.dependencies import Id, View
 from backstay.server.errors import redacted
 from backstay.server.routing import Name, Page, Paging, RequestBody, Routes
 from backstay.text import redact_value
+from backstay.types import UndoOptions
 
 route = Routes("approvals and undo")
 
 
 @dataclasses.dataclass(frozen=True)
 class Offered(Approval):
-    """An approval, and whether this caller may approve or answer it."""
+    """An approval, and whether this caller may approve or answer it.
+
+    `request` has the caller's messages that led to it, and `said_since` those with which they have overtaken its run.
+    """
 
     may_approve: bool = False
+    request: tuple[str, ...] = ()
+    said_since: tuple[str, ...] = ()
 
 
 class Consent(RequestBody):
@@ -37,9 +43,13 @@ class AnswerBody(RequestBody):
 
 
 class UndoBody(RequestBody):
-    """`skip` and `force` name places to leave or to overwrite. True means all those that are in conflict."""
+    """`skip` and `force` name places to leave or to overwrite. True means all those that are in conflict.
+
+    With a dry run's `digest` as `expect`, it is a 409 unless it would still do exactly what that showed.
+    """
 
     dry_run: bool = False
+    expect: Name | None = None
     skip: StrictBool | tuple[Name, ...] = ()
     force: StrictBool | tuple[Name, ...] = ()
 
@@ -100,6 +110,12 @@ async def get_diff(rt: View, run: Id, page: Paging) -> Page[UndoItem]:
     return Page([*redacted(found.items)], found.next)
 
 
+@route("GET /runs/{run}/undo-options")
+async def get_undo_options(rt: View, run: Id) -> UndoOptions:
+    """Say which of the run's actions this caller can undo or redo, and whether they can rewind to it."""
+    return await rt.undo_options(run)
+
+
 @route("POST /runs/{run}/undo")
 async def undo_run(rt: View, run: Id, body: UndoBody | None = None) -> UndoReport:
     """Take back all of a run's actions. A dry run shows the diffs and conflicts; otherwise a conflict is a 409."""
@@ -129,9 +145,14 @@ async def redo_action(rt: View, action: Id, body: UndoBody | None = None) -> Und
 
 async def _offered(rt: AsyncRuntime, approvals: list[Approval]) -> list[Offered]:
     allowed = await rt.may_approve(approvals)
-    return [Offered(**vars(each), may_approve=may) for each, may in zip(approvals, allowed, strict=True)]
+    contexts = await rt.approval_contexts(approvals)
+    return [
+        Offered(**vars(each), **vars(context), may_approve=may)
+        for each, may, context in zip(approvals, allowed, contexts, strict=True)
+    ]
 
 
 def _redacted_report(report: UndoReport) -> UndoReport:
-    lists: dict[str, Any] = {name: redacted(items) for name, items in vars(report).items() if name != "partial"}
+    names = ("reverted", "irreversible", "skipped", "conflicts")
+    lists: dict[str, Any] = {name: redacted(getattr(report, name)) for name in names}
     return dataclasses.replace(report, **lists)

@@ -1,11 +1,12 @@
 """Messages and attachments as a client sees them, with secrets redacted."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from backstay import Document, Image, Message
 from backstay.models import ToolResult
 from backstay.text import redact
-from backstay.types import AssistantMessage
+from backstay.types import AssistantMessage, ThreadMessage
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class CallView:
 class MessageView:
     """A message. `run` is null if it was inherited or imported. A `notice` comes from the runtime, not a person.
 
-    A notice that has a `tool` brings the result of a call whose `outcome` was "pending".
+    A notice that has a `tool` brings the result of a call whose `outcome` was "pending". `edits` has, by the id of the
+    call, the arguments that an approver or a hook gave to calls between this message and the next.
     """
 
     index: int
@@ -42,6 +44,7 @@ class MessageView:
     call: str | None = None
     tool: str | None = None
     outcome: str | None = None
+    edits: Mapping[str, str] = field(default_factory=dict)
 
 
 def message_view(index: int, message: Message, *, run: str | None = None, notice: bool = False) -> MessageView:
@@ -60,6 +63,12 @@ def message_view(index: int, message: Message, *, run: str | None = None, notice
     if isinstance(message, ToolResult):
         return replace(view, call=message.call, tool=message.tool, outcome=message.outcome)
     return replace(view, tool=message.result_of or None)
+
+
+def thread_message_view(stored: ThreadMessage) -> MessageView:
+    """Return a thread's message as it is sent to a client. Call this off the event loop too."""
+    view = message_view(stored.index, stored.as_written, run=stored.run, notice=stored.is_notice)
+    return replace(view, edits={call: redact(arguments) for call, arguments in stored.edits.items()})
 
 
 def attachments_of(message: Message) -> list[Image | Document]:

@@ -11,7 +11,18 @@ import msgspec
 from fastapi import Header, Query, Request, Response
 from pydantic import Field
 
-from backstay import Approval, Caller, ClientTool, InterruptedCall, InvalidInput, Run, Status, Thread, Usage
+from backstay import (
+    Approval,
+    AsyncRuntime,
+    Caller,
+    ClientTool,
+    InterruptedCall,
+    InvalidInput,
+    Run,
+    Status,
+    Thread,
+    Usage,
+)
 from backstay.inputs import MAX_ATTACHMENTS
 from backstay.models import Models
 from backstay.server.dependencies import Id, State, View
@@ -20,7 +31,7 @@ from backstay.server.routing import Name, NewBudget, Page, Paging, RequestBody, 
 from backstay.server.sse import stream
 from backstay.server.waits import WaitResponse, wait_response
 from backstay.text import nearest, redact, redact_value
-from backstay.types import IfBusy, Mode, TimelineStep
+from backstay.types import IfBusy, Mode, RunDetails, TimelineStep
 
 route = Routes("runs")
 _EVENTS: dict[int, Any] = {200: {"content": {"text/event-stream": {}}}}
@@ -30,7 +41,8 @@ _EVENTS: dict[int, Any] = {200: {"content": {"text/event-stream": {}}}}
 class RunResponse:
     """`output` is null unless it completed. `waits` is all that it waits for, and `approvals` the pending ones.
 
-    `last_agent` has it after any handoffs. `context` is null if it may hold what hooks have not passed.
+    `last_agent` has it after any handoffs. `context` is null if it may hold what hooks have not passed. `details` is
+    null unless it was asked for.
     """
 
     id: str
@@ -54,6 +66,7 @@ class RunResponse:
     enclosing: str | None
     last_agent: str
     context: Any
+    details: RunDetails | None
 
 
 @dataclass(frozen=True)
@@ -84,7 +97,8 @@ class NewClientTool(RequestBody):
 class NewRun(RequestBody):
     """A known `run_id` gives that run. `model` is a profile of the catalog, and `approval` can only ask for more.
 
-    `prompt` is text for an agent, and for a workflow its input as JSON.
+    `prompt` is text for an agent, and for a workflow its input as JSON. Without `create_thread`, a `thread` that does
+    not exist is a 404.
     """
 
     agent: Name
@@ -99,6 +113,7 @@ class NewRun(RequestBody):
     if_busy: IfBusy = "queue"
     context: Any = None
     restart: bool = False
+    create_thread: bool = True
 
 
 class Steering(RequestBody):
@@ -117,6 +132,8 @@ class NewFork(RequestBody):
 async def start_run(request: Request, rt: View, state: State, body: NewRun) -> RunResponse:
     """Store a run and answer at once. Without a `thread` it gets a new one."""
     rt.require_role("member", "start a run")
+    if body.thread and not body.create_thread:
+        await rt.thread(body.thread)
     model = None if body.model is None else _profile(state, body.model)
     run = await rt.start(
         await rt.agents.load(body.agent),
@@ -141,6 +158,7 @@ async def list_runs(
     until: datetime | None = None,
     parent: str | None = None,
     everyone: bool = False,
+    details: bool = False,
 ) -> Page[RunResponse]:
     """List runs, newest first. A subagent's runs are listed under their `parent`."""
     found = await rt.runs(
@@ -155,15 +173,18 @@ async def list_runs(
         limit=page.limit + 1,
         before=page.cursor,
     )
-    return page.of([_run_response(each) for each in found])
+    return page.of(await _run_responses(rt, found, details=details))
 
 
 @route("GET /runs/{run}")
-async def get_run(rt: View, state: State, run: Id, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> RunResponse:
+async def get_run(
+    rt: View, state: State, run: Id, wait: Annotated[float, Query(ge=0, le=60)] = 0, details: bool = False
+) -> RunResponse:
     """Return a run. With `wait`, do so once the run has ended or waits, or after that many seconds."""
     if wait:  # However the wait ends, the read below gives the run's state.
         await asyncio.gather(state.until_stopped(rt.wait(run, wait)), return_exceptions=True)
-    return _run_response(await rt.get(run))
+    (response,) = await _run_responses(rt, [await rt.get(run)], details=details)
+    return response
 
 
 @route("GET /runs/{run}/events", responses=_EVENTS, response_class=Response)
@@ -244,12 +265,19 @@ def _profile(state: State, name: str) -> Models:
     return profiles[name]
 
 
-def _run_response(run: Run) -> RunResponse:
+async def _run_responses(rt: AsyncRuntime, runs: list[Run], *, details: bool) -> list[RunResponse]:
+    if not details:
+        return [_run_response(each) for each in runs]
+    return [_run_response(run, more) for run, more in zip(runs, await rt.details(runs), strict=True)]
+
+
+def _run_response(run: Run, details: RunDetails | None = None) -> RunResponse:
     """Return a run as it is sent to a client, with secrets redacted."""
-    redacted = ("output", "context", "interrupted", "waits")
+    redacted = ("output", "context", "interrupted", "waits", "details")
     names = [field.name for field in dataclasses.fields(RunResponse) if field.name not in redacted]
     return RunResponse(
         **{name: getattr(run, name) for name in names},
+        details=details,
         output=redact_value(run.json_output),
         waits=tuple(map(wait_response, run.waits)),
         context=redact_value(run.json_context),

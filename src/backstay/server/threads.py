@@ -10,10 +10,10 @@ from fastapi import Path, Query, Request, Response
 from backstay import Grant, Image, NotFound, Thread
 from backstay.inputs import check_title
 from backstay.server.dependencies import Id, View
-from backstay.server.messages import Attachment, MessageView, attachments_of, describe_attachment, message_view
+from backstay.server.messages import Attachment, MessageView, attachments_of, describe_attachment, thread_message_view
 from backstay.server.routing import Name, Page, Paging, RequestBody, Routes
 from backstay.text import redact
-from backstay.types import File
+from backstay.types import File, RunChoices
 
 route = Routes("threads")
 Index = Annotated[int, Path(ge=0, le=10**9)]
@@ -61,6 +61,12 @@ async def get_thread(rt: View, thread: Id) -> Thread:
     return await rt.thread(thread)
 
 
+@route("GET /threads/{thread}/choices")
+async def get_choices(rt: View, thread: Id) -> RunChoices:
+    """Return the agent, model and skill of the thread's latest run, or of the run that it was forked before."""
+    return await rt.thread_choices(thread)
+
+
 @route("PATCH /threads/{thread}")
 async def rename_thread(rt: View, thread: Id, body: NewTitle) -> Thread:
     await rt.rename(thread, body.title)
@@ -76,11 +82,8 @@ async def delete_thread(rt: View, thread: Id) -> None:
 async def list_messages(rt: View, thread: Id, page: Paging) -> Page[MessageView]:
     """List messages, newest first, without those of rewound runs."""
     found = await rt.message_page(thread, limit=page.limit + 1, before=page.number)
-
-    def views() -> list[MessageView]:
-        return [message_view(each.index, each.as_written, run=each.run, notice=each.is_notice) for each in found]
-
-    return page.of(await asyncio.to_thread(views), lambda each: each.index)
+    views = await asyncio.to_thread(lambda: [thread_message_view(each) for each in found])
+    return page.of(views, lambda each: each.index)
 
 
 @route("GET /threads/{thread}/messages/{index}/attachments/{number}", responses={200: _BYTES}, response_class=Response)

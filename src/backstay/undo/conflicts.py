@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from backstay.core.caller import Caller
 from backstay.core.change import Change
 from backstay.core.errors import UndoConflict
+from backstay.engine.access import may_see
 from backstay.journal import runs
 from backstay.journal.store import Connection
 from backstay.undo import action_log
@@ -23,24 +24,28 @@ def with_runs(
     undoing: Sequence[ActionRecord],
     viewer: Caller | None,
 ) -> tuple[UndoItem, ...]:
-    """Return the conflicts, each with the last run that the viewer may see and that has changed its place since."""
+    """Return the conflicts, each with the last run that has changed its place since, and with that run's caller."""
     own = {action.id: action for action in undoing}
     # The changes that are not undone, by root run and then by target. Each run is read once, for all its places.
     in_effect: dict[str, dict[str, list[tuple[ActionRecord, Change]]]] = {}
 
-    def changed_by(conflict: UndoItem) -> str | None:
+    def with_run(conflict: UndoItem) -> UndoItem:
         action = own[conflict.action]
         change = next(state.original for state in action.changes if state.original.target == conflict.target)
         later = []
-        for run in runs.changing_target(db, conflict.target, viewer, _MAX_RUNS_PER_PLACE):
+        for run in runs.changing_target(db, conflict.target, viewer, _MAX_RUNS_PER_PLACE, everyone=True):
             if (root := action_log.root_run(db, run)).id not in in_effect:
                 in_effect[root.id] = _changes_in_effect(action_log.read(db, [root]).actions.values(), own)
             for other, theirs in in_effect[root.id].get(conflict.target, ()):
                 if other.at >= action.at and _is_same_place(change, theirs):
                     later.append(other)
-        return max(later, key=lambda other: other.at).run.id if later else None
+        if not later:
+            return conflict
+        last = max(later, key=lambda other: other.at).run
+        changed_by = last.id if may_see(viewer, last.caller) else None
+        return dataclasses.replace(conflict, changed_by=changed_by, author=last.caller.id or None)
 
-    return tuple(dataclasses.replace(conflict, changed_by=changed_by(conflict)) for conflict in conflicts)
+    return tuple(with_run(conflict) for conflict in conflicts)
 
 
 def _changes_in_effect(

@@ -8,11 +8,13 @@ from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotFound, ThreadBusy
 from backstay.engine.access import find_run, find_thread
 from backstay.engine.transitions import JournalWrite
-from backstay.journal import clock, runs, thread_agents, threads
+from backstay.journal import clock, fork_origins, runs, thread_agents, threads
 from backstay.journal import entries as e
+from backstay.journal.fork_origins import ForkOrigin
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.loop.draft import load
+from backstay.undo.versions import original_of
 
 
 class StartingPoint(NamedTuple):
@@ -62,6 +64,16 @@ def fork(change: JournalWrite, id: str, viewer: Caller | None, thread: str) -> N
     pointer = pointer_before(change.db, run)
     threads.append(change.db, change.thread(thread).key, [e.Entry(1, clock.now(), "", pointer)])
     thread_agents.note(change.db, thread, change.state(thread).handover)
+    submitted = submission_of(change.db, run)
+    origin = ForkOrigin(thread, original_of(change.db, run), run.agent, submitted.model, submitted.skill)
+    fork_origins.note(change.db, origin)
+
+
+def submission_of(db: Connection, run: RunRecord) -> e.Submitted:
+    """Return the entry with which a run was stored."""
+    submitted = threads.entry_at(db, run.thread, run.first).body
+    assert isinstance(submitted, e.Submitted)
+    return submitted
 
 
 def snapshot(db: Connection, id: str, viewer: Caller | None) -> Any:

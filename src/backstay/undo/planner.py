@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+import msgspec
+
 from backstay.core.change import Change
 from backstay.core.paths import matches_target
 from backstay.undo.action_log import COMPENSATED, ActionRecord
@@ -51,7 +53,7 @@ async def plan(
     conflict, so planning is repeated until it finds nothing new.
     """
     by_id = {action.id: action for action in actions}
-    wanted, irreversible = _select(actions, source, redo=redo, force=force)
+    wanted, irreversible = select(actions, source, redo=redo, force=force)
     states = {(action_id, index): by_id[action_id].changes[index] for action_id, index in wanted}
     target = {key: state.original.target for key, state in states.items()}
     latest = {key: state.latest for key, state in states.items() if state.latest}
@@ -87,8 +89,18 @@ async def plan(
         irreversible=tuple(irreversible),
         skipped=tuple(item(by_id[key[0]], key[1], skipped[key]) for key in wanted if key in skipped),
         conflicts=tuple(conflicts),
+        digest=_digest(answers) if diffs else "",
     )
     return UndoPlan(tuple(keys), forced=tuple(key for key in keys if key in forced), report=report)
+
+
+def _digest(answers: dict[Key, Reversal | Obstacle]) -> str:
+    """Return a hash of what each reversal would find at its place, and would leave there."""
+    planned = []
+    for key, answer in answers.items():
+        change = answer.change if isinstance(answer, Reversal) else None
+        planned.append((key, answer.diff, change and (change.before, change.after)))
+    return hashlib.sha256(msgspec.json.encode(planned, order="sorted")).hexdigest()
 
 
 def _only_copies(changes: dict[Key, Change], skipped: dict[Key, str], force: Places) -> dict[Key, str]:
@@ -111,7 +123,7 @@ def _only_copies(changes: dict[Key, Change], skipped: dict[Key, str], force: Pla
 
 def _conflict(action: ActionRecord, index: int, obstacle: Obstacle) -> UndoItem:
     conflict = item(action, index, obstacle.reason, obstacle.diff)
-    return dataclasses.replace(conflict, now=obstacle.now, would_be=obstacle.would_be)
+    return dataclasses.replace(conflict, now=obstacle.now, would_be=obstacle.would_be, forceable=obstacle.forceable)
 
 
 def _remark(reversal: Reversal, *, forced: bool) -> str:
@@ -120,7 +132,7 @@ def _remark(reversal: Reversal, *, forced: bool) -> str:
     return "It is forced." if forced else ""
 
 
-def _select(
+def select(
     actions: Sequence[ActionRecord], source: ReverserSource, *, redo: bool, force: Places
 ) -> tuple[list[Key], list[UndoItem]]:
     """Return the changes to reverse, in order, and an item for each thing that cannot be reversed."""

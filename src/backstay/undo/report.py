@@ -38,8 +38,9 @@ class Action:
 class UndoItem:
     """One place that one action changed, as an undo or a diff reports it.
 
-    A conflict also says what is there `now`, what `would_be` there if it were forced, and in `changed_by` the last run
-    that has changed the place since, if one has.
+    A conflict also says what is there `now`, what `would_be` there if it were forced, and whether it is `forceable`.
+    If a run of the tenant has changed the place since, `author` is the last such run's caller, and `changed_by` is that
+    run, provided that it may be seen.
     """
 
     action: str
@@ -50,6 +51,8 @@ class UndoItem:
     now: str = ""
     would_be: str = ""
     changed_by: str | None = None
+    author: str | None = None
+    forceable: bool = True
 
     def details(self) -> list[str]:
         """Return a short line for each thing that is known of a conflict, besides its reason. Secrets are redacted."""
@@ -72,7 +75,8 @@ class UndoItem:
 class UndoReport:
     """What an undo, redo or rewind did, or after a dry run what it would do.
 
-    If it is `partial`, it stopped at `conflicts`. Resolve them and ask again to continue.
+    If it is `partial`, it stopped at `conflicts`. Resolve them and ask again to continue. `rewound` has the ids of the
+    runs that a rewind takes out of the conversation. A dry run's `digest` can be given as `expect=`.
     """
 
     reverted: tuple[UndoItem, ...] = ()
@@ -80,6 +84,8 @@ class UndoReport:
     skipped: tuple[UndoItem, ...] = ()
     conflicts: tuple[UndoItem, ...] = ()
     partial: bool = False
+    rewound: tuple[str, ...] = ()
+    digest: str = field(default="", compare=False)
 
 
 def action_of(action: ActionRecord) -> Action:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import hashlib
 
-from backstay.core.errors import InvalidInput, ThreadBusy
+from backstay.core.errors import InvalidInput, ThreadBusy, UndoConflict
 from backstay.core.names import new_id
 from backstay.engine import inputs
 from backstay.engine.access import find_thread
@@ -34,9 +35,14 @@ async def undo(engine: Engine, request: UndoRequest) -> UndoReport:
             continue
         async with undo_context(engine, scope.roots) as context:
             await check_permission(engine, request, scope, context)
+            diffs = request.dry_run or request.expect is not None
             planned = await plan(
-                scope.actions, context, redo=request.redo, skip=request.skip, force=request.force, diffs=request.dry_run
+                scope.actions, context, redo=request.redo, skip=request.skip, force=request.force, diffs=diffs
             )
+        if scope.rewind_to is not None:
+            planned = _with_rewound(planned, scope)
+        if request.expect not in (None, planned.report.digest):
+            raise UndoConflict("Nothing was changed, because the preview is out of date. Preview it again.")
         if request.dry_run:
             return await _with_runs(engine, request, scope, planned.report)
         has_work = bool(planned.keys) or scope.rewind_to is not None
@@ -62,6 +68,13 @@ def places(name: str, given: object) -> Places:
     if not all(isinstance(each, str) and each for each in listed):
         raise InvalidInput(f"{name} takes True, or the targets of places, as in {name}=['notes.txt'].")
     return listed
+
+
+def _with_rewound(planned: UndoPlan, scope: UndoScope) -> UndoPlan:
+    """Return the plan of a rewind, with the runs that it removes in its report and its digest."""
+    rewound = tuple(root.id for root in scope.roots)
+    digest = hashlib.sha256(repr((planned.report.digest, rewound)).encode()).hexdigest()
+    return dataclasses.replace(planned, report=dataclasses.replace(planned.report, rewound=rewound, digest=digest))
 
 
 async def _commit(engine: Engine, request: UndoRequest, scope: UndoScope, planned: UndoPlan) -> str | None:
@@ -150,11 +163,12 @@ def _report(log: ActionLog, job: str, planned: UndoPlan) -> UndoReport:
         skipped=planned.report.skipped,
         conflicts=tuple(blocked),
         partial=stopped or bool(blocked),
+        rewound=() if stopped or blocked else planned.report.rewound,
     )
 
 
 async def _with_runs(engine: Engine, request: UndoRequest, scope: UndoScope, report: UndoReport) -> UndoReport:
-    """Return the report with `changed_by` filled in on its conflicts."""
+    """Return the report with `changed_by` and `author` filled in on its conflicts."""
     if not report.conflicts:
         return report
     found = await engine.store.read(lambda db: conflicts.with_runs(db, report.conflicts, scope.actions, request.viewer))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotAllowed, ThreadBusy
-from backstay.engine.access import find_thread, full_id, may_see
+from backstay.engine.access import find_run, find_thread, full_id, may_see
 from backstay.journal import entries as e
 from backstay.journal import runs, threads
 from backstay.journal.runs import RunRecord
@@ -17,6 +17,8 @@ from backstay.undo.actions import find_actions
 from backstay.undo.entries import UndoRequested
 from backstay.undo.forks import find_root_run, starting_point
 from backstay.undo.planner import Places
+
+_MAX_OVERTAKEN_CHECKED = 20
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class UndoRequest:
     force: Places
     redo: bool = False
     rewind: bool = False
+    expect: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,21 @@ def read_scope(db: Connection, request: UndoRequest) -> UndoScope:
             raise ThreadBusy(f"Run {run.id} is still {run.status}. Cancel it, or wait for it to end, first.")
     job = thread.run if thread.run and runs.find(db, thread.run) is None else None
     return UndoScope(roots, actions, thread.head, job, rewind_to, notices)
+
+
+def can_rewind(db: Connection, request: UndoRequest) -> bool:
+    """Return whether an ended run can be rewound to. Unlike `read_scope`, it does not read the runs after it."""
+    run = find_run(db, request.id, request.viewer)
+    thread = find_thread(db, run.thread, None)
+    if run.parent or thread.run or run.id in action_log.read(db, [run]).rewound:
+        return False
+    position = starting_point(db, run).position
+    try:
+        for earlier in runs.newest(db, limit=_MAX_OVERTAKEN_CHECKED, thread=run.thread, before=run.id):
+            _is_rewound(db, thread, earlier, run, position)
+    except InvalidInput:
+        return False
+    return True
 
 
 def _is_rewound(db: Connection, thread: threads.ThreadRecord, run: RunRecord, root: RunRecord, position: int) -> bool:

@@ -43,6 +43,7 @@ async def undo(
     skip: Places,
     force: Places,
     by: Caller | str | None,
+    expect: str | None,
 ) -> UndoReport:
     """Check a request to undo, redo or rewind, carry it out, and return its report."""
     request = UndoRequest(
@@ -54,6 +55,7 @@ async def undo(
         dry_run=dry_run,
         redo=verb == "redo",
         rewind=verb == "rewind",
+        expect=None if expect is None else inputs.text("expect", expect),
     )
     return await requests.undo(engine, request)
 

@@ -4,17 +4,23 @@ import csv
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from backstay.models import Call, Request, ToolResult, UserMessage
+from backstay import Message
+from backstay.models import Call, Request, Text, ToolResult, UserMessage
 from backstay.testing import Turn, call
 
 PITFALL = "Do not promise a delivery date. Give the tracking link instead."
+_NEVER_MIND = re.compile(r"never\s*mind|forget it|cancel|withdraw", re.IGNORECASE)
+_LATE_RESULT = re.compile(
+    r"\[Call (?P<call>\S+) .*? Its outcome is '(?P<outcome>\w+)'.*?<result[^>]*>\s*(?P<text>.*?)\s*</result", re.DOTALL
+)
 _HELP = """\
 I am a **scripted** model, so I know only a few tasks. The tools and the journal are real. Try:
 
 - `Refund order 12`, which waits for your approval
+- `Never mind`, which withdraws a refund that is waiting
 - `Put the cup on sale`, which you can undo from its timeline
 - `What sold best?`, which asks a subagent
 - `Where is order 9?`, which follows a skill that has a change to review
@@ -23,11 +29,20 @@ I am a **scripted** model, so I know only a few tasks. The tools and the journal
 To talk to a real model, run `backstay demo --web --model NAME`."""
 
 
+@dataclasses.dataclass
+class _Task:
+    """A prompt, and the results of the calls that were made for it, by their ids."""
+
+    prompt: str
+    results: dict[str, ToolResult] = dataclasses.field(default_factory=dict)
+
+
 def answer(request: Request, delay: float) -> Turn:
     """Return the next turn. Each task yields its turns in order, and is replayed up to the run's results so far."""
-    start = max(n for n, each in enumerate(request.messages) if isinstance(each, UserMessage))
-    prompt = request.messages[start].text
-    results = [each for each in request.messages[start:] if isinstance(each, ToolResult)]
+    current, pending = _read(request.messages)
+    prompt, results = current.prompt, list(current.results.values())
+    if _NEVER_MIND.search(prompt):
+        return dataclasses.replace(_never_mind(results, pending), delay=delay)
     offered = {tool.name for tool in request.tools}
     task = next((task for word, task in _TASKS.items() if word in prompt.lower()), None)
     turn = Turn(_HELP)
@@ -47,6 +62,39 @@ def propose(request: Request) -> dict[str, Any]:
     diagnosis = "The skill says nothing about delivery dates, so the agent guessed one, and the customer relied on it."
     edits = [{"action": "add_pitfall", "text": PITFALL}]
     return {"applicable": True, "diagnosis": diagnosis, "confidence": 0.8, "edits": edits}
+
+
+def _read(messages: Sequence[Message]) -> tuple[_Task, list[ToolResult]]:
+    """Return the task that it is the model's turn to go on with, and the calls that are still pending."""
+    current = _Task("")
+    task_of_call: dict[str, _Task] = {}
+    for message in messages:
+        if isinstance(message, ToolResult):
+            current.results[message.call] = message
+            task_of_call[message.call] = current
+        elif isinstance(message, UserMessage) and message.result_of:
+            late = _LATE_RESULT.match(message.text)
+            if late and (task := task_of_call.get(late["call"])):
+                outcome: Any = late["outcome"]
+                task.results[late["call"]] = ToolResult((Text(late["text"]),), late["call"], message.result_of, outcome)
+                if outcome != "not_started":  # The run of a call that was withdrawn does not go on.
+                    current = task
+        elif isinstance(message, UserMessage) and not message.text.startswith("["):  # Those are the runtime's notices.
+            current = _Task(message.text)
+    results = (task.results[id] for id, task in task_of_call.items())
+    return current, [each for each in results if each.outcome == "pending"]
+
+
+def _never_mind(results: list[ToolResult], pending: list[ToolResult]) -> Turn:
+    if results and results[-1].outcome == "ok":
+        return Turn("All right. I have withdrawn that request, so it will not run.")
+    if results:
+        return Turn(f"I could not withdraw it:\n\n> {results[-1].text}")
+    if pending:
+        return _calling(
+            call("withdraw_pending_call", call=pending[-1].call), "They no longer want the call that waits."
+        )
+    return Turn("All right. Nothing is waiting, so there is nothing to withdraw.")
 
 
 def _calling(tool_call: Call, reasoning: str = "") -> Turn:

@@ -181,5 +181,6 @@ def _settle(run: RunState, tokens: Tokens | None, *, free: bool) -> Charge:
     unpriced = int(usd is None and tokens is not None)
     held_tokens, held_nano = _held(hold) if hold else (0, 0)
     steps = tool_calls = 0
-    amount = Tally._make((steps, tool_calls, *counts, unpriced, -held_tokens, -held_nano))
+    unreported = (held_tokens, held_nano) if used is hold else (0, 0)
+    amount = Tally._make((steps, tool_calls, *counts, unpriced, -held_tokens, -held_nano, *unreported))
     return Charge(slot, attempt.model, "", amount)
