@@ -112,7 +112,7 @@ class Contents:
         self.commit()
 
     def sweep(self) -> None:
-        """Queue the deletion of all contents and cached scans that no pin leads to."""
+        """Delete all contents and cached scans that no pin leads to, in a transaction that has begun."""
         pins = self.rows("SELECT DISTINCT hash, is_tree FROM pins")
         trees = {digest for digest, is_tree in pins if is_tree}
         wanted, unread_trees = {digest for digest, _ in pins}, list(trees)
@@ -126,10 +126,10 @@ class Contents:
                         unread_trees.append(node.hash)
         for (digest,) in self.rows("SELECT hash FROM contents"):
             if digest not in wanted and digest not in trees:
-                self.queue_write("DELETE FROM contents WHERE hash = ?", digest)
+                self._db.execute("DELETE FROM contents WHERE hash = ?", (digest,))
         for number, digest in self.rows("SELECT rowid, hash FROM seen"):
             if digest not in trees:
-                self.queue_write("DELETE FROM seen WHERE rowid = ?", number)
+                self._db.execute("DELETE FROM seen WHERE rowid = ?", (number,))
 
     def _packed(self, digest: str) -> bytes:
         """Return the compressed contents with this hash, which are empty if there are none."""
@@ -172,18 +172,13 @@ class ContentStore:
         def run() -> int:
             size = os.path.getsize(self._file)
             with self._open() as db:
-                contents = Contents(db)
-                found = [
-                    (condition, value)
-                    for condition, value in conditions
-                    if contents.rows(f"SELECT 1 FROM pins WHERE {condition} LIMIT 1", value)
-                ]
-                for condition, value in found:
-                    contents.queue_write(f"DELETE FROM pins WHERE {condition}", value)
-                contents.commit()
-                if found or always_sweep:
-                    contents.sweep()
-                    contents.commit()
+                db.execute("BEGIN IMMEDIATE")  # Pins that went without their contents would not be found again.
+                dropped = sum(
+                    db.execute(f"DELETE FROM pins WHERE {test}", (value,)).rowcount for test, value in conditions
+                )
+                if dropped or always_sweep:
+                    Contents(db).sweep()
+                db.execute("COMMIT")
             return max(0, size - os.path.getsize(self._file))
 
         if not os.path.exists(self._file):
