@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 
-from tests.engine.cluster.chaos import WORKERS, storm
+from tests.engine.cluster.chaos import ROUTES, WORKERS, storm
 
 
 def main():
@@ -14,8 +14,17 @@ def main():
     parser.add_argument("--rounds", type=int, default=2, help="each has one fault of every kind")
     parser.add_argument("--timeout", type=float, default=3, help="the failure timeout, in seconds")
     parser.add_argument("--concurrency", type=int, default=16, help="of each worker")
+    parser.add_argument(
+        "--route", choices=ROUTES, default="direct", help="for namespaces, start this with `unshare --net`, as root"
+    )
     options, began = parser.parse_args(), time.monotonic()
-    outcome = storm(options.runs, rounds=options.rounds, timeout=options.timeout, concurrency=options.concurrency)
+    outcome = storm(
+        options.runs,
+        rounds=options.rounds,
+        timeout=options.timeout,
+        concurrency=options.concurrency,
+        route=options.route,
+    )
     print(f"{WORKERS} workers, {outcome.runs} runs, {outcome.writes} writes, {time.monotonic() - began:.0f} s")
     print(f"${outcome.billed:.4f} billed under a limit of ${outcome.limit:.4f}\n")
     print(*(f"{count:7}  {what}" for what, count in sorted(outcome.seen.items())), sep="\n")

@@ -107,7 +107,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def server(*, durable=False, binaries=None):
+def server(*, durable=False, binaries=None, address=None):
+    """With an `address` in a private network, it also listens there."""
     if not importlib.util.find_spec("psycopg"):
         missing("psycopg is not installed")
     binaries, account = binaries or programs(), {}
@@ -120,6 +121,10 @@ def server(*, durable=False, binaries=None):
         initdb = [binaries / "initdb", "-D", data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"]
         subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, cwd=folder, **account)
         command = [binaries / "postgres", "-D", data, "-k", folder, *(f"--{setting}" for setting in SETTINGS)]
+        if address:
+            command.append(f"--listen_addresses={address}")
+            with Path(data, "pg_hba.conf").open("a") as rules:
+                rules.write(f"host all all {address}/24 trust\n")
         started = Server(folder, command if durable else [*command, "--fsync=off"], account)
         try:
             started.start()

@@ -21,10 +21,10 @@ class Provider:
     A request is billed in full on arrival, whether or not its client lives to read the reply.
     """
 
-    def __init__(self, script, *, pause):
+    def __init__(self, script, *, pause, host="127.0.0.1"):
         self.requests = self.billed_micro = self.cut_streams = self.in_flight = self.most_in_flight = 0
         self.malformed = []
-        self._script, self._pause = script, pause
+        self._script, self._pause, self._host = script, pause, host
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -42,8 +42,8 @@ class Provider:
     async def _start(self):
         self._runner = web.ServerRunner(web.Server(self._serve, access_log=None), shutdown_timeout=1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+        await web.TCPSite(self._runner, self._host, 0, backlog=1024).start()
+        self.url = f"http://{self._host}:{self._runner.addresses[0][1]}/v1"
 
     async def _serve(self, request):
         response, streamed = web.StreamResponse(headers={"content-type": "text/event-stream"}), False

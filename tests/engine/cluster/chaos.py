@@ -2,6 +2,9 @@
 
 Each worker names a machine of its own, so the others learn of its death only by the failure timeout. A fault strikes
 its victim between a write's intent and its effect. Every fourth run shares a spend limit, which is too small for them.
+Every third is a workflow. Each run waits for one outside result, which is sent twice.
+
+Workers reach the database directly, through PgBouncer, or over TCP from network namespaces of their own.
 """
 
 import contextlib
@@ -9,24 +12,26 @@ import itertools
 import json
 import signal
 import tempfile
+import threading
 import time
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from backstay import Caller, Runtime
+from backstay import Caller, Runtime, StoreError
 from tests import postgres
 from tests.durability.provider import PRICE, Provider
 from tests.durability.workers import World
-from tests.engine.cluster import app
+from tests.engine.cluster import app, network
 from tests.engine.cluster.crew import Crew, Link
 from tests.waiting import until
 
-PLAN = ("look", "mail", "charge", "stamp")
+PLAN = ("look", "mail", "charge", "claim", "stamp")
+ROUTES = ("direct", "pooler", "namespaces")
 FAULTS = ("freeze", "partition", "cut", "restart", "kill")
 WORKERS = 4
-# In millionths of a dollar: a run costs about 5,200.
-ALLOWANCE = 4_200
+# In millionths of a dollar: a run costs about 6,300, and a workflow a third of that.
+ALLOWANCE = 3_500
 
 
 @dataclass
@@ -45,30 +50,61 @@ class Outcome:
     seen: Counter = field(default_factory=Counter)
 
 
-def storm(runs, *, rounds, timeout, concurrency):
+def storm(runs, *, rounds, timeout, concurrency, route="direct"):
     with contextlib.ExitStack() as stack:
-        return _Storm(stack, runs, rounds, timeout, concurrency).blow()
+        return _Storm(stack, runs, rounds, timeout, concurrency, route).blow()
 
 
 class _Storm:
-    def __init__(self, stack, runs, rounds, timeout, concurrency):
+    def __init__(self, stack, runs, rounds, timeout, concurrency, route):
         self.outcome = Outcome(limit=runs // 4 * ALLOWANCE / 1e6)
         self.rounds, self.timeout, self.flags = rounds, timeout, ("--concurrency", str(concurrency))
         self.share, self.accepted = -(-runs // (rounds * len(FAULTS))), []
         self.world = World(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.server = stack.enter_context(postgres.server(durable=True))
-        self.link = stack.enter_context(Link(self.server.folder))
-        self.provider = stack.enter_context(Provider(self.script, pause=0))
+        self.network = stack.enter_context(network.Network()) if route == "namespaces" else None
+        self.server = stack.enter_context(postgres.server(durable=True, address=self.network and network.HUB))
+        self.host = network.HUB if self.network else self.server.folder
+        if route == "pooler":
+            self.host = stack.enter_context(postgres.pooler(self.server))
+        # What a partition cuts.
+        self.link = self.network.machine() if self.network else stack.enter_context(Link(self.host))
+        listens_on = network.HUB if self.network else "127.0.0.1"
+        self.provider = stack.enter_context(Provider(self.script, pause=0, host=listens_on))
         settings = {"MODEL": self.provider.url, "WORLD": self.world.path.parent, "LIMIT": self.outcome.limit}
         self.crew = stack.enter_context(
             Crew("tests.engine.cluster.app:runtime", **{f"CLUSTER_{name}": value for name, value in settings.items()})
         )
         self.agent, self.machines = app.clerk(self.provider.url), itertools.count()
         self.front = stack.enter_context(Runtime(self.url(), drive="none"))
+        self.pipeline, self.answers, self.is_over = app.pipeline(self.agent), {}, threading.Event()
+        (webhook := threading.Thread(target=self.answer_claims, daemon=True)).start()
+        stack.callback(webhook.join)
+        stack.callback(self.is_over.set)
 
-    def url(self, *, linked=False):
+    def url(self, host=None):
         url = f"{self.server.url()}&failure_timeout={self.timeout}&machine=m{next(self.machines)}"
-        return url.replace(self.server.folder, self.link.folder) if linked else url
+        return url.replace(self.server.folder, host or self.host)
+
+    def start(self, count):
+        if not self.network:
+            return self.crew.start([self.url() for _ in range(count)], *self.flags)
+        return [self.start_on(self.network.machine()) for _ in range(count)]
+
+    def start_on(self, link):
+        if self.network:
+            return self.crew.start([self.url()], *self.flags, prefix=link.prefix)[0]
+        return self.crew.start([self.url(link.folder)], *self.flags)[0]
+
+    def answer_claims(self):
+        """Send the result of each claim twice, as soon as the world shows the claim."""
+        while not self.is_over.wait(0.05):
+            callers = {f"{name}/claim": run.caller for name, run in self.accepted.copy()}
+            for _, item, _ in self.world.lines("did"):
+                while item in callers and len(answers := self.answers.setdefault(item, [])) < 2:
+                    try:
+                        answers.append(self.front.resolve(item, f"paid:{item}", tenant=callers[item].tenant))
+                    except StoreError:
+                        break
 
     def script(self, messages):
         """The provider's own bill for the runs under the limit, whether or not their workers lived to read a reply."""
@@ -81,18 +117,18 @@ class _Storm:
     def submit(self, count):
         for number in range(len(self.accepted), len(self.accepted) + count):
             group = None if number % 4 else "limited"
-            name, caller = f"{group or 'free'}-{number}", Caller("ann", tenant=f"t{number % 3 * bool(not group)}")
-            run = self.front.start(self.agent, " ".join([name, *PLAN]), caller=caller, group=group)
+            name, caller = f"{group or 'free'}-{number}", Caller("ann", tenant=f"t{number % 5 * bool(not group)}")
+            agent = self.agent if number % 3 else self.pipeline
+            run = self.front.start(agent, " ".join([name, *PLAN]), caller=caller, group=group)
             self.accepted.append((name, run))
 
     def blow(self):
-        urls = [self.url(linked=True), *(self.url() for _ in range(WORKERS - 1))]
-        linked, *workers = self.crew.start(urls, *self.flags)
+        linked, workers = self.start_on(self.link), []
         for fault in FAULTS * self.rounds:
             # On a slow machine the victim may have lost its runs before the fault came. Then it proved nothing.
             for tries in itertools.count():
                 assert tries < 10, f"No {fault} took a run from its worker."
-                workers += self.crew.start([self.url() for _ in range(WORKERS - 1 - len(workers))], *self.flags)
+                workers += self.start(WORKERS - 1 - len(workers))
                 victim = linked if fault == "partition" else workers.pop(0) if fault == "kill" else workers[1]
                 if self.strike(fault, victim):
                     break
@@ -106,7 +142,8 @@ class _Storm:
         return self.outcome
 
     def unfinished(self):
-        return self.server.execute("SELECT count(*) FROM backstay.runs WHERE status IN ('queued', 'running')")[0][0]
+        unfinished = "parent IS NULL AND status IN ('queued', 'running', 'waiting')"
+        return self.server.execute(f"SELECT count(*) FROM backstay.runs WHERE {unfinished}")[0][0]
 
     def strike(self, fault, victim):
         """Returns whether it did what it was meant to."""
@@ -127,7 +164,7 @@ class _Storm:
             getattr(self.server, fault)()
         else:
             if fault == "partition":
-                self.link.silent = True
+                self.link.cut()
             else:
                 victim.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
             held = self.held(victim)
@@ -135,7 +172,7 @@ class _Storm:
             until(lambda: time.sleep(0.05) or self.world.count("reconciled", False, trapped()[0]))
             if hit := [seconds for (run,) in held for seconds in self.takeover(run, began)]:
                 self.outcome.takeovers.setdefault(fault, []).extend(hit)
-        self.link.silent = False
+        self.link.mend()
         trap.unlink()
         victim.send_signal(signal.SIGCONT)
         self.outcome.seen[f"faults: {fault}"] += 1
@@ -152,7 +189,8 @@ class _Storm:
         return [until(lambda: since_crash()[1:])[0][1]] if since_crash() else []
 
     def held(self, worker):
-        return self.server.execute(f"SELECT run FROM backstay.threads WHERE owner = '{worker.owner}' AND run > ''")
+        its = f"owner = '{worker.owner}' AND run > '' AND root IS NULL"
+        return self.server.execute(f"SELECT run FROM backstay.threads WHERE {its}")
 
     def audit(self):
         outcome, lines = self.outcome, self.world.lines()
@@ -162,17 +200,23 @@ class _Storm:
         outcome.repeated += [f"{item} happened {count} times" for item, count in done.items() if count > 1]
         outcome.repeated += [f"{item} had {count} idempotency keys" for item, count in keys.items() if count > 1]
         outcome.seen.update(f"reconciled as {words[1]}" for words in lines if words[0] == "reconciled")
+        outcome.seen.update(f"results {answer}" for answers in self.answers.values() for answer in answers)
+        outcome.repeated += [
+            f"{item} was delivered twice" for item, each in self.answers.items() if each.count("delivered") > 1
+        ]
         counted = 0
         for name, started in self.accepted:
             run = self.front.get(started)
             counted += run.usage.usd if run.group else 0
-            outcome.seen[f"runs {run.status}"] += 1
+            outcome.seen[f"{'workflows' if run.agent == 'pipeline' else 'runs'} {run.status}"] += 1
             outcome.seen["calls reported as interrupted"] += len(run.interrupted)
-            if run.status == "completed" and run.output == f"Finished {name}.":
-                known = {*done, *keys, *(each.arguments["item"] for each in run.interrupted)}
+            interrupted = {each.arguments["item"] for each in run.interrupted}
+            result = "" if f"{name}/claim" in interrupted else f" paid:{name}/claim"
+            if run.status == "completed" and run.output == f"Finished {name}.{result}":
+                known = {*done, *keys, *interrupted}
                 outcome.other += [f"{name}/{each} never happened" for each in PLAN[1:] if f"{name}/{each}" not in known]
             elif not (run.status == "stopped" and run.group):
-                outcome.lost.append(f"{run.id}: {run.status}, {run.reason}, {run.message}")
+                outcome.lost.append(f"{run.id}: {run.status}, {run.reason}, {run.message or run.output}")
         spent = {"billed": outcome.billed, "counted": counted}
         outcome.overspent += [f"${usd} was {how}" for how, usd in spent.items() if usd > outcome.limit]
         outcome.other += [f"a call had not exactly one result: {each}" for each in self.provider.malformed]

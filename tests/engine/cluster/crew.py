@@ -21,11 +21,12 @@ class Crew(contextlib.ExitStack):
         super().__init__()
         self._app, self._environment = app, os.environ | {name: str(value) for name, value in environment.items()}
 
-    def start(self, stores, *flags):
+    def start(self, stores, *flags, prefix=()):
         """One worker on each of these stores. Returns when they are all driving. Each has `owner` and `log`."""
         workers = []
         for store in stores:
-            command = [sys.executable, "-m", "backstay", "worker", "--json", "--app", self._app, "--store", store]
+            command = [*prefix, sys.executable, "-m", "backstay", "worker", "--json", "--app", self._app]
+            command += ["--store", store]
             log = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
             self.callback(lambda log=log: sys.stderr.write(Path(log.name).read_text()))
             pipes = {"stdout": subprocess.PIPE, "stderr": log}
@@ -53,6 +54,12 @@ class Link(contextlib.ExitStack):
         relay.start()
         self.callback(relay.join)
         self.callback(setattr, self, "_closed", True)
+
+    def cut(self):
+        self.silent = True
+
+    def mend(self):
+        self.silent = False
 
     def _relay(self):
         was_silent = False
