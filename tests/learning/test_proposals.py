@@ -257,11 +257,11 @@ def test_an_outage_of_the_proposer_loses_no_evidence_and_none_of_the_days_propos
 
 
 def test_the_budget_bounds_the_proposer_and_the_gate_together(shop):
-    with shop.open(budget=Budget(tokens=4000)) as rt:
+    with shop.open(budget=Budget(tokens=2500)) as rt:
         proposal = propose(shop, rt)
         spent = [rt.usage(group=group) for group in ("learning", proposal.id)]
         assert all(each.input_tokens for each in spent)
-        assert sum(each.input_tokens + each.output_tokens for each in spent) <= 4000
+        assert sum(each.input_tokens + each.output_tokens for each in spent) <= 2500
         assert (proposal.status, proposal.verdict) == ("waiting", "unproven") and "budget" in proposal.reason
 
 

@@ -37,9 +37,15 @@ class OpenToolset:
     """
 
     tools: Sequence[Tool] = ()
-    hidden: Sequence[str] = ()  # The names of fixed tools that are of no use while this toolset is open.
     instructions: str = ""
     notes: Notes = MappingProxyType({})
+
+    async def start(self, prompt: str, notes: Notes) -> None:
+        """Fit `instructions` and `notes` to the run's prompt. It is called just before they are used."""
+
+    def hidden(self, notes: Notes) -> Sequence[str]:
+        """Return the names of the fixed tools that are of no use in this run."""
+        return ()
 
     def shows(self, tool: Tool, notes: Notes) -> bool:
         """Return whether the model is sent one of this toolset's `tools`. It may call one that it is not sent."""

@@ -10,6 +10,7 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.learning.options import learning_of
 from backstay.loop.protocols import RunSetup
+from backstay.skills.feature import SkillDefaults
 from backstay.undo.extensions import UndoExtensions
 
 
@@ -30,6 +31,8 @@ def register(engine: Engine) -> None:
             await on_heartbeat(engine)
 
     extensions = engine.extensions
+    if is_on:  # A skill that the model never loads gets no evidence, and no edit of it can pass the gate.
+        extensions.keep(SkillDefaults, SkillDefaults).preload = True
     extensions.agent_checks.append(_check_scorer)
     extensions.setup_hooks.append(add_end_hook)
     extensions.get(UndoExtensions).request_hooks.append(_record_undo)

@@ -184,7 +184,7 @@ class Driver:
                     return await self._validator.plan_submission(run, step.call)
                 return await self._admission.plan_call(state, run, step.call)
             case d.BeginRun():
-                return await self._model.plan_start(run)
+                return await self._model.plan_start(state, run)
             case d.ReadMessage():
                 if unread := state.unread_before(run):
                     return await carry_over(unread, setup.hooks)

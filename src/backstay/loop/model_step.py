@@ -56,7 +56,7 @@ class ModelStep:
             return StepPlan([e.Halted("failed", "toolset", redact(storable(message)))])
         return StepPlan()
 
-    async def plan_start(self, run: RunState) -> StepPlan:
+    async def plan_start(self, state: State, run: RunState) -> StepPlan:
         """Plan taking the run from the queue. Its instructions are made the first time, and then kept."""
         setup = self._setup
         if setup.unusable:
@@ -67,6 +67,8 @@ class ModelStep:
             return StepPlan([started])
         try:
             instructions = await setup.instructions()
+            for toolset in setup.tools.toolsets:
+                await toolset.start(text_of(run.inbox[0]) if run.inbox else run.title or "", state.notes)
         except Exception as error:
             message = f"The instructions could not be made: {describe(error)}. Fix them, then resume the run."
             return StepPlan([e.Halted("failed", "instructions", redact(storable(message)))])

@@ -61,7 +61,7 @@ class Toolbox:
                 *self._agent.tools,
                 *(each for toolset in self.toolsets for each in toolset.tools if toolset.shows(each, notes)),
             )
-            hidden = {name for toolset in self.toolsets for name in toolset.hidden}
+            hidden = {name for toolset in self.toolsets for name in toolset.hidden(notes)}
             specs = tuple(each.spec for each in shown if each.name not in hidden and self._allows(each))
             if self._offered and self._offered[1] == specs:
                 specs = self._offered[1]

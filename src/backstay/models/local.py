@@ -69,16 +69,17 @@ class LocalEndpoint(HttpEndpoint):
             pass  # The request that follows reports it, and the next run asks again.
 
     def takes_schema(self, schema: dict[str, Any], tools: tuple[ToolSpec, ...]) -> bool:
-        if self._has_grammar and self._model.output_mode == "auto":
+        if self.has_grammar and self._model.output_mode == "auto":
             return not (tools and self._model.tools == "text")
         return super().takes_schema(schema, tools)
 
     @property
-    def _has_grammar(self) -> bool:
+    def has_grammar(self) -> bool:
+        """Whether the server is known to be Ollama, llama.cpp or vLLM."""
         return self._server in ("ollama", "grammar")
 
     async def ask(self, request: Request, on_delta: OnDelta) -> Reply:
-        if request.output_schema and self._has_grammar:
+        if request.output_schema and self.has_grammar:
             request = _with_grammar(request, request.output_schema)
         # The window is looked up again, as the server may have been given a larger one since.
         is_too_long = self._last_window and cut_prompts.least_tokens(request) > self._last_window

@@ -26,11 +26,14 @@ from backstay.journal.records import Records
 from backstay.journal.store import Store
 from backstay.skills import allowed, discovery
 from backstay.skills.discovery import Problem
+from backstay.skills.feature import SkillDefaults
 from backstay.skills.format import MAX_DESCRIPTION, Skill, parse
 
 PAGE = 50_000
 _MAX_LISTED = 100
 _NOTE_PREFIX = "skill:"
+# A note with the last run that preloaded a skill, the skill's name, and whether there was nothing else to read.
+_PRELOADED = "preloaded skill"
 _TITLE = "# Skill: "
 _SKILL_TOOLS = ("load_skill", "read_skill_file")
 _ALWAYS_ALLOWED = (*_SKILL_TOOLS, "recall", "recall_history")
@@ -55,13 +58,17 @@ class Skills(Toolset):
     Args:
         folders: Each is a skill or holds skills. If two skills have the same name, the earlier folder's is used.
         stored: Also offer the skills that the caller's tenant keeps in the store.
+        preload: Load the skill that matches the prompt's words as a run starts. By default, only if learning is on.
     """
 
     kept_results = ("load_skill",)
 
-    def __init__(self, *folders: str | os.PathLike[str], stored: bool = False) -> None:
+    def __init__(self, *folders: str | os.PathLike[str], stored: bool = False, preload: bool | None = None) -> None:
         if not all(isinstance(each, str | os.PathLike) for each in folders) or not (folders or stored):
             raise DefinitionError("Skills takes the paths of folders, as in Skills('skills'), or stored=True.")
+        if not isinstance(preload, bool | None):
+            raise DefinitionError(f"Skills(preload=) must be True, False or None, not {preload!r:.40}.")
+        self.preload = preload
         self.folders = tuple(Path(each).expanduser().absolute() for each in folders)
         self.stored = stored
         self._only: frozenset[str] | None = None
@@ -147,27 +154,17 @@ class Skills(Toolset):
         return await asyncio.to_thread(self._in_folders, (parse(each.content, each.name) for each in kept))
 
     async def open(self, context: ToolsetContext) -> OpenToolset:
-        """List the skills in a run's instructions, and load the one that the run was started with.
+        """Read the skills for one run.
 
         :meta private:
         """
         skills = await self.available(await context.provide(Store) if self.stored else None, context.run.caller.tenant)
-        opened = _OpenSkills(context.run.id)
         chosen = skills.get(context.skill or "")
         if context.skill and not chosen:
             raise InvalidInput(f"The run was started with the skill {context.skill!r}, which is gone.")
-        listed = [
-            f"- {name}: {' '.join(skill.description.split())[:MAX_DESCRIPTION]}"
-            for name, skill in sorted(skills.items())
-            if skill is not chosen and not _is_manual(skill)
-        ]
-        parts = ["\n".join([_INTRODUCTION, *listed])] if listed else []
-        if chosen:
-            parts.append(f"Follow this skill, which is already loaded.\n\n{await asyncio.to_thread(_shown, chosen)}")
-            opened.notes = _note(chosen, context.run.id)
-        opened.instructions = "\n\n".join(parts)
-        opened.hidden = () if parts else _SKILL_TOOLS
-        return opened
+        offered = [skill for _, skill in sorted(skills.items()) if not _is_manual(skill)]
+        preload = context.keep(SkillDefaults, SkillDefaults).preload if self.preload is None else self.preload
+        return _OpenSkills(context.run.id, offered, chosen, preload=preload)
 
     async def _load_skill(self, ctx: ToolContext, store: Use[Store], name: str) -> str:
         """Load a skill's instructions, and list the files that come with it."""
@@ -203,10 +200,45 @@ class Skills(Toolset):
 
 
 class _OpenSkills(OpenToolset):
-    """Enforces `allowed-tools`. Every loaded skill must allow a call, so loading another never widens what may run."""
+    """Lists the skills for a run, loads its first one, and enforces `allowed-tools`.
 
-    def __init__(self, run: str) -> None:
-        self._run = run
+    Every loaded skill must allow a call, so loading another never widens what may run.
+    """
+
+    def __init__(self, run: str, offered: Sequence[Skill], chosen: Skill | None, *, preload: bool) -> None:
+        self._run, self._offered, self._chosen, self._preload = run, offered, chosen, preload
+
+    async def start(self, prompt: str, notes: Notes) -> None:
+        first = self._chosen
+        if self._preload and not first:
+            first = await asyncio.to_thread(self._matching, prompt, notes)
+        listed = [f"- {each.name}: {_description(each)}" for each in self._offered if each is not first]
+        parts = ["\n".join([_INTRODUCTION, *listed])] if listed else []
+        if first:
+            self.notes = _note(first, self._run)
+            lead = "Follow this skill, which is already loaded."
+            if not self._chosen:
+                lead = f"This skill is already loaded. Follow it where it applies: {_description(first)}"
+                is_all = not (listed or await asyncio.to_thread(_files, first))
+                self.notes = {**self.notes, _PRELOADED: json.dumps([self._run, first.name, is_all])}
+            parts.append(f"{lead}\n\n{await asyncio.to_thread(_shown, first)}")
+        self.instructions = "\n\n".join(parts)
+
+    def _matching(self, prompt: str, notes: Notes) -> Skill | None:
+        """Return the skill that matches the prompt, or else the one that was last preloaded in the thread."""
+        from backstay.skills.matching import best_match
+
+        last = json.loads(notes[_PRELOADED])[1] if _PRELOADED in notes else None
+        found = best_match(prompt, self._offered) or next((each for each in self._offered if each.name == last), None)
+        # A match is a guess, which must not take tools away.
+        return found if found and not found.allowed_tools else None
+
+    def hidden(self, notes: Notes) -> Sequence[str]:
+        """Hide the tools if there is nothing left for them to read. They distract a small model."""
+        run, _, is_all = json.loads(notes[_PRELOADED]) if _PRELOADED in notes else ("", "", False)
+        if (run == self._run and is_all and len(self._offered) == 1) or not (self._offered or self._chosen):
+            return _SKILL_TOOLS
+        return ()
 
     def refusal(self, tool: Tool, arguments: str, notes: Notes) -> str | None:
         if tool.name in _ALWAYS_ALLOWED:
@@ -265,12 +297,20 @@ def _is_manual(skill: Skill) -> bool:
     return str(skill.fields.get("disable-model-invocation")).lower() in ("true", "yes")
 
 
+def _description(skill: Skill) -> str:
+    return " ".join(skill.description.split())[:MAX_DESCRIPTION]
+
+
+def _files(skill: Skill) -> list[str]:
+    return list(itertools.islice(discovery.files_of(skill), _MAX_LISTED)) if skill.path else []
+
+
 def _shown(skill: Skill) -> str:
     """Return a skill as the model reads it."""
     parts = [_TITLE + skill.name, skill.body]
     if skill.allowed_tools:
         parts.append(f"For the rest of this run you may use only these tools: {', '.join(skill.allowed_tools)}.")
-    if skill.path and (files := list(itertools.islice(discovery.files_of(skill), _MAX_LISTED))):
+    if skill.path and (files := _files(skill)):
         parts.append(
             f"Its files, for read_skill_file: {', '.join(files)}. They are in {skill.path.parent}. "
             "Run a script only with your tool for commands; if that cannot see the folder, copy the script first."
