@@ -14,7 +14,7 @@ from pydantic_ai import direct, exceptions, messages, models
 from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request
 from backstay.core.errors import BadKey, ModelError
 from backstay.core.output import SUBMIT
-from backstay.models import cut_prompts, foreign
+from backstay.models import foreign
 from backstay.models.attempt_errors import THINKING_TIMEOUTS, Rejected
 from backstay.models.error_formatter import ErrorFormatter
 from backstay.models.failures import Fault
@@ -66,10 +66,7 @@ class Bridge(HttpEndpoint):
             return Rejected(Fault.read(error.error), {})
         except Exception as error:  # Each vendor's client has errors of its own.
             return _rejected(error) or error
-        cut_prompts.check_count(self._target, request, reply, len(body))
-        for kind, text in reader.deltas():
-            on_delta(kind, text)
-        return self._priced(reply, reader.decoder)
+        return self._accepted(request, reply, len(body), reader, on_delta)
 
     async def _respond(self, body: bytes, reader: ResponseReader, on_delta: OnDelta) -> messages.ModelResponse:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])

@@ -63,7 +63,7 @@ class RemoteEmbedder(HttpEndpoint):
         session = self._transport.session(self._base.netloc)
         received = bytearray()
         async with session.post(
-            self._url, data=body, headers=self._headers(key), proxy=self._proxy, allow_redirects=False
+            self._url, data=body, headers=self._credentials.headers(key), proxy=self._proxy, allow_redirects=False
         ) as response:
             async for piece in response.content.iter_any():
                 received += piece

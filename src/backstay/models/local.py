@@ -148,7 +148,7 @@ class LocalEndpoint(HttpEndpoint):
 
         url = self._base._replace(netloc=self._base.netloc.rpartition("@")[2], path=path).geturl()
         try:
-            session, headers = self._transport.session(self._base.netloc), self._headers(self._key())
+            session, headers = self._transport.session(self._base.netloc), self._credentials.headers(self._key())
             async with (
                 asyncio.timeout(_LOOKUP_SECONDS),
                 session.get(url, headers=headers, proxy=self._proxy, allow_redirects=False) as response,

@@ -2,16 +2,15 @@
 
 import asyncio
 import re
-from base64 import b64encode
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import urlsplit
 
 import msgspec
 
 from backstay.core.endpoint import Ceiling, OnDelta, Reply, Request, ToolSpec
-from backstay.core.errors import BadKey, ModelError
+from backstay.core.errors import ModelError
 from backstay.core.log import log
 from backstay.core.model import is_url
 from backstay.models import cut_prompts, quirks, schemas, text_protocol
@@ -25,16 +24,15 @@ from backstay.models.attempt_errors import (
     parse_safely,
 )
 from backstay.models.concessions import Concessions, KnownConcessions
+from backstay.models.credentials import Credentials
 from backstay.models.error_formatter import ErrorFormatter
 from backstay.models.failures import MAX_ERROR_BYTES, Fault
 from backstay.models.history import History
-from backstay.models.keys import may_receive_key
 from backstay.models.negotiation import MAX_RESENDS, Draft, Negotiation
 from backstay.models.prices import Prices, SeenBills
-from backstay.models.providers import setting
 from backstay.models.response_reader import ResponseReader, Unfinished
 from backstay.models.transport import RateLimitPause, Transport
-from backstay.models.wire import Decoder, NoFinishReason, Reported, Target, TooLarge
+from backstay.models.wire import NoFinishReason, Reported, Target, TooLarge
 
 if TYPE_CHECKING:
     import aiohttp
@@ -56,9 +54,8 @@ class HttpEndpoint:
         self._model = target.model
         self._provider = target.provider
         self._transport, self._pause = transport, pause
-        key = getattr(getattr(self._model.via, "client", None), "api_key", self._model.api_key)
-        credentials = [value for name, value in self._model.headers.items() if _is_key_header(name)]
-        self._account = hash((str(key), *credentials))
+        self._credentials = Credentials(target, self.name)
+        self._account = self._credentials.account()
         limit = self._model.max_concurrent_requests
         self._slots = pause.slots(limit) if limit else nullcontext()
         self._prices = Prices(target, bills)
@@ -163,16 +160,13 @@ class HttpEndpoint:
                     return rejected
                 reader.decoder.stop, reader.decoder.detail = "malformed", detail
             reply = parse_safely(lambda: reader.reply(self.name, needs_reason=self._model.stream))
-        except (NoFinishReason, EndlessThinking) as error:
+        except (NoFinishReason, EndlessThinking, Unreadable, TooLarge) as error:
             return error
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, Unreadable, TooLarge) as error:
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             return error
         except Unfinished as error:
             return error if reader.start[:1] != b"<" else Unreadable("it is a web page")
-        cut_prompts.check_count(self._target, request, reply, len(body))
-        for kind, text in reader.deltas():
-            on_delta(kind, text)
-        return self._priced(reply, reader.decoder)
+        return self._accepted(request, reply, len(body), reader, on_delta)
 
     async def _exchange(
         self, session: "aiohttp.ClientSession", body: bytes, key: str, reader: ResponseReader, on_delta: OnDelta
@@ -181,7 +175,7 @@ class HttpEndpoint:
 
         now = asyncio.get_running_loop().time
         timeout = self._model.timeout
-        headers = self._headers(key)
+        headers = self._credentials.headers(key)
         async with asyncio.timeout(timeout) as silence:
             try:
                 response = await session.post(
@@ -231,41 +225,7 @@ class HttpEndpoint:
         raise ModelError(f"The request to {self.name} cannot be encoded ({cause}). {remedy}", refused=True)
 
     def _key(self) -> str:
-        given, provider = self._model.api_key, self._provider
-        key = setting(*provider.keys) if given is None else given.strip()
-        if key and given is None and not may_receive_key(provider, self._target.url):
-            return ""
-        if not (key.isascii() and key.isprintable()):
-            raise BadKey(
-                f"The key for {self.name} has a character that no key has. Check {self._key_source}.", refused=True
-            )
-        if key or given is not None or provider.local or self._model.base_url or not self._target.official:
-            return key
-        if not any(map(_is_key_header, self._model.headers)):
-            variables = " or ".join(provider.keys)
-            raise BadKey(f"{self.name} needs a key. Set {variables}, or pass Model(..., api_key=).", refused=True)
-        return key
-
-    @property
-    def _key_source(self) -> str:
-        return f"the key in {' or '.join(self._provider.keys) if self._model.api_key is None else 'api_key='}"
-
-    def _withheld_key(self) -> str:
-        """Return a sentence on how to give this server a key, if the provider's variable is not used for it."""
-        provider = self._provider
-        if self._model.api_key is not None or not provider.keys or may_receive_key(provider, self._target.url):
-            return ""
-        return (
-            f"No key was sent, because {provider.keys[0]} goes only to its provider or to the address in "
-            f"{provider.url_variables[0]}. Set that variable, pass Model(..., api_key=), or give a profile api_key_env."
-        )
-
-    def _headers(self, key: str) -> dict[str, str]:
-        name = self._provider.key_header
-        headers = {name: key} if name and key else self._provider.wire.headers(key)
-        if self._base.username is not None:
-            headers["authorization"] = f"Basic {_basic_credentials(self._target.url)}"
-        return {"content-type": "application/json", **headers, **{k.lower(): v for k, v in self._model.headers.items()}}
+        return self._credentials.key()
 
     @cached_property
     def _proxy(self) -> str | None:
@@ -276,23 +236,21 @@ class HttpEndpoint:
         return proxy
 
     def _formatter(self, key: str) -> ErrorFormatter:
-        secrets = [key, *self._model.headers.values(), *(value for _, value in parse_qsl(self._base.query))]
-        secrets += [value.partition(" ")[2] for value in self._model.headers.values()]  # After "Bearer".
-        for url in filter(None, (self._target.url, self._proxy)):
-            if (parts := urlsplit(url)).username is not None:
-                secret = parts.password or parts.username
-                secrets += [secret, unquote(secret), _basic_credentials(url)]
-        return ErrorFormatter(
-            self.name, self._display_url, self._key_source, [*secrets, self._base.query], self._withheld_key()
-        )
+        return self._credentials.formatter(key, self._display_url, self._proxy)
 
     def _finished(self, reply: Reply, key: str) -> Reply:
         if reply.detail:
             reply = msgspec.structs.replace(reply, detail=self._formatter(key).quote(reply.detail, _MAX_DETAIL))
         return reply
 
-    def _priced(self, reply: Reply, decoder: Decoder) -> Reply:
-        if reply.tokens and (usd := self._prices.usd(reply.tokens, decoder.bill)) is not None:
+    def _accepted(
+        self, request: Request, reply: Reply, body_size: int, reader: ResponseReader, on_delta: OnDelta
+    ) -> Reply:
+        """Show the last pieces of a reply, and return it with its cost. Raise ContextOverflow if the prompt was cut."""
+        cut_prompts.check_count(self._target, request, reply, body_size)
+        for kind, text in reader.deltas():
+            on_delta(kind, text)
+        if reply.tokens and (usd := self._prices.usd(reply.tokens, reader.decoder.bill)) is not None:
             reply = msgspec.structs.replace(reply, tokens=msgspec.structs.replace(reply.tokens, usd=usd))
         return reply
 
@@ -306,12 +264,3 @@ class HttpEndpoint:
                 self._pause.hold(self._account, delay)
             return error
         return explain(cause, formatter, self._model.timeout, is_proxied=bool(self._proxy))
-
-
-def _is_key_header(name: str) -> bool:
-    return name.lower().endswith(("authorization", "api-key"))
-
-
-def _basic_credentials(url: str) -> str:
-    parts = urlsplit(url)
-    return b64encode(f"{unquote(parts.username or '')}:{unquote(parts.password or '')}".encode()).decode()
