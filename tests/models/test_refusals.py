@@ -316,6 +316,20 @@ async def test_a_model_that_takes_no_images_is_sent_notes_from_then_on(rig, stat
     assert len(rig.server.requests) == 3 and "takes no images" in json.dumps(rig.sent)
 
 
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [
+        (500, "Failed to process inputs: image: unknown format"),
+        (500, "Unsupported content part type: image_url"),
+        (501, "Image input is not supported"),
+        (400, "An image must have at least 16 pixels in each dimension"),
+    ],
+)
+async def test_an_image_that_scaling_cannot_help_is_left_out_at_once(rig, status, words):
+    await rig.ask(refusing("", holding("image_url"), words, status), request=shown(picture()))
+    assert len(rig.server.requests) == 2 and "An image was left out" in json.dumps(rig.sent)
+
+
 @pytest.mark.parametrize("bad", [PICTURE, picture(color=9)], ids=["corrupt", "readable"])
 @pytest.mark.parametrize("place", [0, 2])
 async def test_only_the_refused_image_is_left_out_and_only_in_its_thread(rig, bad, place):
@@ -408,6 +422,20 @@ async def test_a_refused_tool_is_simplified_and_else_left_out(rig, name, words):
     assert len(rig.server.requests) == 3 and json.dumps(rig.sent).count("follow this JSON schema") == 1
     await rig.ask(refusing(name, holding('"odd"'), words), name=f"{name}:m", request=request)
     assert '"look"' in json.dumps(rig.sent)
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [
+        (400, "Unsupported keyword in tool definition"),
+        (400, "json: cannot unmarshal array into Go struct field .tools.function.parameters.properties"),
+        (400, "Request contains an invalid argument."),
+        (500, "Failed to initialize samplers: failed to parse grammar"),
+    ],
+)
+async def test_a_refusal_that_names_no_tool_makes_all_plain(rig, status, words):
+    await rig.ask(refusing("", holding('"x-odd"'), words, status), request=Request("", [HI], (*TOOLS, ODD)))
+    assert json.dumps(rig.sent).count("follow this JSON schema") == len(TOOLS) + 1
 
 
 async def test_many_refused_tools_or_an_unnamed_one_make_all_plain(rig):

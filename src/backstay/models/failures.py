@@ -19,9 +19,12 @@ _NO_CAPACITY = r"overloaded|high demand|over capacity|loading model"
 _AFTER_WORK = r"content[ _](filter|management|policy)|guardrail|moderation|output (was )?blocked|inspection_?failed"
 
 _RATE_LIMIT = r"rate[ _-]?limit|(tokens|requests) per (sec|min|hour|day)|\b[TR]P[MD]\b|throttl"
-# A model server that fails to load an image or a schema may answer 500, before it has done any work.
-_NO_SUCH_INPUT = r"image input|mmproj|(load|decode|process) (the |input )?image|schema conversion failed"
-_NO_SYSTEM_ROLE = r"system role (is )?not supported"  # A chat template raises this.
+# A model server that cannot take a file, a schema or a role may answer 500, before it has done any work.
+_NO_SUCH_INPUT = (
+    r"(image|file|pdf) input|mmproj|(load|decode|process) (the |input )?image|image: unknown format"
+    r"|multi-?modal (is )?not supported|unsupported content.{0,8}type|schema conversion failed|failed to parse grammar"
+    r"|system role (is )?not supported"
+)
 _BAD_KEY = r"api[ _-]?key[ _](not valid|invalid|expired)|(invalid|incorrect)[ _](x-)?api[ _-]?key|authentication_error"
 # Most of these come as a 429, like a limit that soon passes.
 _NO_CREDIT = (
@@ -111,7 +114,7 @@ class Fault:
         if self.status is None or shows_work:
             return False
         is_overloaded = self.status == 503 and bool(self.fields) and self.says(_NO_CAPACITY)
-        lacks_feature = self.status == 500 and self.says(f"{_NO_TOOLS}|{_NO_SUCH_INPUT}|{_NO_SYSTEM_ROLE}")
+        lacks_feature = self.status in (500, 501) and self.says(f"{_NO_TOOLS}|{_NO_SUCH_INPUT}")
         return self.status in _REJECTED_STATUSES or is_overloaded or lacks_feature
 
     @property
@@ -161,8 +164,8 @@ class Fault:
         """Whether something in the request is at fault, and not the key, the account or the server."""
         if self.says(_BAD_KEY) or self.is_out_of_credit:
             return False
-        if self.code in (404, 500):  # OpenRouter finds no endpoint for an image.
-            return self.says(f"{_NO_SUCH_INPUT}|{_NO_SYSTEM_ROLE}")
+        if self.code in (404, 405, 500, 501):  # OpenRouter finds no endpoint for an image.
+            return self.says(_NO_SUCH_INPUT)
         return self.code in (400, 413, 415, 422) or (self.code is None and self.says(_INVALID))
 
     @property

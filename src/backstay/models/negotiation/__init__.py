@@ -46,6 +46,7 @@ class Negotiation:
             or output_limit.change_output_limit(draft, fault, settings)
             or tools.simplify_all_tools(draft, fault)
             or self._files.omit_files(fault)
+            or tools.suspect_tools(draft, fault)
         )
 
     def concede_once(self, fault: Fault, settings: Json) -> bool:

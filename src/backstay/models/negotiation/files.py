@@ -23,6 +23,7 @@ _TOO_MANY = (
     r"too (many|much)|number of (images|files|documents)|(up to|at most|maximum of|more than) \d+ (image|doc|fil)"
 )
 _TOO_LARGE = r"dimension|pixel|resolution|patches|too (large|big)|exceed|\d ?[MK]i?B"
+_TOO_SMALL = r"too small|must (be|have) (at least|larger)|minimum"
 
 
 class RefusedFiles:
@@ -85,7 +86,8 @@ class RefusedFiles:
         if kind and fault.says(_TOO_MANY):
             allowed = max((number for number in fault.numbers if number < len(files)), default=None)
             return self._omit_oldest(files, keep=allowed)
-        return kind is Image and fault.says(_TOO_LARGE) and self._shrink_images(fault)
+        is_too_large = fault.says(_TOO_LARGE) and not fault.says(_TOO_SMALL)
+        return kind is Image and is_too_large and self._shrink_images(fault)
 
     def send_fewer_bytes(self, fault: Fault) -> bool:
         """Omit earlier files first. The newest are what the model is to look at now, so they are scaled if possible."""
