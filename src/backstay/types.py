@@ -25,7 +25,7 @@ from backstay.undo.options import UndoOptions
 from backstay.undo.versions import TurnVersion
 
 if TYPE_CHECKING:
-    from backstay.agents.service import AgentInfo, Choice, Choices
+    from backstay.agents.service import AgentChange, AgentInfo, Choice, Choices
     from backstay.learning import views as learning_views
     from backstay.undo.written_files import File
 
@@ -35,6 +35,7 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "AgentChange": "backstay.agents.service",
             "AgentInfo": "backstay.agents.service",
             "Choice": "backstay.agents.service",
             "Choices": "backstay.agents.service",
@@ -44,6 +45,7 @@ else:
     )
 
 __all__ = [
+    "AgentChange",
     "AgentInfo",
     "AgentQueue",
     "ApprovalContext",

@@ -34,7 +34,7 @@ def test_from_feedback_to_a_rollback(cli, shop):
     assert cli("skills", "review", listed.id("proposal"), "--accept", "--by", "ann", *APP).code == 0
     assert "1.1" in cli("skills", "list", *APP).out and LESSON in cli("skills", "show", "refunds", *APP).out
     assert cli("skills", "show", "refunds", "1.0", *APP).out == SKILL
-    assert cli("skills", "diff", "refunds", *APP).out == cli("skills", "diff", "refunds", "1", "1.1", *APP).out
+    assert cli("skills", "diff", "refunds", *APP).out == cli("skills", "diff", "refunds", "@1", "1.1", *APP).out
     _, new, old = cli("skills", "log", "refunds", *APP).out.splitlines()
     assert all(each in new for each in ("2*", "correction", "accepted", "ann", run)) and "0/1" in old
     assert cli("skills", "rollback", "refunds", *APP).out == "refunds is at 1.0 again.\n"

@@ -17,13 +17,13 @@ ROLES = {
         "host": "add_usage check_store checkout complete_id configure gc last_changed options reply_calls request "
         "sent_messages wait_closed",
     },
-    "agents": {"admin": "remove save", "host": "load_version"},
+    "agents": {"admin": "history remove save", "host": "load_version"},
     "learning": {"admin": "accept proposal proposals propose reject rollback scan versions"},
     "memory": {"member": "add forget"},
     "schedules": {"member": "add pause remove resume"},
     "skills": {"admin": "remove save"},
     "uploads": {"member": "add"},
-    "users": {"host": "add authenticate ensure link list revoke sign_in sign_out"},
+    "users": {"admin": "link list revoke save", "host": "add authenticate ensure sign_in sign_out"},
 }
 
 

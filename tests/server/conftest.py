@@ -62,6 +62,7 @@ async def furnish(rt, owner):
         "item": (await owner.ok("POST /memory", {"text": "Likes tea"}))["id"],
         "schedule": (await owner.ok("POST /schedules", weekly))["id"],
         "proposal": (await propose(rt.as_caller(Caller(me["id"], me["roles"], me["tenant"])), run)).id,
+        "user": (await owner.ok("POST /users", {"name": "newcomer"}))["id"],
         "index": "0",
         "number": "0",
     }

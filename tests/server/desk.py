@@ -5,7 +5,7 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
-from backstay import Agent, AsyncRuntime, Budget, Catalog, Price, SpendLimit, ask_user, tool
+from backstay import Agent, AsyncRuntime, Budget, Catalog, Memory, Price, SpendLimit, ask_user, tool
 from backstay.learning import Learning
 from backstay.sandbox import Sandbox, file_tools, local
 from backstay.testing import ScriptedModel, Turn, call
@@ -69,9 +69,10 @@ class Halting(ScriptedModel):
 def settings(folder):
     model = Halting(reply, price=Price(input=1, output=2))
     tools = [refund, wait_for, ask_user, *file_tools]
+    shared = Memory(kinds=["fact"], per=["caller"], tools=[])
     agents = [
         Agent("desk", model=model, tools=[tools, Agent("clerk", model=model)]),
-        Agent("thrifty", model=model, tools=[wait_for], budget=Budget(steps=1)),
+        Agent("thrifty", model=model, tools=[wait_for], budget=Budget(steps=1), memory=shared),
     ]
     Path(folder).mkdir(exist_ok=True)
     return {

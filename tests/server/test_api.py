@@ -236,12 +236,13 @@ async def test_spend_is_shown_against_each_limit_and_for_an_admin_across_the_ten
     assert (await (await user("op", tenant=None)).items("/limits"))[1]["spent_tokens"] > 0
 
 
-async def test_memory_is_added_searched_across_its_scopes_and_forgotten(ann):
+async def test_memory_is_added_searched_across_its_scopes_and_forgotten(ann, boss):
+    await boss.ok("PUT /agents/till", {"memory": True})
     tea = (await ann.ok("POST /memory", {"text": "Ann drinks green tea"}))["id"]
-    await ann.ok("POST /memory", {"text": "Tea is at four", "agent": "desk"})
+    await ann.ok("POST /memory", {"text": "Tea is at four", "agent": "till"})
     await ann.ok("POST /memory", {"text": "Ann cycles"})
     assert len(await ann.items("/memory", limit=2)) == 3
-    assert {each["scope"]["agent"] for each in await ann.items("/memory", q="tea", limit=1)} == {"", "desk"}
+    assert {each["scope"]["agent"] for each in await ann.items("/memory", q="tea", limit=1)} == {"", "till"}
     await ann.ok(f"DELETE /memory/{tea}")
     assert [each["text"] for each in await ann.items("/memory", q="tea")] == ["Tea is at four"]
 

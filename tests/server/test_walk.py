@@ -22,6 +22,8 @@ BODIES = {
     "POST /runs/{run}/feedback": {"score": 1},
     "POST /approvals/{approval}/answer": {"value": "x"},
     "PUT /skills/{skill}": {"text": SKILL.format("Changed.")},
+    "POST /users": {"name": "zed"},
+    "PATCH /users/{user}": {"roles": ["viewer"], "replaces": ["member"]},
     "POST /agui/{agent}": SAID,
 }
 QUERY = {"path": "a.txt", "name": "b.txt", "code": "bst_wrong"}
@@ -37,9 +39,10 @@ def routes(app):
 
 
 @pytest.fixture
-async def things(rt, boss, routes):
+async def things(rt, boss, user, routes):
     """What the tenant's admin has made. They can read it all, and find it unchanged after the test."""
     made = await furnish(rt, boss)
+    await user("bob")  # A test signs him in, which must not change the list of users.
 
     async def look():
         reads = [line for line in routes if line.startswith("GET") and line != "GET /sign-in"]
@@ -77,15 +80,21 @@ async def test_to_another_an_id_looks_like_a_missing_one_and_lists_are_empty(use
         "a member of the tenant": await user("bob"),
     }
     missing = {name: re.sub("[0-9a-f]{16}", "0" * 16, id) for name, id in things.items()}
-    missing |= {"agent": "absent", "skill": "absent"}
+    missing |= {"agent": "absent", "skill": "absent", "user": "absent"}
     for who, client in others.items():
         inside = who == "a member of the tenant"
         for line in routes:
             # Agents and skills are the tenant's, and PUT from outside it makes one's own.
             if "{" in line and not (any(each in line for each in SHARED) and (inside or line.startswith("PUT"))):
                 real, absent = [await ask(client, line, ids) for ids in (things, missing)]
-                assert real.status_code == (403 if inside and "proposal" in line else 404), (who, line, real.text)
-                unnamed = [re.sub("[0-9a-f]{16}|helper|refunds|absent", "", each.text) for each in (real, absent)]
+                assert real.status_code == (403 if inside and re.search("proposal|user", line) else 404), (
+                    who,
+                    line,
+                    real.text,
+                )
+                unnamed = [
+                    re.sub("[0-9a-f]{16}|helper|newcomer|refunds|absent", "", each.text) for each in (real, absent)
+                ]
                 assert unnamed[0] == unnamed[1], (who, line)
             elif line.startswith("GET") and "{" not in line:
                 text = (await client.get(line[4:], params={"everyone": not inside, **QUERY})).text
@@ -104,7 +113,7 @@ async def test_a_viewer_changes_nothing_not_even_their_own(rt, routes, things):
     boss = client_of(create_app(rt, authenticate=lambda request: Caller("boss", ["viewer"], "acme")))
     for line in routes:
         if "/session" not in line and line != "GET /sign-in":
-            reads = line.startswith("GET") and "proposals" not in line and "versions" not in line
+            reads = line.startswith("GET") and not re.search("proposals|versions|users", line)
             answer = await ask(boss, line, things)
             assert answer.status_code == (200 if reads or line == "POST /markup" else 403), (line, answer.text)
 

@@ -20,6 +20,7 @@ from backstay.core.tool import Tool
 from backstay.core.toolset import Toolset
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
+from backstay.memory import Memory
 
 if TYPE_CHECKING:
     from backstay.skills import Skills
@@ -37,6 +38,7 @@ class Definition(Value, frozen=True):
     approval: Mode = "declared"
     budget: Budget | None = None
     description: str = ""
+    memory: bool = False
 
     @property
     def key(self) -> str:
@@ -61,15 +63,26 @@ class Catalog:
         models: Models by the name of their profile. The first is the default.
         tools: As for an agent. An MCP server is chosen whole, by its name.
         skills: The host's skills. A tenant's stored ones can be chosen too.
+        memory: The memory of the agents that are saved with `memory=True`. By default it is `Memory()`.
     """
 
-    def __init__(self, *, models: Mapping[str, Models], tools: Tools = (), skills: "Skills | None" = None) -> None:
+    def __init__(
+        self,
+        *,
+        models: Mapping[str, Models],
+        tools: Tools = (),
+        skills: "Skills | None" = None,
+        memory: Memory | None = None,
+    ) -> None:
         from backstay.skills import Skills
 
         if not isinstance(models, Mapping):
             raise DefinitionError("Catalog(models=) is a dict of profiles, as in {'fast': 'openai:gpt-5.6-luna'}.")
         if not isinstance(skills, Skills | None):
             raise DefinitionError(f"Catalog(skills=) must be a Skills, as in Skills('skills'), not {skills!r:.40}.")
+        if not isinstance(memory, Memory | None):
+            raise DefinitionError(f"Catalog(memory=) must be a Memory, as in Memory(), not {memory!r:.40}.")
+        self._memory = memory
         self.models = MappingProxyType({check_label("A profile's name", name): each for name, each in models.items()})
         self.skills = skills
         self._skills = (skills or Skills(stored=True)).limited_to(None)
@@ -99,6 +112,16 @@ class Catalog:
         :meta private:
         """
         return self._skills
+
+    @property
+    def memory(self) -> Memory:
+        """The memory of the stored agents that have one.
+
+        :meta private:
+        """
+        if self._memory is None:  # Reading the signatures of its tools is slow.
+            self._memory = Memory()
+        return self._memory
 
     def fixed_tools(self) -> list[Tool]:
         """Return the tools that are known before any run.
@@ -154,6 +177,7 @@ class Catalog:
                 [self._tools[name] for name in definition.tools],
                 self._skills.limited_to(definition.skills) if definition.skills else (),
             ],
+            memory=self.memory if definition.memory else None,
             budget=definition.budget,
             approval=definition.approval,
             description=definition.description,

@@ -3,20 +3,26 @@
 import builtins
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 
 import msgspec
 
+from backstay.agents import history
 from backstay.agents.catalog import CURRENT, VERSIONS, Catalog, Definition
 from backstay.agents.feature import catalog_of
 from backstay.core.agent import Agent, Mode
 from backstay.core.budget import Budget
-from backstay.core.errors import DefinitionError, InvalidInput, NotFound
+from backstay.core.caller import Caller
+from backstay.core.errors import DefinitionError, InvalidInput, NotFound, RunConflict
 from backstay.core.names import nearest
 from backstay.core.tool import Tool
 from backstay.engine import inputs
-from backstay.engine.service import Service, access
+from backstay.engine.access import require_role
+from backstay.engine.service import Service, access, acting
 from backstay.engine.sync_wrapper import BlockingService, blocking
+from backstay.engine.views import moment
 from backstay.journal.store import Connection
+from backstay.memory import Memory
 
 MAX_AGENTS = 1000
 MAX_INSTRUCTIONS = 100_000
@@ -25,7 +31,10 @@ MAX_DESCRIPTION = 1000
 
 @dataclass(frozen=True)
 class AgentInfo:
-    """An agent's description. For the host's agents, which are not `stored`, `instructions` and `model` are empty."""
+    """An agent's description. For the host's agents, which are not `stored`, `instructions` and `model` are empty.
+
+    `fact_scopes` has the `agent` of each of a caller's scopes from which it, or a subagent, recalls facts.
+    """
 
     name: str
     description: str
@@ -37,6 +46,21 @@ class AgentInfo:
     skills: tuple[str, ...]
     approval: Mode
     budget: Budget | None
+    memory: bool = False
+    fact_scopes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class AgentChange:
+    """A step in a stored agent's history: the version that was saved, or with `removed` the one that was removed.
+
+    `at` is None, and `by` empty, for a version that was saved before histories were kept.
+    """
+
+    agent: AgentInfo
+    removed: bool
+    by: str
+    at: datetime | None
 
 
 @dataclass(frozen=True)
@@ -61,16 +85,23 @@ class AsyncAgentService(Service):
     """Only the host may give `tenant`. Through `as_caller` it is the caller's, and a change takes an admin."""
 
     @access("viewer")
-    async def list(self, *, tenant: str | None = None) -> builtins.list[AgentInfo]:
-        """Return the host's agents, and then the stored ones by name."""
+    async def list(self, *, removed: bool = False, tenant: str | None = None) -> builtins.list[AgentInfo]:
+        """Return the host's agents, and then the stored ones by name.
+
+        With `removed`, return the last version of each removed agent instead. That takes an admin.
+        """
         engine = await self._engine()
         tenant_name = self._tenant(tenant)
+        if removed:
+            require_role(self._viewer, "admin", "see removed agents")
+            found = await engine.store.read(lambda db: history.removed(db, tenant_name))
+            return [self._describe_stored(each) for each in found]
         host_agents = engine.settings.agents
         stored = (
             await engine.store.read(lambda db: CURRENT.newest(db, tenant_name)) if catalog_of(engine.settings) else []
         )
         own = [
-            _describe_stored(each)
+            self._describe_stored(each)
             for each in sorted(stored, key=lambda each: each.name)
             if each.name not in host_agents
         ]
@@ -81,10 +112,28 @@ class AsyncAgentService(Service):
         """Return the description of one agent."""
         found = await self._find(name, tenant_name := self._tenant(tenant))
         return (
-            _describe_stored(found)
+            self._describe_stored(found)
             if isinstance(found, Definition)
             else await self._describe_host_agent(found, tenant_name)
         )
+
+    @access("admin", "see the history of agents")
+    async def history(self, name: str, *, tenant: str | None = None) -> builtins.list[AgentChange]:
+        """Return a stored agent's history, newest first. It is kept when the agent is removed."""
+        tenant_name = self._tenant(tenant)
+        name = inputs.text("An agent's name", name)
+        edits = await self._read(lambda db: history.edits_of(db, tenant_name, name[:100]))
+        if not edits:
+            await self._find(name, tenant_name)  # One of the host's agents has no history.
+        return [
+            AgentChange(
+                agent=self._describe_stored(each.definition),
+                removed=each.removed,
+                by=each.by,
+                at=None if each.at is None else moment(each.at),
+            )
+            for each in edits
+        ]
 
     @access("viewer")
     async def load(self, name: str, *, tenant: str | None = None) -> Agent:
@@ -111,9 +160,18 @@ class AsyncAgentService(Service):
         approval: Mode = "declared",
         budget: Budget | None = None,
         description: str = "",
+        memory: bool = False,
+        replaces: int | None = None,
+        by: Caller | str | None = None,
         tenant: str | None = None,
     ) -> AgentInfo:
-        """Make an agent, or its next version. `model`, `tools` and `skills` are names out of `choices()`."""
+        """Make an agent, or its next version. `model`, `tools` and `skills` are names out of `choices()`.
+
+        With `replaces`, raise `RunConflict` unless that is still the agent's version. For a new agent it is 0.
+        """
+        who = acting(self._viewer, by).id
+        if replaces is not None:
+            replaces = inputs.whole_number("replaces", replaces, 0)
         engine = await self._engine()
         catalog = self._catalog()
         tenant_name = self._tenant(tenant)
@@ -142,6 +200,7 @@ class AsyncAgentService(Service):
             approval=approval,
             budget=inputs.budget(budget),
             description=description,
+            memory=bool(memory),
         )
         known = await catalog.all_skills.available(engine.store, tenant_name) if wanted.skills else {}
         if missing := next((each for each in wanted.skills if each not in known), None):
@@ -153,23 +212,35 @@ class AsyncAgentService(Service):
 
         def write(db: Connection) -> Definition:
             old = CURRENT.get(db, tenant_name, name)
+            last = next(iter(history.edits_of(db, tenant_name, name, limit=1)), None)
+            if replaces not in (None, old.version if old else 0):
+                raise _conflict(name, last, is_new=replaces == 0)
             if old and msgspec.structs.replace(old, version=0) == wanted:
                 return old
             if old is None and len(CURRENT.newest(db, tenant_name)) >= MAX_AGENTS:
                 raise InvalidInput(f"There are {MAX_AGENTS:,} stored agents, which is the limit. Remove one.")
-            new = msgspec.structs.replace(wanted, version=old.version + 1 if old else 1)
+            # The numbers go on after a removal, so that one never stands for two versions.
+            new = msgspec.structs.replace(wanted, version=last.definition.version + 1 if last else 1)
+            history.record(db, tenant_name, new, who)
             VERSIONS.put(db, "", new.key, new)
             CURRENT.put(db, tenant_name, name, new)
             return new
 
-        return _describe_stored(await engine.store.write(write))
+        return self._describe_stored(await engine.store.write(write))
 
     @access("admin", "edit agents")
-    async def remove(self, name: str, *, tenant: str | None = None) -> None:
+    async def remove(self, name: str, *, by: Caller | str | None = None, tenant: str | None = None) -> None:
         """Remove a stored agent. Its unfinished runs go on, and what its runs did can still be undone."""
         if isinstance(await self._find(name, tenant_name := self._tenant(tenant)), Agent):
             raise InvalidInput(f"{name!r} is an agent of the host, and is removed in its code.")
-        await self._write(lambda db: CURRENT.remove(db, tenant_name, name))
+        who = acting(self._viewer, by).id
+
+        def write(db: Connection) -> None:
+            if old := CURRENT.get(db, tenant_name, name):
+                history.record(db, tenant_name, old, who, removed=True)
+                CURRENT.remove(db, tenant_name, name)
+
+        await self._write(write)
 
     @access("viewer")
     async def choices(self, *, tenant: str | None = None) -> Choices:
@@ -198,9 +269,9 @@ class AsyncAgentService(Service):
     async def _describe_host_agent(self, agent: Agent, tenant: str) -> AgentInfo:
         from backstay.skills.toolset import skill_toolsets
 
-        store = (await self._engine()).store
+        engine = await self._engine()
         sets = skill_toolsets(agent)
-        skills = tuple(sorted(await sets[0].available(store, tenant))) if sets else ()
+        skills = tuple(sorted(await sets[0].available(engine.store, tenant))) if sets else ()
         return AgentInfo(
             name=agent.name,
             description=agent.description,
@@ -212,7 +283,19 @@ class AsyncAgentService(Service):
             skills=skills,
             approval=agent.approval,
             budget=agent.budget,
+            memory=agent.memory is not None,
+            fact_scopes=_fact_scopes((each.name, each.memory) for each in agent.with_subagents(engine.settings.agents)),
         )
+
+    def _describe_stored(self, definition: Definition) -> AgentInfo:
+        memories: builtins.list[tuple[str, object]] = []
+        if catalog := catalog_of(self._opener.settings):
+            if definition.memory:
+                memories.append((definition.name, catalog.memory))
+            for name in definition.tools:
+                if isinstance(tool := catalog.tools_by_name.get(name), Tool) and tool.subagent:
+                    memories += [(each.name, each.memory) for each in tool.subagent.with_subagents()]
+        return AgentInfo(stored=True, fact_scopes=_fact_scopes(memories), **msgspec.structs.asdict(definition))
 
     def _catalog(self) -> Catalog:
         if (catalog := catalog_of(self._opener.settings)) is None:
@@ -220,8 +303,21 @@ class AsyncAgentService(Service):
         return catalog
 
 
-def _describe_stored(definition: Definition) -> AgentInfo:
-    return AgentInfo(stored=True, **msgspec.structs.asdict(definition))
+def _fact_scopes(memories: Iterable[tuple[str, object]]) -> tuple[str, ...]:
+    """Return the scopes from which agents recall facts, given the name and the memory of each."""
+    scopes = (memory.fact_scope(name) for name, memory in memories if isinstance(memory, Memory))
+    return tuple(dict.fromkeys(each for each in scopes if each is not None))
+
+
+def _conflict(name: str, last: history.AgentEdit | None, *, is_new: bool) -> RunConflict:
+    if is_new:
+        return RunConflict(f"There is an agent named {name!r} already. Choose another name.")
+    by = f" by {last.by}" if last and last.by else ""
+    if last is None or last.removed:
+        return RunConflict(f"The agent {name!r} was removed meanwhile{by}, so nothing was saved.")
+    return RunConflict(
+        f"The agent {name!r} was changed meanwhile{by}, so nothing was saved. Start from its new version."
+    )
 
 
 def _names(what: str, given: Iterable[str]) -> tuple[str, ...]:
@@ -234,6 +330,7 @@ class AgentService(BlockingService):
 
     list = blocking(AsyncAgentService.list)
     get = blocking(AsyncAgentService.get)
+    history = blocking(AsyncAgentService.history)
     load = blocking(AsyncAgentService.load)
     save = blocking(AsyncAgentService.save)
     remove = blocking(AsyncAgentService.remove)

@@ -5,7 +5,7 @@ BackstayError
 ├── InvalidInput         an argument of a runtime method cannot be used
 ├── NotFound             no such run, thread or approval, or none that this caller may see
 ├── NotAllowed           this person may not take this decision
-├── RunConflict          a known run id came with a different request
+├── RunConflict          a known id came with a different request, or an edit was overtaken
 ├── RunAlreadyEnded      the run can no longer be steered or resumed
 ├── RunNotCompleted      `output` was read from a run that has none
 ├── CallFailed           raised in a workflow: a call that it awaited did not succeed
@@ -51,7 +51,7 @@ class NotAllowed(BackstayError):
 
 
 class RunConflict(BackstayError):
-    """A known run id came with a different agent, prompt, context or caller."""
+    """A known run id came with a different request, or what an edit `replaces` has changed meanwhile."""
 
 
 class RunAlreadyEnded(BackstayError):

@@ -1,5 +1,7 @@
 """The state of the spend limits, and spend that no run stands behind."""
 
+import hashlib
+import itertools
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -15,7 +17,7 @@ from backstay.guard.meter import window
 from backstay.journal import clock, ledger
 from backstay.journal.store import Connection
 
-# The ledger's account for spend outside runs. No run can have this id, which is not printable.
+# Starts the ledger's accounts for spend outside runs. No run can have such an id, which is not printable.
 _OUTSIDE_RUNS = "\x1fadded"
 _DAY = 86400
 _MAX_COUNT = 10**12
@@ -37,8 +39,11 @@ class LimitStatus:
     until: datetime | None
 
 
-def limit_statuses(db: Connection, settings: Settings, viewer: Caller | None) -> list[LimitStatus]:
-    """Return each limit that binds the viewer, except those per group."""
+def limit_statuses(db: Connection, settings: Settings, viewer: Caller | None, everyone: bool) -> list[LimitStatus]:
+    """Return each limit that binds the viewer, except those per group.
+
+    With `everyone`, a limit per caller is also returned for each of the tenant's callers who has spent under it.
+    """
     tenant = (viewer.tenant or "") if viewer else ""
     caller = viewer.id if viewer else ""
     found = []
@@ -46,8 +51,11 @@ def limit_statuses(db: Connection, settings: Settings, viewer: Caller | None) ->
         if limit.per == "group":
             continue
         agents = list(settings.agents) if limit.per == "agent" and not tenant else [""]
-        for agent in agents:
-            found.append(_status(db, limit, ledger.Payer("", tenant, caller, agent, agent, "")))
+        callers = {caller}
+        if everyone and limit.per == "caller":
+            callers.update(ledger.callers(db, tenant, since=window(limit, clock.now())[0]))
+        for agent, name in itertools.product(agents, sorted(callers)):
+            found.append(_status(db, limit, ledger.Payer("", tenant, name, agent, agent, "")))
     return found
 
 
@@ -87,6 +95,8 @@ def add_usage(db: Connection, used: Usage, *, agent: str, model: str, caller: Ca
     if at is not None and not 0 <= at <= clock.now() + _DAY:
         raise InvalidInput("at must lie between 1970 and today. Give the time when the spend happened.")
     agent = check_label("An agent's name", agent)
-    payer = ledger.Payer(_OUTSIDE_RUNS, caller.tenant or "", caller.id, agent, agent, "")
+    # The ledger adds up the charges of one account, so each payer needs their own.
+    account = _OUTSIDE_RUNS + hashlib.sha256(repr((caller.tenant, caller.id, agent)).encode()).hexdigest()[:32]
+    payer = ledger.Payer(account, caller.tenant or "", caller.id, agent, agent, "")
     slot = ledger.slot_of(clock.now() if at is None else at)
     ledger.post(db, payer, ledger.Charge(slot, check_label("A model's name", model), "", amount))

@@ -265,6 +265,12 @@ def rows(
         yield Payer("", *row[:5]), Charge(row[5], row[6], row[7], Tally(*row[8:]))
 
 
+def callers(db: Connection, tenant: str, since: int) -> list[str]:
+    """Return the ids of a tenant's callers who have been charged since that time."""
+    query = "SELECT DISTINCT caller FROM ledger WHERE tenant = ? AND slot >= ?"
+    return [caller for (caller,) in db.execute(query, (tenant, since))]
+
+
 def _account(cap: Cap) -> tuple[str, int, int]:
     return name_of(cap.scope), cap.until, cap.since
 

@@ -89,6 +89,11 @@ class Records(Generic[V]):
         rows = db.execute(f"SELECT value FROM records WHERE {where} ORDER BY key DESC LIMIT ?", (*values, limit))
         return [self._decode(value) for (value,) in rows]
 
+    def parents(self, db: Connection, tenant: str) -> list[str]:
+        """Return each `parent` that a value of this tenant has, in order."""
+        query = "SELECT DISTINCT parent FROM records WHERE kind = ? AND tenant = ? ORDER BY parent"
+        return [parent for (parent,) in db.execute(query, (self.kind, tenant))]
+
     def due(self, db: Connection, now: float, limit: int = 1000) -> list[V]:
         """Return the values that are due, longest due first. One that only a newer Backstay can read is skipped."""
         query = "SELECT value FROM records WHERE kind = ? AND due <= ? ORDER BY due LIMIT ? OFFSET ?"

@@ -198,17 +198,30 @@ class AsyncLearningService(Service):
 
     @access("admin", "roll skills back")
     async def rollback(
-        self, skill: str, to: int | str | None = None, *, by: Who = None, tenant: str | None = None
+        self,
+        skill: str,
+        to: int | str | None = None,
+        *,
+        replaces: str | None = None,
+        by: Who = None,
+        tenant: str | None = None,
     ) -> Version:
-        """Restore a version byte for byte, by its `number` or its `version`. By default it is the previous one."""
+        """Restore a version byte for byte. By default it is the previous one.
+
+        An integer is a version's `number`, and a string its name. `replaces` is as for `skills.save`.
+        """
         engine = await self._settled_engine()
         who = acting(self._viewer, by).id
         location = await locate_skill(engine, skill, self._tenant(tenant), writer=self._viewer)
         old = await engine.store.write(lambda db: proposals.notice(db, location))
 
         def write(db: Connection) -> Version:
-            number, content = versions.rollback_target(versions.history(db, location), to)
-            reason = f"Back to number {number}." if number else "Back to before it was written."
+            versions.check_unchanged(location, old, replaces)
+            past = versions.history(db, location)
+            number, content = versions.rollback_target(past, to)
+            reason = (
+                f"Back to version {past[number - 1].version.version}." if content else "Back to having no such skill."
+            )
             versions.write(db, location, old, content, Version(location.name, "rollback", reason, by=who))
             proposals.notice(db, location)
             return versions.log(db, location, None if location.path else location.tenant)[0]

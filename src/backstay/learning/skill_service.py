@@ -9,10 +9,10 @@ from typing import TypeAlias
 from backstay.agents.feature import catalog_of
 from backstay.core.agent import Agent
 from backstay.core.caller import Caller
-from backstay.core.errors import InvalidInput, NotAllowed, NotFound, RunConflict
+from backstay.core.errors import InvalidInput, NotAllowed, NotFound
 from backstay.core.names import nearest
 from backstay.engine import inputs
-from backstay.engine.access import full_id, has_role
+from backstay.engine.access import full_id, has_role, require_role
 from backstay.engine.engine import Engine
 from backstay.engine.service import Service, access, acting
 from backstay.engine.settings import Settings
@@ -31,8 +31,16 @@ class AsyncSkillService(Service):
     """Only the host may give `tenant`. Through `as_caller` it is the caller's, and a change takes an admin."""
 
     @access("viewer")
-    async def list(self, *, tenant: str | None = None) -> builtins.list[SkillInfo]:
-        """Return the skills in folders and the tenant's stored skills, by name."""
+    async def list(self, *, removed: bool = False, tenant: str | None = None) -> builtins.list[SkillInfo]:
+        """Return the skills in folders and the tenant's stored skills, by name.
+
+        With `removed`, return the last text of each stored skill that was removed instead. That takes an admin.
+        """
+        if removed:
+            require_role(self._viewer, "admin", "see removed skills")
+            return [
+                self._info(each) for each in await self._read(lambda db: versions.removed(db, self._tenant(tenant)))
+            ]
         found = await _all_skills(await self._engine(), self._tenant(tenant))
         return [self._info(skill) for _, skill in sorted(found.items())]
 
@@ -50,7 +58,7 @@ class AsyncSkillService(Service):
     ) -> SkillInfo:
         """Store a whole SKILL.md as a new version, and return the skill.
 
-        With `replaces`, raise `RunConflict` unless that is still the skill's digest.
+        With `replaces`, raise `RunConflict` unless that is still the skill's digest. For a new skill it is "".
         """
         location = SkillLocation(full_id(name, None), self._tenant(tenant))
         who = acting(self._viewer, by).id
@@ -62,10 +70,7 @@ class AsyncSkillService(Service):
         def write(db: Connection) -> Skill:
             old = proposals.notice(db, location)
             new = skill.content
-            if replaces is not None and replaces != (location.parse(old).digest if old else ""):
-                raise RunConflict(
-                    f"The skill {location.name!r} was edited meanwhile. Load it again, and redo your change."
-                )
+            versions.check_unchanged(location, old, replaces)
             if old is None and len(STORED.newest(db, location.tenant)) >= discovery.MAX_SKILLS:
                 raise InvalidInput(f"There are {discovery.MAX_SKILLS:,} skills, which is the limit. Remove one first.")
             if old is None or new != old:

@@ -125,12 +125,42 @@ def rollback_target(past: Sequence[VersionRecord], to: int | str | None) -> tupl
         if number == 0 and past[0].version.trigger in BY_HAND:
             raise InvalidInput(f"The skill {name!r} is at its first version. To go to a later one, name it.")
     else:
-        named = [n for n, each in enumerate(past, 1) if str(to).strip() in (str(n), each.version.version or n)]
-        if not (number := max(named, default=0)):
-            raise NotFound(f"The skill {name!r} has no version {to!r:.40}. `backstay skills log` lists them.")
+        number = _number_of(past, to)
     if (content := past[number - 1].content if number else None) == now:
         raise InvalidInput(f"The skill {name!r} has that text already. Name another version.")
     return number, content
+
+
+def _number_of(past: Sequence[VersionRecord], to: int | str) -> int:
+    """Return a version's place in the history. An integer is that place, and a string is only ever a name."""
+    if isinstance(to, str):
+        matches = [n for n, each in enumerate(past, 1) if each.content and each.version.version == to.strip()]
+    elif type(to) is int:
+        matches = [to] if 1 <= to <= len(past) else []
+    else:
+        raise InvalidInput(f"{to!r:.40} names no version. Give its name as a string, or its number as an integer.")
+    if not matches:
+        which = f"named {to!r:.40}" if isinstance(to, str) else f"with the number {to}"
+        raise NotFound(
+            f"The skill {past[-1].location.name!r} has no version {which}. `backstay skills log` lists them."
+        )
+    return matches[-1]
+
+
+def check_unchanged(location: SkillLocation, content: bytes | None, replaces: str | None) -> None:
+    """Raise `RunConflict` if `replaces` is given, and is not the digest of the content. With no content that is ""."""
+    if replaces is None or replaces == (location.parse(content).digest if content else ""):
+        return
+    if not replaces:
+        raise RunConflict(f"There is a skill named {location.name!r} already. Choose another name.")
+    raise _edit_conflict(location.name)
+
+
+def removed(db: Connection, tenant: str) -> list[Skill]:
+    """Return the last content of each stored skill that was removed, by name."""
+    gone = (name for name in VERSIONS.parents(db, tenant) if STORED.get(db, tenant, name) is None)
+    pasts = {name: [each.content for each in history(db, SkillLocation(name, tenant)) if each.content] for name in gone}
+    return [parse(contents[-1], name) for name, contents in pasts.items() if contents]
 
 
 def without_origin(version: Version) -> Version:

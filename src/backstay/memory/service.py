@@ -8,7 +8,7 @@ from typing import TypeAlias
 import msgspec
 
 from backstay.core.caller import Caller, caller_of
-from backstay.core.errors import InvalidInput, NotAllowed, NotFound
+from backstay.core.errors import InvalidInput, NotAllowed, NotFound, RunConflict
 from backstay.core.names import check_label, new_id
 from backstay.engine import inputs
 from backstay.engine.access import full_id
@@ -40,15 +40,28 @@ class AsyncMemoryService(Service):
         source: str | int | None = None,
         speaker: str | None = None,
         at: date | float | str | None = None,
+        replaces: str | Item | None = None,
     ) -> str:
-        """Keep a fact, and return its id. Items of one `source` are neighbours, in the order they were added."""
+        """Keep a fact, and return its id. Items of one `source` are neighbours, in the order they were added.
+
+        The item that it `replaces` is forgotten in the same write. If that is gone already, raise `RunConflict`.
+        """
         if not (text := inputs.text("A memory", text)).strip() or len(text) > MAX_ITEM:
             raise InvalidInput(f"A memory has 1 to {MAX_ITEM:,} characters. Add a long text in parts, with one source.")
         source = None if source is None else check_label("A source", str(source) if type(source) is int else source)
         speaker = None if speaker in (None, "") else check_label("A speaker", speaker)
         when = datetime.fromtimestamp(clock.now(), UTC) if at is None else dates.moment(at)
         item = Item(new_id("mem"), text, self._scope(scope), "fact", when, source, speaker)
-        await self._write(lambda db: ranker.put(db, item), locks=[memories.lock_name(item.scope)])
+
+        def write(db: Connection) -> None:
+            if replaces is not None:
+                try:
+                    memories.remove(db, self._find(db, replaces).id)
+                except NotFound:
+                    raise RunConflict("That fact was changed or forgotten meanwhile, so nothing was saved.") from None
+            ranker.put(db, item)
+
+        await self._write(write, locks=[memories.lock_name(item.scope)] if replaces is None else None)
         return item.id
 
     @access("viewer")

@@ -78,6 +78,16 @@ class Memory:
     def __iter__(self) -> Iterator[Tool]:
         return iter(self._tools)
 
+    def fact_scope(self, agent: str) -> str | None:
+        """Return the `agent` of the caller's scope from which this agent recalls facts, or None if there is none.
+
+        :meta private:
+        """
+        is_read = self.recall_tokens > 0 or any(each.name == "search_memory" for each in self._tools)
+        if not is_read or "fact" not in self.kinds or "caller" not in self.per:
+            return None
+        return agent if "agent" in self.per else ""
+
     def _search_scope(self, run: RunInfo) -> SearchScope:
         caller = run.caller.id if "caller" in self.per else ""
         agent = run.agent if "agent" in self.per else ""

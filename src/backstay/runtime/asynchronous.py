@@ -769,6 +769,7 @@ class AsyncRuntime(Service):
         thread: str | None = None,
         agent: str | None = None,
         status: Status | str | None = None,
+        search: str = "",
         reason: str | None = None,
         since: date | None = None,
         until: date | None = None,
@@ -782,11 +783,12 @@ class AsyncRuntime(Service):
         """Return runs, newest first. For the next page, give the last id as `before`.
 
         A subagent's runs are listed only under their `parent`. With `everyone`, here and in `threads` and `usage`,
-        an admin's view covers their whole tenant. `since` and `until` bound when a run started.
+        an admin's view covers their whole tenant. `since` and `until` bound when a run started. `search` keeps the
+        runs with all its words at the start of their prompt, or in the name of their agent or caller.
         """
         engine = await self._engine()
         whose = acting_or_none(self._viewer, caller)
-        sift = RunFilter.checked(since, until, reason)
+        sift = RunFilter.checked(since, until, reason, search)
         where = {"thread": thread, "parent": parent, "before": before, "agent": agent, "status": status, "group": group}
         return await self._read(
             lambda db: listings.runs_of(db, engine, self._viewer, whose, limit, everyone, sift, **where)
@@ -872,11 +874,15 @@ class AsyncRuntime(Service):
         )
 
     @access("viewer")
-    async def limits(self) -> list[LimitStatus]:
-        """Return the spend limits that bind this view's caller, with what is used of each."""
+    async def limits(self, *, everyone: bool = False) -> list[LimitStatus]:
+        """Return the spend limits that bind this view's caller, with what is used of each.
+
+        With `everyone`, an admin also gets the limits per caller of everyone in their tenant who has spent under them.
+        """
+        whole_tenant = listings.covers_tenant(self._viewer, everyone)
         engine = await self._engine()
         options = self._opener.settings
-        return await engine.store.read(lambda db: spend.limit_statuses(db, options, self._viewer))
+        return await engine.store.read(lambda db: spend.limit_statuses(db, options, self._viewer, whole_tenant))
 
     @access("host")
     async def add_usage(

@@ -5,6 +5,7 @@ One transaction submits a tick's run and moves the schedule on, so each tick mak
 
 import builtins
 import functools
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -45,6 +46,7 @@ class Schedule:
     """A schedule at one moment.
 
     `next_at` is None once it is done, or while it is paused. `runs(group=schedule.group)` lists its runs.
+    `digest` changes whenever the schedule is edited.
     """
 
     id: str
@@ -61,6 +63,7 @@ class Schedule:
     group: str
     message: str
     thread: str | None = None
+    digest: str = ""
 
 
 class AsyncScheduleService(Service):
@@ -81,11 +84,15 @@ class AsyncScheduleService(Service):
         context: Any = None,
         budget: Budget | None = None,
         missed: Missed = "once",
+        replaces: str | None = None,
     ) -> Schedule:
         """Start the agent on a cron expression, or once `at` a time. A known `id` replaces that schedule.
 
         Given again unchanged, a schedule keeps its state, so this may be called each time a program starts.
         Each run gets a new thread, unless `thread` names one for them all. It is made if it does not exist.
+
+        With `replaces` it is an edit, which leaves a paused schedule paused. It raises `RunConflict` unless that is
+        still the schedule's digest.
         """
         engine = await self._engine()
         who = acting(self._viewer, caller)
@@ -118,6 +125,8 @@ class AsyncScheduleService(Service):
             old = _find_record(db, name)
             tenant = who.tenant or ""
             now = clock.now()
+            if replaces is not None:
+                self._check_edit(old, wanted, replaces)
             if old and self._viewer and not old.asked.caller.is_same(who):
                 raise RunConflict(f"The id {name!r} is taken. Choose another, or leave it out.")
             refusal = revocations.refusal(db, who)
@@ -133,8 +142,12 @@ class AsyncScheduleService(Service):
             if self._viewer and not old and len(SCHEDULES.newest(db, tenant, parent=who.id)) >= MAX_EACH:
                 raise InvalidInput(f"A caller has at most {MAX_EACH} schedules. Remove one.")
             if wanted.at is not None and wanted.at < clock.calendar() - ticks.LATE:
-                raise InvalidInput(f"{_local_time(wanted.at, tz)} has passed. Check the time and its zone.")
+                raise InvalidInput(
+                    f"{_local_time(wanted.at, tz):%Y-%m-%d %H:%M} in {tz} has passed. Choose a later time."
+                )
             due = _next_tick(wanted, now) if wanted.at is None else clock.time_at(wanted.at)
+            if old and replaces is not None and not refusal:
+                return _put(db, wanted, due=due, paused=old.paused, last_run=old.last_run)
             return _put(db, wanted, due=due, paused=bool(refusal), outdated=bool(refusal), message=refusal or "")
 
         return _view(await engine.store.write(write))
@@ -181,6 +194,17 @@ class AsyncScheduleService(Service):
     async def remove(self, id: str | Schedule) -> None:
         """Remove a schedule. The runs that it has started go on."""
         await self._change(id, lambda db, record: SCHEDULES.remove(db, record.asked.caller.tenant or "", record.id))
+
+    def _check_edit(self, old: ScheduleRecord | None, wanted: ScheduleRecord, replaces: str) -> None:
+        if old is None or not may_see(self._viewer, old.asked.caller):
+            raise RunConflict("The schedule was removed meanwhile, so nothing was saved.")
+        if self._viewer and not self._viewer.is_same(old.asked.caller):
+            raise NotAllowed(f"Its runs act for {old.asked.caller.id}, so only they may edit it. You can pause it.")
+        if replaces != _digest(old):
+            raise RunConflict("The schedule was changed meanwhile, so nothing was saved. Start from what it is now.")
+        loses_context = old.asked.context != "null" and wanted.asked.context == "null"
+        if self._viewer and (old.asked.budget or loses_context):
+            raise NotAllowed("This schedule has a budget or a context that an edit would lose. Ask whoever made it.")
 
     async def _change(self, id: str | Schedule, write: Callable[[Connection, ScheduleRecord], T]) -> T:
         return await self._write(lambda db: write(db, self._find(db, id)))
@@ -249,6 +273,12 @@ def _definition(record: ScheduleRecord) -> tuple[object, ...]:
     return what, record.cron, record.at, record.tz, record.missed, record.thread
 
 
+def _digest(record: ScheduleRecord) -> str:
+    """Return a hash of what a person can edit. It leaves out the context, which they may not be allowed to see."""
+    edited = (record.asked.agent, record.prompt, record.cron, record.at, record.tz, record.missed, record.thread)
+    return hashlib.sha256(msgspec.json.encode(edited)).hexdigest()[:32]
+
+
 def _checked_timing(cron: object, at: object, tz: str, *, seconds: bool) -> tuple[str | None, float | None]:
     """Return the cron expression and the single time, of which exactly one is None."""
     if (cron is None) == (at is None):
@@ -305,6 +335,7 @@ def _view(record: ScheduleRecord) -> Schedule:
         group=record.asked.group or "",
         message=record.message,
         thread=record.thread,
+        digest=_digest(record),
     )
 
 

@@ -8,13 +8,13 @@ from urllib.parse import quote
 from fastapi import Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from backstay import Caller, Scope, Usage
+from backstay import Caller, InvalidInput, Scope, Usage
 from backstay.inputs import MAX_HITS, SESSION_SECONDS
 from backstay.memory import Item
 from backstay.server.dependencies import Id, State, View
 from backstay.server.errors import not_signed_in
 from backstay.server.middleware import cookie_name
-from backstay.server.routing import Page, Paging, RequestBody, Routes, json_response
+from backstay.server.routing import Name, Page, Paging, RequestBody, Routes, json_response
 from backstay.server.state import Limits
 from backstay.types import LimitStatus
 
@@ -23,7 +23,7 @@ route = Routes("account")
 
 @dataclass(frozen=True)
 class Me:
-    """`can` has `run`, `approve` and `administer`. With `session`, the caller can sign out."""
+    """`can` has `run`, `approve`, `administer` and `manage_users`. With `session`, the caller can sign out."""
 
     id: str
     tenant: str | None
@@ -38,8 +38,11 @@ class SignIn(RequestBody):
 
 
 class NewMemory(RequestBody):
+    """`agent` is one of the `fact_scopes` of an agent. The item that it `replaces` is forgotten."""
+
     text: str
     agent: str = ""
+    replaces: Name | None = None
 
 
 @route("GET /health")
@@ -91,9 +94,9 @@ async def get_usage(
 
 
 @route("GET /limits")
-async def list_limits(rt: View, page: Paging) -> Page[LimitStatus]:
-    """List the spend limits that bind the caller, with what is used of each."""
-    return page.within(await rt.limits())
+async def list_limits(rt: View, page: Paging, everyone: bool = False) -> Page[LimitStatus]:
+    """List the spend limits that bind the caller, or each caller of an admin's tenant, with what is used of each."""
+    return page.within(await rt.limits(everyone=everyone))
 
 
 @route("GET /memory")
@@ -113,7 +116,13 @@ async def list_memory(request: Request, rt: View, page: Paging, q: str = "", age
 
 @route("POST /memory", 201)
 async def add_memory(request: Request, rt: View, body: NewMemory) -> dict[str, str]:
-    return {"id": await rt.memory.add(body.text, scope=Scope(caller=request.state.caller.id, agent=body.agent))}
+    """Keep a fact about the caller. It is refused if no agent would recall it."""
+    rt.require_role("member", "add to memory")
+    if not any(body.agent in each.fact_scopes for each in await rt.agents.list()):
+        why = f"{body.agent!r:.80} is no agent with a memory of its own" if body.agent else "no agents share a memory"
+        raise InvalidInput(f"The fact would never be recalled: {why}. Choose an agent that has a memory.")
+    scope = Scope(caller=request.state.caller.id, agent=body.agent)
+    return {"id": await rt.memory.add(body.text, scope=scope, replaces=body.replaces)}
 
 
 @route("DELETE /memory/{item}")
@@ -124,6 +133,7 @@ async def forget(rt: View, item: Id) -> None:
 def _me(state: State, caller: Caller, *, session: bool) -> Me:
     view = state.runtime.as_caller(caller)
     can = {"run": view.has_role("member"), "approve": view.has_role("approver"), "administer": view.has_role("admin")}
+    can["manage_users"] = can["administer"] and state.authenticate is None
     return Me(id=caller.id, tenant=caller.tenant, roles=[*caller.roles], can=can, session=session, limits=state.limits)
 
 

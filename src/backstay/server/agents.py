@@ -6,14 +6,17 @@ from fastapi import Request
 
 from backstay.schedules import Schedule
 from backstay.server.dependencies import Id, State, View
-from backstay.server.routing import Name, NewBudget, Page, Paging, RequestBody, Routes
-from backstay.types import AgentInfo, Choices, Missed, Mode
+from backstay.server.routing import Count, Name, NewBudget, Page, Paging, RequestBody, Routes
+from backstay.types import AgentChange, AgentInfo, Choices, Missed, Mode
 
 route = Routes("agents")
 
 
 class NewAgent(RequestBody):
-    """`model`, `tools` and `skills` are names out of the catalog."""
+    """`model`, `tools` and `skills` are names out of the catalog.
+
+    With `replaces`, it is saved only if that is still the agent's version. For a new agent that is 0.
+    """
 
     instructions: str = ""
     model: Name | None = None
@@ -22,10 +25,15 @@ class NewAgent(RequestBody):
     approval: Mode = "declared"
     budget: NewBudget | None = None
     description: str = ""
+    memory: bool = False
+    replaces: Count | None = None
 
 
 class NewSchedule(RequestBody):
-    """Give either `cron` or `at`. A known `id` replaces that schedule."""
+    """Give either `cron` or `at`. A known `id` replaces that schedule.
+
+    With `replaces` it is an edit, which is saved only if that is still the schedule's digest.
+    """
 
     agent: Name
     prompt: str
@@ -36,16 +44,23 @@ class NewSchedule(RequestBody):
     thread: Name | None = None
     missed: Missed = "once"
     context: Any = None
+    replaces: Name | None = None
 
 
 @route("GET /agents")
-async def list_agents(rt: View, page: Paging) -> Page[AgentInfo]:
-    return page.within(await rt.agents.list())
+async def list_agents(rt: View, page: Paging, removed: bool = False) -> Page[AgentInfo]:
+    return page.within(await rt.agents.list(removed=removed))
 
 
 @route("GET /agents/{agent}")
 async def get_agent(rt: View, agent: Id) -> AgentInfo:
     return await rt.agents.get(agent)
+
+
+@route("GET /agents/{agent}/versions")
+async def list_agent_versions(rt: View, agent: Id, page: Paging) -> Page[AgentChange]:
+    """List a stored agent's history, newest first. A removed agent still has one."""
+    return page.within(await rt.agents.history(agent))
 
 
 @route("PUT /agents/{agent}")

@@ -24,6 +24,7 @@ from backstay.server import (
     rendering,
     runs,
     threads,
+    users,
     waits,
     web,
 )
@@ -42,6 +43,7 @@ _ROUTES = (
     operations.route,
     rendering.route,
     live.route,
+    users.route,
 )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, Strict
 
 from backstay.learning import Outcome, Proposal, SkillInfo, Version
 from backstay.server.dependencies import Id, View
@@ -18,16 +18,23 @@ class Feedback(RequestBody):
 
 
 class SkillText(RequestBody):
-    """`text` is a whole SKILL.md. With `replaces`, it is saved only if that is still the skill's digest."""
+    """`text` is a whole SKILL.md. With `replaces`, it is saved only if that is still the skill's digest.
+
+    For a new skill, the digest is "".
+    """
 
     text: str
-    replaces: Name | None = None
+    replaces: str | None = None
 
 
 class Rollback(RequestBody):
-    """`to` is a version's number or name. By default it is the one before the current."""
+    """`to` is a version's `number` if it is an integer, and its name if it is a string.
 
-    to: Count | Name | None = None
+    By default it is the one before the current. `replaces` is as when a skill is saved.
+    """
+
+    to: Annotated[Count, Strict()] | Name | None = None
+    replaces: str | None = None
 
 
 class Rejection(RequestBody):
@@ -45,8 +52,8 @@ async def get_feedback(rt: View, run: Id) -> Outcome:
 
 
 @route("GET /skills")
-async def list_skills(rt: View, page: Paging) -> Page[SkillInfo]:
-    return page.within(await rt.skills.list())
+async def list_skills(rt: View, page: Paging, removed: bool = False) -> Page[SkillInfo]:
+    return page.within(await rt.skills.list(removed=removed))
 
 
 @route("GET /skills/{skill}")
@@ -72,7 +79,7 @@ async def list_versions(rt: View, skill: Id, page: Paging) -> Page[Version]:
 
 @route("POST /skills/{skill}/rollback")
 async def roll_back(rt: View, skill: Id, body: Rollback | None = None) -> Version:
-    return await rt.learning.rollback(skill, body.to if body else None)
+    return await rt.learning.rollback(skill, **dict(body or Rollback()))
 
 
 @route("GET /proposals")

@@ -78,11 +78,13 @@ class _Topics:
             "approvals": lambda: rt.approvals(limit=MAX_PAGE),
             "memory": lambda: rt.memory.list(limit=MAX_PAGE),
             "proposals": lambda: rt.learning.proposals(limit=_NEWEST),
+            "queue": self._queue,
             "runs": self._runs,
             "schedules": rt.schedules.list,
             "skills": rt.skills.list,
             "spend": self._spend,
             "threads": lambda: rt.threads(limit=_NEWEST),
+            "users": rt.users.list,
         }
         if topic not in lists:
             choices = nearest(topic, lists) or f" Use {', '.join(lists)}, thread:ID or run:ID."
@@ -91,6 +93,13 @@ class _Topics:
 
     async def _thread(self, id: str) -> object:
         return await self._rt.thread(id), await list_runs(self._rt, PageRequest(_NEWEST, None), thread=id)
+
+    async def _queue(self) -> object:
+        """Return the queue's health without its times, which change at every look."""
+        health = await self._rt.operations.health()
+        waiting = [(each.agent, each.depth, each.oldest_seconds // 60) for each in health.queues]
+        counts = (health.runs, health.held, health.busy_workers, health.approvals, health.results)
+        return waiting, counts, health.outcomes, health.interrupted
 
     async def _runs(self) -> object:
         newest = await list_runs(self._rt, PageRequest(_NEWEST, None), everyone=self._everyone)

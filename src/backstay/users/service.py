@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias, TypeVar
 
 from backstay.core.caller import Caller, caller_of
-from backstay.core.errors import InvalidInput, NotFound
+from backstay.core.errors import InvalidInput, NotAllowed, NotFound, RunConflict
 from backstay.core.messages import Value
 from backstay.core.names import SEPARATOR, nearest
 from backstay.engine import inputs, revocations
@@ -42,7 +42,11 @@ _USERS, _SECRETS = Records("user", Caller), Records("secret", Secret)
 
 
 class AsyncUserService(Service):
-    """A user is a `Caller`, known by name and tenant. Only the host may call these methods."""
+    """A user is a `Caller`, known by name and tenant.
+
+    Through `as_caller`, an admin may list, save, link and revoke the users of their own tenant. They cannot give
+    anyone, or sign anyone in with, a role of the host's that they lack themselves.
+    """
 
     @access("host", "manage users")
     async def add(self, name: str, *, tenant: str | None = None, roles: Iterable[str] | None = None) -> str:
@@ -56,36 +60,70 @@ class AsyncUserService(Service):
         def write(change: JournalWrite) -> str:
             db = change.db
             old = _USERS.get(db, tenant or "", name)
-            if old and roles is not None and set(old.roles) - set(user.roles):
-                _pause_schedules(db, user, "Its user has lost a role that it runs with. Make it again.")
             if roles is not None or old is None:
-                _USERS.put(db, tenant or "", name, user)
-                revocations.set_roles(change, old, user)
+                _set_roles(change, old, user)
             return _issue(db, user, "token")
 
         return await self._change(write)
 
-    @access("host", "manage users")
+    @access("admin", "manage users")
+    async def save(
+        self, name: str, roles: Iterable[str], *, replaces: Iterable[str] | None = None, tenant: str | None = None
+    ) -> Caller:
+        """Add a user without a token, or change their roles, and return them.
+
+        With `replaces`, raise `RunConflict` unless those are still their roles. For a new user it is empty.
+        """
+        user = _checked_user(name, self._tenant(tenant) or None, roles)
+        expected = None if replaces is None else set(inputs.listed(replaces))
+
+        def write(change: JournalWrite) -> Caller:
+            old = _find(change.db, name, user.tenant) if expected else _USERS.get(change.db, user.tenant or "", name)
+            held = set(old.roles if old else ())
+            self._check_admin(change.db, set(user.roles) - held)
+            self._check_not_self(user, "change your own roles")
+            if old and expected == set():
+                raise RunConflict(f"There is a user named {name!r} already. Choose another name.")
+            if expected not in (None, held):
+                raise RunConflict(f"The roles of {name!r} were changed meanwhile, so nothing was saved.")
+            _set_roles(change, old, user)
+            return user
+
+        return await self._change(write)
+
+    @access("admin", "manage users")
     async def link(self, name: str, *, tenant: str | None = None) -> str:
         """Return a code that signs one browser in at `/v1/sign-in?code=`, once and within a day."""
-        return await self._write(lambda db: _issue(db, _find(db, name, tenant), "link"))
+        tenant = self._tenant(tenant) or None
 
-    @access("host", "manage users")
+        def write(db: Connection) -> str:
+            user = _find(db, name, tenant)
+            self._check_admin(db, user.roles)
+            return _issue(db, user, "link")
+
+        return await self._write(write)
+
+    @access("admin", "manage users")
     async def list(self) -> builtins.list[Caller]:
-        """Return the users of every tenant, oldest first."""
-        return (await self._read(_USERS.newest))[::-1]
+        """Return the users of every tenant, or of an admin's own, oldest first."""
+        tenant = self._tenant(None) if self._viewer else None
+        return (await self._read(lambda db: _USERS.newest(db, tenant)))[::-1]
 
-    @access("host", "manage users")
+    @access("admin", "manage users")
     async def revoke(self, name: str, *, tenant: str | None = None) -> None:
         """Remove a user, with all their tokens, links and browser sessions. Their threads stay.
 
         Their unfinished runs are cancelled, their grants ended and their schedules paused. Nothing runs for them until
         they are added again.
         """
+        tenant = self._tenant(tenant) or None
 
         def write(change: JournalWrite) -> None:
             db = change.db
-            _pause_schedules(db, user := _find(db, name, tenant), "Its user was revoked.")
+            user = _find(db, name, tenant)
+            self._check_admin(db, ())
+            self._check_not_self(user, "remove yourself")
+            _pause_schedules(db, user, "Its user was revoked.")
             for secret in _SECRETS.newest(db, "", parent=_key(user)):
                 _SECRETS.remove(db, "", secret.digest)
             _USERS.remove(db, tenant or "", name)
@@ -132,6 +170,18 @@ class AsyncUserService(Service):
         """End a session."""
         await self._write(lambda db: _SECRETS.remove(db, "", _digest(session)))
 
+    def _check_admin(self, db: Connection, given: Iterable[str]) -> None:
+        """Refuse an admin who has just lost the role, or who would hand out a role of the host's that they lack."""
+        if viewer := self._viewer:
+            revocations.check(db, viewer)
+            if lacking := sorted(set(given) - {*ROLES, *viewer.roles}):
+                raise NotAllowed(f"That would give access to the role {lacking[0]!r}. Ask an admin who has it.")
+
+    def _check_not_self(self, user: Caller, action: str) -> None:
+        """Refuse a change to the viewer's own account, so that a tenant always keeps an admin."""
+        if self._viewer and self._viewer.is_same(user):
+            raise NotAllowed(f"You cannot {action}. Ask another admin.")
+
     async def _change(self, work: Callable[[JournalWrite], T]) -> T:
         """Make one write, and have the runs that it cancels driven to their end. Return the result of `work`."""
         engine = await self._engine()
@@ -151,6 +201,7 @@ class UserService(BlockingService):
     """`AsyncUserService` without `await`."""
 
     add = blocking(AsyncUserService.add)
+    save = blocking(AsyncUserService.save)
     link = blocking(AsyncUserService.link)
     list = blocking(AsyncUserService.list)
     revoke = blocking(AsyncUserService.revoke)
@@ -173,6 +224,13 @@ def _find(db: Connection, name: str, tenant: str | None) -> Caller:
         return user
     where = f"in tenant {tenant!r}" if tenant else "without a tenant"
     raise NotFound(f"There is no user {name!r} {where}. `backstay users list` shows them.")
+
+
+def _set_roles(change: JournalWrite, old: Caller | None, user: Caller) -> None:
+    if old and set(old.roles) - set(user.roles):
+        _pause_schedules(change.db, user, "Its user has lost a role that it runs with. Make it again.")
+    _USERS.put(change.db, user.tenant or "", user.id, user)
+    revocations.set_roles(change, old, user)
 
 
 def _pause_schedules(db: Connection, user: Caller, why: str) -> None:

@@ -1,6 +1,7 @@
 """The commands under `backstay skills`."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from backstay.learning import SkillInfo, Version
 
 Name = Annotated[str, argument("A skill's name.")]
-VersionName = Annotated[str | None, argument("A version, such as 1.2, or its number in the log.")]
+VersionName = Annotated[str | None, argument("A version's name, such as 1.2, or its number in the log, such as @3.")]
 Tenant = Annotated[str | None, option("NAME", "Include this tenant's stored skills, and not the host's.")]
 
 
@@ -74,7 +75,7 @@ def log(common: Common, name: Name, tenant: Tenant = None) -> None:
         return
     rows = (
         (
-            f"{each.number}*" if each.current else each.number,
+            f"@{each.number}*" if each.current else f"@{each.number}",
             each.version or "-",
             format_time(each.at),
             each.trigger,
@@ -154,8 +155,14 @@ def review(
 def rollback(common: Common, decider: Decider, name: Name, version: VersionName = None, tenant: Tenant = None) -> None:
     """Restore a version byte for byte; by default the one before today's."""
     with _open_idle(common) as rt:
-        done = rt.learning.rollback(name, version, by=decider.caller(), tenant=tenant)
+        done = rt.learning.rollback(name, _name_or_number(version), by=decider.caller(), tenant=tenant)
     common.print_result(done, f"{name} is at {done.version} again." if done.text else f"{name} is removed.")
+
+
+def _name_or_number(given: str | None) -> int | str | None:
+    """Return the number in "@3". Anything else is a name, even "3"."""
+    number = re.fullmatch(r"\s*@([0-9]{1,9})\s*", given or "")
+    return int(number[1]) if number else given and given.strip()
 
 
 def _pass_rate(version: "Version") -> str:
@@ -182,6 +189,6 @@ def _open_idle(common: Common) -> contextlib.AbstractContextManager[Runtime]:
 def _find_version(log: "list[Version]", which: str | None) -> "Version":
     """Return the version with that name or number or, if none is given, the newest."""
     for each in log:
-        if which is None or which.strip() in (str(each.number), each.version):
+        if _name_or_number(which) in (None, each.number, each.version):
             return each
     raise NotFound(f"The skill {log[0].skill!r} has no version {which!r:.40}. `backstay skills log` lists them.")
