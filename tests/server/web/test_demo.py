@@ -21,6 +21,8 @@ TOUR = [
     (None, "cannot be edited here", None),
     ("agents/front-desk", "Budget of a run", None),
     ("schedules", "0 9 * * 1", None),
+    ("queue", "How runs have ended", None),
+    ("users", "The people who can sign in", None),
 ]
 UNLABELLED = """() => [...document.querySelectorAll("a, button, input, select, textarea")]
     .filter((each) => each.checkVisibility() && !each.ariaLabel && !each.labels?.length)
@@ -110,14 +112,13 @@ def test_an_accepted_proposal_changes_the_agent_and_a_rollback_changes_it_back(p
     expect(reply()).to_contain_text("tracking link")
 
     page.visit("skills/order-status")
-    press(page.locator(".row", has_text="Version 1.1"), "Roll back")
+    press(page.locator(".row", has_text="Version 1.1").last, "Roll back")
     confirm(page, "Roll back")
     expect(page.locator(".prose")).not_to_contain_text("delivery date")
     expect(reply()).to_contain_text("tomorrow")
 
 
 def test_a_skill_and_an_agent_are_made_with_no_code_used_edited_and_deleted(page):
-    page.expected.append("422")
     page.visit("skills")
     press(page, "New skill")
     page.get_by_label("SKILL.md").fill("---\nname: greet\ndescription: Say hello.\n---\nBow first.\n")
@@ -158,7 +159,7 @@ def test_a_skill_and_an_agent_are_made_with_no_code_used_edited_and_deleted(page
     expect(page.get_by_text("Version 2. A run keeps")).to_be_visible()
     press(page, "Delete")
     confirm(page, "Delete")
-    expect(page.locator(".row .title a")).to_have_text(["assistant", "front-desk"])
+    expect(page.locator(".row .title a:visible")).to_have_text(["assistant", "front-desk"])
     page.visit("skills/greet")
     press(page, "Edit")
     page.get_by_label("SKILL.md").fill("---\nname: greet\ndescription: Say hello.\n---\nWave.\n")

@@ -1,7 +1,8 @@
 // The /v1 API. URLs are relative to the page, so the app works under any prefix.
 import { parse } from "./format.js";
+import { refusalMessage } from "./refusals.js";
 
-/** "changed" follows each write, "link" says if the server answers; also "signed-out" and "renamed". */
+/** "changed" follows each write, "link" says if the server answers; also "address", "signed-out" and "renamed". */
 export const news = new EventTarget();
 export const tell = (type, detail) => news.dispatchEvent(new CustomEvent(type, { detail }));
 
@@ -33,7 +34,7 @@ async function request(method, address, body) {
   tell("link", true);
   if (status === 401 && me.id !== undefined) tell("signed-out");
   const takesToken = response.headers.has("WWW-Authenticate");
-  if (!ok) throw Object.assign(new Error(answer?.message ?? `The server answered ${status}.`), { status, takesToken });
+  if (!ok) throw Object.assign(new Error(refusalMessage(status, answer)), { status, takesToken, answer });
   if (method !== "GET") tell("changed");
   return answer;
 }
@@ -43,6 +44,13 @@ export const post = (route, body = {}) => request("POST", url(route), body);
 export const put = (route, body) => request("PUT", url(route), body);
 export const patch = (route, body) => request("PATCH", url(route), body);
 export const remove = (route) => request("DELETE", url(route));
+
+/** The answer to a request, or null if what it asks about does not exist. */
+export const orMissing = (answer) =>
+  answer.catch((error) => {
+    if (error.status !== 404) throw error;
+    return null;
+  });
 
 export function upload(name, blob) {
   const most = me.limits.upload;

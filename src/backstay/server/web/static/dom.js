@@ -40,6 +40,7 @@ const ICONS = {
   menu: "M4 7h16M4 12h16M4 17h16",
   out: "M10 4H5v16h5M10 12h10M16 8l4 4-4 4",
   plus: "M12 5v14M5 12h14",
+  queue: "M4 6h16M4 12h11M4 18h6M17 15l3 3-3 3",
   redo: "M15 5l5 5-5 5M20 10H9a5 5 0 0 0 0 10h3",
   rewind: "M12 6l-8 6 8 6zM20 6l-8 6 8 6z",
   runs: "M3 12h4l3-7 4 14 3-7h4",
@@ -52,6 +53,7 @@ const ICONS = {
   trash: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13",
   undo: "M9 5l-5 5 5 5M4 10h11a5 5 0 0 1 0 10h-3",
   up: "M4 10h4v10H4zM8 10l4-7c2 0 2.5 1.5 2 4l-.5 2H20l-2 11H8",
+  users: "M9 4a3.5 3.5 0 1 0 0 7 3.5 3.5 0 0 0 0-7M3 20c0-4 2.5-6 6-6s6 2 6 6M16 4.5a3.5 3.5 0 0 1 0 6M18 14.5c2 1 3 2.5 3 5.5",
   warning: "M12 4l9 16H3zM12 10v4M12 17v.1",
 };
 

@@ -2,19 +2,22 @@
 import { get, me, news, patch, path, remove, tell } from "./api.js";
 import { h, icon } from "./dom.js";
 import { words } from "./format.js";
+import { paged, searchBox } from "./lists.js";
 import { watch } from "./live.js";
-import { dialog, field, iconButton, paged, searchBox } from "./ui.js";
+import { dialog, field, iconButton } from "./ui.js";
+import { mayDiscard } from "./unsaved.js";
 
 const PLACES = ["approvals", "runs", "spend", "memory", "skills", "agents", "schedules"];
 
 export function shell(main) {
   let q = "";
+  const places = [...PLACES, me.can.administer && "queue", me.can.manage_users && "users"].filter(Boolean);
   const pending = h("span.badge.warn");
   const threads = paged(
     (cursor) => get("/threads", { q, cursor }),
     threadLine,
     () => h("p.hint", q ? "No thread matches." : "Your conversations will be listed here."),
-    h("ul.threads"),
+    { list: h("ul.threads") },
   );
   const link = (href, symbol, ...label) => marked(h("a.place", { href }, icon(symbol), label));
   const side = h(
@@ -24,15 +27,15 @@ export function shell(main) {
       "nav",
       { "aria-label": "Pages" },
       link("#/chat", "plus", "New chat"),
-      PLACES.map((name) => link(`#/${name}`, name, h("span.grow", words(name)), name === "approvals" && pending)),
+      places.map((name) => link(`#/${name}`, name, h("span.grow", words(name)), name === "approvals" && pending)),
     ),
-    searchBox("Search threads", (text) => ((q = text), threads.reload())),
+    searchBox("Search threads", (text) => ((q = text), threads.restart())),
     h("nav.history", { "aria-label": "Threads" }, threads),
     h(
       "footer",
       h(".grow", h(".clip", me.id), h("small.clip", [me.tenant, ...me.roles].filter(Boolean).join(" · "))),
       iconButton("Switch between light and dark", "theme", switchTheme),
-      me.session && iconButton("Sign out", "out", async () => (await remove("/session"), location.reload())),
+      me.session && iconButton("Sign out", "out", signOut),
     ),
   );
 
@@ -44,7 +47,7 @@ export function shell(main) {
   );
   const node = h(
     ".shell",
-    { onkeydown: ({ key }) => key === "Escape" && setOpen(false) },
+    { onkeydown: closeOnEscape },
     h("button.skip", { onclick: () => main.focus() }, "Skip to the page"),
     h(".topbar", menu, h("strong", "Backstay")),
     side,
@@ -54,6 +57,11 @@ export function shell(main) {
   const setOpen = (open) => (menu.ariaExpanded = String(node.classList.toggle("open", open)));
   setOpen(false);
 
+  function closeOnEscape({ key }) {
+    if (key !== "Escape" || menu.ariaExpanded !== "true") return;
+    setOpen(false);
+    menu.focus();
+  }
   async function countPending() {
     const found = await get("/approvals", { limit: 20 });
     pending.textContent = found.next ? "20+" : found.items.length || "";
@@ -62,9 +70,20 @@ export function shell(main) {
   watch("approvals", forever, countPending);
   watch("threads", forever, threads.reload);
   news.addEventListener("link", ({ detail: up }) => (offline.hidden = up));
-  side.addEventListener("click", ({ target }) => target.closest("a") && setOpen(false));
-  addEventListener("hashchange", () => side.querySelectorAll("a").forEach(marked));
+  side.addEventListener("click", ({ target }) => {
+    if (!target.closest("a") || menu.ariaExpanded !== "true") return;
+    setOpen(false);
+    main.focus(); // The link is now hidden, and may lead to the page that is already on show.
+  });
+  news.addEventListener("address", () => side.querySelectorAll("a").forEach(marked));
   return node;
+}
+
+async function signOut() {
+  if (!(await mayDiscard())) return;
+  await remove("/session");
+  document.body.replaceChildren(); // so that the browser does not ask again
+  location.reload();
 }
 
 function marked(link) {

@@ -1,6 +1,8 @@
 // The controls and states that the pages share.
 import { fill, h, icon } from "./dom.js";
+import { focusMark, returnFocus } from "./focus.js";
 import { words } from "./format.js";
+import { hasUnsaved, markSaved, mayDiscard } from "./unsaved.js";
 
 const TONES = {
   good: "completed done approved accepted answered active",
@@ -74,40 +76,75 @@ export function select(attributes, choices) {
   );
 }
 
-export function searchBox(label, search) {
-  let timer;
-  const oninput = ({ target }) => {
-    clearTimeout(timer);
-    timer = setTimeout(() => search(target.value.trim()), 200);
-  };
-  return h("input", { type: "search", placeholder: label, "aria-label": label, oninput });
+/** A reason not to save a form. The focus goes to its `control`, and its `details` are shown below it. */
+export class FormError extends Error {
+  constructor(message, { control, details } = {}) {
+    super(message);
+    this.control = control;
+    this.details = details;
+  }
 }
 
 /** A form that keeps what was typed when `submit(data)` fails, and shows the reason above its `buttons`. */
 export function form(content, buttons, submit) {
   const problem = h("p.notice.bad", { role: "alert" });
-  const send = ({ target }) => (fill(problem), submit(new FormData(target)));
-  return h(
-    "form.stack",
-    { onsubmit: guarded(send, (error) => fill(problem, error.message)) },
-    content,
-    problem,
-    h(".actions", buttons),
-  );
+  const details = h(".stack");
+  async function send() {
+    fill(problem);
+    fill(details);
+    node.querySelector("[aria-invalid]")?.removeAttribute("aria-invalid");
+    await submit(new FormData(node));
+    markSaved(node);
+  }
+  function explain(error) {
+    fill(problem, error.message);
+    fill(details, error.details);
+    if (error.control) {
+      error.control.ariaInvalid = "true";
+      error.control.closest(".field").after(problem);
+      error.control.focus();
+    } else details.before(problem);
+    problem.scrollIntoView({ block: "nearest" });
+  }
+  const node = h("form.stack", { onsubmit: guarded(send, explain) }, content, problem, details, h(".actions", buttons));
+  markSaved(node);
+  return node;
 }
 
 /** A modal dialog. With `confirm` it is a form, which closes once `submit` has succeeded. */
 export function dialog(title, content, { confirm, submit, kind = "primary", wide = false } = {}) {
-  const close = () => node.close();
-  const buttons = [button(confirm ? "Cancel" : "Close", close), confirm && h(`button.${kind}`, confirm)];
-  const body = form(content, buttons, async (data) => (await submit(data), close()));
+  const opener = focusMark();
+  async function dismiss() {
+    if (await mayDiscard(node)) node.close();
+  }
+  // A browser lets a page refuse only every other "cancel", so Escape is caught before it becomes one.
+  function askFirst(event) {
+    if (!hasUnsaved(node)) return;
+    event.preventDefault();
+    dismiss();
+  }
+  async function submitAndClose(data) {
+    await submit(data);
+    node.close();
+  }
+  const buttons = [button(confirm ? "Cancel" : "Close", dismiss), confirm && h(`button.${kind}`, confirm)];
+  const body = form(content, buttons, submitAndClose);
   const node = h(
     wide ? "dialog.wide" : "dialog",
-    { "aria-label": title, onclose: () => node.remove() },
+    {
+      "aria-label": title,
+      oncancel: askFirst,
+      onkeydown: (event) => event.key === "Escape" && askFirst(event),
+      onclose() {
+        node.remove();
+        if (document.activeElement === document.body) returnFocus(opener);
+      },
+    },
     h("h2", title),
     body,
   );
   document.body.append(node);
+  markSaved(body); // again, since less counts as a change in a dialog
   node.showModal();
   return node;
 }
@@ -146,47 +183,16 @@ export function failure(error, retry) {
 /** A line of a list: what it is, a line of facts about it, and what goes at its end. */
 export const row = (title, about, ...end) => h("li.row", h(".grow", h(".title", title), about), h(".actions", end));
 
-/** A list that fetches a page at a time. `load(cursor)` gives `{items, next}`, and `.reload()` starts again. */
-export function paged(load, render, whenEmpty, list = h("ul.list")) {
-  const node = h(".stack", loading());
-  let [latest, drawn] = [0, ""];
-  async function show(cursor) {
-    const turn = ++latest;
-    try {
-      const { items, next } = await load(cursor);
-      const key = JSON.stringify([cursor, items, next]);
-      // A row that is replaced loses its focus, and a press that has begun.
-      if (turn !== latest || (items.length && key === drawn)) return;
-      drawn = key;
-      fill(list, cursor ? [...list.children] : [], items.map(render));
-      fill(node, list.children.length ? list : whenEmpty(), next && button("Show more", () => show(next), "quiet"));
-    } catch (error) {
-      if (turn !== latest) return;
-      drawn = "";
-      fill(
-        node,
-        cursor && list,
-        failure(error, () => show(cursor)),
-      );
-    }
-  }
-  node.reload = () => show();
-  show();
-  return node;
-}
-
-export const WHOSE = [
-  ["", "Everyone's"],
-  ["mine", "Mine"],
-];
-
-/** Selects that keep their values in the address, so a filtered page can be reloaded and shared. */
-export const filters = (query, choices) =>
-  Object.entries(choices).map(([name, options]) => {
-    const onchange = ({ target }) =>
-      (location.hash = `${location.hash.split("?")[0]}?${new URLSearchParams({ ...query, [name]: target.value, by: name })}`);
-    return select(
-      { "aria-label": words(name), "data-focus": query.by === name, value: query[name], onchange },
-      options,
+/** A table with these column titles. Each row is a list of cells. */
+export function table(titles, rows) {
+  const line = (tag, cells) =>
+    h(
+      "tr",
+      cells.map((cell) => h(tag, cell)),
     );
-  });
+  const body = h(
+    "tbody",
+    rows.map((cells) => line("td", cells)),
+  );
+  return h(".scrolls.table", { tabindex: 0 }, h("table", h("thead", line("th", titles)), body));
+}

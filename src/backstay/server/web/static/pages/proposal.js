@@ -3,6 +3,7 @@ import { all, get, path, post } from "../api.js";
 import { code, diff } from "../code.js";
 import { h } from "../dom.js";
 import { count, number, usd, when, words } from "../format.js";
+import { liveView } from "../lists.js";
 import { badge, button, dialog, facts, field, fold, notice, page, section, stats, toast } from "../ui.js";
 
 export const TRIGGERS = {
@@ -12,9 +13,17 @@ export const TRIGGERS = {
   better: "From a better run",
 };
 
-export default async function proposal({ id, reload }) {
+export default function proposal({ id, signal }) {
   const route = path`/proposals/${id}`;
-  const found = await get(route);
+  return liveView(
+    ["proposals"],
+    signal,
+    () => get(route),
+    (found) => review(found, route),
+  );
+}
+
+function review(found, route) {
   const { skill, status, verdict, results, confidence } = found;
   async function decide(verb, body) {
     const decided = await post(`${route}/${verb}`, body);
@@ -22,7 +31,6 @@ export default async function proposal({ id, reload }) {
     toast(
       `${words(decided.status)}. ${others.length ? `${count(others.length, "proposal")} left to review.` : "Nothing is left to review."}`,
     );
-    reload();
   }
   const reject = () =>
     dialog(
@@ -42,7 +50,7 @@ export default async function proposal({ id, reload }) {
     fold(
       h("span", each.summary),
       each.detail && code(each.detail),
-      facts(...each.runs.map((run) => h("a", { href: path`#/runs/${run}` }, run))),
+      facts(...each.runs.map((run, index) => h("a", { href: path`#/runs/${run}` }, `Run ${index + 1}`))),
     );
   return page(
     `A change to ${skill || "the skills"}`,

@@ -1,11 +1,28 @@
 // The skills, the proposals about them, and one skill with its history.
-import { all, get, me, path, post, put, remove } from "../api.js";
+import { all, get, me, orMissing, path, post, put, remove } from "../api.js";
 import { code, diff } from "../code.js";
 import { h } from "../dom.js";
 import { count, when, words } from "../format.js";
+import { liveView, paged } from "../lists.js";
+import { watch } from "../live.js";
 import { markdown } from "../markdown.js";
-import { badge, button, dialog, empty, facts, field, fold, notice, page, paged, row, section, toast } from "../ui.js";
+import {
+  badge,
+  button,
+  dialog,
+  empty,
+  facts,
+  field,
+  fold,
+  FormError,
+  notice,
+  page,
+  row,
+  section,
+  toast,
+} from "../ui.js";
 import { TRIGGERS } from "./proposal.js";
+import { schedulesOf } from "./schedules.js";
 
 const BLANK = `---
 name: my-skill
@@ -20,35 +37,49 @@ description: What it does, and when to use it.
 
 ## Verification
 `;
+const FRONTMATTER = /^\uFEFF?\s*---\r?\n[^]*?\n---[^\n]*\n?/;
+const link = ({ name }) => h("a", { href: path`#/skills/${name}` }, name);
 
 export default async function skills(at) {
-  if (at.id) return skill(at);
-  const [found, waiting] = await Promise.all([
-    all("/skills"),
-    me.can.administer && all("/proposals", { status: "waiting" }),
-  ]);
-  const line = ({ name, description, version, path: folder }) =>
-    row(
-      h("a", { href: path`#/skills/${name}` }, name),
-      h("p.muted.clamp", description),
-      version && badge("", `v${version}`),
-      badge("", folder ? "In a folder" : "Stored"),
-    );
-  const none = () => h("p.muted", "None yet. With learning switched on, corrections and failures lead to proposals.");
-  return page(
-    "Skills",
-    "Pages that an agent reads before a task. Every version is kept.",
-    me.can.administer && button("New skill", () => edit(null), "primary", "plus"),
-    waiting?.length > 0 && section("To review", h("ul.list", waiting.map(proposalLine))),
+  if (at.id) return oneSkill(at);
+  const admin = me.can.administer;
+  const load = () =>
+    Promise.all([
+      all("/skills"),
+      admin ? all("/proposals", { status: "waiting" }) : [],
+      admin ? all("/skills", { removed: true }) : [],
+    ]);
+  const deletedLine = (skill) => row(link(skill), h("p.muted.clamp", skill.description));
+  const draw = ([found, waiting, deleted]) => [
+    waiting.length > 0 && section("To review", h("ul.list", waiting.map(proposalLine))),
     found.length
       ? section("All skills", h("ul.list", found.map(line)))
       : empty("skills", "No skills yet", "An admin can write one here, or the host can point to a folder of them."),
-    waiting &&
-      fold(
-        "All proposals",
-        paged((cursor) => get("/proposals", { cursor }), proposalLine, none),
-      ),
+    deleted.length > 0 && fold("Deleted skills", h("ul.list", deleted.map(deletedLine))),
+  ];
+  return page(
+    "Skills",
+    "Pages that an agent reads before a task. Every version is kept.",
+    admin && button("New skill", () => edit(null), "primary", "plus"),
+    await liveView(admin ? ["skills", "proposals"] : ["skills"], at.signal, load, draw),
+    admin && allProposals(at.signal),
   );
+}
+
+function line(skill) {
+  return row(
+    link(skill),
+    h("p.muted.clamp", skill.description),
+    skill.version && badge("", `Version ${skill.version}`),
+    badge("", skill.path ? "In a folder" : "Stored"),
+  );
+}
+
+function allProposals(signal) {
+  const none = () => h("p.muted", "None yet. With learning switched on, corrections and failures lead to proposals.");
+  const list = paged((cursor) => get("/proposals", { cursor }), proposalLine, none);
+  watch("proposals", signal, list.reload);
+  return fold("All proposals", list);
 }
 
 function proposalLine({ id, skill, diagnosis, reason, trigger, status, created_at: at }) {
@@ -60,90 +91,151 @@ function proposalLine({ id, skill, diagnosis, reason, trigger, status, created_a
   );
 }
 
-async function skill({ id, reload }) {
+function oneSkill({ id, signal }) {
   const route = path`/skills/${id}`;
-  const found = await get(route);
-  const versions = me.can.administer && (await all(`${route}/versions`));
-  const drop = () =>
-    dialog(`Delete ${id}?`, h("p", "Agents no longer load it. Its history is kept."), {
-      confirm: "Delete",
-      kind: "danger",
-      submit: async () => (await remove(route), (location.hash = "#/skills")),
-    });
-  const name = (version) => (version.version ? `Version ${version.version}` : `Change ${version.number}`);
-  const rollBack = (version) =>
-    dialog(
-      `Roll back to ${name(version).toLowerCase()}?`,
-      [h("p.muted", "The skill becomes this text again, byte for byte."), code(version.text)],
-      {
-        confirm: "Roll back",
-        wide: true,
-        submit: async () => (await post(`${route}/rollback`, { to: version.number }), toast("Rolled back."), reload()),
-      },
+  async function load() {
+    const versions = me.can.administer ? await all(`${route}/versions`) : [];
+    const isDeleted = versions[0]?.text === "";
+    return { versions, skill: isDeleted ? null : await get(route) };
+  }
+  function draw({ versions, skill }) {
+    const entry = (version) => versionLine(version, skill);
+    const history = versions.length > 0 && section("History", h("ul.list.tall", versions.map(entry)));
+    if (!skill) return page(id, "This skill was deleted. Roll back to a version to bring it back.", [], history);
+    const about = facts(
+      skill.version && `Version ${skill.version}`,
+      skill.path ? "In a folder" : "Stored",
+      skill.allowed_tools && `May use ${skill.allowed_tools.join(", ") || "no tool"}`,
     );
-  const entry = (version) =>
-    row(
-      [
-        name(version),
-        " ",
-        version.current && badge("active", "Current"),
-        " ",
-        version.verdict && badge(version.verdict, `Gate: ${version.verdict}`),
+    return page(
+      id,
+      skill.description,
+      skill.editable && [
+        button("Edit", () => edit(skill), "plain", "edit"),
+        button("Delete", () => confirmDelete(skill), "plain", "trash"),
       ],
-      [
-        version.reason && h("p", version.reason),
-        facts(
-          TRIGGERS[version.trigger] ?? words(version.trigger),
-          version.by && `by ${version.by}`,
-          when(version.at),
-          version.scored > 0 && `passed ${version.passed} of ${count(version.scored, "scored run")}`,
-          version.proposal && h("a", { href: path`#/proposals/${version.proposal}` }, "Proposal"),
-        ),
-        version.dropped &&
-          notice("warn", "Runs have gone significantly worse with this version than with the one before."),
-        version.diff && fold("What changed", diff(version.diff)),
-      ],
-      me.can.administer &&
-        !version.current &&
-        version.text &&
-        button("Roll back", () => rollBack(version), "quiet", "undo"),
+      h(".card", about, markdown(skill.text.replace(FRONTMATTER, "")), fold("Source", code(skill.text))),
+      history,
     );
-  const body = found.text.replace(/^\uFEFF?\s*---\r?\n[^]*?\n---[^\n]*\n?/, "");
-  return page(
-    id,
-    found.description,
-    me.can.administer &&
-      found.editable && [
-        button("Edit", () => edit(found, reload), "plain", "edit"),
-        button("Delete", drop, "plain", "trash"),
-      ],
-    h(
-      ".card",
+  }
+  return liveView(["skills"], signal, load, draw);
+}
+
+/** `skill` is what the skill is now, or null if it was deleted. */
+function versionLine(version, skill) {
+  // Only the host may change a skill in a folder, as every tenant loads it.
+  const mayRollBack = version.text && version.digest !== skill?.digest && !(skill?.path && me.tenant);
+  return row(
+    [
+      version.text ? `Version ${version.version}` : "Deleted",
+      " ",
+      version.current && skill && badge("active", "Current"),
+      " ",
+      version.verdict && badge(version.verdict, `Gate: ${version.verdict}`),
+    ],
+    [
+      version.reason && h("p", version.reason),
       facts(
-        found.version && `Version ${found.version}`,
-        found.path ? "In a folder" : "Stored",
-        found.allowed_tools && `May use ${found.allowed_tools.join(", ") || "no tool"}`,
+        TRIGGERS[version.trigger] ?? words(version.trigger),
+        version.by && `by ${version.by}`,
+        when(version.at),
+        version.scored > 0 && `passed ${version.passed} of ${count(version.scored, "scored run")}`,
+        version.proposal && h("a", { href: path`#/proposals/${version.proposal}` }, "Proposal"),
       ),
-      markdown(body),
-      fold("Source", code(found.text)),
-    ),
-    versions?.length > 0 && section("History", h("ul.list.tall", versions.map(entry))),
+      version.dropped &&
+        notice("warn", "Runs have gone significantly worse with this version than with the one before."),
+      version.diff && fold("What changed", diff(version.diff)),
+    ],
+    mayRollBack && button("Roll back", () => confirmRollback(version, skill), "quiet", "undo"),
   );
 }
 
-function edit(found, onSaved) {
-  const text = h("textarea.mono", { rows: 18, required: true, spellcheck: "false", value: found?.text ?? BLANK });
+function confirmRollback(version, skill) {
   async function submit() {
-    const name = found?.name ?? /^name:\s*["']?([^\s"']+)/m.exec(text.value)?.[1];
-    if (!name)
-      throw new Error("The skill has no name. Give it a line such as “name: refunds” between the two --- lines.");
-    if (!found && (await all("/skills")).some((each) => each.name === name))
-      throw new Error(`There is a skill named ${name} already. Choose another name.`);
-    // A textarea turns every line end into LF.
-    const content = found?.text.includes("\r\n") ? text.value.replaceAll("\n", "\r\n") : text.value;
-    await put(path`/skills/${name}`, { text: content, replaces: found?.digest });
-    if (found) onSaved();
-    else location.hash = path`#/skills/${name}`;
+    await post(path`/skills/${version.skill}/rollback`, { to: version.number, replaces: skill?.digest ?? "" });
+    toast(`${version.skill} is at version ${version.version} again.`);
   }
-  dialog(found ? `Edit ${found.name}` : "New skill", field("SKILL.md", text), { confirm: "Save", submit, wide: true });
+  const content = [h("p.muted", "The skill becomes this text again, byte for byte."), code(version.text)];
+  dialog(`Roll back to version ${version.version}?`, content, { confirm: "Roll back", wide: true, submit });
+}
+
+async function confirmDelete({ name }) {
+  const users = (await all("/agents")).filter((agent) => agent.skills.includes(name)).map((agent) => agent.name);
+  const content = [
+    h("p", "Its history is kept under “Deleted skills”, where you can bring it back."),
+    users.length
+      ? [
+          h("p", "These agents can load it, and will go on without it:"),
+          h(
+            "ul.changes",
+            users.map((each) => h("li", each)),
+          ),
+        ]
+      : h("p", "No agent uses it."),
+    await schedulesOf(users, "These schedules start those agents:"),
+  ];
+  async function submit() {
+    await orMissing(remove(path`/skills/${name}`));
+    toast(`Deleted ${name}.`);
+    location.hash = "#/skills";
+  }
+  dialog(`Delete ${name}?`, content, { confirm: "Delete", kind: "danger", submit });
+}
+
+function edit(skill) {
+  const text = h("textarea.mono", { rows: 18, required: true, spellcheck: "false", value: skill?.text ?? BLANK });
+  let base = skill;
+
+  async function submit() {
+    const name = skill?.name ?? nameIn(text);
+    try {
+      await put(path`/skills/${name}`, { text: text.value, replaces: base?.digest ?? "" });
+    } catch (error) {
+      throw skill && error.status === 409 ? await showNewest() : error;
+    }
+    toast(`Saved ${name}.`);
+    if (!skill) location.hash = path`#/skills/${name}`;
+  }
+
+  /** Returns the error that shows what others have saved. Having seen that, the person may save over it. */
+  async function showNewest() {
+    const versions = await all(path`/skills/${skill.name}/versions`);
+    const since = versions.slice(
+      0,
+      Math.max(
+        1,
+        versions.findIndex((each) => each.digest === base.digest),
+      ),
+    );
+    const who = [...new Set(since.map((each) => each.by || "Someone"))].join(" and ");
+    base = versions[0];
+    if (!base.text)
+      return new FormError(`${who} deleted this skill while you were editing. Save again to bring it back.`);
+    const message =
+      `${who} changed this skill while you were editing, so your text was not saved. ` +
+      "Add what you want of these changes to it. Saving again replaces their version.";
+    return new FormError(message, { details: since.reverse().map((each) => diff(each.diff)) });
+  }
+  dialog(skill ? `Edit ${skill.name}` : "New skill", field("SKILL.md", text), { confirm: "Save", submit, wide: true });
+}
+
+function nameIn(control) {
+  const stated = /^name:(.*)$/m.exec(FRONTMATTER.exec(control.value)?.[0] ?? "")?.[1] ?? "";
+  const name = stated
+    .replace(/\s#.*/, "")
+    .trim()
+    .replace(/^(["'])(.*)\1$/, "$2");
+  if (!name)
+    throw new FormError("The skill has no name. Give it a line such as “name: refunds” between two lines of ---.", {
+      control,
+    });
+  const standard = name
+    .normalize("NFKC")
+    .toLowerCase()
+    .match(/[\p{L}\p{N}]+/gu)
+    ?.join("-")
+    .slice(0, 64);
+  if (name === standard) return name;
+  const rule = "On the line “name:”, use up to 64 small letters, digits and single hyphens";
+  throw new FormError(`The name “${name}” cannot be used. ${rule}, as in “${standard ?? "refunds"}”.`, { control });
 }
