@@ -82,6 +82,7 @@ export function shell(main) {
 async function signOut() {
   if (!(await mayDiscard())) return;
   await remove("/session");
+  sessionStorage.clear(); // It holds unsent messages.
   document.body.replaceChildren(); // so that the browser does not ask again
   location.reload();
 }
