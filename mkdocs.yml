@@ -56,6 +56,7 @@ nav:
           - guides/events.md
           - guides/subagents.md
           - guides/handoffs.md
+          - guides/support.md
           - guides/workflows.md
       - Stay in control:
           - guides/approvals.md

@@ -74,33 +74,32 @@ def calls(tool, **arguments):
 
 
 def statuses(output):
-    return re.findall(r"(?m)^(?:Before|After|Undone): .*'status': '(\w+)'", output)
-
-
-def test_support_refunds_with_approval_and_undoes_it(run):
-    output = run("support")
-    assert statuses(output) == ["paid", "refunded", "paid"] and '+status: "refunded"' in output
-    assert "4242" not in output and "desk" not in output
+    return re.findall(r"(?m)^Orders: .*'lamp', 'status': '(\w+)'", output)
 
 
 async def test_support_takes_a_model(run_over_http):
     change = {"where": [{"column": "id", "value": 7}], "set": [{"column": "status", "value": "returned"}]}
-    output = await run_over_http([calls("db_update", table="orders", **change), chat("Sent back.")], "support")
-    assert statuses(output) == ["paid", "returned", "paid"] and "Agent: Sent back." in output
+    refund = [calls("transfer_to_billing"), calls("db_update", table="orders", **change)]
+    output = await run_over_http([*refund, chat("Not yet."), chat("Sent back.")], "support")
+    assert statuses(output) == ["returned"] and output.index("Billing: Not yet.") < output.index("Billing: Sent back.")
 
 
-def test_served_support_lets_only_staff_approve(tmp_path):
+def test_served_support_lets_only_the_manager_approve_and_only_the_carrier_resolve(tmp_path):
     with subprocess.Popen(command("support", "--serve", "0"), cwd=tmp_path, stdout=subprocess.PIPE) as server:
         try:
             at = json.loads(server.stdout.readline())
-            ann, staff = ({"authorization": f"Bearer {token}"} for token in at["tokens"].values())
+            ann, manager, carrier = ({"authorization": f"Bearer {token}"} for token in at["tokens"].values())
             with httpx.Client(base_url=at["api"], headers={"x-backstay-csrf": "1"}, timeout=60) as api:
-                asking = {"agent": "support", "prompt": "Refund order 7", "run_id": "r"}
+                asking = {"agent": "triage", "prompt": "My lamp came broken. Please refund order 7.", "run_id": "r"}
                 assert api.post("/runs", json=asking).status_code == 401
                 api.post("/runs", json=asking, headers=ann).raise_for_status()
                 (approval,) = api.get("/runs/r?wait=50", headers=ann).json()["approvals"]
                 path = f"/approvals/{approval['id']}/approve"
-                assert [api.post(path, json={}, headers=who).status_code for who in (ann, staff)] == [403, 200]
+                assert [api.post(path, json={}, headers=who).status_code for who in (ann, manager)] == [403, 200]
+                webhook = f"{at['url']}/carrier/claim-1"
+                assert api.post(webhook, json={"paid": True}, headers=ann).status_code == 401
+                assert api.post(webhook, json={"paid": "perhaps"}, headers=carrier).status_code == 422
+                assert api.post(webhook, json={"paid": True}, headers=carrier).json() == "kept"
             server.send_signal(signal.SIGINT)
             assert server.wait(60) == 0
         finally:
