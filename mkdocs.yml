@@ -94,6 +94,7 @@ nav:
       - Operate:
           - guides/store.md
           - guides/deploying.md
+          - guides/operating.md
   - Reference:
       - reference/index.md
       - Build an agent:
@@ -141,6 +142,7 @@ nav:
       - Operate:
           - reference/store.md
           - reference/deploying.md
+          - reference/operating.md
   - Python API:
       - reference/api/index.md
       - Modules:
@@ -169,6 +171,7 @@ nav:
           - reference/api/rt-agents.md
           - reference/api/rt-learning.md
           - reference/api/rt-memory.md
+          - reference/api/rt-operations.md
           - reference/api/rt-schedules.md
           - reference/api/rt-skills.md
           - reference/api/rt-uploads.md

@@ -12,6 +12,7 @@ from backstay.engine.approval_context import ApprovalContext
 from backstay.engine.spend import LimitStatus
 from backstay.engine.timeline import TimelineStep
 from backstay.engine.views import RunRequest, ThreadMessage
+from backstay.erasure.person import Erasure
 from backstay.guard import policy
 from backstay.operations.bulk import BulkResult
 from backstay.operations.health import AgentQueue, Health, InterruptionCount, ModelSpend, OutcomeCount
@@ -56,6 +57,7 @@ __all__ = [
     "Choices",
     "Content",
     "Drive",
+    "Erasure",
     "File",
     "Health",
     "IfBusy",

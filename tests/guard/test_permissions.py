@@ -200,6 +200,7 @@ NOT_ABOUT_OTHERS = {"has_role", "require_role", "limits", "service", "from_optio
 ONLY_SYNC = {"asynchronous", "submit"}
 TRIED_ELSEWHERE = {"memory", "agents", "schedules", "skills", "learning", "uploads"}  # in tests/server/test_walk.py
 TRIED_ELSEWHERE |= {"resolve", "waits"}  # in tests/waits
+TRIED_ELSEWHERE |= {"operations", "erase"}  # in tests/operations
 
 
 @pytest.mark.parametrize("kind", [Runtime, AsyncRuntime])

@@ -25,8 +25,11 @@ BODIES = {
     "POST /users": {"name": "zed"},
     "PATCH /users/{user}": {"roles": ["viewer"], "replaces": ["member"]},
     "POST /agui/{agent}": SAID,
+    "POST /erasures": {"caller": "nobody", "dry_run": True},
 }
 QUERY = {"path": "a.txt", "name": "b.txt", "code": "bst_wrong"}
+# No tenant may read tracebacks, and the other two hold ages, which change.
+FOR_OPERATORS = ("GET /status", "GET /metrics", "GET /tracebacks")
 SHARED = ("{agent}", "{skill}")
 
 
@@ -45,7 +48,7 @@ async def things(rt, boss, user, routes):
     await user("bob")  # A test signs him in, which must not change the list of users.
 
     async def look():
-        reads = [line for line in routes if line.startswith("GET") and line != "GET /sign-in"]
+        reads = [line for line in routes if line.startswith("GET") and line not in ("GET /sign-in", *FOR_OPERATORS)]
         answers = {line: await ask(boss, line, made) for line in reads}
         assert all(each.status_code == 200 for each in answers.values()), answers
         return {
@@ -114,6 +117,7 @@ async def test_a_viewer_changes_nothing_not_even_their_own(rt, routes, things):
     for line in routes:
         if "/session" not in line and line != "GET /sign-in":
             reads = line.startswith("GET") and not re.search("proposals|versions|users", line)
+            reads = reads and line not in FOR_OPERATORS
             answer = await ask(boss, line, things)
             assert answer.status_code == (200 if reads or line == "POST /markup" else 403), (line, answer.text)
 

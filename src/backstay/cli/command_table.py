@@ -102,11 +102,11 @@ def _evaluation() -> list[Command]:
     return [evaluation.eval]
 
 
-@_commands("status", "tracebacks")
+@_commands("status", "tracebacks", "erase")
 def _status() -> list[Command]:
     from backstay.cli.commands import operations
 
-    return [operations.status, operations.tracebacks]
+    return [operations.status, operations.tracebacks, operations.erase]
 
 
 @_commands("resume", "cancel", group="bulk", help="Resume or cancel many runs at once.")

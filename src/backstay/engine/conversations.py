@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from backstay.core.caller import Caller
@@ -69,6 +69,12 @@ async def delete(engine: Engine, viewer: Caller | None, thread: str) -> None:
     deleted = await engine.store.write(
         lambda db: transitions.delete(db, find_thread(db, thread, viewer), engine.store, engine.extensions.delete_hooks)
     )
+    await free(engine, deleted)
+    await engine.store.shrink()
+
+
+async def free(engine: Engine, deleted: Sequence[str]) -> None:
+    """Free what providers and features keep outside the store for threads that have been deleted."""
     for each in deleted:
         engine.feeds.drop(each)
         for provider in engine.settings.resources.values():
@@ -76,4 +82,3 @@ async def delete(engine: Engine, viewer: Caller | None, thread: str) -> None:
                 await Invocation(functools.partial(provider.delete_thread, each), is_async=False).result()
     for clean_up in engine.extensions.cleanup_hooks:
         await clean_up(deleted)
-    await engine.store.shrink()

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from backstay.core.agent import Agent
+from backstay.core.caller import Caller
 from backstay.core.model import Models
 from backstay.core.tool import Tool
 from backstay.journal import entries as e
 from backstay.journal.store import Connection
+from backstay.journal.threads import ThreadRecord
 from backstay.loop.protocols import RunSetup
 from backstay.loop.state import RunState, State
 
@@ -31,6 +33,23 @@ class StoredAgents(Protocol):
 
     def find_agent(self, key: str, db: Connection | None) -> Agent | None:
         """Return the agent of this version, or None if it cannot be had here."""
+
+
+@dataclass(frozen=True)
+class ErasedCaller:
+    """The person who is being erased, and the `alias` to put where their id cannot simply go.
+
+    A hook may add to `threads` the ids of threads to delete beside the person's own.
+    """
+
+    caller: Caller
+    alias: str
+    threads: list[str]
+
+    @property
+    def tenant(self) -> str:
+        """The person's tenant as it is stored."""
+        return self.caller.tenant or ""
 
 
 @dataclass
@@ -58,6 +77,11 @@ class Extensions:
     delete_hooks: list[Callable[[Connection, Sequence[str]], None]] = field(default_factory=list)
     # Each is given the ids of threads once they have been deleted, to free what is kept outside the store.
     cleanup_hooks: list[Callable[[Sequence[str]], Awaitable[None]]] = field(default_factory=list)
+    # Each erases what its feature keeps of a person, and returns how many things of each kind that was. It is called
+    # in the first and in the last write of an erasure, and a dry run rolls it back, so it changes only the store.
+    erase_hooks: list[Callable[[Connection, ErasedCaller], Mapping[str, int]]] = field(default_factory=list)
+    # Each says whether its feature still needs a thread that would otherwise expire.
+    keep_checks: list[Callable[[Connection, ThreadRecord], bool]] = field(default_factory=list)
     stored_agents: StoredAgents | None = None
     _components: dict[type, Any] = field(default_factory=dict)
     _closeable: dict[Hashable, Any] = field(default_factory=dict)

@@ -41,6 +41,11 @@ def set_roles(change: JournalWrite, old: Caller | None, user: Caller) -> None:
         _REVOKED.remove(change.db, user.tenant or "", user.id)
 
 
+def forget(db: Connection, user: Caller) -> None:
+    """Remove the record of a revocation, which has the user's id. Whoever comes with that id is then new."""
+    _REVOKED.remove(db, user.tenant or "", user.id)
+
+
 def refusal(db: Connection, caller: Caller) -> str | None:
     """Return why nothing may run for this caller with these roles, or None if it may."""
     if not caller.id:

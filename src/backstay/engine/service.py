@@ -100,6 +100,11 @@ class Service:
         engine = await self._opener.engine()
         return await engine.store.write(work, locks=locks)
 
+    def _in_own_tenant(self, given: Caller | str) -> Caller:
+        """Return the caller that is meant, without roles. Through a view, that is one of the viewer's tenant."""
+        caller = caller_of(given)
+        return Caller(caller.id, tenant=self._tenant(caller.tenant) or None)
+
     def _tenant(self, given: str | None) -> str:
         """Return the tenant to act in, or "" for none. The host may name any, and a caller only their own."""
         if self._viewer and given not in (None, self._viewer.tenant):

@@ -80,7 +80,7 @@ def submit(change: JournalWrite, new: Submission) -> RunRecord:
     db = change.db
     if known := runs.requested(db, new.run):
         known_run, fingerprint = known
-        if fingerprint != new.fingerprint:
+        if known_run and fingerprint != new.fingerprint:
             raise RunConflict(
                 f"Run {new.run!r} was started with another agent, prompt, context or caller. Use a new run_id."
             )

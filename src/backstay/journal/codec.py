@@ -78,7 +78,7 @@ def reader(fetch: Callable[[str], bytes]) -> Callable[[bytes, bytes | None], Ent
 def _decode(
     decoder: msgspec.json.Decoder[EntryBody], fetch: Callable[[str], bytes], body: bytes, references: bytes | None
 ) -> EntryBody:
-    body = body if body.startswith(b"{") else zlib.decompressobj(zdict=_COMMON).decompress(body)
+    body = unpacked(body)
     if references is None:
         return decoder.decode(body)
     tree = msgspec.json.decode(body)
@@ -90,6 +90,11 @@ def _decode(
         parent[last] = data.decode() if is_text else data
     whole: EntryBody = msgspec.convert(tree, decoder.type)
     return whole
+
+
+def unpacked(body: bytes) -> bytes:
+    """Return the JSON of a stored body, without the values that are in blobs."""
+    return body if body.startswith(b"{") else zlib.decompressobj(zdict=_COMMON).decompress(body)
 
 
 def _packed(body: bytes) -> bytes:

@@ -60,6 +60,12 @@ class Records(Generic[V]):
             self._lock(db, tenant, id, thread)
         return bool(rows)
 
+    def remove_under(self, db: Connection, tenant: str, parent: str) -> int:
+        """Remove the values that have this parent, and return how many there were."""
+        db.lock(None)
+        query = "DELETE FROM records WHERE kind = ? AND tenant = ? AND parent = ? RETURNING key"
+        return len(list(db.execute(query, (self.kind, tenant, parent))))
+
     def _lock(self, db: Connection, tenant: str, id: str, thread: str | None) -> None:
         """Lock a value that is being changed. Any write may read one that is no thread's, so that changes alone."""
         if thread is None:

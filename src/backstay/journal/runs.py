@@ -1,6 +1,8 @@
 """The index of runs, and of the ids under which they were asked for."""
 
-from collections.abc import Iterable
+import hashlib
+import json
+from collections.abc import Collection, Iterable
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -190,7 +192,7 @@ def requested(db: Connection, request: str) -> tuple[str, str] | None:
     """Return the run that took this request and the request's fingerprint, or None. It outlives the thread."""
     db.lock(request)
     row: tuple[str, str] | None = db.execute(
-        "SELECT run, fingerprint FROM requests WHERE id = ?", (request,)
+        "SELECT run, fingerprint FROM requests WHERE id IN (?, ?)", (request, _hidden(request))
     ).fetchone()
     return row
 
@@ -204,6 +206,17 @@ def first_of(db: Connection, thread: str) -> RunRecord | None:
     """Return a thread's first run, or None if it has none."""
     row = db.execute("SELECT record FROM runs WHERE thread = ? ORDER BY key LIMIT 1", (thread,)).fetchone()
     return decode(row[0]) if row else None
+
+
+def hide_requests(db: Connection, runs: Collection[str]) -> None:
+    """Keep only a hash of the id of each request that these runs took, so that repeating one still starts nothing."""
+    query = "DELETE FROM requests WHERE run IN (SELECT value FROM json_each(?)) RETURNING id"
+    hidden = [(_hidden(id),) for (id,) in list(db.execute(query, (json.dumps(list(runs)),)))]
+    db.executemany("INSERT INTO requests VALUES (?, '', '')", hidden)
+
+
+def _hidden(request: str) -> str:
+    return CHILD + hashlib.sha256(request.encode()).hexdigest()[:32]
 
 
 def first_title(db: Connection, thread: str) -> str:

@@ -105,6 +105,24 @@ class SqliteStore:
 
         await self._writer.submit(shrink, bare=True)
 
+    async def purge(self) -> None:
+        """Rewrite the file and empty its log, so that neither has a byte of what was deleted.
+
+        Deleting zeroes a row, but not the copies that earlier changes have left in the unused parts of pages.
+        """
+
+        def purge(db: SqliteConnection) -> None:
+            _retry_while_busy(db.execute, "VACUUM")
+            deadline = time.monotonic() + _READERS_PATIENCE_MS / 1000
+            while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                if time.monotonic() > deadline:
+                    raise StoreError(
+                        f"A long read of {self._path} keeps deleted data in its log. End it, and try again."
+                    )
+                time.sleep(0.005)
+
+        await self._writer.submit(purge, bare=True)
+
     async def check(self) -> None:
         def check(db: Connection) -> None:
             if (found := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":

@@ -120,7 +120,7 @@ def forks(db: Connection, source: str) -> list[ThreadRecord]:
 
 
 def detach(db: Connection, fork: ThreadRecord, first: Entry) -> None:
-    """Put what a fork's pointer stands for in its place. This is the only time that an entry is replaced."""
+    """Put what a fork's pointer stands for in its place."""
     db.execute("DELETE FROM entries WHERE thread = ? AND position = 1", (fork.key,))
     append(db, fork.key, [first])
     db.execute("UPDATE threads SET source = NULL WHERE key = ?", (fork.key,))
@@ -183,7 +183,26 @@ def set_owner(db: Connection, key: int, owner: str | None) -> None:
 
 def append(db: Connection, key: int, entries: Sequence[Entry]) -> None:
     """Store entries at their positions, with their large values as blobs."""
-    rows = []
+    rows = _encoded(db, key, entries)
+    known = db.prefetched.get("threads")
+    db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+    if rows:
+        _keep_prefetched(db, known, key, head=entries[-1].position)
+        db.note_new_entries()
+
+
+def rewrite(db: Connection, thread: ThreadRecord, entries: Sequence[Entry]) -> None:
+    """Replace the entries at these positions, for an erasure. Nothing of the old ones stays."""
+    rows = [(*stored, key, position) for key, position, _, _, *stored in _encoded(db, thread.key, entries)]
+    db.executemany("UPDATE entries SET body = ?, blobs = ?, crc = ? WHERE thread = ? AND position = ?", rows)
+    db.execute("DELETE FROM checkpoints WHERE thread = ?", (thread.key,))
+    references = db.execute("SELECT blobs FROM entries WHERE thread = ? AND blobs IS NOT NULL", (thread.key,))
+    _release_blobs(db, thread.key, keep={digest for (each,) in references for _, digest, _ in json.loads(each)})
+
+
+def _encoded(db: Connection, key: int, entries: Sequence[Entry]) -> list[tuple[Any, ...]]:
+    """Store the entries' blobs, and return their rows."""
+    rows: list[tuple[Any, ...]] = []
     for entry in entries:
         body, references, contents = codec.encode(entry.body)
         rows.append((key, entry.position, entry.at, entry.run, body, references, zlib.crc32(body)))
@@ -191,11 +210,16 @@ def append(db: Connection, key: int, entries: Sequence[Entry]) -> None:
             if not db.execute("SELECT 1 FROM blobs WHERE hash = ?", (digest,)).fetchone():
                 db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, codec.compress(data)))
             db.execute("INSERT INTO blob_uses VALUES (?, ?) ON CONFLICT DO NOTHING", (key, digest))
-    known = db.prefetched.get("threads")
-    db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
-    if rows:
-        _keep_prefetched(db, known, key, head=entries[-1].position)
-        db.note_new_entries()
+    return rows
+
+
+def _release_blobs(db: Connection, key: int, keep: Collection[str] = ()) -> None:
+    """End a thread's use of its blobs, and delete those that no other thread uses."""
+    db.lock(None)  # Another write could be about to use a blob that this one finds unused.
+    hashes = [each for (each,) in db.execute("SELECT hash FROM blob_uses WHERE thread = ?", (key,)) if each not in keep]
+    db.executemany("DELETE FROM blob_uses WHERE thread = ? AND hash = ?", [(key, each) for each in hashes])
+    unused = "NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = blobs.hash)"
+    db.executemany(f"DELETE FROM blobs WHERE hash = ? AND {unused}", [(each,) for each in hashes])
 
 
 def read(
@@ -266,11 +290,8 @@ def verify(db: Connection) -> None:
 
 def delete(db: Connection, thread: ThreadRecord) -> None:
     """Delete a thread with all that is stored about it. Its run ids stay in `requests`, and its spend in the ledger."""
-    db.lock(None)  # Another write could be about to use a blob that this one finds unused.
+    _release_blobs(db, thread.key)
     db.note_thread(thread.key, is_scheduled=True)
-    hashes = list(db.execute("DELETE FROM blob_uses WHERE thread = ? RETURNING hash", (thread.key,)))
-    unused = "NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = blobs.hash)"
-    db.executemany(f"DELETE FROM blobs WHERE hash = ? AND {unused}", hashes)
     for table in ("entries", "checkpoints"):
         db.execute(f"DELETE FROM {table} WHERE thread = ?", (thread.key,))
     for table in ("approvals", "targets", "waits"):

@@ -77,6 +77,20 @@ def keep(db: Connection, row: WaitRecord, result: CallResolved) -> None:
         _put(db, WaitRecord(row.tenant, row.key, "kept", "", "", 0, msgspec.json.encode([*kept, result]), expires))
 
 
+def all_kept(db: Connection) -> list[WaitRecord]:
+    """Return the rows of all the keys under which results are kept."""
+    return [WaitRecord(*row) for row in db.execute(f"SELECT {_COLUMNS} FROM waits WHERE expires IS NOT NULL")]
+
+
+def replace_kept(db: Connection, tenant: str, key: str, results: list[CallResolved]) -> None:
+    """Keep only these results under a key that has kept ones."""
+    row = lock(db, tenant, key)
+    if results:
+        _put(db, row._replace(result=msgspec.json.encode(results)))
+    else:
+        db.execute("DELETE FROM waits WHERE tenant = ? AND key = ?", (tenant, key))
+
+
 def settle(db: Connection, tenant: str, key: str, status: KeyStatus, thread: str, position: int) -> None:
     """Set a key's status, if the key is still that of the `CallDeferred` at this position."""
     db.lock(lock_name(tenant, key), table="waits")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from backstay.core.agent import Agent
 from backstay.engine.engine import Engine
-from backstay.engine.extensions import with_end_hook
+from backstay.engine.extensions import ErasedCaller, with_end_hook
 from backstay.engine.feature import Feature
 from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
@@ -35,6 +35,7 @@ def register(engine: Engine) -> None:
         extensions.keep(SkillDefaults, SkillDefaults).preload = True
     extensions.agent_checks.append(_check_scorer)
     extensions.setup_hooks.append(add_end_hook)
+    extensions.erase_hooks.append(_erase)
     extensions.get(UndoExtensions).request_hooks.append(_record_undo)
     if engine.settings.drive != "none":
         extensions.scans.append(score_and_learn)
@@ -45,6 +46,12 @@ def _check_scorer(agent: Agent) -> None:
         from backstay.evals.comparison import check_scorer
 
         check_scorer(agent.scorer)
+
+
+def _erase(db: Connection, erased: ErasedCaller) -> dict[str, int]:
+    from backstay.learning.erasure import erase_evidence
+
+    return erase_evidence(db, erased)
 
 
 def _record_undo(db: Connection, undone: Sequence[RunRecord], redo: bool) -> None:

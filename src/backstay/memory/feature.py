@@ -4,8 +4,9 @@ import dataclasses
 import functools
 
 from backstay.engine.engine import Engine
-from backstay.engine.extensions import with_end_hook
+from backstay.engine.extensions import ErasedCaller, with_end_hook
 from backstay.engine.feature import Feature
+from backstay.journal.store import Connection
 from backstay.loop.protocols import RunSetup
 from backstay.memory import memories
 from backstay.memory.backend import MemoryBackend
@@ -21,9 +22,14 @@ def register(engine: Engine) -> None:
     extensions.resources[MemoryAccess] = backend.access
     extensions.setup_hooks.append(functools.partial(_add_memory, backend))
     extensions.delete_hooks.append(memories.forget_runs)
+    extensions.erase_hooks.append(_erase)
     undo = extensions.get(UndoExtensions)
     undo.kinds["memory"] = ChangeKind(reverser=lambda: MemoryReverser(engine.store), needs_agent=lambda change: False)
     undo.rewind_hooks.append(functools.partial(memories.forget_runs, facts=False))
+
+
+def _erase(db: Connection, erased: ErasedCaller) -> dict[str, int]:
+    return {"memories": memories.forget_caller(db, erased.tenant, erased.caller.id)}
 
 
 def _add_memory(backend: MemoryBackend, setup: RunSetup) -> RunSetup:

@@ -135,6 +135,18 @@ def forget_runs(db: Connection, runs: Iterable[str], *, facts: bool = True) -> N
         _remove(db, tree if facts else f"{tree} AND kind != 'fact'", ids)
 
 
+def forget_caller(db: Connection, tenant: str, caller: str) -> int:
+    """Remove the items of a caller's scopes, those that they spoke, and those of their runs. Return how many."""
+    in_scopes = "scope >= ? AND scope < ?"  # The character after a newline ends the range.
+    removed = _remove(db, in_scopes, (f"{tenant}\n{caller}\n", f"{tenant}\n{caller}\v"))
+    spoken = f"{in_scopes} AND kind = 'fact' AND speaker = ?"  # In a conversation, a speaker may be "user".
+    removed += _remove(db, spoken, (f"{tenant}\n", f"{tenant}\v", caller))
+    removed += _remove(db, "run IN (SELECT id FROM runs WHERE tenant = ? AND caller = ?)", (tenant, caller))
+    if isinstance(db, sqlite3.Connection):  # Until its next merge, FTS5 keeps the hashes of deleted terms.
+        db.execute("INSERT INTO memory_terms (memory_terms) VALUES ('optimize')")
+    return len(removed)
+
+
 def rate(db: Connection, run: str, score: float | None) -> None:
     """Set the score of a run's episode, if it has one."""
     if (item := episode_of(db, run)) and item.episode:

@@ -4,7 +4,7 @@ from datetime import date
 from typing import TypedDict, Unpack
 
 from backstay.core.budget import Budget
-from backstay.core.caller import Caller, caller_of
+from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotAllowed
 from backstay.engine import inputs
 from backstay.engine.access import find_run, full_id, require_role
@@ -107,16 +107,13 @@ class AsyncOperationService(Service):
                 raise InvalidInput(f"To {verb} runs, status must be one of {', '.join(statuses)}, not {status!r:.40}.")
             statuses = (str(status),)
         given = filters.get("caller")
-        whose = None if given is None else self._in_own_tenant(caller_of(given))
+        whose = None if given is None else self._in_own_tenant(given)
         agent, group = (
             None if each is None else full_id(each, None) for each in (filters.get("agent"), filters.get("group"))
         )
         where = {"agent": agent, "group": group, "caller": whose or self._viewer, "everyone": whose is None}
         sift = RunFilter.checked(filters.get("since"), filters.get("until"), filters.get("reason"))
         return RunSelection(statuses, sift, where, inputs.whole_number("limit", limit, 1))
-
-    def _in_own_tenant(self, caller: Caller) -> Caller:
-        return Caller(caller.id, tenant=self._tenant(caller.tenant) or None)
 
 
 class OperationService(BlockingService):

@@ -73,6 +73,7 @@ from backstay.engine.views import (
     thread_view,
 )
 from backstay.engine.wait_views import KeyedWait, listed_waits
+from backstay.erasure.person import Erasure, erase
 from backstay.events import Event
 from backstay.guard import grants
 from backstay.guard.grants import Grant
@@ -133,6 +134,7 @@ class AsyncRuntime(Service):
         learning: Switches on learning from runs.
         catalog: The models, tools and skills that stored agents may be made of.
         capture_content: Whether traces hold prompts, replies, arguments and results, redacted.
+        keep_days: Deletes finished threads on which nothing has happened for so long. By default none expires.
     """
 
     def __init__(
@@ -153,6 +155,7 @@ class AsyncRuntime(Service):
         learning: "Learning | None" = None,
         catalog: "Catalog | None" = None,
         capture_content: bool = False,
+        keep_days: float | None = None,
     ) -> None:
         given: dict[Notify, Callback | None] = {"wait": on_wait, "any_wait": on_any_wait, "end": on_end}
         callbacks = {kind: callback for kind, callback in given.items() if callback is not None}
@@ -174,6 +177,7 @@ class AsyncRuntime(Service):
             learning=learning,
             catalog=catalog,
             capture_content=capture_content,
+            keep_days=keep_days,
         )
         self._opener: EngineOpener[RuntimeOptions]
         super().__init__(EngineOpener(options, FEATURES), viewer=None)
@@ -1002,6 +1006,15 @@ class AsyncRuntime(Service):
     async def delete(self, thread: str) -> None:
         """Remove a thread for good, and free its space. Its spend stays counted, and its run ids stay used."""
         await conversations.delete(await self._engine(), self._viewer, thread)
+
+    @access("admin", "erase a person")
+    async def erase(self, caller: Caller | str, *, dry_run: bool = False, shared: bool = False) -> Erasure:
+        """Cancel a person's runs, and remove all that is stored about them for good. Their spend stays, under an alias.
+
+        With `shared`, the host also deletes the threads in which both they and others have runs.
+        """
+        whom = self._in_own_tenant(caller)
+        return await erase(await self._engine(), self._viewer, whom, dry_run=dry_run, shared=shared)
 
     # Shared by the methods above
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from backstay.agents.catalog import Catalog
 from backstay.core.agent import Agent
+from backstay.core.budget import check_amount
 from backstay.core.errors import DefinitionError
 from backstay.engine.settings import Settings
 from backstay.journal.location import default_store, is_url
@@ -31,9 +32,11 @@ class RuntimeOptions(Settings):
     learning: "Learning | None" = None
     catalog: Catalog | None = None
     capture_content: bool = False
+    keep_days: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_amount("keep_days", self.keep_days, positive=True)
         if not isinstance(self.undo, Undo):
             raise DefinitionError(f"undo must be an Undo, as in Undo(snapshots=True), not {self.undo!r:.40}.")
         if self.learning is not None:

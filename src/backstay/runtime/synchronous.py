@@ -191,6 +191,7 @@ class Runtime(BlockingService):
     compact = blocking(AsyncRuntime.compact)
     export = blocking(AsyncRuntime.export)
     delete = blocking(AsyncRuntime.delete)
+    erase = blocking(AsyncRuntime.erase)
     wait_closed = blocking(AsyncRuntime.wait_closed)
     request = blocking(AsyncRuntime.request)
     sent_messages = blocking(AsyncRuntime.sent_messages)

@@ -1,4 +1,4 @@
-"""Routes for operators: the health of the queue, metrics, tracebacks, and changes to many runs at once."""
+"""Routes for operators: the health of the queue, metrics, tracebacks, changes to many runs at once, and erasure."""
 
 from datetime import datetime
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ from pydantic import Field
 from backstay import Status
 from backstay.server.dependencies import View
 from backstay.server.routing import Name, NewBudget, Page, Paging, RequestBody, Routes
-from backstay.types import BulkResult, Health, ToolTraceback
+from backstay.types import BulkResult, Erasure, Health, ToolTraceback
 
 route = Routes("operations")
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
@@ -34,6 +34,13 @@ class ResumedRuns(RunChoice):
     """The runs to resume. `budget` overrides the fields that it gives."""
 
     budget: NewBudget | None = None
+
+
+class NewErasure(RequestBody):
+    """The id of the person to erase. It is in the body, so that it stays out of access logs."""
+
+    caller: Name
+    dry_run: bool = False
 
 
 @route("GET /status")
@@ -65,3 +72,9 @@ async def resume_runs(rt: View, body: ResumedRuns) -> BulkResult:
 async def cancel_runs(rt: View, body: RunChoice) -> BulkResult:
     """Cancel the tenant's matching runs that are unfinished. It is for admins."""
     return await rt.operations.cancel_runs(**body.model_dump())
+
+
+@route("POST /erasures")
+async def erase_caller(rt: View, body: NewErasure) -> Erasure:
+    """Remove for good all that is stored about a person of the tenant. It is for admins."""
+    return await rt.erase(body.caller, dry_run=body.dry_run)

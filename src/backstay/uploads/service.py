@@ -7,6 +7,7 @@ from backstay.core.messages import Document, Image, Value
 from backstay.core.names import new_id
 from backstay.engine import inputs
 from backstay.engine.access import full_id
+from backstay.engine.extensions import ErasedCaller
 from backstay.engine.service import Service, access
 from backstay.engine.sync_wrapper import BlockingService, blocking
 from backstay.journal import clock
@@ -73,3 +74,8 @@ class UploadService(BlockingService):
 
     add = blocking(AsyncUploadService.add)
     get = blocking(AsyncUploadService.get)
+
+
+def erase_uploads(db: Connection, erased: ErasedCaller) -> dict[str, int]:
+    """Remove a person's uploads."""
+    return {"uploads": _UPLOADS.remove_under(db, erased.tenant, erased.caller.id)}

@@ -12,6 +12,7 @@ from backstay.core.messages import Value
 from backstay.core.names import SEPARATOR, nearest
 from backstay.engine import inputs, revocations
 from backstay.engine.access import ROLES, role_of
+from backstay.engine.extensions import ErasedCaller
 from backstay.engine.service import Service, access
 from backstay.engine.sync_wrapper import BlockingService, blocking
 from backstay.engine.transitions import JournalWrite
@@ -209,6 +210,12 @@ class UserService(BlockingService):
     authenticate = blocking(AsyncUserService.authenticate)
     sign_in = blocking(AsyncUserService.sign_in)
     sign_out = blocking(AsyncUserService.sign_out)
+
+
+def erase_user(db: Connection, erased: ErasedCaller) -> dict[str, int]:
+    """Remove a person's account, with their tokens, links and sessions."""
+    _SECRETS.remove_under(db, "", _key(erased.caller))
+    return {"users": int(_USERS.remove(db, erased.tenant, erased.caller.id))}
 
 
 def _checked_user(name: str, tenant: str | None, roles: Iterable[str]) -> Caller:

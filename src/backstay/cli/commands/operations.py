@@ -1,4 +1,4 @@
-"""The commands for operators: the health of the queue, tracebacks, and changes to many runs at once."""
+"""The commands for operators: the health of the queue, tracebacks, changes to many runs at once, and erasure."""
 
 import functools
 import textwrap
@@ -11,7 +11,7 @@ from backstay.cli import approval_prompt, apps, lookup
 from backstay.cli.console import count, format_time, note, sanitize, say, say_json, say_table
 from backstay.cli.options import BudgetOptions, Common, Limit, Yes, argument, flag, option
 from backstay.cli.times import format_age, parse_time
-from backstay.types import BulkResult, Health
+from backstay.types import BulkResult, Erasure, Health
 
 DryRun = Annotated[bool, flag("--dry-run", "Only say what would change.")]
 
@@ -95,6 +95,33 @@ def cancel(common: Common, which: FilterOptions, dry_run: DryRun = False, yes: Y
     with apps.open_idle(apps.load(common)) as rt:
         change = functools.partial(rt.operations.cancel_runs, **which.filters())
         return _change(common, change, "cancel", "Cancelled", dry_run=dry_run, yes=yes)
+
+
+def erase(
+    common: Common,
+    caller: Annotated[str, argument("The person's id.")],
+    tenant: Annotated[str | None, option("NAME", "Their tenant.")] = None,
+    shared: Annotated[bool, flag("--shared", "Also delete threads that they share with other callers.")] = False,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> int:
+    """Remove all that is stored about a person for good. Their spend stays, under an alias."""
+    whom = Caller(caller, tenant=tenant)
+    with apps.open_idle(apps.load(common)) as rt:
+        if not (dry_run or yes):
+            note(f"This erases {_erased(rt.erase(whom, dry_run=True))}.")
+            if not approval_prompt.confirm_or_require_yes(common, f"Erase {caller}? It cannot be undone."):
+                return 1
+        result = rt.erase(whom, dry_run=dry_run, shared=shared)
+    common.print_result(result, f"{'Would erase' if dry_run else 'Erased'} {_erased(result)}.")
+    if not any(result.removed.values()):
+        note("Nothing was found. Check the id, and give --tenant if they have one.", "yellow")
+    return 0
+
+
+def _erased(result: Erasure) -> str:
+    kinds = ", ".join(f"{kind}: {number:,}" for kind, number in result.removed.items())
+    return f"{kinds}; shared with others: {', '.join(result.shared_threads)}" if result.shared_threads else kinds
 
 
 def _change(

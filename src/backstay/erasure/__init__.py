@@ -1,0 +1,1 @@
+"""Erases all that is stored about a person, and expires old threads."""

@@ -1,0 +1,3 @@
+from tests.postgres import postgres_server, store
+
+__all__ = ["postgres_server", "store"]
