@@ -61,7 +61,7 @@ def _reply(request):
     if word == "remember":
         return call("remember", text=text)
     if word == "delegate":
-        return call("helper", prompt=text)
+        return call("helper", task=text)
     return call(word, text=text) if word in ("refund", "claim", "stock", "ship", "decline") else "Hello."
 
 

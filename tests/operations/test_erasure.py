@@ -64,6 +64,7 @@ def leave_traces(rt):
     rt.users.link(ID, tenant="acme")
     me = rt.as_caller(ZELDA)
     first = me.run(desk, f"delegate stock {WORDS}", run_id=f"{ID}-1", thread=f"chat-{ID}", group=f"import-{ID}")
+    assert rt.runs(parent=first.id) and rt.operations.tracebacks(first.id)
     second = me.run(desk, f"hello {WORDS * 400}", thread=first.thread)
     me.rename(first.thread, WORDS)
     me.run(desk, "hello", thread=me.fork(second))

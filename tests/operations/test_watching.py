@@ -15,11 +15,12 @@ from backstay.journal import clock, counts
 from backstay.journal.sqlite import SqliteConnection
 from backstay.operations import health
 from backstay.server import create_app
-from tests.components import ROOT, program
+from tests.components import ROOT
 from tests.operations.desk import SECRET, desk
 from tests.postgres import sqlite_only
 
 ANN, BEA = Caller("ann", tenant="acme"), Caller("bea", tenant="other")
+ODD_NAME = 'a "quoted\\" model'
 ADMIN = Caller("boss", ["admin"], "acme")
 
 
@@ -36,7 +37,7 @@ def test_health_tells_of_queues_waits_outcomes_and_spend(runtime, monkeypatch):
     assert [(each.agent, each.depth) for each in (*whole.queues, *tenants.queues)] == [("desk", 3), ("desk", 2)]
     assert [(each.status, each.reason, each.count) for each in whole.outcomes] == [
         ("completed", "", 2),
-        ("stopped", "budget", 1),
+        ("stopped", "steps", 1),
     ]
     assert tenants.outcomes == whole.outcomes[:1]
     assert [(each.agent, each.tool, each.count) for each in whole.interrupted] == [("helper", "ship", 1)]
@@ -104,7 +105,7 @@ def test_runs_are_listed_by_time_and_reason(runtime):
     waiting, done = rt.run(desk, "refund 7"), rt.run(desk, "hello")
     between = stopped.created_at + (waiting.created_at - stopped.created_at) / 2
     assert rt.runs(since=between) == [done, waiting] and rt.runs(until=between, limit=1) == [stopped]
-    assert (rt.runs(reason="budget", limit=1), rt.runs(reason="approval")) == ([stopped], [waiting])
+    assert (rt.runs(reason="steps", limit=1), rt.runs(reason="approval")) == ([stopped], [waiting])
     assert rt.runs(since=between, before=done.id) == [waiting]
     with pytest.raises(InvalidInput, match="Swap"):
         rt.runs(since=between, until=between - timedelta(days=1))
@@ -120,11 +121,11 @@ def test_runs_are_resumed_and_cancelled_in_bulk(runtime):
     behind = rt.start(desk, "ship 7", caller=ANN, thread=waiting.thread)
     admin = rt.as_caller(ADMIN).operations
 
-    planned = admin.resume_runs(reason="budget", dry_run=True)
+    planned = admin.resume_runs(reason="steps", dry_run=True)
     assert (planned.runs, list(planned.skipped), planned.more) == ((first.id, second.id), [passed.id], False)
-    assert admin.resume_runs(reason="budget", dry_run=True, limit=1).more
+    assert admin.resume_runs(reason="steps", dry_run=True, limit=1).more
     assert rt.get(first).status == "stopped"
-    assert admin.resume_runs(reason="budget", budget=Budget(steps=5)).runs == planned.runs
+    assert admin.resume_runs(reason="steps", budget=Budget(steps=5)).runs == planned.runs
     assert [rt.wait(each).status for each in (first, second, foreign)] == ["completed", "completed", "stopped"]
 
     assert admin.cancel_runs(caller="ann", dry_run=True).runs == (waiting.id, behind.id)
@@ -138,11 +139,12 @@ def test_runs_are_resumed_and_cancelled_in_bulk(runtime):
         rt.as_caller(ANN).operations.cancel_runs(agent="desk")
 
 
-async def test_the_routes_are_behind_sign_in_and_prometheus_reads_the_metrics(store):
+async def test_the_routes_are_behind_sign_in_and_a_prometheus_parser_reads_the_metrics(store):
     async with AsyncRuntime(store, agents=[desk]) as rt:
         for caller, prompt in ((ANN, "ship 7"), (ANN, "refund 7"), (BEA, "hello")):
             await rt.run(desk, prompt, caller=caller)
-        await rt.add_usage(agent="desk", model='a "quoted\\" model', usd=2, at=datetime.now(UTC))
+        for later in (timedelta(0), timedelta(hours=1)):  # One of them is today's, even if midnight passes.
+            await rt.add_usage(agent="desk", model=ODD_NAME, usd=2, at=datetime.now(UTC) + later)
         users = {"ann": ("acme", ["member"]), "boss": ("acme", ["admin"]), "op": (None, ["viewer", "store-operator"])}
         tokens = {name: await rt.users.add(name, tenant=tenant, roles=roles) for name, (tenant, roles) in users.items()}
         client = httpx.AsyncClient(transport=httpx.ASGITransport(create_app(rt)), base_url="http://localhost/v1")
@@ -163,12 +165,13 @@ async def test_the_routes_are_behind_sign_in_and_prometheus_reads_the_metrics(st
         assert len((await ask("ann", "/runs?reason=approval&since=2020-01-01T00:00:00Z")).json()["items"]) == 1
         assert len((await ask("boss", "/bulk/cancel", {"status": "waiting"})).json()["runs"]) == 1
         assert (await ask("boss", "/bulk/resume", {"status": "failed", "budget": {"steps": 9}})).json()["runs"] == []
-        scraped = (await ask("op", "/metrics")).content
+        scraped = (await ask("op", "/metrics")).text
         assert (await ask("ann", "/erasures", {"caller": "boss"})).status_code == 403
         assert (await ask("boss", "/erasures", {"caller": "ann"})).json()["removed"]["threads"] == 2
         assert (await ask("ann", "/me")).status_code == 401
-    checked = subprocess.run([program("promtool"), "check", "metrics"], input=scraped, capture_output=True)
-    assert (checked.returncode, checked.stdout + checked.stderr) == (0, b"")
+    samples = [each for family in text_string_to_metric_families(scraped) for each in family.samples]
+    spent = [each.value for each in samples if each[:2] == ("backstay_spend_today_usd", {"model": ODD_NAME})]
+    assert spent in ([2], [4])
 
 
 COLLECT = """
@@ -178,18 +181,21 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from backstay import Runtime
 from tests.operations.desk import desk
+from tests.waiting import until
 
 metrics.set_meter_provider(MeterProvider([reader := InMemoryMetricReader()]))
 with Runtime(sys.argv[1], agents=[desk]) as rt:
     rt.run(desk, "ship 7"), rt.run(desk, "refund 7")
-    print(reader.get_metrics_data().to_json())
+    print(until(lambda: "backstay.waits.age" in (text := reader.get_metrics_data().to_json()) and text))
 """
 
 
 @sqlite_only
 def test_an_opentelemetry_sdk_collects_the_same_metrics(store):
     done = subprocess.run([sys.executable, "-c", COLLECT, store], cwd=ROOT, capture_output=True, check=True)
-    (scope,) = json.loads(done.stdout)["resource_metrics"][0]["scope_metrics"]
-    values = {each["name"]: [point.get("value") for point in each["data"]["data_points"]] for each in scope["metrics"]}
+    found = [
+        each for scope in json.loads(done.stdout)["resource_metrics"][0]["scope_metrics"] for each in scope["metrics"]
+    ]
+    values = {each["name"]: [point.get("value") for point in each["data"]["data_points"]] for each in found}
     assert values["backstay.runs.ended"] == values["backstay.calls.interrupted"] == [1]
     assert values["backstay.waits.open"] == [1, 0] and values["backstay.runs.unfinished"] == [0, 0, 1]

@@ -13,12 +13,12 @@ def test_an_operator_looks_at_a_store_and_acts_on_it(cli, store):
     assert "0 queued, 0 running, 1 waiting" in typed("status").out and typed("status --json").json["approvals"] == 1
     shown = typed(f"tracebacks {stopped.id}").out
     assert "_query_warehouse" in shown and SECRET not in shown
-    assert [each["id"] for each in typed("runs --reason budget --since 1d --json").json] == [stopped.id]
+    assert [each["id"] for each in typed("runs --reason steps --since 1d --json").json] == [stopped.id]
     assert typed("runs --until 2020-01-31 --json").json == [] and "90m" in typed("runs --since soon").err
 
-    assert typed("bulk resume --reason budget --dry-run").out.split() == [stopped.id]
-    assert "--yes" in typed("bulk resume --reason budget").err and "Say which" in typed("bulk cancel --yes").err
-    assert typed("bulk resume --reason budget --max-steps 5 --yes --json").json["runs"] == [stopped.id]
+    assert typed("bulk resume --reason steps --dry-run").out.split() == [stopped.id]
+    assert "--yes" in typed("bulk resume --reason steps").err and "Say which" in typed("bulk cancel --yes").err
+    assert typed("bulk resume --reason steps --max-steps 5 --yes --json").json["runs"] == [stopped.id]
     assert [(each["agent"], each["depth"]) for each in typed("status --json").json["queues"]] == [("desk", 1)]
     assert typed("bulk cancel --caller ann --tenant acme --yes").out.split() == [waiting.id]
 

@@ -36,7 +36,7 @@ Group = Annotated[str | None, option("NAME", "Only this group's.")]
 def runs(
     common: Common,
     status: Annotated[str | None, option("STATUS", "Only those that are, say, waiting or failed.")] = None,
-    reason: Annotated[str | None, option("REASON", "Only those with this reason, such as budget.")] = None,
+    reason: Annotated[str | None, option("REASON", "Only those with this reason, such as steps.")] = None,
     since: Annotated[str | None, option("TIME", "Only those started since, as in 2h or 2026-01-31.")] = None,
     until: Annotated[str | None, option("TIME", "Only those started before.")] = None,
     thread: Annotated[str | None, option("ID", "Only this thread's.")] = None,
