@@ -62,11 +62,15 @@ class Shop:
         self.store = store or Path(folder, "agents.db")
         self.folder, self.path = Path(folder), Path(folder, "skills/refunds/SKILL.md")
         self.answer, self.order_note, self.error, self.refunds = pitfall(), "", None, []
-        self.proposer = ScriptedModel(lambda request: self.answer)
+        self.kind = {"kind": "correction"}
+        self.proposer = ScriptedModel(self._propose)
         (self.folder / "skills").mkdir(exist_ok=True)
         if skill:
             self.path.parent.mkdir(exist_ok=True)
             self.path.write_bytes(skill if isinstance(skill, bytes) else skill.encode())
+
+    def _propose(self, request):
+        return self.kind if "kind" in request.tools[0].schema["properties"] else self.answer
 
     def agent(self, *, approval=False, stored=False, model=clerk, scorer=scorer, **more):
         @tool(effect="read")

@@ -257,11 +257,11 @@ def test_an_outage_of_the_proposer_loses_no_evidence_and_none_of_the_days_propos
 
 
 def test_the_budget_bounds_the_proposer_and_the_gate_together(shop):
-    with shop.open(budget=Budget(tokens=2500)) as rt:
+    with shop.open(shop.agent(instructions="Be exact. " * 50), budget=Budget(tokens=4000)) as rt:
         proposal = propose(shop, rt)
         spent = [rt.usage(group=group) for group in ("learning", proposal.id)]
         assert all(each.input_tokens for each in spent)
-        assert sum(each.input_tokens + each.output_tokens for each in spent) <= 2500
+        assert sum(each.input_tokens + each.output_tokens for each in spent) <= 4000
         assert (proposal.status, proposal.verdict) == ("waiting", "unproven") and "budget" in proposal.reason
 
 
@@ -286,7 +286,7 @@ def test_learning_is_off_until_it_is_given(shop):
     "given",
     [
         *({"per_day": 0}, {"every": 0}, {"repeats": 1}, {"unreviewed": ["privacy"]}, {"unreviewed": True}),
-        *({"budget": 5}, {"budget": Budget(steps=3)}, {"simulators": {"refund": 1}}),
+        *({"budget": 5}, {"budget": Budget(steps=3)}, {"simulators": {"refund": 1}}, {"questions": "few"}),
     ],
 )
 def test_a_bad_setting_is_refused(given):

@@ -6,8 +6,7 @@ import pytest
 import skills_ref
 
 from backstay import Agent, Budget, InvalidInput, ModelError, Runtime, ToolError, tool
-from backstay.learning import Learning, Report
-from backstay.learning.evidence import is_correction
+from backstay.learning import Learning, Report, follow_ups
 from backstay.memory import Memory
 from backstay.sandbox import Sandbox, file_tools, local
 from backstay.skills import Skills
@@ -107,7 +106,7 @@ def test_feedback_corrects_a_skill(shop):
 def test_a_correction_in_the_next_message_comes_with_the_calls_around_it(shop):
     with shop.open(shop.agent(scorer=mild)) as rt:
         first = rt.run(shop.desk, "Refund order 1")
-        second = rt.run(shop.desk, "No, that's wrong, use cents. Do it for order 2", thread=first.thread)
+        second = rt.run(shop.desk, "いいえ、セント単位です。order 2", thread=first.thread)
         assert learned(shop, rt, "correction").runs == (first.id, second.id)
         assert 'refund({"order":"1"' in shop.brief and 'refund({"order":"2"' in shop.brief
 
@@ -231,15 +230,27 @@ def test_a_subagents_skill_is_learned_too(shop):
         learned(shop, rt, "repair")
 
 
-@pytest.mark.parametrize(
-    ("message", "corrects"),
-    [
-        *((each, True) for each in ("No, the other one", "That’s not right", "I said Friday", "you forgot the tax")),
-        *((each, False) for each in ("No, thanks!", "No problem", "No, that's all", "Now the next", "Note this")),
-    ],
-)
-def test_a_correction_is_told_from_other_messages(message, corrects):
-    assert is_correction(message) == corrects
+def test_a_message_that_corrects_nothing_is_asked_about_once_and_makes_no_proposal(shop):
+    shop.kind = {"kind": "thanks"}
+    with shop.open(shop.agent(scorer=None)) as rt:
+        rt.run(shop.desk, "Nein danke, das war alles", thread=rt.run(shop.desk, "Refund order 1").thread)
+        rt.run(shop.desk, "Und nun?", thread=rt.run(shop.desk, "Hello").thread)  # with no skill, it is not asked about
+        assert rt.learning.propose() == Report() == rt.learning.propose()
+        assert len(shop.proposer.requests) == 1 and "Nein danke" in shop.brief and "Refunded 12.5" in shop.brief
+        assert rt.usage(group="learning").input_tokens and len(rt.runs()) == 4
+
+
+def test_messages_wait_out_an_outage_and_a_round_asks_about_only_so_many(shop, monkeypatch):
+    monkeypatch.setattr(follow_ups, "MAX_IN_A_ROUND", 2)
+    shop.kind = ModelError("Down.", refused=True)
+    with shop.open(shop.agent(scorer=None)) as rt:
+        for prompt in ("Refund order 1", "Merci", "Gracias", "Tack"):
+            rt.run(shop.desk, prompt, thread="t")
+        report = rt.learning.propose()
+        assert (len(report.evidence), len(shop.proposer.requests), report.proposals) == (3, 1, ())
+        assert "stays queued" in report.skipped[0].reason
+        shop.kind = {"kind": "thanks"}
+        assert [len(rt.learning.propose().evidence) for _ in range(2)] == [1, 0]
 
 
 def test_feedback_works_with_learning_off_and_rates_the_episode(store):

@@ -135,6 +135,31 @@ async def gate(
     return result
 
 
+async def choose(
+    engine: Engine,
+    id: str,
+    agents: Sequence[Agent],
+    cases: Sequence[Case],
+    *,
+    simulators: Simulators | None = None,
+    budget: Budget | None = None,
+    caller: Caller | None = None,
+) -> int:
+    """Return the index of the agent with the highest total score on the cases, the first if they tie.
+
+    Being chosen is partly luck, so the gate must then be given other cases.
+    """
+    options = Options(id=id, simulators=simulators, budget=budget)
+    series = Series(engine, list(agents), as_cases(cases), options, caller)
+    totals: list[float] = []
+    for index, agent in enumerate(agents):
+        trials = [await series.trial(f"candidate {index}", agent, *each) for each in series.cases_and_repeats()]
+        totals.append(sum(trial.score or 0 for trial in trials))
+        if totals[-1] == len(cases):  # No later one can do better.
+            break
+    return totals.index(max(totals))
+
+
 class Series:
     """The trials of one evaluation. The first agent's scorer serves all, so that both sides are judged alike."""
 

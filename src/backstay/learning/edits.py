@@ -1,6 +1,7 @@
 """Applies a model's edits to the text of a SKILL.md, and leaves every other character as it is. Pure."""
 
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -23,7 +24,7 @@ class Edit(BaseModel):
     text: str = Field(description="What replaces the anchor, the lines that follow its line, or the pitfall.")
 
 
-def apply_edits(text: str, edits: list[Edit]) -> str:
+def apply_edits(text: str, edits: Sequence[Edit]) -> str:
     """Return the text with the edits applied in order. Raises `EditRefused` if one cannot be applied."""
     if len(edits) > MAX_EDITS:
         raise EditRefused(f"It has {len(edits)} edits, and the limit is {MAX_EDITS}.")

@@ -5,7 +5,7 @@ The triggers only queue evidence. Its id is derived from its cause, so nothing i
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -34,22 +34,14 @@ _TRANSIENT = re.compile(
     r"|network is|name resolution|database is locked|deadlock",
     re.IGNORECASE,
 )
-_CORRECTION = re.compile(
-    r"\A\W*(?:no(?! (?:problem|worries|thank|need|further|more))|nope|wrong|incorrect|actually|wait|stop|don't)\b"
-    r"(?!\W*(?:thank|that(?:'s| is| will be) (?:all|it|everything)))"
-    r"|\b(?:that|this|it)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct|what))|\bnot what i\b"
-    r"|\b(?:that|this|it) (?:isn't|wasn't) (?:right|correct|what)|\b(?:didn't|doesn't|did not|does not) work"
-    r"|\bi (?:said|meant|asked (?:for|you)|told you)\b|\bthe wrong\b|\bshould(?:n't| not)? have\b|\bnext time\b"
-    r"|\byou (?:forgot|missed|skipped|ignored|broke|didn't|did not|were supposed)\b",
-    re.IGNORECASE,
-)
 
 
 class EvidenceRecord(Value, frozen=True):
     """A stored piece of evidence.
 
     `digest` identifies the skill as the run loaded it, and `said` is what a person wrote about the run. A piece with
-    a reason in `skipped` is queued only so that the reason gets reported.
+    a reason in `skipped` is queued only so that the reason gets reported. `follow_up` is a user's later message,
+    until a model has confirmed that it is a correction.
     """
 
     evidence: Evidence
@@ -61,6 +53,7 @@ class EvidenceRecord(Value, frozen=True):
     digest: str = ""
     skipped: str = ""
     said: str = ""
+    follow_up: str = ""
 
 
 # A piece starts as "queued", under its first run. It ends as "used", under its proposal, or as "skipped".
@@ -197,23 +190,20 @@ def _corrections(
         yield from about(run, text, f"Feedback on the run: {excerpt(text)}", text)
     for text in run_summary.overruled:
         yield from about(run, text, text)
-    for text in filter(is_correction, run_summary.said[1:]):
-        yield from about(run, text, f"The user corrected it as it ran: {text}")
+    for text in run_summary.said[1:]:
+        yield from _unconfirmed(about(run, text, f"The user wrote as it ran: {text}"), text)
     if outcome.undone:
         yield from about(run, "undo", _UNDONE)
     before, prompt = _earlier_runs(db, run), next(iter(run_summary.said), "")
-    if before and is_correction(prompt):
-        yield from about(before[0], run.id, f"The user's next message was a correction: {prompt}")
+    if before:
+        yield from _unconfirmed(about(before[0], run.id, f"The user's next message: {prompt}"), prompt)
     if not before and (original := _forked_from(db, run)) and _prompt(db, original) != _prompt(db, run):
         yield from about(original, run.id, f"The user went back, and changed the request to: {prompt}")
 
 
-def is_correction(message: str) -> bool:
-    """Return whether a message reads like a correction.
-
-    It knows only English, and errs towards yes, since the proposer may still find the evidence not applicable.
-    """
-    return bool(_CORRECTION.search(message.replace("\u2019", "'")))
+def _unconfirmed(pieces: Iterable[EvidenceRecord], message: str) -> Iterator[EvidenceRecord]:
+    """Mark the pieces as resting on a message that may be no correction. Those about no skill are dropped."""
+    return (replace(each, follow_up=message) for each in pieces if each.evidence.skill and message.strip())
 
 
 def _earlier_runs(db: Connection, run: RunRecord) -> list[RunRecord]:

@@ -5,7 +5,6 @@ Only one process at a time works on a proposal.
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -16,34 +15,25 @@ from typing import cast
 from msgspec.structs import replace
 
 from backstay.core.agent import Agent
-from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.errors import BackstayError, DefinitionError, InvalidInput, ToolError
-from backstay.core.messages import Text
-from backstay.core.model import ModelFunction, is_model_function
 from backstay.core.names import new_id
 from backstay.core.redact import redact
-from backstay.engine import inputs, operations, run_waiter, transitions
-from backstay.engine.access import find_run, find_thread
 from backstay.engine.engine import Engine
-from backstay.engine.inherited_hooks import check_may_quote, request_hooks_of
-from backstay.engine.transitions import Submission
-from backstay.engine.views import Run, context_of
+from backstay.engine.inherited_hooks import check_may_quote
 from backstay.evals.cases import Case
-from backstay.evals.leftovers import TRIAL
 from backstay.evals.sequential import MAX_PAIRS
-from backstay.evals.series import gate
 from backstay.evals.trial import clean_up_trials
-from backstay.evals.variants import with_skills
-from backstay.journal import entries as e
-from backstay.journal import leases, runs, threads
+from backstay.journal import leases, runs
 from backstay.journal.hook_coverage import is_masked_from_outside
 from backstay.journal.store import Connection
-from backstay.learning import evidence, outcomes, proposals, proposer, versions
+from backstay.learning import evidence, follow_ups, gating, outcomes, proposals, proposer, stepwise, versions
 from backstay.learning.edits import EditRefused
 from backstay.learning.evidence import EVIDENCE, EvidenceRecord
 from backstay.learning.examiner import agent_of
+from backstay.learning.inquiry import Inquiry, Unanswered
 from backstay.learning.proposals import PROPOSALS, UNFINISHED, ProposalRecord
+from backstay.learning.proposer import Change
 from backstay.learning.settings import Learning
 from backstay.learning.similarity import TaskIndex
 from backstay.learning.versions import SkillLocation
@@ -51,16 +41,12 @@ from backstay.learning.views import Proposal, Report, Skip, now
 from backstay.skills import Skill, discovery
 from backstay.skills.toolset import skill_toolsets, skills_of
 
-GROUP = "learning"
 # The gate cannot use a run that the proposer has read, so the proposer is given only some of the evidence.
 _MAX_PIECES = 6
 _MAX_REJECTED = 5
 # How many characters of the skill's other files the proposer is shown.
 _MAX_BESIDE = 40_000
-_STEPS = 8
 _TRIGGER_PRIORITY = ("correction", "better", "repair", "new")
-# If the proposer's run fails for any other reason, the evidence was not at fault and is queued again.
-_PERMANENT_FAILURES = ("invalid_output", "guardrail", "refusal", "truncated", "context_overflow", "empty_answer")
 
 
 class ProposalRound:
@@ -107,10 +93,11 @@ class ProposalRound:
     async def propose(self) -> None:
         """Continue unfinished proposals, and then make one for each skill that has queued evidence."""
         await self.resume()
+        await self._confirm_follow_ups()
         groups: dict[tuple[str, ...], list[EvidenceRecord]] = {}
         for each in await self._store.read(self._queued):
             about = each.evidence.skill or " ".join(each.evidence.runs) or each.evidence.id
-            if not each.skipped:
+            if not (each.skipped or each.follow_up):
                 groups.setdefault((each.agent, each.tenant, about), []).append(each)
         if self._skill and not (groups or self._done):
             self._skips.append(Skip(self._skill, "No evidence is queued for a skill of that name."))
@@ -127,6 +114,24 @@ class ProposalRound:
                 continue
             if record:
                 await self._advance(record, agent)
+
+    async def _confirm_follow_ups(self) -> None:
+        """Find out which of the newest queued messages are corrections. The rest wait for a later round."""
+        unconfirmed = [each for each in await self._store.read(self._queued) if each.follow_up and not each.skipped]
+        unreachable = set()
+        for piece in unconfirmed[-follow_ups.MAX_IN_A_ROUND :]:
+            if (piece.agent, piece.tenant) in unreachable:
+                continue
+            try:
+                if not (agent := await self._agent(piece.agent, piece.definition)):
+                    raise EditRefused(f"This runtime has no agent {piece.agent!r}.")
+                await self._store.read(functools.partial(check_may_quote, agent=agent, ids=piece.evidence.runs))
+                if await self._location_for(agent, [piece]):
+                    await follow_ups.confirm(self._engine, self._learning, agent, piece)
+            except (EditRefused, InvalidInput, DefinitionError, Unanswered) as why:
+                self._skips.append(Skip(_subject(piece), f"{why} The evidence stays queued."))
+                if isinstance(why, Unanswered):
+                    unreachable.add((piece.agent, piece.tenant))
 
     def _queued(self, db: Connection) -> list[EvidenceRecord]:
         found = evidence.queued(db, self._tenant)
@@ -233,29 +238,28 @@ class ProposalRound:
 
     async def _draft(self, record: ProposalRecord, agent: Agent) -> ProposalRecord | None:
         """Ask the proposer and store its answer. Return the new record, or None if another process has taken over."""
+        proposal = record.proposal
         skills = await skills_of(self._engine.store, agent, record.location.tenant)
-        run = await self._run_proposer(record, agent, skills)
-        budget = self._learning.budget
-        tokens = run.usage.input_tokens + run.usage.output_tokens
-        left = Budget(
-            usd=budget.usd and max(0, budget.usd - (run.usage.usd or 0)),
-            tokens=budget.tokens and max(0, budget.tokens - tokens),
-        )
+        inquiry = Inquiry(self._engine, self._learning, agent, proposal.id, proposal.tenant, proposal.runs)
+        answer: list[Change] | Unanswered
+        try:
+            answer = await self._candidates(inquiry, record, skills)
+        except Unanswered as error:
+            answer = error
 
         def write(db: Connection) -> ProposalRecord | None:
             if not self._is_ours(db, record):
                 return None
-            if thread := threads.find(db, run.thread):  # it quotes runs, whose threads may be deleted one day
-                transitions.delete(db, thread, self._store, self._engine.extensions.delete_hooks)
-            if run.status == "completed":
-                return proposals.save(db, self._with_answer(db, replace(record, budget=left), run.output, skills))
-            failed = record.but(status="skipped", reason=f"The proposer gave no usable answer. {run.message}")
-            if run.reason in _PERMANENT_FAILURES:
+            inquiry.forget(db)
+            if not isinstance(answer, Unanswered):
+                return proposals.save(db, self._with_changes(db, replace(record, budget=inquiry.left), answer, skills))
+            failed = record.but(status="skipped", reason=f"The proposer gave no usable answer. {answer}")
+            if answer.is_final:
                 return proposals.save(db, failed)
             for each in proposals.pieces_of(db, record):
                 evidence.move(db, each, "queued")
             failed = proposals.save(db, failed.but(reason=f"{failed.proposal.reason} The evidence stays queued."))
-            if not tokens:  # an outage that cost nothing must not use up the day's proposals
+            if not inquiry.tokens:  # an outage that cost nothing must not use up the day's proposals
                 PROPOSALS.remove(db, record.location.tenant, record.proposal.id)
             return failed
 
@@ -263,31 +267,20 @@ class ProposalRound:
             self._skips.append(Skip(record.location.name or "a new skill", updated.proposal.reason))
         return updated
 
-    def _with_answer(
-        self, db: Connection, record: ProposalRecord, answer: proposer.ProposerAnswer, skills: dict[str, Skill]
-    ) -> ProposalRecord:
-        record = record.but(diagnosis=redact(answer.diagnosis), confidence=answer.confidence)
+    async def _candidates(self, inquiry: Inquiry, record: ProposalRecord, skills: dict[str, Skill]) -> list[Change]:
+        """Return the proposer's changes, asked for in the way that suits its model. Raises `Unanswered`."""
+        questions = self._learning.questions
+        if questions == "stepwise" or (questions == "auto" and await inquiry.is_local()):
+            return await self._ask_stepwise(inquiry, record)
         try:
-            if not record.old and answer.draft and answer.draft.name in skills:
-                raise EditRefused(f"It drafted a skill named {answer.draft.name!r}, and that name is taken.")
-            return _with_cases(db, proposals.apply_answer(db, record, answer, self._learning), self._cases)
-        except EditRefused as why:
-            return record.but(status="skipped", reason=redact(str(why)))
+            return [await self._ask_whole(inquiry, record, skills)]
+        except Unanswered as error:
+            if questions == "auto" and error.is_too_hard:
+                with contextlib.suppress(Unanswered):
+                    return await self._ask_stepwise(inquiry, record)
+            raise
 
-    async def _run_proposer(
-        self, record: ProposalRecord, agent: Agent, skills: dict[str, Skill]
-    ) -> Run[proposer.ProposerAnswer]:
-        """Run the proposer and return its run.
-
-        It is an ordinary run whose id is derived from the proposal's, so it is metered and paid for only once.
-        """
-        engine, id = self._engine, f"{TRIAL}_{record.proposal.id}"
-        model = self._learning.model or agent.model
-        if is_model_function(model):
-            model = await self._store.read(functools.partial(_as_for_evidence, record=record, agent=agent, model=model))
-        masks = request_hooks_of([agent], {**engine.dispatcher.agents, **engine.settings.agents})
-        proposing_agent = proposer.agent(model, versions.text_of(record.old), masks)
-        engine.checker.check(proposing_agent)
+    async def _ask_whole(self, inquiry: Inquiry, record: ProposalRecord, skills: dict[str, Skill]) -> Change:
         shown = await asyncio.to_thread(_files, record.location.parse(record.old)) if record.old else []
         others = [f"{name}: {skill.description}" for name, skill in skills.items() if name != record.location.name]
 
@@ -295,54 +288,48 @@ class ProposalRound:
             told = proposals.view(db, record, None).evidence
             return proposer.prompt_for(shown, others, told, [each.proposal for each in _rejected(db, record)])
 
-        budget, who = Budget(steps=_STEPS) | self._learning.budget, Caller("", tenant=record.proposal.tenant)
-        asked = e.Submitted(proposing_agent.name, who, budget=budget, group=GROUP)
-        new = Submission(id, id, asked, (Text(await self._store.read(prompt_for)),), fingerprint="")
-        await operations.start(engine, proposing_agent, None, new, new_thread=False)
+        return await proposer.ask(inquiry, versions.text_of(record.old), await self._store.read(prompt_for))
 
-        def view(db: Connection) -> Run:
-            run = engine.view(db, find_run(db, id, None), proposing_agent.output_format)
-            if run.status != "failed":
-                return run
-            # The proposer's output hook is ours, so what it found wrong is no secret from the reviewer.
-            bodies = (entry.body for entry in threads.read(db, find_thread(db, id, None), of_run=id))
-            messages = [body.message for body in bodies if isinstance(body, e.Halted)]
-            return dataclasses.replace(run, message=messages[-1])
+    async def _ask_stepwise(self, inquiry: Inquiry, record: ProposalRecord) -> list[Change]:
+        pieces = await self._store.read(lambda db: proposals.pieces_of(db, record))
+        summaries = await self._store.read(lambda db: proposals.summaries_of(db, [each.evidence for each in pieces]))
+        return await stepwise.ask(inquiry, pieces, summaries, is_new=not record.old)
 
-        return await run_waiter.wait(engine, id, id, view, None)
+    def _with_changes(
+        self, db: Connection, record: ProposalRecord, changes: Sequence[Change], skills: dict[str, Skill]
+    ) -> ProposalRecord:
+        """Return the record with the first change that the gate may try, and with the others as its rivals."""
+        made = [self._with_change(db, record, each, skills) for each in changes]
+        if not made:
+            return record.but(status="skipped", reason="The proposer gave no usable answer. It named no rule.")
+        ready = list({each.new: each for each in made if each.proposal.status == "testing"}.values())
+        first = next(iter(ready or [each for each in made if each.proposal.status == "waiting"] or made))
+        if first.proposal.status == "skipped":
+            return first
+        return replace(_with_cases(db, first, self._cases), rivals=tuple(ready[1:])).but(candidates=len(ready) or 1)
+
+    def _with_change(
+        self, db: Connection, record: ProposalRecord, change: Change, skills: dict[str, Skill]
+    ) -> ProposalRecord:
+        record = record.but(diagnosis=redact(change.diagnosis), confidence=change.confidence)
+        try:
+            if not record.old and change.draft and change.draft.name in skills:
+                raise EditRefused(f"It drafted a skill named {change.draft.name!r}, and that name is taken.")
+            changed = proposals.apply_answer(db, record, change, self._learning)
+        except EditRefused as why:
+            return record.but(status="skipped", reason=redact(str(why)))
+        # Only a whole answer comes from a model that was shown the rejected edits, and so meant to repeat one.
+        if change.confidence is None and any(each.new == changed.new for each in _rejected(db, record)):
+            return record.but(status="skipped", reason="The same edit was rejected before.")
+        return changed
 
     async def _test(self, record: ProposalRecord, agent: Agent) -> None:
-        """Compare the old and the new skill in the gate, and store the verdict."""
-        assert record.new
-        name, own = record.location.name, self._cases
-        old, new = record.location.parse(record.old) if record.old else None, record.location.parse(record.new)
-        holders = [
-            each
-            for each in skill_toolsets(*agent.with_subagents())
-            if name in await each.available(self._store, record.location.tenant)
-        ]
-
-        def agent_with(skill: Skill | None) -> Agent:
-            chosen = holders or skill_toolsets(agent)[:1]
-            return with_skills(agent, lambda each: each.with_skill(name, skill) if each in chosen else each)
-
-        both = itertools.zip_longest(
-            [Case(run=id) for id in record.cases], [item for item in own if item.id in record.own_cases]
-        )
-        found = await gate(
-            self._engine,
-            record.proposal.id,
-            agent_with(old),
-            agent_with(new),
-            [each for pair in both for each in pair if each],
-            simulators=self._learning.simulators,
-            budget=record.budget,
-            caller=Caller("", tenant=record.proposal.tenant) if record.location.tenant else None,
-        )
+        """Choose among the candidates, compare the old and the new skill in the gate, and store the verdict."""
+        judged = await gating.judge(self._engine, self._learning, record, agent)
 
         def write(db: Connection) -> None:
             if self._is_ours(db, record):
-                proposals.save(db, proposals.judged(record, found))
+                proposals.save(db, judged)
 
         await self._store.write(write)
 
@@ -384,15 +371,6 @@ def _files(skill: Skill) -> list[tuple[str, str]]:
                 text = "[Left out for its size.]"
             shown.append((f"{name} (cannot be edited)", text))
     return shown
-
-
-def _as_for_evidence(db: Connection, *, record: ProposalRecord, agent: Agent, model: ModelFunction) -> ModelFunction:
-    """Return a function that chooses the proposer's model as `model` would for a run that the proposal learns from."""
-    ids = (run for each in proposals.view(db, record, None).evidence for run in each.runs)
-    if (source := next(filter(None, (runs.find(db, run) for run in ids)), None)) is None:
-        return model
-    context = inputs.read_context(agent, context_of(db, source))
-    return lambda run: model(dataclasses.replace(run, agent=agent.name, caller=source.caller, context=context))
 
 
 def _rejected(db: Connection, record: ProposalRecord) -> list[ProposalRecord]:

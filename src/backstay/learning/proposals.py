@@ -23,7 +23,7 @@ from backstay.learning import checks, versions
 from backstay.learning.edits import EditRefused, apply_edits
 from backstay.learning.evidence import EVIDENCE, EvidenceRecord
 from backstay.learning.outcomes import PASS
-from backstay.learning.proposer import MIN_CONFIDENCE, ProposerAnswer
+from backstay.learning.proposer import Change
 from backstay.learning.run_summary import RunSummary, summarize
 from backstay.learning.settings import Learning
 from backstay.learning.versions import SkillLocation
@@ -38,7 +38,8 @@ class ProposalRecord(Value, frozen=True):
 
     Until a new skill is drafted, `location.path` is the folder that it will go in. The gate replays the runs in
     `cases`, uses the host's cases whose ids are in `own_cases`, and may spend `budget`. `callers` names everyone
-    whose words the proposer reads, in the evidence or in a rejected edit.
+    whose words the proposer reads, in the evidence or in a rejected edit. `rivals` are the other candidates, until
+    the gate has chosen one.
     """
 
     proposal: Proposal
@@ -51,6 +52,7 @@ class ProposalRecord(Value, frozen=True):
     own_cases: tuple[str, ...] = ()
     budget: Budget | None = None
     callers: tuple[str, ...] = ()
+    rivals: "tuple[ProposalRecord, ...]" = ()
 
     def but(self, **changes: Any) -> "ProposalRecord":
         """Return a copy in which these fields of the proposal are changed."""
@@ -111,12 +113,10 @@ def view(db: Connection, record: ProposalRecord, tenant: str | None, *, detailed
     return dataclasses.replace(record.proposal, evidence=tuple(told))
 
 
-def apply_answer(db: Connection, record: ProposalRecord, answer: ProposerAnswer, learning: Learning) -> ProposalRecord:
+def apply_answer(db: Connection, record: ProposalRecord, answer: Change, learning: Learning) -> ProposalRecord:
     """Return the record with the proposer's change in it, ready for the gate. Raises `EditRefused`."""
-    if not answer.applicable:
-        raise EditRefused(f"The proposer found the evidence not applicable. {record.proposal.diagnosis}".strip())
-    if answer.confidence < MIN_CONFIDENCE:
-        raise EditRefused(f"The proposer's confidence is {answer.confidence:g}, which is under {MIN_CONFIDENCE}.")
+    if answer.declined:
+        raise EditRefused(answer.declined)
     try:
         location, content = _edited_skill(record, answer) if record.old else _new_skill(db, record, answer)
         past = versions.history(db, location)
@@ -157,7 +157,7 @@ def mode_of(skill: format.Skill) -> str:
     return str(skill.metadata.get("learning", "")).strip().lower()
 
 
-def _edited_skill(record: ProposalRecord, answer: ProposerAnswer) -> tuple[SkillLocation, bytes]:
+def _edited_skill(record: ProposalRecord, answer: Change) -> tuple[SkillLocation, bytes]:
     assert record.old
     form, text = format.decode(record.old)
     if form.encode(text) != record.old:
@@ -167,7 +167,7 @@ def _edited_skill(record: ProposalRecord, answer: ProposerAnswer) -> tuple[Skill
     return record.location, form.encode(apply_edits(text, answer.edits))
 
 
-def _new_skill(db: Connection, record: ProposalRecord, answer: ProposerAnswer) -> tuple[SkillLocation, bytes]:
+def _new_skill(db: Connection, record: ProposalRecord, answer: Change) -> tuple[SkillLocation, bytes]:
     assert answer.draft
     name, folder = answer.draft.name, record.location.path
     location = SkillLocation(name, record.location.tenant, folder and str(Path(folder, name, "SKILL.md")))

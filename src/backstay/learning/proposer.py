@@ -1,17 +1,16 @@
-"""The proposer: the agent that suggests a change to a skill, its prompt and its answer. It has no tools."""
+"""The proposer, asked for a whole change to a skill in one question: its prompt and its answer. It has no tools."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
-from backstay.core.agent import Agent
-from backstay.core.hooks import Hook, Retry
+from backstay.core.hooks import Retry
 from backstay.core.messages import Document
-from backstay.core.model import ModelFunction, Models
 from backstay.learning.edits import MAX_EDITS, Edit, EditRefused, apply_edits
+from backstay.learning.inquiry import Inquiry
 from backstay.learning.views import Evidence, Proposal
 
-NAME = "backstay-proposer"
 MIN_CONFIDENCE = 0.4
 _INSTRUCTIONS = f"""\
 You look after the skills of an agent. A skill is a page that the agent reads before it does one kind of task.
@@ -50,11 +49,21 @@ class ProposerAnswer(BaseModel):
     draft: SkillDraft | None = None
 
 
-def agent(model: Models | ModelFunction, text: str, masks: Sequence[Hook] = ()) -> Agent[ProposerAnswer]:
-    """Return the proposer for a skill's text, which is empty for a new skill.
+@dataclass(frozen=True)
+class Change:
+    """A candidate: edits of a skill, or the draft of a new one. If it is not to be tried, `declined` says why."""
 
-    An answer that cannot be applied to the text is sent back to the model. `masks` are the request hooks of the agent
-    whose runs it is shown.
+    diagnosis: str
+    edits: Sequence[Edit] = ()
+    draft: SkillDraft | None = None
+    confidence: float | None = None
+    declined: str = ""
+
+
+async def ask(inquiry: Inquiry, text: str, prompt: str) -> Change:
+    """Return the proposer's change to a skill's text, which is empty for a new skill.
+
+    An answer that cannot be applied to the text is sent back to the model.
     """
 
     def check_edits(answer: ProposerAnswer) -> Retry | None:
@@ -68,13 +77,13 @@ def agent(model: Models | ModelFunction, text: str, masks: Sequence[Hook] = ()) 
             return Retry(str(refusal))
         return None
 
-    return Agent(
-        NAME,
-        model=model,
-        instructions=_INSTRUCTIONS,
-        output=ProposerAnswer,
-        hooks=[Hook("output", check_edits), *masks],
-    )
+    answer = await inquiry.ask(_INSTRUCTIONS, prompt, ProposerAnswer, check_edits)
+    declined = ""
+    if not answer.applicable:
+        declined = f"The proposer found the evidence not applicable. {answer.diagnosis}".strip()
+    elif answer.confidence < MIN_CONFIDENCE:
+        declined = f"The proposer's confidence is {answer.confidence:g}, which is under {MIN_CONFIDENCE}."
+    return Change(answer.diagnosis, answer.edits, answer.draft, answer.confidence, declined)
 
 
 def prompt_for(

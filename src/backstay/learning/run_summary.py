@@ -59,12 +59,21 @@ class RunSummary:
     @property
     def text(self) -> str:
         """The run as a transcript. Continuation lines are indented, so that no output can pass for a person's words."""
-        return clip(
-            "\n".join(f"{who}: " + "\n    ".join(text.splitlines()) for who, text in self._lines()), MAX_SUMMARY
-        )
+        return self._render(self._transcript)
 
-    def _lines(self) -> Iterator[tuple[str, str]]:
-        for each in self._transcript:
+    @property
+    def brief(self) -> str:
+        """The transcript without the loading of skills, and without the end of a run that completed."""
+        kept = [each for each in self._transcript if not (isinstance(each, SummaryCall) and each.tool == "load_skill")]
+        return self._render(kept[:-1] if self.ended and self.ended.status == "completed" else kept)
+
+    def _render(self, transcript: list[SummaryCall | tuple[str, str]]) -> str:
+        lines = (f"{who}: " + "\n    ".join(text.splitlines()) for who, text in self._lines(transcript))
+        return clip("\n".join(lines), MAX_SUMMARY)
+
+    @staticmethod
+    def _lines(transcript: list[SummaryCall | tuple[str, str]]) -> Iterator[tuple[str, str]]:
+        for each in transcript:
             if isinstance(each, SummaryCall):
                 yield "Call", f"{each.tool}({each.arguments})"
                 yield f"Result ({each.outcome})", each.result

@@ -12,6 +12,7 @@ from backstay.evals.cases import Case, as_cases
 from backstay.evals.replay import check_simulators
 
 Waiver: TypeAlias = Literal["handwritten", "tool-output", "scripts", "allowed-tools"]
+Questions: TypeAlias = Literal["auto", "whole", "stepwise"]
 DEFAULT_TOKENS = 2_000_000
 
 
@@ -30,6 +31,8 @@ class Learning:
         simulators: Stand-ins for outside tools in the gate, by the tool's name.
         unreviewed: The kinds of change that need no person once the gate has accepted them.
         repeats: How many successful runs of one kind of task suggest a new skill.
+        questions: How the proposer is asked: for the `"whole"` edit at once, or `"stepwise"`, in short questions that
+            a small model can answer. `"auto"` is stepwise on a local server, and after a whole answer that is unusable.
     """
 
     model: Models | None = None
@@ -40,6 +43,7 @@ class Learning:
     simulators: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     unreviewed: Collection[Waiver] = ()
     repeats: int = 3
+    questions: Questions = "auto"
 
     def __post_init__(self) -> None:
         if not isinstance(self.budget, Budget) or self.budget != Budget(usd=self.budget.usd, tokens=self.budget.tokens):
@@ -48,6 +52,7 @@ class Learning:
             if type(value := getattr(self, name)) is not int or value < least:
                 raise DefinitionError(f"Learning({name}=) must be a whole number from {least} up, not {value!r:.40}.")
         check_amount("Learning(every=)", self.every, positive=True)
+        check_choice("Learning(questions=)", self.questions, Questions)
         check_simulators(self.simulators)
         given: Any = self.unreviewed
         waived = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

@@ -106,6 +106,7 @@ class Proposal:
     """One proposed change to a skill.
 
     `verdict` is the gate's. `concerns` are the reasons why a person must approve it, whatever the verdict.
+    `candidates` is how many changes the gate had to choose among.
     """
 
     id: str
@@ -126,6 +127,7 @@ class Proposal:
     version: str = ""
     decided_by: str = ""
     created_at: datetime = field(default_factory=now)
+    candidates: int = 1
 
 
 def skill_diff(name: str, old: str, new: str) -> str:

@@ -188,6 +188,7 @@ class _LearningTable(_Table):
     cases: str | None = None
     per_day: int | None = None
     repeats: int | None = None
+    questions: Choice[Literal["auto", "whole", "stepwise"]] | None = None
     unreviewed: OneOrMore[Choice[Literal["handwritten", "tool-output", "scripts", "allowed-tools"]]] | None = None
     budget: _CostTable | None = None
 

@@ -57,6 +57,8 @@ def answer(request: Request, delay: float) -> Turn:
 
 def propose(request: Request) -> dict[str, Any]:
     """Return the proposer's reply, which adds a pitfall if the evidence is about a delivery date."""
+    if request.messages[0].text.endswith("What kind of message is it?"):
+        return {"kind": "request"}
     if "delivery date" not in request.messages[0].text:
         return {"applicable": False}
     diagnosis = "The skill says nothing about delivery dates, so the agent guessed one, and the customer relied on it."
