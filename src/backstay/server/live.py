@@ -70,7 +70,7 @@ class _Topics:
         rt = self._rt
         kind, _, id = topic.partition(":")
         if kind == "run" and id:
-            return lambda: get_run(rt, self._state, id)
+            return lambda: get_run(rt, self._state, id, details=True)
         if kind == "thread" and id:
             return lambda: self._thread(id)
         lists: dict[str, Callable[[], Awaitable[object]]] = {
@@ -92,7 +92,8 @@ class _Topics:
         return lists[topic]
 
     async def _thread(self, id: str) -> object:
-        return await self._rt.thread(id), await list_runs(self._rt, PageRequest(_NEWEST, None), thread=id)
+        runs = await list_runs(self._rt, PageRequest(_NEWEST, None), thread=id, everyone=self._everyone, details=True)
+        return await self._rt.thread(id), runs
 
     async def _queue(self) -> object:
         """Return the queue's health without its times, which change at every look."""

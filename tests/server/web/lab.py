@@ -3,9 +3,24 @@
 import asyncio
 from pathlib import Path
 
-from backstay import Agent, AsyncRuntime, Budget, Document, Price, ask_user, mention_files, tool
+from backstay import (
+    Agent,
+    AsyncRuntime,
+    Budget,
+    Catalog,
+    Deferred,
+    Document,
+    Flow,
+    Price,
+    ask_user,
+    mention_files,
+    sleep,
+    tool,
+    workflow,
+)
 from backstay.core.errors import ModelError
 from backstay.sandbox import Sandbox, file_tools, local
+from backstay.skills import Skills
 from backstay.testing import ScriptedModel, Turn, call
 
 FIRST, SECOND = "The first half is here, ", "and so is the second."
@@ -26,15 +41,31 @@ async def ship() -> str:
     return await asyncio.Future()
 
 
+@tool
+def claim(key: str) -> Deferred[int]:
+    """File a claim, whose result comes later."""
+    return Deferred(key=key, note="The carrier answers within days.")
+
+
+@workflow
+async def payroll(flow: Flow, text: str) -> dict[str, str]:
+    return {"result": await flow.call(pay, cents=int(text))}
+
+
 def script(request):
     last = request.messages[-1]
     word, _, rest = next(each for each in reversed(request.messages) if each.role == "user").text.partition(" ")
-    if last.role == "tool":
+    if last.role == "tool" or last.result_of:
         return FIRST + SECOND if rest.endswith("slowly") else f"The tool said: {last.text}"
     return {
         "slow": lambda: FIRST + SECOND,
         "think": lambda: Turn("Decided.", reasoning="Weighing it up."),
         "pay": lambda: call(pay, cents=int(rest.split()[0]), memo=rest),
+        "claim": lambda: call(claim, key=rest),
+        "nap": lambda: call(sleep, seconds=3600),
+        "delegate": lambda: call("clerk", task=rest),
+        "transfer": lambda: call("transfer_to_billing"),
+        "who": lambda: f"I am {request.agent}.",
         "ship": lambda: call(ship),
         "ask": lambda: call(ask_user, question="Which size?", choices=["S", "M"]),
         "write": lambda: call("write_file", path=rest.split()[0], content=rest.split()[1] + "\n"),
@@ -59,7 +90,21 @@ class Halting(ScriptedModel):
 
 
 model = Halting(script, price=Price(input=3, output=15), retries=0)
-agent = Agent("lab", model=model, tools=[pay, ship, ask_user, *file_tools], mentions=[mention_files])
+clerk = Agent("clerk", model=model, tools=[pay])
+agent = Agent(
+    "lab",
+    model=model,
+    tools=[pay, ship, claim, sleep, ask_user, clerk, *file_tools],
+    mentions=[mention_files],
+    handoffs=[Agent("billing", model=model)],
+)
 wary = Agent("wary", model=model, tools=file_tools, approval="writes")
 thrifty = Agent("thrifty", model=model, tools=[pay], budget=Budget(steps=1))
-rt = AsyncRuntime("store.db", agents=[agent, wary, thrifty], resources={Sandbox: lambda run: local("files")})
+rt = AsyncRuntime(
+    "store.db",
+    agents=[agent, wary, thrifty, payroll],
+    resources={Sandbox: lambda run: local("files")},
+    catalog=Catalog(
+        models={"usual": model, "terse": ScriptedModel(lambda request: "Yes.")}, skills=Skills(stored=True)
+    ),
+)

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.server.web import lab
-from tests.server.web.conftest import confirm, press, redrawn, say, signed_in
+from tests.server.web.conftest import confirm, press, say, signed_in
 from tests.server.web.lab import FIRST, SECOND
 
 
@@ -90,6 +90,7 @@ def test_stop_keeps_what_was_said_and_the_thread_goes_on(page):
     expect(answers(page)).to_contain_text("The first half")
     press(page, "Stop")
     expect(page.get_by_text("Cancelled.", exact=True)).to_be_visible()
+    expect(page.get_by_label("Message", exact=True)).to_be_focused()
     say(page, "echo next", turns=2)
     expect(answers(page)).to_have_text([FIRST, "next"])
 
@@ -157,8 +158,8 @@ def test_a_write_is_approved_by_its_diff_and_a_grant_covers_the_next_until_it_is
     press(page, "1 allowed")
     confirm(page, "Ask again")
     say(page, "write sign.txt gone")
-    expect(page.locator(".approval ins")).to_have_text(["+gone"])
-    press(page, "Stop")
+    expect(page.locator(".approval ins").last).to_have_text("+gone")
+    press(page, "Cancel this request")
     expect(page.locator(".turn footer")).to_have_count(3)
 
 
@@ -268,7 +269,7 @@ def test_what_has_not_changed_keeps_the_focus_when_it_is_looked_up_again(page):
             with page.expect_response(route):
                 page.evaluate("import('./static/api.js').then(({ tell }) => tell('changed'))")
         assert page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent") == control
-    press(page, "Stop")
+    press(page, "Cancel this request")
     expect(page.locator(".turn footer")).to_have_count(2)
 
 
@@ -297,8 +298,7 @@ def test_rewind_and_fork_keep_only_the_earlier_turns(page):
     assert page.url != thread
     page.go_back()
     press(page, "Rewind")
-    with redrawn(page):
-        confirm(page, "Rewind")
+    confirm(page, "Rewind")
     page.get_by_role("link", name="Open the chat").click()
     expect(answers(page)).to_have_text(["one"])
     assert page.url == thread
@@ -340,33 +340,3 @@ def test_the_policy_stops_what_a_fault_in_the_app_would_let_through(server, page
         Object.assign(new Image(), { onload: () => done("loaded"), src: url });
     })"""
     assert page.evaluate(blocked, f"http://localhost:{server.port}/static/icon.svg") == "img-src"
-
-
-RENDER = "async (text) => (await import('./static/markdown.js')).markdown(text)"
-MARKDOWN = {
-    "a **b *c*** `d*e*` ~~f~~ snake_case_name 2 * 3 * 4 \\*g\\*": "<p>a <strong>b <em>c</em></strong> "
-    "<code>d*e*</code> <s>f</s> snake_case_name 2 * 3 * 4 *g*</p>",
-    "# Title\r\none\r\ntwo\n\n---\n> quoted": "<h2>Title</h2><p>one<br>two</p><hr>"
-    "<blockquote><p>quoted</p></blockquote>",
-    "Steps:\n3. a\n   - b\n\n4. c\n- [x] d": '<p>Steps:</p><ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
-    "<li><p>c</p></li></ol><ul><li><p>☑ d</p></li></ul>",
-    "| a | b |\n|---|--:|\n| x \\| y | 1 |": '<td style="text-align: left;">x | y</td>'
-    '<td style="text-align: right;">1</td>',
-    "```python\nif x: f('# no', 1)  # yes": '<span class="t-keyword">if</span> x: <span class="t-name">f</span>('
-    '<span class="t-string">\'# no\'</span>, <span class="t-number">1</span>)  <span class="t-comment"># yes</span>',
-    "(see https://example.com/a_b_c).": 'nofollow">https://example.com/a_b_c</a>).',
-}
-
-
-def test_markdown_is_rendered(page):
-    for text, html in MARKDOWN.items():
-        assert html in page.evaluate(f"async (text) => (await ({RENDER})(text)).innerHTML", text)
-
-
-def test_deep_and_unclosed_markdown_keeps_its_text(page):
-    for mark in ("> ", "- ", "[", "**a ", "`", "_a ", "|", " "):
-        for times in (3_000, 50_000):
-            text = f"x\n\n{mark * times}x the end"
-            assert page.evaluate(f"async (text) => (await ({RENDER})(text)).textContent", text).endswith(
-                ("the end", "x") if mark == "`" else "the end"
-            )

@@ -145,8 +145,7 @@ def test_a_skill_and_an_agent_are_made_with_no_code_used_edited_and_deleted(page
     say(page, "Refund order 9")
     expect(page.locator(".approval")).to_contain_text("get_order")
     follow(page, "Timeline")
-    with redrawn(page):  # an unfinished run's buttons may be replaced between a mouse's press and its release
-        page.get_by_role("button", name="Cancel the run").dispatch_event("click")
+    press(page, "Cancel the run")
     expect(page.locator(".is-end")).to_contain_text("Cancelled")
     page.locator(".is-model summary", has_text="scripted-small").click()
     press(page, "What the model saw")
@@ -210,3 +209,18 @@ def test_a_wrong_address_says_so(page):
         page.visit(route)
         page.reload()
         expect(page.get_by_role("alert")).to_contain_text("Not found")
+
+
+def test_the_scripted_model_withdraws_a_refund_when_told_never_mind_and_finishes_an_overtaken_one(page):
+    answers = page.locator(".reply .prose")
+    page.visit("chat?agent=assistant")
+    say(page, "Refund order 12")
+    expect(page.locator(".approval")).to_contain_text("$48.00")
+    say(page, "Never mind the refund", turns=2)
+    expect(answers).to_contain_text(["I have withdrawn that request"])
+    expect(page.locator(".approval")).to_contain_text("Withdrawn")
+    say(page, "Refund order 9")
+    expect(page.locator(".approval").last).to_contain_text("$15.00")
+    say(page, "Remember that trays chip", turns=3)
+    press(page, "Approve")
+    expect(answers).to_contain_text(["withdrawn", "Order 9 is settled. Refunded $15.00.", "Noted."])

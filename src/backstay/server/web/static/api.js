@@ -17,7 +17,7 @@ export function url(route, query = {}) {
   return `v1${route}${given.size ? `?${given}` : ""}`;
 }
 
-async function request(method, address, body) {
+async function request(method, address, body, isWrite = method !== "GET") {
   const json = body?.constructor === Object;
   const headers = { "X-Backstay-CSRF": "1", ...(json && { "Content-Type": "application/json" }) };
   let response, text;
@@ -35,12 +35,14 @@ async function request(method, address, body) {
   if (status === 401 && me.id !== undefined) tell("signed-out");
   const takesToken = response.headers.has("WWW-Authenticate");
   if (!ok) throw Object.assign(new Error(refusalMessage(status, answer)), { status, takesToken, answer });
-  if (method !== "GET") tell("changed");
+  if (isWrite) tell("changed");
   return answer;
 }
 
 export const get = (route, query) => request("GET", url(route, query));
 export const post = (route, body = {}) => request("POST", url(route), body);
+/** A POST that changes nothing, such as a dry run. */
+export const ask = (route, body) => request("POST", url(route), body, false);
 export const put = (route, body) => request("PUT", url(route), body);
 export const patch = (route, body) => request("PATCH", url(route), body);
 export const remove = (route) => request("DELETE", url(route));

@@ -1,9 +1,10 @@
 // The card on which a person decides an approval, in the inbox, in a chat and on a run's page.
-import { get, me, path, post } from "./api.js";
+import { me, path, post } from "./api.js";
 import { code, preview } from "./code.js";
 import { fill, h } from "./dom.js";
-import { facts, button, badge, dialog, field, fold, form, notice } from "./ui.js";
-import { parse, visible, when } from "./format.js";
+import { parse, visible, when, words } from "./format.js";
+import { part } from "./parts.js";
+import { badge, button, dialog, facts, field, fold, form, notice, toast } from "./ui.js";
 
 const HEADINGS = {
   call: "Wants to call",
@@ -15,126 +16,174 @@ const WARNINGS = {
   repeat: "The same call is pending, or was interrupted earlier and may have happened already.",
   interrupted: "It is not known whether this call had its effect. Check, then say which. If it did not, it runs again.",
 };
+const GRANT = "Allow for the rest of the thread";
+const MAX_SUBJECT = 160;
 
-/** `approval` comes from `/approvals`, which says whether this caller `may_approve`. */
-function card(approval, onDecided = () => {}) {
-  const { id, kind, tool, caller, deadline } = approval;
-  const exact = JSON.stringify(approval.arguments, null, 2);
-  async function decide(verb, body) {
-    const decided = await post(path`/approvals/${id}/${verb}`, body);
-    fill(controls, badge(decided.status));
-    onDecided(decided);
+/** An approval from `/approvals`, which says whether this caller `may_approve`. It stays on show once it is decided. */
+export class ApprovalCard {
+  #asked;
+  #onDecided;
+  #call = part(".stack");
+  #words = part(".stack");
+  #controls = h(".actions.decision");
+  isPending = true;
+
+  constructor(approval, onDecided) {
+    this.#asked = approval;
+    this.#onDecided = onDecided;
+    this.node = h(
+      "article.card.approval",
+      { "aria-label": `Approval of ${subject(approval)}`, tabindex: -1 },
+      header(approval),
+      this.#call,
+      this.#words,
+      this.#controls,
+    );
+    fill(this.#controls, this.#ways());
+    this.update(approval);
   }
 
-  const deny = () =>
-    dialog(
-      `Deny ${tool}?`,
-      field("Reason", h("textarea", { name: "reason", rows: 3 }), "Optional. The model reads it, and the run goes on."),
-      {
-        confirm: "Deny",
-        kind: "danger",
-        submit: (data) => decide("deny", { reason: data.get("reason") }),
-      },
+  update(approval) {
+    if (!this.isPending) return;
+    if (approval.status !== "pending") return this.#settle(approval);
+    const { request, said_since: read, queued_messages: unread } = approval;
+    this.#call.show(approval.arguments, () => callOf(approval));
+    this.#words.show([request, read, unread], () => callersWords(approval));
+  }
+
+  #settle(decided) {
+    const isEdited = decided.status === "approved" && exact(decided) !== exact(this.#asked);
+    const unsent = this.#controls.querySelector("input[name=value]")?.value;
+    this.isPending = false;
+    this.node.style.minHeight = `${this.node.getBoundingClientRect().height}px`; // The cards below must not move.
+    this.node.classList.add("decided");
+    if (isEdited) this.#call.show(decided.arguments, () => callOf(decided));
+    fill(
+      this.#controls,
+      badge(decided.status, words(decided.status) + (isEdited ? " with changes" : "")),
+      facts(decided.decided_by?.id && `by ${decided.decided_by.id}`, decided.reason && visible(decided.reason)),
+      unsent && decided.decided_by?.id !== me.id && h("p.text.muted", `Your answer was not sent: ${unsent}`),
     );
-  const edit = () =>
+  }
+
+  async #decide(verb, body) {
+    const decided = await post(path`/approvals/${this.#asked.id}/${verb}`, body);
+    this.update(decided);
+    toast(`${words(decided.status)}: ${subject(decided)}${body.grant ? ` ${decided.tool} will not ask again here.` : ""}`);
+    this.#onDecided();
+    return decided;
+  }
+
+  #ways() {
+    const { kind, may_approve: mayApprove } = this.#asked;
+    const deny = button("Deny", () => this.#deny());
+    if (!mayApprove) return [me.can.run && deny, h("small", "It waits for someone who may approve it.")];
+    const answer = (label, value) => button(label, () => this.#decide("answer", { value }));
+    if (kind === "interrupted") return [answer("It happened", true), answer("It did not happen", false), deny];
+    if (kind === "question") {
+      const { choices } = this.#asked.arguments;
+      const text = h("input", { name: "value", required: true, "aria-label": "Your answer", placeholder: "Your answer" });
+      const send = () => this.#decide("answer", { value: text.value });
+      return [
+        Array.isArray(choices) && choices.map((value) => answer(String(value), value)),
+        h(".answer", form(text, h("button.primary", "Answer"), send)),
+        deny,
+      ];
+    }
+    const grant = h("input", { type: "checkbox" });
+    return [
+      button("Approve", () => this.#decide("approve", { grant: grant.checked }), "primary", "check"),
+      button("Edit", () => this.#edit(grant.checked)),
+      deny,
+      kind === "call" && h("label.choice.muted", grant, GRANT),
+    ];
+  }
+
+  #deny() {
+    const reason = h("textarea", { rows: 3 });
     dialog(
-      `Edit the call of ${tool}`,
-      field(
-        "Arguments",
-        h("textarea.mono", { name: "args", rows: 12, value: exact, spellcheck: "false" }),
-        "As JSON. The model is told of the change.",
-      ),
+      `Deny ${this.#asked.tool}?`,
+      [h("p", subject(this.#asked)), field("Reason", reason, "Optional. The model reads it, and the run goes on.")],
+      { confirm: "Deny", kind: "danger", submit: () => this.#decide("deny", { reason: reason.value }) },
+    );
+  }
+
+  #edit(isGranted) {
+    const text = h("textarea.mono", { rows: 12, value: exact(this.#asked), spellcheck: "false" });
+    const grant = h("input", { type: "checkbox", checked: isGranted });
+    dialog(
+      `Edit the call of ${this.#asked.tool}`,
+      [
+        field("Arguments", text, "As JSON. The model is told of the change."),
+        this.#asked.kind === "call" && h("label.choice", grant, GRANT),
+      ],
       {
         confirm: "Approve with these",
         wide: true,
-        submit: (data) => decide("approve", { args: json(data.get("args")) }),
+        submit: () => this.#decide("approve", { args: argumentsIn(text.value), grant: grant.checked }),
       },
     );
-  const grant = h("input", { type: "checkbox" });
-  const { question, choices } = approval.arguments;
-  const ways = {
-    call: () => [
-      button("Approve", () => decide("approve", grant.checked ? { grant: true } : {}), "primary", "check"),
-      button("Edit", edit),
-    ],
-    interrupted: () => [
-      button("It happened", () => decide("answer", { value: true })),
-      button("It did not happen", () => decide("answer", { value: false })),
-    ],
-    question: () => [
-      Array.isArray(choices) && choices.map((value) => button(String(value), () => decide("answer", { value }))),
-      h(
-        ".answer",
-        form(
-          h("input", { name: "value", required: true, "aria-label": "Your answer", placeholder: "Your answer" }),
-          h("button.primary", "Answer"),
-          (data) => decide("answer", { value: data.get("value") }),
-        ),
-      ),
-    ],
-  };
-  const controls = h(
-    ".actions",
-    approval.may_approve && (ways[kind] ?? ways.call)(),
-    (approval.may_approve || me.can.run) && button("Deny", deny),
-    approval.may_approve
-      ? kind === "call" && h("label.choice.muted", grant, "Allow for the rest of the thread")
-      : h("small", "It waits for someone who may approve it."),
-  );
-
-  const shown = code(exact, "json");
-  const mayOpen = caller.id === me.id || me.can.administer;
-  return h(
-    "article.card.approval",
-    { "aria-label": `Approval of ${tool}` },
-    h(
-      "header",
-      h("h2", HEADINGS[kind], kind !== "question" && [" ", h("code", tool)]),
-      facts(
-        approval.agent,
-        caller.id && `for ${caller.id}`,
-        when(approval.asked_at),
-        deadline && ["expires ", when(deadline)],
-        mayOpen && h("a", { href: path`#/runs/${approval.run}` }, "Timeline"),
-      ),
-    ),
-    WARNINGS[kind] && notice("warn", WARNINGS[kind]),
-    kind === "question" ? h("p.text", visible(String(question))) : described(approval.preview, shown),
-    approval.queued_messages.length > 0 && [
-      notice("warn", "Its caller has sent more since, which the agent has not read yet:"),
-      approval.queued_messages.map((text) => h("p.text", visible(text))),
-    ],
-    controls,
-  );
-}
-
-function described(text, exact) {
-  if (/^@@ /m.test(text)) return [preview(text), fold("Exact arguments", exact)];
-  return [text.includes("\n") ? preview(text) : text && h("p", visible(text)), exact];
-}
-
-function json(text) {
-  try {
-    return parse(text);
-  } catch (error) {
-    throw new Error(`The arguments are not valid JSON: ${error.message}`);
   }
 }
 
-/** A node whose `show(approvals)` adds and removes cards, and leaves alone those that a person may be typing in. */
-export function approvalCards(onDecided) {
-  const [node, cards] = [h(".stack"), new Map()];
-  node.show = async (approvals) => {
-    for (const [id, place] of cards) if (!approvals.some((each) => each.id === id)) (place.remove(), cards.delete(id));
-    for (const approval of approvals.filter(({ id }) => !cards.has(id))) {
-      const place = node.appendChild(h("div"));
-      cards.set(approval.id, place);
-      try {
-        fill(place, card("may_approve" in approval ? approval : await get(path`/approvals/${approval.id}`), onDecided));
-      } catch {
-        (place.remove(), cards.delete(approval.id)); // it is tried again at the next look
-      }
-    }
-  };
-  return node;
+const exact = (approval) => JSON.stringify(approval.arguments, null, 2);
+
+/** One line that tells this call from others of the same tool. */
+export function subject({ kind, tool, preview: said, arguments: given }) {
+  const values = Object.entries(given).map(([name, value]) => `${name}: ${JSON.stringify(value)}`);
+  let text = `${tool} (${values.join(", ")})`;
+  if (kind === "question") text = String(given.question);
+  else if (said && !said.includes("\n")) text = said;
+  return visible(text.length > MAX_SUBJECT ? `${text.slice(0, MAX_SUBJECT)}…` : text);
+}
+
+function header({ kind, tool, agent, caller, asked_at: askedAt, deadline, run }) {
+  const mayOpen = caller.id === me.id || me.can.administer;
+  return h(
+    "header",
+    h("h2", HEADINGS[kind], kind !== "question" && [" ", h("code", tool)]),
+    facts(
+      agent,
+      caller.id && `for ${caller.id}`,
+      when(askedAt),
+      deadline && ["expires ", when(deadline)],
+      mayOpen && h("a", { href: path`#/runs/${run}` }, "Timeline"),
+    ),
+  );
+}
+
+function callOf(approval) {
+  const { kind, preview: said } = approval;
+  if (kind === "question") return h("p.text", visible(String(approval.arguments.question)));
+  const warning = WARNINGS[kind] && notice("warn", WARNINGS[kind]);
+  const shown = code(exact(approval), "json");
+  if (/^@@ /m.test(said)) return [warning, preview(said), fold("Exact arguments", shown)];
+  return [warning, said.includes("\n") ? preview(said) : said && h("p", visible(said)), shown];
+}
+
+function callersWords({ caller, request, said_since: read, queued_messages: unread }) {
+  const who = caller.id || "Its caller";
+  const quoted = (kind, label, texts) =>
+    texts.some(Boolean) &&
+    h(
+      `.quoted.${kind}`,
+      h("small", label),
+      texts.map((text) => h("p.text", visible(text))),
+    );
+  return [
+    quoted("request", `${who} asked`, request),
+    quoted("since", `${who} has said since`, read),
+    quoted("unread", `${who} has sent more, which the agent has not read yet`, unread),
+  ];
+}
+
+function argumentsIn(text) {
+  let given;
+  try {
+    given = parse(text);
+  } catch (error) {
+    throw new Error(`The arguments are not valid JSON: ${error.message}`);
+  }
+  if (given?.constructor !== Object) throw new Error('The arguments must be a JSON object, such as {"name": "value"}.');
+  return given;
 }

@@ -1,140 +1,151 @@
-// Markdown to nodes. HTML in it is shown as text, links go only to the web or to mail, and an image becomes a link.
-import { code } from "./code.js";
+// Markdown as nodes. HTML in it is shown as text, links go only to the web or to mail, and an image becomes a link.
+import { diff, isDiff } from "./code.js";
 import { h } from "./dom.js";
+import { highlights, MAX_CHARACTERS, parsed } from "./markup.js";
 import { copyButton } from "./ui.js";
 
-const MAX_DEPTH = 12;
-const MAX_PARAGRAPH = 20_000;
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *([\w+#-]*)/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)])(?: {1,4}|$)/;
-const TABLE_RULE = /^ *\|? *:?-+:? *(?:\| *:?-+:? *)*\|?$/;
-// Each span is bounded, so that unclosed marks cost linear time.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[!-/:-@[-`{-~])/,
-    /(?<!`)(?<ticks>`{1,8})(?!`)(?<literal>[^]{1,2000}?)(?<!`)\k<ticks>(?!`)/,
-    /(?<image>!)?\[(?<label>(?:[^[\]]|\[[^[\]]{0,200}\]){0,500})\]\((?<url>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: +"[^"]{0,200}")?\)/,
-    /<(?<angled>https?:\/\/[^\s<>]{1,2000})>|(?<bare>https?:\/\/[^\s<>]{0,2000}[^\s<>.,;:!?)\]'"*_])/,
-    /\*\*(?<strong>\S(?:[^]{0,1000}?\S)??)\*\*(?!\*)|(?<!\w)__(?<strong2>\S[^]{0,1000}?)__(?!\w)/,
-    /\*(?<em>[^\s*](?:[^*]|\*\*[^*]{1,200}\*\*){0,1000}?)(?<!\s)\*(?!\*)|(?<!\w)_(?<em2>[^\s_][^_]{0,1000})_(?!\w)/,
-    /~~(?<struck>\S[^]{0,1000}?)~~|(?<newline>\n)/,
-  ]
-    .map((part) => part.source)
-    .join("|"),
-  "g",
-);
+const PAUSE_MS = 60;
+// An open block longer than this is parsed again only when it has grown by a share, which keeps the total cost linear.
+const SHORT_BLOCK = 1500;
+const GROWTH = 1.2;
+const PLAIN_TAGS = new Set("p blockquote ul li hr br em strong s code thead tbody tr".split(" "));
 
-export const markdown = (text) => h(".prose", blocks(text.split(/\r\n?|\n/), 0));
-
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return h("p", lines.join("\n"));
-  const nodes = [];
-  let at = 0;
-  const take = (belongs) => {
-    const start = at;
-    while (at < lines.length && belongs(lines[at])) at++;
-    return lines.slice(start, at);
-  };
-  const startsTable = () =>
-    lines[at].includes("|") && lines[at + 1]?.includes("|") && TABLE_RULE.test(lines[at + 1].trim());
-  const isProse = (line) =>
-    line.trim() && ![FENCE, HEADING, RULE, QUOTE, ITEM].some((start) => start.test(line)) && !startsTable();
-
-  while (at < lines.length) {
-    const line = lines[at];
-    let found;
-    if (!line.trim()) at++;
-    else if ((found = FENCE.exec(line))) {
-      const [, indent, fence, language] = found;
-      const closing = new RegExp(`^ *${fence[0]}{${fence.length},} *$`);
-      at++;
-      const text = take((each) => !closing.test(each))
-        .map((each) => outdented(each, indent.length))
-        .join("\n");
-      at++;
-      nodes.push(
-        h(".snippet", h("header", h("span", language || "text"), copyButton("Copy code", text)), code(text, language)),
-      );
-    } else if ((found = HEADING.exec(line))) {
-      nodes.push(h(`h${Math.min(found[1].length + 1, 6)}`, inline(found[2])));
-      at++;
-    } else if (RULE.test(line)) {
-      nodes.push(h("hr"));
-      at++;
-    } else if (QUOTE.test(line)) {
-      nodes.push(
-        h(
-          "blockquote",
-          blocks(
-            take((each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, "")),
-            depth + 1,
-          ),
-        ),
-      );
-    } else if ((found = ITEM.exec(line))) {
-      const [, indent, start] = found;
-      const list = h(start ? "ol" : "ul", { start });
-      while ((found = ITEM.exec(lines[at] ?? "")) && !found[2] === !start) {
-        const width = found[0].length;
-        const first = lines[at++].slice(width).replace(/^\[([ xX])\] /, (_, mark) => (mark === " " ? "☐ " : "☑ "));
-        const rest = take((each) => !each.trim() || each.search(/\S/) > indent.length + 1 || each[0] === "\t");
-        list.append(h("li", blocks([first, ...rest.map((each) => outdented(each, width))], depth + 1)));
-      }
-      nodes.push(list);
-    } else if (startsTable()) {
-      const head = cells(line);
-      const sides = cells(lines[at + 1]).map((rule) =>
-        !rule.endsWith(":") ? "left" : rule[0] === ":" ? "center" : "right",
-      );
-      const row = (tag, texts) =>
-        h(
-          "tr",
-          texts.map((text, n) => h(tag, { style: { textAlign: sides[n] } }, inline(text))),
-        );
-      at += 2;
-      const body = take((each) => each.includes("|")).map((each) => row("td", cells(each)));
-      nodes.push(h(".scrolls", { tabindex: 0 }, h("table", h("thead", row("th", head)), h("tbody", body))));
-    } else nodes.push(h("p", inline(take(isProse).join("\n").trim())));
-  }
-  return nodes;
+export function markdown(text) {
+  const prose = new Prose();
+  prose.set(text);
+  return prose.node;
 }
 
-const outdented = (line, width) =>
-  line[0] === "\t" && width ? line.slice(1) : line.slice(Math.min(width, line.search(/[^ ]|$/)));
-const cells = (line) =>
-  line
-    .trim()
-    .replace(/^\||(?<!\\)\|$/g, "")
-    .split(/(?<!\\)\|/)
-    .map((cell) => cell.trim().replaceAll("\\|", "|"));
+/** Markdown that may come in pieces. Blocks that are complete are settled, and only the text after them is parsed. */
+export class Prose {
+  node = h(".prose");
+  #blocks = []; // each has its `node`, and a `key` that says what that was drawn from
+  #settled = 0; // the number of blocks before the tail
+  #tail = "";
+  #parsedLength = 0; // how much of the tail the blocks show
+  #unparsed = h("span.text");
+  #isWhole = false;
+  #isParsing = false;
+  #version = 0;
 
-function inline(text, depth = 0) {
-  if (depth > MAX_DEPTH || text.length > MAX_PARAGRAPH) return text;
-  const nodes = [];
-  let at = 0;
-  for (const { 0: whole, index, groups: g } of text.matchAll(INLINE)) {
-    nodes.push(text.slice(at, index));
-    at = index + whole.length;
-    const inner = (tag, content) => content && h(tag, inline(content, depth + 1));
-    if (g.url) nodes.push(link(g.url, g.image ? `Image: ${g.label || g.url}` : inline(g.label || g.url, depth + 1)));
-    else if (g.bare || g.angled) nodes.push(link(g.bare ?? g.angled, g.bare ?? g.angled));
-    else if (g.literal) nodes.push(h("code", g.literal));
-    else
-      nodes.push(
-        g.escaped ??
-          inner("strong", g.strong ?? g.strong2) ??
-          inner("em", g.em ?? g.em2) ??
-          inner("s", g.struck) ??
-          h("br"),
-      );
+  append(piece) {
+    this.#tail += piece;
+    this.#isWhole = false;
+    if (this.#parsedLength > SHORT_BLOCK) this.#unparsed.append(piece);
+    this.#catchUp();
   }
-  return [...nodes, text.slice(at)];
+
+  /** Shows the whole text. Blocks that are the same as before keep their nodes. */
+  set(text) {
+    this.#version++;
+    this.#tail = text;
+    this.#isWhole = true;
+    this.#settled = this.#parsedLength = 0;
+    if (!text.trim()) this.#draw([], true);
+    else if (this.#blocks.length === 0) this.#draw([plain(text)], true);
+    this.#catchUp();
+  }
+
+  get #isDue() {
+    if (this.#parsedLength > SHORT_BLOCK && !this.#isWhole) return this.#tail.length > this.#parsedLength * GROWTH;
+    return this.#tail.trimEnd().length > this.#parsedLength;
+  }
+
+  async #catchUp() {
+    if (this.#isParsing) return;
+    this.#isParsing = true;
+    while (this.#isDue) {
+      await this.#parseTail();
+      if (!this.#isWhole) await new Promise((done) => setTimeout(done, PAUSE_MS));
+    }
+    this.#isParsing = false;
+  }
+
+  async #parseTail() {
+    const version = this.#version;
+    const isAll = this.#tail.trimEnd().length <= MAX_CHARACTERS;
+    const text = isAll ? this.#tail.trimEnd() : this.#tail.slice(0, MAX_CHARACTERS);
+    let blocks = (await parsed(text)) ?? [plain(text)];
+    if (version !== this.#version) return;
+    let { count, length } = settledPart(text, blocks);
+    if (!isAll && count === 0) [blocks, count, length] = [[plain(text)], 1, text.length]; // One block is too long.
+    this.#draw(blocks, isAll);
+    this.#settled += count;
+    this.#tail = this.#tail.slice(length);
+    this.#parsedLength = isAll ? text.length - length : 0;
+    if (this.#parsedLength > SHORT_BLOCK) {
+      this.#unparsed.textContent = this.#tail.slice(this.#parsedLength);
+      endOf(this.node).append(this.#unparsed);
+    }
+  }
+
+  #draw(blocks, isAll) {
+    this.#unparsed.remove();
+    blocks.forEach((block, n) => {
+      const key = JSON.stringify({ ...block, attributes: { ...block.attributes, line: 0 } });
+      const old = this.#blocks[this.#settled + n];
+      if (old?.key === key) return;
+      const node = element(block);
+      if (old) old.node.replaceWith(node);
+      else this.node.append(node);
+      this.#blocks[this.#settled + n] = { key, node };
+    });
+    if (isAll) for (const { node } of this.#blocks.splice(this.#settled + blocks.length)) node.remove();
+  }
+}
+
+const plain = (text) => ({ tag: "text", children: [text], attributes: { line: 0 } });
+
+/** The blocks before the last one whose first line is whole. What follows cannot change them. */
+function settledPart(text, blocks) {
+  const lineStarts = [0, ...Array.from(text.matchAll(/\r\n?|\n/g), (found) => found.index + found[0].length)];
+  const count = blocks.findLastIndex(({ attributes }) => attributes.line < lineStarts.length - 1);
+  return count > 0 ? { count, length: lineStarts[blocks[count].attributes.line] } : { count: 0, length: 0 };
+}
+
+/** The element in which the text ends. */
+function endOf(node) {
+  const last = node.lastChild;
+  return last?.matches?.("p, ul, ol, li, blockquote, .snippet, pre, pre > code") ? endOf(last) : node;
+}
+
+const textOf = (part) => (typeof part === "string" ? part : part.children.map(textOf).join(""));
+
+function element(part) {
+  if (typeof part === "string") return part;
+  const { tag, attributes } = part;
+  if (tag === "pre") return snippet(part);
+  const children = part.children.map(element);
+  if (PLAIN_TAGS.has(tag)) return h(tag, children);
+  if (/^h[1-6]$/.test(tag)) return h(`h${Math.min(Number(tag[1]) + 1, 6)}`, children);
+  switch (tag) {
+    case "ol":
+      return h("ol", { start: attributes.start }, children);
+    case "table":
+      return h(".scrolls", { tabindex: 0 }, h("table", children));
+    case "th":
+    case "td":
+      return h(tag, { style: { textAlign: attributes.align ?? "left" } }, children);
+    case "a":
+      return link(attributes.href, children);
+    case "img":
+      return link(attributes.href, `Image: ${textOf(part) || attributes.href}`);
+    default:
+      return h("p.text", children);
+  }
+}
+
+function snippet(block) {
+  const text = textOf(block);
+  const { language } = block.attributes;
+  return h(
+    ".snippet",
+    h("header", h("span.clip", language || "text"), copyButton("Copy code", text)),
+    isDiff(language) ? diff(text) : h("pre", { tabindex: 0 }, h("code", highlights(block))),
+  );
 }
 
 function link(url, label) {
-  if (!/^(https?:\/\/|mailto:)/i.test(url)) return label;
+  if (!/^(https?:\/\/|mailto:)/i.test(url)) return h("span", label);
   return h("a", { href: url, title: url, target: "_blank", rel: "noopener noreferrer nofollow" }, label);
 }
