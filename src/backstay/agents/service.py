@@ -48,6 +48,7 @@ class AgentInfo:
     budget: Budget | None
     memory: bool = False
     fact_scopes: tuple[str, ...] = ()
+    is_workflow: bool = False
 
 
 @dataclass(frozen=True)
@@ -284,6 +285,7 @@ class AsyncAgentService(Service):
             approval=agent.approval,
             budget=agent.budget,
             memory=agent.memory is not None,
+            is_workflow=agent.is_workflow,
             fact_scopes=_fact_scopes((each.name, each.memory) for each in agent.with_subagents(engine.settings.agents)),
         )
 

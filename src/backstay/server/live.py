@@ -103,7 +103,7 @@ class _Topics:
         return waiting, counts, health.outcomes, health.interrupted
 
     async def _runs(self) -> object:
-        newest = await list_runs(self._rt, PageRequest(_NEWEST, None), everyone=self._everyone)
+        newest = await list_runs(self._rt, PageRequest(_NEWEST, None), everyone=self._everyone, details=True)
         unfinished = [
             [run.id for run in await self._rt.runs(status=status, everyone=self._everyone, limit=_NEWEST)]
             for status in _UNFINISHED

@@ -11,6 +11,9 @@ from playwright.sync_api import expect
 from backstay import Runtime
 from tests.server.web import lab
 from tests.server.web.conftest import confirm, press, say, signed_in
+from tests.server.web.test_accessibility import serious
+
+__all__ = ["serious"]
 
 
 @pytest.fixture(scope="module")
@@ -86,10 +89,6 @@ def thread_of(page):
     return page.url.rpartition("/")[2]
 
 
-def has_focus_in_main(page):
-    return page.evaluate("document.querySelector('main').contains(document.activeElement)")
-
-
 def test_cards_keep_their_place_when_someone_else_decides_and_a_confirmation_names_the_call(server, page, bob, admin):
     runs = [bob.run(f"pay {cents}") for cents in (201, 202, 203)]
     page.visit("approvals")
@@ -102,7 +101,8 @@ def test_cards_keep_their_place_when_someone_else_decides_and_a_confirmation_nam
     page.mouse.click(aimed["x"] + 9, aimed["y"] + 9)
     expect(page.locator("#toasts")).to_contain_text("Approved: pay (cents: 202")
     bob.settled(runs[1])
-    assert paid(server) == ["202"] and has_focus_in_main(page)
+    expect(page.locator(".approval:focus-within")).to_contain_text('cents": 202')
+    assert paid(server) == ["202"]
     press(page, "Clear the decided ones")
     expect(cards).to_have_count(1)
 
@@ -139,7 +139,7 @@ def test_an_edit_keeps_the_grant_refuses_null_and_is_shown_as_it_was_paid(server
     expect(page.locator(".approval")).to_contain_text("Approved with changes")
     expect(page.locator(".approval pre")).to_contain_text('"cents": 450')
     expect(page.get_by_role("button", name="1 allowed")).to_be_visible()
-    assert has_focus_in_main(page)
+    expect(page.locator(".approval:focus-within")).to_have_count(1)
     for _ in range(2):
         expect(page.locator(".turn footer")).to_have_count(1)
         expect(page.locator(".steps summary")).to_contain_text([re.compile(r"pay.*cents: 450.*Edited")])
@@ -165,13 +165,14 @@ def test_the_chat_goes_on_while_a_call_waits_and_the_call_ends_in_its_own_place(
     assert paid(server) == ["250"]
 
 
-def test_waits_for_a_result_a_time_and_a_subagent_are_shown_for_what_they_are(page):
+def test_waits_for_a_result_a_time_and_a_subagent_are_shown_for_what_they_are(page, serious):
     say(page, "claim parcel-7")
     expect(page.locator(".wait")).to_contain_text(re.compile("Waits for the result of claim.*within days"))
     say(page, "nap")
     expect(page.locator(".wait").nth(1)).to_contain_text("Sleeps until")
     say(page, "delegate pay 700")
     expect(page.locator(".wait").nth(2)).to_contain_text("Waits for its subagent clerk")
+    assert serious() == []
     press(page, "Give the result")
     page.get_by_label("Result", exact=True).fill("4200")
     confirm(page, "Give the result")
@@ -235,7 +236,7 @@ def test_a_retry_and_a_fork_keep_the_agent_model_and_skill_and_a_deleted_agent_i
     expect(page.locator(".turn footer")).to_contain_text("wary")
 
 
-def test_a_conflict_has_its_diff_and_author_and_the_preview_follows_choices_and_the_file(server, page, bob):
+def test_a_conflict_has_its_diff_and_author_and_the_preview_follows_choices_and_the_file(server, page, bob, serious):
     page.expected.append("409")
     file = server.folder / "files" / "tea.txt"
     file.write_text("ten\n")
@@ -250,6 +251,7 @@ def test_a_conflict_has_its_diff_and_author_and_the_preview_follows_choices_and_
     expect(page.get_by_role("region", name="Will stay")).to_contain_text("tea.txt")
     page.get_by_label("Overwrite it").check()
     expect(outcome.locator("del, ins")).to_have_text(["-seven", "+ten"])
+    assert serious() == []
 
     def change_first(route):
         if "expect" in route.request.post_data_json:
@@ -283,7 +285,7 @@ def test_undo_redo_and_rewind_leave_marks_and_a_rewind_names_its_turns(page, adm
     confirm(page, "Rewind")
     expect(page.locator(":is(.is-undo, .is-redo, .is-rewind)")).to_contain_text(["Undone by max", "Redone", "Rewound"])
     expect(page.get_by_role("button", name="Rewind")).to_have_count(0)
-    assert has_focus_in_main(page)
+    expect(page.locator("main:focus-within")).to_have_count(1)
     page.get_by_role("link", name="Open the chat").click()
     expect(page.locator(".turn")).to_have_text([re.compile("mark.txt one Rewound"), re.compile("echo two Rewound")])
     page.visit("runs")

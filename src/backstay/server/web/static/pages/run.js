@@ -41,7 +41,7 @@ export default async function runPage({ id, signal, reload }) {
 
   const { title } = await draw();
   const content = [standing, cards.node, totals, section("Timeline", timeline.node), changes];
-  const node = h("div", page(title || "A run with no text", about, buttons, content));
+  const node = h("div", page(title || "Untitled", about, buttons, content));
   holdWhenResized(node, signal);
   watch(`run:${id}`, signal, () =>
     draw().catch((error) => {

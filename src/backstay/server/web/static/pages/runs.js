@@ -1,9 +1,10 @@
 // The list of runs.
 import { all, get, me, path } from "../api.js";
 import { h } from "../dom.js";
-import { count, startOfDay, tokens, usd, when, words } from "../format.js";
+import { startOfDay, when, words } from "../format.js";
 import { filters, paged, WHOSE } from "../lists.js";
 import { watch } from "../live.js";
+import { runMarks, usageFacts } from "../marks.js";
 import { badge, empty, facts, page, row } from "../ui.js";
 
 const STATUSES = ["queued", "running", "waiting", "completed", "stopped", "failed", "cancelled"];
@@ -33,7 +34,7 @@ export default async function runs({ query, signal, place }) {
     const { q, status, agent, reason, period, whose } = query;
     const isPeriod = period && PERIODS.some(([each]) => each === period);
     const since = isPeriod && startOfDay(1 - Number(period)).toISOString();
-    return get("/runs", { q, status, agent, reason, since, everyone: me.can.administer && !whose, cursor });
+    return get("/runs", { q, status, agent, reason, since, everyone: me.can.administer && !whose, details: true, cursor });
   }
   function none() {
     if (["q", "status", "agent", "reason", "period"].some((name) => query[name]))
@@ -59,13 +60,8 @@ export default async function runs({ query, signal, place }) {
 function line(run) {
   return row(
     h("a", { href: path`#/runs/${run.id}` }, run.title || "Untitled"),
-    facts(
-      run.agent,
-      me.can.administer && run.caller.id,
-      when(run.created_at),
-      count(tokens(run.usage), "token"),
-      usd(run.usage.usd),
-    ),
+    facts(run.agent, me.can.administer && run.caller.id, when(run.created_at), ...usageFacts(run.usage)),
+    runMarks(run),
     badge(run.status),
   );
 }
