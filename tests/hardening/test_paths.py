@@ -65,7 +65,7 @@ async def test_any_pattern_is_searched_alike_with_and_without_ripgrep_or_refused
     async def found(pattern):
         try:
             glob = Glob(pattern)
-            return sorted(filter(glob.matches, await local(root)._candidates(".", glob, None)))
+            return sorted(filter(glob.matches, await local(root)._candidates(".", glob, None, ignored=True)))
         except SandboxError as error:
             return error.code
 

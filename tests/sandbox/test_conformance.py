@@ -80,8 +80,9 @@ async def test_a_faulty_backend_fails_the_suite(root):
 
 def test_the_exports_are_pinned():
     assert " ".join(backstay.sandbox.__all__) == (
-        "Bubblewrap CommandResult FileInfo Mount Podman Sandbox SandboxError SandboxUnavailable ThreadFolders "
-        "bubblewrap execute file_tools find_program from_exec local own_folders podman probe_bubblewrap read_tools view"
+        "BackgroundCommand Bubblewrap CommandResult FileInfo Mount Podman Sandbox SandboxError SandboxUnavailable "
+        "ThreadFolders background_tools bubblewrap execute file_tools find_program from_exec local own_folders podman "
+        "probe_bubblewrap read_tools start_command view"
     )
     assert backstay.testing.sandbox.__all__ == ["CHECKS", "check_sandbox"]
     assert {tool.name: (tool.effect, list(tool.schema["properties"])) for tool in backstay.sandbox.file_tools} == {
@@ -89,7 +90,7 @@ def test_the_exports_are_pinned():
         "read_file": ("read", ["path", "offset", "limit"]),
         "write_file": ("write", ["path", "content"]),
         "edit_file": ("write", ["path", "old", "new", "all"]),
-        "glob": ("read", ["pattern", "path"]),
-        "grep": ("read", ["pattern", "path", "glob", "regex", "ignore_case"]),
+        "glob": ("read", ["pattern", "path", "ignored"]),
+        "grep": ("read", ["pattern", "path", "glob", "regex", "ignore_case", "ignored"]),
     }
     assert [tool.name for tool in backstay.sandbox.read_tools] == ["ls", "read_file", "glob", "grep"]

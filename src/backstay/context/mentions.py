@@ -74,6 +74,7 @@ async def mention_files(
 
     Give it to an agent in `mentions=[...]`.
     """
+    from backstay.sandbox import lookalikes
     from backstay.sandbox.blocking_work import in_thread
     from backstay.sandbox.text_reader import TextFileReader
     from backstay.sandbox.tools import ls, read_file
@@ -100,6 +101,8 @@ async def mention_files(
             raise ToolError(reason)
         return None
     if kind is None:
+        if hint := await lookalikes.hint(sandbox, path):
+            raise ToolError(hint)
         return None
     shown: Shown
     if kind == "folder":

@@ -155,6 +155,8 @@ class Agent(Generic[T]):
         self.stored_version: str | None = None
         # Set on the copy that drives a run after a handoff: the agent that the run was started with.
         self.acts_for: Agent[Any] | None = None
+        # Whether, as a subagent, it uses the model that its parent's run was started with, if that has one.
+        self.inherits_model = False
         self.output = output
         self.context = context
         self.budget = budget or Budget()

@@ -60,6 +60,8 @@ class Hook:
     on: Point
     check: Callable[..., Ruling | Awaitable[Ruling]]
     allow_images: bool = field(default=False, kw_only=True)
+    # Set for a hook that keeps things from the model but not from the caller, who then still sees a tool's progress.
+    model_only: bool = field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("A Hook's first argument", self.on, Point)
@@ -70,5 +72,5 @@ class Hook:
 
 
 def points_of(hooks: Iterable[Hook]) -> tuple[Point, ...]:
-    """Return the points that these hooks cover, each once."""
-    return tuple(dict.fromkeys(hook.on for hook in hooks))
+    """Return the points at which these hooks stand between a run and its caller or provider, each once."""
+    return tuple(dict.fromkeys(hook.on for hook in hooks if not hook.model_only))

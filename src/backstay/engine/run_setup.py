@@ -180,6 +180,7 @@ class RunAssembler:
             root_thread=place.root_thread,
             above=(*above, agent),
             budgets=(*budgets, budget),
+            model=place.model,
             overrides=overrides,
             terms=terms.tightened(terms_of(limits, self.settings.policy)),
         )

@@ -194,6 +194,9 @@ class Driver:
             case d.CancelSubagent():
                 return StepPlan(await setup.subagents.recall(step.intent, resumable=run.reopens_calls))
             case d.ReleaseThread():
+                if isinstance(step.body, e.Ended):
+                    for finish in setup.before_end:
+                        await finish()
                 await setup.resources.close()
                 return StepPlan([step.body] if step.body else [])
             case _:

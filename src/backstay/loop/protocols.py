@@ -341,6 +341,8 @@ class RunSetup:
     program: Program | None = None
     # Each is told of a tool's unexpected exception. It returns at once, and must not raise.
     error_hooks: Sequence[Callable[[RaisedError], None]] = ()
+    # Awaited before the entry that ends the run, perhaps more than once.
+    before_end: Sequence[Callable[[], Awaitable[None]]] = ()
 
 
 def context_for(run: RunInfo, call: CallState, context: Any, **private: Any) -> ToolContext:

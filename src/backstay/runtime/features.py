@@ -7,6 +7,7 @@ from backstay.journal import codec, holds
 
 # They register in this order, so a feature comes after those that it builds on.
 _LISTED = (
+    "backstay.engine.background_work:FEATURE",
     "backstay.undo.feature:FEATURE",
     "backstay.sql.feature:FEATURE",
     "backstay.memory.feature:FEATURE",

@@ -3,10 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Protocol
 
 from backstay.sandbox.write_trace.log import WriteLog, look, stamp_of
 
@@ -22,6 +23,14 @@ class Command:
     own_seconds: float | None = None
 
 
+class Lasting(Protocol):
+    """A command that may outlast its call."""
+
+    is_running: bool
+
+    def after_end(self, work: Callable[[], Awaitable[None]]) -> None: ...
+
+
 class SandboxActivity:
     """The commands and writes of one call.
 
@@ -32,6 +41,7 @@ class SandboxActivity:
     def __init__(self, path: str, roots: Sequence[str], skipped: Sequence[str], since: int) -> None:
         self.roots, self.skipped, self.since = roots, skipped, since
         self.commands: list[Command] = []
+        self.background: list[Lasting] = []
         self.seconds = 0.0
         self._path = path
         self._is_open = False
@@ -49,6 +59,10 @@ class SandboxActivity:
         finally:  # This may run in another task, which cannot reset the variable.
             self._is_open = False
             self.seconds = time.monotonic() - began
+
+    def still_running(self) -> Lasting | None:
+        """Return one of the call's background commands that has not ended, if there is one."""
+        return next((each for each in self.background if each.is_running), None)
 
     @contextmanager
     def log_handle(self) -> Iterator[int]:
@@ -73,7 +87,7 @@ class SandboxActivity:
 def current() -> SandboxActivity | None:
     """Return the activity that is being recorded for the current task, if there is one."""
     activity = _current.get()
-    return activity if activity and activity._is_open else None
+    return activity if activity and (activity._is_open or activity.still_running()) else None
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import stat
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -126,10 +127,17 @@ class Sandbox(SandboxBase, ABC):
         """Return the path relative to the root, going by its text alone."""
         return relative(path, self.root)
 
+    def _shared_loopback(self) -> AbstractContextManager[object]:
+        """Return a context in which commands can reach each other's ports. Entering it may block."""
+        return nullcontext()
+
     # Searches call these two methods. They work for any backend, and the built-in ones have faster versions.
 
-    async def _candidates(self, folder: str, glob: Glob, query: Query | None) -> list[str]:
-        """Return the regular files under a resolved folder, relative to it. Those that cannot match may be left out."""
+    async def _candidates(self, folder: str, glob: Glob, query: Query | None, *, ignored: bool) -> list[str]:
+        """Return the regular files under a resolved folder, relative to it.
+
+        Those that cannot match may be left out. Unless `ignored` is set, so may those that a `.gitignore` in it names.
+        """
         found = []
         waiting = ["."]
         deadline = time.monotonic() + SEARCH_SECONDS

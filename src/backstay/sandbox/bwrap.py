@@ -10,14 +10,14 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from backstay.core.budget import check_amount
 from backstay.core.errors import DefinitionError
 from backstay.core.paths import within
-from backstay.sandbox import activity, process
+from backstay.sandbox import activity, loopback, process
 from backstay.sandbox.base import Limit, Mount
 from backstay.sandbox.errors import unavailable
 from backstay.sandbox.host import PROCESSES, Local
@@ -126,6 +126,11 @@ class Bubblewrap(Local):
                 raise DefinitionError(f"{given} is a link that the agent may have made. If you mean {real}, name that.")
             yield from (Mount(Path(real), place, writable) for place in dict.fromkeys((real, given)))
 
+    def _shared_loopback(self) -> AbstractContextManager[object]:
+        if self._network:
+            return nullcontext()
+        return loopback.shared(self.root, bwrap=[self._program, *_system()], mounts=self.mounts)
+
     def _run(
         self, command: str, output: OutputBuffer, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
     ) -> int | Limit:
@@ -136,15 +141,18 @@ class Bubblewrap(Local):
         with settings_kept([] if mounted else [settings.parent]) as notes, ExitStack() as stack:
             held: list[int] = []
             stack.callback(_close, held)
+            joining = [] if self._network else stack.enter_context(loopback.joined(self.root))
             try:
                 arguments = self._arguments(held)
             except OSError as error:
                 raise unavailable(f"Isolation could not be set up, so the command did not run: {error}.") from None
+            if joining:  # It starts in a network that is cut off already, and that it shares with its neighbours.
+                arguments.append("--share-net")
             # The options go through a file, since any user can read a command line and the variables may be secrets.
             file = stack.enter_context(open(os.memfd_create("arguments"), "w+b"))
             file.write(b"".join(os.fsencode(argument) + b"\0" for argument in arguments))
             file.seek(0)
-            argv = [self._program, "--args", str(file.fileno()), "/bin/sh", "-c", script, "sh", command]
+            argv = [*joining, self._program, "--args", str(file.fileno()), "/bin/sh", "-c", script, "sh", command]
             handles = [file.fileno(), *held]
             tree = self._tree
             if (call := activity.current()) and launcher.can_trace(_trial(self._program), self.mounts):

@@ -15,17 +15,23 @@ from backstay.sandbox.base import MAX_FILE, MAX_FOUND_BYTES, SEARCH_SECONDS, Que
 
 # Bytes that UTF-8 never has in this order. ripgrep cannot match letters in a file that is saved in a code page.
 _NOT_UTF8 = r"(?-u)(?:^|[\x00-\x7f])[\x80-\xbf]|[\xc0-\xff](?:[^\x80-\xbf]|$)|\x1b\$"
+_ONLY_GITIGNORE = ["--no-require-git", *(f"--no-ignore-{kind}" for kind in ("dot", "exclude", "global", "parent"))]
 
 
-def find(folder: str, glob: Glob, query: Query | None, ripgrep: str | None, stop: threading.Event) -> list[str]:
+def find(
+    folder: str, glob: Glob, query: Query | None, ripgrep: str | None, stop: threading.Event, *, ignored: bool
+) -> list[str]:
     """Return the files under a folder that may match, relative to it. `ripgrep` is that program's path, if any."""
-    if ripgrep and (found := _ask_ripgrep(ripgrep, folder, glob, query, stop)) is not None:
+    ignoring = ["--no-ignore"] if ignored else _ONLY_GITIGNORE
+    if ripgrep and (found := _ask_ripgrep([ripgrep, *ignoring], folder, glob, query, stop)) is not None:
         return found
     return _walk(folder, glob, query, stop)
 
 
-def _ask_ripgrep(program: str, folder: str, glob: Glob, query: Query | None, stop: threading.Event) -> list[str] | None:
-    argv = [program, "--no-config", "--no-ignore", "--hidden", "--no-messages", "--null"]
+def _ask_ripgrep(
+    program: list[str], folder: str, glob: Glob, query: Query | None, stop: threading.Event
+) -> list[str] | None:
+    argv = [*program, "--no-config", "--no-ignore-messages", "--hidden", "--no-messages", "--null"]
     patterns = ["/".join(pattern) for pattern in glob.loosened()]
     if patterns != ["**"]:
         argv += [f"--glob=/{pattern}" for pattern in patterns]

@@ -95,9 +95,10 @@ class Folder(Sandbox):
 
         await off_loop(work)
 
-    async def _candidates(self, folder: str, glob: Glob, query: Query | None) -> list[str]:
+    async def _candidates(self, folder: str, glob: Glob, query: Query | None, *, ignored: bool) -> list[str]:
         def work(stop: threading.Event) -> list[str]:
-            found = finder.find(os.path.join(self.root, folder), glob, query, find_program("rg", self.mounts), stop)
+            ripgrep = find_program("rg", self.mounts)
+            found = finder.find(os.path.join(self.root, folder), glob, query, ripgrep, stop, ignored=ignored)
             hidden = self._hidden()
             return [path for path in found if not _is_hidden(join(folder, path), hidden)] if hidden else found
 

@@ -60,8 +60,8 @@ class RestrictedSandbox(Sandbox):
     def _relative(self, path: str) -> str:
         return self._backend._relative(path)
 
-    async def _candidates(self, folder: str, glob: Glob, query: Query | None) -> list[str]:
-        found = await self._backend._candidates(folder, glob, query)
+    async def _candidates(self, folder: str, glob: Glob, query: Query | None, *, ignored: bool) -> list[str]:
+        found = await self._backend._candidates(folder, glob, query, ignored=ignored)
         return await off_loop(lambda: [path for path in found if self._readable.matches(join(folder, path))])
 
     async def _read_some(self, paths: Sequence[str]) -> list[bytes]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from backstay.core.paths import join
 from backstay.core.text import format_of
+from backstay.sandbox import gitignore, lookalikes
 from backstay.sandbox.base import SEARCH_SECONDS, Query, Sandbox
 from backstay.sandbox.blocking_work import off_loop
 from backstay.sandbox.errors import SandboxError, path_error
@@ -20,23 +21,43 @@ MAX_MATCHES = 200
 MAX_PATTERN = 1000
 MATCH_SECONDS = 2  # of processor time for a file, and one more for each MiB of it
 _BATCH = 100
+_IGNORED_HINT = " What .gitignore names was not searched; set `ignored` for that."
 _WINDOW = 2**18  # characters; backtracking takes memory for each one that a match passes
 
 
-async def find_files(sandbox: Sandbox, pattern: str, path: str) -> str:
+async def find_files(sandbox: Sandbox, pattern: str, path: str, *, ignored: bool) -> str:
     """Return the result of the `glob` tool."""
-    files = await _files(sandbox, pattern, path, None)
+    files, hint = await _files(sandbox, pattern, path, None, ignored=ignored)
     found = await off_loop(lambda: [shown(file) for file in itertools.islice(files, MAX_FILES + 1)])
     if len(found) > MAX_FILES:
         found[-1] = f"[Only the first {MAX_FILES} are shown. Narrow the pattern.]"
-    return "\n".join(found) or "No files match."
+    if found:
+        return "\n".join(found)
+    return f"No files match.{await _similar_files(sandbox, pattern, path, ignored=ignored)}{hint}"
 
 
-async def find_lines(sandbox: Sandbox, query: Query, path: str, pattern: str | None) -> str:
+async def _similar_files(sandbox: Sandbox, pattern: str, path: str, *, ignored: bool) -> str:
+    """Return a sentence that names the files which only look like a match, or "" if there are none."""
+    try:
+        folder = await sandbox.resolve(path)
+        clean = lookalikes.folded(sandbox._relative(pattern))
+        glob = parse_glob(clean if "/" in pattern else f"**/{clean}")
+        files, _ = await _files(sandbox, "./**", path, None, ignored=ignored)
+        skipped = 0 if folder == "." else len(folder) + 1
+        similar = (file for file in files if glob.matches(lookalikes.folded(file[skipped:])))
+        names = await off_loop(lambda: [lookalikes.spelt(file) for file in itertools.islice(similar, 5)])
+    except SandboxError:  # The whole folder may be too large, or the folded pattern no pattern.
+        return ""
+    return f" These differ only in case, spaces or Unicode form: {', '.join(names)}." if names else ""
+
+
+async def find_lines(sandbox: Sandbox, query: Query, path: str, pattern: str | None, *, ignored: bool) -> str:
     """Return the result of the `grep` tool."""
     matches = await off_loop(_Matches, query)
+    hint = ""
     if (await sandbox.stat(path)).kind == "folder":
-        ended = await _in_folder(sandbox, matches, await _files(sandbox, pattern or "./**", path, query))
+        files, hint = await _files(sandbox, pattern or "./**", path, query, ignored=ignored)
+        ended = await _in_folder(sandbox, matches, files)
     else:
         reader = await TextFileReader.open(sandbox, path)
         name = await sandbox.resolve(path)
@@ -53,8 +74,8 @@ async def find_lines(sandbox: Sandbox, query: Query, path: str, pattern: str | N
     if matches.lines:
         return "\n".join(matches.lines)
     if not query.regex and re.search(r"[|\\*^]", query.pattern):
-        return "No matches. The pattern was taken literally; set `regex` for a regular expression."
-    return "No matches."
+        return f"No matches. The pattern was taken literally; set `regex` for a regular expression.{hint}"
+    return f"No matches.{hint}"
 
 
 async def _in_folder(sandbox: Sandbox, matches: "_Matches", files: Iterator[str]) -> bool:
@@ -75,8 +96,13 @@ async def _in_folder(sandbox: Sandbox, matches: "_Matches", files: Iterator[str]
     return time.monotonic() < deadline
 
 
-async def _files(sandbox: Sandbox, pattern: str, path: str, query: Query | None) -> Iterator[str]:
-    """Return the files that match a glob, in order. Iterating takes time, so do it off the event loop."""
+async def _files(
+    sandbox: Sandbox, pattern: str, path: str, query: Query | None, *, ignored: bool
+) -> tuple[Iterator[str], str]:
+    """Return the files that match a glob, in order, and a hint if `.gitignore` may have left some out.
+
+    Iterating takes time, so do it off the event loop.
+    """
     if not 0 < len(pattern) <= MAX_PATTERN or pattern.startswith("!"):
         raise SandboxError(
             "invalid_pattern", f"Give a glob of 1 to {MAX_PATTERN} characters that does not start with !."
@@ -93,22 +119,23 @@ async def _files(sandbox: Sandbox, pattern: str, path: str, query: Query | None)
     glob = whole.under_start()
     try:
         if whole.start() != "." and (await sandbox.stat(folder)).kind != "folder":
-            return iter(())
+            return iter(()), ""
     except SandboxError as error:
         if error.code not in ("file_not_found", "not_a_directory"):
             raise
-        return iter(())
-    candidates = await sandbox._candidates(folder, glob, query)
+        return iter(()), ""
+    candidates = await sandbox._candidates(folder, glob, query, ignored=ignored)
+    rules = gitignore.Rules() if ignored else await gitignore.load(sandbox, folder, candidates)
 
     def in_order() -> Iterator[str]:
         deadline = time.monotonic() + 2 * SEARCH_SECONDS
         for candidate in sorted(candidates):
             if time.monotonic() > deadline:
                 raise SandboxError("timed_out", "The glob takes too long to match. Give a simpler one.")
-            if glob.matches(candidate):
+            if glob.matches(candidate) and not rules.ignores(join(folder, candidate)):
                 yield join(folder, candidate)
 
-    return in_order()
+    return in_order(), _IGNORED_HINT if rules.by_folder else ""
 
 
 class _Matches:

@@ -142,7 +142,7 @@ class Shell(Sandbox):
         text = shortened(data[:KEPT], data[KEPT:], int(total))
         return CommandResult(int(end), text) if end.isdigit() else CommandResult(None, text, cast(Limit, end))
 
-    async def _candidates(self, folder: str, glob: Glob, query: Query | None) -> list[str]:
+    async def _candidates(self, folder: str, glob: Glob, query: Query | None, *, ignored: bool) -> list[str]:
         last = {pattern[-1] if pattern else "*" for pattern in glob.loosened()}
         names = last.pop() if len(last) == 1 else "*"
         flags, text = _for_grep(query)

@@ -1,4 +1,4 @@
-"""The sandbox tools that an agent is given. Their docstrings are what the model reads."""
+"""The file tools that an agent is given. Their docstrings are what the model reads."""
 
 from typing import Annotated
 
@@ -8,8 +8,7 @@ from backstay.core.caller import ToolContext
 from backstay.core.messages import Image
 from backstay.core.signature import Use
 from backstay.core.tool import Happened, tool
-from backstay.loop.failures import UnknownOutcome
-from backstay.sandbox import edits, search
+from backstay.sandbox import edits, lookalikes, search
 from backstay.sandbox.base import MAX_FILE, FileInfo, Query, Sandbox
 from backstay.sandbox.blocking_work import off_loop
 from backstay.sandbox.errors import SandboxError
@@ -17,12 +16,6 @@ from backstay.sandbox.paths import shown
 from backstay.sandbox.text_reader import TextFileReader, large_version, version_of
 
 MAX_LISTED = 1000
-_STOPPED = {
-    "timeout": ("timed_out", "ran out of time. Give a longer `timeout`, or do less at once"),
-    "output": ("limit_exceeded", "printed over 100 MiB. Send its output to a file, or filter it"),
-    "processes": ("limit_exceeded", "started too many processes"),
-    "memory": ("limit_exceeded", "used too much memory"),
-}
 
 
 @tool(effect="read")
@@ -36,7 +29,8 @@ async def ls(sandbox: Use[Sandbox], path: str = ".") -> str:
     def line(entry: FileInfo) -> str:
         return shown(entry.name) + {"folder": "/", "link": "@", "other": "|", "file": f"\t{entry.size}"}[entry.kind]
 
-    entries = await sandbox.entries(path)
+    async with lookalikes.suggested(sandbox, path):
+        entries = await sandbox.entries(path)
     lines = await off_loop(lambda: [line(entry) for entry in sorted(entries, key=lambda e: e.name)[:MAX_LISTED]])
     if len(entries) > MAX_LISTED:
         lines.append(f"[Only the first {MAX_LISTED} are shown. Use glob to find the others.]")
@@ -57,7 +51,8 @@ async def read_file(
         offset: The first line to show, counted from 1.
         limit: The most lines to show.
     """
-    reader = await TextFileReader.open(sandbox, path)
+    async with lookalikes.suggested(sandbox, path):
+        reader = await TextFileReader.open(sandbox, path)
     key = await _key(sandbox, path)
     if reader.format is None:  # A binary file cannot be read further, so this counts as having read it.
         ctx.thread_notes[key] = await reader.version()
@@ -70,7 +65,9 @@ async def read_file(
 async def write_file(ctx: ToolContext, sandbox: Use[Sandbox], path: str, content: str) -> str:
     """Make a file, with the folders above it, or replace all of one. To change part of a file, use edit_file."""
     key, before = await _key(sandbox, path), await _contents(sandbox, path)
-    if before is not None and (seen := ctx.thread_notes.get(key)):
+    if before is None:
+        await lookalikes.refuse_twin(sandbox, path)
+    elif seen := ctx.thread_notes.get(key):
         now = await large_version(sandbox, path) if "@" in seen else await off_loop(version_of, before)
         if now != seen:
             raise SandboxError("file_changed", f"{path!r} has changed since you read it. Read it again first.")
@@ -92,6 +89,8 @@ async def _was_written(ctx: ToolContext, sandbox: Use[Sandbox], path: str, conte
 async def _preview_write(sandbox: Use[Sandbox], path: str, content: str) -> str:
     try:
         before = await _contents(sandbox, path)
+        if before is None:
+            await lookalikes.refuse_twin(sandbox, path)
         return await off_loop(lambda: edits.diff(path, before or b"", edits.rewritten(before, content)[0]))
     except SandboxError as error:
         return f"As things are, this will fail: {error}"
@@ -128,14 +127,16 @@ async def _preview_edit(sandbox: Use[Sandbox], path: str, old: str, new: str, al
 
 
 @tool(effect="read")
-async def glob(sandbox: Use[Sandbox], pattern: str, path: str = ".") -> str:
+async def glob(sandbox: Use[Sandbox], pattern: str, path: str = ".", ignored: bool = False) -> str:
     """Find files by name. Links and folders such as .git, .venv and node_modules are passed by unless you name them.
 
     Args:
         pattern: Such as `src/**/*.{ts,tsx}`. One without a slash, such as `*.py`, matches at any depth.
         path: The folder to search.
+        ignored: Also find the files that .gitignore names.
     """
-    return await search.find_files(sandbox, pattern, path)
+    async with lookalikes.suggested(sandbox, path):
+        return await search.find_files(sandbox, pattern, path, ignored=ignored)
 
 
 @tool(effect="read")
@@ -146,6 +147,7 @@ async def grep(
     glob: str | None = None,
     regex: bool = False,
     ignore_case: bool = False,
+    ignored: bool = False,
 ) -> str:
     """Find lines in text files, shown as path:line:text.
 
@@ -156,33 +158,10 @@ async def grep(
         path: The folder or the file to search.
         glob: Search only the files that match this, such as `*.py`.
         regex: The pattern is a regular expression, as in Python.
+        ignored: Also search the files that .gitignore names.
     """
-    return await search.find_lines(sandbox, Query(pattern, regex, ignore_case), path, glob)
-
-
-@tool(same_call=["command"])
-async def execute(
-    ctx: ToolContext, sandbox: Use[Sandbox], command: str, timeout: Annotated[float, Field(gt=0, le=3600)] = 120
-) -> str:
-    """Run a shell command in the working folder, and get its output and exit code.
-
-    Each command has a new shell and no input. Whatever it leaves running is ended, so start a server and use it in one
-    command. The middle of a long output is left out.
-
-    Args:
-        timeout: Seconds.
-    """
-    result = await sandbox.execute(command, timeout=timeout, on_output=lambda text: ctx.progress(text, partial=True))
-    if result.stopped:
-        code, cause = _STOPPED[result.stopped]
-        error = SandboxError(code, f"The command {cause}. It was ended, and what it did stands.\n{result.output}")
-        if sandbox.offline:
-            raise error
-        raise UnknownOutcome(str(error))  # it may have been waiting for the reply to a request that was served
-    output = result.output
-    if output and not output.endswith("\n"):
-        output += "\n"
-    return f"{output}[exit code {result.exit_code}]"
+    async with lookalikes.suggested(sandbox, path):
+        return await search.find_lines(sandbox, Query(pattern, regex, ignore_case), path, glob, ignored=ignored)
 
 
 read_tools = (ls, read_file, glob, grep)
@@ -192,7 +171,6 @@ file_tools = (ls, read_file, write_file, edit_file, glob, grep)
 
 for _file_tool in file_tools:
     _file_tool.confined_to = "files"
-execute.confined_to = "commands"
 
 
 def version_key(sandbox: Sandbox, resolved: str) -> str:
@@ -214,7 +192,8 @@ async def _contents(sandbox: Sandbox, path: str) -> bytes | None:
 
 
 async def _editable(sandbox: Sandbox, path: str) -> bytes:
-    data = await sandbox.read(path, 0, MAX_FILE + 1)
+    async with lookalikes.suggested(sandbox, path):
+        data = await sandbox.read(path, 0, MAX_FILE + 1)
     if len(data) > MAX_FILE:
         raise SandboxError("too_large", f"{path!r} is over 16 MiB. Change it with a command.")
     return data

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from backstay.core.errors import InvalidInput
 from backstay.core.names import nearest
-from backstay.sandbox import Sandbox, SandboxError
+from backstay.sandbox import Sandbox, SandboxError, start_command
 from backstay.sandbox.tools import glob, grep
 
 __all__ = ["CHECKS", "check_sandbox"]
@@ -135,6 +135,16 @@ async def searches_find_files_and_lines(sandbox: Sandbox, here: str) -> None:
 
 
 @_check_in(_FILE_CHECKS)
+async def searches_honour_gitignore(sandbox: Sandbox, here: str) -> None:
+    await sandbox.write(f"{here}/.gitignore", b"dist/\n*.log\n")
+    await sandbox.write(f"{here}/src/.gitignore", b"!kept.log\n")
+    for name in ("dist/a.js", "src/a.log", "src/kept.log"):
+        await sandbox.write(f"{here}/{name}", b"found\n")
+    _assert_equal(await grep(sandbox, "found", here), f"{here}/src/kept.log:1:found")
+    _assert_equal(await glob(sandbox, "*.js", here, ignored=True), f"{here}/dist/a.js")
+
+
+@_check_in(_FILE_CHECKS)
 async def a_cancelled_write_does_not_land_later(sandbox: Sandbox, here: str) -> None:
     await sandbox.write(f"{here}/file", b"old")
     writing = asyncio.ensure_future(sandbox.write(f"{here}/file", b"new" * 50_000))
@@ -215,6 +225,34 @@ async def output_is_live_and_a_cancel_ends_every_process(sandbox: Sandbox, here:
 async def nothing_outlives_its_command(sandbox: Sandbox, here: str) -> None:
     _assert_equal((await sandbox.execute(f"mkdir {here}; {_START_WRITERS.format(here=here)}", timeout=30)).exit_code, 0)
     await _assert_writers_ended(sandbox, here)
+
+
+@_check_in(_COMMAND_CHECKS)
+async def a_background_command_lasts_until_it_is_stopped(sandbox: Sandbox, here: str) -> None:
+    answer = "until [ -e question ]; do sleep 0.01; done; cat question; sleep 600"
+    running = await start_command(sandbox, f"mkdir {here}; {_START_WRITERS.format(here=here)} {answer}")
+    try:
+        await running.wait(120, until="started\n")
+        _assert_equal(running.read(), "started\n")
+        await _shell(sandbox, here, "echo asked >draft; mv draft question")
+        await running.wait(120, until="asked\n")
+        _assert_equal((running.read(), running.is_running), ("asked\n", True))
+    finally:
+        await running.stop()
+    _assert_equal((running.is_running, running.result, running.error), (False, None, None))
+    await _assert_writers_ended(sandbox, here)
+
+
+@_check_in(_COMMAND_CHECKS)
+async def a_background_command_shares_the_loopback_and_reports_its_end(sandbox: Sandbox, here: str) -> None:
+    network = "readlink /proc/self/ns/net || echo no namespaces"
+    running = await start_command(sandbox, f"{network}; until [ -e {here}/done ]; do sleep 0.01; done; exit 3")
+    try:
+        seen_by_next = await _shell(sandbox, here, f"{network}; touch done")
+        await running.wait(120)
+    finally:
+        await running.stop()
+    _assert_equal((running.read(), running.result and running.result.exit_code), (seen_by_next, 3))
 
 
 CHECKS = (*_FILE_CHECKS, *_COMMAND_CHECKS)

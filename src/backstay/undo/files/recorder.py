@@ -1,12 +1,14 @@
 """Records what a call did to a sandbox's files: how they were before it, and how they differ afterwards."""
 
 import asyncio
+import dataclasses
 import logging
 import os
 import posixpath
 import re
 import threading
 import time
+import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
@@ -21,14 +23,16 @@ from backstay.core.messages import Value, storable
 from backstay.core.paths import parts, within
 from backstay.core.tool import Happened
 from backstay.journal.entries import ChangesRecorded
+from backstay.loop import background
 from backstay.loop.protocols import RecoveryResult, WrappedCall
 from backstay.sandbox import edits
 from backstay.sandbox.activity import SandboxActivity
 from backstay.sandbox.base import Mount, Sandbox
 from backstay.sandbox.blocking_work import uninterrupted
+from backstay.sandbox.command_tools import execute
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.paths import shown
-from backstay.sandbox.tools import edit_file, execute, version_key, write_file
+from backstay.sandbox.tools import edit_file, version_key, write_file
 from backstay.sandbox.write_trace.log import SKIPPED
 from backstay.undo.files import sources
 from backstay.undo.files.attribution import CRASHED, Attribution
@@ -54,6 +58,9 @@ from backstay.undo.files.settings import Undo
 
 _DRAFT = re.compile(r"\.backstay-[0-9a-f]{16}\.tmp")
 log = logging.getLogger("backstay")
+# The calls that have returned, but whose background commands still run.
+_lasting: "weakref.WeakSet[Recording]" = weakref.WeakSet()
+_lasting_lock = threading.Lock()
 
 
 class WatchedPlace(Value, frozen=True):
@@ -99,6 +106,8 @@ class Recording:
         self._text = " ".join(map(str, call.arguments.values()))
         self._scans: list[Scan] = []
         self._written_bulky_folders: set[str] = set()
+        # What other calls changed while this one's background command ran: the first and last state of each path.
+        self._by_other_calls: dict[str, tuple[Node | None, Node | None]] = {}
 
     @asynccontextmanager
     async def around(self) -> AsyncIterator[None]:
@@ -111,7 +120,44 @@ class Recording:
                 with activity.recording() if memo.trees else nullcontext():
                     yield
             finally:
+                if not self._defer(memo, activity):
+                    await self._after(memo, activity, crashed=False)
+
+    def _defer(self, memo: FileMemo, activity: SandboxActivity) -> bool:
+        """If a command of the call still runs, record the changes when that ends, and return True.
+
+        Until then the action has a memo and no changes. So if this process dies, undo says that they are not known.
+        """
+        command, work = activity.still_running(), background.current.get()
+        if command is None or work is None:
+            return False
+        save = work().save
+        self._call = dataclasses.replace(self._call, attached=[])  # They do not go with the call's result.
+
+        async def record() -> None:
+            if not self._defer(memo, activity):
                 await self._after(memo, activity, crashed=False)
+                with _lasting_lock:
+                    _lasting.discard(self)
+                await save(self._call.attached.pop())
+
+        with _lasting_lock:
+            _lasting.add(self)
+        command.after_end(record)
+        return True
+
+    def _tell_lasting_calls(self, changes: Sequence[Change]) -> None:
+        with _lasting_lock:
+            for other in _lasting:
+                for place, old, new in (parts_of(change) for change in changes if not change.doubt):
+                    first, _ = other._by_other_calls.get(host_path(place), (old, None))
+                    other._by_other_calls[host_path(place)] = (first, new)
+
+    def _is_by_other_calls(self, change: Change) -> bool:
+        """Return whether a change that may be anyone's is all accounted for by calls that were made meanwhile."""
+        place, old, new = parts_of(change)
+        known = self._by_other_calls.get(host_path(place))
+        return bool(change.doubt and known and same(known[0], old) and same(known[1], new))
 
     async def recover(self, stored: Any) -> RecoveryResult:
         """Record the changes of a call whose process died, from its stored memo. Return whether it happened."""
@@ -219,7 +265,7 @@ class Recording:
             if memo.trees and changes:
                 only_commands = self._call.tool is execute or self._call.tool.widened_sandbox is not None
                 attribution = Attribution(activity, only_commands=only_commands, crashed=crashed)
-                changes[:] = _attributed(changes, attribution)
+                changes[:] = [each for each in _attributed(changes, attribution) if not self._is_by_other_calls(each)]
                 lost += [sources.file_source(path, activity.roots[0], 0) for path in attribution.deleted_saves()]
                 changes[:] = self._with_sources(contents, memo, changes, lost)
             contents.pin(self._thread, self._pin_name, nodes_after)
@@ -242,6 +288,7 @@ class Recording:
             if memo.paths:
                 changes = [msgspec.structs.replace(change, doubt=CRASHED) for change in changes]
             result = RecoveryResult(None, _crash_note(changes, caveats))
+        self._tell_lasting_calls(changes)
         self._call.attached.append(
             ChangesRecorded(self._call.context.call_id, tuple(changes), tuple(abridged(caveats)))
         )
