@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from backstay.core.agent import Agent, Mode, Tools, flatten
 from backstay.core.budget import Budget
 from backstay.core.errors import DefinitionError
 from backstay.core.forks import ProcessLock
+from backstay.core.hooks import Hook
 from backstay.core.messages import Value
 from backstay.core.model import Models
 from backstay.core.names import check_label, nearest
@@ -64,6 +65,7 @@ class Catalog:
         tools: As for an agent. An MCP server is chosen whole, by its name.
         skills: The host's skills. A tenant's stored ones can be chosen too.
         memory: The memory of the agents that are saved with `memory=True`. By default it is `Memory()`.
+        hooks: Guardrails that every stored agent has.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class Catalog:
         tools: Tools = (),
         skills: "Skills | None" = None,
         memory: Memory | None = None,
+        hooks: Sequence[Hook] = (),
     ) -> None:
         from backstay.skills import Skills
 
@@ -84,6 +87,9 @@ class Catalog:
             raise DefinitionError(f"Catalog(memory=) must be a Memory, as in Memory(), not {memory!r:.40}.")
         self._memory = memory
         self.models = MappingProxyType({check_label("A profile's name", name): each for name, each in models.items()})
+        if not isinstance(hooks, Sequence) or not all(isinstance(hook, Hook) for hook in hooks):
+            raise DefinitionError("Catalog(hooks=) must be a list of Hook, as in [Hook('output', check)].")
+        self._hooks = tuple(hooks)
         self.skills = skills
         self._skills = (skills or Skills(stored=True)).limited_to(None)
         toolsets = list[Toolset]()
@@ -181,6 +187,7 @@ class Catalog:
             budget=definition.budget,
             approval=definition.approval,
             description=definition.description,
+            hooks=self._hooks,
         )
         agent.stored_version = definition.key
         return agent

@@ -14,6 +14,8 @@ from backstay.text import redact_value
 _RESULT_LINES = 4
 _DIFF_LINES = 40
 _LIVE_CHARACTERS = 8000
+_COMMAND_TOOLS = ("execute", "command_output", "stop_command")
+_PLAN_STYLES = {"[x]": "dim", "[>]": "bold"}
 DIFF_STYLES = {"+": "green", "-": "red"}
 
 
@@ -32,14 +34,14 @@ class Display:
         self._activity = "thinking"
 
     @contextlib.contextmanager
-    def live(self) -> Iterator[None]:
-        """Show a spinner and the streaming text while the block runs, if standard error is a terminal."""
+    def live(self, typed: Callable[[], str] | None = None) -> Iterator[None]:
+        """Show a spinner, the streaming text and what is `typed` while the block runs, in a terminal."""
         if not sys.stderr.isatty():
             yield
             return
         from backstay.cli import live_view
 
-        with live_view.live(lambda: (self._activity, self._streamed, not self.calls)):
+        with live_view.live(lambda: (self._activity, self._streamed, not self.calls), typed):
             yield
 
     def show(self, event: events.Event) -> None:
@@ -86,6 +88,8 @@ class Display:
             case events.Note(kind="compacted" | "compaction_failed"):
                 self._activity = "thinking"
                 note(f"· {one_line(event.text, 300)}", "dim" if event.kind == "compacted" else "yellow")
+            case events.Note(kind="hooked") if event.text.endswith(": passed."):
+                pass
             case events.Note() if event.text and event.kind != "halted":
                 note(f"! {one_line(event.text, 300)}", "yellow")
 
@@ -95,6 +99,8 @@ class Display:
             self._activity = "thinking"
         if isinstance(event, events.CallFailed):
             note(f"  ✗ {event.tool} {event.outcome.replace('_', ' ')}: {one_line(event.result, 300)}", "red")
+        elif event.tool == "update_plan":
+            show_plan(event.result)
         elif arguments and (change := _file_diff(event.tool, arguments)):
             _show_diff(change[:_DIFF_LINES])
             if len(change) > _DIFF_LINES:
@@ -102,7 +108,7 @@ class Display:
         else:
             lines = sanitize(event.result).strip("\n").splitlines()
             if len(lines) > _RESULT_LINES:  # A command's outcome is at the end of its output.
-                lines = ["…", *lines[-_RESULT_LINES:]] if event.tool == "execute" else [f"{lines[0]} …"]
+                lines = ["…", *lines[-_RESULT_LINES:]] if event.tool in _COMMAND_TOOLS else [f"{lines[0]} …"]
             for line in lines:
                 note(f"  {line[:160]}…" if len(line) > 160 else f"  {line}", "dim")
 
@@ -120,11 +126,19 @@ class Display:
 
 def summarize_call(tool: str, arguments: dict[str, Any]) -> str:
     """Return a call's arguments on one line, redacted. For a call that writes a file, that is only the path."""
+    if tool == "update_plan":  # Its result shows the steps.
+        return ""
     shown = redact_value({"path": arguments["path"]} if _file_diff(tool, arguments) else arguments)
     words = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in shown.items()]
     if tool == "execute" and next(iter(shown), None) == "command":
         words[0] = str(shown["command"])
     return one_line(" ".join(words), 200)
+
+
+def show_plan(checklist: str) -> None:
+    """Print a plan, with the step in hand standing out."""
+    for line in checklist.splitlines():
+        note(f"  {line}", _PLAN_STYLES.get(line[:3], ""))
 
 
 def _show_diff(lines: list[str]) -> None:

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from backstay import ClientWait, ResultWait, Run, Runtime, ThreadBusy, TimeWait
 from backstay.cli import approval_prompt
@@ -17,6 +17,9 @@ from backstay.cli.options import Common
 from backstay.models import Call
 from backstay.text import printable, redact_value
 
+if TYPE_CHECKING:
+    from backstay.cli.terminal_agent.keys import Keyboard
+
 EXIT_CODES = {"completed": 0, "failed": 1, "cancelled": 1, "waiting": 3, "stopped": 4}
 BUDGET_FIELDS = ("usd", "tokens", "steps", "tool_calls", "seconds")
 GRACE_SECONDS = 5
@@ -25,9 +28,10 @@ SHORT_SLEEP = timedelta(seconds=60)
 
 
 class Follower:
-    """Shows a run's events, starting after the position `after` in its thread."""
+    """Shows a run's events, starting after the position `after` in its thread. Meanwhile it reads the `keyboard`."""
 
-    def __init__(self, rt: Runtime, run: Run, after: int = 0) -> None:
+    def __init__(self, rt: Runtime, run: Run, after: int = 0, keyboard: "Keyboard | None" = None) -> None:
+        self._keyboard = keyboard
         self._rt = rt
         self._run = run
         self.after = after
@@ -41,7 +45,7 @@ class Follower:
                 raise ThreadBusy(f"Run {run.id} cannot go on yet. {run.message} Resume or cancel that one first.")
             if run.status in ("queued", "running") and run.is_held:
                 raise ThreadBusy(f"Run {run.id} cannot go on yet. {run.message}")
-            with self.display.live():
+            with self._live():
                 for event in self._rt.events(run, self.after):
                     self.after = event.id or self.after
                     self.display.show(event)
@@ -52,6 +56,15 @@ class Follower:
                 time.sleep(0.1)
             elif not (ask and run.approvals and approval_prompt.ask(self._rt, run.approvals[0])):
                 return run
+
+    @contextlib.contextmanager
+    def _live(self) -> Iterator[None]:
+        if keyboard := self._keyboard:
+            with keyboard.listening(), self.display.live(lambda: keyboard.line):
+                yield
+        else:
+            with self.display.live():
+                yield
 
     def _is_behind_another_run(self, run: Run) -> bool:
         """Return whether an earlier run is unfinished. An undo does not count, as the runtime finishes it."""

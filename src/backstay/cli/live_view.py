@@ -17,6 +17,7 @@ from backstay.text import printable
 # rich's own parser reads `<tag>` as HTML and then drops it.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _OUTPUT_LINES = 8
+_KEYS = " · Esc interrupts, typing steers"
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,24 @@ class Prose:
             yield Segment.line()
 
 
-def live(current: Callable[[], tuple[str, str, bool]]) -> Live:
+def live(current: Callable[[], tuple[str, str, bool]], typed: Callable[[], str] | None = None) -> Live:
     """Return a view that refreshes itself.
 
     `current` returns what the run is doing, the text that has streamed, and whether that text is the model's.
+    `typed` returns the line that the user is typing, if the keyboard is being read.
     """
     spinner = Spinner("dots", style="dim")
 
     def view() -> RenderableType:
         activity, text, is_prose = current()
-        spinner.update(text=Text(sanitize(activity), "dim"))
+        spinner.update(text=Text(sanitize(activity) + (_KEYS if typed else ""), "dim"))
+        foot: list[RenderableType] = [spinner]
+        if typed and (line := typed()):
+            foot.append(Text("> " + printable(line.replace("\n", "↵"))[-(console().width - 4) :], "bold", no_wrap=True))
         if not text.strip():
-            return spinner
+            return Group(*foot)
         if is_prose:
-            return Group(Prose(text, last_lines=max(1, console().height - 3)), spinner)
-        return Group(Text("\n".join(sanitize(text).splitlines()[-_OUTPUT_LINES:]), "dim", no_wrap=True), spinner)
+            return Group(Prose(text, last_lines=max(1, console().height - 4)), *foot)
+        return Group(Text("\n".join(sanitize(text).splitlines()[-_OUTPUT_LINES:]), "dim", no_wrap=True), *foot)
 
     return Live(console=console(), get_renderable=view, transient=True, refresh_per_second=10)

@@ -19,7 +19,7 @@ MAX_WILDCARDS = 4  # in one pattern; each more multiplies the time that a match 
 _BATCH = 200
 
 
-class Rules:
+class IgnoreRules:
     """The patterns of each folder. As in git, the nearest file decides, and nothing in an ignored folder comes back."""
 
     def __init__(self) -> None:
@@ -68,10 +68,10 @@ class Rules:
         return False
 
 
-async def load(sandbox: Sandbox, start: str, files: Iterable[str]) -> Rules:
+async def load(sandbox: Sandbox, start: str, files: Iterable[str]) -> IgnoreRules:
     """Return the rules for these files, which are relative to the resolved folder `start`."""
     start = start.removeprefix("./")
-    rules = Rules()
+    rules = IgnoreRules()
     excluded = b""
     with suppress(SandboxError):
         excluded = await sandbox.read(".git/info/exclude", 0, MAX_BYTES)

@@ -125,7 +125,7 @@ async def _files(
             raise
         return iter(()), ""
     candidates = await sandbox._candidates(folder, glob, query, ignored=ignored)
-    rules = gitignore.Rules() if ignored else await gitignore.load(sandbox, folder, candidates)
+    rules = gitignore.IgnoreRules() if ignored else await gitignore.load(sandbox, folder, candidates)
 
     def in_order() -> Iterator[str]:
         deadline = time.monotonic() + 2 * SEARCH_SECONDS

@@ -84,6 +84,8 @@ class _Scan:
         self.problems.append(Problem(path, reason))
 
     def _read(self, path: Path) -> None:
+        if path.is_symlink() and path.resolve().name == path.name and path.resolve().parent in self._roots:
+            return  # It is read in its own folder.
         if not path.is_file() or not path.resolve().is_relative_to(path.parent):
             raise InvalidInput("It is no file of its folder. Put the file itself there.")
         with path.open("rb") as file:

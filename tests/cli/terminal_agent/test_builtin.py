@@ -204,3 +204,28 @@ def test_a_command_that_is_partly_undone_is_not_said_to_be_beyond_undoing(cli, m
     assert Path("made").exists()
     shown = cli("undo", "--yes").err
     assert "Cannot undo all of execute" in shown and "Cannot undo execute" not in shown and not Path("made").exists()
+
+
+def test_claude_md_is_read_where_a_folder_has_no_agents_md(cli, model, project, monkeypatch):
+    (project / ".git").mkdir()
+    (project / "web").mkdir()
+    for name, text in {"AGENTS.md": "Use tabs.", "CLAUDE.md": "Use spaces.", "web/CLAUDE.md": "Use pnpm."}.items():
+        (project / name).write_text(text)
+    monkeypatch.chdir(project / "web")
+    cli("run", "go")
+    (told,) = model.said("system")
+    assert "Use tabs." in told and "Use pnpm." in told and "Use spaces." not in told
+
+
+def test_links_are_followed_in_the_users_skills_and_not_in_the_projects(cli, home, project):
+    for name in ("folder", "file", "planted"):
+        (home / "dotfiles" / name).mkdir(parents=True)
+        (home / "dotfiles" / name / "SKILL.md").write_text(f"---\nname: {name}\ndescription: About {name}.\n---\nGo.\n")
+    (home / ".agents/skills/file").mkdir(parents=True)
+    (project / ".agents/skills").mkdir(parents=True)
+    (home / ".agents/skills/folder").symlink_to("../../dotfiles/folder")
+    (home / ".agents/skills/file/SKILL.md").symlink_to(home / "dotfiles/file/SKILL.md")
+    (project / ".agents/skills/planted").symlink_to(home / "dotfiles/planted")
+    done = cli("skills", "list")
+    assert "About folder" in done.out and "About file" in done.out and "About planted" not in done.out
+    assert "skills/file" not in done.err

@@ -1,6 +1,8 @@
 import pytest
+from prompt_toolkit.document import Document
 
 from backstay.cli.terminal_agent.chat import COMMANDS
+from backstay.cli.terminal_agent.completion import ChatCompleter
 from tests.cli.conftest import Stall, call, ended, lines
 from tests.components import ROOT
 
@@ -125,3 +127,83 @@ def test_changes_are_shown_undone_and_redone_in_the_conversation(chat, model):
 def test_the_docs_name_every_slash_command():
     page = (ROOT / "docs/reference/terminal-agent.md").read_text()
     assert [name for name in COMMANDS if f"`{name}`" not in page] == []
+
+
+def test_typing_steers_esc_interrupts_and_an_unfinished_line_is_kept(chat, model):
+    model.script = [Stall("Working, and then "), "Steered."]
+    child = chat("go")
+    child.expect("Working")
+    child.send("use tabx\x7fs\x1b[A\r")
+    child.expect(r"> use tabs\S*\r\n")
+    child.send("/cost\r")
+    child.expect("when the agent has finished")
+    model.go_on.set()
+    child.expect("Steered.*1 message")
+    assert model.said("user") == ["go", "use tabs"]
+    model.go_on.clear()
+    model.script = [Stall("Again, and then ")]
+    enter(child, "more")
+    child.expect("Again")
+    child.send("half\x1b")
+    child.expect("Interrupted")
+    model.script = ["Whole."]
+    enter(child, " a line")
+    child.expect("Whole")
+    assert model.said("user")[-1] == "half a line"
+    leave(child)
+
+
+def test_commands_of_the_chat_and_of_the_shell_never_go_to_the_model_by_themselves(chat, model, project):
+    (project / ".env").write_text("SHOP=Made-Up-Value\n")
+    model.script = [call("update_plan", steps=[{"text": "Read", "status": "done"}, {"text": "Fix"}]), "Planned."]
+    child = chat()
+    for line, answer in [
+        ("/clear all of it", "no command /clear"),
+        ("/add-dir", "no command /add-dir"),
+        ("/model nonsense", "no profile"),
+        ("/model nosuch:model", "nosuch.*provider|provider.*nosuch"),
+        ("/model openai-chat:other", "The model is openai-chat:other"),
+        ("!cat .env; echo @shop.py; exit 3", r"\[exit code 3\]"),
+    ]:
+        enter(child, line)
+        child.expect(answer)
+    assert model.requests == []
+    enter(child, "/api/users fails")
+    child.expect(r"\[x\] Read.*\[ \] Fix.*Planned")
+    (said,) = model.said("user")
+    assert said.startswith("/api/users fails") and "SHOP=[" in said and "Made-Up" not in said and "import" not in said
+    assert model.requests[-1]["model"] == "other"
+    enter(child, "/plan")
+    child.expect(r"\[ \] Fix")
+    leave(child)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("see @sr", ["src/"]),
+        ("@src/", ["src/App.js", '"src/my notes.md"']),
+        ("@app", ["src/App.js"]),
+        ('@"src/my n', ['"src/my notes.md"']),
+        ("ann@sr", []),
+        ("@../", []),
+        ("/mo", ["/model"]),
+        ("/model f", ["fast"]),
+    ],
+)
+def test_completion(project, typed, offered):
+    (project / "src").mkdir()
+    for name in ("App.js", "my notes.md"):
+        (project / "src" / name).touch()
+    found = ChatCompleter(COMMANDS, ["fast"], project).get_completions(Document(typed), None)
+    assert [each.text for each in found] == offered
+
+
+def test_a_commands_output_shows_while_it_runs(chat, model, wall):
+    model.script = [call("execute", command="echo $((6 * 7)) so far; sleep 600")]
+    child = chat("go")
+    child.expect("42 so far")
+    assert "passed" not in child.before
+    child.send("\x1b")
+    child.expect("Interrupted")
+    leave(child)

@@ -73,3 +73,17 @@ def test_the_built_in_agent_remembers_when_it_is_set_to_and_undo_takes_a_fact_ba
     assert "Tuesdays" in str(model.requests[-1]) and "Tabs are banned" in cli("diff").out
     assert "Tabs are banned" in cli("memory", "list").out
     assert cli("undo", "--yes").code == 0 and "Tabs are banned" not in cli("memory", "list").out
+
+
+def test_the_plan_is_shown_and_outlasts_a_summary(terminal, model):
+    plan = call("update_plan", steps=[{"text": "Polish the teapot", "status": "doing"}])
+    model.script = [plan, "A long answer. " * 100]
+    child = terminal("chat", *model.options, "one")
+    child.expect(r"\[>\] Polish the teapot")
+    enter(child, "two")
+    enter(child, "/compact")
+    model.script = ["Short."]
+    enter(child, "three")
+    child.expect("· .*Short")
+    leave(child)
+    assert model.said("tool") == [] and "[>] Polish the teapot" in str(model.said("user"))

@@ -30,12 +30,24 @@ from backstay.types import Mode, Per, Verdict, Window
 
 T = TypeVar("T")
 ToolName: TypeAlias = Literal[
-    "ls", "read_file", "write_file", "edit_file", "glob", "grep", "execute", "ask_user", "mcp"
+    "ls",
+    "read_file",
+    "write_file",
+    "edit_file",
+    "glob",
+    "grep",
+    "execute",
+    "update_plan",
+    "explore",
+    "fetch",
+    "ask_user",
+    "mcp",
 ]
 
 # The tools that a rule can name: those that `tools` can list, and those of memory and skills.
 RULE_TOOLS = (
     *(name for name in get_args(ToolName) if name != "mcp"),
+    *("command_output", "stop_command", "reveal_secrets", "fetch_private"),
     *("recall", "remember", "search_memory", "forget", "load_skill", "read_skill_file"),
 )
 # Hints for invalid TOML, by a pattern that suggests that the text was pasted from a web page or a chat.

@@ -2,21 +2,28 @@
 
 import contextlib
 import dataclasses
+import inspect
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from backstay import BackstayError, Budget, InvalidInput, NotFound, Run, Runtime
+from backstay import BackstayError, Budget, InvalidInput, Model, NotFound, Run, RunAlreadyEnded, Runtime
 from backstay.cli import agents, approval_prompt, follower, lookup, undo_prompt
 from backstay.cli.apps import App
 from backstay.cli.config import models
 from backstay.cli.console import console, count, format_usage, note, one_line
-from backstay.cli.options import BudgetOptions, Common, Decider, StartOptions
+from backstay.cli.display import show_plan
+from backstay.cli.options import BudgetOptions, Common, Decider, ModelOptions, StartOptions
+from backstay.cli.terminal_agent import shell_escape
+from backstay.cli.terminal_agent.secret_files import SecretFiles
 from backstay.inputs import DEFAULT_STEPS
-from backstay.models import Models
-from backstay.text import nearest
+from backstay.models import Endpoints, Models, ToolResult
+from backstay.text import nearest, redact
 
 _RECENT_RUNS_SHOWN = 4
+_COMMANDS_SHARED = 5
 
 
 @dataclass
@@ -29,27 +36,41 @@ class Chat:
     model: Models | None
     options: StartOptions
     budget: BudgetOptions
+    # Lines that were entered during a run and are still to be handled, and the line that was not finished.
+    _queued: list[str] = field(default_factory=list, init=False)
+    _unfinished: str = field(default="", init=False)
+    # What the user's `!` commands have printed since the last message.
+    _commands_run: list[str] = field(default_factory=list, init=False)
 
     def talk(self, first_message: str) -> None:
         """Send the first message, if there is one, and then read messages and commands until the user leaves."""
+        from backstay.cli.terminal_agent.completion import ChatCompleter
         from backstay.cli.terminal_agent.editor import reader
 
-        read = reader(self.app.settings.location, list(COMMANDS))
-        model = self.model or models.fixed(self.app.agent.model)
-        name = models.fallback_chain(model)[0].name if model else "the model that it chooses"
-        note(f"{self.app.agent.name} on {name}. /help lists the commands, and Ctrl-D leaves.", "dim")
+        folder = Path.cwd() if self.app.agent.mentions else None
+        read = reader(self.app.settings.location, ChatCompleter(COMMANDS, self.app.profiles, folder))
+
+        def next_line() -> str:
+            if self._queued:
+                return self._queued.pop(0)
+            typed, self._unfinished = self._unfinished, ""
+            return read(typed).strip()
+
+        note(f"{self.app.agent.name} on {self._model_name()}. /help lists the commands, and Ctrl-D leaves.", "dim")
         with contextlib.suppress(EOFError):
             self._reporting_errors(self._show_recent_runs)
             if first_message:
                 self._reporting_errors(lambda: self.send(first_message))
             while True:
-                self._reporting_errors(lambda: self._handle_line(read().strip()))
+                self._reporting_errors(lambda: self._handle_line(next_line()))
         if self.options.thread:
             agent = ["--agent", self.options.agent] if self.options.agent else []
             note(f"To come back: {self.common.command('chat', '--thread', self.options.thread, *agent)}", "dim")
 
     def send(self, text: str) -> None:
         """Start a run for a message, and follow it. It overtakes the runs that wait."""
+        if self._commands_run:
+            text = f"{text}\n\n{self._account_of_commands()}"
         run = agents.start(
             self.common,
             self.rt,
@@ -60,6 +81,7 @@ class Chat:
             budget=self.budget,
             overtake=True,
         )
+        self._commands_run.clear()
         self.options = dataclasses.replace(self.options, thread=run.thread, restart=False)
         self._follow(run, after=0)
 
@@ -94,6 +116,24 @@ class Chat:
         self.rt.compact(self.options.thread, focus)
         note("The older turns will be summarised before the next reply.", "dim")
 
+    def switch_model(self, name: str = "") -> None:
+        """Show the model, or switch to the profile or the provider:name after it."""
+        options = ModelOptions(model=name or None)
+        profiles = self.app.profiles or agents.profiles_for(options)
+        if chosen := models.chosen(options, profiles, self.app.agent.model):
+            chosen = chosen if name in profiles else self._on_same_server(chosen)
+            Endpoints().resolve(chosen)  # A mistake should show now, and not at the next message.
+            self.model = chosen
+        others = f" Profiles: {', '.join(profiles)}." if profiles and not name else ""
+        note(f"The model is {self._model_name()}.{others}", "dim")
+
+    def plan(self) -> None:
+        """Show the agent's plan."""
+        messages = self.rt.messages(self.options.thread) if self.options.thread else []
+        results = (each for each in messages if isinstance(each, ToolResult))
+        plans = [each for each in results if each.tool == "update_plan" and each.outcome == "ok"]
+        show_plan(plans[-1].text if plans else "There is no plan yet.")
+
     def cost(self) -> None:
         """Show what this conversation has cost."""
         used = [run.usage for run in self._runs(10_000)]
@@ -105,13 +145,15 @@ class Chat:
     def new(self) -> None:
         """Start a new conversation."""
         self.options = dataclasses.replace(self.options, thread=None)
+        self._commands_run.clear()
         note("This is a new conversation.", "dim")
 
     def help(self) -> None:
         """List these commands."""
         for name, command in COMMANDS.items():
             note(f"{name:<9} {command.__doc__}")
-        note("Ctrl-C interrupts the agent. Alt-Enter starts a new line.", "dim")
+        note("!COMMAND  Run it in your own shell. The agent sees the output with your next message.")
+        note("@ completes a path. Alt-Enter starts a new line. Esc interrupts the agent, and typing steers it.", "dim")
 
     def exit(self) -> None:
         """Leave."""
@@ -119,18 +161,52 @@ class Chat:
 
     def _handle_line(self, line: str) -> None:
         word, *rest = line.split(maxsplit=1) or [""]
-        if word.lower() == "/compact":
-            self.compact(*rest)
-        elif word.lower() in COMMANDS:
-            if rest:  # If the line were sent as a message, the model would try to do the command's work.
-                raise InvalidInput(f"{word} takes no words after it. Nothing was done or sent.")
-            COMMANDS[word.lower()](self)
-        elif line.startswith("/") and line[1:].isalpha():
-            raise InvalidInput(f"There is no command {line}.{nearest(line, COMMANDS)} /help lists them.")
-        elif line:
-            self.send(line)
+        if not _is_command(line):
+            if line:
+                self.send(line)
+        elif line.startswith("!"):
+            if not line[1:].strip():
+                raise InvalidInput("Type a command after the !, as in !git status.")
+            self._commands_run = [*self._commands_run[-_COMMANDS_SHARED + 1 :], shell_escape.run(line[1:].strip())]
+        elif (command := COMMANDS.get(word.lower())) is None:
+            hint = nearest(word.lower(), COMMANDS)
+            raise InvalidInput(f"There is no command {word:.80}.{hint} Nothing was sent. /help lists the commands.")
+        elif rest and len(inspect.signature(command).parameters) == 1:
+            raise InvalidInput(f"{word} takes no words after it. Nothing was done or sent.")
+        else:
+            command(self, *rest)
 
-    def _reporting_errors(self, step: Callable[[], None]) -> None:
+    def _model_name(self) -> str:
+        model = self.model or models.fixed(self.app.agent.model)
+        return models.fallback_chain(model)[0].name if model else "the model that it chooses"
+
+    def _on_same_server(self, chosen: Models) -> Models:
+        """Keep the present model's address and key for another model of the same provider, such as a local server."""
+        present = self.model or models.fixed(self.app.agent.model)
+        old, new = models.fallback_chain(present or chosen)[0], models.fallback_chain(chosen)[0]
+        if isinstance(old, Model) and isinstance(new, Model) and old.name.split(":")[0] == new.name.split(":")[0]:
+            return dataclasses.replace(new, base_url=old.base_url, api_key=old.api_key, headers=old.headers)
+        return chosen
+
+    def _account_of_commands(self) -> str:
+        """Return what the user's commands printed, without secrets. It is fenced, so an `@` in it mentions nothing."""
+        printed = SecretFiles(Path.cwd()).withheld_from("\n\n".join(self._commands_run))
+        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", printed))])
+        return f"Before this, I ran in my own shell:\n{fence}\n{redact(printed)}\n{fence}"
+
+    def _steer(self, run: Run, line: str) -> None:
+        """Give a line to the run that is working. A command, or a message that comes too late, is handled after it."""
+        if _is_command(line):
+            note(f"> {line} (when the agent has finished)", "dim")
+            self._queued.append(line)
+            return
+        note(f"> {line}", "bold")
+        try:
+            self.rt.send(run, line)
+        except RunAlreadyEnded:
+            self._queued.append(line)
+
+    def _reporting_errors(self, step: Callable[[], object]) -> None:
         try:
             step()
         except BackstayError as error:
@@ -176,7 +252,13 @@ class Chat:
             self.resume()
 
     def _follow(self, run: Run, after: int) -> None:
-        run_follower = follower.Follower(self.rt, run, after=after)
+        from backstay.cli.terminal_agent.keys import Keyboard
+
+        keyboard = Keyboard(
+            interrupt=lambda: self._reporting_errors(lambda: self.rt.cancel(run)),
+            enter=lambda line: self._reporting_errors(lambda: self._steer(run, line)),
+        )
+        run_follower = follower.Follower(self.rt, run, after=after, keyboard=keyboard)
         try:
             run = run_follower.follow(ask=True)
             while run.status == "stopped" and (budget := self._offer_higher_limit(run)):
@@ -185,6 +267,7 @@ class Chat:
         except KeyboardInterrupt:
             self.rt.cancel(run)
             run = run_follower.follow(ask=False)
+        self._unfinished = keyboard.line
         self._show_answer(run)
         follower.report_interrupted(run)
         if run.status != "completed":
@@ -213,12 +296,19 @@ class Chat:
             follower.say_answer(run)
 
 
-COMMANDS: dict[str, Callable[[Chat], None]] = {
+def _is_command(line: str) -> bool:
+    """Return whether a line is for the chat itself. One that starts with a path, such as /api/users, is a message."""
+    return line.startswith("!") or re.match(r"/[^/\s]*(?:\s|$)", line) is not None
+
+
+COMMANDS: dict[str, Callable[..., None]] = {
     "/resume": Chat.resume,
     "/diff": Chat.diff,
     "/undo": Chat.undo,
     "/redo": Chat.redo,
     "/compact": Chat.compact,
+    "/plan": Chat.plan,
+    "/model": Chat.switch_model,
     "/cost": Chat.cost,
     "/new": Chat.new,
     "/help": Chat.help,

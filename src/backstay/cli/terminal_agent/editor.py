@@ -1,6 +1,5 @@
 """The chat's input line, with its history. This module is slow to import."""
 
-import functools
 import hashlib
 import os
 import sys
@@ -8,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.completion import Completer, ThreadedCompleter
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
@@ -24,8 +23,8 @@ class _RedactedHistory(FileHistory):
         super().store_string(redact(string))
 
 
-def reader(store: Path | str, commands: list[str]) -> Callable[[], str]:
-    """Return a function that reads one message.
+def reader(store: Path | str, completer: Completer) -> Callable[[str], str]:
+    """Return a function that reads one message, given the text to start with.
 
     Each store has a history of its own. It is kept in the data folder, which no sandbox shows.
     """
@@ -38,9 +37,8 @@ def reader(store: Path | str, commands: list[str]) -> Callable[[], str]:
     session = PromptSession[str](
         history=history,
         key_bindings=keys,
-        completer=WordCompleter(commands, sentence=True),
-        complete_while_typing=False,
-        reserve_space_for_menu=0,
+        completer=ThreadedCompleter(completer),
+        reserve_space_for_menu=5,
         output=create_output(sys.stderr),
     )
-    return functools.partial(session.prompt, [("bold", "\n> ")])
+    return lambda typed: session.prompt([("bold", "\n> ")], default=typed)

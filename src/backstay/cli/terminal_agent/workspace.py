@@ -76,6 +76,7 @@ async def execute(
     network: bool = False,
     read: Paths = None,
     write: Paths = None,
+    background: bool = False,
 ) -> str:
     """Run a shell command in the working folder, and get its output and exit code.
 
@@ -87,18 +88,21 @@ async def execute(
         network: Let this one command use the network, as to install a package.
         read: Other existing folders or files that this one command may read.
         write: Other existing folders that this one command may change. Name ".git" to commit.
+        background: Leave it running, as for a dev server, until you stop it or give your final answer. Do not add `&`.
+            Later commands can reach it on localhost if their `network` is the same. The user's browser can only if
+            `network` is set.
     """
     if sandbox.walled and (network or read or write):
         sandbox = await asyncio.to_thread(_widened, sandbox, network=network, read=read, write=write)
-    result: str = await execute_in_sandbox(ctx, sandbox, command, timeout)
+    result: str = await execute_in_sandbox(ctx, sandbox, command, timeout, background)
     return result
 
 
 @execute.preview
-def _preview(sandbox: Use[Sandbox], network: bool, read: Paths, write: Paths) -> str:
+def _preview(sandbox: Use[Sandbox], network: bool, read: Paths, write: Paths, background: bool) -> str:
+    lines = ["It keeps running until the agent stops it or has answered."] if background else []
     if not sandbox.walled:
-        return "This command is not isolated: it can do all that you can."
-    lines = []
+        return "\n".join(["This command is not isolated: it can do all that you can.", *lines])
     if network:
         line = "It may use the network, and this machine's own services."
         if variables := _network_variables():
