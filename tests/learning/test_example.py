@@ -11,7 +11,7 @@ EXAMPLE = str(ROOT / "examples/learning.py")
 
 
 def has_learned(out):
-    return all(each in out for each in ("Before: 2025-03-03;taxi;42.50", "accepted:", "After: 2025-06-09;tape;725"))
+    return all(each in out for each in ("Before: Summer Party", "accepted:", "After: expense-claims.md"))
 
 
 def test_the_example_learns_with_no_key(capsys):
@@ -27,7 +27,8 @@ def test_given_a_key_the_example_asks_the_provider(capsys, monkeypatch):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             keys.add(self.headers["Authorization"])
             said = [SimpleNamespace(text=each["content"]) for each in body["messages"] if each["role"] != "system"]
-            line = scripted(SimpleNamespace(messages=said))
+            system = "".join(each["content"] for each in body["messages"] if each["role"] == "system")
+            line = scripted(SimpleNamespace(instructions=system, messages=said))
             if isinstance(line, str) or (isinstance(line, dict) and "tools" not in body):
                 reply = chunk("stop", content=line if isinstance(line, str) else json.dumps(line))
             else:
