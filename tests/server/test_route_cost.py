@@ -122,8 +122,8 @@ async def test_no_route_grows_with_a_long_thread_or_with_another_tenant(rt, app,
         await boss.run("hello")
     work.most_at_once = 0
     growing = grown(small, await measure())
-    # A total of spend is a sum over the caller's own runs in its span.
-    assert {name for name in growing if not name.startswith("/usage")} == WHOLE, growing
+    # A total of spend is a sum over the runs of the caller or the tenant in its span.
+    assert {name for name in growing if not name.startswith(("/usage", "/status", "/metrics"))} == WHOLE, growing
     await rt.messages(ids["thread"])
     assert work.most_at_once < 2 * slices.SLICE < work.entries
 

@@ -26,6 +26,7 @@ BODIES = {
     "PATCH /users/{user}": {"roles": ["viewer"], "replaces": ["member"]},
     "POST /agui/{agent}": SAID,
     "POST /erasures": {"caller": "nobody", "dry_run": True},
+    "POST /waits/resolve": {"key": "k"},
 }
 QUERY = {"path": "a.txt", "name": "b.txt", "code": "bst_wrong"}
 # No tenant may read tracebacks, and the other two hold ages, which change.
@@ -116,7 +117,7 @@ async def test_a_viewer_changes_nothing_not_even_their_own(rt, routes, things):
     boss = client_of(create_app(rt, authenticate=lambda request: Caller("boss", ["viewer"], "acme")))
     for line in routes:
         if "/session" not in line and line != "GET /sign-in":
-            reads = line.startswith("GET") and not re.search("proposals|versions|users", line)
+            reads = line.startswith("GET") and not re.search("proposals|versions|users|waits", line)
             reads = reads and line not in FOR_OPERATORS
             answer = await ask(boss, line, things)
             assert answer.status_code == (200 if reads or line == "POST /markup" else 403), (line, answer.text)

@@ -1,6 +1,7 @@
 """Takes a person's id out of other people's threads, where they have decided, cancelled, resolved or undone."""
 
 import functools
+import zlib
 
 import msgspec
 from msgspec.structs import replace
@@ -30,7 +31,14 @@ async def replace_all(store: Store, erased: ErasedCaller) -> None:
 def _threads_with(db: Connection, mark: bytes, after: tuple[int, int]) -> tuple[set[int], tuple[int, int] | None]:
     """Return the keys of the threads that have the mark in one page of entries, and where the page ends."""
     rows = list(db.execute(_ENTRIES, (*after, _PAGE)))
-    return {key for key, _, body in rows if mark in codec.unpacked(body)}, rows[-1][:2] if rows else None
+    return {key for key, _, body in rows if _has_mark(body, mark)}, rows[-1][:2] if rows else None
+
+
+def _has_mark(body: bytes, mark: bytes) -> bool:
+    try:
+        return mark in codec.unpacked(body)
+    except zlib.error:  # Damage to somebody else's thread must not stop an erasure.
+        return False
 
 
 def _rewrite(db: Connection, key: int, erased: ErasedCaller) -> None:

@@ -143,5 +143,7 @@ def observe(latest: Callable[[], Mapping[str, Health]]) -> None:
 
     meter = metrics.get_meter("backstay")
     for metric in METRICS:
-        create = meter.create_observable_counter if metric.kind == "counter" else meter.create_observable_gauge
-        create(metric.name, [callback_for(metric)], metric.unit, metric.description)
+        if metric.kind == "counter":
+            meter.create_observable_counter(metric.name, [callback_for(metric)], metric.unit, metric.description)
+        else:
+            meter.create_observable_gauge(metric.name, [callback_for(metric)], metric.unit, metric.description)

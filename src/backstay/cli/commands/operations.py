@@ -2,8 +2,8 @@
 
 import functools
 import textwrap
-from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from backstay import Caller, InvalidInput
@@ -125,14 +125,16 @@ def _erased(result: Erasure) -> str:
 
 
 def _change(
-    common: Common, change: Callable[..., BulkResult], verb: str, done: str, *, dry_run: bool, yes: bool
+    common: Common, change: functools.partial[BulkResult], verb: str, done: str, *, dry_run: bool, yes: bool
 ) -> int:
+    counted_at = datetime.now(UTC)
     result = change(dry_run=dry_run or not yes)
     if result.runs and not (dry_run or yes):
         question = f"{verb.capitalize()} {count(len(result.runs), 'run')}?"
         if not approval_prompt.confirm_or_require_yes(common, question):
             return 1
-        result = change(dry_run=False)
+        # A run that has started since the count was not part of the question.
+        result = change(until=min(change.keywords["until"] or counted_at, counted_at))
     if common.json:
         say_json(result)
         return 0
