@@ -9,6 +9,7 @@ from backstay.context import setbacks, tokens
 from backstay.context.summary import carried
 from backstay.context.view import PendingSummary, PromptView, prompt, shown, sizes, turns
 from backstay.core.compaction import Compaction
+from backstay.core.cuts import start_of
 from backstay.core.endpoint import Request
 from backstay.core.messages import Document, UserMessage
 from backstay.journal import entries as e
@@ -211,8 +212,7 @@ class Reduction:
 
 
 def _call_text(call: e.Interruption) -> str:
-    cut = "..." if len(call.arguments) > _LONGEST_ARGUMENTS else ""
-    return f"{call.tool}({call.arguments[:_LONGEST_ARGUMENTS]}{cut})"
+    return f"{call.tool}({start_of(call.arguments, _LONGEST_ARGUMENTS)})"
 
 
 def _share(size: float, room: float) -> float:

@@ -13,6 +13,7 @@ import msgspec
 import pydantic_core
 from msgspec.structs import replace
 
+from backstay.core.cuts import without_cut_edges
 from backstay.core.endpoint import Request, ToolSpec
 from backstay.core.errors import NotAllowed
 from backstay.core.hooks import Point, Replace, Ruling, Stop
@@ -96,7 +97,7 @@ class RequestMask:
             return text
         masked = self._texts.get(text, self._older_texts.get(text))
         if masked is None:
-            masked = await self._check(text)
+            masked = without_cut_edges(await self._check(text))
         self._texts[text] = masked
         self._texts.setdefault(masked, masked)  # What the hooks have left is not put through them again.
         return masked

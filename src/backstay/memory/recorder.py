@@ -5,12 +5,13 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from backstay.core.caller import RunInfo
+from backstay.core.cuts import with_margins
 from backstay.core.messages import text_of
 from backstay.core.names import new_id
 from backstay.core.redact import excerpt
 from backstay.journal import entries as e
 from backstay.journal import ledger, runs, threads
-from backstay.journal.hook_coverage import is_internal
+from backstay.journal.hook_coverage import is_internal, is_masked
 from backstay.journal.store import Connection
 from backstay.loop.draft import payer_of
 from backstay.loop.state import RunState
@@ -47,7 +48,10 @@ def record(scope: SearchScope, info: RunInfo, db: Connection, run: RunState) -> 
             if entry.position <= stored_until:
                 continue
             at = datetime.fromtimestamp(entry.at, UTC)
-            for passage in _passages(text):
+            passages = _passages(text)
+            if len(passages) > 1 and stored_run and is_masked(db, stored_run):
+                passages = with_margins(passages)
+            for passage in passages:
                 item = Item(new_id("mem"), passage, scope.scope, "conversation", at, info.thread, speaker, run.id)
                 ranker.put(db, item)
     if "episode" in scope.kinds and messages and messages[0].text.strip():

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from backstay.core.cuts import start_of
 from backstay.core.messages import Message, Text, ToolResult, UserMessage
 from backstay.core.output import SUBMIT
 from backstay.core.text import tagged
@@ -62,8 +63,7 @@ def listed(calls: Sequence[CallState]) -> tuple[str, ...]:
 def _describe(call: CallState) -> str:
     """Return the call's id, tool and arguments, for a model that may no longer see the call itself."""
     arguments = "" if call.call.name == SUBMIT else call.call.arguments  # No output hook has passed that answer.
-    cut = "..." if len(arguments) > _LONGEST_ARGUMENTS else ""
-    return f"{call.call.id} {call.call.name}({arguments[:_LONGEST_ARGUMENTS]}{cut})"
+    return f"{call.call.id} {call.call.name}({start_of(arguments, _LONGEST_ARGUMENTS)})"
 
 
 def _results_so_far(run: RunState) -> list[Message]:
