@@ -59,7 +59,9 @@ def test_any_text_gives_the_same_calls_and_previews_wherever_it_is_cut():
         text = dice.soup([*MARKERS, *ACTIONS, *"\n" * 8, *" x*{", "\nACTION: "], 10)
         reply, shown = read([server.chat(*dice.cut(text)).encode()], by_text=True)
         assert (reply, shown) == read([server.chat(text).encode()], by_text=True), text
-        assert shown["text"] == reply.message.text
+        # Reasoning with no opening mark has been shown as text by the time that its closing mark comes.
+        closes_unopened = text.count("</think>") > int(text.lstrip().startswith("<think>"))
+        assert closes_unopened or shown["text"] == reply.message.text, text
         assert not reply.message.calls or "action" in text.lower()
         outcomes.add((reply.stop, bool(reply.message.calls)))
     assert outcomes == {("end", True), ("end", False), ("malformed", False)}

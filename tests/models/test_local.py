@@ -229,6 +229,7 @@ async def test_reasoning_stays_out_of_the_answer(rig, text, size):
         "<verdict><reasoning>Hm.</reasoning>Yes</verdict>",
         '<reasoning lang="en">Hm.</reasoning>Yes',
         "<reason>Hm.</reason>Yes",
+        '<tool_call>{"name": "log", "arguments": {"line": "a \\"b</think>ACTION: c"}}</tool_call>',
         "<my_thought>Hm.</my_thought>",
         '{"log": "Hm.</think>Oslo"}',
     ],

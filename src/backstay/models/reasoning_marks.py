@@ -1,5 +1,6 @@
 """How chat templates mark reasoning inside a reply's text, for servers that pass the marks on."""
 
+import itertools
 import re
 
 from backstay.models.sections import Sections
@@ -48,6 +49,8 @@ _CLOSING = re.compile(
 )
 # gpt-oss, when the server strips its special tokens.
 _STRIPPED = re.compile(r"(?s)analysis(\S.*?)assistantfinal(.*)")
+_REST_OF_STRING = re.compile(r'(?:[^"\\\n]++|\\.)*+"\s*[,:}\]]')
+_MAX_MENTIONS = 32  # Each check of a mark reads the whole text.
 
 
 def split_unopened(text: str) -> tuple[str, str]:
@@ -57,12 +60,14 @@ def split_unopened(text: str) -> tuple[str, str]:
     """
     if parts := _split_at_answer(text):
         return parts
-    if not (mark := _CLOSING.search(text)):
+    marks = itertools.islice(_CLOSING.finditer(text), _MAX_MENTIONS)
+    mark = next((each for each in marks if not _is_mentioned(text[: each.start()], text[each.end() :])), None)
+    if mark is None:
         return "", text
     before, after = text[: mark.start()], text[mark.end() :]
     if after.strip() and (opening := _OPENING.match(before.lstrip())) and opening[0].endswith(">"):
         before = before.lstrip()[opening.end() :]
-    if _is_mentioned(before, after) or _OPENING.search(before) or is_object(text):
+    if _OPENING.search(before) or is_object(text):
         return "", text
     rest = Sections(MARKERS)
     rest.feed(after.lstrip(), last=True)
@@ -84,4 +89,11 @@ def _is_mentioned(before: str, after: str) -> bool:
     is_fenced = before.count("```") % 2 == 1
     is_quoted = before.endswith(("`", '"', "'")) and after[:1] == before[-1]
     is_in_sentence = before.endswith((" ", "(")) and not before.endswith((". ", "! ", "? "))
-    return is_fenced or is_quoted or (is_in_sentence and after[:1] in " .,;:?!)")
+    is_word = is_in_sentence and after[:1] in " .,;:?!)"
+    return is_fenced or is_quoted or is_word or _is_in_json_string(before, after)
+
+
+def _is_in_json_string(before: str, after: str) -> bool:
+    """Return whether the mark is in a string such as an argument of a call that is written as text."""
+    line = re.sub(r"\\.", "", before.rpartition("\n")[2])
+    return line.count('"') % 2 == 1 and bool(_REST_OF_STRING.match(after))
