@@ -15,6 +15,11 @@ from tests.server.web.conftest import confirm, press, watched
 ANN, EVE, BOB = (Caller(name, [role], "acme") for name, role in (("ann", "admin"), ("eve", "admin"), ("bob", "member")))
 LEAP_DAY = "0 9 29 2 *"
 HAS_FOCUS = "document.activeElement !== document.body"
+HAS_OPEN_STREAMS = "(count) => streams.filter((each) => each.readyState !== EventSource.CLOSED).length === count"
+SET_HIDDEN = """(value) => {
+    Object.defineProperty(document, "hidden", { value, configurable: true });
+    document.dispatchEvent(new Event("visibilitychange"));
+}"""
 COUNT_STREAMS = """
     window.streams = [];
     window.EventSource = class extends EventSource {
@@ -94,7 +99,12 @@ def test_runs_appear_live_over_one_connection_and_back_keeps_the_search_and_the_
     rt.cancel(waiting)
     expect(row(ann, "bob").locator(".badge")).to_have_text("Cancelled")
     expect(row(ann, "bob").get_by_role("link")).to_be_focused()
-    ann.wait_for_function("() => streams.filter((each) => each.readyState !== EventSource.CLOSED).length === 1")
+    ann.wait_for_function(HAS_OPEN_STREAMS, arg=1)
+    ann.evaluate(SET_HIDDEN, True)
+    ann.wait_for_function(HAS_OPEN_STREAMS, arg=0)
+    rt.run(office.desk, "While she was away", caller=EVE)
+    ann.evaluate(SET_HIDDEN, False)
+    expect(row(ann, "While she was away")).to_be_visible()
 
     for number in range(55):
         rt.run(office.desk, f"Parcel {number:02}", caller=ANN)
@@ -327,7 +337,7 @@ def test_spend_has_today_and_each_persons_limit_and_its_parts_add_up(ann, rt):
     for name in ("cy", "di", "ed"):
         rt.add_usage(agent=f"of-{name}", model="m", caller=Caller(name, tenant="acme"), usd=1.004)
     expect(ann.get_by_role("region", name="By person")).to_contain_text("ed$1.0")
-    expect(ann.get_by_role("meter", name="In all, for ed")).to_have_attribute("aria-valuetext", "$1.00 of $5.00")
+    expect(ann.get_by_role("meter", name="ed, in all")).to_have_attribute("aria-valuetext", "$1.00 of $5.00")
     cost = ann.locator(".stats dd").first.inner_text()
     for title in ("By agent", "By model", "By person"):
         *parts, total = re.findall(r"\$[\d.]+", ann.get_by_role("region", name=title).inner_text())

@@ -16,8 +16,17 @@ export async function liveView(topics, signal, load, draw) {
     drawn = JSON.stringify(data);
     fill(node, draw(data));
   };
+  async function refresh() {
+    try {
+      await node.reload();
+    } catch (error) {
+      if (error.status !== 404) throw error;
+      drawn = undefined;
+      fill(node, failure(error, refresh));
+    }
+  }
   await node.reload();
-  for (const topic of topics) watch(topic, signal, node.reload);
+  for (const topic of topics) watch(topic, signal, refresh);
   return node;
 }
 

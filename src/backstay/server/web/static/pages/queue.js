@@ -28,8 +28,7 @@ function draw(health) {
   const waitRow = ([what, amount, seconds]) => [what, number(amount), began(seconds)];
   const outcomeRow = (each) => [
     agentLabel(each.agent),
-    words(each.status),
-    words(each.reason),
+    [words(each.status), each.reason && h("small.about", words(each.reason))],
     runsLink(number(each.count), each),
   ];
   const interruptionRow = (each) => [agentLabel(each.agent), h("code", each.tool), number(each.count)];
@@ -49,7 +48,7 @@ function draw(health) {
       waits.length ? table(["For", "Count", "Oldest began"], waits.map(waitRow)) : h("p.muted", "Nothing waits."),
     ),
     health.outcomes.length > 0 &&
-      section("How runs have ended", table(["Agent", "Status", "Reason", "Runs"], health.outcomes.map(outcomeRow))),
+      section("How runs have ended", table(["Agent", "Status", "Runs"], health.outcomes.map(outcomeRow))),
     health.interrupted.length > 0 &&
       section("Calls that were cut off", table(["Agent", "Tool", "Calls"], health.interrupted.map(interruptionRow))),
   ];

@@ -34,7 +34,16 @@ export default async function runs({ query, signal, place }) {
     const { q, status, agent, reason, period, whose } = query;
     const isPeriod = period && PERIODS.some(([each]) => each === period);
     const since = isPeriod && startOfDay(1 - Number(period)).toISOString();
-    return get("/runs", { q, status, agent, reason, since, everyone: me.can.administer && !whose, details: true, cursor });
+    return get("/runs", {
+      q,
+      status,
+      agent,
+      reason,
+      since,
+      everyone: me.can.administer && !whose,
+      details: true,
+      cursor,
+    });
   }
   function none() {
     if (["q", "status", "agent", "reason", "period"].some((name) => query[name]))

@@ -6,7 +6,12 @@ import { filters, liveView, WHOSE } from "../lists.js";
 import { empty, facts, notice, page, section, stats, toast } from "../ui.js";
 
 const MEASURES = { usd: { of: (usage) => usage.usd ?? 0, text: usd }, tokens: { of: tokens, text: number } };
-const WINDOWS = { day: "Each day", month: "Each month", total: "In all" };
+const WINDOWS = { day: "per day", month: "per month", total: "in all" };
+// The agents that Backstay runs for itself.
+const OWN_AGENTS = new Map([
+  ["~trial", "Trials of changes"],
+  ["backstay-proposer", "Proposals for skills"],
+]);
 const PERIODS = [
   ["30", "Last 30 days"],
   ["1", "Today"],
@@ -44,7 +49,7 @@ export default async function spend({ query, signal }) {
 function draw({ usage, limits, length, everyone, unit }) {
   const days = Array.from({ length }, (_, index) => startOfDay(index + 1 - length));
   const breakdowns = [
-    section("By agent", ranking(usage, usage.by_agent, unit, "No agent")),
+    section("By agent", ranking(usage, withLabels(usage.by_agent), unit, "No agent")),
     section("By model", ranking(usage, usage.by_model, unit, "Tools with a price")),
     everyone && section("By person", ranking(usage, withoutTenant(usage.by_caller), unit, "The host")),
   ];
@@ -80,6 +85,9 @@ function draw({ usage, limits, length, everyone, unit }) {
   ];
 }
 
+const withLabels = (byAgent) =>
+  Object.fromEntries(Object.entries(byAgent).map(([name, usage]) => [OWN_AGENTS.get(name) ?? name, usage]));
+
 /** The usage of each person by their name alone. What the host spent for nobody is left out. */
 function withoutTenant(byCaller) {
   const named = Object.entries(byCaller).map(([key, usage]) => [key.slice(key.indexOf("~") + 1), usage]);
@@ -96,34 +104,42 @@ function bar(label, figure, part, whole, tone = "accent") {
   };
   return h(
     ".bar",
-    h("span.clip", label),
+    h("span", label),
     h("span", figure),
     h(`.track.${tone}`, meter, h("i", { style: { width: percent(part, whole) } })),
   );
 }
 
-const gauges = (limit) =>
-  Object.keys(MEASURES)
-    .filter((unit) => limit[unit] !== null)
-    .map((unit) => {
-      const [spent, most, { text }] = [limit[`spent_${unit}`], limit[unit], MEASURES[unit]];
-      const who =
-        limit.per === "all" ? "everyone" : limit.subject || (limit.per === "caller" ? "the host" : `each ${limit.per}`);
-      const label = `${WINDOWS[limit.window]}, for ${who}`;
-      if (spent === null)
-        return h(
-          ".card",
-          h(".bar", h("span", label), text(most)),
-          facts("Other tenants count towards it, so its use is not shown."),
-        );
-      const tone = spent >= most ? "bad" : spent >= 0.8 * most ? "warn" : "accent";
-      const left = `${text(Math.max(0, most - spent))} ${unit === "tokens" ? "tokens " : ""}left`;
-      return h(
-        ".card",
-        bar(label, `${text(spent)} of ${text(most)}`, spent, most, tone),
-        facts(left, limit.until && ["starts again ", when(limit.until)]),
-      );
-    });
+/** A card for each measure that a limit has. */
+function gauges(limit) {
+  const units = Object.keys(MEASURES).filter((unit) => limit[unit] !== null);
+  return units.map((unit) => gauge(limit, unit));
+}
+
+function gauge(limit, unit) {
+  const most = limit[unit];
+  const spent = limit[`spent_${unit}`];
+  const digits = unit === "usd" ? Math.max(centDigits(most), centDigits(spent)) : 0;
+  const text = (value) => (unit === "usd" ? dollars(value, digits) : number(value));
+  const unnamed = { all: "Everyone", caller: "The host" }[limit.per] ?? `Each ${limit.per}`;
+  const label = `${limit.subject || unnamed}, ${WINDOWS[limit.window]}`;
+  if (spent === null)
+    return h(
+      ".card",
+      h(".bar", h("span", label), text(most)),
+      facts("Other tenants count towards it, so its use is not shown."),
+    );
+  const [used, rest] = roundedToAddUp([spent, Math.max(0, most - spent)], Math.max(spent, most), digits);
+  const nearly = spent >= 0.8 * most ? "warn" : "accent";
+  return h(
+    ".card",
+    bar(label, `${text(used)} of ${text(most)}`, spent, most, spent >= most ? "bad" : nearly),
+    facts(
+      `${text(rest)} ${unit === "tokens" ? "tokens " : ""}left`,
+      limit.until && ["starts again ", when(limit.until)],
+    ),
+  );
+}
 
 /** Bars for the parts of a total, which add up to it as they are shown. What no part covers gets `restLabel`. */
 function ranking(usage, parts, unit, restLabel) {
