@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from backstay.core.caller import Caller
 from backstay.engine.access import Role
+from backstay.engine.background_loop import BackgroundLoop
 from backstay.engine.service import Service
 from backstay.engine.sync_wrapper import BlockingService, blocking, blocking_form
 from backstay.memory.service import MemoryService
 from backstay.operations.service import OperationService
 from backstay.runtime.asynchronous import AsyncRuntime
-from backstay.runtime.background import BackgroundLoop
 from backstay.runtime.options import RuntimeOptions
 from backstay.uploads.service import UploadService
 from backstay.users.service import UserService

@@ -11,8 +11,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from backstay.core.errors import RuntimeUnavailable
+from backstay.engine.loop_thread import LoopThread, start_loop
 from backstay.engine.opener import inherited
-from backstay.runtime.loop_thread import LoopThread, start_loop
 
 R = TypeVar("R")
 
