@@ -117,10 +117,10 @@ PRESS_WHEN_HELD = """(button) => { new MutationObserver((_, observer) => {
 def test_an_approver_sees_the_request_and_later_words_and_a_card_that_they_move_takes_no_press(server, page, bob):
     run = bob.run("pay 300 for the teapot")
     page.visit("approvals")
-    expect(page.locator(".approval")).to_contain_text("bob askedpay 300 for the teapot")
+    expect(page.locator(".approval")).to_contain_text("Requested by bobpay 300 for the teapot")
     page.get_by_role("button", name="Approve").evaluate(PRESS_WHEN_HELD)
     bob.run("echo only half of it broke", thread=run["thread"], if_busy="overtake")
-    expect(page.locator(".approval")).to_contain_text("bob has said sinceecho only half of it broke")
+    expect(page.locator(".approval")).to_contain_text("Said since by bobecho only half of it broke")
     expect(page.locator("html")).to_have_js_property("ownerDocument.defaultView.pressedWhileHeld", True)
     assert bob.settled(run)["status"] == "waiting"
     press(page, "Approve")

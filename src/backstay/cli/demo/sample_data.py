@@ -88,7 +88,7 @@ def build_runtime(folder: Path, model: Models | None = None, delay: float = 0) -
         ScriptedModel(lambda request: scripted_model.answer(request, delay), name=f"scripted-{size}", price=price)
         for size, price in (("large", Price(input=3, output=15)), ("small", Price(input=1, output=5)))
     )
-    skills = Skills(stored=True)
+    skills = Skills(stored=True, preload=False)  # The scripted model loads a skill by a call.
     read_file = next(each for each in file_tools if each.name == "read_file")
     analyst = Agent("analyst", model=model or small, description="Answers from sales.csv.", tools=[read_file])
     assistant = Agent(

@@ -162,7 +162,7 @@ function callOf(approval) {
 }
 
 function callersWords({ caller, request, said_since: read, queued_messages: unread }) {
-  const who = caller.id || "Its caller";
+  const who = caller.id || "its caller";
   const quoted = (kind, label, texts) =>
     texts.some(Boolean) &&
     h(
@@ -171,9 +171,9 @@ function callersWords({ caller, request, said_since: read, queued_messages: unre
       texts.map((text) => h("p.text", visible(text))),
     );
   return [
-    quoted("request", `${who} asked`, request),
-    quoted("since", `${who} has said since`, read),
-    quoted("unread", `${who} has sent more, which the agent has not read yet`, unread),
+    quoted("request", `Requested by ${who}`, request),
+    quoted("since", `Said since by ${who}`, read),
+    quoted("unread", `Sent by ${who}, and not yet read by the agent`, unread),
   ];
 }
 
