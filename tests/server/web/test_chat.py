@@ -76,7 +76,7 @@ def test_runs_outlive_a_kill_of_the_server_and_pay_once_or_ask_what_happened(ser
     expect(answers(page)).to_have_text([FIRST + SECOND])
     expect(offline).to_be_hidden()
     assert paid(server) == ["500"]
-    page.get_by_role("link", name="Timeline").click()
+    page.get_by_role("link", name="Timeline").last.click()
     expect(page.locator(".is-crash")).to_contain_text("The process died")
     expect(page.locator(".is-call")).to_have_count(1)
     page.visit("chat/parcel")
@@ -244,6 +244,7 @@ def test_feedback_is_kept(page):
 
 
 def test_threads_are_searched_renamed_and_deleted(page):
+    page.expected.append("404")  # The open chat looks for its thread once more.
     say(page, "echo a rare bergamot", turns=1)
     threads = page.get_by_role("navigation", name="Threads").get_by_role("link")
     page.get_by_label("Search threads").fill("bergamot")

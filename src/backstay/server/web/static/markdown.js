@@ -42,7 +42,6 @@ export class Prose {
     this.#isWhole = true;
     this.#settled = this.#parsedLength = 0;
     if (!text.trim()) this.#draw([], true);
-    else if (this.#blocks.length === 0) this.#draw([plain(text)], true);
     this.#catchUp();
   }
 

@@ -1,9 +1,9 @@
 // The turns of a thread, in the order of their runs. An overtaken run goes on in its own place.
-import { unfinished, url } from "../api.js";
+import { unfinished } from "../api.js";
 import { holdWhenResized } from "../approval_list.js";
 import { h } from "../dom.js";
 import { RunView } from "./run_view.js";
-import { Turn } from "./turn.js";
+import { attachmentsOf, Turn } from "./turn.js";
 
 const NEAR_THE_END = 40;
 
@@ -35,8 +35,8 @@ export class Conversation {
   }
 
   /** Both lists are oldest first. Unless the messages are `whole`, runs from before them are left out. */
-  load(route, runs, messages, { whole }) {
-    const turns = turnsOf(messages, route);
+  load(thread, runs, messages, { whole }) {
+    const turns = turnsOf(messages, thread);
     const ids = new Set(runs.map(({ id }) => id));
     for (const [id, turn] of turns) if (!ids.has(id)) this.log.append(h("article.turn", turn.node));
     const first = whole ? 0 : runs.findIndex(({ id }) => turns.has(id));
@@ -46,11 +46,11 @@ export class Conversation {
     });
   }
 
-  /** Takes the latest runs, oldest first. `attachmentsOf(run)` gives those of one that is new. */
-  update(runs, attachmentsOf) {
+  /** Takes the latest runs, oldest first. `sentWith(run)` gives the attachments of one that is new. */
+  update(runs, sentWith) {
     for (const run of runs) {
       if (this.#seen.has(run.id)) this.#views.get(run.id)?.update(run);
-      else this.#add(run, new Turn(attachmentsOf(run)));
+      else this.#add(run, new Turn(sentWith(run)));
     }
   }
 
@@ -87,13 +87,11 @@ export class Conversation {
 }
 
 /** By run id. What a fork inherits belongs to no run, and is kept under null. */
-function turnsOf(messages, route) {
+function turnsOf(messages, thread) {
   const turns = new Map();
   for (const message of messages) {
     if (!turns.has(message.run)) turns.set(message.run, new Turn());
-    const href = (n) => url(`${route}/messages/${message.index}/attachments/${n}`);
-    const attachments = message.attachments.map((each, n) => ({ ...each, href: href(n) }));
-    turns.get(message.run).addMessage({ ...message, attachments });
+    turns.get(message.run).addMessage({ ...message, attachments: attachmentsOf(thread, message) });
     for (const turn of turns.values()) turn.addEdits(message.edits);
   }
   return turns;

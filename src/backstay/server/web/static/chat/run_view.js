@@ -1,5 +1,5 @@
 // One run of a chat: its turn, what it waits for, and its footer. It follows the run for as long as that is unfinished.
-import { me, path, post, unfinished } from "../api.js";
+import { get, me, path, post, unfinished } from "../api.js";
 import { ApprovalList } from "../approval_list.js";
 import { fill, h, icon } from "../dom.js";
 import { follow } from "../live.js";
@@ -7,11 +7,12 @@ import { undoSentence } from "../marks.js";
 import { part } from "../parts.js";
 import { button, loading, notice } from "../ui.js";
 import { waitLines } from "../waits.js";
-import { Turn } from "./turn.js";
+import { attachmentsOf, Turn } from "./turn.js";
 import { turnFooter } from "./turn_footer.js";
 
 // The tab's connection carries only so many runs. The others have their turn as these end.
 const MAX_FOLLOWED = 16;
+const MAX_PAGE = 200;
 const queued = [];
 let followed = 0;
 
@@ -34,6 +35,7 @@ export class RunView {
   #steps = h(".steps-of-run");
   #state = part(".stack");
   #isFollowing = false;
+  #hasStoredPrompt;
 
   /**
    * `turn` has the run's stored messages, if it has any. `chat` has the page's `signal` and what a footer needs. Its
@@ -43,6 +45,7 @@ export class RunView {
     this.run = run;
     this.#turn = turn;
     this.#chat = chat;
+    this.#hasStoredPrompt = turn.prompt !== null;
     this.#cards = new ApprovalList(chat.signal);
     this.node = h("article.turn", { tabindex: -1 }, this.#steps, this.#cards.node, this.#state);
     // Messages do not have a workflow's calls, or the prompt of a run that ended before it read that.
@@ -80,6 +83,7 @@ export class RunView {
     const onRun = (run) => {
       if (this.#turn !== turn) showTurn();
       this.#setRun({ ...run, details: this.run.details });
+      if (!this.#hasStoredPrompt) this.#findAttachments().catch(() => {});
       if (isLive && run.status !== "queued") this.#chat.onRest(run, turn);
     };
     this.#isFollowing = true;
@@ -90,6 +94,17 @@ export class RunView {
       this.#state.show(error.message, (message) => notice("bad", message));
     }
     this.#isFollowing = false;
+  }
+
+  /** Events do not have a prompt's attachments, so they are looked for among the thread's latest messages. */
+  async #findAttachments() {
+    const { id, thread, usage } = this.run;
+    const limit = Math.min(MAX_PAGE, 2 * usage.steps + usage.tool_calls + 10);
+    const { items } = await get(path`/threads/${thread}/messages`, { limit });
+    const prompt = items.findLast((each) => each.run === id && each.role === "user" && !each.notice);
+    if (!prompt?.attachments.length) return;
+    this.#hasStoredPrompt = true;
+    this.#turn.setAttachments(attachmentsOf(thread, prompt));
   }
 
   #setRun(run) {

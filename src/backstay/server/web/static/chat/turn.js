@@ -1,5 +1,6 @@
 // What was said and done in one run. It is drawn from stored messages or from events, and looks the same either way.
-import { h, icon } from "../dom.js";
+import { path, url } from "../api.js";
+import { fill, h, icon } from "../dom.js";
 import { Prose } from "../markdown.js";
 import { fold, notice } from "../ui.js";
 import { CallLine } from "./calls.js";
@@ -15,6 +16,7 @@ export class Turn {
   #calls = new Map();
   #edits = new Set(); // the ids of the calls that an approver has edited
   #streaming = null;
+  #promptFiles = h(".actions");
 
   /** `attachments` are those of a prompt that is to come as an event. Each has a `name`, and an `id` or an `href`. */
   constructor(attachments = []) {
@@ -27,6 +29,11 @@ export class Turn {
 
   get answer() {
     return this.lastReply?.text ?? "";
+  }
+
+  setAttachments(attachments) {
+    this.attachments = attachments;
+    fill(this.#promptFiles, attachments.map(attachmentChip));
   }
 
   addMessage(message) {
@@ -106,8 +113,13 @@ export class Turn {
   }
 
   #say(text, attachments) {
-    if (this.prompt === null) [this.prompt, this.attachments] = [text, attachments];
-    this.node.append(h(".said", h(".actions", attachments.map(attachmentChip)), text && h("p.text", text)));
+    const isPrompt = this.prompt === null;
+    if (isPrompt) {
+      this.prompt = text;
+      this.setAttachments(attachments);
+    }
+    const files = isPrompt ? this.#promptFiles : h(".actions", attachments.map(attachmentChip));
+    this.node.append(h(".said", files, text && h("p.text", text)));
   }
 
   #handOff(agent) {
@@ -157,6 +169,10 @@ class Reply {
     this.thinking.hidden = !reasoning;
   }
 }
+
+/** A stored message's attachments, each with the address of its bytes. */
+export const attachmentsOf = (thread, { index, attachments }) =>
+  attachments.map((each, n) => ({ ...each, href: url(path`/threads/${thread}/messages/${index}/attachments/${n}`) }));
 
 function attachmentChip({ name, href, media_type: type }) {
   if (href && type.startsWith("image/")) return h("img", { src: href, alt: name });

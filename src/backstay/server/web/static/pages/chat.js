@@ -84,7 +84,7 @@ class Chat {
   load(runs, messages, depth) {
     const earlier = path`#/chat/${this.#id}?pages=${depth + 1}`;
     if (messages.next) this.#conversation.log.append(h("a.button.quiet", { href: earlier }, "Show earlier messages"));
-    this.#conversation.load(path`/threads/${this.#id}`, runs, messages.items.reverse(), { whole: !messages.next });
+    this.#conversation.load(this.#id, runs, messages.items.reverse(), { whole: !messages.next });
     this.#drawStanding();
     this.#watch();
   }
@@ -96,8 +96,8 @@ class Chat {
   async #refresh() {
     if (this.#isDeleted) return;
     try {
-      const [thread, { items: runs }] = await Promise.all([
-        get(path`/threads/${this.#id}`),
+      const thread = await get(path`/threads/${this.#id}`);
+      const [{ items: runs }] = await Promise.all([
         get("/runs", { ...runsOf(this.#id), limit: RUNS_WATCHED }),
         this.#belongings.load(this.#id),
       ]);
@@ -152,7 +152,7 @@ class Chat {
 
   #setTitle(text) {
     if (this.#signal.aborted) return;
-    this.#title.textContent = text || "New chat";
+    this.#title.textContent = text || (this.#id ? "Untitled" : "New chat");
     document.title = `${this.#title.textContent} · Backstay`;
   }
 
