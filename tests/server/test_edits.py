@@ -1,12 +1,30 @@
 """Edits by two people, histories, and what an admin may do to users. They go through the API to the library."""
 
+import json
+
 import pytest
 
-from backstay import Agent, Budget, Caller, Catalog, InvalidInput, Memory, NotFound, Runtime
+from backstay import (
+    Agent,
+    AsyncRuntime,
+    Budget,
+    Caller,
+    Catalog,
+    Hook,
+    InvalidInput,
+    Memory,
+    Model,
+    NotFound,
+    Replace,
+    Runtime,
+    Scope,
+    Search,
+)
 from backstay.agents.catalog import CURRENT, Definition
 from backstay.server import create_app
 from backstay.testing import ScriptedModel
 from tests.cli.conftest import call, cli, model, wall
+from tests.models.server import Server
 from tests.server.conftest import client_of, on_both_stores
 
 __all__ = ["call", "cli", "model", "wall"]
@@ -116,7 +134,7 @@ async def test_a_fact_goes_only_where_it_is_recalled_and_is_replaced_once(rt, bo
     assert await boss.refused("POST /memory", edit | {"text": "Likes no tea"}) == CONFLICT
     assert [each["text"] for each in await boss.items("/memory")] == ["Likes green tea"]
     run = await boss.run("Which tea?", "till")
-    assert "Likes green tea" in repr((await rt.prompt(run["id"])).messages)
+    assert "Likes green tea" in (await rt.prompt(run["id"])).messages[0].parts[-1].text
 
 
 @pytest.mark.parametrize(
@@ -135,6 +153,19 @@ def test_an_agent_says_from_which_scopes_it_recalls_facts(store, memory, scopes)
     with Runtime(store, agents=[boss], catalog=Catalog(models={"m": scripted}, memory=memory)) as rt:
         assert rt.agents.get("boss").fact_scopes == scopes
         assert rt.agents.save("b", memory=True).fact_scopes == tuple(each and "b" for each in scopes)
+
+
+async def test_a_search_of_a_stored_agents_memory_is_masked_by_the_catalogs_hooks(store):
+    vectors = json.dumps({"data": [{"index": 0, "embedding": [1, 0]}]})
+    hide = Hook("request", lambda text: Replace(text.replace("Ann", "<name>")))
+    catalog = Catalog(models={"m": ScriptedModel([])}, hooks=[hide])
+    async with Server(vectors, vectors) as server:
+        search = Search(embeddings=Model("openai:small", base_url=f"{server.url}/v1", api_key="key"))
+        async with AsyncRuntime(store, catalog=catalog, search=search) as rt:
+            await rt.agents.save("till", memory=True)
+            await rt.memory.add("Ann likes tea", scope=(scope := Scope(caller="ann", agent="till")))
+            await rt.memory.search("Ann", scope=scope)
+    assert [each.body["input"] for each in server.requests] == [["<name> likes tea"], ["<name>"]]
 
 
 @on_both_stores

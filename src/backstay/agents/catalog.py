@@ -136,6 +136,15 @@ class Catalog:
         """
         return [tool for each in self._tools.values() for tool in ([each] if isinstance(each, Tool) else each)]
 
+    def with_memory(self, db: Connection, tenant: str) -> list[Agent]:
+        """Return the tenant's current agents that may have a memory, themselves or through a subagent.
+
+        :meta private:
+        """
+        subagents = {name for name, each in self._tools.items() if isinstance(each, Tool) and each.subagent}
+        wanted = (each for each in CURRENT.newest(db, tenant) if each.memory or subagents.intersection(each.tools))
+        return [agent for each in wanted if (agent := self.find_agent(each.key, db))]
+
     def find_agent(self, key: str, db: Connection | None) -> Agent | None:
         """Return the agent of the version with this key.
 

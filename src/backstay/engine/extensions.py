@@ -31,6 +31,9 @@ class StoredAgents(Protocol):
     def fixed_tools(self) -> list[Tool]:
         """Return the tools that they may use, as far as those are known before a run."""
 
+    def with_memory(self, db: Connection, tenant: str) -> list[Agent]:
+        """Return the tenant's current agents that may have a memory, themselves or through a subagent."""
+
     def find_agent(self, key: str, db: Connection | None) -> Agent | None:
         """Return the agent of this version, or None if it cannot be had here."""
 

@@ -70,7 +70,9 @@ class AsyncMemoryService(Service):
         where = SearchScope(self._scope(scope), kinds_of(kinds, InvalidInput))
         k = inputs.whole_number("k", k, 1, MAX_HITS)
         engine = await self._engine()
-        mask = mask_for_host(engine.settings.agents, where.scope)
+        catalog = engine.extensions.stored_agents
+        stored = await self._read(lambda db: catalog.with_memory(db, where.scope.tenant or "")) if catalog else []
+        mask = mask_for_host({**{each.name: each for each in stored}, **engine.settings.agents}, where.scope)
         searcher = engine.extensions.get(MemoryBackend).searcher
         return await searcher.search(where, inputs.text("A query", query), k, mask=mask)
 
