@@ -1,7 +1,8 @@
 """Steps a second for 1, 2 and 4 workers, and CPU a step against Pydantic AI with DBOS, on one real PostgreSQL.
 
 Everything runs on this machine, and the server syncs its commits. Exits 1 if a step does not cost 5 times less CPU,
-with the server's share or without it. Linux only.
+with the server's share or without it. With --tokens it measures only what a step costs when the model streams that
+many tokens, one at a time. Linux only.
 """
 
 import argparse
@@ -39,7 +40,7 @@ def cpu(pid):
     return total
 
 
-def through_queue(server, model, url, workers, runs):
+def through_queue(server, model, url, workers, runs, tokens=0):
     """The model is stopped while the runs are submitted, so that the clock sees only the workers."""
 
     def left():
@@ -56,12 +57,12 @@ def through_queue(server, model, url, workers, runs):
             for run in [front.start(agent, "steps=1") for _ in range(8 * workers)]:
                 front.wait(run)
             model.send_signal(signal.SIGSTOP)
-            started = [front.start(agent, f"steps={STEPS}") for _ in range(runs)]
+            started = [front.start(agent, f"steps={STEPS} tokens={tokens}") for _ in range(runs)]
             before = clocks()
             model.send_signal(signal.SIGCONT)
             until(lambda: time.sleep(0.1) or not left(), samples.TIMEOUT_SECONDS)
             wall, ours, theirs, written = (after - was for after, was in zip(clocks(), before, strict=True))
-            if (answers := {front.get(run).output for run in started}) != {f"done {STEPS}"}:
+            if (answers := {front.get(run).output for run in started}) != {"word " * tokens + f"done {STEPS}"}:
                 raise samples.SampleError(f"The runs said {answers}.")
     steps = runs * STEPS
     return steps / wall, (ours * 1000 / steps, theirs * 1000 / steps), written / steps / 1000
@@ -82,20 +83,31 @@ def in_process(server, contender, mode, size):
     return own * 1000 / steps, max(0, served - opening) * 1000 / steps
 
 
+def streaming(server, model, url, options):
+    """Two workers, because one that is alone shares no streamed text."""
+    print("| Tokens a reply | Workers' CPU a step | PostgreSQL's | WAL a step |\n|--:|--:|--:|--:|")
+    for tokens in options.tokens:
+        _, (ours, theirs), written = through_queue(server, model, url, 2, options.runs, tokens)
+        print(f"| {tokens} | {ours:.2f} ms | {theirs:.2f} ms | {written:.1f} KB |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=500, help=f"of {STEPS} steps, for each number of workers")
     parser.add_argument("--size", type=int, default=200, help="the steps of the one run, and the concurrent runs")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--tokens", type=int, nargs="+", help="in each reply, at 50 a second")
     options = parser.parse_args()
     CACHE.mkdir(parents=True, exist_ok=True)
-    pythons = {"backstay": sys.executable, PEER: python_for(PEER)}
+    pythons = {} if options.tokens else {"backstay": sys.executable, PEER: python_for(PEER)}
     command = [sys.executable, "-m", "benchmarks.scripted_model"]
     with postgres.server(durable=True) as server, subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as model:
         try:
             url = f"http://127.0.0.1:{int(model.stdout.readline())}/v1"
             version = server.execute("SHOW server_version")[0][0].split()[0]
             print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f} at the start, PostgreSQL {version}.\n")
+            if options.tokens:
+                return streaming(server, model, url, options)
             print(
                 "| Workers | Steps a second | Workers' CPU a step | PostgreSQL's | WAL a step |\n|--:|--:|--:|--:|--:|"
             )

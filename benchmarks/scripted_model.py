@@ -1,7 +1,8 @@
 """A stateless, scripted Chat Completions server that streams on loopback. It prints its port and serves until killed.
 
-The prompt is the script: `steps=N [delay_ms=D]`. A request that holds k < N tool results gets one call of `step` with
-`{"i": k}`; otherwise the answer is "done N". The delay comes before the first byte.
+The prompt is the script: `steps=N [delay_ms=D] [tokens=T]`. A request that holds k < N tool results gets one call of
+`step` with `{"i": k}`; otherwise the answer is "done N". The delay comes before the first byte. Each reply begins with
+T words, one in each chunk, at 50 a second.
 
 To stay cheap on megabyte bodies a request is scanned, not parsed. That is sound for JSON: a quote inside a string is
 always escaped, so `"role":"tool"` cannot occur in one.
@@ -13,7 +14,8 @@ import json
 import re
 
 TOOL_RESULT = re.compile(rb'"role"\s*:\s*"tool"')
-SCRIPT = re.compile(rb"steps=(\d+)(?: delay_ms=(\d+))?")
+SCRIPT = re.compile(rb"steps=(\d+)(?: delay_ms=(\d+))?(?: tokens=(\d+))?")
+WORD = b'data: {"object":"chat.completion.chunk","choices":[{"index":0,"delta":{"content":"word "}}]}\n\n'
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 reply_ids = itertools.count()
 
@@ -39,7 +41,7 @@ async def read_request(reader):
     lines = (await reader.readuntil(b"\r\n\r\n")).lower().split(b"\r\n")
     headers = {name: value.strip() for name, _, value in (line.partition(b":") for line in lines)}
     if headers.get(b"transfer-encoding") != b"chunked":
-        return await reader.readexactly(int(headers[b"content-length"]))
+        return await reader.readexactly(int(headers.get(b"content-length", 0)))
     parts = []
     while size := int(await reader.readline(), 16):
         parts.append((await reader.readexactly(size + 2))[:-2])
@@ -47,14 +49,26 @@ async def read_request(reader):
     return b"".join(parts)
 
 
+async def stream_words(writer, count):
+    writer.write(STREAM_HEAD)
+    for _ in range(count):
+        writer.write(b"%x\r\n%s\r\n" % (len(WORD), WORD))
+        await asyncio.sleep(0.02)
+
+
 async def serve(reader, writer):
     try:
         while True:
             body = await read_request(reader)
-            steps, delay_ms = SCRIPT.search(body).groups()
+            if not (script := SCRIPT.search(body)):  # A client may first ask what kind of server this is.
+                writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
+                continue
+            steps, delay_ms, tokens = script.groups()
             if delay_ms:
                 await asyncio.sleep(int(delay_ms) / 1000)
-            writer.write(reply(body, int(steps)))
+            if tokens:
+                await stream_words(writer, int(tokens))
+            writer.write(reply(body, int(steps)).removeprefix(STREAM_HEAD if tokens else b""))
             await writer.drain()
     except (asyncio.IncompleteReadError, ConnectionError):
         pass  # the client has gone
