@@ -10,6 +10,7 @@ import pytest
 
 from backstay import Budget, NotFound, Tool, ToolContext, tool
 from backstay.journal import threads
+from backstay.journal.sqlite import SqliteConnection
 from backstay.loop import checkpoints
 from backstay.loop.draft import load
 from backstay.loop.state import State
@@ -93,7 +94,7 @@ def test_a_rewound_run_leaves_no_pin_summary_or_original(rt, twice):
 
 
 def test_a_checkpoint_folds_to_the_same_state_as_the_whole_journal_and_goes_with_its_thread(rt, twice, store):
-    with closing(sqlite3.connect(store)) as db:
+    with closing(sqlite3.connect(store, factory=SqliteConnection)) as db:
         thread = threads.find(db, twice[1].thread)
         assert checkpoints.find(db, thread).offset > 0
         assert load(db, thread) == load(db, thread, State(thread.id, thread.key))
