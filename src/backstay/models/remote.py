@@ -28,7 +28,7 @@ from backstay.models.credentials import Credentials
 from backstay.models.error_formatter import ErrorFormatter
 from backstay.models.failures import MAX_ERROR_BYTES, Fault
 from backstay.models.history import History
-from backstay.models.negotiation import MAX_RESENDS, Draft, Negotiation
+from backstay.models.negotiation import MAX_RESENDS, ConcessionDraft, Negotiation
 from backstay.models.prices import Prices, SeenBills
 from backstay.models.response_reader import ResponseReader, Unfinished
 from backstay.models.transport import RateLimitPause, Transport
@@ -110,7 +110,7 @@ class HttpEndpoint:
 
         Concessions are remembered only if they lead to a reply, since a refusal may have been misread.
         """
-        draft = Draft(self._target, request, known)
+        draft = ConcessionDraft(self._target, request, known)
         negotiation = Negotiation(draft)
         outcome: Reply | Exception = refusal
         distrusts = False

@@ -6,12 +6,12 @@ the user put in `options` is left alone.
 
 from backstay.models.failures import Fault
 from backstay.models.negotiation import output_limit, tools
-from backstay.models.negotiation.draft import Draft
+from backstay.models.negotiation.draft import ConcessionDraft
 from backstay.models.negotiation.files import RefusedFiles
 from backstay.models.negotiation.settings import RefusedSettings
 from backstay.models.wire import Json
 
-__all__ = ["MAX_RESENDS", "Draft", "Negotiation"]
+__all__ = ["MAX_RESENDS", "ConcessionDraft", "Negotiation"]
 
 MAX_RESENDS = 16
 
@@ -19,7 +19,7 @@ MAX_RESENDS = 16
 class Negotiation:
     """Adds to a draft what each refusal of its request calls for."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: ConcessionDraft) -> None:
         self._draft = draft
         self._settings = RefusedSettings(draft)
         self._files = RefusedFiles(draft)

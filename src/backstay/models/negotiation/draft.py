@@ -9,7 +9,7 @@ from backstay.models.wire import Target
 
 
 @dataclass
-class Draft:
+class ConcessionDraft:
     """A request and its concessions so far. `notes` says each new one in words, by its topic."""
 
     target: Target

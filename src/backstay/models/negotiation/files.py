@@ -6,7 +6,7 @@ from backstay.core.messages import AssistantMessage, Document, Image
 from backstay.models import media, quirks
 from backstay.models.concessions import File, FileId, files_of
 from backstay.models.failures import Fault
-from backstay.models.negotiation.draft import Draft
+from backstay.models.negotiation.draft import ConcessionDraft
 
 _MIN_SIDE = 512
 _MAX_SINGLE_GUESSES = 4
@@ -29,7 +29,7 @@ _TOO_SMALL = r"too small|must (be|have) (at least|larger)|minimum"
 class RefusedFiles:
     """Finds the files that a refusal is about."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: ConcessionDraft) -> None:
         self._draft = draft
         self._guesses: dict[str, Iterator[frozenset[FileId]]] = {}  # For each kind of file that a refusal named.
 

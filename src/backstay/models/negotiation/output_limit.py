@@ -4,7 +4,7 @@ import re
 
 from backstay.models import chat
 from backstay.models.failures import Fault
-from backstay.models.negotiation.draft import Draft
+from backstay.models.negotiation.draft import ConcessionDraft
 from backstay.models.wire import Json
 
 _MIN_OUTPUT = 256
@@ -15,7 +15,7 @@ _UNKNOWN_FIELD = (
 )
 
 
-def change_output_limit(draft: Draft, fault: Fault, settings: Json) -> bool:
+def change_output_limit(draft: ConcessionDraft, fault: Fault, settings: Json) -> bool:
     name, sent = _output_limit(settings)
     if not (sent and (fault.says(_NAMES_LIMIT) or fault.fields.get("param") == name)):
         return False
@@ -29,7 +29,7 @@ def change_output_limit(draft: Draft, fault: Fault, settings: Json) -> bool:
     return is_chat and draft.make("field", f"the output limit is sent as {other}", limit_field=other)
 
 
-def fit_rate_limit(draft: Draft, fault: Fault, settings: Json) -> bool:
+def fit_rate_limit(draft: ConcessionDraft, fault: Fault, settings: Json) -> bool:
     """Lower an output limit that, with the prompt, is more than the account may use in a whole minute."""
     _, sent = _output_limit(settings)
     if stated := re.search(r"\b(\d[\d,]{2,14}) output tokens per min", fault.words, re.I):
@@ -48,7 +48,7 @@ def fit_rate_limit(draft: Draft, fault: Fault, settings: Json) -> bool:
     return draft.make("limit", f"replies are limited to {most:,} tokens", output_limit=most, output_room=room)
 
 
-def fit_credit(draft: Draft, fault: Fault) -> bool:
+def fit_credit(draft: ConcessionDraft, fault: Fault) -> bool:
     """Lower the output limit to what the account can pay for. OpenRouter wants the credit for all of it in advance."""
     found = re.search(r"can only afford (\d{1,9})\b", fault.words)
     if not (found and fault.says(_NAMES_LIMIT)) or (room := int(found[1])) < _MIN_OUTPUT:
@@ -56,7 +56,7 @@ def fit_credit(draft: Draft, fault: Fault) -> bool:
     return _limit_once(draft, room)
 
 
-def _limit_once(draft: Draft, room: int) -> bool:
+def _limit_once(draft: ConcessionDraft, room: int) -> bool:
     return draft.make("limit", f"this reply is limited to {room:,} tokens", output_room=room)
 
 

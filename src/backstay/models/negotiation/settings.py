@@ -7,7 +7,7 @@ from typing import Any
 
 from backstay.models.concessions import SCHEMA_MODES, STREAM, SettingPath
 from backstay.models.failures import Fault
-from backstay.models.negotiation.draft import Draft
+from backstay.models.negotiation.draft import ConcessionDraft
 from backstay.models.wire import Json
 
 _QUOTED_LEVEL = r"(?<=['\"`])(none|minimal|low|medium|high)(?=['\"`])"
@@ -42,7 +42,7 @@ _OPTIONAL: dict[SettingPath, str] = {
 class RefusedSettings:
     """Leaves out the optional settings that refusals name."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: ConcessionDraft) -> None:
         self._draft = draft
         self._dropped: dict[SettingPath, str] = {}  # Each setting that was dropped, with the refusal that named it.
 

@@ -3,7 +3,7 @@
 import re
 
 from backstay.models.failures import Fault
-from backstay.models.negotiation.draft import Draft
+from backstay.models.negotiation.draft import ConcessionDraft
 
 _MAX_TOOLS = 256
 _MAX_SINGLE_TOOLS = 8  # Some providers name one refused tool at a time. After this many, all are simplified.
@@ -12,7 +12,7 @@ _ABOUT_SCHEMAS = r"schema|grammar|function_?declarations|tools?[.\[/]|parameters
 _ABOUT_SOME_TOOL = r"schema|grammar|(tool|function)s?[ .](definition|declaration|parameters)"
 
 
-def simplify_named_tool(draft: Draft, fault: Fault) -> bool:
+def simplify_named_tool(draft: ConcessionDraft, fault: Fault) -> bool:
     """Send the schema of a tool that the refusal names as text. If that was refused too, leave the tool out."""
     made = draft.concessions
     if draft.target.model.tools == "text" or not fault.says(f"{_ABOUT_SCHEMAS}|invalid.function"):
@@ -35,17 +35,17 @@ def simplify_named_tool(draft: Draft, fault: Fault) -> bool:
     return draft.make(f"tool {names}", f"{names} is not offered", dropped_tools=dropped)
 
 
-def simplify_all_tools(draft: Draft, fault: Fault) -> bool:
+def simplify_all_tools(draft: ConcessionDraft, fault: Fault) -> bool:
     """Send every schema as text, if the refusal is about some tool's but names none."""
     return fault.says(_ABOUT_SOME_TOOL) and not fault.says(r"response_?format") and _simplify_all(draft)
 
 
-def suspect_tools(draft: Draft, fault: Fault) -> bool:
+def suspect_tools(draft: ConcessionDraft, fault: Fault) -> bool:
     """Try the same for Gemini's refusal that gives no cause, unless a file has come under suspicion."""
     return fault.says(r"contains an invalid argument") and not draft.concessions.files and _simplify_all(draft)
 
 
-def _simplify_all(draft: Draft) -> bool:
+def _simplify_all(draft: ConcessionDraft) -> bool:
     if draft.target.model.tools == "text":
         return False
     fresh = [spec for spec in draft.request.tools if spec not in draft.concessions.plain_tools]
