@@ -38,6 +38,11 @@ def make(root, files):
         (root / name).write_text(text)
 
 
+async def test_bringing_a_folder_back_does_not_bring_back_its_ignored_files(box, root):
+    make(root, {".gitignore": "*.log\n", "a/.gitignore": "!b\n", "a/b/x.log": "", "a/b/x.js": ""})
+    assert await glob(box, "x.*") == "a/b/x.js"
+
+
 async def test_built_files_do_not_hide_the_real_match(box, root):
     make(root, {".gitignore": "\ufeffdist/\r\n", "dist/app.js": "total\n" * 300, "src/app.js": "total\n"})
     assert await grep(box, "total") == "src/app.js:1:total"
@@ -59,10 +64,11 @@ async def test_searches_leave_out_what_git_does(ripgrep, tmp_path, request):
         make(root, {folder + name: "" for folder in folders for name in ("x.js", "z.js", "y")})
         subprocess.run([git, "init", "-q", root], check=True)
         places = [".git/info/exclude", *(f"{folder}.gitignore" for folder in dice.sample(folders, 2))]
-        rules = {place: "\n".join(dice.sample(PATTERNS, 2)) + "\n" for place in places}
+        rules = {place: "\n".join(dice.sample([*PATTERNS, "!*/", "a/**", "!b"], 3)) + "\n" for place in places}
         make(root, rules)
         listed = subprocess.run([git, "ls-files", "-o", "--exclude-standard"], cwd=root, capture_output=True, text=True)
-        assert (await glob(local(root), "*")).split() == sorted(listed.stdout.split()), rules
+        found = await glob(local(root), "*")
+        assert found.split() == sorted(listed.stdout.split()) or (not listed.stdout and "No files" in found), rules
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 MAX_BYTES = 256 * 2**10  # of one file
 MAX_WILDCARDS = 4  # in one pattern; each more multiplies the time that a match can take
 _BATCH = 200
+# pathspec lets a pattern match a path through one of its folders, so `!src` would bring back every file under `src`.
+# git judges each name by itself. A mark at the end of both the pattern and the path makes pathspec do that too.
+_FILE, _FOLDER = "\ue000", "\ue001"
 
 
 class IgnoreRules:
@@ -33,7 +36,7 @@ class IgnoreRules:
         from pathspec import GitIgnoreSpec
 
         valid = []
-        for line in form.readable(data[:MAX_BYTES]).split("\n"):
+        for line in filter(None, map(_marked, form.readable(data[:MAX_BYTES]).split("\n"))):
             with suppress(ValueError):  # git passes over an invalid pattern too.
                 if line.replace("**", "*").count("*") <= MAX_WILDCARDS:
                     GitIgnoreSpec.from_lines([line])
@@ -45,13 +48,13 @@ class IgnoreRules:
         if not self.by_folder:
             return False
         file = file.removeprefix("./")
-        return self.ignores_folder(_parent(file)) or self._matches(file, "")
+        return self.ignores_folder(_parent(file)) or self._matches(file, _FILE)
 
     def ignores_folder(self, folder: str) -> bool:
         if folder not in self._folders:
             for each in _down_to(folder)[1:]:
                 if each not in self._folders:
-                    self._folders[each] = self._folders[_parent(each)] or self._matches(each, "/")
+                    self._folders[each] = self._folders[_parent(each)] or self._matches(each, _FOLDER)
         return self._folders[folder]
 
     def search_anyway(self, folder: str) -> None:
@@ -59,11 +62,11 @@ class IgnoreRules:
         self.by_folder.clear()
         self._folders = dict.fromkeys(_down_to(folder), False)
 
-    def _matches(self, path: str, ending: str) -> bool:
+    def _matches(self, path: str, mark: str) -> bool:
         for folder in reversed(_down_to(_parent(path))):
             if spec := self.by_folder.get(folder):
                 rest = path if folder == "." else path[len(folder) + 1 :]
-                if (verdict := spec.check_file(rest + ending, separators=["/"]).include) is not None:
+                if (verdict := spec.check_file(rest + mark, separators=["/"]).include) is not None:
                     return verdict
         return False
 
@@ -103,6 +106,18 @@ async def load(sandbox: Sandbox, start: str, files: Iterable[str]) -> IgnoreRule
             await off_loop(add_all, waiting, contents)
             del waiting[: len(contents)]
     return rules
+
+
+def _marked(line: str) -> str:
+    """Return a pattern that matches only a marked name, or "" for a line that holds no pattern."""
+    pattern = line if line.endswith("\\ ") else line.rstrip(" ")
+    if pattern.strip("!/") == "" or pattern.endswith("\\"):
+        return ""
+    marks = _FOLDER if pattern.endswith("/") else _FILE + _FOLDER
+    pattern = pattern.removesuffix("/")
+    if pattern.endswith("/**"):
+        pattern += "/*"
+    return f"{pattern}[{marks}]"
 
 
 def _parent(path: str) -> str:
