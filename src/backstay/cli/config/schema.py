@@ -37,6 +37,7 @@ ToolName: TypeAlias = Literal[
     "glob",
     "grep",
     "execute",
+    "reveal_secrets",
     "update_plan",
     "explore",
     "fetch",
@@ -47,7 +48,7 @@ ToolName: TypeAlias = Literal[
 # The tools that a rule can name: those that `tools` can list, and those of memory and skills.
 RULE_TOOLS = (
     *(name for name in get_args(ToolName) if name != "mcp"),
-    *("command_output", "stop_command", "reveal_secrets", "fetch_private"),
+    *("command_output", "stop_command", "fetch_private"),
     *("recall", "remember", "search_memory", "forget", "load_skill", "read_skill_file"),
 )
 # Hints for invalid TOML, by a pattern that suggests that the text was pasted from a web page or a chat.

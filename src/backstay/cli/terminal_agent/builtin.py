@@ -35,9 +35,9 @@ from backstay.skills import Skills
 NAME = "backstay"
 MAX_GUIDE_BYTES = 64 * 1024
 _SKILL_FOLDERS = (".agents/skills", ".claude/skills")
-_TOOLS = {each.name: each for each in (*file_tools, workspace.execute, update_plan, fetch, ask_user)}
+_TOOLS = {each.name: each for each in (*file_tools, reveal_secrets, workspace.execute, update_plan, fetch, ask_user)}
 # The tools that come with another, and are of no use without it.
-_COMPANIONS = {"read_file": [reveal_secrets], "execute": list(background_tools), "fetch": [fetch_private]}
+_COMPANIONS = {"execute": list(background_tools), "fetch": [fetch_private]}
 _GUIDE_NAMES = ("[Aa][Gg][Ee][Nn][Tt][Ss].[Mm][Dd]", "[Cc][Ll][Aa][Uu][Dd][Ee].[Mm][Dd]", ".claude/CLAUDE.md")
 _EXPLORER_INSTRUCTIONS = """\
 You answer a question about the project in the folder {folder}, by searching and reading it. You cannot change anything.

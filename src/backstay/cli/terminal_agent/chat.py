@@ -24,6 +24,7 @@ from backstay.text import nearest, redact
 
 _RECENT_RUNS_SHOWN = 4
 _COMMANDS_SHARED = 5
+_COMMANDS_HEADING = "Before this, I ran in my own shell:"
 
 
 @dataclass
@@ -192,7 +193,7 @@ class Chat:
         """Return what the user's commands printed, without secrets. It is fenced, so an `@` in it mentions nothing."""
         printed = SecretFiles(Path.cwd()).withheld_from("\n\n".join(self._commands_run))
         fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", printed))])
-        return f"Before this, I ran in my own shell:\n{fence}\n{redact(printed)}\n{fence}"
+        return f"{_COMMANDS_HEADING}\n{fence}\n{redact(printed)}\n{fence}"
 
     def _steer(self, run: Run, line: str) -> None:
         """Give a line to the run that is working. A command, or a message that comes too late, is handled after it."""
@@ -244,7 +245,7 @@ class Chat:
         """Show the end of the conversation so far, and continue a run that is unfinished."""
         runs = self._runs(_RECENT_RUNS_SHOWN)
         for run in reversed(runs):
-            note(f"> {run.title}", "bold")
+            note(f"> {run.title.partition(_COMMANDS_HEADING)[0].strip()}", "bold")
             self._show_answer(run)
         if runs and runs[0].reason == "restored":
             note(runs[0].message, "yellow")

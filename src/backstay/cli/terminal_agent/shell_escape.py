@@ -33,6 +33,7 @@ def run(command: str) -> str:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(2)
             process.kill()
-    ending = "" if kept.endswith("\n") or not kept else "\n"
-    print(f"{ending}[exit code {process.returncode}]", file=sys.stderr, flush=True)
-    return f"$ {command}\n{kept}{ending}[exit code {process.returncode}]"
+    outcome = f"[exit code {process.returncode}]" if process.returncode >= 0 else "[interrupted]"
+    ending = outcome if kept.endswith("\n") or not kept else f"\n{outcome}"
+    print(ending, file=sys.stderr, flush=True)
+    return f"$ {command}\n{kept}{ending}"
