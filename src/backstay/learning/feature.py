@@ -10,7 +10,7 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 from backstay.learning.options import learning_of
 from backstay.loop.protocols import RunSetup
-from backstay.skills.feature import SkillDefaults
+from backstay.skills.defaults import SkillDefaults
 from backstay.undo.extensions import UndoExtensions
 
 

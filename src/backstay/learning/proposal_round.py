@@ -33,7 +33,7 @@ from backstay.learning.evidence import EVIDENCE, EvidenceRecord
 from backstay.learning.examiner import agent_of
 from backstay.learning.inquiry import Inquiry, Unanswered
 from backstay.learning.proposals import PROPOSALS, UNFINISHED, ProposalRecord
-from backstay.learning.proposer import Change
+from backstay.learning.proposer import SkillChange
 from backstay.learning.settings import Learning
 from backstay.learning.similarity import TaskIndex
 from backstay.learning.versions import SkillLocation
@@ -241,7 +241,7 @@ class ProposalRound:
         proposal = record.proposal
         skills = await skills_of(self._engine.store, agent, record.location.tenant)
         inquiry = Inquiry(self._engine, self._learning, agent, proposal.id, proposal.tenant, proposal.runs)
-        answer: list[Change] | Unanswered
+        answer: list[SkillChange] | Unanswered
         try:
             answer = await self._candidates(inquiry, record, skills)
         except Unanswered as error:
@@ -267,7 +267,9 @@ class ProposalRound:
             self._skips.append(Skip(record.location.name or "a new skill", updated.proposal.reason))
         return updated
 
-    async def _candidates(self, inquiry: Inquiry, record: ProposalRecord, skills: dict[str, Skill]) -> list[Change]:
+    async def _candidates(
+        self, inquiry: Inquiry, record: ProposalRecord, skills: dict[str, Skill]
+    ) -> list[SkillChange]:
         """Return the proposer's changes, asked for in the way that suits its model. Raises `Unanswered`."""
         questions = self._learning.questions
         if questions == "stepwise" or (questions == "auto" and await inquiry.is_local()):
@@ -280,7 +282,7 @@ class ProposalRound:
                     return await self._ask_stepwise(inquiry, record)
             raise
 
-    async def _ask_whole(self, inquiry: Inquiry, record: ProposalRecord, skills: dict[str, Skill]) -> Change:
+    async def _ask_whole(self, inquiry: Inquiry, record: ProposalRecord, skills: dict[str, Skill]) -> SkillChange:
         shown = await asyncio.to_thread(_files, record.location.parse(record.old)) if record.old else []
         others = [f"{name}: {skill.description}" for name, skill in skills.items() if name != record.location.name]
 
@@ -290,13 +292,13 @@ class ProposalRound:
 
         return await proposer.ask(inquiry, versions.text_of(record.old), await self._store.read(prompt_for))
 
-    async def _ask_stepwise(self, inquiry: Inquiry, record: ProposalRecord) -> list[Change]:
+    async def _ask_stepwise(self, inquiry: Inquiry, record: ProposalRecord) -> list[SkillChange]:
         pieces = await self._store.read(lambda db: proposals.pieces_of(db, record))
         summaries = await self._store.read(lambda db: proposals.summaries_of(db, [each.evidence for each in pieces]))
         return await stepwise.ask(inquiry, pieces, summaries, is_new=not record.old)
 
     def _with_changes(
-        self, db: Connection, record: ProposalRecord, changes: Sequence[Change], skills: dict[str, Skill]
+        self, db: Connection, record: ProposalRecord, changes: Sequence[SkillChange], skills: dict[str, Skill]
     ) -> ProposalRecord:
         """Return the record with the first change that the gate may try, and with the others as its rivals."""
         made = [self._with_change(db, record, each, skills) for each in changes]
@@ -309,7 +311,7 @@ class ProposalRound:
         return replace(_with_cases(db, first, self._cases), rivals=tuple(ready[1:])).but(candidates=len(ready) or 1)
 
     def _with_change(
-        self, db: Connection, record: ProposalRecord, change: Change, skills: dict[str, Skill]
+        self, db: Connection, record: ProposalRecord, change: SkillChange, skills: dict[str, Skill]
     ) -> ProposalRecord:
         record = record.but(diagnosis=redact(change.diagnosis), confidence=change.confidence)
         try:

@@ -23,7 +23,7 @@ from backstay.learning import checks, versions
 from backstay.learning.edits import EditRefused, apply_edits
 from backstay.learning.evidence import EVIDENCE, EvidenceRecord
 from backstay.learning.outcomes import PASS
-from backstay.learning.proposer import Change
+from backstay.learning.proposer import SkillChange
 from backstay.learning.run_summary import RunSummary, summarize
 from backstay.learning.settings import Learning
 from backstay.learning.versions import SkillLocation
@@ -113,7 +113,7 @@ def view(db: Connection, record: ProposalRecord, tenant: str | None, *, detailed
     return dataclasses.replace(record.proposal, evidence=tuple(told))
 
 
-def apply_answer(db: Connection, record: ProposalRecord, answer: Change, learning: Learning) -> ProposalRecord:
+def apply_answer(db: Connection, record: ProposalRecord, answer: SkillChange, learning: Learning) -> ProposalRecord:
     """Return the record with the proposer's change in it, ready for the gate. Raises `EditRefused`."""
     if answer.declined:
         raise EditRefused(answer.declined)
@@ -157,7 +157,7 @@ def mode_of(skill: format.Skill) -> str:
     return str(skill.metadata.get("learning", "")).strip().lower()
 
 
-def _edited_skill(record: ProposalRecord, answer: Change) -> tuple[SkillLocation, bytes]:
+def _edited_skill(record: ProposalRecord, answer: SkillChange) -> tuple[SkillLocation, bytes]:
     assert record.old
     form, text = format.decode(record.old)
     if form.encode(text) != record.old:
@@ -167,7 +167,7 @@ def _edited_skill(record: ProposalRecord, answer: Change) -> tuple[SkillLocation
     return record.location, form.encode(apply_edits(text, answer.edits))
 
 
-def _new_skill(db: Connection, record: ProposalRecord, answer: Change) -> tuple[SkillLocation, bytes]:
+def _new_skill(db: Connection, record: ProposalRecord, answer: SkillChange) -> tuple[SkillLocation, bytes]:
     assert answer.draft
     name, folder = answer.draft.name, record.location.path
     location = SkillLocation(name, record.location.tenant, folder and str(Path(folder, name, "SKILL.md")))

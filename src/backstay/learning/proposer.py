@@ -50,7 +50,7 @@ class ProposerAnswer(BaseModel):
 
 
 @dataclass(frozen=True)
-class Change:
+class SkillChange:
     """A candidate: edits of a skill, or the draft of a new one. If it is not to be tried, `declined` says why."""
 
     diagnosis: str
@@ -60,7 +60,7 @@ class Change:
     declined: str = ""
 
 
-async def ask(inquiry: Inquiry, text: str, prompt: str) -> Change:
+async def ask(inquiry: Inquiry, text: str, prompt: str) -> SkillChange:
     """Return the proposer's change to a skill's text, which is empty for a new skill.
 
     An answer that cannot be applied to the text is sent back to the model.
@@ -83,7 +83,7 @@ async def ask(inquiry: Inquiry, text: str, prompt: str) -> Change:
         declined = f"The proposer found the evidence not applicable. {answer.diagnosis}".strip()
     elif answer.confidence < MIN_CONFIDENCE:
         declined = f"The proposer's confidence is {answer.confidence:g}, which is under {MIN_CONFIDENCE}."
-    return Change(answer.diagnosis, answer.edits, answer.draft, answer.confidence, declined)
+    return SkillChange(answer.diagnosis, answer.edits, answer.draft, answer.confidence, declined)
 
 
 def prompt_for(

@@ -14,7 +14,7 @@ from backstay.core.redact import clip, redact
 from backstay.learning.edits import MAX_EDITS, Edit
 from backstay.learning.evidence import EvidenceRecord
 from backstay.learning.inquiry import Inquiry, Unanswered
-from backstay.learning.proposer import Change, SkillDraft
+from backstay.learning.proposer import SkillChange, SkillDraft
 from backstay.learning.run_summary import RunSummary
 
 MAX_RULE = 400
@@ -36,7 +36,7 @@ class _Title(BaseModel):
 
 async def ask(
     inquiry: Inquiry, pieces: Sequence[EvidenceRecord], summaries: dict[str, RunSummary], *, is_new: bool
-) -> list[Change]:
+) -> list[SkillChange]:
     """Return the candidates, the most promising first. Raises `Unanswered` if there is none, or after an outage."""
     record = _record(pieces, summaries)
     said = [line for each in pieces if (line := _line(each.said))]
@@ -75,11 +75,11 @@ def _line(text: str) -> str:
     return line if len(line) <= MAX_RULE else ""
 
 
-def _candidate(rules: list[str], title: str | None) -> Change:
+def _candidate(rules: list[str], title: str | None) -> SkillChange:
     """Return a change that adds the rules to a skill or, given a title, makes a new skill of them."""
     if title is None:
-        return Change(" ".join(rules), edits=[Edit(action="add_pitfall", anchor="", text=rule) for rule in rules])
+        return SkillChange(" ".join(rules), edits=[Edit(action="add_pitfall", anchor="", text=rule) for rule in rules])
     name = "-".join(re.findall("[a-z0-9]+", title.lower()))[:64].strip("-") or "learned"
     checks = ["The result follows each step above."]
     draft = SkillDraft(name=name, description=_line(title) or name, procedure=rules, pitfalls=[], verification=checks)
-    return Change(" ".join(rules), draft=draft)
+    return SkillChange(" ".join(rules), draft=draft)

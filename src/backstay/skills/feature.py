@@ -6,15 +6,6 @@ from backstay.engine.feature import Feature
 from backstay.journal import entries as e
 
 
-class SkillDefaults:
-    """What a runtime's `Skills` do unless they are told otherwise. The engine keeps one."""
-
-    preload = False
-
-    async def close(self) -> None:
-        """Do nothing. The engine closes everything that it keeps."""
-
-
 def register(engine: Engine) -> None:
     async def check_skill(agent: Agent, request: e.Submitted) -> e.Submitted:
         if request.skill is not None:

@@ -25,8 +25,8 @@ from backstay.journal import entries as e
 from backstay.journal.records import Records
 from backstay.journal.store import Store
 from backstay.skills import allowed, discovery
+from backstay.skills.defaults import SkillDefaults
 from backstay.skills.discovery import Problem
-from backstay.skills.feature import SkillDefaults
 from backstay.skills.format import MAX_DESCRIPTION, Skill, parse
 
 PAGE = 50_000
