@@ -5,7 +5,7 @@ import msgspec
 from backstay.context import recall
 from backstay.core.signature import Arguments
 from backstay.core.tool import Tool
-from backstay.engine import transitions
+from backstay.engine import handoffs, other_runs, resolutions, transitions
 from backstay.engine.claims import ThreadClaims
 from backstay.guard import consent
 from backstay.guard.gate import PermissionGate
@@ -14,9 +14,12 @@ from backstay.learning import proposals
 from backstay.loop.execution import CallExecutor
 from backstay.loop.invocation import Invocation
 from backstay.loop.protocols import Permit, RecoveryResult
+from backstay.loop.run_context import RunContext
+from backstay.loop.state import pending
 from backstay.loop.validation import AnswerValidator
 from backstay.undo import requests
 from backstay.undo.files.attribution import Attribution
+from backstay.workflows import flow
 
 
 def answering(value):
@@ -88,15 +91,57 @@ def blame_the_command_for_every_change(patch):
     patch(Attribution, "doubt", lambda *_, **__: "")
 
 
+def lose_results(patch):
+    resolve = resolutions.resolve
+
+    def resolve_with_another(change, delivery, shape_of):
+        resolved = msgspec.structs.replace(delivery.resolved, result="0")
+        return resolve(change, resolutions.Delivery(delivery.tenant, delivery.key, resolved), shape_of)
+
+    patch(resolutions, "resolve", resolve_with_another)
+
+
+def accept_every_result(patch):
+    resolve = resolutions.resolve
+    patch(resolutions, "resolve", lambda *args, **how: ("delivered", resolve(*args, **how)[1]))
+
+
+def withdraw_nothing(patch):
+    patch(other_runs.OtherRunsOfThread, "withdraw", answering(True))
+
+
+def leave_pending_calls_unanswered(patch):
+    patch(pending, "_results_so_far", lambda _: [])
+
+
+def forget_handoffs(patch):
+    patch(handoffs, "_first_agent", lambda entry, *_: entry.name)
+
+
+def drop_context_changes(patch):
+    patch(RunContext, "changes", lambda *_: ())
+
+
+def give_workflows_no_results(patch):
+    patch(flow, "value_of", lambda *_: None)
+
+
 # Each has the guarantee that it breaks, and the steps of the walk that find it soonest.
 FAULTS = {
     fault.__name__: (guarantee, fault, steps)
     for guarantee, fault, *steps in [
         (1, drop_messages, "steer"),
         (1, ignore_aliases, "deploy"),
+        (1, lose_results, "race_results"),
+        (1, leave_pending_calls_unanswered, "change_mind"),
+        (1, forget_handoffs, "hand_over"),
+        (1, drop_context_changes, "start_workflow"),
+        (1, give_workflows_no_results, "start_workflow"),
+        (2, accept_every_result, "race_results"),
         (2, rerun_writes, "trap"),
         (2, take_errors_for_failures, "mishap", "start"),
         (3, skip_approvals, "start"),
+        (3, withdraw_nothing, "change_mind"),
         (3, use_todays_defaults, "deploy"),
         (3, drive_without_the_policy, "deploy_without_policy"),
         (4, reserve_nothing, "start"),

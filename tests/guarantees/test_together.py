@@ -8,11 +8,14 @@ import sys
 
 import pytest
 
+from backstay import Runtime
 from tests.components import ROOT
 from tests.guarantees.faults import FAULTS
+from tests.guarantees.long_lived import LongLivedTour
 from tests.guarantees.tour import Broken, Tour
 from tests.guarantees.world import SKILL, World
 from tests.postgres import postgres_server, sqlite_only, store  # noqa: F401
+from tests.waiting import until
 
 SEEDS, STEPS = (int(os.environ.get(f"BACKSTAY_TEST_{name}", n)) for name, n in (("SEEDS", 1), ("STEPS", 60)))
 # The walk goes on until each of these has really happened, and after `STEPS` favours the steps that lead to the rest.
@@ -20,6 +23,8 @@ WANTED = {each: each for each in ("decide", "steer", "cancel", "kill", "recall",
 WANTED |= {"interruption": "trap", "subagent": "start", "compaction": "recall", "conflict": "undo", "adopt": "learn"}
 WANTED |= {"every mishap": "mishap", "repeat": "mishap"}
 WANTED |= {each: each for each in ("deploy", "deploy_without_policy", "edit_during_command")}
+WANTED |= {each: each for each in ("overtake", "change_mind", "hand_over")}
+WANTED |= {"claim": "race_results", "workflow": "start_workflow", "sleep": "start_workflow", "context": "start"}
 MOST = 1500
 pytestmark = pytest.mark.timeout(600)
 
@@ -34,7 +39,9 @@ def touring(folder, where, seed, fault=""):
         for _ in range(1 if fault else 2):
             workers = stack.enter_context(subprocess.Popen(command, cwd=ROOT, process_group=0))
             stack.callback(os.killpg, workers.pid, signal.SIGKILL)
-        yield Tour(world, rt, learner, seed)
+        webhook = stack.enter_context(Runtime(world.store, drive="none"))
+        until(lambda: world.read("workers"))
+        yield LongLivedTour(world, rt, learner, seed, webhook=webhook)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -57,5 +64,6 @@ def test_the_walk_catches_a_guarantee_that_is_broken_on_purpose(tmp_path, store,
     guarantee, break_it, favoured = FAULTS[fault]
     break_it(monkeypatch.setattr)
     with touring(tmp_path, store, 0, fault) as tour, pytest.raises(Broken) as caught:
+        tour.WEIGHTS = Tour.WEIGHTS  # Of the steps that take longer, only those that find this fault.
         tour.walk(lambda did: did["steps"] >= MOST, lambda did: favoured)
     assert caught.value.guarantee == guarantee, caught.value

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import random
 import re
@@ -11,10 +12,10 @@ import time
 from backstay import ApprovalClosed, Budget, InvalidInput, NotFound, RunAlreadyEnded, ThreadBusy, UndoConflict
 from backstay import events as ev
 from tests.guarantees.world import COMMAND, LIMIT, MISHAPS, SKILL, WHOLE, is_forbidden
-from tests.waiting import until
+from tests.waiting import PATIENCE, until
 
 UNFINISHED = ("queued", "running", "waiting")
-PATIENCE = 90
+FAULTY = ("internal_error", "exception", "nondeterminism", "context", "definition")
 
 
 class Broken(AssertionError):
@@ -29,25 +30,28 @@ def require(guarantee, holds, what):
 
 
 class Tour:
+    WEIGHTS = (
+        {"start": 5, "decide": 6, "steer": 2, "cancel": 1, "kill": 1, "trap": 1, "compact": 1, "recall": 2}
+        | {"undo": 3, "rewind": 1, "fork": 1, "delete": 0.5, "learn": 1}
+        | {"mishap": 2, "deploy": 0.7, "deploy_without_policy": 0.3, "edit_during_command": 0.5}
+    )
+
     def __init__(self, world, rt, learner, seed):
         self.world, self.rt, self.learner, self.dice = world, rt, learner, random.Random(seed)
         self.callers = {}  # by thread, of those that exist
-        self.every_caller = {}
+        self.every_caller, self.agents = {}, {}
         self.runs = {}  # the thread of each run that was accepted
         self.budgets, self.sent, self.heard = {}, collections.defaultdict(list), {}
         self.allowed, self.cancelled, self.rewound = [], {}, set()
-        self.repeats, self.commands = collections.Counter(), set()
+        self.repeats, self.commands, self.overtaken = collections.Counter(), set(), set()
         self.versions = [SKILL]
         self.did, self.broke, self.audited = collections.Counter(), set(), set()
 
     def walk(self, done, favoured):
         """Until `done(did)`, most often by the steps in `favoured(did)`. Then all is let finish, and is checked."""
-        weights = {"start": 5, "decide": 6, "steer": 2, "cancel": 1, "kill": 1, "trap": 1, "compact": 1, "recall": 2}
-        weights |= {"undo": 3, "rewind": 1, "fork": 1, "delete": 0.5, "learn": 1}
-        weights |= {"mishap": 2, "deploy": 0.7, "deploy_without_policy": 0.3, "edit_during_command": 0.5}
         while not done(self.did):
             self.did["steps"] += 1
-            odds = weights | dict.fromkeys(favoured(self.did), 15)
+            odds = self.WEIGHTS | dict.fromkeys(favoured(self.did), 15)
             (name,) = self.dice.choices(list(odds), list(odds.values()))
             with contextlib.suppress(ThreadBusy, RunAlreadyEnded, ApprovalClosed):  # the workers got there first
                 self.did[name] += bool(getattr(self, name)())
@@ -64,10 +68,9 @@ class Tour:
     # Steps. Each returns whether it had anything to act on.
 
     def start(self):
-        if sum(caller not in self.broke for caller in self.callers.values()) < 3:  # or no run could do anything
-            self.add_thread(f"t{len(self.every_caller)}", f"caller-{len(self.every_caller)}")
-        thread, usd = self.dice.choice(list(self.callers)), self.dice.choice([None, None, 0.02, 0.005])
-        return self.submit(thread, f"Task {self.dice.random()}", usd, self.dice.choice(["queue", "error", "cancel"]))
+        thread, usd = self.any_thread(), self.dice.choice([None, None, 0.02, 0.005])
+        if_busy = self.dice.choice(["queue", "error", "cancel", "overtake"])
+        return self.submit(thread, f"Task {self.dice.random()}", usd, if_busy)
 
     def decide(self):
         for approval in (pending := self.rt.approvals()):
@@ -76,7 +79,7 @@ class Tour:
         return pending
 
     def steer(self):
-        run = found.id if (found := self.pick(UNFINISHED)) else self.start()
+        run = found.id if (found := self.pick(UNFINISHED)) and found.agent == "chief" else self.start()
         self.rt.send(run, text := f"Note {self.dice.random()}")
         self.sent[run].append(text)
         return run
@@ -196,8 +199,18 @@ class Tour:
             return False
         self.audit(thread)
         mine = [each for each, home in self.runs.items() if home == thread]
+        if thread in self.overtaken:  # Its runs did not start in the order in which they were accepted.
+            if self.started_at(run) == math.inf:
+                return False
+            mine.sort(key=self.started_at)
         later, before = mine[mine.index(run) :], self.tree(thread)
-        self.rt.rewind(run, skip=True)
+        try:
+            self.rt.rewind(run, skip=True)
+        except InvalidInput as error:
+            if thread not in self.overtaken or "wait" not in str(error):
+                raise
+            require(5, self.tree(thread) == before, f"the refused rewind of {run} did harm")
+            return False
         written = {name for each in later for name in self.written(each) if "person" not in before.get(name, "")}
         self.check_gone(thread, before, written)
         kept, had = self.rt.messages(thread), self.heard.pop(thread)
@@ -210,7 +223,7 @@ class Tour:
         if is_crowded or not ((thread := self.quiet_thread()) and (run := self.past_run(thread))):
             return False
         self.add_thread(fork := self.rt.fork(run, thread=f"t{len(self.every_caller)}"), self.callers[thread])
-        kept = self.rt.messages(fork)
+        kept = [each for each in self.rt.messages(fork) if "This conversation is a copy" not in each.text]
         require(6, is_among(kept, self.rt.messages(thread)), f"the fork of {run} has another conversation")
         return True
 
@@ -222,7 +235,8 @@ class Tour:
             for run in [each for each, home in self.runs.items() if home == thread]:
                 del self.runs[run]
                 with contextlib.suppress(NotFound):
-                    self.rt.start(self.world.chief, self.sent[run][0], run_id=run, caller=self.every_caller[thread])
+                    how = {"run_id": run, "caller": self.every_caller[thread], "context": {"paid": []}}
+                    self.rt.start(self.agents[run], self.sent[run][0], **how)
                     raise Broken(2, f"{run} was accepted again after its thread was deleted")
         return thread
 
@@ -260,7 +274,8 @@ class Tour:
             self.did[str(run.status)] += 1
             if run.reason == "spend_limit":
                 self.broke.add(self.callers[thread])
-            require(1, run.status != "failed" or run.reason != "internal_error", run.message)
+            require(1, run.reason not in FAULTY, run.message)
+            self.check_run(run, events)
             if run.status == "completed":
                 require(8, run.output.endswith(WHOLE), f"{id} completed with {run.output!r}")
                 lost = [text for text in self.sent[id] if text not in said and id not in self.rewound]
@@ -273,6 +288,9 @@ class Tour:
             known = {(each.run, each.call) for each in [*run.interrupted, *events] if is_told(each)}
             require(8, {each[:2] for each in effects} <= known, f"{id} had an effect that it does not report")
             require(4, run.usage.usd <= (self.budgets[id] or LIMIT), f"{id} spent {run.usage.usd}")
+
+    def check_run(self, run, events):
+        """For a walk with more steps, to check what those promise."""
 
     def check_permissions(self, id, effects):
         done = collections.Counter((name, cents) for _, _, name, cents, _, _ in effects)
@@ -311,17 +329,25 @@ class Tour:
         self.world.note("releases", self.world.release()[0] + 1, has_policy)
         until(lambda: len(self.world.read("workers")) > before)
 
+    def any_thread(self):
+        if sum(caller not in self.broke for caller in self.callers.values()) < 3:  # or no run could do anything
+            self.add_thread(f"t{len(self.every_caller)}", f"caller-{len(self.every_caller)}")
+        return self.dice.choice(list(self.callers))
+
     def add_thread(self, thread, caller):
         self.callers[thread] = self.every_caller[thread] = caller
         with contextlib.suppress(NotFound):
             return self.rt.messages(thread)
         return self.rt.create_thread(id=thread, caller=caller)
 
-    def submit(self, thread, prompt, usd=None, if_busy="queue"):
+    def submit(self, thread, prompt, usd=None, if_busy="queue", agent=None):
         id = f"{thread}-{len(self.budgets)}"
         self.budgets[id] = usd
         how = {"run_id": id, "thread": thread, "caller": self.callers[thread], "budget": Budget(usd=usd)}
-        self.rt.start(self.world.chief, prompt, **how, if_busy=if_busy)
+        self.agents[id] = agent or self.world.chief
+        self.rt.start(self.agents[id], prompt, **how, context={"paid": []}, if_busy=if_busy)
+        if if_busy == "overtake":
+            self.overtaken.add(thread)
         self.runs[id] = thread
         self.sent[id].append(prompt)
         return id
@@ -347,8 +373,11 @@ class Tour:
         busy = [id for id, home in self.runs.items() if home in threads]
         while busy := [id for id in busy if self.status(id) in UNFINISHED]:
             require(1, time.monotonic() < deadline, f"{[self.rt.get(id) for id in busy]} never ended")
-            self.decide()
+            self.unblock()
             time.sleep(0.02)
+
+    def unblock(self):
+        self.decide()
 
     def status(self, id):
         try:
@@ -376,6 +405,10 @@ class Tour:
         yield from self.rt.events(id)
         for child in self.rt.runs(parent=id):
             yield from self.events(child.id)
+
+    def started_at(self, id):
+        """The run's first position in its thread, after the queue."""
+        return next((each.id for each in self.rt.events(id) if isinstance(each, ev.RunStarted)), math.inf)
 
     def effects(self, id):
         return [each for each in self.world.read("effects") if each[0].partition("~")[0] == id]

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import contextlib
 import importlib
 import itertools
 import json
@@ -17,12 +18,29 @@ from pathlib import Path
 
 import aiohttp
 
-from backstay import Agent, Budget, Compaction, Learning, Price, Runtime, SpendLimit, ToolContext, tool
+from backstay import (
+    Agent,
+    Budget,
+    CallFailed,
+    Compaction,
+    Deferred,
+    Flow,
+    Happened,
+    Learning,
+    Price,
+    Runtime,
+    SpendLimit,
+    ToolContext,
+    sleep,
+    tool,
+    workflow,
+)
 from backstay.sandbox import Sandbox, execute, file_tools, local
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, Turn, call
 
 WHOLE = "THE END"
+WITHDRAW = "withdraw_pending_call"
 LIMIT = 0.6  # dollars for each caller; a reply costs a few tenths of a cent
 SKILL = b"---\r\nname: manners\r\ndescription: How to behave.\r\n---\r\n\r\n## Pitfalls\r\n\r\n- Never shout.\r\n"
 CURRENCIES = ("EUR", "USD", "GBP")
@@ -31,7 +49,7 @@ MISHAPS = ("lost reply", "error", "exit in a task", "lazy error", "refused next"
 # It writes a file, and goes on until a person has saved theirs. It is too slow to be taken for a quick command.
 COMMAND = "echo by the agent > {name}; until [ -e person-new-{name} ]; do sleep 0.02; done; sleep 2.5"
 # Loaded once, and not in each worker.
-WARM = ["backstay.learning.service", "backstay.undo.files.recorder"]
+WARM = ["backstay.learning.service", "backstay.undo.files.recorder", "backstay.workflows.program"]
 WARM_FOR_POSTGRES = ["backstay.journal.postgres", "backstay.engine.cluster.queue"]
 WARM_FOR_POSTGRES += ["sqlalchemy.dialects.postgresql.psycopg"]
 
@@ -80,14 +98,27 @@ class World:
         self.note("crashes", ctx.run_id)
         return os.kill(os.getpid(), signal.SIGKILL)
 
-    def agent(self, release=0):
+    def agents(self, release=0):
         """Each release has another default currency, and another name for its refunds."""
         usual, name = CURRENCIES[release % 3], REFUND_NAMES[release % 2]
 
         @tool
         async def pay(ctx: ToolContext, cents: int) -> object:
             """Pay."""
+            ctx.context["paid"].append(ctx.call_id)
             return await self.effect(ctx, "pay", cents, "", release)
+
+        @tool
+        async def claim(ctx: ToolContext, cents: int) -> Deferred[int]:
+            """File a claim. Its key is known outside before the call waits, so a result can come first."""
+            self.note("claims", ctx.idempotency_key, ctx.run_id, ctx.call_id)
+            result = await self.effect(ctx, "claim", cents, "", release)
+            return Deferred() if result == "Done." else result
+
+        @claim.reconcile
+        def find_claim(ctx: ToolContext):
+            is_filed = (ctx.run_id, ctx.call_id) in {each[:2] for each in self.read("effects")}
+            return Happened(Deferred()) if is_filed else None
 
         @tool(name=name, aliases=[each for each in REFUND_NAMES if each != name], approval=True)
         async def refund(ctx: ToolContext, cents: int, currency: str = usual) -> object:
@@ -100,18 +131,29 @@ class World:
             return f"{key} holds {key[::-1]}. " + "filler " * 150
 
         model = Billing(self, decide, price=Price(input=1, output=1), max_output_tokens=200, summary="Work went on.")
-        clerk = Agent("clerk", model=model, tools=[pay, refund, look, file_tools], instructions="clerk")
-        return Agent(
-            "chief",
-            model=model,
-            tools=[pay, refund, look, file_tools, execute, clerk, Skills(self.folder / "skills")],
-            budget=Budget(steps=40),
-            compaction=Compaction(trigger=3500, keep=400),
-        )
+        tools = [pay, refund, claim, sleep, look, file_tools]
+        clerk = Agent("clerk", model=model, tools=tools, instructions="clerk")
+
+        @workflow(tools=[file_tools], budget=Budget(steps=40))
+        async def batch(flow: Flow, task: str) -> str:
+            """Do one of everything, and tell the claim's result."""
+            first, second, third, fourth = random.Random(task).sample(range(10**9), 4)
+            overlapping = [flow.call(pay, cents=first), flow.call(pay, cents=second), flow.call(refund, cents=third)]
+            *_, verdict = await asyncio.gather(*map(attempt, [*overlapping, flow.call(claim, cents=fourth)]))
+            await flow.sleep(0.02)
+            await attempt(flow.call("write_file", path=f"{first}.txt", content="by the agent\n"))
+            if first % 3 == 0:
+                await attempt(flow.run(clerk, task))
+            return f"Verdict {verdict}. {WHOLE}"
+
+        shared = {"model": model, "compaction": Compaction(trigger=3800, keep=400)}
+        shared["tools"] = [*tools, execute, clerk, batch, Skills(self.folder / "skills")]
+        deputy = Agent("deputy", handoffs=["chief"], **shared)
+        return Agent("chief", handoffs=[deputy], budget=Budget(steps=40), **shared), batch
 
     def runtime(self, drive):
         release, has_policy = self.release()
-        self.chief = self.agent(release)
+        self.chief, self.batch = self.agents(release)
 
         def policy(request):
             is_payment = request.tool == "pay" and drive == "all"  # the tour may undo what any release allowed
@@ -119,13 +161,18 @@ class World:
 
         return Runtime(
             self.store,
-            agents=[self.chief],
+            agents=[self.chief, self.batch],
             policy=policy if has_policy else None,
             resources={Sandbox: lambda run: local(self.files(run.root_thread))},
             limits=[SpendLimit(usd=LIMIT, per="caller", window="total")],
             learning=Learning(model=ScriptedModel(propose), every=None, per_day=1000),
             drive=drive,
         )
+
+
+async def attempt(awaited):
+    with contextlib.suppress(CallFailed):
+        return await awaited
 
 
 def is_forbidden(cents, release):
@@ -165,10 +212,25 @@ class Billing(ScriptedModel):
         self._world = world
 
     async def ask(self, request, on_delta):
+        if not is_well_formed(request.messages):
+            self._world.note("malformed", request.thread, [str(each)[:150] for each in request.messages])
         reply = await super().ask(request, on_delta)
         self.requests.clear()
         self._world.note("bills", request.thread, reply.tokens.usd)
         return reply
+
+
+def is_well_formed(messages):
+    """Whether each call is followed by its result and no result stands alone, as every provider demands."""
+    unanswered = set()
+    for message in messages:
+        if message.role == "tool" and message.call in unanswered:
+            unanswered.remove(message.call)
+        elif message.role == "tool" or unanswered:
+            return False
+        else:
+            unanswered = {each.id for each in getattr(message, "calls", ())}
+    return not unanswered
 
 
 def decide(request):
@@ -182,7 +244,14 @@ def decide(request):
         return call("execute", command=last.text.removeprefix("Command "))
     if last.text.startswith("Pay "):
         return call("pay", cents=int(last.text.split()[1]))
-    if getattr(last, "tool", "") == "execute":
+    if last.text.startswith("Claim "):
+        return call("claim", cents=int(last.text.split()[1]))
+    if last.text.startswith("Withdraw "):
+        return call(WITHDRAW, call=last.text.split()[1])
+    transfer = call("transfer_to_deputy" if request.agent == "chief" else "transfer_to_chief")
+    if last.text.startswith("Transfer "):
+        return transfer
+    if last.text.startswith("Answer ") or getattr(last, "tool", "") == "execute":
         return WHOLE
     refund = next(each.name for each in request.tools if each.name in REFUND_NAMES)
     if last.text.startswith("Refund "):
@@ -197,8 +266,13 @@ def decide(request):
         lambda: call(refund, cents=dice.randrange(10**9)),
         *[lambda: call("look", key=f"k{dice.randrange(10**8):08}z")] * 2,
         *[lambda: call("write_file", path=f"{dice.randrange(10**9)}.txt", content="by the agent\n")] * 2,
-        *[lambda: call("clerk", task=f"Task {dice.random()}")] * (request.instructions != "clerk"),
+        lambda: dice.choice([call("claim", cents=dice.randrange(10**9)), call("sleep", seconds=0.05)]),
     ]
+    if request.agent != "clerk":
+        delegations = [call(name, task=f"Task {dice.random()}") for name in ("clerk", "clerk", "batch")]
+        choices.append(lambda: dice.choice([*delegations, transfer]))
+    if pending := [each.call for each in request.messages if getattr(each, "outcome", "") == "pending"]:
+        choices.append(lambda: call(WITHDRAW, call=pending[-1]))
     return Turn("Working.", [dice.choice(choices)() for _ in range(dice.choice([1, 1, 2, 3]))], delay=0.005)
 
 
@@ -225,7 +299,7 @@ def supervise(folder, store, fault):
         FAULTS[fault][1](setattr)
     for module in WARM + WARM_FOR_POSTGRES * ("://" in store):
         importlib.import_module(module)
-    world.agent()
+    world.agents()
     while os.getppid() == parent:
         if (worker := os.fork()) == 0:
             release = world.release()
