@@ -13,7 +13,7 @@ import psycopg
 
 from backstay.journal import ledger
 from backstay.journal.ledger import Balance, Cap
-from backstay.journal.postgres.session import Deferred, PostgresConnection
+from backstay.journal.postgres.session import LeftForCommit, PostgresConnection
 
 _REFUSED = "BS001"
 REFUSE = f"""CREATE OR REPLACE FUNCTION refuse(number BIGINT, spent NUMERIC, held NUMERIC) RETURNS void LANGUAGE plpgsql
@@ -26,7 +26,7 @@ _LOCK = """SELECT CASE WHEN name = ANY(?::text[]) OR EXISTS (SELECT FROM account
            FROM unnest(?::text[]) AS name ORDER BY hashtext(name)"""
 
 
-def settle(db: PostgresConnection, writes: Sequence[Deferred], lock_space: int) -> list[Cap]:
+def settle(db: PostgresConnection, writes: Sequence[LeftForCommit], lock_space: int) -> list[Cap]:
     """Queue the charges and the checks of these writes. Return the caps, in the order that `refusal` counts them."""
     charges = [charge for write in writes for charge in write.charges]
     caps = list({check.cap: None for write in writes for check in write.checks})

@@ -11,7 +11,7 @@ from backstay.journal.ledger import Cap
 from backstay.journal.postgres import accounts, jobs, locks
 from backstay.journal.postgres.address import PostgresAddress
 from backstay.journal.postgres.locks import HeldLocks, LockNeeded
-from backstay.journal.postgres.session import Deferred, PostgresConnection
+from backstay.journal.postgres.session import LeftForCommit, PostgresConnection
 from backstay.journal.store_tasks import StoreTask
 from backstay.journal.threads import ThreadRecord
 
@@ -46,7 +46,7 @@ class WriteBatch:
         self._tasks = tasks
         # For each name, the lock that it stands for.
         self._trees: dict[str, str] = {}
-        self._kept: dict[StoreTask, Deferred] = {}
+        self._kept: dict[StoreTask, LeftForCommit] = {}
         self._caps: list[Cap] = []
 
     def lock(self, owner: str) -> None:
@@ -117,7 +117,7 @@ class WriteBatch:
             return False
         cap, balance = found
         for task in self._tasks:
-            checks = [check for check in self._kept.get(task, Deferred()).checks if check.cap == cap]
+            checks = [check for check in self._kept.get(task, LeftForCommit()).checks if check.cap == cap]
             if len(self._tasks) == 1:
                 task.error = checks[0].refusal(cap, balance)
             else:
@@ -126,7 +126,7 @@ class WriteBatch:
 
     def _attempt(self, task: StoreTask) -> bool:
         db, names = self._db, task.locks or frozenset()
-        db.changed, db.deferred = False, Deferred()
+        db.changed, db.deferred = False, LeftForCommit()
         db.held = None if task.locks is None else HeldLocks({*names, *(self._trees[name] for name in names)})
         try:
             return task.attempt(db, psycopg.Error)

@@ -59,7 +59,7 @@ class RowList(list[Any]):
 
 
 @dataclass
-class Deferred:
+class LeftForCommit:
     """What a write has left for its commit to do.
 
     `threads` has the keys of those that it changed, and whether each has a new schedule. See `jobs` for `turns`.
@@ -93,7 +93,7 @@ class PostgresConnection:
         self.changed = self.appended = self.has_pgvector = False
         self.held: HeldLocks | None = None
         self.prefetched: dict[str, dict[Any, Any]] = {}
-        self.deferred = Deferred()
+        self.deferred = LeftForCommit()
         self.is_pooled = True
         ((backend, synchronous),) = self.execute(_SESSION)
         self.is_pooled = backend != self._pq.backend_pid  # A pooler makes up the process id that it announces.

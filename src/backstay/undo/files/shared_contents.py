@@ -170,7 +170,7 @@ class SharedContentStore(ContentStore):
         find = _on_postgres(lambda db: file_contents.releasable(db, threads, before))
         while await self._store.read(find):
             freed += await self._store.write(_on_postgres(lambda db: file_contents.release(db, threads, before)))
-        if os.path.exists(self._file) and await self._local.use(lambda local: local.rows("SELECT 1 FROM pins LIMIT 1")):
+        if os.path.exists(self._file) and await self._local.use(_has_pins):
             freed += await self._local.release(threads, before, always_sweep=always_sweep)
         if freed or always_sweep:
             await self.tidy()
@@ -204,6 +204,10 @@ class SharedContentStore(ContentStore):
             contents = self._contents(db)
             contents.copy_from(Contents(db), thread)
             contents.finish()
+
+
+def _has_pins(local: Contents) -> bool:
+    return bool(local.rows("SELECT 1 FROM pins LIMIT 1"))
 
 
 def _on_postgres(work: Callable[[PostgresConnection], T]) -> Callable[[Connection], T]:
