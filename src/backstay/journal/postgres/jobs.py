@@ -95,7 +95,7 @@ def install(db: PostgresConnection) -> None:
 
 
 def follow(db: PostgresConnection, changes: Mapping[int, bool], turns: Turns) -> None:
-    """Bring the jobs of these threads up to date. `changes` is as `LeftForCommit.threads`. Turns are added to `turns`."""
+    """Bring the jobs of these threads up to date. `changes` is as `LeftForCommit.threads`. It adds to `turns`."""
     old, owners, new = [], [], []
     states = _states(db, changes)
     for key, job, queue, tenant, ready_at, served, last in states:
