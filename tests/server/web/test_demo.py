@@ -221,6 +221,7 @@ def test_the_scripted_model_withdraws_a_refund_when_told_never_mind_and_finishes
     expect(page.locator(".approval")).to_contain_text("Withdrawn")
     say(page, "Refund order 9")
     expect(page.locator(".approval").last).to_contain_text("$15.00")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("")
     say(page, "Remember that trays chip", turns=3)
     press(page, "Approve")
     expect(answers).to_contain_text(["withdrawn", "Order 9 is settled. Refunded $15.00.", "Noted."])

@@ -170,6 +170,7 @@ def test_waits_for_a_result_a_time_and_a_subagent_are_shown_for_what_they_are(pa
     expect(page.locator(".wait")).to_contain_text(re.compile("Waits for the result of claim.*within days"))
     say(page, "nap")
     expect(page.locator(".wait").nth(1)).to_contain_text("Sleeps until")
+    expect(box(page)).to_have_value("")
     say(page, "delegate pay 700")
     expect(page.locator(".wait").nth(2)).to_contain_text("Waits for its subagent clerk")
     assert serious() == []

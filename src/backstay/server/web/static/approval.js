@@ -69,7 +69,9 @@ export class ApprovalCard {
   async #decide(verb, body) {
     const decided = await post(path`/approvals/${this.#asked.id}/${verb}`, body);
     this.update(decided);
-    toast(`${words(decided.status)}: ${subject(decided)}${body.grant ? ` ${decided.tool} will not ask again here.` : ""}`);
+    toast(
+      `${words(decided.status)}: ${subject(decided)}${body.grant ? ` ${decided.tool} will not ask again here.` : ""}`,
+    );
     this.#onDecided();
     return decided;
   }
@@ -82,7 +84,12 @@ export class ApprovalCard {
     if (kind === "interrupted") return [answer("It happened", true), answer("It did not happen", false), deny];
     if (kind === "question") {
       const { choices } = this.#asked.arguments;
-      const text = h("input", { name: "value", required: true, "aria-label": "Your answer", placeholder: "Your answer" });
+      const text = h("input", {
+        name: "value",
+        required: true,
+        "aria-label": "Your answer",
+        placeholder: "Your answer",
+      });
       const send = () => this.#decide("answer", { value: text.value });
       return [
         Array.isArray(choices) && choices.map((value) => answer(String(value), value)),

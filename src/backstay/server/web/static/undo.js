@@ -81,7 +81,8 @@ class Preview {
     for (const [target] of changed) this.#choices.delete(target);
     const plan = this.#choices.size ? await ask(this.#route, { dry_run: true, ...this.#chosen() }) : unchosen;
     // A choice can put another place in conflict, which stays listed once it has a choice of its own.
-    for (const [target, old] of this.#conflicts) if (old.follows && this.#choices.has(target)) conflicts.set(target, old);
+    for (const [target, old] of this.#conflicts)
+      if (old.follows && this.#choices.has(target)) conflicts.set(target, old);
     for (const [target, item] of byTarget(plan.conflicts))
       if (!conflicts.has(target)) conflicts.set(target, { ...item, follows: true });
     const turns = await this.#turns(plan.rewound);
@@ -139,7 +140,10 @@ class Preview {
       h("p", author(item, titles)),
       h("p.muted", item.reason),
       item.diff
-        ? [h("small", "− is there now, and stays if you leave it. + is what overwriting would put there."), diff(item.diff)]
+        ? [
+            h("small", "− is there now, and stays if you leave it. + is what overwriting would put there."),
+            diff(item.diff),
+          ]
         : [side("There now", item.now), item.forceable && side("After overwriting", item.would_be)],
       h(
         "fieldset",
@@ -181,15 +185,18 @@ function author({ author: who, changed_by: run, now, diff: lines }, titles) {
 
 const side = (label, text) => text && [h("small", label), h("pre", { tabindex: 0 }, h("code", visible(text)))];
 const heading = ({ target, tool }) => h("div", h("strong", visible(target || tool)), " ", target && h("small", tool));
-const line = (item) => h(".change", heading(item), item.reason && h("p.muted", item.reason), item.diff && diff(item.diff));
-const turnLine = (run) => h("div", h("p.text", run.title || "A message with no text"), facts(run.agent, when(run.created_at)));
+const line = (item) =>
+  h(".change", heading(item), item.reason && h("p.muted", item.reason), item.diff && diff(item.diff));
+const turnLine = (run) =>
+  h("div", h("p.text", run.title || "A message with no text"), facts(run.agent, when(run.created_at)));
 const group = (title, items, draw) => items.length > 0 && section(title, items.map(draw));
 
 function announce(verb, report) {
   const targets = [...byTarget(report.reverted).keys()];
   const places = targets.length > 3 ? count(targets.length, "place") : targets.join(", ");
   const changes = targets.length > 0 ? `${verb === "redo" ? "Redone" : "Undone"}: ${places}.` : "No place was changed.";
-  if (!report.partial) return toast(report.rewound.length > 0 ? `${count(report.rewound.length, "turn")} removed. ${changes}` : changes);
+  if (!report.partial)
+    return toast(report.rewound.length > 0 ? `${count(report.rewound.length, "turn")} removed. ${changes}` : changes);
   const content = [notice("warn", `${changes} Ask again to go on.`), group("In the way", report.conflicts, line)];
   dialog(`The ${verb} stopped part of the way`, content, { wide: true });
 }

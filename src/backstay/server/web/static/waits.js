@@ -47,7 +47,8 @@ function askResult(wait) {
   const text = h("textarea.mono", { rows: 5, required: true, spellcheck: "false" });
   const failed = h("input", { type: "checkbox" });
   const takesText = !wait.schema || wait.schema.type === "string";
-  const outcome = () => (failed.checked ? { error: text.value } : { result: takesText ? text.value : json(text.value) });
+  const outcome = () =>
+    failed.checked ? { error: text.value } : { result: takesText ? text.value : json(text.value) };
   dialog(
     `Give ${wait.tool} its result`,
     [

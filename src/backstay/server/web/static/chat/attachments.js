@@ -31,7 +31,8 @@ export class Attachments {
     await this.#uploading;
     const items = listed.filter((item) => this.#items.includes(item));
     const failed = items.find((item) => !item.stored);
-    if (failed) throw new Error(`The message was not sent, because ${failed.name} is not attached. ${failed.error ?? ""}`);
+    if (failed)
+      throw new Error(`The message was not sent, because ${failed.name} is not attached. ${failed.error ?? ""}`);
     return items.map((item) => item.stored);
   }
 
@@ -68,7 +69,9 @@ export class Attachments {
         item.error && iconButton(`Upload ${item.name} again`, "redo", () => this.#upload(item)),
         iconButton(`Remove ${item.name}`, "close", () => this.#keep((other) => other !== item)),
       );
-    const problems = this.#items.filter((item) => item.error).map(({ error }) => h("small.problem", { role: "status" }, error));
+    const problems = this.#items
+      .filter((item) => item.error)
+      .map(({ error }) => h("small.problem", { role: "status" }, error));
     fill(this.node, this.#items.map(chip), problems);
   }
 }

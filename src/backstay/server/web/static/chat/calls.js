@@ -18,7 +18,12 @@ export class CallLine {
   #progress = "";
 
   constructor(tool) {
-    this.node = fold([h("code", tool), this.#gist, this.#edited, this.#state], this.#arguments, this.#result, this.#link);
+    this.node = fold(
+      [h("code", tool), this.#gist, this.#edited, this.#state],
+      this.#arguments,
+      this.#result,
+      this.#link,
+    );
   }
 
   setArguments(given) {

@@ -118,4 +118,8 @@ export class Composer {
 }
 
 const sender = () =>
-  h("button.icon.primary", { "aria-label": "Send", title: "Send (Enter). Shift+Enter starts a new line." }, icon("send"));
+  h(
+    "button.icon.primary",
+    { "aria-label": "Send", title: "Send (Enter). Shift+Enter starts a new line." },
+    icon("send"),
+  );

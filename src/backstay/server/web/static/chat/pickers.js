@@ -17,7 +17,11 @@ export class Pickers {
     this.#models = models;
     const { agent, model, skill } = choices.agent ? choices : this.#lastUsed();
     fill(this.node, Object.values(this.#selects));
-    offer(this.#selects.agent, agents.map(({ name }) => name), agent);
+    offer(
+      this.#selects.agent,
+      agents.map(({ name }) => name),
+      agent,
+    );
     offer(this.#selects.model, models, model, "Default model");
     this.#offerSkills(skill);
     this.#selects.agent.addEventListener("change", () => this.#offerSkills(null));
@@ -48,7 +52,10 @@ export class Pickers {
     this.#handoff = handoff;
     fill(
       this.#selects.keeper,
-      handoff && [h("option", { value: keeper }, `Now with ${keeper}`), h("option", { value: entry }, `Back to ${entry}`)],
+      handoff && [
+        h("option", { value: keeper }, `Now with ${keeper}`),
+        h("option", { value: entry }, `Back to ${entry}`),
+      ],
     );
     if (handoff) this.#selects.skill.value = ""; // A skill would take the thread back to its first agent.
     this.#draw();

@@ -50,7 +50,8 @@ export class RunView {
     this.node = h("article.turn", { tabindex: -1 }, this.#steps, this.#cards.node, this.#state);
     // Messages do not have a workflow's calls, or the prompt of a run that ended before it read that.
     const needsEvents = turn.prompt === null && !turn.node.firstChild;
-    if (!isRewound(run) && (unfinished(run) || needsEvents || turn.isPartial || run.details.is_workflow)) this.#follow();
+    if (!isRewound(run) && (unfinished(run) || needsEvents || turn.isPartial || run.details.is_workflow))
+      this.#follow();
     if (!unfinished(run)) fill(this.#steps, turn.node);
     this.#draw();
   }
@@ -78,7 +79,8 @@ export class RunView {
     const showTurn = () => fill(this.#steps, (this.#turn = turn).node);
     const onEvent = (event) => {
       turn.addEvent(event);
-      if (isLive && event.type === "run_started") this.#setRun({ ...this.run, status: "running", approvals: [], waits: [] });
+      if (isLive && event.type === "run_started")
+        this.#setRun({ ...this.run, status: "running", approvals: [], waits: [] });
     };
     const onRun = (run) => {
       if (this.#turn !== turn) showTurn();
@@ -133,7 +135,12 @@ const rewound = (run) =>
   h(
     "p.mark",
     icon("rewind"),
-    h("span", h("a", { href: path`#/runs/${run.id}` }, run.title || "A turn"), " ", undoSentence(run.details.undos.at(-1))),
+    h(
+      "span",
+      h("a", { href: path`#/runs/${run.id}` }, run.title || "A turn"),
+      " ",
+      undoSentence(run.details.undos.at(-1)),
+    ),
   );
 
 function waiting(run) {

@@ -38,7 +38,8 @@ export class Turn {
 
   addMessage(message) {
     const { role, text, tool } = message;
-    if (message.notice) this.node.append(fold(tool ? `The result of ${tool}` : "A note to the model", h("p.text.muted", text)));
+    if (message.notice)
+      this.node.append(fold(tool ? `The result of ${tool}` : "A note to the model", h("p.text.muted", text)));
     else if (role === "user") this.#say(text, message.attachments);
     else if (role === "tool") {
       this.#call(message.call, tool).end(message.outcome, text);

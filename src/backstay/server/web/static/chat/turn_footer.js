@@ -18,7 +18,11 @@ export function turnFooter(run, turn, { isMine, isOffered }) {
   return [
     hasOwnOutput && output(run.output),
     TONES[status] &&
-      notice(TONES[status], h("span.grow", h("strong", `${words(status)}. `), run.message), isMine && resumeButton(run)),
+      notice(
+        TONES[status],
+        h("span.grow", h("strong", `${words(status)}. `), run.message),
+        isMine && resumeButton(run),
+      ),
     details.undos.map((undo) => h("p.mark", icon(undo.kind), h("span", undoSentence(undo)))),
     h(
       "footer",
@@ -32,13 +36,16 @@ export function turnFooter(run, turn, { isMine, isOffered }) {
   ];
 }
 
-const output = (value) => (typeof value === "string" ? h("p.text", value) : code(JSON.stringify(value, null, 2), "json"));
+const output = (value) =>
+  typeof value === "string" ? h("p.text", value) : code(JSON.stringify(value, null, 2), "json");
 
 function versions({ id, details }) {
   const here = details.versions.findIndex(({ run }) => run === id);
   if (here < 0) return null;
   const step = (label, sign, to) =>
-    to ? h("a.button.icon", { href: path`#/chat/${to.thread}`, "aria-label": label, title: label }, sign) : h("span.gap");
+    to
+      ? h("a.button.icon", { href: path`#/chat/${to.thread}`, "aria-label": label, title: label }, sign)
+      : h("span.gap");
   return h(
     "span.versions",
     step("Previous version", "‹", details.versions[here - 1]),

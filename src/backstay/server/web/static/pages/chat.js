@@ -77,7 +77,9 @@ class Chat {
       announcer.node,
     );
     this.#setTitle(thread?.title);
-    news.addEventListener("renamed", ({ detail }) => detail.id === this.#id && this.#setTitle(detail.title), { signal });
+    news.addEventListener("renamed", ({ detail }) => detail.id === this.#id && this.#setTitle(detail.title), {
+      signal,
+    });
     if (!thread) this.#conversation.log.append((this.#welcome = welcome(this.#pickers)));
   }
 

@@ -74,7 +74,9 @@ function factsOf(run) {
     run.parent
       ? h("a", { href: path`#/runs/${run.parent}` }, "Parent run")
       : h("a", { href: path`#/chat/${run.thread}` }, "Open the chat"),
-    ...others.filter((each) => each.run !== run.id).map((each) => h("a", { href: path`#/runs/${each.run}` }, each.label)),
+    ...others
+      .filter((each) => each.run !== run.id)
+      .map((each) => h("a", { href: path`#/runs/${each.run}` }, each.label)),
   );
 }
 

@@ -63,7 +63,9 @@ function innerRuns({ usage, updated_at: at }, steps) {
   const rest = (name) => usage[name] - steps.reduce((sum, step) => sum + (step[name] ?? 0), 0);
   const used = { input_tokens: rest("input_tokens"), output_tokens: rest("output_tokens"), usd: rest("usd") };
   const hasEnded = steps.at(-1)?.kind === "end" && Date.parse(steps.at(-1).at) <= Date.parse(at);
-  return hasEnded && tokens(used) > 0 ? [{ id: "inner", at, kind: "note", name: "runs made by its tools", ...used }] : [];
+  return hasEnded && tokens(used) > 0
+    ? [{ id: "inner", at, kind: "note", name: "runs made by its tools", ...used }]
+    : [];
 }
 
 class StepLine {
@@ -98,9 +100,13 @@ class StepLine {
     const { timeline, node } = this.#child;
     try {
       await timeline.load();
-      if (!node.contains(timeline.node)) fill(node, h("a", { href: path`#/runs/${child}` }, "The subagent's run"), timeline.node);
+      if (!node.contains(timeline.node))
+        fill(node, h("a", { href: path`#/runs/${child}` }, "The subagent's run"), timeline.node);
     } catch (error) {
-      fill(node, failure(error, () => this.#loadChild(child)));
+      fill(
+        node,
+        failure(error, () => this.#loadChild(child)),
+      );
     }
   }
 }
@@ -150,6 +156,10 @@ function bodyOf(run, step) {
     facts(new Date(step.at).toLocaleString(), tokens(step) > 0 && !step.unreported && counts),
     step.unreported && h("p.muted", UNREPORTED),
     content,
-    step.step && h(".actions", button("What the model saw", () => showPrompt(run, step.step))),
+    step.step &&
+      h(
+        ".actions",
+        button("What the model saw", () => showPrompt(run, step.step)),
+      ),
   ];
 }
