@@ -15,6 +15,7 @@ import backstay
 from backstay import Runtime
 from backstay.journal import codec, threads
 from backstay.journal.records import Records
+from backstay.journal.sqlite import SqliteConnection
 from tests.cli.conftest import cli
 from tests.journal.format1 import app as first
 from tests.journal.format2 import app as second
@@ -47,7 +48,7 @@ def test_every_kind_of_entry_and_record_is_in_a_fixture_and_reads_as_it_was_writ
             known |= {each.kind: each for each in vars(module).values() if isinstance(each, Records)}
     for number in FORMATS:
         store = unpacked(number, tmp_path / str(number))
-        with Runtime(store, drive="none"), closing(sqlite3.connect(store)) as db:
+        with Runtime(store, drive="none"), closing(sqlite3.connect(store, factory=SqliteConnection)) as db:
             for (thread,) in db.execute("SELECT id FROM threads"):
                 entries |= {type(entry.body) for entry in threads.read(db, threads.find(db, thread))}
             for kind, tenant, id, value in db.execute("SELECT kind, tenant, id, value FROM records"):
