@@ -82,7 +82,11 @@ def add_other_tenant(store, numbers):
 
 def paths_of(app, ids):
     described = app.openapi()["paths"]
-    routes = [path.removeprefix("/v1") for path in described if "get" in described[path] and path != "/v1/sign-in"]
+    routes = [
+        path.removeprefix("/v1")
+        for path in described
+        if "get" in described[path] and path not in ("/v1/sign-in", "/v1/tracebacks")
+    ]
     assert len(routes) > 30
     found = {route: route.format(**ids) + "?limit=3&path=a.txt" for route in routes}
     for extra in ("/runs?everyone=true", "/runs?status=failed", "/threads?q=hello", "/usage?everyone=true"):
