@@ -1,6 +1,5 @@
 """Shows an approval request to the user, and asks questions in the terminal."""
 
-import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -144,7 +143,13 @@ def _read_choice(question: str, *words: str) -> str:
 
 def read_line(question: str) -> str:
     """Ask a question, and return the line that is typed. Raise `EOFError` at Ctrl-D."""
-    with contextlib.suppress(ImportError):  # What was typed before the question is no answer to it.
+    # What was typed before the question is no answer to it.
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
         import termios
 
         termios.tcflush(sys.stdin, termios.TCIFLUSH)

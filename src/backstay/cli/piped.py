@@ -37,5 +37,5 @@ def _read_piped(*, needed: bool) -> str:
         raise InvalidInput(f"The piped input is over {MAX_TEXT:,} bytes. Save it in a file, and name that instead.")
     if data and sys.stderr.isatty():
         with contextlib.suppress(OSError):  # Questions can still be asked, on the terminal itself.
-            os.dup2(os.open("/dev/tty", os.O_RDWR), 0)
+            os.dup2(os.open("CONIN$" if sys.platform == "win32" else "/dev/tty", os.O_RDWR), 0)
     return decode(data, "The piped input") if data else ""

@@ -25,7 +25,9 @@ def main() -> None:
     """Run the command that `sys.argv` names, and exit with its code."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            # Windows gives a pipe or a file a code page that lacks most of the world's letters.
+            is_code_page = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
+            stream.reconfigure(encoding="utf-8" if is_code_page else None, errors="backslashreplace")
     logging.getLogger("backstay").addHandler(_NoteHandler(logging.WARNING))
     logging.getLogger("backstay").propagate = False
     first_word = sys.argv[1] if len(sys.argv) > 1 else ""

@@ -7,6 +7,7 @@ There are three kinds of pattern, each built on the one before:
 - A `Glob` applies a wildcard to each name in a path, so only `**` crosses folders. Sandboxes use it for files.
 """
 
+import os
 import re
 from fnmatch import fnmatchcase
 
@@ -25,7 +26,9 @@ _WILDCARD = r"[*?\[]"
 
 
 def within(path: str, folder: str) -> bool:
-    """Return whether the path is the folder or lies under it."""
+    """Return whether the path is the folder or lies under it. On Windows, either kind of slash separates names."""
+    if os.sep != "/":
+        path, folder = path.replace(os.sep, "/"), folder.replace(os.sep, "/")
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 

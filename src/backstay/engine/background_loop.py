@@ -5,6 +5,7 @@ import atexit
 import concurrent.futures
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
@@ -97,4 +98,5 @@ def _after_fork() -> None:
 
 
 _backgrounds: weakref.WeakSet[BackgroundLoop] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

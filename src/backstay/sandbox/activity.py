@@ -1,6 +1,7 @@
 """Records the commands and writes of the call that is using a sandbox, so that undo can tell them from others'."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -66,11 +67,8 @@ class SandboxActivity:
 
     @contextmanager
     def log_handle(self) -> Iterator[int]:
-        handle = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            yield handle
-        finally:
-            os.close(handle)
+        with open(self._path, "a+b", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            yield file.fileno()
 
     def read_log(self) -> WriteLog:
         try:
@@ -122,4 +120,6 @@ def writing(path: str, *, renamed_from: str = "") -> Iterator[None]:
 
 def load_factor() -> float:
     """Return how many times longer than usual work takes on this machine just now."""
+    if sys.platform == "win32":  # It keeps no load average.
+        return 1.0
     return max(1.0, os.getloadavg()[0] / (os.cpu_count() or 1))

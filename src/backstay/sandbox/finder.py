@@ -12,6 +12,7 @@ from contextlib import suppress
 from backstay.core.paths import Glob, join
 from backstay.sandbox import process
 from backstay.sandbox.base import MAX_FILE, MAX_FOUND_BYTES, SEARCH_SECONDS, Query, search_too_big
+from backstay.sandbox.host_paths import is_junction, slashed
 
 # Bytes that UTF-8 never has in this order. ripgrep cannot match letters in a file that is saved in a code page.
 _NOT_UTF8 = r"(?-u)(?:^|[\x00-\x7f])[\x80-\xbf]|[\xc0-\xff](?:[^\x80-\xbf]|$)|\x1b\$"
@@ -65,7 +66,7 @@ def _names(argv: list[str], folder: str, stop: threading.Event) -> list[str] | N
         raise search_too_big()
     if not names:
         return [] if code <= 1 else None
-    return os.fsdecode(bytes(names[2:-1])).split("\0./")
+    return slashed(os.fsdecode(bytes(names[2:-1]))).split("\0./")
 
 
 def _walk(folder: str, glob: Glob, query: Query | None, stop: threading.Event) -> list[str]:
@@ -80,7 +81,7 @@ def _walk(folder: str, glob: Glob, query: Query | None, stop: threading.Event) -
                 path = join(here, entry.name)
                 if (size := size + len(path)) > MAX_FOUND_BYTES or time.monotonic() > deadline:
                     raise search_too_big()
-                if entry.is_dir(follow_symlinks=False):
+                if entry.is_dir(follow_symlinks=False) and not is_junction(entry):
                     if entry.name not in glob.skipped and glob.may_match_under(path):
                         waiting.append(path)
                 elif entry.is_file(follow_symlinks=False):

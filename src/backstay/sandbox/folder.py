@@ -5,8 +5,8 @@ link in between can make the call fail, but cannot lead it elsewhere.
 """
 
 import errno
-import itertools
 import os
+import posixpath
 import secrets
 import sys
 import threading
@@ -19,7 +19,9 @@ from backstay.core.paths import Glob, join, parts, within
 from backstay.sandbox import activity, finder
 from backstay.sandbox.base import MAX_ENTRIES, MAX_FILE, FileInfo, Mount, Query, Sandbox, file_info, require_file
 from backstay.sandbox.blocking_work import off_loop, stoppable
-from backstay.sandbox.errors import SandboxError, path_error, unavailable
+from backstay.sandbox.errors import SandboxError, path_error
+from backstay.sandbox.host_paths import check_windows_names, from_windows, path_under, real_path, slashed
+from backstay.sandbox.open_folder import OpenFolder, descend
 from backstay.sandbox.options import StrPath, flag, path_of
 from backstay.sandbox.paths import relative, usable
 from backstay.sandbox.process import find_program
@@ -38,11 +40,9 @@ class Folder(Sandbox):
     """A folder of this machine, with file operations but no commands."""
 
     def __init__(self, root: StrPath, write_git: bool) -> None:
-        if os.name != "posix":
-            raise unavailable("A folder of this machine needs Linux or macOS. On Windows, run Backstay under WSL.")
         # Another name by which paths may refer to the root: the one it was given as, before links were followed.
-        self._root_alias = os.path.abspath(os.path.expanduser(path_of("root", root)))
-        self.root = os.path.realpath(self._root_alias)
+        self._root_alias = slashed(os.path.abspath(os.path.expanduser(path_of("root", root))))
+        self.root = real_path(self._root_alias)
         if not os.path.isdir(self.root):
             raise DefinitionError(f"The sandbox's root, {self._root_alias}, is not a folder. Make it first.")
         if self.root in own_folders():
@@ -79,7 +79,7 @@ class Folder(Sandbox):
 
         def work(stop: threading.Event) -> None:
             resolved = self._writable(path)
-            with activity.writing(os.path.join(self.root, resolved)):
+            with activity.writing(posixpath.join(self.root, resolved)):
                 self._write(path, resolved, data, stop)
 
         await stoppable(work)
@@ -89,9 +89,9 @@ class Folder(Sandbox):
 
         def work() -> None:
             resolved = self._writable(path)
-            with activity.writing(os.path.join(self.root, resolved)), self._open(resolved) as (folder, name):
+            with activity.writing(posixpath.join(self.root, resolved)), self._open(resolved) as (folder, name):
                 require_file(_info(name, folder), path)
-                os.unlink(name, dir_fd=folder)
+                folder.remove(name)
 
         await off_loop(work)
 
@@ -120,20 +120,25 @@ class Folder(Sandbox):
         return await off_loop(work)
 
     def _relative(self, path: str) -> str:
+        if sys.platform == "win32":
+            path = from_windows(os.fspath(path), self.root, self._root_alias)
         return relative(path, self.root, self._root_alias)
 
     def _hidden(self) -> tuple[str, ...]:
         """Return the prefixes, relative to the root and case-folded, of the paths that hold Backstay's own files."""
-        return tuple(os.path.relpath(path, self.root).casefold() + "/" for path in hidden_under(self.root))
+        return tuple(path_under(path, self.root).casefold() + "/" for path in hidden_under(self.root))
 
     def _resolve(self, path: str) -> str:
+        given = self._relative(path)
+        if sys.platform == "win32":
+            check_windows_names(given)
         try:
-            real = os.path.realpath(os.path.join(self.root, self._relative(path)))
+            real = real_path(os.path.join(self.root, given))
         except (OSError, RecursionError):  # A link changed meanwhile, or there is a very long chain of them.
             raise path_error("invalid_path", path) from None
         if not within(real, self.root) or _is_link_loop(real):
             raise path_error("invalid_path", path)
-        resolved = os.path.relpath(real, self.root)
+        resolved = path_under(real, self.root)
         if _is_hidden(resolved, self._hidden()):
             raise SandboxError("permission_denied", f"{path!r:.300} is one of Backstay's own files. Leave it alone.")
         return resolved
@@ -141,11 +146,11 @@ class Folder(Sandbox):
     def _writable(self, path: str) -> str:
         """Resolve a path, and raise a SandboxError if it may not be changed."""
         resolved = self._resolve(path)
-        real = os.path.join(self.root, resolved)
+        real = posixpath.join(self.root, resolved)
         names = parts(resolved.casefold()) + parts(self._relative(path).casefold())
-        if SETTINGS in names or real == os.path.realpath(os.path.join(self.root, SETTINGS)):
+        if SETTINGS in names or real == real_path(os.path.join(self.root, SETTINGS)):
             raise settings_refused()
-        if not self._write_git and (".git" in names or within(real, os.path.realpath(f"{self.root}/.git"))):
+        if not self._write_git and (".git" in names or within(real, real_path(f"{self.root}/.git"))):
             raise SandboxError("permission_denied", f"{path!r:.300} is part of .git, which is read-only here.")
         read_only = (str(mount.host) for mount in self.mounts if not mount.writable)
         if any(within(real, one) and within(one, self.root) for one in read_only):
@@ -153,8 +158,8 @@ class Folder(Sandbox):
         return resolved
 
     @contextmanager
-    def _open(self, resolved: str, make: bool = False) -> Iterator[tuple[int, str]]:
-        """Yield a handle on the folder that holds a path, and its name there. An OSError becomes a SandboxError."""
+    def _open(self, resolved: str, make: bool = False) -> Iterator[tuple[OpenFolder, str]]:
+        """Yield the open folder that holds a path, and its name there. An OSError becomes a SandboxError."""
         *above, name = parts(resolved) or ["."]
         try:
             with descend(self.root, above, make=make) as folder:
@@ -169,23 +174,18 @@ class Folder(Sandbox):
         resolved = self._resolve(path)
         hidden = self._hidden()
         found = []
-        with self._open(resolved) as (outer, name):
-            folder = open_folder(name, outer)
-            try:
-                with os.scandir(folder) as entries:
-                    for entry in itertools.islice(entries, MAX_ENTRIES):
-                        if not _is_hidden(join(resolved, entry.name), hidden):
-                            with suppress(FileNotFoundError):
-                                found.append(_info(entry.name, folder))
-            finally:
-                os.close(folder)
+        with self._open(resolved) as (outer, name), OpenFolder(name, outer) as folder:
+            for entry in folder.names(MAX_ENTRIES):
+                if not _is_hidden(join(resolved, entry), hidden):
+                    with suppress(FileNotFoundError):
+                        found.append(_info(entry, folder))
         return found
 
     def _read(self, resolved: str, start: int, size: int) -> bytes:
         with self._open(resolved) as (folder, name):
             info = _info(name, folder)
             require_file(info, resolved)  # merely opening a pipe or a device has effects
-            with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
+            with folder.open(name) as file:
                 file.seek(start)
                 return file.read(min(size, max(info.size - start, 0)))
 
@@ -193,39 +193,25 @@ class Folder(Sandbox):
         with self._open(resolved, make=True) as (folder, name):
             old = None
             with suppress(FileNotFoundError):
-                old = os.stat(name, dir_fd=folder, follow_symlinks=False)
+                old = folder.status(name)
                 require_file(file_info(name, old.st_mode, 0, 0), path)
-                if not (old.st_mode & 0o222 and os.access(name, os.W_OK, dir_fd=folder)):
+                if not (old.st_mode & 0o222 and folder.may_write(name)):
                     raise path_error("permission_denied", path)
             temporary = f".backstay-{secrets.token_hex(8)}.tmp"
-            handle = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666, dir_fd=folder)
             try:
-                with open(handle, "wb") as file:
+                with folder.create(temporary, 0o600 if old else 0o666) as file:
                     file.write(data)
                     file.flush()
                     if old:
-                        with suppress(PermissionError):
-                            os.fchown(handle, old.st_uid, old.st_gid)
-                        copy_attributes(folder, name, handle)
-                        os.fchmod(handle, old.st_mode & 0o7777)
-                    os.fsync(handle)
+                        owner = (old.st_uid, old.st_gid)
+                        folder.finish_file(temporary, file, old.st_mode & 0o7777, owner, replacing=name)
+                    os.fsync(file.fileno())
                 if not stop.is_set():
-                    os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
-                    with suppress(OSError):  # not every file system can sync a folder
-                        os.fsync(folder)
+                    folder.replace(temporary, name)
+                    folder.sync()
             finally:
                 with suppress(FileNotFoundError):
-                    os.unlink(temporary, dir_fd=folder)
-
-
-def copy_attributes(folder: int, name: str, handle: int) -> None:
-    """Give a file that will replace another the other's access list and extended attributes, where that is allowed."""
-    if sys.platform == "linux":
-        path = f"/proc/self/fd/{folder}/{name}"
-        with suppress(OSError):
-            for attribute in os.listxattr(path, follow_symlinks=False):
-                if attribute.startswith(("user.", "system.")):  # The others can grant privileges to a program.
-                    os.setxattr(handle, attribute, os.getxattr(path, attribute, follow_symlinks=False))
+                    folder.remove(temporary)
 
 
 def _is_hidden(path: str, hidden: tuple[str, ...]) -> bool:
@@ -241,27 +227,6 @@ def _is_link_loop(path: str) -> bool:
     return False
 
 
-def open_folder(name: str, outer: int | None = None) -> int:
-    """Return a handle on a folder, refusing a link. `outer` is the handle of the folder that holds it."""
-    return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=outer)
-
-
-@contextmanager
-def descend(root: str, names: Sequence[str], *, make: bool = False) -> Iterator[int]:
-    """Yield a handle on a folder under the root, opened one name at a time without following links."""
-    folder = open_folder(root)
-    try:
-        for name in names:
-            if make:
-                with suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=folder)
-            outer, folder = folder, open_folder(name, folder)
-            os.close(outer)
-        yield folder
-    finally:
-        os.close(folder)
-
-
-def _info(name: str, folder: int) -> FileInfo:
-    found = os.stat(name, dir_fd=folder, follow_symlinks=False)
+def _info(name: str, folder: OpenFolder) -> FileInfo:
+    found = folder.status(name)
     return file_info(name, found.st_mode, found.st_size, found.st_mtime)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -45,12 +46,24 @@ class ThreadFolders:
         folder = self.folder(thread)
         if not os.path.lexists(folder):
             return
+        if sys.platform == "win32":
+            from backstay.sandbox.windows import files
+
+            try:
+                files.remove_tree(str(folder))
+            except OSError as error:
+                raise _not_deleted(folder, str(error)) from None
+            return
         # These two cope with folders of any depth and mode, as shutil does not, and follow no links.
         if not folder.is_symlink():
             subprocess.run(["/bin/chmod", "-R", "u+rwX", folder], capture_output=True)
         removed = subprocess.run(["/bin/rm", "-rf", folder], capture_output=True, text=True, errors="replace")
         if removed.returncode:
-            raise SandboxError("io_error", f"{folder} could not be deleted ({removed.stderr:.500}). Delete it by hand.")
+            raise _not_deleted(folder, removed.stderr)
+
+
+def _not_deleted(folder: Path, why: str) -> SandboxError:
+    return SandboxError("io_error", f"{folder} could not be deleted ({why:.500}). Delete it by hand.")
 
 
 def safe_name(text: str) -> str:

@@ -11,6 +11,8 @@ from backstay.core.paths import within
 from backstay.journal.location import data_folder, store_paths
 from backstay.sandbox import activity
 from backstay.sandbox.errors import SandboxError
+from backstay.sandbox.host_paths import real_path, slashed
+from backstay.sandbox.open_folder import read_start
 
 SETTINGS = "backstay.toml"
 _MAX_SETTINGS = 2**20
@@ -20,12 +22,12 @@ def own_folders() -> list[str]:
     """Return the folders that hold Backstay's data and the user's settings, which no sandbox exposes."""
     import platformdirs
 
-    return [os.path.realpath(path) for path in (data_folder(), platformdirs.user_config_path("backstay"))]
+    return [real_path(path) for path in (data_folder(), platformdirs.user_config_path("backstay"))]
 
 
 def hidden_under(folder: str | Path) -> list[str]:
     """Return the hidden paths in a folder, whether they exist or not. Do not cache this: a store may open later."""
-    paths = [*own_folders(), *map(str, store_paths(str(folder)))]
+    paths = [*own_folders(), *map(slashed, store_paths(str(Path(folder))))]
     return [path for path in paths if within(path, str(folder))]
 
 
@@ -50,7 +52,7 @@ def settings_kept(folders: Iterable[Path]) -> Iterator[list[str]]:
             notes.append(f"\n[A command may not change {SETTINGS}, so the change was taken back.]")
             if os.path.lexists(path):
                 refused = path.with_name(f"{SETTINGS}.refused-{secrets.token_hex(4)}")
-                with activity.writing(str(refused), renamed_from=str(path)):
+                with activity.writing(slashed(refused), renamed_from=slashed(path)):
                     path.rename(refused)
             if stat.S_ISLNK(mode):
                 os.symlink(content, path)
@@ -64,7 +66,6 @@ def _state(path: Path) -> tuple[int, bytes]:
         mode = path.lstat().st_mode
         if not stat.S_ISREG(mode):
             return mode, os.readlink(os.fsencode(path)) if stat.S_ISLNK(mode) else b""
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            return mode, file.read(_MAX_SETTINGS)
+        return mode, read_start(str(path), _MAX_SETTINGS)
     except OSError:
         return 0, b""

@@ -73,8 +73,12 @@ async def _serve(rt: AsyncRuntime, server: Any) -> None:
         otel.flush()
         os._exit(0)  # A thread is blocked on standard input, and nothing can wake it.
 
+    loop = asyncio.get_running_loop()
     for each in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(each, lambda: asyncio.create_task(stop()))
+        if sys.platform == "win32":  # Its event loop takes no signal handlers.
+            signal.signal(each, lambda *_: asyncio.run_coroutine_threadsafe(stop(), loop))
+        else:
+            loop.add_signal_handler(each, lambda: asyncio.create_task(stop()))
     # The transport takes the real standard output for itself, and sends whatever else is printed to standard error.
     with contextlib.redirect_stdout(sys.__stdout__):
         async with stdio_server() as (reading, writing), rt:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import signal
 import sys
 import tempfile
 import time
@@ -156,9 +155,10 @@ def _kill_worker(folder: Path, model: Models | None) -> bool:
             worker.join(0.02)
         time.sleep(0.3)  # This lets its last line be shown.
     finally:
+        killed = worker.is_alive()
         worker.kill()
         worker.join()
-    if killed := worker.exitcode == -signal.SIGKILL:
+    if killed:
         note(f"  The money has left, but the result is not yet recorded: kill -9 {worker.pid}", "bold red")
         _heading("Another process resumes the run, and asks the tool what became of that call.")
     return killed

@@ -1,13 +1,22 @@
-"""Locks on folders themselves. They need no file, hold across processes and stores, and end with their holder."""
+"""Locks on folders themselves. They need no file, hold across processes and stores, and end with their holder.
+
+Windows cannot lock a folder. There each has one byte of a file in the user's data folder, which is locked in its place.
+"""
 
 import asyncio
+import hashlib
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import PurePath
 
-if sys.platform != "win32":
+from backstay.core.errors import StoreError
+from backstay.journal.location import data_folder
+
+if sys.platform == "win32":
+    from backstay.sandbox.windows.files import lock_byte
+else:
     import fcntl
 
 _NOTIFY_AFTER_SECONDS = 1.0
@@ -45,28 +54,49 @@ async def locked(folders: Mapping[str, bool], on_wait: Callable[[], object] = la
 
 def _try_lock(folders: Mapping[str, bool]) -> list[int] | None:
     """Take all the locks and return their handles, or take none and return None."""
-    if sys.platform == "win32":
-        return []
     handles: list[int] = []
     seen = set()
     try:
         for path in sorted(folders, key=lambda path: (not folders[path], path)):
             try:
-                handle = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+                handle, found = _open(path)
             except (FileNotFoundError, NotADirectoryError, PermissionError):  # Then nobody can scan it either.
                 continue
             handles.append(handle)
             _held.add(handle)
-            found = os.fstat(handle)
             if (found.st_dev, found.st_ino) not in seen:  # A folder with two names must not wait for itself.
                 seen.add((found.st_dev, found.st_ino))
-                fcntl.flock(handle, (fcntl.LOCK_EX if folders[path] else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-    except OSError as error:
+                _lock(handle, found, exclusive=folders[path])
+    except (OSError, StoreError) as error:
         _release(handles)
         if isinstance(error, BlockingIOError):
             return None
         raise
     return handles
+
+
+if sys.platform == "win32":
+
+    def _open(path: str) -> tuple[int, os.stat_result]:
+        found = os.stat(path)
+        try:
+            (folder := data_folder()).mkdir(parents=True, exist_ok=True)
+            return os.open(folder / "folder-locks", os.O_RDWR | os.O_CREAT | os.O_BINARY), found
+        except OSError as error:
+            raise StoreError(f"Folders cannot be locked: {error}. Make {data_folder()} writable.") from None
+
+    def _lock(handle: int, found: os.stat_result, *, exclusive: bool) -> None:
+        digest = hashlib.sha256(f"{found.st_dev} {found.st_ino}".encode()).digest()
+        lock_byte(handle, int.from_bytes(digest[:7]), exclusive=exclusive)
+
+else:
+
+    def _open(path: str) -> tuple[int, os.stat_result]:
+        handle = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        return handle, os.fstat(handle)
+
+    def _lock(handle: int, found: os.stat_result, *, exclusive: bool) -> None:
+        fcntl.flock(handle, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
 
 
 def _release(handles: Iterable[int]) -> None:

@@ -9,6 +9,7 @@ import msgspec
 
 from backstay.core.change import Change
 from backstay.core.messages import Value
+from backstay.sandbox.host_paths import slashed
 from backstay.sandbox.paths import shown
 
 MAX_NAMED = 20
@@ -37,7 +38,7 @@ class Place(Value, frozen=True):
 
 def escaped(path: str) -> str:
     """Return a path as ASCII text, because a file's name may be any bytes and JSON carries only text."""
-    return quote(os.fsencode(path), safe="/ ")
+    return quote(os.fsencode(slashed(path)), safe="/ ")
 
 
 def unescaped(text: str) -> str:

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from backstay.core.paths import parts
 from backstay.sandbox.base import MAX_FILE, Sandbox
 from backstay.sandbox.errors import SandboxError
-from backstay.sandbox.folder import copy_attributes, descend, open_folder
+from backstay.sandbox.host_paths import real_path
+from backstay.sandbox.open_folder import OpenFolder, descend, files_in_use
 from backstay.undo.files.contents import Contents, hash_of
 from backstay.undo.files.nodes import Node, escaped, is_folder, parent, same, unescaped
 
@@ -21,6 +22,7 @@ TOO_LARGE = "is over the size cap"
 UNREADABLE = "cannot be read"
 SPECIAL = "is a pipe, a socket or a device"
 IN_USE = "is held open by this process, as a database is"
+LINK = "is a link or a junction"
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
@@ -39,10 +41,10 @@ class LocalFiles:
 
     def exists(self) -> bool:
         """Return whether the root is still a folder, with no link in its path."""
-        return os.path.isdir(self.root) and os.path.realpath(self.root) == self.root
+        return os.path.isdir(self.root) and real_path(self.root) == self.root
 
-    def folder(self, path: str) -> AbstractContextManager[int]:
-        """Open a folder under the root, and yield its descriptor."""
+    def folder(self, path: str) -> AbstractContextManager[OpenFolder]:
+        """Open a folder under the root."""
         return descend(self.root, parts(path))
 
     def look(self, path: str) -> Node | None:
@@ -57,18 +59,20 @@ class LocalFiles:
                 return Node("other", unkept=UNREADABLE)
             raise
 
-    def read(self, folder: int, name: str) -> Node | None:
+    def read(self, folder: OpenFolder, name: str) -> Node | None:
         """Return what has this name in an open folder, and store its contents."""
         try:
-            found = os.lstat(name, dir_fd=folder)
+            found = folder.status(name)
             mode, owner = stat.S_IMODE(found.st_mode), (found.st_uid, found.st_gid)
             if stat.S_ISDIR(found.st_mode):
                 return Node("folder", mode, owner=owner)
             if stat.S_ISLNK(found.st_mode):
-                return Node("link", 0, self._contents.put(os.readlink(os.fsencode(name), dir_fd=folder)), owner)
+                if (text := folder.read_link(name)) is None:
+                    return Node("other", mode, stamp(found), unkept=LINK)
+                return Node("link", 0, self._contents.put(text), owner)
             if not (why := self._why_not_read(found)):
                 try:
-                    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
+                    with folder.open(name) as file:
                         return Node("file", mode, self._contents.put(file.read(found.st_size)), owner)
                 except PermissionError:
                     why = UNREADABLE
@@ -85,25 +89,12 @@ class LocalFiles:
 
     @functools.cached_property
     def _in_use(self) -> set[tuple[int, int]]:
-        """The devices and inodes of the files that this process has open for reading and writing.
-
-        They must not be opened: closing any handle on a file drops the process's locks on it, which can corrupt a
-        SQLite database.
-        """
-        import fcntl
-
-        files = set()
-        for handle in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
-            with suppress(OSError):
-                if fcntl.fcntl(handle, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR:
-                    found = os.fstat(handle)
-                    files.add((found.st_dev, found.st_ino))
-        return files
+        return files_in_use()
 
     def names(self, path: str) -> list[str]:
         try:
             with self.folder(path) as folder:
-                return os.listdir(folder)
+                return folder.names()
         except OSError as error:
             if error.errno in ABSENT:
                 return []
@@ -116,9 +107,7 @@ class LocalFiles:
         """
         try:
             with self.folder(parent(path)) as folder:
-                if os.fstatvfs(folder).f_flag & os.ST_RDONLY:
-                    return False
-                return _is_writable(folder) or os.fstat(folder).st_uid == os.geteuid()
+                return folder.may_be_changed()
         except OSError as error:
             return error.errno in ABSENT
 
@@ -141,11 +130,11 @@ class LocalFiles:
             leftover = self.read(folder, draft)
             self._unsynced.add(parent(path))
             if new and is_folder(new) and is_folder(old) and same(now, old):
-                return _set_mode(folder, name, new.mode)
+                return folder.set_folder_mode(name, new.mode)
             # A folder and a file cannot be swapped in one step, so a crash can leave only the draft.
             if old and now is None and leftover and same(leftover, new) and is_folder(old) != is_folder(new):
                 with self._writable(folder, parent(path)):
-                    return os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+                    return folder.replace(draft, name)
             if leftover:
                 with self._writable(folder, parent(path)):
                     _remove(folder, draft, leftover)
@@ -156,7 +145,9 @@ class LocalFiles:
             with self._writable(folder, parent(path)):
                 return self._replace(folder, name, draft, old_stamp, old, new)
 
-    def _replace(self, folder: int, name: str, draft: str, old_stamp: str, old: Node | None, new: Node | None) -> None:
+    def _replace(
+        self, folder: OpenFolder, name: str, draft: str, old_stamp: str, old: Node | None, new: Node | None
+    ) -> None:
         try:
             if new:
                 replacing = name if old and old.kind == new.kind else ""
@@ -166,7 +157,7 @@ class LocalFiles:
             if old and (not new or is_folder(old) or is_folder(new)):
                 _remove(folder, name, old)
             if new:
-                os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+                folder.replace(draft, name)
         except Exception:
             if new:
                 with suppress(OSError):
@@ -174,18 +165,18 @@ class LocalFiles:
             raise
 
     @contextmanager
-    def _writable(self, folder: int, path: str) -> Iterator[None]:
+    def _writable(self, folder: OpenFolder, path: str) -> Iterator[None]:
         """Make a read-only folder writable for a while. Its mode is stored first, in case of a crash."""
-        if _is_writable(folder):
+        if folder.may_write():
             yield
             return
-        mode = stat.S_IMODE(os.fstat(folder).st_mode)
+        mode = stat.S_IMODE(folder.own_status().st_mode)
         self._contents.queue_write(
             "INSERT OR REPLACE INTO opened VALUES (?, ?, ?)", escaped(self.root), escaped(path), mode
         )
         self._contents.commit()
         try:
-            os.fchmod(folder, mode | stat.S_IWUSR)
+            folder.set_own_mode(mode | stat.S_IWUSR)
             yield
         finally:
             self.restore_folder_modes()
@@ -194,18 +185,18 @@ class LocalFiles:
         """Make the folders that `put` made writable read-only again, also after a crash."""
         for path, mode in self._contents.rows("SELECT path, mode FROM opened WHERE root = ?", escaped(self.root)):
             with suppress(OSError), self.folder(unescaped(path)) as folder:
-                if stat.S_IMODE(os.fstat(folder).st_mode) == mode | stat.S_IWUSR:
-                    os.fchmod(folder, mode)
-                    os.fsync(folder)
+                if stat.S_IMODE(folder.own_status().st_mode) == mode | stat.S_IWUSR:
+                    folder.set_own_mode(mode)
+                    folder.sync()
             self._contents.queue_write("DELETE FROM opened WHERE root = ? AND path = ?", escaped(self.root), path)
             self._contents.commit()
 
     def sync(self) -> None:
         """Flush the folders in which `put` has made changes."""
         while self._unsynced:
-            # The folder may be gone, or its file system may be unable to sync it.
+            # The folder may be gone.
             with suppress(OSError), self.folder(self._unsynced.pop()) as folder:
-                os.fsync(folder)
+                folder.sync()
 
 
 class RemoteFiles:
@@ -250,62 +241,30 @@ def stamp(found: os.stat_result) -> str:
     return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
-def create(folder: int, name: str, node: Node, contents: Contents, *, sync: bool, replacing: str = "") -> None:
+def create(folder: OpenFolder, name: str, node: Node, contents: Contents, *, sync: bool, replacing: str = "") -> None:
     """Create a node in an open folder. It gets the extended attributes of the file that it is `replacing`."""
     if node.kind == "link":
-        os.symlink(contents.get(node.hash), os.fsencode(name), dir_fd=folder)
-        with suppress(OSError):
-            os.chown(name, *node.owner or (-1, -1), dir_fd=folder, follow_symlinks=False)
-        return
-    if node.kind == "folder":
-        os.mkdir(name, 0o700, dir_fd=folder)
-        handle = open_folder(name, folder)
+        folder.make_link(name, contents.get(node.hash), node.owner)
+    elif node.kind == "folder":
+        folder.make_folder(name, 0o700)
+        folder.finish_folder(name, node.mode, node.owner, sync=sync)
     else:
-        handle = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        with folder.create(name, 0o600) as file:
+            file.write(contents.get(node.hash))
+            folder.finish_file(name, file, node.mode, node.owner, replacing=replacing)
+            if sync:
+                os.fsync(file.fileno())
+
+
+def _stamp_at(folder: OpenFolder, name: str) -> str:
     try:
-        if node.kind == "file":
-            with open(handle, "wb", closefd=False) as file:
-                file.write(contents.get(node.hash))
-        mode = node.mode
-        try:
-            os.fchown(handle, *node.owner or (-1, -1))
-        except OSError:  # Another user's program must not come back as one that runs with our rights.
-            if node.kind == "file":
-                mode &= ~(stat.S_ISUID | stat.S_ISGID)
-        if replacing:
-            copy_attributes(folder, replacing, handle)
-        os.fchmod(handle, mode)
-        if sync:
-            os.fsync(handle)
-    finally:
-        os.close(handle)
-
-
-def _is_writable(folder: int) -> bool:
-    return os.access(".", os.W_OK, dir_fd=folder, effective_ids=True)
-
-
-def _stamp_at(folder: int, name: str) -> str:
-    try:
-        return stamp(os.lstat(name, dir_fd=folder))
+        return stamp(folder.status(name))
     except FileNotFoundError:
         return ""
 
 
-def _remove(folder: int, name: str, node: Node) -> None:
+def _remove(folder: OpenFolder, name: str, node: Node) -> None:
     if is_folder(node):
-        os.rmdir(name, dir_fd=folder)
+        folder.remove_folder(name)
     else:
-        os.unlink(name, dir_fd=folder)
-
-
-def _set_mode(folder: int, name: str, mode: int) -> None:
-    try:
-        handle = open_folder(name, folder)
-    except PermissionError:
-        return os.chmod(name, mode, dir_fd=folder, follow_symlinks=False)
-    try:
-        os.fchmod(handle, mode)
-        return os.fsync(handle)
-    finally:
-        os.close(handle)
+        folder.remove(name)

@@ -31,6 +31,7 @@ from backstay.sandbox.base import Mount, Sandbox
 from backstay.sandbox.blocking_work import uninterrupted
 from backstay.sandbox.command_tools import execute
 from backstay.sandbox.errors import SandboxError
+from backstay.sandbox.host_paths import real_path, slashed
 from backstay.sandbox.paths import shown
 from backstay.sandbox.tools import edit_file, version_key, write_file
 from backstay.sandbox.write_trace.log import SKIPPED
@@ -112,7 +113,7 @@ class Recording:
     @asynccontextmanager
     async def around(self) -> AsyncIterator[None]:
         """Lock the sandbox's folders, save the state before the call, and record the changes after it."""
-        async with self._locked(str(mount.host) for sandbox in self._sandboxes for mount in _folders(sandbox)):
+        async with self._locked(slashed(mount.host) for sandbox in self._sandboxes for mount in _folders(sandbox)):
             memo = await (self._before_path() if self._is_file_tool else self._before_trees())
             await self._call.save(ChangesRecorded(self._call.context.call_id, memo=msgspec.to_builtins(memo)))
             activity = self._activity(memo)
@@ -207,7 +208,7 @@ class Recording:
         caveats = []
         for sandbox in self._sandboxes:
             for mount in _folders(sandbox):
-                roots.setdefault(str(mount.host), _seen_as(sandbox, mount))
+                roots.setdefault(slashed(mount.host), _seen_as(sandbox, mount))
             if not any(within(sandbox.root, mount.path) for mount in _mounts(sandbox)):
                 caveats.append(
                     "The sandbox's root is not a folder of this machine, so what was done there is not kept."
@@ -368,11 +369,11 @@ class Recording:
         """Remove what a write that was cut off leaves: its draft, and the folders that it made if they are empty."""
         if isinstance(files := self._files(contents, paths[-1].place), LocalFiles):
             with suppress(OSError), files.folder(parent(unescaped(paths[-1].place.path))) as folder:
-                for name in filter(_DRAFT.fullmatch, os.listdir(folder)):
-                    os.unlink(name, dir_fd=folder)
+                for name in filter(_DRAFT.fullmatch, folder.names()):
+                    folder.remove(name)
             for path in (unescaped(watched.place.path) for watched in reversed(paths[:-1])):
                 with suppress(OSError), files.folder(parent(path)) as folder:
-                    os.rmdir(os.path.basename(path), dir_fd=folder)
+                    folder.remove_folder(os.path.basename(path))
 
     def _reconcile(self, contents: Contents, watched: WatchedPlace, now: Node | None) -> RecoveryResult:
         """Return whether a file tool's write happened before a crash.
@@ -443,7 +444,7 @@ async def snapshot(content_store: ContentStore, settings: Undo, run: RunInfo, sa
     try:
         if not (mount := _mount_of(sandbox, sandbox.root)):
             raise StoreError("The sandbox's root is not a folder of this machine.")
-        root = os.path.normpath(mount.host / posixpath.relpath(sandbox.root, mount.path))
+        root = slashed(os.path.normpath(mount.host / posixpath.relpath(sandbox.root, mount.path)))
         async with locked(locks_for([root])):
             trees = (await _store_tree(content_store, settings, root, run),)
         inner = (m for m in sandbox.mounts if within(m.path, sandbox.root) and not within(str(m.host), root))
@@ -468,7 +469,7 @@ async def checkout(content_store: ContentStore, stored: Any, folder: Path) -> li
         if not all(node.unkept or contents.has(node.hash) for _, node in nodes):
             raise ContentsMissing
         folder.mkdir(parents=True, exist_ok=True)
-        write_out(contents, [(path, node) for path, node in nodes if not node.unkept], os.path.realpath(folder))
+        write_out(contents, [(path, node) for path, node in nodes if not node.unkept], real_path(folder))
         return [f"{shown(path)} {node.unkept}" for path, node in nodes if node.unkept] + list(memo.caveats)
 
     try:
@@ -492,8 +493,7 @@ async def _store_tree(content_store: ContentStore, settings: Undo, root: str, ru
 
 
 def _mounts(sandbox: Sandbox) -> Sequence[Mount]:
-    mounts = sandbox.mounts if os.name == "posix" else ()
-    return [Mount(Path(os.path.realpath(mount.host)), mount.path, mount.writable) for mount in mounts]
+    return [Mount(Path(os.path.realpath(mount.host)), mount.path, mount.writable) for mount in sandbox.mounts]
 
 
 def _folders(sandbox: Sandbox) -> Iterator[Mount]:
@@ -511,7 +511,9 @@ def _place(sandbox: Sandbox, path: str) -> tuple[Place, tuple[str, str]]:
     """Return the place of a sandbox's path, and its `seen_as`."""
     whole = posixpath.normpath(posixpath.join(sandbox.root, path))
     if mount := _mount_of(sandbox, whole):
-        return Place(escaped(str(mount.host)), escaped(posixpath.relpath(whole, mount.path))), _seen_as(sandbox, mount)
+        return Place(escaped(slashed(mount.host)), escaped(posixpath.relpath(whole, mount.path))), _seen_as(
+            sandbox, mount
+        )
     return Place(escaped(sandbox.root), escaped(path), getattr(sandbox, "name", "")), ("/", "/")
 
 

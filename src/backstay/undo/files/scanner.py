@@ -12,8 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from backstay.core.errors import StoreError
-from backstay.core.paths import join
-from backstay.sandbox.folder import open_folder
+from backstay.core.paths import join, within
+from backstay.sandbox.host_paths import is_junction, path_under, slashed
+from backstay.sandbox.open_folder import OpenFolder
 from backstay.sandbox.protected import hidden_under
 from backstay.undo.files.contents import Contents, ContentsMissing, hash_of
 from backstay.undo.files.nodes import Node, escaped, is_folder, parent, without_listing
@@ -54,7 +55,7 @@ class Scan:
         self._settings = settings
         self._stop = stop
         self._hidden: dict[str, set[str]] = collections.defaultdict(set)
-        for path in (os.path.relpath(path, root) for path in (*hidden_under(root), own_folder)):
+        for path in (path_under(path, root) for path in (*hidden_under(root), own_folder) if within(path, root)):
             self._hidden[parent(path)].add(os.path.basename(path))
         self._found: list[_Folder] = []
         self._count = self._bytes = 0
@@ -97,20 +98,19 @@ class Scan:
             self._contents.queue_write("DELETE FROM seen WHERE root = ? AND path = ?", key, path)
         return Node("folder", root_node.mode, hashes["."], root_node.owner)
 
-    def _walk(self, handle: int, path: str, depth: int) -> Node:
+    def _walk(self, handle: OpenFolder, path: str, depth: int) -> Node:
         settings = self._settings
         rows, below = [], []
-        with os.scandir(handle) as listed:
-            entries = list(itertools.islice(listed, settings.max_files + 1))
-        self._count += len(entries)
+        names = handle.names(settings.max_files + 1)
+        self._count += len(names)
         hidden = self._hidden.get(path, set())
-        owners = [entry.name for entry in entries if entry.name[-7:] == "-owners"]
+        owners = [name for name in names if name[-7:] == "-owners"]
         hidden = hidden | _store_files(handle, owners, hidden)
-        for entry in entries:
-            if (name := entry.name) in hidden:
+        for name in names:
+            if name in hidden:
                 continue
             try:
-                found = entry.stat(follow_symlinks=False)
+                found = handle.status(name)
             except FileNotFoundError:
                 continue
             if stat.S_ISDIR(found.st_mode) or name == ".git":
@@ -127,10 +127,10 @@ class Scan:
             name: node for name, found in below if (node := self._enter(handle, join(path, name), found, depth + 1))
         }
         self._found.append(_Folder(path, marshal.dumps(rows, 2), folders))
-        own = os.fstat(handle)
+        own = handle.own_status()
         return Node("folder", stat.S_IMODE(own.st_mode), owner=(own.st_uid, own.st_gid))
 
-    def _enter(self, outer: int, path: str, found: os.stat_result, depth: int) -> Node | None:
+    def _enter(self, outer: OpenFolder, path: str, found: os.stat_result, depth: int) -> Node | None:
         """Walk a subfolder and return its node. One that is not kept gets only a stamp, which shows a change."""
         name = path.rpartition("/")[2]
         mode = stat.S_IMODE(found.st_mode)
@@ -153,11 +153,8 @@ class Scan:
                 "folder", mode, " ".join([hash_of(marshal.dumps(stamps, 2)), *_fingerprints(whole)]), unkept=why
             )
         try:
-            handle = open_folder(name, outer)
-            try:
+            with OpenFolder(name, outer) as handle:
                 return self._walk(handle, path, depth)
-            finally:
-                os.close(handle)
         except PermissionError:
             return Node("folder", mode, stamp(found), unkept=UNREADABLE)
         except OSError as error:
@@ -219,8 +216,12 @@ def _stamps(folder: str) -> Iterator[tuple[str, str]]:
         with suppress(OSError), os.scandir(unlisted.popleft()) as entries:
             for entry in entries:
                 yield entry.name, stamp(entry.stat(follow_symlinks=False))
-                if entry.is_dir(follow_symlinks=False) and entry.path[-13:] != "/.git/objects":
+                if entry.is_dir(follow_symlinks=False) and not is_junction(entry) and not _holds_git_objects(entry):
                     unlisted.append(entry.path)
+
+
+def _holds_git_objects(entry: "os.DirEntry[str]") -> bool:
+    return slashed(entry.path[-13:]) == "/.git/objects"
 
 
 def _fingerprints(folder: str) -> list[str]:
@@ -243,7 +244,7 @@ def renamed_bulky_folders(root: str, found: list[Difference]) -> list[str]:
     return [path for path in made if gone.intersection(_fingerprints(os.path.join(root, path)))] if gone else []
 
 
-def _store_files(folder: int, owners: list[str], ours: set[str]) -> set[str]:
+def _store_files(folder: OpenFolder, owners: list[str], ours: set[str]) -> set[str]:
     """Return the names of the files in a folder that belong to other processes' stores.
 
     Those of `ours` must not be opened, because closing them drops SQLite's locks.
@@ -251,8 +252,8 @@ def _store_files(folder: int, owners: list[str], ours: set[str]) -> set[str]:
     names = set[str]()
     for store in (name.removesuffix("-owners") for name in owners if name not in ours):
         with suppress(OSError):
-            if stat.S_ISREG(os.lstat(store, dir_fd=folder).st_mode):
-                with open(os.open(store, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
+            if stat.S_ISREG(folder.status(store).st_mode):
+                with folder.open(store) as file:
                     if file.read(16) == b"SQLite format 3\0":
                         names.update(store + suffix for suffix in _STORE_SUFFIXES)
     return names
@@ -299,4 +300,4 @@ def write_out(contents: Contents, nodes: list[tuple[str, Node]], folder: str) ->
     for path, node in reversed(nodes):
         if is_folder(node):
             with disk.folder(path) as handle:
-                os.fchmod(handle, node.mode)
+                handle.set_own_mode(node.mode)

@@ -17,11 +17,14 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import PurePath
 
 import msgspec
 
 from backstay.core.messages import Value
 from backstay.core.paths import parts, within
+from backstay.sandbox.host_paths import path_under, real_path
+from backstay.sandbox.open_folder import read_start
 from backstay.sandbox.paths import shown
 from backstay.sandbox.write_trace.log import look
 from backstay.undo.files.contents import Contents
@@ -62,7 +65,7 @@ def is_gone(source: ContentSource) -> bool:
 
 def file_source(path: str, root: str, size: int) -> ContentSource:
     """Return the source for a file or folder, named relative to `root` if it is under it."""
-    return ContentSource(shown(os.path.relpath(path, root) if within(path, root) else path), escaped(path), size)
+    return ContentSource(shown(path_under(path, root) if within(path, root) else path), escaped(path), size)
 
 
 def store_sources(contents: Contents, sources: Iterable[ContentSource]) -> str:
@@ -82,7 +85,7 @@ def candidates(text: str, scans: Sequence[Scan], bulky: Sequence[str], *, isolat
     large = [os.path.join(scan.root, path) for scan in scans for path in scan.large]
     for path in _paths_named(text, root):
         found += [file_source(one, root, _size(one) or 0) for one in large if within(one, path)]
-        inner = [parts(os.path.relpath(path, scan.root)) for scan in scans if within(path, scan.root)]
+        inner = [parts(path_under(path, scan.root)) for scan in scans if within(path, scan.root)]
         is_unkept = all(set(names).intersection(bulky) for names in inner) if inner else not isolated
         is_program = os.path.basename(os.path.dirname(path)) in ("bin", ".bin")
         is_data = not is_program and not any(CACHES.intersection(names) for names in inner)
@@ -100,9 +103,11 @@ def used(found: Iterable[ContentSource], text: str) -> list[ContentSource]:
 
 
 def file_clock() -> int:
-    """Return a time that no file made from here on can be older than. Linux gives files a clock that lags ours."""
-    clock_realtime_coarse = 5
-    return time.clock_gettime_ns(clock_realtime_coarse) if sys.platform == "linux" else time.time_ns() - 1000
+    """Return a time that no file made from here on can be older than. Files get a clock that lags ours."""
+    if sys.platform == "linux":
+        clock_realtime_coarse = 5
+        return time.clock_gettime_ns(clock_realtime_coarse)
+    return time.time_ns() - (20_000_000 if sys.platform == "win32" else 1000)
 
 
 def was_moved_in(path: str, since: int, inodes: set[int], text: str) -> bool:
@@ -135,9 +140,11 @@ def _paths_named(text: str, root: str) -> Iterator[str]:
     for start, word in itertools.product(starts, list(dict.fromkeys(words))[:MAX_WORDS]):
         # A pattern is expanded in its last part only, which costs one listing.
         folder, name = os.path.split(os.path.join(start, word))
+        if len(os.path.splitdrive(folder)[0]) > len("C:") and not within(folder, root):
+            continue  # On Windows, a look at another machine's share would send it the user's credentials.
         with suppress(ValueError, re.error):
             for path in itertools.islice(glob.iglob(os.path.join(glob.escape(folder), name)), MAX_MATCHES):
-                real = os.path.realpath(path)
+                real = real_path(path)
                 if not any(within(real, system) for system in ("/dev", "/proc", "/sys")):
                     yield real
 
@@ -156,13 +163,13 @@ def _git_folders(scans: Sequence[Scan]) -> set[str]:
     """Return the folders that hold the references of the repositories in the trees and above them."""
     folders = set()
     for scan in scans:
-        above = ["/" + "/".join([*parts(scan.root)[:depth], ".git"]) for depth in range(len(parts(scan.root)))]
+        above = [str(folder / ".git") for folder in PurePath(scan.root).parents]
         for path in (*above, *(os.path.join(scan.root, path) for path in scan.repositories)):
             if pointer := _read_text(path).removeprefix("gitdir:").strip():  # It is a worktree or a submodule.
                 path = os.path.join(os.path.dirname(path), pointer)
                 path = os.path.join(path, _read_text(os.path.join(path, "commondir")).strip())
             if os.path.isdir(path):
-                folders.add(os.path.realpath(path))
+                folders.add(real_path(path))
     return folders
 
 
@@ -177,15 +184,13 @@ def _branches(folder: str) -> list[tuple[str, str]]:
     heads = os.path.join(folder, "refs/heads")
     for above, _, names in os.walk(heads):
         for path in (os.path.join(above, name) for name in names):
-            tips[os.path.relpath(path, heads)] = _read_text(path).strip()
+            tips[path_under(path, heads)] = _read_text(path).strip()
     return [(f"the git branch {shown(name)}", commit) for name, commit in tips.items() if commit.isalnum()]
 
 
 def _read_text(path: str) -> str:
     with suppress(OSError, ValueError):
-        if stat.S_ISREG(os.lstat(path).st_mode):
-            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                return file.read(_MAX_GIT_FILE).decode(errors="replace").replace("\0", "")
+        return read_start(path, _MAX_GIT_FILE).decode(errors="replace").replace("\0", "")
     return ""
 
 
