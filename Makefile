@@ -19,8 +19,9 @@ PIN := "$(UV)" pip compile --quiet --universal --python-version 3.11 --no-header
 demo: .venv/has-package
 	$(BIN)/backstay demo $(if $(MODEL),--model "$(MODEL)") $(ARGS)
 
+# The tests start hundreds of processes, each of which would compile the package anew if it could not cache it.
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check
