@@ -125,6 +125,8 @@ CREATE INDEX threads_timed ON threads (agent, ready_at) WHERE ready_at > 0;
 CREATE INDEX waits_of_run ON waits (run);
 CREATE INDEX waits_open ON waits (tenant, key) WHERE status = 'open';
 CREATE INDEX waits_kept ON waits (expires) WHERE expires IS NOT NULL;
+ALTER TABLE memories ADD COLUMN stemmed INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX memories_unstemmed ON memories (scope, key) WHERE stemmed = 0;
 ALTER TABLE ledger ADD COLUMN unreported_tokens INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE ledger ADD COLUMN unreported_nano INTEGER NOT NULL DEFAULT 0
 """
