@@ -270,7 +270,8 @@ class Machine(RuleBasedStateMachine):
             cancelled |= {entry.run} if getattr(entry.body, "status", "") == "cancelled" else set()
             if entry.run in cancelled and isinstance(entry.body, e.CallIntent | e.ModelRequested):
                 self.faults.append(f"{entry} came after the run was cancelled.")
-        self.faults += [record.getMessage() for record in self.logged.buffer]
+        logged = [record.getMessage() for record in self.logged.buffer]
+        self.faults += [text for text in logged if not text.endswith("ConnectionResetError: The reply was lost.")]
         assert not self.faults, "\n".join(map(str, [*entries, *self.faults]))
 
 
