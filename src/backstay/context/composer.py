@@ -19,6 +19,7 @@ from backstay.core.redact import redact
 from backstay.core.results import content_of
 from backstay.core.signature import Function
 from backstay.core.tool import Tool
+from backstay.core.toolset import ToolsetContext
 from backstay.guard.hooks import HookRunner
 from backstay.journal import entries as e
 from backstay.loop.invocation import Invocation, describe
@@ -38,11 +39,14 @@ _LONG_MESSAGE = 100_000
 class Composer:
     """Makes one run's instructions, and resolves the mentions in its messages."""
 
-    def __init__(self, agent: Agent, run: RunInfo, resources: Resources, gate: Gate) -> None:
+    def __init__(
+        self, agent: Agent, run: RunInfo, resources: Resources, gate: Gate, for_toolsets: ToolsetContext
+    ) -> None:
         self._agent = agent
         self._run = run
         self._resources = resources
         self._gate = gate
+        self._for_toolsets = for_toolsets
         self._rulings: list[e.HookRan | e.Halted] = []
 
     async def instructions(self) -> Instructions:
@@ -134,6 +138,7 @@ class Composer:
             run.id,
             _refusal=self._gate.refusal,
             _screened=self._screened,
+            for_toolsets=self._for_toolsets,
         )
         arguments = {each: run if each == function.run else name for each in function.arguments}
         await self._resources.provide(function)

@@ -12,6 +12,7 @@ from backstay.core.errors import DefinitionError, ToolError
 from backstay.core.messages import MAX_NAME, Document, Image
 from backstay.core.signature import Use
 from backstay.core.tool import Tool
+from backstay.core.toolset import ToolsetContext
 
 if TYPE_CHECKING:
     from backstay import sandbox as sandboxes
@@ -51,6 +52,14 @@ class MentionContext(ToolContext):
 
     _refusal: Callable[[Tool, str], Awaitable[str | None]] = field(kw_only=True, repr=False, compare=False)
     _screened: Callable[[Tool, str, Shown], Awaitable[Shown]] = field(kw_only=True, repr=False, compare=False)
+    # For a resolver that belongs to a toolset, and shares its connections.
+    for_toolsets: ToolsetContext = field(kw_only=True, repr=False, compare=False)
+
+    async def read_as(self, tool: Tool, arguments: str, read: Callable[[], Awaitable[list[Shown]]]) -> list[Shown]:
+        """Read something under the rules and the result hooks that a call of this tool would meet."""
+        if reason := await self._refusal(tool, arguments):
+            raise ToolError(reason)
+        return [await self._screened(tool, arguments, each) for each in await read()]
 
 
 def names_in(text: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from backstay.core.change import Change
 from backstay.core.errors import InvalidInput
+from backstay.core.forms import PauseState
 from backstay.core.messages import Value, storable, stored_json
 from backstay.core.names import SEPARATOR, check_label
 
@@ -102,6 +103,8 @@ class ToolContext(Generic[C]):
     first_started_at: float = field(default=0, repr=False, compare=False)
     # The JSON of `context` as the call got it, if a change to that copy is to be kept.
     context_before: str = field(default="", repr=False, compare=False)
+    # What a built-in tool goes on with, if it has returned a `Pause`.
+    resumed: PauseState | None = field(default=None, repr=False, compare=False, kw_only=True)
 
     def record(self, *, target: str, before: Any = None) -> Awaitable[None]:
         """Save what the tool's undo function will need, as JSON. Call it before the effect.

@@ -1,8 +1,9 @@
 """Deciding approvals. The store decides: everything is checked within the write that records the decision."""
 
 import itertools
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from backstay.core.agent import Agent
 from backstay.core.caller import Caller
 from backstay.core.defaults import decode_defaults, encode_defaults
 from backstay.core.errors import ApprovalClosed, InvalidInput, NotAllowed, NotFound
+from backstay.core.forms import filled_in
 from backstay.core.names import ancestors
 from backstay.core.signature import json_arguments
 from backstay.core.tool import Tool
@@ -88,6 +90,8 @@ class ApprovalService:
         self._check_decider(db, record, decision.by, asked.arguments)
         revocations.check(db, decision.by)
         _check_kind(asked, decision)
+        if asked.form and decision.verdict == "answered":
+            decision = replace(decision, answer=_form_answer(asked.form, decision.answer))
         if decision.arguments is not None:
             self._check_decider(db, record, decision.by, decision.arguments)
         if decision.verdict != "denied" and not self.may_approve(db, record, decision.arguments or ""):
@@ -233,6 +237,13 @@ def _check_kind(asked: e.ApprovalRequested, decision: Decision) -> None:
         raise InvalidInput(f"{asked.approval} asks whether a call may run. Use approve() or deny().")
     if decision.verdict == "answered" and asked.kind == "interrupted" and not isinstance(decision.answer, bool):
         raise InvalidInput(f"{asked.approval} asks whether a call happened. Answer True or False.")
+
+
+def _form_answer(form: str, answer: object) -> dict[str, Any]:
+    try:
+        return filled_in(json.loads(form), answer)
+    except ValueError as error:
+        raise InvalidInput(f"That answer does not fit ({error}). The question is still open.") from None
 
 
 def approving_decision(by: Caller, args: object, grant: bool | str) -> Decision:

@@ -106,10 +106,10 @@ class RunAssembler:
         request_mask.is_checking.set(False)
         resources = self._resources(info, overrides)
         gate = PermissionGate(info, below.above, submitted.approval, settings.policy, resources, self.store)
-        composer = Composer(agent, info, resources, gate)
         window = ContextWindow(agent, self.endpoints.resolve, gate.offers)
         skill = None if place.started.agent else submitted.skill  # It is one of the entry agent's.
         for_toolsets = ToolsetContext(info, resources.get, self.extensions.keep, skill, submitted.client_tools)
+        composer = Composer(agent, info, resources, gate, for_toolsets)
         setup = RunSetup(
             run=info,
             agent=agent,

@@ -70,7 +70,8 @@ class Approval:
     """Something that a person must decide. Its arguments are whole and exact.
 
     `kind` is "call" (may it run?), "repeat" (may it run, though the same call is pending or may have happened?),
-    "interrupted" (did it happen?) or "question" (from `ask_user`). The last two take `answer`, not `approve`.
+    "interrupted" (did it happen?) or "question" (from `ask_user` or an MCP server). The last two take `answer`, not
+    `approve`. A server's question has the arguments `question` and `schema`, the JSON schema that the answer must fit.
     `run` is the run to wait for, and `asked_by` the one that asks, which may be a subagent's.
     `status` is "pending", "approved", "denied", "answered", "expired" or "withdrawn".
     `queued_messages` are what the caller has sent to the thread that the model has not read, while it is pending.
@@ -360,12 +361,15 @@ def approval_view(db: Connection, record: ApprovalRecord) -> Approval:
     decided, decided_at = approvals.decision(db, record) or (None, None)
     assert run
     overdue = record.status == "pending" and asked.deadline is not None and asked.deadline <= clock.now()
+    arguments = asked.shown(decided.arguments, decided.pinned) if decided else asked.shown()
+    if asked.form:
+        arguments = {"question": asked.question, "schema": json_arguments(asked.form)}
     return Approval(
         id=record.id,
         run=root_of(record.run),
         kind=asked.kind,
         tool=asked.tool,
-        arguments=asked.shown(decided.arguments, decided.pinned) if decided else asked.shown(),
+        arguments=arguments,
         preview="" if decided and decided.arguments else asked.preview,  # It describes the call before the edit.
         caller=run.caller,
         deadline=moment(asked.deadline) if asked.deadline else None,

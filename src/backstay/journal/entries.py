@@ -437,6 +437,10 @@ class ApprovalRequested(EntryBody, frozen=True, tag="asked"):
     aliases: tuple[str, ...] = ()
     caller_may_approve: bool = False
     agent: str = ""  # The one that asks. If it is empty, that is the agent of `Submitted`.
+    # These are set if the call has paused: its tool's progress, and its question with the answer's JSON schema.
+    memo: str | None = None
+    question: str = ""
+    form: str | None = None
 
     def shown(self, edited: str | None = None, pinned: str = "") -> dict[str, Any]:
         """Return every argument that the call would run with: those that were given, and then the defaults."""

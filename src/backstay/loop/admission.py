@@ -55,7 +55,8 @@ class CallAdmission:
         if isinstance(call.phase, Decided):
             if tool and (new_request := await self._setup.gate.recheck_approver(call, tool)):
                 return StepPlan([new_request])
-            if call.phase.request.kind != "interrupted" and call.phase.decision.verdict == "denied":
+            asked = call.phase.request
+            if asked.kind != "interrupted" and not asked.form and call.phase.decision.verdict == "denied":
                 return StepPlan([_denial(call, call.phase.decision)], permit.caps)
         if tool is None and call.call.name == WITHDRAW and not run.reply:
             plan = overtaking.plan_withdrawal(run, call, self._setup.others)
@@ -118,7 +119,7 @@ class CallAdmission:
         notes = collections.ChainMap({}, state.notes)
         attached: list[e.ChangesRecorded] = []
         if isinstance(call.phase, Decided):
-            # A person is asked whether a call may run again only once it is known not to have happened.
+            # A person is asked whether a call may run again only if it has paused, or is known not to have happened.
             was_asked_if_it_happened = call.phase.request.kind == "interrupted"
             found = RecoveryResult(call.phase.decision.answer if was_asked_if_it_happened else False)
         else:
@@ -179,7 +180,7 @@ class CallAdmission:
         try:
             async with asyncio.timeout(tool.timeout) if tool.function.needs else contextlib.nullcontext():
                 provided = await setup.resources.provide(tool.function)
-            if isinstance(usd := tool.cost, Function):
+            if isinstance(usd := 0 if call.paused else tool.cost, Function):
                 usd = await companion(usd, tool, call, setup.run, setup.resources)
             check_amount("Its cost", "nothing" if usd is None else usd)
         except Exception as error:
@@ -306,6 +307,6 @@ def _tool_gone(call: CallState, asked: e.ApprovalRequested) -> e.ApprovalRequest
 
 def _denial(call: CallState, decided: e.ApprovalResolved) -> e.CallEnded:
     why = "Denied by a person." if decided.by else "Denied."
-    if call.intent and call.intent.effect == "idempotent":
+    if call.paused or (call.intent and call.intent.effect == "idempotent"):
         return unfinished_call(call, f"it was cut off, and may not run again ({why} {decided.reason})")
     return ended(call, "denied", f"{why} It did not run. {decided.reason}".strip())

@@ -5,6 +5,7 @@ from __future__ import annotations  # Otherwise the inner functions' annotations
 import asyncio
 import collections
 import contextlib
+import json
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from backstay.core.caller import DONE, ToolContext
 from backstay.core.change import Change
 from backstay.core.deferred import Deferred
 from backstay.core.errors import ToolError
+from backstay.core.forms import Pause
 from backstay.core.hooks import Replace, Retry, Stop
 from backstay.core.log import log
 from backstay.core.messages import Content, Outcome, storable, text_of
@@ -107,6 +109,8 @@ class CallExecutor:
         if isinstance(invocation.value, Deferred):
             changes = self._setup.context.changes(tool, context)
             return [*await self.defer(call, tool, invocation.value, notes), *changes]
+        if isinstance(invocation.value, Pause):
+            return await self._pause(call, tool, invocation.value)
         outcome, parts = _outcome(invocation)
         raised_errors.report(self._setup, call, invocation.error)
         if invocation.error is not None and observed and not isinstance(invocation.error, ToolError):
@@ -114,8 +118,21 @@ class CallExecutor:
         changes = self._setup.context.changes(tool, context) if outcome == "ok" else ()
         return [*await self.result(call, outcome, parts, notes), *changes]
 
-    def _read_unless_deferred(self, value: object) -> tuple[Content, ...] | Deferred[Any]:
-        return value if isinstance(value, Deferred) else self._read_result(value)
+    def _read_unless_deferred(self, value: object) -> tuple[Content, ...] | Deferred[Any] | Pause:
+        return value if isinstance(value, Deferred | Pause) else self._read_result(value)
+
+    async def _pause(self, call: CallState, tool: Tool, pause: Pause) -> Bodies:
+        """Return the entries that ask a person. The tool's question passes the result hooks, as its caller reads it."""
+        try:
+            if pause.form is None:
+                request = await self._setup.gate.ask("repeat", call, tool, pause.text)
+                return [msgspec.structs.replace(request, memo=pause.memo)]
+            parts, rulings = await self.apply_result_hooks(call, content_of(pause.text))
+            request = await self._setup.gate.ask("question", call, tool)
+        except asyncio.CancelledError:
+            return [unfinished_call(call, "it was cancelled")]
+        form = storable(json.dumps(pause.form, ensure_ascii=False))
+        return [msgspec.structs.replace(request, memo=pause.memo, question=text_of(parts), form=form), *rulings]
 
     async def _end_after_error(
         self, call: CallState, tool: Tool, context: ToolContext, notes: Mapping[str, str], invocation: Invocation
@@ -168,7 +185,7 @@ class CallExecutor:
 
     async def _late_outcome(self, call: CallState, tool: Tool, invocation: Invocation) -> Bodies:
         """Return the entries for a write that ended after it was given up, or none if its outcome is unknown."""
-        if invocation.cut_off:
+        if invocation.cut_off or isinstance(invocation.value, Pause):
             return []
         raised_errors.report(self._setup, call, invocation.error)
         if invocation.error is not None and not (invocation.in_thread and invocation.had_no_effect):

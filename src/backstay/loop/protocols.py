@@ -360,6 +360,7 @@ def context_for(run: RunInfo, call: CallState, context: Any, **private: Any) -> 
         key,
         approved_digest=call.approved_digest,
         first_started_at=call.first_started_at,
+        resumed=call.paused,
         **private,
     )
 

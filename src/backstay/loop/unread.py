@@ -39,7 +39,7 @@ def withdraw_calls(run: RunState, gated: CallState | None = None) -> list[e.Entr
         if call.intent is None:
             bodies.append(unfinished_call(call, _WHY))
         elif _is_open_request(call) or (gated and call.call.id == gated.call.id):
-            if call.intent.effect == "write":  # A write gets this far only if it is known not to have happened.
+            if call.intent.effect == "write" and not call.paused:  # Then it is known not to have happened.
                 bodies.append(ended(call, "not_started", f"Not started: {_WHY}. Nothing was done."))
             else:
                 bodies.append(unfinished_call(call, f"it was cut off, and {_WHY}"))

@@ -606,7 +606,7 @@ class AsyncRuntime(Service):
 
     @access("member", "decide approvals")
     async def answer(self, id: str | Approval, value: Any, *, by: Who = None) -> Approval:
-        """Answer `ask_user`, or say with True or False whether an interrupted call happened."""
+        """Answer a question, or say with True or False whether an interrupted call happened."""
         answer = pydantic_core.from_json(stored_json("The answer", value))
         return await self._decide(id, Decision("answered", self._decider(by), answer=answer))
 

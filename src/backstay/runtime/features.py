@@ -15,6 +15,7 @@ _LISTED = (
     "backstay.tracing.feature:FEATURE",
     "backstay.users.feature:FEATURE",
     "backstay.uploads.feature:FEATURE",
+    "backstay.credentials.feature:FEATURE",
     "backstay.erasure.feature:FEATURE",
     "backstay.operations.feature:FEATURE",
     "backstay.agents.feature:FEATURE",

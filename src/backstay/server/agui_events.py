@@ -178,6 +178,8 @@ def final_event(run: Run, waiting: Sequence[Run], calls: Mapping[str, str], ids:
 
 def _interrupt(approval: Approval, call: str | None) -> ui.Interrupt:
     reason, question, properties = _INTERRUPTS[approval.kind]
+    if approval.kind == "question" and "schema" in approval.arguments:
+        properties = {"answer": approval.arguments["schema"]}
     return ui.Interrupt(
         id=approval.id,
         reason=reason,

@@ -3,7 +3,6 @@
 import base64
 import collections
 import contextlib
-import functools
 import hashlib
 import json
 import re
@@ -11,8 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import pydantic_core
-import regex
-from jsonschema import Draft202012Validator, ValidationError, validators
+from jsonschema import Draft202012Validator, validators
 from mcp import types
 from referencing import Registry
 
@@ -20,6 +18,7 @@ from backstay.core.caller import ToolContext
 from backstay.core.defaults import decode_defaults, encode_defaults
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import ToolError
+from backstay.core.json_schemas import with_safe_patterns
 from backstay.core.log import log
 from backstay.core.messages import Image, image_type, storable
 from backstay.core.signature import Arguments, Function, json_arguments
@@ -27,7 +26,6 @@ from backstay.loop.failures import UnknownOutcome
 
 MAX_DESCRIPTION = 4000
 MAX_SCHEMA = 100_000
-_PATTERN_SECONDS = 0.1
 _SCHEMA_FIELDS = {"$schema": str, "properties": dict, "required": list}
 # An error result normally means that the call failed. But servers report uncaught exceptions that way too, and then the
 # outcome is unknown. This matches the Python SDK's text for a crash, and clients' texts for a reply that was lost.
@@ -110,31 +108,12 @@ class SchemaArguments(Arguments):
 
     def _problems(self, value: Any) -> list[str]:
         try:  # with an empty registry, no reference is fetched
-            dialect = _with_safe_patterns(validators.validator_for(self._whole, Draft202012Validator))
+            dialect = with_safe_patterns(validators.validator_for(self._whole, Draft202012Validator))
             checker = dialect(self._whole, registry=Registry())
             found = list(checker.iter_errors(value))[:10]
         except Exception:  # a schema that only the server understands
             return []
         return [f"{'.'.join(map(str, each.path))[:200] or 'JSON'}: {each.message[-300:]}" for each in found]
-
-
-@functools.cache
-def _with_safe_patterns(dialect: Any) -> Any:
-    """Return a validator whose `pattern` check has a time limit and skips a pattern that it cannot compile.
-
-    A server's pattern must neither hold up the process nor turn the other checks off.
-    """
-
-    def pattern(_: object, wanted: str, value: object, __: object) -> Iterator[ValidationError]:
-        try:
-            if isinstance(value, str) and not regex.search(wanted, value, timeout=_PATTERN_SECONDS):
-                yield ValidationError(f"it does not match {wanted!r}")
-        except TimeoutError:
-            yield ValidationError(f"it takes too long to check against {wanted!r}")
-        except regex.error:
-            return
-
-    return validators.extend(dialect, {"pattern": pattern})  # type: ignore[no-untyped-call]
 
 
 class ForwardingFunction(Function):

@@ -4,6 +4,7 @@
     AwaitingApproval   -> Decided
     Decided            -> InProgress, or AwaitingApproval if the decision does not hold
     InProgress         -> AwaitingSubagent, or AwaitingApproval if it was cut off and a person must say what happened
+    InProgress         -> AwaitingApproval, if its tool has returned a `Pause`
     AwaitingSubagent   -> Woken
     Woken              -> InProgress
     InProgress         -> AwaitingResult, if its tool has returned a `Deferred`
@@ -20,6 +21,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from backstay.core.forms import PauseState
 from backstay.core.messages import Call, ToolResult
 from backstay.journal import entries as e
 
@@ -118,6 +120,8 @@ class CallState(msgspec.Struct, frozen=True):
     wrapper_state: Any = None
     # Whether an earlier owner, which is not provably dead, may yet make the call.
     overtaken: bool = False
+    # Set from when its tool pauses until it is started again. Part of its effect may have taken place.
+    paused: PauseState | None = None
 
     @property
     def result(self) -> ToolResult | None:

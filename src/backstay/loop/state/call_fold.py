@@ -4,6 +4,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from backstay.core.forms import PauseState
 from backstay.core.messages import Text, ToolResult, text_of
 from backstay.journal import entries as e
 from backstay.journal.ledger import NANO, Charge, Tally, slot_of
@@ -113,8 +114,9 @@ def _ask(call: CallState, request: e.ApprovalRequested) -> CallState:
         arguments=request.arguments,
         pinned=request.pinned,
         approved=call.approved - {request.kind},
-        # Asking whether a call happened does not take back the consent to make it.
-        consent=call.consent if request.kind == "interrupted" else None,
+        # A question about a call that has begun does not take back the consent to make it.
+        consent=call.consent if request.kind == "interrupted" or request.form else None,
+        paused=call.paused if request.memo is None else PauseState(request.memo),
     )
 
 
@@ -123,6 +125,8 @@ def _decide(call: CallState, decision: e.ApprovalResolved) -> CallState:
         return call
     decided = Decided(request, decision)
     call = replace(call, phase=decided, arguments=decision.arguments or call.arguments)
+    if call.paused and request.form:
+        return replace(call, paused=replace(call.paused, answer=decision.answer, expired=decision.by is None))
     if decision.verdict != "approved":
         return call
     return replace(
@@ -154,6 +158,7 @@ def _start(run: RunState, call: CallState, intent: e.CallIntent, at: float) -> C
         intent=intent,
         first_started_at=call.first_started_at or at,
         wrapper_state=None,
+        paused=None,
         pinned=intent.pinned or call.pinned,
     )
 

@@ -90,6 +90,8 @@ def _standing(call: CallState) -> str:
             return "the question has not been answered"
         case AwaitingApproval(request) if request.kind == "interrupted":
             return "it was cut off, and a person has been asked whether it happened"
+        case AwaitingApproval() if call.paused:
+            return "it was cut off, and waits for a person's approval to be made again"
         case AwaitingApproval():
             return "it waits for a person's approval, and has not run"
         case Decided(_, decision):
