@@ -4,7 +4,6 @@ import importlib
 import json
 import re
 import sqlite3
-import zipfile
 from contextlib import closing
 from pathlib import Path
 
@@ -15,22 +14,41 @@ import backstay
 from backstay import Runtime
 from backstay.journal import codec, threads
 from backstay.journal.records import Records
+from backstay.journal.schema import MIGRATIONS
 from backstay.journal.sqlite import SqliteConnection
 from tests.cli.conftest import cli
+from tests.journal import archives
 from tests.journal.format1 import app as first
 from tests.journal.format2 import app as second
 from tests.journal.format3 import app as third
+from tests.journal.format4 import app as fourth
 from tests.postgres import ordinary_store
 from tests.waiting import until
 
 __all__ = ["cli", "ordinary_store"]
-FORMATS = (1, 2, 3)
+FORMATS = range(1, len(MIGRATIONS) + 1)
 
 
-def unpacked(number, folder):
-    with zipfile.ZipFile(Path(__file__).with_name(f"format{number}") / "store.zip") as archive:
-        archive.extractall(folder)
-    return folder / "agents.db"
+@pytest.fixture
+def old_store(cli, tmp_path, request):
+    """Give a function that returns a format's store after a route, and what was seen in it when it was made."""
+
+    def prepare(number, route):
+        store = old = archives.unpacked(number, tmp_path / "old")
+        seen, before = json.loads(old.with_name("seen.json").read_text()), old.read_bytes()
+        if route == "kept in PostgreSQL":
+            store = archives.restored(number, request.getfixturevalue("ordinary_store"), old.parent)
+        if "migrated" in route:
+            store = request.getfixturevalue("ordinary_store")
+            done = cli("migrate", store, "--store", old, "--json")
+            assert (done.code, done.json["runs"]["waiting"]) == (0, list(seen["runs"].values()).count("waiting"))
+        if "backed up" in route:
+            assert cli("backup", tmp_path / "new/copy.db", "--store", store).code == 0
+            store = tmp_path / "new/copy.db"
+        assert old.read_bytes() == before or "migrated" in route
+        return store, seen
+
+    return prepare
 
 
 def is_within(old, new):
@@ -47,7 +65,7 @@ def test_every_kind_of_entry_and_record_is_in_a_fixture_and_reads_as_it_was_writ
             module = importlib.import_module(".".join(path.relative_to(source.parent).with_suffix("").parts))
             known |= {each.kind: each for each in vars(module).values() if isinstance(each, Records)}
     for number in FORMATS:
-        store = unpacked(number, tmp_path / str(number))
+        store = archives.unpacked(number, tmp_path / str(number))
         with Runtime(store, drive="none"), closing(sqlite3.connect(store, factory=SqliteConnection)) as db:
             for (thread,) in db.execute("SELECT id FROM threads"):
                 entries |= {type(entry.body) for entry in threads.read(db, threads.find(db, thread))}
@@ -61,19 +79,13 @@ def test_every_kind_of_entry_and_record_is_in_a_fixture_and_reads_as_it_was_writ
 
 @pytest.mark.parametrize(
     ("number", "route"),
-    [(1, "opened"), (1, "backed up"), (1, "migrated"), (2, "opened"), (2, "migrated"), (2, "migrated and backed up")],
+    [
+        *((1, route) for route in ("opened", "backed up", "migrated")),
+        *((2, route) for route in ("opened", "migrated", "migrated and backed up", "kept in PostgreSQL")),
+    ],
 )
-def test_an_old_store_is_whole_and_goes_on(cli, tmp_path, request, number, route):
-    store = old = unpacked(number, tmp_path / "old")
-    seen, before = json.loads(old.with_name("seen.json").read_text()), old.read_bytes()
-    if "migrated" in route:
-        store = request.getfixturevalue("ordinary_store")
-        done = cli("migrate", store, "--store", old, "--json")
-        assert (done.code, done.json["runs"]["waiting"]) == (0, 1)
-    if "backed up" in route:
-        assert cli("backup", tmp_path / "new/copy.db", "--store", store).code == 0
-        store = tmp_path / "new/copy.db"
-    assert old.read_bytes() == before or "migrated" in route
+def test_an_old_store_is_whole_and_goes_on(old_store, tmp_path, number, route):
+    store, seen = old_store(number, route)
     with Runtime(store, drive="none") as rt:
         check_whole(rt, seen)
         held = [run for run in rt.runs() if run.reason == "restored"]
@@ -87,13 +99,9 @@ def test_an_old_store_is_whole_and_goes_on(cli, tmp_path, request, number, route
         go_on_with_records(store, tmp_path, seen)
 
 
-@pytest.mark.parametrize("route", ["opened", "migrated"])
-def test_a_store_of_format_3_keeps_its_hold_its_policy_and_its_approved_values(cli, tmp_path, request, route):
-    store = old = unpacked(3, tmp_path)
-    seen = json.loads(old.with_name("seen.json").read_text())
-    if route == "migrated":
-        store = request.getfixturevalue("ordinary_store")
-        assert cli("migrate", store, "--store", old).code == 0
+@pytest.mark.parametrize("route", ["opened", "migrated", "kept in PostgreSQL"])
+def test_a_store_of_format_3_keeps_its_hold_its_policy_and_its_approved_values(old_store, route):
+    store, seen = old_store(3, route)
     third.shipped.clear()
     with Runtime(store, drive="none") as rt:
         check_whole(rt, seen)
@@ -104,6 +112,49 @@ def test_a_store_of_format_3_keeps_its_hold_its_policy_and_its_approved_values(c
         until(lambda: rt.get("acme~waiting").reason == "policy_missing")
     with third.runtime(store, policy=third.POLICY) as rt:
         assert (rt.wait("acme~waiting").output, third.shipped) == ("Shipped.", [seen["label"]])
+
+
+@pytest.mark.parametrize("route", ["opened", "migrated"])
+def test_a_store_of_format_4_goes_on_from_each_kind_of_wait(old_store, route):
+    store, seen = old_store(4, route)
+    fourth.done.clear()
+    with Runtime(store, drive="none") as rt:
+        check_whole(rt, seen)
+        assert "flow.now()" in rt.get("changed").message
+    with fourth.runtime(store) as rt:
+        assert rt.resolve("key-claim", {"paid": True}) == "delivered"
+        assert rt.resolve("key-resolved", {"paid": True}) == "duplicate"
+        rt.as_caller(first.ANN).resolve(rt.get("acme~client").waits[0].key, "It is open.")
+        rt.resolve("paid:collecting", 4200)
+        for approval in rt.approvals():
+            rt.approve(approval, by="ops")
+        outputs = {
+            "claim": "Paid.",
+            "resolved": "Paid.",
+            "acme~client": "Opened.",
+            "masked": "SENT.",
+            "handed": "DONE.",
+            "overtaken": "Mailed.",
+            "collecting": f"Hello. 17 4200 {seen['clocks']['collecting']}",
+            "changed": f"Hello. 17 100 {seen['clocks']['changed']}",
+        }
+        assert {id: rt.wait(id, 60, until="end").output for id in outputs} == outputs
+        assert sorted(fourth.done) == ["credited 7", f"mailed {fourth.ADDRESS}", "mailed bob"]
+        assert (rt.get("handed").context, rt.thread("desk").agent) == (fourth.Ticket("7"), "billing")
+        assert rt.get("asleep").waits[0].deadline.year > 2100
+        assert rt.cancel("asleep").status == "cancelled"
+
+
+@pytest.mark.parametrize("route", ["opened", "migrated"])
+def test_a_store_of_format_4_keeps_its_records_and_finishes_its_erasure(old_store, route):
+    store, _ = old_store(4, route)
+    with fourth.runtime(store) as rt:
+        assert [each.error for each in rt.operations.tracebacks("raised")] == ["KeyError: 'shelf'"]
+        assert [each.name for each in rt.agents.list(removed=True)] == ["shop"]
+        assert len(rt.agents.history("shop")) == 3
+        assert (rt.thread("retried").agent, rt.schedules.get("reminder").thread) == ("finder", "retried")
+        until(lambda: "zed" not in rt.usage().by_caller)
+        assert [each for each in rt.usage().by_caller if each.startswith("erased")]
 
 
 def check_whole(rt, seen):

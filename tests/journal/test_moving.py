@@ -14,8 +14,8 @@ from backstay.sandbox import Sandbox, file_tools, local
 from backstay.testing import ScriptedModel, call
 from tests.cli.conftest import cli
 from tests.engine.stage import parrot
+from tests.journal.archives import unpacked
 from tests.journal.format1 import app
-from tests.journal.test_formats import unpacked
 from tests.waiting import PATIENCE, until
 
 __all__ = ["cli"]

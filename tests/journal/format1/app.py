@@ -1,9 +1,8 @@
-"""The agents of the store in `store.zip`. Run as a script, with the code of commit 675ffdf, it makes that file:
+"""The agents of the store of format 1, in `store.zip`, and how the code of commit 675ffdf made it:
 
-git archive 675ffdf src | tar -x -C OLD && PYTHONPATH=OLD/src python tests/journal/format1/app.py
+git archive 675ffdf src | tar -x -C OLD && PYTHONPATH=OLD/src python -m tests.journal.format1.app
 """
 
-import json
 import os
 import sqlite3
 import subprocess
@@ -11,7 +10,6 @@ import sys
 import tempfile
 import threading
 import time
-import zipfile
 from contextlib import closing
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from backstay.core.hooks import Replace
 from backstay.journal import threads
 from backstay.sandbox import Sandbox, file_tools, from_exec
 from backstay.testing import ScriptedModel, Turn, call
+from tests.journal import archives
 
 ANN = Caller("ann", tenant="acme")
 refunds, entered, released = [], threading.Event(), threading.Event()
@@ -108,21 +107,14 @@ def make(folder):
     from backstay.journal.entries import Body  # as that commit names it
 
     store = folder / "agents.db"
-    subprocess.run([sys.executable, __file__, store])
+    subprocess.run([sys.executable, "-m", "tests.journal.format1.app", store])
     with runtime(store, folder) as rt:
         fill(rt, folder)
-    with Runtime(store, drive="none") as rt:
-        exports = {each.id: rt.export(each.id, exact=True) for each in rt.threads()}
-        seen = {"exports": exports, "usd": rt.usage().usd, "runs": {run.id: run.status for run in rt.runs()}}
     with closing(sqlite3.connect(store)) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (1,)
         ids = db.execute("SELECT id FROM threads").fetchall()
         kinds = {type(entry.body) for (id,) in ids for entry in threads.read(db, threads.find(db, id))}
         assert kinds == set(Body.__subclasses__()), set(Body.__subclasses__()) - kinds
-    with zipfile.ZipFile(Path(__file__).with_name("store.zip"), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name in ("agents.db", "agents.db-files/contents.db"):
-            archive.write(folder / name, name)
-        archive.writestr("seen.json", json.dumps(seen))
+    archives.pack(1, folder)
 
 
 if __name__ == "__main__":

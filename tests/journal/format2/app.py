@@ -1,25 +1,23 @@
 """The first release's store, in `store.zip`: all that format 1's holds, and every kind of record.
 
-`python -m tests.journal.format2.app` makes the file. Once it is released, keep it: a new kind needs a new fixture.
+The code of commit a0323d8 made it. `postgres.zip` is the same store as that release keeps it in PostgreSQL.
 """
 
 import asyncio
-import json
 import sqlite3
 import subprocess
 import sys
 import tempfile
-import zipfile
 from contextlib import closing
 from pathlib import Path
 
-from backstay import AsyncRuntime, Budget, Catalog, Runtime
+from backstay import AsyncRuntime, Budget, Catalog
 from backstay.engine.cluster.affinity import AFFINITIES, Affinity
 from backstay.evaluation import Case, evaluate
 from backstay.learning import Learning
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel
-from tests.components import ROOT
+from tests.journal import archives
 from tests.journal.format1 import app as first
 
 SKILL = "---\nname: prices\ndescription: How to quote a price.\n---\nState the price.\n"
@@ -66,7 +64,7 @@ def fill(rt):
 
 def make(folder):
     store = folder / "agents.db"
-    subprocess.run([sys.executable, first.__file__, store])
+    subprocess.run([sys.executable, "-m", first.__name__, store])
     with runtime(store, folder) as rt:
         seen = {"token": fill(rt)}
         first.fill(rt, folder)
@@ -75,16 +73,7 @@ def make(folder):
     with closing(sqlite3.connect(store)) as db, db:  # as in a backup of PostgreSQL
         home = Affinity("0123456789abcdef", "other", frozenset([b"/workspace"]))
         AFFINITIES.put(db, "", "elsewhere", home, parent=home.site, thread="elsewhere")
-        assert db.execute("PRAGMA user_version").fetchone() == (2,)
-    with Runtime(store, drive="none") as rt:
-        seen["exports"] = {each.id: rt.export(each.id, exact=True) for each in rt.threads()}
-        seen |= {"usd": rt.usage().usd, "runs": {run.id: run.status for run in rt.runs()}}
-    files = {name: (folder / name).read_bytes() for name in ("agents.db", "agents.db-files/contents.db")}
-    files["seen.json"] = json.dumps(seen).encode()
-    assert not any(bytes(path) in data for path in (folder, ROOT) for data in files.values())
-    with zipfile.ZipFile(Path(__file__).with_name("store.zip"), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
+    archives.pack(2, folder, **seen)
 
 
 if __name__ == "__main__":

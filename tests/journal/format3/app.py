@@ -1,21 +1,19 @@
 """A store of format 3, in `store.zip`: a backup with the kinds of entry and record that format 2 lacks.
 
-`python -m tests.journal.format3.app` makes the file. Once it is released, keep it: a new kind needs a new fixture.
+The code of commit dbd8fb6 made it. `postgres.zip` is the same store as that code keeps it in PostgreSQL.
 """
 
-import json
 import subprocess
 import sys
 import tempfile
 import uuid
-import zipfile
 from pathlib import Path
 
 from pydantic import Field
 
 from backstay import Budget, Rule, Rules, Runtime, SpendLimit, tool
 from backstay.testing import call
-from tests.components import ROOT
+from tests.journal import archives
 from tests.journal.format1 import app as first
 
 POLICY = Rules(Rule("ask", tool="ship"))
@@ -64,18 +62,7 @@ def make(folder):
     with runtime(original) as rt:
         rt.resume("rebound", budget=Budget(steps=5), rebind=True)
     subprocess.run([sys.executable, "-m", "backstay", "backup", store, "--store", original], check=True)
-    with Runtime(store, drive="none") as rt:
-        seen = {
-            "exports": {each.id: rt.export(each.id, exact=True) for each in rt.threads()},
-            "usd": rt.usage().usd,
-            "runs": {run.id: run.status for run in rt.runs()},
-            "label": approval.arguments["label"],
-        }
-    files = {"agents.db": store.read_bytes(), "seen.json": json.dumps(seen).encode()}
-    assert not any(bytes(path) in data for path in (folder, ROOT) for data in files.values())
-    with zipfile.ZipFile(Path(__file__).with_name("store.zip"), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
+    archives.pack(3, folder, label=approval.arguments["label"])
 
 
 if __name__ == "__main__":
