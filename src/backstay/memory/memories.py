@@ -99,16 +99,33 @@ def put(db: Connection, item: Item, terms: Sequence[str], weight: float, key: in
         key = _new_block(db) * BLOCK + MARGIN
     elif not key or key // BLOCK != last // BLOCK or db.execute(f"{_SELECT} WHERE key = ?", (key,)).fetchone():
         key = last + 1
-    hashes = " ".join(_hash(scope, item.kind, term) for term in dict.fromkeys(terms))
+    hashes = _hashes(item, terms)
     episode = item.episode and msgspec.json.encode(item.episode).decode()
     about = (item.source, item.run, item.speaker, item.at.timestamp(), weight, episode)
     db.execute(
-        """INSERT INTO memories (key, id, scope, kind, source, run, speaker, at, weight, episode, text, terms)
-           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+        """INSERT INTO memories (key, id, scope, kind, source, run, speaker, at, weight, episode, text, terms, stemmed)
+           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 1)""",
         (key, item.id, scope, item.kind, *about, item.text, hashes),
     )
     if isinstance(db, sqlite3.Connection):  # PostgreSQL keeps its own index up to date
         db.execute("INSERT INTO memory_terms (rowid, terms) VALUES (?, ?)", (key, hashes))
+
+
+def unstemmed(db: Connection, scope: Scope, limit: int) -> dict[int, Item]:
+    """Return, by key, the newest items that were indexed before format 4, which added the stems of other languages."""
+    query = f"{_SELECT} WHERE scope = ? AND stemmed = 0 ORDER BY key DESC LIMIT ?"
+    return {row[0]: _item(row) for row in db.execute(query, (_name(scope), limit))}
+
+
+def replace_terms(db: Connection, key: int, item: Item, terms: Sequence[str]) -> None:
+    """Index an item by other terms. It keeps its key and its vector."""
+    db.lock(lock_name(item.scope), table="memories")
+    hashes = _hashes(item, terms)
+    if isinstance(db, sqlite3.Connection):
+        (old,) = db.execute("SELECT terms FROM memories WHERE key = ?", (key,)).fetchone()
+        db.execute("INSERT INTO memory_terms (memory_terms, rowid, terms) VALUES ('delete', ?, ?)", (key, old))
+        db.execute("INSERT INTO memory_terms (rowid, terms) VALUES (?, ?)", (key, hashes))
+    db.execute("UPDATE memories SET terms = ?, stemmed = 1 WHERE key = ?", (hashes, key))
 
 
 def _new_block(db: Connection) -> int:
@@ -318,6 +335,11 @@ def _name(scope: Scope) -> str:
 
 def _visible_values(visible: SearchScope) -> tuple[str, str]:
     return _name(visible.scope), json.dumps(visible.kinds)
+
+
+def _hashes(item: Item, terms: Sequence[str]) -> str:
+    scope = _name(item.scope)
+    return " ".join(_hash(scope, item.kind, term) for term in dict.fromkeys(terms))
 
 
 def _hash(scope: str, kind: str, term: str) -> str:

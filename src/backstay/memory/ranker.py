@@ -16,14 +16,16 @@ from typing import NamedTuple
 import msgspec
 
 from backstay.journal.store import Connection
-from backstay.memory import dates, memories, words
-from backstay.memory.memories import BLOCK, MARGIN, Item, SearchScope
+from backstay.memory import dates, memories, stems, words
+from backstay.memory.memories import BLOCK, MARGIN, Item, Scope, SearchScope
 
 # What a match is worth to the item so many places after it. A reply says more about a message than the reverse.
 _SPREAD = {0: 1.0, 1: 0.5, 2: 0.25, -1: 0.25, -2: 0.15}
 _SOURCE_WEIGHT = 0.1
 _SATURATION = 1.2
 _DATE_WEIGHT = 2.0
+# Words may share a stem by chance, so another form of a word counts for less than the word.
+_OTHER_FORM_WEIGHT = 0.7
 # When a query names a speaker, what they said counts for more, and their name in others' words for little.
 _SPEAKER_BOOST = 1.5
 _NAME_WEIGHT = 0.2
@@ -57,10 +59,24 @@ class _Term(NamedTuple):
 
 def put(db: Connection, item: Item, key: int | None = None) -> None:
     """Store an item with its index terms. `key` gives it back an earlier place among its neighbours."""
+    terms = words.terms(item.text)
+    memories.put(db, item, [*terms, *_further_terms(item)], _weight(item, terms), key)
+
+
+def reindex(db: Connection, scope: Scope, limit: int) -> int:
+    """Index again so many of the items that an earlier format stored, and return how many there were."""
+    db.lock(memories.lock_name(scope), table="memories")
+    items = memories.unstemmed(db, scope, limit)
+    for key, item in items.items():
+        memories.replace_terms(db, key, item, [*words.terms(item.text), *_further_terms(item)])
+    return len(items)
+
+
+def _further_terms(item: Item) -> list[str]:
+    """Return the terms for the other forms of an item's words, for its speaker and for its date."""
     # A run's speakers are roles, and a query that has the word "user" does not name one.
     speaker = words.terms(item.speaker) if item.speaker and item.kind == "fact" else []
-    terms = words.terms(item.text)
-    memories.put(db, item, [*terms, *(f"@{each}" for each in speaker), *dates.tags(item.at)], _weight(item, terms), key)
+    return [*stems.index_terms(item.text), *(f"@{each}" for each in speaker), *dates.tags(item.at)]
 
 
 def speakers(db: Connection, scope: SearchScope, query: str) -> dict[str, list[int]]:
@@ -83,12 +99,13 @@ def rank(
     total = memories.count(db, scope, _MAX_COUNTED)
     terms = [_Term(0.01, keys, spreads=False) for keys in named.values()]
     weights = {term: _NAME_WEIGHT if term in named else 1 for term in _query_terms(query)}
+    other_forms = stems.query_terms(query)
     for term, weight in (weights | dict.fromkeys(dates.query_tags(query)[:MAX_TERMS], _DATE_WEIGHT)).items():
-        keys = memories.having(db, scope, term)
-        if hidden:
-            keys = [key for key in keys if key not in hidden]
-        if keys:
-            terms.append(_Term(weight * math.log(1 + total / len(keys)), keys, spreads=term in weights))
+        for share, keys in _matches(db, scope, term, other_forms.get(term, ())):
+            if hidden:
+                keys = [key for key in keys if key not in hidden]
+            if keys:
+                terms.append(_Term(share * weight * math.log(1 + total / len(keys)), keys, spreads=term in weights))
     seeds = [*_seeds(terms, max(_SEEDS, 2 * k)), *list(near)[: max(_SEEDS, k)]]
     found = memories.traits(
         db, scope, {key for seed in seeds for step in _SPREAD if (key := seed + step) not in hidden}
@@ -109,6 +126,15 @@ def rank(
     best_keys = heapq.nlargest(k, ((score, key) for key, score in scores.items()))
     items = memories.at_keys(db, [key for _, key in best_keys])
     return [msgspec.structs.replace(items[key], score=score) for score, key in best_keys]
+
+
+def _matches(db: Connection, scope: SearchScope, term: str, forms: Collection[str]) -> list[tuple[float, list[int]]]:
+    """Return the keys of the items with a term, and of those with any form of it, each with its share of the weight."""
+    exact = memories.having(db, scope, term)
+    any_form = sorted({*exact, *memories.having(db, scope, *forms)}) if forms else exact
+    if len(any_form) == len(exact):
+        return [(1, exact)]
+    return [(1 - _OTHER_FORM_WEIGHT, exact), (_OTHER_FORM_WEIGHT, any_form)]
 
 
 def _weight(item: Item, terms: Sequence[str]) -> float:

@@ -21,7 +21,7 @@ from backstay.loop import request_mask
 from backstay.loop.invocation import describe
 from backstay.loop.request_mask import RequestMask
 from backstay.memory import masking, memories, ranker, words
-from backstay.memory.memories import Item, SearchScope
+from backstay.memory.memories import Item, Scope, SearchScope
 from backstay.models import Endpoints
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 MAX_QUERY = 4000
 MAX_EMBEDDED = 2048
+MAX_REINDEXED = 10_000
+_REINDEXED_PER_WRITE = 200
 _BATCH = 64
 _MIN_RERANKED = 30
 
@@ -69,6 +71,7 @@ class Searcher:
         What a provider or a reranker is given goes through the current run's mask, or else through `mask`.
         """
         mask = request_mask.current.get() or mask
+        await self._reindex(scope.scope)
         whole, query = query, _shortened(query)
         near = await self._near(scope, whole, outside, mask) if self._options.embeddings and query.strip() else {}
         wanted = max(k, _MIN_RERANKED) if self._options.rerank else k
@@ -85,6 +88,15 @@ class Searcher:
             except Exception as error:
                 log.warning("Memory is searched by words alone this time: %s", redact(describe(error)))
         return await Searcher(self._store, self._endpoints, Search()).search(scope, query, k, outside=outside)
+
+    async def _reindex(self, scope: Scope) -> None:
+        """Bring the index of a scope's older items up to date, in writes that are short enough to hold up no run."""
+        if not await self._store.read(lambda db: memories.unstemmed(db, scope, 1)):
+            return
+        batch = functools.partial(ranker.reindex, scope=scope, limit=_REINDEXED_PER_WRITE)
+        for _ in range(MAX_REINDEXED // _REINDEXED_PER_WRITE):
+            if await self._store.write(batch, durable=False, locks=[memories.lock_name(scope)]) < _REINDEXED_PER_WRITE:
+                return
 
     @functools.cached_property
     def _embedder(self) -> "Embedder":

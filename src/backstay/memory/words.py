@@ -59,12 +59,27 @@ def words(text: str, *, singles: bool = True) -> list[str]:
     """
     if text.isascii():
         return re.findall("[a-z0-9]+", text.lower())
-    plain = re.sub(_IGNORED, "", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
     found = []
-    for unspaced, word in _pattern().findall(unicodedata.normalize("NFC", plain.translate(_LETTERS))):
+    for unspaced, word in _pattern().findall(folded(text)):
         found += [word] if word else [unspaced[at : at + 2] for at in range(len(unspaced) - 1)]
         found += [each for each in unspaced if singles or len(unspaced) == 1 or "\u3400" <= each <= "\u9fff"]
     return found
+
+
+def folded(text: str) -> str:
+    """Return a text in lower case and without accents."""
+    if text.isascii():
+        return text.lower()
+    plain = re.sub(_IGNORED, "", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
+    return unicodedata.normalize("NFC", plain.translate(_LETTERS))
+
+
+def with_accents(text: str) -> list[str]:
+    """Return the words of the scripts that have spaces, in lower case but with their accents."""
+    if text.isascii():
+        return words(text)
+    plain = re.sub(_IGNORED, "", unicodedata.normalize("NFKC", text).lower())
+    return [word for _, word in _pattern().findall(plain) if word]
 
 
 @functools.lru_cache(maxsize=2**14)
