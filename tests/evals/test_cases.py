@@ -90,3 +90,41 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, name, text,
 def test_the_built_in_scorers(output, expected, is_exact, is_contained):
     run = SimpleNamespace(output=output)
     assert (exact(run, expected), contains(run, expected)) == (is_exact, is_contained)
+
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "It is in the drawer."},
+    {"role": "assistant", "content": "Noted."},
+    {"role": "user", "content": [{"type": "text", "text": "Where is the key?"}]},
+]
+CHATS = {
+    "a.jsonl": json.dumps({"input": CHAT, "target": "drawer"}),
+    "b.jsonl": json.dumps({"messages": [*CHAT, {"role": "assistant", "content": "drawer"}]}),
+    "a.yaml": f"- input: {json.dumps(CHAT)}\n  ideal: drawer",
+    "a.csv": 'input,target\n"' + json.dumps(CHAT).replace('"', '""') + '",drawer',
+}
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_chat_messages_become_the_prompt_and_the_history(tmp_path, name):
+    (tmp_path / name).write_text(CHATS[name])
+    (case,) = read_cases(tmp_path / name)
+    assert (case.prompt, case.expected) == ("Where is the key?", "drawer")
+    assert [(each.role, each.text) for each in case.history] == [(each["role"], each["content"]) for each in CHAT[1:3]]
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ({"input": CHAT[:1]}, "must end with the user's"),
+        ({"input": CHAT[:3], "target": "x"}, "must end with the user's"),
+        ({"input": CHAT, "history": CHAT[1:3]}, "both in its prompt and in history"),
+        ({"input": ["Hello"]}, "Message 1 .* cannot be read"),
+        ({"input": CHAT[:1] * 100_001}, "over 100,000 messages"),
+    ],
+)
+def test_chat_messages_that_make_no_case_are_refused(tmp_path, case, cause):
+    (tmp_path / "a.json").write_text(json.dumps(case))
+    with pytest.raises(InvalidInput, match=cause):
+        read_cases(tmp_path / "a.json")

@@ -16,9 +16,10 @@ from typing import Any, TypeAlias
 
 from backstay.core.caller import Caller, caller_of
 from backstay.core.errors import InvalidInput
-from backstay.core.messages import Content, Message, stored_json
+from backstay.core.messages import AssistantMessage, Content, Message, Text, UserMessage, stored_json
 from backstay.core.names import check_label, nearest
 from backstay.core.text import text_of
+from backstay.engine import history
 
 MAX_CASES = 10_000
 MAX_BYTES = 32 * 2**20
@@ -26,8 +27,9 @@ _MAX_YAML = 2 * 2**20  # it is slow to read
 # A table's header is looked for after up to this many rows of titles, and within this many characters.
 _TITLE_ROWS = 20
 _HEAD = 2**16
+_CHAT_AS_JSON = re.compile(r'\[\s*\{\s*"(?:role|content)"\s*:')
 _ALIASES = {
-    **dict.fromkeys(("input", "question", "task"), "prompt"),
+    **dict.fromkeys(("input", "question", "task", "messages"), "prompt"),
     **dict.fromkeys(("answer", "expected_answer", "expected_output", "target", "ideal"), "expected"),
     "name": "id",
     "run_id": "run",
@@ -56,7 +58,7 @@ class Case:
     """One task to try an agent on.
 
     Args:
-        prompt: What the agent is asked.
+        prompt: What the agent is asked. Chat messages in its place are split into the prompt and the history.
         expected: Whatever the scorers compare its answer with.
         id: Its name in reports. By default its number, or its `run`.
         files: A folder, or texts by path, that the sandbox starts with. By default the sandbox's own files.
@@ -146,7 +148,30 @@ def _field_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
+def _with_chat_split(case: Case, messages: Sequence[Any]) -> Case:
+    """Return a case whose prompt was given as chat messages, with the user's last as its prompt.
+
+    Those before it are the history. An assistant's reply after it is what is expected, unless the case says that.
+    """
+    chat = [each for each in history.imported(messages) if each.parts]
+    expected = case.expected
+    if chat and isinstance(chat[-1], AssistantMessage) and not chat[-1].calls and expected is None:
+        expected = chat.pop().text
+    if not chat or not isinstance(chat[-1], UserMessage):
+        raise ValueError("Its messages must end with the user's, or with one reply to that in place of expected.")
+    texts = [part.text for part in chat[-1].parts if isinstance(part, Text)]
+    if len(texts) < len(chat[-1].parts):
+        raise ValueError("Its last user message must be text alone. Put a picture in an earlier message, or in files.")
+    if case.history and len(chat) > 1:
+        raise ValueError("It has earlier messages both in its prompt and in history. Put them in one of the two.")
+    prompt = "\n".join(texts)
+    return dataclasses.replace(case, prompt=prompt, expected=expected, history=case.history or tuple(chat[:-1]))
+
+
 def _checked(case: Case, number: int, base: Path) -> Case:
+    given: object = case.prompt
+    if isinstance(given, list | tuple) and given:
+        case = _with_chat_split(case, given)
     own = (case.prompt, case.files, case.context, case.caller, case.history)
     if case.run is not None and (any(own) or not isinstance(case.run, str)):
         raise ValueError("A past run is given by its id, with no prompt, files, context, caller or history.")
@@ -253,6 +278,9 @@ def _parse_table(text: str) -> Iterator[Any]:
             raise ValueError(f"Line {rows.line_num} has more cells than the header. Put a cell with commas in quotes.")
         cells = {name: cell.strip() for name, cell in zip(names, row, strict=False)}
         nested = [name for name in ("context", "files", "history", "calls") if cells.get(name, "")[:1] in ("[", "{")]
+        nested += [
+            name for name, cell in cells.items() if _ALIASES.get(name, name) == "prompt" and _CHAT_AS_JSON.match(cell)
+        ]
         yield cells | {name: json.loads(cells[name]) for name in nested}
 
 
