@@ -4,10 +4,11 @@ import re
 
 import pytest
 
-from backstay import Agent, Flow, Hook, Replace, Runtime, tool, workflow
+from backstay import Agent, Flow, Hook, Replace, Runtime, Scope, Search, tool, workflow
 from backstay.core.cuts import start_of, with_margins, without_cut_edges
 from backstay.core.redact import clip
 from backstay.memory import Memory
+from backstay.sandbox import Sandbox, file_tools, local
 from backstay.sandbox.output import shortened
 from backstay.testing import ScriptedModel, call
 
@@ -97,3 +98,30 @@ def test_an_agent_that_overtakes_a_workflow_is_sent_no_part_of_its_pending_argum
     assert rt.run(party, NAMES, thread="t").status == "waiting"
     assert rt.run(Agent("a", model=model, hooks=MASKS), "Any news?", thread="t", if_busy="overtake").output
     assert "invite(" in sent_to(model)
+
+
+def test_no_part_of_a_value_is_sent_from_a_line_that_a_file_tool_cuts(tmp_path):
+    (tmp_path / "root").mkdir()
+    lines = [f"{'-' * n}{NAMES}{'-' * n}needle {NAMES}" for n in range(len(NAME))]
+    (tmp_path / "root/a.txt").write_text("\n".join([f"{'.' * 3000}needle{'.' * 3000}", *lines]))
+    edit = call("edit_file", path="a.txt", old="----\n" * 15 + "<name>, <name>", new="x")
+    model = ScriptedModel([call("read_file", path="a.txt"), call("grep", pattern="needle"), edit, "Done."])
+    with Runtime(tmp_path / "s.db", resources={Sandbox: lambda run: local(tmp_path / "root")}) as rt:
+        assert rt.run(Agent("a", model=model, tools=file_tools, hooks=MASKS), "Go").output == "Done."
+    assert ".needle." in sent_to(model) and "nearest match" in sent_to(model)
+
+
+def test_no_part_of_a_value_is_in_the_query_by_which_an_agent_recalls_after_a_handoff(tmp_path):
+    queries = []
+
+    def rerank(query, texts):
+        queries.append(query)
+        return [0] * len(texts)
+
+    billing = Agent("billing", model=ScriptedModel(lambda _: "Done."), memory=Memory())
+    triage = Agent("triage", model=ScriptedModel([call("transfer_to_billing")]), handoffs=[billing], hooks=MASKS)
+    with Runtime(tmp_path / "s.db", search=Search(rerank=rerank)) as rt:
+        for text in ("An invoice", "Another invoice"):
+            rt.memory.add(text, scope=Scope(caller="ann", agent="billing"))
+        assert rt.run(triage, f"My invoice: {NAMES}", caller="ann").output == "Done."
+    assert queries == [f"My invoice: {NAMES.replace(NAME, '<name>')}"]

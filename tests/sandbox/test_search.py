@@ -76,7 +76,12 @@ async def test_many_results_are_cut_and_say_so(box, root):
     files, lines = (await glob(box, "*.log")).split("\n"), (await grep(box, "hit")).split("\n")
     assert (len(files), files[499], len(lines)) == (501, "499.log", 201)
     assert "Only the first" in files[-1] and "Only the first" in lines[-1]
-    assert lines[199].startswith("199.log:1:[…]") and "hit" in lines[0] and len(lines[0]) < 300
+    assert (
+        lines[199].startswith("199.log:1:[")
+        and "hit" in lines[0]
+        and len(lines[0]) < 460
+        and "earlier characters left out]" in lines[0]
+    )
 
 
 @pytest.mark.parametrize("pattern", ["(", "a\nb", "", "((a{1000}){1000}){1000}", "a{999999999}", "(" * 400 + ")" * 399])

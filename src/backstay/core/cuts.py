@@ -19,6 +19,12 @@ def start_of(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:limit]}[{len(text) - limit:,} more characters left out]"
 
 
+def part_of(text: str, start: int, limit: int) -> str:
+    """Return `limit` characters of a text from `start` on, with a note at each cut."""
+    note = f"[{start:,} earlier characters left out]" if start else ""
+    return note + start_of(text[start:], limit)
+
+
 def with_margins(pieces: list[str]) -> list[str]:
     """Return each piece of a text with enough of its neighbours that `without_cut_edges` leaves the piece itself."""
     extended = []

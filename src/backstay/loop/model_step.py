@@ -9,6 +9,7 @@ from typing import Literal, assert_never
 
 import msgspec
 
+from backstay.core.cuts import start_of
 from backstay.core.endpoint import Discovering, Endpoint, OnDelta, Reply, Request
 from backstay.core.errors import ContextOverflow, ModelError
 from backstay.core.hooks import Replace, Stop, points_of
@@ -26,6 +27,7 @@ from backstay.loop.overtaking import with_withdrawal
 from backstay.loop.protocols import AuxiliaryRequest, Bodies, Permit, PromptTooLong, RunSetup, StepPlan
 from backstay.loop.request_mask import TextWithheld
 from backstay.loop.state import RunState, State
+from backstay.loop.state.run import MAX_TITLE
 
 MAX_CALLS = 256
 MAX_RETRY_DELAY = 300
@@ -84,12 +86,12 @@ class ModelStep:
             templates=instructions.templates,
             notes=notes or None,
         )
-        return StepPlan([started, *await self._recalled_on_takeover(run)])
+        return StepPlan([started, *await self._recalled_on_takeover(state, run)])
 
-    async def _recalled_on_takeover(self, run: RunState) -> Bodies:
+    async def _recalled_on_takeover(self, state: State, run: RunState) -> Bodies:
         """Return what an agent remembers about a prompt that was read before it was handed the run."""
         sources = self._setup.takeover_sources if run.read_numbers else ()
-        found = [each for source in sources for each in await source(run.title or "", first=True)]
+        found = [each for source in sources for each in await source(_prompt_of(state, run), first=True)]
         return [e.NoticeAdded(each.quoted()) for each in found if isinstance(each, Document)]
 
     async def plan_reading(self, run: RunState) -> StepPlan:
@@ -335,3 +337,10 @@ def _numbered(reply: Reply, earlier_calls: int) -> e.ModelReplied:
 def call_id(earlier_calls: int) -> str:
     """Return the id of the call that follows this many calls of its thread."""
     return f"c{earlier_calls + 1:08d}"
+
+
+def _prompt_of(state: State, run: RunState) -> str:
+    """Return the prompt that a run has read. After a compaction only its title is left, which may have been cut."""
+    if (index := run.read_numbers[0] - state.offset) >= 0:
+        return state.messages[index].text
+    return start_of(run.title or "", MAX_TITLE - 1)

@@ -22,6 +22,7 @@ MAX_PATTERN = 1000
 MATCH_SECONDS = 2  # of processor time for a file, and one more for each MiB of it
 _BATCH = 100
 _IGNORED_HINT = " What .gitignore names was not searched; set `ignored` for that."
+_LINE_SHOWN = 360  # enough that a match is still shown when request hooks drop the text beside each cut
 _WINDOW = 2**18  # characters; backtracking takes memory for each one that a match passes
 
 
@@ -182,7 +183,7 @@ class _Matches:
             # The first match may span lines, so the line is tried alone.
             if start < len(text) and (at := search(start, end, self._anchored)) is not None:
                 number, counted = number + text.count("\n", counted, start), start
-                self.lines.append(f"{shown(name)}:{number}:{clipped(text[start:end], 250, at - start)}")
+                self.lines.append(f"{shown(name)}:{number}:{clipped(text[start:end], _LINE_SHOWN, at - start)}")
             place = end + 1
         return number + text.count("\n", counted)
 

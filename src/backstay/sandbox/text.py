@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from backstay.core.cuts import part_of
 from backstay.sandbox.errors import SandboxError
 
 
@@ -16,10 +17,5 @@ def decoding() -> Iterator[None]:
 
 
 def clipped(line: str, most: int, around: int = 0) -> str:
-    """Return at most `most` characters of a line, near the position `around`, with a mark at each cut."""
-    if len(line) <= most:
-        return line
-    start = max(0, min(around - most // 4, len(line) - most))
-    before = "[…]" if start > 0 else ""
-    after = "[…]" if start + most < len(line) else ""
-    return before + line[start : start + most] + after
+    """Return at most `most` characters of a line, near the position `around`, with a note at each cut."""
+    return part_of(line, max(0, min(around - most // 3, len(line) - most)), most)
