@@ -10,6 +10,7 @@ from typing import TypeAlias
 from backstay.core.errors import InvalidInput
 from backstay.core.messages import MAX_DOCUMENT, MAX_IMAGE_BYTES, Document, Image, image_type
 from backstay.core.text import normalized, text_of
+from backstay.documents.conversion import converted, is_convertible
 from backstay.loop.invocation import describe
 
 Attachable: TypeAlias = str | os.PathLike[str] | tuple[str, bytes] | Image | Document
@@ -25,7 +26,8 @@ def attachment(
 ) -> Document | Image:
     """Return a file, or `data` under that name, as a document or an image to send with a prompt.
 
-    Its kind is told from its bytes, and so is its `encoding` unless that is given.
+    Its kind is told from its bytes, and so is its `encoding` unless that is given. Word, Excel and PowerPoint files and
+    notebooks are converted to text.
     """
     if not isinstance(file, str | os.PathLike) or not isinstance(data, bytes | bytearray | memoryview | None):
         raise InvalidInput("An attachment is a path, or a name and bytes. For text, use Document(name, text).")
@@ -35,6 +37,8 @@ def attachment(
         raise InvalidInput(f"{name!r} is over 20 MiB, the limit for an attachment. Put it behind a tool.")
     if is_pdf(data):
         return _pdf(name, data)
+    if is_convertible(name, data):
+        return Document(name, converted(name, data))
     if (image_type(data) and not data.isascii()) or (data.startswith(b"GIF8") and b"\0" in data):
         return Image(data, name=name)
     try:
@@ -43,7 +47,8 @@ def attachment(
         raise InvalidInput(f"{name!r} cannot be read as {encoding!r}: {error}. Give another encoding=.") from None
     if text is None:
         raise InvalidInput(
-            f"{name!r} is not text, a PDF, or a PNG, JPEG, GIF or WebP image. Convert it to one of them."
+            f"{name!r} is not text, a PDF, a Word, Excel or PowerPoint file, or a PNG, JPEG, GIF or WebP image. "
+            "Convert it to one of them."
         )
     return Document(name, text)
 

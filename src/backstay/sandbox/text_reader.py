@@ -5,10 +5,13 @@ import hashlib
 import time
 from collections.abc import AsyncIterator
 
+from backstay.core.errors import InvalidInput
 from backstay.core.messages import MAX_IMAGE_BYTES, Image, image_type
 from backstay.core.text import PIECE, format_of
+from backstay.documents import limits
+from backstay.documents.conversion import converted, is_convertible
 from backstay.sandbox.base import MAX_FILE, SEARCH_SECONDS, Sandbox
-from backstay.sandbox.blocking_work import off_loop
+from backstay.sandbox.blocking_work import in_thread, off_loop
 from backstay.sandbox.errors import SandboxError
 from backstay.sandbox.text import clipped, decoding
 
@@ -77,11 +80,27 @@ class TextFileReader:
         while not self.ended and time.monotonic() < deadline:
             yield await off_loop(decode_piece, await self._sandbox.read(self._path, self.size, PIECE))
 
+    async def _converted(self) -> AsyncIterator[str]:
+        """Yield the text of an Office file or a notebook, as one block."""
+        data = self._head
+        if len(data) == PIECE:
+            data += await self._sandbox.read(self._path, PIECE, limits.MAX_BYTES + 1 - PIECE)
+        try:
+            text = await in_thread(converted, self._path, data)
+        except InvalidInput as error:
+            raise SandboxError("unreadable_document", str(error)) from None
+        await off_loop(self._digest.update, data)
+        self.size = len(data)
+        self.ended = True
+        yield f"{text}\n" if text else ""
+
     async def window(self, offset: int, limit: int) -> str:
         """Return numbered lines, followed by a line that says where they are in the file."""
         shown: list[str] = []
         count = 0
         room = MAX_SHOWN
+        is_converted = is_convertible(self._path, self._head)
+        longest = MAX_SHOWN if is_converted else MAX_LINE  # A paragraph is one line.
 
         def take(block: str) -> None:
             nonlocal count, room
@@ -90,11 +109,11 @@ class TextFileReader:
                 skip = offset + len(shown) - first
                 wanted = min(limit - len(shown), MAX_SHOWN)
                 for line in block.split("\n", skip + wanted)[skip:-1]:
-                    shown.append(f"{offset + len(shown):6}\t{clipped(line, MAX_LINE)}")
+                    shown.append(f"{offset + len(shown):6}\t{clipped(line, longest)}")
                     if (room := room - len(shown[-1])) <= 0:
                         break
 
-        async for block in self.blocks():
+        async for block in self._converted() if is_converted else self.blocks():
             await off_loop(take, block)
             if self.size >= MAX_COUNTED and count + 1 >= offset and (shown or self._held):
                 break
@@ -102,6 +121,8 @@ class TextFileReader:
             await off_loop(take, self._held + "\n")
         total = f"{count}" if self.ended else f"at least {count}"
         form = f"; {marks}" if self.format and (marks := self.format.describe()) else ""
+        if is_converted:
+            form = "; converted to text"
         if not shown:
             return f"[No line {offset}: the file has {total} lines]" if count else "[The file is empty]"
         last = offset + len(shown) - 1

@@ -8,7 +8,7 @@ from backstay.core.caller import ToolContext
 from backstay.core.messages import Image
 from backstay.core.signature import Use
 from backstay.core.tool import Happened, tool
-from backstay.sandbox import edits, lookalikes, search
+from backstay.sandbox import document_edits, edits, lookalikes, search
 from backstay.sandbox.base import MAX_FILE, FileInfo, Query, Sandbox
 from backstay.sandbox.blocking_work import off_loop
 from backstay.sandbox.errors import SandboxError
@@ -45,7 +45,9 @@ async def read_file(
     offset: Annotated[int, Field(ge=0)] = 1,
     limit: Annotated[int, Field(ge=1)] = 2000,
 ) -> str | Image:
-    """Read a text file, or look at an image. Each line starts with its number and a tab, which are not in the file.
+    """Read a text, Word, Excel or PowerPoint file or a notebook, or look at an image.
+
+    Each line starts with its number and a tab, which are not in the file.
 
     Args:
         offset: The first line to show, counted from 1.
@@ -71,7 +73,7 @@ async def write_file(ctx: ToolContext, sandbox: Use[Sandbox], path: str, content
         now = await large_version(sandbox, path) if "@" in seen else await off_loop(version_of, before)
         if now != seen:
             raise SandboxError("file_changed", f"{path!r} has changed since you read it. Read it again first.")
-    data, remark = await off_loop(edits.rewritten, before, content)
+    data, remark = await off_loop(document_edits.rewritten, path, before, content)
     ctx.thread_notes[key] = await _write(sandbox, path, data)
     return f"{'Made' if before is None else 'Replaced'} {path} ({len(data):,} bytes).{remark}"
 
@@ -91,7 +93,9 @@ async def _preview_write(sandbox: Use[Sandbox], path: str, content: str) -> str:
         before = await _contents(sandbox, path)
         if before is None:
             await lookalikes.refuse_twin(sandbox, path)
-        return await off_loop(lambda: edits.diff(path, before or b"", edits.rewritten(before, content)[0]))
+        return await off_loop(
+            lambda: edits.diff(path, before or b"", document_edits.rewritten(path, before, content)[0])
+        )
     except SandboxError as error:
         return f"As things are, this will fail: {error}"
 
@@ -105,7 +109,7 @@ async def edit_file(ctx: ToolContext, sandbox: Use[Sandbox], path: str, old: str
         all: Replace every occurrence.
     """
     key, before = await _key(sandbox, path), await _editable(sandbox, path)
-    data, count = await off_loop(edits.edited, before, old, new, all)
+    data, count = await off_loop(document_edits.edited, path, before, old, new, all)
     # An edit keeps what others have changed without showing it, so the version that the agent saw stays old.
     was = await off_loop(version_of, before)
     fresh = ctx.thread_notes.get(key, was) == was
@@ -121,7 +125,7 @@ async def edit_file(ctx: ToolContext, sandbox: Use[Sandbox], path: str, old: str
 async def _preview_edit(sandbox: Use[Sandbox], path: str, old: str, new: str, all: bool) -> str:
     try:
         before = await _editable(sandbox, path)
-        return await off_loop(lambda: edits.diff(path, before, edits.edited(before, old, new, all)[0]))
+        return await off_loop(lambda: edits.diff(path, before, document_edits.edited(path, before, old, new, all)[0]))
     except SandboxError as error:
         return f"As things are, this will fail: {error}"
 

@@ -21,7 +21,6 @@ from backstay import (
     InvalidInput,
     NotFound,
     Run,
-    attachment,
 )
 from backstay.server import agui_waits
 from backstay.server.agui_events import ClientMessages, final_event, may_have_calls, runs_with_open_calls
@@ -109,7 +108,7 @@ def _attachments(user_messages: list[ui.UserMessage], context: list[ui.Context])
             data = base64.b64decode("".join(part.source.value.split()), validate=True)
         except ValueError as error:
             raise InvalidInput(f"An attachment cannot be read ({error}). Send its data, as base64.") from None
-        found.append(attachment(f"attachment{mimetypes.guess_extension(part.source.mime_type) or ''}", data))
+        found.append((f"attachment{mimetypes.guess_extension(part.source.mime_type) or ''}", data))
     shown = "\n\n".join(f"{each.description}:\n{each.value}" for each in context)
     return [*found, Document("What the user's screen shows", shown)] if shown else found
 

@@ -124,7 +124,7 @@ async def list_grants(rt: View, thread: Id, page: Paging) -> Page[Grant]:
 
 @route("POST /uploads", 201, openapi_extra={"requestBody": {"content": {"application/octet-stream": {}}}})
 async def upload(request: Request, rt: View, name: Name) -> Uploaded:
-    """Keep a text file, a picture or a PDF for a day, for a run to name in `uploads`. The body is the file's bytes."""
+    """Keep a document or a picture for a day, for a run to name in `uploads`. The body is the file's bytes."""
     id, part = await rt.uploads.add(name, await request.body())
     return Uploaded(**vars(describe_attachment(part)), id=id)
 

@@ -35,7 +35,7 @@ class AsyncUploadService(Service):
 
     @access("member", "upload files")
     async def add(self, name: str, data: bytes) -> tuple[str, Image | Document]:
-        """Keep a text file, a picture or a PDF for a day. Return its id, and the attachment that it was read as."""
+        """Keep a document or a picture for a day. Return its id, and the attachment that it was read as."""
         (part,) = await inputs.attached([(name, data)])
         tenant, caller = self._tenant_and_caller()
         id = new_id("upload")

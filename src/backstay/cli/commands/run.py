@@ -25,7 +25,7 @@ def run(
     start: StartOptions,
     prompt: Prompt = None,
     run_id: Annotated[str | None, option("ID", "Given again, it returns or continues the same run.")] = None,
-    attach: Annotated[list[str] | None, option("FILE", "Text, an image or a PDF for the model. Repeatable.")] = None,
+    attach: Annotated[list[str] | None, option("FILE", "A document or an image for the model. Repeatable.")] = None,
     overtake: Annotated[bool, flag("--overtake", "Talk on a thread while its earlier runs wait.")] = False,
 ) -> int:
     """Run an agent on a prompt, and print its answer.
