@@ -2,6 +2,7 @@ import os
 import pwd
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import tarfile
@@ -11,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from backstay.core.caller import ToolContext
-from backstay.sandbox import from_exec, local, probe_bubblewrap
+from backstay.sandbox import docker, from_exec, local, podman, probe_bubblewrap
 from tests.components import missing, program
+from tests.waiting import until
 
 USER = "backstay-test"
 IMAGE = "localhost/backstay-busybox"
@@ -91,6 +93,45 @@ def _podman(ordinary):
 def podman_cli(_podman, ordinary, monkeypatch):
     monkeypatch.setenv("PATH", f"{ordinary.bin}:{os.environ['PATH']}")
     return _podman
+
+
+@pytest.fixture(scope="session")
+def _docker_socket(_podman, ordinary):
+    """A socket on which that podman serves Docker's API."""
+    path = ordinary.folder() / "docker.sock"
+
+    def is_listening():
+        with socket.socket(socket.AF_UNIX) as client:
+            return client.connect_ex(str(path)) == 0
+
+    argv = [ordinary.bin / "podman", "system", "service", "--time=0", f"unix://{path}"]
+    with subprocess.Popen(argv, start_new_session=True) as service:
+        try:
+            until(is_listening)
+            yield path
+        finally:
+            os.killpg(service.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def docker_cli(_docker_socket, podman_cli, tmp_path, monkeypatch):
+    """Docker's own client, which can reach only the test's socket. It gives the folder of the client's settings."""
+    program("docker")
+    for name in [name for name in os.environ if name.startswith("DOCKER_")]:
+        monkeypatch.delenv(name)
+    (settings := tmp_path / "docker").mkdir()
+    monkeypatch.setenv("DOCKER_CONFIG", str(settings))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{_docker_socket}")
+    return settings
+
+
+@pytest.fixture(params=[podman, docker], ids=["podman", "docker"])
+def engine(request, podman_cli):
+    """`podman` or `docker`. Both keep their containers in one place, so each test's are removed."""
+    if request.param is docker:
+        request.getfixturevalue("docker_cli")
+    yield request.param
+    podman_cli("rm", "--all", "--force", "--time=0")
 
 
 @pytest.fixture

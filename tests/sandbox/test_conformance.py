@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 import backstay.sandbox
-from backstay.sandbox import Sandbox, bubblewrap, from_exec, local, podman, view
+from backstay.sandbox import Sandbox, bubblewrap, from_exec, local, view
 from backstay.testing.sandbox import CHECKS, check_sandbox
 from tests.sandbox.conftest import IMAGE, run_here
 
@@ -48,8 +48,8 @@ async def test_an_exec_function_conforms(root):
     assert await check_sandbox(from_exec(run_here, str(root))) == list(CHECKS)
 
 
-async def test_podman_conforms(podman_cli, ordinary):
-    box = podman(name="conformance", image=IMAGE, mounts={ordinary.folder(): "/work"})
+async def test_a_container_conforms(engine, ordinary):
+    box = engine(name="conformance", image=IMAGE, mounts={ordinary.folder(): "/work"})
     assert await check_sandbox(box) == list(CHECKS)
 
 
@@ -80,9 +80,9 @@ async def test_a_faulty_backend_fails_the_suite(root):
 
 def test_the_exports_are_pinned():
     assert " ".join(backstay.sandbox.__all__) == (
-        "BackgroundCommand Bubblewrap CommandResult FileInfo Mount Podman Sandbox SandboxError SandboxUnavailable "
-        "ThreadFolders background_tools bubblewrap execute file_tools find_program from_exec local own_folders podman "
-        "probe_bubblewrap read_tools start_command view"
+        "BackgroundCommand Bubblewrap CommandResult Docker FileInfo Mount Podman Sandbox SandboxError "
+        "SandboxUnavailable ThreadFolders background_tools bubblewrap docker execute file_tools find_program from_exec "
+        "local own_folders podman probe_bubblewrap read_tools start_command view"
     )
     assert backstay.testing.sandbox.__all__ == ["CHECKS", "check_sandbox"]
     assert {tool.name: (tool.effect, list(tool.schema["properties"])) for tool in backstay.sandbox.file_tools} == {

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import io
 import json
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -15,6 +17,14 @@ from backstay.text import printable, redact, redact_value
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+
+def prepare_streams() -> None:
+    """Make sure that any text can be printed. Windows gives a pipe or a file a code page that lacks most letters."""
+    encoding = "utf-8" if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ else None
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def sanitize(text: str) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import io
 import logging
 import os
 import sys
@@ -14,7 +13,7 @@ import typer
 
 from backstay import BackstayError, DefinitionError, InvalidInput, NotFound, RunConflict
 from backstay.cli.command_table import COMMAND_SETS, Command
-from backstay.cli.console import note, say, say_json
+from backstay.cli.console import note, prepare_streams, say, say_json
 from backstay.cli.options import Common
 
 INTERRUPTED = 130
@@ -23,11 +22,7 @@ _USAGE_ERRORS = (DefinitionError, InvalidInput, NotFound, RunConflict)
 
 def main() -> None:
     """Run the command that `sys.argv` names, and exit with its code."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # Windows gives a pipe or a file a code page that lacks most of the world's letters.
-            is_code_page = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
-            stream.reconfigure(encoding="utf-8" if is_code_page else None, errors="backslashreplace")
+    prepare_streams()
     logging.getLogger("backstay").addHandler(_NoteHandler(logging.WARNING))
     logging.getLogger("backstay").propagate = False
     first_word = sys.argv[1] if len(sys.argv) > 1 else ""

@@ -1,6 +1,7 @@
 """Tells one simple POSIX shell command from anything more. What is not understood does not count as simple."""
 
 import re
+import sys
 
 MAX_COMMAND = 100_000
 END = " $"
@@ -14,6 +15,8 @@ _PIECE = r"""(?x)
 """
 # What these do depends on the shell or hides from a reader, so they are refused inside quotes too.
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
+# On Windows a command may run in cmd.exe, where these act even after a backslash or in single quotes.
+_SPECIAL_TO_CMD = r"[&|<>^%\n]"
 _KEYWORD = r"!|case|coproc|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while|\]\]|\}"
 # Put before each character that the shell would expand, so that `rm *` and `rm '*'` have different words.
 _EXPANDS = "\0"
@@ -41,6 +44,8 @@ def starts_with(command: str, prefix: str) -> bool:
 def _words(command: object) -> list[str]:
     """Return the command's words without their quotes, or an empty list if it is not simple."""
     if not isinstance(command, str) or len(command) > MAX_COMMAND or re.search(_CONTROL, command):
+        return []
+    if sys.platform == "win32" and re.search(_SPECIAL_TO_CMD, command.strip()):
         return []
     command = command.lstrip(" \t\n")
     next_piece = re.compile(_PIECE).match

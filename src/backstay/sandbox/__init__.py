@@ -9,7 +9,7 @@ from backstay.sandbox.background import BackgroundCommand, start_command
 from backstay.sandbox.base import CommandResult, FileInfo, Mount, Sandbox
 from backstay.sandbox.bwrap import Bubblewrap, bubblewrap, probe_bubblewrap
 from backstay.sandbox.command_tools import background_tools, execute
-from backstay.sandbox.container import Podman, podman
+from backstay.sandbox.engines import Docker, Podman, docker, podman
 from backstay.sandbox.errors import SandboxError, SandboxUnavailable
 from backstay.sandbox.host import local
 from backstay.sandbox.private import ThreadFolders
@@ -23,6 +23,7 @@ __all__ = [
     "BackgroundCommand",
     "Bubblewrap",
     "CommandResult",
+    "Docker",
     "FileInfo",
     "Mount",
     "Podman",
@@ -32,6 +33,7 @@ __all__ = [
     "ThreadFolders",
     "background_tools",
     "bubblewrap",
+    "docker",
     "execute",
     "file_tools",
     "find_program",

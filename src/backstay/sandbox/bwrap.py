@@ -256,7 +256,9 @@ _working: set[str] = set()
 
 def _probe(program: str | None) -> Probe:
     if sys.platform != "linux":
-        return Probe(False, "bubblewrap needs Linux.", "Use podman(...), or local(root), which has no isolation.")
+        return Probe(
+            False, "bubblewrap needs Linux.", "Use docker(...) or podman(...), or local(root), which has no isolation."
+        )
     if program is None:
         return Probe(False, "bubblewrap is not installed: there is no bwrap on PATH.", _INSTALL)
     if program not in _working:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import subprocess
+import sys
 import threading
 
 from backstay.sandbox import activity, process
@@ -41,7 +42,8 @@ class Local(Folder):
             with activity.running_command() as running:
                 stopwatch = process.Stopwatch()
                 end = self._run(command, output, stop, timeout, stopwatch)
-                running.own_seconds = stopwatch.seconds()
+                if sys.platform != "win32":  # There the stopwatch is given no samples.
+                    running.own_seconds = stopwatch.seconds()
                 return end
 
         output = OutputBuffer(on_loop)
@@ -53,6 +55,12 @@ class Local(Folder):
     def _run(
         self, command: str, output: OutputBuffer, stop: threading.Event, timeout: float, stopwatch: process.Stopwatch
     ) -> int | Limit:
+        if sys.platform == "win32":
+            from backstay.sandbox.windows.process import SHELL_VARIABLES, shell_line
+
+            given = {name.upper(): value for name, value in (self._env | SHELL_VARIABLES).items()}
+            line, tree = shell_line(command), process.Tree(PROCESSES)
+            return process.run(line, output.add, stop, timeout, tree, cwd=self.root, env={**os.environ, **given})
         marker = f"BACKSTAY_COMMAND_{secrets.token_hex(8)}"
         argv = ["/bin/sh", "-c", _KILL_IF_ORPHANED + SHELL, "sh", command]
         env = {**os.environ, **self._env, marker: "1"}
@@ -65,7 +73,7 @@ class Local(Folder):
 def local(root: StrPath, *, env: Environment = None, write_git: bool = False) -> Sandbox:
     """Return a sandbox on a folder of this machine, with no isolation for commands.
 
-    The file tools stay inside the folder, but a command can do whatever you can.
+    The file tools stay inside the folder, but a command can do whatever you can. On Windows it runs in cmd.exe.
 
     Args:
         env: Variables for commands, on top of this process's own.

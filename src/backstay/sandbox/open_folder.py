@@ -37,6 +37,9 @@ def read_start(path: str, size: int) -> bytes:
     """Return up to `size` bytes of a regular file, and none of a link or of anything else."""
     if not stat.S_ISREG(os.lstat(path).st_mode):
         return b""
-    flags = os.O_BINARY if sys.platform == "win32" else os.O_NOFOLLOW | os.O_NONBLOCK
+    if sys.platform == "win32":  # noqa: SIM108 (mypy reads only this form)
+        flags = os.O_BINARY
+    else:
+        flags = os.O_NOFOLLOW | os.O_NONBLOCK
     with open(os.open(path, os.O_RDONLY | flags), "rb") as file:
         return file.read(size)

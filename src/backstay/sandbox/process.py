@@ -5,6 +5,7 @@ import selectors
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -72,7 +73,8 @@ def find_program(name: str, mounts: Iterable[Mount] = ()) -> str | None:
     """
     writable = [str(mount.host) for mount in mounts if mount.writable]
     for folder in filter(os.path.isabs, os.get_exec_path()):
-        if found := shutil.which(name, path=folder):
+        # Given only a name, `which` would look in the working folder first on Windows.
+        if found := shutil.which(os.path.join(folder, f"{name}.exe" if sys.platform == "win32" else name)):
             places = (folder, os.path.realpath(folder), os.path.realpath(found))
             if not any(within(place, own) for place in places for own in writable):
                 return found
@@ -93,6 +95,10 @@ def run(
     `sink` is given the output, and returns whether to go on.
     """
     options = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, **options}
+    if sys.platform == "win32":
+        from backstay.sandbox.windows import process as windows
+
+        return windows.run(argv, sink, stop, timeout, tree.processes, **options)
     try:
         process = subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True, **options)
     except OSError as error:

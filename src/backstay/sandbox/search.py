@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from backstay.sandbox import gitignore, lookalikes
 from backstay.sandbox.base import SEARCH_SECONDS, Query, Sandbox
 from backstay.sandbox.blocking_work import off_loop
 from backstay.sandbox.errors import SandboxError, path_error
+from backstay.sandbox.host_paths import slashed
 from backstay.sandbox.paths import parse_glob, shown
 from backstay.sandbox.text import clipped
 from backstay.sandbox.text_reader import TextFileReader
@@ -108,7 +110,8 @@ async def _files(
         raise SandboxError(
             "invalid_pattern", f"Give a glob of 1 to {MAX_PATTERN} characters that does not start with !."
         )
-    if pattern.startswith("/"):
+    pattern = slashed(pattern)
+    if pattern.startswith("/") or os.path.isabs(pattern):
         path = "."
     elif (await sandbox.stat(path)).kind != "folder":
         raise path_error("not_a_directory", path)

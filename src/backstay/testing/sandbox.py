@@ -3,6 +3,7 @@
 import asyncio
 import random
 import secrets
+import sys
 from collections.abc import Awaitable, Callable, Iterable
 
 from backstay.core.errors import InvalidInput
@@ -85,7 +86,8 @@ async def _assert_writers_ended(sandbox: Sandbox, here: str) -> None:
 
 @_check_in(_FILE_CHECKS)
 async def bytes_come_back_as_written(sandbox: Sandbox, here: str) -> None:
-    data, path = random.Random(0).randbytes(150_000), f'{here}/new/-it\'s "$x" é*.bin'
+    name = "-it's $x é.bin" if sys.platform == "win32" else '-it\'s "$x" é*.bin'
+    data, path = random.Random(0).randbytes(150_000), f"{here}/new/{name}"
     await sandbox.write(path, data)
     _assert_equal(await sandbox.read(f"{sandbox.root}/{path}"), data)
     _assert_equal(await sandbox.read(path, 100_000, 7), data[100_000:100_007])

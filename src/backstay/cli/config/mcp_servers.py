@@ -151,7 +151,7 @@ def _build_server(name: str, values: Data, *, file_folder: Path, folder: Path) -
         cwd = file_folder / text(values.get("cwd", ""))
         try:
             if len(command) == 1 and not (cwd / command[0]).is_file():
-                command = shlex.split(command[0])
+                command = shlex.split(command[0].replace("\\", "\\\\") if os.name == "nt" else command[0])
         except (ValueError, OSError) as error:
             raise DefinitionError(f"its command cannot be read ({error}). Put its arguments in args.") from None
         transport: Data = {"command": [*command, *texts("args")], "env": table("env"), "cwd": cwd}

@@ -175,7 +175,7 @@ class _AgentTable(_Table):
 
 
 class _SandboxTable(_Table):
-    backend: Choice[Literal["bubblewrap", "podman", "local"]] | None = None
+    backend: Choice[Literal["bubblewrap", "docker", "podman", "local"]] | None = None
     read: OneOrMore[str] | None = None
     write: OneOrMore[str] | None = None
     env: OneOrMore[str] | None = None

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from backstay import Agent, Budget, Happened, Runtime, ToolContext, ToolError, tool
+from backstay.cli.console import prepare_streams
 from backstay.cli.follower import Follower
 from backstay.models import Call, Models
 from backstay.sandbox import Sandbox, file_tools, local
@@ -81,6 +82,7 @@ def pricing_runtime(folder: Path) -> tuple[Runtime, Agent, Path]:
 
 def run_worker(folder: Path, model: Models | None) -> None:
     """Continue the run in the process that will be killed. It prints plain lines, as it cannot restore the cursor."""
+    prepare_streams()
     rt, _ = refund_runtime(folder, model, slow=True)
     with rt:
         run = rt.get(RUN_ID)

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import os
 import subprocess
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -13,10 +14,11 @@ from pydantic import Field
 from backstay import DefinitionError, ToolContext, ToolError, Use, tool
 from backstay.cli.config.files import Data
 from backstay.cli.terminal_agent import toolchains
-from backstay.sandbox import Bubblewrap, Sandbox, bubblewrap, find_program, local, podman, probe_bubblewrap
+from backstay.sandbox import Bubblewrap, Sandbox, bubblewrap, docker, find_program, local, podman, probe_bubblewrap
 from backstay.sandbox import execute as execute_in_sandbox
 
 _NOT_ISOLATED = "Commands are not isolated here, so each one needs your approval."
+_ENGINES = {"docker": docker, "podman": podman}
 # How this machine reaches its package indexes. Only a command that was allowed the network gets them.
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _INDEXES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "GOPROXY")
@@ -36,31 +38,47 @@ Paths = list[str] | None
 def sandbox_for(root: Path, settings: Data) -> tuple[Sandbox, str]:
     """Return the sandbox for a folder, and a warning for the user, which may be empty."""
     backend, write_git = settings.get("backend"), settings.get("write_git", False)
-    if backend == "podman":
+    if backend in _ENGINES:
         return _container(root, settings), ""
     found = toolchains.find(root, settings.get("write", ()))
     if backend == "local":
         return local(root, env=found.env, write_git=write_git), _NOT_ISOLATED
     if backend is None and not (probe := probe_bubblewrap()):
-        return local(root, env=found.env, write_git=write_git), f"{_NOT_ISOLATED} {probe.reason} {probe.remedy}"
+        unisolated = local(root, env=found.env, write_git=write_git)
+        remedy = f" {probe.remedy}" if sys.platform == "linux" else ""
+        return unisolated, f"{_NOT_ISOLATED} {probe.reason}{remedy}\n{_container_offer(unisolated)}"
     options = {key: value for key, value in settings.items() if key not in ("backend", "image")}
     warning = "This folder holds your home folder, so the agent can read and change all of that."
     sandbox = bubblewrap(root, **options).widened(read=found.read, env=found.env)
     return sandbox, warning if Path.home().resolve().is_relative_to(root) else ""
 
 
+def _container_offer(sandbox: Sandbox) -> str:
+    """Return how to isolate commands with the container engine that is installed, or else with Docker."""
+    installed = next((name for name in _ENGINES if find_program(name, sandbox.mounts)), None)
+    first = f"{installed} is installed. To run commands in it," if installed else "To isolate them, install Docker and"
+    table = f'  [sandbox]\n  backend = "{installed or "docker"}"\n  image = "python:3.12"'
+    return f"{first} put this in backstay.toml, with an image that has your tools:\n{table}"
+
+
 def _container(root: Path, settings: Data) -> Sandbox:
     if "image" not in settings:
-        raise DefinitionError('backstay.toml: the podman backend needs sandbox.image, as in image = "python:3.12".')
+        raise DefinitionError('backstay.toml: a container needs sandbox.image, as in image = "python:3.12".')
     read_only = list(settings.get("read", ()))
     if (root / ".git").exists() and not settings.get("write_git"):
         read_only.append(root / ".git")
-    mounts = {str(path): str(path) for path in (root, *settings.get("write", ()))}
-    mounts |= {str(path): f"{path}:ro" for path in read_only}
+    mounts = {str(path): _in_container(path) for path in (root, *settings.get("write", ()))}
+    mounts |= {str(path): f"{_in_container(path)}:ro" for path in read_only}
     options: Data = {"image": settings["image"], "mounts": mounts, "memory": settings.get("memory")}
     options["network"] = "host" if settings.get("network") else "none"
     options["run_args"] = [f"--env={name}" for name in settings.get("env", ())]
-    return podman(name=f"backstay-{hashlib.sha256(repr(options).encode()).hexdigest()[:12]}", **options)
+    name = f"backstay-{hashlib.sha256(repr(options).encode()).hexdigest()[:12]}"
+    return _ENGINES[settings["backend"]](name=name, **options)
+
+
+def _in_container(path: str | Path) -> str:
+    """Return where a container has a path of this machine: at the same place, or on Windows as in /C/Users."""
+    return "/" + Path(path).as_posix().replace(":", "").lstrip("/") if sys.platform == "win32" else str(path)
 
 
 def _needs_approval(sandbox: Use[Sandbox], network: bool, read: Paths, write: Paths) -> bool:

@@ -10,7 +10,9 @@ import contextlib
 import functools
 import os
 import secrets
+import sys
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from backstay.core.errors import RuntimeUnavailable
@@ -54,7 +56,8 @@ class ThreadAffinity(Locality):
         """This site's id, which is empty until a thread has been tied to it."""
         if not self._site:
             with contextlib.suppress(OSError):
-                self._site = os.readlink(self._folder / "site")
+                path = self._folder / "site"
+                self._site = path.read_text() if sys.platform == "win32" else os.readlink(path)
         return self._site
 
     def lacks(self, db: Connection, thread: str) -> str | None:
@@ -94,6 +97,9 @@ class ThreadAffinity(Locality):
         """Give this site its id, unless it has one."""
         if not self.site:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            if sys.platform == "win32":
+                _create_once(self._folder / "site", secrets.token_hex(8))
+                return
             with contextlib.suppress(FileExistsError):  # A link is made atomically, and only once.
                 os.symlink(secrets.token_hex(8), self._folder / "site")
             for each in (self._folder, self._folder.parent):
@@ -120,3 +126,16 @@ def _folders(value: object) -> frozenset[bytes] | None:
     if isinstance(value, SandboxBase) and (paths := value.host_folders()) is not None:
         return frozenset(os.fsencode(path) for path in paths if path.is_dir())
     return None
+
+
+def _create_once(path: Path, text: str) -> None:
+    """Make a file atomically unless it exists, on Windows. Few users may make links there, but no rename replaces."""
+    draft = path.with_name(f"{path.name}-{text}")
+    with draft.open("x") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    try:
+        draft.rename(path)
+    except FileExistsError:
+        draft.unlink()

@@ -228,6 +228,8 @@ def _mapping(label: str, given: object) -> dict[str, Any]:
 
 def _stdio_factory(label: str, command: Any, env: object, cwd: Any) -> Callable[[], StdioTransport | HttpTransport]:
     try:
+        if isinstance(command, str) and os.name == "nt":  # A backslash is part of a path there, and escapes nothing.
+            command = command.replace("\\", "\\\\")
         words = shlex.split(command) if isinstance(command, str) else [os.fspath(each) for each in command]
         folder = None if cwd is None else os.fspath(cwd)
     except (TypeError, ValueError):

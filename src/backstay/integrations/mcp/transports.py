@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import json
 import math
-import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -20,6 +19,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from backstay.core.redact import MAX_SECRET, MIN_VARIABLE, REDACTED, redact, redact_value
+from backstay.integrations.mcp.server_process import GRACE, started
 
 MAX_MESSAGE = 32 * 2**20
 # The code of the error that stands for an HTTP status with which a call is turned away before it starts.
@@ -27,9 +27,6 @@ TURNED_AWAY = -31_400
 _TURNED_AWAY_STATUSES = (401, 403, 429)
 _TOO_LARGE = f"It sent a message of over {MAX_MESSAGE // 2**20} MiB."
 _MAX_PRINTED = 1000
-_GRACE = 1.0
-# This script ends the server's process group when its own input closes, which happens however this process ends.
-_WATCHDOG = 'read _; kill -s TERM -- "-$0" && /bin/sleep 1; kill -s KILL -- "-$0"'
 
 
 def _without_secrets(text: str, given: Mapping[str, str]) -> str:
@@ -79,20 +76,11 @@ class StdioTransport(asyncio.SubprocessProtocol):
             for stream in (outgoing, unsent, self._deliver, self._incoming):
                 stack.enter_context(stream)
             with anyio.CancelScope(shield=True):
-                process, _ = await asyncio.get_running_loop().subprocess_exec(
-                    lambda: self, *self._command, env=self._env, cwd=self._cwd, start_new_session=True
+                process = await stack.enter_async_context(
+                    started(self, self._exited, self._command, self._env, self._cwd)
                 )
-                stack.callback(process.close)
                 self._process, stdin = process, cast(asyncio.WriteTransport, process.get_pipe_transport(0))
-                watchdog = await asyncio.create_subprocess_exec(
-                    *("/bin/sh", "-c", _WATCHDOG, str(process.get_pid())),
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    env={},
-                    start_new_session=True,
-                )
-                stack.push_async_callback(self._stop, stdin, watchdog)
+                stack.push_async_callback(self._ask_to_stop, stdin)
 
             async def write() -> None:
                 async for each in unsent:
@@ -101,13 +89,9 @@ class StdioTransport(asyncio.SubprocessProtocol):
             stack.callback(asyncio.create_task(write()).cancel)
             yield self._incoming, outgoing
 
-    async def _stop(self, stdin: asyncio.WriteTransport, watchdog: asyncio.subprocess.Process) -> None:
-        assert watchdog.stdin
-        with contextlib.closing(watchdog.stdin), anyio.move_on_after(_GRACE, shield=True):
+    async def _ask_to_stop(self, stdin: asyncio.WriteTransport) -> None:
+        with anyio.move_on_after(GRACE, shield=True):
             stdin.close()
-            await self._exited.wait()
-        with anyio.move_on_after(5 * _GRACE, shield=True):
-            await watchdog.wait()
             await self._exited.wait()
 
     def pipe_data_received(self, fd: int, data: bytes | bytearray) -> None:
@@ -132,7 +116,7 @@ class StdioTransport(asyncio.SubprocessProtocol):
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd != 2:
-            self._end(5 * _GRACE)  # its exit, which says why, is probably on its way
+            self._end(5 * GRACE)  # its exit, which says why, is probably on its way
 
     def process_exited(self) -> None:
         self._exited.set()

@@ -3,6 +3,12 @@
 import marshal
 import os
 import stat
+import sys
+
+if sys.platform == "win32":
+    from backstay.sandbox.windows.files import status as _status
+else:
+    _status = os.lstat
 
 Stamp = tuple[int, int, int, int] | None
 STARTED = "started"
@@ -70,7 +76,7 @@ def append(handle: int, record: str | tuple[bytes, Stamp, bool]) -> None:
 def look(path: str) -> os.stat_result | None:
     """Return a path's status without following a link, or None if it cannot be read."""
     try:
-        return os.lstat(path)
+        return _status(path)
     except OSError:
         return None
 

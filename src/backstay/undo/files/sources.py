@@ -196,6 +196,12 @@ def _read_text(path: str) -> str:
 
 def _birth_time(path: str) -> int | None:
     """Return when a file was made, if its file system knows. Python does not offer that on Linux."""
+    if sys.platform == "win32":
+        # A file inherits the birth time of one that it replaces, and a copy keeps its original's time of writing.
+        with suppress(OSError):
+            found = os.lstat(path)
+            return max(found.st_ctime_ns, found.st_mtime_ns)
+        return None
     if sys.platform != "linux":
         seconds = getattr(look(path), "st_birthtime", None)
         return None if seconds is None else int(seconds * 10**9)
