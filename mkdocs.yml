@@ -141,6 +141,7 @@ nav:
           - reference/tracing.md
       - Operate:
           - reference/store.md
+          - reference/platforms.md
           - reference/deploying.md
           - reference/operating.md
   - Python API:

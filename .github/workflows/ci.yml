@@ -42,3 +42,22 @@ jobs:
           path: ~/.cache/backstay/llama
           key: llama-${{ hashFiles('backstay/.ci/llama', 'backstay/tests/models/llama/to_gguf.py', 'backstay/tests/models/llama/requirements.txt') }}
       - run: backstay/.ci/run
+
+  portable:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-2025, macos-15]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: >-
+          python -m pip install --constraint constraints.txt ".[mcp,server]"
+          httpx hypothesis pytest pytest-asyncio pytest-timeout
+      - run: python -m pytest tests/portable

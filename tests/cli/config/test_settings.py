@@ -8,7 +8,7 @@ from backstay.cli.config import schema
 from backstay.cli.config.files import user_file
 from tests.cli.conftest import call, ended, lines
 from tests.components import ROOT
-from tests.sandbox.conftest import IMAGE, _podman, ordinary, podman_cli  # noqa: F401
+from tests.sandbox.conftest import IMAGE, _docker_socket, _podman, docker_cli, engine, ordinary, podman_cli  # noqa: F401
 
 FILE = Path("backstay.toml")
 PLAIN = 'model = "openai-chat:test"\n'
@@ -128,11 +128,11 @@ def test_a_projects_limit_holds_with_no_trust(cli, model):
     assert (done.code, model.requests) == (4, []) and "trust" not in done.err
 
 
-def test_the_settings_can_choose_a_container(cli, model, podman_cli, ordinary, monkeypatch):  # noqa: F811
+def test_the_settings_can_choose_a_container(cli, model, engine, ordinary, monkeypatch):  # noqa: F811
     monkeypatch.chdir(ordinary.folder())
     Path(".git").mkdir(0o777)
     ordinary.own(Path(".git"))
-    write_own(f'{PLAIN}[sandbox]\nbackend = "podman"\nimage = "{IMAGE}"\n')
+    write_own(f'{PLAIN}[sandbox]\nbackend = "{engine.__name__}"\nimage = "{IMAGE}"\n')
     model.script = [call("execute", command="readlink /bin/sh > made; touch .git/x"), "Done."]
     assert cli("run", "go").code == 0
     assert lines("made") == ["busybox"] and "Read-only" in model.said("tool")[0]

@@ -177,6 +177,7 @@ def test_with_no_isolation_it_says_so_and_every_command_asks(cli, model, monkeyp
     model.script = [call("write_file", path="a", content="x"), call("execute", command="echo y > b"), "Done."]
     waiting = cli("run", "go")
     assert "not isolated" in waiting.err and "apt install bubblewrap" in waiting.err
+    assert "install Docker" in waiting.err and 'backend = "docker"' in waiting.err
     assert (waiting.code, lines("a"), lines("b")) == (3, ["x"], [])
     assert cli("approve", waiting.id("approval")).code == 0 and lines("b") == ["y"]
 
