@@ -37,7 +37,7 @@ def read_start(path: str, size: int) -> bytes:
     """Return up to `size` bytes of a regular file, and none of a link or of anything else."""
     if not stat.S_ISREG(os.lstat(path).st_mode):
         return b""
-    if sys.platform == "win32":  # noqa: SIM108 (mypy reads only this form)
+    if sys.platform == "win32":
         flags = os.O_BINARY
     else:
         flags = os.O_NOFOLLOW | os.O_NONBLOCK
