@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from backstay import Agent, DefinitionError, InvalidInput, Run, Runtime, RuntimeOptions, ThreadBusy
+from backstay import Agent, DefinitionError, Document, Image, InvalidInput, Run, Runtime, RuntimeOptions, ThreadBusy
 from backstay.cli import apps, lookup
 from backstay.cli.apps import App
 from backstay.cli.config import models
@@ -106,7 +106,7 @@ def start(
     options: StartOptions,
     budget: BudgetOptions,
     run_id: str | None = None,
-    attachments: Sequence[str] = (),
+    attachments: Sequence[str | Document | Image] = (),
     overtake: bool = False,
 ) -> Run:
     """Start a run of the app's agent with the command's options, and return it without waiting.

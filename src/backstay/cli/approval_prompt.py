@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from backstay import Approval, ApprovalClosed, Grant, InvalidInput, NotAllowed, Runtime
+from backstay.cli import form_prompt
 from backstay.cli.console import format_time, note, sanitize
 from backstay.cli.options import Common, Decider, parse_json
 
@@ -29,7 +30,10 @@ def described(approval: Approval) -> Iterator[str]:
     """
     caller = f" (for {approval.caller.id})" if approval.caller.id else ""
     yield sanitize(_HEADINGS[approval.kind].format(agent=approval.agent + caller, tool=approval.tool))
-    for name, value in approval.arguments.items():
+    shown = dict(approval.arguments)
+    if approval.kind == "question" and "schema" in shown:
+        shown["fields"] = "\n".join(form_prompt.described(shown.pop("schema"))) or "none"
+    for name, value in shown.items():
         label = escape_invisible(json.dumps(name, ensure_ascii=False)[1:-1])
         if isinstance(value, str) and "\n" in value:
             yield f"  {label}:"
@@ -92,6 +96,14 @@ def choose(question: str, *words: str) -> str:
 def _decide(rt: Runtime, approval: Approval) -> bool:
     """Ask for a decision and record it. Return False if the user leaves it for later."""
     by = Decider().caller()
+    if approval.kind == "question" and "schema" in approval.arguments:
+        choice = _read_choice("Go ahead? [y]es, [n]o, [l]ater", "yes", "no", "later")
+        if choice == "yes":
+            fields = form_prompt.ask(approval.arguments["schema"], lambda label: read_line(escape_invisible(label)))
+            rt.answer(approval.id, fields, by=by)
+        elif choice == "no":
+            rt.deny(approval.id, by=by)
+        return choice != "later"
     if approval.kind == "question":
         while not (answer := read_line("Your answer")):
             pass

@@ -137,6 +137,13 @@ def _mcp() -> list[Command]:
     return [mcp.mcp]
 
 
+@_commands("login", "logout")
+def _login() -> list[Command]:
+    from backstay.cli.commands import login
+
+    return [login.login, login.logout]
+
+
 @_commands("backup", "migrate")
 def _backup() -> list[Command]:
     from backstay.cli.commands import backup

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from backstay.cli.config.files import Data, project_file, read_text, user_file
 from backstay.cli.console import note
 
 if TYPE_CHECKING:
-    from backstay.integrations.mcp import McpServer
+    from backstay.integrations.mcp import McpServer, OAuth
 
 USER_NAME = "mcp.json"
 PROJECT_NAME = ".mcp.json"
@@ -142,8 +143,6 @@ def _build_server(name: str, values: Data, *, file_folder: Path, folder: Path) -
             raise DefinitionError(f'{key} must be an object, as in {{"NAME": "value"}}.')
         return {name: text(value) for name, value in given.items() if value is not None}
 
-    if str(values.get("type", values.get("transport"))).strip().lower() == "sse":
-        raise DefinitionError("the old SSE transport is not supported. Use its streamable HTTP address, often /mcp.")
     if "envfile" in values:
         raise DefinitionError('envFile is not read. Name the variables in env, as in {"API_KEY": "${API_KEY}"}.')
     if command := texts("command"):
@@ -156,7 +155,16 @@ def _build_server(name: str, values: Data, *, file_folder: Path, folder: Path) -
             raise DefinitionError(f"its command cannot be read ({error}). Put its arguments in args.") from None
         transport: Data = {"command": [*command, *texts("args")], "env": table("env"), "cwd": cwd}
     elif "url" in values:
-        transport = {"url": text(values["url"]), "headers": table("headers")}
+        url = text(values["url"])
+        headers = table("headers")
+        kind = str(values.get("type", values.get("transport"))).strip().lower()
+        has_own_key = "authorization" in (name.strip().lower() for name in headers) or re.match(r"[^/]*//[^/]*@", url)
+        transport = {
+            "url": url,
+            "headers": headers,
+            "transport": "sse" if kind == "sse" else "http" if "http" in kind else None,
+            "oauth": _oauth(values, text, default=not has_own_key),
+        }
     else:
         raise DefinitionError("it needs a command or a url.")
     try:
@@ -164,13 +172,38 @@ def _build_server(name: str, values: Data, *, file_folder: Path, folder: Path) -
     except ValueError:
         raise DefinitionError("its timeout must be a number of seconds.") from None
     wanted = texts("includetools") if "includetools" in values else ["*"]
-    portable = re.sub(r"[^A-Za-z0-9-]+", "_", name if name[:1].isalpha() and name.isascii() else f"mcp_{name}")
     return McpServer(
-        portable[:32].strip("_"),
+        portable_name(name),
         **transport,
         tools=[*wanted, *(f"!{each}" for each in texts("excludetools"))] if wanted else [],
         trust_hints=_is_on(values, "trusthints"),
         approval=[f"!{each}" for each in texts("autoapprove")] or True,
         timeout=timeout / 1000 if timeout >= 5000 else timeout,  # Some programs count in milliseconds.
+        questions=_is_on(values, "questions", default=True),
         required=False,
     )
+
+
+def portable_name(name: str) -> str:
+    """Return the name that a server of the file has in tools, commands and mentions."""
+    portable = re.sub(r"[^A-Za-z0-9-]+", "_", name if name[:1].isalpha() and name.isascii() else f"mcp_{name}")
+    return portable[:32].strip("_")
+
+
+def _oauth(server: Data, text: Callable[[Any], str], *, default: bool) -> "bool | OAuth":
+    """Return a server's OAuth settings. `text` expands a value's variables."""
+    from backstay.integrations.mcp import OAuth
+
+    if not isinstance(server.get("oauth"), dict):
+        return _is_on(server, "oauth", default=default)
+    given = _normalize_keys(server["oauth"])
+    if not _is_on(given, "enabled", default=True):
+        return False
+    if "callbackport" in given:
+        path = "callback" if "issuer" in given else "{issuer_hash}/callback"
+        given.setdefault("redirecturi", f"http://localhost:{text(given['callbackport'])}/{path}")
+    scopes = given.get("scopes", given.get("scope"))
+    given["scopes"] = " ".join(map(text, scopes)) if isinstance(scopes, list) else scopes
+    names = ("scopes", "issuer", "client_id", "client_secret", "redirect_uri")
+    found = {name: given.get(name.replace("_", "")) for name in names}
+    return OAuth(**{name: text(value) for name, value in found.items() if value is not None})

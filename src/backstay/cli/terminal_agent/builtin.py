@@ -83,8 +83,8 @@ def app(base: RuntimeOptions, folder: Path, *, name: str | None = None, model: s
     tools: list[Any] = [[_TOOLS[each], _COMPANIONS.get(each, ())] for each in tool_names if each in _TOOLS]
     if "explore" in tool_names:
         tools.append(_explorer(folder, chosen_model, secrets.hooks))
-    if "mcp" in tool_names:
-        tools.append(mcp_servers.toolsets(folder))
+    servers = mcp_servers.toolsets(folder) if "mcp" in tool_names else []
+    tools.append(servers)
     agent_skills = skills(folder, drafts=learning is not None)
     agent = Agent(
         NAME if name is None else f"{NAME}-{name}",
@@ -94,7 +94,7 @@ def app(base: RuntimeOptions, folder: Path, *, name: str | None = None, model: s
         budget=configured["budget"],
         approval=configured.get("approval", "declared"),
         memory=Memory(per=["caller"]) if configured.get("memory") else None,
-        mentions=[mention_files],
+        mentions=[*(each.mention_resources for each in servers), mention_files],
         hooks=secrets.hooks,
     )
     profiles = {"default": chosen_model, **preferences.profiles}

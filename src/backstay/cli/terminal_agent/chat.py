@@ -2,14 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from backstay import BackstayError, Budget, InvalidInput, Model, NotFound, Run, RunAlreadyEnded, Runtime
+from backstay import (
+    BackstayError,
+    Budget,
+    Document,
+    Image,
+    InvalidInput,
+    Model,
+    NotFound,
+    Run,
+    RunAlreadyEnded,
+    Runtime,
+)
 from backstay.cli import agents, approval_prompt, follower, lookup, undo_prompt
 from backstay.cli.apps import App
 from backstay.cli.config import models
@@ -18,6 +30,7 @@ from backstay.cli.display import show_plan
 from backstay.cli.options import BudgetOptions, Common, Decider, ModelOptions, StartOptions
 from backstay.cli.terminal_agent import shell_escape
 from backstay.cli.terminal_agent.secret_files import SecretFiles
+from backstay.cli.terminal_agent.server_menu import ServerMenu
 from backstay.inputs import DEFAULT_STEPS
 from backstay.models import Endpoints, Models, ToolResult
 from backstay.text import nearest, redact
@@ -43,13 +56,17 @@ class Chat:
     # What the user's `!` commands have printed since the last message.
     _commands_run: list[str] = field(default_factory=list, init=False)
 
+    @functools.cached_property
+    def _menu(self) -> ServerMenu:
+        return ServerMenu(self.rt, self.app.agent, self.options.caller)
+
     def talk(self, first_message: str) -> None:
         """Send the first message, if there is one, and then read messages and commands until the user leaves."""
         from backstay.cli.terminal_agent.completion import ChatCompleter
         from backstay.cli.terminal_agent.editor import reader
 
         folder = Path.cwd() if self.app.agent.mentions else None
-        read = reader(self.app.settings.location, ChatCompleter(COMMANDS, self.app.profiles, folder))
+        read = reader(self.app.settings.location, ChatCompleter(COMMANDS, self.app.profiles, folder, self._menu))
 
         def next_line() -> str:
             if self._queued:
@@ -68,7 +85,7 @@ class Chat:
             agent = ["--agent", self.options.agent] if self.options.agent else []
             note(f"To come back: {self.common.command('chat', '--thread', self.options.thread, *agent)}", "dim")
 
-    def send(self, text: str) -> None:
+    def send(self, text: str, attachments: Sequence[Document | Image] = ()) -> None:
         """Start a run for a message, and follow it. It overtakes the runs that wait."""
         if self._commands_run:
             text = f"{text}\n\n{self._account_of_commands()}"
@@ -80,6 +97,7 @@ class Chat:
             model=self.model,
             options=self.options,
             budget=self.budget,
+            attachments=attachments,
             overtake=True,
         )
         self._commands_run.clear()
@@ -153,6 +171,8 @@ class Chat:
         """List these commands."""
         for name, command in COMMANDS.items():
             note(f"{name:<9} {command.__doc__}")
+        for line in self._menu.help():
+            note(line)
         note("!COMMAND  Run it in your own shell. The agent sees the output with your next message.")
         note("@ completes a path. Alt-Enter starts a new line. Esc interrupts the agent, and typing steers it.", "dim")
 
@@ -169,6 +189,10 @@ class Chat:
             if not line[1:].strip():
                 raise InvalidInput("Type a command after the !, as in !git status.")
             self._commands_run = [*self._commands_run[-_COMMANDS_SHARED + 1 :], shell_escape.run(line[1:].strip())]
+        elif self._menu.has_command(word):
+            prompt = self._menu.filled_prompt(word, "".join(rest))
+            note(one_line(prompt.text, 200), "dim")
+            self.send(prompt.text or word, prompt.attachments)
         elif (command := COMMANDS.get(word.lower())) is None:
             hint = nearest(word.lower(), COMMANDS)
             raise InvalidInput(f"There is no command {word:.80}.{hint} Nothing was sent. /help lists the commands.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
+from backstay.cli.terminal_agent.server_menu import ServerMenu
 from backstay.text import printable
 
 _MAX_OFFERED = 100
@@ -17,21 +18,35 @@ _MENTION = re.compile(r'(?:^|[\s(])@("[^"]*|[^\s"]*)$')
 
 
 class ChatCompleter(Completer):
-    """Paths are completed in `folder`, and not at all if it is None."""
+    """Paths are completed in `folder`, and not at all if it is None. `menu` adds what MCP servers offer."""
 
-    def __init__(self, commands: Collection[str], models: Collection[str], folder: Path | None) -> None:
+    def __init__(
+        self, commands: Collection[str], models: Collection[str], folder: Path | None, menu: ServerMenu | None = None
+    ) -> None:
+        self._menu = menu
         self._commands = commands
         self._models = models
         self._folder = folder
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         typed = document.text_before_cursor
+        yield from self._own(typed)
+        if self._menu and re.fullmatch(r"/\S*", typed):
+            yield from _offered(self._menu.commands(typed), replacing=typed)
+        elif self._menu and (found := _MENTION.search(typed)):
+            yield from _offered(self._menu.mentions(found[1].lstrip('"')), replacing=found[1])
+
+    def _own(self, typed: str) -> Iterator[Completion]:
         if found := re.fullmatch(r"(/\w*)|/model +(\S*)", typed):
             word, choices = (found[1], self._commands) if found[1] else (found[2], self._models)
             yield from (Completion(each, -len(word)) for each in choices if each.startswith(word))
         elif self._folder and (found := _MENTION.search(typed)):
             for path in _paths(self._folder, found[1].lstrip('"')):
                 yield Completion(_quoted(path), -len(found[1]), display=printable(path))
+
+
+def _offered(choices: list[str], *, replacing: str) -> list[Completion]:
+    return [Completion(each, -len(replacing)) for each in choices[:_MAX_OFFERED] if each.isprintable()]
 
 
 def _paths(folder: Path, typed: str) -> list[str]:

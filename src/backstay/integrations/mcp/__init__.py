@@ -8,6 +8,9 @@ except ImportError as error:
 from typing import TYPE_CHECKING
 
 from backstay.core.lazy import lazy_exports
+from backstay.integrations.mcp.library import FilledPrompt, McpPrompt, McpResource
+from backstay.integrations.mcp.oauth import OAuth
+from backstay.integrations.mcp.service import McpService
 from backstay.integrations.mcp.toolset import McpServer
 
 if TYPE_CHECKING:
@@ -15,4 +18,4 @@ if TYPE_CHECKING:
 else:
     __getattr__ = lazy_exports(__name__, {"server_for": ".server"})
 
-__all__ = ["McpServer", "server_for"]
+__all__ = ["FilledPrompt", "McpPrompt", "McpResource", "McpServer", "McpService", "OAuth", "server_for"]

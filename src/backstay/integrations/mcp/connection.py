@@ -1,15 +1,18 @@
 """Connections to MCP servers. Each is made on demand, remade if it breaks, and ended when idle.
 
-No call is sent twice.
+No request is sent twice.
 """
 
 import asyncio
 import contextlib
 import contextvars
+import json
+import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import ObjectReceiveStream
@@ -18,19 +21,27 @@ from mcp.shared.exceptions import SessionNotFoundError
 from opentelemetry import baggage, context
 
 from backstay.core.errors import ToolError
-from backstay.core.redact import excerpt
+from backstay.core.redact import REDACTED, excerpt
+from backstay.integrations.mcp.exchange import Exchange, QuestionRouter
 from backstay.integrations.mcp.tools import usable_tools, value_of
 from backstay.integrations.mcp.transports import TURNED_AWAY, HttpTransport, StdioTransport
 from backstay.loop.failures import NotStarted, UnknownOutcome
 from backstay.loop.invocation import describe
 
+T = TypeVar("T")
 MAX_TOOLS = 5000
 MAX_CONNECTIONS = 32
 IDLE_SECONDS = 600
+# How long an older server's request is kept open for a person's answer.
+HOLD_SECONDS = 600
 # An older list of tools is fetched again before a call, which also shows that the server still answers.
 FRESH_SECONDS = 5
 # Only these say that a call did not run. The library makes up other codes for a reply that was lost or unreadable.
 _REFUSALS = {types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH}
+
+
+class CallRefused(ToolError):
+    """The server has rejected a request, without running the tool."""
 
 
 class _HiddenMessage(str):
@@ -41,7 +52,7 @@ class _ErrorHidingStream(ObjectReceiveStream[Any]):
     """Moves each error's message into its data.
 
     The library would put the message in a span of its own, where no content belongs. It would also refuse a whole list
-    of tools for one that is malformed, so lists are mended here too.
+    of tools for one that is malformed, so lists are mended here too. And a token that the server repeats is removed.
     """
 
     def __init__(self, incoming: Any, session: "McpSession") -> None:
@@ -49,6 +60,8 @@ class _ErrorHidingStream(ObjectReceiveStream[Any]):
 
     async def receive(self) -> Any:
         item = await self._incoming.receive()
+        if self._session.transport.tokens and hasattr(item, "message"):
+            item.message = _without_tokens(item.message, self._session.transport.tokens)
         if isinstance(reply := getattr(item, "message", None), types.JSONRPCError):
             error = reply.error
             error.message = self._session.transport.redact_secrets(error.message)
@@ -65,14 +78,30 @@ class _ErrorHidingStream(ObjectReceiveStream[Any]):
         await self._incoming.aclose()
 
 
+def _without_tokens(message: types.JSONRPCMessage, tokens: Sequence[str]) -> types.JSONRPCMessage:
+    text = whole = json.dumps(message.model_dump(by_alias=True, exclude_unset=True))
+    for token in tokens:
+        text = text.replace(json.dumps(token)[1:-1], REDACTED)
+    return message if text == whole else type(message).model_validate(json.loads(text))
+
+
+async def _refuse_question(context: Any, params: types.ElicitRequestParams) -> types.ErrorData:
+    """On a session that callers share, an older server's question could reach the wrong one."""
+    return types.ErrorData(code=types.INVALID_REQUEST, message="Nobody can be asked, as callers share this session")
+
+
 class McpSession:
     """One session with a server, from the handshake until it ends.
 
     It has a task of its own, since the client must be closed in the task that opened it.
     """
 
-    def __init__(self, transport: StdioTransport | HttpTransport) -> None:
+    def __init__(self, transport: StdioTransport | HttpTransport, *, takes_questions: bool, is_shared: bool) -> None:
         self.transport = transport
+        self.exchanges: set[Exchange] = set()
+        self._on_question: Any = None
+        if takes_questions:
+            self._on_question = _refuse_question if is_shared else QuestionRouter(self.exchanges)
         self.listed_at = 0.0  # Zero means that the tools must be listed again.
         self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self._scope = anyio.CancelScope()
@@ -99,7 +128,9 @@ class McpSession:
         # A result that breaks its own schema is still the result of a call that happened.
         made = Client(
             self._streams(),
+            mode="legacy" if self.transport.has_handshake_only else "auto",
             message_handler=on_message,
+            elicitation_callback=self._on_question,
             client_info=client_info,
             cache=None,
             validate_tool_results=False,
@@ -161,22 +192,36 @@ class McpConnection:
     """A connection to one server, which starts a new session whenever it needs one."""
 
     def __init__(
-        self, name: str, transport: Callable[[], StdioTransport | HttpTransport], connect_timeout: float
+        self,
+        name: str,
+        transport: Callable[[], StdioTransport | HttpTransport],
+        *,
+        connect_timeout: float,
+        read_timeout: float,
+        takes_questions: bool,
+        is_shared: bool,
     ) -> None:
-        self._label = f"MCP server {name!r}"
+        self.label = f"MCP server {name!r}"
+        self.takes_questions = takes_questions
+        self._is_shared = is_shared
         self._make_transport = transport
         self._connect_timeout = connect_timeout
+        self._read_timeout = read_timeout
+        self._held: dict[str, tuple[Exchange, asyncio.TimerHandle]] = {}
+        self._session_of: weakref.WeakKeyDictionary[Exchange, McpSession] = weakref.WeakKeyDictionary()
         self._session: McpSession | None = None
         self._session_tasks: set[asyncio.Task[None]] = set()
         self._refreshing: asyncio.Task[str] | None = None
         self._idle: asyncio.TimerHandle | None = None
-        self._calls = self.users = 0
+        self.users = 0
         self.tools: dict[str, types.Tool] = {}
         self.instructions = ""
 
     @property
     def live(self) -> bool:
-        return bool(self.users or self._session_tasks or (self._refreshing and not self._refreshing.done()))
+        return bool(
+            self.users or self._held or self._session_tasks or (self._refreshing and not self._refreshing.done())
+        )
 
     async def ready(self) -> McpSession:
         """Return a working session, with `tools` up to date. Runs that ask at the same time share one attempt."""
@@ -190,7 +235,7 @@ class McpConnection:
                     with _without_baggage():
                         self._refreshing = asyncio.create_task(self._refresh())
                 if problem := await asyncio.shield(self._refreshing):
-                    raise ToolError(f"{self._label} is not available. {problem}")
+                    raise ToolError(f"{self.label} is not available. {problem}")
         assert self._session
         return self._session
 
@@ -201,7 +246,9 @@ class McpConnection:
             if not (reused and self._session):
                 if self._session:
                     self._session.end()
-                self._session = McpSession(self._make_transport())
+                self._session = McpSession(
+                    self._make_transport(), takes_questions=self.takes_questions, is_shared=self._is_shared
+                )
                 self._session_tasks.add(self._session.task)
                 self._session.task.add_done_callback(self._session_tasks.discard)
             session = self._session
@@ -217,47 +264,109 @@ class McpConnection:
                 if not reused or self._calls:
                     return session.explain(error, self._connect_timeout)
 
-    async def call(
-        self, tool: types.Tool, arguments: dict[str, Any], timeout: float, report: Callable[[str], None]
-    ) -> object:
-        """Call a tool and return its result.
-
-        Raises `ToolError` if the call was not sent or was refused, and `UnknownOutcome` if it may have run.
-        """
-
-        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-            amount = f"{progress:g} of {total:g}" if total else f"{progress:g}"
-            report(message or amount)
-
+    async def start(
+        self,
+        tool: types.Tool,
+        arguments: dict[str, Any],
+        report: Callable[[str], None],
+        responses: Mapping[str, types.ElicitResult],
+        state: str | None,
+    ) -> Exchange:
+        """Send a call, with the answers and the state of its last round. Raise `ToolError` if it cannot be sent."""
         try:
             session = await self.ready()
         except ToolError as error:
             raise ToolError(f"The call was not sent: {error}") from None
         if (now := self.tools.get(tool.name)) is None:
-            raise ToolError(f"The call was not sent: {self._label} no longer has this tool.")
+            raise ToolError(f"The call was not sent: {self.label} no longer has this tool.")
         if (now.input_schema, now.annotations) != (tool.input_schema, tool.annotations):
-            raise ToolError(f"The call was not sent: {self._label} has changed this tool. A new run can use it.")
-        self._calls += 1
+            raise ToolError(f"The call was not sent: {self.label} has changed this tool. A new run can use it.")
+        exchange = Exchange(report)
+        # `Client.call_tool` would send it again, unasked, after some answers.
+        sending = session.client.result().session.call_tool(
+            tool.name,
+            arguments,
+            progress_callback=exchange.on_progress,
+            input_responses=dict(responses) or None,
+            request_state=state,
+            allow_input_required=True,
+        )
+        with _without_baggage():
+            exchange.follow(asyncio.create_task(sending))
+        in_flight = contextlib.ExitStack()
+        in_flight.enter_context(self._in_use())
+        in_flight.callback(session.exchanges.discard, exchange)
+        session.exchanges.add(exchange)
+        self._session_of[exchange] = session
+        exchange.task.add_done_callback(lambda _: in_flight.close())
+        return exchange
+
+    async def next_reply(self, exchange: Exchange, timeout: float) -> Any:
+        """Return a call's result, or the server's question.
+
+        Raises `ToolError` if the call was refused, and `UnknownOutcome` if it may have run.
+        """
+        session = self._session_of[exchange]
         try:
-            with self._in_use(), _without_baggage(), anyio.fail_after(timeout):
-                # `Client.call_tool` would send it again, unasked, after some answers.
-                send = session.client.result().session.call_tool
-                result = await send(tool.name, arguments, progress_callback=on_progress, allow_input_required=True)
+            async with asyncio.timeout(timeout):
+                return await exchange.next()
         except Exception as error:
             session.listed_at = 0
             why = session.explain(error, timeout)
+            await exchange.abandon()
             if isinstance(error, MCPError) and error.code == TURNED_AWAY:
-                raise NotStarted(f"Not started: {self._label} refused the call. {why}") from None
+                raise NotStarted(f"Not started: {self.label} refused the call. {why}") from None
             if isinstance(error, SessionNotFoundError) or (isinstance(error, MCPError) and error.code in _REFUSALS):
-                raise ToolError(f"{self._label} refused the call. {why}") from None
+                raise CallRefused(f"{self.label} refused the call. {why}") from None
             if session.transport.is_closed:
                 session.end()
-            raise UnknownOutcome(f"{self._label} gave no result. {why}".rstrip(".")) from None
-        finally:
-            self._calls -= 1
-        if not isinstance(result, types.CallToolResult):
-            raise UnknownOutcome(f"{self._label} gave no result. It wants more input, which is not supported")
-        return value_of(result, session.transport.redact_secrets)
+            raise UnknownOutcome(f"{self.label} gave no result. {why}".rstrip(".")) from None
+        except asyncio.CancelledError:
+            await exchange.abandon()
+            raise
+
+    def value(self, result: types.CallToolResult, *, note: str = "") -> object:
+        """Return a call's text and images, below a note. Raises if the result is an error."""
+        assert self._session
+        if note:
+            result.content.insert(0, types.TextContent(text=note))
+        return value_of(result, self._session.transport.redact_secrets)
+
+    def hold(self, exchange: Exchange) -> str:
+        """Keep a call open for a while, though no run follows it. Return the id for `take_held`."""
+        id = secrets.token_hex(16)
+
+        def give_up() -> None:
+            del self._held[id]
+            exchange.task.cancel()
+
+        exchange.report = lambda text: None
+        self._held[id] = (exchange, asyncio.get_running_loop().call_later(HOLD_SECONDS, give_up))
+        return id
+
+    def take_held(self, id: str, report: Callable[[str], None]) -> Exchange | None:
+        """Return a call that was kept open, or None if it is not here or has failed meanwhile."""
+        if id not in self._held:
+            return None
+        exchange, timer = self._held.pop(id)
+        timer.cancel()
+        exchange.report = report
+        is_cut_off = not exchange.task.done() and not self._session_of[exchange].alive
+        return None if is_cut_off or exchange.has_failed else exchange
+
+    async def read(self, request: Callable[[Client], Awaitable[T]]) -> T:
+        """Return the result of requests that change nothing. Raise `ToolError` if they fail."""
+        session = await self.ready()
+        try:
+            with self._in_use(), _without_baggage(), anyio.fail_after(self._read_timeout):
+                return await request(session.client.result())
+        except Exception as error:
+            session.listed_at = 0
+            raise ToolError(f"{self.label} gave no result. {session.explain(error, self._read_timeout)}") from None
+
+    @property
+    def _calls(self) -> int:
+        return len(self._session.exchanges) if self._session else 0
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -275,22 +384,25 @@ class McpConnection:
             self._session.end()
 
     async def close(self) -> None:
-        for pending in (self._idle, self._refreshing):
+        for pending in (self._idle, self._refreshing, *(timer for _, timer in self._held.values())):
             if pending:
                 pending.cancel()
         if self._session:
             self._session.end()
+        calls = [each.task for each in self._session_of]
         await asyncio.gather(*self._session_tasks, return_exceptions=True)
+        for each in calls:
+            each.cancel()
+        await asyncio.gather(*calls, return_exceptions=True)
 
 
 class McpConnections:
     """One runtime's connections to one server, keyed by who shares each."""
 
-    def __init__(self, make: Callable[[], McpConnection]) -> None:
-        self._make = make
-        self._by_key: dict[Hashable, McpConnection] = {}
+    def __init__(self) -> None:
+        self._by_key: dict[tuple[Hashable, ...], McpConnection] = {}
 
-    def of(self, key: Hashable) -> McpConnection:
+    def of(self, key: tuple[Hashable, ...], make: Callable[[], McpConnection]) -> McpConnection:
         """Return the connection for a key. Before making a new one, end the least recently used if there are too
         many.
         """
@@ -298,8 +410,14 @@ class McpConnections:
             self._by_key = {key: each for key, each in self._by_key.items() if each.live}
             for each in list(self._by_key.values())[: 1 - MAX_CONNECTIONS]:
                 each.disconnect_if_idle()
-        self._by_key[key] = found = found or self._make()
+        self._by_key[key] = found = found or make()
         return found
+
+    def disconnect(self, prefix: tuple[Hashable, ...]) -> None:
+        """End the idle sessions whose keys begin so."""
+        for key, each in self._by_key.items():
+            if key[: len(prefix)] == prefix:
+                each.disconnect_if_idle()
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._by_key.values()))

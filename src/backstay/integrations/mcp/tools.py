@@ -134,7 +134,7 @@ def configure_tool(tool: Any, name: str, listed: types.Tool, call: Callable[...,
 
 def value_of(result: types.CallToolResult, redact_secrets: Callable[[str], str]) -> list[str | Image] | str:
     """Return a call's text and images. Raises `ToolError` or `UnknownOutcome` if the result is an error."""
-    parts = [_part(block) for block in result.content]
+    parts = [part_of(block) for block in result.content]
     texts = [part for part in parts if isinstance(part, str)]
     images = [part for part in parts if isinstance(part, Image)]
     if result.structured_content is not None and not _is_duplicated(result, texts):
@@ -149,7 +149,8 @@ def value_of(result: types.CallToolResult, redact_secrets: Callable[[str], str])
     return [text, *images] if text else [*images]
 
 
-def _part(block: types.ContentBlock) -> str | Image:
+def part_of(block: types.ContentBlock) -> str | Image:
+    """Return a piece of content as text or an image."""
     match block.resource if isinstance(block, types.EmbeddedResource) else block:
         case types.TextContent(text=text):
             return text

@@ -8,12 +8,14 @@ import asyncio
 import contextlib
 import json
 import math
+import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, cast
 
 import anyio
 import httpx2
 from mcp import types
+from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
@@ -27,6 +29,13 @@ TURNED_AWAY = -31_400
 _TURNED_AWAY_STATUSES = (401, 403, 429)
 _TOO_LARGE = f"It sent a message of over {MAX_MESSAGE // 2**20} MiB."
 _MAX_PRINTED = 1000
+_MAX_TOKENS = 16
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+_CERTIFICATE_PATHS = (
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
+    *("PIP_CERT", "GIT_SSL_CAINFO", "NPM_CONFIG_CAFILE", "DENO_CERT"),
+)
+_NETWORK_SWITCHES = ("NODE_USE_ENV_PROXY", "NODE_USE_SYSTEM_CA", "UV_NATIVE_TLS")
 
 
 def _without_secrets(text: str, given: Mapping[str, str]) -> str:
@@ -41,12 +50,25 @@ def _without_secrets(text: str, given: Mapping[str, str]) -> str:
     return redact(text)
 
 
+def _network_variables(given: Mapping[str, str]) -> dict[str, str]:
+    """Return this process's proxy and certificate variables, except those that are given in either case."""
+    wanted = {*_PROXIES, *_CERTIFICATE_PATHS, *_NETWORK_SWITCHES} - {name.upper() for name in given}
+    found = {name: value for name, value in os.environ.items() if name.upper() in wanted}
+    for name, value in found.items():
+        if name.upper() in _CERTIFICATE_PATHS and os.path.exists(value):
+            found[name] = os.path.abspath(value)  # The server may work in another folder.
+    return found
+
+
 class StdioTransport(asyncio.SubprocessProtocol):
     """Runs a server as a subprocess. `is_closed` is set as soon as it can no longer answer."""
 
+    has_handshake_only = False
+    tokens: Sequence[str] = ()
+
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
         self._command = command
-        self._env = {**get_default_environment(), **env}
+        self._env = {**get_default_environment(), **_network_variables(env), **env}
         self._cwd = cwd
         self._deliver, self._incoming = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
         self._line = bytearray()
@@ -128,43 +150,72 @@ class StdioTransport(asyncio.SubprocessProtocol):
 
 
 class HttpTransport:
-    """Talks to a server over streamable HTTP."""
+    """Talks to a server over streamable HTTP. `tokens` are the latest that it has been sent."""
 
     is_closed = False
+    has_handshake_only = False
+    other_transport = "sse"
 
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        self._url, self._headers = url, headers
+    def __init__(self, name: str, url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) -> None:
+        self.name = name
+        self.url = url
+        self.headers = headers
+        self.auth = auth
+        self.tokens: list[str] = []
         self.diagnosis = ""
 
     def redact_secrets(self, text: str) -> str:
-        return _without_secrets(text, self._headers)
+        for token in self.tokens:
+            text = text.replace(token, REDACTED)
+        return _without_secrets(text, self.headers)
+
+    async def note_token(self, request: httpx2.Request) -> None:
+        token = request.headers.get("authorization", "").rpartition(" ")[2]
+        if len(token) >= MIN_VARIABLE and token not in self.tokens:
+            self.tokens = [*self.tokens[1 - _MAX_TOKENS :], token]
 
     @contextlib.asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
         async with (
-            _BoundedHttpClient(self, self._headers) as http,
+            BoundedHttpClient(self) as http,
             streamable_http_client(
-                self._url, http_client=http, max_sse_event_size=MAX_MESSAGE, keep_open_on_network_error=True
+                self.url, http_client=http, max_sse_event_size=MAX_MESSAGE, keep_open_on_network_error=True
             ) as streams,
         ):
             yield streams
 
 
-class _BoundedHttpClient(httpx2.AsyncClient):
+class BoundedHttpClient(httpx2.AsyncClient):
     """Records what went wrong, and limits the size of the replies that the library would read whole."""
 
-    def __init__(self, transport: HttpTransport, headers: Mapping[str, str]) -> None:
-        super().__init__(headers=dict(headers), timeout=None)
+    def __init__(self, transport: HttpTransport) -> None:
+        hooks = {"request": [transport.note_token]}
+        super().__init__(headers=dict(transport.headers), auth=transport.auth, event_hooks=hooks, timeout=None)
         self._owner = transport
 
+    def _hint(self, response: httpx2.Response) -> str:
+        if response.status_code in (401, 403):
+            return " Check the headers, or give it oauth." if self._owner.auth is None else ""
+        if response.status_code in (404, 405) and "mcp-session-id" not in response.request.headers:
+            return f" Check the url, or try the transport {self._owner.other_transport!r}."
+        return ""
+
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        if request.method == "POST":
+        carries_messages = request.method == "POST" or self._owner.has_handshake_only
+        if carries_messages:
             self._owner.diagnosis = ""
-        response = await super().send(request, **options)
+        try:
+            response = await super().send(request, **options)
+        except OAuthError as error:  # The request was not sent, or was turned away.
+            response = httpx2.Response(401, request=request)
+            problem = f"Its sign-in cannot be used: {self._owner.redact_secrets(str(error))}."
+            if isinstance(error, AuthorizationRequiredError):
+                problem = f"The caller must sign in first, with `backstay login {self._owner.name}` or McpService."
+        else:
+            problem = f"It answered HTTP {response.status_code}.{self._hint(response)}"
         status, kind = response.status_code, response.headers.get("content-type", "").lower()
-        if request.method == "POST" and response.is_error:
-            hint = " Check the headers." if status in (401, 403) else ""
-            self._owner.diagnosis = f"It answered HTTP {status}.{hint}"
+        if carries_messages and response.is_error:
+            self._owner.diagnosis = problem
         if status == 202 or (response.is_success and kind.startswith("text/event-stream")):
             return response
         body = bytearray()

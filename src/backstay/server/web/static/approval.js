@@ -3,6 +3,7 @@ import { me, path, post } from "./api.js";
 import { code, preview } from "./code.js";
 import { fill, h } from "./dom.js";
 import { parse, visible, when, words } from "./format.js";
+import { questionForm } from "./question_form.js";
 import { part } from "./parts.js";
 import { badge, button, dialog, facts, field, fold, form, notice, toast } from "./ui.js";
 
@@ -82,6 +83,9 @@ export class ApprovalCard {
     if (!mayApprove) return [me.can.run && deny, h("small", "It waits for someone who may approve it.")];
     const answer = (label, value) => button(label, () => this.#decide("answer", { value }));
     if (kind === "interrupted") return [answer("It happened", true), answer("It did not happen", false), deny];
+    if (kind === "question" && this.#asked.arguments.schema) {
+      return [questionForm(this.#asked.arguments.schema, (value) => this.#decide("answer", { value })), deny];
+    }
     if (kind === "question") {
       const { choices } = this.#asked.arguments;
       const text = h("input", {
