@@ -153,6 +153,6 @@ def test_the_terminal_agent_signs_in_and_out(cli, model, project, remote, monkey
     assert "my_tracker" in cli("login", "my_traker").err
     assert cli("login", "my tracker").code == 0
     model.script = [commands.call("my_tracker__whoami"), "Done."]
-    assert cli("run", "Who am I?").code == 0 and remote.calls == ["ann"]
+    assert cli("run", "Who am I?", *model.options).code == 0 and remote.calls == ["ann"]
     assert cli("logout", "my_tracker", "--json").json["revoked"]
     assert cli("login", "--json").json == {"my_tracker": False}

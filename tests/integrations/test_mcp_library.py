@@ -7,7 +7,7 @@ from mcp.server.mcpserver import MCPServer
 from prompt_toolkit.document import Document as Line
 from starlette.responses import Response
 
-from backstay import Agent, InvalidInput, NotFound, Rule, Rules, Runtime
+from backstay import Agent, InvalidInput, NotFound, Rule, Rules, Runtime, ToolError
 from backstay.cli.config import mcp_servers
 from backstay.cli.terminal_agent.completion import ChatCompleter
 from backstay.cli.terminal_agent.server_menu import ServerMenu
@@ -31,17 +31,13 @@ def attached(agent):
 
 def test_a_mention_brings_a_resource_if_the_policy_allows(store):
     agent = mentioning(McpServer("s", command=reference("everything")))
-    policy = Rules([Rule("deny", "s__read_resource", caller="eve")], default="allow")
+    policy = Rules(Rule("deny", tool="s__read_resource", args={"uri": "*/startup.md"}))
     with Runtime(store, policy=policy) as rt:
         rt.run(agent, f"See {FEATURES}, @s:demo://resource/dynamic/blob/2, @s:demo://gone and @t:demo://other.")
         features, blob, gone = attached(agent)
         assert "Features" in features and blob.startswith("Resource 2") and gone.startswith("[Not shown")
-        rt.run(agent := agent_of_policy(agent), FEATURES, caller="eve")
+        rt.run(agent, FEATURES.replace("features", "startup"))
         assert attached(agent)[0].startswith("[Not shown")
-
-
-def agent_of_policy(agent):
-    return Agent("b", model=ScriptedModel(["done"]), mentions=agent.mentions)
 
 
 def test_prompts_and_resources_in_the_library_and_the_chat(rt, monkeypatch):
@@ -65,7 +61,7 @@ def test_prompts_and_resources_in_the_library_and_the_chat(rt, monkeypatch):
         assert menu.filled_prompt("/s:args-prompt", words).text == "What's weather in New York, the state?"
     assert any(line.startswith("/s:args-prompt CITY [STATE]") for line in menu.help())
     monkeypatch.setattr(library, "MAX_LISTED", 2)
-    with pytest.raises(Exception, match="more than 2 resources"):
+    with pytest.raises(ToolError, match="more than 2 resources"):
         service.resources(server)
 
 

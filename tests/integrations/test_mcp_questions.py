@@ -48,7 +48,7 @@ def test_an_open_call_goes_on_with_an_answer_that_fits_or_with_a_refusal(rt):
 def test_after_a_restart_an_open_write_is_made_again_only_if_approved(store):
     agent = agent_of(everything(), ASK)
     with Runtime(store) as rt:
-        approved, denied = (rt.run(agent, "go") for _ in range(2))
+        approved, denied, declined = (rt.run(agent, "go") for _ in range(3))
     with Runtime(store, agents=[agent]) as rt:
         for run in (approved, denied):
             rt.answer(run.approvals[0], "Ann Lee", by="ops")
@@ -56,7 +56,8 @@ def test_after_a_restart_an_open_write_is_made_again_only_if_approved(store):
         rt.approve(only_approval(rt, approved), by="ops")
         rt.deny(only_approval(rt, denied), by="ops")
         assert "Ann Lee" in results(rt, rt.wait(approved.id))[0].text
-        assert results(rt, rt.wait(denied.id))[0].outcome == "interrupted"
+        rt.deny(declined.approvals[0], by="ops")
+        assert [results(rt, rt.wait(each.id))[0].outcome for each in (denied, declined)] == ["interrupted"] * 2
 
 
 def test_a_question_on_a_session_that_callers_share_reaches_nobody(rt):

@@ -86,5 +86,7 @@ def _servers(common: Common, settings: RuntimeOptions) -> "dict[str, McpServer]"
 def _named(servers: "dict[str, McpServer]", name: str) -> "McpServer":
     if found := servers.get(name) or servers.get(mcp_servers.portable_name(name)):
         return found
-    known = f"These have one: {', '.join(servers)}." if servers else "That takes a url, and no Authorization header."
+    known = (
+        f"These have one: {', '.join(servers)}." if servers else "That takes an https url, and no Authorization header."
+    )
     raise NotFound(f"There is no MCP server {name!r:.80} with a sign-in.{nearest(name, servers)} {known}")

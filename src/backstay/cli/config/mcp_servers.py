@@ -20,6 +20,8 @@ USER_NAME = "mcp.json"
 PROJECT_NAME = ".mcp.json"
 # Matches a JSON string, so that what looks like a comment or a comma inside one is left alone.
 _STRING = r'("(?:[^"\\\n]|\\.)*"?)'
+# The addresses that a token may be sent to.
+_FIT_FOR_TOKENS = r"(?i)\s*(https://|http://(localhost|127\.0\.0\.1|\[::1\])([:/]|$))"
 # Other programs' names for the same keys.
 _SYNONYMS = {
     "serverurl": "url",
@@ -163,7 +165,7 @@ def _build_server(name: str, values: Data, *, file_folder: Path, folder: Path) -
             "url": url,
             "headers": headers,
             "transport": "sse" if kind == "sse" else "http" if "http" in kind else None,
-            "oauth": _oauth(values, text, default=not has_own_key),
+            "oauth": _oauth(values, text, default=not has_own_key and bool(re.match(_FIT_FOR_TOKENS, url))),
         }
     else:
         raise DefinitionError("it needs a command or a url.")

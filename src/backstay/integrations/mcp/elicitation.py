@@ -179,6 +179,10 @@ class AskingCall:
     def _start_over(self) -> Pause | None:
         """Forget the server's place. Return the pause that asks for approval, if the call is not safe to repeat."""
         old = self._progress
+        if self._effect == "write" and any(answer["action"] != "accept" for _, answer in old.used + old.spare):
+            raise UnknownOutcome(
+                f"{self._connection.label} lost the call while it waited, and its question was declined"
+            )
         self._progress = _Progress(questions=old.questions, spare=old.used + old.spare)
         return Pause(_LOST, self._memo()) if self._effect == "write" else None
 
