@@ -20,7 +20,7 @@ from tests import postgres
 from tests.engine.cluster.crew import Crew
 from tests.waiting import until
 
-from . import samples
+from . import samples, scripted_model
 from .cluster_app import bench
 from .environments import CACHE, ROOT, python_for
 
@@ -62,7 +62,8 @@ def through_queue(server, model, url, workers, runs, tokens=0):
             model.send_signal(signal.SIGCONT)
             until(lambda: time.sleep(0.1) or not left(), samples.TIMEOUT_SECONDS)
             wall, ours, theirs, written = (after - was for after, was in zip(clocks(), before, strict=True))
-            if (answers := {front.get(run).output for run in started}) != {"word " * tokens + f"done {STEPS}"}:
+            expected = "".join(scripted_model.words(tokens)) + f"done {STEPS}"
+            if (answers := {front.get(run).output for run in started}) != {expected}:
                 raise samples.SampleError(f"The runs said {answers}.")
     steps = runs * STEPS
     return steps / wall, (ours * 1000 / steps, theirs * 1000 / steps), written / steps / 1000

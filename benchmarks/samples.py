@@ -105,6 +105,15 @@ def many(contender):
         return contender.run("many", 200, folder)
 
 
+def stream(contender):
+    with scratch() as folder:
+        figures = contender.run("stream", 300, folder)
+    return figures | {
+        "cpu_us": figures["cpu_s"] * 1e6 / figures["tokens"],
+        "pieces_per_token": figures["pieces"] / figures["tokens"],
+    }
+
+
 def cold(contender):
     with scratch() as folder:
         return contender.run("cold", 0, folder)

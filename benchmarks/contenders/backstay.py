@@ -3,6 +3,7 @@
 from contextlib import asynccontextmanager
 
 from backstay import Agent, AsyncRuntime, Budget, Model, tool
+from backstay.events import TextDelta
 
 from . import workload
 
@@ -23,7 +24,14 @@ async def contender(*, price=None, usd=None, toolsets=(), agent=None, afterwards
         async def resume(run_id, prompt):  # opening the runtime has already continued it
             return (await runtime.wait(run_id)).output
 
-        yield run, resume
+        async def follow(run_id, prompt):
+            async for event in runtime.events(await runtime.start(agent, prompt, run_id=run_id)):
+                if isinstance(event, TextDelta):
+                    yield event.text
+            if afterwards:
+                await afterwards(run_id)
+
+        yield run, resume, follow
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ async def on_end(run):
 
 async def afterwards(run_id):
     """Scoring and callbacks come after a run's answer, and their CPU counts too. A cold start ends at the answer."""
-    if workload.MODE in ("steps", "many"):
+    if workload.MODE in ("steps", "many", "stream"):
         await scored[run_id].wait()
         await told[run_id].wait()
 

@@ -51,10 +51,13 @@ class Loop:
             "CREATE TABLE IF NOT EXISTS log(run TEXT, position INT, body BLOB, PRIMARY KEY(run, position))"
         )
 
-    async def run(self, run_id, prompt):
+    async def run(self, run_id, prompt, show=None):
         parts = [HEAD]
         await self.append(run_id, parts, role="user", content=prompt)
-        return await self.drive(run_id, parts)
+        return await self.drive(run_id, parts, show)
+
+    def follow(self, run_id, prompt):
+        return workload.shown_by(lambda show: self.run(run_id, prompt, show))
 
     async def resume(self, run_id, prompt):
         rows = self.db.execute("SELECT body FROM log WHERE run=? ORDER BY position", (run_id,))
@@ -63,9 +66,9 @@ class Loop:
             await self.append(run_id, parts, role="tool", tool_call_id=call["id"], content="Interrupted.")
         return await self.drive(run_id, parts)
 
-    async def drive(self, run_id, parts):
+    async def drive(self, run_id, parts, show=None):
         while True:
-            text, call_id, arguments = await self.ask(parts)
+            text, call_id, arguments = await self.ask(parts, show)
             if not call_id:
                 await self.append(run_id, parts, role="assistant", content=text)
                 return text
@@ -74,13 +77,15 @@ class Loop:
             result = await workload.step(**decode(arguments))
             await self.append(run_id, parts, role="tool", tool_call_id=call_id, content=result)
 
-    async def ask(self, parts):
+    async def ask(self, parts, show):
         text, call_id, arguments, rest = "", None, "", b""
         async with self.http.post(workload.BASE_URL + "/chat/completions", data=b"".join([*parts, b"]}"])) as response:
             async for data in response.content.iter_any():
                 *events, rest = (rest + data).split(b"\n\n")
                 for choice in (c for e in events if e != b"data: [DONE]" for c in decode_chunk(e[6:]).choices):
                     text += choice.delta.content or ""
+                    if show and choice.delta.content:
+                        show(choice.delta.content)
                     for part in choice.delta.tool_calls:
                         call_id, arguments = call_id or part.id, arguments + part.function.arguments
         return text, call_id, arguments
@@ -102,7 +107,7 @@ async def contender():
     async with aiohttp.ClientSession(connector=connector, headers=headers, raise_for_status=True) as http:
         with closing(sqlite3.connect(workload.STORE)) as db:
             loop = Loop(db, http)
-            yield loop.run, loop.resume
+            yield loop.run, loop.resume, loop.follow
 
 
 workload.main(contender)

@@ -25,7 +25,12 @@ async def contender():
         async def resume(run_id, prompt):
             return await invoke(run_id, None)
 
-        yield run, resume
+        async def follow(run_id, prompt):
+            given, config = {"messages": [("user", prompt)]}, {"configurable": {"thread_id": run_id}}
+            async for message, _ in agent.astream(given, config, stream_mode="messages", durability="sync"):
+                yield message.content
+
+        yield run, resume, follow
 
 
 workload.main(contender)

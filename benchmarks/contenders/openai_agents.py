@@ -24,7 +24,13 @@ async def contender():
     async def resume(run_id, prompt):  # a session is history, not a checkpoint: the nearest thing is to go on from it
         return await run(run_id, [])
 
-    yield run, resume
+    async def follow(run_id, prompt):
+        with closing(SQLiteSession(run_id, workload.STORE)) as session:
+            async for event in Runner.run_streamed(agent, prompt, session=session).stream_events():
+                if event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
+                    yield event.data.delta
+
+    yield run, resume, follow
 
 
 workload.main(contender)

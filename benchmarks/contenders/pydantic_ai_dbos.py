@@ -9,12 +9,17 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from . import workload
+from .pydantic_ai import text_of
+
+followers = {}
 
 
 async def drain(context, events):
     """With a handler the agent streams, as the other contenders do."""
-    async for _ in events:
-        pass
+    show = followers.get(DBOS.workflow_id)
+    async for event in events:
+        if show:
+            show(text_of(event))
 
 
 database = workload.STORE if "://" in workload.STORE else f"sqlite:///{workload.STORE}"
@@ -42,11 +47,19 @@ async def resume(run_id, prompt):  # launching has already restarted it
     return await handle.get_result()
 
 
+def follow(run_id, prompt):  # the text goes straight to the follower, and not through a stored DBOS stream
+    def start(show):
+        followers[run_id] = show
+        return run(run_id, prompt)
+
+    return workload.shown_by(start)
+
+
 @asynccontextmanager
 async def contender():
     DBOS.launch()
     try:
-        yield run, resume
+        yield run, resume, follow
     finally:
         DBOS.destroy()
 
