@@ -8,9 +8,12 @@ from datetime import UTC, datetime
 import pytest
 
 from backstay import Caller, Memory, Runtime, SpendLimit, tool
+from backstay.core.messages import Text
+from backstay.erasure import expiry
 from backstay.journal import entries as e
 from backstay.journal import ledger, runs, threads, waits
 from backstay.journal.postgres.batch import WriteBatch
+from backstay.journal.postgres.locks import shared
 from backstay.journal.postgres.session import PostgresConnection
 from backstay.journal.records import Records
 from backstay.loop.draft import Draft
@@ -19,6 +22,7 @@ from backstay.memory import memories, ranker
 from backstay.testing import call
 from tests.engine.stage import scripted
 from tests.journal.test_conformance import connect
+from tests.operations.desk import desk, keeper, sandboxes
 from tests.waiting import until
 
 __all__ = ["connect"]
@@ -110,7 +114,7 @@ def first(db):
         pytest.param(["b"], lambda db: NOTES.put(db, "", "of a", "", thread="b"), True, id="the same record"),
         pytest.param(["b"], lambda db: NOTES.put(db, "", "shared", ""), True, id="a record of no thread"),
         pytest.param(["b"], lambda db: db.execute("DELETE FROM clock"), True, id="a table of no thread"),
-        pytest.param(["b"], lambda db: threads.delete(db, threads.find(db, "b")), True, id="a deletion"),
+        pytest.param(["b"], lambda db: threads.delete(db, threads.find(db, "b")), False, id="a deletion"),
     ],
 )
 async def test_a_write_waits_only_for_what_it_touches(stores, postgres_server, locks, work, is_blocked):
@@ -230,6 +234,75 @@ def test_nothing_in_a_runs_life_takes_the_store_wide_lock(store, monkeypatch):
         front.cancel(cancelled)
         until(lambda: sum(run.status in ("completed", "cancelled") for run in told) == 2)
     assert named and None not in named
+
+
+def test_nor_do_schedules_grants_forks_uploads_deletion_and_expiry(store, monkeypatch, tmp_path):
+    alone, lock = [], WriteBatch.lock
+
+    def noted(batch, owner):
+        alone.extend(task.work for task in batch._tasks if task.locks is None)
+        lock(batch, owner)
+
+    with Runtime(store, agents=[desk, keeper], resources=sandboxes(tmp_path)) as rt:
+        rt.run(keeper, "write first", thread="old", caller="bob")
+        monkeypatch.setattr(WriteBatch, "lock", noted)
+        ann = rt.as_caller("ann")
+        for thread in (None, "reminded"):
+            schedule = ann.schedules.add(desk, "hello", at=datetime.now(UTC), thread=thread)
+            rt.wait(until(lambda id=schedule.id: rt.schedules.get(id).last_run), timeout=60)
+            ann.schedules.remove(schedule)
+        asked = rt.run(desk, "refund 7")
+        rt.approve(asked.approvals[0], by="ops", grant=True)
+        rt.wait(asked)
+        rt.revoke(asked.approvals[0].id, by="ops")
+        ann.uploads.add("a.txt", b"text")
+        rt.memory.forget(rt.memory.add("tea", scope="bob"))
+        written = ann.run(keeper, f"write {'long ' * 5000}")
+        waited = ann.run(desk, "claim 1", thread=written.thread)
+        ann.rename(written.thread, "A title")
+        rt.resolve("1", "paid")
+        rt.fork(rt.wait(waited))
+        until(lambda: not rt.status().driving)
+        ann.delete(written.thread)
+        engine = rt.submit(rt.asynchronous._engine).result()
+        rt.submit(lambda: expiry.expire(engine, 1e-9)).result()
+        assert rt.threads() == [] and rt.resolve("1", "paid") == "kept"
+    assert alone == []
+
+
+def attach(thread):
+    large = e.Entry(1, 0, "", e.MessageReceived((Text("large " * 20_000),)))
+    return lambda db: threads.append(db, threads.find(db, thread).key, [large])
+
+
+def delete(thread):
+    return lambda db: threads.delete(db, threads.find(db, thread))
+
+
+@pytest.mark.parametrize("first", ["use", "deletion"])
+async def test_a_deletion_never_takes_a_blob_that_another_thread_begins_to_use(stores, postgres_server, first):
+    one, other = stores
+    await one.write(attach("a"))
+    writes = [(attach("b"), ["b"]), (delete("a"), ["a", threads.DELETION])]
+    (earlier, its_locks), (later, locks) = writes if first == "use" else writes[::-1]
+    async with paused(one, earlier, its_locks) as held:
+        second = asyncio.create_task(other.write(later, locks=locks))
+        blocked = "SELECT 1 FROM pg_locks WHERE NOT granted"
+        await asyncio.to_thread(until, lambda: second.done() or postgres_server.execute(blocked))
+    await asyncio.gather(held, second)
+    await one.read(threads.verify)
+    await one.write(delete("b"), locks=["b"])
+    assert await one.read(lambda db: db.execute("SELECT count(*) FROM blobs")) == [(0,)]
+
+
+@pytest.mark.parametrize(("name", "is_blocked"), [(shared("x"), False), ("x", True)])
+async def test_a_shared_lock_keeps_out_only_those_who_do_not_share_it(stores, postgres_server, name, is_blocked):
+    async with paused(stores[0], lambda db: db.execute("SELECT 1"), [shared("x")]):
+        second = asyncio.create_task(stores[1].write(lambda db: None, locks=[name]))
+        blocked = "SELECT 1 FROM pg_locks WHERE NOT granted"
+        await asyncio.to_thread(until, lambda: second.done() or postgres_server.execute(blocked))
+        assert second.done() != is_blocked
+    await second
 
 
 async def test_a_commit_with_a_charge_and_a_limit_takes_two_round_trips(stores, monkeypatch):

@@ -10,6 +10,7 @@ from backstay import (
     Agent,
     AsyncRuntime,
     Caller,
+    Catalog,
     DefinitionError,
     Flow,
     InvalidInput,
@@ -44,6 +45,7 @@ async def pipeline(flow: Flow, text: str) -> str:
 def open_desk(runtime, tmp_path):
     limits = [SpendLimit(tokens=10**9, per=per) for per in ("caller", "tenant", "group")]
     options = {"resources": sandboxes(tmp_path / "work"), "limits": limits}
+    options["catalog"] = Catalog(models={"plain": ScriptedModel(["Hello."])})
     return lambda **more: runtime(desk, keeper, librarian, pipeline, **options | more)
 
 
@@ -80,6 +82,9 @@ def leave_traces(rt):
     me.run(librarian, f"remember {WORDS}")
     me.memory.add(WORDS, scope=Scope(caller=ID, agent="other"))
     rt.memory.add(WORDS, scope=Scope(tenant="acme"), speaker=ID)
+    me.agents.save("greeter", model="plain")
+    me.agents.remove("greeter")
+    me.run(desk, "hello", thread=me.fork(first))
     me.uploads.add("a.txt", WORDS.encode())
     me.schedules.add(desk, WORDS, cron="0 9 29 2 *")
     rt.add_usage(agent="desk", model="m", caller=ZELDA, usd=1)
@@ -206,10 +211,10 @@ Runtime(sys.argv[1], drive="none").erase(Caller(sys.argv[3], tenant="acme"))
 @pytest.mark.parametrize(
     ("store", "step"),
     [
-        ("sqlite", "backstay.erasure.removal.remove"),
-        ("sqlite", "backstay.engine.conversations.free"),
+        ("sqlite", "backstay.engine.deletion.remove"),
+        ("sqlite", "backstay.engine.deletion.free"),
         ("sqlite", "backstay.journal.sqlite.SqliteStore.purge"),
-        ("postgres", "backstay.engine.conversations.free"),
+        ("postgres", "backstay.engine.deletion.free"),
         ("postgres", "backstay.erasure.traces.anonymize_spend"),
     ],
     indirect=["store"],
@@ -225,6 +230,31 @@ def test_the_next_runtime_finishes_an_erasure_whose_process_was_killed(open_desk
     engine = rt.submit(rt.asynchronous._engine).result()
     until(lambda: not rt.submit(lambda: engine.store.read(person.REQUESTS.newest)).result())
     assert (traces(ID, WORDS), rt.usage().steps) == ({}, steps)
+
+
+DIE_DELETING = """
+import os, signal, sys
+from backstay import Runtime
+from backstay.engine import deletion
+deletion.free = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+Runtime(sys.argv[1], drive="none").delete("chat")
+"""
+
+
+def test_a_deletion_that_was_cut_off_frees_the_old_contents_and_not_those_of_a_new_thread_of_that_id(
+    open_desk, traces, store, tmp_path
+):
+    rt = open_desk(drive="own")
+    old = rt.run(keeper, f"write {WORDS}", thread="chat", caller=ID)
+    rt.undo(old)
+    assert subprocess.run([sys.executable, "-c", DIE_DELETING, str(store)], cwd=ROOT).returncode == -9
+    (tmp_path / "work/chat/note.txt").write_text("Bob's own")
+    new = rt.run(keeper, "write marzipan", run_id="bob 1", thread="chat", caller="bob")
+    assert traces(WORDS)
+    rt.erase(ID)
+    assert traces(WORDS) == {}
+    rt.undo(new)
+    assert (tmp_path / "work/chat/note.txt").read_text() == "Bob's own"
 
 
 async def test_only_finished_threads_that_nothing_needs_expire(store, monkeypatch):

@@ -197,6 +197,22 @@ def test_result_hooks_see_the_note_and_the_result_and_nothing_gets_past_them(rt)
         assert '":4711' not in shown
 
 
+def test_a_hook_for_the_model_alone_also_keeps_back_the_result_of_a_cancelled_run(runtime):
+    agent = clerk(hooks=[Hook("result", lambda text: Replace(text.replace("4711", "#")), model_only=True)])
+    with runtime(agent) as rt:
+        early, late = rt.run(agent, "claim 1"), rt.run(agent, "claim 2")
+    with runtime(drive="none") as rt:
+        rt.resolve("claim-1", {"paid": True, "amount": 4711})
+        rt.cancel(early)
+        rt.cancel(late)
+        rt.resolve("claim-2", {"paid": True, "amount": 4711})
+    rt = runtime(agent)
+    for run in (early, late):
+        rt.run(agent, "Any news?", thread=run.thread)
+        sent = str(agent.model.requests[-1].messages)
+        assert "could not be checked" in sent and "4711" not in sent
+
+
 def test_a_key_names_one_open_wait_of_a_tenant(rt):
     agent = clerk()
     ours, theirs = (rt.run(agent, "claim 7", caller=Caller("ann", tenant=tenant)) for tenant in ("a", "b"))

@@ -1,6 +1,7 @@
 """Stored agents as a feature: a runtime with a catalog can drive their runs."""
 
 from backstay.agents.catalog import Catalog
+from backstay.agents.history import erase_editor
 from backstay.engine.engine import Engine
 from backstay.engine.feature import Feature
 from backstay.engine.settings import Settings
@@ -8,6 +9,7 @@ from backstay.engine.settings import Settings
 
 def register(engine: Engine) -> None:
     engine.extensions.stored_agents = catalog_of(engine.settings)
+    engine.extensions.erase_hooks.append(erase_editor)
 
 
 def catalog_of(settings: Settings) -> Catalog | None:

@@ -1,8 +1,11 @@
 """Who changed a stored agent, when, and to what. Each function runs within one transaction."""
 
+from msgspec.structs import replace
+
 from backstay.agents.catalog import CURRENT, Definition
 from backstay.core.messages import Value
 from backstay.core.names import new_id
+from backstay.engine.extensions import ErasedCaller
 from backstay.journal import clock
 from backstay.journal.records import Records
 from backstay.journal.store import Connection
@@ -39,3 +42,12 @@ def removed(db: Connection, tenant: str) -> list[Definition]:
     """Return the last version of each agent that was removed, and not made again."""
     latest = (edits_of(db, tenant, name, limit=1)[0] for name in EDITS.parents(db, tenant))
     return [each.definition for each in latest if each.removed]
+
+
+def erase_editor(db: Connection, erased: ErasedCaller) -> dict[str, int]:
+    """Put a person's alias on the edits that they made."""
+    query = "SELECT id FROM records WHERE kind = ? AND tenant = ?"
+    for (id,) in list(db.execute(query, (EDITS.kind, erased.tenant))):
+        if (edit := EDITS.get(db, erased.tenant, id)) and edit.by == erased.caller.id:
+            EDITS.put(db, erased.tenant, id, replace(edit, by=erased.alias), parent=edit.definition.name)
+    return {}

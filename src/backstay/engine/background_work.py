@@ -45,7 +45,7 @@ class BackgroundWork:
             if record := runs.find(change.db, run):
                 change.add(record.thread, run, [recorded], wake=False)
 
-        await self._engine.writer.change(None, add)
+        await self._engine.writer.change(None, add, locks=[run])
 
     async def _end(self, run: str) -> None:
         if run in self._by_run:

@@ -1,16 +1,15 @@
 """The operations on a thread as a whole: making, reading, compacting, exporting and deleting it."""
 
 import asyncio
-import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput
 from backstay.core.messages import Message
 from backstay.core.names import new_id, scoped
-from backstay.engine import history, inputs, transitions
+from backstay.engine import deletion, history, inputs
 from backstay.engine.access import find_thread, owner_of, require_host, require_own
 from backstay.engine.engine import Engine
 from backstay.engine.export import exported, save
@@ -18,7 +17,6 @@ from backstay.engine.message_pages import MessagePages
 from backstay.engine.transitions import JournalWrite
 from backstay.journal import clock, threads
 from backstay.journal import entries as e
-from backstay.loop.invocation import Invocation
 
 
 async def create(engine: Engine, who: Caller, id: str | None, earlier: Iterable[Message | Mapping[str, Any]]) -> str:
@@ -66,19 +64,9 @@ async def export(
 
 async def delete(engine: Engine, viewer: Caller | None, thread: str) -> None:
     """Delete a thread and its subagents' threads, with what providers and features keep for them."""
-    deleted = await engine.store.write(
-        lambda db: transitions.delete(db, find_thread(db, thread, viewer), engine.store, engine.extensions.delete_hooks)
+    locks = await engine.store.read(lambda db: deletion.locks_for(db, find_thread(db, thread, viewer).id))
+    removals = await engine.store.write(
+        lambda db: deletion.remove(db, engine, [find_thread(db, thread, viewer)]), locks=locks
     )
-    await free(engine, deleted)
+    await deletion.free(engine, removals)
     await engine.store.shrink()
-
-
-async def free(engine: Engine, deleted: Sequence[str]) -> None:
-    """Free what providers and features keep outside the store for threads that have been deleted."""
-    for each in deleted:
-        engine.feeds.drop(each)
-        for provider in engine.settings.resources.values():
-            if hasattr(provider, "delete_thread"):
-                await Invocation(functools.partial(provider.delete_thread, each), is_async=False).result()
-    for clean_up in engine.extensions.cleanup_hooks:
-        await clean_up(deleted)

@@ -90,7 +90,7 @@ def resolve(
 async def drop_expired(store: Store) -> None:
     """Delete the kept results that no call has waited for in time."""
     if await store.read(waits.has_expired):
-        await store.write(waits.drop_expired, durable=False)
+        await store.write(waits.drop_expired, durable=False, locks=())
 
 
 def _check_resolver(db: Connection, row: WaitRecord, deferred: e.CallDeferred | None, viewer: Caller | None) -> None:

@@ -38,6 +38,7 @@ async def start(
     detached: bool = False,
     client_tools: Iterable[ClientTool | Mapping[str, Any]] = (),
     restart: bool = False,
+    create_thread: bool = True,
 ) -> Run:
     """Check the arguments of `AsyncRuntime.start`, pass the request through the submit hooks, and start the run."""
     settings = engine.settings
@@ -50,8 +51,9 @@ async def start(
     check_choice("approval", "declared" if approval is None else approval, Mode, InvalidInput)
     if agent.is_workflow and (model is not None or skill is not None):
         raise InvalidInput(f"{agent.name!r} is a workflow, which has no model or skill. Give those to its agents.")
-    if not isinstance(restart, bool):
-        raise InvalidInput(f"restart must be True or False, not {restart!r:.40}.")
+    for name, flag in (("restart", restart), ("create_thread", create_thread)):
+        if not isinstance(flag, bool):
+            raise InvalidInput(f"{name} must be True or False, not {flag!r:.40}.")
     budget = inputs.budget(budget)
     group = None if group is None else check_label("A group", group)
     engine.checker.check_prices(agent, model, budget, group)
@@ -85,6 +87,7 @@ async def start(
         inputs.fingerprint(agent.name, parts, stored, who),
         if_busy,
         trusted=viewer is None,
+        creates_thread=create_thread or thread is None,
     )
     return await operations.start(engine, agent, model, new, new_thread=thread is None, outer=outer)
 

@@ -36,6 +36,7 @@ class Submission:
     root: str | None = None
     # The host may put any caller's run on a thread that has no owner. Through `as_caller` nobody may.
     trusted: bool = True
+    creates_thread: bool = True
 
 
 @dataclass
@@ -90,7 +91,10 @@ def submit(change: JournalWrite, new: Submission) -> RunRecord:
             )
         _inherit_preemption(change, record)
         return record
-    thread = threads.find(db, new.thread) or threads.create(db, new.thread, new.body.caller, clock.now(), new.root)
+    if (thread := threads.find(db, new.thread)) is None:
+        if not new.creates_thread:
+            raise no_thread(new.thread)
+        thread = threads.create(db, new.thread, new.body.caller, clock.now(), new.root)
     if not (thread.belongs_to(new.body.caller) or (new.trusted and not thread.caller)):
         raise no_thread(thread.id)
     state = change.state(thread.id)

@@ -1,21 +1,23 @@
 """Deletes the finished threads on which nothing has happened for `Runtime(keep_days=)`."""
 
+import asyncio
 import functools
 
+from backstay.engine import deletion
 from backstay.engine.engine import Engine
-from backstay.erasure import removal
 from backstay.journal import clock, leases, runs, threads
 from backstay.journal.store import LISTED, Connection
 from backstay.journal.threads import ThreadRecord
 
 _DAY = 86400
+_BATCH = 40
 _LAST_ENTRY = "SELECT at FROM entries WHERE thread = threads.key ORDER BY position DESC LIMIT 1"
 _IS_IDLE = f"""root IS NULL AND run IS NULL AND {LISTED} AND created < ? AND coalesce(({_LAST_ENTRY}), 0) < ?
                AND id NOT IN (SELECT thread FROM notices)"""
 
 
 async def expire(engine: Engine, keep_days: float) -> None:
-    """Delete the expired threads, a few in each write, until there are none or the engine closes."""
+    """Delete the expired threads, a few at a time, until there are none or the engine closes."""
     cutoff = clock.now() - keep_days * _DAY
     after = 0
     has_removed = False
@@ -23,24 +25,27 @@ async def expire(engine: Engine, keep_days: float) -> None:
         if not (found := await engine.store.read(functools.partial(_idle_threads, cutoff=cutoff, after=after))):
             break
         after = found[-1][0]
-        ids = [id for _, id in found]
-        await engine.store.write(functools.partial(_remove_expired, engine=engine, ids=ids, cutoff=cutoff))
+        removals = await asyncio.gather(*(_expire_thread(engine, id, cutoff) for _, id in found))
+        await deletion.free(engine, [removal for each in removals for removal in each])
         has_removed = True
     if has_removed:
-        await removal.free_files(engine)
         await engine.store.shrink()
 
 
 def _idle_threads(db: Connection, cutoff: float, after: int) -> list[tuple[int, str]]:
     query = f"SELECT key, id FROM threads WHERE key > ? AND {_IS_IDLE} ORDER BY key LIMIT ?"
-    return list(db.execute(query, (after, cutoff, cutoff, removal.BATCH)))
+    return list(db.execute(query, (after, cutoff, cutoff, _BATCH)))
 
 
-def _remove_expired(db: Connection, engine: Engine, ids: list[str], cutoff: float) -> None:
-    """Delete those of the threads that are still idle, and that nothing needs."""
-    still_idle = f"SELECT 1 FROM threads WHERE id = ? AND {_IS_IDLE}"
-    found = (threads.find(db, id) for id in ids if db.execute(still_idle, (id, cutoff, cutoff)).fetchone())
-    removal.remove(db, engine, (thread for thread in found if thread and not _is_needed(db, engine, thread)))
+async def _expire_thread(engine: Engine, id: str, cutoff: float) -> list[deletion.Removal]:
+    """Delete the thread if it is still idle, and nothing needs it."""
+
+    def remove(db: Connection) -> list[deletion.Removal]:
+        is_idle = db.execute(f"SELECT 1 FROM threads WHERE id = ? AND {_IS_IDLE}", (id, cutoff, cutoff)).fetchone()
+        thread = threads.find(db, id) if is_idle else None
+        return deletion.remove(db, engine, [thread]) if thread and not _is_needed(db, engine, thread) else []
+
+    return await engine.store.write(remove, locks=await engine.store.read(lambda db: deletion.locks_for(db, id)))
 
 
 def _is_needed(db: Connection, engine: Engine, thread: ThreadRecord) -> bool:

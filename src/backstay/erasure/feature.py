@@ -7,9 +7,10 @@ import math
 import time
 
 from backstay.core.errors import ThreadBusy
+from backstay.engine import deletion
 from backstay.engine.engine import Engine
 from backstay.engine.feature import Feature
-from backstay.erasure import expiry, person, removal
+from backstay.erasure import expiry, person
 from backstay.journal import leases
 from backstay.journal.store import Connection
 
@@ -39,7 +40,7 @@ class Housekeeping:
             if request := await store.write(functools.partial(person.set_owner, alias=alias, owner=store.owner)):
                 with contextlib.suppress(ThreadBusy):  # The next look tries again.
                     await person.finish(engine, request)
-        await removal.free_files(engine)
+        await deletion.free_pending(engine)
         if self._keep_days is not None and time.monotonic() - self._expired_at >= _EXPIRE_EVERY:
             self._expired_at = time.monotonic()
             await expiry.expire(engine, self._keep_days)

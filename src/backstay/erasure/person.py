@@ -21,11 +21,11 @@ from backstay.core.caller import Caller
 from backstay.core.errors import BackstayError, InvalidInput, NotAllowed, ThreadBusy
 from backstay.core.messages import Value
 from backstay.core.names import new_id
-from backstay.engine import revocations, transitions
+from backstay.engine import deletion, revocations, transitions
 from backstay.engine.engine import Engine
 from backstay.engine.extensions import ErasedCaller
 from backstay.engine.transitions import JournalWrite
-from backstay.erasure import mentions, removal, traces
+from backstay.erasure import mentions, traces
 from backstay.journal import entries as e
 from backstay.journal import leases, runs, threads
 from backstay.journal.records import Records
@@ -37,6 +37,7 @@ from backstay.journal.threads import ThreadRecord
 # How long to wait for the person's running tools.
 PATIENCE = 30.0
 _POLL = 0.1
+_BATCH = 100
 
 
 @dataclass(frozen=True)
@@ -195,7 +196,7 @@ async def _remove_threads(engine: Engine, erased: ErasedCaller) -> None:
     def remove(db: Connection, batch: list[ThreadRecord]) -> None:
         current = [thread for each in batch if (thread := threads.find(db, each.id)) and thread.key == each.key]
         traces.forget_threads(db, current)
-        removal.remove(db, engine, current)
+        deletion.remove(db, engine, current)
 
     deadline = time.monotonic() + PATIENCE
     doomed, busy = await store.read(with_busy)
@@ -207,9 +208,9 @@ async def _remove_threads(engine: Engine, erased: ErasedCaller) -> None:
             )
         await asyncio.sleep(_POLL)
         doomed, busy = await store.read(with_busy)
-    for start in range(0, len(doomed), removal.BATCH):
-        await store.write(functools.partial(remove, batch=doomed[start : start + removal.BATCH]))
-    await removal.free_files(engine)
+    for start in range(0, len(doomed), _BATCH):
+        await store.write(functools.partial(remove, batch=doomed[start : start + _BATCH]))
+    await deletion.free_pending(engine)
 
 
 def _forget(db: Connection, engine: Engine, erased: ErasedCaller) -> bool:

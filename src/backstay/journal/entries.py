@@ -483,7 +483,8 @@ class CallDeferred(EntryBody, frozen=True, tag="call_deferred"):
     """A call's tool has returned, and the call waits under `key`, but no longer than `deadline`.
 
     `metadata` is JSON, and `schema` the JSON schema of the result. `notes` are as in `CallEnded`. The entry is
-    repeated if a result did not fit the tool's type, and `rejected` then says why.
+    repeated if a result did not fit the tool's type, and `rejected` then says why. If it is `screened`, the result
+    is for the model only once result hooks have passed it.
     """
 
     call: str
@@ -498,6 +499,7 @@ class CallDeferred(EntryBody, frozen=True, tag="call_deferred"):
     schema: str | None = None
     notes: dict[str, str] | None = None
     rejected: str = ""
+    screened: bool = False
 
 
 class CallSuspended(EntryBody, frozen=True, tag="call_suspended"):

@@ -5,6 +5,7 @@ fields with defaults, and change none.
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import msgspec
@@ -15,10 +16,15 @@ V = TypeVar("V")
 
 
 class Records(Generic[V]):
-    """The values of one kind, each under an id within its tenant. The tenant "" is the host's own."""
+    """The values of one kind, each under an id within its tenant. The tenant "" is the host's own.
 
-    def __init__(self, kind: str, type: type[V]) -> None:
+    `lock` gives the name of the lock that covers a tenant's value. It is for a kind that a write reads only by its id,
+    or while it runs alone. A change to such a value then holds up no other thread.
+    """
+
+    def __init__(self, kind: str, type: type[V], *, lock: Callable[[str, str], str] | None = None) -> None:
         self.kind = kind
+        self._lock_name = lock
         self._decode = msgspec.json.Decoder(type).decode
 
     def put(
@@ -47,6 +53,8 @@ class Records(Generic[V]):
 
     def get(self, db: Connection, tenant: str, id: str) -> V | None:
         """Return the value with this id, or None."""
+        if self._lock_name:
+            db.lock(self._lock_name(tenant, id))
         query = "SELECT value FROM records WHERE kind = ? AND id = ? AND tenant = ?"
         known, key = db.prefetched.get("records", {}), (self.kind, id, tenant)
         row = known[key] if key in known else db.execute(query, key).fetchone()
@@ -68,10 +76,11 @@ class Records(Generic[V]):
 
     def _lock(self, db: Connection, tenant: str, id: str, thread: str | None) -> None:
         """Lock a value that is being changed. Any write may read one that is no thread's, so that changes alone."""
-        if thread is None:
-            db.lock(None)
+        if self._lock_name:
+            db.lock(self._lock_name(tenant, id))
         else:
-            db.lock(f"{self.kind}\n{tenant}\n{id}")
+            db.lock(None if thread is None else f"{self.kind}\n{tenant}\n{id}")
+        if thread is not None:
             db.lock_thread(thread)
 
     def newest(

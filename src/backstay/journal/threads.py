@@ -14,6 +14,8 @@ from backstay.journal import codec, runs
 from backstay.journal.entries import Entry
 from backstay.journal.store import LISTED, Connection, matching
 
+# Deletions take this lock too. Two at once could each leave a blob for the sake of the other's thread.
+DELETION = "deletion\n"
 ANY_AGENT = ""
 # Stands for the agent of a run whose definition is in the store, which any runtime with a catalog can drive.
 STORED_AGENT = "@"
@@ -47,6 +49,11 @@ class ThreadRecord(NamedTuple):
 
 _HEAD = "coalesce((SELECT max(position) FROM entries WHERE thread = threads.key), 0)"
 _SELECT = f"SELECT {', '.join(ThreadRecord._fields[:-1])}, {_HEAD} FROM threads"
+# On PostgreSQL, both keep the blob's row from being deleted until the write ends.
+_HOLD_BLOB = "SELECT 1 FROM blobs WHERE hash = ? /* FOR KEY SHARE */"
+_ADD_BLOB = "INSERT INTO blobs VALUES (?, ?) ON CONFLICT (hash) DO UPDATE SET data = excluded.data WHERE FALSE"
+_UNUSED_BLOBS = """blobs WHERE hash IN (SELECT value FROM json_each(?))
+                   AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = blobs.hash)"""
 
 
 def create(
@@ -207,19 +214,25 @@ def _encoded(db: Connection, key: int, entries: Sequence[Entry]) -> list[tuple[A
         body, references, contents = codec.encode(entry.body)
         rows.append((key, entry.position, entry.at, entry.run, body, references, zlib.crc32(body)))
         for digest, data in contents.items():
-            if not db.execute("SELECT 1 FROM blobs WHERE hash = ?", (digest,)).fetchone():
-                db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, codec.compress(data)))
+            if not db.execute(_HOLD_BLOB, (digest,)).fetchone():
+                db.execute(_ADD_BLOB, (digest, codec.compress(data)))
             db.execute("INSERT INTO blob_uses VALUES (?, ?) ON CONFLICT DO NOTHING", (key, digest))
     return rows
 
 
 def _release_blobs(db: Connection, key: int, keep: Collection[str] = ()) -> None:
     """End a thread's use of its blobs, and delete those that no other thread uses."""
-    db.lock(None)  # Another write could be about to use a blob that this one finds unused.
+    db.lock(DELETION)
     hashes = [each for (each,) in db.execute("SELECT hash FROM blob_uses WHERE thread = ?", (key,)) if each not in keep]
     db.executemany("DELETE FROM blob_uses WHERE thread = ? AND hash = ?", [(key, each) for each in hashes])
-    unused = "NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = blobs.hash)"
-    db.executemany(f"DELETE FROM blobs WHERE hash = ? AND {unused}", [(each,) for each in hashes])
+    if not hashes:
+        return
+    query = f"SELECT hash FROM {_UNUSED_BLOBS}"
+    unused = [each for (each,) in db.execute(query, (json.dumps(hashes),))]
+    locked = list(db.execute(f"{query} /* FOR UPDATE SKIP LOCKED */", (json.dumps(unused),)))
+    if len(locked) < len(unused):
+        db.lock(None)  # Another write is about to use one of them, and may yet fail.
+    db.execute(f"DELETE FROM {_UNUSED_BLOBS}", (json.dumps(unused),))
 
 
 def read(
@@ -290,6 +303,8 @@ def verify(db: Connection) -> None:
 
 def delete(db: Connection, thread: ThreadRecord) -> None:
     """Delete a thread with all that is stored about it. Its run ids stay in `requests`, and its spend in the ledger."""
+    db.lock(thread.root or thread.id)
+    db.lock(DELETION, table="waits")  # A key that another thread takes meanwhile is no longer these runs'.
     _release_blobs(db, thread.key)
     db.note_thread(thread.key, is_scheduled=True)
     for table in ("entries", "checkpoints"):

@@ -126,6 +126,7 @@ def has_expired(db: Connection) -> bool:
 
 def drop_expired(db: Connection) -> None:
     """Delete the results that no call has waited for in time."""
+    db.lock("expired waits\n", table="waits")  # A key that is taken meanwhile no longer matches.
     db.execute("DELETE FROM waits WHERE expires <= ?", (clock.now(),))
 
 

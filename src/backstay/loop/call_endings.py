@@ -36,7 +36,8 @@ def timed_out(call: CallState) -> e.CallEnded:
 def halted_call(run: RunState, call: CallState, halt: e.Halted) -> e.CallEnded:
     """Return the entry that ends a call because its run must end."""
     if isinstance(call.phase, Resolved) and call.phase.resolution:  # Its outcome is known.
-        outcome, parts = unchecked_result(call.phase.resolution, is_screened="result" in run.screened)
+        is_screened = call.phase.deferred.screened or "result" in run.screened
+        outcome, parts = unchecked_result(call.phase.resolution, is_screened=is_screened)
         return e.CallEnded(call.call.id, call.call.name, parts, outcome)
     if halt.reason == "withdrawn":
         return unfinished_call(call, "it was withdrawn")

@@ -27,7 +27,9 @@ from backstay.loop.state import CallState, State
 from backstay.loop.state.call import AwaitingResult
 
 
-def deferred_entry(call: CallState, tool: Tool, deferred: Deferred[Any], notes: Mapping[str, str]) -> e.CallDeferred:
+def deferred_entry(
+    call: CallState, tool: Tool, deferred: Deferred[Any], notes: Mapping[str, str], *, screened: bool
+) -> e.CallDeferred:
     """Return the entry that makes a started call wait. `notes` are the thread's notes that it has written."""
     assert call.intent
     seconds = deferred.seconds()
@@ -43,6 +45,7 @@ def deferred_entry(call: CallState, tool: Tool, deferred: Deferred[Any], notes: 
         metadata=deferred.stored_metadata(),
         schema=deferred.schema() or result_schema(tool),
         notes=dict(notes) or None,
+        screened=screened,
     )
 
 
@@ -66,7 +69,8 @@ def validated_result(
 def late_entries(db: Connection, run: str, deferred: e.CallDeferred, resolved: e.CallResolved) -> list[e.EntryBody]:
     """Return the entries for a result whose call no longer waits. It settles whether a write happened."""
     record = runs.find(db, run)
-    outcome, parts = unchecked_result(resolved, is_screened=record is None or "result" in (record.screened or ()))
+    is_screened = deferred.screened or record is None or "result" in (record.screened or ())
+    outcome, parts = unchecked_result(resolved, is_screened=is_screened)
     return [replace(resolved, call=deferred.call), e.LateOutcome(deferred.call, deferred.tool, outcome, parts)]
 
 

@@ -245,7 +245,7 @@ class CallExecutor:
 
     async def defer(self, call: CallState, tool: Tool, deferred: Deferred[Any], notes: Mapping[str, str]) -> Bodies:
         """Return the entries that make the call wait. Its note passes the result hooks, as the model may read it."""
-        entry = deferral.deferred_entry(call, tool, deferred, notes)
+        entry = deferral.deferred_entry(call, tool, deferred, notes, screened=self._setup.hooks.covers("result"))
         if not entry.note:
             return [entry]
         try:

@@ -85,7 +85,11 @@ _IS_VISIBLE = f"scope = ? AND kind {_AMONG}"
 
 def lock_name(scope: Scope) -> str:
     """Return the name by which a write locks a scope's items."""
-    return f"memory\n{_name(scope)}"
+    return _lock_of(_name(scope))
+
+
+def _lock_of(scope: str) -> str:
+    return f"memory\n{scope}"
 
 
 def put(db: Connection, item: Item, terms: Sequence[str], weight: float, key: int | None = None) -> None:
@@ -301,6 +305,11 @@ def has_vectors(db: Connection, visible: SearchScope, embedder: str) -> bool:
 
 
 def _remove(db: Connection, where: str, values: Sequence[object]) -> list[int]:
+    scopes = [scope for (scope,) in db.execute(f"SELECT DISTINCT scope FROM memories WHERE {where}", values)]
+    if not scopes:
+        return []
+    for scope in scopes:
+        db.lock(_lock_of(scope), table="memories")
     rows = list(db.execute(f"DELETE FROM memories WHERE {where} RETURNING key, terms", values))
     if isinstance(db, sqlite3.Connection):
         db.executemany("INSERT INTO memory_terms (memory_terms, rowid, terms) VALUES ('delete', ?, ?)", rows)

@@ -104,7 +104,7 @@ class AsyncMemoryService(Service):
     async def forget(self, id: str | Item) -> None:
         """Remove an item from memory and its indexes. The journal of the run that it came from stays as it is."""
         store = (await self._engine()).store
-        await store.write(lambda db: memories.remove(db, self._find(db, id).id))
+        await store.write(lambda db: memories.remove(db, self._find(db, id).id), locks=())
         await store.shrink()
 
     @access("viewer")

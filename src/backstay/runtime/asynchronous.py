@@ -330,6 +330,7 @@ class AsyncRuntime(Service):
         if_busy: IfBusy = "queue",
         detached: bool = False,
         restart: bool = False,
+        create_thread: bool = True,
     ) -> Run[T]:
         """Start a run as `start` does, and return it once it has ended or waits."""
         started = await self.start(
@@ -349,6 +350,7 @@ class AsyncRuntime(Service):
             if_busy=if_busy,
             detached=detached,
             restart=restart,
+            create_thread=create_thread,
         )
         return await self.wait(started)
 
@@ -372,11 +374,13 @@ class AsyncRuntime(Service):
         if_busy: IfBusy = "queue",
         detached: bool = False,
         restart: bool = False,
+        create_thread: bool = True,
     ) -> Run[T]:
         """Store a run, and return it without waiting. If `run_id` is known already, that run is returned.
 
         `prompt` is text for an agent, and for a workflow its input.
-        `thread` continues a conversation, or names a new one. `model` and `budget` override the agent's for this run.
+        `thread` continues a conversation, or names a new one, which without `create_thread` raises `NotFound`.
+        `model` and `budget` override the agent's for this run.
         `approval` is a mode that applies as well as the agent's own. `skill` is loaded from the start.
         `client_tools` are carried out by the caller, if the agent has `ClientTools`.
         With `if_busy="overtake"`, it passes the same caller's runs that wait, whose calls it may withdraw.
@@ -402,6 +406,7 @@ class AsyncRuntime(Service):
             if_busy=if_busy,
             detached=detached,
             restart=restart,
+            create_thread=create_thread,
         )
 
     @access("viewer")
@@ -620,7 +625,9 @@ class AsyncRuntime(Service):
         """End a grant. Later calls ask again."""
         engine = await self._engine()
         decider = self._decider(by)
-        await engine.writer.change(None, lambda change: self._approvals().revoke(change, _id(id), decider))
+        await engine.writer.change(
+            None, lambda change: self._approvals().revoke(change, _id(id), decider), locks=[_id(id)]
+        )
 
     @access("member", "give feedback")
     async def feedback(
@@ -987,7 +994,7 @@ class AsyncRuntime(Service):
     @access("member", "rename a thread")
     async def rename(self, thread: str, title: str) -> None:
         """Give a thread a title, in place of the start of its first prompt."""
-        await self._write(lambda db: titles.rename(db, find_thread(db, thread, self._viewer), title))
+        await self._write(lambda db: titles.rename(db, find_thread(db, thread, self._viewer), title), locks=())
 
     @access("member", "compact a thread")
     async def compact(self, thread: str, focus: str = "") -> None:

@@ -31,4 +31,9 @@ class ScheduleRecord(Value, frozen=True):
     thread: str | None = None  # The thread that all its runs go to. It is deleted with that thread.
 
 
-SCHEDULES = Records("schedule", ScheduleRecord)
+def lock_name(tenant: str, id: str) -> str:
+    """Return the name of a schedule's lock."""
+    return f"schedule\n{tenant}\n{id}"
+
+
+SCHEDULES = Records("schedule", ScheduleRecord, lock=lock_name)

@@ -3,6 +3,7 @@
 One transaction submits a tick's run and moves the schedule on, so each tick makes one run however many fire it.
 """
 
+import asyncio
 import builtins
 import functools
 import hashlib
@@ -31,14 +32,13 @@ from backstay.engine.transitions import JournalWrite, Submission
 from backstay.journal import clock, threads
 from backstay.journal import entries as e
 from backstay.journal.store import Connection
-from backstay.journal.terms import Terms
 from backstay.schedules import ticks
-from backstay.schedules.records import SCHEDULES, Missed, ScheduleRecord
+from backstay.schedules.records import SCHEDULES, Missed, ScheduleRecord, lock_name
 
 T = TypeVar("T")
 MAX_EACH = 100
 MAX_PROMPT = 100_000
-_TICKS_PER_WRITE = 50
+_TICKS_AT_ONCE = 48
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,9 @@ class AsyncScheduleService(Service):
                 return _put(db, wanted, due=due, paused=old.paused, last_run=old.last_run)
             return _put(db, wanted, due=due, paused=bool(refusal), outdated=bool(refusal), message=refusal or "")
 
-        return _view(await engine.store.write(write))
+        quota = f"schedules of\n{who.tenant}\n{who.id}"  # Two at once must not pass a caller's limit together.
+        locks = [lock_name(who.tenant or "", name), quota, *([target] if target else [])]
+        return _view(await engine.store.write(write, locks=locks))
 
     @access("viewer")
     async def list(self, *, limit: int = 1000, before: str | None = None) -> builtins.list[Schedule]:
@@ -207,7 +209,7 @@ class AsyncScheduleService(Service):
             raise NotAllowed("This schedule has a budget or a context that an edit would lose. Ask whoever made it.")
 
     async def _change(self, id: str | Schedule, write: Callable[[Connection, ScheduleRecord], T]) -> T:
-        return await self._write(lambda db: write(db, self._find(db, id)))
+        return await self._write(lambda db: write(db, self._find(db, id)), locks=())
 
     def _find(self, db: Connection, id: str | Schedule) -> ScheduleRecord:
         record = _find_record(db, name := full_id(id.id if isinstance(id, Schedule) else id, self._viewer))
@@ -218,15 +220,29 @@ class AsyncScheduleService(Service):
 
 async def fire(engine: Engine) -> None:
     """Submit the runs that are due. Whichever runtime has their agent drives them."""
+    while due := await engine.store.read(lambda db: SCHEDULES.due(db, clock.now(), _TICKS_AT_ONCE)):
+        await asyncio.gather(*(_fire_one(engine, record) for record in due))
+        engine.tasks.wakeup.set()
+
+
+async def _fire_one(engine: Engine, seen: ScheduleRecord) -> None:
+    """Fire a schedule, unless it has changed so that it is no longer due. Making up for several ticks runs alone."""
+    tenant = seen.asked.caller.tenant or ""
+    first = _new_ids(seen)
 
     def write(change: JournalWrite) -> None:
         now = clock.now()
-        for record in SCHEDULES.due(change.db, now, _TICKS_PER_WRITE):
-            _tick(change, record, now, tuple(engine.settings.callbacks), engine.dispatcher.terms)
+        record = SCHEDULES.get(change.db, tenant, seen.id)
+        if record and not record.paused and record.due is not None and record.due <= now:
+            _tick(change, record, now, engine, first if record.thread == seen.thread else _new_ids(record))
 
-    while await engine.store.read(lambda db: SCHEDULES.due(db, clock.now(), 1)):
-        await engine.writer.change(None, write)
-        engine.tasks.wakeup.set()
+    await engine.writer.change(None, write, locks=[lock_name(tenant, seen.id), *first])
+
+
+def _new_ids(record: ScheduleRecord) -> tuple[str, str]:
+    """Return the ids of the run and the thread for one tick."""
+    tenant = record.asked.caller.tenant
+    return scoped("An id", new_id("run"), tenant), record.thread or scoped("An id", new_id("thread"), tenant)
 
 
 def pause_all(db: Connection, caller: Caller, why: str) -> None:
@@ -235,8 +251,8 @@ def pause_all(db: Connection, caller: Caller, why: str) -> None:
         _put(db, record, paused=True, message=why, outdated=True)
 
 
-def _tick(change: JournalWrite, record: ScheduleRecord, now: float, notify: tuple[e.Notify, ...], terms: Terms) -> None:
-    """Submit the runs that a due schedule owes, and move it on to its next tick."""
+def _tick(change: JournalWrite, record: ScheduleRecord, now: float, engine: Engine, first: tuple[str, str]) -> None:
+    """Submit the runs that a due schedule owes, the first with these ids, and move it on to its next tick."""
     db = change.db
     asked = record.asked
     last_run = record.last_run
@@ -254,11 +270,11 @@ def _tick(change: JournalWrite, record: ScheduleRecord, now: float, notify: tupl
         _put(db, record, paused=True, message=str(error))
         return
     definition = current.key if current else None
-    asked = msgspec.structs.replace(asked, notify=notify, definition=definition, terms=asked.terms.tightened(terms))
+    terms = asked.terms.tightened(engine.dispatcher.terms)
+    asked = msgspec.structs.replace(asked, notify=tuple(engine.settings.callbacks), definition=definition, terms=terms)
     message = "" if owed else "The last tick was missed, and skipped."
-    for _ in range(owed):
-        run = scoped("An id", new_id("run"), tenant)
-        thread = record.thread or scoped("An id", new_id("thread"), tenant)
+    for number in range(owed):
+        run, thread = _new_ids(record) if number else first
         try:
             last_run = transitions.submit(change, Submission(run, thread, asked, (Text(record.prompt),), "")).id
         except ThreadBusy as error:  # One full thread must not hold up the other schedules.

@@ -132,8 +132,6 @@ class NewFork(RequestBody):
 async def start_run(request: Request, rt: View, state: State, body: NewRun) -> RunResponse:
     """Store a run and answer at once. Without a `thread` it gets a new one."""
     rt.require_role("member", "start a run")
-    if body.thread and not body.create_thread:
-        await rt.thread(body.thread)
     model = None if body.model is None else _profile(state, body.model)
     run = await rt.start(
         await rt.agents.load(body.agent),
@@ -142,6 +140,7 @@ async def start_run(request: Request, rt: View, state: State, body: NewRun) -> R
         attachments=await rt.uploads.get(body.uploads),
         client_tools=[ClientTool(each.name, each.description, each.arguments_schema) for each in body.client_tools],
         model=model,
+        create_thread=body.create_thread,
     )
     return _run_response(run)
 

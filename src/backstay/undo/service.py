@@ -77,7 +77,7 @@ async def fork(engine: Engine, viewer: Caller | None, id: str, thread: str | Non
     run = await engine.store.read(lambda db: find_run(db, id, viewer))
     require_own(viewer, run.caller, "fork a thread")
     new = scoped("A thread id", new_id("thread") if thread is None else thread, run.caller.tenant)
-    await engine.writer.change(None, lambda change: forks.fork(change, id, viewer, new))
+    await engine.writer.change(None, lambda change: forks.fork(change, id, viewer, new), locks=[run.thread, new])
     return new
 
 

@@ -24,7 +24,11 @@ class Upload(Value, frozen=True):
     part: Image | Document
 
 
-_UPLOADS = Records("upload", Upload)
+def _lock_name(tenant: str, id: str) -> str:
+    return f"uploads\n{tenant}"
+
+
+_UPLOADS = Records("upload", Upload, lock=_lock_name)
 # Drops expired uploads and a caller's oldest. It goes by key, so that no upload is read only to be dropped.
 _DROP = """DELETE FROM records WHERE kind = 'upload' AND (due <= ? OR (tenant = ? AND parent = ? AND key NOT IN (
            SELECT key FROM records WHERE kind = 'upload' AND tenant = ? AND parent = ? ORDER BY key DESC LIMIT ?)))"""
@@ -44,7 +48,7 @@ class AsyncUploadService(Service):
             _UPLOADS.put(db, tenant, id, Upload(caller, part), parent=caller, due=clock.now() + LIFETIME)
             db.execute(_DROP, (clock.now(), tenant, caller, tenant, caller, inputs.MAX_ATTACHMENTS))
 
-        await self._write(write)
+        await self._write(write, locks=[_lock_name(tenant, id)])
         return id, part
 
     @access("viewer")

@@ -57,7 +57,7 @@ class WriteBatch:
         if not (names := list({name for task in self._tasks for name in task.locks or ()})):
             db.flush()
             return
-        db.queue(locks.NAMED, (address.named_locks, names))
+        db.queue(locks.NAMED, (address.named_locks, address.named_locks, names))
         db.queue(*threads.select_all(names))
         db.queue(_RECORDS, (_CLAIMS_READ, names))
         db.queue(jobs.OF_THREADS, (names,))

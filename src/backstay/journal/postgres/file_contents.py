@@ -1,7 +1,7 @@
 """The contents of files that undo keeps, compressed and once each by hash.
 
 A folder's listing is contents too, and `file_parts` has the hashes in it. Contents stay while a pin or a listing names
-them. Only `release` deletes any, and it runs alone, so the other writes need no lock of their own.
+them. Only `release` deletes any. It takes `LOCK`, which the other writes share.
 
 A *session* is one piece of work on the contents, which may take many writes. It pins whatever it stores or counts on,
 under no thread. Such a pin's time says from when it may be dropped.
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from backstay.journal import clock
 from backstay.journal.postgres.session import PostgresConnection
 
+LOCK = "file contents\n"
 _TABLES = (
     "CREATE TABLE file_contents (hash TEXT PRIMARY KEY, data BYTEA NOT NULL)",
     "ALTER TABLE file_contents ALTER data SET STORAGE EXTERNAL",  # It is compressed already.
@@ -109,21 +110,29 @@ def end_session(db: PostgresConnection, session: str) -> None:
     db.queue("UPDATE file_pins SET at = 0 WHERE thread = '' AND call = ?", (session,))
 
 
-def releasable(db: PostgresConnection, threads: Collection[str], before: float | None) -> list[Pin]:
-    """Return some of the pins that are these threads', that are older than `before`, or whose sessions are over."""
+def calls_of(db: PostgresConnection, threads: Collection[str]) -> list[tuple[str, str]]:
+    """Return the thread and the call of these threads' pins."""
+    return list(db.execute("SELECT DISTINCT thread, call FROM file_pins WHERE thread = ANY(?)", (list(threads),)))
+
+
+def releasable(db: PostgresConnection, calls: Collection[tuple[str, str]], before: float | None) -> list[Pin]:
+    """Return some of the pins that are these calls', that are older than `before`, or whose sessions are over."""
     some = f"LIMIT {_PINS_AT_ONCE}"
     query = f"""SELECT * FROM (
-                    (SELECT * FROM file_pins WHERE thread = ANY(?) {some})
+                    (SELECT * FROM file_pins JOIN unnest(?::text[], ?::text[]) AS own (thread, call)
+                     USING (thread, call) {some})
                     UNION (SELECT * FROM file_pins WHERE at <= ? {some})
                     UNION (SELECT * FROM file_pins WHERE thread = '' AND at <= ? {some})
                 ) AS found"""
-    return [Pin(*row) for row in db.execute(query, (list(threads), before, clock.now()))]
+    values = ([thread for thread, _ in calls], [call for _, call in calls], before, clock.now())
+    return [Pin(*row) for row in db.execute(query, values)]
 
 
-def release(db: PostgresConnection, threads: Collection[str], before: float | None) -> int:
+def release(db: PostgresConnection, calls: Collection[tuple[str, str]], before: float | None) -> int:
     """Drop the pins that `releasable` returns, and the contents that only they led to. Return the bytes freed."""
-    db.lock(None)
-    pins = releasable(db, threads, before)
+    for table in ("file_pins", "file_parts", "file_contents"):
+        db.lock(LOCK, table=table)
+    pins = releasable(db, calls, before)
     query = "DELETE FROM file_pins WHERE thread = ? AND call = ? AND hash = ? AND is_tree = ?"
     db.executemany(query, [each[:4] for each in pins])
     freed, suspects = 0, {each.hash for each in pins}

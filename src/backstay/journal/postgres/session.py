@@ -42,7 +42,14 @@ _TRANSACTION_SETTINGS = {
     "jit": "off",
 }
 _AMONG = "IN (SELECT value FROM json_each(?))"
-_SPELLINGS = {"json_group_object(": "json_object_agg(", " +scope": " scope", " +kind": " kind"}
+# A lock on rows stands in a comment, which SQLite passes over.
+_SPELLINGS = {
+    "json_group_object(": "json_object_agg(",
+    " +scope": " scope",
+    " +kind": " kind",
+    "/* FOR KEY SHARE */": "FOR KEY SHARE",
+    "/* FOR UPDATE SKIP LOCKED */": "FOR UPDATE SKIP LOCKED",
+}
 _FLOAT8 = 701
 _BYTEA = 17
 _TYPES = {float: _FLOAT8, bytes: _BYTEA}  # The server infers the types of other parameters.

@@ -165,16 +165,25 @@ class ContentStore:
         async with self.held():
             return await off_loop(run)
 
-    async def release(self, threads: Sequence[str] = (), before: float | None = None, *, always_sweep: bool) -> int:
-        """Drop the pins of these threads, and those that are older than `before`. Sweep, and return the bytes freed."""
-        conditions = [*(("thread = ?", thread) for thread in threads), ("at <= ?", before)]
+    async def calls_of(self, threads: Sequence[str]) -> list[tuple[str, str]]:
+        """Return the thread and the call of these threads' pins."""
+        if not os.path.exists(self._file):
+            return []
+        query = "SELECT DISTINCT thread, call FROM pins WHERE thread = ?"
+        return await self.use(lambda contents: [row for thread in threads for row in contents.rows(query, thread)])
+
+    async def release(
+        self, calls: Sequence[tuple[str, str]] = (), before: float | None = None, *, always_sweep: bool
+    ) -> int:
+        """Drop the pins of these calls, and those that are older than `before`. Sweep, and return the bytes freed."""
+        conditions = [*(("thread = ? AND call = ?", call) for call in calls), ("at <= ?", (before,))]
 
         def run() -> int:
             size = os.path.getsize(self._file)
             with self._open() as db:
                 db.execute("BEGIN IMMEDIATE")  # Pins that went without their contents would not be found again.
                 dropped = sum(
-                    db.execute(f"DELETE FROM pins WHERE {test}", (value,)).rowcount for test, value in conditions
+                    db.execute(f"DELETE FROM pins WHERE {test}", values).rowcount for test, values in conditions
                 )
                 if dropped or always_sweep:
                     Contents(db).sweep()

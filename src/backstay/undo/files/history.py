@@ -14,8 +14,9 @@ from backstay.core.caller import RunInfo
 from backstay.core.change import Change
 from backstay.core.sandbox_base import SandboxBase
 from backstay.core.tool import Tool
-from backstay.journal import clock, contents_file, location
-from backstay.journal.store import Store
+from backstay.journal import clock, contents_file, location, runs
+from backstay.journal.store import Connection, Store
+from backstay.journal.threads import heads
 from backstay.loop.protocols import RecoveryResult, WrappedCall
 from backstay.undo.files.settings import Undo
 from backstay.undo.reverser import Obstacle, Origin, Reversal, ReversalRequest
@@ -114,9 +115,16 @@ class FileHistory:
         return await checkout(self._content_store, memo, folder)
 
     async def forget(self, threads: Sequence[str]) -> None:
-        """Delete the contents that only these threads needed."""
-        if self._is_shared or self._store.files.is_dir():
-            await self._content_store.release(threads, always_sweep=False)
+        """Delete the contents that only these deleted threads needed, though their ids may be in use again.
+
+        A pin is named after its run, and a run's id is never used twice. So once a pin that has been listed is found to
+        have no run, nothing can come to need it.
+        """
+        if not (self._is_shared or self._store.files.is_dir()):
+            return
+        if calls := await self._content_store.calls_of(threads):
+            unneeded = await self._store.read(lambda db: _without_runs(db, calls))
+            await self._content_store.release(unneeded, always_sweep=False)
 
     async def gc(self) -> int:
         """Delete the contents that nothing within the retention period needs. Return the bytes freed."""
@@ -132,6 +140,17 @@ class FileHistory:
             self._tidied_at = time.monotonic()
             if self._is_shared and (self._store.files / contents_file.NAME).exists():
                 spawn(self._content_store.tidy())
+
+
+def _without_runs(db: Connection, calls: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Return the threads and names of those pins that belong to no run of a thread that exists."""
+    existing = heads(db, {thread for thread, _ in calls})
+
+    def has_run(name: str) -> bool:  # The name is a run's id, which may have spaces, and then perhaps a call's.
+        words = name.split(" ")
+        return any(runs.status(db, " ".join(words[:count])) for count in range(1, len(words) + 1))
+
+    return [(thread, name) for thread, name in calls if not (thread in existing and has_run(name))]
 
 
 def is_sandbox(key: Hashable) -> bool:

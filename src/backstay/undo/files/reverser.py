@@ -57,6 +57,11 @@ async def hold(content_store: ContentStore, changes: Sequence[Change]) -> AsyncI
         yield
 
 
+def _pin_of(origin: Origin) -> tuple[str, str]:
+    """Return the thread and the name under which an undo keeps contents."""
+    return origin.context.thread, f"{origin.context.run_id} undo"
+
+
 async def plan(
     content_store: ContentStore, wanted: Sequence[ReversalRequest], diffs: bool
 ) -> list[Reversal | Obstacle]:
@@ -66,8 +71,8 @@ async def plan(
     def work(contents: Contents) -> list[Reversal | Obstacle]:
         planner = _Planner(contents, _FileSystems(contents, sandboxes, loop), diffs)
         answers = [planner.answer(one) for one in wanted]
-        for thread in {one.origin.context.thread for one in wanted}:
-            contents.start_retention(thread, "")
+        for thread, name in {_pin_of(one.origin) for one in wanted}:
+            contents.start_retention(thread, name)
         return answers
 
     try:
@@ -243,7 +248,7 @@ class _Planner:
             if now is None:
                 self._plan_folders(files, place, parent(path), wanted.forced)
         self._plan_node(place, path, goal)
-        self._contents.pin(wanted.origin.context.thread, "", [now, goal])
+        self._contents.pin(*_pin_of(wanted.origin), [now, goal])
         change = change_of(wanted.change.target, place, now, goal)
         return Reversal(change, self._descriptions.diff(change.target, now, goal) if self._shows_diffs else "")
 

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable, Seque
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar, cast
 
-from backstay.journal.postgres import PostgresStore, file_contents
+from backstay.journal.postgres import PostgresStore, file_contents, locks
 from backstay.journal.postgres.file_contents import Pin
 from backstay.journal.postgres.session import PostgresConnection
 from backstay.journal.store import Connection
@@ -143,7 +143,7 @@ class SharedContents(Contents):
         return asyncio.run_coroutine_threadsafe(self._store.read(_on_postgres(work)), self._loop).result()
 
     def _write(self, work: Callable[[PostgresConnection], T], *, durable: bool) -> T:
-        writing = self._store.write(_on_postgres(work), durable=durable, locks=())
+        writing = self._store.write(_on_postgres(work), durable=durable, locks=[locks.shared(file_contents.LOCK)])
         return asyncio.run_coroutine_threadsafe(writing, self._loop).result()
 
 
@@ -164,14 +164,22 @@ class SharedContentStore(ContentStore):
         async with super().held(exclusive=exclusive):
             yield
 
-    async def release(self, threads: Sequence[str] = (), before: float | None = None, *, always_sweep: bool) -> int:
+    async def calls_of(self, threads: Sequence[str]) -> list[tuple[str, str]]:
+        await self._move()
+        shared = await self._store.read(_on_postgres(lambda db: file_contents.calls_of(db, threads)))
+        return [*shared, *await self._local.calls_of(threads)]
+
+    async def release(
+        self, calls: Sequence[tuple[str, str]] = (), before: float | None = None, *, always_sweep: bool
+    ) -> int:
         await self._move()
         freed = 0
-        find = _on_postgres(lambda db: file_contents.releasable(db, threads, before))
+        find = _on_postgres(lambda db: file_contents.releasable(db, calls, before))
+        drop = _on_postgres(lambda db: file_contents.release(db, calls, before))
         while await self._store.read(find):
-            freed += await self._store.write(_on_postgres(lambda db: file_contents.release(db, threads, before)))
+            freed += await self._store.write(drop, locks=[file_contents.LOCK])
         if os.path.exists(self._file) and await self._local.use(_has_pins):
-            freed += await self._local.release(threads, before, always_sweep=always_sweep)
+            freed += await self._local.release(calls, before, always_sweep=always_sweep)
         if freed or always_sweep:
             await self.tidy()
         return freed
@@ -196,7 +204,7 @@ class SharedContentStore(ContentStore):
                     async with self._local.held():
                         await off_loop(functools.partial(self._copy, thread))
                 if threads:
-                    await self._local.release(threads, always_sweep=False)
+                    await self._local.release(await self._local.calls_of(threads), always_sweep=False)
             self._has_moved = True
 
     def _copy(self, thread: str) -> None:
