@@ -17,7 +17,10 @@ agent = Agent("asker", model=model, tools=[McpServer("s", command={command!r})])
 
 def test_a_servers_question_is_a_form_that_is_checked(browser, tmp_path):
     (tmp_path / "asking.py").write_text(APP.format(command=reference("everything")))
-    with signed_in(browser, tmp_path, "serve", "--app", "asking:agent") as server, watched(server.tab, server.url) as page:
+    with (
+        signed_in(browser, tmp_path, "serve", "--app", "asking:agent") as server,
+        watched(server.tab, server.url) as page,
+    ):
         page.expected += ["400", "422"]
         page.visit("chat")
         page.get_by_label("Message", exact=True).fill("Ask me")
