@@ -13,6 +13,7 @@ from backstay import (
     AsyncRuntime,
     Caller,
     Compaction,
+    DefinitionError,
     Hook,
     Memory,
     Replace,
@@ -212,7 +213,13 @@ async def test_the_text_that_a_cancelled_reply_keeps_is_withheld(store):
         assert leaks({**await everything_shown(rt, run.thread), "live": await follower}) == []
 
 
-async def test_a_tools_progress_is_withheld_where_its_result_has_a_hook(store):
+def test_only_a_result_hook_can_be_for_the_model_alone():
+    with pytest.raises(DefinitionError, match="model_only"):  # It would show the caller the drafts that it refuses.
+        Hook("output", lambda answer: None, model_only=True)
+
+
+@pytest.mark.parametrize("model_only", [False, True])
+async def test_a_tools_progress_is_withheld_where_a_result_hook_guards_the_caller(store, model_only):
     followed = threading.Event()
 
     @tool(effect="read", description="Digs.")
@@ -221,7 +228,8 @@ async def test_a_tools_progress_is_withheld_where_its_result_has_a_hook(store):
         followed.wait(30)
         return SECRET
 
-    agent = desk(call(dig), "Fine.", tools=[dig], hooks=[against_secret(lambda value: Replace("Gone."), "result")])
+    hook = Hook("result", lambda text: Replace("Gone."), model_only=model_only)
+    agent = desk(call(dig), "Fine.", tools=[dig], hooks=[hook])
     async with AsyncRuntime(store, agents=[agent]) as rt:
         run, seen = await rt.as_caller(ANN).start(agent, "Go"), []
         feed = (await rt._opener.engine()).feeds.get(run.thread)
@@ -230,8 +238,11 @@ async def test_a_tools_progress_is_withheld_where_its_result_has_a_hook(store):
             if isinstance(event, events.CallStarted):
                 while not feed.previews[event.id].chunks:
                     await asyncio.sleep(0.01)
+                if not model_only:
+                    followed.set()
+            elif isinstance(event, events.Progress):
                 followed.set()
-        assert SECRET not in repr(seen)
+        assert [type(event) for event in seen if SECRET in repr(event)] == ([events.Progress] if model_only else [])
 
 
 @pytest.mark.parametrize("way", ["the same thread", "a fork", "a fork of a deleted thread"])

@@ -129,6 +129,15 @@ def tree(depth, width, **settings):
     return agent
 
 
+@pytest.mark.parametrize(("inherits", "answer"), [(False, "Its own."), (True, "The run's.")])
+def test_a_subagent_uses_the_model_of_the_run_only_if_it_inherits_it(rt, inherits, answer):
+    child = Agent("child", model=ScriptedModel(["Its own."]), inherits_model=inherits).replace(description="Helps.")
+    parent = Agent("parent", model=ScriptedModel(["Unused."]), tools=[child])
+    chosen = ScriptedModel.for_agents({"parent": [call("child", task="Help"), "Done."], "child": ["The run's."]})
+    run = rt.run(parent, "Go", model=chosen)
+    assert [each.output for each in rt.runs(parent=run.id)] == [answer]
+
+
 def test_subagents_go_five_deep(rt):
     chain = [rt.run(tree(8, 1), "Go")]
     while children := rt.runs(parent=chain[-1].id):

@@ -48,6 +48,7 @@ class Agent(Generic[T]):
         mentions: Resolvers for the `@names` in its callers' messages.
         scorer: A function that gives each finished run a score from 0 to 1, for learning and evaluation.
         handoffs: The agents to which it may hand the conversation. Give one by name to close a circle.
+        inherits_model: Whether, as a subagent, it uses the `model=` that its parent's run was started with, if any.
     """
 
     is_workflow: ClassVar[bool] = False
@@ -73,6 +74,7 @@ class Agent(Generic[T]):
         mentions: Sequence[Callable[..., Any]] = (),
         scorer: Callable[..., Any] | None = None,
         handoffs: "Sequence[Agent[Any] | str]" = (),
+        inherits_model: bool = False,
     ) -> None: ...
     @overload
     def __init__(
@@ -94,6 +96,7 @@ class Agent(Generic[T]):
         mentions: Sequence[Callable[..., Any]] = (),
         scorer: Callable[..., Any] | None = None,
         handoffs: "Sequence[Agent[Any] | str]" = (),
+        inherits_model: bool = False,
     ) -> None: ...
     def __init__(
         self,
@@ -114,6 +117,7 @@ class Agent(Generic[T]):
         mentions: Sequence[Callable[..., Any]] = (),
         scorer: Callable[..., Any] | None = None,
         handoffs: "Sequence[Agent[Any] | str]" = (),
+        inherits_model: bool = False,
     ) -> None:
         check_name("an agent", name)
         label = f"Agent {name!r}"
@@ -139,6 +143,7 @@ class Agent(Generic[T]):
         self.name = name
         self.handoffs = tuple(handoffs)
         self.model = model
+        self.inherits_model = inherits_model
         self.instructions = storable(instructions) if isinstance(instructions, str) else instructions
         self.compaction = compaction or Compaction()
         self.memory = memory
@@ -155,8 +160,6 @@ class Agent(Generic[T]):
         self.stored_version: str | None = None
         # Set on the copy that drives a run after a handoff: the agent that the run was started with.
         self.acts_for: Agent[Any] | None = None
-        # Whether, as a subagent, it uses the model that its parent's run was started with, if that has one.
-        self.inherits_model = False
         self.output = output
         self.context = context
         self.budget = budget or Budget()

@@ -55,13 +55,15 @@ class Hook:
 
     A "request" hook sees every text on its way to a provider. It cannot see into an image, so images are left out
     unless it has `allow_images`. An "arguments" hook sees a call's arguments as a dict, before they are validated.
+
+    A "result" hook with `model_only` guards the model and not the caller, who still sees a tool's progress and the
+    replies of subagents.
     """
 
     on: Point
     check: Callable[..., Ruling | Awaitable[Ruling]]
     allow_images: bool = field(default=False, kw_only=True)
-    # Set for a hook that keeps things from the model but not from the caller, who then still sees a tool's progress.
-    model_only: bool = field(default=False, kw_only=True, repr=False)
+    model_only: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         check_choice("A Hook's first argument", self.on, Point)
@@ -69,6 +71,8 @@ class Hook:
             raise DefinitionError(f"A Hook needs a function, not {self.check!r:.80}.")
         if self.allow_images and self.on != "request":
             raise DefinitionError(f"allow_images is for a Hook('request', ...), not a Hook({self.on!r}, ...).")
+        if self.model_only and self.on != "result":
+            raise DefinitionError(f"model_only is for a Hook('result', ...), not a Hook({self.on!r}, ...).")
 
 
 def points_of(hooks: Iterable[Hook]) -> tuple[Point, ...]:

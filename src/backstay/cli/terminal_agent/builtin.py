@@ -113,7 +113,7 @@ def app(base: RuntimeOptions, folder: Path, *, name: str | None = None, model: s
 
 
 def _explorer(folder: Path, model: Models, hooks: Sequence[Hook]) -> Agent:
-    explorer = Agent(
+    return Agent(
         "explore",
         model=model,
         instructions=_EXPLORER_INSTRUCTIONS.format(folder=folder),
@@ -124,9 +124,8 @@ def _explorer(folder: Path, model: Models, hooks: Sequence[Hook]) -> Agent:
         tools=read_tools,
         approval="read-only",
         hooks=hooks,
+        inherits_model=True,  # Or `--model` would not keep the project's files from the default provider.
     )
-    explorer.inherits_model = True  # Or `--model` would not keep the project's files from the default provider.
-    return explorer
 
 
 def skills(folder: Path, *, drafts: bool = False) -> Skills:
