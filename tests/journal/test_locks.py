@@ -9,6 +9,7 @@ import pytest
 
 from backstay import Caller, Memory, Runtime, SpendLimit, tool
 from backstay.core.messages import Text
+from backstay.credentials.vault import Vault
 from backstay.erasure import expiry
 from backstay.journal import entries as e
 from backstay.journal import ledger, runs, threads, waits
@@ -236,7 +237,7 @@ def test_nothing_in_a_runs_life_takes_the_store_wide_lock(store, monkeypatch):
     assert named and None not in named
 
 
-def test_nor_do_schedules_grants_forks_uploads_deletion_and_expiry(store, monkeypatch, tmp_path):
+def test_nor_do_schedules_grants_forks_uploads_secrets_deletion_and_expiry(store, monkeypatch, tmp_path):
     alone, lock = [], WriteBatch.lock
 
     def noted(batch, owner):
@@ -265,6 +266,7 @@ def test_nor_do_schedules_grants_forks_uploads_deletion_and_expiry(store, monkey
         until(lambda: not rt.status().driving)
         ann.delete(written.thread)
         engine = rt.submit(rt.asynchronous._engine).result()
+        assert rt.submit(lambda: Vault(engine.store).swap(Caller("ann"), "a", expected=None, value="b")).result()
         rt.submit(lambda: expiry.expire(engine, 1e-9)).result()
         assert rt.threads() == [] and rt.resolve("1", "paid") == "kept"
     assert alone == []

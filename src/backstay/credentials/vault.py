@@ -34,7 +34,12 @@ class SealedSecret(Value, frozen=True):
     expires: float | None = None
 
 
-_SECRETS = Records("credential", SealedSecret)
+def _lock_name(tenant: str, id: str) -> str:
+    return f"credentials\n{tenant}"
+
+
+_SECRETS = Records("credential", SealedSecret, lock=_lock_name)
+# Drops expired values, and a caller's oldest temporary ones.
 _DROP = """DELETE FROM records WHERE kind = 'credential' AND (due <= ? OR key IN (
            SELECT key FROM records WHERE kind = 'credential' AND tenant = ? AND parent = ? AND due IS NOT NULL
            ORDER BY key DESC LIMIT 1000 OFFSET ?))"""
@@ -59,7 +64,6 @@ class Vault:
         tenant, id = caller.tenant or "", _id(caller, name)
 
         def write(db: Connection) -> bool:
-            db.lock(None)
             found = _SECRETS.get(db, tenant, id)
             if (_opened(found, cipher) if found else None) != expected:
                 return False
@@ -72,7 +76,7 @@ class Vault:
             db.execute(_DROP, (clock.now(), tenant, caller.id, MAX_TEMPORARY))
             return True
 
-        return await self._store.write(write)
+        return await self._store.write(write, locks=[_lock_name(tenant, id)])
 
 
 def erase_credentials(db: Connection, erased: ErasedCaller) -> dict[str, int]:
