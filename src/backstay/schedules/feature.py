@@ -1,5 +1,7 @@
 """Schedules as a feature: it starts the runs that are due."""
 
+import asyncio
+
 from backstay.engine.engine import Engine
 from backstay.engine.extensions import ErasedCaller
 from backstay.engine.feature import Feature
@@ -9,13 +11,16 @@ from backstay.journal.threads import ThreadRecord
 from backstay.schedules.backups import pause_schedules
 from backstay.schedules.records import SCHEDULES
 
+_TICKS_AT_ONCE = 48
+
 
 def register(engine: Engine) -> None:
     async def start_due_runs() -> None:
-        if await engine.store.read(lambda db: SCHEDULES.due(db, clock.now(), 1)):
+        while due := await engine.store.read(lambda db: SCHEDULES.due(db, clock.now(), _TICKS_AT_ONCE)):
             from backstay.schedules.service import fire  # The service is loaded only once a schedule is due.
 
-            await fire(engine)
+            await asyncio.gather(*(fire(engine, record) for record in due))
+            engine.tasks.wakeup.set()
 
     engine.extensions.timers.append(start_due_runs)
     engine.extensions.erase_hooks.append(_erase)

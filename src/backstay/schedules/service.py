@@ -3,7 +3,6 @@
 One transaction submits a tick's run and moves the schedule on, so each tick makes one run however many fire it.
 """
 
-import asyncio
 import builtins
 import functools
 import hashlib
@@ -38,7 +37,6 @@ from backstay.schedules.records import SCHEDULES, Missed, ScheduleRecord, lock_n
 T = TypeVar("T")
 MAX_EACH = 100
 MAX_PROMPT = 100_000
-_TICKS_AT_ONCE = 48
 
 
 @dataclass(frozen=True)
@@ -218,15 +216,11 @@ class AsyncScheduleService(Service):
         return record
 
 
-async def fire(engine: Engine) -> None:
-    """Submit the runs that are due. Whichever runtime has their agent drives them."""
-    while due := await engine.store.read(lambda db: SCHEDULES.due(db, clock.now(), _TICKS_AT_ONCE)):
-        await asyncio.gather(*(_fire_one(engine, record) for record in due))
-        engine.tasks.wakeup.set()
+async def fire(engine: Engine, seen: ScheduleRecord) -> None:
+    """Submit a schedule's runs, unless it is no longer due. Whichever runtime has their agent drives them.
 
-
-async def _fire_one(engine: Engine, seen: ScheduleRecord) -> None:
-    """Fire a schedule, unless it has changed so that it is no longer due. Making up for several ticks runs alone."""
+    Only the first run's ids are known beforehand, so the write that makes up for several ticks runs alone.
+    """
     tenant = seen.asked.caller.tenant or ""
     first = _new_ids(seen)
 
