@@ -23,6 +23,7 @@ from backstay import (
     tool,
     workflow,
 )
+from backstay.engine import deletion
 from backstay.erasure import expiry, person
 from backstay.journal import clock
 from backstay.testing import ScriptedModel, call
@@ -255,6 +256,77 @@ def test_a_deletion_that_was_cut_off_frees_the_old_contents_and_not_those_of_a_n
     assert traces(WORDS) == {}
     rt.undo(new)
     assert (tmp_path / "work/chat/note.txt").read_text() == "Bob's own"
+
+
+class Stubborn:
+    """A provider that notes each thread that it is told to delete, and fails for some."""
+
+    def __init__(self, *stuck):
+        self.stuck, self.deleted = set(stuck), []
+
+    def __call__(self, run):
+        return self
+
+    def delete_thread(self, thread):
+        if thread in self.stuck:
+            raise OSError(f"{thread} is in use")
+        self.deleted.append(thread)
+
+
+async def test_files_that_cannot_be_freed_hold_up_no_others_and_are_tried_again(store, caplog, monkeypatch):
+    monkeypatch.setattr(expiry, "_BATCH", 2)
+    provider = Stubborn("a", "b")
+    async with AsyncRuntime(store, resources={Stubborn: provider}, drive="own") as rt:
+        for thread in "abcd":
+            await rt.create_thread(id=thread)
+        with pytest.raises(OSError, match="a is in use"):
+            await rt.delete("a")
+    async with AsyncRuntime(store, resources={Stubborn: provider}, keep_days=1e-9) as rt:
+        await asyncio.to_thread(until, lambda: len(provider.deleted) == 2)
+        await asyncio.gather(*(await rt._engine()).tasks.running)
+        assert (await rt.threads(), sorted(provider.deleted)) == ([], ["c", "d"])
+        assert "a is in use" in caplog.text and "b is in use" in caplog.text
+        provider.stuck.clear()
+        for _ in range(2):
+            await deletion.free_abandoned(await rt._engine())
+        assert sorted(provider.deleted) == ["a", "b", "c", "d"]
+
+
+async def test_a_deletion_under_way_is_finished_once_by_its_own_process_though_its_caller_leaves(store):
+    entered, release = threading.Event(), threading.Event()
+
+    class Slow(Stubborn):
+        def delete_thread(self, thread):
+            entered.set()
+            release.wait()
+            super().delete_thread(thread)
+
+    ours, theirs = Slow(), Stubborn()
+    async with (
+        AsyncRuntime(store, resources={Stubborn: ours}, drive="own") as rt,
+        AsyncRuntime(store, resources={Stubborn: theirs}, drive="own") as other,
+    ):
+        deleting = asyncio.create_task(rt.delete(await rt.create_thread(id="chat")))
+        await asyncio.to_thread(entered.wait)
+        deleting.cancel()
+        await deletion.free_abandoned(await other._engine())
+        release.set()
+        await asyncio.gather(*(await rt._engine()).tasks.running)
+        await deletion.free_pending(await other._engine())
+    assert (ours.deleted, theirs.deleted) == (["chat"], [])
+
+
+async def test_a_damaged_thread_keeps_no_other_from_expiring(store, caplog, monkeypatch):
+    monkeypatch.setattr(expiry, "_BATCH", 1)
+    async with AsyncRuntime(store, agents=[desk], drive="own") as rt:
+        await rt.run(desk, "hello", thread="damaged")
+        await rt.fork(await rt.run(desk, "hello", thread="damaged"))
+        engine = await rt._engine()
+        await engine.store.write(lambda db: db.execute("UPDATE entries SET crc = 0 WHERE position = 2"))
+        await rt.create_thread(id="sound")
+        await expiry.expire(engine, 1e-9)
+        assert await engine.store.read(lambda db: list(db.execute("SELECT id FROM threads"))) == [("damaged",)]
+    assert "'damaged' cannot expire" in caplog.text
 
 
 async def test_only_finished_threads_that_nothing_needs_expire(store, monkeypatch):

@@ -65,8 +65,12 @@ async def export(
 async def delete(engine: Engine, viewer: Caller | None, thread: str) -> None:
     """Delete a thread and its subagents' threads, with what providers and features keep for them."""
     locks = await engine.store.read(lambda db: deletion.locks_for(db, find_thread(db, thread, viewer).id))
-    removals = await engine.store.write(
-        lambda db: deletion.remove(db, engine, [find_thread(db, thread, viewer)]), locks=locks
-    )
-    await deletion.free(engine, removals)
+
+    async def remove_and_free() -> None:
+        removals = await engine.store.write(
+            lambda db: deletion.remove(db, engine, [find_thread(db, thread, viewer)]), locks=locks
+        )
+        await deletion.free(engine, removals)
+
+    await engine.tasks.shielded(remove_and_free())
     await engine.store.shrink()

@@ -3,8 +3,11 @@
 import asyncio
 import functools
 
+from backstay.core.errors import StoreDamaged, StoreTooNew
+from backstay.core.log import log
 from backstay.engine import deletion
 from backstay.engine.engine import Engine
+from backstay.erasure.failures import logged
 from backstay.journal import clock, leases, runs, threads
 from backstay.journal.store import LISTED, Connection
 from backstay.journal.threads import ThreadRecord
@@ -26,7 +29,8 @@ async def expire(engine: Engine, keep_days: float) -> None:
             break
         after = found[-1][0]
         removals = await asyncio.gather(*(_expire_thread(engine, id, cutoff) for _, id in found))
-        await deletion.free(engine, [removal for each in removals for removal in each])
+        with logged("The files of an expired thread could not be freed"):
+            await deletion.free(engine, [removal for each in removals for removal in each])
         has_removed = True
     if has_removed:
         await engine.store.shrink()
@@ -45,7 +49,12 @@ async def _expire_thread(engine: Engine, id: str, cutoff: float) -> list[deletio
         thread = threads.find(db, id) if is_idle else None
         return deletion.remove(db, engine, [thread]) if thread and not _is_needed(db, engine, thread) else []
 
-    return await engine.store.write(remove, locks=await engine.store.read(lambda db: deletion.locks_for(db, id)))
+    locks = await engine.store.read(lambda db: deletion.locks_for(db, id))
+    try:
+        return await engine.store.write(remove, locks=locks)
+    except (StoreDamaged, StoreTooNew) as error:  # A fork needs a copy of what cannot be read.
+        log.warning("Thread %r cannot expire: %s", id, error)
+        return []
 
 
 def _is_needed(db: Connection, engine: Engine, thread: ThreadRecord) -> bool:

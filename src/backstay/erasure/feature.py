@@ -11,6 +11,7 @@ from backstay.engine import deletion
 from backstay.engine.engine import Engine
 from backstay.engine.feature import Feature
 from backstay.erasure import expiry, person
+from backstay.erasure.failures import logged
 from backstay.journal import leases
 from backstay.journal.store import Connection
 
@@ -38,9 +39,10 @@ class Housekeeping:
         engine, store = self._engine, self._engine.store
         for alias in await store.read(self._abandoned):
             if request := await store.write(functools.partial(person.set_owner, alias=alias, owner=store.owner)):
-                with contextlib.suppress(ThreadBusy):  # The next look tries again.
+                with logged("An erasure could not be finished"), contextlib.suppress(ThreadBusy):
                     await person.finish(engine, request)
-        await deletion.free_pending(engine)
+        with logged("The files of a deleted thread could not be freed"):
+            await deletion.free_abandoned(engine)
         if self._keep_days is not None and time.monotonic() - self._expired_at >= _EXPIRE_EVERY:
             self._expired_at = time.monotonic()
             await expiry.expire(engine, self._keep_days)
