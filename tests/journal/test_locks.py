@@ -257,7 +257,7 @@ def test_nor_do_schedules_grants_forks_uploads_secrets_deletion_and_expiry(store
         rt.wait(asked)
         rt.revoke(asked.approvals[0].id, by="ops")
         ann.uploads.add("a.txt", b"text")
-        rt.memory.forget(rt.memory.add("tea", scope="bob"))
+        rt.memory.forget(rt.memory.add("tea", scope="bob", replaces=rt.memory.add("milk", scope="ann")))
         written = ann.run(keeper, f"write {'long ' * 5000}")
         waited = ann.run(desk, "claim 1", thread=written.thread)
         ann.rename(written.thread, "A title")

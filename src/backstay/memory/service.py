@@ -56,12 +56,14 @@ class AsyncMemoryService(Service):
         def write(db: Connection) -> None:
             if replaces is not None:
                 try:
-                    memories.remove(db, self._find(db, replaces).id)
+                    old = self._find(db, replaces)
                 except NotFound:
                     raise RunConflict("That fact was changed or forgotten meanwhile, so nothing was saved.") from None
+                db.lock(memories.lock_name(old.scope))  # Or two writes could each replace it.
+                memories.remove(db, old.id)
             ranker.put(db, item)
 
-        await self._write(write, locks=[memories.lock_name(item.scope)] if replaces is None else None)
+        await self._write(write, locks=[memories.lock_name(item.scope)])
         return item.id
 
     @access("viewer")
