@@ -9,6 +9,7 @@ import sys
 from backstay import InvalidInput
 
 MAX_KEPT = 10_000
+_LONGEST_CUT = 1000
 
 
 def run(command: str) -> str:
@@ -28,11 +29,13 @@ def run(command: str) -> str:
             while data := os.read(process.stdout.fileno(), 2**16):
                 sys.stderr.write(text := decoder.decode(data))
                 sys.stderr.flush()
-                kept = (kept + text)[-MAX_KEPT:]
+                kept = (kept + text)[-MAX_KEPT - 1 :]
         except KeyboardInterrupt:  # The command has had it too.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(2)
             process.kill()
+    if len(kept) > MAX_KEPT:  # The rest of a line that was cut may be half a secret, which nothing would recognise.
+        kept = "[earlier output left out]\n" + kept[:_LONGEST_CUT].partition("\n")[2] + kept[_LONGEST_CUT:]
     outcome = f"[exit code {process.returncode}]" if process.returncode >= 0 else "[interrupted]"
     ending = outcome if kept.endswith("\n") or not kept else f"\n{outcome}"
     print(ending, file=sys.stderr, flush=True)
