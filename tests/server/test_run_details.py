@@ -1,9 +1,11 @@
 """What a page needs in order to show a run as it really went: edits, undos, versions, costs and the caller's words."""
 
+import dataclasses
 import json
 
 import pytest
 
+from backstay import Run
 from tests.server.conftest import on_both_stores
 
 
@@ -68,6 +70,11 @@ async def test_retries_of_a_turn_and_of_its_retries_are_versions_of_each_other(a
     assert (await details(ann, await ann.run("next", thread=fork["id"])))["versions"] == []
     await ann.ok(f"DELETE /threads/{versions[0]['thread']}")
     assert (await details(ann, versions[1]))["versions"] == expected[1:]
+
+
+async def test_a_run_is_sent_with_every_public_field_that_it_has_in_python(ann):
+    public = {field.name for field in dataclasses.fields(Run) if not field.name.startswith("_")}
+    assert set(await ann.run("one")) == public | {"output", "context", "details"}
 
 
 async def test_a_run_is_refused_for_a_deleted_thread_if_it_may_not_create_one(ann):
