@@ -205,7 +205,7 @@ def test_a_fork_and_a_rewind_have_the_agent_that_the_thread_had_then(rt):
     triage = member("triage", TO_BILLING, handoffs=[member("billing", "One", "Two")])
     first, second = (rt.run(triage, "Go", thread="t") for _ in range(2))
     late, early = rt.fork(second), rt.fork(first)
-    assert (rt.thread(late).agent, rt.thread(early).agent) == ("billing", None)
+    assert (rt.thread(late).agent, rt.thread(early).agent) == ("billing", "triage")
     assert rt.run(triage, "Go", thread=late).output == "Two"
     rt.rewind(second)
     assert rt.thread("t").agent == "billing"

@@ -1,5 +1,6 @@
 """Seeded chance. `BACKSTAY_TEST_FUZZ=50` makes each run 50 times as long, with other seeds."""
 
+import copy
 import itertools
 import os
 import random
@@ -23,7 +24,7 @@ def rounds(count):
 
 def swap_a_value(value, rng):
     if not (isinstance(value, dict | list) and value) or rng.random() < 0.1:
-        return rng.choice(JUNK)
+        return copy.deepcopy(rng.choice(JUNK))
     key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
     value[key] = swap_a_value(value[key], rng)
     return value
