@@ -1,9 +1,11 @@
 """A store of format 4, in `store.zip`: the kinds of entry and record that format 3 lacks, and each kind of wait.
 
-`python -m tests.journal.format4.app` makes the file. Once it is released, keep it: a new kind needs a new fixture.
+`python -m tests.journal.format4.app` makes the file, and `archives` makes `postgres.zip` from it. Once the format is
+released, keep both: a new kind needs a new fixture.
 """
 
 import contextlib
+import os
 import tempfile
 import threading
 import traceback
@@ -25,10 +27,12 @@ from backstay import (
     Replace,
     Runtime,
     ToolContext,
+    Use,
     sleep,
     tool,
     workflow,
 )
+from backstay.credentials.vault import KEY_VARIABLE, Vault
 from backstay.testing import ScriptedModel, call
 from tests.journal import archives
 from tests.journal.format1.app import ANN, agent, talker
@@ -183,7 +187,21 @@ def overtake(rt):
     assert rt.wait(giving_way, until="end").output == "Sent."
 
 
+def replace_token(rt, old, new):
+    """Return whether Ann's stored credential was `old`."""
+
+    @tool
+    async def swap(vault: Use[Vault]) -> bool:
+        """Replace the token."""
+        return await vault.swap(ANN, "token", expected=old, value=new)
+
+    with mock.patch.dict(os.environ, {KEY_VARIABLE: "a made-up key for the fixture of format 4"}):
+        run = rt.run(agent("keeper", call(swap), "Done.", tools=[swap]), "Swap it")
+    return rt.messages(run.thread)[-2].text == "true"
+
+
 def keep_records(rt):
+    assert replace_token(rt, None, "first")
     with mock.patch("traceback.format_exception", traceback.format_exception_only):  # Its frames name the checkout.
         rt.fork(rt.run(finder, "Find it", run_id="raised").id, thread="retried")
     until(rt.operations.tracebacks)
@@ -195,7 +213,7 @@ def keep_records(rt):
 
 
 def cut_off_an_erasure(rt):
-    with mock.patch("backstay.engine.conversations.free", side_effect=OSError), contextlib.suppress(OSError):
+    with mock.patch("backstay.engine.deletion.free_pending", side_effect=OSError), contextlib.suppress(OSError):
         rt.erase("zed")
 
 
