@@ -28,11 +28,11 @@ def require_store(store: str | os.PathLike[str]) -> None:
 def backup(store: str | os.PathLike[str], to: str | os.PathLike[str]) -> dict[str, int]:
     """Copy a store, even while it is in use, to a new SQLite file. Return the number of runs of each status.
 
-    In the copy, unfinished runs and schedules are held until a person resumes them.
+    In the copy, unfinished runs and schedules are held until a person resumes them. Both keep the store's format.
     """
     import backstay.journal.backup
 
-    return asyncio.run(backstay.journal.backup.backup(store, Path(to).expanduser()))
+    return backstay.journal.backup.backup(store, Path(to).expanduser())
 
 
 def migrate(path: str | os.PathLike[str], url: str) -> dict[str, int]:

@@ -36,7 +36,7 @@ def old_store(cli, tmp_path, request):
     def prepare(number, route):
         store = old = archives.unpacked(number, tmp_path / "old")
         seen, before = json.loads(old.with_name("seen.json").read_text()), old.read_bytes()
-        if route == "kept in PostgreSQL":
+        if "kept in PostgreSQL" in route:
             store = archives.restored(number, request.getfixturevalue("ordinary_store"), old.parent)
         if "migrated" in route:
             store = request.getfixturevalue("ordinary_store")
@@ -56,6 +56,18 @@ def is_within(old, new):
     if isinstance(old, dict):
         return all(is_within(value, new[key]) for key, value in old.items())
     return len(old) == len(new) and all(map(is_within, old, new)) if isinstance(old, list) else old == new
+
+
+@pytest.mark.parametrize("number", FORMATS)
+def test_the_migrations_of_a_format_still_make_the_tables_of_its_fixture(tmp_path, number):
+    """An edit of a migration would never reach the stores that have already had it."""
+
+    def tables(db):
+        return {name: (sql or "").split() for name, sql in db.execute("SELECT name, sql FROM sqlite_schema")}
+
+    with closing(sqlite3.connect(archives.unpacked(number, tmp_path))) as old, closing(sqlite3.connect("")) as new:
+        new.executescript(";".join(MIGRATIONS[:number]))
+        assert tables(old) == tables(new)
 
 
 def test_every_kind_of_entry_and_record_is_in_a_fixture_and_reads_as_it_was_written(tmp_path):
@@ -82,6 +94,7 @@ def test_every_kind_of_entry_and_record_is_in_a_fixture_and_reads_as_it_was_writ
     [
         *((1, route) for route in ("opened", "backed up", "migrated")),
         *((2, route) for route in ("opened", "migrated", "migrated and backed up", "kept in PostgreSQL")),
+        (2, "kept in PostgreSQL and backed up"),
     ],
 )
 def test_an_old_store_is_whole_and_goes_on(old_store, tmp_path, number, route):
@@ -99,6 +112,16 @@ def test_an_old_store_is_whole_and_goes_on(old_store, tmp_path, number, route):
         go_on_with_records(store, tmp_path, seen)
 
 
+@pytest.mark.parametrize("number", [2, 3])
+def test_a_backup_before_an_upgrade_leaves_the_way_back_open(old_store, ordinary_store, number):
+    import psycopg
+
+    copy, _ = old_store(number, "kept in PostgreSQL and backed up")
+    with psycopg.connect(ordinary_store) as original, closing(sqlite3.connect(copy)) as db:
+        assert original.execute("SELECT version FROM backstay.backstay_format").fetchone() == (number,)
+        assert db.execute("PRAGMA user_version").fetchone() == (number,)
+
+
 @pytest.mark.parametrize("route", ["opened", "migrated", "kept in PostgreSQL"])
 def test_a_store_of_format_3_keeps_its_hold_its_policy_and_its_approved_values(old_store, route):
     store, seen = old_store(3, route)
@@ -114,7 +137,7 @@ def test_a_store_of_format_3_keeps_its_hold_its_policy_and_its_approved_values(o
         assert (rt.wait("acme~waiting").output, third.shipped) == ("Shipped.", [seen["label"]])
 
 
-@pytest.mark.parametrize("route", ["opened", "migrated"])
+@pytest.mark.parametrize("route", ["opened", "migrated", "kept in PostgreSQL"])
 def test_a_store_of_format_4_goes_on_from_each_kind_of_wait(old_store, route):
     store, seen = old_store(4, route)
     fourth.done.clear()
@@ -145,13 +168,14 @@ def test_a_store_of_format_4_goes_on_from_each_kind_of_wait(old_store, route):
         assert rt.cancel("asleep").status == "cancelled"
 
 
-@pytest.mark.parametrize("route", ["opened", "migrated"])
+@pytest.mark.parametrize("route", ["opened", "migrated", "kept in PostgreSQL"])
 def test_a_store_of_format_4_keeps_its_records_and_finishes_its_erasure(old_store, route):
     store, _ = old_store(4, route)
     with fourth.runtime(store) as rt:
         assert [each.error for each in rt.operations.tracebacks("raised")] == ["KeyError: 'shelf'"]
         assert [each.name for each in rt.agents.list(removed=True)] == ["shop"]
         assert len(rt.agents.history("shop")) == 3
+        assert fourth.replace_token(rt, "first", "second")
         assert (rt.thread("retried").agent, rt.schedules.get("reminder").thread) == ("finder", "retried")
         until(lambda: "zed" not in rt.usage().by_caller)
         assert [each for each in rt.usage().by_caller if each.startswith("erased")]

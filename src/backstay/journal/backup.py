@@ -10,23 +10,28 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from backstay.core.errors import InvalidInput, NotFound, StoreDamaged, StoreError
 from backstay.journal import contents_file, holds, location, runs, threads
 from backstay.journal.factory import opened, store_at
 from backstay.journal.owners import OwnerLock
 from backstay.journal.schema import MIGRATIONS
-from backstay.journal.sqlite import SqliteConnection, format_of, moved_to, retired
+from backstay.journal.sqlite import SqliteConnection, bring_to_format, format_of, lay_out, moved_to, retired
 from backstay.journal.store import Connection, Store
+
+if TYPE_CHECKING:
+    from backstay.journal.postgres import PostgresStore
+    from backstay.journal.postgres.session import PostgresConnection
 
 _LARGE_ROWS = ("blobs", "checkpoints", "records")
 
 
-async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
+def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
     """Copy one instant of a store that may be in use, and return the number of runs in each status.
 
     `to` appears only once it is complete. Whatever the copy would continue by itself is held until a person resumes it.
+    The store is not opened, which could change its format, so an older Backstay can still open both it and the copy.
     """
     for taken in (to, to.with_name(to.name + "-wal"), location.contents_folder(to)):
         if os.path.lexists(taken):
@@ -34,12 +39,11 @@ async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
     to.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{to.name}-", dir=to.parent) as folder:
         draft = Path(folder, "store.db")
+        source = store_at(where)
+        source.close()
         if location.is_url(where):
-            async with opened(where, create=False) as source, opened(draft) as target:
-                await _copy_between(source, target, _to_sqlite)
+            _to_sqlite(cast("PostgresStore", source), draft)
         else:
-            source = store_at(where)
-            source.close()  # Only its path is needed, and opening it could change its format.
             _snapshot(Path(source.name), draft)
         with _connect(draft) as db:
             threads.verify(db)
@@ -49,8 +53,8 @@ async def backup(where: str | os.PathLike[str], to: Path) -> dict[str, int]:
         # Contents are kept before an entry names them, so a later copy of them has all that the journal's copy needs.
         _copy_contents(source.files, contents := location.contents_folder(to))
         if location.is_url(where):
-            async with opened(where, create=False) as source:
-                await source.read(functools.partial(_add_shared_contents, contents))
+            with cast("PostgresStore", source).snapshot() as (source_db, _):
+                _add_shared_contents(contents, source_db)
         _publish(draft, to)
     return counts
 
@@ -105,7 +109,7 @@ def _hold(db: SqliteConnection, path: Path, counts: dict[str, int]) -> None:
         is_busy = db.execute("SELECT 1 FROM threads WHERE run IS NOT NULL UNION SELECT 1 FROM notices").fetchone()
         if not (is_busy or counts.keys() & {"stopped", "failed"}):
             return
-        db.executescript(f"{MIGRATIONS[1]}; PRAGMA user_version=2")
+        bring_to_format(db, path, 2)
     db.execute("BEGIN")
     holds.hold_backup(db)
     db.execute("COMMIT")
@@ -131,10 +135,16 @@ async def _copy_between(source: Store, target: Store, work: Callable[[Connection
         await asyncio.gather(copying, return_exceptions=True)
 
 
-def _to_sqlite(source_db: Connection, target_db: Connection) -> Iterator[None]:
-    source_db.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-    yield from _copy_rows(source_db, target_db)
-    target_db.execute("INSERT INTO memory_terms (memory_terms) VALUES ('rebuild')")
+def _to_sqlite(source: "PostgresStore", to: Path) -> None:
+    to.touch()
+    with source.snapshot() as (source_db, version), _connect(to) as db:
+        lay_out(db)
+        db.execute("BEGIN")
+        bring_to_format(db, to, version)
+        for _ in _copy_rows(source_db, db, version):
+            pass
+        db.execute("INSERT INTO memory_terms (memory_terms) VALUES ('rebuild')")
+        db.execute("COMMIT")
 
 
 def _to_postgres(source_db: Connection, target_db: Connection, name: str) -> Iterator[None]:
@@ -159,9 +169,9 @@ def _check_empty(db: Connection, name: str) -> None:
         raise InvalidInput(f"The store {name} is not empty. Migrate to a new schema, as in ?schema=agents.")
 
 
-def _copy_rows(source_db: Connection, target_db: Connection) -> Iterator[None]:
+def _copy_rows(source_db: Connection, target_db: Connection, version: int = len(MIGRATIONS)) -> Iterator[None]:
     """Copy every table in pages, and read each page back to compare it. Yield after each page."""
-    for table, (columns, keys) in _tables().items():
+    for table, (columns, keys) in _tables(version).items():
         insert = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
         first = f"SELECT {', '.join(columns)} FROM {table}"
         later = f"{first} WHERE ({', '.join(keys)}) > ({', '.join('?' * len(keys))})"
@@ -177,10 +187,10 @@ def _copy_rows(source_db: Connection, target_db: Connection) -> Iterator[None]:
             yield
 
 
-def _tables() -> dict[str, tuple[list[str], list[str]]]:
-    """Return the columns and the primary key of each table."""
+def _tables(version: int = len(MIGRATIONS)) -> dict[str, tuple[list[str], list[str]]]:
+    """Return the columns and the primary key of each table of a format."""
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
-        db.executescript(";".join(MIGRATIONS))
+        db.executescript(";".join(MIGRATIONS[:version]))
 
         def names(query: str, *values: str) -> list[str]:
             return [name for (name,) in db.execute(f"SELECT name FROM {query}", values)]
@@ -256,12 +266,11 @@ def _copy_contents(folder: Path, to: Path) -> Path | None:
     return copy
 
 
-def _add_shared_contents(folder: Path, source_db: Any) -> None:
+def _add_shared_contents(folder: Path, source_db: "PostgresConnection") -> None:
     """Add the contents of files that a PostgreSQL store keeps in its tables to those in a folder."""
     from backstay.journal.postgres import file_contents
 
-    source_db.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-    if not any(file_contents.all_pins(source_db)):
+    if not file_contents.is_installed(source_db) or not any(file_contents.all_pins(source_db)):
         return
     folder.mkdir(0o700, exist_ok=True)
     (folder / ".gitignore").write_text("*\n")

@@ -163,9 +163,7 @@ class SqliteStore:
     def _prepare(self, db: SqliteConnection) -> None:
         """Set up a new file. Its format is checked before anything is written, since it may not be a store."""
         if _retry_while_busy(format_of, db, self._path) == 0:
-            # Each commit writes a page of several tables, and each table takes a page even when it is empty.
-            db.execute("PRAGMA page_size=2048")
-            _retry_while_busy(db.execute, "PRAGMA auto_vacuum=INCREMENTAL")
+            lay_out(db)
         if _retry_while_busy(lambda: db.execute("PRAGMA journal_mode=WAL").fetchone()[0]) != "wal":
             raise StoreError(f"The disk that holds {self._path} cannot do write-ahead logging. Use a local disk.")
 
@@ -173,10 +171,22 @@ class SqliteStore:
         if missing := MIGRATIONS[format_of(db, self._path) :]:
             if len(missing) < len(MIGRATIONS) and self._lock.has_others():
                 raise in_use_by_older(self._path)
-            for statement in ";".join(missing).split(";"):
-                db.execute(statement)
-            db.execute(f"PRAGMA application_id={APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version={len(MIGRATIONS)}")
+            bring_to_format(db, self._path, len(MIGRATIONS))
+
+
+def lay_out(db: Connection) -> None:
+    """Make the settings that a file must have before its first table."""
+    # Each commit writes a page of several tables, and each table takes a page even when it is empty.
+    db.execute("PRAGMA page_size=2048")
+    _retry_while_busy(db.execute, "PRAGMA auto_vacuum=INCREMENTAL")
+
+
+def bring_to_format(db: Connection, path: Path, version: int) -> None:
+    """Apply the migrations that a store, or an empty file, lacks for this format."""
+    for statement in ";".join(MIGRATIONS[format_of(db, path) : version]).split(";"):
+        db.execute(statement)
+    db.execute(f"PRAGMA application_id={APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version={version}")
 
 
 def format_of(db: Connection, path: Path) -> int:

@@ -24,7 +24,7 @@ def restore(store, tmp_path, request):
     url = request.getfixturevalue("postgres_store") if isinstance(store, str) else None
 
     def restore():
-        asyncio.run(backup.backup(store, copy := tmp_path / "copy.db"))
+        backup.backup(store, copy := tmp_path / "copy.db")
         if url is None:
             return copy
         asyncio.run(backup.migrate(copy, url, lambda *_: None))

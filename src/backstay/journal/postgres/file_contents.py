@@ -58,9 +58,14 @@ class Pin(NamedTuple):
     at: float | None = None
 
 
+def is_installed(db: PostgresConnection) -> bool:
+    """Return whether the tables exist. Before format 4, contents were kept only in folders."""
+    return bool(db.execute("SELECT to_regclass('file_contents')").fetchone()[0])
+
+
 def install(db: PostgresConnection) -> None:
     """Create the tables unless they exist."""
-    if not db.execute("SELECT to_regclass('file_contents')").fetchone()[0]:
+    if not is_installed(db):
         db.lock(None)
         for statement in _TABLES:
             db.execute(statement)

@@ -11,7 +11,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import psycopg
@@ -80,6 +80,20 @@ class PostgresStore:
         location.note_opened(self.files)
         clock.enter(self.owner)
         await clock_floor.agree(self)
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[tuple[PostgresConnection, int]]:
+        """Give a connection that sees one instant of the store, and the store's format. It blocks.
+
+        The store need not be open, and stays as it is: one of an older format is not migrated.
+        """
+        try:
+            with contextlib.closing(PostgresConnection(self.address, self.owner)) as db:
+                db.begin("REPEATABLE READ READ ONLY")
+                db.queue("SET LOCAL idle_in_transaction_session_timeout = 0")
+                yield db, tables.format_of(db, self.address)
+        except psycopg.Error as error:
+            raise self._explain(error) from None
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await self._submit(self._reads, work)

@@ -63,25 +63,13 @@ def migrate(db: PostgresConnection, address: PostgresAddress, *, create: bool, i
     """
     if db.execute("SELECT current_setting('server_encoding')").fetchone()[0] != "UTF8":
         raise StoreError(f"The database of {address.name} is not in UTF-8. Create one with ENCODING 'UTF8'.")
-    if not (found := db.execute(_RELATIONS, (address.schema,))):
-        if not create:
-            raise NotFound(f"There is no store at {address.name}. Check the URL; only a new run makes a store.")
+    if create and not db.execute(_RELATIONS, (address.schema,)):
         db.lock(None)
         # Someone who may not create a schema can be given one.
         if not db.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", (address.schema,)):
             db.execute(f'CREATE SCHEMA "{address.schema}"')
         _run(db, f"{_OWN}; {_LEXEMES}")
-    elif ("backstay_format",) not in found:
-        raise StoreDamaged(
-            f"The schema {address.schema} of {address.name} holds something else, and was left as it is. "
-            "Name a new one in the URL, as in ?schema=agents."
-        )
-    ((version,),) = db.execute("SELECT version FROM backstay_format")
-    if version > len(MIGRATIONS):
-        raise StoreTooNew(
-            f"The store {address.name} has format {version}, and this Backstay reads up to {len(MIGRATIONS)}. "
-            "Upgrade Backstay."
-        )
+    version = format_of(db, address)
     if version < len(MIGRATIONS):
         db.lock(None)
         if is_in_use():
@@ -98,6 +86,24 @@ def migrate(db: PostgresConnection, address: PostgresAddress, *, create: bool, i
     file_contents.install(db)
     if (extension := db.execute(_USABLE_PGVECTOR).fetchone()) and not has_pgvector(db):
         _run(db, _VECTORS.format(extension[0]))
+
+
+def format_of(db: PostgresConnection, address: PostgresAddress) -> int:
+    """Return a store's format. Raise if there is no store, or if it is too new."""
+    if not (found := db.execute(_RELATIONS, (address.schema,))):
+        raise NotFound(f"There is no store at {address.name}. Check the URL; only a new run makes a store.")
+    if ("backstay_format",) not in found:
+        raise StoreDamaged(
+            f"The schema {address.schema} of {address.name} holds something else, and was left as it is. "
+            "Name a new one in the URL, as in ?schema=agents."
+        )
+    ((version,),) = db.execute("SELECT version FROM backstay_format")
+    if version > len(MIGRATIONS):
+        raise StoreTooNew(
+            f"The store {address.name} has format {version}, and this Backstay reads up to {len(MIGRATIONS)}. "
+            "Upgrade Backstay."
+        )
+    return int(version)
 
 
 def has_pgvector(db: PostgresConnection) -> bool:
