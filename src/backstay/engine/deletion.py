@@ -15,7 +15,7 @@ from backstay.loop.invocation import Invocation
 
 # Its own id, and those of deleted threads whose files are still to be freed. Its `parent` is its lease.
 Removal: TypeAlias = tuple[str, tuple[str, ...]]
-_REMOVALS: Records[Removal] = Records("removed_threads", Removal, lock=lambda tenant, id: threads.DELETION)
+_REMOVALS = Records("removed_threads", tuple[str, tuple[str, ...]], lock=lambda tenant, id: threads.DELETION)
 # PostgreSQL has room for a few thousand locks in all, and expiry deletes many threads in one transaction.
 _MAX_LOCKED_FORKS = 32
 

@@ -16,7 +16,7 @@ class OpenFolder:
 
     def __init__(self, path: str, outer: "OpenFolder | None" = None) -> None:
         flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-        self._handle = os.open(path, flags, dir_fd=outer._handle if outer else None)
+        self._handle: int = os.open(path, flags, dir_fd=outer._handle if outer else None)
 
     def __enter__(self) -> Self:
         return self

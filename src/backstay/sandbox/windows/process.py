@@ -11,7 +11,7 @@ from typing import Any
 
 from backstay.sandbox.base import Limit
 from backstay.sandbox.errors import SandboxError, unavailable
-from backstay.sandbox.windows.jobs import CREATION_FLAGS, KILL_SECONDS, Job
+from backstay.sandbox.windows import jobs
 
 assert sys.platform == "win32"
 
@@ -49,9 +49,9 @@ def run(
         while data := os.read(pipe, 2**16):
             pieces.put(data)
 
-    with Job() as job:
+    with jobs.Job() as job:
         try:
-            process = subprocess.Popen(argv, stdout=subprocess.PIPE, creationflags=CREATION_FLAGS, **options)
+            process = subprocess.Popen(argv, stdout=subprocess.PIPE, creationflags=jobs.CREATION_FLAGS, **options)
             job.start(process.pid)
         except OSError as error:
             raise unavailable(f"The program could not be started: {error}.") from None
@@ -70,7 +70,7 @@ def run(
                     limit = "processes"
         finally:
             job.kill()
-        deadline = time.monotonic() + KILL_SECONDS  # A service that the program called on may still hold the pipe.
+        deadline = time.monotonic() + jobs.KILL_SECONDS  # A service that the program called on may still hold the pipe.
         while (reader.is_alive() or not pieces.empty()) and time.monotonic() < deadline:
             data = _next(pieces)
             if limit != "output" and not sink(data):
