@@ -2,7 +2,6 @@
 
 streams   many runs stream at once, each to a client of its own: no event may be lost, in under 500 MB
 lists     the lists must be as quick with ten times the runs
---soak    instead, a mixed load for some minutes: memory, descriptors and tasks must not grow
 """
 
 import argparse
@@ -11,7 +10,6 @@ import contextlib
 import itertools
 import json
 import os
-import random
 import re
 import resource
 import statistics
@@ -29,7 +27,7 @@ from backstay.testing import ScriptedModel
 from tests.models.server import chunk, sse
 from tests.server.serving import Served, events_in
 
-MAX_MB, MAX_RATIO, MAX_GROWTH_MB = 500, 1.5, 25
+MAX_MB, MAX_RATIO = 500, 1.5
 WORDS = [f"word{n} " for n in range(50)]
 LISTS = {
     "member": ("runs", "runs?status=waiting", "runs?agent=absent", "runs?thread={thread}", "runs?cursor={run}"),
@@ -45,25 +43,29 @@ async def count_tasks() -> str:
     return str(len(asyncio.all_tasks()))
 
 
+def model():
+    return Model("openai-chat:scripted", base_url=os.environ["MODEL_URL"], price=Price(input=1, output=1))
+
+
 def __getattr__(name):
     """The served app."""
     if name != "runtime":
         raise AttributeError(name)
-    model = Model("openai-chat:scripted", base_url=os.environ["MODEL_URL"], price=Price(input=1, output=1))
-    return AsyncRuntime(agents=[Agent("talker", model=model, tools=[count_tasks])], max_concurrent_runs=10_000)
+    return AsyncRuntime(agents=[Agent("talker", model=model(), tools=[count_tasks])], max_concurrent_runs=10_000)
 
 
 class Provider:
-    """Has a tool called, and then streams its result and `WORDS`. No reply goes on until `together` have begun."""
+    """Calls the first tool, and then streams its result and `WORDS`. No reply goes on until `together` have begun."""
 
     def __init__(self):
         self.together, self.begun, self.delay, self.all_begun = 1, 0, 0.1, asyncio.Event()
 
     async def answer(self, request):
-        last, response = (await request.json())["messages"][-1], web.StreamResponse()
+        body, response = await request.json(), web.StreamResponse()
+        last, name = body["messages"][-1], body["tools"][0]["function"]["name"]
         await response.prepare(request)
         usage = {"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 50}}
-        call = {"index": 0, "id": "c", "type": "function", "function": {"name": "count_tasks", "arguments": "{}"}}
+        call = {"index": 0, "id": "c", "type": "function", "function": {"name": name, "arguments": "{}"}}
         with contextlib.suppress(ConnectionError):  # the run was cancelled
             if last["role"] != "tool":
                 await response.write(sse(chunk("tool_calls", tool_calls=[call]), usage, "[DONE]").encode())
@@ -80,7 +82,7 @@ class Provider:
 
 
 @contextlib.asynccontextmanager
-async def serving(store):
+async def serving(store, served_app="benchmarks.serving:runtime"):
     provider, app = Provider(), web.Application()
     app.router.add_post("/chat/completions", provider.answer)
     await (runner := web.AppRunner(app, shutdown_timeout=1)).setup()
@@ -91,7 +93,7 @@ async def serving(store):
     env = {**os.environ, "MODEL_URL": f"http://127.0.0.1:{runner.addresses[0][1]}"}
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runner.cleanup)
-        server = Served("--app", "benchmarks.serving:runtime", "--store", store, "--rate", 10**9, env=env)
+        server = Served("--app", served_app, "--store", store, "--rate", 10**9, env=env)
         stack.enter_context(server)
         clients = {}
         for name, token in tokens.items():
@@ -101,7 +103,7 @@ async def serving(store):
             }
             how |= {"headers": {"Authorization": f"Bearer {token}"}, "raise_for_status": True}
             clients[name] = await stack.enter_async_context(aiohttp.ClientSession(f"{server.url}/v1/", **how))
-        yield provider, psutil.Process(server.process.pid), clients
+        yield provider, server, psutil.Process(server.process.pid), clients
 
 
 async def ask(client, method, path, body=None):
@@ -128,7 +130,7 @@ async def converse(client, *, drop=False):
 
 
 async def streams(store, count):
-    async with serving(store) as (provider, process, clients):
+    async with serving(store) as (provider, _, process, clients):
         provider.together, began = count, time.monotonic()
         runs = await asyncio.gather(*(converse(clients["member"], drop=n % 10 == 0) for n in range(count)))
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e6
@@ -162,7 +164,7 @@ async def lists(folder, most):
         servers = []
         for size in sizes:
             await fill(folder / f"{size}.db", size)
-            servers.append((await stack.enter_async_context(serving(folder / f"{size}.db")))[2])
+            servers.append((await stack.enter_async_context(serving(folder / f"{size}.db")))[-1])
         for who, path in ((who, path) for who, paths in LISTS.items() for path in paths):
             taken = ([], [])
             for _, place in itertools.product(range(25), (0, 1)):
@@ -178,49 +180,7 @@ async def lists(folder, most):
     return worst <= MAX_RATIO
 
 
-async def soak(store, minutes):
-    """Rounds of 50 clients that stream, reconnect, leave, cancel, list and delete. It is sampled between rounds."""
-    chance, samples, broken, done = random.Random(0), [], 0, 0
-
-    async def visit(client, kind):
-        if kind < 0.8:
-            run = await converse(client, drop=kind < 0.2)
-        else:
-            run = json.loads(await ask(client, "POST", "runs", {"agent": "talker", "prompt": "Talk"}))
-            async with client.get(f"runs/{run['id']}/events") as response:
-                await response.content.readany()
-            await ask(client, "POST", f"runs/{run['id']}/cancel")
-        for path in ("threads", f"threads/{run['thread']}/messages", f"runs/{run['id']}/timeline"):
-            await ask(client, "GET", path)
-        if 0.7 < kind < 0.8:
-            await ask(client, "DELETE", f"threads/{run['thread']}")
-        return not run.get("whole", True)
-
-    print("| minute | runs | MB | descriptors | tasks | threads |\n| --- | --- | --- | --- | --- | --- |")
-    async with serving(store) as (provider, process, clients):
-        provider.delay, began = 0.005, time.monotonic()
-        for sample in range(1, 13):
-            while len(samples) < sample:
-                broken += sum(await asyncio.gather(*(visit(clients["member"], chance.random()) for _ in range(50))))
-                done += 50
-                if (minute := (time.monotonic() - began) / 60) >= minutes * sample / 12:
-                    await asyncio.sleep(2)  # idle connections close
-                    tasks = int((await converse(clients["member"]))["text"].split()[0])
-                    now = (round(process.memory_info().rss / 1e6), process.num_fds(), tasks, process.num_threads())
-                    samples.append(now)
-                    print(f"| {minute:.1f} | {done:,} | {' | '.join(map(str, now))} |", flush=True)
-    # The first third warms caches up.
-    memory, descriptors, tasks, _ = (min(each[8:]) - max(each[2:4]) for each in zip(*samples, strict=True))
-    print(
-        f"\nAfter the first third it grew by {memory} MB (target: under {MAX_GROWTH_MB}), {descriptors} descriptors "
-        f"and {tasks} tasks (target: at most 5 each). {broken} streams lost an event (target: 0)."
-    )
-    return memory < MAX_GROWTH_MB and max(descriptors, tasks) <= 5 and not broken
-
-
 async def measure(options, folder):
-    if options.soak:
-        return await soak(folder / "soak.db", options.soak)
     met = not options.streams or await streams(folder / "streams.db", options.streams)
     return (not options.runs or await lists(folder, options.runs)) and met
 
@@ -231,7 +191,6 @@ def main():
     parser.add_argument(
         "--runs", type=int, default=100_000, help="the larger store for the lists, 50,000 or more; 0 for none"
     )
-    parser.add_argument("--soak", type=float, metavar="MINUTES")
     options, most = parser.parse_args(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with tempfile.TemporaryDirectory() as folder:
