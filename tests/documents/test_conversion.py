@@ -8,6 +8,7 @@ from datetime import date, datetime, time, timedelta
 import pytest
 
 from backstay import InvalidInput, attachment
+from backstay.documents.conversion import file_text
 from tests.documents.samples import PLOT, notebook, repacked, slides, word, workbook
 
 SHEET = "xl/worksheets/sheet1.xml"
@@ -74,7 +75,8 @@ def test_slides_have_their_groups_tables_charts_and_notes():
     ],
 )
 def test_a_cell_keeps_its_digits(value, code, shown):
-    assert text(workbook({"B3": value}, {"B3": code})) == f"## Sheet: Sheet\n\n|  | B |\n| --- | --- |\n| 3 | {shown} |"
+    data = workbook({"B3": value}, {"B3": code})
+    assert file_text(data) == f"## Sheet: Sheet\n\n|  | B |\n| --- | --- |\n| 3 | {shown} |"
 
 
 def test_a_formula_gives_its_saved_result():
@@ -103,6 +105,11 @@ def test_a_notebook_has_its_outputs_as_text_and_no_base64():
         '## Cell 1 (markdown)\n# Sales\n![x]([embedded data])\n\n## Cell 2 (code)\nprint("é")\ndraw(sales)\n'
         f"## Output of cell 2\n[picture: <Figure>]\n**Sum**\n100%\n[embedded data]\n{'ACGT' * 200}\nKeyError: 'x'"
     )
+
+
+def test_a_notebooks_html_is_read_though_its_tags_are_never_closed():
+    shown = file_text(notebook({"output_type": "display_data", "data": {"text/html": "<p>A line" * 600}}))
+    assert shown.count("A line") == 600
 
 
 def entities(xml):
@@ -134,7 +141,8 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(name):
 def test_without_the_extra_the_refusal_names_it_and_a_notebook_is_still_read(tmp_path):
     (tmp_path / "a.docx").write_bytes(word())
     (tmp_path / "a.ipynb").write_bytes(notebook())
-    program = """import sys; sys.modules.update(mammoth=None, openpyxl=None, pptx=None)
+    # As a frozen program it converts in its own process, which is the one that lacks the packages.
+    program = """import sys; sys.modules.update(mammoth=None, openpyxl=None, pptx=None); sys.frozen = True
 from backstay import attachment
 print(attachment("a.ipynb").text); attachment("a.docx")"""
     done = subprocess.run([sys.executable, "-Xutf8", "-c", program], cwd=tmp_path, capture_output=True)

@@ -1,1 +1,1 @@
-"""Converts Word, Excel and PowerPoint files and notebooks to text. All of this blocks, and none of it does I/O."""
+"""Converts Word, Excel and PowerPoint files, notebooks and web pages to text. All of this blocks."""

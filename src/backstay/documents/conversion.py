@@ -3,7 +3,7 @@
 import re
 
 from backstay.core.errors import InvalidInput
-from backstay.documents import notebooks
+from backstay.documents import child_process, notebooks
 from backstay.documents.limits import MAX_BYTES, TextBuilder, TooLarge, UnreadableDocument
 
 OFFICE_SUFFIXES = (".docx", ".docm", ".dotx", ".xlsx", ".xlsm", ".xltx", ".pptx", ".pptm", ".ppsx", ".potx")
@@ -29,7 +29,6 @@ def is_convertible(name: str, head: bytes) -> bool:
 
 def converted(name: str, data: bytes) -> str:
     """Return the text of a file that `is_convertible`, as Markdown. Raise `InvalidInput` with the cause and the fix."""
-    text = TextBuilder()
     try:
         if len(data) > MAX_BYTES:
             raise TooLarge("20 MiB")
@@ -37,21 +36,43 @@ def converted(name: str, data: bytes) -> str:
             raise UnreadableDocument("is empty. Save it or download it again.")
         if data.startswith(_COMPOUND_FILE):
             raise UnreadableDocument(_compound_file_problem(data))
+        return child_process.run(file_text, data)
+    except UnreadableDocument as error:
+        raise InvalidInput(f"{name!r} {error}") from None
+
+
+def markdown_of(html: str, url: str = "") -> str:
+    """Return what a web page says, as Markdown, with its links made whole from its `url`. It blocks.
+
+    Raise `InvalidInput` if that takes over 60 s or 1 GiB of memory, or gives over 4,000,000 characters.
+    """
+    from backstay.documents.html import page_text
+
+    try:
+        return child_process.run(page_text, html, url)
+    except UnreadableDocument as error:
+        raise InvalidInput(f"The page {error}") from None
+
+
+def file_text(data: bytes) -> str:
+    """Return the text of an Office file or a notebook, with no limit on time or memory."""
+    text = TextBuilder()
+    try:
         if data.startswith(_ZIP):
             from backstay.documents import office
 
             office.write(data, text)
         else:
             notebooks.write(data, text)
-    except UnreadableDocument as error:
-        raise InvalidInput(f"{name!r} {error}") from None
+    except UnreadableDocument:
+        raise
     except ImportError:
-        raise InvalidInput(f"Reading {name!r} needs more packages: pip install 'backstay[office]'.") from None
+        raise UnreadableDocument("needs more packages to be read: pip install 'backstay[office]'.") from None
     except Exception as error:  # A damaged file can make a parser raise anything.
         cause = f"{type(error).__name__}: {error}"
         # Only the start of a long cause would show, and that may end in a part of a value from the file.
         cause = cause if len(cause) <= 200 else type(error).__name__
-        raise InvalidInput(f"{name!r} is damaged ({cause}). Open it and save it again.") from None
+        raise UnreadableDocument(f"is damaged ({cause}). Open it and save it again.") from None
     return _DATA_URL.sub("[embedded data]", text.finished())
 
 

@@ -1,11 +1,8 @@
 """The limits on a conversion, and its refusals."""
 
-import time
-
 from backstay.core.messages import MAX_DOCUMENT
 
 MAX_BYTES = 20 * 2**20
-SECONDS = 60
 
 
 class UnreadableDocument(Exception):
@@ -20,12 +17,11 @@ class TooLarge(UnreadableDocument):
 
 
 class TextBuilder:
-    """Collects the lines of a converted file, and stops the conversion when they are too long or too slow to come."""
+    """Collects the lines of a converted file, and stops the conversion when they are too long."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._size = 0
-        self._deadline = time.monotonic() + SECONDS
 
     def add(self, *lines: str) -> None:
         self._lines += lines
@@ -33,11 +29,9 @@ class TextBuilder:
         self.check()
 
     def check(self, pending: int = 0) -> None:
-        """Raise `TooLarge` if the time is up, or there is no room for so many more characters."""
+        """Raise `TooLarge` if there is no room for so many more characters."""
         if self._size + pending > MAX_DOCUMENT:
             raise TooLarge(f"{MAX_DOCUMENT:,} characters of text")
-        if time.monotonic() > self._deadline:
-            raise TooLarge(f"{SECONDS} s to read")
 
     def finished(self) -> str:
         return "\n".join(self._lines).strip("\n")

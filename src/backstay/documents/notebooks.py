@@ -82,12 +82,12 @@ def _richest_text(forms: dict[str, Any]) -> str:
     if any(kind.startswith("image/") for kind in forms):
         return picture(plain)
     if "text/html" in forms and (not plain or re.fullmatch(r"<[^\n]*>", plain)):
-        from markdownify import markdownify
+        from backstay.documents.html import page_text
 
         html = _without_base64(joined(forms["text/html"]))
         if len(html) > MAX_HTML:
             return plain or "[HTML that is too long to show]"
-        return markdownify(html, strip=["img"], escape_underscores=False).strip() or "[HTML without text]"
+        return page_text(html) or "[HTML without text]"
     if "application/json" in forms:
         return json.dumps(forms["application/json"], ensure_ascii=False)
     return _TERMINAL_CODE.sub("", plain) or f"[{', '.join(forms)}]"

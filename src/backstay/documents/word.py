@@ -5,8 +5,8 @@ from typing import Any
 
 import mammoth  # type: ignore[import-untyped]
 from bs4 import BeautifulSoup, Tag
-from markdownify import MarkdownConverter
 
+from backstay.documents.html import HtmlConverter
 from backstay.documents.limits import TextBuilder, TooLarge
 from backstay.documents.markdown import picture
 
@@ -22,7 +22,6 @@ def write(data: bytes, text: TextBuilder) -> None:
         include_embedded_style_map=False,
         convert_image=mammoth.images.img_element(_no_source),
     ).value
-    text.check()
     page = BeautifulSoup(html, "html.parser")
     text.check(len(page.get_text()))
     for image in page.select("img"):
@@ -35,14 +34,8 @@ def write(data: bytes, text: TextBuilder) -> None:
         for string in list(inside_cell.strings):
             if "|" in string:
                 string.replace_with(string.replace(r"\|", "|").replace("|", r"\|"))
-    converter = MarkdownConverter(
-        heading_style="atx",
-        bullets="-",
-        sup_symbol="^",
-        sub_symbol="~",
-        table_infer_header=True,
-        escape_asterisks=False,
-        escape_underscores=False,
+    converter = HtmlConverter(
+        bullets="-", sup_symbol="^", sub_symbol="~", table_infer_header=True, escape_asterisks=False
     )
     text.add(converter.convert_soup(page))
 

@@ -10,8 +10,8 @@ from urllib.parse import urldefrag, urljoin, urlsplit
 
 from pydantic import Field
 
-from backstay import ToolError, tool
-from backstay.text import text_of
+from backstay import InvalidInput, ToolError, tool
+from backstay.text import markdown_of, text_of
 
 if TYPE_CHECKING:
     import aiohttp
@@ -133,21 +133,7 @@ def _as_text(body: bytes, kind: str, charset: str | None, url: str) -> str:
         text = text_of(body) if text is None else text
     if text is None:
         raise ToolError(f"The page is not text, but {kind:.100}. To download it, use a command.")
-    return _as_markdown(text, url) if "html" in kind else text
-
-
-def _as_markdown(html: str, url: str) -> str:
-    from bs4 import BeautifulSoup
-    from markdownify import MarkdownConverter
-
-    page = BeautifulSoup(html, "html.parser")
-    for unseen in page(["script", "style", "template", "svg", "img"]):
-        unseen.decompose()
-    for link in page("a", href=True):
-        with contextlib.suppress(ValueError):
-            link["href"] = urljoin(url, str(link["href"]))
     try:
-        text = MarkdownConverter(heading_style="atx", escape_underscores=False).convert_soup(page)
-    except RecursionError:  # Tags that are never closed can nest without limit.
-        text = page.get_text("\n")
-    return re.sub(r"\n{3,}", "\n\n", text).strip()
+        return markdown_of(text, url) if "html" in kind else text
+    except InvalidInput as error:
+        raise ToolError(str(error)) from None
