@@ -63,10 +63,10 @@ class Provider:
     async def answer(self, request):
         body, response = await request.json(), web.StreamResponse()
         last, name = body["messages"][-1], body["tools"][0]["function"]["name"]
-        await response.prepare(request)
         usage = {"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 50}}
         call = {"index": 0, "id": "c", "type": "function", "function": {"name": name, "arguments": "{}"}}
         with contextlib.suppress(ConnectionError):  # the run was cancelled
+            await response.prepare(request)
             if last["role"] != "tool":
                 await response.write(sse(chunk("tool_calls", tool_calls=[call]), usage, "[DONE]").encode())
                 return response

@@ -247,7 +247,11 @@ def _parse_yaml(text: str) -> Iterator[Any]:
             tops = {top, *(each for found in lists if isinstance(found, yaml.SequenceNode) for each in found.value)}
             if size(top) > MAX_BYTES:
                 raise ValueError("With its aliases written out, it is over 32 MiB.")
-            yield from _items_of(yaml.SafeLoader("").construct_document(top))
+            try:
+                document = yaml.SafeLoader("").construct_document(top)
+            except (LookupError, AttributeError):
+                raise ValueError("A value does not fit its tag, such as !!int. Fix it, or remove the tag.") from None
+            yield from _items_of(document)
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from None
 

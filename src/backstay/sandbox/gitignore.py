@@ -1,6 +1,7 @@
 """Reads a sandbox's `.gitignore` files, and says which paths a search leaves out."""
 
 import posixpath
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -37,7 +38,7 @@ class IgnoreRules:
 
         valid = []
         for line in filter(None, map(_marked, form.readable(data[:MAX_BYTES]).split("\n"))):
-            with suppress(ValueError):  # git passes over an invalid pattern too.
+            with suppress(ValueError, re.error):  # git passes over an invalid pattern too.
                 if line.replace("**", "*").count("*") <= MAX_WILDCARDS:
                     GitIgnoreSpec.from_lines([line])
                     valid.append(line)
@@ -112,6 +113,9 @@ def _marked(line: str) -> str:
     """Return a pattern that matches only a marked name, or "" for a line that holds no pattern."""
     pattern = line if line.endswith("\\ ") else line.rstrip(" ")
     if pattern.strip("!/") == "" or pattern.endswith("\\"):
+        return ""
+    unescaped = re.sub(r"\\.", "", pattern)
+    if unescaped.rfind("[") > unescaped.rfind("]"):  # It matches nothing in git, and the mark would close it.
         return ""
     marks = _FOLDER if pattern.endswith("/") else _FILE + _FOLDER
     pattern = pattern.removesuffix("/")
