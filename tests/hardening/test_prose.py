@@ -115,6 +115,7 @@ def test_a_gitignore_file_leaves_out_what_git_does(tmp_path):
         (tmp_path / name).touch()
     subprocess.run(["git", "init", "-q", "--template="], cwd=tmp_path, check=True)
     names = ["a", "b.c", "d", "e", "*", "*.c", "**", "?", "[a-d]", "[!a]", "\\#a", "\\!a", "#a", "a b", "a\\ b", "["]
+    names += ["*[", "[[:alpha:]]", "[/a]", "[![:digit:]].c"]
     for rng in rounds(100):
         paths = ("/".join(rng.choices(names, k=rng.choice([1, 1, 2, 3]))) for _ in range(rng.randint(1, 4)))
         text = "\n".join(rng.choice(["", "", "!", "/", "!/"]) + path + rng.choice(["", "", "/", " "]) for path in paths)

@@ -21,6 +21,9 @@ _BATCH = 200
 # pathspec lets a pattern match a path through one of its folders, so `!src` would bring back every file under `src`.
 # git judges each name by itself. A mark at the end of both the pattern and the path makes pathspec do that too.
 _FILE, _FOLDER = "\ue000", "\ue001"
+_SET = re.compile(r"\\.|\[(?P<members>[!^]?+\]?+(?:\[:[a-z]++:\]|[^\]])*+)(?P<end>\])?")
+_CLASS = re.compile(r"\[:([a-z]+):\]")
+_CLASSES = {"alpha": "a-zA-Z", "digit": "0-9", "alnum": "a-zA-Z0-9", "lower": "a-z", "upper": "A-Z", "space": " \t"}
 
 
 class IgnoreRules:
@@ -114,14 +117,28 @@ def _marked(line: str) -> str:
     pattern = line if line.endswith("\\ ") else line.rstrip(" ")
     if pattern.strip("!/") == "" or pattern.endswith("\\"):
         return ""
-    unescaped = re.sub(r"\\.", "", pattern)
-    if unescaped.rfind("[") > unescaped.rfind("]"):  # It matches nothing in git, and the mark would close it.
-        return ""
     marks = _FOLDER if pattern.endswith("/") else _FILE + _FOLDER
     pattern = pattern.removesuffix("/")
+    try:
+        translated = _SET.sub(_as_plain_set, pattern)
+    except ValueError:
+        return ""
+    if "/" in pattern and "/" not in translated:
+        translated = re.sub("^!?", r"\g<0>/", translated)
+    pattern = translated
     if pattern.endswith("/**"):
         pattern += "/*"
     return f"{pattern}[{marks}]"
+
+
+def _as_plain_set(found: re.Match[str]) -> str:
+    """Return a set without what pathspec would misread. Raise `ValueError` if it is open or has an unknown class."""
+    if found["members"] is None:  # It is an escaped character.
+        return found[0]
+    if not found["end"] or not set(_CLASS.findall(found["members"])) <= _CLASSES.keys():
+        raise ValueError(found[0])
+    # A slash in a set matches nothing, and no name has a NUL.
+    return f"[{_CLASS.sub(lambda named: _CLASSES[named[1]], found['members'])}]".replace("/", "\0")
 
 
 def _parent(path: str) -> str:
