@@ -152,3 +152,5 @@ FAULTS = {
         (8, accept_truncated_answers, "start"),
     ]
 }
+# A write that acted and is called a failure is misreported too, which shows first if the model does not repeat it.
+ALSO_BREAKS = {take_errors_for_failures.__name__: 8}

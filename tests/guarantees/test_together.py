@@ -10,7 +10,7 @@ import pytest
 
 from backstay import Runtime
 from tests.components import ROOT
-from tests.guarantees.faults import FAULTS
+from tests.guarantees.faults import ALSO_BREAKS, FAULTS
 from tests.guarantees.long_lived import LongLivedTour
 from tests.guarantees.tour import Broken, Tour
 from tests.guarantees.world import SKILL, World
@@ -66,4 +66,4 @@ def test_the_walk_catches_a_guarantee_that_is_broken_on_purpose(tmp_path, store,
     with touring(tmp_path, store, 0, fault) as tour, pytest.raises(Broken) as caught:
         tour.WEIGHTS = Tour.WEIGHTS  # Of the steps that take longer, only those that find this fault.
         tour.walk(lambda did: did["steps"] >= MOST, lambda did: favoured)
-    assert caught.value.guarantee == guarantee, caught.value
+    assert caught.value.guarantee in (guarantee, ALSO_BREAKS.get(fault)), caught.value

@@ -269,8 +269,9 @@ def decide(request):
         lambda: dice.choice([call("claim", cents=dice.randrange(10**9)), call("sleep", seconds=0.05)]),
     ]
     if request.agent != "clerk":
-        delegations = [call(name, task=f"Task {dice.random()}") for name in ("clerk", "clerk", "batch")]
-        choices.append(lambda: dice.choice([*delegations, transfer]))
+        # Each call draws its own task: a batch that is given the same one twice rightly pays the same amounts twice.
+        subagents = ("clerk", "clerk", "batch")
+        choices.append(lambda: dice.choice([*(call(to, task=f"Task {dice.random()}") for to in subagents), transfer]))
     if pending := [each.call for each in request.messages if getattr(each, "outcome", "") == "pending"]:
         choices.append(lambda: call(WITHDRAW, call=pending[-1]))
     return Turn("Working.", [dice.choice(choices)() for _ in range(dice.choice([1, 1, 2, 3]))], delay=0.005)

@@ -16,7 +16,7 @@ from mcp.server.mcpserver import Context, MCPServer
 
 from backstay import Agent, AsyncRuntime, Budget, Caller, DefinitionError, Image, Rule, Rules, Runtime
 from backstay.core.names import check_name
-from backstay.integrations.mcp import McpServer, connection
+from backstay.integrations.mcp import McpServer, connection, elicitation
 from backstay.testing import ScriptedModel, call
 from tests.cli.conftest import lines
 from tests.integrations.mcp_peers import UNRULY, child_with, is_gone, reference
@@ -457,6 +457,7 @@ def test_streamable_http_carries_headers_hears_of_changes_and_repeats_nothing(we
         return "w__double" not in offered(agent.model.requests[0])
 
     monkeypatch.setattr(connection, "FRESH_SECONDS", 1000)
+    monkeypatch.setattr(elicitation, "MAX_ROUNDS", 2)
     url, seen = web
     server = McpServer("w", url=url, headers={"Authorization": "Bearer key\n"})
     assert used(rt, server, call("w__double", n=4))[0].text == "8"
@@ -464,7 +465,8 @@ def test_streamable_http_carries_headers_hears_of_changes_and_repeats_nothing(we
     answers = used(rt, server, *(call(f"w__{name.decode()}") for name in GATEWAY))
     assert [each.outcome for each in answers] == ["ok", "failed", *["interrupted"] * 6]
     assert "over 32 MiB" in answers[2].text and "HTTP 504" in answers[3].text
-    assert [name for name in seen if name in GATEWAY] == list(GATEWAY)
+    # Only a server that hands back its state, to go on from there, gets another request.
+    assert [name for name in seen if name in GATEWAY] == [*GATEWAY, b"again"]
     refused = rt.run(agent_of(McpServer("w", url=url)), "go")
     assert refused.status == "failed" and "HTTP 401. Check the headers" in refused.message
 
