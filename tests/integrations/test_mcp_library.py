@@ -35,7 +35,12 @@ def test_a_mention_brings_a_resource_if_the_policy_allows(store):
     with Runtime(store, policy=policy) as rt:
         rt.run(agent, f"See {FEATURES}, @s:demo://resource/dynamic/blob/2, @s:demo://gone and @t:demo://other.")
         features, blob, gone = attached(agent)
-        assert "Features" in features and blob.startswith("Resource 2") and gone.startswith("[Not shown")
+        assert (
+            features.startswith("# ")
+            and "Features" in features
+            and blob.startswith("Resource 2")
+            and gone.startswith("[Not shown")
+        )
         rt.run(agent, FEATURES.replace("features", "startup"))
         assert attached(agent)[0].startswith("[Not shown")
 

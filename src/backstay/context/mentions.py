@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from backstay.context.attachments import MAX_BYTES, attachment, is_pdf
 from backstay.core.caller import ToolContext
 from backstay.core.errors import DefinitionError, ToolError
-from backstay.core.messages import MAX_NAME, Document, Image
+from backstay.core.messages import MAX_NAME, Content, Document, Image, Text
 from backstay.core.signature import Use
 from backstay.core.tool import Tool
 from backstay.core.toolset import ToolsetContext
@@ -55,11 +55,12 @@ class MentionContext(ToolContext):
     # For a resolver that belongs to a toolset, and shares its connections.
     for_toolsets: ToolsetContext = field(kw_only=True, repr=False, compare=False)
 
-    async def read_as(self, tool: Tool, arguments: str, read: Callable[[], Awaitable[list[Shown]]]) -> list[Shown]:
+    async def read_as(self, tool: Tool, arguments: str, read: Callable[[], Awaitable[list[Shown]]]) -> list[Content]:
         """Read something under the rules and the result hooks that a call of this tool would meet."""
         if reason := await self._refusal(tool, arguments):
             raise ToolError(reason)
-        return [await self._screened(tool, arguments, each) for each in await read()]
+        parts = [await self._screened(tool, arguments, each) for each in await read()]
+        return [Text(each) if isinstance(each, str) else each for each in parts]  # A list of strings would be JSON.
 
 
 def names_in(text: str) -> Iterator[str]:

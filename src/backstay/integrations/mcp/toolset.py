@@ -22,7 +22,7 @@ from backstay.core.budget import check_choice
 from backstay.core.caller import Caller, ToolContext
 from backstay.core.errors import DefinitionError, ToolError
 from backstay.core.log import log
-from backstay.core.messages import storable
+from backstay.core.messages import Content, storable
 from backstay.core.redact import redact
 from backstay.core.tool import Effect, Tool
 from backstay.core.toolset import OpenToolset, Toolset, ToolsetContext
@@ -190,7 +190,7 @@ class McpServer(Toolset):
             )
         return opened
 
-    async def mention_resources(self, name: str, ctx: ToolContext) -> list[Shown] | None:
+    async def mention_resources(self, name: str, ctx: ToolContext) -> list[Content] | None:
         """Resolve `@SERVER:URI` to that resource, if the policy lets the caller call `SERVER__read_resource`.
 
         Give it to an agent in `mentions=[...]`.
