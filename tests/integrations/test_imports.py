@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 HEAVY = {
     "mcp",
     "mcp_types",
@@ -43,3 +45,10 @@ def test_the_commands_load_no_protocol_and_the_api_of_opentelemetry_alone_turns_
     commands = "import backstay.cli.program, backstay.cli.terminal_agent.builtin"
     code = f"{commands}\nfrom opentelemetry import metrics, trace\n{RUN}"
     assert not loaded(code, tmp_path) & {"backstay.tracing.spans", "mcp", "jsonschema", "ag_ui"}
+
+
+@pytest.mark.parametrize("words", [["login"], ["logout", "wiki"], ["mcp"]], ids=" ".join)
+def test_a_command_that_lacks_its_extra_says_what_to_install(tmp_path, words):
+    code = "import sys; sys.modules['mcp'] = None; from backstay.cli import main; sys.exit(main())"
+    done = subprocess.run([sys.executable, "-c", code, *words], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (2, "Error: MCP needs more packages: pip install 'backstay[mcp]'.\n")

@@ -37,6 +37,7 @@ def login(
     no_browser: Annotated[bool, flag("--no-browser", "Only print the address to open.")] = False,
 ) -> None:
     """Sign in to an MCP server, with a browser."""
+    mcp_servers.require_extra()
     from backstay.integrations.mcp import McpService
 
     async def show(url: str) -> None:
@@ -58,6 +59,7 @@ def login(
 
 def logout(common: Common, account: Account, server: Annotated[str, argument("The server's name.")]) -> None:
     """Sign out of an MCP server, and revoke its tokens."""
+    mcp_servers.require_extra()
     from backstay.integrations.mcp import McpService
 
     settings = apps.load(common)

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from backstay import AsyncRuntime, DefinitionError, InvalidInput
+from backstay import AsyncRuntime, InvalidInput
 from backstay.cli import apps
+from backstay.cli.config import mcp_servers
 from backstay.cli.options import BudgetOptions, Common, StartOptions, option, parse_json
 from backstay.inputs import check_amount
 from backstay.integrations import otel
@@ -28,10 +29,9 @@ def mcp(
 
     The client can start runs, ask about them and cancel them. It cannot decide their approvals.
     """
-    try:
-        from backstay.integrations.mcp import server_for
-    except ImportError as error:
-        raise DefinitionError(str(error)) from None
+    mcp_servers.require_extra()
+    from backstay.integrations.mcp import server_for
+
     if common.app is None:
         raise InvalidInput("Name the agents to offer, as in: backstay mcp --app shop:runtime")
     check_amount("--wait", wait, error=InvalidInput)

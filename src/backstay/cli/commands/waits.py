@@ -9,6 +9,7 @@ from backstay.cli.console import format_time, note, one_line
 from backstay.cli.options import Common, Limit, ModelOptions, argument, flag, option, parse_json
 
 Tenant = Annotated[str | None, option("NAME", "The tenant that the keys belong to.")]
+_OTHER_TENANTS = " The keys of a tenant's runs need --tenant."
 _MEANINGS = {
     "delivered": "its call has the result",
     "kept": "no call waits under this key, so the result is kept for seven days",
@@ -25,7 +26,10 @@ def waits(common: Common, tenant: Tenant = None, limit: Limit = 100) -> None:
         (w.key, w.kind, w.tool, w.run, format_time(w.deadline) if w.deadline else "-", one_line(getattr(w, "note", "")))
         for w in found
     )
-    if_empty = f"No call waits under a key. For those that wait for a person: {common.command('approvals')}"
+    if_empty = (
+        f"No call waits under a key.{'' if tenant else _OTHER_TENANTS} "
+        f"For those that wait for a person: {common.command('approvals')}"
+    )
     common.print_list(found, ("KEY", "FOR", "TOOL", "RUN", "UNTIL", "NOTE"), rows, if_empty)
 
 
@@ -45,6 +49,8 @@ def resolve(
         request = rt.request(run) if run else None
         resolution = rt.resolve(key, value, error=error, tenant=tenant)
     outcome = f"{key} {resolution}: {_MEANINGS[resolution]}."
+    if resolution == "kept" and tenant is None:
+        outcome += _OTHER_TENANTS
     advice = f"To go on: {common.command('resume', run.id)}" if run else ""
     if run and request and not no_resume and run.reason != "restored":  # A result does not release a held run.
         try:

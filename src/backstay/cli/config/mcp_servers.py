@@ -111,6 +111,14 @@ def toolsets(folder: Path) -> "list[McpServer]":
     return list(by_name.values())
 
 
+def require_extra() -> None:
+    """Raise `DefinitionError`, which a command reports as misuse, unless the extra `mcp` is installed."""
+    try:
+        import backstay.integrations.mcp  # noqa: F401
+    except ImportError as error:
+        raise DefinitionError(str(error)) from None
+
+
 def _normalize_keys(table: Data) -> Data:
     """Return the table with its keys in lower case, without separators or synonyms, and without null values."""
     plain = {re.sub(r"[\s_-]", "", key).lower(): value for key, value in table.items()}
