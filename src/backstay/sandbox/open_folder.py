@@ -10,9 +10,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 if sys.platform == "win32":
-    from backstay.sandbox.windows.folder import OpenFolder, files_in_use
+    from backstay.sandbox.windows.folder import WindowsFolder as OpenFolder
+    from backstay.sandbox.windows.folder import files_in_use
 else:
-    from backstay.sandbox.posix_folder import OpenFolder, files_in_use
+    from backstay.sandbox.posix_folder import PosixFolder as OpenFolder
+    from backstay.sandbox.posix_folder import files_in_use
 
 __all__ = ["OpenFolder", "descend", "files_in_use", "read_start"]
 

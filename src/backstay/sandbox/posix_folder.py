@@ -11,10 +11,10 @@ assert sys.platform != "win32"
 import fcntl  # noqa: E402
 
 
-class OpenFolder:
+class PosixFolder:
     """A descriptor of a folder. No method follows a link, and each takes the name of one entry."""
 
-    def __init__(self, path: str, outer: "OpenFolder | None" = None) -> None:
+    def __init__(self, path: str, outer: "PosixFolder | None" = None) -> None:
         flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         self._handle: int = os.open(path, flags, dir_fd=outer._handle if outer else None)
 
@@ -68,7 +68,7 @@ class OpenFolder:
 
     def finish_folder(self, name: str, mode: int, owner: tuple[int, int] | None, *, sync: bool) -> None:
         """Give a new folder its owner and its mode."""
-        with OpenFolder(name, self) as folder:
+        with PosixFolder(name, self) as folder:
             self._hand_over(folder._handle, owner, "")
             folder.set_own_mode(mode)
             if sync:
@@ -88,7 +88,7 @@ class OpenFolder:
 
     def set_folder_mode(self, name: str, mode: int) -> None:
         try:
-            folder = OpenFolder(name, self)
+            folder = PosixFolder(name, self)
         except PermissionError:
             os.chmod(name, mode, dir_fd=self._handle, follow_symlinks=False)
             return

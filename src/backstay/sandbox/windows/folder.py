@@ -1,4 +1,4 @@
-"""An open folder on Windows, with the methods of `posix_folder.OpenFolder`.
+"""An open folder on Windows, with the methods of `PosixFolder`.
 
 Python has no calls there that are relative to a descriptor. So the folder is held open, which keeps its path from
 leading anywhere else, and its entries are reached by that path.
@@ -16,10 +16,10 @@ from backstay.sandbox.windows import api, files
 assert sys.platform == "win32"
 
 
-class OpenFolder:
+class WindowsFolder:
     """A folder that cannot be moved while it is open. No method follows a link or a junction."""
 
-    def __init__(self, path: str, outer: "OpenFolder | None" = None) -> None:
+    def __init__(self, path: str, outer: "WindowsFolder | None" = None) -> None:
         self._path = outer._at(path) if outer else files.literal(path)
         self._require_folder()  # Holding a file would fail if another program has it open.
         self._handle = files.hold_folder(self._path)
