@@ -711,3 +711,17 @@ def test_replace_puts_a_stand_in_in_place_of_a_tool(rt):
 
     assert rt.run(twice.replace(tools=[tool(name="double")(negate)]), 2).output == -2
     assert rt.run(twice, 2).output == 4
+
+
+def test_a_question_with_choices_takes_only_one_of_them(runtime):
+    @workflow
+    async def review(flow: Flow) -> str:
+        return await flow.ask("Import?", choices=["yes", "no"])
+
+    rt = runtime(review)
+    run = rt.run(review, "")
+    for unclear in ("nope", "", False, {"answer": "no"}):
+        with pytest.raises(InvalidInput, match="one of 'yes', 'no'"):
+            rt.answer(run.approvals[0], unclear, by="ann")
+    rt.answer(run.approvals[0], " No ", by="ann")
+    assert rt.wait(run).output == "no"

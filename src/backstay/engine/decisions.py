@@ -25,6 +25,7 @@ from backstay.guard import grants
 from backstay.guard.consent import fingerprint
 from backstay.guard.gate import may_decide
 from backstay.guard.policy import CallRequest, Policy
+from backstay.guard.questions import chosen
 from backstay.guard.rules import Rules
 from backstay.journal import approvals, clock, runs
 from backstay.journal import entries as e
@@ -92,6 +93,8 @@ class ApprovalService:
         _check_kind(asked, decision)
         if asked.form and decision.verdict == "answered":
             decision = replace(decision, answer=_form_answer(asked.form, decision.answer))
+        elif decision.verdict == "answered" and (choices := _binding_choices(change, record, asked)):
+            decision = replace(decision, answer=chosen(choices, decision.answer))
         if decision.arguments is not None:
             self._check_decider(db, record, decision.by, decision.arguments)
         if decision.verdict != "denied" and not self.may_approve(db, record, decision.arguments or ""):
@@ -237,6 +240,13 @@ def _check_kind(asked: e.ApprovalRequested, decision: Decision) -> None:
         raise InvalidInput(f"{asked.approval} asks whether a call may run. Use approve() or deny().")
     if decision.verdict == "answered" and asked.kind == "interrupted" and not isinstance(decision.answer, bool):
         raise InvalidInput(f"{asked.approval} asks whether a call happened. Answer True or False.")
+
+
+def _binding_choices(change: JournalWrite, record: ApprovalRecord, asked: e.ApprovalRequested) -> list[str] | None:
+    """Return the choices of a workflow's question. A model can read any other answer, but code would misread it."""
+    if asked.kind == "question" and change.state(record.thread).runs[record.run].submitted.workflow:
+        return json_arguments(asked.arguments).get("choices")
+    return None
 
 
 def _form_answer(form: str, answer: object) -> dict[str, Any]:

@@ -142,7 +142,7 @@ class Flow(Generic[C]):
         return function
 
     async def ask(self, question: str, /, *, choices: Sequence[str] | None = None) -> str:
-        """Ask a person, and return the answer. The run waits until `Runtime.answer` gives it."""
+        """Ask a person, and return the answer, which is one of any `choices`. The run waits for `Runtime.answer`."""
         arguments = {"question": question} if choices is None else {"question": question, "choices": choices}
         return text_of(await self._request_own(ask_user, arguments))
 
