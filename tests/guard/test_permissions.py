@@ -159,6 +159,10 @@ MISSING = {
     "message_page": lambda view, run, **_: view.message_page(run.thread),
     "thread": lambda view, run, **_: view.thread(run.thread),
     "timeline": lambda view, run, **_: view.timeline(run),
+    "details": lambda view, run, **_: view.details([run]),
+    "undo_options": lambda view, run, **_: view.undo_options(run),
+    "thread_choices": lambda view, run, **_: view.thread_choices(run.thread),
+    "approval_contexts": lambda view, run, **_: view.approval_contexts(run.approvals),
 }
 EMPTY = {
     "actions": lambda view, run: view.actions(),

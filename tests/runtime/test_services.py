@@ -13,7 +13,7 @@ ROLES = {
     "": {
         "member": "answer approve cancel compact create_thread delete deny feedback fork map redo rename resolve "
         "resume revoke rewind run send start undo",
-        "admin": "waits",
+        "admin": "erase waits",
         "host": "add_usage check_store checkout complete_id configure gc last_changed options reply_calls request "
         "sent_messages wait_closed",
     },

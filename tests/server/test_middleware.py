@@ -24,7 +24,8 @@ async def test_a_link_signs_one_browser_in_until_the_user_is_revoked(rt, app, an
     assert str(opened.next_request.url) == "http://localhost/"
     assert "HttpOnly" in opened.headers["Set-Cookie"] and "SameSite=lax" in opened.headers["Set-Cookie"]
     me = await browser.ok("GET /me")
-    assert (me["id"], me["session"], me["can"]) == ("ann", True, {"run": True, "approve": False, "administer": False})
+    assert (me["id"], me["session"]) == ("ann", True)
+    assert me["can"] == {"run": True, "approve": False, "administer": False, "manage_users": False}
     assert (await other.get("/sign-in", params={"code": code})).headers["Location"].endswith("link=spent")
     assert await other.refused("GET /me") == (401, "NotSignedIn")
 
