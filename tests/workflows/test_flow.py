@@ -501,7 +501,7 @@ def test_a_workflow_takes_no_messages_and_its_thread_goes_on(rt):
     assert rt.run(reader, "What was it?", thread=run.thread, caller="ann").output == "Fine 7 ann"
 
 
-def test_an_agent_that_overtakes_a_workflow_sees_none_of_its_calls(rt):
+def test_an_agent_that_overtakes_a_workflow_is_told_only_of_its_waiting_calls(rt):
     @workflow
     async def patient(flow: Flow, topic: str) -> str:
         await flow.call(double, n=1)
@@ -510,7 +510,8 @@ def test_an_agent_that_overtakes_a_workflow_sees_none_of_its_calls(rt):
     model = ScriptedModel(lambda request: "Not yet.")
     run = rt.run(patient, "Refunds")
     assert rt.run(Agent("desk", model=model), "Any news?", thread=run.thread, if_busy="overtake").output == "Not yet."
-    assert [message.text for message in model.requests[0].messages] == ["Refunds", "Any news?"]
+    first, notice, last = (message.text for message in model.requests[0].messages)
+    assert (first, last) == ("Refunds", "Any news?") and "ask_user" in notice and "double" not in notice
     rt.answer(run.approvals[0], "Fine", by="ann")
     assert rt.wait(run).output == "Fine"
 
