@@ -5,6 +5,7 @@ import pytest
 
 from backstay import UndoConflict
 from backstay.sandbox import Sandbox, SandboxError, ThreadFolders, local, view
+from backstay.stores import backup
 from backstay.testing import call
 from backstay.testing.sandbox import CHECKS, check_sandbox
 from backstay.undo.files.locks import locked, locks_for
@@ -47,7 +48,8 @@ def test_what_a_command_did_is_undone(rt, root):
     start = contents(root)
     code = (
         "import os; os.remove('gone/run.bat'); os.rmdir('gone'); os.chmod('locked', 0o644); os.remove('locked'); "
-        "os.rename('case.txt', 'CASE.txt'); os.remove('swap'); os.mkdir('swap'); "
+        "os.rename('case.txt', 'x'); os.rename('x', 'CASE.txt'); "  # Wine 8 ignores a rename that changes only case.
+        "os.remove('swap'); os.mkdir('swap'); "
         "open('made', 'w').close(); os.chmod('made', 0o444); print('done'); raise SystemExit(3)"
     )
     run = rt.run(agent(sh(python(code))), "Work")
@@ -87,9 +89,9 @@ def test_a_threads_folder_is_deleted_with_its_read_only_files(runtime, tmp_path)
     assert contents(tmp_path / "threads") == {}
 
 
-def test_a_backup_opens(rt, runtime, root, tmp_path):
+def test_a_backup_opens(rt, runtime, store, root, tmp_path):
     run = rt.run(agent(write("made", "")), "Work")
-    rt.backup(tmp_path / "copy.db")
+    backup(store, tmp_path / "copy.db")
     assert runtime(store=tmp_path / "copy.db").undo(run.id).reverted and contents(root) == {}
 
 

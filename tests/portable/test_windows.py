@@ -74,7 +74,7 @@ async def test_a_junction_does_not_lead_out_of_the_root(root, tmp_path):
 
 def test_a_long_path_is_written_and_undone(rt, root):
     run = rt.run(agent(write("/".join(["a" * 100] * 4), "deep")), "Work")
-    assert results(rt, run)[0].startswith("Wrote") or results(rt, run)[0].startswith("Created")
+    assert results(rt, run)[0].startswith("Made")
     assert not rt.undo(run).partial and contents(root) == {}
 
 
