@@ -119,14 +119,14 @@ class McpSession:
         async with self.transport.streams() as (incoming, outgoing):
             yield _ErrorHidingStream(incoming, self), outgoing
 
-    async def _hold(self) -> None:
+    def _new_client(self) -> Client:
         async def on_message(message: object) -> None:
             if isinstance(message, types.ToolListChangedNotification):
                 self.listed_at = 0
 
         client_info = types.Implementation(name="backstay", version=version("backstay"))
         # A result that breaks its own schema is still the result of a call that happened.
-        made = Client(
+        return Client(
             self._streams(),
             mode="legacy" if self.transport.has_handshake_only else "auto",
             message_handler=on_message,
@@ -135,9 +135,11 @@ class McpSession:
             cache=None,
             validate_tool_results=False,
         )
+
+    async def _hold(self) -> None:
         try:
             with self._scope:
-                async with made as client:
+                async with self._new_client() as client:
                     self.client.set_result(client)
                     with contextlib.suppress(Exception):  # Only newer servers have subscriptions.
                         async with client.listen(tools_list_changed=True) as changes:
