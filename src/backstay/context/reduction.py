@@ -1,8 +1,8 @@
 """Decides what to leave out of a prompt that has grown too long. It is pure, and runs only past the trigger."""
 
 import math
-from dataclasses import dataclass
 
+import msgspec
 from msgspec.structs import replace
 
 from backstay.context import setbacks, tokens
@@ -37,8 +37,7 @@ _PARTS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class TokenLimits:
+class TokenLimits(msgspec.Struct, frozen=True):
     """A model's limits in tokens. One that is not known is infinite. `room` is the window less the answer's share."""
 
     window: float

@@ -1,8 +1,8 @@
 """The rolling summary. One request adds a batch of old turns to it, and each batch is a compaction by itself."""
 
 import itertools
-from dataclasses import dataclass
 
+import msgspec
 from msgspec.structs import replace
 
 from backstay.context import tokens
@@ -34,8 +34,7 @@ class UnusableSummary(Exception):
     """No summary could be made. The message says why."""
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(msgspec.Struct, frozen=True):
     """A request, and the view and first message that will hold once it is answered."""
 
     request: Request

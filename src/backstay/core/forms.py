@@ -2,8 +2,9 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from backstay.core.json_schemas import check_untrusted
 from backstay.core.messages import Value
@@ -11,8 +12,7 @@ from backstay.core.messages import Value
 _BOOLEANS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 
 
-@dataclass(frozen=True)
-class Pause:
+class Pause(msgspec.Struct, frozen=True):
     """A built-in tool returns it to make the run wait, holding nothing, for a person.
 
     The tool is then called again, with `memo` and the answer in `ToolContext.resumed`, also if the person declines.

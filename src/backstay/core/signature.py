@@ -6,7 +6,6 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass, replace
 from types import FrameType, SimpleNamespace
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -42,8 +41,7 @@ Use: TypeAlias = Annotated[T, _PROVIDED]
 _ALL_ARGUMENTS = ("args", "arguments")
 
 
-@dataclass(frozen=True)
-class Function:
+class Function(msgspec.Struct, frozen=True):
     """A user's function, and what goes into each of its parameters.
 
     The model fills `arguments` and `rest`, which is the `**kwargs` parameter. `context` and `run` name the parameters
@@ -130,7 +128,7 @@ def read_run_function(call: Callable[..., Any], label: str, *, takes_name: bool 
         problem = f"takes {extra[0]!r}, which nothing provides" if extra else "takes no name"
         raise DefinitionError(f"{label} {problem}. Take {wanted}, a ToolContext or Use[T] resources.")
     filled = {name: given[name] for name in (run, first) if name}
-    return replace(function, arguments=filled, rest=None, run=run if takes_name else run or first)
+    return msgspec.structs.replace(function, arguments=filled, rest=None, run=run if takes_name else run or first)
 
 
 def is_async(call: object) -> bool:

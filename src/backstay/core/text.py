@@ -2,7 +2,8 @@
 
 import codecs
 import re
-from dataclasses import dataclass
+
+import msgspec
 
 PIECE = 4 * 2**20  # large files are read in pieces of this size
 
@@ -24,8 +25,7 @@ _DECLARATION = re.compile(rb"(?i)<\?xml[ -=?-~]*>|<meta[ -=?-~]*charset[ -=?-~]*
 _OUR_TAGS = re.compile(r"<(?=/?(history|message|summary|pinned|result|interrupted|pending|changed)\b)", re.I)
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(msgspec.Struct, frozen=True):
     """How a text file is saved. A byte that its encoding does not define is decoded to a lone surrogate, and back."""
 
     encoding: str = "utf-8"

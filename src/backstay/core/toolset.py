@@ -2,9 +2,10 @@
 
 import abc
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
+
+import msgspec
 
 from backstay.core.caller import RunInfo
 from backstay.core.endpoint import ToolSpec
@@ -13,8 +14,7 @@ from backstay.core.tool import Tool
 Notes = Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class ToolsetContext:
+class ToolsetContext(msgspec.Struct, frozen=True):
     """What a toolset is opened with. It is valid from when a process takes the run on until the run ends or waits.
 
     `provide(key)` returns one of the run's resources. `keep(key, make)` returns a value that is made once for the

@@ -6,10 +6,10 @@ compares the keys that the accepting member has fields for with those that each 
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import msgspec
 import pydantic_core
 from pydantic_core import ErrorDetails, core_schema
 
@@ -24,13 +24,12 @@ _RECORDS = ("model-fields", "typed-dict", "dataclass-args")
 _INNER = ("schema", "json_schema", "lax_schema", "arguments_schema")
 
 
-@dataclass
-class _Fit:
+class _Fit(msgspec.Struct):
     """How a type reads a value: which keys fill a field, which are ignored, and which are kept without a field."""
 
-    declared: set[Path] = field(default_factory=set)
-    dropped: set[Path] = field(default_factory=set)
-    untyped: set[Path] = field(default_factory=set)
+    declared: set[Path] = msgspec.field(default_factory=set)
+    dropped: set[Path] = msgspec.field(default_factory=set)
+    untyped: set[Path] = msgspec.field(default_factory=set)
     problem: str = ""
 
     def add(self, other: "_Fit") -> None:

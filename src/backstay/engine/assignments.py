@@ -2,7 +2,8 @@
 
 import contextvars
 import functools
-from dataclasses import dataclass, field
+
+import msgspec
 
 from backstay.core.agent import Agent
 from backstay.core.model import Models
@@ -19,13 +20,12 @@ _MAX_ENDED_RUNS = 1000
 EMPTY_CONTEXT = contextvars.Context()
 
 
-@dataclass(frozen=True, slots=True)
-class Assignment:
+class Assignment(msgspec.Struct, frozen=True):
     """A run that this process started, resumed, decided or cancelled. A cancelled one needs no agent."""
 
     agent: Agent | None
     model: Models | None = None
-    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    context: contextvars.Context = msgspec.field(default_factory=contextvars.copy_context)
 
 
 class Assignments:

@@ -1,8 +1,9 @@
 """Holds each run's background work across its waits, and stops it when the run ends or the runtime closes."""
 
 import asyncio
-import dataclasses
 import functools
+
+import msgspec
 
 from backstay.engine.engine import Engine
 from backstay.engine.feature import Feature
@@ -24,7 +25,8 @@ class BackgroundWork:
 
     def set_up(self, setup: RunSetup) -> RunSetup:
         background.current.set(functools.partial(self._of, setup.run.id))
-        return dataclasses.replace(setup, before_end=(*setup.before_end, functools.partial(self._end, setup.run.id)))
+        end = functools.partial(self._end, setup.run.id)
+        return msgspec.structs.replace(setup, before_end=(*setup.before_end, end))
 
     async def scan(self) -> None:
         """Stop the work of runs that waited here, and that another process has ended or deleted."""

@@ -1,7 +1,8 @@
 """Explains why a run is not moving, as the `reason` and the `message` of its view."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from backstay.engine.dispatcher import Dispatcher
 from backstay.engine.locality import Locality
@@ -18,8 +19,7 @@ class Blocker(NamedTuple):
     message: str
 
 
-@dataclass(frozen=True)
-class BlockerFinder:
+class BlockerFinder(msgspec.Struct, frozen=True):
     """Finds what blocks runs, from the store and from what this process knows."""
 
     store: Store

@@ -4,8 +4,9 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from backstay.core.names import ancestors
 from backstay.engine.assignments import Assignments
@@ -34,8 +35,7 @@ class ClaimResult(NamedTuple):
     hold: holds.Reason | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class RefusedClaim:
+class RefusedClaim(msgspec.Struct, frozen=True):
     """A refusal stands until the thread has a new entry, or the files that this machine lacks appear."""
 
     thread: str

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
@@ -45,8 +45,7 @@ class Decision:
     grant: str | None = None
 
 
-@dataclass(frozen=True)
-class ApprovalService:
+class ApprovalService(msgspec.Struct, frozen=True):
     """Approvals as one viewer sees them: their own, and those of their tenant that they may decide.
 
     `agents` are the runtime's. They say what a tool is called today, if it was renamed while its call waited.
@@ -54,7 +53,7 @@ class ApprovalService:
 
     policy: Policy | None
     viewer: Caller | None
-    agents: Mapping[str, Agent] = field(default_factory=dict)
+    agents: Mapping[str, Agent] = msgspec.field(default_factory=dict)
 
     def pending(self, db: Connection, limit: int, after: str | None) -> list[Approval]:
         """Return a page of the pending approvals that the viewer may see, oldest first."""

@@ -1,10 +1,10 @@
 """The places where features plug into an engine. The engine calls what it finds here, and knows no feature by name."""
 
 import asyncio
-import dataclasses
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar
+
+import msgspec
 
 from backstay.core.agent import Agent
 from backstay.core.caller import Caller
@@ -38,8 +38,7 @@ class StoredAgents(Protocol):
         """Return the agent of this version, or None if it cannot be had here."""
 
 
-@dataclass(frozen=True)
-class ErasedCaller:
+class ErasedCaller(msgspec.Struct, frozen=True):
     """The person who is being erased, and the `alias` to put where their id cannot simply go.
 
     A hook may add to `threads` the ids of threads to delete beside the person's own.
@@ -55,39 +54,38 @@ class ErasedCaller:
         return self.caller.tenant or ""
 
 
-@dataclass
-class Extensions:
+class Extensions(msgspec.Struct):
     """What the features of one engine have registered."""
 
     # Providers for `Use[T]` that the host need not give.
-    resources: dict[Any, Callable[..., Any]] = field(default_factory=dict)
+    resources: dict[Any, Callable[..., Any]] = msgspec.field(default_factory=dict)
     # Each raises `DefinitionError` for an agent that the feature cannot serve.
-    agent_checks: list[Callable[[Agent], None]] = field(default_factory=list)
+    agent_checks: list[Callable[[Agent], None]] = msgspec.field(default_factory=list)
     # Each sees a request for a run before it is stored. It may refuse it by raising, or return a changed one.
-    submit_hooks: list[Callable[[Agent, e.Submitted], Awaitable[e.Submitted]]] = field(default_factory=list)
+    submit_hooks: list[Callable[[Agent, e.Submitted], Awaitable[e.Submitted]]] = msgspec.field(default_factory=list)
     # Each is given the loop's setup whenever a run is driven, and returns it with the feature's parts added.
-    setup_hooks: list[Callable[[RunSetup], RunSetup]] = field(default_factory=list)
+    setup_hooks: list[Callable[[RunSetup], RunSetup]] = msgspec.field(default_factory=list)
     # Each sees a claimed run before it is driven, and may say why its agent's code cannot go on with it. The run is
     # then left as it is, for a process that has other code.
-    code_checks: list[Callable[[State, RunState, Agent], Awaitable[str | None]]] = field(default_factory=list)
+    code_checks: list[Callable[[State, RunState, Agent], Awaitable[str | None]]] = msgspec.field(default_factory=list)
     # Called at every heartbeat.
-    scans: list[Scan] = field(default_factory=list)
+    scans: list[Scan] = msgspec.field(default_factory=list)
     # Called when timed work may be due, in a runtime that adopts runs. Several may be called at once.
-    timers: list[Scan] = field(default_factory=list)
+    timers: list[Scan] = msgspec.field(default_factory=list)
     # Each drives a thread's queued job to its end. The key is the job's id up to its first underscore.
-    job_handlers: dict[str, Callable[[State], Awaitable[None]]] = field(default_factory=dict)
+    job_handlers: dict[str, Callable[[State], Awaitable[None]]] = msgspec.field(default_factory=dict)
     # Each is given the ids of a thread's runs, within the write that deletes the thread.
-    delete_hooks: list[Callable[[Connection, Sequence[str]], None]] = field(default_factory=list)
+    delete_hooks: list[Callable[[Connection, Sequence[str]], None]] = msgspec.field(default_factory=list)
     # Each is given the ids of threads once they have been deleted, to free what is kept outside the store.
-    cleanup_hooks: list[Callable[[Sequence[str]], Awaitable[None]]] = field(default_factory=list)
+    cleanup_hooks: list[Callable[[Sequence[str]], Awaitable[None]]] = msgspec.field(default_factory=list)
     # Each erases what its feature keeps of a person, and returns how many things of each kind that was. It is called
     # in the first and in the last write of an erasure, and a dry run rolls it back, so it changes only the store.
-    erase_hooks: list[Callable[[Connection, ErasedCaller], Mapping[str, int]]] = field(default_factory=list)
+    erase_hooks: list[Callable[[Connection, ErasedCaller], Mapping[str, int]]] = msgspec.field(default_factory=list)
     # Each says whether its feature still needs a thread that would otherwise expire.
-    keep_checks: list[Callable[[Connection, ThreadRecord], bool]] = field(default_factory=list)
+    keep_checks: list[Callable[[Connection, ThreadRecord], bool]] = msgspec.field(default_factory=list)
     stored_agents: StoredAgents | None = None
-    _components: dict[type, Any] = field(default_factory=dict)
-    _closeable: dict[Hashable, Any] = field(default_factory=dict)
+    _components: dict[type, Any] = msgspec.field(default_factory=dict)
+    _closeable: dict[Hashable, Any] = msgspec.field(default_factory=dict)
 
     def add(self, component: object) -> None:
         """Share an object with the feature's own service, and with the features above it."""
@@ -112,4 +110,4 @@ class Extensions:
 
 def with_end_hook(setup: RunSetup, hook: Callable[[Connection, RunState], None]) -> RunSetup:
     """Return the setup with one more function to call within the commit that ends the run."""
-    return dataclasses.replace(setup, end_hooks=(*setup.end_hooks, hook))
+    return msgspec.structs.replace(setup, end_hooks=(*setup.end_hooks, hook))

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
+
+import msgspec
 
 from backstay.core.agent import Agent
 from backstay.core.errors import DefinitionError
@@ -50,7 +51,7 @@ def with_active_agent(place: RunPlacement, state: State, run: RunState, known: M
             f"The run was handed to agent {name!r}, which agent {entry.name!r} no longer reaches. "
             "Put it back in handoffs=, then resume the run."
         )
-        return replace(place, unusable=e.Halted("failed", "definition", message))
+        return msgspec.structs.replace(place, unusable=e.Halted("failed", "definition", message))
     member = team[name]
     has_own_output_hooks = any(hook.on == "output" and hook not in entry.hooks for hook in member.hooks)
     started = e.Started(
@@ -58,7 +59,7 @@ def with_active_agent(place: RunPlacement, state: State, run: RunState, known: M
         agent="" if member is entry else name,
         screened_by=mark_after_handoff(run.submitted.agent, name) if has_own_output_hooks else "",
     )
-    return replace(place, agent=_acting_for(entry, member, team), started=started)
+    return msgspec.structs.replace(place, agent=_acting_for(entry, member, team), started=started)
 
 
 def _first_agent(entry: Agent, state: State, run: RunState, team: Mapping[str, Agent]) -> str:

@@ -10,7 +10,6 @@ import functools
 import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -32,8 +31,7 @@ MAX_DEPTH = 5
 _DETACH = "To start a run of its own, give detached=True."
 
 
-@dataclass(frozen=True)
-class OuterRun:
+class OuterRun(msgspec.Struct, frozen=True):
     """A run that is being driven, as the code that it calls sees it.
 
     `agents` and `budgets` are its own and all those above it. `terms` include those of the runtime that drives it.
@@ -60,7 +58,9 @@ def enclosing() -> OuterRun | None:
     """Return the run that encloses one that is made now. What a request hook makes does not inherit hooks."""
     outer = current.get()
     if outer and request_mask.is_checking.get():
-        return replace(outer, agents=tuple(msgspec.structs.replace(each, passes_hooks=False) for each in outer.agents))
+        return msgspec.structs.replace(
+            outer, agents=tuple(msgspec.structs.replace(each, passes_hooks=False) for each in outer.agents)
+        )
     return outer
 
 
@@ -126,7 +126,7 @@ def submit(change: JournalWrite, outer: OuterRun, new: Submission) -> RunRecord:
         terms=terms.tightened(new.body.terms),
         enclosure=Enclosure(record.id, account, payer.label or new.body.group, outer.agents),
     )
-    inner = transitions.submit(change, replace(new, body=body))
+    inner = transitions.submit(change, msgspec.structs.replace(new, body=body))
     if inner.account == account:  # or the request was known, or has steered another run
         runs.note_inner(change.db, inner)
         if (run := change.state(record.thread).run(record.id)) and not run.delegated:

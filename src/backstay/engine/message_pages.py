@@ -6,8 +6,8 @@ finds the last request of a span before the wanted message, and the fold begins 
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
+import msgspec
 from msgspec.structs import replace
 
 from backstay.core.errors import StoreDamaged
@@ -26,8 +26,7 @@ END = 2**62
 _PROBE = 4
 
 
-@dataclass(frozen=True)
-class NumberedMessage:
+class NumberedMessage(msgspec.Struct, frozen=True):
     """A message and its number in the conversation.
 
     `run` is None if it was inherited or imported. Its last `added` parts were for the model alone. `edits` is as in
@@ -39,7 +38,7 @@ class NumberedMessage:
     run: str | None
     is_notice: bool = False
     added: int = 0
-    edits: Mapping[str, str] = field(default_factory=dict)
+    edits: Mapping[str, str] = msgspec.field(default_factory=dict)
 
     @property
     def as_written(self) -> Message:
@@ -49,8 +48,7 @@ class NumberedMessage:
         return replace(self.message, parts=self.message.parts[: -self.added])
 
 
-@dataclass(frozen=True)
-class _Span:
+class _Span(msgspec.Struct, frozen=True):
     """The entries of `thread` from `after` to its head. They make the messages from number `first` on."""
 
     thread: ThreadRecord

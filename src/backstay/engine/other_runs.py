@@ -1,6 +1,6 @@
 """A run's dealings with the other runs of its thread, when one overtakes another."""
 
-from dataclasses import dataclass
+import msgspec
 
 from backstay.core.names import ancestors
 from backstay.engine import transitions
@@ -14,8 +14,7 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection, Store
 
 
-@dataclass(frozen=True)
-class OtherRunsOfThread:
+class OtherRunsOfThread(msgspec.Struct, frozen=True):
     """The loop's `OtherRuns` for one run. `thread` is the one at the top of its tree."""
 
     store: Store

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
+
+import msgspec
 
 from backstay.core.agent import Agent
 from backstay.core.budget import SpendLimit
@@ -17,8 +18,7 @@ from backstay.loop.resources import Providers
 from backstay.loop.state import State
 
 
-@dataclass(frozen=True)
-class RunOverrides:
+class RunOverrides(msgspec.Struct, frozen=True):
     """What differs for an internal run that must not have real effects. Its subagents inherit it.
 
     Args:
@@ -36,8 +36,7 @@ class RunOverrides:
     adapt: Callable[[RunSetup], RunSetup]
 
 
-@dataclass(frozen=True)
-class RunPlacement:
+class RunPlacement(msgspec.Struct, frozen=True):
     """A run's agent, and its place in a tree. `agent` is None for a run that only has to be wound down.
 
     `above` and `budgets` are those of the runs above it, the enclosing ones included.
@@ -52,7 +51,7 @@ class RunPlacement:
     # Those of the run at the top, which bind its subagents.
     terms: Terms = NO_TERMS
     # These are found out just before the run is driven: what its `Started` entries say, and why it must fail instead.
-    started: Started = field(default_factory=Started)
+    started: Started = msgspec.field(default_factory=Started)
     unusable: Halted | None = None
 
 

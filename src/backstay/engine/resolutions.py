@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import msgspec
 from msgspec.structs import replace
 
 from backstay.core.caller import Caller
@@ -27,8 +27,7 @@ Resolution: TypeAlias = Literal["delivered", "kept", "duplicate", "late"]
 MAX_RESULT = 4_000_000
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(msgspec.Struct, frozen=True):
     """A result on its way to the call that waits under `key`. It is `by` the viewer, or by nobody for the host."""
 
     tenant: str

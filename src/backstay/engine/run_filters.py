@@ -1,9 +1,10 @@
 """Finds runs by when they started, their reason and their words. None is a column, so the index's pages are sifted."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC, date
 from typing import Any, Self
+
+import msgspec
 
 from backstay.core.errors import InvalidInput
 from backstay.core.names import check_label
@@ -17,8 +18,7 @@ from backstay.journal.store import Connection
 _PAGE = 500
 
 
-@dataclass(frozen=True)
-class RunFilter:
+class RunFilter(msgspec.Struct, frozen=True):
     """Keeps the runs that started from `since` up to `until`, and whose view has this `reason`.
 
     Each of the `words` must be in the start of the run's prompt, its agent's name or its caller's.

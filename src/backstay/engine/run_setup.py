@@ -2,7 +2,9 @@
 
 import functools
 import weakref
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+import msgspec
 
 from backstay.context.composer import Composer
 from backstay.context.window import ContextWindow
@@ -70,11 +72,15 @@ class RunAssembler:
             return place
         try:
             info = _info(state.thread, run, place, inputs.read_context(agent, run.context))
-            return replace(place, agent=await model_functions.with_models(agent, place.model, info, self.endpoints))
+            return msgspec.structs.replace(
+                place, agent=await model_functions.with_models(agent, place.model, info, self.endpoints)
+            )
         except Exception as error:
             problem = describe(error).rstrip(".")
             message = f"The model of agent {agent.name!r} could not be chosen: {problem}. Fix it, then resume the run."
-            return replace(place, unusable=e.Halted("failed", "model_function", redact(storable(message))))
+            return msgspec.structs.replace(
+                place, unusable=e.Halted("failed", "model_function", redact(storable(message)))
+            )
 
     def setup_for(
         self, launcher: Launcher, thread: str, run: RunState, place: RunPlacement, pending_writes: PendingWrites
@@ -145,7 +151,7 @@ class RunAssembler:
             setup = hook(setup)
         # Some internal runs have no overrides: one made inside another, for instance, or one that a crash left.
         if is_internal(payer.run):
-            setup = replace(setup, notify=(), end_hooks=())
+            setup = msgspec.structs.replace(setup, notify=(), end_hooks=())
         return overrides.adapt(setup) if overrides else setup
 
     def _resolve(

@@ -1,7 +1,6 @@
 """Starts a run's subagents, and turns how each ended into the result of its parent's call."""
 
 import asyncio
-from dataclasses import replace
 
 import msgspec
 
@@ -114,7 +113,9 @@ class Subagents:
 
     async def _follow(self, started: e.CallIntent, agent: Agent | None) -> Bodies:
         child = started.child or ""
-        place = replace(self._below, agent=agent, model=self._below.model if agent and agent.inherits_model else None)
+        place = msgspec.structs.replace(
+            self._below, agent=agent, model=self._below.model if agent and agent.inherits_model else None
+        )
         state = await asyncio.shield(self._launcher.launch(child, child, place))
         run = state and state.run(child)
         if state and run and run.ended:

@@ -1,8 +1,9 @@
 """What any process may do to a run: submit, steer, halt, resume, delete. Each function runs within one write."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
+
+import msgspec
 
 from backstay.core.errors import InvalidInput, NotFound, RunAlreadyEnded, RunConflict, ThreadBusy
 from backstay.core.messages import Content
@@ -23,8 +24,7 @@ IfBusy: TypeAlias = Literal["queue", "overtake", "steer", "cancel", "error"]
 MAX_QUEUED = 1000
 
 
-@dataclass(frozen=True)
-class Submission:
+class Submission(msgspec.Struct, frozen=True):
     """A request for a run. `root` is the thread at the top of the tree, if the run is a subagent's."""
 
     run: str
@@ -39,14 +39,13 @@ class Submission:
     creates_thread: bool = True
 
 
-@dataclass
-class JournalWrite:
+class JournalWrite(msgspec.Struct):
     """One write's view of the threads it touches. States that were loaded beforehand keep the write short."""
 
     db: Connection
     states: dict[str, State]
-    touched: dict[str, int] = field(default_factory=dict)
-    halted: list[RunRecord] = field(default_factory=list)
+    touched: dict[str, int] = msgspec.field(default_factory=dict)
+    halted: list[RunRecord] = msgspec.field(default_factory=list)
 
     def state(self, thread: str) -> State:
         """Return a thread's state, brought up to date within this write."""

@@ -196,7 +196,7 @@ class TrialRun:
         sources = setup.sources if self.start.added is None else [recorded_context]
         others = ReplayedRuns(self.engine.store, setup.run.thread)
         on_takeover = setup.takeover_sources if self.start.added is None else ()
-        return dataclasses.replace(
+        return msgspec.structs.replace(
             setup, gate=gate, sources=sources, takeover_sources=on_takeover, wrapper=NoWrapper(), others=others
         )
 

@@ -1,7 +1,8 @@
 """Which hooks stand between a run and its caller, as the journal records them for every process."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+import msgspec
 
 from backstay.core.hooks import Point
 from backstay.journal import entries as e
@@ -10,8 +11,7 @@ from backstay.journal.runs import RunRecord
 from backstay.journal.store import Connection
 
 
-@dataclass(frozen=True)
-class HookCoverage:
+class HookCoverage(msgspec.Struct, frozen=True):
     """The points at which a run has hooks. An `is_internal` run answers to another run, whose hooks come after it."""
 
     points: frozenset[Point]

@@ -2,8 +2,9 @@
 
 import contextvars
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Protocol
+
+import msgspec
 
 from backstay.journal import entries as e
 
@@ -13,12 +14,11 @@ class Stoppable(Protocol):
         """End it, and return once what it did is recorded. It may have ended already."""
 
 
-@dataclass(frozen=True)
-class Background:
+class Background(msgspec.Struct, frozen=True):
     """One run's background work in this process, by name. `save` commits an entry even after its call has ended."""
 
     save: Callable[[e.ChangesRecorded], Awaitable[None]]
-    started: dict[str, Stoppable] = field(default_factory=dict)
+    started: dict[str, Stoppable] = msgspec.field(default_factory=dict)
 
 
 # Returns the background work of the run that is being driven. It is made on first use, since few runs have any.

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import msgspec
@@ -182,8 +181,7 @@ class ContextSource(Protocol):
     async def __call__(self, text: str, *, first: bool) -> Sequence[Content | e.HookRan | e.Halted]: ...
 
 
-@dataclass(frozen=True)
-class WrappedCall:
+class WrappedCall(msgspec.Struct, frozen=True):
     """One call, as a wrapper sees it. `provided` holds the tool's resources.
 
     `save` puts an entry on disk now. What is added to `attached` is committed with the call's result.
@@ -198,8 +196,7 @@ class WrappedCall:
     attached: list[e.ChangesRecorded]
 
 
-@dataclass(frozen=True)
-class RecoveryResult:
+class RecoveryResult(msgspec.Struct, frozen=True):
     """Whether a call that was cut off took effect, as a reconcile function would say. The model reads `note`."""
 
     happened: Happened | bool | None = None
@@ -292,8 +289,7 @@ class RunObserver(Protocol):
         """Take note that these entries are on disk."""
 
 
-@dataclass(frozen=True)
-class RaisedError:
+class RaisedError(msgspec.Struct, frozen=True):
     """An exception that a call's tool did not expect. Both texts are redacted."""
 
     call: str
@@ -302,8 +298,7 @@ class RaisedError:
     traceback: str
 
 
-@dataclass(frozen=True)
-class RunSetup:
+class RunSetup(msgspec.Struct, frozen=True):
     """Everything that driving one run takes.
 
     `unusable` is set if the stored run cannot go on under today's definition of its agent.

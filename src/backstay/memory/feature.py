@@ -1,7 +1,8 @@
 """Memory as a feature: it recalls before a run, records after it, and forgets what is deleted or rewound."""
 
-import dataclasses
 import functools
+
+import msgspec
 
 from backstay.engine.engine import Engine
 from backstay.engine.extensions import ErasedCaller, with_end_hook
@@ -34,7 +35,7 @@ def _erase(db: Connection, erased: ErasedCaller) -> dict[str, int]:
 
 def _add_memory(backend: MemoryBackend, setup: RunSetup) -> RunSetup:
     if sources := backend.sources(setup.agent, setup.run):
-        setup = dataclasses.replace(setup, sources=[*setup.sources, *sources], takeover_sources=sources)
+        setup = msgspec.structs.replace(setup, sources=[*setup.sources, *sources], takeover_sources=sources)
     record = backend.at_end(setup.agent, setup.run)
     return with_end_hook(setup, record) if record else setup
 

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -33,8 +32,7 @@ _HEADING = (
 )
 
 
-@dataclass(frozen=True)
-class MemoryAccess:
+class MemoryAccess(msgspec.Struct, frozen=True):
     """The resource through which the memory tools reach their runtime's memory, for one run."""
 
     store: Store

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from backstay.core.endpoint import Request
 from backstay.core.messages import Text, UserMessage
 from backstay.models import schemas
@@ -42,8 +44,8 @@ def adjusted_target(target: Target, is_sent: bool | None) -> Target:
     if is_sent is None:
         return target
     if is_sent:  # Some providers take an empty one for a missing one.
-        return replace(target, provider=replace(target.provider, blank_reasoning=" "))
-    return replace(target, provider=replace(target.provider, blank_reasoning=None, echoes=()))
+        return msgspec.structs.replace(target, provider=replace(target.provider, blank_reasoning=" "))
+    return msgspec.structs.replace(target, provider=replace(target.provider, blank_reasoning=None, echoes=()))
 
 
 def _remove(body: Json, path: Sequence[str]) -> None:

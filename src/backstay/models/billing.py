@@ -1,15 +1,15 @@
 """Reads what a reply says about its own bill, beyond the counts of tokens. It does no I/O."""
 
-from dataclasses import dataclass, field
 from typing import Any
+
+import msgspec
 
 _TICKS_PER_DOLLAR = 1e10
 _MAX_AMOUNT = 1e15
 _MAX_TERM = 32
 
 
-@dataclass(slots=True)
-class Bill:
+class Bill(msgspec.Struct):
     """What one reply says was billed. Each field keeps its default unless the reply says otherwise.
 
     `terms` choose among a model's prices, in the words of genai-prices: the service tier, the speed and the region.
@@ -17,7 +17,7 @@ class Bill:
     `is_fee` means that the model's provider bills for the tokens besides.
     """
 
-    terms: dict[str, str] = field(default_factory=dict)
+    terms: dict[str, str] = msgspec.field(default_factory=dict)
     long_writes: int | None = None
     searches: int = 0
     usd: float | None = None

@@ -198,7 +198,7 @@ def _rejected(error: Exception) -> Rejected | None:
     if not (kind or status or error.body):
         return None
     fault = Fault.read(error.body or error.message, status)
-    fault = dataclasses.replace(fault, fields={**fault.fields, "status": kind or fault.fields.get("status")})
+    fault = msgspec.structs.replace(fault, fields={**fault.fields, "status": kind or fault.fields.get("status")})
     headers = dict(getattr(error, "headers", None) or {})
     if error.retry_after is not None:
         headers["retry-after-ms"] = f"{error.retry_after * 1000:.0f}"

@@ -3,7 +3,6 @@
 import re
 from base64 import b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -243,11 +242,10 @@ class _ChatCompletion(WireStruct):
 _read = reader(_ChatCompletion)
 
 
-@dataclass
-class _OpenCall:
+class _OpenCall(msgspec.Struct):
     id: str
     name: str = ""
-    arguments: list[str] = field(default_factory=list)
+    arguments: list[str] = msgspec.field(default_factory=list)
     extra: Json | None = None
     checks: int = 0
 

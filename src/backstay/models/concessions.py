@@ -1,8 +1,9 @@
 """What is left out of a model's requests because its provider has refused it. `negotiation` finds that out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import TypeAlias
+
+import msgspec
 
 from backstay.core.endpoint import ToolSpec
 from backstay.core.messages import Document, Image, Message, ToolResult
@@ -21,8 +22,7 @@ SCHEMA_MODES: tuple[SettingPath, ...] = (
 _MAX_THREADS = 1024
 
 
-@dataclass(frozen=True, kw_only=True)
-class Concessions:
+class Concessions(msgspec.Struct, frozen=True, kw_only=True):
     """How requests differ from what the tables of quirks would give."""
 
     # These hold for the model.
@@ -54,11 +54,11 @@ class KnownConcessions:
 
     def of(self, thread: str) -> Concessions:
         if own := self._threads.get(thread):
-            return replace(self._model, files=own[0], image_side=own[1])
+            return msgspec.structs.replace(self._model, files=own[0], image_side=own[1])
         return self._model
 
     def keep(self, thread: str, made: Concessions) -> None:
-        self._model = replace(made, files=frozenset(), image_side=None, output_room=None)
+        self._model = msgspec.structs.replace(made, files=frozenset(), image_side=None, output_room=None)
         if made.files or made.image_side:
             self._threads[thread] = made.files, made.image_side
             if len(self._threads) > _MAX_THREADS:

@@ -3,7 +3,8 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from backstay.core.errors import BadKey, ContextOverflow, ModelError, UnknownModel
 from backstay.core.messages import storable
@@ -18,8 +19,7 @@ _REMEDIES = {
 }
 
 
-@dataclass(frozen=True)
-class ErrorFormatter:
+class ErrorFormatter(msgspec.Struct, frozen=True):
     """Builds the error messages for one attempt."""
 
     model: str

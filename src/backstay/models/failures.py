@@ -2,8 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from backstay.models import overflows
 
@@ -47,8 +48,7 @@ _STALE_REASONING = (
 )
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(msgspec.Struct, frozen=True):
     """An error as the provider gave it. `status` is None if it came inside a response that began well."""
 
     status: int | None

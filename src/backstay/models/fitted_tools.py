@@ -1,7 +1,6 @@
 """A tool as a provider is sent it, which maps arguments between its own names and those that the model is shown."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -10,13 +9,12 @@ from backstay.core.endpoint import ToolSpec
 from backstay.models.schema_parts import alternatives, as_list, as_object
 
 
-@dataclass(frozen=True)
-class Fitted:
+class Fitted(msgspec.Struct, frozen=True):
     """A tool as it is sent. `aliases` maps the names of properties that are refused to those sent in their place."""
 
     spec: ToolSpec
     original: ToolSpec
-    aliases: Mapping[str, str] = field(default_factory=dict)
+    aliases: Mapping[str, str] = msgspec.field(default_factory=dict)
 
     def restore(self, arguments: str) -> str:
         """Return the arguments that the model wrote, under the tool's own names."""

@@ -222,7 +222,7 @@ class History:
 
     def _fit(self, image: Image) -> tuple[Content, ...]:
         limits = quirks.image_limits(self._target)
-        return media.fit(image, replace(limits, side=self.concessions.image_side or limits.side))
+        return media.fit(image, msgspec.structs.replace(limits, side=self.concessions.image_side or limits.side))
 
 
 def _is_boundary(messages: list[Message], at: int) -> bool:

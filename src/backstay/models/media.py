@@ -1,8 +1,9 @@
 """Fits images to a provider's limits. Pillow is imported with the first image."""
 
 import io
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from backstay.core.messages import Content, Image, Text
 
@@ -14,8 +15,7 @@ _READ = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _SENT = {"PNG": "image/png", "JPEG": "image/jpeg", "WEBP": "image/webp"}
 
 
-@dataclass(frozen=True)
-class ImageLimits:
+class ImageLimits(msgspec.Struct, frozen=True):
     """The longest side of an image in pixels, and the most bytes. Base64 adds a third to those."""
 
     side: int = 4096

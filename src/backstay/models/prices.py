@@ -3,11 +3,12 @@
 import ipaddress
 import re
 import time
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import urlsplit
+
+import msgspec
 
 from backstay.core.endpoint import Tokens
 from backstay.core.model import Price
@@ -40,11 +41,10 @@ class _Rates(NamedTuple):
     search: float = 0
 
 
-@dataclass
-class SeenBills:
+class SeenBills(msgspec.Struct):
     """The ways in which one model has been billed in this runtime. A reservation allows for the dearest."""
 
-    terms: set[Terms] = field(default_factory=set)
+    terms: set[Terms] = msgspec.field(default_factory=set)
     has_long_writes: bool = False
     markup: float = 1  # The most that a gateway has billed, as a multiple of our own highest figure.
 

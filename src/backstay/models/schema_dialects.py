@@ -1,14 +1,14 @@
 """The part of JSON Schema that each provider and model accept in a tool."""
 
 import re
-from dataclasses import dataclass
+
+import msgspec
 
 from backstay.models.schema_parts import KINDS, ONE_SCHEMA, SCHEMA_MAPS
 from backstay.models.wire import Target
 
 
-@dataclass(frozen=True, kw_only=True)
-class Dialect:
+class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     """The part of JSON Schema that a provider and its model accept."""
 
     keys: str = r"(?s).*"  # What the name of a property must match.

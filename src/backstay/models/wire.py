@@ -97,8 +97,7 @@ class Provider:
     answers_results: bool = False  # A user message may not follow a tool result.
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(msgspec.Struct, frozen=True):
     """A model at its provider. `official` is false on another server that speaks the provider's protocol.
 
     `effort` and `temperature` are the model's settings, as far as it takes them.

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import msgspec
+
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller
 from backstay.core.errors import DefinitionError, InvalidInput, NotAllowed, NotFound, RunAlreadyEnded, ThreadBusy
@@ -37,8 +39,7 @@ class BulkResult:
     more: bool
 
 
-@dataclass(frozen=True)
-class RunSelection:
+class RunSelection(msgspec.Struct, frozen=True):
     """The runs that a change is for. `where` has the filters of `runs.newest`."""
 
     statuses: tuple[str, ...]

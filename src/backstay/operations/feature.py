@@ -1,7 +1,8 @@
 """Operations as a feature: it keeps the tracebacks of tools, folds the running totals, and reports metrics."""
 
-import dataclasses
 import functools
+
+import msgspec
 
 from backstay import tracing
 from backstay.engine.engine import Engine, every
@@ -16,7 +17,7 @@ _FOLD_EVERY = 60
 def register(engine: Engine) -> None:
     def add_error_hook(setup: RunSetup) -> RunSetup:
         hook = functools.partial(tool_errors.keep, engine, setup.run)
-        return dataclasses.replace(setup, error_hooks=(*setup.error_hooks, hook))
+        return msgspec.structs.replace(setup, error_hooks=(*setup.error_hooks, hook))
 
     async def report_once_there_is_an_sdk() -> None:
         if tracing.has_sdk():

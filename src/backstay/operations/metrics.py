@@ -1,16 +1,16 @@
 """The metrics of a store, defined once, and given to OpenTelemetry or written for Prometheus."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 from backstay.operations.health import Health
 
 Points = Iterable[tuple[Mapping[str, str], float]]
 
 
-@dataclass(frozen=True)
-class HealthMetric:
+class HealthMetric(msgspec.Struct, frozen=True):
     """One metric. `points` gives its value for each set of labels."""
 
     name: str

@@ -1,9 +1,10 @@
 """Reads a text file of any size in bounded time and memory."""
 
-import dataclasses
 import hashlib
 import time
 from collections.abc import AsyncIterator
+
+import msgspec
 
 from backstay.core.errors import InvalidInput
 from backstay.core.messages import MAX_IMAGE_BYTES, Image, image_type
@@ -62,7 +63,7 @@ class TextFileReader:
             if only_ascii and not data.isascii():  # the first piece that says anything about the encoding
                 only_ascii = False
                 if (found := format_of(data)) and not found.is_wide:
-                    self.format = dataclasses.replace(form, encoding=found.encoding)
+                    self.format = msgspec.structs.replace(form, encoding=found.encoding)
                     decoder = self.format.decoder()
             self._digest.update(data if self.size <= MAX_FILE else b"")
             with decoding():

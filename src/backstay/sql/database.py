@@ -1,7 +1,6 @@
 """A database as a toolset, and the transaction and receipt that surround each call."""
 
 import contextlib
-import dataclasses
 import datetime
 import functools
 import inspect
@@ -271,7 +270,7 @@ class DatabaseTool(Tool):
                 return result
 
         needs = {**own.needs, **self._with_database(run).needs}
-        self.function = dataclasses.replace(own, call=run, context="_context", needs=needs)
+        self.function = msgspec.structs.replace(own, call=run, context="_context", needs=needs)
         self.reconcile_function = self._with_database(database._reconcile)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

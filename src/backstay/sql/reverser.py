@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -166,7 +165,7 @@ def _try_reversal(
     if isinstance(reversal, Obstacle):
         raise _TrialRefused(reversal)
     if isinstance(reversal, Reversal):
-        return dataclasses.replace(reversal, caveats=tuple(caveats))
+        return msgspec.structs.replace(reversal, caveats=tuple(caveats))
     if obstacle := _foreign_key_obstacle(opened, access, row, reversal, wanted.forced):
         raise _TrialRefused(obstacle)
     if not wanted.forced and (obstacle := _reused_key(opened, access, row, wanted)):
@@ -216,7 +215,7 @@ def _with_sides(obstacle: Obstacle, access: TableAccess, row: Row | None, change
 
     forced = None if change.before is None else {**(row or {}), **change.before}
     diff = access.diff(change.target, row, forced)
-    return dataclasses.replace(obstacle, now=text(row), would_be=text(forced), diff=diff)
+    return msgspec.structs.replace(obstacle, now=text(row), would_be=text(forced), diff=diff)
 
 
 def _apply(engine: sa.Engine, timeout: float, key: str, origin: Origin, changes: Sequence[Change]) -> Obstacle | None:

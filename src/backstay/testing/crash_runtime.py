@@ -18,6 +18,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+import msgspec
+
 from backstay.core.agent import Agent
 from backstay.core.caller import RunInfo, ToolContext
 from backstay.core.results import collect_async, collected
@@ -203,7 +205,7 @@ class CrashableRuntime:
                 tool.subagent = self._instrumented(tool.subagent)
             else:
                 call = functools.partial(self._execute, tool, tool.function)
-                tool.function = dataclasses.replace(tool.function, call=call, context=_CONTEXT)
+                tool.function = msgspec.structs.replace(tool.function, call=call, context=_CONTEXT)
         return agent
 
     def _execute(self, tool: Tool, function: Function, /, **keywords: Any) -> Any:

@@ -1,7 +1,5 @@
 """Tracing as a feature: it records the span that a run was started in, and observes the run."""
 
-import dataclasses
-
 import msgspec
 
 from backstay import tracing
@@ -17,7 +15,7 @@ def register(engine: Engine) -> None:
 
     def add_observer(setup: RunSetup) -> RunSetup:
         observer = tracing.observer_for(setup.run, setup.endpoints, content=content)
-        return dataclasses.replace(setup, observer=observer) if observer else setup
+        return msgspec.structs.replace(setup, observer=observer) if observer else setup
 
     engine.extensions.submit_hooks.append(_add_parent_span)
     engine.extensions.setup_hooks.append(add_observer)

@@ -1,7 +1,8 @@
 """The action log: a view of the journal that lists actions, and whether each of their changes is undone."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+
+import msgspec
 
 from backstay.core.change import Change
 from backstay.core.messages import Outcome, text_of
@@ -16,8 +17,7 @@ from backstay.undo.entries import ReversalEnded, ReversalIntent, UndoRequested
 COMPENSATED = "tool"
 
 
-@dataclass
-class ChangeState:
+class ChangeState(msgspec.Struct):
     """One change of an action. `latest` is what was last done to its place: the change itself, or a reversal."""
 
     original: Change
@@ -31,8 +31,7 @@ class ChangeState:
     blocked: str = ""
 
 
-@dataclass
-class ActionRecord:
+class ActionRecord(msgspec.Struct):
     """A call that was not a read. Unless it `recorded` changes, one change stands for the call as a whole.
 
     `agents` go from the root of the tree down to the one that made the call. It is `unfinished` if the state before the
@@ -49,12 +48,11 @@ class ActionRecord:
     result: str = ""
     recorded: bool = False
     unfinished: bool = False
-    caveats: list[str] = field(default_factory=list)
-    changes: list[ChangeState] = field(default_factory=list)
+    caveats: list[str] = msgspec.field(default_factory=list)
+    changes: list[ChangeState] = msgspec.field(default_factory=list)
 
 
-@dataclass
-class ActionLog:
+class ActionLog(msgspec.Struct):
     """The actions of some runs, oldest first, with a subagent's actions in the place of its call.
 
     `requested` is the latest undo, `intent` is a reversal that has no outcome yet, and `rewound` holds ids of runs.
@@ -63,7 +61,7 @@ class ActionLog:
     actions: dict[str, ActionRecord]
     requested: UndoRequested | None = None
     intent: ReversalIntent | None = None
-    rewound: set[str] = field(default_factory=set)
+    rewound: set[str] = msgspec.field(default_factory=set)
 
 
 def read(db: Connection, roots: Sequence[RunRecord], until: str = "") -> ActionLog:

@@ -1,8 +1,8 @@
 """The extension points through which the features above undo plug into it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
+import msgspec
 import pydantic_core
 
 from backstay.core.change import Change
@@ -22,8 +22,7 @@ def json_diff(change: Change) -> str:
     return "\n".join(lines)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChangeKind:
+class ChangeKind(msgspec.Struct, frozen=True, kw_only=True):
     """How undo treats one kind of change.
 
     Args:
@@ -37,13 +36,12 @@ class ChangeKind:
     diff: Callable[[Change], str] = json_diff
 
 
-@dataclass
-class UndoExtensions:
+class UndoExtensions(msgspec.Struct):
     """What other features have registered with undo. Get it with `engine.extensions.get(UndoExtensions)`."""
 
     # The key is the `kind` of a `Change`.
-    kinds: dict[str, ChangeKind] = field(default_factory=dict)
+    kinds: dict[str, ChangeKind] = msgspec.field(default_factory=dict)
     # Each is given the runs and whether it is a redo, within the write that accepts an undo.
-    request_hooks: list[Callable[[Connection, Sequence[RunRecord], bool], None]] = field(default_factory=list)
+    request_hooks: list[Callable[[Connection, Sequence[RunRecord], bool], None]] = msgspec.field(default_factory=list)
     # Each is given the ids of the runs that leave the conversation, within the write that rewinds it.
-    rewind_hooks: list[Callable[[Connection, Sequence[str]], None]] = field(default_factory=list)
+    rewind_hooks: list[Callable[[Connection, Sequence[str]], None]] = msgspec.field(default_factory=list)

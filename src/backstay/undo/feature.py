@@ -1,7 +1,8 @@
 """Undo as a feature: it records what calls do to files, and drives the jobs that take actions back."""
 
-import dataclasses
 import functools
+
+import msgspec
 
 from backstay.core.change import Change
 from backstay.engine.engine import Engine
@@ -23,7 +24,7 @@ def register(engine: Engine) -> None:
         COMPENSATED: ChangeKind(reverser=Compensator, needs_agent=lambda change: True),
     }
     extensions.add(UndoExtensions(kinds))
-    extensions.setup_hooks.append(lambda setup: dataclasses.replace(setup, wrapper=files))
+    extensions.setup_hooks.append(lambda setup: msgspec.structs.replace(setup, wrapper=files))
     extensions.job_handlers["undo"] = functools.partial(drive_undo, engine)
     extensions.cleanup_hooks.append(files.forget)
     extensions.scans.append(functools.partial(files.tidy, engine.tasks.spawn))

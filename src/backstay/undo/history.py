@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, TypeAlias
 
+import msgspec
+
 from backstay.core.caller import Caller
 from backstay.core.names import CHILD
 from backstay.engine.access import find_thread
@@ -29,8 +31,7 @@ class UndoRecord:
     targets: tuple[str, ...]
 
 
-@dataclass
-class _Job:
+class _Job(msgspec.Struct):
     """A request, with the changes that it reversed. A rewind that stopped part of the way counts as an undo."""
 
     requested: UndoRequested

@@ -1,7 +1,8 @@
 """Says what there is to undo, redo or rewind, without looking at the places themselves."""
 
-import dataclasses
 from dataclasses import dataclass
+
+import msgspec
 
 from backstay.core.caller import Caller
 from backstay.core.errors import NotAllowed, ThreadBusy
@@ -33,8 +34,8 @@ async def undo_options(engine: Engine, viewer: Caller | None, run: str) -> UndoO
         return UndoOptions()
     async with undo_context(engine, scope.roots) as context:
         undoable = await _reversible(engine, undo, scope, context)
-        redoable = await _reversible(engine, dataclasses.replace(undo, redo=True), scope, context)
-        may_rewind = await _is_permitted(engine, dataclasses.replace(undo, rewind=True), scope, context)
+        redoable = await _reversible(engine, msgspec.structs.replace(undo, redo=True), scope, context)
+        may_rewind = await _is_permitted(engine, msgspec.structs.replace(undo, rewind=True), scope, context)
     return UndoOptions(undoable, redoable, may_rewind and await engine.store.read(lambda db: can_rewind(db, undo)))
 
 
@@ -42,7 +43,7 @@ async def _reversible(engine: Engine, request: UndoRequest, scope: UndoScope, co
     found = []
     for action in scope.actions:
         changes, _ = select([action], context, redo=request.redo, force=())
-        if changes and await _is_permitted(engine, request, dataclasses.replace(scope, actions=[action]), context):
+        if changes and await _is_permitted(engine, request, msgspec.structs.replace(scope, actions=[action]), context):
             found.append(action.id)
     return tuple(found)
 

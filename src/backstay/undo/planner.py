@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 from collections.abc import AsyncIterator, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import msgspec
@@ -30,8 +29,7 @@ class ReverserSource(Protocol):
     def reverser(self, kind: str) -> Reverser: ...
 
 
-@dataclass(frozen=True)
-class UndoPlan:
+class UndoPlan(msgspec.Struct, frozen=True):
     """The changes to reverse, in order, those of them that are forced, and the report of a dry run."""
 
     keys: tuple[Key, ...]

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import hashlib
 
+import msgspec
+
 from backstay.core.errors import InvalidInput, ThreadBusy, UndoConflict
 from backstay.core.names import new_id
 from backstay.engine import inputs
@@ -74,7 +76,7 @@ def _with_rewound(planned: UndoPlan, scope: UndoScope) -> UndoPlan:
     """Return the plan of a rewind, with the runs that it removes in its report and its digest."""
     rewound = tuple(root.id for root in scope.roots)
     digest = hashlib.sha256(repr((planned.report.digest, rewound)).encode()).hexdigest()
-    return dataclasses.replace(planned, report=dataclasses.replace(planned.report, rewound=rewound, digest=digest))
+    return msgspec.structs.replace(planned, report=dataclasses.replace(planned.report, rewound=rewound, digest=digest))
 
 
 async def _commit(engine: Engine, request: UndoRequest, scope: UndoScope, planned: UndoPlan) -> str | None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import Any, Protocol
+
+import msgspec
 
 from backstay.core.caller import ToolContext
 from backstay.core.change import Change
@@ -11,8 +12,7 @@ from backstay.core.signature import Function
 from backstay.core.tool import Tool
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(msgspec.Struct, frozen=True):
     """The action that a change came from. `tool` is None if its agent is not loaded, or gets it from a server.
 
     `provide` returns one of its run's resources. `call` runs a function with them, on their thread if it is sync.
@@ -29,8 +29,7 @@ class Origin:
     pinned: str = ""  # The default arguments that the call ran with.
 
 
-@dataclass(frozen=True)
-class ReversalRequest:
+class ReversalRequest(msgspec.Struct, frozen=True):
     """A change to reverse. If `forced`, later work that is in conflict with the reversal is overwritten."""
 
     change: Change
@@ -38,8 +37,7 @@ class ReversalRequest:
     forced: bool = False
 
 
-@dataclass(frozen=True)
-class Reversal:
+class Reversal(msgspec.Struct, frozen=True):
     """How to reverse a change. `change` is None if there is nothing to do.
 
     It starts from the place as it is now, so that it keeps what it overwrites.
@@ -50,8 +48,7 @@ class Reversal:
     caveats: tuple[str, ...] = ()  # What stays changed elsewhere, as by a trigger. Each is listed as irreversible.
 
 
-@dataclass(frozen=True)
-class Obstacle:
+class Obstacle(msgspec.Struct, frozen=True):
     """Why a change cannot be reversed now, and what to do about it. Missing undo data is not `forceable`.
 
     `now` is what the place holds, and `would_be` what forcing would put there, both as short text for a person.

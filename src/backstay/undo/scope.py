@@ -1,6 +1,6 @@
 """Works out which runs and actions a request to undo, redo or rewind covers."""
 
-from dataclasses import dataclass
+import msgspec
 
 from backstay.core.caller import Caller
 from backstay.core.errors import InvalidInput, NotAllowed, ThreadBusy
@@ -21,8 +21,7 @@ from backstay.undo.planner import Places
 _MAX_OVERTAKEN_CHECKED = 20
 
 
-@dataclass(frozen=True)
-class UndoRequest:
+class UndoRequest(msgspec.Struct, frozen=True):
     """A request to undo, redo or rewind `id`. `viewer` limits what can be found, and `by` is who asks."""
 
     id: str
@@ -36,8 +35,7 @@ class UndoRequest:
     expect: str | None = None
 
 
-@dataclass(frozen=True)
-class UndoScope:
+class UndoScope(msgspec.Struct, frozen=True):
     """The root runs and the actions that a request covers, as they were when the thread's last position was `head`.
 
     `job` is an earlier undo that has not ended. `rewind_to` and `notices` are as in `UndoRequested`.

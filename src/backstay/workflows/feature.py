@@ -1,7 +1,8 @@
 """Workflows as a feature: it gives the loop each run's function, and keeps changed code away from older runs."""
 
-import dataclasses
 import functools
+
+import msgspec
 
 from backstay.engine.engine import Engine
 from backstay.engine.feature import Feature
@@ -15,7 +16,7 @@ def register(engine: Engine) -> None:
     def add_program(setup: RunSetup) -> RunSetup:
         if not isinstance(setup.agent, Workflow):
             return setup
-        return dataclasses.replace(setup, program=WorkflowProgram(engine.store, setup.agent, setup.run))
+        return msgspec.structs.replace(setup, program=WorkflowProgram(engine.store, setup.agent, setup.run))
 
     engine.extensions.setup_hooks.append(add_program)
     engine.extensions.code_checks.append(functools.partial(find_divergence, engine.store))

@@ -1,9 +1,9 @@
 """What the journal holds of one workflow run: how it began, what its function asked for, and the results."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from backstay.core.messages import Text, text_of
@@ -18,18 +18,17 @@ class CallResult(NamedTuple):
     end: e.CallEnded | e.LateOutcome
 
 
-@dataclass
-class FlowHistory:
+class FlowHistory(msgspec.Struct):
     """`requests` and `results` are in the order of their commits. `indexes` has each call's place in `requests`."""
 
     run: str
     input: str = ""
     context: str = "null"
-    requests: list[FlowRequest] = field(default_factory=list)
-    results: list[CallResult] = field(default_factory=list)
-    indexes: dict[str, int] = field(default_factory=dict)
-    _resolved: dict[str, str] = field(default_factory=dict)
-    _ended: set[int] = field(default_factory=set)
+    requests: list[FlowRequest] = msgspec.field(default_factory=list)
+    results: list[CallResult] = msgspec.field(default_factory=list)
+    indexes: dict[str, int] = msgspec.field(default_factory=dict)
+    _resolved: dict[str, str] = msgspec.field(default_factory=dict)
+    _ended: set[int] = msgspec.field(default_factory=set)
 
     def add(self, entries: Iterable[e.Entry]) -> None:
         """Take in the thread's next entries."""

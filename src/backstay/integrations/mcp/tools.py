@@ -116,7 +116,7 @@ class SchemaArguments(Arguments):
         return [f"{'.'.join(map(str, each.path))[:200] or 'JSON'}: {each.message[-300:]}" for each in found]
 
 
-class ForwardingFunction(Function):
+class ForwardingFunction(Function, frozen=True):
     """Takes the arguments as one dict, so that a server may give them any name."""
 
     def keywords(self, arguments: dict[str, Any], context: ToolContext, provided: Mapping[str, Any]) -> dict[str, Any]:

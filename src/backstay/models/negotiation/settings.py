@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
+
+import msgspec
 
 from backstay.models.concessions import SCHEMA_MODES, STREAM, SettingPath
 from backstay.models.failures import Fault
@@ -65,7 +66,7 @@ class RefusedSettings:
         for path, message in self._dropped.items():
             if message == fault.message and (name := ".".join(path)) in self._draft.notes:
                 del self._draft.notes[name]
-                self._draft.concessions = replace(
+                self._draft.concessions = msgspec.structs.replace(
                     self._draft.concessions, settings=self._draft.concessions.settings - {path}
                 )
 

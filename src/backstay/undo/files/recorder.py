@@ -1,7 +1,6 @@
 """Records what a call did to a sandbox's files: how they were before it, and how they differ afterwards."""
 
 import asyncio
-import dataclasses
 import logging
 import os
 import posixpath
@@ -133,7 +132,7 @@ class Recording:
         if command is None or work is None:
             return False
         save = work().save
-        self._call = dataclasses.replace(self._call, attached=[])  # They do not go with the call's result.
+        self._call = msgspec.structs.replace(self._call, attached=[])  # They do not go with the call's result.
 
         async def record() -> None:
             if not self._defer(memo, activity):

@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import dataclasses
 import errno
 import os
 import posixpath
@@ -214,7 +213,7 @@ class _Planner:
             here, then = self._descriptions.side(now, diff, "-"), self._descriptions.side(goal, diff, "+")
         except (_CannotReverse, OSError, SandboxError, ContentsMissing):
             return obstacle
-        return dataclasses.replace(obstacle, now=here, would_be=then, diff=diff)
+        return msgspec.structs.replace(obstacle, now=here, would_be=then, diff=diff)
 
     def _answer(self, wanted: ReversalRequest) -> Reversal:
         place, before, after = parts_of(wanted.change)
