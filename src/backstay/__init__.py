@@ -62,21 +62,31 @@ from backstay.engine.views import Approval, InterruptedCall, Run, RuntimeStatus,
 from backstay.engine.wait_views import ClientWait, ResultWait, SubagentWait, TimeWait
 from backstay.guard.grants import Grant
 from backstay.guard.policy import CallRequest
-from backstay.guard.questions import ask_user
 from backstay.guard.rules import Rule, Rules
-from backstay.guard.sleep import sleep
 from backstay.memory import Memory, Scope, Search
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.options import RuntimeOptions
 from backstay.runtime.synchronous import Runtime
 from backstay.undo.files import Undo
 from backstay.undo.report import Action, UndoItem, UndoReport
-from backstay.workflows import Flow, Workflow, workflow
 
 if TYPE_CHECKING:
+    from backstay.guard.questions import ask_user
+    from backstay.guard.sleep import sleep
     from backstay.learning.settings import Learning
+    from backstay.workflows import Flow, Workflow, workflow
 else:
-    __getattr__ = lazy_exports(__name__, {"Learning": ".learning.settings"})
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "Flow": ".workflows",
+            "Learning": ".learning.settings",
+            "Workflow": ".workflows",
+            "ask_user": ".guard.questions",
+            "sleep": ".guard.sleep",
+            "workflow": ".workflows",
+        },
+    )
 
 __all__ = [
     "Action",

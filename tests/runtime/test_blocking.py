@@ -43,6 +43,20 @@ def test_what_only_many_machines_need_is_not_loaded_on_one(store):
 
 
 @sqlite_only
+def test_a_plain_run_loads_neither_workflows_nor_operations_nor_the_tools_that_it_lacks(store):
+    script = """import sys
+from backstay import Agent, Runtime
+from backstay.testing import ScriptedModel
+with Runtime(sys.argv[1]) as rt:
+    rt.run(Agent("a", model=ScriptedModel(["Hi"])), "Go")
+print(*sys.modules)"""
+    loaded = set(subprocess.check_output([sys.executable, "-c", script, store], text=True).split())
+    assert "backstay.workflows.feature" in loaded
+    unneeded = ("workflows.definition", "operations.health", "guard.questions", "guard.sleep")
+    assert not loaded & {f"backstay.{name}" for name in unneeded}
+
+
+@sqlite_only
 def test_skills_and_learning_load_neither_the_gate_nor_the_sandboxes_until_they_are_needed(store, tmp_path):
     script = """import sys
 from backstay import Agent, Learning, Runtime

@@ -9,7 +9,6 @@ from backstay.engine.engine import Engine, every
 from backstay.engine.feature import Feature
 from backstay.loop.protocols import RunSetup
 from backstay.operations import tool_errors
-from backstay.operations.health import fold_counts
 
 _FOLD_EVERY = 60
 
@@ -19,6 +18,11 @@ def register(engine: Engine) -> None:
         hook = functools.partial(tool_errors.keep, engine, setup.run)
         return msgspec.structs.replace(setup, error_hooks=(*setup.error_hooks, hook))
 
+    async def fold_counts() -> None:
+        from backstay.operations import health
+
+        await health.fold_counts(engine.store)
+
     async def report_once_there_is_an_sdk() -> None:
         if tracing.has_sdk():
             from backstay.operations.telemetry import HealthReporter
@@ -26,7 +30,7 @@ def register(engine: Engine) -> None:
             engine.extensions.keep(HealthReporter, lambda: HealthReporter(engine))
 
     engine.extensions.setup_hooks.append(add_error_hook)
-    engine.extensions.scans.append(every(_FOLD_EVERY, functools.partial(fold_counts, engine.store)))
+    engine.extensions.scans.append(every(_FOLD_EVERY, fold_counts))
     engine.extensions.scans.append(report_once_there_is_an_sdk)
 
 

@@ -85,7 +85,6 @@ from backstay.journal.store import Connection
 from backstay.loop.resources import Providers
 from backstay.memory import Search
 from backstay.memory.service import AsyncMemoryService
-from backstay.operations.service import AsyncOperationService
 from backstay.runtime.features import FEATURES
 from backstay.runtime.options import RuntimeOptions
 from backstay.undo import details as run_details
@@ -106,6 +105,7 @@ if TYPE_CHECKING:
     from backstay.learning.settings import Learning
     from backstay.learning.skill_service import AsyncSkillService
     from backstay.learning.views import Outcome
+    from backstay.operations.service import AsyncOperationService
     from backstay.schedules.service import AsyncScheduleService
     from backstay.undo.written_files import File
 
@@ -304,8 +304,10 @@ class AsyncRuntime(Service):
 
     @property
     @access("viewer")
-    def operations(self) -> AsyncOperationService:
+    def operations(self) -> "AsyncOperationService":
         """Watch the queue, read tracebacks, and resume or cancel many runs at once."""
+        from backstay.operations.service import AsyncOperationService
+
         return self.service(AsyncOperationService)
 
     # Running

@@ -12,7 +12,6 @@ from backstay.engine.background_loop import BackgroundLoop
 from backstay.engine.service import Service
 from backstay.engine.sync_wrapper import BlockingService, blocking, blocking_form
 from backstay.memory.service import MemoryService
-from backstay.operations.service import OperationService
 from backstay.runtime.asynchronous import AsyncRuntime
 from backstay.runtime.options import RuntimeOptions
 from backstay.uploads.service import UploadService
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from backstay.agents.service import AgentService
     from backstay.learning.service import LearningService
     from backstay.learning.skill_service import SkillService
+    from backstay.operations.service import OperationService
     from backstay.schedules.service import ScheduleService
 
 P = ParamSpec("P")
@@ -150,8 +150,10 @@ class Runtime(BlockingService):
         return UserService(self._async.users, self._background)
 
     @property
-    def operations(self) -> OperationService:
+    def operations(self) -> "OperationService":
         """Watch the queue, read tracebacks, and resume or cancel many runs at once."""
+        from backstay.operations.service import OperationService
+
         return OperationService(self._async.operations, self._background)
 
     open = blocking(AsyncRuntime.open)

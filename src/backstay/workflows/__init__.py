@@ -7,7 +7,14 @@ history.py      what the journal holds of the function's requests and their resu
 program.py      the link to the loop, and the check that a run still fits the code
 """
 
-from backstay.workflows.definition import Workflow, workflow
-from backstay.workflows.flow import Flow
+from typing import TYPE_CHECKING
+
+from backstay.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from backstay.workflows.definition import Workflow, workflow
+    from backstay.workflows.flow import Flow
+else:
+    __getattr__ = lazy_exports(__name__, {"Flow": ".flow", "Workflow": ".definition", "workflow": ".definition"})
 
 __all__ = ["Flow", "Workflow", "workflow"]
