@@ -44,24 +44,28 @@ class _Source:
         self._redactors = {kind: StreamRedactor() for kind in self._raw}
         self._answer = AnswerPreview()
 
-    def take(self, chunks: Sequence[Chunk]) -> Iterator[ev.Event]:
-        """Yield the events for newly streamed chunks."""
-        if not self.streams:
-            return
+    def take(self, chunks: Sequence[Chunk]) -> list[ev.Event]:
+        """Return the events for newly streamed chunks."""
+        if not (self.streams and chunks):
+            return []
         self.seen += len(chunks)
-        if chunks and self.rejoined and not self.call:  # the follower may already have some of these
+        events: list[ev.Event] = []
+        if self.rejoined and not self.call:  # the follower may already have some of these
             self.rejoined = False
-            yield self._reset()
-        for kind, text in _joined(chunks):
+            events.append(self._reset())
+        has_answer = False
+        for kind, text in _joined(chunks) if len(chunks) > 1 else chunks:
             if kind == "progress":
-                yield from self._delta(kind, excerpt(text))
+                events += self._delta(kind, excerpt(text))
             elif kind in ("answer", "wrapped_answer"):
                 self._answer.add(text, is_wrapped=kind == "wrapped_answer")
+                has_answer = True
             else:
                 self._raw[kind].append(text)
-                yield from self._delta(kind, self._redactors[kind].feed(text))
-        if answer := self._answer.next_value():
-            yield ev.OutputDelta(self.position, answer, run=self.run, at=moment(clock.now()))
+                events += self._delta(kind, self._redactors[kind].feed(text))
+        if has_answer and (answer := self._answer.next_value()):
+            events.append(ev.OutputDelta(self.position, answer, run=self.run, at=moment(clock.now())))
+        return events
 
     def complete(self, text: str, reasoning: str | None) -> Iterator[ev.Event]:
         """Yield the events for what has not been shown yet.
@@ -85,12 +89,13 @@ class _Source:
     def _reset(self) -> ev.Event:
         return ev.Reset(self.position, run=self.run, at=moment(clock.now()))
 
-    def _delta(self, kind: str, text: str) -> Iterator[ev.Event]:
-        if text and self.call:
-            yield ev.Progress(self.call, clip(text), run=self.run, at=moment(clock.now()))
-        elif text:
-            event_type = ev.TextDelta if kind == "text" else ev.ReasoningDelta
-            yield event_type(self.position, text, run=self.run, at=moment(clock.now()))
+    def _delta(self, kind: str, text: str) -> list[ev.Event]:
+        if not text:
+            return []
+        if self.call:
+            return [ev.Progress(self.call, clip(text), run=self.run, at=moment(clock.now()))]
+        event_type = ev.TextDelta if kind == "text" else ev.ReasoningDelta
+        return [event_type(self.position, text, run=self.run, at=moment(clock.now()))]
 
 
 async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> AsyncIterator[ev.Event]:
@@ -118,20 +123,21 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
         return latest, hooks, end, page, previews.read(db, thread.id, remote)
 
     def streamed_elsewhere() -> dict[int, int]:
-        shown = (each for each in sources.values() if each.streams)
-        return {each.position: each.seen for each in shown if each.position not in feed.previews}
+        return {
+            each.position: each.seen for each in sources.values() if each.streams and each.position not in feed.previews
+        }
 
-    def local(source: _Source) -> Iterator[ev.Event]:
-        if preview := feed.previews.get(source.position):
-            yield from source.take(preview.chunks[source.seen :])
+    def local(source: _Source) -> list[ev.Event]:
+        preview = feed.previews.get(source.position)
+        return source.take(preview.chunks[source.seen :]) if preview else []
 
     with feed.listening(FeedLevel.PREVIEW) as changed:
         end = looked = -1
+        remote: dict[int, int] = {}
         while True:
             changed.clear()
-            remote = streamed_elsewhere()
             if remote or position < end or feed.head != looked or feed.error:
-                looked = feed.head
+                looked, remote = feed.head, streamed_elsewhere()
                 now, coverage, end, page, chunks = await store.read(read)
                 for source in sources.values():
                     for event in source.take(chunks.get(source.position, ())):
@@ -155,10 +161,11 @@ async def follow(store: Store, feed: Feed, record: RunRecord, after: int) -> Asy
                     return
                 if feed.error and (now.status == "queued" or not isinstance(feed.error, ThreadBusy)):
                     raise feed.error.with_traceback(None)
-            for source in list(sources.values()):
-                for event in list(local(source)):
+            for source in sources.values():
+                for event in local(source):
                     yield event
-            await pause(changed, _REMOTE_POLL if streamed_elsewhere() else None)
+            remote = streamed_elsewhere()
+            await pause(changed, _REMOTE_POLL if remote else None)
 
 
 def _joined(chunks: Sequence[Chunk]) -> Iterator[Chunk]:

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 _MAX_DETAIL = 4000
 _DEFAULT_HOLD_SECONDS = 1.0
 _DRAIN_SECONDS = 0.25
+# A timer is too costly to set for each token, so a timeout may come late by this fraction of itself.
+_TIMEOUT_SLACK = 0.01
 
 
 class HttpEndpoint:
@@ -197,11 +199,11 @@ class HttpEndpoint:
                 progressed_at = now()
                 while not reader.decoder.closed and (data := await response.content.readany()):
                     if parse_safely(reader.feed, data) and not reader.decoder.closed:
-                        silence.reschedule((progressed_at := now()) + timeout)
+                        _extend(silence, progressed_at := now(), timeout)
                     elif not reader.decoder.closed and reader.decoder.may_be_thinking(self._thinks):
                         if now() > progressed_at + THINKING_TIMEOUTS * timeout:
                             raise EndlessThinking
-                        silence.reschedule(now() + timeout)
+                        _extend(silence, now(), timeout)
                     for kind, text in reader.deltas():
                         on_delta(kind, text)
                 if not response.content.is_eof():  # Only a connection that was read to its end is used again.
@@ -264,3 +266,9 @@ class HttpEndpoint:
                 self._pause.hold(self._account, delay)
             return error
         return explain(cause, formatter, self._model.timeout, is_proxied=bool(self._proxy))
+
+
+def _extend(silence: asyncio.Timeout, now: float, timeout: float) -> None:
+    """Make sure that the timer runs for at least `timeout` more seconds."""
+    if (silence.when() or 0) < now + timeout:
+        silence.reschedule(now + timeout * (1 + _TIMEOUT_SLACK))

@@ -78,13 +78,7 @@ class ResponseReader:
     def _lines(self, lines: list[bytes]) -> bool:
         progressed = False
         for line in lines:
-            if line.startswith(b"data:"):
-                self._data += line[5:].lstrip() + b"\n"
-            elif line.startswith(b"event:"):
-                self._event = line[6:].strip()
-            elif line.startswith(b"error:"):
-                raise Reported(line[6:])
-            elif not line:
+            if not line:
                 event, data, self._event = self._event, bytes(self._data.strip()), b""
                 self._data.clear()
                 if event == b"error":
@@ -92,6 +86,12 @@ class ResponseReader:
                 if data and event not in (b"ping", b"keepalive") and not self.decoder.closed:
                     self.decoder.admit(data)
                     progressed |= self.decoder.event(data)
+            elif line.startswith(b"data:"):
+                self._data += line[5:].lstrip() + b"\n"
+            elif line.startswith(b"event:"):
+                self._event = line[6:].strip()
+            elif line.startswith(b"error:"):
+                raise Reported(line[6:])
             elif self._stray or line.startswith(b"{"):  # Gemini breaks a stream off with an error in bare JSON.
                 self._stray += line
         return progressed

@@ -29,6 +29,9 @@ class Sections:
 
     def feed(self, text: str, *, last: bool = False) -> list[tuple[str, str]]:
         """Add text, and return the pieces whose section is now certain, each with that section."""
+        if text and self.section == "text" and not (self._held or self._opening or "text" in self._markers):
+            self._pieces.setdefault("text", []).append(text)  # Nothing can end this section any more.
+            return [("text", text)]
         self._held += text
         found: list[tuple[str, str]] = []
         while True:
