@@ -39,6 +39,7 @@ class Server:
         self.answers = list(answers)
         self.requests = []
         self.pages = {}  # The JSON for a GET, by path.
+        self.pages_asked = []
 
     async def __aenter__(self):
         self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
@@ -56,6 +57,7 @@ class Server:
 
     async def _handle(self, request):
         if request.method == "GET":
+            self.pages_asked.append(request.path)
             return web.json_response(self.pages.get(request.path), status=200 if request.path in self.pages else 404)
         headers = {name.lower(): value for name, value in request.headers.items()}
         body, port = json.loads(await request.content.read()), request.transport.get_extra_info("peername")[1]

@@ -1,5 +1,6 @@
 """Ollama, llama.cpp and vLLM: their JSON-schema mode, and prompts that are cut without an error."""
 
+import asyncio
 import datetime
 import json
 from decimal import Decimal
@@ -137,6 +138,11 @@ async def test_a_reply_is_refused_if_ollamas_window_may_have_cut_the_prompt(rig,
         assert stated_window(str(raised.value)) == 4096 and not raised.value.refused
     else:
         assert (await asking).message.text == "Fine."
+
+
+async def test_runs_that_reply_together_ask_only_once_what_the_server_is(rig):
+    await asyncio.gather(*(rig.ask(answer(read=3000), request=talk(3000)) for _ in range(5)))
+    assert rig.server.pages_asked == ["/models"]
 
 
 async def test_a_prompt_that_cannot_fit_is_not_sent_until_the_window_has_grown(rig):

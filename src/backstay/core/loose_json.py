@@ -22,6 +22,7 @@ _LEFTOVER = re.compile(r'(?:\s|\}|""|</[\w:]++>|<\|\w++\|>)*+')
 _BLANK_START = re.compile(r'(?:\ufeff|""|null)\s*+(?=\{)')
 _ESCAPED = re.compile(r'\{(?:\s|\\[nt])*+\\"')  # The inside of a JSON string that holds an object.
 _QUOTES = {"\\'": "'", '"': '\\"'}
+_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -42,7 +43,7 @@ DECODER = json.JSONDecoder(strict=False, parse_float=msgspec.Raw, parse_constant
 def read(text: str) -> tuple[Any, bool]:
     """Return the one value that the text can mean, and whether the text was valid JSON. Raise ValueError if none."""
     try:
-        msgspec.json.decode(text, type=msgspec.Raw)
+        _check_syntax(text)
     except msgspec.DecodeError:
         return _read_loosely(text.strip()), False
     return DECODER.decode(text), True

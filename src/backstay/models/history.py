@@ -27,6 +27,7 @@ from backstay.models.concessions import NONE, Concessions, file_id
 from backstay.models.wire import NO_ANSWER, Json, Target
 
 _encode = msgspec.json.Encoder().encode
+_decode_object = msgspec.json.Decoder(dict).decode
 _OPENING = UserMessage((Text("(The conversation begins.)"),))
 _CONTINUE = UserMessage((Text("Continue."),))
 _PORTABLE_NAME = re.compile(r"[A-Za-z_][\w-]{0,63}", re.A)
@@ -242,7 +243,7 @@ def _portable(name: str) -> str:
 def _json_object(arguments: str) -> str:
     """Return the arguments as a valid JSON object. Providers refuse a whole request if an old call's are invalid."""
     try:
-        msgspec.json.decode(arguments, type=dict)
+        _decode_object(arguments)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return _encode({"invalid_json": storable(arguments)} if arguments.strip() else {}).decode()
     return arguments

@@ -54,6 +54,7 @@ class LocalEndpoint(HttpEndpoint):
         super().__init__(target, transport, pause, bills)
         self._server: Literal["ollama", "grammar", "other", None] = "ollama" if target.provider.local else None
         self._has_tried = False
+        self._asking = asyncio.Lock()
         self._last_window = 0
 
     async def discover(self) -> None:
@@ -102,8 +103,10 @@ class LocalEndpoint(HttpEndpoint):
     async def _is_ollama(self) -> bool:
         """Return whether a server that has just replied is Ollama. One that ignores the question is not asked again."""
         if not self._has_tried:
-            await self.discover()
-            self._has_tried = True
+            async with self._asking:  # Runs that reply together share one question.
+                if not self._has_tried:
+                    await self.discover()
+                    self._has_tried = True
         return self._server == "ollama"
 
     async def _check_whole(self, request: Request, tokens: Tokens) -> None:

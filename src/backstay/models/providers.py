@@ -170,7 +170,10 @@ def setting(*variables: str) -> str:
 
     If none is set, return an empty string.
     """
-    return next(filter(None, (os.environ.get(name, "").strip().strip("\"'") for name in variables)), "")
+    for name in variables:
+        if value := os.environ.get(name, "").strip().strip("\"'"):
+            return value
+    return ""
 
 
 def locate(model: Model) -> Target:
