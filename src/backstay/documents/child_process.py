@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from backstay.documents.limits import TooLarge, UnreadableDocument
+from backstay.documents.limits import DocumentTooLarge, UnreadableDocument
 
 SECONDS = 60
 MAX_MEMORY_MIB = 1024
@@ -70,8 +70,8 @@ def _output_of(child: "subprocess.Popen[bytes]", request: bytes) -> bytes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             return child.communicate(timeout=_POLL_SECONDS)[0]
         if _memory_of(child.pid) > MAX_MEMORY_MIB * 2**20:
-            raise TooLarge(f"{MAX_MEMORY_MIB:,} MiB of memory to read")
-    raise TooLarge(f"{SECONDS} s to read")
+            raise DocumentTooLarge(f"{MAX_MEMORY_MIB:,} MiB of memory to read")
+    raise DocumentTooLarge(f"{SECONDS} s to read")
 
 
 def _memory_of(pid: int) -> int:

@@ -4,7 +4,7 @@ import re
 
 from backstay.core.errors import InvalidInput
 from backstay.documents import child_process, notebooks
-from backstay.documents.limits import MAX_BYTES, TextBuilder, TooLarge, UnreadableDocument
+from backstay.documents.limits import MAX_BYTES, DocumentTooLarge, TextBuilder, UnreadableDocument
 
 OFFICE_SUFFIXES = (".docx", ".docm", ".dotx", ".xlsx", ".xlsm", ".xltx", ".pptx", ".pptm", ".ppsx", ".potx")
 _ZIP = b"PK\x03\x04"
@@ -31,7 +31,7 @@ def converted(name: str, data: bytes) -> str:
     """Return the text of a file that `is_convertible`, as Markdown. Raise `InvalidInput` with the cause and the fix."""
     try:
         if len(data) > MAX_BYTES:
-            raise TooLarge("20 MiB")
+            raise DocumentTooLarge("20 MiB")
         if not data:
             raise UnreadableDocument("is empty. Save it or download it again.")
         if data.startswith(_COMPOUND_FILE):

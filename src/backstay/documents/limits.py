@@ -9,7 +9,7 @@ class UnreadableDocument(Exception):
     """A file is refused. The message follows the file's name, and gives the cause and the fix."""
 
 
-class TooLarge(UnreadableDocument):
+class DocumentTooLarge(UnreadableDocument):
     """A file is past a limit."""
 
     def __init__(self, limit: str) -> None:
@@ -29,9 +29,9 @@ class TextBuilder:
         self.check()
 
     def check(self, pending: int = 0) -> None:
-        """Raise `TooLarge` if there is no room for so many more characters."""
+        """Raise `DocumentTooLarge` if there is no room for so many more characters."""
         if self._size + pending > MAX_DOCUMENT:
-            raise TooLarge(f"{MAX_DOCUMENT:,} characters of text")
+            raise DocumentTooLarge(f"{MAX_DOCUMENT:,} characters of text")
 
     def finished(self) -> str:
         return "\n".join(self._lines).strip("\n")

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from backstay.core.text import text_of
-from backstay.documents.limits import TextBuilder, TooLarge, UnreadableDocument
+from backstay.documents.limits import DocumentTooLarge, TextBuilder, UnreadableDocument
 from backstay.documents.markdown import picture
 
 MAX_CELLS = 100_000
@@ -57,7 +57,7 @@ def write(data: bytes, text: TextBuilder) -> None:
     except ValueError as error:
         raise UnreadableDocument(f"is not a valid notebook ({error}). Repair it, or save it again.") from None
     if len(cells) > MAX_CELLS:
-        raise TooLarge(f"{MAX_CELLS:,} cells")
+        raise DocumentTooLarge(f"{MAX_CELLS:,} cells")
     for number, cell in enumerate(cells, 1):
         text.add(f"## Cell {number} ({cell['cell_type']})", _without_base64(joined(cell.get("source"))))
         if outputs := [_without_base64(_output(each)).rstrip("\n") for each in cell.get("outputs") or ()]:

@@ -3,7 +3,7 @@
 import io
 import zipfile
 
-from backstay.documents.limits import TextBuilder, TooLarge, UnreadableDocument
+from backstay.documents.limits import DocumentTooLarge, TextBuilder, UnreadableDocument
 
 MAX_PARTS = 10_000
 MAX_UNPACKED = 100 * 2**20
@@ -46,9 +46,9 @@ def write(data: bytes, text: TextBuilder) -> None:
 
 def _check_parts(parts: list[zipfile.ZipInfo]) -> None:
     if len(parts) > MAX_PARTS:
-        raise TooLarge(f"{MAX_PARTS:,} parts")
+        raise DocumentTooLarge(f"{MAX_PARTS:,} parts")
     if sum(part.file_size for part in parts) > MAX_UNPACKED:
-        raise TooLarge("100 MiB when unpacked")
+        raise DocumentTooLarge("100 MiB when unpacked")
     if any(part.flag_bits & 1 for part in parts):
         raise UnreadableDocument("is encrypted. Save a copy without a password.")
     if any(part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for part in parts):
@@ -63,7 +63,7 @@ def _check_tags(archive: zipfile.ZipFile, limit: int) -> None:
         if part.filename.endswith((".xml", ".rels")) or (is_xml and "/media/" not in part.filename):
             tags += content.count(b"<")
             if tags > limit:
-                raise TooLarge(f"{limit:,} XML tags")
+                raise DocumentTooLarge(f"{limit:,} XML tags")
             if b"<!ENTITY" in content.replace(b"\0", b""):
                 raise ValueError("it declares XML entities, which Office never does")
 

@@ -13,7 +13,7 @@ import openpyxl
 from openpyxl.utils import get_column_letter
 from openpyxl.utils.escape import unescape
 
-from backstay.documents.limits import TextBuilder, TooLarge
+from backstay.documents.limits import DocumentTooLarge, TextBuilder
 from backstay.documents.markdown import table_header, table_row
 
 # It warns of each feature that it would lose on saving, and nothing is saved here.
@@ -74,7 +74,7 @@ class _CellReader:
             if counted:
                 self._places += len(row) or 1
             if self._places > MAX_PLACES:
-                raise TooLarge(f"{MAX_PLACES:,} cells, counting the empty ones before them")
+                raise DocumentTooLarge(f"{MAX_PLACES:,} cells, counting the empty ones before them")
             # The type "str" marks a formula whose result is empty text.
             yield from (cell for cell in row if cell.value is not None or cell.data_type == "str")
 

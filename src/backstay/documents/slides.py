@@ -9,7 +9,7 @@ from pptx.package import Package
 from pptx.shapes.group import GroupShape
 from pptx.shapes.picture import Picture
 
-from backstay.documents.limits import TextBuilder, TooLarge
+from backstay.documents.limits import DocumentTooLarge, TextBuilder
 from backstay.documents.markdown import picture, table_header, table_row
 
 MAX_CHART_POINTS = 100_000
@@ -55,7 +55,7 @@ def _write_table(rows: Iterable[list[str]], text: TextBuilder) -> None:
 
 def _write_chart(chart: Any, text: TextBuilder) -> None:
     if any(int(count) > MAX_CHART_POINTS for count in chart.element.xpath(".//c:ptCount/@val")):
-        raise TooLarge(f"{MAX_CHART_POINTS:,} points in a chart")
+        raise DocumentTooLarge(f"{MAX_CHART_POINTS:,} points in a chart")
     title = "".join(chart.element.xpath("c:chart/c:title//a:t/text()"))
     text.add(f"[chart: {title}]" if title else "[chart]")
     for series in chart.element.xpath(".//c:ser"):

@@ -7,7 +7,7 @@ import mammoth  # type: ignore[import-untyped]
 from bs4 import BeautifulSoup, Tag
 
 from backstay.documents.html import HtmlConverter
-from backstay.documents.limits import TextBuilder, TooLarge
+from backstay.documents.limits import DocumentTooLarge, TextBuilder
 from backstay.documents.markdown import picture
 
 MAX_COLUMNS = 63  # Word's own limit
@@ -57,7 +57,7 @@ def _unmerge(page: BeautifulSoup, table: Tag) -> None:
             width = int(str(cell.attrs.pop("colspan", 1)))
             height = int(str(cell.attrs.pop("rowspan", 1)))
             if width > MAX_COLUMNS:
-                raise TooLarge(f"{MAX_COLUMNS} columns in a table")
+                raise DocumentTooLarge(f"{MAX_COLUMNS} columns in a table")
             for _ in range(width - 1):
                 cell.insert_after(page.new_tag("td"))
             covered_until |= dict.fromkeys(range(column, column + width), number + height)
