@@ -49,6 +49,8 @@ class JournalWriter:
             states = {thread: self._recent[thread][0]}
         else:
             states = await self._store.read(preload) if thread else {}
+        # A subagent's start reads its parent's thread, which would else be folded anew for each of its subagents.
+        states |= {name: self._recent[name][0] for name in locks if name in self._recent}
         named = [thread, *locks] if thread else locks or None
         result, change = await self._store.write(write, durable=durable, locks=named)
         for state in change.states.values():
