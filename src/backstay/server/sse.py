@@ -12,6 +12,9 @@ from backstay import BackstayError
 from backstay.server.state import AppState
 
 KEEP_ALIVE = 15
+# Sending does not wait while the socket has room, so without a pause a backlog would go on to a client that has left.
+# asyncio logs each write to a lost connection after the first five.
+_FRAMES_PER_PAUSE = 4
 
 
 def stream(request: Request, frames: AsyncIterator[bytes]) -> Response:
@@ -37,9 +40,12 @@ class _Stream(Response):
             await send({"type": "http.response.body", "body": frame, "more_body": bool(frame)})
 
         async def send_frames() -> None:
+            sent = 0
             with contextlib.suppress(BackstayError, OSError):  # The client gets the error when it reconnects.
                 async for frame in self._frames:
                     await write(frame)
+                    if (sent := sent + 1) % _FRAMES_PER_PAUSE == 0:
+                        await asyncio.sleep(0)
 
         async def wait_for_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
