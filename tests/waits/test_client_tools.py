@@ -48,7 +48,7 @@ def test_neighbouring_client_calls_wait_together_and_hold_up_other_calls(rt):
     assert [wait.arguments for wait in run.waits] == [{"colour": "red"}, {"colour": "blue"}]
 
 
-@pytest.mark.parametrize("arguments", [{}, {"colour": 7}, "[]", "{"])
+@pytest.mark.parametrize("arguments", [{}, {"colour": [7]}, "[]", "{"])
 def test_the_model_is_told_of_bad_arguments(rt, arguments):
     assert "arguments are invalid" in rt.run(painter(call("paint", arguments)), "Go", client_tools=[PAINT]).output
 
@@ -71,6 +71,9 @@ def nested(depth):
         ([ClientTool("a", "x" * 5000)], "at most 4,000"),
         ([ClientTool("a", "x", {"type": "array"})], "an object"),
         ([ClientTool("a", "x", {"properties": {"b": {"type": "colour"}}})], "is invalid"),
+        ([ClientTool("a", "x", {"properties": {"b": {"type": []}}})], "a type is one or more of"),
+        ([ClientTool("a", "x", {"properties": {"b": {"items": {"enum": "c"}}}})], "an enum must be a list"),
+        ([ClientTool("a", "x", {"required": [{"": n} for n in range(1900)]})], "a list of names"),
         ([ClientTool("a", "x", {"properties": {"b": 1}})], "must be a schema"),
         ([ClientTool("a", "x", nested(20))], "nested"),
         ([ClientTool("a", "x", {"title": "x" * 30_000})], "limit"),

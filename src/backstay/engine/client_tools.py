@@ -14,7 +14,7 @@ from backstay.core.agent import Agent
 from backstay.core.deferred import DeferredToClient
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import DefinitionError, InvalidInput
-from backstay.core.json_schemas import check_schema, check_value
+from backstay.core.json_schemas import check_value
 from backstay.core.messages import storable, stored_json
 from backstay.core.names import check_name
 from backstay.core.output import SUBMIT
@@ -27,6 +27,7 @@ MAX_CLIENT_TOOLS = 64
 MAX_DESCRIPTION = 4000
 MAX_SCHEMA = 20_000
 MAX_SCHEMA_DEPTH = 16
+_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
 _RUNTIME_TOOLS = (SUBMIT, "recall", "recall_history")
 
 
@@ -141,7 +142,7 @@ def _spec(given: object) -> ToolSpec:
         properties = schema.setdefault("properties", {})
         if not (isinstance(properties, dict) and all(isinstance(each, dict) for each in properties.values())):
             raise ValueError("each of its properties must be a schema")
-        check_schema(_outline_of(schema))
+        _outline_of(schema)
     except ValueError as error:
         raise InvalidInput(f"The schema of {label} is invalid: {error}.") from None
     return ToolSpec(given.name, storable(given.description.strip() or given.name), schema)
@@ -154,8 +155,21 @@ def _outline_of(schema: object, depth: int = 0) -> dict[str, Any]:
     if not isinstance(schema, dict):
         return {}
     outline = {key: schema[key] for key in ("type", "enum", "required") if key in schema}
+    _check_keywords(outline)
     if isinstance(properties := schema.get("properties"), dict):
         outline["properties"] = {name: _outline_of(each, depth + 1) for name, each in properties.items()}
     if "items" in schema and "prefixItems" not in schema:
         outline["items"] = _outline_of(schema["items"], depth + 1)
     return outline
+
+
+def _check_keywords(outline: dict[str, Any]) -> None:
+    """Raise `ValueError` if one is malformed. The metaschema would take seconds for one large tool."""
+    kinds = outline.get("type", "object")
+    if not kinds or not all(each in _TYPES for each in (kinds if isinstance(kinds, list) else [kinds])):
+        raise ValueError(f"a type is one or more of {', '.join(_TYPES)}, not {kinds!r:.80}")
+    if not isinstance(outline.get("enum", []), list):
+        raise ValueError("an enum must be a list")
+    required = outline.get("required", [])
+    if not (isinstance(required, list) and all(isinstance(each, str) for each in required)):
+        raise ValueError("required must be a list of names")
