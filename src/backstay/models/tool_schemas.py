@@ -28,7 +28,9 @@ from backstay.models.schema_parts import (
 from backstay.models.wire import Json
 
 MAX_DEPTH = 32
-MAX_INLINED = 2000  # Past this many subschemas, a definition is referred to instead of being written out again.
+# Past this many subschemas, or characters of definitions, a definition is referred to and not written out again.
+MAX_INLINED = 2000
+MAX_INLINED_TEXT = 400_000
 _MAX_KEY = 64
 _MAX_PLAIN_DESCRIPTION = 1000
 _MAX_REMEMBERED = 4096
@@ -84,6 +86,7 @@ class _Fitter:
         self._is_key = re.compile(dialect.keys, re.A).fullmatch
         self._taken: set[str] = set()
         self._room = MAX_INLINED
+        self._room_for_text = MAX_INLINED_TEXT
         self._definitions: dict[str, str] = {}  # The references that are kept, each with its name in `$defs`.
         self._unwritten: list[str] = []
 
@@ -150,7 +153,8 @@ class _Fitter:
         pointer, beside = node["$ref"], without(node, "$ref")
         if not isinstance(target := resolve(pointer, self._root), dict):
             return self._node(beside, inside, depth)
-        if self._dialect.inlines and pointer not in inside and self._room > 0:
+        if self._dialect.inlines and pointer not in inside and self._room > 0 and self._room_for_text > 0:
+            self._room_for_text -= len(_text(target))
             merged = target | beside
             descriptions = [each["description"] for each in (beside, target) if each.get("description")]
             if descriptions:
