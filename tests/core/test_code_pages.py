@@ -104,6 +104,12 @@ def test_utf_8_with_a_damaged_byte_after_its_start_is_read_and_edited_as_utf_8()
     assert edited(data, "= 1", "= é", False)[0] == data.replace(b"= 1", "= é".encode())
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_the_end_mark_of_dos_amid_a_file_does_not_make_it_a_binary(encoding):
+    text = f"café 1\n\x1a\n{CODE}"
+    assert text_of(text.encode(encoding)) == text
+
+
 def test_an_archive_of_text_is_not_text():
     archive, content = io.BytesIO(), RUSSIAN.encode()
     with tarfile.open(fileobj=archive, mode="w") as tar:

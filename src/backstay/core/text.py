@@ -123,7 +123,8 @@ def sample_of(data: bytes) -> bytes:
         sample += passage.string[start:end]
         if len(sample) >= _SAMPLE_BYTES:
             break
-    return bytes(sample[:_SAMPLE_BYTES])
+    # Files of DOS that were joined have its end mark between them. In a short sample, one would make it a binary.
+    return bytes(sample[:_SAMPLE_BYTES]).replace(b"\x1a", b" ")
 
 
 def _encoding_of(sample: bytes) -> str | None:
