@@ -102,7 +102,8 @@ def test_no_part_of_a_value_that_was_cut_remains():
 def test_each_word_of_a_docstring_is_in_the_description_or_in_a_note():
     pieces = ["\n", "\n", "\n\n", "\n    ", "\n        ", "\nArgs:\n    ", "\nParameters\n----------\n", "\nReturns:\n"]
     for rng in rounds(1000):
-        notes = rng.sample(["a: ", "b (int): ", "\n:param c: ", "d, e: ", "f : int\n    ", "other: "], 6)
+        # In NumPy's style, a lone word after the colon is a type, which the schema gives instead.
+        notes = rng.sample(["a: the ", "b (int): ", "\n:param c: ", "d, e: the ", "f : int\n    ", "other: "], 6)
         text = "".join(with_words(rng, pieces, 4).replace("w", f"w{n}", 1) + note for n, note in enumerate(notes))
         description, found = docstrings.split(text, "abcdef")
         assert set(WORD.findall(text)) <= set(WORD.findall(" ".join([description, *found.values()]))), text

@@ -8,7 +8,8 @@ import pytest
 from backstay import Runtime
 from backstay.memory import searcher
 from tests.cli.conftest import cli
-from tests.journal.test_formats import FORMATS, unpacked
+from tests.journal.archives import unpacked
+from tests.journal.test_formats import FORMATS
 from tests.postgres import ordinary_store
 
 __all__ = ["cli", "ordinary_store"]
