@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pptx.package import Package
@@ -40,11 +40,18 @@ def _write_shapes(shapes: Iterable[Any], text: TextBuilder) -> None:
                 lines = ["  " * each.level + each.text.replace("\v", "\n") for each in shape.text_frame.paragraphs]
                 text.add(*lines, "")
         elif getattr(shape, "has_table", False):
-            _write_table(([cell.text for cell in row.cells] for row in shape.table.rows), text)
+            _write_table(_rows_of(shape), text)
         elif getattr(shape, "has_chart", False):
             _write_chart(shape.chart, text)
         elif hasattr(shape, "has_chart"):
             text.add("[diagram or embedded object]", "")
+
+
+def _rows_of(shape: Any) -> Iterator[list[str]]:
+    """Yield the texts of each row of a table. `table.rows` would list all the rows again for each one."""
+    cells = shape.table.iter_cells()
+    for row in shape.element.xpath(".//a:tr"):
+        yield [cell.text for cell in itertools.islice(cells, len(row.xpath("a:tc")))]
 
 
 def _write_table(rows: Iterable[list[str]], text: TextBuilder) -> None:
