@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import functools
 import inspect
 import queue
 import threading
@@ -24,7 +25,7 @@ class WorkerThread:
         self._work = queue.SimpleQueue()
         # The latest function that was told to stop while it ran here.
         self.stuck: Invocation | None = None
-        threading.Thread(target=self._serve, name="backstay-tool", daemon=True).start()
+        _start_thread(self._serve)
 
     def submit(self, work: Callable[[], Any]) -> concurrent.futures.Future[Any]:
         """Queue a function, which must not raise, and return the future of its value."""
@@ -38,9 +39,16 @@ class WorkerThread:
 
     def _serve(self) -> None:
         while item := self._work.get():
-            future, work = item
-            if future.set_running_or_notify_cancel():
-                future.set_result(work())
+            _fulfil(*item)
+
+
+def _start_thread(target: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, name="backstay-tool", daemon=True).start()
+
+
+def _fulfil(future: concurrent.futures.Future[Any], work: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        future.set_result(work())
 
 
 class Invocation:
@@ -71,11 +79,12 @@ class Invocation:
         self._stopped = False
         self._then = then
         if not is_async:
-            context = contextvars.copy_context()
-            thread = worker or WorkerThread()
-            self.in_thread = thread.submit(lambda: context.run(self._enter))
-            if worker is None:
-                thread.close()
+            work = functools.partial(contextvars.copy_context().run, self._enter)
+            if worker:
+                self.in_thread = worker.submit(work)
+            else:
+                self.in_thread = concurrent.futures.Future()
+                _start_thread(_fulfil, self.in_thread, work)
         self.task = asyncio.create_task(self._follow())
         if observed:
             self.task.add_done_callback(lambda _: observed.end())
@@ -115,11 +124,11 @@ class Invocation:
             self.value = self._then(value)
 
     async def _follow(self) -> None:
-        if self.in_thread:
-            await asyncio.wrap_future(self.in_thread)
-        else:
+        if self.in_thread is None:
             contain_exits()
             self._enter()
+        elif self.in_thread.cancelled() or not self.in_thread.done():
+            await asyncio.wrap_future(self.in_thread)
         if self.in_thread and inspect.isawaitable(self.value):  # A plain function wraps an async one.
             contain_exits()
             activity.current.set(self.observed or activity.current.get())
@@ -144,7 +153,7 @@ class Invocation:
 
         Time in the worker's queue does not count, unless the worker is stuck.
         """
-        if timeout is None and not self.in_thread:
+        if timeout is None and (self.in_thread is None or self.in_thread.done()):
             await asyncio.sleep(0)  # This is cheaper than a wait, and enough for a function that never suspends.
         waiting_since = time.monotonic()
         while not self.task.done():
