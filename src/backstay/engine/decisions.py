@@ -25,7 +25,6 @@ from backstay.guard import grants
 from backstay.guard.consent import fingerprint
 from backstay.guard.gate import may_decide
 from backstay.guard.policy import CallRequest, Policy
-from backstay.guard.questions import chosen
 from backstay.guard.rules import Rules
 from backstay.journal import approvals, clock, runs
 from backstay.journal import entries as e
@@ -93,7 +92,7 @@ class ApprovalService(msgspec.Struct, frozen=True):
         if asked.form and decision.verdict == "answered":
             decision = replace(decision, answer=_form_answer(asked.form, decision.answer))
         elif decision.verdict == "answered" and (choices := _binding_choices(change, record, asked)):
-            decision = replace(decision, answer=chosen(choices, decision.answer))
+            decision = replace(decision, answer=_chosen(choices, decision.answer))
         if decision.arguments is not None:
             self._check_decider(db, record, decision.by, decision.arguments)
         if decision.verdict != "denied" and not self.may_approve(db, record, decision.arguments or ""):
@@ -282,3 +281,13 @@ def _edited(arguments: object) -> str:
     if not text.startswith("{"):
         raise InvalidInput("The edited arguments must be a dict of all the call's arguments, by name.")
     return text
+
+
+def _chosen(choices: list[str], answer: object) -> str:
+    """Return the choice that an answer names, whatever its case and the space around it. Raise if it names none."""
+    if isinstance(answer, str) and answer in choices:
+        return answer
+    alike = {each for each in choices if each.strip().casefold() == str(answer).strip().casefold()}
+    if len(alike) != 1:
+        raise InvalidInput(f"The answer must be one of {', '.join(map(repr, choices))}. The question is still open.")
+    return alike.pop()
