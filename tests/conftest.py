@@ -35,8 +35,11 @@ def store(tmp_path):
 
 
 @pytest.fixture
-def runtime(store):
+def runtime(store, request):
     """Opens one more runtime on the test's store, and closes it afterwards."""
+    for name in ("either_store", "postgres_store"):
+        if name in request.fixturenames:  # It must be dropped after its runtimes close, or the two may deadlock.
+            request.getfixturevalue(name)
     opened = []
 
     def open_another(*agents, store=store, **settings):
