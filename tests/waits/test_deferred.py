@@ -222,6 +222,28 @@ def test_a_key_names_one_open_wait_of_a_tenant(rt):
     assert (rt.wait(ours).output, rt.get(theirs).status) == (PAID, "waiting")
 
 
+@pytest.mark.parametrize(("is_cancelled", "resolution"), [(False, "delivered"), (True, "late")])
+def test_a_result_for_a_tenants_key_is_refused_without_the_tenant(runtime, either_store, is_cancelled, resolution):
+    agent = clerk()
+    rt = runtime(agent, store=either_store)
+    rt.run(agent, "claim 1", caller=Caller("ann", tenant="a"))
+    run = rt.run(agent, "claim 7", caller=Caller("bob", tenant="b"))
+    if is_cancelled:
+        rt.cancel(run)
+    with pytest.raises(InvalidInput, match=r"tenant 'b'.*again with tenant="):
+        rt.resolve("claim-7", {"paid": False})
+    assert rt.run(agent, "claim 7").status == "waiting"  # Nothing was kept.
+    assert rt.resolve("claim-7", {"paid": False}) == "delivered"  # Now the key is also that of a run with no tenant.
+    assert rt.resolve("claim-7", {"paid": True}, tenant="b") == resolution
+
+
+def test_an_early_result_is_kept_although_another_tenant_has_its_key(rt):
+    run = rt.run(clerk(), "claim 7", caller=Caller("ann", tenant="a"))
+    assert rt.resolve("claim-7", {"paid": True}, tenant="b") == "kept"
+    assert rt.as_caller(Caller("ops", roles=["admin"])).resolve("claim-7", {"paid": True}) == "kept"
+    assert rt.get(run).status == "waiting"
+
+
 def test_only_the_host_or_an_admin_of_the_tenant_resolves(rt):
     ann = Caller("ann", tenant="a", roles=["approver"])
     run = rt.run(clerk(), "claim 7", caller=ann)

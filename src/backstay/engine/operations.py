@@ -9,7 +9,7 @@ from typing import Any
 from backstay.core.agent import Agent
 from backstay.core.budget import Budget
 from backstay.core.caller import Caller
-from backstay.core.errors import DefinitionError, WaitTimeout
+from backstay.core.errors import DefinitionError, InvalidInput, WaitTimeout
 from backstay.core.messages import Content
 from backstay.core.model import Models
 from backstay.core.signature import Shape
@@ -213,6 +213,13 @@ async def decide(engine: Engine, service: ApprovalService, approval: str, decisi
 async def resolve(engine: Engine, delivery: Delivery) -> Resolution:
     """Record a deferred call's result, assign its run to this process, and return what became of the result."""
     seen = await engine.store.read(lambda db: waits.find(db, delivery.tenant, delivery.key))
+    is_unaddressed = delivery.resolved.by is None and not delivery.tenant and not (seen and seen.run)
+    if is_unaddressed and (tenant := await engine.store.read(lambda db: waits.tenant_awaiting(db, delivery.key))):
+        # It is not delivered, since it may be an early result for someone else who has the same key.
+        raise InvalidInput(
+            f"No tenant was given, and the key {delivery.key!r} belongs to a call of the tenant {tenant!r}. Nothing "
+            "was stored. Resolve it again with tenant=, or --tenant on the command line."
+        )
 
     def shape_of(db: Connection, run: str, name: str) -> Shape | None:
         _, top = _root(engine, db, run)

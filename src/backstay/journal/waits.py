@@ -50,6 +50,19 @@ def find(db: Connection, tenant: str, key: str) -> WaitRecord | None:
     return WaitRecord(*row) if row else None
 
 
+def tenant_awaiting(db: Connection, key: str) -> str | None:
+    """Return a tenant in which a call under this key has had no result, or None. It costs two look-ups a tenant."""
+    query = """WITH RECURSIVE tenants (name) AS (
+                   SELECT min(tenant) FROM waits WHERE tenant > ''
+                   UNION ALL SELECT (SELECT min(tenant) FROM waits WHERE tenant > name) FROM tenants
+                   WHERE name IS NOT NULL
+               )
+               SELECT name FROM tenants
+               WHERE (SELECT status FROM waits WHERE tenant = name AND key = ?) IN ('open', 'closed') LIMIT 1"""
+    row = db.execute(query, (key,)).fetchone()
+    return row[0] if row else None
+
+
 def lock_name(tenant: str, key: str) -> str:
     """Return the name of a key's lock, for a write that knows beforehand that it needs it."""
     return f"wait\n{tenant}\n{key}"
