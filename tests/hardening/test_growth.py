@@ -12,7 +12,7 @@ from backstay.core.forms import filled_in
 from backstay.engine import writer
 from backstay.loop.state import State
 from backstay.models import tool_schemas
-from backstay.server import create_app
+from backstay.server import create_app, markup
 from backstay.testing import ScriptedModel, call
 from tests.hardening.test_arguments import DIALECTS
 
@@ -49,6 +49,16 @@ def test_a_forms_pattern_is_not_compiled_if_that_would_take_gigabytes(monkeypatc
     with pytest.raises(ValueError, match="2: it does not match"):
         filled_in(form, dict.fromkeys("0123", "a"))
     assert searched == [patterns[2]]
+
+
+def test_markdown_that_expands_without_bound_stays_plain(monkeypatch):
+    monkeypatch.setattr(markup, "MAX_BLOCK_TOKENS", 1000)
+    table = "|a" * 20 + "\n" + "|-" * 20 + "\n" + "a\n" * 20 + "\n"
+    links = f"[a]: /{'x' * 5000}\n\n" + "[a] " * 300
+    for text in (table * 3, links):
+        assert markup.Markup().markdown(text) == [markup.Element("text", [text], {"line": 0})]
+    request = markup.Markup()
+    assert [request.markdown(table)[0].tag for _ in range(2)] == ["table", "text"]
 
 
 async def test_a_backlog_of_events_stops_when_the_client_has_left(store):

@@ -6,12 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
 from pygments import token as kinds
 from pygments.lexer import Lexer
 from pygments.lexers import get_all_lexers, get_lexer_by_name
 
 MAX_DEPTH = 20
+# For one request. A table's short rows are filled with cells, and a link's definition is repeated at each use, so a
+# short text can come to millions of either. The texts that do not fit stay plain.
+MAX_BLOCK_TOKENS = 200_000
+MAX_LINK_CHARACTERS = 1_000_000
 MAX_HIGHLIGHTED = 20_000
 MAX_HIGHLIGHTED_LINE = 500
 # The CPU seconds that one request may spend on highlighting. The code that is left stays plain.
@@ -38,7 +43,7 @@ _TASK_MARKS = {"[ ] ": "☐ ", "[x] ": "☑ ", "[X] ": "☑ "}
 
 @dataclass
 class Element:
-    """A part of a text. `tag` is that of HTML, or "text" for a block that was nested too deeply to parse.
+    """A part of a text. `tag` is that of HTML, or "text" for a block that is too deep or too large to parse.
 
     A "pre" has a `language`, a "span" within it a `kind`, an "a" or an "img" an `href`, an "ol" a `start`, and a cell
     an `align`. A block at the top has the `line` at which it begins, counted from 0.
@@ -49,17 +54,27 @@ class Element:
     attributes: dict[str, str | int] = field(default_factory=dict)
 
 
+class _OutOfRoom(Exception):
+    """A request's texts have come to too many tokens, or too long links."""
+
+
 class Markup:
-    """Parses the texts of one request, which share its time for highlighting. Use it on one thread."""
+    """Parses the texts of one request, which share its limits. Use it on one thread."""
 
     def __init__(self) -> None:
         self._deadline = time.thread_time() + HIGHLIGHT_SECONDS
+        self._tokens_left = MAX_BLOCK_TOKENS
+        self._link_characters_left = MAX_LINK_CHARACTERS
 
     def markdown(self, text: str) -> list[Element]:
         """Return the blocks of CommonMark, with tables, strikethrough and bare links. HTML in it is text."""
         lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        try:
+            parsed = self._parsed(text)
+        except _OutOfRoom:
+            return [Element("text", ["\n".join(lines)], {"line": 0})]
         blocks = []
-        for tokens in _top_blocks(_parser().parse(text)):
+        for tokens in _top_blocks(parsed):
             first, end = tokens[0].map or (0, 0)
             if any(token.level >= MAX_DEPTH - 1 for token in tokens):  # The parser leaves out what lies deeper.
                 block = Element("text", ["\n".join(lines[first:end])])
@@ -72,6 +87,25 @@ class Markup:
     def code(self, text: str, language: str) -> Element:
         """Return code as a "pre", whose parts add up to exactly this text."""
         return Element("pre", self._highlighted(text, language.lower()), {"language": language})
+
+    def _parsed(self, text: str) -> list[Token]:
+        def check_room(state: StateBlock, *_: object) -> bool:
+            if len(state.tokens) > self._tokens_left:
+                self._tokens_left = -1
+                raise _OutOfRoom
+            return False
+
+        parser = _parser()
+        parser.block.ruler.before("table", "room", check_room)  # It is the first rule, so each block begins with it.
+        tokens = parser.parse(text)
+        self._tokens_left -= len(tokens)
+        inline = (child for token in tokens for child in token.children or ())
+        self._link_characters_left -= sum(
+            len(str(each.attrs.get("href") or each.attrs.get("src", ""))) for each in inline
+        )
+        if self._link_characters_left < 0:
+            raise _OutOfRoom
+        return tokens
 
     def _tree(self, tokens: Sequence[Token]) -> list[Element | str]:
         root = Element("")
