@@ -1,6 +1,6 @@
 """Situations that break agent runtimes, and that no one feature's tests cover from end to end."""
 
-from backstay import Agent, Runtime, tool
+from backstay import Agent, Flow, Runtime, tool, workflow
 from backstay.learning import Learning
 from backstay.skills import Skills
 from backstay.testing import ScriptedModel, Turn, call
@@ -26,6 +26,16 @@ def test_instructions_and_one_result_of_10k_tokens_fit_a_window_of_8k(rt):
     run = rt.run(agent, "Go")
     assert run.output == "Done" and max(map(tokens_of, asked(agent.model))) <= 7500
     assert len(rt.messages(run.thread)[2].text) > 24_000
+
+
+def test_a_workflow_that_returns_infinity_does_not_complete_with_none(rt):
+    @workflow
+    async def ratios(flow: Flow, text: str) -> dict[str, float | None]:
+        return {"growth": float(text)}
+
+    assert rt.run(ratios, "1.5").output == {"growth": 1.5}
+    run = rt.run(ratios, "inf")
+    assert run.status == "failed" and "infinity" in run.message
 
 
 def test_a_handwritten_skill_is_rewritten_only_on_approval_and_never_emptied(tmp_path):

@@ -1,6 +1,7 @@
 """Handles a structured answer: builds the schema that the model is given, and validates the JSON that it returns."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -70,8 +71,10 @@ class OutputFormat:
 
 
 def _check_same_members(given: Any, read: Any) -> None:
-    """Raise ValueError if a model or dataclass in a value came back from its JSON as another class."""
+    """Raise ValueError if a model or dataclass came back from its JSON as another class, or infinity as None."""
     pairs: Iterable[tuple[Any, Any]] = ()
+    if read is None and isinstance(given, float) and math.isinf(given):
+        raise ValueError("It holds infinity, which JSON would store as null. Give a finite number, or None")
     if _is_record(given) and _is_record(read):
         if not isinstance(given, type(read)):
             raise ValueError(
