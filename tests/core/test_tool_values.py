@@ -12,12 +12,14 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 from typing_extensions import Doc, TypeAliasType, TypedDict
 
-from backstay import tool
+from backstay import Agent, tool
 from backstay.core.output import OutputFormat
 from backstay.core.results import read_result
+from backstay.guard.consent import fingerprint
+from backstay.testing import ScriptedModel, call
 
 GOOGLE = """Pay.
 
@@ -189,6 +191,9 @@ ROWS = [{"id": 2**60 + 1, "rate": 0.1, "at": "2020-01-02T00:00:00"}, {"id": 2, "
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), {"columns": ["a", "a"], "rows": [[1, 2]]}),
         (pd.DataFrame({"n": range(100)}), [{"n": n} for n in range(100)]),
         (pd.Series([1, None], ["a", "b"], "Int64"), {"a": 1, "b": None}),
+        (pd.Series([1, 2], range(2020, 2022)), {"2020": 1, "2021": 2}),
+        (pd.DataFrame({"n": [5, 6, 7]}).query("n > 5"), [{"index": 1, "n": 6}, {"index": 2, "n": 7}]),
+        (pd.DataFrame({"k": ["a"]}).groupby("k"), [["a", [{"k": "a"}]]]),
         (pd.Series([1, 2], ["a", "a"]), [["a", 1], ["a", 2]]),
         ([pl.DataFrame({"a": [Decimal("1.10")]}), pl.Series([1, None])], [[{"a": "1.10"}], [1, None]]),
         ([pa.table({"a": [1]}), pa.array([1.5]), pa.scalar(True)], [[{"a": 1}], [1.5], True]),
@@ -202,3 +207,22 @@ def test_a_result_keeps_its_types_and_digits(value, shown):
 def test_an_array_beyond_the_limit_is_refused_unread():
     with pytest.raises(ValueError, match="more than 1,000,000 values"):
         read_result(np.broadcast_to(0, (10**6, 10**6)))
+
+
+@tool
+def transfer(amounts: Annotated[list[int], AfterValidator(np.array)], memo: str = ""):
+    """Transfer each amount."""
+
+
+def test_calls_that_take_an_array_are_told_apart_by_its_values():
+    one, other = '{"amounts": [1, 2]}', '{"amounts": [1, 3]}'
+    assert transfer.compare_calls(one, other) == "different"
+    assert transfer.compare_calls(one, '{"amounts": [1, 2], "memo": ""}') == "identical"
+    assert fingerprint(transfer, one, "") != fingerprint(transfer, other, "")
+
+
+def test_a_policy_is_asked_about_every_value_of_an_array(runtime):
+    asked, amounts = [], list(range(1001))  # NumPy's own text leaves out the middle of so many.
+    rt = runtime(policy=lambda request: asked.append(request.arguments) or "deny")
+    rt.run(Agent("a", model=ScriptedModel([call(transfer, amounts=amounts), "No."]), tools=[transfer]), "Go")
+    assert asked == [{"amounts": amounts, "memo": ""}]

@@ -37,6 +37,18 @@ def plain(value: Any) -> object:
     return value
 
 
+def unpacked(value: Any) -> Any:
+    """Return plain containers with each array and table in them as lists, so that they can be compared and judged."""
+    if isinstance(value, dict):
+        return {key: unpacked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [unpacked(item) for item in value]
+    if type(value).__module__.partition(".")[0] not in ("numpy", "pandas", *_LIBRARIES):
+        return value
+    data = without_pandas_times(plain(value))
+    return value if data is value else unpacked(data)
+
+
 def without_pandas_times(value: Any) -> Any:
     """Return plain containers with pandas' times as text. They pass for the standard ones, which hold fewer digits."""
     if (pandas := sys.modules.get("pandas")) is None:
@@ -77,12 +89,15 @@ def _from_pandas(value: Any, pandas: Any) -> object:
     if not isinstance(value, pandas.Series | pandas.DataFrame):
         return value
     _check_size(value.shape)
-    has_labels = not isinstance(value.index, pandas.RangeIndex) or value.index.name is not None
+    index = value.index  # A range may hold years, or the numbers of the rows that a filter left.
+    has_labels = index.name is not None or not (
+        isinstance(index, pandas.RangeIndex) and index.equals(pandas.RangeIndex(len(index)))
+    )
     if isinstance(value, pandas.Series):
         cells = _cells(value.array, pandas)
         if not has_labels:
             return cells
-        labels = list(map(_label, value.index))
+        labels = list(map(_label, index))
         pairs = zip(labels, cells, strict=True)
         return dict(pairs) if len(set(labels)) == len(labels) else list(pairs)
     frame = value.reset_index(allow_duplicates=True) if has_labels else value

@@ -14,6 +14,8 @@ import pydantic
 import pydantic_core
 from pydantic.fields import FieldInfo
 
+from backstay.core.data_values import unpacked
+
 Path: TypeAlias = tuple[str | int, ...]
 Defaults: TypeAlias = dict[Path, Any]
 
@@ -113,9 +115,19 @@ def plain_value(value: object) -> Any:
     if keys := _field_keys(value):
         return {key: plain_value(getattr(value, name)) for name, key in keys.items()}
     try:
-        return pydantic_core.from_json(pydantic_core.to_json(value, inf_nan_mode="strings"))
+        return pydantic_core.from_json(pydantic_core.to_json(unpacked(value), inf_nan_mode="strings"))
     except ValueError:  # A sentinel, a client or raw bytes has no JSON form.
         return f"<{type(value).__name__}>"
+
+
+def policy_arguments(parsed: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's validated arguments as the JSON values that a policy is asked about."""
+    arguments: dict[str, Any] = pydantic_core.to_jsonable_python(parsed, fallback=_as_data, bytes_mode="base64")
+    return arguments
+
+
+def _as_data(value: object) -> object:
+    return str(value) if (data := unpacked(value)) is value else data
 
 
 def _field_keys(value: object) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeAlias, overload
 from typing_extensions import ParamSpec, TypeVar
 
 from backstay.core.budget import check_amount, check_choice
+from backstay.core.data_values import unpacked
 from backstay.core.deferred import result_shape
 from backstay.core.endpoint import ToolSpec
 from backstay.core.errors import DefinitionError
@@ -225,13 +226,13 @@ class Tool(Generic[P, R]):
             if json_arguments(first) == json_arguments(second):
                 return "identical"
             pinned = self.parameters.pin(first)  # Otherwise a default factory would make any two calls differ.
-            one = self.parameters.parse(first, pinned)
-            other = self.parameters.parse(second, pinned)
-        except ValueError:  # The tool's signature has changed since, so nothing shows that the calls differ.
+            one = unpacked(self.parameters.parse(first, pinned))
+            other = unpacked(self.parameters.parse(second, pinned))
+            if one == other:
+                return "identical"
+            named = self._same_call is not None and all(one.get(name) == other.get(name) for name in self._same_call)
+        except ValueError:  # The signature has changed since, or `==` has no answer, so nothing shows that they differ.
             return "same"
-        if one == other:
-            return "identical"
-        named = self._same_call is not None and all(one.get(name) == other.get(name) for name in self._same_call)
         return "same" if named else "different"
 
 

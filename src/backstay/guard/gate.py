@@ -10,6 +10,7 @@ import pydantic_core
 
 from backstay.core.agent import Agent, Mode
 from backstay.core.caller import Caller, RunInfo
+from backstay.core.defaults import policy_arguments
 from backstay.core.log import log
 from backstay.core.messages import storable, text_of
 from backstay.core.names import new_id
@@ -215,8 +216,7 @@ class PermissionGate:
         return "read-only" in self._modes and tool.effect != "read" and not tool.subagent
 
     def _requests(self, given: str, tool: Tool, pinned: str = "") -> list[CallRequest]:
-        parsed = tool.parameters.parse(given, pinned)
-        arguments = pydantic_core.to_jsonable_python(parsed, fallback=str, bytes_mode="base64")
+        arguments = policy_arguments(tool.parameters.parse(given, pinned))
         return [
             CallRequest(self._run.caller, each.name, tool.name, tool.effect, arguments, tool.aliases)
             for each in self._lineage

@@ -4,9 +4,8 @@ import contextlib
 import dataclasses
 from typing import Any
 
-import pydantic_core
-
 from backstay.core.caller import Caller
+from backstay.core.defaults import policy_arguments
 from backstay.core.errors import NotAllowed
 from backstay.core.signature import json_arguments
 from backstay.engine import resumption
@@ -61,6 +60,5 @@ def _arguments(action: ActionRecord, context: UndoContext) -> Any:
     """Return a call's arguments. They include the defaults that the policy saw, if the tool can still parse them."""
     if tool := context.origin(action).tool:
         with contextlib.suppress(ValueError):
-            parsed = tool.parameters.parse(action.started.arguments, action.started.pinned)
-            return pydantic_core.to_jsonable_python(parsed, fallback=str, bytes_mode="base64")
+            return policy_arguments(tool.parameters.parse(action.started.arguments, action.started.pinned))
     return json_arguments(action.started.arguments)
