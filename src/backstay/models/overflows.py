@@ -27,8 +27,9 @@ _TOO_MUCH = (
     r"|context \w+ (\w+ )?reached|limit (is|of)|max(imum)?( size)?( is|:)"
 )
 _OTHER_LIMIT = (
-    r"image|tools[.\[]|string_above_max_length|quota|hourly|daily|weekly|monthly|(this|per) (hour|day|week|month)"
-    r"|please wait|^(?!.*(input|prompt|messages)).*max_\w*tokens"
+    r"tools[.\[]|string_above_max_length|quota|hourly|daily|weekly|monthly|(this|per) (hour|day|week|month)"
+    r"|please wait|free (tier|plan|trial)|^(?!.*tokens).*image"
+    r"|^(?!.*(input|prompt|messages)).*(max_\w*tokens|image|(output|completion) token (limit|count))"
 )
 _SMALLEST_SIZE = 256
 

@@ -20,6 +20,7 @@ _REASONING = {
     "<|inner_prefix|>": ("<|inner_suffix|>",),
     "<|think|>": ("<|/think|>", "<|end|>"),
     "<|channel>thought": ("<channel|>",),
+    "<unused94>thought": ("<unused95>",),
     "<|channel|>analysis<|message|>": ("<|end|>",),
     "<|start|>assistant<|channel|>analysis<|message|>": ("<|end|>",),
 }
@@ -49,6 +50,8 @@ _CLOSING = re.compile(
 )
 # gpt-oss, when the server strips its special tokens.
 _STRIPPED = re.compile(r"(?s)analysis(\S.*?)assistantfinal(.*)")
+# Granite's marks are plain sentences, so they count only as a pair.
+_IN_WORDS = re.compile(r"(?s)\s*+Here(?: is|'s) my thought process:(.*?)Here(?: is|'s) my response:(.*)")
 _REST_OF_STRING = re.compile(r'(?:[^"\\\n]++|\\.)*+"\s*[,:}\]]')
 _MAX_MENTIONS = 32  # Each check of a mark reads the whole text.
 
@@ -75,9 +78,9 @@ def split_unopened(text: str) -> tuple[str, str]:
 
 
 def _split_at_answer(text: str) -> tuple[str, str] | None:
-    """Split a reply that marks only where its answer begins."""
-    if stripped := _STRIPPED.fullmatch(text):
-        return stripped[1], stripped[2].lstrip()
+    """Split a reply that has no closing mark, by where its answer begins."""
+    if parts := _STRIPPED.fullmatch(text) or _IN_WORDS.fullmatch(text):
+        return parts[1].strip(), parts[2].lstrip()
     reasoning, mark, answer = text.partition("\n[BEGIN FINAL RESPONSE]")
     if mark and not _is_mentioned(reasoning, answer):
         return reasoning.strip(), answer.partition("[END FINAL RESPONSE]")[0].strip()
