@@ -2,6 +2,7 @@
 
 from backstay.core import budget
 from backstay.core.budget import check_amount
+from backstay.core.forms import filled_in as check_form_answer
 from backstay.core.names import check_name, new_id
 from backstay.engine import inputs
 from backstay.engine.inputs import text, whole_number
@@ -17,6 +18,7 @@ __all__ = [
     "MAX_TEXT",
     "SESSION_SECONDS",
     "check_amount",
+    "check_form_answer",
     "check_name",
     "check_title",
     "new_id",

@@ -4,6 +4,9 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from backstay.cli.console import note
+from backstay.inputs import check_form_answer
+
 
 def described(schema: Mapping[str, Any]) -> Iterator[str]:
     """Yield a line for each field."""
@@ -14,8 +17,24 @@ def described(schema: Mapping[str, Any]) -> Iterator[str]:
 
 def ask(schema: Mapping[str, Any], read: Callable[[str], str]) -> dict[str, str]:
     """Ask for each field, and return what was typed. A field that is left empty is left out."""
-    typed = {name: read(_label(schema, name)) for name in schema["properties"]}
+    typed = {name: _ask_field(schema, name, read) for name in schema["properties"]}
     return {name: text for name, text in typed.items() if text}
+
+
+def _ask_field(schema: Mapping[str, Any], name: str, read: Callable[[str], str]) -> str:
+    """Ask for one field until what is typed fits it."""
+    field = schema["properties"][name]
+    while True:
+        text = read(_label(schema, name))
+        if not text and name in schema["required"] and field.get("default") is None:
+            note("This field needs a value.", "red")
+            continue
+        try:
+            check_form_answer({"properties": {name: field}}, {name: text} if text else {})
+        except ValueError as error:
+            note(f"That does not fit ({error}).", "red")
+        else:
+            return text
 
 
 def _label(schema: Mapping[str, Any], name: str) -> str:
