@@ -8,6 +8,7 @@ from backstay import (
     AsyncRuntime,
     Budget,
     Catalog,
+    ClientTools,
     Deferred,
     Document,
     Flow,
@@ -62,6 +63,7 @@ def script(request):
         "think": lambda: Turn("Decided.", reasoning="Weighing it up."),
         "pay": lambda: call(pay, cents=int(rest.split()[0]), memo=rest),
         "claim": lambda: call(claim, key=rest),
+        "paint": lambda: call("paint", colour=rest),
         "nap": lambda: call(sleep, seconds=3600),
         "delegate": lambda: call("clerk", task=rest),
         "transfer": lambda: call("transfer_to_billing"),
@@ -94,7 +96,7 @@ clerk = Agent("clerk", model=model, tools=[pay])
 agent = Agent(
     "lab",
     model=model,
-    tools=[pay, ship, claim, sleep, ask_user, clerk, *file_tools],
+    tools=[pay, ship, claim, sleep, ask_user, clerk, ClientTools(), *file_tools],
     mentions=[mention_files],
     handoffs=[Agent("billing", model=model)],
 )

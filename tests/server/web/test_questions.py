@@ -30,7 +30,6 @@ def test_a_servers_question_is_a_form_that_is_checked(browser, tmp_path):
         page.get_by_label("Titled Single Select Enum", exact=True).select_option(label="Wonder Woman")
         press(page, "Answer")
         expect(page.locator(".approval").get_by_role("alert")).to_contain_text("greater than the maximum")
-        page.screenshot(path="/tmp/mcp_work/form.png")
         page.get_by_label("Integer", exact=True).fill("7")
         press(page, "Answer")
         expect(page.locator(".turn").last).to_contain_text("hero-3")

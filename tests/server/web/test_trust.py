@@ -184,6 +184,26 @@ def test_waits_for_a_result_a_time_and_a_subagent_are_shown_for_what_they_are(pa
     expect(page.locator(".wait")).to_have_count(0)
 
 
+def test_a_wait_for_a_client_shows_its_call_and_only_its_caller_is_offered_the_result(server, page, bob):
+    tools = [{"name": "paint", "description": "Paint the page.", "schema": {"properties": {"colour": {}}}}]
+    page.visit(f"runs/{bob.run('paint blue', client_tools=tools)['id']}")
+    expect(page.locator(".wait")).to_contain_text("Waits for the app that started it to carry out paint")
+    expect(page.get_by_role("button", name="Give the result")).to_have_count(0)
+    body = {"agent": "lab", "prompt": "paint red", "client_tools": tools}
+    started = page.request.post(f"{server.url}/v1/runs", data=body, headers={"X-Backstay-CSRF": "1"})
+    assert started.ok, started.text()
+    page.visit(f"chat/{started.json()['thread']}")
+    expect(page.locator(".turn .wait")).to_contain_text("to carry out paint")
+    page.locator(".wait").get_by_text("Arguments").click()
+    expect(page.locator(".wait")).to_contain_text('"colour": "red"')
+    say(page, "echo meanwhile", turns=1)
+    press(page, "Give the result")
+    page.get_by_label("Result", exact=True).fill("It is red.")
+    confirm(page, "Give the result")
+    expect(answers(page)).to_contain_text(["It is red.", "meanwhile"])
+    expect(page.locator(".wait")).to_have_count(0)
+
+
 def test_a_handoff_is_shown_and_the_thread_can_go_back_to_its_first_agent(page):
     say(page, "transfer", turns=1)
     for _ in range(2):
