@@ -26,6 +26,7 @@ from backstay import (
     Rules,
     ToolContext,
     ToolError,
+    sleep,
     tool,
     workflow,
 )
@@ -131,6 +132,43 @@ def test_a_result_is_the_value_that_the_tool_returned_both_live_and_replayed(rt,
     rt.answer(run.approvals[0], "yes", by="ann")
     assert rt.wait(run).output is None
     assert len(got) > 1 and all(each == value and type(each) is type(value) for each in got)
+
+
+def test_a_sleep_keeps_its_name_when_the_module_imports_the_ready_tool(rt):
+    @workflow
+    async def nap(flow: Flow) -> None:
+        await flow.sleep(3600)
+
+    assert sleep not in nap.tools
+    assert [each.tool for each in rt.run(nap, None).waits] == ["sleep"]
+
+
+@pytest.mark.parametrize("data", [b"\xff\x00'", b"b'text'"])
+def test_bytes_come_back_as_they_were_returned(rt, data):
+    @tool(effect="read")
+    def download() -> bytes:
+        """Download."""
+        return data
+
+    @workflow
+    async def fetch(flow: Flow) -> str:
+        return (await flow.call(download)).hex()
+
+    assert rt.run(fetch, None).output == data.hex()
+
+
+def test_a_secret_result_does_not_come_back_as_asterisks(rt):
+    @tool(effect="read")
+    def password() -> SecretStr:
+        """Look it up."""
+        return SecretStr("swordfish")
+
+    @workflow
+    async def sign_in(flow: Flow) -> str:
+        return (await flow.call(password)).get_secret_value()
+
+    run = rt.run(sign_in, None)
+    assert run.status == "failed" and "cannot hold a secret" in run.message
 
 
 def test_lazy_and_deferred_results_have_their_types(rt):

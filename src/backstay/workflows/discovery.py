@@ -4,6 +4,7 @@ They must be known without running it: any process may have to check an approver
 """
 
 import contextlib
+import dis
 import functools
 import inspect
 import sys
@@ -35,19 +36,20 @@ def referenced(function: Callable[..., Any]) -> Iterator[Tool | Agent | Toolset]
                 yield value
             elif type(value) is types.FunctionType:
                 own = _names_in(value.__code__)
-                following += [(each, own) for each in _used_by(value, own, is_root=value is function)]
+                following += [(each, own) for each in _used_by(value, is_root=value is function)]
             else:
                 following += [(each, names) for each in _held_by(value, names)]
         level = following
 
 
-def _used_by(function: types.FunctionType, names: tuple[str, ...], *, is_root: bool) -> Iterator[object]:
+def _used_by(function: types.FunctionType, *, is_root: bool) -> Iterator[object]:
     """Yield the values that a function can name. A library's function is followed only to what it wraps."""
     if is_root or not _is_library(function) or not _is_library(inspect.unwrap(function)):
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 yield cell.cell_contents
     if is_root or not _is_library(function):
+        names = _globals_in(function.__code__)
         yield from (function.__globals__[name] for name in names if name in function.__globals__)
         yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
 
@@ -72,6 +74,16 @@ def _names_in(code: types.CodeType | None) -> tuple[str, ...]:
         return ()
     inner = [name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names_in(each)]
     return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+def _globals_in(code: types.CodeType) -> Iterator[str]:
+    """Yield the names that may be globals. An attribute is none: `flow.sleep` does not name the module's `sleep`."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in dis.hasname and not instruction.opname.endswith(("_ATTR", "_METHOD")):
+            yield instruction.argval
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _globals_in(inner)
 
 
 def _is_library(function: Callable[..., Any]) -> bool:

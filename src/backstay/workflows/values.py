@@ -1,5 +1,6 @@
 """Turns the stored result of a call back into a value of the type that its tool or agent declares."""
 
+import ast
 import collections.abc
 import contextlib
 import functools
@@ -31,9 +32,13 @@ def json_of(value: object) -> str:
     text = pydantic_core.to_json(value, by_alias=True, round_trip=True).decode()
     if len(text) > MAX_TEXT:
         raise ValueError(f"its JSON has {len(text):,} characters, and the limit is {MAX_TEXT:,}")
+    _refuse_secrets(value, text)
+    return text
+
+
+def _refuse_secrets(value: object, text: str) -> None:
     if _MASKED in text and "Secret" in repr(value):
         raise ValueError("it is stored, so it cannot hold a secret (provide that to the tool as a resource)")
-    return text
 
 
 def return_type(function: Callable[..., Any], label: str) -> Any:
@@ -72,6 +77,15 @@ def value_of(parts: tuple[Content, ...], shape: Shape) -> Any:
     is_string = any(isinstance(part, Text) and part.extra == STRING for part in parts)
     if not is_string and text.endswith(CONFIRMED):
         return None
+    value = _parsed(text, shape, is_string=is_string)
+    _refuse_secrets(value, text)
+    if isinstance(value, bytes) and not is_string and text.startswith(("b'", 'b"')):
+        with contextlib.suppress(SyntaxError):  # Bytes that are not UTF-8 have no JSON, and are stored as their repr.
+            return ast.literal_eval(text)
+    return value
+
+
+def _parsed(text: str, shape: Shape, *, is_string: bool) -> Any:
     # Only a tool's own return value is marked, so a stand-in's may be either.
     as_string, as_json = pydantic_core.to_json(text), text or "null"
     try:
