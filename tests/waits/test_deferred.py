@@ -244,6 +244,19 @@ def test_an_early_result_is_kept_although_another_tenant_has_its_key(rt):
     assert rt.get(run).status == "waiting"
 
 
+@pytest.mark.parametrize("is_source_deleted", [False, True])
+def test_a_fork_does_not_repeat_a_waiting_write_unasked(rt, is_source_deleted):
+    filed = []
+    agent = clerk(claim_tool(filed))
+    first = rt.run(agent, "claim 7")
+    fork = rt.fork(rt.run(agent, "Any news?", thread=first.thread, if_busy="overtake"))
+    if is_source_deleted:
+        rt.cancel(first)
+        rt.delete(first.thread)
+    again = rt.run(agent, "claim 7", thread=fork)
+    assert ([each.kind for each in again.approvals], filed) == (["repeat"], ["7"])
+
+
 def test_only_the_host_or_an_admin_of_the_tenant_resolves(rt):
     ann = Caller("ann", tenant="a", roles=["approver"])
     run = rt.run(clerk(), "claim 7", caller=ann)

@@ -144,3 +144,10 @@ def test_a_wait_and_its_result_each_survive_a_kill(runtime, either_store):
     run = killed("run")
     assert killed("resolve") == "delivered"
     assert json.loads(runtime(CLERK, store=either_store).wait(run).output)["paid"] is True
+
+
+def test_the_names_of_client_tools_do_not_become_metric_labels(rt):
+    for name in ("paint", "draw"):
+        agent = scripted("painter", call(name), tools=[ClientTools()])
+        rt.cancel(rt.run(agent, "Go", client_tools=[PAINT | {"name": name}]))
+    assert [(each.tool, each.count) for each in rt.operations.health().interrupted] == [("(client)", 2)]

@@ -1,5 +1,7 @@
 """Entries that are folded but not yet committed, and the one way in which they reach the store."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from backstay.core.errors import StoreDamaged
@@ -70,10 +72,21 @@ def inherited(db: Connection, pointer: e.Entry) -> e.Entry:
         state.apply(first)
         state = load(db, source, state)
         messages = tuple(state.for_fork(fork))
-        body = e.Imported(messages, state.uncertain, state.compacted, state.notes, state.changed, fork.unread)
+        uncertain = (*state.uncertain, *_unanswered_writes(state))
+        body = e.Imported(messages, uncertain, state.compacted, state.notes, state.changed, fork.unread)
         body = msgspec.structs.replace(body, handover=state.handover)
         first = e.Entry(1, pointer.at, "", body)
     return first
+
+
+def _unanswered_writes(state: State) -> Iterator[e.Interruption]:
+    """Yield the writes that have run and wait for their results. A fork never learns whether they took effect."""
+    for run in state.runs.values():
+        for call in run.open_calls:
+            if (intent := call.intent) and intent.effect == "write" and intent.child is None:
+                yield e.Interruption(
+                    run.id, intent.call, intent.tool, intent.arguments, intent.key, None, intent.pinned
+                )
 
 
 class Draft:
@@ -230,7 +243,9 @@ def _count(db: Connection, thread: ThreadRecord, run: RunState, body: e.Ended | 
         if not thread.root:
             counts.add(db, thread.id, counts.Counted(thread.tenant, "ended", agent, body.status, body.reason or ""))
     elif any((each.run, each.call) == (run.id, body.call) for each in run.interrupted):
-        counts.add(db, thread.root or thread.id, counts.Counted(thread.tenant, "interrupted", agent, body.tool))
+        # A caller chooses these names, so each would be one more total, kept for ever.
+        tool = "(client)" if any(each.name == body.tool for each in run.submitted.client_tools) else body.tool
+        counts.add(db, thread.root or thread.id, counts.Counted(thread.tenant, "interrupted", agent, tool))
 
 
 def _is_cause(db: Connection, kind: e.Notify, run: RunState, body: e.EntryBody) -> bool:
