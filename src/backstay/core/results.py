@@ -92,7 +92,7 @@ def _as_json(value: object, media: list[Image | Document]) -> str:
         try:
             if (plain := data_values.plain(item)) is not item:
                 return data_values.without_pandas_times(plain)
-            if callable(getattr(item, "keys", None)) and hasattr(item, "__getitem__"):
+            if hasattr(item, "keys") and hasattr(item, "__getitem__") and callable(item.keys):
                 return dict(item)
             if isinstance(item, Iterable):
                 return _items_of(item)
