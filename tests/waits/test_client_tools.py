@@ -66,6 +66,7 @@ def nested(depth):
     [
         ([ClientTool("sleep", "Mine.")], "already has a tool"),
         ([ClientTool("recall_history", "Mine.")], "already has a tool"),
+        ([ClientTool("withdraw_pending_call", "Mine.")], "already has a tool"),
         ([PAINT, PAINT], "already has a tool"),
         ([ClientTool("no spaces", "x")], "cannot name"),
         ([ClientTool("a", "x" * 5000)], "at most 4,000"),

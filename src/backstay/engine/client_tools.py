@@ -22,13 +22,14 @@ from backstay.core.signature import Arguments
 from backstay.core.tool import Happened, Tool
 from backstay.core.toolset import OpenToolset, Toolset, ToolsetContext
 from backstay.engine import inputs
+from backstay.loop.state.pending import WITHDRAW
 
 MAX_CLIENT_TOOLS = 64
 MAX_DESCRIPTION = 4000
 MAX_SCHEMA = 20_000
 MAX_SCHEMA_DEPTH = 16
 _TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
-_RUNTIME_TOOLS = (SUBMIT, "recall", "recall_history")
+_RUNTIME_TOOLS = (SUBMIT, WITHDRAW, "recall", "recall_history")
 
 
 @dataclass(frozen=True)
