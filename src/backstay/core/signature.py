@@ -16,6 +16,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from backstay.core import docstrings
 from backstay.core.caller import RunInfo, ToolContext
+from backstay.core.data_parameters import with_data_types
+from backstay.core.data_values import unpacked
 from backstay.core.decimals import Decimals
 from backstay.core.defaults import (
     Defaults,
@@ -195,6 +197,9 @@ class _ForModels(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
+    def encode_default(self, dft: Any) -> Any:
+        return super().encode_default(unpacked(dft))
+
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
         self.has_decimals = True
         return super().decimal_schema(schema)
@@ -270,7 +275,7 @@ class Arguments:
         self._names = {f"field{n}": name for n, name in enumerate(function.arguments)}
         fields: dict[str, Any] = {}
         for field, name in self._names.items():
-            hint, default = function.arguments[name].annotation, function.arguments[name].default
+            hint, default = with_data_types(function.arguments[name].annotation), function.arguments[name].default
             if notes.get(name):
                 hint = Annotated[hint, notes[name]]
             default = ... if default is inspect.Parameter.empty else default
