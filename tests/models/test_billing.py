@@ -85,6 +85,25 @@ async def test_what_was_asked_for_is_reserved_and_is_billed_unless_the_reply_say
     assert await usd(rig, name, lowered, options=options) == pytest.approx(standard)
 
 
+@pytest.mark.parametrize(
+    ("name", "asked", "billed_as", "factor"),
+    [
+        (GPT, None, "priority", 2),
+        ("openai:unlisted", None, "priority", 2),
+        (GPT, None, "default", 1),
+        (GPT, None, "flex", 1),
+        (GPT, "priority", "priority", 1),
+        (GPT, "priority", "default", 1),
+        (GPT, "flex", "default", 2),
+    ],
+)
+async def test_a_given_price_rises_with_a_tier_that_was_not_asked_for(rig, name, asked, billed_as, factor):
+    given = {"price": Price(input=1, output=10), "options": {"service_tier": asked} if asked else {}}
+    assert await usd(rig, name, billed(name, service_tier=billed_as), **given) == pytest.approx(0.002 * factor)
+    ceiling = rig.endpoint(name, **given).ceiling(1000)
+    assert (ceiling.input_rate, ceiling.output_rate) == pytest.approx((factor, 10 * factor))
+
+
 def test_a_regional_address_costs_more():
     here, there = (Prices(locate(Model(GPT, base_url=url))) for url in (None, "https://eu.api.openai.com/v1"))
     assert there.usd(Tokens(1000, 100)) == pytest.approx(1.1 * here.usd(Tokens(1000, 100)))

@@ -61,6 +61,8 @@ class Prices:
             for name, value in options.items()
             if isinstance(value, str) and (term := _TERM_OPTION.search(name))
         }
+        self._asked_terms: Terms = frozenset(self._asked.items())
+        self._surcharges: dict[Terms, float] = {self._asked_terms: 1}
         caching = str([value for name, value in options.items() if "cache" in name])
         self._asks_long_writes = "'1h'" in caching or "'12h'" in caching
         host = urlsplit(target.url).hostname or ""
@@ -96,7 +98,7 @@ class Prices:
     def _computed(self, tokens: Tokens, bill: Bill, terms: Terms) -> float | None:
         rates = None
         if given := self._target.model.price:
-            rates = _given_rates(given)
+            rates = self._given_rates(given, terms)
         elif self._listing:
             rates = _listed_rates(*self._listed_at(time.time(), terms), tokens.input)
         if rates is None:
@@ -113,7 +115,7 @@ class Prices:
     def _highest_rates(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
         known: list[_Rates] = []
         if given := self._target.model.price:
-            known = [_given_rates(given)]
+            known = [self._given_rates(given, terms) for terms in {self._asked_terms, *self._seen.terms}]
         elif self._listing:
             listed = (_listed_rates(*each, size) for each in self._within_a_day() for size in (0, input_tokens))
             known = [rates for rates in listed if rates]
@@ -122,6 +124,24 @@ class Prices:
         is_long = self._asks_long_writes or self._seen.has_long_writes
         input_rate = max(max(r.input, r.read, r.write, r.long_write if is_long else 0) for r in known)
         return input_rate, max(rates.output for rates in known)
+
+    def _given_rates(self, price: Price, terms: Terms) -> _Rates:
+        """Return the user's price, which is for the terms that the options ask for. Only dearer terms change it."""
+        if (factor := self._surcharges.get(terms)) is None:
+            factor = max(1, self._price_level(terms) / self._price_level(self._asked_terms))
+            if len(self._surcharges) <= _MAX_TERMS:
+                self._surcharges[terms] = factor
+        read, write = (price.input if rate is None else rate for rate in (price.cache_read, price.cache_write))
+        long_write = write if self._asks_long_writes else max(write, price.input * _LONG_WRITE)
+        return _Rates(*(rate * factor for rate in (price.input, price.output, read, write, long_write)))
+
+    def _price_level(self, terms: Terms) -> float:
+        """Return how dear these terms are, as a multiple of the standard ones."""
+        if self._listing:
+            these, standard = (_listed_rates(*self._listed_at(time.time(), each), 0) for each in (terms, frozenset()))
+            if these and standard and these.output and standard.output:
+                return these.output / standard.output
+        return self._unlisted_factor(dict(terms))
 
     @cached_property
     def window(self) -> int | None:
@@ -135,7 +155,7 @@ class Prices:
         if self._upcoming[0] != (key := (now, len(self._seen.terms))):
             listed = (
                 self._listed_at((now + step) * _HALF_HOUR, terms)
-                for terms in {frozenset(self._asked.items()), *self._seen.terms}
+                for terms in {self._asked_terms, *self._seen.terms}
                 for step in range(50)
             )
             self._upcoming = key, list({(repr(vars(each[0])), each[1]): each for each in listed}.values())
@@ -144,15 +164,17 @@ class Prices:
     def _listed_at(self, timestamp: float, terms: Terms) -> tuple[Any, float]:
         """Return the listed prices on these terms, and the factor for those of the terms that the list leaves out."""
         context = dict(terms)
+        return self._listing.get_prices(datetime.fromtimestamp(timestamp, UTC), context), self._unlisted_factor(context)
+
+    def _unlisted_factor(self, context: dict[str, str]) -> float:
+        variants = getattr(self._listing, "price_variants", None) or ()
         is_regional = self._is_regional or context.get("inference_geo", "global") not in ("global", "not_available")
         factor = _REGIONAL if is_regional else 1.0
         for name in ("service_tier", "speed"):
             tier = context.get(name, "")
-            if tier in _UNLISTED_TIERS and not any(
-                variant.when.get(name) == tier for variant in self._listing.price_variants or ()
-            ):
+            if tier in _UNLISTED_TIERS and not any(variant.when.get(name) == tier for variant in variants):
                 factor *= _VENDORS_TIERS.get((self._target.provider.prices, tier), _UNLISTED_TIERS[tier])
-        return self._listing.get_prices(datetime.fromtimestamp(timestamp, UTC), context), factor
+        return factor
 
     @cached_property
     def _listing(self) -> Any:
@@ -199,11 +221,6 @@ def _listed_rates(listed: Any, factor: float, size: int) -> _Rates | None:
         request=(_rate(listed, "requests_kcount", 0) or 0) / 1000,
         search=(_rate(listed, "web_searches_kcount", 0) or 0) / 1000,
     )
-
-
-def _given_rates(price: Price) -> _Rates:
-    read, write = (price.input if rate is None else rate for rate in (price.cache_read, price.cache_write))
-    return _Rates(price.input, price.output, read, write, write)
 
 
 def _is_local(host: str) -> bool:
