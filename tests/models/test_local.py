@@ -206,6 +206,8 @@ async def test_a_reply_written_as_a_result_is_an_answer_only_if_a_tool_gave_it(r
         "<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>Oslo<|END_RESPONSE|>",
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Oslo<|return|>",
         "analysisHm.assistantfinalOslo",
+        "<unused94>thought\nHm.<unused95>Oslo",
+        "Here is my thought process:\nHm.\n\nHere is my response:\nOslo",
         "Hm.\n</think>\n\nOslo",
         "Hm.</think>Oslo",
         "Hm. </think> Oslo",
@@ -230,6 +232,7 @@ async def test_reasoning_stays_out_of_the_answer(rig, text, size):
     [
         "It ends with `</think>`.",
         "Write </think> to end it.",
+        "Here is my thought process: I compared both, and Oslo won.",
         "Like this:\n```\nHm.\n</think>\n```",
         "Use <think>Hm.</think> first.",
         "<verdict><reasoning>Hm.</reasoning>Yes</verdict>",
