@@ -254,6 +254,12 @@ async def test_other_limits_are_no_overflow(rig, status, words):
     assert not isinstance(await failure(rig.ask(error(status, words))), ContextOverflow)
 
 
+async def test_a_setting_that_a_gateway_refuses_with_a_500_is_left_out(rig):
+    words = "litellm.UnsupportedParamsError: m does not support parameters: ['temperature']"
+    await rig.ask(refusing("", holding("temperature"), words, 500), temperature=1)
+    assert ["temperature" in seen.body for seen in rig.server.requests] == [True, False]
+
+
 def picture(width=8, height=8, kind="PNG", mode="RGB", color=0, **how):
     PIL.Image.new(mode, (width, height), color).save(out := io.BytesIO(), kind, **how)
     return Image(out.getvalue(), f"image/{kind.lower()}")
@@ -309,6 +315,7 @@ def test_a_vast_image_or_one_for_a_text_model_becomes_a_note():
         (400, "Failed to deserialize: unknown variant `image_url`, expected `text`"),
         (400, "Image input is not enabled for this model"),
         (400, "m is not a multimodal model"),
+        (500, "Model does not support images. Please use a model that does."),
         (404, "No endpoints found that support image input"),
         (500, "image input is not supported - hint: you may need to provide the mmproj"),
     ],

@@ -20,11 +20,11 @@ _NO_CAPACITY = r"overloaded|high demand|over capacity|loading model"
 _AFTER_WORK = r"content[ _](filter|management|policy)|guardrail|moderation|output (was )?blocked|inspection_?failed"
 
 _RATE_LIMIT = r"rate[ _-]?limit|(tokens|requests) per (sec|min|hour|day)|\b[TR]P[MD]\b|throttl"
-# A model server that cannot take a file, a schema or a role may answer 500, before it has done any work.
+# A model server that cannot take a file, a schema, a role or a setting may answer 500, before it has done any work.
 _NO_SUCH_INPUT = (
     r"(image|file|pdf) input|mmproj|(load|decode|process) (the |input )?image|image: unknown format"
     r"|multi-?modal (is )?not supported|unsupported content.{0,8}type|schema conversion failed|failed to parse grammar"
-    r"|system role (is )?not supported"
+    r"|system role (is )?not supported|not support (images|parameters)"
 )
 _BAD_KEY = r"api[ _-]?key[ _](not valid|invalid|expired)|(invalid|incorrect)[ _](x-)?api[ _-]?key|authentication_error"
 # Most of these come as a 429, like a limit that soon passes.
