@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import tempfile
 
 import hypothesis
 import pytest
@@ -17,16 +19,30 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all the tests and all that they import
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not os.environ.get("BACKSTAY_TEST_LONG"):
+        pytest.skip("It takes long. Set BACKSTAY_TEST_LONG=1 to run it.")
+
+
+@pytest.fixture(scope="session")
+def _homes(tmp_path_factory):
+    return tmp_path_factory.mktemp("users")
+
+
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path_factory, monkeypatch):
+def _isolated(_homes, monkeypatch):
     """No test may see the developer's keys, proxies, settings or stores."""
     for name in list(os.environ):
         chosen = name.startswith(("BACKSTAY_", "OTEL_")) and not name.startswith("BACKSTAY_TEST_")
         if chosen or name.upper().endswith(("_API_KEY", "_BASE_URL", "_PROXY")):
             monkeypatch.delenv(name)
-    home = tmp_path_factory.mktemp("user")
-    monkeypatch.setenv("XDG_DATA_HOME", str(home / "data"))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+    home = tempfile.mkdtemp(dir=_homes)
+    monkeypatch.setenv("XDG_DATA_HOME", os.path.join(home, "data"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", os.path.join(home, "config"))
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import sqlite3
 from contextlib import closing
 
@@ -133,12 +132,12 @@ class Replay:
             yield messages[first]["content"]
 
 
+@pytest.mark.long
 def test_real_runs_joined_into_one_thread_always_fit_and_can_all_be_recalled(rt):
     replay, thread, recorded = Replay(), rt.create_thread(), list(trajectories())
     act = Tool(replay.act, effect="read")  # One recorded model polls 64 times, which a write would be stopped for.
     agent = worker(replay.answer, 8000, tools=[act], instructions=recorded[0][0]["content"], summary=prose(2000))
-    # All of them take about 45 s of CPU, so outside CI it is just enough for 5,000 messages.
-    for messages in (each for n, each in enumerate(recorded) if os.environ.get("CI") or n % 9 < 5):
+    for messages in recorded:
         for prompt in replay.prompts(messages):
             run = rt.run(agent, prompt, thread=thread)
             assert run.status == "completed", run.message
