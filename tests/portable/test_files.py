@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import psutil
 import pytest
@@ -110,3 +111,10 @@ async def test_nested_folders_exclude_each_other_and_siblings_do_not(root, monke
         await asyncio.wait([outer, asyncio.create_task(waits.wait())], return_when="FIRST_COMPLETED")
         assert not outer.done()
     await outer
+
+
+def test_a_notebook_is_converted_in_a_child_process(rt, root):
+    cell = {"cell_type": "code", "source": ["print('größe')"], "metadata": {}, "outputs": []}
+    (root / "n.ipynb").write_text(json.dumps({"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": [cell]}))
+    (shown,) = results(rt, rt.run(agent(call("read_file", path="n.ipynb")), "Read"))
+    assert "print('größe')" in shown and "cell_type" not in shown

@@ -21,7 +21,6 @@ from backstay.journal.run_entries import entries_of
 from backstay.journal.store import Connection, Store
 from backstay.loop.protocols import Allowed, Denied, Gate
 from backstay.loop.state import CallState, State
-from backstay.workflows.waiting import sleep
 
 Simulators = Mapping[str, Callable[..., Any]]
 
@@ -127,6 +126,8 @@ class Replay:
 
         A simulator is preferred to a recorded result, because it may keep state and so must see every call.
         """
+        from backstay.workflows.waiting import sleep  # Defining its tools would slow the start of every learner.
+
         if tool.name in self.simulators:
             return self.simulators[tool.name]
         if tool.function.call is sleep.function.call:  # A workflow's pause tells it nothing, so a trial skips it.
