@@ -82,8 +82,9 @@ def test_every_recording_replays_to_the_same_transcript(domain, cuts, store):
     size = len(replay.recordings)
     while transcripts is None:
         # All conversations go on at once, so each cut catches every one of them at a different place.
-        # The number of commits varies with timing, so the cuts are close enough to give well over four.
-        points, cut_at = itertools.count(), chance.randint(7 * size, 14 * size)
+        # The number of commits varies with timing, so the first four cuts come early enough to be certain.
+        earliest = size if crashes < 4 else 7 * size
+        points, cut_at = itertools.count(), chance.randint(earliest, 2 * earliest)
         runtime = CrashableRuntime(store, replay.agent, lambda _: cuts and next(points) == cut_at, timeout=100)  # noqa: B023
         try:
             transcripts = runtime.call(lambda rt: replay.play(rt, runtime.agent))  # noqa: B023
