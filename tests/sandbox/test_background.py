@@ -35,8 +35,8 @@ def start(command):
     return call("execute", command=command, background=True)
 
 
-def output(text, id=1):
-    return call("command_output", id=id, wait=100, until=text)
+def output(text, wait=100):
+    return call("command_output", id=1, wait=wait, until=text)
 
 
 def results(rt, run):
@@ -91,8 +91,8 @@ async def test_the_shared_network_reaches_neither_this_machine_nor_another_folde
 
 
 def test_it_ends_with_its_run_and_the_next_run_is_told(resources, root, tmp_path):
-    first = agent(start("echo up; sleep 600"), output("up"), "Done.")
-    second = agent(start("echo up; sleep 600"), output("up"), "Done.", call("execute", command="sleep 9 & echo on"), "")
+    first = agent(start("echo up; sleep 600"), output("up", wait=0.5), "Done.")
+    second = agent(start("echo up; sleep 600"), output("up", wait=0.5), "Done.", call("execute", command="sleep 9 & echo on"), "")
     with Runtime(tmp_path / "store.db", resources=resources) as rt:
         run = rt.run(first, "go")
         assert running_in(root) == []
@@ -102,7 +102,7 @@ def test_it_ends_with_its_run_and_the_next_run_is_told(resources, root, tmp_path
 
 @pytest.mark.parametrize("end", ["cancel", "cancel elsewhere", "close"])
 def test_it_ends_when_its_waiting_run_does_or_the_runtime_closes(end, root, tmp_path):
-    coder = agent(start("echo up; sleep 600"), output("up"), call("execute", command="true"), approval="writes")
+    coder = agent(start("echo up; sleep 600"), output("up", wait=0.5), call("execute", command="true"), approval="writes")
     resources = {Sandbox: lambda run: local(root)}
     with Runtime(tmp_path / "store.db", resources=resources, drive="own") as rt:
         run = rt.run(coder, "go")
