@@ -42,6 +42,7 @@ class Colour(enum.Enum):
 """
 
 
+@pytest.mark.long
 def test_the_exports_flags_and_routes_are_those_of_the_snapshot():
     """After adding to them, run `python -m tests.surface`. Its diff must take nothing away."""
     assert surface.snapshot().splitlines() == surface.SNAPSHOT.read_text("utf-8").splitlines()

@@ -55,6 +55,7 @@ def test_a_broken_link_fails_the_build(tmp_path, link, builds):
     assert (built.returncode == 0) == builds, built.stdout + built.stderr
 
 
+@pytest.mark.long
 def test_a_reader_can_search_and_copy_a_command_without_reaching_another_host(site):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)

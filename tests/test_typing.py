@@ -131,6 +131,7 @@ def complaints(tmp_path_factory):
     return done.stdout.splitlines()
 
 
+@pytest.mark.long
 @pytest.mark.xdist_group("mypy")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_users_program_passes_strict_mypy(name, complaints):

@@ -101,6 +101,7 @@ def test_a_checkpoint_folds_to_the_same_state_as_the_whole_journal_and_goes_with
         assert db.execute("SELECT (SELECT count(*) FROM checkpoints) + (SELECT count(*) FROM blobs)").fetchone() == (0,)
 
 
+@pytest.mark.long
 def test_the_guarantees_hold_when_a_crash_cuts_a_compaction():
     agent = worker([Turn(prose(7000), fetching(1)), call(fetch, n=1, size=9000), "Done"])
     runs = crash_test(agent, "Go", budget=Budget(tokens=1_000_000))

@@ -202,6 +202,7 @@ PIECES += [
 ]
 
 
+@pytest.mark.long
 @settings(max_examples=400)
 @given(st.lists(st.sampled_from(PIECES) | st.sampled_from(PLAIN + ORDINARY), max_size=14), st.integers(0, 999))
 def test_where_a_stream_is_split_makes_no_difference(pieces, seed):

@@ -102,6 +102,7 @@ def test_a_killed_write_runs_again_only_if_it_is_idempotent_or_a_person_says_so(
         assert [each.tool for each in run.interrupted] == [name] * (outcome == "interrupted")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("frozen", [False, True], ids=["slow", "frozen"])
 def test_a_slow_or_frozen_owner_is_not_overtaken_though_its_write_has_not_happened_yet(world, workers, frozen):
     script = [call(slow_append, line="a"), "Done."]

@@ -7,6 +7,8 @@ import itertools
 import os
 import signal
 
+import pytest
+
 from backstay import Agent, Runtime, tool
 from backstay.loop.draft import Draft
 from backstay.testing import ScriptedModel, call
@@ -58,6 +60,7 @@ def talk(store, world, thread):
         rt.wait(runs[2])
 
 
+@pytest.mark.long
 def test_only_the_last_amount_is_paid_and_only_once(store, tmp_path, workers, runtime):
     stride = 11 if isinstance(store, str) else 4  # A process takes far longer to open a PostgreSQL store.
     if os.environ.get("BACKSTAY_TEST_EVERY_COMMIT"):

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -275,7 +276,7 @@ class Machine(RuleBasedStateMachine):
         assert not self.faults, "\n".join(map(str, [*entries, *self.faults]))
 
 
-TestTheLoop = Machine.TestCase
+TestTheLoop = pytest.mark.long(Machine.TestCase)
 TestTheLoop.settings = settings(
     max_examples=30,
     stateful_step_count=25,

@@ -76,6 +76,7 @@ class Replay:
         return await asyncio.gather(*(self.converse(rt, agent, thread) for thread in self.recordings))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("domain", "cuts"), [("retail", False), *((domain, True) for domain in RECORDED)])
 def test_every_recording_replays_to_the_same_transcript(domain, cuts, store):
     replay, chance, transcripts, crashes = Replay(domain), random.Random(domain), None, 0

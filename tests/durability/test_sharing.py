@@ -38,6 +38,7 @@ def crowd(world, barrier, name, stores):
             assert [rt.wait(run, PATIENCE).output for run in mine] == ["Done."] * 3
 
 
+@pytest.mark.long
 def test_many_processes_open_a_new_store_at_once_and_work_on_it(world, workers):
     barrier = processes.Barrier(8)
     crew = [workers.start(crowd, world, barrier, name, 5) for name in range(8)]

@@ -291,6 +291,7 @@ def test_a_replay_makes_the_handoff_and_the_recorded_changes_to_the_context(rt):
     assert (trial.output, made) == (run.output, ["1"])
 
 
+@pytest.mark.long
 def test_crash_test_cuts_the_tools_of_an_agent_that_is_handed_the_run():
     made = []
     runs = crash_test(desk(made), "Go", context={}, reset=made.clear, check=lambda run: len(made) <= 1)

@@ -26,6 +26,7 @@ def _desk(project, model):
     model.script = [call("open_ticket", order="7"), call("transfer_to_billing"), call("refund"), "Done."]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("point", ["open_ticket", "the model of billing", "the instructions of billing", "refund"])
 def test_a_killed_run_goes_on_with_its_agent_its_context_and_its_tenants_key(
     point, store, project, model, cli, runtime
@@ -64,6 +65,7 @@ async def test_the_server_names_the_agent_and_gives_the_context(tmp_path):
             assert (await ann.run("More", "triage", thread="t", restart=True))["last_agent"] == "triage"
 
 
+@pytest.mark.long
 async def test_the_mcp_server_names_the_agent_and_can_restart():
     words = [*BACKSTAY[1:], "mcp", "--app", "desk:triage", *CONTEXT]
     async with Client(StdioServerParameters(command=sys.executable, args=words, env=dict(os.environ))) as client:

@@ -68,6 +68,7 @@ async def wander(rt, seed):
     return ids, [request for request in model.requests if not request.errand]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(2))
 async def test_every_range_and_every_prompt_is_as_in_the_whole_fold(store, seed):
     async with AsyncRuntime(store) as rt, asyncio.timeout(120):

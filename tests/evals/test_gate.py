@@ -72,6 +72,7 @@ def test_on_real_outcomes_most_gains_of_twenty_points_are_accepted():
     assert accepted_share(0.2) >= 0.70
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("old", "new", "verdict", "pairs"),
     [("wrong", "right", "accepted", 6), ("right", "wrong", "rejected", 6), ("right", "right", "unproven", 60)],
@@ -280,6 +281,7 @@ with Runtime(sys.argv[1], agents=[old]) as rt:
 """
 
 
+@pytest.mark.long
 def test_after_a_kill_a_trial_is_ended_not_adopted_and_no_pair_is_paid_for_twice(
     store, tmp_path, monkeypatch, caplog, capsys
 ):

@@ -174,6 +174,7 @@ server.run()
 """
 
 
+@pytest.mark.long
 def test_an_mcp_servers_tools_can_be_searched_but_are_not_called(store, tmp_path):
     bank = McpServer("bank", command=[sys.executable, "-c", BANK, str(tmp_path / "paid")], search_over=1)
 

@@ -84,6 +84,7 @@ async def test_support_takes_a_model(run_over_http):
     assert statuses(output) == ["returned"] and output.index("Billing: Not yet.") < output.index("Billing: Sent back.")
 
 
+@pytest.mark.long
 def test_served_support_lets_only_the_manager_approve_and_only_the_carrier_resolve(tmp_path):
     with subprocess.Popen(command("support", "--serve", "0"), cwd=tmp_path, stdout=subprocess.PIPE) as server:
         try:
@@ -128,6 +129,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.long
 def test_the_batch_survives_a_kill_and_keeps_to_its_limit(run_here, tmp_path):
     def progress():
         with Runtime(tmp_path / "here/agents.db", drive="none") as rt:

@@ -5,6 +5,8 @@ import sqlite3
 import subprocess
 import sys
 
+import pytest
+
 from tests.components import ROOT
 
 # It runs the example, and dies at the point that its first argument names.
@@ -35,6 +37,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.long
 def test_the_pipeline_survives_kills_writes_once_and_is_undone(tmp_path):
     def run(*arguments, dies=""):
         command = [sys.executable, "-c", MORTAL, dies, ROOT / "examples/pipeline.py", "--folder", ".", *arguments]

@@ -5,6 +5,8 @@ import sqlite3
 import subprocess
 import sys
 
+import pytest
+
 from tests.components import ROOT
 
 # It runs the example, and dies once it has printed or executed the text that is its first argument.
@@ -33,6 +35,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.long
 def test_the_conversation_survives_kills_and_each_action_happens_once(tmp_path):
     def run(*arguments, dies_after=None):
         example = [ROOT / "examples/support.py", "--folder", ".", *arguments]

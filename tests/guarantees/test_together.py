@@ -44,6 +44,7 @@ def touring(folder, where, seed, fault=""):
         yield LongLivedTour(world, rt, learner, seed, webhook=webhook)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_every_guarantee_holds_through_a_walk_of_all_the_features(tmp_path, store, seed):  # noqa: F811
     def untried(did):
@@ -58,6 +59,7 @@ def test_every_guarantee_holds_through_a_walk_of_all_the_features(tmp_path, stor
     assert untried(tour.did) == []
 
 
+@pytest.mark.long
 @sqlite_only
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_walk_catches_a_guarantee_that_is_broken_on_purpose(tmp_path, store, monkeypatch, fault):  # noqa: F811

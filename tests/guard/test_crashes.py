@@ -30,6 +30,7 @@ def notes(tmp_path):
     return lambda: (tmp_path / "notes").read_text().splitlines()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("scene", "heard"), [("on_wait", "waiting 1"), ("on_end", "completed 0")])
 def test_a_callback_that_a_crash_cut_off_is_made_again(after_crash, notes, scene, heard):
     after_crash(scene)

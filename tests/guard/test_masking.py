@@ -364,6 +364,7 @@ def test_a_call_whose_arguments_are_not_passed_never_starts(rt, check, reason):
     assert not mailed
 
 
+@pytest.mark.long
 def test_a_call_that_is_made_again_after_a_crash_keeps_its_restored_arguments():
     mailed = []
     agent = mailer([call("mail", to="<mail ann>"), "Done."], restore, mailed, effect="idempotent")

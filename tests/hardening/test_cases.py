@@ -1,5 +1,7 @@
 """Situations that break agent runtimes, and that no one feature's tests cover from end to end."""
 
+import pytest
+
 from backstay import Agent, Flow, Runtime, tool, workflow
 from backstay.learning import Learning
 from backstay.skills import Skills
@@ -10,6 +12,7 @@ from tests.learning.shop import SKILL, Shop, pitfall
 from tests.learning.test_triggers import DRAFT
 
 
+@pytest.mark.long
 def test_parallel_calls_keep_their_results_at_each_size_of_window(rt):
     turns, compacted = [Turn(prose(200, n), fetching(3, 150 * (1 + n))) for n in range(4)], set()
     for window in range(1100, 2900, max(1, 45 // TIMES)):

@@ -60,6 +60,7 @@ SCHEMAS = st.builds(lambda rest, fields: rest | {"properties": fields}, FIELDS, 
 ARGUMENTS = objects("ab", values("a", "b", "5", "null", "[1]", "yes", "a, b"))
 
 
+@pytest.mark.long
 @fuzz
 @given(SCHEMAS, ARGUMENTS.map(json.dumps) | ARGUMENTS.map(repr) | soup(*"{}[]\"':,\\", '"a"', "1e9999", "\\ud800"))
 def test_mended_arguments_are_an_object(schema, text):

@@ -88,6 +88,7 @@ def test_a_command_is_limited_in_size_and_time(used):
     assert "3600" in used("execute", command="true", timeout=3601)
 
 
+@pytest.mark.long
 def test_a_query_is_limited_in_conditions_values_and_rows(rt, tmp_path):
     world = World(f"sqlite:///{tmp_path}/shop.db", rt)
     world.sql("CREATE TABLE notes (id INTEGER PRIMARY KEY, body text)")

@@ -23,6 +23,7 @@ def root(tmp_path):
     return tmp_path.resolve() / "root"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("backend", "count"), [("local", 300), ("view", 200), ("exec", 60)])
 async def test_a_path_leads_where_it_says_or_is_refused_and_never_out(root, backend, count):
     for name, target in {"out": "../root2", "a/up": "..", "up": "..", "in": root / "a/b", "loop": "loop"}.items():

@@ -99,6 +99,7 @@ def test_filesystem_reads_freely_and_writes_once_approved_after_a_restart(store,
     assert (folder / "b.txt").read_text() == "second"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["everything", "filesystem"])
 def test_a_kill_in_mid_call_ends_the_server_and_repeats_nothing(store, tmp_path, name):
     os.mkfifo(pipe := tmp_path / "pipe")  # a read of it lasts for as long as the test likes
@@ -148,6 +149,7 @@ def test_a_read_whose_server_exits_has_simply_failed(rt):
     assert lost.outcome == "failed" and called() == ["exit"]
 
 
+@pytest.mark.long
 async def test_a_call_that_hangs_times_out_and_the_stuck_server_is_replaced(store, monkeypatch):
     """The loop's clock is put forward while the server is stuck, so that no other timeout can pass."""
     loop, agent = (
@@ -255,6 +257,7 @@ server.run()
     assert [each.outcome for each in answers] == ["interrupted", "interrupted", "failed"]
 
 
+@pytest.mark.long
 def test_a_call_is_sent_with_the_default_that_its_approver_saw(runtime):
     def deploy(currency):
         Path("bank.py").write_text(f"""

@@ -35,6 +35,7 @@ async def ask(client, tool, **arguments):
     return result.structured_content
 
 
+@pytest.mark.long
 async def test_the_official_client_runs_agents_and_continues_a_thread(model):
     model.script = ['{"score": 4}', "Again."]
     async with client_of("--app", "shop:agents") as client:
@@ -55,6 +56,7 @@ async def test_the_official_client_runs_agents_and_continues_a_thread(model):
         assert failed.is_error and failed.structured_content["status"] == "failed"
 
 
+@pytest.mark.long
 async def test_a_run_that_waits_returns_its_id_and_only_a_person_can_let_it_go_on(model):
     model.script = [call("jot", text="hello"), call("refund", cents=5), "Not yet.", "Refunded."]
     steps = []
@@ -77,6 +79,7 @@ async def test_a_run_that_waits_returns_its_id_and_only_a_person_can_let_it_go_o
     assert lines("refunds") == ["5 till"]
 
 
+@pytest.mark.long
 async def test_a_slow_run_returns_its_id_and_is_taken_up_after_a_kill(model):
     model.script = [call("ship"), "Shipped."]
     with Runtime() as rt:
@@ -94,6 +97,7 @@ async def test_a_slow_run_returns_its_id_and_is_taken_up_after_a_kill(model):
     assert lines("shipped") == ["once"]
 
 
+@pytest.mark.long
 def test_the_server_keeps_its_apps_output_off_the_wire_and_ends_on_a_signal():
     Path("shop.py").write_text(Path("shop.py").read_text() + "\nimport os\nos.system('echo Loading')\n")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -139,6 +143,7 @@ def test_a_projects_servers_start_only_once_trusted_and_until_they_change(cli, m
     assert len(lines("started")) == 1
 
 
+@pytest.mark.long
 def test_the_built_in_agent_asks_before_a_write_and_goes_on_without_a_broken_server(cli, model, project):
     node, *script = reference("filesystem")
     files = {"command": node, "args": [*script, "${workspaceFolder}"], "autoApprove": ["list_directory"]}

@@ -44,6 +44,7 @@ def whoami(rt, server, caller):
     return results(rt, run)[0].text if run.status == "completed" else run.message
 
 
+@pytest.mark.long
 def test_each_caller_signs_in_for_themselves_and_stays_signed_in_after_a_restart(store, remote):
     server = McpServer("s", url=remote.url, oauth=True)
     namesake = Caller("ann", tenant="other")

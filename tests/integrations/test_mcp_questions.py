@@ -45,6 +45,7 @@ def test_an_open_call_goes_on_with_an_answer_that_fits_or_with_a_refusal(rt):
     assert "declined" in declined.text and run.usage.usd == 1
 
 
+@pytest.mark.long
 def test_after_a_restart_an_open_write_is_made_again_only_if_approved(store):
     agent = agent_of(everything(), ASK)
     with Runtime(store) as rt:
@@ -118,6 +119,7 @@ def test_a_newer_servers_call_goes_on_after_a_restart_and_is_approved_once(store
         assert results(rt, rt.wait(run.id))[0].text == "Booked table 4" and bookings.done == ["held", 2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("effect", ["write", "read"])
 def test_a_call_whose_state_the_server_refuses_starts_over_as_far_as_its_effect_allows(store, bookings, effect):
     with Runtime(store) as rt, serving((first := Bookings()).server.streamable_http_app()) as origin:

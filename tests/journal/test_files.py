@@ -246,6 +246,7 @@ def test_a_step_costs_two_commits(tmp_path):
     assert round((commits(30) - commits(10)) / 20) == 2
 
 
+@pytest.mark.long
 def test_the_store_grows_in_step_with_the_transcript(tmp_path):
     def grown(steps):
         with Runtime(tmp_path / f"{steps}.db") as rt:

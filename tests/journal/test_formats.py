@@ -89,6 +89,7 @@ def test_every_kind_of_entry_and_record_is_in_a_fixture_and_reads_as_it_was_writ
     assert records == set(known)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("number", "route"),
     [

@@ -87,6 +87,7 @@ async def test_an_older_format_is_brought_up_to_date_and_a_newer_one_refused(con
         await connect()
 
 
+@pytest.mark.long
 async def test_a_migration_may_take_longer_than_any_other_statement(connect, monkeypatch):
     (await connect()).resign()
     monkeypatch.setattr("backstay.journal.postgres.session.SILENCE", 2)
@@ -277,6 +278,7 @@ async def test_a_commit_that_gets_no_answer_takes_place_exactly_once(relay, how)
         assert (await store.read(journal), relay.made) == ([sent("a"), sent("b")], 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("patient", [True, False])
 def test_a_run_whose_commits_get_no_answer_repeats_no_action_and_is_not_lost(relay, monkeypatch, patient):
     paid = []
@@ -309,6 +311,7 @@ def test_a_run_whose_commits_get_no_answer_repeats_no_action_and_is_not_lost(rel
         assert set(told) <= ({"ok"} if patient else {"ok", "interrupted"})
 
 
+@pytest.mark.long
 async def test_a_crash_of_the_server_is_waited_out_and_costs_nobody_their_threads(monkeypatch):
     with server(durable=True) as own:
         url = f"{own.url()}&failure_timeout=2"
@@ -358,6 +361,7 @@ def process(code, *arguments):
             child.kill()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("machine", "when"), [("", "idle"), ("elsewhere", "sending")])
 async def test_a_silent_owner_may_be_overtaken_but_only_one_that_vanished_here_is_dead(connect, store, machine, when):
     ours = await connect()
@@ -392,6 +396,7 @@ with Runtime(sys.argv[1]) as rt:
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("killed", [False, True])
 def test_did_not_happen_permits_a_rerun_only_if_the_old_owner_is_provably_dead(store, runtime, killed):
     paid = []
@@ -417,6 +422,7 @@ def test_did_not_happen_permits_a_rerun_only_if_the_old_owner_is_provably_dead(s
             assert rt.export(run.thread) == before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("wrong", [-86400, 86400])
 def test_a_wrong_clock_neither_expires_nor_extends_an_approval(runtime, monkeypatch, wrong):
     @tool(approval=True)
@@ -445,6 +451,7 @@ async def test_undos_contents_are_in_the_data_folder_or_where_the_url_says(store
         assert shared.files == tmp_path / "kept here" and shared.files in location.store_paths()
 
 
+@pytest.mark.long
 async def test_pgvector_ranks_as_the_process_does_also_what_was_stored_before_it():
     binaries = os.environ.get("BACKSTAY_TEST_PGVECTOR") or missing(
         "BACKSTAY_TEST_PGVECTOR is not set: see .ci/pgvector"

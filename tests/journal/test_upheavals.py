@@ -216,6 +216,7 @@ def test_queued_runs_and_notices_go_on_after_the_clock_steps_back(store, runtime
     assert until(lambda: ended)[0].id == run.id
 
 
+@pytest.mark.long
 @sqlite_only
 @pytest.mark.parametrize("restarted", [False, True])
 def test_a_deadline_passes_though_the_clock_steps_back(store, runtime, step_back, restarted):
@@ -291,6 +292,7 @@ def test_a_budget_of_seconds_runs_out_though_the_clock_steps_back(runtime, step_
     assert rt.wait(run, timeout=60).status == "stopped"
 
 
+@pytest.mark.long
 @sqlite_only
 def test_a_cron_schedule_goes_on_after_the_clock_steps_back(runtime, step_back):
     rt = runtime(parrot())

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from backstay.testing import ScriptedModel
 from benchmarks import learning
 from benchmarks.learning_tasks import FAMILIES
@@ -13,6 +15,7 @@ def test_no_task_is_in_two_parts_and_each_right_answer_keeps_the_rules():
         assert all(rule.holds(right, right) for _, right in family.tasks for rule in family.rules)
 
 
+@pytest.mark.long
 def test_learning_never_sees_a_held_out_task_and_only_the_edits_gain():
     family = FAMILIES[0]
 

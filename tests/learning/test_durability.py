@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from tests.components import ROOT
 from tests.learning.shop import LESSON, SKILL
 
@@ -26,6 +28,7 @@ def learned_once(shop, rt):
     assert [each.name for each in shop.path.parent.iterdir()] == ["SKILL.md"]
 
 
+@pytest.mark.long
 def test_a_kill_at_each_step_leaves_the_skill_whole_and_the_work_goes_on(shop):
     early = ["scorer", "proposer", "after apply_answer", "Refund order 903", "before replace"]
     ends, points = learners(shop, *early, "after replace")
@@ -38,6 +41,7 @@ def test_a_kill_at_each_step_leaves_the_skill_whole_and_the_work_goes_on(shop):
     assert not shop.proposer.requests and not shop.desk.model.requests
 
 
+@pytest.mark.long
 def test_processes_that_learn_together_use_the_evidence_once(shop, either_store):
     shop.store = either_store
     ends, points = learners(shop, "never+never")

@@ -76,6 +76,7 @@ def test_an_address_that_a_person_gave_needs_nobody(shop):
         assert rt.learning.propose().proposals[0].status == "accepted"
 
 
+@pytest.mark.long
 def test_some_changes_need_a_person_unless_they_opted_in(tmp_path):
     shop = Shop(tmp_path, text := SKILL.replace("metadata:", "allowed-tools: get_order refund\nmetadata:"))
     edits = [

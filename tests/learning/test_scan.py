@@ -12,6 +12,7 @@ from backstay.testing import ScriptedModel, call
 from tests.components import shared
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("domain", ["airline", "retail"])
 def test_the_scan_finds_a_run_of_the_same_task(shop, domain):
     records = [json.loads(line) for line in shared(f"trajectories/{domain}.jsonl").read_text("utf-8").splitlines()]

@@ -27,6 +27,7 @@ def propose(shop, rt, correction="That was a hundredth of it."):
     return rt.learning.propose()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("questions", ["stepwise", "auto"])
 def test_the_gate_chooses_the_candidate_that_works_and_judges_it_on_other_cases(shop, questions):
     model = small_model(rule="Be careful.", instruction=LESSON)

@@ -196,6 +196,7 @@ def test_the_gate_forks_only_runs_that_the_proposer_never_saw(shop):
         assert not report.proposals and len(report.skipped) == 7 and "another version" in report.skipped[0].reason
 
 
+@pytest.mark.long
 def test_the_gate_works_in_copies_of_the_files_that_each_run_started_with(shop):
     work = shop.folder / "work"
     work.mkdir()

@@ -106,6 +106,7 @@ def test_a_bad_skill_is_not_saved(shop, name, text):
         rt.skills.save(name, text)
 
 
+@pytest.mark.long
 def test_a_tenant_learns_within_its_own_skills(tmp_path, either_store):
     shop = Shop(tmp_path, skill=None, store=either_store)
     with shop.open(shop.agent(stored=True)) as rt:

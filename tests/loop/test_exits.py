@@ -114,6 +114,7 @@ asyncio.run(host())
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("where", "name", "code"), [("tool", "SIGTERM", 7), ("child", "SIGTERM", 7), ("child", "SIGINT", -2)]
 )

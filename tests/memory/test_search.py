@@ -26,6 +26,7 @@ def add(rt, *texts, scope="ann", **about):
     return [rt.memory.add(text, scope=scope, **about) for text in texts]
 
 
+@pytest.mark.long
 async def test_recall_on_locomo_is_at_least_78_percent_with_no_model(store):
     async with AsyncRuntime(store) as rt:
         results = await recalls(rt, shared("locomo/dev.json"))

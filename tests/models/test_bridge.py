@@ -103,6 +103,7 @@ def sealed(value):
     return own + sealed(list(value.values()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name",
     ["anthropic/anthropic-stream-tools-thinking-echo", "openai-responses/openai-stream-tools-encrypted-reasoning"],
@@ -160,6 +161,7 @@ async def test_a_refusal_keeps_its_kind_is_free_and_is_retried_only_by_the_journ
     assert len(server.requests) == run.usage.steps == attempts and KEY not in run.message
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ending", [[DROP], [HANG], []], ids=["cut", "silent", "closed"])
 async def test_half_a_call_is_discarded_charged_and_asked_for_again(rt, ending):
     half = chunk(tool_calls=[{"index": 0, "id": "x", "function": {"name": "lookup", "arguments": '{"q": "Fr'}}])
@@ -300,6 +302,7 @@ REAL = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("protocol", REAL)
 async def test_llama_cpp_drives_a_tool_call_within_a_budget(rt, llama_url, protocol):  # noqa: F811
     streamed = protocol != "responses"  # Pydantic AI does not find a call's arguments in llama.cpp's stream of these.
@@ -315,6 +318,7 @@ async def test_llama_cpp_s_overflow_is_known_as_one(rt, llama_url):  # noqa: F81
     assert run.reason == "context_overflow"
 
 
+@pytest.mark.long
 async def test_a_call_whose_arguments_were_lost_does_not_run_with_its_defaults(rt, llama_url):  # noqa: F811
     asked = []
 

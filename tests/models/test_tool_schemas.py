@@ -127,6 +127,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=150)
 @given(st.dictionaries(WORDS, VALUES, max_size=4), VALUES)
 def test_any_json_becomes_a_valid_schema(schema, arguments):

@@ -97,6 +97,7 @@ def leave_traces(rt):
     return rt.wait(bobs)
 
 
+@pytest.mark.long
 def test_nothing_of_an_erased_person_is_left_in_the_bytes_of_the_store(open_desk, traces):
     rt = open_desk()
     bobs = leave_traces(rt)
@@ -209,6 +210,7 @@ Runtime(sys.argv[1], drive="none").erase(Caller(sys.argv[3], tenant="acme"))
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("store", "step"),
     [
@@ -242,6 +244,7 @@ Runtime(sys.argv[1], drive="none").delete("chat")
 """
 
 
+@pytest.mark.long
 def test_a_deletion_that_was_cut_off_frees_the_old_contents_and_not_those_of_a_new_thread_of_that_id(
     open_desk, traces, store, tmp_path
 ):

@@ -128,6 +128,7 @@ def test_an_async_runtime_outlives_a_loop_that_was_closed_abruptly(store):
     assert asyncio.run(rt.get(run)).output == "Go"
 
 
+@pytest.mark.long
 def test_a_script_that_never_closes_exits_quietly_and_loses_nothing(store, runtime):
     script = f"""
 from backstay import Agent, Runtime

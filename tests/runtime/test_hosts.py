@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.components import ROOT
 
 PRELUDE = """
@@ -20,6 +22,7 @@ def output_of(script, store):
     return done.stdout.split()
 
 
+@pytest.mark.long
 def test_runtimes_work_side_by_side_and_in_turn_under_gevent(store):
     script = f"""from gevent import monkey; monkey.patch_all()
 {PRELUDE}
@@ -36,6 +39,7 @@ print(Runtime(store).run(parrot(), "third").output)
     assert output_of(script, store) == ["nested", "outlives", "third"]
 
 
+@pytest.mark.long
 def test_a_fork_while_another_thread_is_calling_the_runtime_leaves_the_child_able_to_call_it(store):
     script = f"""{PRELUDE}
 rt = Runtime(store)
@@ -51,6 +55,7 @@ sys.exit(os.waitpid(child, 0)[1] != 0)
     assert output_of(script, store) == ["child"]
 
 
+@pytest.mark.long
 def test_a_write_finishes_while_the_interpreter_exits(store, runtime):
     script = f"""{PRELUDE}
 began = threading.Event()

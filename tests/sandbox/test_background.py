@@ -92,7 +92,9 @@ async def test_the_shared_network_reaches_neither_this_machine_nor_another_folde
 
 def test_it_ends_with_its_run_and_the_next_run_is_told(resources, root, tmp_path):
     first = agent(start("echo up; sleep 600"), output("up", wait=0.5), "Done.")
-    second = agent(start("echo up; sleep 600"), output("up", wait=0.5), "Done.", call("execute", command="sleep 9 & echo on"), "")
+    second = agent(
+        start("echo up; sleep 600"), output("up", wait=0.5), "Done.", call("execute", command="sleep 9 & echo on"), ""
+    )
     with Runtime(tmp_path / "store.db", resources=resources) as rt:
         run = rt.run(first, "go")
         assert running_in(root) == []
@@ -102,7 +104,9 @@ def test_it_ends_with_its_run_and_the_next_run_is_told(resources, root, tmp_path
 
 @pytest.mark.parametrize("end", ["cancel", "cancel elsewhere", "close"])
 def test_it_ends_when_its_waiting_run_does_or_the_runtime_closes(end, root, tmp_path):
-    coder = agent(start("echo up; sleep 600"), output("up", wait=0.5), call("execute", command="true"), approval="writes")
+    coder = agent(
+        start("echo up; sleep 600"), output("up", wait=0.5), call("execute", command="true"), approval="writes"
+    )
     resources = {Sandbox: lambda run: local(root)}
     with Runtime(tmp_path / "store.db", resources=resources, drive="own") as rt:
         run = rt.run(coder, "go")
@@ -119,6 +123,7 @@ def test_it_ends_when_its_waiting_run_does_or_the_runtime_closes(end, root, tmp_
         until(lambda: not running_in(root))
 
 
+@pytest.mark.long
 def test_undo_covers_what_it_wrote_after_its_call(resources, root, tmp_path):
     (root / "app.js").write_text("old\n")
     (root / "precious").write_text("kept\n")
@@ -135,6 +140,7 @@ def test_undo_covers_what_it_wrote_after_its_call(resources, root, tmp_path):
     assert {path.name: path.read_text() for path in root.iterdir()} == {"app.js": "old\n", "precious": "kept\n"}
 
 
+@pytest.mark.long
 def test_after_a_kill_it_is_gone_and_both_the_model_and_undo_say_so(bwrap, root, tmp_path):
     script = f"""
         from backstay import Runtime

@@ -36,6 +36,7 @@ class Minimal(Sandbox):
         await self.inner.delete(path)
 
 
+@pytest.mark.long
 async def test_local_conforms(root):
     assert await check_sandbox(local(root)) == list(CHECKS)
 
@@ -44,10 +45,12 @@ async def test_bubblewrap_conforms(bwrap, root):
     assert await check_sandbox(bubblewrap(root)) == list(CHECKS)
 
 
+@pytest.mark.long
 async def test_an_exec_function_conforms(root):
     assert await check_sandbox(from_exec(run_here, str(root))) == list(CHECKS)
 
 
+@pytest.mark.long
 async def test_a_container_conforms(engine, ordinary):
     box = engine(name="conformance", image=IMAGE, mounts={ordinary.folder(): "/work"})
     assert await check_sandbox(box) == list(CHECKS)

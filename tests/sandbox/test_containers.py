@@ -14,6 +14,7 @@ from tests.sandbox.conftest import IMAGE
 from tests.waiting import until
 
 
+@pytest.mark.long
 async def test_a_container_is_kept_started_again_and_made_again(engine, podman_cli):
     def find():
         return engine(name="acme~thread 7", image=IMAGE)
@@ -34,6 +35,7 @@ def test_a_view_of_a_container_is_tied_to_its_machine_even_with_nothing_mounted(
     assert view(engine(name="bare", image=IMAGE), read=["."]).host_folders() == []
 
 
+@pytest.mark.long
 async def test_the_isolation_of_a_container_holds(engine, podman_cli, ordinary, port, monkeypatch):
     work, data, home = ordinary.folder(), ordinary.folder(), ordinary.folder()
     (data / "given").write_text("given\n")
@@ -58,6 +60,7 @@ async def test_the_isolation_of_a_container_holds(engine, podman_cli, ordinary, 
         await box.execute("true")
 
 
+@pytest.mark.long
 def test_a_command_dies_with_its_parent(engine, podman_cli, ordinary):
     work = ordinary.folder()
     box = f"{engine.__name__}(name='orphan', image='{IMAGE}', mounts=['{work}:/work'])"

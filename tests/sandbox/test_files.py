@@ -136,6 +136,7 @@ async def test_lines_are_whole_across_the_pieces_of_a_large_file(root):
     assert await grep(local(root), "0699999", "f") == "f:699999:é0699999é"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", [b"line\n" * 5000, b"x" * 9000], ids=["lines", "one endless line"])
 async def test_a_10_gb_file_costs_bounded_memory(root, start):
     box, ctx = local(root), context()

@@ -211,6 +211,7 @@ async def test_an_older_linux_gets_no_limit_that_would_count_the_users_other_pro
     assert (await box.execute("ulimit -u")).output != "20\n" and "5.14" in box.unenforced[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", ["local('.')", "bubblewrap('.')", "from_exec(run_here, os.getcwd())"])
 def test_a_command_dies_with_its_parent(root, backend):
     code = f"""import asyncio, os, subprocess, backstay.sandbox as s
@@ -244,6 +245,7 @@ def swappable(root, home):
     (root / "link").symlink_to(home)
 
 
+@pytest.mark.long
 async def test_swapping_a_link_in_never_leads_a_file_tool_out(root, swappable):
     box, seen = bubblewrap(root, read=[sys.prefix, sys.base_prefix]), collections.Counter()
     swapping = asyncio.create_task(box.execute(f"{sys.executable} -IS -c '{SWAPPER}'", timeout=280))

@@ -52,6 +52,7 @@ async def test_built_files_do_not_hide_the_real_match(box, root):
     assert "set `ignored`" in await grep(box, "nowhere")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ripgrep", [True, False])
 async def test_searches_leave_out_what_git_does(ripgrep, tmp_path, request):
     git = program("git")

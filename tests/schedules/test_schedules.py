@@ -18,6 +18,7 @@ AGENT = Agent("a", model=ScriptedModel(["Done."]))
 NEW_YORK = ZoneInfo("America/New_York")
 
 
+@pytest.mark.long
 def test_each_tick_makes_one_run_however_many_runtimes_fire(runtime):
     rt, *_ = (runtime(agents=[AGENT]) for _ in range(3))
     made = rt.schedules.add(AGENT, "Report", cron="* * * * * *", id="often", caller="ann", missed="all")

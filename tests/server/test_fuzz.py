@@ -12,6 +12,7 @@ from tests.server import desk
 from tests.server.conftest import client_of, furnish
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1800)
 async def test_no_request_gets_a_server_error_and_every_answer_fits_its_schema(served, store, tmp_path):
     async with AsyncRuntime(store, **desk.settings(tmp_path / "work")) as rt:

@@ -104,6 +104,7 @@ def grown(before, after):
     }
 
 
+@pytest.mark.long
 async def test_no_route_grows_with_a_long_thread_or_with_another_tenant(rt, app, boss, store, monkeypatch):
     ids = await furnish(rt, boss)
     paths = paths_of(app, ids)

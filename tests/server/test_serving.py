@@ -105,6 +105,7 @@ def test_sigterm_ends_open_streams_lets_a_tool_finish_and_the_run_goes_on_later(
         assert kinds.count("call") == 1 and "crash" not in kinds
 
 
+@pytest.mark.long
 def test_it_serves_the_built_in_agent_and_continues_a_commands_run_in_that_ones_folder(
     cli, model, wall, store, tmp_path
 ):

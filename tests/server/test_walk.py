@@ -123,6 +123,7 @@ async def test_a_viewer_changes_nothing_not_even_their_own(rt, routes, things):
             assert answer.status_code == (200 if reads or line == "POST /markup" else 403), (line, answer.text)
 
 
+@pytest.mark.long
 @on_both_stores
 async def test_an_odd_value_in_any_field_of_a_valid_request_is_no_server_error(rt, app, boss, routes):
     """Generated requests seldom get past the look-ups of names and ids. These do."""

@@ -20,6 +20,7 @@ from tests.sql.world import insert, update
 from tests.waiting import until
 
 
+@pytest.mark.long
 def test_a_kill_at_any_boundary_of_a_write_or_an_undo_leaves_no_half_state(empty):
     command = [sys.executable, "-m", "tests.sql.doomed", empty.url]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -41,6 +42,7 @@ Runtime(sys.argv[2]).run(Agent("clerk", model=model, tools=[db]), "Go", run_id="
 """
 
 
+@pytest.mark.long
 @only("sqlite")
 def test_a_crashed_write_whose_receipt_was_pruned_does_not_run_again(shop, tmp_path):
     store, db = tmp_path / "crashed.db", database(shop)

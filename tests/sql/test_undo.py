@@ -47,6 +47,7 @@ def conflicts(world, run, **options):
     return {each.target: each.reason for each in caught.value.conflicts}
 
 
+@pytest.mark.long
 def test_undo_and_redo_restore_exact_values(empty):
     empty.sql(POSTGRES_VALUES if empty.postgres else SQLITE_VALUES)
     hostile = {"options": "-c extra_float_digits=-3 -c DateStyle=German -c bytea_output=escape"}

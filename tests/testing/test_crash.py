@@ -49,6 +49,7 @@ def insistent(request):
     return call("send", to="ann") if last.role == "user" or last.outcome == "interrupted" else "Done."
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_write_is_cut_on_each_side_of_every_commit_and_of_its_effect(is_async):
     sent, worlds = [], []
@@ -64,6 +65,7 @@ def test_a_write_is_cut_on_each_side_of_every_commit_and_of_its_effect(is_async)
     assert {run.output for run in runs.values()} == {"Done."}
 
 
+@pytest.mark.long
 async def test_it_works_inside_a_running_loop_with_async_callbacks():
     sent = []
 
@@ -77,6 +79,7 @@ async def test_it_works_inside_a_running_loop_with_async_callbacks():
         crash_test(sender(mailer(sent, effect="idempotent")), "Go", reset=reset, check=check)
 
 
+@pytest.mark.long
 def test_a_tool_wrongly_declared_idempotent_fails_with_a_report():
     sent = []
     with pytest.raises(AssertionError) as failure:
@@ -87,6 +90,7 @@ def test_a_tool_wrongly_declared_idempotent_fails_with_a_report():
     assert "before its effect" not in report
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("lie", "found"), [(False, r'send\({"to":"ann"}\) ran 2 times'), (True, "reported as done, and never ran")]
 )
@@ -97,6 +101,7 @@ def test_a_reconcile_that_lies_is_caught_without_a_check(lie, found):
         crash_test(sender(send), "Go")
 
 
+@pytest.mark.long
 def test_a_truthful_reconcile_makes_the_write_happen_exactly_once():
     sent = []
     send = mailer(sent)
@@ -104,6 +109,7 @@ def test_a_truthful_reconcile_makes_the_write_happen_exactly_once():
     crash_test(sender(send), "Go", reset=sent.clear, check=lambda run: sent == ["ann"] and not run.interrupted)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("on_interrupt", ["report", "ask"])
 def test_the_default_decider_lets_an_interrupted_write_run_again_only_if_it_did_not_happen(on_interrupt):
     sent = []
@@ -111,6 +117,7 @@ def test_the_default_decider_lets_an_interrupted_write_run_again_only_if_it_did_
     crash_test(agent, "Go", reset=sent.clear, check=lambda _: sent == ["ann"])
 
 
+@pytest.mark.long
 def test_it_passes_through_approvals_questions_subagents_resources_and_a_policy(tmp_path):
     class Answer(BaseModel):
         paid: int
@@ -171,6 +178,7 @@ def test_it_passes_through_approvals_questions_subagents_resources_and_a_policy(
     assert sum(cut.startswith(("in pay,", "in look,")) for cut in runs) == 7
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_async", [False, True])
 def test_nothing_of_the_cut_runtime_lands_while_the_world_is_looked_at(is_async):
     log, earlier = [], set(threading.enumerate())
@@ -199,6 +207,7 @@ def test_nothing_of_the_cut_runtime_lands_while_the_world_is_looked_at(is_async)
     assert "backstay-crash-test" not in [thread.name for thread in set(threading.enumerate()) - earlier]
 
 
+@pytest.mark.long
 def test_a_resource_is_cleaned_up_before_the_world_is_reset_even_if_a_tool_still_has_it():
     held, left, ended = [], [], threading.Event()
 
@@ -242,6 +251,7 @@ def test_an_overspent_budget_is_reported():
         crash_test(Agent("a", model=Greedy(["Hi."])), "Go", budget=Budget(usd=1))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("approval", "found"), [(True, "ran without its approval"), (False, "nobody was asked")])
 def test_a_runtime_that_lets_every_call_through_is_caught(monkeypatch, approval, found):
     async def check(*_):
@@ -305,6 +315,7 @@ def test_by_default_nobody_approves_the_repeat_of_a_call_that_was_not_watched():
     assert any(run.interrupted for run in runs.values())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("second", [30, 80], ids=["withdrawn", "asked twice"])
 def test_messages_are_sent_while_a_run_waits(second):
     paid = []

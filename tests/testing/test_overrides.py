@@ -49,6 +49,7 @@ async def test_an_override_takes_every_request_until_its_block_ends(tmp_path):
         pass
 
 
+@pytest.mark.long
 def test_a_crash_test_takes_a_model_for_the_whole_tree():
     runs = crash_test(production(), "Go", model=scripts(), reset=noted.clear, check=lambda run: len(noted) <= 1)
     assert {run.output for run in runs.values()} == {"Done."}
@@ -101,6 +102,7 @@ async def test_a_providers_structured_answer_is_played_again_without_it(tmp_path
     assert len(server.requests) == 1
 
 
+@pytest.mark.long
 def test_a_handoff_is_scripted_recorded_and_crash_tested(rt):
     model = production().model
     triage = Agent("triage", model=model, handoffs=[Agent("billing", model=lambda run: model, tools=[note])])

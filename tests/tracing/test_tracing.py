@@ -158,6 +158,7 @@ def otlp(tmp_path):
         yield collector
 
 
+@pytest.mark.long
 def test_the_commands_export_one_trace_across_a_kill_with_the_conventions_names(otlp):
     otlp.command("run", "Go", "--agent", "mortal", "--run-id", "r", code=-9)
     done = otlp.command("resume", "r", OTEL_SERVICE_NAME="second", OTEL_EXPORTER_OTLP_HEADERS="x-team=shop")
@@ -232,6 +233,7 @@ def test_content_is_recorded_when_asked_for_and_is_redacted(otlp):
     assert not any(word.encode() in otlp.bytes for word in (SECRET, "swordfish", "Dijon"))
 
 
+@pytest.mark.long
 def test_a_run_keeps_its_submitters_trace_in_other_processes_with_its_subagent_nested(otlp):
     otlp.host("""
         with Runtime("agents.db", drive="none") as front, tracer.start_as_current_span("request"):
@@ -299,12 +301,14 @@ def test_a_sampler_that_raises_costs_the_run_nothing(day):
     assert day.done.stdout == "Done\n" and "ZeroDivisionError" in day.done.stderr
 
 
+@pytest.mark.long
 def test_the_commands_leave_an_apps_own_sdk_in_place(otlp):
     (otlp.folder / "own.py").write_text(HOST)
     done = otlp.command("run", "Hi", "--agent", "plain", app="own:rt")
     assert [span.service for span in otlp.spans] == ["host", "host"] and "Overriding" not in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("variables", "said"),
     [

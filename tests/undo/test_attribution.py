@@ -144,6 +144,7 @@ def test_the_trace_needs_no_privileges(bwrap, ordinary, monkeypatch):
     assert log.stamps.keys() == {f"{folder}/made", f"{folder}/moved"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", [local, bubblewrap])
 def test_with_no_trace_what_changes_during_a_slow_command_is_left_until_forced(
     bwrap, opened, root, monkeypatch, backend
@@ -158,6 +159,7 @@ def test_with_no_trace_what_changes_during_a_slow_command_is_left_until_forced(
     assert not (root / "out").exists() and (root / "b").read_text() == "mine\n"
 
 
+@pytest.mark.long
 def test_time_that_a_command_spends_waiting_for_a_processor_does_not_make_it_slow(opened, root, monkeypatch):
     class Starved:
         def status(self):

@@ -197,6 +197,7 @@ def doomed(folder, moment):
     Runtime(Path(folder, "agents.db"), agents=[logging_agent(folder, 2 * (moment == "inside"))]).rewind("trip")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("moment", "then"), [("inside", "open"), ("after seat 3", "ask"), ("after seat 1", "open")])
 def test_an_undo_that_is_killed_goes_on_and_repeats_no_compensation(runtime, tmp_path, moment, then):
     agent, looker = logging_agent(tmp_path), runtime(drive="own")

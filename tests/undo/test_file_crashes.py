@@ -50,6 +50,7 @@ def wait_for_the_lock(rt, run):
     assert any("Waiting for another write" in getattr(event, "text", "") for event in rt.events(run.id))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("scenario", "ends"),
     [
@@ -64,6 +65,7 @@ def test_a_kill_at_any_boundary_leaves_no_half_state(tmp_path, scenario, ends):
     assert counts.keys() == ends and sum(map(int, counts.values())) >= (20 if scenario == "undo" else 6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("theirs", "ours"), [("root", "root"), ("root", "root/inner"), ("root/inner", "root")])
 def test_processes_that_share_a_folder_do_not_take_each_others_changes(tmp_path, store, other, theirs, ours):
     process = other(tmp_path / theirs)

@@ -1,10 +1,13 @@
 import collections
 
+import pytest
+
 from backstay import AsyncRuntime
 from backstay.sandbox import Sandbox, local
 from tests.undo.file_sequences import check_sequence
 
 
+@pytest.mark.long
 async def test_random_runs_are_restored_exactly_or_refused_with_nothing_changed(tmp_path, store):
     root = tmp_path / "root"
     async with AsyncRuntime(store, resources={Sandbox: lambda run: local(root)}) as rt:

@@ -241,6 +241,7 @@ def test_hard_links_get_their_contents_back_and_pipes_and_sockets_are_only_named
     assert not report.reverted and caveats(report).count("is a pipe, a socket or a device") == 2
 
 
+@pytest.mark.long
 def test_read_only_and_unreadable_places_as_an_ordinary_user(tmp_path):
     without_privileges("tests.undo.file_modes", tmp_path)
 
@@ -349,6 +350,7 @@ def test_in_bubblewrap_every_writable_folder_is_covered_and_the_contents_are_out
     assert tree(root / "d") == start and tree(extra) == {}
 
 
+@pytest.mark.long
 def test_a_podman_mount_is_covered_with_its_owners(podman_cli, ordinary, store):  # noqa: F811
     root = fill(ordinary.folder())
     for path in root.rglob("*"):

@@ -70,6 +70,7 @@ def test_a_kept_result_lasts_seven_days(rt, skip_time):
     assert rt.run(clerk(), "claim 2").status == "waiting"
 
 
+@pytest.mark.long
 def test_racing_results_are_delivered_once(runtime, either_store):
     starts = {str(order): threading.Barrier(3) for order in range(12)}
     agent = clerk(claim_tool(during=lambda order: starts[order].wait()))

@@ -100,6 +100,7 @@ def test_an_evaluation_never_takes_a_real_result(rt, agent):
     assert rt.run(CLERK, "claim 7").output == PAID
 
 
+@pytest.mark.long
 def test_crash_test_cuts_around_every_kind_of_wait():
     filed = []
     file_claim = claim_tool(filed)
@@ -135,6 +136,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
+@pytest.mark.long
 def test_a_wait_and_its_result_each_survive_a_kill(runtime, either_store):
     def killed(step):
         done = subprocess.run([sys.executable, "-c", KILLED, str(either_store), step], capture_output=True, text=True)

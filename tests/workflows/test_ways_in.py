@@ -50,6 +50,7 @@ def python(folder, *words):
     return done
 
 
+@pytest.mark.long
 def test_the_command_line_takes_json_and_prints_json(tmp_path):
     def backstay(*words):
         return python(tmp_path, "-m", "backstay", *words, "--app", "orders_app:fulfil", "--store", "agents.db")
@@ -148,6 +149,7 @@ def test_an_evaluation_replays_a_past_run_without_acting_or_waiting(rt):
     assert simulated.score == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_careful", [True, False])
 def test_crash_test_cuts_a_workflow_everywhere(is_careful):
     paid = {}

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.cli.conftest import ended
 
 SERVER = """
@@ -43,6 +45,7 @@ agent = Agent("host", model=model, tools=[McpServer("s", command=[sys.executable
 """
 
 
+@pytest.mark.long
 def test_only_the_field_that_does_not_fit_is_asked_again(terminal):
     Path("tables.py").write_text(SERVER)
     Path("booking.py").write_text(APP)

@@ -74,6 +74,7 @@ def test_a_conflict_changes_nothing_until_it_is_skipped_or_forced(cli, edited):
     assert cli("redo", "--yes").code == 0 and lines("a")[0] == "mine"
 
 
+@pytest.mark.long
 def test_in_a_terminal_it_previews_and_asks_and_a_conflict_is_a_question(terminal, edited):
     Path("a").write_text("mine\n")
     for last, code in [("n", 1), ("y", 0)]:
@@ -115,6 +116,7 @@ def test_a_run_that_still_waits_is_refused_with_the_way_out(cli, model):
     assert refused.code == 1 and f"backstay cancel {run}" in refused.err and lines("x")
 
 
+@pytest.mark.long
 def test_the_next_run_of_a_thread_finishes_an_undo_that_was_killed(cli, model):
     model.script = [write("x", "x"), write("y", "y"), "Done."]
     cli("run", *model.options, "--thread", "t", "Go")
@@ -126,6 +128,7 @@ def test_the_next_run_of_a_thread_finishes_an_undo_that_was_killed(cli, model):
     assert not lines("x") and "undid these changes" in model.said("user")[-1]
 
 
+@pytest.mark.long
 def test_rewind_fork_and_delete(cli, model, tmp_path):
     Path("backstay.toml").write_text("[undo]\nsnapshots = true")
     model.script = [write("x", "x"), "Done.", write("y", "y"), "Done.", "Third."]

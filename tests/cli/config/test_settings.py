@@ -128,6 +128,7 @@ def test_a_projects_limit_holds_with_no_trust(cli, model):
     assert (done.code, model.requests) == (4, []) and "trust" not in done.err
 
 
+@pytest.mark.long
 def test_the_settings_can_choose_a_container(cli, model, engine, ordinary, monkeypatch):  # noqa: F811
     monkeypatch.chdir(ordinary.folder())
     Path(".git").mkdir(0o777)

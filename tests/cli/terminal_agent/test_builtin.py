@@ -75,6 +75,7 @@ def index(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.long
 def test_it_installs_a_package_after_an_approval_and_then_has_no_network_again(cli, model, wall, index, monkeypatch):
     import pip
 

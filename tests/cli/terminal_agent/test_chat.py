@@ -28,6 +28,7 @@ def leave(child):
     assert ended(child) == 0
 
 
+@pytest.mark.long
 def test_a_conversation_shows_markdown_diffs_and_cost_and_is_continued_later(chat, model):
     answer = "It is **made**: Vec<T> <br> &#x202e; \x1b]0;title\x07"
     model.script = [call("write_file", path="a.txt", content="one\n" * 2000), answer, "Second.", "Third."]
@@ -63,6 +64,7 @@ def test_a_conversation_shows_markdown_diffs_and_cost_and_is_continued_later(cha
     assert ended(child) == 0 and model.said("user") == ["again"]
 
 
+@pytest.mark.long
 def test_text_streams_and_ctrl_c_keeps_it_and_takes_a_new_prompt(chat, model):
     model.script = [Stall("Half of a thought, and then "), "Anew."]
     child = chat("think")
@@ -75,6 +77,7 @@ def test_text_streams_and_ctrl_c_keeps_it_and_takes_a_new_prompt(chat, model):
     assert "Half of a thought" in model.said("assistant")[0]
 
 
+@pytest.mark.long
 def test_it_offers_to_go_on_at_a_limit_and_asks_inline(chat, model):
     model.script = [call("ls"), call("write_file", path="a", content="x\n"), "Done."]
     child = chat("go", "--max-steps", "1", "--approval", "writes")
@@ -89,6 +92,7 @@ def test_it_offers_to_go_on_at_a_limit_and_asks_inline(chat, model):
     assert lines("a") == ["x"]
 
 
+@pytest.mark.long
 def test_a_call_that_is_left_for_later_outlasts_the_next_message(chat, model):
     model.script = [call("write_file", path="a", content="x\n"), "It is one line.", "Written."]
     child = chat("go", "--approval", "writes")
@@ -104,6 +108,7 @@ def test_a_call_that_is_left_for_later_outlasts_the_next_message(chat, model):
     assert lines("a") == ["x"]
 
 
+@pytest.mark.long
 def test_changes_are_shown_undone_and_redone_in_the_conversation(chat, model):
     model.script = [call("write_file", path="a", content="x\n"), "Made.", "Noted."]
     child = chat("go")
@@ -129,6 +134,7 @@ def test_the_docs_name_every_slash_command():
     assert [name for name in COMMANDS if f"`{name}`" not in page] == []
 
 
+@pytest.mark.long
 def test_typing_steers_esc_interrupts_and_an_unfinished_line_is_kept(chat, model):
     model.script = [Stall("Working, and then "), "Steered."]
     child = chat("go")
@@ -153,6 +159,7 @@ def test_typing_steers_esc_interrupts_and_an_unfinished_line_is_kept(chat, model
     leave(child)
 
 
+@pytest.mark.long
 def test_commands_of_the_chat_and_of_the_shell_never_go_to_the_model_by_themselves(chat, model, project):
     (project / ".env").write_text("SHOP=Made-Up-Value\n")
     model.script = [call("update_plan", steps=[{"text": "Read", "status": "done"}, {"text": "Fix"}]), "Planned."]
@@ -199,6 +206,7 @@ def test_completion(project, typed, offered):
     assert [each.text for each in found] == offered
 
 
+@pytest.mark.long
 def test_a_commands_output_shows_while_it_runs(chat, model, wall):
     model.script = [call("execute", command="echo $((6 * 7)) so far; sleep 600")]
     child = chat("go")

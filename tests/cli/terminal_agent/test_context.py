@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.cli.conftest import call
 from tests.cli.terminal_agent.test_chat import enter, leave
 
@@ -34,6 +36,7 @@ def test_the_window_is_given_on_the_command_line_and_compactions_are_shown(cli, 
     assert done.code == 0 and "\n· " in done.err and "  compacted " in cli("show").out
 
 
+@pytest.mark.long
 def test_compact_in_chat_summarises_with_a_focus(terminal, model):
     model.script = ["A long answer. " * 100]
     child = terminal("chat", *model.options, "one")
@@ -75,6 +78,7 @@ def test_the_built_in_agent_remembers_when_it_is_set_to_and_undo_takes_a_fact_ba
     assert cli("undo", "--yes").code == 0 and "Tabs are banned" not in cli("memory", "list").out
 
 
+@pytest.mark.long
 def test_the_plan_is_shown_and_outlasts_a_summary(terminal, model):
     plan = call("update_plan", steps=[{"text": "Polish the teapot", "status": "doing"}])
     model.script = [plan, "A long answer. " * 100]

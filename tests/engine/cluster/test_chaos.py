@@ -3,6 +3,7 @@ import pytest
 from tests.engine.cluster.chaos import storm
 
 
+@pytest.mark.long
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("route", ["direct", "pooler"])
 def test_every_guarantee_holds_while_workers_and_the_database_fail(route):

@@ -15,6 +15,7 @@ SESSION = """SELECT name, setting FROM pg_settings WHERE name NOT LIKE 'plpgsql.
                        WHERE locktype = 'advisory' AND pid = pg_backend_pid()"""
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [1, 4])
 def test_runs_go_through_the_queue_and_the_hosts_sessions_stay_as_they_were(postgres_server, postgres, size):
     refund = tool(lambda: None, name="refund", description="Refund.", approval=True)

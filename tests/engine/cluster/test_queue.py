@@ -138,6 +138,7 @@ def test_a_damaged_thread_does_not_keep_a_worker_from_the_queue(runtime, postgre
     assert until(lambda: told)[0].id == run.id
 
 
+@pytest.mark.long
 def test_a_subagent_whose_owner_came_back_in_time_is_waited_for(runtime, postgres_server, schema):
     hold = Hold()
     clerk = scripted(call("hold"), "Held", tools=[hold.tool], name="clerk")
@@ -178,6 +179,7 @@ def test_a_schedule_is_fired_by_one_of_the_workers(runtime, jobs):
     assert (heard(agent), jobs()) == (["Tick"], [])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("owner", ["NULL", "'dead'"])
 def test_a_job_that_nobody_can_do_is_left_alone_until_a_worker_can(
     runtime, postgres_server, schema, owner, await_rounds, jobs

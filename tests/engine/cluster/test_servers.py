@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import httpx
+import pytest
 
 from backstay import Runtime
 from tests.components import ROOT
@@ -34,6 +35,7 @@ def events(response):
     return (json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data:"))
 
 
+@pytest.mark.long
 def test_an_approval_through_one_server_goes_on_in_a_worker_and_streams_from_another(store, crew, world):
     with Runtime(store, drive="none") as rt:
         token = rt.users.add("ann", roles=["admin"])

@@ -11,6 +11,7 @@ from tests.postgres import store  # noqa: F401
 from tests.waiting import until
 
 
+@pytest.mark.long
 def test_sigterm_lets_a_running_tool_finish_and_hands_the_rest_over(store, crew, world, provider):  # noqa: F811
     agent = app.clerk(provider.url)
     (worker,) = crew.start([store], "--concurrency", "1")

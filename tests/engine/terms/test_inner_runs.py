@@ -147,6 +147,7 @@ def test_runs_inside_runs_go_five_deep(rt):
     assert "only 5 deep" in rt.messages(rt.runs()[0].thread)[2].text
 
 
+@pytest.mark.long
 def test_an_inner_run_has_only_the_seconds_that_are_left(rt):
     made, forever = [], threading.Event()
 
@@ -182,6 +183,7 @@ rt.run(outer, "Go", run_id="outer", caller="ann")
 """
 
 
+@pytest.mark.long
 def test_after_a_crash_a_worker_that_lacks_the_enclosing_agent_is_bound_by_its_budget(runtime, store):
     assert subprocess.run([sys.executable, "-c", DOOMED, str(store)]).returncode == 9
     rt = runtime(dear())
@@ -190,6 +192,7 @@ def test_after_a_crash_a_worker_that_lacks_the_enclosing_agent_is_bound_by_its_b
     assert 0 < rt.get("outer").usage.usd <= 0.05
 
 
+@pytest.mark.long
 def test_the_enclosing_run_does_not_wait_for_the_reservation_of_a_dead_inner_run(runtime, store):
     assert subprocess.run([sys.executable, "-c", DOOMED, str(store)]).returncode == 9
     rt = runtime(Agent("outer", model=dear().model, budget=Budget(usd=0.05)))

@@ -83,6 +83,7 @@ def test_a_run_that_lacks_its_policy_can_be_cancelled_from_anywhere(runtime):
     assert bare.cancel(run).status == "cancelled"
 
 
+@pytest.mark.long
 def test_a_schedule_keeps_its_terms_though_a_runtime_without_them_adds_it_again(runtime):
     agent, now = scripted(), datetime.now(UTC)
     schedule = runtime(drive="none", policy=NO_PAYING, limits=TINY).schedules.add(agent, "Go", at=now, id="once")

@@ -33,6 +33,7 @@ def restore(store, tmp_path, request):
     return restore
 
 
+@pytest.mark.long
 def test_unfinished_runs_are_held_until_each_is_resumed_or_cancelled(restore, runtime, pay, paid):
     agent, front = scripted(call(pay), tools=[pay]), runtime(drive="none")
     first, second = front.start(agent, "Go"), front.start(agent, "Go")
@@ -70,6 +71,7 @@ def test_map_does_not_resume_what_had_stopped(restore, runtime, pay, paid):
     assert rt.resume(run, budget=Budget(steps=9)).output == "Done."
 
 
+@pytest.mark.long
 def test_schedules_are_paused_though_the_program_adds_them_again(restore, runtime):
     agent, now = scripted(), datetime.now(UTC)
     runtime(drive="none").schedules.add(agent, "Go", at=now, id="once")
@@ -142,6 +144,7 @@ clerk = Agent("clerk", model=ScriptedModel([call(refund), "Done."]), tools=[refu
 """
 
 
+@pytest.mark.long
 @sqlite_only
 def test_the_command_line_says_why_a_run_is_held_and_releases_it(runtime, store, restore, refund, tmp_path):
     def backstay(*arguments):

@@ -29,6 +29,7 @@ def test_a_runtime_with_no_policy_is_refused(runtime, written, verb):
     assert not file.exists()
 
 
+@pytest.mark.long
 def test_the_command_undoes_files_with_no_app(store, written):
     subprocess.run([sys.executable, "-m", "backstay", "undo", "--yes", "--store", str(store)], check=True)
     assert not written[1].exists()

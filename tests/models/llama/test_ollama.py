@@ -52,6 +52,7 @@ def smol(url, provider="ollama", tokens=1):
     return Model(f"{provider}:smol", base_url=f"{url}/v1", temperature=0, max_output_tokens=tokens, retries=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("provider", ["ollama", "openai-chat"])
 def test_the_grammar_makes_any_answer_valid(ollama_url, tmp_path, provider):
     # The grammar bounds the white space too, so the answer ends within these tokens.

@@ -7,6 +7,7 @@ from tests.context.windows import notes, prose
 from tests.models.llama.server import llama_url  # noqa: F401
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("provider", "path"), [("openai-chat", "/v1"), ("openai", "/v1"), ("anthropic", "")])
 def test_a_real_overflow_teaches_the_window_and_is_recovered_from(llama_url, store, provider, path):  # noqa: F811
     model = Model(f"{provider}:smol", base_url=llama_url + path, temperature=0, max_output_tokens=64)

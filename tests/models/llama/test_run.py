@@ -23,6 +23,7 @@ agent = Agent("finder", model="openai-chat:replaced", tools=[lookup])
 '''
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("provider", "path"), [("openai-chat", "/v1"), ("openai", "/v1"), ("anthropic", "")])
 def test_a_real_server_drives_a_tool_call(llama_url, tmp_path, provider, path):  # noqa: F811
     (tmp_path / "finder.py").write_text(APP)
