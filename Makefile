@@ -1,7 +1,7 @@
 # Needs only Python 3.11 or later. PYTHON picks the interpreter, and ARGS is passed on to the target's command.
 #
 #   make demo     a run that is killed in the middle of an action, and resumes (MODEL=provider:name for a real model)
-#   make test     the test suite
+#   make test     the test suite (BACKSTAY_TEST_LONG=1 adds the long tests)
 #   make lint     style, formatting, types and layering
 #   make docs     the manual as a searchable site, in site/
 #   make bench    Backstay beside its peers (ARGS=--help)
@@ -10,6 +10,8 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+# Two for each core, since the tests often wait for a disk or another process.
+TEST_WORKERS ?= $(shell expr 2 \* $$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN))
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 UV := $(or $(shell command -v uv 2>/dev/null),$(BIN)/uv)
 PIN := "$(UV)" pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
@@ -21,7 +23,7 @@ demo: .venv/has-package
 
 # The tests start hundreds of processes, each of which would compile the package anew if it could not cache it.
 test: install
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(TEST_WORKERS) --maxprocesses 8 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check
