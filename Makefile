@@ -10,8 +10,6 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-# Two for each core, since the tests often wait for a disk or another process.
-TEST_WORKERS ?= $(shell expr 2 \* $$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN))
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 UV := $(or $(shell command -v uv 2>/dev/null),$(BIN)/uv)
 PIN := "$(UV)" pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
@@ -23,7 +21,7 @@ demo: .venv/has-package
 
 # The tests start hundreds of processes, each of which would compile the package anew if it could not cache it.
 test: install
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(TEST_WORKERS) --maxprocesses 8 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

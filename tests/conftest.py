@@ -24,7 +24,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("long") and not os.environ.get("BACKSTAY_TEST_LONG"):
+    is_long = item.get_closest_marker("long") or "browser" in item.fixturenames
+    if is_long and not os.environ.get("BACKSTAY_TEST_LONG"):
         pytest.skip("It takes long. Set BACKSTAY_TEST_LONG=1 to run it.")
 
 

@@ -22,6 +22,7 @@ from tests.components import missing
 from tests.waiting import until
 
 SETTINGS = ("listen_addresses=", "max_connections=200", "shared_buffers=16MB", "dynamic_shared_memory_type=mmap")
+STORES = ["sqlite", pytest.param("postgres", marks=pytest.mark.long)]
 _SHARED = pytest.StashKey()
 
 
@@ -207,7 +208,7 @@ def _used_store(request):
     return url
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=STORES)
 def store(request, tmp_path):
     """Import it, with `postgres_server`, to run the tests of a folder on both kinds of store."""
     return tmp_path / "agents.db" if request.param == "sqlite" else _used_store(request)

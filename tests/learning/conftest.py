@@ -1,7 +1,7 @@
 import pytest
 
 from tests.learning.shop import Shop
-from tests.postgres import postgres_server, postgres_store  # noqa: F401
+from tests.postgres import STORES, postgres_server, postgres_store  # noqa: F401
 
 
 @pytest.fixture
@@ -9,6 +9,6 @@ def shop(tmp_path):
     return Shop(tmp_path)
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=STORES)
 def either_store(request, store):
     return store if request.param == "sqlite" else request.getfixturevalue("postgres_store")

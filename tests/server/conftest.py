@@ -5,7 +5,7 @@ import pytest
 
 from backstay import AsyncRuntime, Caller, Runtime
 from backstay.server import create_app
-from tests.postgres import postgres_server, postgres_store
+from tests.postgres import STORES, postgres_server, postgres_store
 from tests.server import desk
 from tests.server.serving import Served, events_in
 
@@ -79,7 +79,7 @@ def where(request, store):
     return request.getfixturevalue("postgres_store") if getattr(request, "param", "") == "postgres" else store
 
 
-on_both_stores = pytest.mark.parametrize("where", ["sqlite", "postgres"], indirect=True)
+on_both_stores = pytest.mark.parametrize("where", STORES, indirect=True)
 
 
 @pytest.fixture

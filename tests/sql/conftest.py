@@ -1,7 +1,7 @@
 import pytest
 
 from backstay import Runtime
-from tests.postgres import postgres_server  # noqa: F401
+from tests.postgres import STORES, postgres_server  # noqa: F401
 from tests.sql.world import SHOP, World
 
 
@@ -11,7 +11,7 @@ def shared_database(postgres_server):  # noqa: F811
         yield url
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=STORES)
 def empty(request, tmp_path, store):
     """Parametrize it with "sqlite-off" for SQLite with its foreign keys off."""
     url = request.getfixturevalue("shared_database") if request.param == "postgres" else f"sqlite:///{tmp_path}/shop.db"

@@ -1,12 +1,12 @@
 import pytest
 
 from backstay.journal import clock
-from tests.postgres import postgres_server, postgres_store
+from tests.postgres import STORES, postgres_server, postgres_store
 
 __all__ = ["postgres_server", "postgres_store"]
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=STORES)
 def either_store(request, store):
     return store if request.param == "sqlite" else request.getfixturevalue("postgres_store")
 

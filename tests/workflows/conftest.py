@@ -1,9 +1,9 @@
 import pytest
 
-from tests.postgres import postgres_server  # noqa: F401
+from tests.postgres import STORES, postgres_server  # noqa: F401
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=STORES)
 def either_store(request, tmp_path):
     if request.param == "sqlite":
         yield tmp_path / "agents.db"

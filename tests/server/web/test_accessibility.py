@@ -47,7 +47,6 @@ def test_axe_notices_a_fault(page, serious):
     page.reload()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])
 def test_no_page_has_a_serious_fault(page, serious, scheme, width):
     page.emulate_media(color_scheme=scheme)
@@ -63,7 +62,6 @@ def test_no_page_has_a_serious_fault(page, serious, scheme, width):
     assert {shown: faults for shown, faults in found.items() if faults} == {}
 
 
-@pytest.mark.long
 def test_no_dialog_has_a_serious_fault(page, serious):
     for route, opener in DIALOGS:
         page.visit(route)

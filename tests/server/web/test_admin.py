@@ -90,7 +90,6 @@ def discard(page):
     expect(page.locator("dialog")).to_have_count(0)
 
 
-@pytest.mark.long
 def test_runs_appear_live_over_one_connection_and_back_keeps_the_search_and_the_place(ann, rt):
     open_page(ann, "runs", "Runs")
     waiting = rt.run(office.desk, "pay", caller=BOB)
@@ -126,7 +125,6 @@ def test_runs_appear_live_over_one_connection_and_back_keeps_the_search_and_the_
     expect(ann.get_by_text("No run matches")).to_be_visible()
 
 
-@pytest.mark.long
 def test_two_edits_of_an_agent_are_combined_and_the_history_restores_one(ann, eve, rt):
     rt.agents.save("till", tools=["pay"], tenant="acme")
     for page in (ann, eve):
@@ -155,7 +153,6 @@ def test_two_edits_of_an_agent_are_combined_and_the_history_restores_one(ann, ev
     expect(eve.get_by_role("checkbox", name="pay")).to_be_checked()
 
 
-@pytest.mark.long
 def test_a_rollback_restores_what_it_showed_and_a_second_edit_of_a_skill_is_held_back(ann, eve, rt):
     for version in ("1", "1.1", "2", "3"):
         rt.skills.save("wrap", skill(version), tenant="acme")
@@ -209,7 +206,6 @@ def test_escape_back_and_links_ask_before_they_drop_text(ann):
     expect(ann.get_by_role("heading", name="Spend", exact=True)).to_be_visible()
 
 
-@pytest.mark.long
 def test_deleting_names_what_uses_it_and_the_history_brings_it_back(ann, rt):
     rt.skills.save("bows", skill("1", "bows"), tenant="acme")
     rt.agents.save("wrapper", skills=["bows"], tenant="acme")
@@ -229,7 +225,6 @@ def test_deleting_names_what_uses_it_and_the_history_brings_it_back(ann, rt):
     rt.schedules.remove(schedule)
 
 
-@pytest.mark.long
 def test_a_fact_needs_an_agent_with_a_memory_and_a_stale_edit_is_held_back(ann, rt):
     open_page(ann, "memory", "Memory")
     expect(ann.get_by_text("No agent here recalls facts")).to_be_visible()
@@ -313,7 +308,6 @@ def test_the_runtimes_refusals_lose_their_ids_and_their_python(ann, rt):
     rt.cancel(waiting)
 
 
-@pytest.mark.long
 def test_a_schedule_shows_its_owner_who_alone_can_edit_it(ann, eve, rt):
     made = rt.schedules.add("desk", "Count the trays", at="2099-03-04 05:06", tz="Europe/Paris", caller=ANN)
     for page in (ann, eve):
@@ -335,7 +329,6 @@ def test_a_schedule_shows_its_owner_who_alone_can_edit_it(ann, eve, rt):
     assert rt.schedules.get(made).at == made.at
 
 
-@pytest.mark.long
 def test_spend_has_today_and_each_persons_limit_and_its_parts_add_up(ann, rt):
     open_page(ann, "spend", "Spend")
     ann.get_by_label("Period").select_option("Today")
@@ -351,7 +344,6 @@ def test_spend_has_today_and_each_persons_limit_and_its_parts_add_up(ann, rt):
         assert total == cost == f"${sum(float(each[1:]) for each in parts):.2f}"
 
 
-@pytest.mark.long
 def test_an_admin_adds_a_user_who_signs_in_and_is_removed(ann, eve, browser, rt):
     for page in (ann, eve):
         open_page(page, "users", "Users")

@@ -32,7 +32,6 @@ def answers(page):
     return page.locator(".reply .prose")
 
 
-@pytest.mark.long
 def test_a_conversation_goes_on_and_is_the_same_after_a_reload(page):
     say(page, "think about it", turns=1)
     say(page, "pay 5", turns=2)
@@ -59,7 +58,6 @@ def test_a_reload_in_mid_answer_picks_up_where_it_was_and_keeps_the_draft(server
     expect(page.locator(".said")).to_have_text(["slow"])
 
 
-@pytest.mark.long
 def test_runs_outlive_a_kill_of_the_server_and_pay_once_or_ask_what_happened(server, page):
     page.expected.append("net::ERR_")
     shipping = {"agent": "lab", "prompt": "ship", "thread": "parcel"}
@@ -165,7 +163,6 @@ def test_a_write_is_approved_by_its_diff_and_a_grant_covers_the_next_until_it_is
     expect(page.locator(".turn footer")).to_have_count(3)
 
 
-@pytest.mark.long
 def test_a_long_thread_opens_at_its_end_and_shows_the_rest_when_asked(server, page):
     history = [{"role": ("user", "assistant")[n % 2], "content": f"line {n}"} for n in range(210)]
     made = page.request.post(f"{server.url}/v1/threads", data={"history": history}, headers={"X-Backstay-CSRF": "1"})
@@ -292,7 +289,6 @@ def test_an_undo_shows_a_conflict_and_overwrites_only_when_told(server, page):
     assert file.read_text() == "ten\n"
 
 
-@pytest.mark.long
 def test_rewind_and_fork_keep_only_the_earlier_turns(page):
     say(page, "echo one", turns=1)
     say(page, "echo two", turns=2)

@@ -44,7 +44,6 @@ def follow(page, name):
         link.click()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])
 def test_every_page_has_something_to_show_and_fits_with_its_controls_labelled(page, scheme, width):
     page.emulate_media(color_scheme=scheme)
@@ -96,7 +95,6 @@ def test_a_timeline_opens_a_subagent_and_what_its_model_saw(page):
     expect(page.get_by_role("dialog")).to_contain_text("teapot,31,1302")
 
 
-@pytest.mark.long
 def test_an_accepted_proposal_changes_the_agent_and_a_rollback_changes_it_back(page):
     def reply():
         page.visit("chat")
@@ -120,7 +118,6 @@ def test_an_accepted_proposal_changes_the_agent_and_a_rollback_changes_it_back(p
     expect(reply()).to_contain_text("tomorrow")
 
 
-@pytest.mark.long
 def test_a_skill_and_an_agent_are_made_with_no_code_used_edited_and_deleted(page):
     page.visit("skills")
     press(page, "New skill")
@@ -184,7 +181,6 @@ def test_a_fact_is_added_found_and_forgotten(page):
     expect(page.get_by_text("Nothing matches")).to_be_visible()
 
 
-@pytest.mark.long
 def test_schedules_are_made_paused_and_deleted(page):
     page.expected.append("422")
     page.visit("schedules")
@@ -207,7 +203,6 @@ def test_schedules_are_made_paused_and_deleted(page):
     expect(page.locator(".row")).to_have_count(1)
 
 
-@pytest.mark.long
 def test_a_wrong_address_says_so(page):
     page.expected.append("404")
     for route in ("runs/nothing", "constructor", "chat/nothing"):
@@ -216,7 +211,6 @@ def test_a_wrong_address_says_so(page):
         expect(page.get_by_role("alert")).to_contain_text("Not found")
 
 
-@pytest.mark.long
 def test_the_scripted_model_withdraws_a_refund_when_told_never_mind_and_finishes_an_overtaken_one(page):
     answers = page.locator(".reply .prose")
     page.visit("chat?agent=assistant")

@@ -53,7 +53,6 @@ def visitor(browser, site, role):
         yield page
 
 
-@pytest.mark.long
 def test_a_member_waits_for_an_approver_who_needs_only_the_keyboard(browser, site):
     with visitor(browser, site, "member") as member, visitor(browser, site, "approver") as approver:
         say(member, "Publish it")
@@ -68,7 +67,6 @@ def test_a_member_waits_for_an_approver_who_needs_only_the_keyboard(browser, sit
         expect(member.locator(".reply .prose")).to_have_text("It is live.")
 
 
-@pytest.mark.long
 def test_with_the_hosts_own_sign_in_no_token_is_asked_for(browser, site):
     url = site.url.replace("tools/agents", "staff")
     with browser.new_context() as context, watched(context.new_page(), url) as page:
@@ -82,7 +80,6 @@ def test_with_the_hosts_own_sign_in_no_token_is_asked_for(browser, site):
         expect(page.locator(".reply .prose")).to_have_text("It is live.")
 
 
-@pytest.mark.long
 def test_a_viewer_sees_empty_pages_with_nothing_to_change_and_signs_out(browser, site):
     with visitor(browser, site, "viewer") as page:
         for route, shown in {

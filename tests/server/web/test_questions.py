@@ -1,6 +1,5 @@
 """The form for an MCP server's question."""
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.integrations.mcp_peers import reference
@@ -16,7 +15,6 @@ agent = Agent("asker", model=model, tools=[McpServer("s", command={command!r})])
 """
 
 
-@pytest.mark.long
 def test_a_servers_question_is_a_form_that_is_checked(browser, tmp_path):
     (tmp_path / "asking.py").write_text(APP.format(command=reference("everything")))
     with (

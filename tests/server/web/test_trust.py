@@ -89,7 +89,6 @@ def thread_of(page):
     return page.url.rpartition("/")[2]
 
 
-@pytest.mark.long
 def test_cards_keep_their_place_when_someone_else_decides_and_a_confirmation_names_the_call(server, page, bob, admin):
     runs = [bob.run(f"pay {cents}") for cents in (201, 202, 203)]
     page.visit("approvals")
@@ -115,7 +114,6 @@ PRESS_WHEN_HELD = """(button) => { new MutationObserver((_, observer) => {
 }).observe(button, { attributeFilter: ["aria-disabled"] }) }"""
 
 
-@pytest.mark.long
 def test_an_approver_sees_the_request_and_later_words_and_a_card_that_they_move_takes_no_press(server, page, bob):
     run = bob.run("pay 300 for the teapot")
     page.visit("approvals")
@@ -129,7 +127,6 @@ def test_an_approver_sees_the_request_and_later_words_and_a_card_that_they_move_
     expect(page.locator(".approval")).to_contain_text("Approved")
 
 
-@pytest.mark.long
 def test_an_edit_keeps_the_grant_refuses_null_and_is_shown_as_it_was_paid(server, page):
     say(page, "pay 900")
     page.get_by_label("Allow for the rest of the thread").check()
@@ -152,7 +149,6 @@ def test_an_edit_keeps_the_grant_refuses_null_and_is_shown_as_it_was_paid(server
     assert paid(server) == ["450"]
 
 
-@pytest.mark.long
 def test_the_chat_goes_on_while_a_call_waits_and_the_call_ends_in_its_own_place(server, page, admin):
     say(page, "pay 500")
     expect(page.get_by_role("log")).to_contain_text("lab waits for a decision: pay (cents: 500")
@@ -169,7 +165,6 @@ def test_the_chat_goes_on_while_a_call_waits_and_the_call_ends_in_its_own_place(
     assert paid(server) == ["250"]
 
 
-@pytest.mark.long
 def test_waits_for_a_result_a_time_and_a_subagent_are_shown_for_what_they_are(page, serious):
     say(page, "claim parcel-7")
     expect(page.locator(".wait")).to_contain_text(re.compile("Waits for the result of claim.*within days"))
@@ -189,7 +184,6 @@ def test_waits_for_a_result_a_time_and_a_subagent_are_shown_for_what_they_are(pa
     expect(page.locator(".wait")).to_have_count(0)
 
 
-@pytest.mark.long
 def test_a_wait_for_a_client_shows_its_call_and_only_its_caller_is_offered_the_result(server, page, bob):
     tools = [{"name": "paint", "description": "Paint the page.", "schema": {"properties": {"colour": {}}}}]
     page.visit(f"runs/{bob.run('paint blue', client_tools=tools)['id']}")
@@ -210,7 +204,6 @@ def test_a_wait_for_a_client_shows_its_call_and_only_its_caller_is_offered_the_r
     expect(page.locator(".wait")).to_have_count(0)
 
 
-@pytest.mark.long
 def test_a_handoff_is_shown_and_the_thread_can_go_back_to_its_first_agent(page):
     say(page, "transfer", turns=1)
     for _ in range(2):
@@ -223,7 +216,6 @@ def test_a_handoff_is_shown_and_the_thread_can_go_back_to_its_first_agent(page):
     expect(answers(page)).to_contain_text(["I am billing.", "I am lab."])
 
 
-@pytest.mark.long
 def test_a_workflow_shows_its_calls_and_its_output(page):
     page.get_by_label("Agent", exact=True).select_option("payroll")
     say(page, "60", turns=1)
@@ -233,7 +225,6 @@ def test_a_workflow_shows_its_calls_and_its_output(page):
         page.reload()
 
 
-@pytest.mark.long
 def test_a_retry_and_a_fork_keep_the_agent_model_and_skill_and_a_deleted_agent_is_not_replaced(page, admin):
     admin("PUT /skills/bow", {"text": "---\nname: bow\ndescription: Bow.\n---\nBow first.\n"})
     admin("PUT /agents/usher", {"skills": ["bow"]})
@@ -266,7 +257,6 @@ def test_a_retry_and_a_fork_keep_the_agent_model_and_skill_and_a_deleted_agent_i
     expect(page.locator(".turn footer")).to_contain_text("wary")
 
 
-@pytest.mark.long
 def test_a_conflict_has_its_diff_and_author_and_the_preview_follows_choices_and_the_file(server, page, bob, serious):
     page.expected.append("409")
     file = server.folder / "files" / "tea.txt"
@@ -301,7 +291,6 @@ def test_a_conflict_has_its_diff_and_author_and_the_preview_follows_choices_and_
     assert file.read_text() == "ten\n"
 
 
-@pytest.mark.long
 def test_undo_redo_and_rewind_leave_marks_and_a_rewind_names_its_turns(page, admin):
     say(page, "write mark.txt one", turns=1)
     say(page, "echo two", turns=2)
@@ -380,7 +369,6 @@ def test_a_message_waits_for_an_upload_that_fails_after_enter(page):
     expect(answers(page)).to_have_text(["a.txt holds tea"])
 
 
-@pytest.mark.long
 def test_what_is_typed_while_a_new_chat_starts_stays_whole_in_that_chat(page):
     held = []
     page.route("**/v1/runs", lambda route: held.append(route))
@@ -444,7 +432,6 @@ STREAM = """async ([text, size]) => {
 }"""
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     "body",
     ["A *paragraph* of [words](https://example.com/a).\n\n" * 600, "```text\n" + "a line of the listing\n" * 1400],
