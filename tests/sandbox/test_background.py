@@ -71,7 +71,7 @@ def test_a_server_is_used_from_later_commands_across_approvals_and_then_stopped(
         run = rt.run(coder, "serve")
         while run.approvals:
             rt.approve(run.approvals[0].id, by="ann")
-            run = rt.resume(run)
+            run = rt.wait(run)
         started, page, log, stopped, refused, unknown = results(rt, run)
     assert (started, page) == ("[Background command 1 is running]", "hello\n[exit code 0]")
     assert "url:/page" in log and stopped.endswith("[Background command 1 was stopped]")

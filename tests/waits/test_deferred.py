@@ -363,7 +363,7 @@ def test_waits_and_kept_results_move_with_their_store(runtime, store, postgres_s
     stores.migrate(store, postgres_store)
     rt = runtime(agent, store=postgres_store)
     assert rt.resolve("claim-7", {"paid": True}) == "delivered"
-    assert (rt.resume(run).output, rt.run(agent, "claim 8").output) == (PAID, PAID)
+    assert (rt.wait(run).output, rt.run(agent, "claim 8").output) == (PAID, PAID)
 
 
 def test_a_workflow_goes_on_waiting_after_an_early_result_of_the_wrong_type(rt):
