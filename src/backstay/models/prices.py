@@ -62,7 +62,7 @@ class Prices:
             if isinstance(value, str) and (term := _TERM_OPTION.search(name))
         }
         self._asked_terms: Terms = frozenset(self._asked.items())
-        self._surcharges: dict[Terms, float] = {self._asked_terms: 1}
+        self._given_by_terms: dict[Terms, _Rates] = {}
         caching = str([value for name, value in options.items() if "cache" in name])
         self._asks_long_writes = "'1h'" in caching or "'12h'" in caching
         host = urlsplit(target.url).hostname or ""
@@ -127,13 +127,17 @@ class Prices:
 
     def _given_rates(self, price: Price, terms: Terms) -> _Rates:
         """Return the user's price, which is for the terms that the options ask for. Only dearer terms change it."""
-        if (factor := self._surcharges.get(terms)) is None:
+        if rates := self._given_by_terms.get(terms):
+            return rates
+        factor = 1.0
+        if terms != self._asked_terms:  # Only then is the price list loaded.
             factor = max(1, self._price_level(terms) / self._price_level(self._asked_terms))
-            if len(self._surcharges) <= _MAX_TERMS:
-                self._surcharges[terms] = factor
         read, write = (price.input if rate is None else rate for rate in (price.cache_read, price.cache_write))
         long_write = write if self._asks_long_writes else max(write, price.input * _LONG_WRITE)
-        return _Rates(*(rate * factor for rate in (price.input, price.output, read, write, long_write)))
+        rates = _Rates(*(rate * factor for rate in (price.input, price.output, read, write, long_write)))
+        if len(self._given_by_terms) <= _MAX_TERMS:
+            self._given_by_terms[terms] = rates
+        return rates
 
     def _price_level(self, terms: Terms) -> float:
         """Return how dear these terms are, as a multiple of the standard ones."""
